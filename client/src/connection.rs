@@ -1,0 +1,205 @@
+//! One channel to the service: the token on every call, and the rule for repeating one.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use berth_proto::{
+    limits, reason_of,
+    v1::{
+        file_service_client::FileServiceClient, process_service_client::ProcessServiceClient,
+        sandbox_service_client::SandboxServiceClient,
+    },
+};
+use tokio::time::Instant;
+use tonic::{
+    Request, Response, Status,
+    metadata::AsciiMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
+    transport::{Channel, ClientTlsConfig, Endpoint},
+};
+
+use crate::{Error, ErrorKind, Result};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const PING_AFTER: Duration = Duration::from_secs(15);
+
+type Transport = InterceptedService<Channel, Bearer>;
+
+#[derive(Debug)]
+pub(crate) struct Connection {
+    url: String,
+    transport: Transport,
+    retry_for: Duration,
+    /// A service that has never answered is more likely a wrong address than one that is restarting.
+    answered: AtomicBool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Bearer(AsciiMetadataValue);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        request.metadata_mut().insert("authorization", self.0.clone());
+        Ok(request)
+    }
+}
+
+impl Connection {
+    pub(crate) fn new(url: &str, token: &str, retry_for: Duration) -> Result<Self> {
+        let mut bearer: AsciiMetadataValue = format!("Bearer {}", token.trim()).parse().map_err(|_| {
+            Error::new(
+                ErrorKind::Config,
+                "the token holds characters that no token has; copy it again from the service's `token` file",
+            )
+        })?;
+        bearer.set_sensitive(true);
+        let url = url.trim();
+        Ok(Self {
+            url: url.into(),
+            transport: InterceptedService::new(endpoint(url)?.connect_lazy(), Bearer(bearer)),
+            retry_for,
+            answered: AtomicBool::new(false),
+        })
+    }
+
+    pub(crate) fn sandboxes(&self) -> SandboxServiceClient<Transport> {
+        SandboxServiceClient::new(self.transport.clone())
+    }
+
+    pub(crate) fn processes(&self) -> ProcessServiceClient<Transport> {
+        ProcessServiceClient::new(self.transport.clone()).max_decoding_message_size(limits::MESSAGE_BYTES)
+    }
+
+    pub(crate) fn files(&self) -> FileServiceClient<Transport> {
+        FileServiceClient::new(self.transport.clone()).max_decoding_message_size(limits::MESSAGE_BYTES)
+    }
+
+    /// Makes a call that is safe to repeat, and repeats it through passing faults.
+    pub(crate) async fn call<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let mut retry = Retry::default();
+        loop {
+            match self.once(attempt()).await {
+                Ok(reply) => return Ok(reply),
+                Err(error) => retry.pause(self, error).await?,
+            }
+        }
+    }
+
+    pub(crate) async fn once<T>(&self, call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
+        let reply = call.await.map_err(|status| self.error(&status))?;
+        self.answered.store(true, Ordering::Relaxed);
+        Ok(reply.into_inner())
+    }
+
+    pub(crate) fn error(&self, status: &Status) -> Error {
+        if reason_of(status).is_some() {
+            self.answered.store(true, Ordering::Relaxed);
+        }
+        Error::from_status(status, &self.url)
+    }
+}
+
+fn endpoint(url: &str) -> Result<Endpoint> {
+    let invalid = || {
+        let message = format!("{url:?} is not a service address; write it as http://127.0.0.1:7420");
+        Error::new(ErrorKind::Config, message)
+    };
+    let endpoint = Endpoint::from_shared(url.to_owned())
+        .map_err(|_| invalid())?
+        .connect_timeout(CONNECT_TIMEOUT)
+        .http2_keep_alive_interval(PING_AFTER)
+        .keep_alive_timeout(PING_AFTER)
+        .initial_stream_window_size(limits::STREAM_WINDOW)
+        .initial_connection_window_size(limits::CONNECTION_WINDOW)
+        .max_frame_size(limits::FRAME_BYTES);
+    match endpoint.uri().scheme_str() {
+        Some("http") => Ok(endpoint),
+        Some("https") => endpoint.tls_config(ClientTlsConfig::new().with_native_roots()).map_err(|error| {
+            let message =
+                format!("cannot set up TLS for {url} ({error:?}); install the system's CA certificates");
+            Error::new(ErrorKind::Config, message)
+        }),
+        _ => Err(invalid()),
+    }
+}
+
+/// The pauses of one outage.
+#[derive(Debug, Default)]
+pub(crate) struct Retry {
+    outage: Option<Outage>,
+}
+
+#[derive(Debug)]
+struct Outage {
+    began: Instant,
+    last_attempt: Instant,
+    pauses: ExponentialBackoff,
+}
+
+impl Retry {
+    /// Waits before the next attempt, or gives `error` back if there should be none.
+    pub(crate) async fn pause(&mut self, connection: &Connection, error: Error) -> Result<()> {
+        let passing = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Unreachable);
+        if !passing || !connection.answered.load(Ordering::Relaxed) {
+            return Err(error);
+        }
+        // An attempt that stayed connected for long, as on a quiet command, ended the outage before.
+        let same_outage = |outage: &Outage| outage.last_attempt.elapsed() < CONNECT_TIMEOUT * 2;
+        let mut outage = self.outage.take().filter(same_outage).unwrap_or_else(Outage::new);
+        if outage.began.elapsed() >= connection.retry_for {
+            return Err(error);
+        }
+        tokio::time::sleep(outage.pauses.next().unwrap_or_default()).await;
+        outage.last_attempt = Instant::now();
+        self.outage = Some(outage);
+        Ok(())
+    }
+
+    pub(crate) fn made_progress(&mut self) {
+        self.outage = None;
+    }
+}
+
+impl Outage {
+    fn new() -> Self {
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(10))
+            .with_max_delay(Duration::from_millis(500))
+            .with_jitter()
+            .without_max_times();
+        Self { began: Instant::now(), last_attempt: Instant::now(), pauses: pauses.build() }
+    }
+}
+
+/// Sends a request that is safe to repeat: `call!(connection, files.ls(request))`.
+macro_rules! call {
+    ($connection:expr, $service:ident.$method:ident($request:expr)) => {{
+        let (connection, request) = (&$connection, $request);
+        connection
+            .call(|| {
+                let (mut service, request) = (connection.$service(), request.clone());
+                async move { service.$method(request).await }
+            })
+            .await
+    }};
+}
+pub(crate) use call;
+
+pub(crate) fn new_id() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}
+
+/// Saturates, so that `Duration::MAX` means a very long time.
+pub(crate) fn wire_duration(duration: Duration) -> prost_types::Duration {
+    duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
+}
+
+pub(crate) fn system_time(time: Option<prost_types::Timestamp>) -> Option<std::time::SystemTime> {
+    time?.try_into().ok()
+}

@@ -1,0 +1,171 @@
+//! What can go wrong, by cause.
+
+use std::error::Error as _;
+
+use berth_proto::{reason_of, v1::Reason};
+use tonic::{Code, Status};
+
+/// The result of a call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failed call. The message names the cause and the remedy.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// Declares [`ErrorKind`] with one variant for each [`Reason`] of the same name.
+macro_rules! error_kinds {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// The cause of an [`Error`].
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum ErrorKind {
+            /// The client's own settings are wrong.
+            Config,
+            /// Nothing answered at the service's address.
+            Unreachable,
+            /// The data given to an upload could not be read.
+            Source,
+            /// A cause that this client does not know.
+            Other,
+            $($(#[$doc])* $name,)*
+        }
+
+        impl ErrorKind {
+            fn of(reason: Reason) -> Self {
+                match reason {
+                    Reason::Unspecified => Self::Other,
+                    $(Reason::$name => Self::$name,)*
+                }
+            }
+        }
+    };
+}
+
+error_kinds! {
+    /// A fault in Berth.
+    Internal,
+    /// A passing fault outlasted the retries.
+    Unavailable,
+    /// The token is missing or wrong.
+    Unauthenticated,
+    /// Part of the request is wrong.
+    InvalidArgument,
+    /// The request, or its file, is over a limit.
+    TooLarge,
+    /// The id was used before for something else.
+    IdReused,
+    /// The change began, but its result was lost.
+    OutcomeUnknown,
+    /// The service or the guest is older than this feature.
+    Unsupported,
+    /// The key is empty, too long or holds a NUL.
+    InvalidKey,
+    /// There is no such sandbox.
+    SandboxNotFound,
+    /// There is no such template.
+    TemplateNotFound,
+    /// The sandbox was made from another template.
+    TemplateMismatch,
+    /// The template's image is not on the engine.
+    ImageNotFound,
+    /// The container engine does not answer.
+    RuntimeUnavailable,
+    /// The sandbox could not be started, or misbehaved.
+    SandboxFailed,
+    /// The sandbox was stopped or destroyed during the call.
+    SandboxStopped,
+    /// The sandbox has nothing to spare until other work ends.
+    SandboxBusy,
+    /// There is no such process.
+    ProcessNotFound,
+    /// The program is not in the sandbox.
+    ProgramNotFound,
+    /// The program cannot be run.
+    ProgramNotExecutable,
+    /// The process takes no more input.
+    StdinClosed,
+    /// The process has ended.
+    ProcessEnded,
+    /// Nothing is at the path.
+    FileNotFound,
+    /// The path, or a part of it, is not a directory.
+    NotADirectory,
+    /// The path is a directory.
+    IsADirectory,
+    /// The path is a pipe, socket or device.
+    NotAFile,
+    /// The sandbox user lacks the right, or the folder is read-only.
+    FilePermissionDenied,
+    /// The disk, or the sandbox's share of it, is full.
+    DiskFull,
+    /// The path cannot be used.
+    InvalidPath,
+    /// The pattern cannot be used.
+    InvalidPattern,
+    /// The file is not UTF-8 text.
+    NotText,
+    /// The offset is past the end.
+    OffsetPastEnd,
+    /// The text to replace is not there.
+    NoMatch,
+    /// The text to replace occurs more than once.
+    ManyMatches,
+    /// The tar is malformed or reaches outside its folder.
+    InvalidArchive,
+    /// The file changed during its download.
+    FileChanged,
+    /// The file system failed in some other way.
+    FileIo,
+}
+
+impl Error {
+    /// The cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub(crate) fn malformed(what: &str) -> Self {
+        Self::new(ErrorKind::Internal, format!("the service's reply has no {what}"))
+    }
+
+    pub(crate) fn cut_short() -> Self {
+        Self::new(ErrorKind::Unavailable, "the service ended the stream early; try again")
+    }
+
+    pub(crate) fn from_status(status: &Status, url: &str) -> Self {
+        if let Some(reason) = reason_of(status) {
+            return Self::new(ErrorKind::of(reason), status.message());
+        }
+        let causes = || std::iter::successors(status.source(), |&cause| cause.source());
+        let cause = causes().last().map_or(status.message().into(), ToString::to_string);
+        if causes().any(|cause| cause.is::<tonic::ConnectError>()) {
+            let remedy = "start `berth serve` there, or correct BERTH_URL";
+            let message = format!("no Berth service answers at {url} ({cause}); {remedy}");
+            return Self::new(ErrorKind::Unreachable, message);
+        }
+        match status.code() {
+            Code::OutOfRange => Self::new(
+                ErrorKind::TooLarge,
+                format!("{cause}; send less in one call, or upload it as a file"),
+            ),
+            Code::Unimplemented => Self::new(
+                ErrorKind::Unsupported,
+                format!("{url} does not offer this call; check BERTH_URL, or upgrade the service"),
+            ),
+            // A status with no reason was made by the transport, or by a proxy on the way.
+            Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal => Self::new(
+                ErrorKind::Unavailable,
+                format!("the connection to {url} failed ({cause}); check that a Berth service runs there"),
+            ),
+            code => Self::new(ErrorKind::Other, format!("{url} answered {code:?}: {cause}")),
+        }
+    }
+}

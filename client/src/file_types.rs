@@ -1,0 +1,172 @@
+//! The arguments and results of file operations.
+
+use std::time::SystemTime;
+
+use berth_proto::v1;
+use bytes::Bytes;
+
+use crate::{Error, Result, connection::system_time};
+
+/// A file, directory or link in a sandbox.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// Its absolute path.
+    pub path: String,
+    /// What it is.
+    pub kind: EntryKind,
+    /// Its length in bytes.
+    pub size: u64,
+    /// Its permission bits.
+    pub mode: u32,
+    /// When its content last changed.
+    pub modified: Option<SystemTime>,
+}
+
+impl Entry {
+    pub(crate) fn of(entry: Option<v1::Entry>) -> Result<Self> {
+        entry.map(Self::from_wire).ok_or_else(|| Error::malformed("entry"))
+    }
+
+    pub(crate) fn from_wire(entry: v1::Entry) -> Self {
+        let kind = match entry.kind() {
+            v1::EntryKind::File => EntryKind::File,
+            v1::EntryKind::Directory => EntryKind::Directory,
+            v1::EntryKind::Symlink => EntryKind::Symlink,
+            v1::EntryKind::Other | v1::EntryKind::Unspecified => EntryKind::Other,
+        };
+        let modified = system_time(entry.modified_at);
+        Self { path: entry.path, kind, size: entry.size_bytes, mode: entry.mode, modified }
+    }
+}
+
+/// The kinds of [`Entry`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EntryKind {
+    /// A regular file.
+    File,
+    /// A directory.
+    Directory,
+    /// A symbolic link.
+    Symlink,
+    /// A pipe, socket or device.
+    Other,
+}
+
+/// What a read gives.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Content {
+    /// A page of a UTF-8 file.
+    Text(Page),
+    /// All of a media file, or of one that is not UTF-8.
+    Binary(Bytes),
+}
+
+/// Some lines of a text file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Page {
+    /// The lines, joined by LF with no final one.
+    pub text: String,
+    /// The number of the first line, from 1. It is 0 if there are no lines.
+    pub start_line: u64,
+    /// The number of the last line that counts as read.
+    pub end_line: u64,
+    /// How many lines the file has, if that is known.
+    pub total_lines: Option<u64>,
+    /// The offset of the next page, if there is one.
+    pub next_offset: Option<u64>,
+    /// Whether the size limit cut the page short.
+    pub truncated: bool,
+}
+
+impl Page {
+    pub(crate) fn from_wire(page: v1::Page) -> Self {
+        let v1::Page { text, start_line, end_line, total_lines, next_offset, truncated } = page;
+        Self { text, start_line, end_line, total_lines, next_offset, truncated }
+    }
+}
+
+/// The result of a listing or a search.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Found<T> {
+    /// What was found, sorted by path.
+    pub items: Vec<T>,
+    /// Why there may be more.
+    pub truncation: Option<Truncation>,
+}
+
+impl<T> Found<T> {
+    pub(crate) fn from_wire<W>(items: Vec<W>, convert: fn(W) -> T, truncation: i32) -> Self {
+        let truncation = match v1::Truncation::try_from(truncation) {
+            Ok(v1::Truncation::Unspecified) => None,
+            Ok(v1::Truncation::Limit) | Err(_) => Some(Truncation::Limit),
+            Ok(v1::Truncation::Time) => Some(Truncation::Time),
+            Ok(v1::Truncation::Unreadable) => Some(Truncation::Unreadable),
+        };
+        Self { items: items.into_iter().map(convert).collect(), truncation }
+    }
+}
+
+/// Why a result is not all there is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Truncation {
+    /// It reached its limit on matches or on size.
+    Limit,
+    /// It ran out of time.
+    Time,
+    /// Some part of the tree could not be read.
+    Unreadable,
+}
+
+/// A line that a search found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Match {
+    /// The file's absolute path.
+    pub path: String,
+    /// The line's number, from 1.
+    pub line: u64,
+    /// The line, without its line end.
+    pub text: String,
+}
+
+impl Match {
+    pub(crate) fn from_wire(v1::Match { path, line, text }: v1::Match) -> Self {
+        Self { path, line, text }
+    }
+}
+
+/// A search for [`Sandbox::grep`](crate::Sandbox::grep).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Grep(pub(crate) v1::GrepRequest);
+
+impl Grep {
+    /// Looks for this literal, case-sensitive text in `/workspace`.
+    pub fn new(pattern: impl Into<String>) -> Self {
+        Self(v1::GrepRequest { pattern: pattern.into(), ..Default::default() })
+    }
+
+    /// Searches this file or directory instead.
+    pub fn path(mut self, path: impl Into<String>) -> Self {
+        self.0.path = path.into();
+        self
+    }
+
+    /// Searches only the files that match this glob.
+    pub fn glob(mut self, glob: impl Into<String>) -> Self {
+        self.0.glob = glob.into();
+        self
+    }
+
+    /// Returns at most this many lines.
+    pub fn max_count(mut self, count: u64) -> Self {
+        self.0.max_count = count;
+        self
+    }
+}

@@ -1,0 +1,85 @@
+//! File operations that take one round trip. A relative path starts at `/workspace`.
+
+use berth_proto::v1::{self, read_response};
+use bytes::Bytes;
+
+use crate::{
+    Content, Entry, Error, Found, Grep, Match, Page, Result, Sandbox,
+    connection::{call, new_id},
+};
+
+impl Sandbox {
+    /// Describes one path, following links.
+    pub async fn stat(&self, path: &str) -> Result<Entry> {
+        let request = v1::StatRequest { sandbox: self.reference(), path: path.into() };
+        Entry::of(call!(self.connection, files.stat(request))?.entry)
+    }
+
+    /// Lists one directory.
+    pub async fn ls(&self, path: &str) -> Result<Found<Entry>> {
+        let request = v1::LsRequest { sandbox: self.reference(), path: path.into() };
+        let reply = call!(self.connection, files.ls(request))?;
+        let truncation = if reply.truncated { v1::Truncation::Limit } else { v1::Truncation::Unspecified };
+        Ok(Found::from_wire(reply.entries, Entry::from_wire, truncation.into()))
+    }
+
+    /// Reads up to `limit` lines after skipping `offset`, or all of a small binary file.
+    pub async fn read(&self, path: &str, offset: u64, limit: u64) -> Result<Content> {
+        let request =
+            v1::ReadRequest { sandbox: self.reference(), path: path.into(), offset, limit: Some(limit) };
+        match call!(self.connection, files.read(request))?.content {
+            Some(read_response::Content::Page(page)) => Ok(Content::Text(Page::from_wire(page))),
+            Some(read_response::Content::Binary(bytes)) => Ok(Content::Binary(bytes)),
+            None => Err(Error::malformed("content")),
+        }
+    }
+
+    /// Makes or replaces a file of up to 16 MiB. A failure leaves the old file whole.
+    pub async fn write(&self, path: &str, content: impl Into<Bytes>) -> Result<()> {
+        let request = v1::WriteRequest {
+            sandbox: self.reference(),
+            path: path.into(),
+            content: content.into(),
+            request_id: new_id(),
+        };
+        call!(self.connection, files.write(request)).map(drop)
+    }
+
+    /// Replaces literal text, and returns how many places changed.
+    pub async fn edit(&self, path: &str, old: &str, new: &str, replace_all: bool) -> Result<u64> {
+        let request = v1::EditRequest {
+            sandbox: self.reference(),
+            path: path.into(),
+            old_text: old.into(),
+            new_text: new.into(),
+            replace_all,
+            request_id: new_id(),
+        };
+        Ok(call!(self.connection, files.edit(request))?.occurrences)
+    }
+
+    /// Removes a file, a link or a whole tree.
+    pub async fn delete(&self, path: &str) -> Result<()> {
+        let request =
+            v1::DeleteRequest { sandbox: self.reference(), path: path.into(), request_id: new_id() };
+        call!(self.connection, files.delete(request)).map(drop)
+    }
+
+    /// Finds files by name below `path`, or below `/workspace`.
+    pub async fn glob(&self, pattern: &str, path: Option<&str>) -> Result<Found<Entry>> {
+        let request = v1::GlobRequest {
+            sandbox: self.reference(),
+            pattern: pattern.into(),
+            path: path.unwrap_or_default().into(),
+        };
+        let reply = call!(self.connection, files.glob(request))?;
+        Ok(Found::from_wire(reply.entries, Entry::from_wire, reply.truncation))
+    }
+
+    /// Finds lines that hold a literal text.
+    pub async fn grep(&self, search: Grep) -> Result<Found<Match>> {
+        let request = v1::GrepRequest { sandbox: self.reference(), ..search.0 };
+        let reply = call!(self.connection, files.grep(request))?;
+        Ok(Found::from_wire(reply.matches, Match::from_wire, reply.truncation))
+    }
+}

@@ -1,0 +1,221 @@
+//! A started command: its output, its input, and ending it.
+
+use std::collections::VecDeque;
+
+use berth_proto::{limits, v1};
+use bytes::Bytes;
+use tonic::Streaming;
+
+use crate::{
+    Error, Outcome, Output, Result, Sandbox,
+    connection::{Retry, call},
+};
+
+/// A handle to a command in a sandbox.
+#[derive(Clone, Debug)]
+pub struct Process {
+    sandbox: Sandbox,
+    id: String,
+}
+
+impl Process {
+    pub(crate) fn new(sandbox: Sandbox, id: String) -> Self {
+        Self { sandbox, id }
+    }
+
+    /// The id that it was started with.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// Its output from `offset`, then its end. Reading lets a streamed command go on.
+    pub fn events(&self, offset: u64) -> Events {
+        Events {
+            process: self.clone(),
+            stream: None,
+            retry: Retry::default(),
+            pending: VecDeque::new(),
+            ended: None,
+            offset,
+            acknowledged: 0,
+            acknowledge_every: None,
+            watching: false,
+        }
+    }
+
+    /// Like [`Self::events`], for an onlooker: it frees no output, so it takes none from the reader.
+    pub fn watch(&self, offset: u64) -> Events {
+        Events { watching: true, ..self.events(offset) }
+    }
+
+    /// Waits for its end, discarding its output.
+    pub async fn wait(&self) -> Result<Outcome> {
+        let mut events = self.events(0);
+        loop {
+            if let Event::Ended(outcome) = events.next().await? {
+                return Ok(outcome);
+            }
+        }
+    }
+
+    /// Its input, from the first byte. Bytes that it already has are not given twice.
+    pub fn stdin(&self) -> Stdin {
+        Stdin { process: self.clone(), offset: 0 }
+    }
+
+    /// Sends a Linux signal to its process group. The call is not repeated after a fault.
+    pub async fn signal(&self, signal: i32) -> Result<()> {
+        let request =
+            v1::SignalRequest { sandbox: self.sandbox.reference(), process_id: self.id.clone(), signal };
+        let connection = &self.sandbox.connection;
+        connection.once(connection.processes().signal(request)).await.map(drop)
+    }
+
+    /// Kills it and every descendant. If it has not started yet, it never will.
+    pub async fn cancel(&self) -> Result<Outcome> {
+        let request = v1::CancelRequest {
+            sandbox: self.sandbox.reference(),
+            process_id: self.id.clone(),
+            forestall: true,
+        };
+        Outcome::of(call!(self.sandbox.connection, processes.cancel(request))?.process)
+    }
+}
+
+/// Something that a process did.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// It wrote.
+    Output(Output),
+    /// It ended. Nothing follows.
+    Ended(Outcome),
+}
+
+/// A process's output and end, resumed after any cut.
+#[derive(Debug)]
+pub struct Events {
+    process: Process,
+    stream: Option<Streaming<v1::AttachResponse>>,
+    retry: Retry,
+    pending: VecDeque<v1::Output>,
+    ended: Option<Outcome>,
+    /// What the caller has been given.
+    offset: u64,
+    acknowledged: u64,
+    /// Known once the guest has said that the process is streamed.
+    acknowledge_every: Option<u64>,
+    watching: bool,
+}
+
+impl Events {
+    /// The next event. After the end, it returns the end again. Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Result<Event> {
+        loop {
+            while let Some(output) = self.pending.pop_front() {
+                self.offset = output.next_offset();
+                if let Some(output) = Output::from_wire(output) {
+                    return Ok(Event::Output(output));
+                }
+            }
+            if let Some(outcome) = self.ended.clone() {
+                // This only frees the guest's memory sooner, so failing to is no loss.
+                let _ = self.acknowledge(1).await;
+                return Ok(Event::Ended(outcome));
+            }
+            if let Err(error) = self.receive().await {
+                self.stream = None;
+                self.retry.pause(&self.process.sandbox.connection, error).await?;
+            }
+        }
+    }
+
+    /// The offset of the first byte that [`Self::next`] has not yet returned.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    async fn receive(&mut self) -> Result<()> {
+        self.acknowledge(self.acknowledge_every.unwrap_or(u64::MAX)).await?;
+        let Process { sandbox, id } = &self.process;
+        let connection = &sandbox.connection;
+        let stream = match &mut self.stream {
+            Some(stream) => stream,
+            none => {
+                let request = v1::AttachRequest {
+                    sandbox: sandbox.reference(),
+                    process_id: id.clone(),
+                    offset: self.offset,
+                };
+                none.insert(connection.once(connection.processes().attach(request)).await?)
+            }
+        };
+        let message = stream.message().await.map_err(|status| connection.error(&status))?;
+        let message = message.ok_or_else(Error::cut_short)?;
+        self.retry.made_progress();
+        self.pending.extend(message.output);
+        let Some(process) = message.process else { return Ok(()) };
+        if process.output_mode() == v1::OutputMode::Streamed && !self.watching {
+            self.acknowledge_every = Some(u64::from(process.max_output_bytes / 16).max(1));
+        }
+        if process.end.is_some() {
+            self.ended = Some(Outcome::of(Some(process))?);
+            self.stream = None;
+        }
+        Ok(())
+    }
+
+    /// Frees what the caller has taken, if that is at least `least` bytes.
+    async fn acknowledge(&mut self, least: u64) -> Result<()> {
+        if self.acknowledge_every.is_none() || self.offset.saturating_sub(self.acknowledged) < least {
+            return Ok(());
+        }
+        let Process { sandbox, id } = &self.process;
+        let request = v1::AcknowledgeRequest {
+            sandbox: sandbox.reference(),
+            process_id: id.clone(),
+            offset: self.offset,
+        };
+        sandbox.connection.once(sandbox.connection.processes().acknowledge(request)).await?;
+        self.acknowledged = self.offset;
+        Ok(())
+    }
+}
+
+/// A process's input.
+#[derive(Debug)]
+pub struct Stdin {
+    process: Process,
+    offset: u64,
+}
+
+impl Stdin {
+    /// Writes `data`, and returns when the process's pipe has taken all of it.
+    pub async fn write(&mut self, data: impl Into<Bytes>) -> Result<()> {
+        let mut data = data.into();
+        while !data.is_empty() {
+            self.send(data.split_to(data.len().min(limits::DATA_BYTES / 4)), false).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives the process end of file.
+    pub async fn close(mut self) -> Result<()> {
+        self.send(Bytes::new(), true).await
+    }
+
+    async fn send(&mut self, data: Bytes, close: bool) -> Result<()> {
+        let Process { sandbox, id } = &self.process;
+        let (offset, length) = (self.offset, data.len() as u64);
+        let request = v1::WriteStdinRequest {
+            sandbox: sandbox.reference(),
+            process_id: id.clone(),
+            offset,
+            data,
+            close,
+        };
+        call!(sandbox.connection, processes.write_stdin(request))?;
+        self.offset += length;
+        Ok(())
+    }
+}

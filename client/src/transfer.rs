@@ -1,0 +1,211 @@
+//! Streaming files and trees in and out.
+
+use berth_proto::{
+    limits::CHUNK_BYTES,
+    v1::{self, download_response, upload_request, upload_tree_request},
+};
+use bytes::{Bytes, BytesMut};
+use futures_util::{Stream, stream};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    sync::mpsc,
+};
+use tonic::Streaming;
+
+use crate::{
+    Entry, Error, ErrorKind, Result, Sandbox,
+    connection::{Retry, call},
+};
+
+impl Sandbox {
+    /// Streams `source` to a file, and returns its size. `mode` defaults to the old file's, or 0644.
+    ///
+    /// If the call fails or is dropped, the old file stays whole. It is not repeated after a fault,
+    /// since `source` cannot be read again.
+    pub async fn upload(&self, path: &str, mode: Option<u32>, source: impl AsyncRead + Unpin) -> Result<u64> {
+        use upload_request::Part;
+        let message = |part| v1::UploadRequest { part: Some(part) };
+        let header = v1::UploadHeader { sandbox: self.reference(), path: path.into(), mode };
+        let frame = Frame {
+            first: message(Part::Header(header)),
+            data: |data| message(Part::Data(data)),
+            last: Some(message(Part::Commit(v1::Commit {}))),
+        };
+        let (messages, feeding) = frame.around(source);
+        let mut files = self.connection.files();
+        Ok(while_feeding(self.connection.once(files.upload(messages)), feeding).await?.size_bytes)
+    }
+
+    /// Unpacks an uncompressed tar over a directory, and returns the size of its files together.
+    pub async fn upload_tree(&self, path: &str, tar: impl AsyncRead + Unpin) -> Result<u64> {
+        use upload_tree_request::Part;
+        let message = |part| v1::UploadTreeRequest { part: Some(part) };
+        let header = v1::UploadTreeHeader { sandbox: self.reference(), path: path.into() };
+        let frame = Frame {
+            first: message(Part::Header(header)),
+            data: |data| message(Part::Data(data)),
+            last: None,
+        };
+        let (messages, feeding) = frame.around(tar);
+        let mut files = self.connection.files();
+        Ok(while_feeding(self.connection.once(files.upload_tree(messages)), feeding).await?.size_bytes)
+    }
+
+    /// Opens a file for streaming out.
+    pub async fn download(&self, path: &str) -> Result<Download> {
+        let mut request =
+            v1::DownloadRequest { sandbox: self.reference(), path: path.into(), ..Default::default() };
+        let mut retry = Retry::default();
+        let (header, stream) = loop {
+            match open(self, &request).await {
+                Ok(opened) => break opened,
+                Err(error) => retry.pause(&self.connection, error).await?,
+            }
+        };
+        request.version = header.version;
+        let entry = Entry::of(header.entry)?;
+        Ok(Download { sandbox: self.clone(), request, entry, stream: Some(stream), retry })
+    }
+
+    /// Streams out the contents of a directory as a tar. Treat that tar as untrusted.
+    pub async fn download_tree(&self, path: &str) -> Result<TreeDownload> {
+        let request = v1::DownloadTreeRequest { sandbox: self.reference(), path: path.into() };
+        let stream = call!(self.connection, files.download_tree(request))?;
+        Ok(TreeDownload { sandbox: self.clone(), stream })
+    }
+}
+
+/// The messages that go around an upload's data.
+struct Frame<M, F> {
+    first: M,
+    data: F,
+    last: Option<M>,
+}
+
+impl<M: Send + 'static, F: Fn(Bytes) -> M> Frame<M, F> {
+    /// The request stream, and the future that feeds it. Kept apart so that `source` may be borrowed.
+    fn around(
+        self,
+        mut source: impl AsyncRead + Unpin,
+    ) -> (impl Stream<Item = M> + Send + 'static, impl Future<Output = Result<()>>) {
+        let (sender, mut receiver) = mpsc::channel(4);
+        let feeding = async move {
+            let mut next = Some(self.first);
+            while let Some(message) = next {
+                if sender.send(message).await.is_err() {
+                    return Ok(());
+                }
+                let mut chunk = BytesMut::with_capacity(CHUNK_BYTES);
+                let read = source.read_buf(&mut chunk).await.map_err(|error| {
+                    Error::new(ErrorKind::Source, format!("cannot read the data to upload: {error}"))
+                })?;
+                next = (read > 0).then(|| (self.data)(chunk.freeze()));
+            }
+            if let Some(last) = self.last {
+                // If the call is over, its own result says why.
+                let _ = sender.send(last).await;
+            }
+            Ok(())
+        };
+        (stream::poll_fn(move |context| receiver.poll_recv(context)), feeding)
+    }
+}
+
+async fn while_feeding<T>(
+    call: impl Future<Output = Result<T>>,
+    feeding: impl Future<Output = Result<()>>,
+) -> Result<T> {
+    tokio::select! {
+        biased;
+        Err(error) = feeding => Err(error),
+        reply = call => reply,
+    }
+}
+
+/// A file on its way out of a sandbox, resumed after any cut.
+#[derive(Debug)]
+pub struct Download {
+    sandbox: Sandbox,
+    /// Asks for whatever has not arrived yet.
+    request: v1::DownloadRequest,
+    entry: Entry,
+    stream: Option<Streaming<v1::DownloadResponse>>,
+    retry: Retry,
+}
+
+impl Download {
+    /// The file as it was when opened.
+    pub fn entry(&self) -> &Entry {
+        &self.entry
+    }
+
+    /// The next bytes, or `None` once all have arrived.
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
+        loop {
+            match self.receive().await {
+                Ok(chunk) => return Ok(chunk),
+                Err(error) => {
+                    self.stream = None;
+                    self.retry.pause(&self.sandbox.connection, error).await?;
+                }
+            }
+        }
+    }
+
+    /// All the rest, in memory.
+    pub async fn bytes(mut self) -> Result<Vec<u8>> {
+        let mut all = Vec::new();
+        while let Some(chunk) = self.chunk().await? {
+            all.extend_from_slice(&chunk);
+        }
+        Ok(all)
+    }
+
+    async fn receive(&mut self) -> Result<Option<Bytes>> {
+        let stream = match &mut self.stream {
+            Some(stream) => stream,
+            none => none.insert(open(&self.sandbox, &self.request).await?.1),
+        };
+        let message = stream.message().await.map_err(|status| self.sandbox.connection.error(&status))?;
+        match message.map(|message| message.part) {
+            Some(Some(download_response::Part::Data(data))) => {
+                self.request.offset += data.len() as u64;
+                self.retry.made_progress();
+                Ok(Some(data))
+            }
+            Some(_) => Err(Error::malformed("data")),
+            None if self.request.offset < self.entry.size => Err(Error::cut_short()),
+            None => Ok(None),
+        }
+    }
+}
+
+async fn open(
+    sandbox: &Sandbox,
+    request: &v1::DownloadRequest,
+) -> Result<(v1::DownloadHeader, Streaming<v1::DownloadResponse>)> {
+    let connection = &sandbox.connection;
+    let mut stream = connection.once(connection.files().download(request.clone())).await?;
+    let first = stream.message().await.map_err(|status| connection.error(&status))?;
+    match first.ok_or_else(Error::cut_short)?.part {
+        Some(download_response::Part::Header(header)) => Ok((header, stream)),
+        _ => Err(Error::malformed("header")),
+    }
+}
+
+/// A tar on its way out of a sandbox. A cut is an error, since a tree cannot be resumed.
+#[derive(Debug)]
+pub struct TreeDownload {
+    sandbox: Sandbox,
+    stream: Streaming<v1::DownloadTreeResponse>,
+}
+
+impl TreeDownload {
+    /// The next bytes, or `None` once all have arrived.
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
+        match self.stream.message().await {
+            Ok(message) => Ok(message.map(|message| message.data)),
+            Err(status) => Err(self.sandbox.connection.error(&status)),
+        }
+    }
+}

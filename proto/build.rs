@@ -1,0 +1,26 @@
+//! Compiles the `.proto` files with protox, so that the build needs no system protoc.
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+const PUBLIC: [&str; 4] =
+    ["berth/v1/errors.proto", "berth/v1/files.proto", "berth/v1/processes.proto", "berth/v1/sandboxes.proto"];
+const PRIVATE: [&str; 1] = ["berth/guest/v1/guest.proto"];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=berth");
+    let mut compiler = protox::Compiler::new(["."])?;
+    compiler.include_source_info(true).include_imports(true);
+
+    // Taken before the private files are added, so reflection shows the public API alone.
+    compiler.open_files(PUBLIC)?;
+    let descriptor = PathBuf::from(env::var("OUT_DIR")?).join("berth.v1.bin");
+    fs::write(descriptor, compiler.encode_file_descriptor_set())?;
+
+    compiler.open_files(PRIVATE)?;
+    tonic_prost_build::configure()
+        .build_transport(false)
+        .bytes(".berth.v1")
+        .btree_map(".")
+        .compile_fds(compiler.file_descriptor_set())?;
+    Ok(())
+}

@@ -1,0 +1,37 @@
+//! Berth's gRPC definitions and generated code.
+//!
+//! The `.proto` files of `berth.v1` are the stable interface. This crate is internal: its structs
+//! gain fields as the API does, so Rust programs should use `berth-client`.
+
+pub mod limits;
+pub mod sandbox;
+mod status;
+
+pub use status::{error, reason_of};
+
+/// The public API.
+#[allow(missing_docs)]
+pub mod v1 {
+    tonic::include_proto!("berth.v1");
+}
+
+/// What only the service and the guest say to each other.
+#[allow(missing_docs)]
+pub mod guest {
+    tonic::include_proto!("berth.guest.v1");
+}
+
+/// The public API's descriptors, for reflection.
+pub const DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berth.v1.bin"));
+
+impl v1::Output {
+    /// The offset of whatever follows this piece.
+    pub fn next_offset(&self) -> u64 {
+        use v1::output::Piece;
+        self.offset.saturating_add(match &self.piece {
+            Some(Piece::Stdout(data) | Piece::Stderr(data)) => data.len() as u64,
+            Some(Piece::Gap(size)) => *size,
+            None => 0,
+        })
+    }
+}

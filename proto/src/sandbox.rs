@@ -1,0 +1,77 @@
+//! What the service and the guest agree on about the inside of a sandbox.
+
+use std::{str::FromStr, time::Duration};
+
+/// The uid and gid of commands and file operations.
+pub const USER_ID: u32 = 1000;
+/// Where commands start, and what relative paths start from.
+pub const WORKSPACE: &str = "/workspace";
+/// The sandbox user's `$HOME`.
+pub const HOME: &str = "/home/sandbox";
+/// The writable folders that outlive the container, each with the name of its storage.
+pub const DURABLE_FOLDERS: [(&str, &str); 4] = [
+    ("workspace", WORKSPACE),
+    ("home", HOME),
+    ("results", "/large_tool_results"),
+    ("history", "/conversation_history"),
+];
+/// Durable storage that only the guest can enter.
+pub const PRIVATE_FOLDER: &str = "/.berth/private";
+/// Memory-backed storage that only the guest can enter, so links work on a full disk.
+pub const RUN_FOLDER: &str = "/.berth/run";
+/// Where the guest's program is mounted.
+pub const GUEST_FOLDER: &str = "/.berth/bin";
+/// The guest's program.
+pub const GUEST_PROGRAM: &str = "/.berth/bin/berth-guest";
+
+/// What a guest can list in its hello.
+pub mod capability {
+    /// `berth.v1.ProcessService`.
+    pub const PROCESSES: &str = "processes";
+    /// `berth.v1.FileService`.
+    pub const FILES: &str = "files";
+}
+
+/// What the guest is told on its command line, as `name=value` arguments.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GuestSettings {
+    /// The container's memory limit.
+    pub memory_bytes: u64,
+    /// The container's process limit.
+    pub pids: u64,
+    /// What the durable folders may hold together.
+    pub disk_bytes: u64,
+    /// Exit after this long with no link, so that a throwaway sandbox cannot be leaked.
+    pub exit_unlinked: Option<Duration>,
+}
+
+impl GuestSettings {
+    /// The arguments that [`Self::parse`] reads.
+    pub fn to_args(&self) -> Vec<String> {
+        let mut args = vec![
+            format!("memory={}", self.memory_bytes),
+            format!("pids={}", self.pids),
+            format!("disk={}", self.disk_bytes),
+        ];
+        args.extend((self.exit_unlinked).map(|after| format!("exit-unlinked={}", after.as_secs())));
+        args
+    }
+
+    /// Reads the arguments that [`Self::to_args`] wrote.
+    pub fn parse(args: impl Iterator<Item = String>) -> Result<Self, String> {
+        let mut settings = Self::default();
+        for arg in args {
+            let pair = arg.split_once('=');
+            match pair.map(|(name, value)| (name, u64::from_str(value))) {
+                Some(("memory", Ok(bytes))) => settings.memory_bytes = bytes,
+                Some(("pids", Ok(count))) => settings.pids = count,
+                Some(("disk", Ok(bytes))) => settings.disk_bytes = bytes,
+                Some(("exit-unlinked", Ok(seconds))) => {
+                    settings.exit_unlinked = Some(Duration::from_secs(seconds));
+                }
+                _ => return Err(format!("unknown setting {arg:?}")),
+            }
+        }
+        Ok(settings)
+    }
+}
