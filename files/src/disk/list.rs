@@ -1,0 +1,70 @@
+//! Listing one directory.
+
+use std::ffi::OsStr;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::fs::{AtFlags, CWD, OFlags};
+use rustix::io::Errno;
+
+use super::children::{Batch, open_directory};
+use super::inspect::entry;
+use crate::deadline::{Deadline, is_timeout};
+use crate::error::AtPath;
+use crate::limits::{ENTRIES, ITEM_OVERHEAD, LIST_TIME, REPLY_BYTES};
+use crate::{Entry, Error, ErrorKind, Listing, Result};
+
+/// Lists the directory at `path`, which may be a link to one. Links among the entries are not
+/// followed.
+pub fn ls(path: &Path) -> Result<Listing> {
+    let deadline = Deadline::after(LIST_TIME);
+    let directory = open_directory(CWD, path, OFlags::RDONLY).at(path)?;
+    let batch = match Batch::read(directory.as_fd(), deadline, |name, _| Some(name.to_vec())) {
+        Err(error) if is_timeout(&error) => {
+            let detail = format!(
+                "the directory could not be read in {} s; use a command such as `ls -f | head`",
+                LIST_TIME.as_secs()
+            );
+            return Err(Error::at(ErrorKind::TooLarge, path, detail));
+        }
+        batch => batch.at(path)?,
+    };
+    let mut entries = Entries::default();
+    for child in batch.children {
+        let name = OsStr::from_bytes(&child.key);
+        let stat = match rustix::fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Err(Errno::NOENT) => continue,
+            stat => stat.at(path)?,
+        };
+        if deadline.check().is_err() || !entries.admit(entry(&path.join(name), &stat)) {
+            return Ok(Listing::new(entries.into_sorted(), true));
+        }
+    }
+    Ok(Listing::new(entries.into_sorted(), !batch.is_last))
+}
+
+/// As many entries as one reply holds.
+#[derive(Default)]
+pub(super) struct Entries {
+    entries: Vec<Entry>,
+    bytes: usize,
+}
+
+impl Entries {
+    /// Adds `entry`, or returns false if there is no room for it.
+    pub(super) fn admit(&mut self, entry: Entry) -> bool {
+        self.bytes += entry.path.len() + ITEM_OVERHEAD;
+        let fits = self.entries.len() < ENTRIES && self.bytes <= REPLY_BYTES;
+        if fits {
+            self.entries.push(entry);
+        }
+        fits
+    }
+
+    /// They come in order of their bytes, which U+FFFD in a name can upset.
+    pub(super) fn into_sorted(mut self) -> Vec<Entry> {
+        self.entries.sort_by(|a, b| a.path.cmp(&b.path));
+        self.entries
+    }
+}

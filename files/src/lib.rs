@@ -1,0 +1,29 @@
+//! What ls, read, write, edit, delete, glob and grep mean in Berth.
+//!
+//! The items at the top level work on bytes in memory. [`disk`] applies the same rules to real
+//! files, and [`tree`] moves whole directories as tar. `docs/files.md` is the manual.
+//!
+//! Every call blocks and does all its work on the calling thread. Rights are tested only by
+//! attempting the operation, so a caller can act as another user by switching that thread's
+//! fsuid and fsgid.
+
+mod deadline;
+pub mod disk;
+mod edit;
+mod error;
+mod glob;
+mod grep;
+mod limits;
+mod lines;
+mod media;
+mod read;
+mod results;
+pub mod tree;
+
+pub use edit::edit_bytes;
+pub use error::{Error, ErrorKind, Result};
+pub use glob::Glob;
+pub use grep::Grep;
+pub use media::media_type;
+pub use read::read_bytes;
+pub use results::{Content, Entry, EntryKind, Found, Listing, Match, Page, Truncation};

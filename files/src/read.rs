@@ -1,0 +1,234 @@
+//! Reading a page of a text file, or the whole of a binary one.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use crate::deadline::{Deadline, is_timeout};
+use crate::limits::{
+    COUNTED_FILE_BYTES, CUT_LINE_LOOKAHEAD, KIB, PAGE_BYTES, READ_TIME, SNIFF_BYTES,
+};
+use crate::lines::Lines;
+use crate::{Content, Error, ErrorKind, Page, Result, media_type};
+
+/// Reads up to `limit` lines of a file held in memory, after skipping `offset` lines.
+///
+/// `path` serves for its extension and for messages.
+pub fn read_bytes(path: &str, bytes: &[u8], offset: u64, limit: u64) -> Result<Content> {
+    Request {
+        path,
+        size: bytes.len() as u64,
+        offset,
+        limit,
+    }
+    .read(bytes)
+}
+
+pub(crate) struct Request<'a> {
+    pub(crate) path: &'a str,
+    /// Only a hint: procfs reports 0, and a file may be growing.
+    pub(crate) size: u64,
+    pub(crate) offset: u64,
+    pub(crate) limit: u64,
+}
+
+impl Request<'_> {
+    pub(crate) fn read(&self, input: impl Read) -> Result<Content> {
+        let mut input = Deadline::after(READ_TIME).guard(input);
+        let mut head = Vec::with_capacity(SNIFF_BYTES + 1);
+        // One byte more tells a character cut by the window from one cut by the end of the file.
+        self.read_up_to(SNIFF_BYTES + 1, &mut input, &mut head)?;
+        if head.is_empty() {
+            return Ok(Content::Text(Page {
+                total_lines: Some(0),
+                ..Page::default()
+            }));
+        }
+        if media_type(self.path).is_some() || !starts_as_text(&head) {
+            return self.binary(head, input).map(Content::Binary);
+        }
+        if self.limit == 0 {
+            return Ok(Content::Text(Page::default()));
+        }
+        let capacity = if head.len() > SNIFF_BYTES {
+            64 * KIB
+        } else {
+            KIB
+        };
+        let rest = BufReader::with_capacity(capacity, input);
+        self.page(Lines::new(head.as_slice().chain(rest)))
+            .map(Content::Text)
+    }
+
+    fn binary(&self, mut bytes: Vec<u8>, input: impl Read) -> Result<Vec<u8>> {
+        self.read_up_to(PAGE_BYTES + 1, input, &mut bytes)?;
+        if bytes.len() > PAGE_BYTES {
+            let detail = format!(
+                "Binary file exceeds maximum preview size of {PAGE_BYTES} bytes; download it, or inspect it with a command"
+            );
+            return Err(Error::at(ErrorKind::TooLarge, self.path, detail));
+        }
+        Ok(bytes)
+    }
+
+    fn page(&self, mut lines: Lines<impl BufRead>) -> Result<Page> {
+        let failed = |error| self.failure(error);
+        let skipped = skip_lines(&mut lines, self.offset).map_err(failed)?;
+        if lines.at_end().map_err(failed)? {
+            let detail = format!(
+                "Line offset {} exceeds file length ({skipped} lines); use a smaller offset",
+                self.offset
+            );
+            return Err(Error::at(ErrorKind::OffsetPastEnd, self.path, detail));
+        }
+        let window = Window::fill(&mut lines, self.limit).map_err(failed)?;
+        let end_line = self.offset + window.lines;
+        let remaining = self
+            .count_remaining(&mut lines, window.stop)
+            .map_err(failed)?;
+        Ok(Page {
+            start_line: self.offset + 1,
+            end_line,
+            total_lines: remaining.map(|remaining| end_line + remaining),
+            next_offset: (remaining != Some(0)).then_some(end_line),
+            truncated: window.stop != Stop::BetweenLines,
+            text: self.decode(window)?,
+        })
+    }
+
+    /// How many lines follow the page, if that is cheap to learn.
+    fn count_remaining(
+        &self,
+        lines: &mut Lines<impl BufRead>,
+        stop: Stop,
+    ) -> io::Result<Option<u64>> {
+        let mut count = 0;
+        match stop {
+            Stop::BetweenLines | Stop::BeforeNextLine => {}
+            Stop::InsideOnlyLine => {
+                if !lines.skip(CUT_LINE_LOOKAHEAD)? {
+                    return Ok(None);
+                }
+            }
+            Stop::InsideNextLine => {
+                lines.skip(COUNTED_FILE_BYTES as usize)?;
+                count = 1;
+            }
+        }
+        if count == 0 && lines.at_end()? {
+            return Ok(Some(0));
+        }
+        while self.size.max(lines.position()) <= COUNTED_FILE_BYTES {
+            if lines.at_end()? {
+                return Ok(Some(count));
+            }
+            lines.skip(COUNTED_FILE_BYTES as usize)?;
+            count += 1;
+        }
+        Ok(None)
+    }
+
+    fn decode(&self, window: Window) -> Result<String> {
+        let mut bytes = window.bytes;
+        if window.stop == Stop::InsideOnlyLine
+            && let Err(error) = str::from_utf8(&bytes)
+            && error.error_len().is_none()
+        {
+            bytes.truncate(error.valid_up_to());
+        }
+        String::from_utf8(bytes).map_err(|error| {
+            let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+            let line = self.offset + 1 + memchr::memchr_iter(b'\n', valid).count() as u64;
+            let detail = format!("not a text file, as line {line} is not UTF-8; read other lines, or convert the file with iconv");
+            Error::at(ErrorKind::NotText, self.path, detail)
+        })
+    }
+
+    fn read_up_to(&self, length: usize, input: impl Read, bytes: &mut Vec<u8>) -> Result<()> {
+        let mut wanted = input.take((length - bytes.len()) as u64);
+        wanted
+            .read_to_end(bytes)
+            .map_err(|error| self.failure(error))?;
+        Ok(())
+    }
+
+    fn failure(&self, error: io::Error) -> Error {
+        if !is_timeout(&error) {
+            return Error::io(error, Path::new(self.path));
+        }
+        let detail = format!(
+            "the lines were not reached in {} s; use a smaller offset, or a command such as tail",
+            READ_TIME.as_secs()
+        );
+        Error::at(ErrorKind::TooLarge, self.path, detail)
+    }
+}
+
+/// The lines of a page, not yet checked to be UTF-8.
+struct Window {
+    bytes: Vec<u8>,
+    lines: u64,
+    stop: Stop,
+}
+
+/// Where the input stands once a window is filled.
+#[derive(Clone, Copy, PartialEq)]
+enum Stop {
+    /// The line limit or the end of the file was reached.
+    BetweenLines,
+    /// The page is full to the last byte.
+    BeforeNextLine,
+    /// A line did not fit, and is left for the next page.
+    InsideNextLine,
+    /// The first line alone is longer than a page. It counts as read, or paging would stall.
+    InsideOnlyLine,
+}
+
+impl Window {
+    fn fill(input: &mut Lines<impl BufRead>, limit: u64) -> io::Result<Self> {
+        let mut bytes = Vec::new();
+        if !input.take(PAGE_BYTES, |part| bytes.extend_from_slice(part))? {
+            return Ok(Self {
+                bytes,
+                lines: 1,
+                stop: Stop::InsideOnlyLine,
+            });
+        }
+        let mut lines = 1;
+        let stop = loop {
+            if lines == limit || input.at_end()? {
+                break Stop::BetweenLines;
+            }
+            let kept = bytes.len();
+            if kept == PAGE_BYTES {
+                break Stop::BeforeNextLine;
+            }
+            bytes.push(b'\n');
+            if !input.take(PAGE_BYTES - bytes.len(), |part| {
+                bytes.extend_from_slice(part)
+            })? {
+                bytes.truncate(kept);
+                break Stop::InsideNextLine;
+            }
+            lines += 1;
+        };
+        Ok(Self { bytes, lines, stop })
+    }
+}
+
+/// Passes up to `count` lines, and says how many there were.
+fn skip_lines(lines: &mut Lines<impl BufRead>, count: u64) -> io::Result<u64> {
+    let mut skipped = 0;
+    while skipped < count && !lines.at_end()? {
+        lines.skip(usize::MAX)?;
+        skipped += 1;
+    }
+    Ok(skipped)
+}
+
+fn starts_as_text(head: &[u8]) -> bool {
+    let window = &head[..head.len().min(SNIFF_BYTES)];
+    match str::from_utf8(window) {
+        Ok(_) => true,
+        Err(error) => error.error_len().is_none() && window.len() < head.len(),
+    }
+}

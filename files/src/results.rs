@@ -1,0 +1,168 @@
+//! What the operations return.
+
+use std::time::SystemTime;
+
+/// A file, directory or link.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// Absolute. Bytes of a name that are not UTF-8 appear as U+FFFD.
+    pub path: String,
+    /// What it is.
+    pub kind: EntryKind,
+    /// Its length in bytes.
+    pub size: u64,
+    /// Its permission bits, such as `0o755`.
+    pub mode: u32,
+    /// When its content last changed, if that is known.
+    pub modified: Option<SystemTime>,
+}
+
+impl Entry {
+    /// An entry with these fields.
+    pub fn new(
+        path: impl Into<String>,
+        kind: EntryKind,
+        size: u64,
+        mode: u32,
+        modified: Option<SystemTime>,
+    ) -> Self {
+        Self {
+            path: path.into(),
+            kind,
+            size,
+            mode,
+            modified,
+        }
+    }
+}
+
+/// The kinds of [`Entry`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum EntryKind {
+    /// A regular file.
+    File,
+    /// A directory.
+    Directory,
+    /// A symbolic link, whatever it points to.
+    Symlink,
+    /// A pipe, socket or device.
+    Other,
+}
+
+/// The entries of one directory.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Listing {
+    /// Sorted by path.
+    pub entries: Vec<Entry>,
+    /// Whether the directory has more.
+    pub truncated: bool,
+}
+
+impl Listing {
+    /// A listing with these fields.
+    pub fn new(entries: Vec<Entry>, truncated: bool) -> Self {
+        Self { entries, truncated }
+    }
+}
+
+/// What a read returns.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Content {
+    /// Some lines of a UTF-8 file.
+    Text(Page),
+    /// All of a media file, or of one that is not UTF-8.
+    Binary(Vec<u8>),
+}
+
+/// Some lines of a text file.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Page {
+    /// The lines, joined by LF with no final one.
+    pub text: String,
+    /// The number of the first line, from 1. It is 0 if the file is empty or the limit was 0.
+    pub start_line: u64,
+    /// The number of the last line, or 0 likewise.
+    pub end_line: u64,
+    /// How many lines the file has. `None` for a limit of 0, and for a large file that was not
+    /// read to its end.
+    pub total_lines: Option<u64>,
+    /// The offset of the next page. `None` at the end of the file.
+    pub next_offset: Option<u64>,
+    /// Whether the size limit left out lines that were asked for, or cut the only line.
+    pub truncated: bool,
+}
+
+impl Page {
+    /// A page with these fields.
+    pub fn new(
+        text: impl Into<String>,
+        start_line: u64,
+        end_line: u64,
+        total_lines: Option<u64>,
+        next_offset: Option<u64>,
+        truncated: bool,
+    ) -> Self {
+        Self {
+            text: text.into(),
+            start_line,
+            end_line,
+            total_lines,
+            next_offset,
+            truncated,
+        }
+    }
+}
+
+/// A line that holds the text searched for.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Match {
+    /// The file's absolute path.
+    pub path: String,
+    /// The line's number, from 1.
+    pub line: u64,
+    /// The line without its end. Of a very long one, the part around the first occurrence.
+    pub text: String,
+}
+
+impl Match {
+    /// A match with these fields.
+    pub fn new(path: impl Into<String>, line: u64, text: impl Into<String>) -> Self {
+        Self {
+            path: path.into(),
+            line,
+            text: text.into(),
+        }
+    }
+}
+
+/// The result of a search.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Found<T> {
+    /// Sorted by path, then by line.
+    pub items: Vec<T>,
+    /// Why some may be missing. `None` if the result is complete.
+    pub truncation: Option<Truncation>,
+}
+
+impl<T> Found<T> {
+    /// A result with these fields.
+    pub fn new(items: Vec<T>, truncation: Option<Truncation>) -> Self {
+        Self { items, truncation }
+    }
+}
+
+/// Why a search's result is not all there is. Of several reasons, the greatest is reported.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Truncation {
+    /// It reached a limit on matches or on size.
+    Limit,
+    /// It ran out of time.
+    Time,
+    /// Some part of the tree could not be read.
+    Unreadable,
+}

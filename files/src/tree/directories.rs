@@ -1,0 +1,116 @@
+//! Unpacking directories. They get their mode and time last: a read-only one could not be filled,
+//! and filling one changes its time.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+
+use super::destination::{Destination, modified_at};
+use super::reader::Member;
+use crate::Result;
+use crate::disk::children::open_directory;
+use crate::limits::{ITEM_OVERHEAD, MIB};
+
+/// The memory for unfinished directories. One path's ancestors always fit in it.
+const PENDING_BYTES: usize = 8 * MIB;
+
+#[derive(Default)]
+pub(super) struct Directories {
+    /// Sorted, so in reverse each comes before its parent.
+    pending: BTreeMap<PathBuf, Attributes>,
+    bytes: usize,
+}
+
+struct Attributes {
+    mode: u32,
+    modified: i64,
+}
+
+impl Directories {
+    /// Makes the directory at `path`, or makes an existing one writable for now.
+    pub(super) fn begin(
+        &mut self,
+        destination: &Destination<'_>,
+        path: &Path,
+        member: &Member,
+    ) -> Result<()> {
+        if !make_writable(destination, path).map_err(|error| destination.failure(error, path))? {
+            return Ok(());
+        }
+        let attributes = Attributes {
+            mode: member.mode,
+            modified: member.modified,
+        };
+        if self.pending.insert(path.to_owned(), attributes).is_none() {
+            self.bytes += cost(path);
+        }
+        if self.bytes > PENDING_BYTES {
+            // A tar in the usual order is done with all but this path's ancestors.
+            self.finish(destination, |other| !path.starts_with(other))?;
+        }
+        Ok(())
+    }
+
+    /// Gives the directories that `is_done` picks their final mode and time.
+    pub(super) fn finish(
+        &mut self,
+        destination: &Destination<'_>,
+        is_done: impl Fn(&Path) -> bool,
+    ) -> Result<()> {
+        for (path, attributes) in std::mem::take(&mut self.pending).into_iter().rev() {
+            if is_done(&path) {
+                self.bytes -= cost(&path);
+                apply(destination, &path, &attributes)
+                    .map_err(|error| destination.failure(error, &path))?;
+            } else {
+                self.pending.insert(path, attributes);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Returns false for a link to a directory inside the destination, which is used as it is.
+fn make_writable(destination: &Destination<'_>, path: &Path) -> io::Result<bool> {
+    let (parent, name) = destination.prepare(path)?;
+    match rustix::fs::mkdirat(&parent, name, Mode::RWXU) {
+        Ok(()) => return Ok(true),
+        Err(Errno::EXIST) => {}
+        Err(errno) => return Err(errno.into()),
+    }
+    let directory = match open_directory(&parent, name, OFlags::RDONLY | OFlags::NOFOLLOW) {
+        Err(Errno::NOTDIR | Errno::LOOP) => return destination.open_directory(path).map(|_| false),
+        opened => opened?,
+    };
+    let mode = Mode::from_raw_mode(rustix::fs::fstat(&directory)?.st_mode);
+    unless_foreign(rustix::fs::fchmod(&directory, mode | Mode::RWXU))?;
+    Ok(true)
+}
+
+fn apply(destination: &Destination<'_>, path: &Path, attributes: &Attributes) -> io::Result<()> {
+    let (parent, name) = destination.locate(path)?;
+    let directory = open_directory(&parent, name, OFlags::RDONLY | OFlags::NOFOLLOW)?;
+    unless_foreign(rustix::fs::futimens(
+        &directory,
+        &modified_at(attributes.modified),
+    ))?;
+    unless_foreign(rustix::fs::fchmod(
+        &directory,
+        Mode::from_raw_mode(attributes.mode),
+    ))
+}
+
+/// Someone else's directory keeps its mode and time, and may still be filled.
+fn unless_foreign(result: Result<(), Errno>) -> io::Result<()> {
+    match result {
+        Err(Errno::PERM) => Ok(()),
+        result => Ok(result?),
+    }
+}
+
+fn cost(path: &Path) -> usize {
+    path.as_os_str().len() + 2 * ITEM_OVERHEAD
+}
