@@ -24,10 +24,7 @@ impl Deadline {
 
     /// Makes each read of `input` check the deadline first.
     pub(crate) fn guard<R: Read>(self, input: R) -> Guarded<R> {
-        Guarded {
-            input,
-            deadline: self,
-        }
+        Guarded { input, deadline: self }
     }
 }
 

@@ -23,21 +23,21 @@ pub fn edit_bytes(
     check_old(Path::new(path), old)?;
     check_size(Path::new(path), bytes.len() as u64)?;
     let text = str::from_utf8(bytes).map_err(|error| {
-        let detail = format!("not a text file, as the byte at offset {} is not UTF-8; convert it with iconv, or write it anew", error.valid_up_to());
+        let detail = format!(
+            "not a text file, as the byte at offset {} is not UTF-8; convert it with iconv, or write it anew",
+            error.valid_up_to()
+        );
         Error::at(ErrorKind::NotText, path, detail)
     })?;
     let Some(search) = Search::new(text, old) else {
-        let detail = format!(
-            "String not found in file: {}; read the file and copy the text exactly",
-            quote(old)
-        );
+        let detail =
+            format!("String not found in file: {}; read the file and copy the text exactly", quote(old));
         return Err(Error::at(ErrorKind::NoMatch, path, detail));
     };
 
     let lengths = [Ends::AsGiven, Ends::Crlf, Ends::Lf].map(|ends| ends.length(new) as u64);
-    let (count, added) = search.places().fold((0, 0), |(count, added), (_, ends)| {
-        (count + 1, added + lengths[ends as usize])
-    });
+    let (count, added) =
+        search.places().fold((0, 0), |(count, added), (_, ends)| (count + 1, added + lengths[ends as usize]));
     if count > 1 && !replace_all {
         let detail = format!(
             "{} appears multiple times ({count}); include more of the text around it, or set replace_all",
@@ -142,11 +142,7 @@ impl<'a> Search<'a> {
         forms
             .into_iter()
             .filter(|ends| ends.length(old) <= text.len())
-            .map(|ends| Self {
-                text,
-                needle: ends.convert(old),
-                ends,
-            })
+            .map(|ends| Self { text, needle: ends.convert(old), ends })
             .find(|search| memmem::find(text, search.needle.as_bytes()).is_some())
     }
 

@@ -60,10 +60,7 @@ pub enum ErrorKind {
 impl Error {
     /// An error that displays as `message`.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self {
-            kind,
-            message: message.into(),
-        }
+        Self { kind, message: message.into() }
     }
 
     /// Explains a failure that the system reported for `path`.
@@ -75,34 +72,28 @@ impl Error {
                 let message = format!("{path} not found; list its directory to see what is there");
                 return Self::new(ErrorKind::NotFound, message);
             }
-            Io::NotADirectory => (
-                ErrorKind::NotADirectory,
-                "the path, or a part of it, is not a directory; check each part",
-            ),
-            Io::IsADirectory => (
-                ErrorKind::IsADirectory,
-                "a directory, not a regular file; name a file inside it",
-            ),
+            Io::NotADirectory => {
+                (ErrorKind::NotADirectory, "the path, or a part of it, is not a directory; check each part")
+            }
+            Io::IsADirectory => {
+                (ErrorKind::IsADirectory, "a directory, not a regular file; name a file inside it")
+            }
             Io::PermissionDenied => (
                 ErrorKind::PermissionDenied,
                 "Permission denied; check the owner and mode of the path and of its directories",
             ),
-            Io::ReadOnlyFilesystem => (
-                ErrorKind::ReadOnly,
-                "the file system is read-only; use a writable directory",
-            ),
-            Io::StorageFull | Io::QuotaExceeded | Io::FileTooLarge => (
-                ErrorKind::DiskFull,
-                "no space is left for it; delete files or raise the disk limit",
-            ),
-            Io::InvalidFilename => (
-                ErrorKind::InvalidPath,
-                "the path, or a name in it, is too long; use a shorter one",
-            ),
-            _ if Errno::from_io_error(&error) == Some(Errno::LOOP) => (
-                ErrorKind::InvalidPath,
-                "its symbolic links form a loop; delete one of them",
-            ),
+            Io::ReadOnlyFilesystem => {
+                (ErrorKind::ReadOnly, "the file system is read-only; use a writable directory")
+            }
+            Io::StorageFull | Io::QuotaExceeded | Io::FileTooLarge => {
+                (ErrorKind::DiskFull, "no space is left for it; delete files or raise the disk limit")
+            }
+            Io::InvalidFilename => {
+                (ErrorKind::InvalidPath, "the path, or a name in it, is too long; use a shorter one")
+            }
+            _ if Errno::from_io_error(&error) == Some(Errno::LOOP) => {
+                (ErrorKind::InvalidPath, "its symbolic links form a loop; delete one of them")
+            }
             _ => return Self::at(ErrorKind::Io, path, error),
         };
         Self::at(kind, path, detail)
@@ -137,12 +128,7 @@ pub(crate) fn quote(text: &str) -> String {
             quoted.push(character);
         }
     }
-    quoted
-        + if shown.len() < text.len() {
-            "…'"
-        } else {
-            "'"
-        }
+    quoted + if shown.len() < text.len() { "…'" } else { "'" }
 }
 
 /// Names the path in a system call's failure.

@@ -23,11 +23,7 @@ impl<R: BufRead> Lines<R> {
 
     /// Gives `sink` up to `room` bytes of the current line. If that was all of it, passes the
     /// line's end too and returns true.
-    pub(crate) fn take(
-        &mut self,
-        mut room: usize,
-        mut sink: impl FnMut(&[u8]),
-    ) -> io::Result<bool> {
+    pub(crate) fn take(&mut self, mut room: usize, mut sink: impl FnMut(&[u8])) -> io::Result<bool> {
         loop {
             let buffer = self.input.fill_buf()?;
             if buffer.is_empty() {

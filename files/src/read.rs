@@ -4,9 +4,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use crate::deadline::{Deadline, is_timeout};
-use crate::limits::{
-    COUNTED_FILE_BYTES, CUT_LINE_LOOKAHEAD, KIB, PAGE_BYTES, READ_TIME, SNIFF_BYTES,
-};
+use crate::limits::{COUNTED_FILE_BYTES, CUT_LINE_LOOKAHEAD, KIB, PAGE_BYTES, READ_TIME, SNIFF_BYTES};
 use crate::lines::Lines;
 use crate::{Content, Error, ErrorKind, Page, Result, media_type};
 
@@ -14,13 +12,7 @@ use crate::{Content, Error, ErrorKind, Page, Result, media_type};
 ///
 /// `path` serves for its extension and for messages.
 pub fn read_bytes(path: &str, bytes: &[u8], offset: u64, limit: u64) -> Result<Content> {
-    Request {
-        path,
-        size: bytes.len() as u64,
-        offset,
-        limit,
-    }
-    .read(bytes)
+    Request { path, size: bytes.len() as u64, offset, limit }.read(bytes)
 }
 
 pub(crate) struct Request<'a> {
@@ -38,10 +30,7 @@ impl Request<'_> {
         // One byte more tells a character cut by the window from one cut by the end of the file.
         self.read_up_to(SNIFF_BYTES + 1, &mut input, &mut head)?;
         if head.is_empty() {
-            return Ok(Content::Text(Page {
-                total_lines: Some(0),
-                ..Page::default()
-            }));
+            return Ok(Content::Text(Page { total_lines: Some(0), ..Page::default() }));
         }
         if media_type(self.path).is_some() || !starts_as_text(&head) {
             return self.binary(head, input).map(Content::Binary);
@@ -49,14 +38,9 @@ impl Request<'_> {
         if self.limit == 0 {
             return Ok(Content::Text(Page::default()));
         }
-        let capacity = if head.len() > SNIFF_BYTES {
-            64 * KIB
-        } else {
-            KIB
-        };
+        let capacity = if head.len() > SNIFF_BYTES { 64 * KIB } else { KIB };
         let rest = BufReader::with_capacity(capacity, input);
-        self.page(Lines::new(head.as_slice().chain(rest)))
-            .map(Content::Text)
+        self.page(Lines::new(head.as_slice().chain(rest))).map(Content::Text)
     }
 
     fn binary(&self, mut bytes: Vec<u8>, input: impl Read) -> Result<Vec<u8>> {
@@ -82,9 +66,7 @@ impl Request<'_> {
         }
         let window = Window::fill(&mut lines, self.limit).map_err(failed)?;
         let end_line = self.offset + window.lines;
-        let remaining = self
-            .count_remaining(&mut lines, window.stop)
-            .map_err(failed)?;
+        let remaining = self.count_remaining(&mut lines, window.stop).map_err(failed)?;
         Ok(Page {
             start_line: self.offset + 1,
             end_line,
@@ -96,11 +78,7 @@ impl Request<'_> {
     }
 
     /// How many lines follow the page, if that is cheap to learn.
-    fn count_remaining(
-        &self,
-        lines: &mut Lines<impl BufRead>,
-        stop: Stop,
-    ) -> io::Result<Option<u64>> {
+    fn count_remaining(&self, lines: &mut Lines<impl BufRead>, stop: Stop) -> io::Result<Option<u64>> {
         let mut count = 0;
         match stop {
             Stop::BetweenLines | Stop::BeforeNextLine => {}
@@ -145,9 +123,7 @@ impl Request<'_> {
 
     fn read_up_to(&self, length: usize, input: impl Read, bytes: &mut Vec<u8>) -> Result<()> {
         let mut wanted = input.take((length - bytes.len()) as u64);
-        wanted
-            .read_to_end(bytes)
-            .map_err(|error| self.failure(error))?;
+        wanted.read_to_end(bytes).map_err(|error| self.failure(error))?;
         Ok(())
     }
 
@@ -187,11 +163,7 @@ impl Window {
     fn fill(input: &mut Lines<impl BufRead>, limit: u64) -> io::Result<Self> {
         let mut bytes = Vec::new();
         if !input.take(PAGE_BYTES, |part| bytes.extend_from_slice(part))? {
-            return Ok(Self {
-                bytes,
-                lines: 1,
-                stop: Stop::InsideOnlyLine,
-            });
+            return Ok(Self { bytes, lines: 1, stop: Stop::InsideOnlyLine });
         }
         let mut lines = 1;
         let stop = loop {
@@ -203,9 +175,7 @@ impl Window {
                 break Stop::BeforeNextLine;
             }
             bytes.push(b'\n');
-            if !input.take(PAGE_BYTES - bytes.len(), |part| {
-                bytes.extend_from_slice(part)
-            })? {
+            if !input.take(PAGE_BYTES - bytes.len(), |part| bytes.extend_from_slice(part))? {
                 bytes.truncate(kept);
                 break Stop::InsideNextLine;
             }

@@ -27,13 +27,7 @@ impl Entry {
         mode: u32,
         modified: Option<SystemTime>,
     ) -> Self {
-        Self {
-            path: path.into(),
-            kind,
-            size,
-            mode,
-            modified,
-        }
+        Self { path: path.into(), kind, size, mode, modified }
     }
 }
 
@@ -105,14 +99,7 @@ impl Page {
         next_offset: Option<u64>,
         truncated: bool,
     ) -> Self {
-        Self {
-            text: text.into(),
-            start_line,
-            end_line,
-            total_lines,
-            next_offset,
-            truncated,
-        }
+        Self { text: text.into(), start_line, end_line, total_lines, next_offset, truncated }
     }
 }
 
@@ -131,11 +118,7 @@ pub struct Match {
 impl Match {
     /// A match with these fields.
     pub fn new(path: impl Into<String>, line: u64, text: impl Into<String>) -> Self {
-        Self {
-            path: path.into(),
-            line,
-            text: text.into(),
-        }
+        Self { path: path.into(), line, text: text.into() }
     }
 }
 

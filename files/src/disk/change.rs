@@ -27,12 +27,9 @@ pub fn edit(path: &Path, old: &str, new: &str, replace_all: bool) -> Result<u64>
     let target = Target::find(path)?.lock()?;
     let (file, size) = target.open_old()?;
     check_size(path, size)?;
-    let _turn =
-        (size > MIB as u64).then(|| LARGE_EDIT.lock().unwrap_or_else(PoisonError::into_inner));
+    let _turn = (size > MIB as u64).then(|| LARGE_EDIT.lock().unwrap_or_else(PoisonError::into_inner));
     let mut bytes = Vec::with_capacity(size as usize + 1);
-    file.take(EDIT_BYTES as u64 + 1)
-        .read_to_end(&mut bytes)
-        .at(path)?;
+    file.take(EDIT_BYTES as u64 + 1).read_to_end(&mut bytes).at(path)?;
     let (edited, count) = edit_bytes(&path.to_string_lossy(), &bytes, old, new, replace_all)?;
     drop(bytes);
     let staged = target.stage()?;
@@ -58,13 +55,7 @@ impl Replacement {
     /// Starts new content for `path`. With no `mode`, an old file's is kept and a new file gets 0644.
     pub fn begin(path: &Path, mode: Option<u32>) -> Result<Self> {
         let staged = Target::find(path)?.stage()?;
-        Ok(Self {
-            path: path.to_owned(),
-            mode,
-            staged,
-            size: 0,
-            failure: None,
-        })
+        Ok(Self { path: path.to_owned(), mode, staged, size: 0, failure: None })
     }
 
     /// Appends `bytes`. After one failure, every later call fails the same way.

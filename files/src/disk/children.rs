@@ -71,21 +71,16 @@ impl Batch {
                 continue;
             }
             let kind = match entry.file_type() {
-                FileType::Unknown => {
-                    match rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW) {
-                        Err(Errno::NOENT) => continue,
-                        stat => kind(&stat?),
-                    }
-                }
+                FileType::Unknown => match rustix::fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW) {
+                    Err(Errno::NOENT) => continue,
+                    stat => kind(&stat?),
+                },
                 known => kind_of(known),
             };
             let Some(child) = select(name, kind).map(|key| Child { key, kind }) else {
                 continue;
             };
-            if first_dropped
-                .as_ref()
-                .is_some_and(|dropped| child >= *dropped)
-            {
+            if first_dropped.as_ref().is_some_and(|dropped| child >= *dropped) {
                 continue;
             }
             bytes += child.cost();
@@ -99,11 +94,7 @@ impl Batch {
         }
         let mut children = least.into_vec();
         children.sort_unstable();
-        Ok(Self {
-            children: children.into_iter(),
-            bytes,
-            is_last: first_dropped.is_none(),
-        })
+        Ok(Self { children: children.into_iter(), bytes, is_last: first_dropped.is_none() })
     }
 }
 

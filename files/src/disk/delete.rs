@@ -53,11 +53,7 @@ fn remove_tree(parent: BorrowedFd<'_>, name: &OsStr, deadline: Deadline) -> io::
         return Ok(());
     }
     let top = open_directory(parent, name, OFlags::PATH | OFlags::NOFOLLOW)?;
-    Removal {
-        top: top.as_fd(),
-        deadline,
-    }
-    .remove_directory(parent, name, 0)
+    Removal { top: top.as_fd(), deadline }.remove_directory(parent, name, 0)
 }
 
 struct Removal<'a> {
@@ -66,28 +62,14 @@ struct Removal<'a> {
 }
 
 impl Removal<'_> {
-    fn remove_directory(
-        &self,
-        parent: BorrowedFd<'_>,
-        name: &OsStr,
-        depth: usize,
-    ) -> io::Result<()> {
+    fn remove_directory(&self, parent: BorrowedFd<'_>, name: &OsStr, depth: usize) -> io::Result<()> {
         // Repeated, as entries appear meanwhile: moved up from below, or made by a command.
         while !remove_if_empty(parent, name)? {
             self.deadline.check()?;
             if depth == OPEN_DEPTH {
-                return Ok(rustix::fs::renameat(
-                    parent,
-                    name,
-                    self.top,
-                    temporary_name(),
-                )?);
+                return Ok(rustix::fs::renameat(parent, name, self.top, temporary_name())?);
             }
-            let mut entries = Dir::new(open_directory(
-                parent,
-                name,
-                OFlags::RDONLY | OFlags::NOFOLLOW,
-            )?)?;
+            let mut entries = Dir::new(open_directory(parent, name, OFlags::RDONLY | OFlags::NOFOLLOW)?)?;
             while let Some(entry) = entries.read() {
                 self.remove_entry(entries.fd()?, entry?.file_name().to_bytes(), depth + 1)?;
             }

@@ -30,13 +30,7 @@ pub fn open(path: &Path) -> Result<(File, Entry)> {
 /// Reads up to `limit` lines after skipping `offset` lines, or the whole of a small binary file.
 pub fn read(path: &Path, offset: u64, limit: u64) -> Result<Content> {
     let (file, entry) = open(path)?;
-    Request {
-        path: &entry.path,
-        size: entry.size,
-        offset,
-        limit,
-    }
-    .read(file)
+    Request { path: &entry.path, size: entry.size, offset, limit }.read(file)
 }
 
 /// Opens what should be a regular file. Neither this nor a read blocks if it has become a pipe.
@@ -61,13 +55,7 @@ pub(super) fn require_regular(stat: &Stat, path: &Path) -> Result<()> {
 }
 
 pub(super) fn entry(path: &Path, stat: &Stat) -> Entry {
-    Entry::new(
-        path.to_string_lossy(),
-        kind(stat),
-        stat.st_size as u64,
-        stat.st_mode & 0o7777,
-        modified(stat),
-    )
+    Entry::new(path.to_string_lossy(), kind(stat), stat.st_size as u64, stat.st_mode & 0o7777, modified(stat))
 }
 
 pub(super) fn kind(stat: &Stat) -> EntryKind {
@@ -85,10 +73,7 @@ pub(super) fn kind_of(file_type: FileType) -> EntryKind {
 
 fn modified(stat: &Stat) -> Option<SystemTime> {
     let seconds = Duration::from_secs(stat.st_mtime.unsigned_abs());
-    let whole = if stat.st_mtime < 0 {
-        UNIX_EPOCH.checked_sub(seconds)
-    } else {
-        UNIX_EPOCH.checked_add(seconds)
-    };
+    let whole =
+        if stat.st_mtime < 0 { UNIX_EPOCH.checked_sub(seconds) } else { UNIX_EPOCH.checked_add(seconds) };
     whole?.checked_add(Duration::new(0, stat.st_mtime_nsec as u32))
 }

@@ -24,11 +24,7 @@ pub(crate) struct NameLock(Key);
 impl NameLock {
     pub(crate) fn acquire(directory: impl AsFd, name: &OsStr) -> Result<Self, Errno> {
         let stat = rustix::fs::fstat(directory)?;
-        let key = Key {
-            device: stat.st_dev,
-            directory: stat.st_ino,
-            name: name.to_owned(),
-        };
+        let key = Key { device: stat.st_dev, directory: stat.st_ino, name: name.to_owned() };
         let held = HELD.lock().unwrap_or_else(PoisonError::into_inner);
         RELEASED
             .wait_while(held, |held| held.contains(&key))
@@ -40,9 +36,7 @@ impl NameLock {
 
 impl Drop for NameLock {
     fn drop(&mut self) {
-        HELD.lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .retain(|key| *key != self.0);
+        HELD.lock().unwrap_or_else(PoisonError::into_inner).retain(|key| *key != self.0);
         RELEASED.notify_all();
     }
 }

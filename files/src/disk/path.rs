@@ -17,11 +17,7 @@ use crate::{Error, ErrorKind, Result};
 /// A final slash stays unless the path is a directory, so that `new/` never becomes a file.
 pub fn resolve(base: &Path, path: &str) -> Result<PathBuf> {
     let invalid = |detail: &str| Err(Error::at(ErrorKind::InvalidPath, path, detail));
-    let too_long = || {
-        invalid(&format!(
-            "the path is over {PATH_BYTES} bytes; use a shorter one"
-        ))
-    };
+    let too_long = || invalid(&format!("the path is over {PATH_BYTES} bytes; use a shorter one"));
     if path.is_empty() {
         return invalid("the path is empty; name a file or directory");
     }

@@ -26,9 +26,7 @@ fn glob_until(root: &Path, pattern: &str, deadline: Deadline) -> Result<Found<En
     let mut walk = Walk::new(root, deadline, |path, kind| {
         let path = String::from_utf8_lossy(path);
         match kind {
-            EntryKind::Directory => {
-                !is_kernel_tree(&real_root, &path) && glob.may_match_below(&path)
-            }
+            EntryKind::Directory => !is_kernel_tree(&real_root, &path) && glob.may_match_below(&path),
             EntryKind::File | EntryKind::Symlink => glob.matches(&path),
             EntryKind::Other => false,
         }
@@ -55,11 +53,7 @@ fn glob_until(root: &Path, pattern: &str, deadline: Deadline) -> Result<Found<En
 }
 
 /// Describes a regular file, or the regular file inside the root that a link leads to.
-fn describe_file(
-    root: &Path,
-    real_root: &Path,
-    visit: &Visit<'_>,
-) -> io::Result<Option<(PathBuf, Stat)>> {
+fn describe_file(root: &Path, real_root: &Path, visit: &Visit<'_>) -> io::Result<Option<(PathBuf, Stat)>> {
     let path = root.join(visit.relative_path);
     let stat = match visit.kind {
         EntryKind::File => match visit.stat() {
@@ -72,18 +66,11 @@ fn describe_file(
             .and_then(|target| rustix::fs::stat(target).ok()),
         EntryKind::Directory | EntryKind::Other => None,
     };
-    Ok(stat
-        .filter(|stat| kind(stat) == EntryKind::File)
-        .map(|stat| (path, stat)))
+    Ok(stat.filter(|stat| kind(stat) == EntryKind::File).map(|stat| (path, stat)))
 }
 
 /// Finds the lines that hold `pattern` in the file or tree at `root`. See [`Grep::new`].
-pub fn grep(
-    root: &Path,
-    pattern: &str,
-    glob: Option<&str>,
-    max_count: Option<u64>,
-) -> Result<Found<Match>> {
+pub fn grep(root: &Path, pattern: &str, glob: Option<&str>, max_count: Option<u64>) -> Result<Found<Match>> {
     let mut grep = Grep::new(pattern, glob, max_count)?;
     if stat(root)?.kind == EntryKind::Directory {
         grep_tree(&mut grep, root)?;
@@ -103,9 +90,7 @@ fn grep_tree(grep: &mut Grep, root: &Path) -> Result<()> {
     let mut walk = Walk::new(root, grep.deadline(), |path, kind| {
         let path = String::from_utf8_lossy(path);
         match kind {
-            EntryKind::Directory => {
-                !is_kernel_tree(&real_root, &path) && scope.includes_directory(&path)
-            }
+            EntryKind::Directory => !is_kernel_tree(&real_root, &path) && scope.includes_directory(&path),
             EntryKind::File => scope.includes_file(&path),
             EntryKind::Symlink | EntryKind::Other => false,
         }
@@ -139,11 +124,7 @@ fn is_kernel_tree(real_root: &Path, relative_path: &str) -> bool {
 }
 
 fn reason_for(error: &io::Error) -> Truncation {
-    if is_timeout(error) {
-        Truncation::Time
-    } else {
-        Truncation::Unreadable
-    }
+    if is_timeout(error) { Truncation::Time } else { Truncation::Unreadable }
 }
 
 #[cfg(test)]

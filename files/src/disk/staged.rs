@@ -31,20 +31,14 @@ impl Staged {
     }
 
     pub(super) fn from_file(unnamed: File) -> Self {
-        Self {
-            file: unnamed,
-            temporary: None,
-        }
+        Self { file: unnamed, temporary: None }
     }
 
     fn create_named(directory: BorrowedFd<'_>) -> io::Result<Self> {
         let (directory, name) = (directory.try_clone_to_owned()?, temporary_name());
         let flags = OFlags::CREATE | OFlags::EXCL | OFlags::RDWR | OFlags::CLOEXEC;
         let file = rustix::fs::openat(&directory, &name, flags, PRIVATE)?;
-        Ok(Self {
-            file: file.into(),
-            temporary: Some((directory, name)),
-        })
+        Ok(Self { file: file.into(), temporary: Some((directory, name)) })
     }
 
     pub(crate) fn file(&self) -> &File {
@@ -140,20 +134,14 @@ mod tests {
 
         let mut staged = Staged::create(directory.as_fd()).unwrap();
         staged.file().write_all(b"new").unwrap();
-        staged
-            .file()
-            .set_permissions(fs::Permissions::from_mode(0o751))
-            .unwrap();
+        staged.file().set_permissions(fs::Permissions::from_mode(0o751)).unwrap();
         let copy = staged.copy_to_named(directory.as_fd()).unwrap();
         copy.install(directory.as_fd(), "a".as_ref()).unwrap();
         drop(staged);
 
         let path = root.path().join("a");
         assert_eq!(fs::read(&path).unwrap(), b"new");
-        assert_eq!(
-            fs::metadata(&path).unwrap().permissions().mode() & 0o777,
-            0o751
-        );
+        assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o751);
         assert_eq!(count(), 1);
     }
 }

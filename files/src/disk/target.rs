@@ -37,19 +37,14 @@ impl<'a> Target<'a> {
         let mut current = path.to_owned();
         for _ in 0..=LINK_HOPS {
             let names_directory = current.as_os_str().as_bytes().ends_with(b"/");
-            let (Some(parent), Some(name), false) =
-                (current.parent(), current.file_name(), names_directory)
+            let (Some(parent), Some(name), false) = (current.parent(), current.file_name(), names_directory)
             else {
                 return Err(Errno::ISDIR).at(path);
             };
             match fs::read_link(&current) {
                 Ok(destination) => current = parent.join(destination),
                 Err(_) => {
-                    return Ok(Self {
-                        path,
-                        parent: Path::new(".").join(parent),
-                        name: name.to_owned(),
-                    });
+                    return Ok(Self { path, parent: Path::new(".").join(parent), name: name.to_owned() });
                 }
             }
         }
@@ -73,9 +68,8 @@ impl<'a> Target<'a> {
     }
 
     pub(super) fn create_parents(&self) -> Result<()> {
-        let missing = |ancestor: &&Path| {
-            rustix::fs::stat(*ancestor).is_err_and(|errno| errno == Errno::NOENT)
-        };
+        let missing =
+            |ancestor: &&Path| rustix::fs::stat(*ancestor).is_err_and(|errno| errno == Errno::NOENT);
         let ancestors: Vec<_> = self.parent.ancestors().take_while(missing).collect();
         for ancestor in ancestors.into_iter().rev() {
             match rustix::fs::mkdir(ancestor, Mode::from_raw_mode(0o777)) {
@@ -91,12 +85,7 @@ impl<'a> Target<'a> {
         let directory = open_directory(CWD, &self.parent, OFlags::PATH).at(self.path)?;
         let lock = NameLock::acquire(&directory, &self.name).at(self.path)?;
         let old = self.check_writable(directory.as_fd())?;
-        Ok(Locked {
-            target: self,
-            directory,
-            old,
-            _lock: lock,
-        })
+        Ok(Locked { target: self, directory, old, _lock: lock })
     }
 
     /// Describes the old file, if there is one. A rename asks for no right to the file that it
@@ -139,9 +128,7 @@ impl Locked<'_> {
     /// Replaces the old file. Like any write, this clears setuid and setgid.
     pub(super) fn install(self, staged: Staged, mode: Option<u32>) -> Result<()> {
         let Target { path, name, .. } = &self.target;
-        let mode = mode
-            .or(self.old.map(|old| old.st_mode))
-            .unwrap_or(NEW_FILE_MODE);
+        let mode = mode.or(self.old.map(|old| old.st_mode)).unwrap_or(NEW_FILE_MODE);
         rustix::fs::fchmod(staged.file(), Mode::from_raw_mode(mode & 0o777)).at(path)?;
         if let Some(old) = self.old {
             // Only root can give a file away. For anyone else, the file becomes their own.

@@ -57,14 +57,7 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
         let opened = open_directory(CWD, root, OFlags::RDONLY).at(root)?;
         // Opening "." in it proves the right to search it, as well as to list it.
         let root = open_directory(opened, ".", OFlags::PATH).at(root)?;
-        Ok(Self {
-            root,
-            wanted,
-            deadline,
-            path: Vec::new(),
-            levels: vec![Level::default()],
-            directory: None,
-        })
+        Ok(Self { root, wanted, deadline, path: Vec::new(), levels: vec![Level::default()], directory: None })
     }
 
     /// The next entry. After a failure, the walk can go on past the directory that caused it.
@@ -122,8 +115,7 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
                         path.push(b'/');
                     }
                     let key = &path[level.prefix..];
-                    (*key > *level.latest && (self.wanted)(&path[..length], kind))
-                        .then(|| key.to_vec())
+                    (*key > *level.latest && (self.wanted)(&path[..length], kind)).then(|| key.to_vec())
                 })?;
             }
             self.directory = Some(directory);
@@ -138,10 +130,7 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
     fn visit(&mut self, kind: EntryKind) -> Option<Visit<'_>> {
         let prefix = self.levels.last()?.prefix;
         if kind == EntryKind::Directory {
-            self.levels.push(Level {
-                prefix: self.path.len(),
-                ..Level::default()
-            });
+            self.levels.push(Level { prefix: self.path.len(), ..Level::default() });
         }
         let path = self.path.strip_suffix(b"/").unwrap_or(&self.path);
         Some(Visit {

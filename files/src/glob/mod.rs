@@ -26,50 +26,31 @@ impl Glob {
             return Err(Error::pattern(pattern, detail));
         }
         let Some(expansions) = braces::expand(pattern) else {
-            return Err(Error::pattern(
-                pattern,
-                "its braces expand to too much; use fewer alternatives",
-            ));
+            return Err(Error::pattern(pattern, "its braces expand to too much; use fewer alternatives"));
         };
-        if expansions
-            .iter()
-            .flat_map(|each| each.split('/'))
-            .any(|segment| segment == "..")
-        {
-            return Err(Error::pattern(
-                pattern,
-                "'..' is not allowed; search from a higher directory",
-            ));
+        if expansions.iter().flat_map(|each| each.split('/')).any(|segment| segment == "..") {
+            return Err(Error::pattern(pattern, "'..' is not allowed; search from a higher directory"));
         }
-        let alternatives = expansions
-            .iter()
-            .filter_map(|each| Alternative::parse(each))
-            .collect();
+        let alternatives = expansions.iter().filter_map(|each| Alternative::parse(each)).collect();
         Ok(Self { alternatives })
     }
 
     /// Whether the file at `relative_path`, such as `src/main.rs`, matches.
     pub fn matches(&self, relative_path: &str) -> bool {
-        self.alternatives
-            .iter()
-            .any(|alternative| match alternative {
-                Alternative::Name(pattern) => {
-                    pattern.matches(relative_path.rsplit('/').next().unwrap_or_default())
-                }
-                Alternative::Path(segments) => reached(segments, relative_path)[segments.len()],
-            })
+        self.alternatives.iter().any(|alternative| match alternative {
+            Alternative::Name(pattern) => {
+                pattern.matches(relative_path.rsplit('/').next().unwrap_or_default())
+            }
+            Alternative::Path(segments) => reached(segments, relative_path)[segments.len()],
+        })
     }
 
     /// Whether anything below the directory at `relative_path` could match.
     pub(crate) fn may_match_below(&self, relative_path: &str) -> bool {
-        self.alternatives
-            .iter()
-            .any(|alternative| match alternative {
-                Alternative::Name(_) => true,
-                Alternative::Path(segments) => {
-                    reached(segments, relative_path)[..segments.len()].contains(&true)
-                }
-            })
+        self.alternatives.iter().any(|alternative| match alternative {
+            Alternative::Name(_) => true,
+            Alternative::Path(segments) => reached(segments, relative_path)[..segments.len()].contains(&true),
+        })
     }
 }
 

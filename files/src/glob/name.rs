@@ -11,10 +11,7 @@ enum Token {
     Literal(char),
     AnyCharacter,
     AnyRun,
-    Class {
-        negated: bool,
-        ranges: Vec<RangeInclusive<char>>,
-    },
+    Class { negated: bool, ranges: Vec<RangeInclusive<char>> },
 }
 
 impl NamePattern {
@@ -86,10 +83,7 @@ fn parse_class(text: &str) -> Option<(Token, Chars<'_>)> {
     let negated = members.is_some();
     let members = members.unwrap_or(text);
     // A `]` in first place is a member.
-    let (end, _) = members
-        .char_indices()
-        .skip(1)
-        .find(|&(_, each)| each == ']')?;
+    let (end, _) = members.char_indices().skip(1).find(|&(_, each)| each == ']')?;
     let mut ranges = Vec::new();
     let mut rest = members[..end].chars();
     while let Some(low) = rest.next() {

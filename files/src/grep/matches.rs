@@ -15,12 +15,7 @@ pub(super) struct Matches {
 
 impl Matches {
     pub(super) fn new(max_count: u64) -> Self {
-        Self {
-            kept: Vec::new(),
-            bytes: 0,
-            max_count,
-            first_dropped: None,
-        }
+        Self { kept: Vec::new(), bytes: 0, max_count, first_dropped: None }
     }
 
     /// An empty set with the same limits.
@@ -44,20 +39,12 @@ impl Matches {
         let Some(first) = file.kept.first().or(file.first_dropped.as_ref()) else {
             return;
         };
-        if self
-            .first_dropped
-            .as_ref()
-            .is_some_and(|dropped| dropped.path <= first.path)
-        {
+        if self.first_dropped.as_ref().is_some_and(|dropped| dropped.path <= first.path) {
             return;
         }
         let place = self.kept.partition_point(|kept| kept.path <= first.path);
         if file.overflowed() {
-            self.bytes -= self
-                .kept
-                .drain(place..)
-                .map(|later| cost(&later))
-                .sum::<usize>();
+            self.bytes -= self.kept.drain(place..).map(|later| cost(&later)).sum::<usize>();
             self.first_dropped = file.first_dropped;
         }
         self.bytes += file.bytes;

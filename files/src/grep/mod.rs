@@ -38,10 +38,7 @@ impl Grep {
             return Err(Error::pattern(pattern, detail));
         }
         if pattern.contains('\n') {
-            return Err(Error::pattern(
-                pattern,
-                "a match cannot span lines; search for one line of it",
-            ));
+            return Err(Error::pattern(pattern, "a match cannot span lines; search for one line of it"));
         }
         let matcher = RegexMatcherBuilder::new()
             .fixed_strings(true)
@@ -53,10 +50,7 @@ impl Grep {
             .bom_sniffing(false)
             .heap_limit(Some(SEARCHED_LINE_BYTES))
             .build();
-        let filter = glob
-            .filter(|glob| !glob.is_empty())
-            .map(Glob::new)
-            .transpose()?;
+        let filter = glob.filter(|glob| !glob.is_empty()).map(Glob::new).transpose()?;
         Ok(Self {
             scope: Scope { filter },
             matcher,
@@ -109,17 +103,8 @@ impl Grep {
             has_cut_line: false,
             is_binary: false,
         };
-        let outcome = file.fill(
-            &mut self.searcher,
-            &mut self.head,
-            self.deadline.guard(input),
-        );
-        let FileSink {
-            matches,
-            has_cut_line,
-            is_binary,
-            ..
-        } = file;
+        let outcome = file.fill(&mut self.searcher, &mut self.head, self.deadline.guard(input));
+        let FileSink { matches, has_cut_line, is_binary, .. } = file;
         if is_binary {
             return Ok(());
         }
@@ -147,18 +132,12 @@ pub(crate) struct Scope {
 impl Scope {
     pub(crate) fn includes_file(&self, relative_path: &str) -> bool {
         !relative_path.rsplit('/').skip(1).any(|name| name == ".git")
-            && self
-                .filter
-                .as_ref()
-                .is_none_or(|glob| glob.matches(relative_path))
+            && self.filter.as_ref().is_none_or(|glob| glob.matches(relative_path))
     }
 
     pub(crate) fn includes_directory(&self, relative_path: &str) -> bool {
         relative_path.rsplit('/').next() != Some(".git")
-            && self
-                .filter
-                .as_ref()
-                .is_none_or(|glob| glob.may_match_below(relative_path))
+            && self.filter.as_ref().is_none_or(|glob| glob.may_match_below(relative_path))
     }
 }
 
@@ -172,12 +151,7 @@ struct FileSink<'a> {
 }
 
 impl FileSink<'_> {
-    fn fill(
-        &mut self,
-        searcher: &mut Searcher,
-        head: &mut Vec<u8>,
-        mut input: impl Read,
-    ) -> io::Result<()> {
+    fn fill(&mut self, searcher: &mut Searcher, head: &mut Vec<u8>, mut input: impl Read) -> io::Result<()> {
         head.clear();
         input.by_ref().take(HEAD_BYTES as u64).read_to_end(head)?;
         if memchr::memchr(0, head).is_some() {
@@ -219,8 +193,7 @@ impl Sink for FileSink<'_> {
             self.has_cut_line = true;
         }
         let number = found.line_number().unwrap_or_default();
-        self.matches
-            .push(Match::new(self.path, number, String::from_utf8_lossy(line)));
+        self.matches.push(Match::new(self.path, number, String::from_utf8_lossy(line)));
         Ok(!self.matches.overflowed())
     }
 

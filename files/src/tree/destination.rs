@@ -49,19 +49,12 @@ impl<'a> Destination<'a> {
     }
 
     pub(super) fn open_directory(&self, path: &Path) -> io::Result<Dir> {
-        if path.as_os_str().is_empty() {
-            self.root.try_clone()
-        } else {
-            self.root.open_dir(path)
-        }
+        if path.as_os_str().is_empty() { self.root.try_clone() } else { self.root.open_dir(path) }
     }
 
     /// The directory that holds `path`, and the name in it.
     pub(super) fn locate<'p>(&self, path: &'p Path) -> io::Result<(Dir, &'p OsStr)> {
-        let (parent, name) = path
-            .parent()
-            .zip(path.file_name())
-            .ok_or(io::ErrorKind::IsADirectory)?;
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::IsADirectory)?;
         Ok((self.open_directory(parent)?, name))
     }
 
@@ -72,8 +65,7 @@ impl<'a> Destination<'a> {
             located => return located,
         }
         let is_missing = |parent: &&Path| {
-            self.open_directory(parent)
-                .is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+            self.open_directory(parent).is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
         };
         let missing: Vec<_> = path.ancestors().skip(1).take_while(is_missing).collect();
         for parent in missing.into_iter().rev() {
@@ -107,13 +99,7 @@ impl<'a> Destination<'a> {
 
 pub(super) fn modified_at(seconds: i64) -> Timestamps {
     Timestamps {
-        last_access: Timespec {
-            tv_sec: 0,
-            tv_nsec: UTIME_OMIT,
-        },
-        last_modification: Timespec {
-            tv_sec: seconds,
-            tv_nsec: 0,
-        },
+        last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+        last_modification: Timespec { tv_sec: seconds, tv_nsec: 0 },
     }
 }

@@ -40,10 +40,7 @@ impl Directories {
         if !make_writable(destination, path).map_err(|error| destination.failure(error, path))? {
             return Ok(());
         }
-        let attributes = Attributes {
-            mode: member.mode,
-            modified: member.modified,
-        };
+        let attributes = Attributes { mode: member.mode, modified: member.modified };
         if self.pending.insert(path.to_owned(), attributes).is_none() {
             self.bytes += cost(path);
         }
@@ -63,8 +60,7 @@ impl Directories {
         for (path, attributes) in std::mem::take(&mut self.pending).into_iter().rev() {
             if is_done(&path) {
                 self.bytes -= cost(&path);
-                apply(destination, &path, &attributes)
-                    .map_err(|error| destination.failure(error, &path))?;
+                apply(destination, &path, &attributes).map_err(|error| destination.failure(error, &path))?;
             } else {
                 self.pending.insert(path, attributes);
             }
@@ -93,14 +89,8 @@ fn make_writable(destination: &Destination<'_>, path: &Path) -> io::Result<bool>
 fn apply(destination: &Destination<'_>, path: &Path, attributes: &Attributes) -> io::Result<()> {
     let (parent, name) = destination.locate(path)?;
     let directory = open_directory(&parent, name, OFlags::RDONLY | OFlags::NOFOLLOW)?;
-    unless_foreign(rustix::fs::futimens(
-        &directory,
-        &modified_at(attributes.modified),
-    ))?;
-    unless_foreign(rustix::fs::fchmod(
-        &directory,
-        Mode::from_raw_mode(attributes.mode),
-    ))
+    unless_foreign(rustix::fs::futimens(&directory, &modified_at(attributes.modified)))?;
+    unless_foreign(rustix::fs::fchmod(&directory, Mode::from_raw_mode(attributes.mode)))
 }
 
 /// Someone else's directory keeps its mode and time, and may still be filled.

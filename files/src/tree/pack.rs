@@ -36,10 +36,7 @@ pub fn pack(dir: &Path, out: impl Write) -> Result<Totals> {
         }
     }
     packer.send(&[0; 2 * BLOCK_BYTES])?;
-    packer
-        .out
-        .flush()
-        .map_err(|error| cannot_send(dir, error))?;
+    packer.out.flush().map_err(|error| cannot_send(dir, error))?;
     Ok(packer.totals)
 }
 
@@ -82,21 +79,8 @@ impl<W: Write> Packer<'_, W> {
         Ok(())
     }
 
-    fn send_header(
-        &mut self,
-        kind: EntryType,
-        name: &[u8],
-        target: &[u8],
-        stat: &Stat,
-    ) -> Result<()> {
-        let mut header = new_header(
-            kind,
-            if kind.is_file() {
-                stat.st_size as u64
-            } else {
-                0
-            },
-        );
+    fn send_header(&mut self, kind: EntryType, name: &[u8], target: &[u8], stat: &Stat) -> Result<()> {
+        let mut header = new_header(kind, if kind.is_file() { stat.st_size as u64 } else { 0 });
         header.set_mode(stat.st_mode & 0o7777);
         header.set_mtime(stat.st_mtime.max(0) as u64);
         let fields = header.as_old_mut();
@@ -131,9 +115,7 @@ impl<W: Write> Packer<'_, W> {
         while left > 0 {
             let chunk = &mut self.buffer[..left.min(BUFFER_BYTES as u64) as usize];
             content.read_exact(chunk).at(path)?;
-            self.out
-                .write_all(chunk)
-                .map_err(|error| cannot_send(self.dir, error))?;
+            self.out.write_all(chunk).map_err(|error| cannot_send(self.dir, error))?;
             left -= chunk.len() as u64;
         }
         self.totals.bytes += size;
@@ -141,9 +123,7 @@ impl<W: Write> Packer<'_, W> {
     }
 
     fn send(&mut self, bytes: &[u8]) -> Result<()> {
-        self.out
-            .write_all(bytes)
-            .map_err(|error| cannot_send(self.dir, error))
+        self.out.write_all(bytes).map_err(|error| cannot_send(self.dir, error))
     }
 }
 
@@ -166,9 +146,5 @@ fn unless_gone<T>(result: Result<T, Errno>, path: &Path) -> Result<Option<T>> {
 }
 
 fn cannot_send(dir: &Path, error: io::Error) -> Error {
-    Error::at(
-        ErrorKind::Io,
-        dir,
-        format!("its tar could not be sent ({error}); try again"),
-    )
+    Error::at(ErrorKind::Io, dir, format!("its tar could not be sent ({error}); try again"))
 }

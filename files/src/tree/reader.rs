@@ -42,10 +42,7 @@ pub(super) struct Reader<'a, R> {
 
 impl<'a, R: Read> Reader<'a, R> {
     pub(super) fn new(input: R, dir: &'a Path) -> Self {
-        Self {
-            input: BufReader::with_capacity(BUFFER_BYTES, input),
-            dir,
-        }
+        Self { input: BufReader::with_capacity(BUFFER_BYTES, input), dir }
     }
 
     /// The next member, or `None` at the end marker. Its content must be read before the next call.
@@ -67,20 +64,14 @@ impl<'a, R: Read> Reader<'a, R> {
                 }
                 EntryType::XGlobalHeader => _ = self.record(&header)?,
                 _ => {
-                    return member(&header, overrides)
-                        .map(Some)
-                        .map_err(|_| self.malformed());
+                    return member(&header, overrides).map(Some).map_err(|_| self.malformed());
                 }
             }
         }
     }
 
     /// Gives `sink` the content of the latest member, which is `size` long.
-    pub(super) fn content(
-        &mut self,
-        size: u64,
-        mut sink: impl FnMut(&[u8]) -> Result<()>,
-    ) -> Result<()> {
+    pub(super) fn content(&mut self, size: u64, mut sink: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let mut left = size;
         while left > 0 {
             let buffer = match self.input.fill_buf() {
@@ -115,9 +106,9 @@ impl<'a, R: Read> Reader<'a, R> {
     fn record(&mut self, header: &Header) -> Result<Vec<u8>> {
         let size = header.entry_size().map_err(|_| self.malformed())?;
         if size > TAR_RECORD_BYTES {
-            return Err(self.invalid(format!(
-                "has a long-name or pax record of over {TAR_RECORD_BYTES} bytes"
-            )));
+            return Err(
+                self.invalid(format!("has a long-name or pax record of over {TAR_RECORD_BYTES} bytes"))
+            );
         }
         let mut record = vec![0; size as usize + padding(size)];
         self.fill(&mut record)?;
@@ -142,9 +133,7 @@ impl<'a, R: Read> Reader<'a, R> {
                     let size = whole_part().and_then(|digits| digits.parse().ok());
                     overrides.size = Some(size.ok_or_else(|| self.malformed())?);
                 }
-                b"mtime" => {
-                    overrides.modified = whole_part().and_then(|digits| digits.parse().ok())
-                }
+                b"mtime" => overrides.modified = whole_part().and_then(|digits| digits.parse().ok()),
                 key if key.starts_with(b"GNU.sparse.") => {
                     return Err(self.invalid("has a sparse member, which is not supported"));
                 }
@@ -155,20 +144,14 @@ impl<'a, R: Read> Reader<'a, R> {
     }
 
     fn fill(&mut self, buffer: &mut [u8]) -> Result<()> {
-        self.input
-            .read_exact(buffer)
-            .map_err(|error| self.cannot_receive(error))
+        self.input.read_exact(buffer).map_err(|error| self.cannot_receive(error))
     }
 
     fn cannot_receive(&self, error: io::Error) -> Error {
         if error.kind() == io::ErrorKind::UnexpectedEof {
             return self.cut_short();
         }
-        Error::at(
-            ErrorKind::Io,
-            self.dir,
-            format!("the tar could not be received ({error}); send it again"),
-        )
+        Error::at(ErrorKind::Io, self.dir, format!("the tar could not be received ({error}); send it again"))
     }
 
     fn cut_short(&self) -> Error {
@@ -188,9 +171,7 @@ impl<'a, R: Read> Reader<'a, R> {
 fn member(header: &Header, overrides: Overrides) -> io::Result<Member> {
     Ok(Member {
         kind: header.entry_type(),
-        name: overrides
-            .name
-            .unwrap_or_else(|| header.path_bytes().into_owned()),
+        name: overrides.name.unwrap_or_else(|| header.path_bytes().into_owned()),
         link_target: overrides
             .link_target
             .or_else(|| header.link_name_bytes().map(Into::into))
@@ -198,8 +179,6 @@ fn member(header: &Header, overrides: Overrides) -> io::Result<Member> {
         size: overrides.size.map_or_else(|| header.entry_size(), Ok)?,
         mode: header.mode()? & 0o1777,
         // The cast restores a time before 1970, which GNU tar stores in two's complement.
-        modified: overrides
-            .modified
-            .map_or_else(|| header.mtime().map(|time| time as i64), Ok)?,
+        modified: overrides.modified.map_or_else(|| header.mtime().map(|time| time as i64), Ok)?,
     })
 }

@@ -52,11 +52,7 @@ impl<R: Read> Unpacker<'_, R> {
     fn unpack_member(&mut self, member: &Member) -> Result<()> {
         let path = self.destination.relative_path(&member.name)?;
         let is_destination = path.as_os_str().is_empty();
-        let refuse = |fault| {
-            Err(self
-                .destination
-                .refuse(OsStr::from_bytes(&member.name).as_ref(), fault))
-        };
+        let refuse = |fault| Err(self.destination.refuse(OsStr::from_bytes(&member.name).as_ref(), fault));
         match member.kind {
             EntryType::Fifo | EntryType::Char | EntryType::Block => return Ok(()),
             // The destination's own mode is not the tar's to set.
@@ -69,9 +65,9 @@ impl<R: Read> Unpacker<'_, R> {
             {
                 return refuse("is a link with no valid target");
             }
-            EntryType::Symlink => self
-                .unpack_symlink(&path, member)
-                .map_err(|error| self.destination.failure(error, &path))?,
+            EntryType::Symlink => {
+                self.unpack_symlink(&path, member).map_err(|error| self.destination.failure(error, &path))?
+            }
             EntryType::Link => {
                 let original = self.destination.relative_path(&member.link_target)?;
                 self.unpack_hard_link(&path, &original)
@@ -87,9 +83,7 @@ impl<R: Read> Unpacker<'_, R> {
         let failed = |error| self.destination.failure(error, path);
         let (parent, name) = self.destination.prepare(path).map_err(failed)?;
         let staged = Staged::create(parent.as_fd()).map_err(failed)?;
-        self.reader.content(member.size, |chunk| {
-            staged.file().write_all(chunk).map_err(failed)
-        })?;
+        self.reader.content(member.size, |chunk| staged.file().write_all(chunk).map_err(failed))?;
         install(staged, &parent, name, member).map_err(failed)?;
         self.totals.bytes += member.size;
         Ok(())
@@ -99,15 +93,8 @@ impl<R: Read> Unpacker<'_, R> {
     fn unpack_symlink(&self, path: &Path, member: &Member) -> io::Result<()> {
         let (parent, name) = self.destination.prepare(path)?;
         let _lock = NameLock::acquire(&parent, name)?;
-        place(&parent, name, |name| {
-            rustix::fs::symlinkat(member.link_target.as_slice(), &parent, name)
-        })?;
-        Ok(rustix::fs::utimensat(
-            &parent,
-            name,
-            &modified_at(member.modified),
-            AtFlags::SYMLINK_NOFOLLOW,
-        )?)
+        place(&parent, name, |name| rustix::fs::symlinkat(member.link_target.as_slice(), &parent, name))?;
+        Ok(rustix::fs::utimensat(&parent, name, &modified_at(member.modified), AtFlags::SYMLINK_NOFOLLOW)?)
     }
 
     fn unpack_hard_link(&self, path: &Path, original: &Path) -> io::Result<()> {
@@ -115,13 +102,7 @@ impl<R: Read> Unpacker<'_, R> {
         let (parent, name) = self.destination.prepare(path)?;
         let _lock = NameLock::acquire(&parent, name)?;
         Ok(place(&parent, name, |name| {
-            rustix::fs::linkat(
-                &original_parent,
-                original_name,
-                &parent,
-                name,
-                AtFlags::empty(),
-            )
+            rustix::fs::linkat(&original_parent, original_name, &parent, name, AtFlags::empty())
         })?)
     }
 }

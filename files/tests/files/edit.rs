@@ -1,0 +1,94 @@
+use berth_files::ErrorKind::*;
+use berth_files::{disk, edit_bytes};
+
+use crate::support::*;
+
+#[test]
+fn replacements() {
+    for (content, old, new, expected, count) in [
+        ("a.b", ".", "$1", "a$1b", 1),
+        ("same", "same", "same", "same", 1),
+        ("aaaaa", "aa", "b", "bba", 2),
+        ("k=1\r\nm=2\r\n", "k=1\nm=2", "k=3\nm=4", "k=3\r\nm=4\r\n", 1),
+        ("a\nb\n", "a\r\nb", "c\r\nd", "c\nd\n", 1),
+        ("a\nb a\r\nb", "a\nb", "x", "x a\r\nb", 1),
+        ("a\r\nb\r\n", "a", "x\ny", "x\r\ny\r\nb\r\n", 1),
+        ("a\r\nb", "b", "x\r\ny\nz", "a\r\nx\r\ny\r\nz", 1),
+        ("a\r\na\n", "a", "x\ny", "x\r\ny\r\nx\ny\n", 2),
+        ("a\r\nb\r\n", "\nb", "", "a\r\n", 1),
+        ("a\r\nb\r\n", "\r\n", "\n", "a\nb\n", 2),
+    ] {
+        let edited = edit_bytes("/f", content.as_bytes(), old, new, count > 1);
+        assert_eq!(edited, Ok((expected.to_owned(), count)), "{old:?} in {content:?}");
+    }
+}
+
+#[test]
+fn a_failed_edit_leaves_the_file_alone() {
+    let scratch = Scratch::new();
+    let long = "z".repeat(100_000);
+    for (content, old, kind, phrase) in [
+        (&b"a"[..], "", InvalidArgument, "old_string cannot be empty"),
+        (b"a", &long, NoMatch, "String not found in file"),
+        (b"", "a", NoMatch, "String not found in file"),
+        (b"a a", "a", ManyMatches, "appears multiple times"),
+        (b"a\xff", "a", NotText, "not a text file"),
+    ] {
+        let path = scratch.file("f", content);
+        assert_fails(disk::edit(&path, old, "b", false), kind, phrase);
+        assert_eq!(std::fs::read(&path).unwrap(), content);
+    }
+    let missing = scratch.path("no/such");
+    assert_fails(disk::edit(&missing, "", "b", false), InvalidArgument, "empty");
+    assert_fails(disk::edit(&missing, "a", "b", false), NotFound, "not found");
+    assert_eq!(scratch.names(), ["f"]);
+}
+
+#[test]
+fn a_file_may_reach_16_mib_and_no_more() {
+    let scratch = Scratch::new();
+    let history = "x".repeat(16 * MIB - 1);
+    let path = scratch.file("f", &history);
+    assert_eq!(disk::edit(&path, &history, &(history.clone() + "y"), false), Ok(1));
+    assert_fails(disk::edit(&path, "y", "yz", false), TooLarge, "16 MiB");
+    // This result would take 100 GB if it were built before it is measured.
+    assert_fails(edit_bytes("/f", &[b'a'; 10_000], "a", &history, true), TooLarge, "16 MiB");
+}
+
+#[test]
+fn edits_at_once_through_different_spellings_all_land() {
+    const EACH: usize = 50;
+    let scratch = Scratch::new();
+    let path = scratch.file("dir/f", "|");
+    scratch.link("alias", "dir");
+    let spellings = [
+        path.clone(),
+        scratch.path("alias/f"),
+        scratch.path("dir/../dir/f"),
+        scratch.link("link", "alias/f"),
+    ];
+    std::thread::scope(|scope| {
+        for spelling in &spellings {
+            scope.spawn(move || {
+                for _ in 0..EACH {
+                    assert_eq!(disk::edit(spelling, "|", "x|", false), Ok(1));
+                }
+            });
+        }
+    });
+    assert_eq!(text(&path), "x".repeat(EACH * spellings.len()) + "|");
+}
+
+#[test]
+fn an_edit_never_brings_back_a_deleted_file() {
+    let scratch = Scratch::new();
+    for _ in 0..100 {
+        let path = scratch.file("f", "a");
+        std::thread::scope(|scope| {
+            scope.spawn(|| disk::delete(&path).unwrap());
+            let edited = disk::edit(&path, "a", "b", false).map_err(|error| error.kind());
+            assert!(matches!(edited, Ok(1) | Err(NotFound)), "{edited:?}");
+        });
+        assert!(!path.exists());
+    }
+}
