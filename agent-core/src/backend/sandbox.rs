@@ -1,0 +1,158 @@
+//! The sandbox backend. Paths pass through as they are, so they mean what they mean to the shell.
+
+use async_trait::async_trait;
+use berth_client::{self as client, ErrorKind, Outcome, Output};
+
+use super::{
+    BackendError, BackendErrorKind, Bytes, Command, Content, Edit, Entry, EntryKind, Execution, Files, Found,
+    Listing, Match, Page, Result, Sandbox, Search, Truncation,
+};
+use crate::Context;
+
+/// More than any buffered command keeps. The guest is not trusted to end a stream.
+const CANCELLED_OUTPUT_BYTES: usize = 16 << 20;
+
+// Inherent methods win over trait methods, so `self.ls` and the like are the client's.
+#[async_trait]
+impl Files for client::Sandbox {
+    async fn ls(&self, path: &str, _: &Context) -> Result<Listing> {
+        let found = found(self.ls(path).await?, entry);
+        Ok(Listing::new(found.items, found.truncation.is_some()))
+    }
+
+    async fn read(&self, path: &str, offset: u64, limit: u64, _: &Context) -> Result<Content> {
+        match self.read(path, offset, limit).await? {
+            client::Content::Text(client::Page {
+                text,
+                start_line,
+                end_line,
+                total_lines,
+                next_offset,
+                truncated,
+                ..
+            }) => {
+                Ok(Content::Text(Page::new(text, start_line, end_line, total_lines, next_offset, truncated)))
+            }
+            client::Content::Binary(bytes) => Ok(Content::Binary(bytes.into())),
+            _ => Err(BackendError::new(
+                BackendErrorKind::Other,
+                format!("{path} is of a kind that cannot be shown"),
+            )),
+        }
+    }
+
+    async fn write(&self, path: &str, content: Bytes, _: &Context) -> Result<()> {
+        Ok(self.write(path, content).await?)
+    }
+
+    async fn edit(&self, path: &str, edit: &Edit, _: &Context) -> Result<u64> {
+        Ok(self.edit(path, &edit.old, &edit.new, edit.replace_all).await?)
+    }
+
+    async fn delete(&self, path: &str, _: &Context) -> Result<()> {
+        Ok(self.delete(path).await?)
+    }
+
+    async fn glob(&self, pattern: &str, path: Option<&str>, _: &Context) -> Result<Found<Entry>> {
+        Ok(found(self.glob(pattern, path).await?, entry))
+    }
+
+    async fn grep(&self, search: &Search, _: &Context) -> Result<Found<Match>> {
+        let search = client::Grep::new(&search.pattern)
+            .path(search.path.as_deref().unwrap_or_default())
+            .glob(search.glob.as_deref().unwrap_or_default())
+            .max_count(search.max_count);
+        Ok(found(self.grep(search).await?, |found| Match::new(found.path, found.line, found.text)))
+    }
+}
+
+#[async_trait]
+impl Sandbox for client::Sandbox {
+    async fn execute(&self, command: &Command, _: &Context) -> Result<Execution> {
+        let command = client::Command::shell(&command.script)
+            .id(&command.id)
+            .timeout(command.timeout)
+            .max_output_bytes(command.max_output_bytes)
+            .merge_stderr();
+        let result = self.run(command).await?;
+        Ok(execution(&result.output, result.outcome))
+    }
+
+    async fn cancel(&self, id: &str, _: &Context) -> Result<Execution> {
+        let process = self.process(id);
+        let outcome = process.cancel().await?;
+        // The command has stopped, which is what matters: output that cannot be had counts as dropped.
+        let (mut events, mut output) = (process.watch(0), Vec::new());
+        let mut room = CANCELLED_OUTPUT_BYTES;
+        while events.offset() < outcome.output_bytes
+            && room > 0
+            && let Ok(client::Event::Output(piece)) = events.next().await
+        {
+            room = room.saturating_sub(size_of::<Output>() + data(&piece).len());
+            output.push(piece);
+        }
+        if events.offset() < outcome.output_bytes {
+            output.push(Output::Gap(outcome.output_bytes - events.offset()));
+        }
+        Ok(execution(&output, outcome))
+    }
+}
+
+fn execution(output: &[Output], outcome: Outcome) -> Execution {
+    // Joined before decoding, since a piece may end inside a character.
+    let (mut bytes, mut dropped_bytes) = (Vec::new(), 0u64);
+    for piece in output {
+        bytes.extend_from_slice(data(piece));
+        if let Output::Gap(size) = piece {
+            bytes.extend_from_slice(format!("\n[... {size} bytes left out ...]\n").as_bytes());
+            dropped_bytes = dropped_bytes.saturating_add(*size);
+        }
+    }
+    let notices = outcome.notices.into_iter().map(|notice| notice.message).collect();
+    Execution { dropped_bytes, notices, ..Execution::new(String::from_utf8_lossy(&bytes), outcome.end) }
+}
+
+fn data(piece: &Output) -> &[u8] {
+    match piece {
+        Output::Stdout(data) | Output::Stderr(data) => data,
+        _ => &[],
+    }
+}
+
+fn found<T, U>(found: client::Found<T>, convert: fn(T) -> U) -> Found<U> {
+    let truncation = found.truncation.map(|truncation| match truncation {
+        client::Truncation::Time => Truncation::Time,
+        client::Truncation::Unreadable => Truncation::Unreadable,
+        _ => Truncation::Limit,
+    });
+    Found::new(found.items.into_iter().map(convert).collect(), truncation)
+}
+
+fn entry(entry: client::Entry) -> Entry {
+    let kind = match entry.kind {
+        client::EntryKind::File => EntryKind::File,
+        client::EntryKind::Directory => EntryKind::Directory,
+        client::EntryKind::Symlink => EntryKind::Symlink,
+        _ => EntryKind::Other,
+    };
+    Entry::new(entry.path, kind, entry.size, entry.mode, entry.modified)
+}
+
+impl From<client::Error> for BackendError {
+    fn from(error: client::Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::FileNotFound => BackendErrorKind::NotFound,
+            ErrorKind::Config
+            | ErrorKind::Unreachable
+            | ErrorKind::Unavailable
+            | ErrorKind::Unauthenticated
+            | ErrorKind::SandboxNotFound
+            | ErrorKind::TemplateNotFound
+            | ErrorKind::ImageNotFound
+            | ErrorKind::RuntimeUnavailable
+            | ErrorKind::SandboxFailed => BackendErrorKind::Unavailable,
+            _ => BackendErrorKind::Other,
+        };
+        Self::new(kind, error.to_string())
+    }
+}

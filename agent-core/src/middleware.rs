@@ -1,0 +1,96 @@
+//! Hooks around the run, each model call and each tool call.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::{
+    Block, Context, Invocation, Model, ModelRequest, Reply, Result, State, ToolError, tools::Registry,
+};
+
+/// Code that watches or changes a run.
+///
+/// "Before" hooks run in the order in which the middleware was added, "after" hooks in reverse,
+/// and earlier middleware wraps later. If a hook fails, the run ends with its error, and running
+/// the state again repeats that hook for every middleware. One value serves all of an agent's runs.
+#[async_trait]
+pub trait Middleware: Send + Sync {
+    /// Runs once for each prompt, before anything else.
+    async fn before_agent(&self, _state: &mut State, _context: &Context) -> Result<()> {
+        Ok(())
+    }
+
+    /// Runs before each model call.
+    async fn before_model(&self, _state: &mut State, _context: &Context) -> Result<()> {
+        Ok(())
+    }
+
+    /// Stands around each model call. A change to the request is not saved in the state.
+    async fn wrap_model_call(
+        &self,
+        request: ModelRequest,
+        context: &Context,
+        next: NextModel<'_>,
+    ) -> Result<Reply> {
+        next.run(request, context).await
+    }
+
+    /// Runs when the reply is the last message, before any of its calls. A call that it removes,
+    /// or adds a result for, is not run.
+    async fn after_model(&self, _state: &mut State, _context: &Context) -> Result<()> {
+        Ok(())
+    }
+
+    /// Stands around each tool call.
+    async fn wrap_tool_call(
+        &self,
+        invocation: Invocation,
+        context: &Context,
+        next: NextTool<'_>,
+    ) -> Result<Vec<Block>, ToolError> {
+        next.run(invocation, context).await
+    }
+
+    /// Runs once the model has given its final answer.
+    async fn after_agent(&self, _state: &mut State, _context: &Context) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The later middleware, then the model. It may be run any number of times.
+#[derive(Clone, Copy)]
+pub struct NextModel<'a> {
+    pub(crate) middleware: &'a [Arc<dyn Middleware>],
+    pub(crate) model: &'a dyn Model,
+}
+
+impl NextModel<'_> {
+    /// Passes the request on.
+    pub async fn run(self, request: ModelRequest, context: &Context) -> Result<Reply> {
+        match self.middleware {
+            [first, middleware @ ..] => {
+                first.wrap_model_call(request, context, Self { middleware, ..self }).await
+            }
+            [] => self.model.reply(&request, context).await,
+        }
+    }
+}
+
+/// The later middleware, then the tool. It may be run any number of times.
+#[derive(Clone, Copy)]
+pub struct NextTool<'a> {
+    pub(crate) middleware: &'a [Arc<dyn Middleware>],
+    pub(crate) tools: &'a Registry,
+}
+
+impl NextTool<'_> {
+    /// Passes the call on.
+    pub async fn run(self, invocation: Invocation, context: &Context) -> Result<Vec<Block>, ToolError> {
+        match self.middleware {
+            [first, middleware @ ..] => {
+                first.wrap_tool_call(invocation, context, Self { middleware, ..self }).await
+            }
+            [] => self.tools.dispatch(&invocation, context).await,
+        }
+    }
+}

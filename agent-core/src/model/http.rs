@@ -1,0 +1,254 @@
+//! A model server's endpoint: the key, the limits on time and size, and retries. No dialect is known here.
+
+use std::{error::Error as _, fmt, io, net::IpAddr, time::Duration};
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+use reqwest::{
+    Client, Response, Url,
+    header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue},
+    redirect,
+};
+use sse_stream::{Sse, SseByteStream};
+
+use super::{failure::Failure, retry};
+use crate::{Context, Error, ErrorKind, Event, Result, Retry};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Each token comes in some hundred bytes of framing, so this is a few times the longest real reply.
+const REPLY_BYTES: usize = 64 << 20;
+const ERROR_BYTES: usize = 64 << 10;
+const MESSAGE_CHARS: usize = 1000;
+/// Anything shorter is a placeholder for a server without keys, and blanking it would garble words.
+const SHORTEST_SECRET: usize = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    pub(super) retries: u32,
+    pub(super) attempt: Duration,
+    pub(super) silence: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { retries: 2, attempt: Duration::from_secs(600), silence: Duration::from_secs(300) }
+    }
+}
+
+/// The environment variables that an error should name.
+#[derive(Clone, Copy)]
+pub(super) struct Variables {
+    pub(super) url: &'static str,
+    pub(super) key: &'static str,
+}
+
+#[derive(Clone)]
+pub(super) struct Endpoint {
+    client: Client,
+    url: Url,
+    key: Option<String>,
+    limits: Limits,
+    variables: Variables,
+}
+
+impl Endpoint {
+    pub(super) fn new(url: Url, key: Option<String>, limits: Limits, variables: Variables) -> Result<Self> {
+        let config = |message| Error::new(ErrorKind::Config, message);
+        let mut headers =
+            HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+        if let Some(key) = &key {
+            let bearer = HeaderValue::try_from(format!("Bearer {key}")).ok().filter(|_| key.is_ascii());
+            let mut bearer = bearer.ok_or_else(|| {
+                config(format!(
+                    "the API key holds characters that no key has; copy it into {} again",
+                    variables.key
+                ))
+            })?;
+            bearer.set_sensitive(true);
+            headers.insert(AUTHORIZATION, bearer);
+        }
+        let mut client = Client::builder()
+            .user_agent(concat!("berth/", env!("CARGO_PKG_VERSION")))
+            .default_headers(headers)
+            .redirect(redirect::Policy::none())
+            .connect_timeout(CONNECT_TIMEOUT)
+            .read_timeout(limits.silence)
+            .timeout(limits.attempt);
+        if url.scheme() == "http" {
+            // Loading the system's certificates takes time, and fails in an image that has none.
+            client = client.tls_certs_only([]);
+        }
+        if is_loopback(&url) {
+            client = client.no_proxy();
+        }
+        let client = client.build().map_err(|error| {
+            config(format!(
+                "cannot set up HTTPS ({}); install the system's CA certificates",
+                root_cause(error)
+            ))
+        })?;
+        Ok(Self { client, url, key, limits, variables })
+    }
+
+    /// Posts `body` and gives the response to `read`, again from the start after each passing fault.
+    pub(super) async fn post<T, F>(
+        &self,
+        body: Bytes,
+        context: &Context,
+        read: impl Fn(Body) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T, Failure>>,
+    {
+        let mut retries = 0;
+        loop {
+            let attempt = async { read(self.send(body.clone()).await?).await };
+            let failure = match attempt.await {
+                Ok(reply) => return Ok(reply),
+                Err(failure) => failure,
+            };
+            let Some(delay) = retry::delay(&failure, retries).filter(|_| retries < self.limits.retries)
+            else {
+                return Err(self.give_up(&failure));
+            };
+            context.emit(Event::Retry(Retry::new(delay, self.describe(&failure))));
+            tokio::time::sleep(delay).await;
+            retries += 1;
+        }
+    }
+
+    async fn send(&self, body: Bytes) -> Result<Body, Failure> {
+        let response =
+            self.client.post(self.url.clone()).body(body).send().await.map_err(transport_failure)?;
+        let (status, headers) = (response.status(), response.headers());
+        if status.is_success() {
+            return Ok(Body(response));
+        }
+        let (retry_after, should_retry) = (retry::requested_delay(headers), retry::should_retry(headers));
+        let text = error_text(response).await;
+        Err(Failure::of_status(status.as_u16(), &text, retry_after, should_retry))
+    }
+
+    fn give_up(&self, failure: &Failure) -> Error {
+        let Variables { url, key } = self.variables;
+        let remedy = match (failure.kind, failure.remedy, failure.retry_after) {
+            (ErrorKind::RateLimited | ErrorKind::ModelUnavailable, _, Some(wait)) if wait.as_secs() > 0 => {
+                format!("; try again in {} s", wait.as_secs())
+            }
+            (_, Some(remedy), _) => format!("; {remedy}"),
+            (ErrorKind::Unauthenticated, ..) => format!("; set {key} to a key that may use this model"),
+            (ErrorKind::ModelUnavailable, ..) => {
+                format!("; check that the server is running, and that {url} is right")
+            }
+            _ => String::new(),
+        };
+        Error::new(failure.kind, self.describe(failure) + &remedy)
+    }
+
+    /// One bounded line. Servers quote a wrong key, so it is blanked, and before the cut could split it.
+    fn describe(&self, failure: &Failure) -> String {
+        let what = match self.key.as_deref().filter(|key| key.len() >= SHORTEST_SECRET) {
+            Some(key) => failure.what.replace(key, "[API key]"),
+            None => failure.what.clone(),
+        };
+        let what: String =
+            what.chars().take(MESSAGE_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect();
+        format!("the model server at {} {}", self.address(), what.trim_end_matches(['.', ' ']))
+    }
+
+    /// The URL without its password and query, where some gateways take a key.
+    fn address(&self) -> String {
+        self.url.origin().ascii_serialization() + self.url.path()
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("Endpoint")
+            .field("url", &self.address())
+            .field("limits", &self.limits)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The body of a successful response.
+pub(super) struct Body(Response);
+
+impl Body {
+    /// Whether its content type holds `word`.
+    pub(super) fn is(&self, word: &str) -> bool {
+        let content_type = self.0.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+        content_type.is_some_and(|value| value.to_ascii_lowercase().contains(word))
+    }
+
+    pub(super) async fn whole(mut self) -> Result<Vec<u8>, Failure> {
+        let mut body = Vec::new();
+        while let Some(chunk) = self.0.chunk().await.map_err(transport_failure)? {
+            if body.len() + chunk.len() > REPLY_BYTES {
+                return Err(too_large());
+            }
+            body.extend_from_slice(&chunk);
+        }
+        Ok(body)
+    }
+
+    pub(super) fn events(self) -> impl Stream<Item = Result<Sse, Failure>> + Send {
+        let mut received = 0;
+        let chunks = self.0.bytes_stream().map(move |chunk| {
+            let chunk = chunk.map_err(|error| io::Error::other(transport_failure(error).what))?;
+            received += chunk.len();
+            if received > REPLY_BYTES { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(chunk) }
+        });
+        // Some servers leave out the blank line that ends their last event.
+        let ending = stream::iter([io::Result::Ok(Bytes::from_static(b"\n\n"))]);
+        SseByteStream::new(chunks.chain(ending)).map(|event| event.map_err(stream_failure))
+    }
+}
+
+async fn error_text(mut response: Response) -> String {
+    let mut body = Vec::new();
+    while body.len() < ERROR_BYTES
+        && let Ok(Some(chunk)) = response.chunk().await
+    {
+        body.extend_from_slice(&chunk);
+    }
+    body.truncate(ERROR_BYTES);
+    String::from_utf8_lossy(&body).into_owned()
+}
+
+fn too_large() -> Failure {
+    Failure::unusable(format!("sent a reply of more than {} MiB", REPLY_BYTES >> 20))
+}
+
+fn stream_failure(error: sse_stream::Error) -> Failure {
+    let sse_stream::Error::Body(cause) = error else {
+        return Failure::passing(format!("sent a broken event stream ({error})"));
+    };
+    match cause.downcast_ref::<io::Error>() {
+        Some(cause) if cause.kind() == io::ErrorKind::FileTooLarge => too_large(),
+        _ => Failure::passing(cause.to_string()),
+    }
+}
+
+fn transport_failure(error: reqwest::Error) -> Failure {
+    Failure::passing(if error.is_connect() {
+        format!("cannot be reached ({})", root_cause(error))
+    } else if error.is_timeout() {
+        "timed out".to_owned()
+    } else {
+        format!("dropped the connection ({})", root_cause(error))
+    })
+}
+
+fn root_cause(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let causes = std::iter::successors(error.source(), |&cause| cause.source());
+    causes.last().map_or_else(|| error.to_string(), ToString::to_string)
+}
+
+/// A proxy named by the environment would take such a request to its own machine.
+fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}

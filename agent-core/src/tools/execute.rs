@@ -1,0 +1,107 @@
+//! The `execute` tool.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Output, bound::BODY_CHARS, object_schema, text};
+use crate::{
+    Context, Invocation, Tool, ToolCall, ToolError, ToolSpec,
+    backend::{Command, End, Execution, Sandbox},
+};
+
+pub(super) const NAME: &str = "execute";
+const LONGEST_SECONDS: u64 = 3600;
+
+pub(super) struct Execute(Arc<dyn Sandbox>);
+
+#[derive(Deserialize)]
+struct Arguments {
+    command: String,
+    timeout: Option<i64>,
+}
+
+impl Execute {
+    /// Taking a [`Sandbox`] is the whole gate: without one there is no tool to offer or to call.
+    pub(super) fn new(sandbox: Arc<dyn Sandbox>) -> Self {
+        Self(sandbox)
+    }
+}
+
+#[async_trait]
+impl Tool for Execute {
+    fn spec(&self) -> ToolSpec {
+        let description = "Run a shell command in the sandbox that holds your files. Returns stdout and stderr together, \
+            and how the command ended. Each call is a new shell in /workspace with no stdin: files last, cd and variables \
+            do not. Relative paths start at /workspace in the file tools too. Calls in one reply run at the same time, so \
+            join dependent commands with &&. Start a server with & and send its output to a file. Long output loses its \
+            middle. There may be no network.";
+        let properties = json!({
+            "command": {"type": "string"},
+            "timeout": {"type": "integer", "description": "Seconds until it is killed. Default 120, at most 3600."},
+        });
+        ToolSpec::new(NAME, description, object_schema(properties, &["command"]))
+    }
+
+    async fn call(&self, invocation: &Invocation, context: &Context) -> Output {
+        let command = command(&invocation.call, &invocation.execution_id)?;
+        text(report(self.0.execute(&command, context).await?, Some(command.timeout)))
+    }
+
+    async fn cancel(&self, invocation: &Invocation, context: &Context) -> Output {
+        match self.0.cancel(&invocation.execution_id, context).await {
+            Ok(execution) => text(report(execution, None)),
+            Err(error) => Err(ToolError::new(format!(
+                "the run was cancelled, but this command may still be running: {error}"
+            ))),
+        }
+    }
+}
+
+fn command(call: &ToolCall, id: &str) -> Result<Command, ToolError> {
+    let Arguments { command: script, timeout } = call.parse()?;
+    // The sandbox does the cutting, so the count of what it dropped is the only one.
+    let mut command = Command { max_output_bytes: BODY_CHARS as u32, ..Command::new(id, script) };
+    command.timeout = match timeout.map(u64::try_from) {
+        None => command.timeout,
+        // By 0 a model means "no limit", and this is the nearest to it.
+        Some(Ok(0)) => Duration::from_secs(LONGEST_SECONDS),
+        Some(Ok(seconds @ ..=LONGEST_SECONDS)) => Duration::from_secs(seconds),
+        Some(Ok(_)) => {
+            return Err(ToolError::new(format!(
+                "timeout exceeds maximum allowed ({LONGEST_SECONDS} seconds)"
+            )));
+        }
+        Some(Err(_)) => return Err(ToolError::new("timeout must be non-negative")),
+    };
+    Ok(command)
+}
+
+fn report(execution: Execution, timeout: Option<Duration>) -> String {
+    let Execution { output: mut report, end, dropped_bytes, notices } = execution;
+    if !report.is_empty() && !report.ends_with('\n') {
+        report.push('\n');
+    }
+    report += &format!("[Command {}]", ending(end, timeout));
+    if dropped_bytes > 0 {
+        report += &format!(
+            "\n[Output truncated: {dropped_bytes} bytes were dropped. To see all of it, send it to a file.]"
+        );
+    }
+    report.extend(notices.iter().map(|notice| format!("\n[Notice: {notice}]")));
+    report
+}
+
+fn ending(end: End, timeout: Option<Duration>) -> String {
+    match (end, timeout) {
+        (End::Exited(0), _) => "succeeded with exit code 0".into(),
+        (End::Exited(code), _) => format!("failed with exit code {code}"),
+        (End::Signalled(signal), _) => format!("was killed by signal {signal}"),
+        (End::TimedOut, Some(timeout)) => format!("timed out after {} s and was killed", timeout.as_secs()),
+        (End::OutOfMemory, _) => "ran out of memory and was killed".into(),
+        (End::Lost, _) => "was lost when the sandbox stopped; it may have done any part of its work".into(),
+        (other, _) => other.to_string(),
+    }
+}

@@ -1,0 +1,143 @@
+//! What a tool is, and the built-in ones.
+
+pub(crate) mod bound;
+mod change;
+mod execute;
+mod read;
+mod registry;
+mod search;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+pub(crate) use self::registry::Registry;
+use crate::{
+    Block, Context, Error, ErrorKind, ToolCall,
+    backend::{BackendError, BackendErrorKind, Files, Sandbox},
+};
+
+/// Something that the model can call.
+#[async_trait]
+pub trait Tool: Send + Sync {
+    /// What the model is told. It is asked for once, when the agent is built.
+    fn spec(&self) -> ToolSpec;
+
+    /// Whether a call waits for the earlier calls of its reply, and holds back the later ones.
+    /// Otherwise it runs at the same time as its neighbours.
+    fn runs_alone(&self) -> bool {
+        false
+    }
+
+    /// Does the work, and returns text and images. The future is dropped if the run is cancelled.
+    async fn call(&self, invocation: &Invocation, context: &Context) -> Result<Vec<Block>, ToolError>;
+
+    /// Stops work that outlives the future of [`Self::call`], and gives the cancelled call its
+    /// result. The call may never have begun. It has ten seconds.
+    async fn cancel(&self, _invocation: &Invocation, _context: &Context) -> Result<Vec<Block>, ToolError> {
+        Err(ToolError::cancelled())
+    }
+}
+
+/// A tool as the model sees it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ToolSpec {
+    /// Up to 64 ASCII letters, digits, `_` and `-`.
+    pub name: String,
+    /// What it does, and when to use it.
+    pub description: String,
+    /// The JSON Schema of its arguments, which is of type `object`.
+    pub parameters: Value,
+}
+
+impl ToolSpec {
+    /// Describes a tool.
+    pub fn new(name: impl Into<String>, description: impl Into<String>, parameters: Value) -> Self {
+        Self { name: name.into(), description: description.into(), parameters }
+    }
+}
+
+/// A call on its way to a tool.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Invocation {
+    /// What the model asked for.
+    pub call: ToolCall,
+    /// Random, and in the state before the call is dispatched. A resumed run repeats it, so it
+    /// serves as an idempotency key.
+    pub execution_id: String,
+}
+
+impl Invocation {
+    /// `call`, with a new execution id.
+    pub fn new(call: ToolCall) -> Self {
+        Self { call, execution_id: uuid::Uuid::new_v4().simple().to_string() }
+    }
+}
+
+/// A failed call, by who is to hear of it.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ToolError {
+    /// The model reads this as the call's result, and the run goes on.
+    #[error("{0}")]
+    Correctable(String),
+    /// The run ends with this error. The call stays pending, for a later step to try again.
+    #[error(transparent)]
+    Fatal(#[from] Error),
+}
+
+impl ToolError {
+    /// A failure for the model to read.
+    pub fn new(message: impl Into<String>) -> Self {
+        Self::Correctable(message.into())
+    }
+
+    fn cancelled() -> Self {
+        Self::new("the run was cancelled, so this call did not complete; it may have done some of its work")
+    }
+}
+
+impl From<BackendError> for ToolError {
+    fn from(error: BackendError) -> Self {
+        match error.kind() {
+            // Told of this, the model would try again under a new id, and a command might run twice.
+            BackendErrorKind::Unavailable => {
+                Error::new(ErrorKind::BackendUnavailable, error.to_string()).into()
+            }
+            _ => Self::new(error.to_string()),
+        }
+    }
+}
+
+pub(crate) fn file_tools(files: Arc<dyn Files>) -> Vec<Arc<dyn Tool>> {
+    vec![
+        Arc::new(search::Ls(files.clone())),
+        Arc::new(read::ReadFile(files.clone())),
+        Arc::new(change::WriteFile(files.clone())),
+        Arc::new(change::EditFile(files.clone())),
+        Arc::new(change::Delete(files.clone())),
+        Arc::new(search::Glob(files.clone())),
+        Arc::new(search::Grep(files)),
+    ]
+}
+
+pub(crate) fn sandbox_tools(sandbox: Arc<dyn Sandbox>) -> Vec<Arc<dyn Tool>> {
+    let mut tools = file_tools(sandbox.clone());
+    tools.push(Arc::new(execute::Execute::new(sandbox)));
+    tools
+}
+
+/// What a built-in tool returns.
+type Output = Result<Vec<Block>, ToolError>;
+
+fn text(text: impl Into<String>) -> Output {
+    Ok(vec![Block::text(text)])
+}
+
+fn object_schema(properties: Value, required: &[&str]) -> Value {
+    json!({"type": "object", "properties": properties, "required": required})
+}

@@ -1,0 +1,185 @@
+//! The tools that find files and lines.
+
+use std::{num::NonZeroU64, sync::Arc};
+
+use async_trait::async_trait;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{
+    Output,
+    bound::{Kept, first_chars, keep_lines},
+    object_schema, text,
+};
+use crate::{
+    Context, Invocation, Tool, ToolSpec,
+    backend::{Entry, EntryKind, Files, Match, Search, Truncation},
+};
+
+/// One minified file must not crowd out every other match.
+const MATCH_CHARS: usize = 1000;
+
+pub(super) struct Ls(pub(super) Arc<dyn Files>);
+
+#[async_trait]
+impl Tool for Ls {
+    fn spec(&self) -> ToolSpec {
+        let description = "List a directory, one absolute path a line. Directories end in /.";
+        let properties =
+            json!({"path": {"type": "string", "description": "Use . for the working directory."}});
+        ToolSpec::new("ls", description, object_schema(properties, &["path"]))
+    }
+
+    async fn call(&self, invocation: &Invocation, context: &Context) -> Output {
+        #[derive(Deserialize)]
+        struct Arguments {
+            path: Option<String>,
+        }
+        let Arguments { path } = invocation.call.parse()?;
+        let listing = self.0.ls(given(path).as_deref().unwrap_or("."), context).await?;
+        text(show_entries(&listing.entries, listing.truncated.then_some(Truncation::Limit)))
+    }
+}
+
+pub(super) struct Glob(pub(super) Arc<dyn Files>);
+
+#[async_trait]
+impl Tool for Glob {
+    fn spec(&self) -> ToolSpec {
+        let description = "Find files by name. A pattern with no slash, like *.py, matches names at any depth; one with \
+            a slash, like src/**/*.rs, matches paths relative to path. ?, [a-z] and {a,b} work too. Wildcards skip names \
+            that start with a dot.";
+        let properties = json!({
+            "pattern": {"type": "string"},
+            "path": {"type": "string", "description": "Directory to search. Default: the working directory."},
+        });
+        ToolSpec::new("glob", description, object_schema(properties, &["pattern"]))
+    }
+
+    async fn call(&self, invocation: &Invocation, context: &Context) -> Output {
+        #[derive(Deserialize)]
+        struct Arguments {
+            pattern: String,
+            path: Option<String>,
+        }
+        let Arguments { pattern, path } = invocation.call.parse()?;
+        let found = self.0.glob(&pattern, given(path).as_deref(), context).await?;
+        text(show_entries(&found.items, found.truncation))
+    }
+}
+
+pub(super) struct Grep(pub(super) Arc<dyn Files>);
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum OutputMode {
+    #[default]
+    FilesWithMatches,
+    Content,
+    Count,
+}
+
+#[async_trait]
+impl Tool for Grep {
+    fn spec(&self) -> ToolSpec {
+        let description = "Search files for literal, case-sensitive text. It is not a regular expression: escape \
+            nothing, and make one call for each alternative.";
+        let properties = json!({
+            "pattern": {"type": "string"},
+            "path": {"type": "string", "description": "File or directory to search. Default: the working directory."},
+            "glob": {"type": "string", "description": "Search only files that match, like *.py."},
+            "output_mode": {
+                "type": "string",
+                "enum": ["files_with_matches", "content", "count"],
+                "description": "Paths (the default), numbered matching lines, or a count for each file.",
+            },
+            "max_count": {"type": "integer", "description": "Most matching lines in all. Default 1000."},
+        });
+        ToolSpec::new("grep", description, object_schema(properties, &["pattern"]))
+    }
+
+    async fn call(&self, invocation: &Invocation, context: &Context) -> Output {
+        #[derive(Deserialize)]
+        struct Arguments {
+            pattern: String,
+            path: Option<String>,
+            glob: Option<String>,
+            output_mode: Option<OutputMode>,
+            max_count: Option<NonZeroU64>,
+        }
+        let Arguments { pattern, path, glob, output_mode, max_count } = invocation.call.parse()?;
+        let mut search = Search { path: given(path), glob: given(glob), ..Search::new(pattern) };
+        search.max_count = max_count.map_or(search.max_count, NonZeroU64::get);
+        let found = self.0.grep(&search, context).await?;
+        let by_file = found.items.chunk_by(|a, b| a.path == b.path);
+        let lines =
+            by_file.map(|matches| show_matches(matches, output_mode.unwrap_or_default(), &search.pattern));
+        let nothing = if looks_like_regex(&search.pattern) {
+            "No matches found. The pattern is literal text, not a regular expression."
+        } else {
+            "No matches found"
+        };
+        text(show(lines.collect(), nothing, found.truncation))
+    }
+}
+
+/// Models fill an optional argument with an empty string.
+fn given(argument: Option<String>) -> Option<String> {
+    argument.filter(|argument| !argument.is_empty())
+}
+
+fn looks_like_regex(pattern: &str) -> bool {
+    pattern.contains(['\\', '|', '['])
+        || pattern.contains(".*")
+        || pattern.starts_with('^')
+        || pattern.ends_with('$')
+}
+
+fn show_entries(entries: &[Entry], truncation: Option<Truncation>) -> String {
+    let line =
+        |entry: &Entry| show_path(&entry.path) + if entry.kind == EntryKind::Directory { "/" } else { "" };
+    show(entries.iter().map(line).collect(), "No files found", truncation)
+}
+
+/// The matches of one file.
+fn show_matches(matches: &[Match], mode: OutputMode, pattern: &str) -> String {
+    let path = show_path(&matches[0].path);
+    let row = |found: &Match| format!("\n  {}: {}", found.line, excerpt(&found.text, pattern));
+    match mode {
+        OutputMode::FilesWithMatches => path,
+        OutputMode::Count => format!("{path}: {}", matches.len()),
+        OutputMode::Content => format!("{path}:{}", matches.iter().map(row).collect::<String>()),
+    }
+}
+
+fn excerpt(line: &str, pattern: &str) -> String {
+    if first_chars(line, MATCH_CHARS).len() == line.len() {
+        return line.to_owned();
+    }
+    let start = line.floor_char_boundary(line.find(pattern).unwrap_or(0).saturating_sub(MATCH_CHARS / 4));
+    format!("[part of a long line] {}", first_chars(&line[start..], MATCH_CHARS))
+}
+
+/// A name with a line break in it would read as two, so it is shown as a JSON string.
+fn show_path(path: &str) -> String {
+    if path.contains(char::is_control) { json!(path).to_string() } else { path.to_owned() }
+}
+
+fn show(lines: Vec<String>, nothing: &str, truncation: Option<Truncation>) -> String {
+    let all = if lines.is_empty() { nothing.to_owned() } else { lines.join("\n") };
+    let mut shown = match keep_lines(&all) {
+        Kept::All => all,
+        Kept::Lines(kept) | Kept::PartOfFirstLine(kept) => {
+            format!("{kept}\n[results truncated: narrow the search]")
+        }
+    };
+    shown += match truncation {
+        None => "",
+        Some(Truncation::Limit) => "\n[stopped early, at a limit: there are more results]",
+        Some(Truncation::Time) => "\n[stopped early, out of time: search a smaller directory]",
+        Some(Truncation::Unreadable) => {
+            "\n[some files or directories could not be read, so there may be more results]"
+        }
+    };
+    shown
+}
