@@ -1,0 +1,89 @@
+//! `berth image`: builds the sandbox, service and agent images from the recipes in `images/`.
+
+mod base;
+mod builder;
+mod docker;
+mod recipe;
+mod steps;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::builder::NonEmptyStringValueParser;
+
+use builder::Builder;
+use recipe::Recipe;
+use steps::Interrupted;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum ImageCommand {
+    /// Build berth-sandbox, berth-service or berth-agent
+    ///
+    /// The base is Debian's public image where a registry answers. Otherwise mmdebstrap makes it
+    /// from this host's own Debian sources.
+    Build(BuildArgs),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct BuildArgs {
+    /// Which image to build
+    #[arg(value_enum, default_value_t = Target::Sandbox)]
+    target: Target,
+    /// Name the image NAME instead
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    tag: Option<String>,
+    /// Start from this Debian or Ubuntu image
+    #[arg(long, value_name = "IMAGE", value_parser = NonEmptyStringValueParser::new())]
+    base: Option<String>,
+    /// Keep an image that was built from the same recipe and, if it holds one, the same binary
+    #[arg(long)]
+    if_missing: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Target {
+    /// What commands run in: bash, Python, pandas, matplotlib, git
+    Sandbox,
+    /// This binary, running `berth serve`
+    Service,
+    /// This binary, without root or Docker
+    Agent,
+    /// All three
+    All,
+}
+
+impl Target {
+    fn recipes(self) -> &'static [Recipe] {
+        match self {
+            Self::Sandbox => &[recipe::SANDBOX],
+            Self::Service => &[recipe::SERVICE],
+            Self::Agent => &[recipe::AGENT],
+            Self::All => &[recipe::SANDBOX, recipe::SERVICE, recipe::AGENT],
+        }
+    }
+}
+
+pub(crate) async fn main(command: ImageCommand) -> Result<ExitCode> {
+    let ImageCommand::Build(args) = command;
+    match build(args).await {
+        Ok(()) => Ok(ExitCode::SUCCESS),
+        Err(error) => error.downcast::<Interrupted>().map(Interrupted::exit_code),
+    }
+}
+
+async fn build(args: BuildArgs) -> Result<()> {
+    ensure!(
+        args.tag.is_none() || args.target != Target::All,
+        "--tag names one image, and `all` builds three; build them one at a time"
+    );
+    docker::require_engine().await?;
+    for name in args.tag.iter().chain(&args.base) {
+        docker::require_valid_name(name).await?;
+    }
+
+    let mut builder = Builder::new(args.base, args.if_missing).await?;
+    for recipe in args.target.recipes() {
+        builder.build(recipe, args.tag.as_deref().unwrap_or(recipe.name)).await?;
+    }
+    Ok(())
+}

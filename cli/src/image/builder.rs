@@ -1,0 +1,100 @@
+//! Turns a recipe into a tagged image, or into nothing at all.
+
+use std::fs::{self, File, TryLockError};
+use std::process;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::base::Bases;
+use super::docker::{self, RECIPE_LABEL};
+use super::recipe::Recipe;
+use super::steps::{Steps, Stop, say};
+
+/// Names the running binary even after an upgrade has replaced its file.
+const RUNNING_BINARY: &str = "/proc/self/exe";
+
+pub(super) struct Builder {
+    steps: Steps,
+    bases: Bases,
+    if_missing: bool,
+    _turn: Option<File>,
+}
+
+impl Builder {
+    pub(super) async fn new(base: Option<String>, if_missing: bool) -> Result<Self> {
+        // Before signals are caught, so that Ctrl-C ends the wait.
+        let turn = wait_for_turn().await;
+        Ok(Self { steps: Steps::new()?, bases: Bases::new(base, if_missing), if_missing, _turn: turn })
+    }
+
+    pub(super) async fn build(&mut self, recipe: &Recipe, tag: &str) -> Result<()> {
+        let started = Instant::now();
+        let binary = recipe.holds_binary.then(running_binary).transpose()?;
+        let chosen_base = self.bases.chosen_id(&mut self.steps).await?;
+        let fingerprint = recipe.fingerprint(chosen_base.as_deref(), binary.as_deref());
+        if self.if_missing && docker::has_fingerprint(tag, &fingerprint).await {
+            say(&format!("{tag} is up to date"));
+            return Ok(());
+        }
+
+        let scratch = tempfile::tempdir().context("cannot make a temporary folder; check TMPDIR")?;
+        let context = scratch.path().join("context");
+        let build_id = format!("{}-{}", SystemTime::UNIX_EPOCH.elapsed()?.as_millis(), process::id());
+        recipe.write_context(&context, &build_id, binary.as_deref()).context("cannot write the recipe")?;
+        let base = self.bases.obtain(&mut self.steps, &recipe.packages, scratch.path()).await?;
+
+        let mut build = docker::command(&["build", "--force-rm", "--no-cache"]);
+        build.arg(format!("--tag={tag}")).arg(format!("--build-arg=BASE={}", base.name));
+        build.arg(format!("--label={RECIPE_LABEL}={fingerprint}")).arg(context);
+        if let Err(error) = self.steps.run(&format!("Building {tag}"), build, Stop::OnSignal).await {
+            docker::remove_unfinished(&build_id).await;
+            if base.is_new {
+                docker::remove_image(&base.name).await;
+            }
+            return Err(explain(error, &base.name));
+        }
+        say(&format!("Built {tag} in {} s", started.elapsed().as_secs()));
+        Ok(())
+    }
+}
+
+/// Lets one build run at a time, so that two with `--if-missing` do the work once. The lock is on
+/// the binary because that leaves no file behind. Without it, both merely build.
+async fn wait_for_turn() -> Option<File> {
+    let binary = File::open(RUNNING_BINARY).ok()?;
+    let is_busy = || matches!(binary.try_lock(), Err(TryLockError::WouldBlock));
+    if is_busy() {
+        say("Waiting for another `berth image build`");
+        while is_busy() {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+    Some(binary)
+}
+
+fn running_binary() -> Result<Vec<u8>> {
+    ensure!(cfg!(target_os = "linux"), "this image holds a copy of berth itself; build it on Linux");
+    fs::read(RUNNING_BINARY).context("cannot read the running berth binary")
+}
+
+/// Adds the remedy to the failures whose log alone would puzzle.
+fn explain(error: anyhow::Error, base: &str) -> anyhow::Error {
+    let log = error.to_string();
+    let remedy = if log.contains("GLIBC_") {
+        format!(
+            "The C library of {base} is older than this berth needs. Pass --base with a Debian or Ubuntu \
+             release at least as new as the system that compiled berth, or compile berth on an older one."
+        )
+    } else if log.contains("berth: not found") || log.contains("Exec format error") {
+        format!(
+            "This berth cannot run in {base}. It needs a base with glibc, for {}.",
+            std::env::consts::ARCH
+        )
+    } else if log.contains("Unable to locate package") || log.contains("Failed to fetch") {
+        format!("Check that containers can reach the package sources of {base}, through a proxy if need be.")
+    } else {
+        return error;
+    };
+    anyhow!("{log}\n{remedy}")
+}

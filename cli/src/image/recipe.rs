@@ -1,0 +1,144 @@
+//! The recipes in `images/`, carried in the binary so that it can build outside the checkout.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::{fs, io};
+
+use super::docker::BUILD_LABEL;
+
+/// A path under `images/`, and its text.
+type File = (&'static str, &'static str);
+
+macro_rules! embed {
+    ($path:literal) => {
+        ($path, include_str!(concat!("../../../images/", $path)))
+    };
+}
+
+pub(super) const BOOTSTRAP_SCRIPT: File = embed!("bootstrap.sh");
+const INSTALL_SCRIPT: File = embed!("install-packages.sh");
+
+pub(super) struct Recipe {
+    pub(super) name: &'static str,
+    pub(super) packages: Packages,
+    /// Whether the image holds a copy of the running binary.
+    pub(super) holds_binary: bool,
+    dockerfile: File,
+    scripts: &'static [File],
+}
+
+/// A list of Debian packages, the same whichever way the base is obtained.
+#[derive(Hash)]
+pub(super) struct Packages {
+    /// The name of a base that is bootstrapped with them.
+    pub(super) base_name: &'static str,
+    list: File,
+}
+
+const MINIMAL: Packages = Packages { base_name: "berth-base:minimal", list: embed!("minimal-packages.txt") };
+
+pub(super) const SANDBOX: Recipe = Recipe {
+    name: "berth-sandbox",
+    packages: Packages { base_name: "berth-base:sandbox", list: embed!("sandbox/packages.txt") },
+    holds_binary: false,
+    dockerfile: embed!("sandbox/Dockerfile"),
+    scripts: &[INSTALL_SCRIPT, embed!("sandbox/configure.sh")],
+};
+
+pub(super) const SERVICE: Recipe = Recipe {
+    name: "berth-service",
+    packages: MINIMAL,
+    holds_binary: true,
+    dockerfile: embed!("service/Dockerfile"),
+    scripts: &[INSTALL_SCRIPT],
+};
+
+pub(super) const AGENT: Recipe =
+    Recipe { name: "berth-agent", dockerfile: embed!("agent/Dockerfile"), ..SERVICE };
+
+impl Packages {
+    pub(super) fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.list.1.lines().filter_map(|line| line.split('#').next()).flat_map(str::split_whitespace)
+    }
+
+    pub(super) fn fingerprint(&self) -> String {
+        fingerprint((self, BOOTSTRAP_SCRIPT))
+    }
+}
+
+impl Recipe {
+    /// Changes whenever anything that goes into the image does, but for Debian's own updates.
+    pub(super) fn fingerprint(&self, chosen_base: Option<&str>, binary: Option<&[u8]>) -> String {
+        fingerprint((self.packages.fingerprint(), self.dockerfile, self.scripts, chosen_base, binary))
+    }
+
+    /// Writes what `docker build` needs into `folder`.
+    pub(super) fn write_context(
+        &self,
+        folder: &Path,
+        build_id: &str,
+        binary: Option<&[u8]>,
+    ) -> io::Result<()> {
+        for (path, text) in self.scripts.iter().chain([&self.packages.list]) {
+            let path = folder.join(path);
+            fs::create_dir_all(path.parent().unwrap_or(folder))?;
+            fs::write(path, text)?;
+        }
+        if let Some(binary) = binary {
+            let path = folder.join("berth");
+            fs::write(&path, binary)?;
+            fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
+        }
+        fs::write(folder.join("Dockerfile"), self.labelled_dockerfile(build_id))
+    }
+
+    /// `docker build --label` marks only the finished image. A label straight after `FROM` marks
+    /// every layer, so that those of a failed build can be found.
+    fn labelled_dockerfile(&self, build_id: &str) -> String {
+        self.dockerfile.1.replacen("FROM $BASE", &format!("FROM $BASE\nLABEL {BUILD_LABEL}={build_id}"), 1)
+    }
+}
+
+/// Another Rust release may hash differently, which costs one needless build.
+fn fingerprint(inputs: impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    inputs.hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_context_holds_every_file_that_its_dockerfile_copies() {
+        for recipe in [SANDBOX, SERVICE, AGENT] {
+            let folder = tempfile::tempdir().unwrap();
+            recipe.write_context(folder.path(), "id", recipe.holds_binary.then_some(b"binary")).unwrap();
+
+            let dockerfile = fs::read_to_string(folder.path().join("Dockerfile")).unwrap();
+            assert!(dockerfile.contains("FROM $BASE\nLABEL berth.build=id\n"), "{}", recipe.name);
+            for copy in dockerfile.lines().filter_map(|line| line.strip_prefix("COPY ")) {
+                for source in copy.split_whitespace().rev().skip(1) {
+                    assert!(folder.path().join(source).is_file(), "{} lacks {source}", recipe.name);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn the_fingerprint_follows_the_recipe_the_base_and_the_binary() {
+        let first = SERVICE.fingerprint(None, Some(b"one"));
+        assert_eq!(first, SERVICE.fingerprint(None, Some(b"one")));
+        assert_ne!(first, SERVICE.fingerprint(None, Some(b"two")));
+        assert_ne!(first, SERVICE.fingerprint(Some("ubuntu"), Some(b"one")));
+        assert_ne!(first, AGENT.fingerprint(None, Some(b"one")));
+    }
+
+    #[test]
+    fn comments_are_not_packages() {
+        let packages = Packages { base_name: "", list: ("", "# a list\n\ngit # why\ncurl\n") };
+        assert_eq!(packages.names().collect::<Vec<_>>(), ["git", "curl"]);
+    }
+}

@@ -1,0 +1,30 @@
+#!/bin/sh
+# Suit Debian to a sandbox: uid 1000, a read-only root, an empty home and no display.
+set -eu
+
+# Some bases give uid 1000 to a user of their own.
+if taken=$(getent passwd 1000); then userdel "${taken%%:*}"; fi
+if taken=$(getent group 1000); then groupdel "${taken%%:*}"; fi
+groupadd --gid 1000 sandbox
+useradd --uid 1000 --gid 1000 --no-create-home --home-dir /home/sandbox --shell /bin/bash sandbox
+install --directory --owner=sandbox --group=sandbox /home/sandbox /workspace
+
+# A login shell resets PATH.
+cat >/etc/profile.d/local-bin.sh <<'END'
+PATH="$HOME/.local/bin:$PATH"
+END
+
+# PEP 668 guards files that the sandbox user cannot write anyway, so pip turns to ~/.local.
+# `user = true` would say so outright, but it breaks pip in a venv.
+cat >/etc/pip.conf <<'END'
+[global]
+break-system-packages = true
+disable-pip-version-check = true
+END
+
+# Matplotlib takes each glyph from the first family that has it. Changing its built-in defaults
+# keeps the fallback after `rcdefaults()` and beside a user's own matplotlibrc.
+defaults=/usr/share/matplotlib/mpl-data/matplotlibrc
+sed -i 's/^#font\.family:.*/#font.family: sans-serif, WenQuanYi Micro Hei/' "$defaults"
+grep -q WenQuanYi "$defaults"
+echo 'backend: Agg' >/etc/matplotlibrc
