@@ -34,7 +34,7 @@ impl ClientBuilder {
         self
     }
 
-    /// The bearer token. The default is `BERTH_TOKEN`.
+    /// The bearer token. The default is `BERTH_TOKEN`, then the file that `BERTH_TOKEN_FILE` names.
     pub fn token(mut self, token: impl Into<String>) -> Self {
         self.token = Some(token.into());
         self
@@ -50,7 +50,16 @@ impl ClientBuilder {
     pub fn build(self) -> Result<Client> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let url = self.url.or_else(|| variable("BERTH_URL"));
-        let token = self.token.or_else(|| variable("BERTH_TOKEN")).ok_or_else(|| {
+        let token = match (self.token.or_else(|| variable("BERTH_TOKEN")), variable("BERTH_TOKEN_FILE")) {
+            (None, Some(file)) => Some(std::fs::read_to_string(&file).map_err(|cause| {
+                Error::new(
+                    ErrorKind::Config,
+                    format!("cannot read the token from {file}: {cause}; check BERTH_TOKEN_FILE"),
+                )
+            })?),
+            (token, _) => token,
+        };
+        let token = token.ok_or_else(|| {
             Error::new(ErrorKind::Config, "no token was given; set BERTH_TOKEN to the content of the `token` file in the service's data folder")
         })?;
         let url = url.as_deref().unwrap_or(DEFAULT_URL);
@@ -174,11 +183,14 @@ pub struct Template {
     pub pids: u32,
     /// The limit on the durable folders together.
     pub disk_bytes: u64,
+    /// Why no sandbox can be made from it now, if none can.
+    pub problem: Option<String>,
 }
 
 impl Template {
     fn from_wire(template: v1::Template) -> Self {
         let v1::Limits { memory_bytes, cpus, pids, disk_bytes } = template.limits.unwrap_or_default();
-        Self { name: template.name, image: template.image, memory_bytes, cpus, pids, disk_bytes }
+        let problem = Some(template.problem).filter(|problem| !problem.is_empty());
+        Self { name: template.name, image: template.image, memory_bytes, cpus, pids, disk_bytes, problem }
     }
 }

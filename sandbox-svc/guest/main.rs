@@ -1,2 +1,5 @@
-//! x
-fn main() {}
+//! The guest's executable.
+
+fn main() -> std::process::ExitCode {
+    berth_guest::main()
+}

@@ -1,0 +1,66 @@
+//! The gRPC services that the guest offers on a link. The service has already checked each request.
+
+mod files;
+mod hello;
+mod once;
+pub(crate) mod paths;
+mod processes;
+mod transfer;
+
+use std::{convert::Infallible, sync::Arc};
+
+use berth_proto::{
+    guest::guest_service_server::GuestServiceServer,
+    limits::MESSAGE_BYTES,
+    v1::{
+        file_service_server::{self, FileServiceServer},
+        process_service_server::{self, ProcessServiceServer},
+    },
+};
+use futures_util::stream::BoxStream;
+use hyper::body::Incoming;
+use tonic::{
+    Response, Status,
+    body::Body,
+    codegen::{BoxFuture, Service},
+};
+
+use crate::{disk::DiskWatch, ledger::Ledger, process::Processes, user::UserThreads};
+
+type Reply<T> = Result<Response<T>, Status>;
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
+
+#[derive(Clone)]
+pub(crate) struct Api {
+    pub(crate) processes: Arc<Processes>,
+    once: Arc<once::Once>,
+    threads: UserThreads,
+    disk: DiskWatch,
+}
+
+impl Api {
+    pub(crate) fn new(
+        processes: Arc<Processes>,
+        ledger: Arc<Ledger>,
+        threads: UserThreads,
+        disk: DiskWatch,
+    ) -> Self {
+        Self { processes, once: Arc::new(once::Once::new(ledger)), threads, disk }
+    }
+
+    pub(crate) fn route(
+        &self,
+        request: http::Request<Incoming>,
+    ) -> BoxFuture<http::Response<Body>, Infallible> {
+        let api = self.clone();
+        match request.uri().path().split('/').nth(1) {
+            Some(process_service_server::SERVICE_NAME) => {
+                ProcessServiceServer::new(api).max_decoding_message_size(MESSAGE_BYTES).call(request)
+            }
+            Some(file_service_server::SERVICE_NAME) => {
+                FileServiceServer::new(api).max_decoding_message_size(MESSAGE_BYTES).call(request)
+            }
+            _ => GuestServiceServer::new(api).call(request),
+        }
+    }
+}

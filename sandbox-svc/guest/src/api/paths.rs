@@ -1,0 +1,72 @@
+//! What a path means in a sandbox, and what to say when it cannot be used.
+
+use std::path::{Component, Path, PathBuf};
+
+use berth_files::{Error, ErrorKind, disk};
+use berth_proto::{
+    error,
+    sandbox::{DURABLE_FOLDERS, HOME, WORKSPACE},
+    v1::Reason,
+};
+use tonic::Status;
+
+/// Reads `path` as a shell in the workspace would. The empty path is the workspace.
+pub(crate) fn resolve(path: &str) -> Result<PathBuf, Status> {
+    let (base, path) = match path.strip_prefix('~') {
+        Some(rest) if rest.is_empty() || rest.starts_with('/') => (HOME, rest.trim_start_matches('/')),
+        _ => (WORKSPACE, path),
+    };
+    disk::resolve(Path::new(base), if path.is_empty() { "." } else { path }).map_err(failed)
+}
+
+pub(crate) fn is_writable(path: &Path) -> bool {
+    let mut folders = DURABLE_FOLDERS.iter().map(|(_, folder)| *folder).chain(["/tmp", "/dev/shm"]);
+    folders.any(|folder| path.starts_with(folder))
+        && !path.components().any(|part| part == Component::ParentDir)
+}
+
+pub(crate) fn failed(cause: Error) -> Status {
+    error(reason(&cause), cause.to_string())
+}
+
+/// Like [`failed`], and says where changes can be made if `path` is somewhere else.
+pub(crate) fn failed_change(path: &Path) -> impl Fn(Error) -> Status {
+    move |cause| {
+        let misplaced = match cause.kind() {
+            ErrorKind::ReadOnly => true,
+            ErrorKind::PermissionDenied | ErrorKind::NotFound | ErrorKind::NotAFile | ErrorKind::Io => {
+                !is_writable(path)
+            }
+            _ => false,
+        };
+        if !misplaced {
+            return failed(cause);
+        }
+        let cause_text = cause.to_string();
+        let advice = format!(
+            "Files can be changed only under {WORKSPACE}, {HOME} and /tmp; a relative path starts at {WORKSPACE}"
+        );
+        error(reason(&cause), format!("{}. {advice}", cause_text.trim_end_matches('.')))
+    }
+}
+
+fn reason(cause: &Error) -> Reason {
+    match cause.kind() {
+        ErrorKind::NotFound => Reason::FileNotFound,
+        ErrorKind::NotADirectory => Reason::NotADirectory,
+        ErrorKind::IsADirectory => Reason::IsADirectory,
+        ErrorKind::NotAFile => Reason::NotAFile,
+        ErrorKind::PermissionDenied | ErrorKind::ReadOnly => Reason::FilePermissionDenied,
+        ErrorKind::DiskFull => Reason::DiskFull,
+        ErrorKind::InvalidPath => Reason::InvalidPath,
+        ErrorKind::InvalidPattern => Reason::InvalidPattern,
+        ErrorKind::InvalidArgument => Reason::InvalidArgument,
+        ErrorKind::TooLarge => Reason::TooLarge,
+        ErrorKind::NotText => Reason::NotText,
+        ErrorKind::OffsetPastEnd => Reason::OffsetPastEnd,
+        ErrorKind::NoMatch => Reason::NoMatch,
+        ErrorKind::ManyMatches => Reason::ManyMatches,
+        ErrorKind::InvalidArchive => Reason::InvalidArchive,
+        _ => Reason::FileIo,
+    }
+}

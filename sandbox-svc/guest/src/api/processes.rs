@@ -1,0 +1,115 @@
+//! `berth.v1.ProcessService`.
+
+use std::sync::Arc;
+
+use berth_proto::{
+    error,
+    limits::CHUNK_BYTES,
+    v1::{process_service_server::ProcessService, *},
+};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use tonic::{Request, Response, Status};
+
+use super::{Api, Replies, Reply};
+use crate::process::Process;
+
+#[tonic::async_trait]
+impl ProcessService for Api {
+    async fn run(&self, request: Request<RunRequest>) -> Reply<RunResponse> {
+        let RunRequest { process_id, command, stdin, max_output_bytes, capture, .. } = request.into_inner();
+        let output_mode = OutputMode::Buffered.into();
+        let start = StartRequest {
+            process_id,
+            command,
+            max_output_bytes,
+            capture,
+            output_mode,
+            ..Default::default()
+        };
+        let process = self.processes.admit(start, stdin)?;
+        process.ended().await?;
+        let output = process.state().log.read(0, usize::MAX);
+        Ok(Response::new(RunResponse { process: Some(process.describe()), output }))
+    }
+
+    async fn start(&self, request: Request<StartRequest>) -> Reply<StartResponse> {
+        let process = self.processes.admit(request.into_inner(), Bytes::new())?;
+        process.started().await?;
+        Ok(Response::new(StartResponse { process: Some(process.describe()) }))
+    }
+
+    type AttachStream = Replies<AttachResponse>;
+
+    async fn attach(&self, request: Request<AttachRequest>) -> Reply<Self::AttachStream> {
+        let AttachRequest { process_id, offset, .. } = request.into_inner();
+        let process = self.processes.get(&process_id)?;
+        let state = process.state();
+        // The length of a lost command's output is not known.
+        let lost = state.end().is_some_and(|end| end.kind() == EndKind::Lost);
+        if offset > state.log.length() && !lost {
+            let message = format!(
+                "offset {offset} is past the {} bytes written so far; attach from an earlier one",
+                state.log.length()
+            );
+            return Err(error(Reason::OffsetPastEnd, message));
+        }
+        let reader = Reader { process: process.clone(), offset, first: true };
+        Ok(Response::new(stream::try_unfold(Some(reader), Reader::next).boxed()))
+    }
+
+    async fn acknowledge(&self, request: Request<AcknowledgeRequest>) -> Reply<AcknowledgeResponse> {
+        let AcknowledgeRequest { process_id, offset, .. } = request.into_inner();
+        self.processes.get(&process_id)?.acknowledge(offset);
+        Ok(Response::new(AcknowledgeResponse {}))
+    }
+
+    async fn write_stdin(&self, request: Request<WriteStdinRequest>) -> Reply<WriteStdinResponse> {
+        let WriteStdinRequest { process_id, offset, data, close, .. } = request.into_inner();
+        let next_offset = self.processes.get(&process_id)?.write_stdin(offset, &data, close).await?;
+        Ok(Response::new(WriteStdinResponse { next_offset }))
+    }
+
+    async fn signal(&self, request: Request<SignalRequest>) -> Reply<SignalResponse> {
+        let SignalRequest { process_id, signal, .. } = request.into_inner();
+        self.processes.get(&process_id)?.signal(signal)?;
+        Ok(Response::new(SignalResponse {}))
+    }
+
+    async fn cancel(&self, request: Request<CancelRequest>) -> Reply<CancelResponse> {
+        let CancelRequest { process_id, forestall, .. } = request.into_inner();
+        if forestall {
+            self.processes.forestall(&process_id)?;
+        }
+        let process = self.processes.get(&process_id)?;
+        process.cancel().await?;
+        Ok(Response::new(CancelResponse { process: Some(process.describe()) }))
+    }
+
+    async fn list_processes(&self, _: Request<ListProcessesRequest>) -> Reply<ListProcessesResponse> {
+        let processes = self.processes.list().iter().map(|process| process.describe()).collect();
+        Ok(Response::new(ListProcessesResponse { processes }))
+    }
+}
+
+struct Reader {
+    process: Arc<Process>,
+    offset: u64,
+    first: bool,
+}
+
+impl Reader {
+    async fn next(reader: Option<Self>) -> Result<Option<(AttachResponse, Option<Self>)>, Status> {
+        let Some(Self { process, offset, first }) = reader else { return Ok(None) };
+        process.until(|state| first || state.log.length() > offset || state.end().is_some()).await?;
+        let output = process.state().log.read(offset, CHUNK_BYTES);
+        let offset = output.last().map_or(offset, Output::next_offset);
+        let last = process.state().end().is_some() && offset >= process.state().log.length();
+        let described = (first || last).then(|| process.describe()).map(|mut described| {
+            described.end = described.end.filter(|_| last);
+            described
+        });
+        let rest = (!last).then_some(Self { process, offset, first: false });
+        Ok(Some((AttachResponse { output, process: described }, rest)))
+    }
+}

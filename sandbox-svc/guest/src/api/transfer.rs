@@ -1,0 +1,247 @@
+//! Streams files and trees in and out.
+
+use std::{
+    fs::File,
+    io::{self, BufWriter, Read, Write},
+    os::unix::fs::{FileExt, MetadataExt},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use berth_files::{disk, disk::Replacement, tree};
+use berth_proto::{error, limits::CHUNK_BYTES, v1::*};
+use bytes::{Buf, Bytes};
+use futures_util::{StreamExt, stream};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+use super::{
+    Api, Replies,
+    files::entry,
+    paths::{failed, failed_change, resolve},
+};
+use crate::user::{UserThreads, run_alone};
+
+/// Files in /proc claim to be empty, and some of them never end.
+const UNSIZED_FILE_BYTES: u64 = 4 << 20;
+
+impl Api {
+    pub(super) async fn receive_file(
+        &self,
+        mut messages: Streaming<UploadRequest>,
+    ) -> Result<UploadResponse, Status> {
+        use upload_request::Part;
+        let Some(Part::Header(header)) = messages.message().await?.and_then(|message| message.part) else {
+            return Err(out_of_order());
+        };
+        let name = header.path.clone();
+        let begin = move || {
+            let path = resolve(&name)?;
+            let file = Replacement::begin(&path, header.mode).map_err(failed_change(&path))?;
+            Ok((Arc::new(path), file))
+        };
+        let (path, mut file) = self.threads.run(begin).await?;
+        loop {
+            let path = path.clone();
+            match messages.message().await?.map(|message| message.part) {
+                Some(Some(Part::Data(data))) => {
+                    self.reserve(&header.path, data.len(), None).await?;
+                    file = self
+                        .threads
+                        .run(move || file.write(&data).map(|_| file).map_err(failed_change(&path)))
+                        .await?;
+                }
+                Some(Some(Part::Commit(_))) => {
+                    let size_bytes =
+                        self.threads.run(move || file.commit().map_err(failed_change(&path))).await?;
+                    return Ok(UploadResponse { size_bytes });
+                }
+                Some(_) => return Err(out_of_order()),
+                None => {
+                    return Err(error(
+                        Reason::InvalidArgument,
+                        "the upload ended without a `commit` message, so nothing was changed",
+                    ));
+                }
+            }
+        }
+    }
+
+    pub(super) async fn send_file(
+        &self,
+        request: DownloadRequest,
+    ) -> Result<Replies<DownloadResponse>, Status> {
+        use download_response::Part;
+        let offset = request.offset;
+        let (source, header) = self.threads.run(move || Source::open(&request)).await?;
+        let threads = self.threads.clone();
+        let source = Arc::new(source);
+        let data = stream::try_unfold(offset, move |offset| source.clone().chunk(offset, threads.clone()));
+        let parts = stream::iter([Ok(Part::Header(header))]).chain(data.map(|data| data.map(Part::Data)));
+        Ok(parts.map(|part| Ok(DownloadResponse { part: Some(part?) })).boxed())
+    }
+
+    pub(super) async fn receive_tree(
+        &self,
+        mut messages: Streaming<UploadTreeRequest>,
+    ) -> Result<UploadTreeResponse, Status> {
+        use upload_tree_request::Part;
+        let Some(Part::Header(header)) = messages.message().await?.and_then(|message| message.part) else {
+            return Err(out_of_order());
+        };
+        let _active = self.disk.activity();
+        let (sender, receiver) = mpsc::channel(2);
+        let folder = resolve(&header.path)?;
+        let reader = ChunkReader { receiver, chunk: Bytes::new() };
+        let unpacked = run_alone(move || tree::unpack(reader, &folder).map_err(failed_change(&folder)))?;
+        let feed = async move {
+            while let Some(message) = messages.message().await? {
+                let Some(Part::Data(data)) = message.part else { return Err(out_of_order()) };
+                self.reserve(&header.path, data.len(), None).await?;
+                if sender.send(data).await.is_err() {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        let ((), totals) = tokio::try_join!(biased; feed, unpacked)?;
+        Ok(UploadTreeResponse { entries: totals.entries, size_bytes: totals.bytes })
+    }
+
+    pub(super) async fn send_tree(
+        &self,
+        request: DownloadTreeRequest,
+    ) -> Result<Replies<DownloadTreeResponse>, Status> {
+        let folder = resolve(&request.path)?;
+        let (sender, receiver) = mpsc::channel(2);
+        let packed = run_alone(move || {
+            let mut out = BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(sender));
+            let packed = tree::pack(&folder, &mut out)
+                .and_then(|_| out.flush().map_err(|cause| berth_files::Error::io(cause, &folder)));
+            // After a failure nothing more is sent, least of all an end marker.
+            drop(out.into_parts());
+            packed.map_err(failed)
+        })?;
+        let failure = stream::once(packed).filter_map(|packed| async { packed.err().map(Err) });
+        let mut replies = ReceiverStream::new(receiver)
+            .map(|data| Ok(DownloadTreeResponse { data }))
+            .chain(failure)
+            .boxed();
+        // A missing folder fails the call itself, not its first message.
+        let first = replies.next().await.transpose()?;
+        Ok(stream::iter(first.map(Ok)).chain(replies).boxed())
+    }
+}
+
+fn out_of_order() -> Status {
+    error(Reason::InvalidArgument, "an upload is one `header` message and then its `data` messages")
+}
+
+/// A file being downloaded.
+enum Source {
+    OnDisk { file: File, path: PathBuf, size: u64 },
+    InMemory(Bytes),
+}
+
+impl Source {
+    fn open(request: &DownloadRequest) -> Result<(Self, DownloadHeader), Status> {
+        let path = resolve(&request.path)?;
+        let io_failed = |cause| failed(berth_files::Error::io(cause, &path));
+        let (file, found) = disk::open(&path).map_err(failed)?;
+        let metadata = file.metadata().map_err(io_failed)?;
+        let version = format!(
+            "{:x}-{:x}-{:x}.{:x}",
+            metadata.ino(),
+            metadata.len(),
+            metadata.ctime(),
+            metadata.ctime_nsec()
+        );
+        if !request.version.is_empty() && request.version != version {
+            return Err(changed(&path));
+        }
+        let mut entry = entry(found);
+        let source = if metadata.blocks() == 0 && metadata.len() <= UNSIZED_FILE_BYTES {
+            let mut content = Vec::new();
+            (&file).take(UNSIZED_FILE_BYTES + 8).read_to_end(&mut content).map_err(io_failed)?;
+            if content.len() as u64 > UNSIZED_FILE_BYTES {
+                return Err(error(
+                    Reason::TooLarge,
+                    format!(
+                        "{path:?} has no fixed size and is too long; copy the part you need to a file first"
+                    ),
+                ));
+            }
+            entry.size_bytes = content.len() as u64;
+            Self::InMemory(content.into())
+        } else {
+            Self::OnDisk { file, path, size: entry.size_bytes }
+        };
+        if request.offset > entry.size_bytes {
+            return Err(error(
+                Reason::OffsetPastEnd,
+                format!("offset {} is past the file's {} bytes", request.offset, entry.size_bytes),
+            ));
+        }
+        Ok((source, DownloadHeader { entry: Some(entry), version }))
+    }
+
+    /// The chunk at `offset` and the offset of the next, or `None` at the end.
+    async fn chunk(
+        self: Arc<Self>,
+        offset: u64,
+        threads: UserThreads,
+    ) -> Result<Option<(Bytes, u64)>, Status> {
+        let read = move || match &*self {
+            Self::InMemory(content) => {
+                Ok(content.slice(offset as usize..content.len().min(offset as usize + CHUNK_BYTES)))
+            }
+            Self::OnDisk { file, path, size } => {
+                let mut data = vec![0; (size - offset).min(CHUNK_BYTES as u64) as usize];
+                match file.read_exact_at(&mut data, offset) {
+                    Ok(()) => Ok(data.into()),
+                    Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Err(changed(path)),
+                    Err(cause) => Err(failed(berth_files::Error::io(cause, path))),
+                }
+            }
+        };
+        let data: Bytes = threads.run(read).await?;
+        let next = offset + data.len() as u64;
+        Ok((next > offset).then_some((data, next)))
+    }
+}
+
+fn changed(path: &std::path::Path) -> Status {
+    error(Reason::FileChanged, format!("{path:?} changed during its download; download it again"))
+}
+
+struct ChunkReader {
+    receiver: mpsc::Receiver<Bytes>,
+    chunk: Bytes,
+}
+
+impl Read for ChunkReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.chunk.is_empty() {
+            let Some(chunk) = self.receiver.blocking_recv() else { return Ok(0) };
+            self.chunk = chunk;
+        }
+        let length = buffer.len().min(self.chunk.len());
+        self.chunk.copy_to_slice(&mut buffer[..length]);
+        Ok(length)
+    }
+}
+
+struct ChunkWriter(mpsc::Sender<Bytes>);
+
+impl Write for ChunkWriter {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        let data = &data[..data.len().min(CHUNK_BYTES)];
+        self.0.blocking_send(Bytes::copy_from_slice(data)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok(data.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! The container's own counters, under cgroup v1 or v2.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::FileExt,
+    path::Path,
+};
+
+/// A counter that the runtime does not show reads as 0.
+pub(crate) struct Cgroup {
+    memory_events: Option<File>,
+    pids_current: Option<File>,
+    pids_events: Option<File>,
+}
+
+impl Cgroup {
+    pub(crate) fn find() -> Self {
+        let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        Self::find_in(Path::new("/sys/fs/cgroup"), &membership)
+    }
+
+    fn find_in(root: &Path, membership: &str) -> Self {
+        // In its own cgroup namespace a v2 container sees itself at the root, and otherwise below it.
+        let below = membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+        let open = |v1: &str, v2: &str| {
+            [root.join(v1), root.join(below).join(v2), root.join(v2)]
+                .into_iter()
+                .find_map(|path| File::open(path).ok())
+        };
+        Self {
+            memory_events: open("memory/memory.oom_control", "memory.events"),
+            pids_current: open("pids/pids.current", "pids.current"),
+            pids_events: open("pids/pids.events", "pids.events"),
+        }
+    }
+
+    /// How many processes the kernel has killed at the memory limit.
+    pub(crate) fn oom_kills(&self) -> u64 {
+        counter(&self.memory_events, "oom_kill ")
+    }
+
+    /// How many forks the process limit has refused.
+    pub(crate) fn refused_forks(&self) -> u64 {
+        counter(&self.pids_events, "max ")
+    }
+
+    pub(crate) fn pids(&self) -> u64 {
+        counter(&self.pids_current, "")
+    }
+}
+
+fn counter(file: &Option<File>, prefix: &str) -> u64 {
+    let mut buffer = [0; 512];
+    let length = file.as_ref().and_then(|file| file.read_at(&mut buffer, 0).ok()).unwrap_or(0);
+    let text = str::from_utf8(&buffer[..length]).unwrap_or_default();
+    text.lines().find_map(|line| line.strip_prefix(prefix)?.parse().ok()).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const V1_MEMORY: &str = "oom_kill_disable 0\nunder_oom 0\noom_kill 3\n";
+    const V2_MEMORY: &str = "low 0\nhigh 0\nmax 41\noom 5\noom_kill 3\noom_group_kill 0\n";
+
+    #[test]
+    fn reads_each_layout() {
+        let layouts = [
+            ("4:memory:/docker/ab\n0::/docker/ab\n", "memory/memory.oom_control", V1_MEMORY, "pids/"),
+            ("0::/\n", "memory.events", V2_MEMORY, ""),
+            ("0::/system.slice/ab\n", "system.slice/ab/memory.events", V2_MEMORY, "system.slice/ab/"),
+        ];
+        for (membership, memory_file, memory, pids) in layouts {
+            let root = tempfile::tempdir().unwrap();
+            let files = [
+                (memory_file.into(), memory),
+                (format!("{pids}pids.current"), "12\n"),
+                (format!("{pids}pids.events"), "max 7\n"),
+            ];
+            for (name, content) in files {
+                let path = root.path().join::<String>(name);
+                fs::create_dir_all(path.parent().unwrap()).unwrap();
+                fs::write(path, content).unwrap();
+            }
+            let cgroup = Cgroup::find_in(root.path(), membership);
+            assert_eq!(
+                (cgroup.oom_kills(), cgroup.pids(), cgroup.refused_forks()),
+                (3, 12, 7),
+                "{membership}"
+            );
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! The watched disk limit: measured by the guest, since an ordinary volume has no quota.
+//!
+//! The API refuses writes that would not fit. Commands get a cap on the size of one file, and are
+//! killed if usage is over the limit and still growing. Deleting always works.
+
+mod usage;
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        mpsc,
+    },
+    time::{Duration, Instant},
+};
+
+use berth_proto::{error, v1::Reason};
+use tokio::sync::{Notify, oneshot};
+use tonic::Status;
+
+const TICK: Duration = Duration::from_millis(100);
+/// Others may free space on the same file system, which hides growth from the cheap check.
+const MEASURE_AT_LEAST_EVERY: Duration = Duration::from_secs(10);
+/// Measuring rests this many times as long as it took, so that it takes little of the sandbox's processor.
+const REST_FACTOR: u32 = 4;
+/// What a sandbox over its limit may still add, and in one file: enough for a shell to tidy up.
+const SLACK_BYTES: u64 = 1 << 20;
+
+#[derive(Clone)]
+pub(crate) struct DiskWatch {
+    shared: Arc<Shared>,
+    /// Wakes the watcher, perhaps with someone who waits for a fresh measurement.
+    wake: mpsc::Sender<Option<oneshot::Sender<()>>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    limit: u64,
+    measured: AtomicU64,
+    /// Written through the API since the last measurement.
+    promised: AtomicU64,
+    writers: AtomicUsize,
+    overrun: Notify,
+}
+
+/// While one of these exists, the disk is watched. An idle sandbox costs nothing.
+pub(crate) struct Activity(Arc<Shared>);
+
+impl Drop for Activity {
+    fn drop(&mut self) {
+        self.0.writers.fetch_sub(1, Relaxed);
+    }
+}
+
+impl DiskWatch {
+    pub(crate) fn start(limit: u64) -> io::Result<Self> {
+        let shared = Arc::new(Shared { limit, ..Shared::default() });
+        let (wake, woken) = mpsc::channel();
+        let watcher = shared.clone();
+        std::thread::Builder::new().spawn(move || watcher.watch(&woken))?;
+        Ok(Self { shared, wake })
+    }
+
+    pub(crate) fn activity(&self) -> Activity {
+        if self.shared.writers.fetch_add(1, Relaxed) == 0 {
+            let _ = self.wake.send(None);
+        }
+        Activity(self.shared.clone())
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        self.shared.measured.load(Relaxed) >= self.shared.limit
+    }
+
+    /// Resolves when usage is over the limit and has gone on growing.
+    pub(crate) async fn overrun(&self) {
+        self.shared.overrun.notified().await;
+    }
+
+    /// The largest file that a new command may write.
+    pub(crate) async fn max_file_bytes(&self) -> u64 {
+        if self.is_over() {
+            self.measure().await;
+        }
+        if self.is_over() { SLACK_BYTES } else { self.shared.limit }
+    }
+
+    /// Fails unless `bytes` more would fit.
+    pub(crate) async fn reserve(&self, bytes: u64) -> Result<(), Status> {
+        let Shared { limit, measured, promised, .. } = &*self.shared;
+        if measured.load(Relaxed) + promised.load(Relaxed) + bytes > *limit {
+            self.measure().await;
+            if measured.load(Relaxed) + bytes > *limit {
+                let message = format!(
+                    "this would take the sandbox over its disk limit of {}; delete files, or use a template with more `disk`",
+                    crate::size(*limit)
+                );
+                return Err(error(Reason::DiskFull, message));
+            }
+        }
+        promised.fetch_add(bytes, Relaxed);
+        Ok(())
+    }
+
+    async fn measure(&self) {
+        let (done, measured) = oneshot::channel();
+        let _ = self.wake.send(Some(done));
+        let _ = measured.await;
+    }
+}
+
+impl Shared {
+    fn watch(&self, woken: &mpsc::Receiver<Option<oneshot::Sender<()>>>) {
+        let mut growth = usage::Growth::new();
+        let mut waiting = Vec::new();
+        // Usage when it was first seen over the limit, or at the last kill.
+        let mut over_at: Option<u64> = None;
+        loop {
+            let began = Instant::now();
+            self.promised.store(0, Relaxed);
+            growth.reset();
+            let used = usage::measure();
+            self.measured.store(used, Relaxed);
+            waiting.drain(..).for_each(|done: oneshot::Sender<()>| _ = done.send(()));
+            // The first sight of an overrun kills nothing: whoever caused it may have ended already.
+            over_at = (used > self.limit).then(|| match over_at {
+                Some(before) if used > before + SLACK_BYTES => {
+                    self.overrun.notify_one();
+                    used
+                }
+                before => before.unwrap_or(used).min(used),
+            });
+
+            let (measured_at, rest) = (Instant::now(), began.elapsed() * REST_FACTOR);
+            let allowance = self.limit.saturating_sub(used);
+            loop {
+                if self.writers.load(Relaxed) == 0 {
+                    let Ok(request) = woken.recv() else { return };
+                    waiting.extend(request);
+                }
+                let tick_ends = Instant::now() + TICK;
+                while let (true, Some(left)) =
+                    (waiting.is_empty(), tick_ends.checked_duration_since(Instant::now()))
+                {
+                    waiting.extend(woken.recv_timeout(left).ok().flatten());
+                }
+                let due = growth.since_reset() > allowance || measured_at.elapsed() > MEASURE_AT_LEAST_EVERY;
+                if !waiting.is_empty() || (due && measured_at.elapsed() >= rest) {
+                    break;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! PID 1: prepares the sandbox, accepts links, reaps orphans, and shuts down.
+
+use std::{
+    fs::{self, Permissions},
+    io,
+    os::unix::fs::{MetadataExt, PermissionsExt, chown},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use berth_proto::sandbox::{DURABLE_FOLDERS, GuestSettings, PRIVATE_FOLDER, USER_ID};
+use rustix::{
+    fs::Mode,
+    process::{self, Resource, WaitOptions},
+};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+
+use crate::{api::Api, disk::DiskWatch, ledger::Ledger, link, process::Processes, user::UserThreads};
+
+/// How long a stop waits for commands to die, and then for their results to be sent.
+const SHUTDOWN_STEP: Duration = Duration::from_millis(500);
+
+pub(crate) fn main(settings: GuestSettings) -> io::Result<()> {
+    if !process::getpid().is_init() {
+        return Err(io::Error::other("`init` must be PID 1 of a container"));
+    }
+    tune_allocator();
+    rustix::thread::set_thread_groups(&[])?;
+    process::umask(Mode::from_raw_mode(0o022));
+    let mut open_files = process::getrlimit(Resource::Nofile);
+    open_files.current = open_files.maximum;
+    process::setrlimit(Resource::Nofile, open_files)?;
+    prepare_folders()?;
+
+    // Every thread is made now: at the process limit, none could be.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(async {
+        let ledger = Arc::new(Ledger::open(&Path::new(PRIVATE_FOLDER).join("ledger"))?);
+        let threads = UserThreads::start()?;
+        let disk = DiskWatch::start(settings.disk_bytes)?;
+        let processes = Processes::start(&settings, ledger.clone(), threads.clone(), disk.clone());
+        serve(Api::new(processes, ledger, threads, disk), settings.exit_unlinked).await
+    })
+}
+
+/// The guest's memory counts against the sandbox's limit, so freed buffers must go back to the
+/// kernel. By default glibc keeps a heap for each thread, and more the larger the buffers it sees.
+fn tune_allocator() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these calls only set allocator parameters, and no other thread exists yet.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
+    }
+}
+
+fn prepare_folders() -> io::Result<()> {
+    fs::set_permissions(PRIVATE_FOLDER, Permissions::from_mode(0o700))?;
+    for (_, folder) in DURABLE_FOLDERS {
+        if fs::metadata(folder)?.uid() != USER_ID {
+            chown(folder, Some(USER_ID), Some(USER_ID))?;
+        }
+    }
+    Ok(())
+}
+
+async fn serve(api: Api, exit_unlinked: Option<Duration>) -> io::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut child_ended = signal(SignalKind::child())?;
+    let listener = link::listen()?;
+    let closing = watch::Sender::new(false);
+    let mut links = JoinSet::new();
+    loop {
+        tokio::select! {
+            accepted = listener.accept() => if let Ok((relay, _)) = accepted {
+                links.spawn(link::serve(relay, api.clone(), closing.subscribe()));
+            },
+            Some(_) = links.join_next() => {}
+            _ = child_ended.recv() => while let Ok(Some(_)) = process::wait(WaitOptions::NOHANG) {},
+            () = sleep(exit_unlinked.unwrap_or_default()), if exit_unlinked.is_some() && links.is_empty() => break,
+            _ = terminate.recv() => break,
+        }
+    }
+    // Whatever is left after these waits dies with PID 1, and the ledger reports it as lost.
+    let _ = timeout(SHUTDOWN_STEP, api.processes.shut_down()).await;
+    closing.send_replace(true);
+    let _ = timeout(SHUTDOWN_STEP, async { while links.join_next().await.is_some() {} }).await;
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! Turns an exec stream into a link. The relay passes its stdio to PID 1 instead of copying
+//! bytes, and then only stays alive, because the engine closes the stream when it exits.
+
+use std::{
+    io::{self, Read},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net,
+    },
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use berth_proto::{limits, sandbox::RUN_FOLDER};
+use hyper::{server::conn::http2, service::service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::{
+    io::Interest,
+    net::{UnixListener, UnixStream, unix::pipe},
+    sync::watch,
+};
+
+use crate::{api::Api, frames};
+
+/// The relay can be started before PID 1 listens.
+const BOOT_WAIT: Duration = Duration::from_secs(10);
+const MAX_CALLS: u32 = 4096;
+
+fn socket_path() -> PathBuf {
+    Path::new(RUN_FOLDER).join("link")
+}
+
+pub(crate) fn relay() -> io::Result<()> {
+    let began = Instant::now();
+    let mut socket = loop {
+        match net::UnixStream::connect(socket_path()) {
+            Ok(socket) => break socket,
+            Err(error) if began.elapsed() > BOOT_WAIT => return Err(error),
+            Err(_) => std::thread::sleep(Duration::from_millis(2)),
+        }
+    };
+    frames::send_with_fds(socket.as_fd(), &[0], &[io::stdin().as_fd(), io::stdout().as_fd()])?;
+    socket.read(&mut [0]).map(drop)
+}
+
+pub(crate) fn listen() -> io::Result<UnixListener> {
+    let _ = std::fs::remove_file(socket_path());
+    UnixListener::bind(socket_path())
+}
+
+/// Serves the API on one relay's stdio until either side ends it.
+pub(crate) async fn serve(relay: UnixStream, api: Api, mut closing: watch::Receiver<bool>) -> io::Result<()> {
+    let receive = || frames::receive_with_fds(relay.as_fd(), &mut [0]);
+    let (_, fds) = relay.async_io(Interest::READABLE, receive).await?;
+    let [input, output] = <[OwnedFd; 2]>::try_from(fds).map_err(|_| io::ErrorKind::InvalidData)?;
+    rustix::io::ioctl_fionbio(&input, true)?;
+    rustix::io::ioctl_fionbio(&output, true)?;
+    // Unchecked, because some runtimes give sockets, which read and write alike.
+    let stream = tokio::io::join(
+        pipe::Receiver::from_owned_fd_unchecked(input)?,
+        pipe::Sender::from_owned_fd_unchecked(output)?,
+    );
+    let connection = http2::Builder::new(TokioExecutor::new())
+        .initial_stream_window_size(limits::STREAM_WINDOW)
+        .initial_connection_window_size(limits::CONNECTION_WINDOW)
+        .max_frame_size(limits::FRAME_BYTES)
+        .max_concurrent_streams(MAX_CALLS)
+        .max_pending_accept_reset_streams(MAX_CALLS as usize)
+        .auto_date_header(false)
+        .serve_connection(TokioIo::new(stream), service_fn(move |request| api.route(request)));
+    tokio::pin!(connection);
+    let relay_ended = relay.async_io(Interest::READABLE, || Ok(rustix::io::read(&relay, &mut [0])?));
+    tokio::select! {
+        served = connection.as_mut() => served.map_err(io::Error::other),
+        _ = relay_ended => Ok(()),
+        _ = closing.changed() => {
+            connection.as_mut().graceful_shutdown();
+            connection.await.map_err(io::Error::other)
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! The one task that changes a process's state.
+//!
+//! ```text
+//! Starting ──▶ Running ──▶ Ended, with background children ──▶ Ended
+//!     └──▶ Refused
+//! ```
+
+use std::{
+    io,
+    os::{fd::OwnedFd, unix::process::ExitStatusExt},
+    process::ExitStatus,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use berth_proto::{
+    guest::{Report, Spawn, order::Order, report},
+    v1::{End, EndKind, Notice, NoticeKind},
+};
+use rustix::process::{Pid, Signal};
+use tokio::{sync::mpsc, time::Instant};
+use tonic::Status;
+
+use super::{
+    Process, Processes,
+    capture::Capture,
+    handle::{Cause, Control, Phase, to_ledger},
+    launch, notice,
+    output::Stream,
+    pipes::Pipes,
+};
+use crate::{ledger, lock, size, supervisor::Supervisor};
+
+/// A process stuck in the kernel cannot be killed, and its caller must still get an answer.
+const KILL_WAIT: Duration = Duration::from_secs(10);
+
+pub(super) struct Job {
+    pub(super) spawn: Spawn,
+    pub(super) fds: Vec<OwnedFd>,
+    pub(super) pipes: Pipes,
+    pub(super) controls: mpsc::UnboundedReceiver<Control>,
+    pub(super) capture: Option<Capture>,
+    pub(super) timeout: Option<Duration>,
+    pub(super) record: ledger::Open,
+    /// What the table has set aside for it.
+    pub(super) reserved: usize,
+}
+
+struct Driver {
+    shared: Arc<Processes>,
+    process: Arc<Process>,
+    supervisor: Supervisor,
+    pipes: Pipes,
+    controls: mpsc::UnboundedReceiver<Control>,
+    capture: Option<Capture>,
+    /// When to kill the command or, once that has been ordered, when to stop waiting for it.
+    deadline: Option<Instant>,
+    killed: Option<Cause>,
+    family: Family,
+}
+
+/// What is known of the command's descendants.
+#[derive(PartialEq)]
+enum Family {
+    Alive,
+    Gone,
+    OutOfReach,
+}
+
+pub(super) async fn drive(shared: Arc<Processes>, process: Arc<Process>, job: Job) {
+    let Job { mut spawn, fds, pipes, controls, capture, timeout, record, reserved } = job;
+    let _active = shared.disk.activity();
+    let freed = shared.free_pids().await;
+    spawn.max_file_bytes = shared.disk.max_file_bytes().await;
+    let before = Counters::read(&shared);
+    let (supervisor, group) = match start(&shared, spawn, fds).await {
+        Ok(started) => started,
+        Err(refusal) => {
+            shared.ledger.forget(record);
+            process.state.send_modify(|state| state.phase = Phase::Refused(refusal));
+            lock(&shared.table).settle(&process, reserved);
+            return;
+        }
+    };
+    process.state.send_modify(|state| (state.phase, state.supervisor) = (Phase::Running, supervisor.pid()));
+
+    let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+    let mut driver = Driver {
+        shared,
+        process,
+        supervisor,
+        pipes,
+        controls,
+        capture,
+        deadline,
+        killed: None,
+        family: Family::Alive,
+    };
+    let status = driver.follow_command().await;
+    if let (Family::OutOfReach, Some(group)) = (&driver.family, group) {
+        let _ = rustix::process::kill_process_group(group, Signal::KILL);
+    }
+    let end = driver.conclude(status, &before, freed).await;
+    let (shared, process) = (driver.shared.clone(), driver.process.clone());
+    shared.ledger.finish(record, to_ledger(&end, process.state().log.length()));
+    process.state.send_modify(|state| state.phase = Phase::Ended(end, std::time::Instant::now()));
+    lock(&shared.table).settle(&process, reserved);
+    process.stdin.lock().await.close();
+
+    driver.follow_background().await;
+    if driver.family == Family::Gone {
+        shared.supervisors.give_back(driver.supervisor);
+    }
+    process.state.send_modify(|state| state.supervisor = None);
+}
+
+/// Returns the supervisor and the command's process group. An error means that nothing ran.
+async fn start(
+    shared: &Processes,
+    spawn: Spawn,
+    fds: Vec<OwnedFd>,
+) -> Result<(Supervisor, Option<Pid>), Status> {
+    let mut supervisor = loop {
+        let mut supervisor = shared.supervisors.take().map_err(launch::no_resources)?;
+        match supervisor.order(Order::Spawn(spawn.clone()), &fds).await {
+            Ok(()) => break supervisor,
+            // It died while idle.
+            Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe && supervisor.was_pooled() => {}
+            Err(cause) => return Err(launch::no_resources(cause)),
+        }
+    };
+    drop(fds);
+    let refusal = match supervisor.report().await.map(|report| report.report) {
+        Ok(Some(report::Report::BadDirectory(errno))) => launch::bad_directory(&spawn, errno),
+        Ok(Some(report::Report::NotStarted(errno))) => launch::not_started(&spawn, errno),
+        Ok(Some(report::Report::Started(pid))) => return Ok((supervisor, Pid::from_raw(pid))),
+        // The command may have begun, so it must end as lost and not be offered a second run.
+        _ => return Ok((supervisor, None)),
+    };
+    shared.supervisors.give_back(supervisor);
+    Err(refusal)
+}
+
+impl Driver {
+    /// Runs until the command itself exits, whoever still holds its pipes.
+    async fn follow_command(&mut self) -> Option<ExitStatus> {
+        let process = self.process.clone();
+        let mut changes = process.state.subscribe();
+        while self.family == Family::Alive {
+            let free = changes.borrow_and_update().log.free();
+            tokio::select! {
+                biased;
+                report = self.supervisor.report() => if let Some(status) = self.note(report) {
+                    return Some(status);
+                },
+                Some(control) = self.controls.recv() => self.obey(control).await,
+                () = sleep_until(self.deadline) => self.expire().await,
+                (stream, data) = self.pipes.read(free), if free > 0 => {
+                    self.keep(stream, &data).await;
+                    // A flood must not starve the other calls.
+                    tokio::task::yield_now().await;
+                }
+                _ = changes.changed(), if free == 0 => {}
+            }
+        }
+        None
+    }
+
+    /// Reads and discards what background children write, so that they neither block nor get SIGPIPE.
+    async fn follow_background(&mut self) {
+        if self.killed.is_none() {
+            self.deadline = None;
+        }
+        while self.family == Family::Alive {
+            tokio::select! {
+                biased;
+                report = self.supervisor.report() => drop(self.note(report)),
+                Some(control) = self.controls.recv() => self.obey(control).await,
+                () = sleep_until(self.deadline) => self.expire().await,
+                _ = self.pipes.read(usize::MAX) => tokio::task::yield_now().await,
+            }
+        }
+    }
+
+    fn note(&mut self, report: io::Result<Report>) -> Option<ExitStatus> {
+        self.family = match &report {
+            Ok(report) if report.idle => Family::Gone,
+            Ok(_) => Family::Alive,
+            Err(_) => Family::OutOfReach,
+        };
+        match report.ok()?.report? {
+            report::Report::Ended(status) => Some(ExitStatus::from_raw(status)),
+            _ => None,
+        }
+    }
+
+    async fn obey(&mut self, control: Control) {
+        let order = match control {
+            Control::Signal(signal) => Order::Signal(signal),
+            Control::Kill(_) if self.killed.is_some() => return,
+            Control::Kill(cause) => {
+                (self.killed, self.deadline) = (Some(cause), Some(Instant::now() + KILL_WAIT));
+                Order::Kill(true)
+            }
+        };
+        // A dead supervisor shows itself in the next report.
+        let _ = self.supervisor.order(order, &[]).await;
+    }
+
+    async fn expire(&mut self) {
+        match self.killed {
+            None => self.obey(Control::Kill(Cause::Timeout)).await,
+            Some(_) => self.family = Family::OutOfReach,
+        }
+    }
+
+    async fn keep(&mut self, stream: Stream, data: &[u8]) {
+        self.process.state.send_modify(|state| state.log.append(stream, data));
+        if let Some(capture) = &mut self.capture {
+            capture.write(data, &self.shared).await;
+        }
+    }
+
+    async fn conclude(
+        &mut self,
+        status: Option<ExitStatus>,
+        before: &Counters,
+        freed: Option<Notice>,
+    ) -> End {
+        for (stream, data) in self.pipes.drain() {
+            self.keep(stream, &data).await;
+        }
+        let after = Counters::read(&self.shared);
+        let oom_kills = after.oom_kills.saturating_sub(before.oom_kills);
+        let mut end = classify(status, self.killed, oom_kills > 0);
+        end.ended_at = Some(SystemTime::now().into());
+        end.notices.extend(freed);
+
+        let settings = &self.shared.settings;
+        if oom_kills > 0 {
+            let limit = size(settings.memory_bytes);
+            let message = format!(
+                "The sandbox reached its memory limit of {limit}, and the kernel killed {oom_kills} of its processes."
+            );
+            end.notices.push(notice(NoticeKind::MemoryLimit, message));
+        }
+        if after.refused_forks > before.refused_forks {
+            let message = format!(
+                "The sandbox reached its limit of {} processes and threads, so some could not start.",
+                settings.pids
+            );
+            end.notices.push(notice(NoticeKind::ProcessLimit, message));
+        }
+        // A shell reports a child's signal as 128 plus its number.
+        let file_too_large = end.signal == Some(libc::SIGXFSZ) || end.exit_code == Some(128 + libc::SIGXFSZ);
+        if file_too_large || self.killed == Some(Cause::DiskLimit) || self.shared.disk.is_over() {
+            let message = format!(
+                "The sandbox reached its disk limit of {}; delete files to go on.",
+                size(settings.disk_bytes)
+            );
+            end.notices.push(notice(NoticeKind::DiskLimit, message));
+        }
+        if let Some(capture) = self.capture.take() {
+            let (captured, failure) = capture.finish(&self.shared).await;
+            end.captured = captured;
+            end.notices.extend(failure);
+        }
+        end
+    }
+}
+
+/// Container-wide, so a rise may be another command's doing.
+struct Counters {
+    oom_kills: u64,
+    refused_forks: u64,
+}
+
+impl Counters {
+    fn read(shared: &Processes) -> Self {
+        Self { oom_kills: shared.cgroup.oom_kills(), refused_forks: shared.cgroup.refused_forks() }
+    }
+}
+
+fn classify(status: Option<ExitStatus>, killed: Option<Cause>, oom_seen: bool) -> End {
+    let of = |kind: EndKind| End { kind: kind.into(), ..End::default() };
+    let signalled = |signal| End { signal: Some(signal), ..of(EndKind::Signalled) };
+    // A command that ended by itself just before the kill keeps its own result.
+    match (status.and_then(|status| status.code()), status.and_then(|status| status.signal()), killed) {
+        (Some(code), ..) => End { exit_code: Some(code), ..of(EndKind::Exited) },
+        (_, Some(signal), _) if signal != libc::SIGKILL => signalled(signal),
+        (.., Some(Cause::Timeout)) => of(EndKind::TimedOut),
+        (.., Some(Cause::Cancel)) => of(EndKind::Cancelled),
+        (.., Some(Cause::Shutdown)) | (_, None, _) => of(EndKind::Lost),
+        (.., None) if oom_seen => of(EndKind::OutOfMemory),
+        _ => signalled(libc::SIGKILL),
+    }
+}
+
+async fn sleep_until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}

@@ -1,0 +1,184 @@
+//! One process as the API sees it: its state, and the requests that reach its driver.
+
+use std::{
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
+
+use berth_proto::{
+    error,
+    v1::{self, End, EndKind, OutputMode, Reason},
+};
+use rustix::process::Pid;
+use tokio::sync::{Mutex, mpsc, watch};
+use tonic::Status;
+
+use super::{
+    output::OutputLog,
+    stdin::{self, Stdin},
+};
+use crate::ledger::{Digest, Finished, Record};
+
+pub(crate) struct Process {
+    pub(super) id: String,
+    /// What was asked for under this id.
+    pub(super) request: Digest,
+    pub(super) summary: String,
+    pub(super) started_at: SystemTime,
+    pub(super) mode: OutputMode,
+    pub(super) room: usize,
+    pub(super) state: watch::Sender<State>,
+    pub(super) controls: mpsc::UnboundedSender<Control>,
+    pub(super) stdin: Mutex<Stdin>,
+}
+
+pub(crate) struct State {
+    pub(crate) log: OutputLog,
+    pub(super) phase: Phase,
+    /// Set while the command or any of its descendants lives.
+    pub(super) supervisor: Option<Pid>,
+}
+
+pub(super) enum Phase {
+    Starting,
+    /// It never ran.
+    Refused(Status),
+    Running,
+    Ended(End, Instant),
+}
+
+pub(super) enum Control {
+    Signal(i32),
+    Kill(Cause),
+}
+
+/// Why the guest kills a command.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Cause {
+    Timeout,
+    Cancel,
+    Shutdown,
+    DiskLimit,
+}
+
+impl State {
+    pub(crate) fn end(&self) -> Option<&End> {
+        match &self.phase {
+            Phase::Ended(end, _) => Some(end),
+            _ => None,
+        }
+    }
+
+    fn is_over(&self) -> bool {
+        matches!(self.phase, Phase::Ended(..) | Phase::Refused(_))
+    }
+}
+
+impl Process {
+    /// A process of which only the ledger's record is left. One that never finished is lost.
+    pub(super) fn recalled(id: &str, record: Record) -> Arc<Self> {
+        let Finished { kind, code, count } = record.result.unwrap_or_default();
+        let kind = EndKind::try_from(i32::from(kind)).ok().filter(|&kind| kind != EndKind::Unspecified);
+        let end = End {
+            kind: kind.unwrap_or(EndKind::Lost).into(),
+            exit_code: (kind == Some(EndKind::Exited)).then_some(code.into()),
+            signal: (kind == Some(EndKind::Signalled)).then_some(code.into()),
+            ..End::default()
+        };
+        let state = State {
+            log: OutputLog::forgotten(count),
+            phase: Phase::Ended(end, Instant::now()),
+            supervisor: None,
+        };
+        Arc::new(Self {
+            id: id.into(),
+            request: record.request,
+            summary: String::new(),
+            started_at: record.began,
+            mode: OutputMode::Unspecified,
+            room: 0,
+            state: watch::Sender::new(state),
+            controls: mpsc::unbounded_channel().0,
+            stdin: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn state(&self) -> watch::Ref<'_, State> {
+        self.state.borrow()
+    }
+
+    pub(crate) fn describe(&self) -> v1::Process {
+        let state = self.state();
+        v1::Process {
+            id: self.id.clone(),
+            summary: self.summary.clone(),
+            started_at: Some(self.started_at.into()),
+            output_mode: self.mode.into(),
+            max_output_bytes: self.room as u32,
+            output_bytes: state.log.length(),
+            end: state.end().cloned(),
+        }
+    }
+
+    /// Waits for `condition`, and fails if the command turns out never to have run.
+    pub(crate) async fn until(&self, mut condition: impl FnMut(&State) -> bool) -> Result<(), Status> {
+        let mut changes = self.state.subscribe();
+        let _ = changes.wait_for(|state| matches!(state.phase, Phase::Refused(_)) || condition(state)).await;
+        match &self.state().phase {
+            Phase::Refused(status) => Err(status.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) async fn started(&self) -> Result<(), Status> {
+        self.until(|state| !matches!(state.phase, Phase::Starting)).await
+    }
+
+    pub(crate) async fn ended(&self) -> Result<(), Status> {
+        self.until(State::is_over).await
+    }
+
+    /// Waits until its descendants are gone too.
+    pub(super) async fn gone(&self) -> Result<(), Status> {
+        self.until(|state| state.is_over() && state.supervisor.is_none()).await
+    }
+
+    pub(super) fn kill(&self, cause: Cause) {
+        // No receiver means that nothing is left to kill.
+        let _ = self.controls.send(Control::Kill(cause));
+    }
+
+    pub(crate) async fn cancel(&self) -> Result<(), Status> {
+        self.kill(Cause::Cancel);
+        self.gone().await
+    }
+
+    pub(crate) fn signal(&self, signal: i32) -> Result<(), Status> {
+        if self.state().is_over() || self.controls.send(Control::Signal(signal)).is_err() {
+            let message =
+                format!("process {:?} has ended; cancel it to kill what it left in the background", self.id);
+            return Err(error(Reason::ProcessEnded, message));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn acknowledge(&self, offset: u64) {
+        self.state.send_modify(|state| state.log.acknowledge(offset));
+    }
+
+    pub(crate) async fn write_stdin(&self, offset: u64, data: &[u8], close: bool) -> Result<u64, Status> {
+        let mut stdin = self.stdin.lock().await;
+        tokio::select! {
+            biased;
+            written = stdin.write(offset, data, close) => written,
+            // A background child may hold the pipe and never read it.
+            _ = self.ended() => Err(stdin::closed()),
+        }
+    }
+}
+
+/// What the ledger keeps of an end.
+pub(super) fn to_ledger(end: &End, output_bytes: u64) -> Finished {
+    let code = end.exit_code.or(end.signal).unwrap_or(0);
+    Finished { kind: end.kind as u8, code: code as u8, count: output_bytes }
+}

@@ -1,0 +1,142 @@
+//! Turns a request into what a supervisor spawns, and its refusals into errors.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    fs::File,
+    io::{self, Seek, Write},
+    os::{fd::OwnedFd, unix::ffi::OsStringExt},
+    path::{Path, PathBuf},
+    sync::Mutex,
+};
+
+use berth_proto::{
+    error,
+    guest::Spawn,
+    limits,
+    sandbox::HOME,
+    v1::{Command, Reason, command::Program},
+};
+use rustix::fs::{MemfdFlags, memfd_create};
+use tonic::Status;
+
+use crate::{api::paths::resolve, lock, supervisor::SCRIPT_FD};
+
+const SUMMARY_BYTES: usize = 200;
+
+pub(super) struct Launcher {
+    shell: String,
+    image_env: BTreeMap<Vec<u8>, Vec<u8>>,
+    sandbox_env: Mutex<BTreeMap<String, String>>,
+}
+
+impl Launcher {
+    pub(super) fn new() -> Self {
+        let mut image_env: BTreeMap<_, _> =
+            env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())).collect();
+        // What the image or the engine put here describes another user.
+        for (name, value) in [("HOME", HOME), ("USER", "sandbox"), ("LOGNAME", "sandbox")] {
+            image_env.insert(name.into(), value.into());
+        }
+        Self { shell: find_shell(), image_env, sandbox_env: Mutex::default() }
+    }
+
+    pub(super) fn set_sandbox_env(&self, env: BTreeMap<String, String>) {
+        *lock(&self.sandbox_env) = env;
+    }
+
+    /// Also returns the script as a file, if it is too long to be an argument.
+    pub(super) fn prepare(&self, command: Command) -> Result<(Spawn, Option<OwnedFd>), Status> {
+        let mut file = None;
+        let argv = match command.program {
+            Some(Program::Argv(argv)) => argv.args,
+            Some(Program::Script(mut script)) => {
+                if script.len() > limits::ARGUMENT_BYTES {
+                    file = Some(script_file(&script).map_err(no_resources)?);
+                    script = format!(". /proc/self/fd/{SCRIPT_FD}");
+                }
+                // The space keeps a script that starts with `-` or `+` from being read as an option.
+                let guard = if script.starts_with(['-', '+']) { " " } else { "" };
+                vec![self.shell.clone(), "-c".into(), format!("{guard}{script}")]
+            }
+            None => return Err(error(Reason::InvalidArgument, "the command needs a `script` or an `argv`")),
+        };
+        let working_dir = resolve(&command.working_dir)?.to_string_lossy().into_owned();
+
+        let sandbox_env = lock(&self.sandbox_env);
+        let mut env: BTreeMap<&[u8], &[u8]> =
+            self.image_env.iter().map(|(name, value)| (&name[..], &value[..])).collect();
+        env.insert(b"PWD", working_dir.as_bytes());
+        env.extend(
+            sandbox_env.iter().chain(&command.env).map(|(name, value)| (name.as_bytes(), value.as_bytes())),
+        );
+        let env = env.into_iter().map(|(name, value)| [name, b"=", value].concat()).collect();
+        Ok((Spawn { argv, env, working_dir, max_file_bytes: 0 }, file))
+    }
+}
+
+/// Looks only where commands cannot write, so that the choice is the same after every restart.
+fn find_shell() -> String {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders: Vec<PathBuf> = env::split_paths(&path)
+        .filter(|folder| folder.is_absolute() && !crate::api::paths::is_writable(folder))
+        .chain(["/bin".into(), "/usr/bin".into()])
+        .collect();
+    let candidates =
+        ["bash", "sh"].into_iter().flat_map(|name| folders.iter().map(move |folder| folder.join(name)));
+    let found =
+        candidates.filter(|path| path.is_file()).find_map(|path| path.into_os_string().into_string().ok());
+    found.unwrap_or_else(|| "/bin/sh".into())
+}
+
+fn script_file(script: &str) -> io::Result<OwnedFd> {
+    let mut file = File::from(memfd_create("script", MemfdFlags::CLOEXEC)?);
+    // On the first line, so that line numbers stay right.
+    write!(file, "exec {SCRIPT_FD}<&-; ")?;
+    file.write_all(script.as_bytes())?;
+    file.rewind()?;
+    Ok(file.into())
+}
+
+pub(super) fn summary(command: &Command) -> String {
+    let cut = |text: &str| text[..text.floor_char_boundary(SUMMARY_BYTES)].to_owned();
+    match &command.program {
+        Some(Program::Script(script)) => cut(script),
+        Some(Program::Argv(argv)) => cut(&argv.args.join(" ")),
+        None => String::new(),
+    }
+}
+
+pub(super) fn bad_directory(spawn: &Spawn, errno: i32) -> Status {
+    let cause = berth_files::Error::io(io::Error::from_raw_os_error(errno), Path::new(&spawn.working_dir));
+    let status = crate::api::paths::failed(cause);
+    let reason = berth_proto::reason_of(&status).unwrap_or(Reason::FileIo);
+    error(reason, format!("cannot start in the working directory: {}", status.message()))
+}
+
+pub(super) fn not_started(spawn: &Spawn, errno: i32) -> Status {
+    let program = spawn.argv.first().map_or("", String::as_str);
+    let cause = io::Error::from_raw_os_error(errno);
+    match errno {
+        libc::ENOENT | libc::ENOTDIR => error(
+            Reason::ProgramNotFound,
+            format!(
+                "program {program:?} was not found in the sandbox; check its name, or use an image that has it"
+            ),
+        ),
+        libc::E2BIG => error(
+            Reason::TooLarge,
+            "the arguments and variables are more than Linux passes to a program; put the data in a file",
+        ),
+        libc::EAGAIN | libc::ENOMEM | libc::EMFILE | libc::ENFILE => no_resources(cause),
+        _ => error(
+            Reason::ProgramNotExecutable,
+            format!("program {program:?} cannot be run ({cause}); check that it is an executable file"),
+        ),
+    }
+}
+
+pub(super) fn no_resources(cause: io::Error) -> Status {
+    let remedy = "wait for a command to end, cancel one, or stop the sandbox";
+    error(Reason::SandboxBusy, format!("the sandbox is at its process or memory limit ({cause}); {remedy}"))
+}

@@ -1,0 +1,219 @@
+//! Commands: admitted here at most once for each id, then tended by a driver task of their own.
+
+mod capture;
+mod driver;
+mod handle;
+mod launch;
+mod output;
+mod pipes;
+mod relief;
+mod stdin;
+mod table;
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, SystemTime},
+};
+
+use berth_proto::{
+    error, limits,
+    sandbox::GuestSettings,
+    v1::{self, End, EndKind, Notice, NoticeKind, OutputMode, Reason},
+};
+use bytes::Bytes;
+use prost::Message;
+use tokio::sync::{mpsc, watch};
+use tonic::Status;
+
+pub(crate) use handle::Process;
+
+use self::{
+    capture::Capture,
+    driver::Job,
+    handle::{Cause, Phase, State},
+    launch::Launcher,
+    output::OutputLog,
+    pipes::Pipes,
+    stdin::Stdin,
+    table::Table,
+};
+use crate::{
+    cgroup::Cgroup,
+    disk::DiskWatch,
+    ledger::{Digest, Ledger, digest},
+    lock,
+    supervisor::Pool,
+    user::UserThreads,
+};
+
+/// The request of an id that was cancelled before it was started. It stands for any command.
+const FORESTALLED: Digest = [0; 16];
+
+pub(crate) struct Processes {
+    settings: GuestSettings,
+    table: Mutex<Table>,
+    launcher: Launcher,
+    supervisors: Pool,
+    cgroup: Cgroup,
+    ledger: Arc<Ledger>,
+    threads: UserThreads,
+    disk: DiskWatch,
+    stopping: AtomicBool,
+}
+
+impl Processes {
+    pub(crate) fn start(
+        settings: &GuestSettings,
+        ledger: Arc<Ledger>,
+        threads: UserThreads,
+        disk: DiskWatch,
+    ) -> Arc<Self> {
+        let processes = Arc::new(Self {
+            settings: settings.clone(),
+            table: Mutex::new(Table::new(settings.memory_bytes)),
+            launcher: Launcher::new(),
+            supervisors: Pool::default(),
+            cgroup: Cgroup::find(),
+            ledger,
+            threads,
+            disk,
+            stopping: AtomicBool::new(false),
+        });
+        if let Ok(first) = processes.supervisors.take() {
+            processes.supervisors.give_back(first);
+        }
+        tokio::spawn(processes.clone().stop_disk_overruns());
+        processes
+    }
+
+    pub(crate) fn set_sandbox_env(&self, env: BTreeMap<String, String>) {
+        self.launcher.set_sandbox_env(env);
+    }
+
+    /// Starts the command, or finds the run that its id already has. It never waits, so two
+    /// requests for one id cannot interleave, and a caller who hangs up leaves nothing half begun.
+    pub(crate) fn admit(
+        self: &Arc<Self>,
+        request: v1::StartRequest,
+        input: Bytes,
+    ) -> Result<Arc<Process>, Status> {
+        let mode = match request.output_mode() {
+            OutputMode::Unspecified => OutputMode::Detached,
+            mode => mode,
+        };
+        let id = request.process_id;
+        let mut command = request.command.unwrap_or_default();
+        // A retry may come with less time left, and is still the same command.
+        let timeout = command.timeout.take().and_then(|timeout| Duration::try_from(timeout).ok());
+        let merged = std::mem::take(&mut command.merge_stderr);
+        let asked = digest(&[&command.encode_to_vec(), &input]);
+        if let Some(first) = self.find(&id)? {
+            if first.request == asked || first.request == FORESTALLED {
+                return Ok(first);
+            }
+            return Err(error(
+                Reason::IdReused,
+                format!("process id {id:?} was used for a different command; choose a new id"),
+            ));
+        }
+        if self.stopping.load(Ordering::Relaxed) {
+            return Err(error(Reason::Unavailable, "the sandbox is stopping; try again"));
+        }
+
+        let room = match request.max_output_bytes {
+            0 => limits::DEFAULT_OUTPUT_BYTES,
+            room => room as usize,
+        };
+        let held_back = request.capture.as_ref().map_or(0, |capture| capture.threshold_bytes as usize);
+        let reserved = room + input.len() + held_back;
+        lock(&self.table).make_room(reserved)?;
+
+        let summary = launch::summary(&command);
+        let capture = request.capture.as_ref().map(Capture::new).transpose()?;
+        let (spawn, script) = self.launcher.prepare(command)?;
+        let (stdin, stdin_end) =
+            Stdin::new(request.open_stdin || !input.is_empty()).map_err(launch::no_resources)?;
+        let (pipes, output_ends) = Pipes::open(merged).map_err(launch::no_resources)?;
+        let fds = [stdin_end].into_iter().chain(output_ends).chain(script).collect();
+        let record = self.ledger.begin(ledger_id(&id), asked)?;
+
+        let (controls, controls_received) = mpsc::unbounded_channel();
+        let state = State { log: OutputLog::new(mode, room), phase: Phase::Starting, supervisor: None };
+        let process = Arc::new(Process {
+            id,
+            request: asked,
+            summary,
+            started_at: SystemTime::now(),
+            mode,
+            room,
+            state: watch::Sender::new(state),
+            controls,
+            stdin: stdin.into(),
+        });
+        lock(&self.table).add(process.clone(), reserved);
+        if !input.is_empty() {
+            let process = process.clone();
+            tokio::spawn(async move { process.write_stdin(0, &input, true).await });
+        }
+        let job = Job { spawn, fds, pipes, controls: controls_received, capture, timeout, record, reserved };
+        tokio::spawn(driver::drive(self.clone(), process.clone(), job));
+        Ok(process)
+    }
+
+    pub(crate) fn get(&self, id: &str) -> Result<Arc<Process>, Status> {
+        self.find(id)?.ok_or_else(|| {
+            error(
+                Reason::ProcessNotFound,
+                format!(
+                    "this sandbox remembers no process with id {id:?}; list its processes to see their ids"
+                ),
+            )
+        })
+    }
+
+    /// Makes sure that an id which has not been started never will be.
+    pub(crate) fn forestall(&self, id: &str) -> Result<(), Status> {
+        if self.find(id)?.is_none() {
+            let cancelled = End { kind: EndKind::Cancelled.into(), ..End::default() };
+            self.ledger
+                .finish(self.ledger.begin(ledger_id(id), FORESTALLED)?, handle::to_ledger(&cancelled, 0));
+        }
+        Ok(())
+    }
+
+    /// Oldest first.
+    pub(crate) fn list(&self) -> Vec<Arc<Process>> {
+        let mut all = lock(&self.table).all();
+        all.sort_by_key(|process| process.started_at);
+        all
+    }
+
+    /// Ends every running command as lost.
+    pub(crate) async fn shut_down(&self) {
+        self.stopping.store(true, Ordering::Relaxed);
+        let all = self.list();
+        all.iter().for_each(|process| process.kill(Cause::Shutdown));
+        for process in all {
+            let _ = process.ended().await;
+        }
+    }
+
+    fn find(&self, id: &str) -> Result<Option<Arc<Process>>, Status> {
+        if let Some(process) = lock(&self.table).get(id) {
+            return Ok(Some(process));
+        }
+        Ok(self.ledger.find(&ledger_id(id))?.map(|record| Process::recalled(id, record)))
+    }
+}
+
+fn ledger_id(id: &str) -> Digest {
+    digest(&[b"process", id.as_bytes()])
+}
+
+fn notice(kind: NoticeKind, message: String) -> Notice {
+    Notice { kind: kind.into(), message }
+}

@@ -1,0 +1,94 @@
+//! A command's stdout and stderr, read in the order in which they became readable.
+
+use std::{io, os::fd::OwnedFd};
+
+use rustix::{
+    buffer::spare_capacity,
+    event::{Timespec, epoll},
+    fs::Mode,
+    io::Errno,
+    pipe::{PipeFlags, pipe_with},
+};
+use tokio::io::{Interest, unix::AsyncFd};
+
+use super::output::Stream;
+
+const READ_BYTES: usize = 64 << 10;
+
+/// Tokio does not say which of two descriptors was ready first. An epoll set of their own does.
+pub(super) struct Pipes {
+    ready: AsyncFd<OwnedFd>,
+    ends: [Option<OwnedFd>; 2],
+}
+
+/// A pipe that the sandbox user may reopen, which is what using `/dev/stdout` does.
+pub(super) fn shared_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+    let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
+    rustix::fs::fchmod(&read, Mode::from_raw_mode(0o666))?;
+    Ok((read, write))
+}
+
+impl Pipes {
+    /// Also returns the command's ends: its stdout and its stderr.
+    pub(super) fn open(merged: bool) -> io::Result<(Self, [OwnedFd; 2])> {
+        let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let mut ends = [None, None];
+        let mut watched = |index: usize| -> io::Result<OwnedFd> {
+            let (read, write) = shared_pipe()?;
+            rustix::io::ioctl_fionbio(&read, true)?;
+            epoll::add(&set, &read, epoll::EventData::new_u64(index as u64), epoll::EventFlags::IN)?;
+            ends[index] = Some(read);
+            Ok(write)
+        };
+        let stdout = watched(0)?;
+        let stderr = if merged { stdout.try_clone()? } else { watched(1)? };
+        // SAFETY: an `OwnedFd` stays open and the same for as long as it is owned.
+        let ready = unsafe { AsyncFd::register_with_interest(set, Interest::READABLE) }?;
+        Ok((Self { ready, ends }, [stdout, stderr]))
+    }
+
+    /// Up to `most` bytes of the oldest output. Cancel safe; pending for ever once both pipes are closed.
+    pub(super) async fn read(&mut self, most: usize) -> (Stream, Vec<u8>) {
+        loop {
+            let Ok(mut guard) = self.ready.readable().await else { return std::future::pending().await };
+            match ready_in_order(guard.get_inner()).first() {
+                None => guard.clear_ready(),
+                Some(&index) => {
+                    if let Some(chunk) = self.take(index, most.min(READ_BYTES)) {
+                        return chunk;
+                    }
+                }
+            }
+        }
+    }
+
+    /// What the pipes hold at this moment, and nothing that a background child adds later.
+    pub(super) fn drain(&mut self) -> Vec<(Stream, Vec<u8>)> {
+        let mut chunks = Vec::new();
+        for index in ready_in_order(self.ready.get_ref()) {
+            let held = self.ends[index].as_ref().and_then(|end| rustix::io::ioctl_fionread(end).ok());
+            chunks.extend(held.filter(|&held| held > 0).and_then(|held| self.take(index, held as usize)));
+        }
+        chunks
+    }
+
+    fn take(&mut self, index: usize, most: usize) -> Option<(Stream, Vec<u8>)> {
+        let mut data = Vec::with_capacity(most);
+        let end = self.ends[index].as_ref()?;
+        match rustix::io::read(end, spare_capacity(&mut data)) {
+            Ok(1..) => return Some(([Stream::Stdout, Stream::Stderr][index], data)),
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Ok(0) | Err(_) => {
+                let _ = epoll::delete(self.ready.get_ref(), end);
+                self.ends[index] = None;
+            }
+        }
+        None
+    }
+}
+
+fn ready_in_order(set: &OwnedFd) -> Vec<usize> {
+    let mut events = Vec::with_capacity(2);
+    let _ = epoll::wait(set, spare_capacity(&mut events), Some(&Timespec::default()));
+    events.iter().map(|event| { event.data }.u64() as usize).collect()
+}

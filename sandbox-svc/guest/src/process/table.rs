@@ -1,0 +1,104 @@
+//! The processes that are kept in memory, within a budget.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use berth_proto::{
+    error, limits,
+    v1::{EndKind, Reason},
+};
+use tonic::Status;
+
+use super::handle::{Phase, Process};
+
+/// Old output beyond this is dropped even when the budget has room, as it is the user's memory.
+const OLD_OUTPUT_BYTES: usize = 4 << 20;
+/// How long output is new: longer than a client goes on retrying.
+const NEW_FOR: Duration = Duration::from_secs(60);
+/// How long the unread output of an ended, streamed command is safe even from the budget.
+const UNREAD_FOR: Duration = Duration::from_secs(600);
+
+pub(super) struct Table {
+    budget: usize,
+    by_id: HashMap<String, Arc<Process>>,
+    /// Oldest first, each with the memory that it holds.
+    ended: VecDeque<(Arc<Process>, usize)>,
+    ended_bytes: usize,
+    running_bytes: usize,
+}
+
+impl Table {
+    pub(super) fn new(memory_limit: u64) -> Self {
+        let budget = (memory_limit as usize / 4).max(2 * limits::OUTPUT_BYTES);
+        Self { budget, by_id: HashMap::new(), ended: VecDeque::new(), ended_bytes: 0, running_bytes: 0 }
+    }
+
+    pub(super) fn get(&self, id: &str) -> Option<Arc<Process>> {
+        self.by_id.get(id).cloned()
+    }
+
+    pub(super) fn all(&self) -> Vec<Arc<Process>> {
+        self.by_id.values().cloned().collect()
+    }
+
+    /// Drops what old output it must, so that a command that may buffer `bytes` fits.
+    pub(super) fn make_room(&mut self, bytes: usize) -> Result<(), Status> {
+        let mut index = 0;
+        loop {
+            let full = self.by_id.len() >= limits::PROCESSES
+                || self.running_bytes + self.ended_bytes + bytes > self.budget;
+            match self.ended.get(index) {
+                Some((process, held)) if full || self.ended_bytes > OLD_OUTPUT_BYTES => {
+                    if may_drop(process, full) {
+                        self.ended_bytes -= held;
+                        self.by_id.remove(&process.id);
+                        self.ended.remove(index);
+                    } else {
+                        index += 1;
+                    }
+                }
+                None if full => return Err(self.busy()),
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    pub(super) fn add(&mut self, process: Arc<Process>, bytes: usize) {
+        self.running_bytes += bytes;
+        self.by_id.insert(process.id.clone(), process);
+    }
+
+    /// Called once, when a process that was added with `bytes` has ended or been refused.
+    pub(super) fn settle(&mut self, process: &Arc<Process>, bytes: usize) {
+        self.running_bytes -= bytes;
+        let state = process.state();
+        if state.end().is_none() {
+            self.by_id.remove(&process.id);
+            return;
+        }
+        self.ended_bytes += state.log.memory();
+        self.ended.push_back((process.clone(), state.log.memory()));
+    }
+
+    fn busy(&self) -> Status {
+        let message = format!(
+            "the sandbox has no room for another command: {} are running or unread, with {} for their output; \
+             wait for some, cancel some, or lower `max_output_bytes`",
+            self.by_id.len(),
+            crate::size(self.budget as u64),
+        );
+        error(Reason::SandboxBusy, message)
+    }
+}
+
+fn may_drop(process: &Process, needed: bool) -> bool {
+    let state = process.state();
+    let Phase::Ended(end, at) = &state.phase else { return false };
+    let unread = state.log.awaits_reader() && end.kind() != EndKind::Cancelled;
+    // One with background children stays, so that they can still be cancelled.
+    state.supervisor.is_none()
+        && if unread { needed && at.elapsed() > UNREAD_FOR } else { needed || at.elapsed() > NEW_FOR }
+}

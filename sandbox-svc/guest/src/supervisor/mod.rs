@@ -1,0 +1,161 @@
+//! The parent of one command at a time.
+//!
+//! As a subreaper it inherits every orphan below it, `setsid` or not, so its descendants are
+//! exactly the command's. It is single-threaded, so it may fork, and is reused once they are gone.
+
+mod child;
+pub(crate) mod descendants;
+mod handle;
+
+use std::{
+    io::{self, Read, Write},
+    os::{
+        fd::{AsFd, FromRawFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    time::Duration,
+};
+
+use berth_proto::guest::{Order, Report, order, report};
+use prost::Message;
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::Errno,
+    process::{self, Pid, Signal, WaitOptions},
+};
+
+pub(crate) use child::SCRIPT_FD;
+pub(crate) use handle::{Pool, Supervisor};
+
+use crate::frames;
+
+struct Parent {
+    guest: UnixStream,
+    /// The command itself, until it is reaped. Its pid is also its process group's.
+    command: Option<Pid>,
+    has_children: bool,
+}
+
+pub(crate) fn main() -> io::Result<()> {
+    process::set_child_subreaper(Some(process::getpid()))?;
+    let guest = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    // Taken now, so that no descriptor that a spawn needs can have the script's number.
+    let _reserved = rustix::io::fcntl_dupfd_cloexec(&guest, SCRIPT_FD)?;
+    let child_ended = child_signals()?;
+    let mut parent = Parent { guest, command: None, has_children: false };
+    loop {
+        let mut watched =
+            [PollFd::new(&child_ended, PollFlags::IN), PollFd::new(&parent.guest, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
+        let [ended, ordered] = watched.map(|fd| !fd.revents().is_empty());
+        if ended {
+            rustix::io::read(&child_ended, &mut [0; size_of::<libc::signalfd_siginfo>()])?;
+            let status = parent.reap();
+            parent.report_end(status)?;
+        }
+        if ordered && !parent.obey()? {
+            parent.kill_all();
+            return Ok(());
+        }
+    }
+}
+
+impl Parent {
+    /// Carries out the next order. False means that the guest has let go.
+    fn obey(&mut self) -> io::Result<bool> {
+        let mut header = [0; frames::HEADER_BYTES];
+        let Ok((length @ 1.., fds)) = frames::receive_with_fds(self.guest.as_fd(), &mut header) else {
+            return Ok(false);
+        };
+        self.guest.read_exact(&mut header[length..])?;
+        let mut body = vec![0; u32::from_le_bytes(header) as usize];
+        self.guest.read_exact(&mut body)?;
+        match Order::decode(body.as_slice())?.order {
+            Some(order::Order::Spawn(spawn)) => {
+                let report = child::spawn(spawn, fds);
+                if let report::Report::Started(pid) = report {
+                    (self.command, self.has_children) = (Pid::from_raw(pid), true);
+                }
+                self.send(Some(report), !self.has_children)?;
+            }
+            Some(order::Order::Signal(signal)) => self.signal(signal),
+            Some(order::Order::Kill(_)) => {
+                let status = self.kill_all();
+                self.report_end(status)?;
+            }
+            None => {}
+        }
+        Ok(true)
+    }
+
+    fn signal(&self, signal: i32) {
+        if let Some(command) = self.command {
+            // SAFETY: this takes plain integers. rustix has no safe form for real-time signals.
+            unsafe { libc::killpg(command.as_raw_pid(), signal) };
+        }
+    }
+
+    /// Returns the command's wait status, if it was still running.
+    fn kill_all(&mut self) -> Option<i32> {
+        self.signal(libc::SIGKILL);
+        let mut status = None;
+        while has_children() {
+            let tree = descendants::Table::read().below(process::getpid());
+            for member in &tree {
+                let _ = process::kill_process(member.pid, Signal::KILL);
+            }
+            // Reaping frees pids for a fork loop to refill, so it waits until none is alive.
+            if tree.iter().any(|member| member.alive) {
+                std::thread::sleep(Duration::from_millis(1));
+            } else {
+                status = status.or(self.reap());
+            }
+        }
+        status
+    }
+
+    /// Reaps every dead child, and returns the command's wait status if it was among them.
+    fn reap(&mut self) -> Option<i32> {
+        let mut ended = None;
+        while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
+            if self.command.take_if(|command| *command == pid).is_some() {
+                ended = Some(status.as_raw());
+            }
+        }
+        ended
+    }
+
+    fn report_end(&mut self, status: Option<i32>) -> io::Result<()> {
+        let became_idle = self.has_children && !has_children();
+        self.has_children &= !became_idle;
+        if status.is_none() && !became_idle {
+            return Ok(());
+        }
+        self.send(status.map(report::Report::Ended), became_idle)
+    }
+
+    fn send(&mut self, report: Option<report::Report>, idle: bool) -> io::Result<()> {
+        self.guest.write_all(&frames::encode(&Report { report, idle }))
+    }
+}
+
+fn has_children() -> bool {
+    use process::{WaitId, WaitIdOptions};
+    let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    !matches!(process::waitid(WaitId::All, peek), Err(Errno::CHILD))
+}
+
+/// Blocks SIGCHLD, and returns a descriptor that is readable while one is pending.
+fn child_signals() -> io::Result<OwnedFd> {
+    // SAFETY: the set is initialised before it is used, and the new descriptor has no other owner.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigemptyset(&mut set);
+        libc::sigaddset(&mut set, libc::SIGCHLD);
+        libc::sigprocmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+        match libc::signalfd(-1, &set, libc::SFD_CLOEXEC) {
+            -1 => Err(io::Error::last_os_error()),
+            fd => Ok(OwnedFd::from_raw_fd(fd)),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Threads that touch files with the sandbox user's rights.
+//!
+//! Only their file-system ids change. Were a thread's real uid the user's, a command could signal
+//! it or lower its resource limits, and so PID 1's.
+
+use std::{
+    io,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, Mutex, mpsc},
+    thread,
+};
+
+use berth_proto::{error, sandbox::USER_ID, v1::Reason};
+use tokio::sync::oneshot;
+use tonic::Status;
+
+use crate::lock;
+
+/// Each counts against the sandbox's process limit.
+const THREADS: usize = 4;
+
+type Job = Box<dyn FnOnce() + Send>;
+
+/// A fixed pool, for work that never waits on a client.
+#[derive(Clone)]
+pub(crate) struct UserThreads(mpsc::Sender<Job>);
+
+impl UserThreads {
+    pub(crate) fn start() -> io::Result<Self> {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let queue = Arc::new(Mutex::new(queue));
+        for _ in 0..THREADS {
+            let queue = queue.clone();
+            thread::Builder::new().spawn(move || {
+                set_file_ids(USER_ID);
+                let next = || lock(&queue).recv();
+                while let Ok(job) = next() {
+                    // The caller sees the dropped reply; the pool must not shrink.
+                    let _ = catch_unwind(AssertUnwindSafe(job));
+                }
+            })?;
+        }
+        Ok(Self(jobs))
+    }
+
+    /// Queues `work` at once. It runs even if the future is dropped.
+    pub(crate) fn run<T, F>(&self, work: F) -> impl Future<Output = Result<T, Status>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce() -> Result<T, Status> + Send + 'static,
+    {
+        let (job, result) = job(work);
+        let _ = self.0.send(job);
+        result
+    }
+}
+
+/// Like [`UserThreads::run`] on a new thread, for work that waits on a client.
+pub(crate) fn run_alone<T, F>(work: F) -> Result<impl Future<Output = Result<T, Status>> + use<T, F>, Status>
+where
+    T: Send + 'static,
+    F: FnOnce() -> Result<T, Status> + Send + 'static,
+{
+    let (job, result) = job(work);
+    let spawned = thread::Builder::new().spawn(|| {
+        set_file_ids(USER_ID);
+        job();
+    });
+    spawned.map_err(|cause| {
+        error(
+            Reason::SandboxBusy,
+            format!(
+                "the sandbox has no thread to spare for the transfer ({cause}); end some of its processes"
+            ),
+        )
+    })?;
+    Ok(result)
+}
+
+fn job<T, F>(work: F) -> (Job, impl Future<Output = Result<T, Status>>)
+where
+    T: Send + 'static,
+    F: FnOnce() -> Result<T, Status> + Send + 'static,
+{
+    let (reply, result) = oneshot::channel();
+    let panicked = |_| Err(error(Reason::Internal, "the guest failed during a file operation"));
+    (Box::new(move || drop(reply.send(work()))), async move { result.await.unwrap_or_else(panicked) })
+}
+
+/// Affects this thread alone. The kernel suspends its file capabilities while the id is not 0.
+pub(crate) fn set_file_ids(id: u32) {
+    // SAFETY: these calls take and return plain integers.
+    let now = unsafe {
+        libc::setfsgid(id);
+        libc::setfsuid(id);
+        // They report no errors, only the previous id; an invalid one changes nothing.
+        (libc::setfsuid(u32::MAX), libc::setfsgid(u32::MAX))
+    };
+    if now != (id as i32, id as i32) {
+        eprintln!("berth-guest: cannot act as uid {id}; the container needs SETUID and SETGID");
+        std::process::exit(1);
+    }
+}

@@ -1,0 +1,169 @@
+//! Refuses bad requests before any sandbox is woken for them.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use berth_proto::{
+    error, limits,
+    v1::{Capture, Command, Reason, command::Program},
+};
+use tonic::Status;
+
+use crate::new_id;
+
+type Checked<T = ()> = Result<T, Status>;
+
+pub(super) fn invalid(message: impl Into<String>) -> Status {
+    error(Reason::InvalidArgument, message)
+}
+
+pub(super) fn size(what: &str, bytes: usize, limit: usize, remedy: &str) -> Checked {
+    if bytes > limit {
+        return Err(error(
+            Reason::TooLarge,
+            format!("{what} is {bytes} bytes, over the limit of {limit}; {remedy}"),
+        ));
+    }
+    Ok(())
+}
+
+pub(super) fn key(key: &str) -> Checked {
+    let fault = match key.len() {
+        0 => "is empty".into(),
+        length if length > limits::KEY_BYTES => format!("is {length} bytes long"),
+        _ if key.contains('\0') => "holds a NUL".into(),
+        _ => return Ok(()),
+    };
+    Err(error(
+        Reason::InvalidKey,
+        format!(
+            "the sandbox key {fault}; use any text of 1 to {} bytes, such as a user id",
+            limits::KEY_BYTES
+        ),
+    ))
+}
+
+pub(super) fn process_id(id: &str) -> Checked {
+    if id.is_empty() {
+        return Err(invalid("`process_id` is empty; use the id that the process was started with"));
+    }
+    size("the id", id.len(), limits::ID_BYTES, "use a shorter one, such as a UUID")
+}
+
+/// Gives a request that has no id one, so that the service itself can repeat it safely.
+pub(super) fn id_or_new(id: &mut String) -> Checked {
+    if id.is_empty() {
+        *id = new_id();
+    }
+    process_id(id)
+}
+
+/// An empty path passes: it means the workspace.
+pub(super) fn folder(path: &str) -> Checked {
+    if path.len() > limits::PATH_BYTES || path.contains('\0') {
+        return Err(error(
+            Reason::InvalidPath,
+            format!("a path has at most {} bytes and no NUL", limits::PATH_BYTES),
+        ));
+    }
+    Ok(())
+}
+
+pub(super) fn path(path: &str) -> Checked {
+    if path.is_empty() {
+        return Err(error(
+            Reason::InvalidPath,
+            "the path is empty; give an absolute one, or one relative to /workspace",
+        ));
+    }
+    folder(path)
+}
+
+pub(super) fn pattern(pattern: &str) -> Checked {
+    size("the pattern", pattern.len(), limits::PATH_BYTES, "use a shorter one")
+}
+
+pub(super) fn duration(what: &str, duration: Option<prost_types::Duration>) -> Checked<Option<Duration>> {
+    let positive = |duration: prost_types::Duration| {
+        let converted = Duration::try_from(duration).ok().filter(|duration| !duration.is_zero());
+        converted
+            .ok_or_else(|| invalid(format!("the {what} must be more than zero; leave it out for no limit")))
+    };
+    duration.map(positive).transpose()
+}
+
+pub(crate) fn env(env: &BTreeMap<String, String>) -> Checked {
+    for (name, value) in env {
+        if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+            return Err(invalid(format!(
+                "variable {name:?} cannot be set: a name is not empty and has no `=`, and neither part has a NUL"
+            )));
+        }
+        size(
+            &format!("variable {name:?}"),
+            name.len() + 1 + value.len(),
+            limits::ARGUMENT_BYTES,
+            "put the data in a file",
+        )?;
+    }
+    let total = env.iter().map(|(name, value)| name.len() + value.len() + 2).sum();
+    size("the environment", total, limits::ARGUMENTS_BYTES, "put the data in a file")
+}
+
+pub(super) fn command(
+    command: Option<&Command>,
+    max_output_bytes: u32,
+    capture: Option<&Capture>,
+) -> Checked {
+    let Some(Command { program: Some(program), working_dir, env: variables, timeout, .. }) = command else {
+        return Err(invalid("the request has no command; set `command.script` or `command.argv`"));
+    };
+    let texts = match program {
+        Program::Script(script) => {
+            size("the script", script.len(), limits::SCRIPT_BYTES, "upload it as a file and run that")?;
+            std::slice::from_ref(script)
+        }
+        Program::Argv(argv) if argv.args.first().is_none_or(String::is_empty) => {
+            return Err(invalid("the command names no program"));
+        }
+        Program::Argv(argv) => {
+            let remedy = "put the data in a file, or use a script";
+            size(
+                "an argument",
+                argv.args.iter().map(String::len).max().unwrap_or(0),
+                limits::ARGUMENT_BYTES,
+                remedy,
+            )?;
+            size(
+                "the argument list",
+                argv.args.iter().map(|arg| arg.len() + 1).sum(),
+                limits::ARGUMENTS_BYTES,
+                remedy,
+            )?;
+            &argv.args
+        }
+    };
+    if texts.iter().any(|text| text.contains('\0')) {
+        return Err(invalid("a command cannot hold a NUL; pass binary data on stdin or in a file"));
+    }
+    folder(working_dir)?;
+    env(variables)?;
+    duration("timeout", *timeout)?;
+    size(
+        "`max_output_bytes`",
+        max_output_bytes as usize,
+        limits::OUTPUT_BYTES,
+        "stream the output, or capture it to a file",
+    )?;
+    if let Some(capture) = capture {
+        path(&capture.path)?;
+        let room =
+            if max_output_bytes == 0 { limits::DEFAULT_OUTPUT_BYTES } else { max_output_bytes as usize };
+        size(
+            "the capture's threshold",
+            capture.threshold_bytes as usize,
+            room,
+            "raise `max_output_bytes`, or output below the threshold would be lost",
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,171 @@
+//! `berth.v1.FileService`: checks each request and passes it to the guest. No path is opened here.
+
+use berth_proto::{
+    limits::CONTENT_BYTES,
+    sandbox::capability,
+    v1::{file_service_server::FileService, *},
+};
+use futures_util::StreamExt;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Api, Replies, Reply, call::GUEST_PATIENCE, check};
+use crate::link::{Bounds, Method, misbehaved};
+
+macro_rules! method {
+    ($name:literal) => {
+        Method {
+            path: concat!("/berth.v1.FileService/", $name),
+            capability: capability::FILES,
+            bounds: Bounds::FILES,
+        }
+    };
+}
+
+#[tonic::async_trait]
+impl FileService for Api {
+    async fn stat(&self, request: Request<StatRequest>) -> Reply<StatResponse> {
+        let (call, mut request) = self.begin(request)?;
+        check::path(&request.path)?;
+        call.forward(request.sandbox.take(), method!("Stat"), GUEST_PATIENCE, request)
+            .await
+            .map(Response::new)
+    }
+
+    async fn ls(&self, request: Request<LsRequest>) -> Reply<LsResponse> {
+        let (call, mut request) = self.begin(request)?;
+        check::folder(&request.path)?;
+        call.forward(request.sandbox.take(), method!("Ls"), GUEST_PATIENCE, request).await.map(Response::new)
+    }
+
+    async fn read(&self, request: Request<ReadRequest>) -> Reply<ReadResponse> {
+        let (call, mut request) = self.begin(request)?;
+        check::path(&request.path)?;
+        call.forward(request.sandbox.take(), method!("Read"), GUEST_PATIENCE, request)
+            .await
+            .map(Response::new)
+    }
+
+    async fn write(&self, request: Request<WriteRequest>) -> Reply<WriteResponse> {
+        let (call, mut request) = self.begin(request)?;
+        check::path(&request.path)?;
+        check::id_or_new(&mut request.request_id)?;
+        check::size("the content", request.content.len(), CONTENT_BYTES, "upload it instead")?;
+        call.forward(request.sandbox.take(), method!("Write"), GUEST_PATIENCE, request)
+            .await
+            .map(Response::new)
+    }
+
+    async fn edit(&self, request: Request<EditRequest>) -> Reply<EditResponse> {
+        let (call, mut request) = self.begin(request)?;
+        check::path(&request.path)?;
+        check::id_or_new(&mut request.request_id)?;
+        let longest = request.old_text.len().max(request.new_text.len());
+        check::size("a text of the edit", longest, CONTENT_BYTES, "upload the new file instead")?;
+        call.forward(request.sandbox.take(), method!("Edit"), GUEST_PATIENCE, request)
+            .await
+            .map(Response::new)
+    }
+
+    async fn delete(&self, request: Request<DeleteRequest>) -> Reply<DeleteResponse> {
+        let (call, mut request) = self.begin(request)?;
+        check::path(&request.path)?;
+        check::id_or_new(&mut request.request_id)?;
+        call.forward(request.sandbox.take(), method!("Delete"), GUEST_PATIENCE, request)
+            .await
+            .map(Response::new)
+    }
+
+    async fn glob(&self, request: Request<GlobRequest>) -> Reply<GlobResponse> {
+        let (call, mut request) = self.begin(request)?;
+        check::folder(&request.path)?;
+        check::pattern(&request.pattern)?;
+        call.forward(request.sandbox.take(), method!("Glob"), GUEST_PATIENCE, request)
+            .await
+            .map(Response::new)
+    }
+
+    async fn grep(&self, request: Request<GrepRequest>) -> Reply<GrepResponse> {
+        let (call, mut request) = self.begin(request)?;
+        check::folder(&request.path)?;
+        check::pattern(&request.pattern)?;
+        check::pattern(&request.glob)?;
+        call.forward(request.sandbox.take(), method!("Grep"), GUEST_PATIENCE, request)
+            .await
+            .map(Response::new)
+    }
+
+    async fn upload(&self, request: Request<Streaming<UploadRequest>>) -> Reply<UploadResponse> {
+        use upload_request::Part;
+        let (call, mut messages) = self.begin(request)?;
+        let Some(Part::Header(mut header)) = messages.message().await?.and_then(|message| message.part)
+        else {
+            return Err(no_header());
+        };
+        check::path(&header.path)?;
+        if header.mode.is_some_and(|mode| mode > 0o7777) {
+            return Err(check::invalid(
+                "`mode` holds more than permission bits; use a value such as 0o644, which is 420",
+            ));
+        }
+        let (sandbox, first) = (header.sandbox.take(), UploadRequest { part: Some(Part::Header(header)) });
+        call.forward_upload(sandbox, method!("Upload"), first, messages).await.map(Response::new)
+    }
+
+    type DownloadStream = Replies<DownloadResponse>;
+
+    async fn download(&self, request: Request<DownloadRequest>) -> Reply<Self::DownloadStream> {
+        let (call, mut request) = self.begin(request)?;
+        check::path(&request.path)?;
+        let mut expected = Expected { offset: request.offset, left: None };
+        let replies =
+            call.forward_stream(request.sandbox.take(), method!("Download"), GUEST_PATIENCE, request).await?;
+        Ok(Response::new(replies.map(move |reply| expected.admit(reply?)).boxed()))
+    }
+
+    async fn upload_tree(&self, request: Request<Streaming<UploadTreeRequest>>) -> Reply<UploadTreeResponse> {
+        use upload_tree_request::Part;
+        let (call, mut messages) = self.begin(request)?;
+        let Some(Part::Header(mut header)) = messages.message().await?.and_then(|message| message.part)
+        else {
+            return Err(no_header());
+        };
+        check::folder(&header.path)?;
+        let (sandbox, first) =
+            (header.sandbox.take(), UploadTreeRequest { part: Some(Part::Header(header)) });
+        call.forward_upload(sandbox, method!("UploadTree"), first, messages).await.map(Response::new)
+    }
+
+    type DownloadTreeStream = Replies<DownloadTreeResponse>;
+
+    async fn download_tree(&self, request: Request<DownloadTreeRequest>) -> Reply<Self::DownloadTreeStream> {
+        let (call, mut request) = self.begin(request)?;
+        check::folder(&request.path)?;
+        call.forward_stream(request.sandbox.take(), method!("DownloadTree"), GUEST_PATIENCE, request)
+            .await
+            .map(Response::new)
+    }
+}
+
+fn no_header() -> Status {
+    check::invalid("an upload's first message must be its `header`")
+}
+
+/// Holds a download to the size that its header announced.
+struct Expected {
+    offset: u64,
+    left: Option<u64>,
+}
+
+impl Expected {
+    fn admit(&mut self, reply: DownloadResponse) -> Result<DownloadResponse, Status> {
+        use download_response::Part;
+        self.left = match (&reply.part, self.left) {
+            (Some(Part::Header(header)), None) => {
+                header.entry.as_ref().and_then(|entry| entry.size_bytes.checked_sub(self.offset))
+            }
+            (Some(Part::Data(data)), Some(left)) if !data.is_empty() => left.checked_sub(data.len() as u64),
+            _ => None,
+        };
+        self.left.map(|_| reply).ok_or_else(|| misbehaved("a download that does not match its header"))
+    }
+}

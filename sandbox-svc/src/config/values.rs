@@ -1,0 +1,126 @@
+//! Each kind of value in the config, checked as it is read so that an error has a line.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Deserializer, de::Error};
+
+use super::{Config, Template};
+
+/// The guest takes about eight pids and a few megabytes; below these nothing useful is left.
+const MIN_MEMORY: u64 = 32 << 20;
+const MIN_PIDS: u32 = 16;
+const MIN_DISK: u64 = 8 << 20;
+
+/// A name that is safe in a label, a volume's name and a log line.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Name(String);
+
+impl Name {
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for Name {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        if name.len() <= 63
+            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.chars().all(allowed)
+        {
+            return Ok(Self(name));
+        }
+        Err(format!(
+            "{name:?} is not a name; use 1 to 63 letters, digits, `-`, `_` and `.`, starting with a letter or digit"
+        ))
+    }
+}
+
+pub(super) fn templates<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, Template>, D::Error> {
+    let named = BTreeMap::<Name, Template>::deserialize(input)?;
+    if named.is_empty() {
+        return Ok(Config::default().templates);
+    }
+    Ok(named.into_iter().map(|(name, template)| (name.0, template)).collect())
+}
+
+pub(super) fn address<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    let address = String::deserialize(input)?;
+    match address.rsplit_once(':') {
+        Some((host, port)) if !host.contains('/') && port.parse::<u16>().is_ok() => Ok(Some(address)),
+        _ => Err(Error::custom(format!("{address:?} is not an address; write it as \"127.0.0.1:7420\""))),
+    }
+}
+
+pub(super) fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    let value = toml::Value::deserialize(input)?;
+    let parsed = value.as_str().and_then(|text| humantime::parse_duration(text.trim()).ok());
+    parsed.ok_or_else(|| {
+        Error::custom(format!("{value} is not a duration; write it as \"30s\", \"5m\" or \"1h\""))
+    })
+}
+
+pub(super) fn image<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    check_image(String::deserialize(input)?).map_err(Error::custom)
+}
+
+/// The name goes into a URL of the engine's API, so it may hold only what image names do.
+pub(super) fn check_image(image: String) -> Result<String, String> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_./:@".contains(c);
+    if image.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && image.chars().all(allowed)
+        && !image.contains("..")
+    {
+        return Ok(image);
+    }
+    Err(format!("{image:?} is not an image's name; write it as NAME or NAME:TAG"))
+}
+
+pub(super) fn memory<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
+    size(input, MIN_MEMORY)
+}
+
+pub(super) fn disk<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
+    size(input, MIN_DISK)
+}
+
+fn size<'de, D: Deserializer<'de>>(input: D, least: u64) -> Result<u64, D::Error> {
+    let value = toml::Value::deserialize(input)?;
+    let bytes = match &value {
+        toml::Value::String(text) => text.trim().parse().ok().map(|size: ByteSize| size.as_u64()),
+        other => other.as_integer().and_then(|bytes| bytes.try_into().ok()),
+    };
+    let example = "write it as \"512MiB\" or \"2GiB\"";
+    match bytes.filter(|&bytes| bytes < 1 << 50) {
+        Some(bytes) if bytes >= least => Ok(bytes),
+        Some(bytes) => Err(Error::custom(format!(
+            "{bytes} bytes is too little, as at least {}MiB is needed; {example}",
+            least >> 20
+        ))),
+        None => Err(Error::custom(format!("{value} is not a size; {example}"))),
+    }
+}
+
+pub(super) fn cpus<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
+    match f64::deserialize(input)? {
+        cpus @ 0.01..=4096.0 => Ok(cpus),
+        cpus => Err(Error::custom(format!("{cpus} is not a number of cores; use 0.01 or more, such as 1.5"))),
+    }
+}
+
+pub(super) fn pids<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
+    match u32::deserialize(input)? {
+        pids @ MIN_PIDS.. => Ok(pids),
+        pids => Err(Error::custom(format!("{pids} processes are too few; allow at least {MIN_PIDS}"))),
+    }
+}
+
+pub(super) fn env<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, String>, D::Error> {
+    let env = BTreeMap::deserialize(input)?;
+    crate::api::check::env(&env).map_err(|status| Error::custom(status.message()))?;
+    Ok(env)
+}

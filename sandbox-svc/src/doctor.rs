@@ -1,0 +1,51 @@
+//! Checks that this host can run sandboxes, and says how to mend what it lacks.
+
+use crate::{
+    Config,
+    runtime::{Runtime, docker::DockerRuntime},
+};
+
+/// The result of one check.
+#[derive(Clone, Debug)]
+pub struct Finding {
+    /// How it went.
+    pub verdict: Verdict,
+    /// What was found and, unless it is fine, the remedy.
+    pub text: String,
+}
+
+/// How a check went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Nothing to do.
+    Fine,
+    /// Sandboxes run, with less protection than they could have.
+    Warning,
+    /// Sandboxes cannot run.
+    Broken,
+}
+
+impl Finding {
+    /// A finding.
+    pub fn new(verdict: Verdict, text: impl ToString) -> Self {
+        Self { verdict, text: text.to_string() }
+    }
+}
+
+/// Looks at the engine and at each template's image. It changes nothing.
+pub async fn examine_host(config: &Config) -> Vec<Finding> {
+    let runtime = match DockerRuntime::connect("doctor", false).await {
+        Ok(runtime) => runtime,
+        Err(error) => return vec![Finding::new(Verdict::Broken, error)],
+    };
+    let mut findings = runtime.findings();
+    for (name, template) in &config.templates {
+        findings.push(match runtime.check(template).await {
+            Ok(()) => {
+                Finding::new(Verdict::Fine, format!("template {name}: image {} is ready", template.image))
+            }
+            Err(error) => Finding::new(Verdict::Broken, format!("template {name}: {error}")),
+        });
+    }
+    findings
+}

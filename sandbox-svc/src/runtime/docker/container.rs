@@ -1,0 +1,144 @@
+//! What a sandbox's container looks like. Every hardening decision is in this file.
+
+use std::{collections::HashMap, time::Duration};
+
+use berth_proto::sandbox::{
+    DURABLE_FOLDERS, GUEST_FOLDER, GUEST_PROGRAM, GuestSettings, PRIVATE_FOLDER, RUN_FOLDER,
+};
+use bollard::models::{
+    ContainerCreateBody, ContainerInspectResponse, HealthConfig, HostConfig, HostConfigLogConfig, Mount,
+    MountType, MountVolumeOptions,
+};
+use sha2::{Digest, Sha256};
+
+use super::DockerRuntime;
+use crate::config::Template;
+
+pub(super) const INSTANCE_LABEL: &str = "berth.instance";
+const SANDBOX_LABEL: &str = "berth.sandbox";
+/// A hash of the rest of the description, which shows when a container is out of date.
+const REVISION_LABEL: &str = "berth.revision";
+
+/// The guest's alone: a command loses them when it leaves uid 0. CHOWN hands over new folders, and
+/// DAC_OVERRIDE lets the disk watch count folders that a command has locked.
+const GUEST_CAPABILITIES: [&str; 5] = ["CHOWN", "DAC_OVERRIDE", "KILL", "SETGID", "SETUID"];
+
+const THROWAWAY_GRACE: Duration = Duration::from_secs(10);
+
+pub(super) fn name(id: &str) -> String {
+    format!("berth-{id}")
+}
+
+/// The name and mount point of each volume that is the sandbox's own.
+pub(super) fn volumes(id: &str) -> impl Iterator<Item = (String, &'static str)> {
+    let folders = DURABLE_FOLDERS.into_iter().chain([("private", PRIVATE_FOLDER)]);
+    folders.map(move |(storage, folder)| (format!("berth-{id}-{storage}"), folder))
+}
+
+pub(super) fn is_current(existing: &ContainerInspectResponse, wanted: &ContainerCreateBody) -> bool {
+    let revision = |labels: Option<&HashMap<String, String>>| labels?.get(REVISION_LABEL).cloned();
+    revision(existing.config.as_ref().and_then(|config| config.labels.as_ref()))
+        == revision(wanted.labels.as_ref())
+}
+
+/// Mounts a volume, which the engine makes, empty and labelled, if it is missing.
+pub(super) fn mount(volume: Option<String>, folder: &str, labels: &HashMap<String, String>) -> Mount {
+    Mount {
+        typ: Some(MountType::VOLUME),
+        source: volume,
+        target: Some(folder.into()),
+        volume_options: Some(MountVolumeOptions {
+            no_copy: Some(true),
+            labels: Some(labels.clone()),
+            ..Default::default()
+        }),
+        ..Default::default()
+    }
+}
+
+impl DockerRuntime {
+    pub(super) fn labels(&self, name: &str, value: &str) -> HashMap<String, String> {
+        pairs([(INSTANCE_LABEL, &self.instance), (name, value)])
+    }
+
+    pub(super) fn describe(&self, id: &str, template: &Template, image: &str) -> ContainerCreateBody {
+        let settings = GuestSettings {
+            memory_bytes: template.memory,
+            pids: template.pids.into(),
+            disk_bytes: template.disk,
+            exit_unlinked: self.throwaway.then_some(THROWAWAY_GRACE),
+        };
+        let mut labels = self.labels(SANDBOX_LABEL, id);
+        let mut body = ContainerCreateBody {
+            image: Some(image.into()),
+            hostname: Some("sandbox".into()),
+            user: Some("0:0".into()),
+            working_dir: Some("/".into()),
+            entrypoint: Some(vec![GUEST_PROGRAM.into(), "init".into()]),
+            cmd: Some(settings.to_args()),
+            stop_signal: Some("SIGTERM".into()),
+            healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
+            host_config: Some(HostConfig {
+                mounts: Some(self.mounts(id, &labels)),
+                auto_remove: Some(self.throwaway),
+                ..confinement(template)
+            }),
+            ..Default::default()
+        };
+        let mut canonical = serde_json::json!(body);
+        canonical.sort_all_objects();
+        labels.insert(REVISION_LABEL.into(), format!("{:.16x}", Sha256::digest(canonical.to_string())));
+        body.labels = Some(labels);
+        body
+    }
+
+    fn mounts(&self, id: &str, labels: &HashMap<String, String>) -> Vec<Mount> {
+        let guest = if self.throwaway {
+            mount(None, GUEST_FOLDER, labels)
+        } else {
+            Mount { read_only: Some(true), ..self.guest_mount() }
+        };
+        let own = volumes(id).map(|(name, folder)| mount((!self.throwaway).then_some(name), folder, labels));
+        own.chain([guest]).collect()
+    }
+}
+
+fn confinement(template: &Template) -> HostConfig {
+    let memory = template.memory as i64;
+    // Files in memory belong to no process, so no kill frees them: they must stay well below the limit.
+    let in_memory = |bytes: i64| format!("rw,nosuid,nodev,mode=1777,size={bytes},nr_inodes={}", bytes / 4096);
+    HostConfig {
+        readonly_rootfs: Some(true),
+        network_mode: Some("none".into()),
+        ipc_mode: Some("private".into()),
+        cap_drop: Some(vec!["ALL".into()]),
+        cap_add: Some(GUEST_CAPABILITIES.map(Into::into).into()),
+        security_opt: Some(vec!["no-new-privileges".into()]),
+        init: Some(false),
+        memory: Some(memory),
+        memory_swap: Some(memory),
+        nano_cpus: Some((template.cpus * 1e9) as i64),
+        pids_limit: Some(template.pids.into()),
+        tmpfs: Some(pairs([
+            ("/tmp", &format!("exec,{}", in_memory(memory / 4))),
+            ("/dev/shm", &in_memory(memory / 8)),
+            (RUN_FOLDER, "mode=700,size=65536"),
+        ])),
+        // Likewise, System V memory must go when its last process does, and its queues stay small.
+        sysctls: Some(pairs([
+            ("kernel.shm_rmid_forced", "1"),
+            ("kernel.msgmni", "64"),
+            ("kernel.sem", "250 32000 32 128"),
+        ])),
+        // Only the guest can write to the log, but the engine's default has no limit.
+        log_config: Some(HostConfigLogConfig {
+            typ: Some("json-file".into()),
+            config: Some(pairs([("max-size", "1m")])),
+        }),
+        ..Default::default()
+    }
+}
+
+fn pairs<const N: usize>(pairs: [(&str, &str); N]) -> HashMap<String, String> {
+    pairs.map(|(name, value)| (name.into(), value.into())).into()
+}

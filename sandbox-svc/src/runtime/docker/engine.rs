@@ -1,0 +1,185 @@
+//! The connection to the Docker engine, and its errors in a user's terms.
+
+use std::{env, time::Duration};
+
+use bollard::{
+    Docker,
+    errors::Error,
+    models::{ContainerCreateBody, ContainerInspectResponse, SystemInfo},
+    query_parameters::{CreateContainerOptions, RemoveContainerOptions, RemoveVolumeOptions},
+};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::{
+    Finding, Verdict,
+    runtime::{Result, RuntimeError},
+};
+
+const OLDEST_API: (u32, u32) = (1, 41);
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+const CALL_TIMEOUT: Duration = Duration::from_secs(60);
+const CONFLICT: u16 = 409;
+
+pub(super) struct Engine {
+    pub(super) api: Docker,
+    host: String,
+    api_version: String,
+    info: SystemInfo,
+}
+
+impl Engine {
+    pub(super) async fn connect() -> Result<Self> {
+        let host = env::var("DOCKER_HOST").ok().filter(|host| !host.is_empty());
+        let host = host.unwrap_or_else(|| "unix:///var/run/docker.sock".into());
+        let greeting = async {
+            let api = Docker::connect_with_host(&host)?.with_timeout(CALL_TIMEOUT);
+            let (version, info) = tokio::try_join!(api.version(), api.info())?;
+            Ok((api, version.api_version.unwrap_or_default(), info))
+        };
+        match timeout(GREETING_TIMEOUT, greeting).await.unwrap_or(Err(Error::RequestTimeoutError)) {
+            Ok((api, api_version, info)) => Ok(Self { api, host, api_version, info }),
+            Err(cause) => Err(unavailable(&host, &cause)),
+        }
+    }
+
+    pub(super) fn findings(&self) -> Vec<Finding> {
+        let info = &self.info;
+        let (version, api) = (info.server_version.as_deref().unwrap_or("?"), &self.api_version);
+        let cgroup = info.cgroup_version.map(|version| version.to_string()).unwrap_or_default();
+        let numbers =
+            api.split_once('.').and_then(|(major, minor)| Some((major.parse().ok()?, minor.parse().ok()?)));
+        if numbers < Some(OLDEST_API) {
+            return vec![Finding::new(
+                Verdict::Broken,
+                format!(
+                    "Docker {version} has API {api}, and Berth needs 1.41; upgrade to Docker 20.10 or later"
+                ),
+            )];
+        }
+        let mut findings = vec![Finding::new(
+            Verdict::Fine,
+            format!("Docker {version} answers at {} (API {api}, cgroup v{cgroup})", self.host),
+        )];
+        for (works, limit, controller) in [
+            (info.memory_limit, "memory", "memory"),
+            (info.cpu_cfs_quota, "CPU", "cpu"),
+            (info.pids_limit, "processes", "pids"),
+        ] {
+            if works == Some(false) {
+                let text = format!(
+                    "Docker cannot limit {limit} on this host; enable the `{controller}` cgroup controller, and delegate it if Docker is rootless"
+                );
+                findings.push(Finding::new(Verdict::Broken, text));
+            }
+        }
+        if !info
+            .security_options
+            .iter()
+            .flatten()
+            .any(|option| option.contains("name=seccomp") && !option.contains("unconfined"))
+        {
+            findings.push(Finding::new(
+                Verdict::Warning,
+                "Docker applies no seccomp filter; enable its default profile",
+            ));
+        }
+        findings
+    }
+
+    pub(super) fn check_cpus(&self, cpus: f64) -> Result<()> {
+        match self.info.ncpu {
+            Some(cores) if cpus > cores as f64 => Err(RuntimeError::Refused(format!(
+                "`cpus` is {cpus}, and Docker's host has {cores}; lower it in the template"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Describes a failure to do `step`.
+    pub(super) fn failed(&self, step: &str) -> impl Fn(Error) -> RuntimeError {
+        move |cause| match cause {
+            Error::DockerResponseServerError { message, .. } => RuntimeError::Refused(format!(
+                "Docker refused to {step}: {message}; `berth doctor` may say why"
+            )),
+            cause => unavailable(&self.host, &cause),
+        }
+    }
+
+    pub(super) async fn image_id(&self, image: &str) -> Result<String> {
+        let Some(details) =
+            found(self.api.inspect_image(image).await).map_err(self.failed("look up the image"))?
+        else {
+            let remedy = match image {
+                "berth-sandbox" | "berth-sandbox:latest" => "build it with `berth image build`".into(),
+                _ => format!(
+                    "fetch it with `docker pull {image}`, or build the default image with `berth image build`"
+                ),
+            };
+            return Err(RuntimeError::ImageNotFound(format!(
+                "image {image:?} is not on the Docker engine; {remedy}"
+            )));
+        };
+        Ok(details.id.unwrap_or_else(|| image.into()))
+    }
+
+    pub(super) async fn container(&self, name: &str) -> Result<Option<ContainerInspectResponse>> {
+        found(self.api.inspect_container(name, None).await).map_err(self.failed("look up the container"))
+    }
+
+    pub(super) async fn create_container(&self, name: &str, body: ContainerCreateBody) -> Result<()> {
+        let options = CreateContainerOptions { name: Some(name.into()), ..Default::default() };
+        self.api
+            .create_container(Some(options), body)
+            .await
+            .map(drop)
+            .map_err(self.failed("create the container"))
+    }
+
+    /// Also removes its unnamed volumes, such as those that its image declares.
+    pub(super) async fn remove_container(&self, name: &str) -> Result<()> {
+        let options = RemoveContainerOptions { force: true, v: true, link: false };
+        patiently(|| self.api.remove_container(name, Some(options.clone())))
+            .await
+            .map_err(self.failed("remove the container"))
+    }
+
+    pub(super) async fn remove_volume(&self, name: &str) -> Result<()> {
+        patiently(|| self.api.remove_volume(name, None::<RemoveVolumeOptions>))
+            .await
+            .map_err(self.failed("remove a volume"))
+    }
+}
+
+/// Turns "no such object" into `None`.
+pub(super) fn found<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+    match result {
+        Err(Error::DockerResponseServerError { status_code: 404, .. }) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// A removal conflicts with one that is already under way, so it waits for that to end.
+async fn patiently<F: Future<Output = Result<(), Error>>>(remove: impl Fn() -> F) -> Result<(), Error> {
+    let give_up = Instant::now() + Duration::from_secs(10);
+    loop {
+        match found(remove().await) {
+            Err(Error::DockerResponseServerError { status_code: CONFLICT, .. })
+                if Instant::now() < give_up =>
+            {
+                sleep(Duration::from_millis(25)).await
+            }
+            result => return result.map(drop),
+        }
+    }
+}
+
+fn unavailable(host: &str, error: &Error) -> RuntimeError {
+    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |cause| cause.source());
+    let cause = causes.last().map(ToString::to_string).unwrap_or_default();
+    let remedy = if cause.contains("ermission denied") {
+        "add this user to the `docker` group, or run as root"
+    } else {
+        "install and start Docker, or point DOCKER_HOST at it (unix:// or tcp://)"
+    };
+    RuntimeError::Unavailable(format!("cannot reach Docker at {host} ({cause}); {remedy}"))
+}
