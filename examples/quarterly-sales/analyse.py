@@ -68,7 +68,9 @@ def read_rows(text: str) -> Rows:
         cells, line = [tidy(cell) for cell in row], reader.line_num + body.line_num
         if not any(cells):
             continue
-        if any(cells[len(header) :]):
+        # An unquoted 1,234.50 pushes the cells after revenue to the right.
+        surplus = cells[len(header) :]
+        if any(surplus) or (surplus and header[-1] != "revenue"):
             raise ValueError(f"line {line}: too many cells; quote any {delimiter!r}")
         named = dict(zip(header, cells, strict=False))
         if missing := [name for name in COLUMNS if not named.get(name)]:

@@ -13,4 +13,3 @@ RUN berth --help >/dev/null \
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001
 ENTRYPOINT ["berth"]
-CMD ["--help"]

@@ -9,4 +9,3 @@ RUN sh /tmp/recipe/install-packages.sh /tmp/recipe/packages.txt \
 
 ENV LANG=C.UTF-8 \
     PATH=/home/sandbox/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
-CMD ["bash"]

@@ -11,6 +11,5 @@ RUN berth --help >/dev/null \
     && rm -r /tmp/recipe
 
 # It stays root, the one user who can open the Docker socket on every host.
-EXPOSE 7420
 ENTRYPOINT ["berth"]
 CMD ["serve", "--data-dir", "/var/lib/berth", "--listen", "0.0.0.0:7420"]

@@ -128,7 +128,7 @@ async fn bootstrap(steps: &mut Steps, packages: &Packages, scratch: &Path) -> Re
     )?;
 
     let label = format!("LABEL {RECIPE_LABEL}={}", packages.fingerprint());
-    let mut import = docker::command(&["import", "--change", &label]);
+    let mut import = docker::command(&["import", "--change", &label, "--change", r#"CMD ["bash"]"#]);
     import.arg(&tar_file).arg(name);
     steps.run(&format!("Importing {name}"), import, Stop::Never).await?;
     Ok(fs::remove_file(tar_file)?)

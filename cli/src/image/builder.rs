@@ -7,12 +7,14 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::base::Bases;
-use super::docker::{self, RECIPE_LABEL};
+use super::docker::{self, BUILD_LABEL, RECIPE_LABEL};
 use super::recipe::Recipe;
 use super::steps::{Steps, Stop, say};
 
 /// Names the running binary even after an upgrade has replaced its file.
 const RUNNING_BINARY: &str = "/proc/self/exe";
+/// Cancelled during a COPY, Docker's classic builder still commits the layer, at a time that nothing shows.
+const STOP_BUILD: Stop = Stop::OnSignalOutside(" : COPY ");
 
 pub(super) struct Builder {
     steps: Steps,
@@ -41,13 +43,13 @@ impl Builder {
         let scratch = tempfile::tempdir().context("cannot make a temporary folder; check TMPDIR")?;
         let context = scratch.path().join("context");
         let build_id = format!("{}-{}", SystemTime::UNIX_EPOCH.elapsed()?.as_millis(), process::id());
-        recipe.write_context(&context, &build_id, binary.as_deref()).context("cannot write the recipe")?;
+        let labels = format!("{BUILD_LABEL}={build_id} {RECIPE_LABEL}={fingerprint}");
+        recipe.write_context(&context, &labels, binary.as_deref()).context("cannot write the recipe")?;
         let base = self.bases.obtain(&mut self.steps, &recipe.packages, scratch.path()).await?;
 
         let mut build = docker::command(&["build", "--force-rm", "--no-cache"]);
-        build.arg(format!("--tag={tag}")).arg(format!("--build-arg=BASE={}", base.name));
-        build.arg(format!("--label={RECIPE_LABEL}={fingerprint}")).arg(context);
-        if let Err(error) = self.steps.run(&format!("Building {tag}"), build, Stop::OnSignal).await {
+        build.arg(format!("--tag={tag}")).arg(format!("--build-arg=BASE={}", base.name)).arg(context);
+        if let Err(error) = self.steps.run(&format!("Building {tag}"), build, STOP_BUILD).await {
             docker::remove_unfinished(&build_id).await;
             if base.is_new {
                 docker::remove_image(&base.name).await;

@@ -5,8 +5,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::{fs, io};
 
-use super::docker::BUILD_LABEL;
-
 /// A path under `images/`, and its text.
 type File = (&'static str, &'static str);
 
@@ -74,12 +72,7 @@ impl Recipe {
     }
 
     /// Writes what `docker build` needs into `folder`.
-    pub(super) fn write_context(
-        &self,
-        folder: &Path,
-        build_id: &str,
-        binary: Option<&[u8]>,
-    ) -> io::Result<()> {
+    pub(super) fn write_context(&self, folder: &Path, labels: &str, binary: Option<&[u8]>) -> io::Result<()> {
         for (path, text) in self.scripts.iter().chain([&self.packages.list]) {
             let path = folder.join(path);
             fs::create_dir_all(path.parent().unwrap_or(folder))?;
@@ -90,13 +83,13 @@ impl Recipe {
             fs::write(&path, binary)?;
             fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
         }
-        fs::write(folder.join("Dockerfile"), self.labelled_dockerfile(build_id))
+        fs::write(folder.join("Dockerfile"), self.labelled_dockerfile(labels))
     }
 
     /// `docker build --label` marks only the finished image. A label straight after `FROM` marks
     /// every layer, so that those of a failed build can be found.
-    fn labelled_dockerfile(&self, build_id: &str) -> String {
-        self.dockerfile.1.replacen("FROM $BASE", &format!("FROM $BASE\nLABEL {BUILD_LABEL}={build_id}"), 1)
+    fn labelled_dockerfile(&self, labels: &str) -> String {
+        self.dockerfile.1.replacen("FROM $BASE", &format!("FROM $BASE\nLABEL {labels}"), 1)
     }
 }
 
@@ -115,7 +108,9 @@ mod tests {
     fn a_context_holds_every_file_that_its_dockerfile_copies() {
         for recipe in [SANDBOX, SERVICE, AGENT] {
             let folder = tempfile::tempdir().unwrap();
-            recipe.write_context(folder.path(), "id", recipe.holds_binary.then_some(b"binary")).unwrap();
+            recipe
+                .write_context(folder.path(), "berth.build=id", recipe.holds_binary.then_some(b"binary"))
+                .unwrap();
 
             let dockerfile = fs::read_to_string(folder.path().join("Dockerfile")).unwrap();
             assert!(dockerfile.contains("FROM $BASE\nLABEL berth.build=id\n"), "{}", recipe.name);

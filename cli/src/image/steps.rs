@@ -42,6 +42,8 @@ pub(super) enum Stop {
     OnSignal,
     /// Also if it prints nothing at all for this long.
     OnSignalOrSilence(Duration),
+    /// On a signal, but not while its last line holds this text.
+    OnSignalOutside(&'static str),
     /// For work that the engine would finish unseen, leaving a result that nobody removes.
     Never,
 }
@@ -76,6 +78,9 @@ impl Steps {
                 signal = self.signal(), if stop != Stop::Never => {
                     spinner.finish_and_clear();
                     say("Interrupted; cleaning up");
+                    if let Stop::OnSignalOutside(text) = stop {
+                        wait_while_showing(text, &mut child, &log).await?;
+                    }
                     end(&mut child).await?;
                     bail!(Interrupted(signal));
                 }
@@ -122,6 +127,13 @@ fn spinner(title: &str) -> ProgressBar {
         say(title);
     }
     spinner
+}
+
+async fn wait_while_showing(text: &str, child: &mut Child, log: &File) -> io::Result<()> {
+    while child.try_wait()?.is_none() && tail(log)?.last().is_some_and(|line| line.contains(text)) {
+        sleep(TICK).await;
+    }
+    Ok(())
 }
 
 /// Asks a program and its children to stop, and waits while they remove their own files.
