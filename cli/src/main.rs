@@ -1,2 +1,103 @@
-//! x
-fn main() {}
+//! The `berth` command.
+
+mod agent;
+mod connect;
+mod copy;
+mod doctor;
+mod exec;
+mod follow;
+mod image;
+mod interrupt;
+mod local;
+mod run;
+mod sandboxes;
+mod serve;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// From `exec` and `run`, whose other codes are the command's own.
+const OWN_ERROR: u8 = 125;
+
+/// Private, durable, limited containers for the users of AI agents.
+///
+/// Client commands use the service at BERTH_URL, with BERTH_TOKEN. Without BERTH_URL they use a
+/// service on this machine, and start it if need be.
+#[derive(Parser)]
+#[command(name = "berth", version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a command in a new sandbox, and leave nothing behind
+    Run(run::Args),
+    /// Run a command in a key's sandbox, which is made if there is none
+    Exec(exec::Args),
+    /// Copy a file or folder into, out of or between sandboxes
+    Cp(copy::Args),
+    /// List sandboxes
+    Ls(sandboxes::ListArgs),
+    /// End a sandbox's processes and keep its files
+    Stop(sandboxes::Keys),
+    /// Remove a sandbox and its files
+    Rm(sandboxes::Keys),
+    /// Run an agent
+    #[command(subcommand)]
+    Agent(agent::AgentCommand),
+    /// Build Berth's container images
+    #[command(subcommand)]
+    Image(image::ImageCommand),
+    /// Run the sandbox service
+    Serve(serve::Args),
+    /// Say what is missing, and how to mend it
+    Doctor(doctor::Args),
+}
+
+fn main() -> ExitCode {
+    let passes_codes = std::env::args_os().nth(1).is_some_and(|name| name == "exec" || name == "run");
+    let failure = |usual| ExitCode::from(if passes_codes { OWN_ERROR } else { usual });
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { failure(2) } else { ExitCode::SUCCESS };
+        }
+    };
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    block_on(cli.command).unwrap_or_else(|error| {
+        terminal::say(format!("{error:#}"));
+        failure(1)
+    })
+}
+
+fn block_on(command: Command) -> anyhow::Result<ExitCode> {
+    let mut builder = match command {
+        Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let runtime = builder.enable_all().build()?;
+    let result = runtime.block_on(dispatch(command));
+    // A read of stdin cannot be cancelled, and must not keep the program alive.
+    runtime.shutdown_background();
+    result
+}
+
+async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Run(args) => run::main(args).await,
+        Command::Exec(args) => exec::main(args).await,
+        Command::Cp(args) => copy::main(args).await,
+        Command::Ls(args) => sandboxes::list(args).await,
+        Command::Stop(keys) => sandboxes::stop(keys).await,
+        Command::Rm(keys) => sandboxes::remove(keys).await,
+        Command::Agent(command) => agent::main(command).await,
+        Command::Image(command) => image::main(command).await,
+        Command::Serve(args) => serve::main(args).await,
+        Command::Doctor(args) => doctor::main(args).await,
+    }
+}

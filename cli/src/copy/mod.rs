@@ -1,0 +1,88 @@
+//! `berth cp`: decides what goes where, as `cp -r` would, and streams it.
+
+mod host;
+mod place;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use tokio::io::AsyncRead;
+use tokio_util::io::InspectReader;
+
+pub(crate) use place::Place;
+
+use self::place::{Kind, split_key};
+use crate::{connect, interrupt::Interrupts, terminal};
+
+type Reader = Box<dyn AsyncRead + Send + Unpin>;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "A folder that is copied to an existing folder goes inside it; FOLDER/. copies only its contents. \
+                        Write ./a:b for a local name with a colon."
+)]
+pub(crate) struct Args {
+    /// A local path, KEY:PATH, or - for stdin
+    #[arg(value_name = "SRC")]
+    source: String,
+    /// A local path, KEY:PATH, or - for stdout. The key's sandbox is made if there is none
+    #[arg(value_name = "DST")]
+    destination: String,
+}
+
+pub(crate) async fn main(args: Args) -> Result<ExitCode> {
+    let (from, to) = (split_key(&args.source), split_key(&args.destination));
+    if from.is_none() && to.is_none() {
+        bail!("neither side is in a sandbox; write one as KEY:/path");
+    }
+    let client = connect::client().await?;
+    let source = match from {
+        Some((key, path)) => Place::Sandbox(client.get(key).await?, path),
+        None => Place::local(&args.source),
+    };
+    // A wrong source must not leave a new sandbox behind.
+    source.existing_kind().await?;
+    let destination = match to {
+        Some((key, path)) => {
+            Place::Sandbox(terminal::with_spinner("starting the sandbox", client.sandbox(key)).await?, path)
+        }
+        None => Place::local(&args.destination),
+    };
+    let mut interrupts = Interrupts::new()?;
+    tokio::select! {
+        code = interrupts.next() => Ok(code.into()),
+        copied = copy(source, destination) => copied.map(|()| ExitCode::SUCCESS),
+    }
+}
+
+pub(crate) async fn copy(source: Place, mut destination: Place) -> Result<()> {
+    let kind = source.existing_kind().await?;
+    let mut existing = destination.kind().await?;
+    if existing == Some(Kind::Folder) || destination.ends_with_slash() {
+        match (source.name(), kind) {
+            (Some(name), _) => {
+                destination = destination.child(&name)?;
+                existing = destination.kind().await?;
+            }
+            (None, Kind::Folder) => {}
+            (None, _) => bail!("{destination} is a folder; give the file's name too"),
+        }
+    }
+    match (kind, existing) {
+        (Kind::Folder, Some(Kind::File { .. })) => {
+            bail!("{source} is a folder and {destination} is a file; choose another name")
+        }
+        (Kind::Folder, _) => destination.put_tree(counted(source.tree().await?, &source, None)).await,
+        (Kind::File { size, mode }, _) => {
+            // As with `cp`, a file that is replaced keeps its own mode.
+            let mode = existing.is_none().then_some(mode & 0o777);
+            destination.put_file(counted(source.file().await?, &source, Some(size)), mode).await
+        }
+        (Kind::Stream, _) => destination.put_file(counted(source.file().await?, &source, None), None).await,
+    }
+}
+
+fn counted(reader: Reader, source: &Place, total: Option<u64>) -> Reader {
+    let bar = terminal::byte_bar(&source.to_string(), total);
+    Box::new(InspectReader::new(reader, move |data| bar.inc(data.len() as u64)))
+}

@@ -1,0 +1,188 @@
+//! Runs a command as if it were local: its stdio is ours, and its end is our exit code.
+
+use std::{
+    io::{self, IsTerminal},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use berth_client::{Command, End, ErrorKind, Event, Outcome, Output, OutputMode, Process, Sandbox};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::{OWN_ERROR, interrupt::Interrupts, terminal};
+
+const WINDOW_BYTES: u32 = 2 << 20;
+const INPUT_CHUNK_BYTES: usize = 256 << 10;
+const BROKEN_PIPE: u8 = 128 + 13;
+
+/// The command, as `exec` and `run` both take it.
+#[derive(clap::Args)]
+pub(crate) struct CommandArgs {
+    /// Kill the command and its descendants after this long, such as 30s or 5m
+    #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
+    timeout: Option<Duration>,
+    /// Set a variable; NAME alone passes on yours
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_variable)]
+    env: Vec<(String, String)>,
+    /// Start in this folder [default: /workspace]
+    #[arg(short, long, value_name = "PATH")]
+    workdir: Option<String>,
+    /// Give the command no input. Otherwise it reads ours, unless that is a terminal
+    #[arg(short, long)]
+    no_stdin: bool,
+    /// Shell text to run, instead of CMD
+    #[arg(short = 'c', value_name = "SCRIPT", allow_hyphen_values = true, conflicts_with = "argv")]
+    script: Option<String>,
+    /// The program and its arguments
+    #[arg(last = true, value_name = "CMD", required_unless_present = "script")]
+    argv: Vec<String>,
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let parsed = seconds.or_else(|| humantime::parse_duration(text).ok());
+    parsed.filter(|timeout| !timeout.is_zero()).ok_or("write it as 500ms, 30s or 5m, and more than zero")
+}
+
+fn parse_variable(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some((name, value)) => Ok((name.into(), value.into())),
+        None => Ok((
+            text.into(),
+            std::env::var(text).map_err(|_| format!("it is not set here; write {text}=VALUE"))?,
+        )),
+    }
+}
+
+/// Returns the exit code that stands for the command's end.
+pub(crate) async fn follow(
+    sandbox: &Sandbox,
+    args: CommandArgs,
+    id: Option<String>,
+    interrupts: &mut Interrupts,
+) -> Result<u8> {
+    let process = sandbox.process(id.unwrap_or_else(|| uuid::Uuid::new_v4().simple().to_string()));
+    let with_input = !args.no_stdin && !io::stdin().is_terminal();
+    let command = build(args, with_input).id(process.id());
+    let attended = async {
+        if let Err(error) = sandbox.start(command, OutputMode::Streamed).await {
+            return not_started(error);
+        }
+        tokio::select! {
+            Err(error) = pass_input(&process), if with_input => Ok(Ending::Abandoned(Err(error))),
+            ending = pass_output(&process) => ending,
+        }
+    };
+    let result = tokio::select! {
+        biased;
+        code = interrupts.next() => Ok(code),
+        ending = attended => match ending? {
+            Ending::Ended(code) => return Ok(code),
+            Ending::Abandoned(result) => result,
+        },
+    };
+    tokio::select! {
+        cancelled = process.cancel() => drop(cancelled.context("the command may still be running")?),
+        _ = interrupts.next() => terminal::say("the command may still be running"),
+    }
+    result
+}
+
+enum Ending {
+    Ended(u8),
+    /// Our side gave up, so the command must be cancelled.
+    Abandoned(Result<u8>),
+}
+
+fn build(args: CommandArgs, with_input: bool) -> Command {
+    let mut command = args.script.map_or_else(|| Command::argv(args.argv), Command::shell);
+    command = command.max_output_bytes(WINDOW_BYTES).working_dir(args.workdir.unwrap_or_default());
+    command = args.env.into_iter().fold(command, |command, (name, value)| command.env(name, value));
+    command = args.timeout.into_iter().fold(command, Command::timeout);
+    if with_input { command.open_stdin() } else { command }
+}
+
+/// 126 and 127 are what a shell, `env` and `timeout` give.
+fn not_started(error: berth_client::Error) -> Result<Ending> {
+    let code = match error.kind() {
+        ErrorKind::ProgramNotExecutable => 126,
+        ErrorKind::ProgramNotFound => 127,
+        _ => return Err(error.into()),
+    };
+    terminal::say(error);
+    Ok(Ending::Ended(code))
+}
+
+async fn pass_input(process: &Process) -> Result<()> {
+    let (mut ours, mut theirs) = (tokio::io::stdin(), process.stdin());
+    let written = loop {
+        let mut chunk = Vec::with_capacity(INPUT_CHUNK_BYTES);
+        if ours.read_buf(&mut chunk).await.context("cannot read stdin")? == 0 {
+            break theirs.close().await;
+        }
+        if let Err(error) = theirs.write(chunk).await {
+            break Err(error);
+        }
+    };
+    // A command may stop reading, as `head` does; and the output's side reports a stop.
+    match written {
+        Err(error) if !matches!(error.kind(), ErrorKind::StdinClosed | ErrorKind::SandboxStopped) => {
+            Err(error.into())
+        }
+        _ => Ok(()),
+    }
+}
+
+async fn pass_output(process: &Process) -> Result<Ending> {
+    let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
+    let mut events = process.events(0);
+    loop {
+        let resumable = || {
+            format!("lost touch with process {}; the same command with `--id` attaches to it", process.id())
+        };
+        let event = match events.next().await {
+            Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Unreachable) => {
+                Err(error).with_context(resumable)?
+            }
+            event => event?,
+        };
+        let written = match event {
+            Event::Output(Output::Stdout(data)) => write(&mut stdout, &data).await,
+            Event::Output(Output::Stderr(data)) => write(&mut stderr, &data).await,
+            Event::Output(Output::Gap(size)) => {
+                terminal::say(format!("{size} bytes of output are no longer kept"));
+                Ok(())
+            }
+            Event::Ended(outcome) => return Ok(Ending::Ended(report(&outcome))),
+            _ => Ok(()),
+        };
+        match written {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                return Ok(Ending::Abandoned(Ok(BROKEN_PIPE)));
+            }
+            Err(error) => {
+                return Ok(Ending::Abandoned(Err(error).context("cannot write the command's output")));
+            }
+        }
+    }
+}
+
+async fn write(out: &mut (impl AsyncWrite + Unpin), data: &[u8]) -> io::Result<()> {
+    out.write_all(data).await?;
+    out.flush().await
+}
+
+fn report(outcome: &Outcome) -> u8 {
+    if !matches!(outcome.end, End::Exited(_)) {
+        terminal::say(format!("the command {}", outcome.end));
+    }
+    outcome.notices.iter().for_each(|notice| terminal::say(&notice.message));
+    match outcome.end {
+        End::Exited(code) => code as u8,
+        End::Signalled(signal) => 128 | signal as u8,
+        End::TimedOut => 124,
+        End::OutOfMemory | End::Cancelled => 128 + 9,
+        _ => OWN_ERROR,
+    }
+}

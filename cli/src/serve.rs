@@ -1,0 +1,58 @@
+//! `berth serve`.
+
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use sandbox_svc::Server;
+use tracing_subscriber::EnvFilter;
+
+use crate::{interrupt::Interrupts, local};
+
+const DEFAULT_ADDRESS: &str = "127.0.0.1:7420";
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The config [default: $BERTH_CONFIG, then ~/.config/berth/berth.toml]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where the token and the database are kept [default: $BERTH_DATA_DIR, then ~/.local/share/berth]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// The address to listen on [default: the config's, then 127.0.0.1:7420]
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: Option<String>,
+    /// Also write the token here, readable by all, for a volume shared with a client's container
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Take any free port if the address is in use. For a service that a client command starts.
+    #[arg(long, hide = true)]
+    any_port: bool,
+}
+
+pub(crate) async fn main(args: Args) -> Result<ExitCode> {
+    let filter =
+        EnvFilter::try_from_env("BERTH_LOG").unwrap_or_else(|_| EnvFilter::new("warn,sandbox_svc=info"));
+    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
+    logger.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
+    // Each linked sandbox takes a descriptor, and the usual soft limit is 1,024.
+    let mut open_files = getrlimit(Resource::Nofile);
+    open_files.current = open_files.maximum;
+    let _ = setrlimit(Resource::Nofile, open_files);
+
+    let mut interrupts = Interrupts::new()?;
+    let (config, data) = (local::config(args.config)?, local::data_dir(args.data_dir)?);
+    let address = args.listen.as_deref().or(config.listen()).unwrap_or(DEFAULT_ADDRESS).to_owned();
+    let addresses: Vec<&str> =
+        [address.as_str()].into_iter().chain(args.any_port.then_some("127.0.0.1:0")).collect();
+    let server = Server::bind(config, data.clone(), &addresses).await?;
+    if let Some(path) = &args.token_file {
+        data.share_token(path)?;
+    }
+    server.run(async { _ = interrupts.next().await }).await?;
+    Ok(ExitCode::SUCCESS)
+}
