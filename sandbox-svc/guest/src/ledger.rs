@@ -15,7 +15,7 @@ use std::{
 
 use berth_proto::{error, v1::Reason};
 use bytes::{Buf, BufMut};
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
 use sha2::{Digest as _, Sha256};
 use tonic::Status;
 
@@ -85,6 +85,8 @@ impl Ledger {
             OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
         let mut ring =
             Ring { file, slots, tags: Vec::new(), open: HashSet::new(), next_slot: 0, sequence: 0 };
+        // Read-ahead would pull the whole file into the sandbox's memory.
+        let _ = fadvise(&ring.file, 0, None, Advice::Random);
         ring.prepare()?;
         ring.load()?;
         Ok(Self(Mutex::new(ring)))

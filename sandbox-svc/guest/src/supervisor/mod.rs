@@ -41,6 +41,7 @@ pub(crate) fn main() -> io::Result<()> {
     let guest = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     // Taken now, so that no descriptor that a spawn needs can have the script's number.
     let _reserved = rustix::io::fcntl_dupfd_cloexec(&guest, SCRIPT_FD)?;
+    restore_reserved_signals();
     let child_ended = child_signals()?;
     let mut parent = Parent { guest, command: None, has_children: false };
     loop {
@@ -143,6 +144,15 @@ fn has_children() -> bool {
     use process::{WaitId, WaitIdOptions};
     let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     !matches!(process::waitid(WaitId::All, peek), Err(Errno::CHILD))
+}
+
+/// glibc's posix_spawn leaves its two reserved signals ignored, and commands would inherit that.
+fn restore_reserved_signals() {
+    let default_action = [0u64; 4];
+    for signal in [32, 33] {
+        // SAFETY: zeros are a valid kernel sigaction, meaning SIG_DFL. glibc's wrapper refuses these signals.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &default_action, 0usize, size_of::<u64>()) };
+    }
 }
 
 /// Blocks SIGCHLD, and returns a descriptor that is readable while one is pending.

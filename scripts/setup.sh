@@ -1,0 +1,40 @@
+# shellcheck shell=bash
+# Shared by the other scripts: checks for Rust and Docker, and installs what else is missing.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+target=${CARGO_TARGET_DIR:-$root/target}
+PATH=$PATH:$HOME/.cargo/bin
+
+fail() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+# need COMMAND PACKAGE: installs the Debian package unless the command is there.
+need() {
+    command -v "$1" >/dev/null && return
+    command -v apt-get >/dev/null || fail "$1 is missing; install your distribution's $2"
+    local as_root=()
+    ((EUID == 0)) || as_root=(sudo)
+    echo "Installing $2" >&2
+    if [[ -z ${lists_are_fresh-} ]]; then
+        # One unreachable source must not stop packages that come from another.
+        "${as_root[@]}" apt-get update -qq >&2 || true
+        lists_are_fresh=1
+    fi
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$2" >/dev/null
+}
+
+need_rust() {
+    command -v cargo >/dev/null || fail "Rust is missing; install 1.95 or later from https://rustup.rs"
+    need cc build-essential
+}
+
+need_docker() {
+    docker version >/dev/null 2>&1 ||
+        fail "Docker does not answer; install and start it, and check that this user may run 'docker version'"
+    # It makes the images where no registry answers, which only a Debian host can do.
+    if grep -qx 'ID=debian' /etc/os-release; then
+        need mmdebstrap mmdebstrap
+    fi
+}

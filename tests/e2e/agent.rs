@@ -1,0 +1,72 @@
+//! `berth agent run` in a real sandbox, against a scripted model.
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tokio::process::Command;
+
+use crate::support::{cli::*, model::*, *};
+
+fn agent(service: &Service, model: &ScriptedModel, script: Value) -> Command {
+    let mut command = service.command(&[
+        "agent",
+        "run",
+        "--model",
+        "openai-chat:scripted",
+        "--sandbox",
+        "default",
+        &script.to_string(),
+    ]);
+    command.env("OPENAI_BASE_URL", format!("http://127.0.0.1:{}/v1", model.port));
+    command
+}
+
+#[tokio::test]
+async fn the_file_tools_and_the_shell_see_the_same_files() {
+    let (service, model) = (Service::start().await, ScriptedModel::start("127.0.0.1").await);
+    let script = json!([
+        ["write_file", { "file_path": "src/a.py", "content": "print(6 * 6)\n" }],
+        ["edit_file", { "file_path": "src/a.py", "old_string": "* 6", "new_string": "* 7" }],
+        ["execute", { "command": "python src/a.py | tee out.txt; exit 3" }],
+        ["read_file", { "file_path": "out.txt" }],
+        ["ls", { "path": "." }],
+        ["glob", { "pattern": "*.py" }],
+        ["grep", { "pattern": "42" }],
+        ["delete", { "file_path": "src" }],
+        ["write_file", { "file_path": "/report.md", "content": "x" }],
+        ["execute", { "command": "echo begun; sleep 500", "timeout": 1 }],
+        ["execute", { "command": "seq 3000000" }],
+    ]);
+    let results = results(&finish(&mut agent(&service, &model, script)).await.ok());
+    let expected = [
+        "src/a.py",
+        "replaced 1",
+        "42\n",
+        "42",
+        "/workspace/src",
+        "/workspace/src/a.py",
+        "/workspace/out.txt",
+        "src",
+        "/workspace",
+        "begun",
+        "3000000",
+    ];
+    assert_eq!(results.len(), expected.len());
+    results.iter().zip(expected).for_each(|(result, words)| assert_has(result, words));
+    assert_has(&results[2], "exit code 3");
+    assert_has(&results[9], "timed out");
+    assert!(results[10].starts_with("1\n2\n") && results[10].len() < 100_000);
+    assert_eq!(sh(&service.sandbox("default").await, "ls").await, "out.txt\n");
+}
+
+#[tokio::test]
+async fn ctrl_c_stops_the_agents_command() {
+    let (service, model) = (Service::start().await, ScriptedModel::start("127.0.0.1").await);
+    let sandbox = service.sandbox("default").await;
+    let running = agent(&service, &model, json!([["execute", { "command": "touch begun; sleep 500" }]]))
+        .spawn()
+        .unwrap();
+    until_exists(&sandbox, "begun").await;
+    signal(running.id().unwrap(), Signal::INT);
+    assert_eq!(wait(running).await.code, 130);
+    assert_eq!(count_processes(&sandbox, "sleep").await, 0);
+}

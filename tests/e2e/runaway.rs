@@ -1,0 +1,145 @@
+//! The guest goes on answering, whatever the code in its sandbox does.
+
+use std::time::Duration;
+
+use berth_client::{Command, End, ErrorKind, NoticeKind, OutputMode, RunResult, Sandbox};
+
+use crate::support::*;
+
+/// Checks that the sandbox works, and that its guest never had to be restarted.
+async fn assert_unharmed(service: &Service, sandbox: &Sandbox) {
+    assert_eq!(sh(sandbox, "echo ok").await, "ok\n");
+    assert_eq!(service.log().matches(": running").count(), 1);
+}
+
+#[track_caller]
+fn assert_notice(result: &RunResult, kind: NoticeKind, words: &str) {
+    let notice = result.outcome.notices.iter().find(|notice| notice.kind == kind);
+    assert_has(&notice.unwrap_or_else(|| panic!("{:?} {}", result.outcome, result.text())).message, words);
+}
+
+#[tokio::test]
+async fn memory_exhaustion_is_named_and_survived() {
+    let service = Service::start().await;
+    let sandbox = service.sandbox("small").await;
+    let workers =
+        "for n in $(seq 8); do python -c 'import time; x = b\"x\" * (48 << 20); time.sleep(2)' & done; wait";
+    assert_notice(&run(&sandbox, workers).await, NoticeKind::MemoryLimit, "memory limit of 128 MiB");
+    assert_unharmed(&service, &sandbox).await;
+
+    let hog = sandbox.run(Command::argv(["python", "-c", "b'x' * (1 << 30)"])).await.unwrap();
+    assert_eq!(hog.outcome.end, End::OutOfMemory);
+    // Shared memory that no process holds would otherwise fill the sandbox for good.
+    let shared = "python -c \"import ctypes; c = ctypes.CDLL(None); c.shmat.restype = ctypes.c_void_p\nwhile True: ctypes.memset(c.shmat(c.shmget(0, 1 << 22, 0o1600), 0, 0), 1, 1 << 22)\"";
+    assert_ne!(run(&sandbox, shared).await.exit_code(), Some(0));
+    assert_eq!(sh(&sandbox, "python -c 'print(len(b\"x\" * (64 << 20)) >> 20)'").await, "64\n");
+    assert_unharmed(&service, &sandbox).await;
+}
+
+#[tokio::test]
+async fn orphans_are_reaped() {
+    let service = Service::start().await;
+    let sandbox = service.sandbox("small").await;
+    for _ in 0..200 {
+        assert_eq!(sh(&sandbox, "(sleep 0.01 &)").await, "");
+    }
+    until("nothing is left", async || {
+        let all = sh(&sandbox, "ps -e -o state=,comm=").await;
+        !all.contains("Z ") && !all.contains("sleep")
+    })
+    .await;
+    assert_unharmed(&service, &sandbox).await;
+}
+
+#[tokio::test]
+async fn a_fork_bomb_is_killed_at_its_timeout_and_files_work_meanwhile() {
+    let service = Service::start().await;
+    let sandbox = service.sandbox("small").await;
+    let bomb = "import os\nwhile True:\n try:\n  if os.fork() == 0: os.setsid()\n except OSError: open('full', 'w').close()";
+    let process = sandbox.start(Command::argv(["python", "-c", bomb]), OutputMode::Detached).await.unwrap();
+    until_exists(&sandbox, "full").await;
+    sandbox.write("meanwhile", "x").await.unwrap();
+    let outcome = process.cancel().await.unwrap();
+    assert_eq!((outcome.end, outcome.notices[0].kind), (End::Cancelled, NoticeKind::ProcessLimit));
+
+    let timed =
+        sandbox.run(Command::argv(["python", "-c", bomb]).timeout(Duration::from_secs(1))).await.unwrap();
+    assert_eq!(timed.outcome.end, End::TimedOut);
+    assert_eq!(count_processes(&sandbox, "python").await, 0);
+    assert_unharmed(&service, &sandbox).await;
+}
+
+#[tokio::test]
+async fn a_fork_bomb_in_the_background_gives_way_to_the_next_command() {
+    let service = Service::start().await;
+    let sandbox = service.sandbox("small").await;
+    sh(&sandbox, "tail -f /dev/null &").await;
+    sh(
+        &sandbox,
+        "python -c \"import os\nwhile True:\n try: os.fork()\n except OSError: open('full', 'w').close()\" &",
+    )
+    .await;
+    until_exists(&sandbox, "full").await;
+    let next = run(&sandbox, "echo ok | cat").await;
+    assert_eq!(next.text(), "ok\n");
+    assert_notice(&next, NoticeKind::ProcessLimit, "were killed");
+    assert_eq!(count_processes(&sandbox, "tail").await, 1);
+
+    run(&sandbox, ":(){ :|:& };:").await;
+    until("a command runs again", async || sandbox.run(Command::shell("pkill -9 bash; true")).await.is_ok())
+        .await;
+    assert_unharmed(&service, &sandbox).await;
+}
+
+#[tokio::test]
+async fn no_signal_or_limit_reaches_the_guest() {
+    let service = Service::start().await;
+    let sandbox = service.sandbox("default").await;
+    let victim = sandbox.start(Command::argv(["sleep", "500"]), OutputMode::Detached).await.unwrap();
+    assert_eq!(sh(&sandbox, "kill -9 -1; echo after").await, "after\n");
+    assert_eq!(victim.wait().await.unwrap().end, End::Signalled(9));
+
+    // A read makes sure that a thread of the guest has acted as the user.
+    sandbox.ls("").await.unwrap();
+    let attempts = "for task in /proc/1/task/* /proc/$PPID; do pid=${task##*/}; \
+                    kill -TERM $pid && echo signalled; prlimit --pid $pid --nofile=3:3 && echo limited; \
+                    renice 19 -p $pid && echo reniced; done 2>/dev/null; true";
+    assert_eq!(sh(&sandbox, attempts).await, "");
+    assert_unharmed(&service, &sandbox).await;
+}
+
+#[tokio::test]
+async fn a_full_tmp_fails_writes_and_nothing_else() {
+    let service = Service::start().await;
+    let sandbox = service.sandbox("small").await;
+    sandbox.write("/tmp/old", "whole").await.unwrap();
+    assert_has(
+        &run(&sandbox, "cat /dev/zero > /tmp/fill; cat /dev/zero > /dev/shm/fill").await.text(),
+        "No space left",
+    );
+    assert_fails(sandbox.write("/tmp/old", vec![b'x'; 1 << 20]).await, ErrorKind::DiskFull, "/tmp/old");
+    assert_fails(sandbox.edit("/tmp/old", "whole", "half", false).await, ErrorKind::DiskFull, "/tmp/old");
+    assert_eq!(sh(&sandbox, "cat /tmp/old; ls -A /tmp").await, "wholefill\nold\n");
+    assert_unharmed(&service, &sandbox).await;
+}
+
+#[tokio::test]
+async fn a_sandbox_over_its_disk_limit_is_stopped_from_growing_and_can_delete() {
+    let service = Service::start().await;
+    let sandbox = service.sandbox("small").await;
+    sandbox.write("old", "whole").await.unwrap();
+    assert_notice(&run(&sandbox, "cat /dev/zero > one").await, NoticeKind::DiskLimit, "64 MiB");
+    assert!(sandbox.stat("one").await.unwrap().size <= 64 << 20);
+    sandbox.delete("one").await.unwrap();
+
+    // Bounded, in case the limit fails: 2,000 MiB in files of 1 MiB, spread over the durable folders.
+    let many = "mkdir -p ~/d; for n in $(seq 1000); do for d in ~/d /large_tool_results; do head -c 1M /dev/zero > $d/$n; done; done";
+    let filled = run(&sandbox, many).await;
+    assert_ne!(filled.exit_code(), Some(0));
+    assert_notice(&filled, NoticeKind::DiskLimit, "64 MiB");
+    assert_fails(sandbox.write("old", vec![b'x'; 2 << 20]).await, ErrorKind::DiskFull, "disk limit");
+    assert_fails(sandbox.upload("old", None, &[0; 2 << 20][..]).await, ErrorKind::DiskFull, "disk limit");
+    assert_eq!(sh(&sandbox, "cat old; rm -r ~/d /large_tool_results/*").await, "whole");
+    sandbox.write("old", vec![b'x'; 2 << 20]).await.unwrap();
+    assert_unharmed(&service, &sandbox).await;
+}

@@ -1,0 +1,118 @@
+//! The Docker engine, seen through its own command and not through Berth.
+
+use std::{
+    io::Write,
+    process::{Command, Stdio},
+    sync::OnceLock,
+};
+
+use serde_json::Value;
+
+pub(crate) const BUSYBOX: &str = "berth-test-busybox";
+const ADVICE: &str = "These tests need Docker and the test images; run them with scripts/test";
+
+pub(crate) fn docker(args: &[&str]) -> String {
+    let output =
+        Command::new("docker").args(args).output().unwrap_or_else(|error| panic!("{ADVICE}: {error}"));
+    assert!(
+        output.status.success(),
+        "docker {args:?}: {}\n{ADVICE}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    String::from_utf8(output.stdout).unwrap()
+}
+
+pub(crate) fn inspect(name: &str) -> Value {
+    serde_json::from_str::<Value>(&docker(&["inspect", name])).unwrap()[0].take()
+}
+
+pub(crate) fn container_of(sandbox: &berth_client::Sandbox) -> String {
+    format!("berth-{}", sandbox.id())
+}
+
+/// Everything with one label.
+pub(crate) struct Labelled(pub(crate) String);
+
+impl Labelled {
+    pub(crate) fn instance(name: &str) -> Self {
+        Self(format!("label=berth.instance={name}"))
+    }
+
+    pub(crate) fn containers(&self) -> Vec<String> {
+        docker(&["ps", "--all", "--quiet", "--filter", &self.0]).lines().map(String::from).collect()
+    }
+
+    pub(crate) fn volumes(&self) -> Vec<String> {
+        docker(&["volume", "ls", "--quiet", "--filter", &self.0]).lines().map(String::from).collect()
+    }
+
+    /// Leaves out the guest's volume, which a running service keeps for the next sandbox.
+    pub(crate) fn sandbox_volumes(&self) -> Vec<String> {
+        self.volumes().into_iter().filter(|name| !name.starts_with("berth-guest-")).collect()
+    }
+}
+
+impl Drop for Labelled {
+    /// Never panics, since it also runs after a failure.
+    fn drop(&mut self) {
+        for (list, remove) in
+            [(["ps", "--all"], &["rm", "--force", "--volumes"][..]), (["volume", "ls"], &["volume", "rm"])]
+        {
+            let listed = Command::new("docker").args(list).args(["--quiet", "--filter", &self.0]).output();
+            let names =
+                listed.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
+            let _ = Command::new("docker").args(remove).args(names.lines()).output();
+        }
+    }
+}
+
+/// Builds the default image and a BusyBox one, unless they are there.
+pub(crate) fn ensure_images() {
+    static DONE: OnceLock<()> = OnceLock::new();
+    DONE.get_or_init(|| {
+        docker(&["version"]);
+        build_image("sandbox", "berth-sandbox");
+        if docker(&["images", "--quiet", BUSYBOX]).is_empty() {
+            import_busybox();
+        }
+    });
+}
+
+pub(crate) fn build_image(kind: &str, tag: &str) {
+    let built = Command::new(super::cli::BERTH)
+        .args(["image", "build", kind, "--if-missing", "--tag", tag])
+        .output()
+        .unwrap();
+    assert!(built.status.success(), "{}\n{ADVICE}", String::from_utf8_lossy(&built.stderr));
+}
+
+/// It has no libc, no /etc/passwd and no /tmp, and settings that Berth must override.
+fn import_busybox() {
+    let applets = Command::new("/bin/busybox")
+        .arg("--list")
+        .output()
+        .unwrap_or_else(|error| panic!("no busybox-static: {error}. {ADVICE}"));
+    let mut archive = tar::Builder::new(Vec::new());
+    archive.append_path_with_name("/bin/busybox", "bin/busybox").unwrap();
+    for applet in String::from_utf8(applets.stdout).unwrap().lines().filter(|&applet| applet != "busybox") {
+        let mut link = tar::Header::new_gnu();
+        link.set_entry_type(tar::EntryType::Symlink);
+        link.set_size(0);
+        archive.append_link(&mut link, format!("bin/{applet}"), "busybox").unwrap();
+    }
+    archive
+        .append_path_with_name(concat!(env!("CARGO_MANIFEST_DIR"), "/LICENSE"), "workspace/from-the-image")
+        .unwrap();
+    let changes = [
+        "ENV FLAVOUR=mint LAYER=image",
+        "ENTRYPOINT [\"/bin/false\"]",
+        "USER 4321",
+        "WORKDIR /bin",
+        "VOLUME /data",
+    ];
+    let mut import = Command::new("docker");
+    import.arg("import").args(changes.iter().flat_map(|change| ["--change", change])).args(["-", BUSYBOX]);
+    let mut child = import.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(&archive.into_inner().unwrap()).unwrap();
+    assert!(child.wait().unwrap().success(), "{ADVICE}");
+}

@@ -1,0 +1,88 @@
+//! Real services, real containers, and the means to cut their connections.
+
+pub(crate) mod cli;
+pub(crate) mod engine;
+pub(crate) mod model;
+pub(crate) mod proxy;
+mod service;
+
+use std::time::{Duration, Instant};
+
+use berth_client::{Command, Error, ErrorKind, RunResult, Sandbox};
+
+pub(crate) use service::Service;
+
+/// Only a failing test waits this long.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Polls until `probe` holds.
+pub(crate) async fn until(what: &str, mut probe: impl AsyncFnMut() -> bool) {
+    let began = Instant::now();
+    while !probe().await {
+        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+pub(crate) async fn run(sandbox: &Sandbox, script: &str) -> RunResult {
+    sandbox.run(Command::shell(script).timeout(PATIENCE)).await.unwrap()
+}
+
+/// The output of a script that must succeed.
+pub(crate) async fn sh(sandbox: &Sandbox, script: &str) -> String {
+    let result = run(sandbox, script).await;
+    assert_eq!(result.exit_code(), Some(0), "{script}: {:?} {}", result.outcome, result.text());
+    result.text()
+}
+
+pub(crate) async fn until_exists(sandbox: &Sandbox, path: &str) {
+    until(&format!("{path} exists"), async || sandbox.stat(path).await.is_ok()).await;
+}
+
+/// How many of the sandbox user's processes have exactly this name.
+pub(crate) async fn count_processes(sandbox: &Sandbox, name: &str) -> usize {
+    run(sandbox, &format!("pgrep -u 1000 -x {name}")).await.text().lines().count()
+}
+
+#[track_caller]
+pub(crate) fn assert_fails<T: std::fmt::Debug>(result: Result<T, Error>, kind: ErrorKind, words: &str) {
+    let error = result.unwrap_err();
+    assert_eq!(error.kind(), kind, "{error}");
+    assert_has(&error.to_string(), words);
+}
+
+#[track_caller]
+pub(crate) fn assert_has(text: &str, words: &str) {
+    assert!(text.contains(words), "{words:?} is not in: {text}");
+}
+
+/// A small seeded generator (SplitMix64).
+pub(crate) struct Seeded(pub(crate) u64);
+
+impl Seeded {
+    pub(crate) fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ (mixed >> 31)
+    }
+
+    pub(crate) fn bytes(&mut self, length: usize) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(length + 8);
+        while bytes.len() < length {
+            bytes.extend_from_slice(&self.next().to_le_bytes());
+        }
+        bytes.truncate(length);
+        bytes
+    }
+}
+
+/// The most memory that a process has ever held, in MiB, from its `/proc/PID/status`.
+pub(crate) fn peak_mib(status: &str) -> u64 {
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() / 1024
+}
+
+pub(crate) fn peak_mib_of(pid: u32) -> u64 {
+    peak_mib(&std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap())
+}

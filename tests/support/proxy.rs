@@ -1,0 +1,119 @@
+//! A proxy that the test can cut. It has threads of its own, so it works while the test blocks.
+
+use std::{
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    os::{
+        fd::OwnedFd,
+        unix::net::{UnixListener, UnixStream},
+    },
+    path::Path,
+    sync::{Arc, Mutex},
+    thread,
+};
+
+use rustix::net::{Shutdown, shutdown};
+
+pub(crate) struct Proxy {
+    pub(crate) url: String,
+    listener: Arc<OwnedFd>,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    sockets: Vec<Arc<std::fs::File>>,
+    down: bool,
+    /// Data that holds these bytes is not delivered; every connection is cut instead, once.
+    trap: Option<Vec<u8>>,
+}
+
+impl State {
+    fn cut(&mut self) {
+        self.sockets.drain(..).for_each(|socket| _ = shutdown(&*socket, Shutdown::Both));
+    }
+}
+
+impl Proxy {
+    pub(crate) fn to_service(address: &str) -> Self {
+        let (listener, address) = (TcpListener::bind("127.0.0.1:0").unwrap(), address.to_owned());
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        rustix::net::sockopt::set_tcp_nodelay(&listener, true).unwrap();
+        Self::start(url, listener.into(), move || {
+            let upstream = TcpStream::connect(&address)?;
+            upstream.set_nodelay(true).map(|()| upstream.into())
+        })
+    }
+
+    pub(crate) fn to_engine(socket: &Path) -> Self {
+        let host = std::env::var("DOCKER_HOST").unwrap_or_default();
+        let engine = host.strip_prefix("unix://").unwrap_or("/var/run/docker.sock").to_owned();
+        Self::start(String::new(), UnixListener::bind(socket).unwrap().into(), move || {
+            UnixStream::connect(&engine).map(Into::into)
+        })
+    }
+
+    fn start(
+        url: String,
+        listener: OwnedFd,
+        connect: impl Fn() -> std::io::Result<OwnedFd> + Send + 'static,
+    ) -> Self {
+        let proxy = Self { url, listener: Arc::new(listener), state: Arc::default() };
+        let (listener, state) = (proxy.listener.clone(), proxy.state.clone());
+        thread::spawn(move || {
+            while let Ok(near) = rustix::net::accept_with(&*listener, rustix::net::SocketFlags::CLOEXEC) {
+                let mut locked = state.lock().unwrap();
+                let (false, Ok(far)) = (locked.down, connect()) else { continue };
+                let [near, far] = [near, far].map(|socket| Arc::new(std::fs::File::from(socket)));
+                locked.sockets.retain(|socket| Arc::strong_count(socket) > 1);
+                locked.sockets.extend([near.clone(), far.clone()]);
+                for (from, to) in [(near.clone(), far.clone()), (far, near)] {
+                    let state = state.clone();
+                    thread::spawn(move || pump(&from, &to, &state));
+                }
+            }
+        });
+        proxy
+    }
+
+    /// Cuts every open connection. New ones work.
+    pub(crate) fn cut(&self) {
+        self.state.lock().unwrap().cut();
+    }
+
+    pub(crate) fn set_down(&self, down: bool) {
+        let mut state = self.state.lock().unwrap();
+        state.down = down;
+        state.cut();
+    }
+
+    pub(crate) fn cut_at(&self, bytes: &str) {
+        self.state.lock().unwrap().trap = Some(bytes.into());
+    }
+
+    pub(crate) fn has_cut(&self) -> bool {
+        self.state.lock().unwrap().trap.is_none()
+    }
+}
+
+fn pump(mut from: &std::fs::File, mut to: &std::fs::File, state: &Mutex<State>) {
+    let mut buffer = vec![0; 256 << 10];
+    while let Ok(length @ 1..) = from.read(&mut buffer) {
+        let (data, mut state) = (&buffer[..length], state.lock().unwrap());
+        if state.trap.take_if(|trap| data.windows(trap.len()).any(|window| window == trap)).is_some() {
+            state.cut();
+        }
+        drop(state);
+        if to.write_all(data).is_err() {
+            break;
+        }
+    }
+    let _ = shutdown(to, Shutdown::Both);
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        let _ = shutdown(&*self.listener, Shutdown::Both);
+        self.set_down(true);
+    }
+}
