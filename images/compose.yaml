@@ -20,6 +20,8 @@ services:
       - --config=/etc/berth/berth.toml
       - --data-dir=/var/lib/berth
       - --listen=0.0.0.0:7420
+      # Only this file's own network and the host's loopback reach the port.
+      - --allow-plaintext
       - --token-file=/run/berth/token
     # For the health check, and for `docker compose exec service berth ...`.
     environment:

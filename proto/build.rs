@@ -2,8 +2,15 @@
 
 use std::{env, error::Error, fs, path::PathBuf};
 
-const PUBLIC: [&str; 4] =
-    ["berth/v1/errors.proto", "berth/v1/files.proto", "berth/v1/processes.proto", "berth/v1/sandboxes.proto"];
+const PUBLIC: [&str; 7] = [
+    "berth/v1/admin.proto",
+    "berth/v1/errors.proto",
+    "berth/v1/files.proto",
+    "berth/v1/monitor.proto",
+    "berth/v1/processes.proto",
+    "berth/v1/sandboxes.proto",
+    "berth/v1/snapshots.proto",
+];
 const PRIVATE: [&str; 1] = ["berth/guest/v1/guest.proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -20,6 +27,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     tonic_prost_build::configure()
         .build_transport(false)
         .bytes(".berth.v1")
+        .bytes(".berth.guest.v1.Chunk")
+        .bytes(".berth.guest.v1.FillRequest")
         .btree_map(".")
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())

@@ -76,7 +76,10 @@ async fn examine_service(required: bool) -> Result<Vec<Finding>> {
             }
             None => Finding::new(
                 Verdict::Fine,
-                format!("its template {}: image {} is ready", template.name, template.image),
+                format!(
+                    "its template {}: image {} is ready, and its disk limit is {}",
+                    template.name, template.image, template.disk_limit
+                ),
             ),
         }));
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use berth_client::{Command, End, ErrorKind, Event, Outcome, Output, OutputMode, Process, Sandbox};
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::{OWN_ERROR, interrupt::Interrupts, terminal};
+use crate::{OWN_ERROR, interrupt::Interrupts, terminal, values};
 
 const WINDOW_BYTES: u32 = 2 << 20;
 const INPUT_CHUNK_BYTES: usize = 256 << 10;
@@ -19,10 +19,10 @@ const BROKEN_PIPE: u8 = 128 + 13;
 #[derive(clap::Args)]
 pub(crate) struct CommandArgs {
     /// Kill the command and its descendants after this long, such as 30s or 5m
-    #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
+    #[arg(long, value_name = "DURATION", value_parser = values::period)]
     timeout: Option<Duration>,
     /// Set a variable; NAME alone passes on yours
-    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_variable)]
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = values::variable)]
     env: Vec<(String, String)>,
     /// Start in this folder [default: /workspace]
     #[arg(short, long, value_name = "PATH")]
@@ -36,22 +36,6 @@ pub(crate) struct CommandArgs {
     /// The program and its arguments
     #[arg(last = true, value_name = "CMD", required_unless_present = "script")]
     argv: Vec<String>,
-}
-
-fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let parsed = seconds.or_else(|| humantime::parse_duration(text).ok());
-    parsed.filter(|timeout| !timeout.is_zero()).ok_or("write it as 500ms, 30s or 5m, and more than zero")
-}
-
-fn parse_variable(text: &str) -> Result<(String, String), String> {
-    match text.split_once('=') {
-        Some((name, value)) => Ok((name.into(), value.into())),
-        None => Ok((
-            text.into(),
-            std::env::var(text).map_err(|_| format!("it is not set here; write {text}=VALUE"))?,
-        )),
-    }
 }
 
 /// Returns the exit code that stands for the command's end.

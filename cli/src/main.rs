@@ -9,10 +9,18 @@ mod follow;
 mod image;
 mod interrupt;
 mod local;
+mod monitor;
+mod recover;
+mod report;
 mod run;
 mod sandboxes;
 mod serve;
+mod snapshot;
+mod telemetry;
+mod tenant;
 mod terminal;
+mod token;
+mod values;
 
 use std::process::ExitCode;
 
@@ -40,12 +48,21 @@ enum Command {
     Exec(exec::Args),
     /// Copy a file or folder into, out of or between sandboxes
     Cp(copy::Args),
-    /// List sandboxes
-    Ls(sandboxes::ListArgs),
-    /// End a sandbox's processes and keep its files
-    Stop(sandboxes::Keys),
-    /// Remove a sandbox and its files
-    Rm(sandboxes::Keys),
+    #[command(flatten)]
+    Sandbox(sandboxes::SandboxCommand),
+    /// Save, restore, export and import a sandbox's files
+    #[command(subcommand)]
+    Snapshot(snapshot::SnapshotCommand),
+    #[command(flatten)]
+    Monitor(monitor::MonitorCommand),
+    /// Make, list and end tokens
+    #[command(subcommand)]
+    Token(token::TokenCommand),
+    /// List tenants and set their quotas
+    #[command(subcommand)]
+    Tenant(tenant::TenantCommand),
+    /// Give workspaces and snapshots back to their owners after the database was lost
+    Recover(recover::Args),
     /// Run an agent
     #[command(subcommand)]
     Agent(agent::AgentCommand),
@@ -92,9 +109,12 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Run(args) => run::main(args).await,
         Command::Exec(args) => exec::main(args).await,
         Command::Cp(args) => copy::main(args).await,
-        Command::Ls(args) => sandboxes::list(args).await,
-        Command::Stop(keys) => sandboxes::stop(keys).await,
-        Command::Rm(keys) => sandboxes::remove(keys).await,
+        Command::Sandbox(command) => sandboxes::main(command).await,
+        Command::Snapshot(command) => snapshot::main(command).await,
+        Command::Monitor(command) => monitor::main(command).await,
+        Command::Token(command) => token::main(command).await,
+        Command::Tenant(command) => tenant::main(command).await,
+        Command::Recover(args) => recover::main(args).await,
         Command::Agent(command) => agent::main(command).await,
         Command::Image(command) => image::main(command).await,
         Command::Serve(args) => serve::main(args).await,

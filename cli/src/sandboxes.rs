@@ -1,18 +1,78 @@
-//! `berth ls`, `berth stop` and `berth rm`.
+//! The commands that make, list, change and end sandboxes.
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
 
-use anyhow::Result;
-use berth_client::{Sandbox, SandboxInfo};
+use anyhow::{Result, ensure};
+use berth_client::{Acquire, Limits, Sandbox, SandboxInfo};
 use serde_json::{Value, json};
 
-use crate::{connect, terminal};
+use crate::{
+    connect,
+    report::{Format, time},
+    terminal::{self, with_spinner},
+    values,
+};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum SandboxCommand {
+    /// Make a key's sandbox, with labels, a lifetime or lower limits
+    Create(CreateArgs),
+    /// List sandboxes
+    Ls {
+        /// Only those with this label
+        #[arg(short, long, value_name = "NAME=VALUE", value_parser = values::pair)]
+        label: Vec<(String, String)>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// End a sandbox's processes and keep its files
+    Stop(Keys),
+    /// Remove a sandbox and its files
+    Rm(Keys),
+    /// Copy a sandbox to a new key
+    Fork {
+        #[command(flatten)]
+        original: One,
+        /// A key that has no sandbox
+        new_key: String,
+    },
+    /// Set or remove a sandbox's labels
+    Label {
+        #[command(flatten)]
+        sandbox: One,
+        /// Labels to set
+        #[arg(value_name = "NAME=VALUE", value_parser = values::pair, required_unless_present = "remove")]
+        labels: Vec<(String, String)>,
+        /// A label to remove
+        #[arg(long, value_name = "NAME")]
+        remove: Vec<String>,
+    },
+    /// Set a new end to a sandbox's lifetime
+    Renew {
+        #[command(flatten)]
+        sandbox: One,
+        /// From now, such as 2h [default: the template's lifetime, or else no end]
+        #[arg(value_parser = values::period)]
+        lifetime: Option<Duration>,
+    },
+    /// Keep a sandbox from pausing or stopping for a while
+    KeepAwake {
+        #[command(flatten)]
+        sandbox: One,
+        /// From now, up to 24h; 0 ends an earlier request
+        #[arg(value_parser = values::duration)]
+        duration: Duration,
+    },
+    /// List the service's templates and their pools
+    Templates(Format),
+}
 
 #[derive(clap::Args)]
-pub(crate) struct ListArgs {
-    /// Print a JSON array
-    #[arg(long)]
-    json: bool,
+pub(crate) struct One {
+    /// Whose sandbox
+    key: String,
+    #[command(flatten)]
+    format: Format,
 }
 
 #[derive(clap::Args)]
@@ -22,40 +82,138 @@ pub(crate) struct Keys {
     keys: Vec<String>,
 }
 
-pub(crate) async fn list(args: ListArgs) -> Result<ExitCode> {
-    let sandboxes = connect::client().await?.list().await?;
-    let created = |sandbox: &SandboxInfo| humantime::format_rfc3339_seconds(sandbox.created_at).to_string();
-    if args.json {
-        let object = |sandbox: &SandboxInfo| {
-            json!({
-                "key": sandbox.key,
-                "state": sandbox.state.to_string(),
-                "template": sandbox.template,
-                "id": sandbox.id,
-                "created_at": created(sandbox),
-            })
-        };
-        terminal::print(format_args!("{:#}", sandboxes.iter().map(object).collect::<Value>()))?;
-    } else {
-        let row = |sandbox: &SandboxInfo| {
-            [sandbox.key.clone(), sandbox.state.to_string(), sandbox.template.clone(), created(sandbox)]
-        };
-        terminal::print(terminal::table(["KEY", "STATE", "TEMPLATE", "CREATED"], sandboxes.iter().map(row)))?;
+#[derive(clap::Args)]
+pub(crate) struct CreateArgs {
+    #[command(flatten)]
+    sandbox: One,
+    /// The template [default: default]
+    #[arg(long, value_name = "NAME")]
+    template: Option<String>,
+    /// Start with this snapshot's files
+    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    snapshot: Option<String>,
+    /// A label, which `berth ls` can select by
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = values::pair)]
+    label: Vec<(String, String)>,
+    /// A variable for every command; NAME alone passes on yours
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = values::variable)]
+    env: Vec<(String, String)>,
+    /// Remove it, files and all, after this long unless it is renewed
+    #[arg(long, value_name = "DURATION", value_parser = values::period)]
+    lifetime: Option<Duration>,
+    /// Less memory than the template's
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    memory: Option<u64>,
+    /// Fewer cores than the template's
+    #[arg(long, value_name = "CORES")]
+    cpus: Option<f64>,
+    /// Fewer processes than the template's
+    #[arg(long, value_name = "COUNT")]
+    pids: Option<u32>,
+    /// Less disk than the template's
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    disk: Option<u64>,
+}
+
+pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
+    let client = connect::client().await?;
+    let (format, info) = match command {
+        SandboxCommand::Ls { label, format } => {
+            let sandboxes = client.list_labelled(label).await?;
+            return format
+                .list(sandboxes.iter().map(describe), &["key", "state", "template", "created_at", "labels"]);
+        }
+        SandboxCommand::Templates(format) => {
+            let templates = client.templates().await?.into_iter().map(|template| {
+                json!({
+                    "name": template.name, "image": template.image, "limits": limits(template.limits),
+                    "disk_limit": template.disk_limit.to_string(), "root": template.root,
+                    "warm": template.warm, "warm_ready": template.warm_ready, "problem": template.problem,
+                })
+            });
+            return format.list(templates, &["name", "image", "disk_limit", "warm", "warm_ready", "problem"]);
+        }
+        SandboxCommand::Stop(keys) => {
+            return for_each(&client, keys, async |sandbox| sandbox.stop().await).await;
+        }
+        SandboxCommand::Rm(keys) => {
+            return for_each(&client, keys, async |sandbox| sandbox.destroy().await).await;
+        }
+        SandboxCommand::Create(args) => {
+            let (format, key) = (args.sandbox.format, args.sandbox.key.clone());
+            // Acquiring it would succeed, and silently ignore every flag.
+            ensure!(
+                client.get(&key).await.is_err(),
+                "key {key:?} has a sandbox already; use it with `berth exec`, or remove it first"
+            );
+            (format, with_spinner("starting the sandbox", client.acquire(args.into())).await?.info().await?)
+        }
+        SandboxCommand::Fork { original, new_key } => {
+            let copy =
+                with_spinner("copying the sandbox", client.get(original.key).await?.fork(new_key)).await?;
+            (original.format, copy.info().await?)
+        }
+        SandboxCommand::Label { sandbox, labels, remove } => {
+            let set = labels.into_iter().map(|(name, value)| (name, Some(value)));
+            let changes = remove.into_iter().map(|name| (name, None)).chain(set);
+            (sandbox.format, client.get(sandbox.key).await?.set_labels(changes).await?)
+        }
+        SandboxCommand::Renew { sandbox, lifetime } => {
+            (sandbox.format, client.get(sandbox.key).await?.renew(lifetime).await?)
+        }
+        SandboxCommand::KeepAwake { sandbox: One { key, format }, duration } => {
+            let sandbox = client.get(key).await?;
+            sandbox.keep_awake(duration).await?;
+            (format, sandbox.info().await?)
+        }
+    };
+    format.either(&describe(&info), "")
+}
+
+impl From<CreateArgs> for Acquire {
+    fn from(args: CreateArgs) -> Self {
+        let mut acquire = Self::new(args.sandbox.key)
+            .template(args.template.unwrap_or_default())
+            .snapshot(args.snapshot.unwrap_or_default())
+            .memory_bytes(args.memory.unwrap_or_default())
+            .cpus(args.cpus.unwrap_or_default())
+            .pids(args.pids.unwrap_or_default())
+            .disk_bytes(args.disk.unwrap_or_default());
+        acquire = args.label.into_iter().fold(acquire, |acquire, (name, value)| acquire.label(name, value));
+        acquire = args.env.into_iter().fold(acquire, |acquire, (name, value)| acquire.env(name, value));
+        args.lifetime.into_iter().fold(acquire, Self::lifetime)
     }
-    Ok(ExitCode::SUCCESS)
 }
 
-pub(crate) async fn stop(keys: Keys) -> Result<ExitCode> {
-    for_each(keys, async |sandbox| sandbox.stop().await).await
+pub(crate) fn describe(sandbox: &SandboxInfo) -> Value {
+    json!({
+        "key": sandbox.key,
+        "state": sandbox.state.to_string(),
+        "template": sandbox.template,
+        "id": sandbox.id,
+        "tenant": sandbox.tenant,
+        "labels": sandbox.labels,
+        "limits": limits(sandbox.limits),
+        "disk_limit": sandbox.disk_limit.to_string(),
+        "created_at": time(sandbox.created_at),
+        "expires_at": sandbox.expires_at.map(time),
+        "starts": sandbox.starts,
+        "stopped_at": sandbox.last_stop.map(|(at, _)| time(at)),
+        "stop_cause": sandbox.last_stop.map(|(_, cause)| cause.to_string()),
+        "unit": sandbox.unit,
+    })
 }
 
-pub(crate) async fn remove(keys: Keys) -> Result<ExitCode> {
-    for_each(keys, async |sandbox| sandbox.destroy().await).await
+fn limits(limits: Limits) -> Value {
+    json!({ "memory_bytes": limits.memory_bytes, "cpus": limits.cpus, "pids": limits.pids, "disk_bytes": limits.disk_bytes })
 }
 
 /// One key's failure does not spare the others.
-async fn for_each(keys: Keys, act: impl AsyncFn(Sandbox) -> berth_client::Result<()>) -> Result<ExitCode> {
-    let client = connect::client().await?;
+async fn for_each(
+    client: &berth_client::Client,
+    keys: Keys,
+    act: impl AsyncFn(Sandbox) -> berth_client::Result<()>,
+) -> Result<ExitCode> {
     let mut code = ExitCode::SUCCESS;
     for key in keys.keys {
         if let Err(error) = async { act(client.get(key).await?).await }.await {

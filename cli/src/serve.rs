@@ -1,17 +1,12 @@
 //! `berth serve`.
 
-use std::{
-    io::{self, IsTerminal},
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use sandbox_svc::Server;
-use tracing_subscriber::EnvFilter;
 
-use crate::{interrupt::Interrupts, local};
+use crate::{interrupt::Interrupts, local, telemetry::Telemetry};
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:7420";
 
@@ -26,6 +21,9 @@ pub(crate) struct Args {
     /// The address to listen on [default: the config's, then 127.0.0.1:7420]
     #[arg(long, value_name = "HOST:PORT")]
     listen: Option<String>,
+    /// Listen off loopback without TLS
+    #[arg(long)]
+    allow_plaintext: bool,
     /// Also write the token here, readable by all, for a volume shared with a client's container
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
@@ -35,17 +33,17 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn main(args: Args) -> Result<ExitCode> {
-    let filter =
-        EnvFilter::try_from_env("BERTH_LOG").unwrap_or_else(|_| EnvFilter::new("warn,sandbox_svc=info"));
-    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    logger.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
+    let telemetry = Telemetry::start("berth")?;
     // Each linked sandbox takes a descriptor, and the usual soft limit is 1,024.
     let mut open_files = getrlimit(Resource::Nofile);
     open_files.current = open_files.maximum;
     let _ = setrlimit(Resource::Nofile, open_files);
 
     let mut interrupts = Interrupts::new()?;
-    let (config, data) = (local::config(args.config)?, local::data_dir(args.data_dir)?);
+    let (mut config, data) = (local::config(args.config)?, local::data_dir(args.data_dir)?);
+    if args.allow_plaintext {
+        config.allow_plaintext();
+    }
     let address = args.listen.as_deref().or(config.listen()).unwrap_or(DEFAULT_ADDRESS).to_owned();
     let addresses: Vec<&str> =
         [address.as_str()].into_iter().chain(args.any_port.then_some("127.0.0.1:0")).collect();
@@ -54,5 +52,6 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
         data.share_token(path)?;
     }
     server.run(async { _ = interrupts.next().await }).await?;
+    telemetry.finish().await;
     Ok(ExitCode::SUCCESS)
 }

@@ -5,67 +5,15 @@ use std::{sync::Arc, time::Duration};
 use berth_proto::v1;
 
 use crate::{
-    Error, ErrorKind, Result, Sandbox, SandboxInfo,
-    connection::{Connection, call, wire_duration},
+    ClientBuilder, Result, Sandbox, SandboxInfo, Template,
+    connection::{Connection, call, list_all},
+    wire::{unless_empty, wire_duration},
 };
-
-const DEFAULT_URL: &str = "http://127.0.0.1:7420";
-const DEFAULT_RETRY: Duration = Duration::from_secs(30);
 
 /// A connection to a Berth service. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Client {
-    connection: Arc<Connection>,
-}
-
-/// Settings for a [`Client`].
-#[derive(Clone, Default)]
-#[must_use]
-pub struct ClientBuilder {
-    url: Option<String>,
-    token: Option<String>,
-    retry_for: Option<Duration>,
-}
-
-impl ClientBuilder {
-    /// The service's address. The default is `BERTH_URL`, then `http://127.0.0.1:7420`.
-    pub fn url(mut self, url: impl Into<String>) -> Self {
-        self.url = Some(url.into());
-        self
-    }
-
-    /// The bearer token. The default is `BERTH_TOKEN`, then the file that `BERTH_TOKEN_FILE` names.
-    pub fn token(mut self, token: impl Into<String>) -> Self {
-        self.token = Some(token.into());
-        self
-    }
-
-    /// How long one outage is waited out. The default is 30 seconds; zero turns retries off.
-    pub fn retry_for(mut self, duration: Duration) -> Self {
-        self.retry_for = Some(duration);
-        self
-    }
-
-    /// Makes the client, inside a Tokio runtime. It connects on its first call.
-    pub fn build(self) -> Result<Client> {
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let url = self.url.or_else(|| variable("BERTH_URL"));
-        let token = match (self.token.or_else(|| variable("BERTH_TOKEN")), variable("BERTH_TOKEN_FILE")) {
-            (None, Some(file)) => Some(std::fs::read_to_string(&file).map_err(|cause| {
-                Error::new(
-                    ErrorKind::Config,
-                    format!("cannot read the token from {file}: {cause}; check BERTH_TOKEN_FILE"),
-                )
-            })?),
-            (token, _) => token,
-        };
-        let token = token.ok_or_else(|| {
-            Error::new(ErrorKind::Config, "no token was given; set BERTH_TOKEN to the content of the `token` file in the service's data folder")
-        })?;
-        let url = url.as_deref().unwrap_or(DEFAULT_URL);
-        let connection = Connection::new(url, &token, self.retry_for.unwrap_or(DEFAULT_RETRY))?;
-        Ok(Client { connection: Arc::new(connection) })
-    }
+    pub(crate) connection: Arc<Connection>,
 }
 
 impl Client {
@@ -99,24 +47,32 @@ impl Client {
 
     /// Every sandbox, in the order of their keys.
     pub async fn list(&self) -> Result<Vec<SandboxInfo>> {
-        let (mut all, mut token) = (Vec::new(), None);
-        loop {
-            let page = self.list_page(1000, token.as_deref()).await?;
-            all.extend(page.sandboxes);
-            token = page.next;
-            if token.is_none() {
-                return Ok(all);
-            }
-        }
+        self.list_labelled::<&str>([]).await
+    }
+
+    /// Every sandbox that has all of `labels`, in the order of their keys.
+    pub async fn list_labelled<T: Into<String>>(
+        &self,
+        labels: impl IntoIterator<Item = (T, T)>,
+    ) -> Result<Vec<SandboxInfo>> {
+        let labels = labels.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        let request = v1::ListRequest { labels, ..Default::default() };
+        Ok(list_all!(self.connection, sandboxes.list(request).sandboxes)
+            .map(SandboxInfo::from_wire)
+            .collect())
     }
 
     /// Up to `size` sandboxes, following the page whose [`SandboxPage::next`] is `token`.
     pub async fn list_page(&self, size: u32, token: Option<&str>) -> Result<SandboxPage> {
-        let request = v1::ListRequest { page_size: size, page_token: token.unwrap_or_default().into() };
+        let request = v1::ListRequest {
+            page_size: size,
+            page_token: token.unwrap_or_default().into(),
+            ..Default::default()
+        };
         let reply = call!(self.connection, sandboxes.list(request))?;
         Ok(SandboxPage {
             sandboxes: reply.sandboxes.into_iter().map(SandboxInfo::from_wire).collect(),
-            next: Some(reply.next_page_token).filter(|token| !token.is_empty()),
+            next: unless_empty(reply.next_page_token),
         })
     }
 
@@ -150,6 +106,48 @@ impl Acquire {
         self
     }
 
+    /// Gives a new sandbox a label.
+    pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.0.labels.insert(name.into(), value.into());
+        self
+    }
+
+    /// Gives a new sandbox less memory than its template does.
+    pub fn memory_bytes(mut self, bytes: u64) -> Self {
+        self.0.limits.get_or_insert_default().memory_bytes = bytes;
+        self
+    }
+
+    /// Gives a new sandbox fewer cores than its template does.
+    pub fn cpus(mut self, cores: f64) -> Self {
+        self.0.limits.get_or_insert_default().cpus = cores;
+        self
+    }
+
+    /// Gives a new sandbox fewer processes than its template does.
+    pub fn pids(mut self, count: u32) -> Self {
+        self.0.limits.get_or_insert_default().pids = count;
+        self
+    }
+
+    /// Gives a new sandbox less disk than its template does.
+    pub fn disk_bytes(mut self, bytes: u64) -> Self {
+        self.0.limits.get_or_insert_default().disk_bytes = bytes;
+        self
+    }
+
+    /// Has the service destroy a new sandbox after this long, unless [`Sandbox::renew`] is called.
+    pub fn lifetime(mut self, duration: Duration) -> Self {
+        self.0.lifetime = Some(wire_duration(duration));
+        self
+    }
+
+    /// Has a new sandbox start with a snapshot's files.
+    pub fn snapshot(mut self, id: impl Into<String>) -> Self {
+        self.0.snapshot_id = id.into();
+        self
+    }
+
     /// Has the service destroy a new sandbox once no call to it has been open for this long.
     pub fn abandon_after(mut self, duration: Duration) -> Self {
         self.0.abandon_after = Some(wire_duration(duration));
@@ -165,32 +163,4 @@ pub struct SandboxPage {
     pub sandboxes: Vec<SandboxInfo>,
     /// The token for the next page, if there is one.
     pub next: Option<String>,
-}
-
-/// A kind of sandbox that the operator offers.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Template {
-    /// What [`Acquire::template`] takes.
-    pub name: String,
-    /// The container image.
-    pub image: String,
-    /// The memory limit.
-    pub memory_bytes: u64,
-    /// The processor limit, in cores.
-    pub cpus: f64,
-    /// The limit on processes and threads.
-    pub pids: u32,
-    /// The limit on the durable folders together.
-    pub disk_bytes: u64,
-    /// Why no sandbox can be made from it now, if none can.
-    pub problem: Option<String>,
-}
-
-impl Template {
-    fn from_wire(template: v1::Template) -> Self {
-        let v1::Limits { memory_bytes, cpus, pids, disk_bytes } = template.limits.unwrap_or_default();
-        let problem = Some(template.problem).filter(|problem| !problem.is_empty());
-        Self { name: template.name, image: template.image, memory_bytes, cpus, pids, disk_bytes, problem }
-    }
 }

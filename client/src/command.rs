@@ -5,7 +5,7 @@ use std::time::Duration;
 use berth_proto::v1::{self, command::Program};
 use bytes::Bytes;
 
-use crate::connection::wire_duration;
+use crate::wire::wire_duration;
 
 /// A command for [`Sandbox::run`](crate::Sandbox::run) or [`Sandbox::start`](crate::Sandbox::start).
 #[derive(Clone, Debug, Default)]

@@ -1,7 +1,10 @@
 //! One channel to the service: the token on every call, and the rule for repeating one.
 
 use std::{
-    sync::atomic::{AtomicBool, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -9,8 +12,9 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use berth_proto::{
     limits, reason_of,
     v1::{
-        file_service_client::FileServiceClient, process_service_client::ProcessServiceClient,
-        sandbox_service_client::SandboxServiceClient,
+        admin_service_client::AdminServiceClient, file_service_client::FileServiceClient,
+        monitor_service_client::MonitorServiceClient, process_service_client::ProcessServiceClient,
+        sandbox_service_client::SandboxServiceClient, snapshot_service_client::SnapshotServiceClient,
     },
 };
 use tokio::time::Instant;
@@ -26,7 +30,7 @@ use crate::{Error, ErrorKind, Result};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const PING_AFTER: Duration = Duration::from_secs(15);
 
-type Transport = InterceptedService<Channel, Bearer>;
+type Transport = InterceptedService<Channel, Headers>;
 
 #[derive(Debug)]
 pub(crate) struct Connection {
@@ -37,32 +41,52 @@ pub(crate) struct Connection {
     answered: AtomicBool,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct Bearer(AsciiMetadataValue);
+pub(crate) type TraceSource = Arc<dyn Fn() -> Option<String> + Send + Sync>;
 
-impl Interceptor for Bearer {
+/// What goes with every call.
+#[derive(Clone)]
+pub(crate) struct Headers {
+    pub(crate) bearer: AsciiMetadataValue,
+    pub(crate) tenant: Option<AsciiMetadataValue>,
+    pub(crate) traceparent: Option<TraceSource>,
+}
+
+impl Interceptor for Headers {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        request.metadata_mut().insert("authorization", self.0.clone());
+        let traceparent = self.traceparent.as_ref().and_then(|source| source()?.parse().ok());
+        let all = [
+            ("authorization", Some(self.bearer.clone())),
+            ("berth-tenant", self.tenant.clone()),
+            ("traceparent", traceparent),
+        ];
+        for (name, value) in all.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+            request.metadata_mut().insert(name, value);
+        }
         Ok(request)
     }
 }
 
 impl Connection {
-    pub(crate) fn new(url: &str, token: &str, retry_for: Duration) -> Result<Self> {
-        let mut bearer: AsciiMetadataValue = format!("Bearer {}", token.trim()).parse().map_err(|_| {
-            Error::new(
-                ErrorKind::Config,
-                "the token holds characters that no token has; copy it again from the service's `token` file",
-            )
-        })?;
-        bearer.set_sensitive(true);
-        let url = url.trim();
-        Ok(Self {
-            url: url.into(),
-            transport: InterceptedService::new(endpoint(url)?.connect_lazy(), Bearer(bearer)),
-            retry_for,
-            answered: AtomicBool::new(false),
-        })
+    pub(crate) fn new(
+        url: &str,
+        headers: Headers,
+        tls: ClientTlsConfig,
+        retry_for: Duration,
+    ) -> Result<Self> {
+        let transport = InterceptedService::new(endpoint(url, tls)?.connect_lazy(), headers);
+        Ok(Self { url: url.into(), transport, retry_for, answered: AtomicBool::new(false) })
+    }
+
+    pub(crate) fn admin(&self) -> AdminServiceClient<Transport> {
+        AdminServiceClient::new(self.transport.clone()).max_decoding_message_size(limits::MESSAGE_BYTES)
+    }
+
+    pub(crate) fn monitor(&self) -> MonitorServiceClient<Transport> {
+        MonitorServiceClient::new(self.transport.clone())
+    }
+
+    pub(crate) fn snapshots(&self) -> SnapshotServiceClient<Transport> {
+        SnapshotServiceClient::new(self.transport.clone())
     }
 
     pub(crate) fn sandboxes(&self) -> SandboxServiceClient<Transport> {
@@ -105,7 +129,7 @@ impl Connection {
     }
 }
 
-fn endpoint(url: &str) -> Result<Endpoint> {
+fn endpoint(url: &str, tls: ClientTlsConfig) -> Result<Endpoint> {
     let invalid = || {
         let message = format!("{url:?} is not a service address; write it as http://127.0.0.1:7420");
         Error::new(ErrorKind::Config, message)
@@ -120,10 +144,10 @@ fn endpoint(url: &str) -> Result<Endpoint> {
         .max_frame_size(limits::FRAME_BYTES);
     match endpoint.uri().scheme_str() {
         Some("http") => Ok(endpoint),
-        Some("https") => endpoint.tls_config(ClientTlsConfig::new().with_native_roots()).map_err(|error| {
-            let message =
-                format!("cannot set up TLS for {url} ({error:?}); install the system's CA certificates");
-            Error::new(ErrorKind::Config, message)
+        Some("https") => endpoint.tls_config(tls).map_err(|error| {
+            let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+            let remedy = "check the client's certificate files, or install the system's CA certificates";
+            Error::new(ErrorKind::Config, format!("cannot set up TLS for {url} ({cause}); {remedy}"))
         }),
         _ => Err(invalid()),
     }
@@ -145,17 +169,19 @@ struct Outage {
 impl Retry {
     /// Waits before the next attempt, or gives `error` back if there should be none.
     pub(crate) async fn pause(&mut self, connection: &Connection, error: Error) -> Result<()> {
-        let passing = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Unreachable);
+        let passing =
+            matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Unreachable | ErrorKind::RateLimited);
         if !passing || !connection.answered.load(Ordering::Relaxed) {
             return Err(error);
         }
         // An attempt that stayed connected for long, as on a quiet command, ended the outage before.
         let same_outage = |outage: &Outage| outage.last_attempt.elapsed() < CONNECT_TIMEOUT * 2;
         let mut outage = self.outage.take().filter(same_outage).unwrap_or_else(Outage::new);
-        if outage.began.elapsed() >= connection.retry_for {
+        let hint = error.retry_after().unwrap_or_default();
+        if outage.began.elapsed() + hint >= connection.retry_for {
             return Err(error);
         }
-        tokio::time::sleep(outage.pauses.next().unwrap_or_default()).await;
+        tokio::time::sleep(hint + outage.pauses.next().unwrap_or_default()).await;
         outage.last_attempt = Instant::now();
         self.outage = Some(outage);
         Ok(())
@@ -195,11 +221,19 @@ pub(crate) fn new_id() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }
 
-/// Saturates, so that `Duration::MAX` means a very long time.
-pub(crate) fn wire_duration(duration: Duration) -> prost_types::Duration {
-    duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
+/// Every item of a listing: `list_all!(connection, admin.list_tokens(request).tokens)`.
+macro_rules! list_all {
+    ($connection:expr, $service:ident.$method:ident($request:expr).$items:ident) => {{
+        let (mut request, mut all) = ($request, Vec::new());
+        request.page_size = 1000;
+        loop {
+            let page = $crate::connection::call!($connection, $service.$method(&request))?;
+            all.extend(page.$items);
+            if page.next_page_token.is_empty() {
+                break all.into_iter();
+            }
+            request.page_token = page.next_page_token;
+        }
+    }};
 }
-
-pub(crate) fn system_time(time: Option<prost_types::Timestamp>) -> Option<std::time::SystemTime> {
-    time?.try_into().ok()
-}
+pub(crate) use list_all;

@@ -1,8 +1,8 @@
 //! What can go wrong, by cause.
 
-use std::error::Error as _;
+use std::{error::Error as _, time::Duration};
 
-use berth_proto::{reason_of, v1::Reason};
+use berth_proto::{reason_of, retry_hint, v1::Reason};
 use tonic::{Code, Status};
 
 /// The result of a call.
@@ -14,6 +14,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    retry_after: Option<Duration>,
 }
 
 /// Declares [`ErrorKind`] with one variant for each [`Reason`] of the same name.
@@ -62,6 +63,26 @@ error_kinds! {
     OutcomeUnknown,
     /// The service or the guest is older than this feature.
     Unsupported,
+    /// The token's role does not allow this.
+    Forbidden,
+    /// The tenant stayed over its request rate for longer than the client waits.
+    RateLimited,
+    /// The tenant is at a quota.
+    QuotaExceeded,
+    /// The host has no room for another sandbox.
+    HostFull,
+    /// There is no such tenant.
+    TenantNotFound,
+    /// The tenant still has sandboxes or snapshots.
+    TenantNotEmpty,
+    /// There is no such token.
+    TokenNotFound,
+    /// The key of a fork has a sandbox already.
+    SandboxExists,
+    /// There is no such snapshot.
+    SnapshotNotFound,
+    /// The snapshot's file is missing or has changed.
+    SnapshotDamaged,
     /// The key is empty, too long or holds a NUL.
     InvalidKey,
     /// There is no such sandbox.
@@ -128,8 +149,13 @@ impl Error {
         self.kind
     }
 
+    /// How long to wait before trying again, if the service thinks that waiting may help.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), retry_after: None }
     }
 
     pub(crate) fn malformed(what: &str) -> Self {
@@ -142,10 +168,16 @@ impl Error {
 
     pub(crate) fn from_status(status: &Status, url: &str) -> Self {
         if let Some(reason) = reason_of(status) {
-            return Self::new(ErrorKind::of(reason), status.message());
+            return Self {
+                retry_after: retry_hint(status),
+                ..Self::new(ErrorKind::of(reason), status.message())
+            };
         }
         let causes = || std::iter::successors(status.source(), |&cause| cause.source());
         let cause = causes().last().map_or(status.message().into(), ToString::to_string);
+        if let Some(remedy) = tls_remedy(&cause) {
+            return Self::new(ErrorKind::Config, format!("TLS with {url} failed ({cause}); {remedy}"));
+        }
         if causes().any(|cause| cause.is::<tonic::ConnectError>()) {
             let remedy = "start `berth serve` there, or correct BERTH_URL";
             let message = format!("no Berth service answers at {url} ({cause}); {remedy}");
@@ -163,9 +195,28 @@ impl Error {
             // A status with no reason was made by the transport, or by a proxy on the way.
             Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal => Self::new(
                 ErrorKind::Unavailable,
-                format!("the connection to {url} failed ({cause}); check that a Berth service runs there"),
+                format!(
+                    "the connection to {url} failed ({cause}); check that a Berth service runs there, and whether it needs https:// or a client certificate"
+                ),
             ),
             code => Self::new(ErrorKind::Other, format!("{url} answered {code:?}: {cause}")),
         }
+    }
+}
+
+/// The TLS library's errors arrive inside I/O errors, whose text is all that is left of them.
+fn tls_remedy(cause: &str) -> Option<&'static str> {
+    if cause.contains("invalid peer certificate") {
+        Some(
+            "set BERTH_CA_FILE to the CA that signed the service's certificate, and use a name that the certificate has",
+        )
+    } else if cause.contains("received fatal alert") {
+        Some(
+            "set BERTH_CLIENT_CERT_FILE and BERTH_CLIENT_KEY_FILE to a certificate that the service's `client_ca` signed",
+        )
+    } else if cause.contains("corrupt message") {
+        Some("if the service has no TLS, use http://")
+    } else {
+        None
     }
 }

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use berth_proto::v1;
 use bytes::Bytes;
 
-use crate::{Error, Result, connection::system_time};
+use crate::{Error, Result, wire::system_time};
 
 /// A file, directory or link in a sandbox.
 #[derive(Clone, Debug, PartialEq, Eq)]

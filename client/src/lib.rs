@@ -15,23 +15,37 @@
 //! Calls that meet a passing fault are repeated under their first id, so nothing runs twice, and
 //! streams resume from the byte where they were cut.
 
+mod admin;
+mod builder;
 mod client;
 mod command;
 mod connection;
 mod error;
 mod file_types;
 mod files;
+mod monitor;
 mod outcome;
 mod process;
 mod run;
 mod sandbox;
+mod sandbox_info;
+mod snapshots;
 mod transfer;
+mod wire;
 
-pub use client::{Acquire, Client, ClientBuilder, SandboxPage, Template};
+pub use admin::{NewToken, Quota, QuotaChange, QuotaField, Recovered, Recovery, Role, Tenant, Token};
+pub use builder::ClientBuilder;
+pub use client::{Acquire, Client, SandboxPage};
 pub use command::{Capture, Command, OutputMode};
 pub use error::{Error, ErrorKind, Result};
 pub use file_types::{Content, Entry, EntryKind, Found, Grep, Match, Page, Truncation};
+pub use monitor::{
+    AuditPage, AuditQuery, AuditRecord, EventQuery, SandboxEvent, SandboxEvents, SandboxUsage, TenantUsage,
+    Totals,
+};
 pub use outcome::{Captured, End, Notice, NoticeKind, Outcome, Output, ProcessInfo, RunResult};
 pub use process::{Event, Events, Process, Stdin};
-pub use sandbox::{Sandbox, SandboxInfo, SandboxState};
+pub use sandbox::Sandbox;
+pub use sandbox_info::{Cause, DiskLimit, Limits, SandboxInfo, SandboxState, Template};
+pub use snapshots::{Snapshot, SnapshotExport};
 pub use transfer::{Download, TreeDownload};

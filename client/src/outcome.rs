@@ -5,7 +5,7 @@ use std::{fmt, time::SystemTime};
 use berth_proto::v1::{self, output::Piece};
 use bytes::Bytes;
 
-use crate::{Error, Result, connection::system_time};
+use crate::{Error, Result, wire::system_time};
 
 /// A piece of output. It may end inside a character.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -117,6 +117,7 @@ impl Notice {
             v1::NoticeKind::ProcessLimit => NoticeKind::ProcessLimit,
             v1::NoticeKind::DiskLimit => NoticeKind::DiskLimit,
             v1::NoticeKind::CaptureFailed => NoticeKind::CaptureFailed,
+            v1::NoticeKind::BackgroundEnded => NoticeKind::BackgroundEnded,
         };
         Self { kind, message: notice.message }
     }
@@ -128,6 +129,8 @@ impl Notice {
 pub enum NoticeKind {
     /// The kernel killed some process at the memory limit.
     MemoryLimit,
+    /// A stop ended the background processes of earlier commands.
+    BackgroundEnded,
     /// The sandbox was at its process limit.
     ProcessLimit,
     /// The sandbox was over its disk limit.

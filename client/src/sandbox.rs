@@ -1,15 +1,16 @@
 //! A handle to one sandbox, and its lifecycle.
 
-use std::{fmt, sync::Arc, time::SystemTime};
+use std::{sync::Arc, time::Duration};
 
 use berth_proto::v1;
 
 use crate::{
-    Error, ErrorKind, Result,
-    connection::{Connection, call, system_time},
+    Error, ErrorKind, Result, SandboxInfo,
+    connection::{Connection, call},
+    wire::wire_duration,
 };
 
-/// One user's sandbox. Process and file calls wake it if it is stopped.
+/// One user's sandbox. Process and file calls wake it if it is paused or stopped.
 ///
 /// The handle is tied to this sandbox: once that is destroyed its calls fail, even if the key
 /// has been acquired again. Dropping the handle leaves the sandbox as it is.
@@ -42,7 +43,35 @@ impl Sandbox {
     /// Describes it as it is now, without waking it.
     pub async fn info(&self) -> Result<SandboxInfo> {
         let reply = call!(self.connection, sandboxes.get(v1::GetRequest { sandbox: self.reference() }))?;
-        reply.sandbox.map(SandboxInfo::from_wire).ok_or_else(|| Error::malformed("sandbox"))
+        SandboxInfo::of(reply.sandbox)
+    }
+
+    /// Has it destroyed `lifetime` from now. `None` means the template's lifetime, or else never.
+    pub async fn renew(&self, lifetime: Option<Duration>) -> Result<SandboxInfo> {
+        let request = v1::RenewRequest { sandbox: self.reference(), lifetime: lifetime.map(wire_duration) };
+        SandboxInfo::of(call!(self.connection, sandboxes.renew(request))?.sandbox)
+    }
+
+    /// Wakes it, and keeps it from pausing or stopping for up to 24 hours. Zero ends an earlier request.
+    pub async fn keep_awake(&self, duration: Duration) -> Result<()> {
+        let request =
+            v1::KeepAwakeRequest { sandbox: self.reference(), duration: Some(wire_duration(duration)) };
+        call!(self.connection, sandboxes.keep_awake(request)).map(drop)
+    }
+
+    /// Sets each label that has a value, and removes each that has `None`.
+    pub async fn set_labels<T: Into<String>>(
+        &self,
+        labels: impl IntoIterator<Item = (T, Option<T>)>,
+    ) -> Result<SandboxInfo> {
+        let mut request = v1::SetLabelsRequest { sandbox: self.reference(), ..Default::default() };
+        for (name, value) in labels {
+            match value {
+                Some(value) => drop(request.labels.insert(name.into(), value.into())),
+                None => request.remove.push(name.into()),
+            }
+        }
+        SandboxInfo::of(call!(self.connection, sandboxes.set_labels(request))?.sandbox)
     }
 
     /// Ends every process and keeps the files.
@@ -56,63 +85,5 @@ impl Sandbox {
             Err(error) if error.kind() != ErrorKind::SandboxNotFound => Err(error),
             _ => Ok(()),
         }
-    }
-}
-
-/// What the service knows about a sandbox.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct SandboxInfo {
-    /// The caller's name for it.
-    pub key: String,
-    /// Opaque, and never reused.
-    pub id: String,
-    /// Where it is in its life.
-    pub state: SandboxState,
-    /// The template that it was made from.
-    pub template: String,
-    /// When it was first acquired.
-    pub created_at: SystemTime,
-}
-
-impl SandboxInfo {
-    pub(crate) fn from_wire(sandbox: v1::Sandbox) -> Self {
-        let state = match sandbox.state() {
-            v1::SandboxState::Unspecified => SandboxState::Unknown,
-            v1::SandboxState::Creating => SandboxState::Creating,
-            v1::SandboxState::Running => SandboxState::Running,
-            v1::SandboxState::Stopping => SandboxState::Stopping,
-            v1::SandboxState::Stopped => SandboxState::Stopped,
-            v1::SandboxState::Starting => SandboxState::Starting,
-            v1::SandboxState::Destroying => SandboxState::Destroying,
-        };
-        let created_at = system_time(sandbox.created_at).unwrap_or(SystemTime::UNIX_EPOCH);
-        Self { key: sandbox.key, id: sandbox.id, state, template: sandbox.template, created_at }
-    }
-}
-
-/// The states of a sandbox. `Display` gives the name in lower case.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum SandboxState {
-    /// Being made for the first time.
-    Creating,
-    /// Ready for calls.
-    Running,
-    /// Its processes are being ended.
-    Stopping,
-    /// Only its files remain.
-    Stopped,
-    /// Waking from a stop.
-    Starting,
-    /// Being removed.
-    Destroying,
-    /// A state that is newer than this client.
-    Unknown,
-}
-
-impl fmt::Display for SandboxState {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(&format!("{self:?}").to_lowercase())
     }
 }

@@ -76,15 +76,15 @@ impl Sandbox {
 }
 
 /// The messages that go around an upload's data.
-struct Frame<M, F> {
-    first: M,
-    data: F,
-    last: Option<M>,
+pub(crate) struct Frame<M, F> {
+    pub(crate) first: M,
+    pub(crate) data: F,
+    pub(crate) last: Option<M>,
 }
 
 impl<M: Send + 'static, F: Fn(Bytes) -> M> Frame<M, F> {
     /// The request stream, and the future that feeds it. Kept apart so that `source` may be borrowed.
-    fn around(
+    pub(crate) fn around(
         self,
         mut source: impl AsyncRead + Unpin,
     ) -> (impl Stream<Item = M> + Send + 'static, impl Future<Output = Result<()>>) {
@@ -111,7 +111,7 @@ impl<M: Send + 'static, F: Fn(Bytes) -> M> Frame<M, F> {
     }
 }
 
-async fn while_feeding<T>(
+pub(crate) async fn while_feeding<T>(
     call: impl Future<Output = Result<T>>,
     feeding: impl Future<Output = Result<()>>,
 ) -> Result<T> {

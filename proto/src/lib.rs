@@ -7,7 +7,7 @@ pub mod limits;
 pub mod sandbox;
 mod status;
 
-pub use status::{error, reason_of};
+pub use status::{error, error_with_hint, reason_of, retry_hint};
 
 /// The public API.
 #[allow(missing_docs)]
@@ -16,9 +16,14 @@ pub mod v1 {
 }
 
 /// What only the service and the guest say to each other.
+pub use private::v1 as guest;
+
+// The generated code finds `berth.v1` two modules up.
 #[allow(missing_docs)]
-pub mod guest {
-    tonic::include_proto!("berth.guest.v1");
+mod private {
+    pub mod v1 {
+        tonic::include_proto!("berth.guest.v1");
+    }
 }
 
 /// The public API's descriptors, for reflection.

@@ -7,6 +7,12 @@ const MIB: usize = 1 << 20;
 pub const KEY_BYTES: usize = 256;
 /// A process id or request id.
 pub const ID_BYTES: usize = 128;
+/// How many labels a sandbox has.
+pub const LABELS: usize = 32;
+/// A label's name.
+pub const LABEL_NAME_BYTES: usize = 63;
+/// A label's value, and the note on a token or snapshot.
+pub const NOTE_BYTES: usize = 256;
 /// A shell script.
 pub const SCRIPT_BYTES: usize = 4 * MIB;
 /// One argument or `NAME=VALUE` pair: the most that Linux passes to a program.

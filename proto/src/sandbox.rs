@@ -2,7 +2,7 @@
 
 use std::{str::FromStr, time::Duration};
 
-/// The uid and gid of commands and file operations.
+/// The uid and gid of commands and file operations, unless the template makes them root's.
 pub const USER_ID: u32 = 1000;
 /// Where commands start, and what relative paths start from.
 pub const WORKSPACE: &str = "/workspace";
@@ -24,12 +24,22 @@ pub const GUEST_FOLDER: &str = "/.berth/bin";
 /// The guest's program.
 pub const GUEST_PROGRAM: &str = "/.berth/bin/berth-guest";
 
+/// The member of a snapshot that holds its format's number. Beside it is a directory for each
+/// durable folder, named as the last part of that folder's path is, except that `$HOME` is `home`.
+pub const SNAPSHOT_MARKER: &str = ".berth-snapshot";
+/// The content of that member.
+pub const SNAPSHOT_FORMAT: &str = "1\n";
+
 /// What a guest can list in its hello.
 pub mod capability {
     /// `berth.v1.ProcessService`.
     pub const PROCESSES: &str = "processes";
     /// `berth.v1.FileService`.
     pub const FILES: &str = "files";
+    /// `Look` and `AwaitEnd`.
+    pub const WATCH: &str = "watch";
+    /// `Pack`, `Seal`, `Inherit` and `Fill`.
+    pub const SNAPSHOTS: &str = "snapshots";
 }
 
 /// What the guest is told on its command line, as `name=value` arguments.
@@ -41,17 +51,28 @@ pub struct GuestSettings {
     pub pids: u64,
     /// What the durable folders may hold together.
     pub disk_bytes: u64,
+    /// The durable folders are on a file system of that size, so nothing needs watching.
+    pub hard_disk: bool,
+    /// Commands and file operations are root's, and the root file system is writable.
+    pub root: bool,
     /// Exit after this long with no link, so that a throwaway sandbox cannot be leaked.
     pub exit_unlinked: Option<Duration>,
 }
 
 impl GuestSettings {
+    /// The uid and gid of commands and file operations.
+    pub fn user(&self) -> u32 {
+        if self.root { 0 } else { USER_ID }
+    }
+
     /// The arguments that [`Self::parse`] reads.
     pub fn to_args(&self) -> Vec<String> {
         let mut args = vec![
             format!("memory={}", self.memory_bytes),
             format!("pids={}", self.pids),
             format!("disk={}", self.disk_bytes),
+            format!("hard-disk={}", u8::from(self.hard_disk)),
+            format!("root={}", u8::from(self.root)),
         ];
         args.extend((self.exit_unlinked).map(|after| format!("exit-unlinked={}", after.as_secs())));
         args
@@ -66,6 +87,8 @@ impl GuestSettings {
                 Some(("memory", Ok(bytes))) => settings.memory_bytes = bytes,
                 Some(("pids", Ok(count))) => settings.pids = count,
                 Some(("disk", Ok(bytes))) => settings.disk_bytes = bytes,
+                Some(("hard-disk", Ok(flag))) => settings.hard_disk = flag != 0,
+                Some(("root", Ok(flag))) => settings.root = flag != 0,
                 Some(("exit-unlinked", Ok(seconds))) => {
                     settings.exit_unlinked = Some(Duration::from_secs(seconds));
                 }

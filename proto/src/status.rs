@@ -1,33 +1,52 @@
 //! Typed errors: a [`Reason`] inside the standard `google.rpc.Status` details.
 
+use std::time::Duration;
+
 use prost::Message;
+use prost_types::Any;
 use tonic::{Code, Status};
+use tonic_types::pb::RetryInfo;
 
 use crate::v1::{ErrorDetail, Reason};
 
 const DETAIL_TYPE: &str = "type.googleapis.com/berth.v1.ErrorDetail";
+const RETRY_TYPE: &str = "type.googleapis.com/google.rpc.RetryInfo";
 
 /// A status travels in headers, twice and escaped, and some clients refuse over 8 KiB of those.
 const MESSAGE_BYTES: usize = 1200;
 
 /// Makes the status for `reason`, with the code that `errors.proto` promises.
 pub fn error(reason: Reason, message: impl Into<String>) -> Status {
+    error_with_hint(reason, message, None)
+}
+
+/// Like [`error`], and says how long to wait before trying again.
+pub fn error_with_hint(reason: Reason, message: impl Into<String>, wait: Option<Duration>) -> Status {
     let message = shorten(message.into());
     let code = code_of(reason);
     let detail = ErrorDetail { reason: reason.into() };
-    let details = tonic_types::Status {
-        code: code.into(),
-        message: message.clone(),
-        details: vec![prost_types::Any { type_url: DETAIL_TYPE.into(), value: detail.encode_to_vec() }],
-    };
+    let mut details = vec![Any { type_url: DETAIL_TYPE.into(), value: detail.encode_to_vec() }];
+    details.extend(wait.map(|wait| Any {
+        type_url: RETRY_TYPE.into(),
+        value: RetryInfo { retry_delay: wait.try_into().ok() }.encode_to_vec(),
+    }));
+    let details = tonic_types::Status { code: code.into(), message: message.clone(), details };
     Status::with_details(code, message, details.encode_to_vec().into())
 }
 
 /// The reason that `status` carries. One made by the transport has none.
 pub fn reason_of(status: &Status) -> Option<Reason> {
+    Some(detail::<ErrorDetail>(status, DETAIL_TYPE)?.reason())
+}
+
+/// How long `status` says to wait before trying again.
+pub fn retry_hint(status: &Status) -> Option<Duration> {
+    detail::<RetryInfo>(status, RETRY_TYPE)?.retry_delay?.try_into().ok()
+}
+
+fn detail<T: Message + Default>(status: &Status, type_url: &str) -> Option<T> {
     let details = tonic_types::Status::decode(status.details()).ok()?.details;
-    let detail = details.iter().find(|any| any.type_url == DETAIL_TYPE)?;
-    Some(ErrorDetail::decode(detail.value.as_slice()).ok()?.reason())
+    T::decode(details.iter().find(|any| any.type_url == type_url)?.value.as_slice()).ok()
 }
 
 /// Cuts the middle, since the remedy comes last.
@@ -50,16 +69,17 @@ fn code_of(reason: Reason) -> Code {
         InvalidArgument | TooLarge | InvalidKey | InvalidPath | InvalidPattern | InvalidArchive => {
             Code::InvalidArgument
         }
-        IdReused => Code::AlreadyExists,
+        IdReused | SandboxExists => Code::AlreadyExists,
+        Forbidden => Code::PermissionDenied,
+        SnapshotDamaged => Code::DataLoss,
         Unsupported => Code::Unimplemented,
-        SandboxNotFound | TemplateNotFound | ProcessNotFound | ProgramNotFound | FileNotFound => {
-            Code::NotFound
-        }
+        SandboxNotFound | TemplateNotFound | ProcessNotFound | ProgramNotFound | FileNotFound
+        | TenantNotFound | TokenNotFound | SnapshotNotFound => Code::NotFound,
         TemplateMismatch | ImageNotFound | SandboxFailed | ProgramNotExecutable | StdinClosed
         | ProcessEnded | NotADirectory | IsADirectory | NotAFile | FilePermissionDenied | NotText
-        | NoMatch | ManyMatches | FileIo => Code::FailedPrecondition,
+        | NoMatch | ManyMatches | FileIo | TenantNotEmpty => Code::FailedPrecondition,
         SandboxStopped | FileChanged => Code::Aborted,
-        SandboxBusy | DiskFull => Code::ResourceExhausted,
+        SandboxBusy | DiskFull | RateLimited | QuotaExceeded | HostFull => Code::ResourceExhausted,
         OffsetPastEnd => Code::OutOfRange,
     }
 }

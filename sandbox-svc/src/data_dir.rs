@@ -1,4 +1,4 @@
-//! The service's data folder: its lock, token, database and current address.
+//! The service's data folder: its lock, token, instance name, database and current address.
 
 use std::{
     fs::{self, DirBuilder, File, OpenOptions, TryLockError},
@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Error, new_id};
+use crate::{Error, config::Name, new_id};
 
 /// A client that only asks whether a service runs holds the lock for a moment.
 const LOCK_PATIENCE: Duration = Duration::from_millis(300);
@@ -99,6 +99,17 @@ impl DataDir {
         Ok(lock)
     }
 
+    /// A name that is unique to this folder. It is not in the database, so that it outlives the loss of that.
+    pub(crate) fn instance(&self) -> Result<Name, Error> {
+        let path = self.0.join("instance");
+        if !path.exists() {
+            replace(&path, &format!("{:.12}\n", new_id()), 0o644).map_err(|cause| self.unusable(cause))?;
+        }
+        let text = fs::read_to_string(&path).map_err(|cause| self.unusable(cause))?;
+        Name::try_from(text.trim_start_matches('\u{feff}').trim().to_owned())
+            .map_err(|mistake| Error(format!("{}: {mistake}", path.display())))
+    }
+
     pub(crate) fn database(&self) -> PathBuf {
         self.0.join("berth.db")
     }
@@ -125,12 +136,18 @@ pub(crate) fn new_token() -> String {
 }
 
 /// A reader sees all of the old content or all of the new.
-fn replace(path: &Path, content: &str, mode: u32) -> io::Result<()> {
+pub(crate) fn replace(path: &Path, content: &str, mode: u32) -> io::Result<()> {
     let draft = path.with_added_extension(new_id());
     let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&draft)?;
     let written = (file.set_permissions(fs::Permissions::from_mode(mode)))
         .and_then(|()| file.write_all(content.as_bytes()))
         .and_then(|()| file.sync_all())
-        .and_then(|()| fs::rename(&draft, path));
+        .and_then(|()| fs::rename(&draft, path))
+        .and_then(|()| {
+            File::open(
+                path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new(".")),
+            )?
+            .sync_all()
+        });
     written.inspect_err(|_| drop(fs::remove_file(&draft)))
 }

@@ -3,6 +3,7 @@
 use crate::{
     Config,
     runtime::{Runtime, docker::DockerRuntime},
+    words,
 };
 
 /// The result of one check.
@@ -34,15 +35,23 @@ impl Finding {
 
 /// Looks at the engine and at each template's image. It changes nothing.
 pub async fn examine_host(config: &Config) -> Vec<Finding> {
-    let runtime = match DockerRuntime::connect("doctor", false).await {
+    let runtime = match DockerRuntime::connect("doctor", false, config.disk_limit).await {
         Ok(runtime) => runtime,
         Err(error) => return vec![Finding::new(Verdict::Broken, error)],
     };
     let mut findings = runtime.findings();
+    findings.extend(crate::listener::tls(config).err().map(|error| Finding::new(Verdict::Broken, error)));
     for (name, template) in &config.templates {
         findings.push(match runtime.check(template).await {
-            Ok(()) => {
-                Finding::new(Verdict::Fine, format!("template {name}: image {} is ready", template.image))
+            Ok(_) => {
+                let limit = words(runtime.disk_limit(template));
+                Finding::new(
+                    Verdict::Fine,
+                    format!(
+                        "template {name}: image {} is ready, and its disk limit is {limit}",
+                        template.image
+                    ),
+                )
             }
             Err(error) => Finding::new(Verdict::Broken, format!("template {name}: {error}")),
         });

@@ -2,20 +2,34 @@
 //!
 //! This crate is internal to the `berth` binary. Programs use the service through `berth-client`.
 
+mod access;
 mod api;
+mod audit;
+mod commands;
 mod config;
 mod data_dir;
 mod doctor;
 mod lifecycle;
 mod link;
+mod listener;
+mod metrics;
 mod runtime;
 mod server;
+mod snapshots;
 mod store;
+
+use std::time::{Duration, SystemTime};
 
 pub use config::Config;
 pub use data_dir::DataDir;
 pub use doctor::{Finding, Verdict, examine_host};
 pub use server::Server;
+
+/// The `tracing` target of the spans that are meant for export, and not for the log.
+pub const TRACE_TARGET: &str = "berth::trace";
+
+/// Any longer time is taken as this, so that adding one to a clock never overflows.
+const FOREVER: Duration = Duration::from_hours(100 * 365 * 24);
 
 /// Why the service cannot start or go on. The message names the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -29,4 +43,28 @@ fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 
 fn new_id() -> String {
     uuid::Uuid::new_v4().simple().to_string()
+}
+
+/// Waits for a time of day, or for ever. It looks at the clock again each minute, as that can jump.
+async fn sleep_until(time: Option<SystemTime>) {
+    let Some(time) = time else { return std::future::pending().await };
+    while let Ok(left) = time.duration_since(SystemTime::now()) {
+        tokio::time::sleep(left.min(Duration::from_mins(1))).await;
+    }
+}
+
+/// The name of an enum's variant as words: `TimedOut` gives "timed out".
+fn words(variant: impl std::fmt::Debug) -> String {
+    let mut words = String::new();
+    for letter in format!("{variant:?}").chars() {
+        words.extend((letter.is_uppercase() && !words.is_empty()).then_some(' '));
+        words.push(letter.to_ascii_lowercase());
+    }
+    words
+}
+
+impl From<tonic::Status> for Error {
+    fn from(status: tonic::Status) -> Self {
+        Self(status.message().into())
+    }
 }

@@ -1,34 +1,39 @@
 //! Starting the service, serving, and draining.
 
-use std::{
-    fs::File,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{fs::File, sync::Arc, time::Duration};
 
 use berth_proto::{
     limits,
     v1::{
+        admin_service_server::{self, AdminServiceServer},
         file_service_server::{self, FileServiceServer},
+        monitor_service_server::{self, MonitorServiceServer},
         process_service_server::{self, ProcessServiceServer},
         sandbox_service_server::{self, SandboxServiceServer},
+        snapshot_service_server::{self, SnapshotServiceServer},
     },
 };
 use tokio::{net::TcpListener, time::timeout};
-use tonic::{service::interceptor::InterceptedService, transport::server::TcpIncoming};
+use tonic::transport::server::TcpIncoming;
 use tonic_health::{ServingStatus, server::HealthReporter};
 use tracing::{info, warn};
 
 use crate::{
     Config, DataDir, Error, Verdict,
-    api::{Api, auth::Authenticator},
+    access::Access,
+    api::{Api, Gate},
+    audit::Audit,
+    commands::Commands,
     data_dir::new_token,
     lifecycle::Sandboxes,
+    listener,
     runtime::docker::DockerRuntime,
+    snapshots::Snapshots,
     store::Store,
 };
 
+/// With no capacity in the config, the host holds one awake sandbox for each this much of its memory.
+const MEMORY_PER_SANDBOX: u64 = 32 << 20;
 const MIN_TOKEN_BYTES: usize = 16;
 const PING_AFTER: Duration = Duration::from_secs(30);
 /// After the drain, the time for last replies to leave.
@@ -37,9 +42,10 @@ const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 /// A service that is listening, and answers once [`Server::run`] is awaited.
 pub struct Server {
     listener: TcpListener,
+    builder: tonic::transport::Server,
     url: String,
     token: String,
-    sandboxes: Arc<Sandboxes>,
+    api: Arc<Api>,
     /// The folder and its lock. A throwaway service has neither.
     data: Option<(DataDir, File)>,
 }
@@ -67,19 +73,21 @@ impl Server {
     }
 
     async fn assemble(
-        config: Config,
+        mut config: Config,
         store: Store,
         token: String,
         addresses: &[&str],
         data: Option<(DataDir, File)>,
     ) -> Result<Self, Error> {
-        let instance = match &config.instance {
-            Some(name) => name.as_str().to_owned(),
-            None => store.instance().await.map_err(|error| Error(error.to_string()))?,
+        let builder = listener::tls(&config)?;
+        let folder = data.as_ref().map(|(data, _)| data);
+        let instance = match (&config.instance, folder) {
+            (Some(name), _) => name.as_str().to_owned(),
+            (None, Some(folder)) => folder.instance()?.as_str().to_owned(),
+            (None, None) => format!("{:.12}", crate::new_id()),
         };
-        let runtime = DockerRuntime::connect(&instance, data.is_none())
-            .await
-            .map_err(|error| Error(error.to_string()))?;
+        let runtime = DockerRuntime::connect(&instance, data.is_none(), config.disk_limit).await;
+        let runtime = runtime.map_err(|error| Error(error.to_string()))?;
         for finding in runtime.findings() {
             match finding.verdict {
                 Verdict::Fine => info!("{}", finding.text),
@@ -87,12 +95,37 @@ impl Server {
                 Verdict::Broken => return Err(Error(finding.text)),
             }
         }
-        let (listener, address) = listen(addresses).await?;
-        let sandboxes = Sandboxes::start(config, store, Box::new(runtime))
-            .await
-            .map_err(|error| Error(error.to_string()))?;
+        config.capacity.sandboxes =
+            config.capacity.sandboxes.or(runtime.host_memory().map(|bytes| bytes / MEMORY_PER_SANDBOX));
+        let has_tls = config.tls.is_some();
+        let (listener, address) =
+            listener::listen(addresses, has_tls || config.allow_plaintext, "--listen HOST:PORT").await?;
+        let metrics = match &config.metrics_listen {
+            Some(address) => {
+                Some(listener::listen(&[address], config.allow_plaintext, "`metrics_listen`").await?)
+            }
+            None => None,
+        };
+
+        let access = Access::load(store.clone(), config.quota.clone(), &token).await?;
+        let (audit, running) = Audit::open(store.clone(), folder.map(DataDir::path)).await?;
+        let snapshots =
+            Snapshots::open(store.clone(), folder.map(|folder| folder.path().join("snapshots"))).await?;
+        let sandboxes = Sandboxes::new(config, store, Box::new(runtime), access);
+        // A throwaway service may share its instance with a real one, and must touch nothing of that.
+        if data.is_some() {
+            sandboxes.resume().await?;
+        }
+        let commands = Commands::start(sandboxes.clone(), audit.clone(), running);
+        let api =
+            Arc::new(Api { sandboxes, snapshots, commands, audit: audit.clone(), calls: Default::default() });
+        api.sandboxes.spawn(async move { audit.keep_flushing().await });
+        if let Some((listener, address)) = metrics {
+            info!(%address, "serving metrics");
+            api.sandboxes.spawn(listener::serve_metrics(listener, api.clone()));
+        }
         info!(%address, instance, "listening");
-        Ok(Self { listener, url: local_url(address), token, sandboxes, data })
+        Ok(Self { listener, builder, url: listener::local_url(address, has_tls), token, api, data })
     }
 
     /// Where a client on this machine reaches it.
@@ -108,8 +141,15 @@ impl Server {
     /// Serves until `shutdown` resolves. Then it refuses new work, lets open calls finish for up to
     /// the drain timeout, and returns. Sandboxes and their commands run on.
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        let api = Api::new(self.sandboxes.clone());
-        let auth = Authenticator::new(&self.token);
+        let api = self.api;
+        macro_rules! gated {
+            ($server:ident, $message_bytes:expr) => {
+                Gate {
+                    service: $server::from_arc(api.clone()).max_decoding_message_size($message_bytes),
+                    sandboxes: api.sandboxes.clone(),
+                }
+            };
+        }
         let (health, health_service) = tonic_health::server::health_reporter();
         report(&health, ServingStatus::Serving).await;
         let reflection = || {
@@ -119,11 +159,9 @@ impl Server {
         };
         let broken =
             |cause: tonic_reflection::server::Error| Error(format!("cannot set up reflection: {cause}"));
-        let processes =
-            ProcessServiceServer::new(api.clone()).max_decoding_message_size(limits::MESSAGE_BYTES);
-        let files = FileServiceServer::new(api.clone()).max_decoding_message_size(limits::MESSAGE_BYTES);
         let (drained, on_drained) = tokio::sync::oneshot::channel();
-        let serving = tonic::transport::Server::builder()
+        let serving = self
+            .builder
             .initial_stream_window_size(limits::STREAM_WINDOW)
             .initial_connection_window_size(limits::CONNECTION_WINDOW)
             .max_frame_size(limits::FRAME_BYTES)
@@ -131,9 +169,12 @@ impl Server {
             .add_service(health_service)
             .add_service(reflection().build_v1().map_err(broken)?)
             .add_service(reflection().build_v1alpha().map_err(broken)?)
-            .add_service(InterceptedService::new(SandboxServiceServer::new(api.clone()), auth.clone()))
-            .add_service(InterceptedService::new(processes, auth.clone()))
-            .add_service(InterceptedService::new(files, auth))
+            .add_service(gated!(SandboxServiceServer, limits::DATA_BYTES))
+            .add_service(gated!(ProcessServiceServer, limits::MESSAGE_BYTES))
+            .add_service(gated!(FileServiceServer, limits::MESSAGE_BYTES))
+            .add_service(gated!(SnapshotServiceServer, 2 * limits::DATA_BYTES))
+            .add_service(gated!(AdminServiceServer, limits::DATA_BYTES))
+            .add_service(gated!(MonitorServiceServer, limits::DATA_BYTES))
             .serve_with_incoming_shutdown(TcpIncoming::from(self.listener).with_nodelay(Some(true)), async {
                 let _ = on_drained.await;
             });
@@ -150,11 +191,13 @@ impl Server {
             report(&health, ServingStatus::NotServing).await;
             let drain = async {
                 api.drain().await;
-                self.sandboxes.shut_down().await;
+                api.sandboxes.shut_down().await;
             };
-            if timeout(self.sandboxes.config().drain_timeout, drain).await.is_err() {
+            if timeout(api.sandboxes.config.drain_timeout, drain).await.is_err() {
                 warn!("some calls were still open; their commands run on, and clients can attach again");
             }
+            // What fails here is still in the journal.
+            let _ = api.audit.flush().await;
             let _ = drained.send(());
             tokio::time::sleep(FLUSH_TIMEOUT).await;
         };
@@ -172,34 +215,11 @@ async fn report(health: &HealthReporter, status: ServingStatus) {
         sandbox_service_server::SERVICE_NAME,
         process_service_server::SERVICE_NAME,
         file_service_server::SERVICE_NAME,
+        snapshot_service_server::SERVICE_NAME,
+        admin_service_server::SERVICE_NAME,
+        monitor_service_server::SERVICE_NAME,
     ];
     for name in names.into_iter().chain([""]) {
         health.set_service_status(name, status).await;
     }
-}
-
-async fn listen(addresses: &[&str]) -> Result<(TcpListener, SocketAddr), Error> {
-    let mut failure = Error("no address to listen on".into());
-    for address in addresses {
-        match TcpListener::bind(address).await.and_then(|listener| Ok((listener.local_addr()?, listener))) {
-            Ok((bound, listener)) => return Ok((listener, bound)),
-            Err(cause) => {
-                failure = Error(format!(
-                    "cannot listen on {address}: {cause}; choose another with --listen HOST:PORT"
-                ))
-            }
-        }
-    }
-    Err(failure)
-}
-
-fn local_url(mut address: SocketAddr) -> String {
-    if address.ip().is_unspecified() {
-        address.set_ip(if address.is_ipv4() {
-            Ipv4Addr::LOCALHOST.into()
-        } else {
-            Ipv6Addr::LOCALHOST.into()
-        });
-    }
-    format!("http://{address}")
 }

@@ -20,7 +20,7 @@ async fn a_wrong_config_names_its_file_line_and_key_and_a_windows_one_works() {
     let config = fs::read_to_string(service.path("berth.toml")).unwrap().replace("plenty", "300MiB");
     fs::write(service.path("berth.toml"), format!("\u{feff}{}", config.replace('\n', "\r\n"))).unwrap();
     service.launch().await;
-    assert_eq!(service.client().templates().await.unwrap()[0].memory_bytes, 300 << 20);
+    assert_eq!(service.client().templates().await.unwrap()[0].limits.memory_bytes, 300 << 20);
     assert_eq!(service.path("data/token").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     finish(&mut service.serve_command()).await.assert_fails(1, &["another Berth service", "--data-dir"]);
 }

@@ -85,7 +85,7 @@ async fn a_create_that_fails_at_any_step_leaves_nothing_and_a_retry_works() {
         assert!(service.engine().has_cut());
         until("it is undone", async || client.list().await.unwrap().is_empty()).await;
         assert_eq!(
-            docker(&["ps", "-aq", "--filter", &service.made.0, "--filter", "label=berth.sandbox"]),
+            docker(&["ps", "-aq", "--filter", &service.made.0, "--filter", "label=berth.unit"]),
             "",
             "{step}"
         );

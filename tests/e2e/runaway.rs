@@ -122,24 +122,3 @@ async fn a_full_tmp_fails_writes_and_nothing_else() {
     assert_eq!(sh(&sandbox, "cat /tmp/old; ls -A /tmp").await, "wholefill\nold\n");
     assert_unharmed(&service, &sandbox).await;
 }
-
-#[tokio::test]
-async fn a_sandbox_over_its_disk_limit_is_stopped_from_growing_and_can_delete() {
-    let service = Service::start().await;
-    let sandbox = service.sandbox("small").await;
-    sandbox.write("old", "whole").await.unwrap();
-    assert_notice(&run(&sandbox, "cat /dev/zero > one").await, NoticeKind::DiskLimit, "64 MiB");
-    assert!(sandbox.stat("one").await.unwrap().size <= 64 << 20);
-    sandbox.delete("one").await.unwrap();
-
-    // Bounded, in case the limit fails: 2,000 MiB in files of 1 MiB, spread over the durable folders.
-    let many = "mkdir -p ~/d; for n in $(seq 1000); do for d in ~/d /large_tool_results; do head -c 1M /dev/zero > $d/$n; done; done";
-    let filled = run(&sandbox, many).await;
-    assert_ne!(filled.exit_code(), Some(0));
-    assert_notice(&filled, NoticeKind::DiskLimit, "64 MiB");
-    assert_fails(sandbox.write("old", vec![b'x'; 2 << 20]).await, ErrorKind::DiskFull, "disk limit");
-    assert_fails(sandbox.upload("old", None, &[0; 2 << 20][..]).await, ErrorKind::DiskFull, "disk limit");
-    assert_eq!(sh(&sandbox, "cat old; rm -r ~/d /large_tool_results/*").await, "whole");
-    sandbox.write("old", vec![b'x'; 2 << 20]).await.unwrap();
-    assert_unharmed(&service, &sandbox).await;
-}

@@ -30,6 +30,43 @@ pub(crate) fn container_of(sandbox: &berth_client::Sandbox) -> String {
     format!("berth-{}", sandbox.id())
 }
 
+/// How many loop devices are attached to the unit's disk.
+pub(crate) fn loop_devices(unit: &str) -> usize {
+    let devices = std::fs::read_dir("/sys/block").unwrap().flatten();
+    devices
+        .filter(|device| {
+            std::fs::read_to_string(device.path().join("loop/backing_file"))
+                .is_ok_and(|file| file.contains(unit))
+        })
+        .count()
+}
+
+/// A BusyBox image of the test's own, which it can rebuild. Dropping it removes every build.
+pub(crate) struct OwnImage {
+    pub(crate) name: String,
+    builds: Vec<String>,
+}
+
+impl OwnImage {
+    pub(crate) fn new(changes: &[&str]) -> Self {
+        let mut image =
+            Self { name: format!("berth-test-{}", uuid::Uuid::new_v4().simple()), builds: Vec::new() };
+        image.rebuild(changes);
+        image
+    }
+
+    pub(crate) fn rebuild(&mut self, changes: &[&str]) {
+        import_busybox(&self.name, changes);
+        self.builds.push(docker(&["images", "--quiet", &self.name]).trim().into());
+    }
+}
+
+impl Drop for OwnImage {
+    fn drop(&mut self) {
+        let _ = Command::new("docker").args(["rmi", "--force"]).args(&self.builds).output();
+    }
+}
+
 /// Everything with one label.
 pub(crate) struct Labelled(pub(crate) String);
 
@@ -44,6 +81,11 @@ impl Labelled {
 
     pub(crate) fn volumes(&self) -> Vec<String> {
         docker(&["volume", "ls", "--quiet", "--filter", &self.0]).lines().map(String::from).collect()
+    }
+
+    /// Paused ones too.
+    pub(crate) fn running(&self) -> Vec<String> {
+        docker(&["ps", "--format", "{{.Names}}", "--filter", &self.0]).lines().map(String::from).collect()
     }
 
     /// Leaves out the guest's volume, which a running service keeps for the next sandbox.
@@ -73,7 +115,15 @@ pub(crate) fn ensure_images() {
         docker(&["version"]);
         build_image("sandbox", "berth-sandbox");
         if docker(&["images", "--quiet", BUSYBOX]).is_empty() {
-            import_busybox();
+            // Settings that Berth must override.
+            let changes = [
+                "ENV FLAVOUR=mint LAYER=image",
+                "ENTRYPOINT [\"/bin/false\"]",
+                "USER 4321",
+                "WORKDIR /bin",
+                "VOLUME /data",
+            ];
+            import_busybox(BUSYBOX, &changes);
         }
     });
 }
@@ -86,8 +136,8 @@ pub(crate) fn build_image(kind: &str, tag: &str) {
     assert!(built.status.success(), "{}\n{ADVICE}", String::from_utf8_lossy(&built.stderr));
 }
 
-/// It has no libc, no /etc/passwd and no /tmp, and settings that Berth must override.
-fn import_busybox() {
+/// It has no libc, no /etc/passwd and no /tmp. Anyone may write its /open.
+fn import_busybox(name: &str, changes: &[&str]) {
     let applets = Command::new("/bin/busybox")
         .arg("--list")
         .output()
@@ -103,15 +153,14 @@ fn import_busybox() {
     archive
         .append_path_with_name(concat!(env!("CARGO_MANIFEST_DIR"), "/LICENSE"), "workspace/from-the-image")
         .unwrap();
-    let changes = [
-        "ENV FLAVOUR=mint LAYER=image",
-        "ENTRYPOINT [\"/bin/false\"]",
-        "USER 4321",
-        "WORKDIR /bin",
-        "VOLUME /data",
-    ];
+    let mut open = tar::Header::new_gnu();
+    open.set_entry_type(tar::EntryType::Directory);
+    open.set_mode(0o777);
+    open.set_size(0);
+    archive.append_data(&mut open, "open", std::io::empty()).unwrap();
+    archive.append_path_with_name(concat!(env!("CARGO_MANIFEST_DIR"), "/LICENSE"), "open/kept").unwrap();
     let mut import = Command::new("docker");
-    import.arg("import").args(changes.iter().flat_map(|change| ["--change", change])).args(["-", BUSYBOX]);
+    import.arg("import").args(changes.iter().flat_map(|change| ["--change", change])).args(["-", name]);
     let mut child = import.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(&archive.into_inner().unwrap()).unwrap();
     assert!(child.wait().unwrap().success(), "{ADVICE}");

@@ -8,7 +8,7 @@ mod service;
 
 use std::time::{Duration, Instant};
 
-use berth_client::{Command, Error, ErrorKind, RunResult, Sandbox};
+use berth_client::{Command, Error, ErrorKind, RunResult, Sandbox, SandboxState};
 
 pub(crate) use service::Service;
 
@@ -39,6 +39,14 @@ pub(crate) async fn until_exists(sandbox: &Sandbox, path: &str) {
     until(&format!("{path} exists"), async || sandbox.stat(path).await.is_ok()).await;
 }
 
+pub(crate) async fn state(sandbox: &Sandbox) -> SandboxState {
+    sandbox.info().await.unwrap().state
+}
+
+pub(crate) async fn until_state(sandbox: &Sandbox, wanted: SandboxState) {
+    until(&format!("{} is {wanted}", sandbox.key()), async || state(sandbox).await == wanted).await;
+}
+
 /// How many of the sandbox user's processes have exactly this name.
 pub(crate) async fn count_processes(sandbox: &Sandbox, name: &str) -> usize {
     run(sandbox, &format!("pgrep -u 1000 -x {name}")).await.text().lines().count()
@@ -65,6 +73,10 @@ impl Seeded {
         let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
         mixed ^ (mixed >> 31)
+    }
+
+    pub(crate) fn below(&mut self, bound: usize) -> usize {
+        (self.next() % bound as u64) as usize
     }
 
     pub(crate) fn bytes(&mut self, length: usize) -> Vec<u8> {

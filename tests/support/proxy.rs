@@ -24,8 +24,13 @@ pub(crate) struct Proxy {
 struct State {
     sockets: Vec<Arc<std::fs::File>>,
     down: bool,
+    /// New connections are accepted and never answered.
+    silent: bool,
+    unanswered: Vec<OwnedFd>,
     /// Data that holds these bytes is not delivered; every connection is cut instead, once.
     trap: Option<Vec<u8>>,
+    /// The trap only swallows the data, and cuts nothing.
+    holds: bool,
 }
 
 impl State {
@@ -63,6 +68,10 @@ impl Proxy {
         thread::spawn(move || {
             while let Ok(near) = rustix::net::accept_with(&*listener, rustix::net::SocketFlags::CLOEXEC) {
                 let mut locked = state.lock().unwrap();
+                if locked.silent {
+                    locked.unanswered.push(near);
+                    continue;
+                }
                 let (false, Ok(far)) = (locked.down, connect()) else { continue };
                 let [near, far] = [near, far].map(|socket| Arc::new(std::fs::File::from(socket)));
                 locked.sockets.retain(|socket| Arc::strong_count(socket) > 1);
@@ -87,8 +96,19 @@ impl Proxy {
         state.cut();
     }
 
+    pub(crate) fn set_silent(&self, silent: bool) {
+        let mut state = self.state.lock().unwrap();
+        state.silent = silent;
+        state.unanswered.clear();
+    }
+
     pub(crate) fn cut_at(&self, bytes: &str) {
         self.state.lock().unwrap().trap = Some(bytes.into());
+    }
+
+    pub(crate) fn hold_at(&self, bytes: &str) {
+        self.state.lock().unwrap().holds = true;
+        self.cut_at(bytes);
     }
 
     pub(crate) fn has_cut(&self) -> bool {
@@ -101,6 +121,9 @@ fn pump(mut from: &std::fs::File, mut to: &std::fs::File, state: &Mutex<State>) 
     while let Ok(length @ 1..) = from.read(&mut buffer) {
         let (data, mut state) = (&buffer[..length], state.lock().unwrap());
         if state.trap.take_if(|trap| data.windows(trap.len()).any(|window| window == trap)).is_some() {
+            if std::mem::take(&mut state.holds) {
+                continue;
+            }
             state.cut();
         }
         drop(state);

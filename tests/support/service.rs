@@ -6,7 +6,7 @@ use std::{
     process::{Child, ExitStatus, Stdio},
 };
 
-use berth_client::{Acquire, Client, Sandbox};
+use berth_client::{Acquire, Client, NewToken, Sandbox};
 use rustix::process::Signal;
 use tempfile::TempDir;
 use tokio::process::Command;
@@ -35,6 +35,8 @@ pub(crate) struct Service {
     pub(crate) url: String,
     pub(crate) token: String,
     pub(crate) made: Labelled,
+    /// For the next launch.
+    pub(crate) env: Vec<(&'static str, String)>,
     /// Between the service and Docker, if the test asked for one.
     engine: Option<Proxy>,
     process: Option<Child>,
@@ -64,6 +66,7 @@ impl Service {
             url: "http://127.0.0.1:0".into(),
             token: String::new(),
             made,
+            env: Vec::new(),
             engine: None,
             process: None,
             instance,
@@ -109,6 +112,7 @@ impl Service {
             self.folder(),
             &["serve", "--config", "berth.toml", "--data-dir", "data", "--listen", self.address()],
         );
+        command.envs(self.env.clone());
         if self.engine.is_some() {
             command.env("DOCKER_HOST", format!("unix://{}", self.path("docker.sock").display()));
         }
@@ -158,12 +162,44 @@ impl Service {
         fs::read_to_string(self.path("log")).unwrap_or_default()
     }
 
+    /// Whether its log, database or journal holds `text`.
+    pub(crate) fn holds(&self, text: &str) -> bool {
+        let files = fs::read_dir(self.path("data"))
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+            .chain([self.path("log")]);
+        files
+            .filter_map(|file| fs::read(file).ok())
+            .any(|bytes| String::from_utf8_lossy(&bytes).contains(text))
+    }
+
     pub(crate) fn client(&self) -> Client {
         self.client_at(&self.url)
     }
 
     pub(crate) fn client_at(&self, url: &str) -> Client {
         Client::builder().url(url).token(&self.token).build().unwrap()
+    }
+
+    pub(crate) fn client_with(&self, token: &str) -> Client {
+        Client::builder().url(&self.url).token(token).build().unwrap()
+    }
+
+    /// A client with a new token of the tenant.
+    pub(crate) async fn tenant(&self, name: &str) -> Client {
+        self.client_with(&self.client().create_token(NewToken::new().tenant(name)).await.unwrap().1)
+    }
+
+    pub(crate) fn instance(&self) -> &str {
+        &self.instance
+    }
+
+    /// Waits until the engine has nothing of this service's but the guest's volume.
+    pub(crate) async fn until_nothing_is_left(&self) {
+        until("nothing is left", async || {
+            self.made.containers().is_empty() && self.made.sandbox_volumes().is_empty()
+        })
+        .await;
     }
 
     /// The sandbox whose key is its template's name.
@@ -175,6 +211,10 @@ impl Service {
         let mut command = cli::berth_in(self.folder(), args);
         command.env("BERTH_URL", &self.url).env("BERTH_TOKEN", &self.token);
         command
+    }
+
+    pub(crate) async fn json(&self, args: &[&str]) -> serde_json::Value {
+        serde_json::from_str(&self.berth(&[args, &["--json"]].concat()).await.ok()).unwrap()
     }
 
     pub(crate) async fn berth(&self, args: &[&str]) -> Finished {

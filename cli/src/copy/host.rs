@@ -38,7 +38,7 @@ pub(super) async fn unpack(folder: &Path, tar: Reader) -> Result<()> {
 }
 
 /// The old file stays whole unless all of `content` arrives.
-pub(super) async fn write_file(path: &Path, mut content: Reader, mode: Option<u32>) -> Result<()> {
+pub(crate) async fn write_file(path: &Path, mut content: Reader, mode: Option<u32>) -> Result<()> {
     if path.metadata().is_ok_and(|found| !found.is_file()) || path.starts_with("/dev/stdout") {
         let device = tokio::fs::File::options().append(true).open(path).await;
         return pour(content, device.with_context(|| format!("cannot write {}", path.display()))?).await;
@@ -52,7 +52,7 @@ pub(super) async fn write_file(path: &Path, mut content: Reader, mode: Option<u3
     Ok(file.commit().map(drop)?)
 }
 
-pub(super) async fn pour(content: Reader, mut out: impl AsyncWrite + Unpin) -> Result<()> {
+pub(crate) async fn pour(content: Reader, mut out: impl AsyncWrite + Unpin) -> Result<()> {
     let poured = async {
         tokio::io::copy_buf(&mut tokio::io::BufReader::with_capacity(CHUNK_BYTES, content), &mut out).await?;
         out.flush().await

@@ -1,6 +1,6 @@
 //! `berth cp`: decides what goes where, as `cp -r` would, and streams it.
 
-mod host;
+pub(crate) mod host;
 mod place;
 
 use std::process::ExitCode;
@@ -14,7 +14,7 @@ pub(crate) use place::Place;
 use self::place::{Kind, split_key};
 use crate::{connect, interrupt::Interrupts, terminal};
 
-type Reader = Box<dyn AsyncRead + Send + Unpin>;
+pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
 
 #[derive(clap::Args)]
 #[command(
@@ -82,7 +82,7 @@ pub(crate) async fn copy(source: Place, mut destination: Place) -> Result<()> {
     }
 }
 
-fn counted(reader: Reader, source: &Place, total: Option<u64>) -> Reader {
+pub(crate) fn counted(reader: Reader, source: &impl ToString, total: Option<u64>) -> Reader {
     let bar = terminal::byte_bar(&source.to_string(), total);
     Box::new(InspectReader::new(reader, move |data| bar.inc(data.len() as u64)))
 }

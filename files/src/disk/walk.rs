@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, OFlags, Stat};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
 use super::children::{BATCH_BYTES, Batch, open_directory};
@@ -103,7 +103,7 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
         if needs_batch || self.directory.is_none() {
             self.directory = None;
             let path = self.path.strip_suffix(b"/").unwrap_or(b".");
-            let directory = open_directory(&self.root, path, OFlags::RDONLY | OFlags::NOFOLLOW)?;
+            let directory = open_without_links(self.root.as_fd(), path)?;
             if needs_batch {
                 release_memory(outer);
                 let mut path = self.path.clone();
@@ -139,6 +139,20 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
             parent: self.directory.as_ref()?.as_fd(),
             name: &path[prefix..],
         })
+    }
+}
+
+/// Any directory on the way may have been swapped for a link since the walk passed it.
+fn open_without_links(root: BorrowedFd<'_>, path: &[u8]) -> Result<OwnedFd, Errno> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    match rustix::fs::openat2(root, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+        // An old kernel or an old seccomp profile.
+        Err(Errno::NOSYS | Errno::PERM) if path.len() > crate::limits::PATH_BYTES => Err(Errno::NAMETOOLONG),
+        Err(Errno::NOSYS | Errno::PERM) => {
+            let step = |parent, name| open_directory(parent, name, OFlags::RDONLY | OFlags::NOFOLLOW);
+            path.split(|&byte| byte == b'/').try_fold(open_directory(root, ".", OFlags::PATH)?, step)
+        }
+        opened => opened,
     }
 }
 

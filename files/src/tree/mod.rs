@@ -2,17 +2,27 @@
 
 mod destination;
 mod directories;
+mod links;
 mod pack;
 mod reader;
 mod unpack;
 
-pub use pack::pack;
-pub use unpack::unpack;
+pub use pack::{pack, pack_snapshot};
+pub use unpack::{unpack, unpack_snapshot};
 
 /// The unit of a tar. Headers take one, and content is padded to a whole number of them.
 const BLOCK_BYTES: usize = 512;
 /// How much is moved at a time.
 const BUFFER_BYTES: usize = 128 * crate::limits::KIB;
+
+/// One directory of a snapshot.
+#[derive(Debug, Clone, Copy)]
+pub struct Part<'a> {
+    /// Its name in the tar. If it is empty, the whole tar is this directory's contents.
+    pub name: &'a str,
+    /// Where it is on disk.
+    pub dir: &'a std::path::Path,
+}
 
 /// What was packed or unpacked.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

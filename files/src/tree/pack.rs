@@ -11,7 +11,8 @@ use rustix::fs::{FileType, Stat};
 use rustix::io::Errno;
 use tar::{EntryType, Header};
 
-use super::{BLOCK_BYTES, BUFFER_BYTES, Totals, padding};
+use super::links::HardLinks;
+use super::{BLOCK_BYTES, BUFFER_BYTES, Part, Totals, padding};
 use crate::deadline::Deadline;
 use crate::disk::walk::{Visit, Walk};
 use crate::error::AtPath;
@@ -22,42 +23,73 @@ use crate::{EntryKind, Error, ErrorKind, Result};
 /// Pipes, sockets and devices are left out. Anything unreadable is an error, after which the tar
 /// has no end marker.
 pub fn pack(dir: &Path, out: impl Write) -> Result<Totals> {
-    let mut walk = Walk::new(dir, Deadline::NEVER, |_, kind| kind != EntryKind::Other)?;
-    let mut packer = Packer {
-        dir,
-        out: BufWriter::with_capacity(BUFFER_BYTES, out),
-        buffer: vec![0; BUFFER_BYTES],
-        totals: Totals::default(),
-    };
-    while let Some(visit) = walk.next() {
-        match visit {
-            Ok(visit) => packer.add(&visit)?,
-            Err(error) => return Err(Error::io(error, &dir.join(walk.position()))),
-        }
+    let mut packer = Packer::new(dir, out);
+    packer.add_contents(b"")?;
+    packer.finish()
+}
+
+/// Like [`pack`], for several directories, with hard links kept. The first member is a file of
+/// the name and content in `marker`.
+pub fn pack_snapshot(marker: (&str, &str), parts: &[Part<'_>], out: impl Write) -> Result<Totals> {
+    let mut packer = Packer::new(Path::new("/"), out);
+    let mut header = new_header(EntryType::Regular, marker.1.len() as u64);
+    header.set_mode(0o644);
+    packer.send_named(header, marker.0.as_bytes(), b"")?;
+    packer.send_content(marker.1.as_bytes(), marker.1.len() as u64, packer.dir)?;
+    for part in parts {
+        let prefix = format!("{}/", part.name);
+        (packer.dir, packer.links) = (part.dir, Some(HardLinks::default()));
+        let stat = rustix::fs::stat(part.dir).at(part.dir)?;
+        packer.send_header(EntryType::Directory, prefix.as_bytes(), b"", &stat)?;
+        packer.add_contents(prefix.as_bytes())?;
     }
-    packer.send(&[0; 2 * BLOCK_BYTES])?;
-    packer.out.flush().map_err(|error| cannot_send(dir, error))?;
-    Ok(packer.totals)
+    packer.finish()
 }
 
 struct Packer<'a, W: Write> {
     dir: &'a Path,
     out: BufWriter<W>,
     buffer: Vec<u8>,
+    /// Without this, each name of a file is packed as a copy.
+    links: Option<HardLinks>,
     totals: Totals,
 }
 
-impl<W: Write> Packer<'_, W> {
-    fn add(&mut self, visit: &Visit<'_>) -> Result<()> {
+impl<'a, W: Write> Packer<'a, W> {
+    fn new(dir: &'a Path, out: W) -> Self {
+        let out = BufWriter::with_capacity(BUFFER_BYTES, out);
+        Self { dir, out, buffer: vec![0; BUFFER_BYTES], links: None, totals: Totals::default() }
+    }
+
+    fn add_contents(&mut self, prefix: &[u8]) -> Result<()> {
+        let mut walk = Walk::new(self.dir, Deadline::NEVER, |_, kind| kind != EntryKind::Other)?;
+        while let Some(visit) = walk.next() {
+            match visit {
+                Ok(visit) => self.add(prefix, &visit)?,
+                Err(error) => return Err(Error::io(error, &self.dir.join(walk.position()))),
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Totals> {
+        self.send(&[0; 2 * BLOCK_BYTES])?;
+        self.out.flush().map_err(|error| cannot_send(self.dir, error))?;
+        Ok(self.totals)
+    }
+
+    fn add(&mut self, prefix: &[u8], visit: &Visit<'_>) -> Result<()> {
         let path = self.dir.join(visit.relative_path);
-        let name = visit.relative_path.as_os_str().as_bytes();
+        let name = &[prefix, visit.relative_path.as_os_str().as_bytes()].concat()[..];
         match visit.kind {
             EntryKind::File => {
                 let Some(file) = unless_gone(visit.open(), &path)? else {
                     return Ok(());
                 };
                 let stat = rustix::fs::fstat(&file).at(&path)?;
-                if FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile {
+                if let Some(first) = self.links.as_mut().and_then(|links| links.earlier_name(name, &stat)) {
+                    self.send_header(EntryType::Link, name, &first, &stat)?;
+                } else if FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile {
                     self.send_header(EntryType::Regular, name, b"", &stat)?;
                     self.send_content(file, stat.st_size as u64, &path)?;
                 }
@@ -83,6 +115,10 @@ impl<W: Write> Packer<'_, W> {
         let mut header = new_header(kind, if kind.is_file() { stat.st_size as u64 } else { 0 });
         header.set_mode(stat.st_mode & 0o7777);
         header.set_mtime(stat.st_mtime.max(0) as u64);
+        self.send_named(header, name, target)
+    }
+
+    fn send_named(&mut self, mut header: Header, name: &[u8], target: &[u8]) -> Result<()> {
         let fields = header.as_old_mut();
         self.fill_name(&mut fields.name, name, EntryType::GNULongName)?;
         self.fill_name(&mut fields.linkname, target, EntryType::GNULongLink)?;

@@ -19,7 +19,6 @@ pub(super) struct Member {
     pub(super) name: Vec<u8>,
     pub(super) link_target: Vec<u8>,
     pub(super) size: u64,
-    /// Never with setuid or setgid.
     pub(super) mode: u32,
     /// In seconds since 1970.
     pub(super) modified: i64,
@@ -177,7 +176,7 @@ fn member(header: &Header, overrides: Overrides) -> io::Result<Member> {
             .or_else(|| header.link_name_bytes().map(Into::into))
             .unwrap_or_default(),
         size: overrides.size.map_or_else(|| header.entry_size(), Ok)?,
-        mode: header.mode()? & 0o1777,
+        mode: header.mode()? & 0o7777,
         // The cast restores a time before 1970, which GNU tar stores in two's complement.
         modified: overrides.modified.map_or_else(|| header.mtime().map(|time| time as i64), Ok)?,
     })

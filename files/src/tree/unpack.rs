@@ -1,56 +1,95 @@
 //! From an untrusted tar to a directory.
 
 use std::ffi::OsStr;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
 use cap_std::fs::Dir;
 use rustix::fs::{AtFlags, Mode};
 use tar::EntryType;
 
-use super::Totals;
 use super::destination::{Destination, modified_at};
 use super::directories::Directories;
 use super::reader::{Member, Reader};
-use crate::Result;
+use super::{Part, Totals};
 use crate::disk::lock::NameLock;
 use crate::disk::staged::{Staged, place};
+use crate::{Error, Result};
 
 /// Unpacks the tar in `input` over `dir`, which is made if need be. No member can reach outside it.
 ///
 /// Each file is replaced whole or not at all; the members before a failure stay. Pipes and devices
 /// are skipped. It returns at the tar's end marker, without waiting for `input` to end.
 pub fn unpack(input: impl Read, dir: &Path) -> Result<Totals> {
-    let mut unpacker = Unpacker {
-        reader: Reader::new(input, dir),
-        destination: Destination::create(dir)?,
-        directories: Directories::default(),
-        totals: Totals::default(),
-    };
-    let unpacked = unpacker.unpack_all();
-    let finished = unpacker.directories.finish(&unpacker.destination, |_| true);
-    unpacked.and(finished).map(|()| unpacker.totals)
+    unpack_parts(input, "", &[Part { name: "", dir }], false)
 }
 
-struct Unpacker<'a, R> {
-    reader: Reader<'a, R>,
+/// Like [`unpack`], for what [`super::pack_snapshot`] wrote, less the member named `marker`.
+/// Setuid and setgid are kept, and runs of zeros become holes.
+pub fn unpack_snapshot(input: impl Read, marker: &str, parts: &[Part<'_>]) -> Result<Totals> {
+    unpack_parts(input, marker, parts, true)
+}
+
+fn unpack_parts(input: impl Read, marker: &str, parts: &[Part<'_>], is_snapshot: bool) -> Result<Totals> {
+    let unpackers = parts.iter().map(|part| {
+        let destination = Destination::create(part.dir)?;
+        let (directories, totals) = Default::default();
+        Ok(Unpacker { name: part.name, is_snapshot, destination, directories, totals })
+    });
+    let mut unpackers = unpackers.collect::<Result<Vec<_>>>()?;
+    let Some(first) = parts.first() else { return Ok(Totals::default()) };
+    let mut outcome = distribute(Reader::new(input, first.dir), marker, &mut unpackers);
+    let mut totals = Totals::default();
+    for mut unpacker in unpackers {
+        outcome = outcome.and(unpacker.directories.finish(&unpacker.destination, |_| true));
+        totals = Totals::new(totals.entries + unpacker.totals.entries, totals.bytes + unpacker.totals.bytes);
+    }
+    outcome.map(|()| totals)
+}
+
+/// Gives each member to the unpacker of the part that it is in.
+fn distribute(mut reader: Reader<'_, impl Read>, marker: &str, unpackers: &mut [Unpacker<'_>]) -> Result<()> {
+    while let Some(member) = reader.next()? {
+        let path = unpackers[0].destination.relative_path(&member.name)?;
+        if let Some(unpacker) = unpackers.iter_mut().find(|unpacker| path.starts_with(unpacker.name)) {
+            unpacker.unpack_member(member, &mut reader)?;
+        } else if path == Path::new(marker) || path.as_os_str().is_empty() {
+            reader.content(member.size, |_| Ok(()))?;
+        } else {
+            return Err(unpackers[0].outsider(&path));
+        }
+    }
+    Ok(())
+}
+
+struct Unpacker<'a> {
+    /// What its members' names start with.
+    name: &'a str,
+    is_snapshot: bool,
     destination: Destination<'a>,
     directories: Directories,
     totals: Totals,
 }
 
-impl<R: Read> Unpacker<'_, R> {
-    fn unpack_all(&mut self) -> Result<()> {
-        while let Some(member) = self.reader.next()? {
-            self.unpack_member(&member)?;
-        }
-        Ok(())
+impl Unpacker<'_> {
+    fn path_of(&self, name: &[u8]) -> Result<PathBuf> {
+        let path = self.destination.relative_path(name)?;
+        path.strip_prefix(self.name).map(Path::to_owned).map_err(|_| self.outsider(&path))
     }
 
-    fn unpack_member(&mut self, member: &Member) -> Result<()> {
-        let path = self.destination.relative_path(&member.name)?;
+    fn outsider(&self, path: &Path) -> Error {
+        self.destination.refuse(path, "is outside the snapshot's folders, or links two of them")
+    }
+
+    fn unpack_member(&mut self, mut member: Member, reader: &mut Reader<'_, impl Read>) -> Result<()> {
+        if !self.is_snapshot {
+            member.mode &= 0o1777;
+        }
+        let member = &member;
+        let path = self.path_of(&member.name)?;
         let is_destination = path.as_os_str().is_empty();
         let refuse = |fault| Err(self.destination.refuse(OsStr::from_bytes(&member.name).as_ref(), fault));
         match member.kind {
@@ -58,7 +97,7 @@ impl<R: Read> Unpacker<'_, R> {
             // The destination's own mode is not the tar's to set.
             EntryType::Directory if is_destination => return Ok(()),
             _ if is_destination => return refuse("has no name"),
-            EntryType::Regular | EntryType::Continuous => self.unpack_file(&path, member)?,
+            EntryType::Regular | EntryType::Continuous => self.unpack_file(&path, member, reader)?,
             EntryType::Directory => self.directories.begin(&self.destination, &path, member)?,
             EntryType::Symlink | EntryType::Link
                 if member.link_target.is_empty() || member.link_target.contains(&0) =>
@@ -69,7 +108,7 @@ impl<R: Read> Unpacker<'_, R> {
                 self.unpack_symlink(&path, member).map_err(|error| self.destination.failure(error, &path))?
             }
             EntryType::Link => {
-                let original = self.destination.relative_path(&member.link_target)?;
+                let original = self.path_of(&member.link_target)?;
                 self.unpack_hard_link(&path, &original)
                     .map_err(|error| self.destination.failure(error, &path))?;
             }
@@ -79,11 +118,23 @@ impl<R: Read> Unpacker<'_, R> {
         Ok(())
     }
 
-    fn unpack_file(&mut self, path: &Path, member: &Member) -> Result<()> {
+    fn unpack_file(
+        &mut self,
+        path: &Path,
+        member: &Member,
+        reader: &mut Reader<'_, impl Read>,
+    ) -> Result<()> {
         let failed = |error| self.destination.failure(error, path);
         let (parent, name) = self.destination.prepare(path).map_err(failed)?;
         let staged = Staged::create(parent.as_fd()).map_err(failed)?;
-        self.reader.content(member.size, |chunk| staged.file().write_all(chunk).map_err(failed))?;
+        let mut offset = 0;
+        reader.content(member.size, |chunk| {
+            let (start, end) = (offset, offset + chunk.len() as u64);
+            offset = end;
+            // A sparse file must fit in the room that it took before.
+            let is_hole = self.is_snapshot && end < member.size && chunk.iter().all(|&byte| byte == 0);
+            if is_hole { Ok(()) } else { staged.file().write_all_at(chunk, start).map_err(failed) }
+        })?;
         install(staged, &parent, name, member).map_err(failed)?;
         self.totals.bytes += member.size;
         Ok(())

@@ -11,6 +11,10 @@ pub(crate) struct Cgroup {
     memory_events: Option<File>,
     pids_current: Option<File>,
     pids_events: Option<File>,
+    memory_current: Option<File>,
+    memory_stat: Option<File>,
+    cpu_nanos: Option<File>,
+    cpu_stat: Option<File>,
 }
 
 impl Cgroup {
@@ -31,6 +35,10 @@ impl Cgroup {
             memory_events: open("memory/memory.oom_control", "memory.events"),
             pids_current: open("pids/pids.current", "pids.current"),
             pids_events: open("pids/pids.events", "pids.events"),
+            memory_current: open("memory/memory.usage_in_bytes", "memory.current"),
+            memory_stat: open("memory/memory.stat", "memory.stat"),
+            cpu_nanos: File::open(root.join("cpuacct/cpuacct.usage")).ok(),
+            cpu_stat: open("cpu/cpu.stat", "cpu.stat"),
         }
     }
 
@@ -44,13 +52,22 @@ impl Cgroup {
         counter(&self.pids_events, "max ")
     }
 
+    /// Without the file cache that the kernel would drop first, as `docker stats` counts.
+    pub(crate) fn memory_bytes(&self) -> u64 {
+        counter(&self.memory_current, "").saturating_sub(counter(&self.memory_stat, "inactive_file "))
+    }
+
+    pub(crate) fn cpu_millis(&self) -> u64 {
+        (counter(&self.cpu_nanos, "") / 1_000_000).max(counter(&self.cpu_stat, "usage_usec ") / 1000)
+    }
+
     pub(crate) fn pids(&self) -> u64 {
         counter(&self.pids_current, "")
     }
 }
 
 fn counter(file: &Option<File>, prefix: &str) -> u64 {
-    let mut buffer = [0; 512];
+    let mut buffer = [0; 4096];
     let length = file.as_ref().and_then(|file| file.read_at(&mut buffer, 0).ok()).unwrap_or(0);
     let text = str::from_utf8(&buffer[..length]).unwrap_or_default();
     text.lines().find_map(|line| line.strip_prefix(prefix)?.parse().ok()).unwrap_or(0)
@@ -62,6 +79,19 @@ mod tests {
 
     const V1_MEMORY: &str = "oom_kill_disable 0\nunder_oom 0\noom_kill 3\n";
     const V2_MEMORY: &str = "low 0\nhigh 0\nmax 41\noom 5\noom_kill 3\noom_group_kill 0\n";
+
+    #[test]
+    fn reads_usage_under_v2() {
+        let root = tempfile::tempdir().unwrap();
+        let files = [
+            ("memory.current", "9000\n"),
+            ("memory.stat", "anon 5000\nactive_file 1000\ninactive_file 3000\n"),
+            ("cpu.stat", "usage_usec 2500000\nuser_usec 2000000\n"),
+        ];
+        files.iter().for_each(|(name, content)| fs::write(root.path().join(name), content).unwrap());
+        let cgroup = Cgroup::find_in(root.path(), "0::/\n");
+        assert_eq!((cgroup.memory_bytes(), cgroup.cpu_millis()), (6000, 2500));
+    }
 
     #[test]
     fn reads_each_layout() {

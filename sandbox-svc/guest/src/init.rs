@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use berth_proto::sandbox::{DURABLE_FOLDERS, GuestSettings, PRIVATE_FOLDER, USER_ID};
+use berth_proto::sandbox::{DURABLE_FOLDERS, GuestSettings, PRIVATE_FOLDER};
 use rustix::{
     fs::Mode,
     process::{self, Resource, WaitOptions},
@@ -21,7 +21,14 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{api::Api, disk::DiskWatch, ledger::Ledger, link, process::Processes, user::UserThreads};
+use crate::{
+    api::Api,
+    disk::DiskWatch,
+    ledger::Ledger,
+    link,
+    process::Processes,
+    user::{self, UserThreads},
+};
 
 /// How long a stop waits for commands to die, and then for their results to be sent.
 const SHUTDOWN_STEP: Duration = Duration::from_millis(500);
@@ -36,14 +43,15 @@ pub(crate) fn main(settings: GuestSettings) -> io::Result<()> {
     let mut open_files = process::getrlimit(Resource::Nofile);
     open_files.current = open_files.maximum;
     process::setrlimit(Resource::Nofile, open_files)?;
-    prepare_folders()?;
+    user::choose(settings.user());
+    prepare_folders(settings.user())?;
 
     // Every thread is made now: at the process limit, none could be.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let ledger = Arc::new(Ledger::open(&Path::new(PRIVATE_FOLDER).join("ledger"))?);
         let threads = UserThreads::start()?;
-        let disk = DiskWatch::start(settings.disk_bytes)?;
+        let disk = DiskWatch::start(&settings)?;
         let processes = Processes::start(&settings, ledger.clone(), threads.clone(), disk.clone());
         serve(Api::new(processes, ledger, threads, disk), settings.exit_unlinked).await
     })
@@ -61,11 +69,11 @@ fn tune_allocator() {
     }
 }
 
-fn prepare_folders() -> io::Result<()> {
+fn prepare_folders(user: u32) -> io::Result<()> {
     fs::set_permissions(PRIVATE_FOLDER, Permissions::from_mode(0o700))?;
     for (_, folder) in DURABLE_FOLDERS {
-        if fs::metadata(folder)?.uid() != USER_ID {
-            chown(folder, Some(USER_ID), Some(USER_ID))?;
+        if fs::metadata(folder)?.uid() != user {
+            chown(folder, Some(user), Some(user))?;
         }
     }
     Ok(())

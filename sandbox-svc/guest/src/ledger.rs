@@ -129,6 +129,27 @@ impl Ledger {
         ring.open.remove(&open.slot);
     }
 
+    /// The bytes at `offset`, for another guest to [`Self::inherit`]. Empty after the last used slot.
+    pub(crate) fn bequeath(&self, offset: u64, most: usize) -> Result<Vec<u8>, Status> {
+        let ring = lock(&self.0);
+        let mut bytes = vec![0; position(ring.tags.len()).saturating_sub(offset).min(most as u64) as usize];
+        ring.file.read_exact_at(&mut bytes, offset).map_err(unusable)?;
+        Ok(bytes)
+    }
+
+    /// Takes another guest's records in place of its own, of which there must be none.
+    pub(crate) fn inherit(&self, bytes: &[u8]) -> Result<(), Status> {
+        let mut ring = lock(&self.0);
+        if ring.sequence > 0 || bytes.len() as u64 > position(ring.slots) {
+            return Err(unusable(io::ErrorKind::InvalidInput.into()));
+        }
+        ring.file
+            .write_all_at(bytes, 0)
+            .and_then(|()| ring.prepare())
+            .and_then(|()| ring.load())
+            .map_err(unusable)
+    }
+
     /// For a request that turned out to have no effect, so that its id may be used again.
     pub(crate) fn forget(&self, open: Open) {
         let mut ring = lock(&self.0);

@@ -10,6 +10,7 @@ mod api;
 mod cgroup;
 mod disk;
 mod frames;
+mod idle;
 mod init;
 mod ledger;
 mod link;

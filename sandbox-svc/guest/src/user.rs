@@ -6,7 +6,7 @@
 use std::{
     io,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, Mutex, mpsc},
+    sync::{Arc, Mutex, OnceLock, mpsc},
     thread,
 };
 
@@ -18,6 +18,17 @@ use crate::lock;
 
 /// Each counts against the sandbox's process limit.
 const THREADS: usize = 4;
+
+static ID: OnceLock<u32> = OnceLock::new();
+
+/// Says once, at the start, who the sandbox user is.
+pub(crate) fn choose(id: u32) {
+    let _ = ID.set(id);
+}
+
+pub(crate) fn id() -> u32 {
+    *ID.get().unwrap_or(&USER_ID)
+}
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -32,7 +43,7 @@ impl UserThreads {
         for _ in 0..THREADS {
             let queue = queue.clone();
             thread::Builder::new().spawn(move || {
-                set_file_ids(USER_ID);
+                set_file_ids(id());
                 let next = || lock(&queue).recv();
                 while let Ok(job) = next() {
                     // The caller sees the dropped reply; the pool must not shrink.
@@ -63,7 +74,7 @@ where
 {
     let (job, result) = job(work);
     let spawned = thread::Builder::new().spawn(|| {
-        set_file_ids(USER_ID);
+        set_file_ids(id());
         job();
     });
     spawned.map_err(|cause| {

@@ -1,46 +1,74 @@
-//! One accepted call, and passing it on to a guest.
+//! One accepted call: what its token allows, its audit record, and passing it on to a guest.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use berth_proto::{
-    error, reason_of,
-    v1::{Reason, SandboxRef},
+    error, limits, reason_of,
+    v1::{Reason, Role, SandboxRef},
 };
 use futures_util::{StreamExt, stream};
 use prost::Message;
-use tokio::{sync::mpsc, time::timeout};
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::time::timeout;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tonic::{Status, Streaming};
 
-use super::{Replies, auth::Caller, check};
+use super::check;
 use crate::{
-    lifecycle::{Lease, Sandboxes, Target},
-    link::{Link, Method},
-    store::Owner,
+    access::{Grant, Tenant},
+    audit::{Audit, Pending, mask},
+    lifecycle::{Lease, Sandboxes, Target, Use},
+    link::{GUEST_PATIENCE, Link, Method, Replies, within},
+    store::{AuditEntry, Owner},
 };
-
-/// How long a guest may take over anything but a command's own running time.
-pub(super) const GUEST_PATIENCE: Duration = Duration::from_secs(60);
-/// For waits that a command decides. A dead guest is still noticed, by the link's pings.
-pub(super) const UNLIMITED: Duration = Duration::MAX;
 
 const ATTEMPTS: usize = 3;
 
 pub(super) struct Call {
     pub(super) sandboxes: Arc<Sandboxes>,
-    pub(super) caller: Caller,
-    _open: TaskTrackerToken,
+    pub(super) audit: Arc<Audit>,
+    pub(super) grant: Arc<Grant>,
+    pub(super) tenant: Arc<Tenant>,
+    pub(super) peer: Option<SocketAddr>,
+    pub(super) _open: TaskTrackerToken,
 }
 
 impl Call {
-    pub(super) fn new(sandboxes: Arc<Sandboxes>, caller: Caller, open: TaskTrackerToken) -> Self {
-        Self { sandboxes, caller, _open: open }
+    pub(super) fn role(&self) -> Role {
+        self.grant.token().role
     }
 
+    /// The one key that its token is narrowed to, if it is.
+    pub(super) fn only_key(&self) -> Option<String> {
+        (self.role() == Role::Key).then(|| self.grant.token().key.clone())
+    }
+
+    /// `deed` follows "may not".
+    pub(super) fn need(&self, least: Role, deed: &str) -> Result<(), Status> {
+        match (self.role(), least) {
+            (Role::Admin, _) | (Role::Tenant, Role::Tenant) => Ok(()),
+            (_, Role::Admin) => Err(self.forbid("", deed, "an admin's")),
+            _ => Err(self.forbid("", deed, "a tenant's")),
+        }
+    }
+
+    pub(super) fn forbid(&self, key: &str, deed: &str, whose: &str) -> Status {
+        let refusal = error(Reason::Forbidden, format!("this token may not {deed}; use {whose} token"));
+        self.note("denied", key, "", deed, Err(&refusal));
+        refusal
+    }
+
+    /// Whether the other key has a sandbox makes no difference to a refusal.
     pub(super) fn owner(&self, key: String) -> Result<Owner, Status> {
         check::key(&key)?;
-        Ok(Owner { tenant: self.caller.tenant.clone(), key })
+        if self.only_key().is_some_and(|own| own != key) {
+            return Err(self.forbid(&key, "reach another key", "that key's or a tenant's"));
+        }
+        Ok(Owner { tenant: self.tenant.name.clone(), key })
+    }
+
+    /// For a listing. Empty stands for every key, which is more than a key's token gets.
+    pub(super) fn key_filter(&self, key: String) -> Result<String, Status> {
+        if key.is_empty() { Ok(self.only_key().unwrap_or_default()) } else { Ok(self.owner(key)?.key) }
     }
 
     pub(super) fn target(&self, reference: Option<SandboxRef>) -> Result<Target, Status> {
@@ -48,14 +76,36 @@ impl Call {
         Ok(Target { owner: self.owner(key)?, id: Some(id).filter(|id| !id.is_empty()) })
     }
 
-    pub(super) async fn lease(&self, reference: Option<SandboxRef>) -> Result<Lease, Status> {
-        self.sandboxes.lease(&self.target(reference)?).await
+    pub(super) fn entry(&self, action: &str, key: &str, id: &str, detail: String) -> AuditEntry {
+        AuditEntry {
+            tenant: self.tenant.name.clone(),
+            token: self.grant.token().id.clone(),
+            peer: self.peer.map(|peer| peer.to_string()).unwrap_or_default(),
+            action: action.into(),
+            key: key.into(),
+            id: id[..id.floor_char_boundary(limits::ID_BYTES)].into(),
+            detail,
+            ..AuditEntry::default()
+        }
+    }
+
+    /// Begins an audit record, before the deed itself.
+    pub(super) fn record(&self, action: &str, key: &str, id: &str, detail: &str) -> Result<Pending, Status> {
+        self.audit.begin(self.entry(action, key, id, mask(detail, std::iter::empty())))
+    }
+
+    /// Records what is already over.
+    pub(super) fn note(&self, action: &str, key: &str, id: &str, detail: &str, result: Result<(), &Status>) {
+        if let Ok(record) = self.record(action, key, id, detail) {
+            let _ = record.end_with(result.map_err(Clone::clone));
+        }
     }
 
     /// Passes on a request that is safe to repeat, and repeats it if the link is cut.
     pub(super) async fn forward<Q, R>(
         &self,
-        reference: Option<SandboxRef>,
+        target: &Target,
+        purpose: Use,
         method: Method,
         patience: Duration,
         request: Q,
@@ -64,17 +114,34 @@ impl Call {
         Q: Message + Clone + 'static,
         R: Message + Default + 'static,
     {
-        let attempt = |link: Link| {
+        let lease = self.sandboxes.lease(target, purpose).await?;
+        Ok(self.forward_on(lease, method, patience, request).await?.0)
+    }
+
+    /// Also says whether the first attempt was the one answered.
+    pub(super) async fn forward_on<Q, R>(
+        &self,
+        lease: Lease,
+        method: Method,
+        patience: Duration,
+        request: Q,
+    ) -> Result<(R, bool), Status>
+    where
+        Q: Message + Clone + 'static,
+        R: Message + Default + 'static,
+    {
+        let attempt = |link: Link, is_first| {
             let request = request.clone();
-            async move { within(patience, link.unary(method, request)).await }
+            async move { Ok((within(patience, link.unary(method, request)).await?, is_first)) }
         };
-        Ok(self.repeat(reference, attempt).await?.1)
+        Ok(self.repeat(lease, attempt).await?.1)
     }
 
     /// Passes on a request for a stream. After a cut the client resumes it, since only it knows what arrived.
     pub(super) async fn forward_stream<Q, R>(
         self,
-        reference: Option<SandboxRef>,
+        target: &Target,
+        purpose: Use,
         method: Method,
         patience: Duration,
         request: Q,
@@ -83,77 +150,47 @@ impl Call {
         Q: Message + Clone + 'static,
         R: Message + Default + 'static,
     {
-        let attempt = |link: Link| {
+        let attempt = |link: Link, _| {
             let request = request.clone();
-            async move { within(GUEST_PATIENCE, link.download::<Q, R>(method, request)).await }
+            async move { link.replies(method, request, patience).await }
         };
-        let (lease, replies) = self.repeat(reference, attempt).await?;
-        let next = move |(call, lease, mut replies): (Self, Lease, Streaming<R>)| async move {
-            let reply = within(patience, async {
-                replies.message().await.map_err(|status| lease.link().vet(&status))
-            })
-            .await?;
-            Ok(reply.map(|reply| (reply, (call, lease, replies))))
-        };
-        Ok(stream::try_unfold((self, lease, replies), next).boxed())
+        let (lease, replies) = self.repeat(self.sandboxes.lease(target, purpose).await?, attempt).await?;
+        Ok(holding((self, lease), replies))
     }
 
     /// Passes on a client's stream, whose `first` message has been read. Any failure resets the
     /// guest's stream, which then changes nothing.
     pub(super) async fn forward_upload<Q, R>(
         &self,
-        reference: Option<SandboxRef>,
+        target: &Target,
         method: Method,
         first: Q,
-        mut rest: Streaming<Q>,
+        rest: Streaming<Q>,
     ) -> Result<R, Status>
     where
         Q: Message + 'static,
         R: Message + Default + 'static,
     {
-        let lease = self.lease(reference).await?;
-        let (sender, receiver) = mpsc::channel(2);
-        let feed = async move {
-            let mut next = Some(first);
-            while let Some(message) = next {
-                check::size(
-                    "one message of the upload",
-                    message.encoded_len(),
-                    berth_proto::limits::DATA_BYTES + 16,
-                    "send smaller pieces",
-                )?;
-                if within(GUEST_PATIENCE, async { Ok(sender.send(message).await) }).await?.is_err() {
-                    break;
-                }
-                next = rest.message().await?;
-            }
-            drop(sender);
-            within(GUEST_PATIENCE, std::future::pending()).await
-        };
-        tokio::select! {
-            biased;
-            reply = lease.link().upload(method, ReceiverStream::new(receiver)) => reply,
-            failure = feed => failure,
-        }
+        let lease = self.sandboxes.lease(target, Use::Work).await?;
+        let messages = stream::iter([Ok(first)]).chain(rest.map(check::piece));
+        lease.link().feed(method, messages, GUEST_PATIENCE).await
     }
 
     async fn repeat<T, F>(
         &self,
-        reference: Option<SandboxRef>,
-        attempt: impl Fn(Link) -> F,
+        mut lease: Lease,
+        attempt: impl Fn(Link, bool) -> F,
     ) -> Result<(Lease, T), Status>
     where
         F: Future<Output = Result<T, Status>>,
     {
-        let mut target = self.target(reference)?;
         let mut attempts = 1;
         loop {
-            let lease = self.sandboxes.lease(&target).await?;
-            match attempt(lease.link().clone()).await {
+            match attempt(lease.link().clone(), attempts == 1).await {
                 Err(status) if attempts < ATTEMPTS && reason_of(&status) == Some(Reason::Unavailable) => {
                     // The call can fail a moment before the link knows that it is closed.
                     let _ = timeout(Duration::from_millis(100), lease.link().closed()).await;
-                    target.id = Some(lease.record().id.clone());
+                    lease = self.sandboxes.lease(&Target::exactly(lease.record()), lease.purpose()).await?;
                     attempts += 1;
                 }
                 result => return result.map(|reply| (lease, reply)),
@@ -162,17 +199,11 @@ impl Call {
     }
 }
 
-pub(super) async fn within<T>(
-    patience: Duration,
-    work: impl Future<Output = Result<T, Status>>,
-) -> Result<T, Status> {
-    timeout(patience, work).await.unwrap_or_else(|_| {
-        Err(error(
-            Reason::SandboxFailed,
-            format!(
-                "the sandbox did not answer within {} s; try again, or stop it to restart it",
-                patience.as_secs()
-            ),
-        ))
-    })
+/// Keeps `held` for as long as the stream lives.
+pub(super) fn holding<T: 'static>(held: impl Send + 'static, replies: Replies<T>) -> Replies<T> {
+    replies
+        .inspect(move |_| {
+            let _held = &held;
+        })
+        .boxed()
 }

@@ -8,7 +8,7 @@ use berth_proto::{
 };
 use tonic::Status;
 
-use crate::new_id;
+use crate::{FOREVER, new_id};
 
 type Checked<T = ()> = Result<T, Status>;
 
@@ -26,7 +26,7 @@ pub(super) fn size(what: &str, bytes: usize, limit: usize, remedy: &str) -> Chec
     Ok(())
 }
 
-pub(super) fn key(key: &str) -> Checked {
+pub(crate) fn key(key: &str) -> Checked {
     let fault = match key.len() {
         0 => "is empty".into(),
         length if length > limits::KEY_BYTES => format!("is {length} bytes long"),
@@ -84,11 +84,61 @@ pub(super) fn pattern(pattern: &str) -> Checked {
 
 pub(super) fn duration(what: &str, duration: Option<prost_types::Duration>) -> Checked<Option<Duration>> {
     let positive = |duration: prost_types::Duration| {
-        let converted = Duration::try_from(duration).ok().filter(|duration| !duration.is_zero());
+        let converted = Duration::try_from(duration)
+            .ok()
+            .filter(|duration| !duration.is_zero())
+            .map(|duration| duration.min(FOREVER));
         converted
             .ok_or_else(|| invalid(format!("the {what} must be more than zero; leave it out for no limit")))
     };
     duration.map(positive).transpose()
+}
+
+/// Unset is the same as zero.
+pub(super) fn delay(what: &str, duration: Option<prost_types::Duration>) -> Checked<Duration> {
+    let converted = Duration::try_from(duration.unwrap_or_default());
+    converted
+        .map(|duration| duration.min(FOREVER))
+        .map_err(|_| invalid(format!("the {what} cannot be negative")))
+}
+
+pub(super) fn time(
+    what: &str,
+    time: Option<prost_types::Timestamp>,
+) -> Checked<Option<std::time::SystemTime>> {
+    time.map(TryInto::try_into)
+        .transpose()
+        .map_err(|_| invalid(format!("`{what}` is not a time that a clock can hold")))
+}
+
+pub(super) fn note(note: &str) -> Checked {
+    size("the name", note.len(), limits::NOTE_BYTES, "use a shorter one")
+}
+
+/// One message of an upload.
+pub(super) fn piece<M: prost::Message>(message: Checked<M>) -> Checked<M> {
+    let message = message?;
+    size("one message of the upload", message.encoded_len(), limits::DATA_BYTES + 16, "send smaller pieces")?;
+    Ok(message)
+}
+
+pub(crate) fn labels(labels: &BTreeMap<String, String>) -> Checked {
+    if labels.len() > limits::LABELS {
+        return Err(error(
+            Reason::TooLarge,
+            format!("there are {} labels; use at most {}", labels.len(), limits::LABELS),
+        ));
+    }
+    for (name, value) in labels {
+        size("a label's name", name.len(), limits::LABEL_NAME_BYTES, "use a shorter one")?;
+        size(&format!("label {name:?}"), value.len(), limits::NOTE_BYTES, "use a shorter value")?;
+        if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+            return Err(invalid(format!(
+                "label {name:?} cannot be set: a name is not empty and has no `=`, and neither part has a NUL"
+            )));
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn env(env: &BTreeMap<String, String>) -> Checked {

@@ -8,8 +8,11 @@ use berth_proto::{
 use futures_util::StreamExt;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Replies, Reply, call::GUEST_PATIENCE, check};
-use crate::link::{Bounds, Method, misbehaved};
+use super::{Api, Reply, check};
+use crate::{
+    lifecycle::Use,
+    link::{Bounds, GUEST_PATIENCE, Method, Replies, misbehaved},
+};
 
 macro_rules! method {
     ($name:literal) => {
@@ -26,23 +29,37 @@ impl FileService for Api {
     async fn stat(&self, request: Request<StatRequest>) -> Reply<StatResponse> {
         let (call, mut request) = self.begin(request)?;
         check::path(&request.path)?;
-        call.forward(request.sandbox.take(), method!("Stat"), GUEST_PATIENCE, request)
-            .await
-            .map(Response::new)
+        call.forward(
+            &call.target(request.sandbox.take())?,
+            Use::Work,
+            method!("Stat"),
+            GUEST_PATIENCE,
+            request,
+        )
+        .await
+        .map(Response::new)
     }
 
     async fn ls(&self, request: Request<LsRequest>) -> Reply<LsResponse> {
         let (call, mut request) = self.begin(request)?;
         check::folder(&request.path)?;
-        call.forward(request.sandbox.take(), method!("Ls"), GUEST_PATIENCE, request).await.map(Response::new)
+        call.forward(&call.target(request.sandbox.take())?, Use::Work, method!("Ls"), GUEST_PATIENCE, request)
+            .await
+            .map(Response::new)
     }
 
     async fn read(&self, request: Request<ReadRequest>) -> Reply<ReadResponse> {
         let (call, mut request) = self.begin(request)?;
         check::path(&request.path)?;
-        call.forward(request.sandbox.take(), method!("Read"), GUEST_PATIENCE, request)
-            .await
-            .map(Response::new)
+        call.forward(
+            &call.target(request.sandbox.take())?,
+            Use::Work,
+            method!("Read"),
+            GUEST_PATIENCE,
+            request,
+        )
+        .await
+        .map(Response::new)
     }
 
     async fn write(&self, request: Request<WriteRequest>) -> Reply<WriteResponse> {
@@ -50,8 +67,10 @@ impl FileService for Api {
         check::path(&request.path)?;
         check::id_or_new(&mut request.request_id)?;
         check::size("the content", request.content.len(), CONTENT_BYTES, "upload it instead")?;
-        call.forward(request.sandbox.take(), method!("Write"), GUEST_PATIENCE, request)
-            .await
+        let target = call.target(request.sandbox.take())?;
+        let record = call.record("file.write", &target.owner.key, "", &request.path)?;
+        record
+            .end_with(call.forward(&target, Use::Work, method!("Write"), GUEST_PATIENCE, request).await)
             .map(Response::new)
     }
 
@@ -61,8 +80,10 @@ impl FileService for Api {
         check::id_or_new(&mut request.request_id)?;
         let longest = request.old_text.len().max(request.new_text.len());
         check::size("a text of the edit", longest, CONTENT_BYTES, "upload the new file instead")?;
-        call.forward(request.sandbox.take(), method!("Edit"), GUEST_PATIENCE, request)
-            .await
+        let target = call.target(request.sandbox.take())?;
+        let record = call.record("file.edit", &target.owner.key, "", &request.path)?;
+        record
+            .end_with(call.forward(&target, Use::Work, method!("Edit"), GUEST_PATIENCE, request).await)
             .map(Response::new)
     }
 
@@ -70,8 +91,10 @@ impl FileService for Api {
         let (call, mut request) = self.begin(request)?;
         check::path(&request.path)?;
         check::id_or_new(&mut request.request_id)?;
-        call.forward(request.sandbox.take(), method!("Delete"), GUEST_PATIENCE, request)
-            .await
+        let target = call.target(request.sandbox.take())?;
+        let record = call.record("file.delete", &target.owner.key, "", &request.path)?;
+        record
+            .end_with(call.forward(&target, Use::Work, method!("Delete"), GUEST_PATIENCE, request).await)
             .map(Response::new)
     }
 
@@ -79,9 +102,15 @@ impl FileService for Api {
         let (call, mut request) = self.begin(request)?;
         check::folder(&request.path)?;
         check::pattern(&request.pattern)?;
-        call.forward(request.sandbox.take(), method!("Glob"), GUEST_PATIENCE, request)
-            .await
-            .map(Response::new)
+        call.forward(
+            &call.target(request.sandbox.take())?,
+            Use::Work,
+            method!("Glob"),
+            GUEST_PATIENCE,
+            request,
+        )
+        .await
+        .map(Response::new)
     }
 
     async fn grep(&self, request: Request<GrepRequest>) -> Reply<GrepResponse> {
@@ -89,9 +118,15 @@ impl FileService for Api {
         check::folder(&request.path)?;
         check::pattern(&request.pattern)?;
         check::pattern(&request.glob)?;
-        call.forward(request.sandbox.take(), method!("Grep"), GUEST_PATIENCE, request)
-            .await
-            .map(Response::new)
+        call.forward(
+            &call.target(request.sandbox.take())?,
+            Use::Work,
+            method!("Grep"),
+            GUEST_PATIENCE,
+            request,
+        )
+        .await
+        .map(Response::new)
     }
 
     async fn upload(&self, request: Request<Streaming<UploadRequest>>) -> Reply<UploadResponse> {
@@ -107,8 +142,12 @@ impl FileService for Api {
                 "`mode` holds more than permission bits; use a value such as 0o644, which is 420",
             ));
         }
-        let (sandbox, first) = (header.sandbox.take(), UploadRequest { part: Some(Part::Header(header)) });
-        call.forward_upload(sandbox, method!("Upload"), first, messages).await.map(Response::new)
+        let target = call.target(header.sandbox.take())?;
+        let record = call.record("file.upload", &target.owner.key, "", &header.path)?;
+        let first = UploadRequest { part: Some(Part::Header(header)) };
+        record
+            .end_with(call.forward_upload(&target, method!("Upload"), first, messages).await)
+            .map(Response::new)
     }
 
     type DownloadStream = Replies<DownloadResponse>;
@@ -117,8 +156,11 @@ impl FileService for Api {
         let (call, mut request) = self.begin(request)?;
         check::path(&request.path)?;
         let mut expected = Expected { offset: request.offset, left: None };
-        let replies =
-            call.forward_stream(request.sandbox.take(), method!("Download"), GUEST_PATIENCE, request).await?;
+        let target = call.target(request.sandbox.take())?;
+        let record = call.record("file.download", &target.owner.key, "", &request.path)?;
+        let replies = record.end_with(
+            call.forward_stream(&target, Use::Work, method!("Download"), GUEST_PATIENCE, request).await,
+        )?;
         Ok(Response::new(replies.map(move |reply| expected.admit(reply?)).boxed()))
     }
 
@@ -130,9 +172,12 @@ impl FileService for Api {
             return Err(no_header());
         };
         check::folder(&header.path)?;
-        let (sandbox, first) =
-            (header.sandbox.take(), UploadTreeRequest { part: Some(Part::Header(header)) });
-        call.forward_upload(sandbox, method!("UploadTree"), first, messages).await.map(Response::new)
+        let target = call.target(header.sandbox.take())?;
+        let record = call.record("file.upload", &target.owner.key, "", &header.path)?;
+        let first = UploadTreeRequest { part: Some(Part::Header(header)) };
+        record
+            .end_with(call.forward_upload(&target, method!("UploadTree"), first, messages).await)
+            .map(Response::new)
     }
 
     type DownloadTreeStream = Replies<DownloadTreeResponse>;
@@ -140,13 +185,18 @@ impl FileService for Api {
     async fn download_tree(&self, request: Request<DownloadTreeRequest>) -> Reply<Self::DownloadTreeStream> {
         let (call, mut request) = self.begin(request)?;
         check::folder(&request.path)?;
-        call.forward_stream(request.sandbox.take(), method!("DownloadTree"), GUEST_PATIENCE, request)
-            .await
+        let target = call.target(request.sandbox.take())?;
+        let record = call.record("file.download", &target.owner.key, "", &request.path)?;
+        record
+            .end_with(
+                call.forward_stream(&target, Use::Work, method!("DownloadTree"), GUEST_PATIENCE, request)
+                    .await,
+            )
             .map(Response::new)
     }
 }
 
-fn no_header() -> Status {
+pub(super) fn no_header() -> Status {
     check::invalid("an upload's first message must be its `header`")
 }
 

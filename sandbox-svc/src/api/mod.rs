@@ -1,37 +1,39 @@
 //! The public gRPC services.
 
-pub(crate) mod auth;
+mod admin;
 mod call;
 pub(crate) mod check;
 mod files;
+mod gate;
+mod monitor;
+mod page;
 mod processes;
 mod sandboxes;
+mod snapshots;
 
 use std::sync::Arc;
 
 use berth_proto::{error, v1::Reason};
-use futures_util::stream::BoxStream;
 use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status};
 
-use self::{auth::Caller, call::Call};
-use crate::lifecycle::Sandboxes;
+pub(crate) use gate::Gate;
+
+use self::{call::Call, gate::Caller};
+use crate::{audit::Audit, commands::Commands, lifecycle::Sandboxes, snapshots::Snapshots};
 
 type Reply<T> = Result<Response<T>, Status>;
-type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
-#[derive(Clone)]
 pub(crate) struct Api {
-    sandboxes: Arc<Sandboxes>,
+    pub(crate) sandboxes: Arc<Sandboxes>,
+    pub(crate) snapshots: Arc<Snapshots>,
+    pub(crate) commands: Arc<Commands>,
+    pub(crate) audit: Arc<Audit>,
     /// Closed while draining.
-    calls: TaskTracker,
+    pub(crate) calls: TaskTracker,
 }
 
 impl Api {
-    pub(crate) fn new(sandboxes: Arc<Sandboxes>) -> Self {
-        Self { sandboxes, calls: TaskTracker::new() }
-    }
-
     /// Refuses new work, and waits for the open calls.
     pub(crate) async fn drain(&self) {
         self.calls.close();
@@ -41,19 +43,23 @@ impl Api {
     /// Accepts a call that begins new work.
     fn begin<T>(&self, request: Request<T>) -> Result<(Call, T), Status> {
         if self.calls.is_closed() {
-            return Err(error(
-                Reason::Unavailable,
-                "the service is shutting down; try again when it is back",
-            ));
+            return Err(shutting_down());
         }
         self.resume(request)
     }
 
     /// Accepts a call that work under way may need in order to finish, even while draining.
     fn resume<T>(&self, request: Request<T>) -> Result<(Call, T), Status> {
+        let peer = request.remote_addr();
         let (_, mut extensions, message) = request.into_parts();
-        let caller =
-            extensions.remove::<Caller>().ok_or_else(|| auth::refusal("the call was not authenticated"))?;
-        Ok((Call::new(self.sandboxes.clone(), caller, self.calls.token()), message))
+        let caller = extensions.remove::<Caller>();
+        let Caller { grant, tenant } =
+            caller.ok_or_else(|| gate::refusal("the call was not authenticated"))?;
+        let (sandboxes, audit) = (self.sandboxes.clone(), self.audit.clone());
+        Ok((Call { sandboxes, audit, grant, tenant, peer, _open: self.calls.token() }, message))
     }
+}
+
+fn shutting_down() -> Status {
+    error(Reason::Unavailable, "the service is shutting down; try again when it is back")
 }

@@ -5,14 +5,16 @@ use berth_proto::{
     sandbox::capability,
     v1::{process_service_server::ProcessService, *},
 };
-use tonic::{Request, Response};
+use tonic::{Request, Response, Status};
 
-use super::{
-    Api, Replies, Reply,
-    call::{GUEST_PATIENCE, UNLIMITED, within},
-    check,
+use super::{Api, Reply, call::Call, check};
+use crate::{
+    audit::{self, command_detail},
+    commands::Ticket,
+    lifecycle::{Lease, Use},
+    link::{Bounds, GUEST_PATIENCE, Method, Replies, UNLIMITED, within},
+    store::State,
 };
-use crate::link::{Bounds, Method};
 
 macro_rules! method {
     ($name:literal, $bounds:ident) => {
@@ -22,6 +24,36 @@ macro_rules! method {
             bounds: Bounds::$bounds,
         }
     };
+}
+
+impl Api {
+    /// Wakes the sandbox, and counts and records the command. One that is refused is recorded too.
+    async fn admit(
+        &self,
+        call: &Call,
+        sandbox: Option<SandboxRef>,
+        id: &str,
+        command: Option<&Command>,
+    ) -> Result<(Lease, Ticket), Status> {
+        let target = call.target(sandbox)?;
+        let leased = call.sandboxes.lease(&target, Use::Work).await;
+        let details = leased.as_ref().ok().map(|lease| &lease.record().details);
+        let config = &call.sandboxes.config;
+        let template = details.and_then(|details| config.templates.get(&details.template));
+        let variables =
+            details.map(|details| &details.env).into_iter().chain(template.map(|template| &template.env));
+        // Without the sandbox's variables, the text could not be masked.
+        let with_text = config.audit.command_text && details.is_some();
+        let detail =
+            command.map(|command| command_detail(command, variables.flat_map(|env| env.values()), with_text));
+        let mut entry = call.entry(audit::COMMAND, &target.owner.key, id, detail.unwrap_or_default());
+        let admitted = async {
+            let lease = leased?;
+            entry.sandbox = lease.record().id.clone();
+            Ok((lease, self.commands.admit(&call.tenant, &entry).await?))
+        };
+        admitted.await.or_else(|refusal| self.audit.begin(entry)?.end_with(Err(refusal)))
+    }
 }
 
 #[tonic::async_trait]
@@ -39,7 +71,13 @@ impl ProcessService for Api {
         let timeout =
             check::duration("timeout", request.command.as_ref().and_then(|command| command.timeout))?;
         let patience = timeout.map_or(UNLIMITED, |timeout| timeout.saturating_add(GUEST_PATIENCE));
-        call.forward(request.sandbox.take(), method!("Run", RUN), patience, request).await.map(Response::new)
+        let (lease, ticket) =
+            self.admit(&call, request.sandbox.take(), &request.process_id, request.command.as_ref()).await?;
+        let reply = call.forward_on::<_, RunResponse>(lease, method!("Run", RUN), patience, request).await;
+        let reply =
+            reply.map(|(reply, is_first)| RunResponse { repeated: reply.repeated && is_first, ..reply });
+        ticket.settle(reply.as_ref().map(|reply| (reply.process.as_ref(), reply.repeated)));
+        reply.map(Response::new)
     }
 
     async fn start(&self, request: Request<StartRequest>) -> Reply<StartResponse> {
@@ -51,9 +89,15 @@ impl ProcessService for Api {
                 "this service does not know that `output_mode`; upgrade it, or choose another",
             ));
         }
-        call.forward(request.sandbox.take(), method!("Start", PROCESSES), GUEST_PATIENCE, request)
-            .await
-            .map(Response::new)
+        let (lease, ticket) =
+            self.admit(&call, request.sandbox.take(), &request.process_id, request.command.as_ref()).await?;
+        let reply = call
+            .forward_on::<_, StartResponse>(lease, method!("Start", PROCESSES), GUEST_PATIENCE, request)
+            .await;
+        let reply =
+            reply.map(|(reply, is_first)| StartResponse { repeated: reply.repeated && is_first, ..reply });
+        ticket.settle(reply.as_ref().map(|reply| (reply.process.as_ref(), reply.repeated)));
+        reply.map(Response::new)
     }
 
     type AttachStream = Replies<AttachResponse>;
@@ -61,7 +105,8 @@ impl ProcessService for Api {
     async fn attach(&self, request: Request<AttachRequest>) -> Reply<Self::AttachStream> {
         let (call, mut request) = self.resume(request)?;
         check::process_id(&request.process_id)?;
-        call.forward_stream(request.sandbox.take(), method!("Attach", ATTACH), UNLIMITED, request)
+        let target = call.target(request.sandbox.take())?;
+        call.forward_stream(&target, Use::Watch, method!("Attach", ATTACH), UNLIMITED, request)
             .await
             .map(Response::new)
     }
@@ -69,18 +114,30 @@ impl ProcessService for Api {
     async fn acknowledge(&self, request: Request<AcknowledgeRequest>) -> Reply<AcknowledgeResponse> {
         let (call, mut request) = self.resume(request)?;
         check::process_id(&request.process_id)?;
-        call.forward(request.sandbox.take(), method!("Acknowledge", SMALL), GUEST_PATIENCE, request)
-            .await
-            .map(Response::new)
+        call.forward(
+            &call.target(request.sandbox.take())?,
+            Use::Watch,
+            method!("Acknowledge", SMALL),
+            GUEST_PATIENCE,
+            request,
+        )
+        .await
+        .map(Response::new)
     }
 
     async fn write_stdin(&self, request: Request<WriteStdinRequest>) -> Reply<WriteStdinResponse> {
         let (call, mut request) = self.resume(request)?;
         check::process_id(&request.process_id)?;
         check::size("the input", request.data.len(), limits::DATA_BYTES, "send it in smaller pieces")?;
-        call.forward(request.sandbox.take(), method!("WriteStdin", SMALL), UNLIMITED, request)
-            .await
-            .map(Response::new)
+        call.forward(
+            &call.target(request.sandbox.take())?,
+            Use::Work,
+            method!("WriteStdin", SMALL),
+            UNLIMITED,
+            request,
+        )
+        .await
+        .map(Response::new)
     }
 
     async fn signal(&self, request: Request<SignalRequest>) -> Reply<SignalResponse> {
@@ -92,22 +149,40 @@ impl ProcessService for Api {
                 request.signal
             )));
         }
+        let target = call.target(request.sandbox.take())?;
+        let record = call.record(
+            "process.signal",
+            &target.owner.key,
+            &request.process_id,
+            &request.signal.to_string(),
+        )?;
         // Never repeated here: a second signal can mean something else than the first.
-        let lease = call.lease(request.sandbox.take()).await?;
-        within(GUEST_PATIENCE, lease.link().unary(method!("Signal", SMALL), request)).await.map(Response::new)
+        let sent = async {
+            let lease = call.sandboxes.lease(&target, Use::Work).await?;
+            within(GUEST_PATIENCE, lease.link().unary(method!("Signal", SMALL), request)).await
+        };
+        record.end_with(sent.await).map(Response::new)
     }
 
     async fn cancel(&self, request: Request<CancelRequest>) -> Reply<CancelResponse> {
         let (call, mut request) = self.resume(request)?;
         check::process_id(&request.process_id)?;
-        call.forward(request.sandbox.take(), method!("Cancel", PROCESSES), GUEST_PATIENCE, request)
-            .await
+        let target = call.target(request.sandbox.take())?;
+        let record = call.record("process.cancel", &target.owner.key, &request.process_id, "")?;
+        record
+            .end_with(
+                call.forward(&target, Use::Work, method!("Cancel", PROCESSES), GUEST_PATIENCE, request).await,
+            )
             .map(Response::new)
     }
 
     async fn list_processes(&self, request: Request<ListProcessesRequest>) -> Reply<ListProcessesResponse> {
         let (call, mut request) = self.begin(request)?;
-        call.forward(request.sandbox.take(), method!("ListProcesses", PROCESSES), GUEST_PATIENCE, request)
+        let target = call.target(request.sandbox.take())?;
+        if call.sandboxes.get(&target).await?.state == State::Stopped {
+            return Ok(Response::new(ListProcessesResponse::default()));
+        }
+        call.forward(&target, Use::Watch, method!("ListProcesses", PROCESSES), GUEST_PATIENCE, request)
             .await
             .map(Response::new)
     }

@@ -1,28 +1,50 @@
 //! `berth.v1.SandboxService`.
 
+use std::time::Duration;
+
 use berth_proto::v1::{sandbox_service_server::SandboxService, *};
 use futures_util::future::join_all;
-use tonic::{Request, Response};
+use tonic::{Request, Response, Status};
 
-use super::{Api, Reply, check};
+use super::{Api, Reply, call::Call, check, page::Page};
 use crate::{
-    lifecycle::Wish,
-    store::{Record, State},
+    config::DEFAULT_TEMPLATE,
+    lifecycle::{Change, Target, Use, Wish},
+    store::Record,
 };
 
-const DEFAULT_PAGE: u32 = 100;
-const LARGEST_PAGE: u32 = 1000;
-/// A page token is this and the last key, which leaves room for other kinds.
-const AFTER_KEY: &str = "after:";
+const LONGEST_KEEP_AWAKE: Duration = Duration::from_hours(24);
 
 #[tonic::async_trait]
 impl SandboxService for Api {
     async fn acquire(&self, request: Request<AcquireRequest>) -> Reply<AcquireResponse> {
-        let (call, AcquireRequest { key, template, env, abandon_after }) = self.begin(request)?;
-        check::env(&env)?;
-        let abandon_after = check::duration("time to abandon after", abandon_after)?;
-        let wish = Wish { template: Some(template).filter(|name| !name.is_empty()), env, abandon_after };
-        let (lease, created) = call.sandboxes.acquire(call.owner(key)?, wish).await?;
+        let (call, request) = self.begin(request)?;
+        let owner = call.owner(request.key)?;
+        check::env(&request.env).and(check::labels(&request.labels))?;
+        if !request.labels.is_empty() {
+            call.need(Role::Tenant, "set labels")?;
+        }
+        let seed = match request.snapshot_id.as_str() {
+            "" => None,
+            id => Some(self.seed(&call, id)),
+        };
+        let wish = Wish {
+            insists: !request.template.is_empty(),
+            template: call.template_for(&owner.key, request.template)?,
+            env: request.env,
+            labels: request.labels,
+            limits: request.limits.unwrap_or_default().into(),
+            lifetime: check::duration("lifetime", request.lifetime)?,
+            abandon_after: check::duration("time to abandon after", request.abandon_after)?,
+            seed,
+            fork_id: None,
+        };
+        let (key, template) = (owner.key.clone(), wish.template.clone());
+        let acquired = call.sandboxes.acquire(owner, wish).await;
+        if !matches!(acquired, Ok((_, false))) {
+            call.note("sandbox.acquire", &key, &request.snapshot_id, &template, acquired.as_ref().map(drop));
+        }
+        let (lease, created) = acquired?;
         Ok(Response::new(AcquireResponse { sandbox: Some(describe(lease.record())), created }))
     }
 
@@ -33,67 +55,142 @@ impl SandboxService for Api {
     }
 
     async fn list(&self, request: Request<ListRequest>) -> Reply<ListResponse> {
-        let (call, ListRequest { page_size, page_token }) = self.begin(request)?;
-        let after = match page_token.strip_prefix(AFTER_KEY) {
-            None if !page_token.is_empty() => {
-                return Err(check::invalid(
-                    "`page_token` is not one that List returned; leave it empty for the first page",
-                ));
+        let (call, ListRequest { page_size, page_token, labels }) = self.begin(request)?;
+        let (page, store) = (Page::new(page_size, &page_token)?, &call.sandboxes.store);
+        check::labels(&labels)?;
+        let records = match call.only_key() {
+            None => store.list(&call.tenant.name, page.after, &labels, page.to_fetch()).await?,
+            Some(key) => {
+                let has_labels = |record: &Record| {
+                    labels.iter().all(|(name, value)| record.labels.get(name) == Some(value))
+                };
+                Vec::from_iter(store.find(&call.owner(key)?).await?.filter(has_labels))
             }
-            after => after.unwrap_or_default(),
         };
-        let size = if page_size == 0 { DEFAULT_PAGE } else { page_size.min(LARGEST_PAGE) };
-        let records = call.sandboxes.list(&call.caller.tenant, after, size + 1).await?;
-        let sandboxes: Vec<Sandbox> = records.iter().take(size as usize).map(describe).collect();
-        let last = sandboxes.last().filter(|_| records.len() > sandboxes.len());
-        let next_page_token = last.map(|last| format!("{AFTER_KEY}{}", last.key)).unwrap_or_default();
+        let (sandboxes, next_page_token) = page.cut(&records, |record| record.owner.key.clone(), describe);
         Ok(Response::new(ListResponse { sandboxes, next_page_token }))
     }
 
     async fn stop(&self, request: Request<StopRequest>) -> Reply<StopResponse> {
         let (call, request) = self.begin(request)?;
-        let record = call.sandboxes.stop(call.target(request.sandbox)?).await?;
+        let target = call.target(request.sandbox)?;
+        let audit = call.record("sandbox.stop", &target.owner.key, "", "")?;
+        let record = audit.end_with(call.sandboxes.stop(target).await)?;
         Ok(Response::new(StopResponse { sandbox: Some(describe(&record)) }))
     }
 
     async fn destroy(&self, request: Request<DestroyRequest>) -> Reply<DestroyResponse> {
         let (call, request) = self.resume(request)?;
-        call.sandboxes.destroy(call.target(request.sandbox)?).await?;
+        let target = call.target(request.sandbox)?;
+        let audit = call.record("sandbox.destroy", &target.owner.key, "", "")?;
+        audit.end_with(call.sandboxes.destroy(target).await)?;
         Ok(Response::new(DestroyResponse {}))
+    }
+
+    async fn renew(&self, request: Request<RenewRequest>) -> Reply<RenewResponse> {
+        let (call, request) = self.begin(request)?;
+        call.need(Role::Tenant, "renew a lifetime")?;
+        let (target, lifetime) =
+            (call.target(request.sandbox)?, check::duration("lifetime", request.lifetime)?);
+        let detail = lifetime.map(|lifetime| humantime::format_duration(lifetime).to_string());
+        let sandbox = call
+            .change(target, "sandbox.renew", &detail.unwrap_or_default(), Change::Renew(lifetime))
+            .await?;
+        Ok(Response::new(RenewResponse { sandbox }))
+    }
+
+    async fn keep_awake(&self, request: Request<KeepAwakeRequest>) -> Reply<KeepAwakeResponse> {
+        let (call, request) = self.begin(request)?;
+        let (target, duration) = (call.target(request.sandbox)?, check::delay("duration", request.duration)?);
+        if duration > LONGEST_KEEP_AWAKE {
+            return Err(check::invalid(
+                "a sandbox is kept awake for at most 24 hours at a time; ask again before they end",
+            ));
+        }
+        let _awake = call.sandboxes.lease(&target, Use::Work).await?;
+        let detail = humantime::format_duration(duration).to_string();
+        let sandbox = call.change(target, "sandbox.keep_awake", &detail, Change::KeepAwake(duration)).await?;
+        Ok(Response::new(KeepAwakeResponse { sandbox }))
+    }
+
+    async fn set_labels(&self, request: Request<SetLabelsRequest>) -> Reply<SetLabelsResponse> {
+        let (call, SetLabelsRequest { sandbox, labels, remove }) = self.begin(request)?;
+        call.need(Role::Tenant, "set labels")?;
+        check::labels(&labels)?;
+        let names = remove.iter().chain(labels.keys()).map(String::as_str).collect::<Vec<_>>().join(" ");
+        let sandbox = call
+            .change(call.target(sandbox)?, "sandbox.label", &names, Change::Labels { set: labels, remove })
+            .await?;
+        Ok(Response::new(SetLabelsResponse { sandbox }))
     }
 
     async fn list_templates(&self, request: Request<ListTemplatesRequest>) -> Reply<ListTemplatesResponse> {
         let (call, _) = self.begin(request)?;
         let sandboxes = &call.sandboxes;
-        let templates = sandboxes.config().templates.iter().map(async |(name, template)| Template {
+        let offered = sandboxes.config.templates.iter();
+        let offered =
+            offered.filter(|(name, _)| call.role() != Role::Key || **name == call.grant.token().template);
+        let templates = offered.map(async |(name, template)| Template {
             name: name.clone(),
-            problem: sandboxes.problem_with(template).await.unwrap_or_default(),
+            problem: sandboxes
+                .runtime
+                .check(template)
+                .await
+                .err()
+                .map(|problem| problem.to_string())
+                .unwrap_or_default(),
             image: template.image.clone(),
-            limits: Some(Limits {
-                memory_bytes: template.memory,
-                cpus: template.cpus,
-                pids: template.pids,
-                disk_bytes: template.disk,
-            }),
+            limits: Some(template.limits().into()),
+            disk_limit: sandboxes.runtime.disk_limit(template).into(),
+            warm: template.warm,
+            warm_ready: sandboxes.pool.ready(name) as u32,
+            root: template.root,
         });
         Ok(Response::new(ListTemplatesResponse { templates: join_all(templates).await }))
     }
 }
 
-fn describe(record: &Record) -> Sandbox {
-    let state = match record.state {
-        State::Creating => SandboxState::Creating,
-        State::Running => SandboxState::Running,
-        State::Stopping => SandboxState::Stopping,
-        State::Stopped => SandboxState::Stopped,
-        State::Starting => SandboxState::Starting,
-        State::Destroying => SandboxState::Destroying,
-    };
+impl Call {
+    /// The template for a new sandbox.
+    fn template_for(&self, key: &str, asked: String) -> Result<String, Status> {
+        if self.role() != Role::Key {
+            return Ok(if asked.is_empty() { DEFAULT_TEMPLATE.into() } else { asked });
+        }
+        let own = self.grant.token().template.clone();
+        if asked.is_empty() || asked == own {
+            return Ok(own);
+        }
+        Err(self.forbid(key, &format!("use any template but {own:?}"), "a tenant's"))
+    }
+
+    async fn change(
+        &self,
+        target: Target,
+        action: &str,
+        detail: &str,
+        change: Change,
+    ) -> Result<Option<Sandbox>, Status> {
+        let audit = self.record(action, &target.owner.key, "", detail)?;
+        Ok(Some(describe(&audit.end_with(self.sandboxes.change(target, change).await)?)))
+    }
+}
+
+pub(super) fn describe(record: &Record) -> Sandbox {
+    let details = &record.details;
     Sandbox {
         key: record.owner.key.clone(),
         id: record.id.clone(),
-        state: state.into(),
-        template: record.template.clone(),
-        created_at: Some(record.created_at.into()),
+        state: record.state.public().into(),
+        template: details.template.clone(),
+        created_at: details.created_at.map(Into::into),
+        tenant: record.owner.tenant.clone(),
+        labels: record.labels.clone(),
+        limits: Some(details.limits.into()),
+        disk_limit: if details.hard_disk { DiskLimit::Hard } else { DiskLimit::Watched }.into(),
+        expires_at: details.expires_at.map(Into::into),
+        starts: details.starts,
+        stopped_at: details.stopped_at.map(Into::into),
+        stop_cause: details.stop_cause,
+        unit: record.unit.clone(),
     }
 }

@@ -11,7 +11,14 @@ impl Config {
         let name = path.display();
         let bytes = fs::read(path)
             .map_err(|cause| Error(format!("cannot read the config file {name}: {cause}; check the path")))?;
-        decode(bytes).and_then(|text| parse(&text)).map_err(|mistake| Error(format!("{name}, {mistake}")))
+        let parsed = decode(bytes).and_then(|text| parse(&text));
+        let mut config = parsed.map_err(|mistake| Error(format!("{name}, {mistake}")))?;
+        if let (Some(tls), Some(folder)) = (&mut config.tls, path.parent()) {
+            for file in [&mut tls.cert, &mut tls.key].into_iter().chain(&mut tls.client_ca) {
+                *file = folder.join(&file);
+            }
+        }
+        Ok(config)
     }
 }
 
@@ -83,6 +90,9 @@ mod tests {
             ("cpus = 0", "templates.default.cpus", "0.01"),
             ("cpus = nan", "templates.default.cpus", "0.01"),
             ("pids = 3", "templates.default.pids", "at least"),
+            ("stop_after = \"0s\"", "templates.default.stop_after", "never"),
+            ("pause_after = 300", "templates.default.pause_after", "\"5m\""),
+            ("allow = [\"a.example\"]", "templates.default.allow", "empty"),
             ("image = \"a b\"", "templates.default.image", "NAME:TAG"),
             ("env = { \"A=B\" = \"c\" }", "templates.default.env", "`=`"),
         ];

@@ -1,12 +1,14 @@
 //! The operator's settings. `docs/configuration.md` describes each key.
 
 mod file;
+mod template;
 mod values;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde::Deserialize;
 
+pub(crate) use template::{Limits, MIN_DISK, Template};
 pub(crate) use values::Name;
 
 pub(crate) const DEFAULT_TEMPLATE: &str = "default";
@@ -18,27 +20,74 @@ pub struct Config {
     pub(crate) instance: Option<Name>,
     #[serde(deserialize_with = "values::address")]
     pub(crate) listen: Option<String>,
+    #[serde(deserialize_with = "values::address")]
+    pub(crate) metrics_listen: Option<String>,
+    pub(crate) allow_plaintext: bool,
+    pub(crate) tls: Option<Tls>,
     #[serde(deserialize_with = "values::duration")]
     pub(crate) drain_timeout: Duration,
+    #[serde(deserialize_with = "values::period")]
+    pub(crate) reconcile_every: Duration,
+    pub(crate) disk_limit: DiskPolicy,
+    pub(crate) capacity: Capacity,
+    pub(crate) quota: Quota,
+    pub(crate) audit: Audit,
     #[serde(deserialize_with = "values::templates")]
     pub(crate) templates: BTreeMap<String, Template>,
 }
 
+/// PEM files.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tls {
+    pub(crate) cert: PathBuf,
+    pub(crate) key: PathBuf,
+    pub(crate) client_ca: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum DiskPolicy {
+    Auto,
+    Hard,
+    Watched,
+}
+
+/// What the running and paused sandboxes of all tenants may hold together.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Template {
-    #[serde(deserialize_with = "values::image")]
-    pub(crate) image: String,
-    #[serde(deserialize_with = "values::memory")]
-    pub(crate) memory: u64,
-    #[serde(deserialize_with = "values::cpus")]
-    pub(crate) cpus: f64,
-    #[serde(deserialize_with = "values::pids")]
-    pub(crate) pids: u32,
-    #[serde(deserialize_with = "values::disk")]
-    pub(crate) disk: u64,
-    #[serde(deserialize_with = "values::env")]
-    pub(crate) env: BTreeMap<String, String>,
+pub(crate) struct Capacity {
+    pub(crate) sandboxes: Option<u64>,
+    #[serde(deserialize_with = "values::some_size")]
+    pub(crate) memory: Option<u64>,
+    #[serde(deserialize_with = "values::some_amount")]
+    pub(crate) cpus: Option<f64>,
+    #[serde(deserialize_with = "values::period_or_never")]
+    pub(crate) evict_after: Option<Duration>,
+}
+
+/// For each tenant that has no setting of its own.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Quota {
+    pub(crate) sandboxes: Option<u64>,
+    #[serde(deserialize_with = "values::some_size")]
+    pub(crate) memory: Option<u64>,
+    #[serde(deserialize_with = "values::some_amount")]
+    pub(crate) cpus: Option<f64>,
+    pub(crate) commands: Option<u64>,
+    #[serde(deserialize_with = "values::some_size")]
+    pub(crate) snapshots: Option<u64>,
+    #[serde(deserialize_with = "values::some_amount")]
+    pub(crate) requests_per_second: Option<f64>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Audit {
+    #[serde(deserialize_with = "values::period_or_never")]
+    pub(crate) delete_after: Option<Duration>,
+    pub(crate) command_text: bool,
 }
 
 impl Default for Config {
@@ -46,23 +95,30 @@ impl Default for Config {
         Self {
             instance: None,
             listen: None,
+            metrics_listen: None,
+            allow_plaintext: false,
+            tls: None,
             // Inside the ten seconds that Docker allows between SIGTERM and SIGKILL.
             drain_timeout: Duration::from_secs(8),
+            reconcile_every: Duration::from_secs(30),
+            disk_limit: DiskPolicy::Auto,
+            capacity: Capacity::default(),
+            quota: Quota::default(),
+            audit: Audit::default(),
             templates: [(DEFAULT_TEMPLATE.into(), Template::default())].into(),
         }
     }
 }
 
-impl Default for Template {
+impl Default for Capacity {
     fn default() -> Self {
-        Self {
-            image: "berth-sandbox".into(),
-            memory: 1 << 30,
-            cpus: 1.0,
-            pids: 256,
-            disk: 5 << 30,
-            env: BTreeMap::new(),
-        }
+        Self { sandboxes: None, memory: None, cpus: None, evict_after: Some(Duration::from_secs(30)) }
+    }
+}
+
+impl Default for Audit {
+    fn default() -> Self {
+        Self { delete_after: Some(Duration::from_hours(30 * 24)), command_text: true }
     }
 }
 
@@ -72,13 +128,21 @@ impl Config {
         self.listen.as_deref()
     }
 
-    /// Leaves only the default template, with `image` in place of its own if one is given.
+    /// Lets the service listen off loopback without TLS.
+    pub fn allow_plaintext(&mut self) {
+        self.allow_plaintext = true;
+    }
+
+    /// Keeps only what one throwaway job needs: the default template, with `image` in place of its
+    /// own if one is given.
     pub fn only_default(mut self, image: Option<&str>) -> Result<Self, crate::Error> {
         let mut template = self.templates.remove(DEFAULT_TEMPLATE).unwrap_or_default();
         if let Some(image) = image {
             template.image = values::check_image(image.into()).map_err(crate::Error)?;
         }
-        self.templates = [(DEFAULT_TEMPLATE.into(), template)].into();
-        Ok(self)
+        let template =
+            Template { warm: 0, pause_after: None, stop_after: None, delete_after: None, ..template };
+        let templates = [(DEFAULT_TEMPLATE.into(), template)].into();
+        Ok(Self { instance: self.instance, disk_limit: DiskPolicy::Watched, templates, ..Self::default() })
     }
 }

@@ -5,12 +5,11 @@ use std::{collections::BTreeMap, time::Duration};
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{Config, Template};
-
-/// The guest takes about eight pids and a few megabytes; below these nothing useful is left.
-const MIN_MEMORY: u64 = 32 << 20;
-const MIN_PIDS: u32 = 16;
-const MIN_DISK: u64 = 8 << 20;
+use super::{
+    Config, Template,
+    template::{MIN_CPUS, MIN_DISK, MIN_MEMORY, MIN_PIDS},
+};
+use crate::FOREVER;
 
 /// A name that is safe in a label, a volume's name and a log line.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -57,11 +56,57 @@ pub(super) fn address<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Stri
 }
 
 pub(super) fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    let value = toml::Value::deserialize(input)?;
+    parse_duration(&toml::Value::deserialize(input)?).map_err(Error::custom)
+}
+
+fn parse_duration(value: &toml::Value) -> Result<Duration, String> {
     let parsed = value.as_str().and_then(|text| humantime::parse_duration(text.trim()).ok());
-    parsed.ok_or_else(|| {
-        Error::custom(format!("{value} is not a duration; write it as \"30s\", \"5m\" or \"1h\""))
-    })
+    let parsed = parsed.map(|duration| duration.min(FOREVER));
+    parsed.ok_or_else(|| format!("{value} is not a duration; write it as \"30s\", \"5m\" or \"1h\""))
+}
+
+pub(super) fn period<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    match duration(input)? {
+        Duration::ZERO => Err(Error::custom("this cannot be zero; write it as \"30s\", \"5m\" or \"1h\"")),
+        period => Ok(period),
+    }
+}
+
+/// Zero is refused because it means "at once" to some people and "never" to others.
+pub(super) fn period_or_never<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    let value = toml::Value::deserialize(input)?;
+    if value.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case("never")) {
+        return Ok(None);
+    }
+    match parse_duration(&value) {
+        Ok(Duration::ZERO) => {
+            Err(Error::custom("this cannot be zero; write a time such as \"5m\", or \"never\""))
+        }
+        Ok(period) => Ok(Some(period)),
+        Err(mistake) => Err(Error::custom(format!("{mistake}, or \"never\""))),
+    }
+}
+
+pub(super) fn no_hosts<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
+    if Vec::<String>::deserialize(input)?.is_empty() {
+        return Ok(());
+    }
+    Err(Error::custom(
+        "this Berth gives sandboxes no network, so no host can be allowed; leave the list empty",
+    ))
+}
+
+pub(super) fn some_size<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    size(input, 0).map(Some)
+}
+
+pub(super) fn some_amount<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
+    match f64::deserialize(input)? {
+        amount @ 0.0..=1e9 => Ok(Some(amount)),
+        amount => Err(Error::custom(format!(
+            "{amount} is not an amount; use 0 or more, or leave the key out for no limit"
+        ))),
+    }
 }
 
 pub(super) fn image<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
@@ -96,6 +141,10 @@ fn size<'de, D: Deserializer<'de>>(input: D, least: u64) -> Result<u64, D::Error
     };
     let example = "write it as \"512MiB\" or \"2GiB\"";
     match bytes.filter(|&bytes| bytes < 1 << 50) {
+        // A bare number is nearly always meant as megabytes.
+        Some(bytes @ 1..1_000_000) if least == 0 && value.is_integer() => {
+            Err(Error::custom(format!("{bytes} would be a number of bytes; {example}")))
+        }
         Some(bytes) if bytes >= least => Ok(bytes),
         Some(bytes) => Err(Error::custom(format!(
             "{bytes} bytes is too little, as at least {}MiB is needed; {example}",
@@ -107,7 +156,7 @@ fn size<'de, D: Deserializer<'de>>(input: D, least: u64) -> Result<u64, D::Error
 
 pub(super) fn cpus<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
     match f64::deserialize(input)? {
-        cpus @ 0.01..=4096.0 => Ok(cpus),
+        cpus @ MIN_CPUS..=4096.0 => Ok(cpus),
         cpus => Err(Error::custom(format!("{cpus} is not a number of cores; use 0.01 or more, such as 1.5"))),
     }
 }

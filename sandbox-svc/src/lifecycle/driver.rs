@@ -1,9 +1,12 @@
 //! The one task that changes a sandbox's state.
 //!
 //! ```text
-//! Creating ──▶ Running ──▶ Stopping ──▶ Stopped ──▶ Starting ──▶ Running
-//!     │                        ▲                        │
-//!     │ failed                 └────────────────────────┘ failed
+//! Creating ──▶ Running ◀──▶ Paused
+//!     │         ▲ ▲ │         │
+//!     │         │ │ ├─────────┴──▶ Stopping ──▶ Stopped ──▶ Starting ─┐
+//!     │         │ │ ▼                 ▲                        │      │
+//!     │         │ Restoring ──────────┴──────── failed ────────┘      │
+//!     │ failed  └─────────────────────────────────────────────────────┘
 //!     ▼
 //! Destroying (also from any other state) ──▶ no row
 //! ```
@@ -18,269 +21,299 @@ use std::{
 
 use berth_proto::{
     error,
-    guest::{self, HelloRequest},
-    v1::Reason,
+    v1::{Cause, Reason},
 };
 use futures_util::future::OptionFuture;
-use tokio::{
-    sync::{mpsc, oneshot},
-    time::{Instant, sleep_until},
-};
+use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
-use tracing::{Instrument, info, info_span, warn};
+use tracing::{Instrument, Span, info, info_span, warn};
 
-use super::{Lease, Sandboxes, Target, Wish, check_template, slot::Slot};
+use super::{Change, Lease, Sandboxes, Seed, Target, Use, Wish, has_expired, rest::Clocks, slot::Slot};
 use crate::{
-    config::DEFAULT_TEMPLATE,
     link::Link,
-    lock, new_id,
-    store::{Owner, Record, State},
+    lock,
+    runtime::Condition,
+    sleep_until,
+    store::{Owner, Record, Saved, State},
+    words,
 };
 
-const RETRY_UNFINISHED: Duration = Duration::from_secs(2);
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const SLOWEST_RETRY: Duration = Duration::from_secs(5);
 
 type Reply<T> = oneshot::Sender<Result<T, Status>>;
 
 pub(super) enum Request {
-    Acquire(Wish, Reply<(Lease, bool)>),
-    Connect(Target, Reply<Lease>),
+    Acquire(Box<Wish>, Reply<(Lease, bool)>),
+    Connect(Target, Use, Reply<Lease>),
+    Follow(Target, Reply<Option<Lease>>),
     Stop(Target, Reply<Record>),
     Destroy(Target, Reply<()>),
-    /// Do whatever is due.
-    Attend,
+    Change(Target, Change, Reply<Record>),
+    Restore(Target, Seed, String, Reply<Record>),
+    /// Stop if idle for this long.
+    Evict(Duration, Reply<()>),
+    /// Compare the record with the runtime, and do whatever is due.
+    Check(Reply<()>),
 }
 
-struct Driver {
-    shared: Arc<Sandboxes>,
-    owner: Owner,
-    slot: Arc<Slot>,
+pub(super) struct Driver {
+    pub(super) shared: Arc<Sandboxes>,
+    pub(super) owner: Owner,
+    pub(super) slot: Arc<Slot>,
     /// As last read from or written to the store.
-    record: Option<Record>,
+    pub(super) record: Option<Record>,
+    /// The link of a paused sandbox, kept so that waking needs no new one.
+    pub(super) parked: Option<Link>,
+    pub(super) clocks: Clocks,
+    /// After a failure: when to try again, and how long that wait is.
+    retry: Option<(SystemTime, Duration)>,
 }
 
 pub(super) async fn drive(
     shared: Arc<Sandboxes>,
     owner: Owner,
     slot: Arc<Slot>,
-    mut requests: mpsc::UnboundedReceiver<Request>,
+    mut requests: mpsc::UnboundedReceiver<(Request, Span)>,
 ) {
-    let span = info_span!("sandbox", tenant = owner.tenant, key = ?owner.key);
-    let mut driver = Driver { shared: shared.clone(), owner, slot, record: None };
+    let mut driver = Driver {
+        shared: shared.clone(),
+        owner,
+        slot,
+        record: None,
+        parked: None,
+        clocks: Clocks::new(),
+        retry: None,
+    };
     loop {
-        let (link, due) = (driver.slot.link(), driver.next_due());
-        if link.is_none() && due.is_none() {
+        let link = driver.slot.link().or_else(|| driver.parked.clone());
+        let due = driver.retry.map(|(at, _)| at).or_else(|| driver.next_due());
+        driver.slot.set_evictable(driver.evictable());
+        if due.is_none() && !driver.record.as_ref().is_some_and(|record| record.awake) {
             let mut slots = lock(&shared.slots);
             if requests.is_empty() {
                 slots.remove(&driver.owner);
                 return;
             }
         }
-        let request = tokio::select! {
+        let (request, parent) = tokio::select! {
             biased;
             () = shared.closing.cancelled() => return drop(driver.slot.withdraw()),
-            Some(request) = requests.recv() => request,
-            Some(()) = OptionFuture::from(link.as_ref().map(Link::closed)) => Request::Attend,
-            Some(()) = OptionFuture::from(due.map(sleep_until)) => Request::Attend,
+            Some((request, span)) = requests.recv() => (Some(request), span),
+            Some(()) = OptionFuture::from(link.as_ref().map(Link::closed)) => (None, Span::none()),
+            () = sleep_until(due) => (None, Span::none()),
         };
         drop(link);
-        driver.handle(request).instrument(span.clone()).await;
+        let span =
+            info_span!(parent: &parent, "sandbox", tenant = driver.owner.tenant, key = ?driver.owner.key);
+        // Boxed, so that a driver which only waits is small.
+        Box::pin(driver.handle(request).instrument(span)).await;
     }
 }
 
 impl Driver {
-    async fn handle(&mut self, request: Request) {
+    async fn handle(&mut self, request: Option<Request>) {
+        let was_cut = self.drop_cut_link();
         match request {
-            Request::Acquire(wish, reply) => answer(reply, self.acquire(wish).await),
-            Request::Connect(target, reply) => answer(reply, self.connect(&target).await),
-            Request::Stop(target, reply) => answer(reply, self.stop(&target).await),
-            Request::Destroy(target, reply) => answer(reply, self.destroy(&target).await),
-            Request::Attend => {
-                if let Err(status) = self.attend().await {
-                    warn!("{}", status.message());
-                }
+            Some(Request::Acquire(wish, reply)) => answer(reply, self.acquire(*wish).await),
+            Some(Request::Connect(target, purpose, reply)) => {
+                answer(reply, self.connect(&target, purpose).await)
             }
+            Some(Request::Follow(target, reply)) => answer(reply, self.follow(&target).await),
+            Some(Request::Stop(target, reply)) => answer(reply, self.stop(&target).await),
+            Some(Request::Destroy(target, reply)) => answer(reply, self.destroy(&target).await),
+            Some(Request::Change(target, change, reply)) => answer(reply, self.change(&target, change).await),
+            Some(Request::Restore(target, seed, id, reply)) => {
+                answer(reply, self.restore(&target, seed, id).await)
+            }
+            Some(Request::Evict(idle, reply)) => answer(reply, self.evict(idle).await),
+            Some(Request::Check(reply)) => {
+                self.attend(true).await;
+                answer(reply, Ok(()));
+            }
+            None => self.attend(was_cut).await,
         }
     }
 
-    fn next_due(&self) -> Option<Instant> {
-        let record = self.record.as_ref()?;
-        let retry = Instant::now() + RETRY_UNFINISHED;
-        if !matches!(record.state, State::Running | State::Stopped) {
-            return Some(retry);
-        }
-        let abandoned = self.slot.last_used().checked_add(record.abandon_after?)?;
-        Some(if abandoned > Instant::now() { abandoned } else { retry })
-    }
-
-    async fn attend(&mut self) -> Result<(), Status> {
-        let cut = self.slot.link().is_some_and(|link| !link.is_open());
+    fn drop_cut_link(&mut self) -> bool {
+        let cut = self.slot.link().or_else(|| self.parked.clone()).is_some_and(|link| !link.is_open());
         if cut {
             info!("the link was cut");
-            self.slot.withdraw();
+            self.take_link();
         }
-        let Some(record) = self.settled().await? else { return Ok(()) };
-        if record.abandon_after.is_some_and(|after| self.slot.last_used().elapsed() >= after) {
-            info!("abandoned");
-            return self.end(State::Destroying).await.map(drop);
-        }
-        if cut && record.state == State::Running && !self.shared.runtime.is_running(&record.id).await? {
-            warn!("the guest has died; the next call restarts it");
-            self.end(State::Stopping).await?;
+        cut
+    }
+
+    pub(super) fn take_link(&mut self) -> Option<Link> {
+        self.slot.withdraw().or(self.parked.take())
+    }
+
+    async fn attend(&mut self, compare: bool) {
+        let attended = async {
+            if self.settled().await?.is_some() {
+                if compare {
+                    self.compare().await?;
+                }
+                self.keep_time().await?;
+            }
+            Ok::<_, Status>(())
+        };
+        self.retry = attended.await.err().map(|status| {
+            let wait = self.retry.map(|(_, wait)| (wait * 2).min(SLOWEST_RETRY));
+            if wait.is_none() {
+                warn!("{}", status.message());
+            }
+            let wait = wait.unwrap_or(FIRST_RETRY);
+            (SystemTime::now() + wait, wait)
+        });
+    }
+
+    /// Mends what was changed behind the service's back, or by a call that outlived an earlier service.
+    async fn compare(&mut self) -> Result<(), Status> {
+        let Record { unit, state, awake, .. } = self.current()?;
+        let runtime = &self.shared.runtime;
+        match (state, runtime.condition(&unit).await?) {
+            (_, Condition::Stopped) if awake => self.died().await?,
+            (State::Running, Condition::Paused) => runtime.set_paused(&unit, false).await?,
+            (State::Paused, Condition::Running) => runtime.set_paused(&unit, true).await?,
+            (State::Stopped, Condition::Running | Condition::Paused) => runtime.stop(&unit).await?,
+            _ => {}
         }
         Ok(())
     }
 
-    async fn acquire(&mut self, wish: Wish) -> Result<(Lease, bool), Status> {
-        match self.settled().await? {
-            Some(record) => {
-                check_template(&record, &wish)?;
-                Ok((self.wake(record).await?, false))
-            }
-            None => Ok((self.create(wish).await?, true)),
-        }
+    pub(super) async fn died(&mut self) -> Result<(), Status> {
+        warn!("the guest has died; the next call restarts it");
+        // Calls that it cut are to be repeated, so the link is not retired.
+        self.take_link().inspect(Link::close);
+        self.end(State::Stopping, Cause::Died).await.map(drop)
     }
 
-    async fn connect(&mut self, target: &Target) -> Result<Lease, Status> {
-        let record = target.pick(self.settled().await?)?;
-        self.wake(record).await
+    async fn acquire(&mut self, wish: Wish) -> Result<(Lease, bool), Status> {
+        let found = self.settled().await?;
+        match &found {
+            Some(record) => wish.accepts(record)?,
+            None => self.create(wish).await?,
+        }
+        Ok((self.wake(Use::Work).await?, found.is_none()))
+    }
+
+    async fn connect(&mut self, target: &Target, purpose: Use) -> Result<Lease, Status> {
+        target.pick(self.settled().await?)?;
+        self.wake(purpose).await
+    }
+
+    async fn follow(&mut self, target: &Target) -> Result<Option<Lease>, Status> {
+        if target.pick(self.settled().await?)?.state != State::Running || !self.relink().await? {
+            return Ok(None);
+        }
+        self.slot.lease(Use::Follow, |_| true).map(Some).ok_or_else(raced)
     }
 
     async fn stop(&mut self, target: &Target) -> Result<Record, Status> {
         match target.pick(self.settled().await?)? {
             record if record.state == State::Stopped => Ok(record),
-            _ => target.pick(self.end(State::Stopping).await?),
+            _ => target.pick(self.end(State::Stopping, Cause::Requested).await?),
         }
     }
 
     async fn destroy(&mut self, target: &Target) -> Result<(), Status> {
-        self.record = self.shared.store.find(&self.owner).await?;
+        self.load().await?;
         target.pick(self.record.clone())?;
-        self.end(State::Destroying).await.map(drop)
+        self.end(State::Destroying, Cause::Requested).await.map(drop)
     }
 
-    async fn create(&mut self, wish: Wish) -> Result<Lease, Status> {
-        let template = wish.template.unwrap_or_else(|| DEFAULT_TEMPLATE.into());
-        self.shared.runtime.check(self.shared.template(&template)?).await?;
-        let record = Record {
-            id: new_id(),
-            owner: self.owner.clone(),
-            template,
-            state: State::Creating,
-            env: wish.env,
-            abandon_after: wish.abandon_after,
-            created_at: SystemTime::now(),
-        };
-        if !self.shared.store.insert(&record).await? {
-            return Err(raced());
-        }
-        self.record = Some(record.clone());
-        self.bring_up(record).await
-    }
-
-    async fn wake(&mut self, mut record: Record) -> Result<Lease, Status> {
-        if let Some(lease) = self.slot.lease() {
-            return Ok(lease);
-        }
-        if record.state == State::Running && self.shared.runtime.is_running(&record.id).await? {
-            match self.open_link(&record).await {
-                Ok(link) => return Ok(self.slot.publish(record, link)),
-                // A guest that runs is never restarted for a failed link: that would kill its commands.
-                Err(status) if self.shared.runtime.is_running(&record.id).await? => return Err(status),
-                Err(_) => {}
+    async fn change(&mut self, target: &Target, change: Change) -> Result<Record, Status> {
+        let mut record = target.pick(self.settled().await?)?;
+        let relabels = matches!(change, Change::Labels { .. });
+        change.apply(&mut record, self.shared.template(&self.current()?.details.template)?)?;
+        let record = self.save(record).await?;
+        if let Some(link) = self.slot.link() {
+            self.slot.publish(record.clone(), link.clone());
+            if relabels {
+                // Only for recovery, and every new link says it again.
+                let _ = link.hello(self.hello(&record)).await;
             }
         }
-        self.shared.template(&record.template)?;
-        record = self.enter(State::Starting).await?;
-        self.bring_up(record).await
-    }
-
-    /// From `Creating` or `Starting` to `Running`, or back to where it came from.
-    async fn bring_up(&mut self, record: Record) -> Result<Lease, Status> {
-        let began = Instant::now();
-        let started = async {
-            self.shared.runtime.start(&record.id, self.shared.template(&record.template)?).await?;
-            let link = self.open_link(&record).await?;
-            Ok::<_, Status>((self.enter(State::Running).await?, link))
-        };
-        match started.await {
-            Ok((record, link)) => {
-                info!(id = record.id, template = record.template, took = ?began.elapsed(), "running");
-                Ok(self.slot.publish(record, link))
-            }
-            Err(status) => {
-                warn!("did not start: {}", status.message());
-                // If undoing fails too, the state stays unfinished and is retried on a timer.
-                let _ = self.settle().await;
-                Err(status)
-            }
-        }
-    }
-
-    async fn open_link(&self, record: &Record) -> Result<Link, Status> {
-        let Owner { tenant, key } = record.owner.clone();
-        let mut env =
-            self.shared.template(&record.template).map(|template| template.env.clone()).unwrap_or_default();
-        env.extend(record.env.clone());
-        let hello = HelloRequest {
-            owner: Some(guest::Owner { tenant, key, template: record.template.clone() }),
-            env,
-        };
-        let opened = async { Link::open(self.shared.runtime.connect(&record.id).await?, hello).await };
-        let status = match opened.await {
-            Ok(link) => return Ok(link),
-            Err(status) => status,
-        };
-        match self.shared.runtime.last_words(&record.id).await {
-            words if words.is_empty() => Err(status),
-            words => Err(error(Reason::SandboxFailed, format!("the sandbox did not start: {words}"))),
-        }
+        Ok(record)
     }
 
     /// Records a stop or a destroy, and carries it out.
-    async fn end(&mut self, state: State) -> Result<Option<Record>, Status> {
-        self.enter(state).await?;
+    pub(super) async fn end(&mut self, state: State, cause: Cause) -> Result<Option<Record>, Status> {
+        self.enter(state, cause).await?;
         self.settle().await
     }
 
-    /// Reads the record afresh, and settles it.
-    async fn settled(&mut self) -> Result<Option<Record>, Status> {
+    async fn load(&mut self) -> Result<(), Status> {
         self.record = self.shared.store.find(&self.owner).await?;
+        Ok(())
+    }
+
+    /// Reads the record afresh, and settles it. No request ever sees one that has expired.
+    pub(super) async fn settled(&mut self) -> Result<Option<Record>, Status> {
+        self.load().await?;
+        if self.record.as_ref().is_some_and(|record| has_expired(record) && record.state != State::Destroying)
+        {
+            self.enter(State::Destroying, Cause::Expired).await?;
+        }
         self.settle().await
     }
 
-    /// Goes on until the sandbox is running, stopped or gone.
-    async fn settle(&mut self) -> Result<Option<Record>, Status> {
-        while let Some(Record { id, state, .. }) = self.record.clone() {
-            match state {
-                State::Running | State::Stopped => break,
+    /// Goes on until the sandbox is running, paused, stopped or gone.
+    pub(super) async fn settle(&mut self) -> Result<Option<Record>, Status> {
+        while let Some(mut record) = self.record.clone() {
+            match record.state {
+                State::Running | State::Paused | State::Stopped => break,
                 // No caller was ever told of it, so it holds nothing.
-                State::Creating => drop(self.enter(State::Destroying).await?),
-                State::Starting => drop(self.enter(State::Stopping).await?),
+                State::Creating => drop(self.enter(State::Destroying, Cause::Failed).await?),
+                State::Starting | State::Restoring => drop(self.enter(State::Stopping, Cause::Failed).await?),
                 State::Stopping => {
-                    let _open_for_last_replies = self.slot.withdraw().inspect(Link::retire);
-                    self.shared.runtime.stop(&id).await?;
-                    self.enter(State::Stopped).await?;
-                    info!(id, "stopped");
+                    self.last_look().await;
+                    let _open_for_last_replies = self.take_link().inspect(Link::retire);
+                    self.shared.runtime.stop(&record.unit).await?;
+                    (record.state, record.awake) = (State::Stopped, false);
+                    (record.details.stopped_at, record.details.stop_cause) =
+                        (Some(SystemTime::now()), record.cause.into());
+                    record.details.idle_since.get_or_insert_with(SystemTime::now);
+                    self.save(record).await?;
                 }
                 State::Destroying => {
-                    self.slot.withdraw().inspect(Link::retire);
-                    self.shared.runtime.destroy(&id).await?;
-                    self.shared.store.remove(&id).await?;
+                    self.last_look().await;
+                    self.take_link().inspect(Link::retire);
+                    self.shared.runtime.destroy(&record.unit).await?;
+                    self.shared.store.remove(&record).await?;
                     self.record = None;
-                    info!(id, "destroyed");
+                    info!(id = record.id, cause = words(record.cause), "destroyed");
                 }
             }
         }
         Ok(self.record.clone())
     }
 
-    async fn enter(&mut self, state: State) -> Result<Record, Status> {
-        let record = self.record.as_mut().ok_or_else(raced)?;
-        if !self.shared.store.transition(&record.id, record.state, state).await? {
-            return Err(raced());
+    pub(super) fn current(&self) -> Result<Record, Status> {
+        self.record.clone().ok_or_else(raced)
+    }
+
+    pub(super) async fn enter(&mut self, state: State, cause: Cause) -> Result<Record, Status> {
+        self.save(Record { state, cause, ..self.current()? }).await
+    }
+
+    pub(super) async fn save(&mut self, record: Record) -> Result<Record, Status> {
+        match self.shared.store.save(self.record.as_ref(), &record, None).await? {
+            Saved::Done(saved) => Ok(self.note_saved(*saved)),
+            _ => Err(raced()),
         }
-        record.state = state;
-        Ok(record.clone())
+    }
+
+    pub(super) fn note_saved(&mut self, record: Record) -> Record {
+        if self.record.as_ref().is_none_or(|old| old.state != record.state) {
+            self.slot.set_evictable(None);
+            self.shared.metrics.transition(record.state.name(), words(record.cause));
+            if record.state.is_settled() {
+                info!(id = record.id, cause = words(record.cause), "{}", record.state.name());
+            }
+        }
+        self.record.insert(record).clone()
     }
 }
 
@@ -289,6 +322,6 @@ fn answer<T>(reply: Reply<T>, result: Result<T, Status>) {
     let _ = reply.send(result);
 }
 
-fn raced() -> Status {
-    error(Reason::Unavailable, "the sandbox was changed by someone else meanwhile; try again")
+pub(super) fn raced() -> Status {
+    error(Reason::Unavailable, "the sandbox changed meanwhile; try again")
 }

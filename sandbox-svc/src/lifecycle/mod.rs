@@ -3,109 +3,105 @@
 //! from the slot, and touches neither the driver, the store nor the engine.
 
 mod driver;
+mod pool;
+mod reconcile;
+mod recover;
+mod rest;
+mod restore;
+mod room;
 mod slot;
+mod wake;
+mod wish;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeSet, HashMap},
     sync::{Arc, Mutex},
-    time::Duration,
+    time::SystemTime,
 };
 
 use berth_proto::{error, v1::Reason};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::Status;
+use tracing::Span;
 
-pub(crate) use slot::Lease;
-
-use self::{driver::Request, slot::Slot};
+use self::{driver::Request, pool::Pool, room::Queue, slot::Slot};
+pub(crate) use self::{
+    room::STARTS_AT_ONCE,
+    slot::{Lease, Use},
+    wish::{Change, Files, Seed, Target, Wish},
+};
 use crate::{
+    access::Access,
     config::{Config, Template},
     lock,
+    metrics::Metrics,
     runtime::Runtime,
-    store::{Owner, Record, Store, StoreError},
+    store::{Owner, Record, Store},
 };
 
-/// The sandbox that a call is for.
-#[derive(Clone, Debug)]
-pub(crate) struct Target {
-    pub(crate) owner: Owner,
-    /// If set, no other sandbox of the owner will do.
-    pub(crate) id: Option<String>,
-}
-
-impl Target {
-    fn accepts(&self, record: &Record) -> bool {
-        self.id.as_ref().is_none_or(|id| *id == record.id)
-    }
-
-    fn pick(&self, found: Option<Record>) -> Result<Record, Status> {
-        found.filter(|record| self.accepts(record)).ok_or_else(|| {
-            let key = &self.owner.key;
-            let message = match self.id {
-                Some(_) => {
-                    format!("the sandbox of key {key:?} has been destroyed; acquire the key for a new one")
-                }
-                None => format!(
-                    "no sandbox has the key {key:?}; `berth ls` lists them, and `berth exec` makes one"
-                ),
-            };
-            error(Reason::SandboxNotFound, message)
-        })
-    }
-}
-
-/// How to make a sandbox if there is none.
-pub(crate) struct Wish {
-    pub(crate) template: Option<String>,
-    pub(crate) env: BTreeMap<String, String>,
-    pub(crate) abandon_after: Option<Duration>,
-}
-
 pub(crate) struct Sandboxes {
-    config: Config,
-    store: Store,
-    runtime: Box<dyn Runtime>,
-    /// Only the sandboxes that have a driver: those linked, or with work to do.
+    pub(crate) config: Config,
+    pub(crate) store: Store,
+    pub(crate) runtime: Box<dyn Runtime>,
+    pub(crate) access: Access,
+    pub(crate) metrics: Metrics,
+    pub(crate) pool: Pool,
+    pub(crate) closing: CancellationToken,
+    /// Only the sandboxes that have a driver: those awake, or with work to do.
     slots: Mutex<HashMap<Owner, Arc<Slot>>>,
-    drivers: TaskTracker,
-    closing: CancellationToken,
+    queue: Queue,
+    /// Units that the store does not know. Locked while any of them is looked at.
+    unknown: tokio::sync::Mutex<BTreeSet<String>>,
+    tasks: TaskTracker,
 }
 
 impl Sandboxes {
-    /// Also resumes, in the background, whatever the last service left half done.
-    pub(crate) async fn start(
-        config: Config,
-        store: Store,
-        runtime: Box<dyn Runtime>,
-    ) -> Result<Arc<Self>, StoreError> {
-        let unfinished = store.needing_attention().await?;
-        let (slots, drivers, closing) = Default::default();
-        let sandboxes = Arc::new(Self { config, store, runtime, slots, drivers, closing });
-        for record in unfinished {
-            sandboxes.send(&record.owner, Request::Attend);
-        }
-        Ok(sandboxes)
+    pub(crate) fn new(config: Config, store: Store, runtime: Box<dyn Runtime>, access: Access) -> Arc<Self> {
+        let (pool, closing, slots, unknown, tasks) = Default::default();
+        let (metrics, queue) = (Metrics::new(), Queue::new());
+        Arc::new(Self {
+            config,
+            store,
+            runtime,
+            access,
+            metrics,
+            pool,
+            closing,
+            slots,
+            queue,
+            unknown,
+            tasks,
+        })
     }
 
-    pub(crate) fn config(&self) -> &Config {
-        &self.config
+    /// Runs `work` until it ends or the service does.
+    pub(crate) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.closing.clone().run_until_cancelled_owned(work));
     }
 
     /// The owner's sandbox, running, and whether this call made it.
     pub(crate) async fn acquire(self: &Arc<Self>, owner: Owner, wish: Wish) -> Result<(Lease, bool), Status> {
         let target = Target { owner, id: None };
-        match self.linked(&target) {
-            Some(lease) => check_template(lease.record(), &wish).map(|()| (lease, false)),
-            None => self.ask(&target.owner, |reply| Request::Acquire(wish, reply)).await,
+        match self.linked(&target, Use::Work) {
+            Some(lease) => wish.accepts(lease.record()).map(|()| (lease, false)),
+            None => self.ask(&target.owner, |reply| Request::Acquire(Box::new(wish), reply)).await,
         }
     }
 
     /// A link to the sandbox, which is woken if need be.
-    pub(crate) async fn lease(self: &Arc<Self>, target: &Target) -> Result<Lease, Status> {
-        match self.linked(target) {
+    pub(crate) async fn lease(self: &Arc<Self>, target: &Target, purpose: Use) -> Result<Lease, Status> {
+        match self.linked(target, purpose) {
             Some(lease) => Ok(lease),
-            None => self.ask(&target.owner, |reply| Request::Connect(target.clone(), reply)).await,
+            None => self.ask(&target.owner, |reply| Request::Connect(target.clone(), purpose, reply)).await,
+        }
+    }
+
+    /// A link to the sandbox if it is running.
+    pub(crate) async fn follow(self: &Arc<Self>, target: &Target) -> Result<Option<Lease>, Status> {
+        match self.linked(target, Use::Follow) {
+            Some(lease) => Ok(Some(lease)),
+            None => self.ask(&target.owner, |reply| Request::Follow(target.clone(), reply)).await,
         }
     }
 
@@ -117,43 +113,51 @@ impl Sandboxes {
         self.ask(&target.owner.clone(), |reply| Request::Destroy(target, reply)).await
     }
 
+    pub(crate) async fn change(self: &Arc<Self>, target: Target, change: Change) -> Result<Record, Status> {
+        self.ask(&target.owner.clone(), |reply| Request::Change(target, change, reply)).await
+    }
+
+    pub(crate) async fn restore(
+        self: &Arc<Self>,
+        target: Target,
+        seed: Seed,
+        request_id: String,
+    ) -> Result<Record, Status> {
+        self.ask(&target.owner.clone(), |reply| Request::Restore(target, seed, request_id, reply)).await
+    }
+
     pub(crate) async fn get(&self, target: &Target) -> Result<Record, Status> {
         target.pick(self.store.find(&target.owner).await?)
     }
 
-    pub(crate) async fn list(&self, tenant: &str, after: &str, count: u32) -> Result<Vec<Record>, Status> {
-        Ok(self.store.list(tenant, after, count).await?)
+    /// The link that the sandbox has now, if it has one. Using it keeps nothing awake.
+    pub(crate) fn peek(&self, target: &Target) -> Option<crate::link::Link> {
+        lock(&self.slots).get(&target.owner)?.link()
     }
 
-    /// Why no sandbox can be made from the template now.
-    pub(crate) async fn problem_with(&self, template: &Template) -> Option<String> {
-        self.runtime.check(template).await.err().map(|problem| problem.to_string())
-    }
-
-    /// Lets each driver finish the step that it is in. Sandboxes stay as they are.
+    /// Lets each driver finish the step that it is in. Sandboxes stay as they are; the pool goes.
     pub(crate) async fn shut_down(&self) {
         self.closing.cancel();
-        self.drivers.close();
-        self.drivers.wait().await;
-        self.runtime.tidy().await;
+        self.tasks.close();
+        self.tasks.wait().await;
+        self.empty_pool().await;
+        self.runtime.tidy(true).await;
     }
 
-    fn template(&self, name: &str) -> Result<&Template, Status> {
+    pub(crate) fn template(&self, name: &str) -> Result<&Template, Status> {
         self.config.templates.get(name).ok_or_else(|| {
             let offered: Vec<&str> = self.config.templates.keys().map(String::as_str).collect();
-            error(
-                Reason::TemplateNotFound,
-                format!(
-                    "the service's config has no template {name:?}; add it, or choose from: {}",
-                    offered.join(", ")
-                ),
-            )
+            let message = format!(
+                "the service's config has no template {name:?}; add it, or choose from: {}",
+                offered.join(", ")
+            );
+            error(Reason::TemplateNotFound, message)
         })
     }
 
-    fn linked(&self, target: &Target) -> Option<Lease> {
+    fn linked(&self, target: &Target, purpose: Use) -> Option<Lease> {
         let slot = lock(&self.slots).get(&target.owner)?.clone();
-        slot.lease().filter(|lease| target.accepts(lease.record()))
+        slot.lease(purpose, |record| target.accepts(record) && !has_expired(record))
     }
 
     async fn ask<T>(
@@ -174,22 +178,13 @@ impl Sandboxes {
         if slots.get(owner).is_none_or(|slot| slot.requests.is_closed()) {
             let (requests, received) = mpsc::unbounded_channel();
             let slot = Arc::new(Slot::new(requests));
-            self.drivers.spawn(driver::drive(self.clone(), owner.clone(), slot.clone(), received));
+            self.tasks.spawn(driver::drive(self.clone(), owner.clone(), slot.clone(), received));
             slots.insert(owner.clone(), slot);
         }
-        let _ = slots[owner].requests.send(request);
+        let _ = slots[owner].requests.send((request, Span::current()));
     }
 }
 
-fn check_template(record: &Record, wish: &Wish) -> Result<(), Status> {
-    match &wish.template {
-        Some(wanted) if *wanted != record.template => Err(error(
-            Reason::TemplateMismatch,
-            format!(
-                "the sandbox of key {:?} has template {:?}, not {wanted:?}; use another key, or remove it first",
-                record.owner.key, record.template
-            ),
-        )),
-        _ => Ok(()),
-    }
+fn has_expired(record: &Record) -> bool {
+    record.details.expires_at.is_some_and(|end| end <= SystemTime::now())
 }

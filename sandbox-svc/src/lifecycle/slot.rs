@@ -1,21 +1,54 @@
 //! What a sandbox's driver shares with the handlers.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    time::SystemTime,
+};
 
-use tokio::{sync::mpsc, time::Instant};
+use tokio::sync::mpsc;
+use tracing::Span;
 
 use super::driver::Request;
 use crate::{link::Link, lock, store::Record};
 
+/// What a lease is for, which decides what it holds off.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Use {
+    /// A call that does something. The sandbox is neither idle nor abandoned.
+    Work,
+    /// A call that only reads a process's output or the like. The sandbox may be idle.
+    Watch,
+    /// The service waits for a command's end. The sandbox may be abandoned.
+    Follow,
+}
+
 pub(super) struct Slot {
-    pub(super) requests: mpsc::UnboundedSender<Request>,
+    pub(super) requests: mpsc::UnboundedSender<(Request, Span)>,
     inner: Mutex<Inner>,
 }
 
 struct Inner {
     live: Option<Arc<Live>>,
-    leases: usize,
-    last_used: Instant,
+    calls: Tally,
+    work: Tally,
+    watchers: usize,
+    /// Since when the driver knows it to be idle, while it may be evicted.
+    evictable: Option<SystemTime>,
+}
+
+struct Tally {
+    open: usize,
+    last_closed: SystemTime,
+}
+
+impl Tally {
+    fn last_used(&self) -> SystemTime {
+        if self.open > 0 { SystemTime::now() } else { self.last_closed }
+    }
+
+    fn close(&mut self) {
+        (self.open, self.last_closed) = (self.open - 1, SystemTime::now());
+    }
 }
 
 struct Live {
@@ -23,30 +56,38 @@ struct Live {
     link: Link,
 }
 
-/// One call's use of a running sandbox.
+/// One use of a running sandbox.
 pub(crate) struct Lease {
     slot: Arc<Slot>,
     live: Arc<Live>,
+    purpose: Use,
 }
 
 impl Slot {
-    pub(super) fn new(requests: mpsc::UnboundedSender<Request>) -> Self {
-        Self { requests, inner: Mutex::new(Inner { live: None, leases: 0, last_used: Instant::now() }) }
+    pub(super) fn new(requests: mpsc::UnboundedSender<(Request, Span)>) -> Self {
+        let (calls, work) = (
+            Tally { open: 0, last_closed: SystemTime::now() },
+            Tally { open: 0, last_closed: SystemTime::UNIX_EPOCH },
+        );
+        Self { requests, inner: Mutex::new(Inner { live: None, calls, work, watchers: 0, evictable: None }) }
     }
 
-    pub(super) fn lease(self: &Arc<Self>) -> Option<Lease> {
+    pub(super) fn lease(
+        self: &Arc<Self>,
+        purpose: Use,
+        accepts: impl FnOnce(&Record) -> bool,
+    ) -> Option<Lease> {
         let mut inner = lock(&self.inner);
-        let live = inner.live.clone().filter(|live| live.link.is_open())?;
-        inner.leases += 1;
-        Some(Lease { slot: self.clone(), live })
+        let live = inner.live.clone().filter(|live| live.link.is_open() && accepts(&live.record))?;
+        inner.calls.open += usize::from(purpose != Use::Follow);
+        inner.work.open += usize::from(purpose != Use::Watch);
+        inner.watchers += usize::from(purpose == Use::Watch);
+        Some(Lease { slot: self.clone(), live, purpose })
     }
 
-    pub(super) fn publish(self: &Arc<Self>, record: Record, link: Link) -> Lease {
-        let live = Arc::new(Live { record, link });
-        let mut inner = lock(&self.inner);
-        inner.live = Some(live.clone());
-        inner.leases += 1;
-        Lease { slot: self.clone(), live }
+    /// Lets calls reach the sandbox without the driver.
+    pub(super) fn publish(&self, record: Record, link: Link) {
+        lock(&self.inner).live = Some(Arc::new(Live { record, link }));
     }
 
     pub(super) fn link(&self) -> Option<Link> {
@@ -58,16 +99,47 @@ impl Slot {
         lock(&self.inner).live.take().map(|live| live.link.clone())
     }
 
+    /// Withdraws unless there has been work after `since`. A watcher's stream would hang on a frozen
+    /// guest, so the link is closed if there is one, and its client then wakes the sandbox.
+    pub(super) fn withdraw_if_idle(&self, since: SystemTime) -> bool {
+        let mut inner = lock(&self.inner);
+        let idle = inner.work.open == 0 && inner.work.last_closed <= since;
+        if idle
+            && let Some(live) = inner.live.take()
+            && inner.watchers > 0
+        {
+            live.link.close();
+        }
+        idle
+    }
+
     /// When the last call ended, or now if one is open.
-    pub(super) fn last_used(&self) -> Instant {
+    pub(super) fn last_call(&self) -> SystemTime {
+        lock(&self.inner).calls.last_used()
+    }
+
+    pub(super) fn last_work(&self) -> SystemTime {
+        lock(&self.inner).work.last_used()
+    }
+
+    pub(super) fn set_evictable(&self, idle_since: Option<SystemTime>) {
+        lock(&self.inner).evictable = idle_since;
+    }
+
+    /// Since when it has been idle, if it holds room that it could give up.
+    pub(super) fn evictable(&self) -> Option<SystemTime> {
         let inner = lock(&self.inner);
-        if inner.leases > 0 { Instant::now() } else { inner.last_used }
+        Some(inner.evictable?.max(inner.work.last_used()))
     }
 }
 
 impl Lease {
     pub(crate) fn record(&self) -> &Record {
         &self.live.record
+    }
+
+    pub(crate) fn purpose(&self) -> Use {
+        self.purpose
     }
 
     pub(crate) fn link(&self) -> &Link {
@@ -78,7 +150,12 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let mut inner = lock(&self.slot.inner);
-        inner.leases -= 1;
-        inner.last_used = Instant::now();
+        if self.purpose != Use::Follow {
+            inner.calls.close();
+        }
+        match self.purpose {
+            Use::Watch => inner.watchers -= 1,
+            _ => inner.work.close(),
+        }
     }
 }

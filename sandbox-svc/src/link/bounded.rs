@@ -107,7 +107,8 @@ mod tests {
             ..Process::default()
         });
         let output = vec![Output::default(); 30];
-        let run = RunResponse { process: process.clone(), output: output.clone() }.encode_to_vec();
+        let run =
+            RunResponse { repeated: false, process: process.clone(), output: output.clone() }.encode_to_vec();
         assert_eq!(count_fields(&run, Bounds::RUN.nested), Some(532));
         assert_eq!(
             count_fields(&AttachResponse { process, output }.encode_to_vec(), Bounds::ATTACH.nested),

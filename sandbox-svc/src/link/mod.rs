@@ -1,6 +1,8 @@
 //! The service's end of a link: one HTTP/2 connection to a guest, which is not trusted.
 
 mod bounded;
+mod guest;
+mod streams;
 
 use std::{
     sync::{
@@ -31,14 +33,17 @@ use tonic::{
     codegen::{BoxFuture, Service},
 };
 
-pub(crate) use bounded::Bounds;
+pub(crate) use self::{
+    bounded::Bounds,
+    streams::{Chunks, GUEST_PATIENCE, Replies, UNLIMITED, within},
+};
 
 use self::bounded::BoundedCodec;
 use crate::runtime;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(20);
 /// A guest that is silent for this long during a call is pinged, and given twice as long to answer.
-const PING_AFTER: Duration = Duration::from_secs(15);
+const PING_AFTER: Duration = Duration::from_secs(5);
 /// Requests this large go one at a time, as the guest holds each in the sandbox's own memory.
 const LARGE_REQUEST_BYTES: usize = 1 << 20;
 
@@ -57,7 +62,7 @@ pub(crate) struct Link(Arc<Shared>);
 
 struct Shared {
     transport: Transport,
-    capabilities: Vec<String>,
+    greeting: HelloResponse,
     closed: CancellationToken,
     retired: AtomicBool,
     large_requests: Semaphore,
@@ -68,19 +73,16 @@ impl Link {
     pub(crate) async fn open(stream: Box<dyn runtime::Stream>, hello: HelloRequest) -> Result<Self, Status> {
         let closed = CancellationToken::new();
         let guard = closed.clone().drop_guard();
-        let greeting = async {
+        let greeted = async {
             let transport = Transport::start(stream, closed.clone()).await?;
-            let (path, codec) = (
-                PathAndQuery::from_static("/berth.guest.v1.GuestService/Hello"),
-                BoundedCodec::new(Bounds::SMALL),
-            );
-            let reply: HelloResponse =
-                transport.grpc(Bounds::SMALL).unary(Request::new(hello), path, codec).await?.into_inner();
-            Ok::<_, Status>((transport, reply.capabilities))
+            let (path, codec) =
+                (PathAndQuery::from_static(guest::HELLO.path), BoundedCodec::new(guest::HELLO.bounds));
+            let reply = transport.grpc(guest::HELLO.bounds).unary(Request::new(hello), path, codec).await?;
+            Ok::<_, Status>((transport, reply.into_inner()))
         };
         let greeted =
-            timeout(HELLO_TIMEOUT, greeting).await.unwrap_or_else(|_| Err(Status::unknown("it timed out")));
-        let (transport, capabilities) = greeted.map_err(|status| {
+            timeout(HELLO_TIMEOUT, greeted).await.unwrap_or_else(|_| Err(Status::unknown("it timed out")));
+        let (transport, greeting) = greeted.map_err(|status| {
             error(
                 Reason::SandboxFailed,
                 format!("the sandbox's guest did not become ready ({}); try again", status.message()),
@@ -89,12 +91,21 @@ impl Link {
         let (retired, large_requests) = (AtomicBool::new(false), Semaphore::new(1));
         Ok(Self(Arc::new(Shared {
             transport,
-            capabilities,
+            greeting,
             closed,
             retired,
             large_requests,
             _close_on_drop: guard,
         })))
+    }
+
+    pub(crate) fn greeting(&self) -> &HelloResponse {
+        &self.0.greeting
+    }
+
+    /// Cuts its calls, which their clients then repeat on a new link.
+    pub(crate) fn close(&self) {
+        self.0.closed.cancel();
     }
 
     pub(crate) fn is_open(&self) -> bool {
@@ -123,7 +134,7 @@ impl Link {
         self.upload(method, tokio_stream::once(request)).await
     }
 
-    pub(crate) async fn upload<Q, R>(
+    async fn upload<Q, R>(
         &self,
         method: Method,
         requests: impl Stream<Item = Q> + Send + 'static,
@@ -139,7 +150,7 @@ impl Link {
     }
 
     /// Errors of the returned stream must go through [`Self::vet`].
-    pub(crate) async fn download<Q, R>(&self, method: Method, request: Q) -> Result<Streaming<R>, Status>
+    async fn download<Q, R>(&self, method: Method, request: Q) -> Result<Streaming<R>, Status>
     where
         Q: Message + 'static,
         R: Message + Default + 'static,
@@ -151,14 +162,14 @@ impl Link {
     }
 
     fn prepare(&self, method: Method) -> Result<(Grpc<Transport>, PathAndQuery), Status> {
-        if !self.0.capabilities.iter().any(|listed| listed == method.capability) {
+        if !self.0.greeting.capabilities.iter().any(|listed| listed == method.capability) {
             return Err(outdated());
         }
         Ok((self.0.transport.grpc(method.bounds), PathAndQuery::from_static(method.path)))
     }
 
     /// Makes a guest's or the transport's status fit to pass on.
-    pub(crate) fn vet(&self, status: &Status) -> Status {
+    fn vet(&self, status: &Status) -> Status {
         vet(status, self.0.retired.load(Ordering::Relaxed))
     }
 }
@@ -170,7 +181,9 @@ fn vet(status: &Status, retired: bool) -> Status {
         (
             Some(
                 Unauthenticated | InvalidKey | SandboxNotFound | TemplateNotFound | TemplateMismatch
-                | ImageNotFound | RuntimeUnavailable,
+                | ImageNotFound | RuntimeUnavailable | Forbidden | RateLimited | QuotaExceeded | HostFull
+                | TenantNotFound | TenantNotEmpty | TokenNotFound | SandboxExists | SnapshotNotFound
+                | SnapshotDamaged,
             ),
             _,
         )

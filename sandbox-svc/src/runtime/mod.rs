@@ -1,9 +1,15 @@
-//! Where sandboxes run. The rest of the service knows nothing of containers or volumes.
+//! Where sandboxes run. The rest of the service knows nothing of containers or volumes, only
+//! of units: a guest with its storage, under an opaque name.
 
 pub(crate) mod docker;
 
+use std::collections::{BTreeSet, HashMap};
+
 use async_trait::async_trait;
-use berth_proto::{error, v1::Reason};
+use berth_proto::{
+    error,
+    v1::{DiskLimit, Reason},
+};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::Status;
 
@@ -36,29 +42,63 @@ impl From<RuntimeError> for Status {
 
 pub(crate) type Result<T, E = RuntimeError> = std::result::Result<T, E>;
 
-/// Each method may be called twice, or after one that never finished. Calls for one id never overlap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Condition {
+    Running,
+    Paused,
+    /// Or not there at all.
+    Stopped,
+}
+
+/// The storage that the runtime holds.
+#[derive(Default)]
+pub(crate) struct Stored {
+    pub(crate) units: BTreeSet<String>,
+    pub(crate) other_instances: BTreeSet<String>,
+}
+
+/// Each method may be called twice, or after one that never finished. Calls for one unit never
+/// overlap, except those that destroy it.
 #[async_trait]
 pub(crate) trait Runtime: Send + Sync {
-    /// Fails if sandboxes of this template cannot be made. It makes nothing.
-    async fn check(&self, template: &Template) -> Result<()>;
+    /// Fails if sandboxes of this template cannot be made. Otherwise it returns a text that changes
+    /// when the template's image does. It makes nothing.
+    async fn check(&self, template: &Template) -> Result<String>;
 
-    /// Makes the guest run, on the sandbox's storage, making whatever is missing.
-    async fn start(&self, id: &str, template: &Template) -> Result<()>;
+    /// What a new unit would get.
+    fn disk_limit(&self, template: &Template) -> DiskLimit;
 
-    async fn is_running(&self, id: &str) -> Result<bool>;
+    /// Makes the guest run, on the unit's storage, making whatever is missing.
+    async fn start(&self, unit: &str, template: &Template) -> Result<DiskLimit>;
+
+    /// Makes the guest of a unit whose template is not known run, changing as little as it can.
+    async fn revive(&self, unit: &str, fallback: &Template) -> Result<()>;
+
+    async fn condition(&self, unit: &str) -> Result<Condition>;
 
     /// Opens a new stream to a running guest.
-    async fn connect(&self, id: &str) -> Result<Box<dyn Stream>>;
+    async fn connect(&self, unit: &str) -> Result<Box<dyn Stream>>;
 
     /// What the guest last logged, to explain why it does not answer.
-    async fn last_words(&self, id: &str) -> String;
+    async fn last_words(&self, unit: &str) -> String;
+
+    /// Freezes or thaws every process. Streams stay open.
+    async fn set_paused(&self, unit: &str, paused: bool) -> Result<()>;
 
     /// Ends the guest and every process, and keeps the storage.
-    async fn stop(&self, id: &str) -> Result<()>;
+    async fn stop(&self, unit: &str) -> Result<()>;
 
     /// Removes everything, storage included.
-    async fn destroy(&self, id: &str) -> Result<()>;
+    async fn destroy(&self, unit: &str) -> Result<()>;
 
-    /// Removes what was shared between sandboxes and is no longer used.
-    async fn tidy(&self);
+    /// This instance's units that have a guest, running or not. Whatever else has this instance's
+    /// name, and can hold no workspace, is removed.
+    async fn survey(&self) -> Result<HashMap<String, Condition>>;
+
+    /// Slower than a survey.
+    async fn stored(&self) -> Result<Stored>;
+
+    /// Removes what was shared between sandboxes and is no longer used. With `all`, also what the
+    /// next sandbox would use.
+    async fn tidy(&self, all: bool);
 }

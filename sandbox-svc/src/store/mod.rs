@@ -1,6 +1,13 @@
 //! The database: what the service must know after a restart.
 
+mod access;
+mod audit;
+mod events;
+mod room;
 mod sandboxes;
+mod snapshots;
+mod units;
+mod usage;
 
 use std::{
     path::Path,
@@ -9,18 +16,26 @@ use std::{
 
 use berth_proto::v1::Reason;
 use sqlx::{
-    SqlSafeStr, SqlitePool,
+    SqlSafeStr, Sqlite, SqlitePool, Transaction,
     migrate::{MigrateError, Migration, MigrationType, Migrator},
     sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
 };
+use tokio::sync::watch;
 use tonic::Status;
 
-pub(crate) use sandboxes::{Owner, Record, State};
-
-use crate::{Error, new_id};
+pub(crate) use self::{
+    access::{StoredTenant, Token},
+    audit::{AuditEntry, AuditFilter},
+    events::EventFilter,
+    room::{Resource, Room, Shortage},
+    sandboxes::{Details, Owner, Record, Saved, State},
+    snapshots::Snapshot,
+    units::Holder,
+};
+use crate::Error;
 
 /// A released migration never changes; the last one's number is the database's format.
-const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/sqlite/0001_sandboxes.sql")];
+const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/sqlite/0001_tables.sql")];
 
 #[derive(Debug, thiserror::Error)]
 #[error("the service's database failed: {0}; check the disk that holds its data folder")]
@@ -35,8 +50,12 @@ impl From<StoreError> for Status {
 
 type Result<T, E = StoreError> = std::result::Result<T, E>;
 
+#[derive(Clone)]
 pub(crate) struct Store {
     pool: SqlitePool,
+    /// For listings and searches, so that one tenant's cannot hold up another's sandbox.
+    readers: SqlitePool,
+    new_events: watch::Sender<()>,
 }
 
 impl Store {
@@ -61,6 +80,8 @@ impl Store {
             .idle_timeout(None)
             .max_lifetime(None)
             .test_before_acquire(false);
+        let readers =
+            path.map(|_| SqlitePoolOptions::new().max_connections(4).connect_lazy_with(options.clone()));
         let pool = pool
             .connect_with(options.synchronous(SqliteSynchronous::Full))
             .await
@@ -69,7 +90,11 @@ impl Store {
             Migration::new(version, "".into(), MigrationType::Simple, sql.into_sql_str(), false)
         });
         match Migrator::with_migrations(migrations.collect()).run(&pool).await {
-            Ok(()) => Ok(Self { pool }),
+            Ok(()) => Ok(Self {
+                readers: readers.unwrap_or_else(|| pool.clone()),
+                pool,
+                new_events: watch::Sender::new(()),
+            }),
             Err(MigrateError::VersionMissing(version)) => Err(Error(format!(
                 "the database {name} has format {version}, and this Berth reads up to {}; upgrade Berth",
                 MIGRATIONS.len(),
@@ -78,11 +103,22 @@ impl Store {
         }
     }
 
-    /// A name that is unique to this store.
-    pub(crate) async fn instance(&self) -> Result<String> {
-        let insert = "INSERT INTO settings VALUES ('instance', ?) ON CONFLICT DO UPDATE SET value = value RETURNING value";
-        Ok(sqlx::query_scalar(insert).bind(&new_id()[..12]).fetch_one(&self.pool).await?)
+    /// Takes the write lock at once, so that what is read inside still holds at the commit.
+    async fn begin(&self) -> Result<Transaction<'static, Sqlite>> {
+        Ok(self.pool.begin_with("BEGIN IMMEDIATE").await?)
     }
+}
+
+fn json(value: &impl serde::Serialize) -> String {
+    serde_json::json!(value).to_string()
+}
+
+fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> sqlx::Result<T> {
+    serde_json::from_str(text).map_err(sqlx::Error::decode)
+}
+
+fn now() -> i64 {
+    epoch_millis(SystemTime::now())
 }
 
 fn millis(duration: Duration) -> i64 {
@@ -106,14 +142,10 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_store_keeps_its_instance_and_refuses_a_newer_format() {
+    async fn a_newer_format_is_refused() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("berth.db");
-        let first = Store::open(Some(&path)).await.unwrap().instance().await.unwrap();
         let store = Store::open(Some(&path)).await.unwrap();
-        assert_eq!(store.instance().await.unwrap(), first);
-        assert_ne!(Store::open(None).await.unwrap().instance().await.unwrap(), first);
-
         let newer = "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time) VALUES (99, '', 1, x'', 0)";
         sqlx::query(newer).execute(&store.pool).await.unwrap();
         let error = Store::open(Some(&path)).await.err().unwrap().to_string();

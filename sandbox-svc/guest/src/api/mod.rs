@@ -1,10 +1,13 @@
 //! The gRPC services that the guest offers on a link. The service has already checked each request.
 
 mod files;
-mod hello;
+mod guest;
 mod once;
+mod owner;
 pub(crate) mod paths;
 mod processes;
+mod pump;
+mod snapshot;
 mod transfer;
 
 use std::{convert::Infallible, sync::Arc};
@@ -33,6 +36,7 @@ type Replies<T> = BoxStream<'static, Result<T, Status>>;
 #[derive(Clone)]
 pub(crate) struct Api {
     pub(crate) processes: Arc<Processes>,
+    ledger: Arc<Ledger>,
     once: Arc<once::Once>,
     threads: UserThreads,
     disk: DiskWatch,
@@ -45,7 +49,7 @@ impl Api {
         threads: UserThreads,
         disk: DiskWatch,
     ) -> Self {
-        Self { processes, once: Arc::new(once::Once::new(ledger)), threads, disk }
+        Self { processes, ledger: ledger.clone(), once: Arc::new(once::Once::new(ledger)), threads, disk }
     }
 
     pub(crate) fn route(
@@ -58,9 +62,10 @@ impl Api {
                 ProcessServiceServer::new(api).max_decoding_message_size(MESSAGE_BYTES).call(request)
             }
             Some(file_service_server::SERVICE_NAME) => {
+                self.processes.clock.touch();
                 FileServiceServer::new(api).max_decoding_message_size(MESSAGE_BYTES).call(request)
             }
-            _ => GuestServiceServer::new(api).call(request),
+            _ => GuestServiceServer::new(api).max_decoding_message_size(MESSAGE_BYTES).call(request),
         }
     }
 }

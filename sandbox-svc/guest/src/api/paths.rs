@@ -39,7 +39,7 @@ pub(crate) fn failed_change(path: &Path) -> impl Fn(Error) -> Status {
             }
             _ => false,
         };
-        if !misplaced {
+        if !misplaced || crate::user::id() == 0 {
             return failed(cause);
         }
         let cause_text = cause.to_string();

@@ -27,16 +27,16 @@ impl ProcessService for Api {
             output_mode,
             ..Default::default()
         };
-        let process = self.processes.admit(start, stdin)?;
+        let (process, repeated) = self.processes.admit(start, stdin)?;
         process.ended().await?;
         let output = process.state().log.read(0, usize::MAX);
-        Ok(Response::new(RunResponse { process: Some(process.describe()), output }))
+        Ok(Response::new(RunResponse { process: Some(process.describe()), output, repeated }))
     }
 
     async fn start(&self, request: Request<StartRequest>) -> Reply<StartResponse> {
-        let process = self.processes.admit(request.into_inner(), Bytes::new())?;
+        let (process, repeated) = self.processes.admit(request.into_inner(), Bytes::new())?;
         process.started().await?;
-        Ok(Response::new(StartResponse { process: Some(process.describe()) }))
+        Ok(Response::new(StartResponse { process: Some(process.describe()), repeated }))
     }
 
     type AttachStream = Replies<AttachResponse>;

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufWriter, Read, Write},
+    io::{self, Read},
     os::unix::fs::{FileExt, MetadataExt},
     path::PathBuf,
     sync::Arc,
@@ -10,18 +10,17 @@ use std::{
 
 use berth_files::{disk, disk::Replacement, tree};
 use berth_proto::{error, limits::CHUNK_BYTES, v1::*};
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
 use super::{
     Api, Replies,
     files::entry,
     paths::{failed, failed_change, resolve},
+    pump,
 };
-use crate::user::{UserThreads, run_alone};
+use crate::user::UserThreads;
 
 /// Files in /proc claim to be empty, and some of them never end.
 const UNSIZED_FILE_BYTES: u64 = 4 << 20;
@@ -90,22 +89,13 @@ impl Api {
         let Some(Part::Header(header)) = messages.message().await?.and_then(|message| message.part) else {
             return Err(out_of_order());
         };
-        let _active = self.disk.activity();
-        let (sender, receiver) = mpsc::channel(2);
         let folder = resolve(&header.path)?;
-        let reader = ChunkReader { receiver, chunk: Bytes::new() };
-        let unpacked = run_alone(move || tree::unpack(reader, &folder).map_err(failed_change(&folder)))?;
-        let feed = async move {
-            while let Some(message) = messages.message().await? {
-                let Some(Part::Data(data)) = message.part else { return Err(out_of_order()) };
-                self.reserve(&header.path, data.len(), None).await?;
-                if sender.send(data).await.is_err() {
-                    break;
-                }
-            }
-            Ok(())
-        };
-        let ((), totals) = tokio::try_join!(biased; feed, unpacked)?;
+        let chunks = messages.map(|message| match message?.part {
+            Some(Part::Data(data)) => Ok(data),
+            _ => Err(out_of_order()),
+        });
+        let unpack = move |tar| tree::unpack(tar, &folder).map_err(failed_change(&folder));
+        let totals = self.consume(&header.path, chunks, unpack).await?;
         Ok(UploadTreeResponse { entries: totals.entries, size_bytes: totals.bytes })
     }
 
@@ -114,23 +104,8 @@ impl Api {
         request: DownloadTreeRequest,
     ) -> Result<Replies<DownloadTreeResponse>, Status> {
         let folder = resolve(&request.path)?;
-        let (sender, receiver) = mpsc::channel(2);
-        let packed = run_alone(move || {
-            let mut out = BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(sender));
-            let packed = tree::pack(&folder, &mut out)
-                .and_then(|_| out.flush().map_err(|cause| berth_files::Error::io(cause, &folder)));
-            // After a failure nothing more is sent, least of all an end marker.
-            drop(out.into_parts());
-            packed.map_err(failed)
-        })?;
-        let failure = stream::once(packed).filter_map(|packed| async { packed.err().map(Err) });
-        let mut replies = ReceiverStream::new(receiver)
-            .map(|data| Ok(DownloadTreeResponse { data }))
-            .chain(failure)
-            .boxed();
-        // A missing folder fails the call itself, not its first message.
-        let first = replies.next().await.transpose()?;
-        Ok(stream::iter(first.map(Ok)).chain(replies).boxed())
+        let chunks = pump::produce(move |out| tree::pack(&folder, out).map_err(failed)).await?;
+        Ok(chunks.map(|data| Ok(DownloadTreeResponse { data: data? })).boxed())
     }
 }
 
@@ -213,35 +188,4 @@ impl Source {
 
 fn changed(path: &std::path::Path) -> Status {
     error(Reason::FileChanged, format!("{path:?} changed during its download; download it again"))
-}
-
-struct ChunkReader {
-    receiver: mpsc::Receiver<Bytes>,
-    chunk: Bytes,
-}
-
-impl Read for ChunkReader {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.chunk.is_empty() {
-            let Some(chunk) = self.receiver.blocking_recv() else { return Ok(0) };
-            self.chunk = chunk;
-        }
-        let length = buffer.len().min(self.chunk.len());
-        self.chunk.copy_to_slice(&mut buffer[..length]);
-        Ok(length)
-    }
-}
-
-struct ChunkWriter(mpsc::Sender<Bytes>);
-
-impl Write for ChunkWriter {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        let data = &data[..data.len().min(CHUNK_BYTES)];
-        self.0.blocking_send(Bytes::copy_from_slice(data)).map_err(|_| io::ErrorKind::BrokenPipe)?;
-        Ok(data.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

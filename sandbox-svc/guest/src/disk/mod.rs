@@ -2,6 +2,8 @@
 //!
 //! The API refuses writes that would not fit. Commands get a cap on the size of one file, and are
 //! killed if usage is over the limit and still growing. Deleting always works.
+//!
+//! Under a hard limit the kernel does all that, and this only asks it how full the disk is.
 
 mod usage;
 
@@ -15,7 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use berth_proto::{error, v1::Reason};
+use berth_proto::{error, sandbox::GuestSettings, v1::Reason};
 use tokio::sync::{Notify, oneshot};
 use tonic::Status;
 
@@ -37,6 +39,7 @@ pub(crate) struct DiskWatch {
 #[derive(Default)]
 struct Shared {
     limit: u64,
+    hard: bool,
     measured: AtomicU64,
     /// Written through the API since the last measurement.
     promised: AtomicU64,
@@ -54,12 +57,26 @@ impl Drop for Activity {
 }
 
 impl DiskWatch {
-    pub(crate) fn start(limit: u64) -> io::Result<Self> {
-        let shared = Arc::new(Shared { limit, ..Shared::default() });
+    pub(crate) fn start(settings: &GuestSettings) -> io::Result<Self> {
+        let shared =
+            Arc::new(Shared { limit: settings.disk_bytes, hard: settings.hard_disk, ..Shared::default() });
         let (wake, woken) = mpsc::channel();
-        let watcher = shared.clone();
-        std::thread::Builder::new().spawn(move || watcher.watch(&woken))?;
+        if !shared.hard {
+            let (watcher, places) = (shared.clone(), usage::Places::find(settings.root));
+            std::thread::Builder::new().spawn(move || watcher.watch(&places, &woken))?;
+        }
         Ok(Self { shared, wake })
+    }
+
+    /// Without `fresh`, a watched disk gives its last measurement.
+    pub(crate) async fn used(&self, fresh: bool) -> u64 {
+        if self.shared.hard {
+            return usage::taken();
+        }
+        if fresh {
+            self.measure().await;
+        }
+        self.shared.measured.load(Relaxed)
     }
 
     pub(crate) fn activity(&self) -> Activity {
@@ -70,7 +87,11 @@ impl DiskWatch {
     }
 
     pub(crate) fn is_over(&self) -> bool {
-        self.shared.measured.load(Relaxed) >= self.shared.limit
+        if self.shared.hard {
+            usage::room() < SLACK_BYTES
+        } else {
+            self.shared.measured.load(Relaxed) >= self.shared.limit
+        }
     }
 
     /// Resolves when usage is over the limit and has gone on growing.
@@ -80,6 +101,9 @@ impl DiskWatch {
 
     /// The largest file that a new command may write.
     pub(crate) async fn max_file_bytes(&self) -> u64 {
+        if self.shared.hard {
+            return libc::RLIM_INFINITY;
+        }
         if self.is_over() {
             self.measure().await;
         }
@@ -88,8 +112,8 @@ impl DiskWatch {
 
     /// Fails unless `bytes` more would fit.
     pub(crate) async fn reserve(&self, bytes: u64) -> Result<(), Status> {
-        let Shared { limit, measured, promised, .. } = &*self.shared;
-        if measured.load(Relaxed) + promised.load(Relaxed) + bytes > *limit {
+        let Shared { limit, hard, measured, promised, .. } = &*self.shared;
+        if !hard && measured.load(Relaxed) + promised.load(Relaxed) + bytes > *limit {
             self.measure().await;
             if measured.load(Relaxed) + bytes > *limit {
                 let message = format!(
@@ -111,7 +135,7 @@ impl DiskWatch {
 }
 
 impl Shared {
-    fn watch(&self, woken: &mpsc::Receiver<Option<oneshot::Sender<()>>>) {
+    fn watch(&self, places: &usage::Places, woken: &mpsc::Receiver<Option<oneshot::Sender<()>>>) {
         let mut growth = usage::Growth::new();
         let mut waiting = Vec::new();
         // Usage when it was first seen over the limit, or at the last kill.
@@ -120,7 +144,7 @@ impl Shared {
             let began = Instant::now();
             self.promised.store(0, Relaxed);
             growth.reset();
-            let used = usage::measure();
+            let used = places.measure();
             self.measured.store(used, Relaxed);
             waiting.drain(..).for_each(|done: oneshot::Sender<()>| _ = done.send(()));
             // The first sight of an overrun kills nothing: whoever caused it may have ended already.

@@ -1,11 +1,14 @@
-//! How much the durable folders hold.
+//! How much the sandbox has written.
 
-use std::{collections::HashSet, fs, os::unix::fs::MetadataExt};
+use std::{collections::HashSet, fs, os::unix::fs::MetadataExt, time::SystemTime};
 
-use berth_proto::sandbox::{DURABLE_FOLDERS, USER_ID, WORKSPACE};
-use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, openat, statat, statvfs};
+use berth_proto::sandbox::{DURABLE_FOLDERS, PRIVATE_FOLDER, WORKSPACE};
+use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, openat, statat, statvfs};
 
-use crate::{supervisor::descendants, user::set_file_ids};
+use crate::{
+    supervisor::descendants,
+    user::{self, set_file_ids},
+};
 
 /// What an inode itself takes, so that empty files count.
 const INODE_BYTES: u64 = 256;
@@ -13,13 +16,61 @@ const INODE_BYTES: u64 = 256;
 const MAX_DEPTH: usize = 4096;
 const TOO_MUCH: u64 = 1 << 50;
 
-/// Counts blocks, not lengths, so sparse files count little and preallocated ones in full.
-pub(super) fn measure() -> u64 {
-    let mut linked = HashSet::new();
-    DURABLE_FOLDERS.iter().map(|(_, folder)| tree(folder, &mut linked)).sum::<u64>() + deleted_but_open()
+/// Made at a writable root's first start. What has changed since is the sandbox's doing.
+const BIRTH_MARK: &str = "/.berth/born";
+const IN_MEMORY: [&str; 8] = ["proc", "sysfs", "tmpfs", "devtmpfs", "devpts", "mqueue", "cgroup", "cgroup2"];
+
+/// The places on disk that a command may be able to write.
+pub(super) struct Places {
+    /// Mounts that began with the image's content, such as a writable root.
+    from_image: Vec<String>,
+    born: (i64, u64),
 }
 
-fn tree(root: &str, linked: &mut HashSet<u64>) -> u64 {
+impl Places {
+    pub(super) fn find(root: bool) -> Self {
+        if root {
+            let _ = fs::File::create_new(BIRTH_MARK);
+        }
+        let born =
+            fs::metadata(BIRTH_MARK).and_then(|mark| mark.modified()).unwrap_or_else(|_| SystemTime::now());
+        let born = born.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
+        Self {
+            from_image: other_writable(&mounts),
+            born: (born.as_secs() as i64, born.subsec_nanos().into()),
+        }
+    }
+
+    /// Counts blocks, not lengths, so sparse files count little and preallocated ones in full.
+    pub(super) fn measure(&self) -> u64 {
+        let mut linked = HashSet::new();
+        let durable: u64 =
+            DURABLE_FOLDERS.iter().map(|(_, folder)| tree(folder, &mut linked, |_| true)).sum();
+        let is_new = |stat: &Stat| (stat.st_ctime, stat.st_ctime_nsec) >= self.born;
+        let others: u64 = self.from_image.iter().map(|folder| tree(folder, &mut linked, is_new)).sum();
+        durable + others + deleted_but_open(&self.from_image)
+    }
+}
+
+fn other_writable(mounts: &str) -> Vec<String> {
+    let is_ours =
+        |folder: &str| folder == PRIVATE_FOLDER || DURABLE_FOLDERS.iter().any(|(_, ours)| folder == *ours);
+    let writable = mounts.lines().filter_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+        [_, folder, kind, options, ..] if options.starts_with("rw") && !IN_MEMORY.contains(&kind) => {
+            Some(folder.replace("\\040", " "))
+        }
+        _ => None,
+    });
+    writable.filter(|folder| !is_ours(folder)).collect()
+}
+
+/// Stays on the file system of `root`.
+fn tree(root: &str, linked: &mut HashSet<u64>, counts: impl Fn(&Stat) -> bool) -> u64 {
+    let Ok(top) = rustix::fs::stat(root) else { return 0 };
+    if !FileType::from_raw_mode(top.st_mode).is_dir() {
+        return top.st_blocks as u64 * 512;
+    }
     let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let mut open = Vec::from_iter(openat(CWD, root, flags, Mode::empty()).and_then(Dir::new));
     let mut total = 0;
@@ -34,7 +85,10 @@ fn tree(root: &str, linked: &mut HashSet<u64>) -> u64 {
         }
         let Ok(stat) = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
         let is_folder = FileType::from_raw_mode(stat.st_mode).is_dir();
-        if is_folder || stat.st_nlink <= 1 || linked.insert(stat.st_ino) {
+        if is_folder && stat.st_dev != top.st_dev {
+            continue;
+        }
+        if counts(&stat) && (is_folder || stat.st_nlink <= 1 || linked.insert(stat.st_ino)) {
             total += stat.st_blocks as u64 * 512 + INODE_BYTES;
         }
         if is_folder {
@@ -49,12 +103,12 @@ fn tree(root: &str, linked: &mut HashSet<u64>) -> u64 {
 }
 
 /// Files with no name still take space. Uploads under way are among them.
-fn deleted_but_open() -> u64 {
-    let devices: Vec<u64> =
-        DURABLE_FOLDERS.iter().filter_map(|(_, folder)| Some(fs::metadata(folder).ok()?.dev())).collect();
+fn deleted_but_open(others: &[String]) -> u64 {
+    let folders = DURABLE_FOLDERS.iter().map(|(_, folder)| *folder).chain(others.iter().map(String::as_str));
+    let devices: Vec<u64> = folders.filter_map(|folder| Some(fs::metadata(folder).ok()?.dev())).collect();
     let (mut seen, mut total) = (HashSet::new(), 0);
     // Without CAP_SYS_PTRACE, only the user may look at the user's descriptors.
-    set_file_ids(USER_ID);
+    set_file_ids(user::id());
     for pid in descendants::pids() {
         let descriptors =
             fs::read_dir(format!("/proc/{}/fd", pid.as_raw_pid())).into_iter().flatten().flatten();
@@ -96,4 +150,17 @@ fn file_system_used() -> u64 {
         system.f_blocks.saturating_sub(system.f_bfree) * system.f_frsize
             + system.f_files.saturating_sub(system.f_ffree) * INODE_BYTES
     })
+}
+
+/// What a sandbox with a file system of its own can still write. With no inode left, that is nothing.
+pub(super) fn room() -> u64 {
+    statvfs(WORKSPACE)
+        .map_or(0, |system| if system.f_favail == 0 { 0 } else { system.f_bavail * system.f_frsize })
+}
+
+/// What a sandbox with a file system of its own has written.
+pub(super) fn taken() -> u64 {
+    let ledger = fs::metadata(format!("{PRIVATE_FOLDER}/ledger")).map_or(0, |ledger| ledger.blocks() * 512);
+    let used = statvfs(WORKSPACE).map_or(0, |system| (system.f_blocks - system.f_bfree) * system.f_frsize);
+    used.saturating_sub(ledger)
 }

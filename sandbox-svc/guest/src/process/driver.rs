@@ -9,7 +9,7 @@ use std::{
     io,
     os::{fd::OwnedFd, unix::process::ExitStatusExt},
     process::ExitStatus,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::{Duration, SystemTime},
 };
 
@@ -29,12 +29,13 @@ use super::{
     output::Stream,
     pipes::Pipes,
 };
-use crate::{ledger, lock, size, supervisor::Supervisor};
+use crate::{idle::Busy, ledger, lock, size, supervisor::Supervisor};
 
 /// A process stuck in the kernel cannot be killed, and its caller must still get an answer.
 const KILL_WAIT: Duration = Duration::from_secs(10);
 
 pub(super) struct Job {
+    pub(super) busy: Busy,
     pub(super) spawn: Spawn,
     pub(super) fds: Vec<OwnedFd>,
     pub(super) pipes: Pipes,
@@ -68,7 +69,7 @@ enum Family {
 }
 
 pub(super) async fn drive(shared: Arc<Processes>, process: Arc<Process>, job: Job) {
-    let Job { mut spawn, fds, pipes, controls, capture, timeout, record, reserved } = job;
+    let Job { busy, mut spawn, fds, pipes, controls, capture, timeout, record, reserved } = job;
     let _active = shared.disk.activity();
     let freed = shared.free_pids().await;
     spawn.max_file_bytes = shared.disk.max_file_bytes().await;
@@ -103,11 +104,19 @@ pub(super) async fn drive(shared: Arc<Processes>, process: Arc<Process>, job: Jo
     let end = driver.conclude(status, &before, freed).await;
     let (shared, process) = (driver.shared.clone(), driver.process.clone());
     shared.ledger.finish(record, to_ledger(&end, process.state().log.length()));
+    let leaves_children = driver.family == Family::Alive && driver.killed.is_none();
+    if leaves_children {
+        shared.background.began();
+    }
+    drop(busy);
     process.state.send_modify(|state| state.phase = Phase::Ended(end, std::time::Instant::now()));
     lock(&shared.table).settle(&process, reserved);
     process.stdin.lock().await.close();
 
     driver.follow_background().await;
+    if leaves_children && !shared.stopping.load(Ordering::Relaxed) {
+        shared.background.ended();
+    }
     if driver.family == Family::Gone {
         shared.supervisors.give_back(driver.supervisor);
     }
@@ -235,6 +244,9 @@ impl Driver {
         let mut end = classify(status, self.killed, oom_kills > 0);
         end.ended_at = Some(SystemTime::now().into());
         end.notices.extend(freed);
+        if end.kind() != EndKind::Lost {
+            end.notices.extend(self.shared.background.take_notice());
+        }
 
         let settings = &self.shared.settings;
         if oom_kills > 0 {

@@ -35,7 +35,8 @@ impl Launcher {
         let mut image_env: BTreeMap<_, _> =
             env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())).collect();
         // What the image or the engine put here describes another user.
-        for (name, value) in [("HOME", HOME), ("USER", "sandbox"), ("LOGNAME", "sandbox")] {
+        let user = if crate::user::id() == 0 { "root" } else { "sandbox" };
+        for (name, value) in [("HOME", HOME), ("USER", user), ("LOGNAME", user)] {
             image_env.insert(name.into(), value.into());
         }
         Self { shell: find_shell(), image_env, sandbox_env: Mutex::default() }
@@ -71,7 +72,7 @@ impl Launcher {
             sandbox_env.iter().chain(&command.env).map(|(name, value)| (name.as_bytes(), value.as_bytes())),
         );
         let env = env.into_iter().map(|(name, value)| [name, b"=", value].concat()).collect();
-        Ok((Spawn { argv, env, working_dir, max_file_bytes: 0 }, file))
+        Ok((Spawn { argv, env, working_dir, max_file_bytes: 0, user: crate::user::id() }, file))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Commands: admitted here at most once for each id, then tended by a driver task of their own.
 
+mod background;
 mod capture;
 mod driver;
 mod handle;
@@ -32,6 +33,7 @@ use tonic::Status;
 pub(crate) use handle::Process;
 
 use self::{
+    background::Background,
     capture::Capture,
     driver::Job,
     handle::{Cause, Phase, State},
@@ -44,6 +46,7 @@ use self::{
 use crate::{
     cgroup::Cgroup,
     disk::DiskWatch,
+    idle::IdleClock,
     ledger::{Digest, Ledger, digest},
     lock,
     supervisor::Pool,
@@ -58,7 +61,9 @@ pub(crate) struct Processes {
     table: Mutex<Table>,
     launcher: Launcher,
     supervisors: Pool,
-    cgroup: Cgroup,
+    pub(crate) cgroup: Cgroup,
+    pub(crate) clock: IdleClock,
+    background: Background,
     ledger: Arc<Ledger>,
     threads: UserThreads,
     disk: DiskWatch,
@@ -78,6 +83,8 @@ impl Processes {
             launcher: Launcher::new(),
             supervisors: Pool::default(),
             cgroup: Cgroup::find(),
+            clock: IdleClock::new(),
+            background: Background::new(),
             ledger,
             threads,
             disk,
@@ -94,13 +101,14 @@ impl Processes {
         self.launcher.set_sandbox_env(env);
     }
 
-    /// Starts the command, or finds the run that its id already has. It never waits, so two
-    /// requests for one id cannot interleave, and a caller who hangs up leaves nothing half begun.
+    /// Starts the command, or finds the run that its id already has, and says whether it found one.
+    /// It never waits, so two requests for one id cannot interleave, and a caller who hangs up
+    /// leaves nothing half begun.
     pub(crate) fn admit(
         self: &Arc<Self>,
         request: v1::StartRequest,
         input: Bytes,
-    ) -> Result<Arc<Process>, Status> {
+    ) -> Result<(Arc<Process>, bool), Status> {
         let mode = match request.output_mode() {
             OutputMode::Unspecified => OutputMode::Detached,
             mode => mode,
@@ -113,7 +121,7 @@ impl Processes {
         let asked = digest(&[&command.encode_to_vec(), &input]);
         if let Some(first) = self.find(&id)? {
             if first.request == asked || first.request == FORESTALLED {
-                return Ok(first);
+                return Ok((first, true));
             }
             return Err(error(
                 Reason::IdReused,
@@ -159,9 +167,11 @@ impl Processes {
             let process = process.clone();
             tokio::spawn(async move { process.write_stdin(0, &input, true).await });
         }
-        let job = Job { spawn, fds, pipes, controls: controls_received, capture, timeout, record, reserved };
+        let busy = self.clock.command();
+        let job =
+            Job { busy, spawn, fds, pipes, controls: controls_received, capture, timeout, record, reserved };
         tokio::spawn(driver::drive(self.clone(), process.clone(), job));
-        Ok(process)
+        Ok((process, false))
     }
 
     pub(crate) fn get(&self, id: &str) -> Result<Arc<Process>, Status> {

@@ -10,10 +10,7 @@ use std::{
     process::Command,
 };
 
-use berth_proto::{
-    guest::{Spawn, report::Report},
-    sandbox::USER_ID,
-};
+use berth_proto::guest::{Spawn, report::Report};
 use rustix::{
     fs::{Mode, OFlags},
     process::{self, Gid, Resource, Rlimit, Uid},
@@ -54,7 +51,7 @@ fn start(spawn: Spawn, fds: Vec<OwnedFd>) -> io::Result<u32> {
     let working_dir = CString::new(spawn.working_dir)?;
     let prepare = move || {
         limit(spawn.max_file_bytes)?;
-        become_user()?;
+        become_user(spawn.user)?;
         process::chdir(&working_dir)
             .map_err(|errno| io::Error::from_raw_os_error(errno.raw_os_error() + FROM_CHDIR))?;
         // SAFETY: the set is initialised before use, and the descriptor replaced is only a placeholder.
@@ -89,8 +86,8 @@ fn limit(max_file_bytes: u64) -> io::Result<()> {
 }
 
 /// Leaving uid 0 drops every capability.
-fn become_user() -> io::Result<()> {
-    let (uid, gid) = (Uid::from_raw(USER_ID), Gid::from_raw(USER_ID));
+fn become_user(id: u32) -> io::Result<()> {
+    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
     thread::set_thread_groups(&[])?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     thread::set_thread_res_uid(uid, uid, uid)?;

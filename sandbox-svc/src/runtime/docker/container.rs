@@ -2,8 +2,9 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use berth_proto::sandbox::{
-    DURABLE_FOLDERS, GUEST_FOLDER, GUEST_PROGRAM, GuestSettings, PRIVATE_FOLDER, RUN_FOLDER,
+use berth_proto::{
+    sandbox::{GUEST_FOLDER, GUEST_PROGRAM, GuestSettings, RUN_FOLDER},
+    v1::DiskLimit,
 };
 use bollard::models::{
     ContainerCreateBody, ContainerInspectResponse, HealthConfig, HostConfig, HostConfigLogConfig, Mount,
@@ -11,11 +12,13 @@ use bollard::models::{
 };
 use sha2::{Digest, Sha256};
 
-use super::DockerRuntime;
+use super::{DockerRuntime, engine::Image, storage::Storage};
 use crate::config::Template;
 
 pub(super) const INSTANCE_LABEL: &str = "berth.instance";
-const SANDBOX_LABEL: &str = "berth.sandbox";
+pub(super) const UNIT_LABEL: &str = "berth.unit";
+/// Marks what belongs to a `berth run`, which may share its instance with a service.
+pub(super) const THROWAWAY_LABEL: &str = "berth.throwaway";
 /// A hash of the rest of the description, which shows when a container is out of date.
 const REVISION_LABEL: &str = "berth.revision";
 
@@ -23,16 +26,13 @@ const REVISION_LABEL: &str = "berth.revision";
 /// DAC_OVERRIDE lets the disk watch count folders that a command has locked.
 const GUEST_CAPABILITIES: [&str; 5] = ["CHOWN", "DAC_OVERRIDE", "KILL", "SETGID", "SETUID"];
 
+/// What package managers need besides, where commands are root.
+const ROOT_CAPABILITIES: [&str; 5] = ["FOWNER", "FSETID", "NET_BIND_SERVICE", "SETFCAP", "SYS_CHROOT"];
+
 const THROWAWAY_GRACE: Duration = Duration::from_secs(10);
 
-pub(super) fn name(id: &str) -> String {
-    format!("berth-{id}")
-}
-
-/// The name and mount point of each volume that is the sandbox's own.
-pub(super) fn volumes(id: &str) -> impl Iterator<Item = (String, &'static str)> {
-    let folders = DURABLE_FOLDERS.into_iter().chain([("private", PRIVATE_FOLDER)]);
-    folders.map(move |(storage, folder)| (format!("berth-{id}-{storage}"), folder))
+pub(super) fn name(unit: &str) -> String {
+    format!("berth-{unit}")
 }
 
 pub(super) fn is_current(existing: &ContainerInspectResponse, wanted: &ContainerCreateBody) -> bool {
@@ -61,16 +61,44 @@ impl DockerRuntime {
         pairs([(INSTANCE_LABEL, &self.instance), (name, value)])
     }
 
-    pub(super) fn describe(&self, id: &str, template: &Template, image: &str) -> ContainerCreateBody {
+    pub(super) fn unit_labels(&self, unit: &str) -> HashMap<String, String> {
+        let mut labels = self.labels(UNIT_LABEL, unit);
+        labels.extend(self.throwaway.then(|| (THROWAWAY_LABEL.into(), String::new())));
+        labels
+    }
+
+    pub(super) fn describe(
+        &self,
+        unit: &str,
+        template: &Template,
+        image: &Image,
+        storage: &Storage,
+    ) -> ContainerCreateBody {
         let settings = GuestSettings {
             memory_bytes: template.memory,
             pids: template.pids.into(),
             disk_bytes: template.disk,
+            hard_disk: storage.limit(template) == DiskLimit::Hard,
+            root: template.root,
             exit_unlinked: self.throwaway.then_some(THROWAWAY_GRACE),
         };
-        let mut labels = self.labels(SANDBOX_LABEL, id);
+        let mut labels = self.unit_labels(unit);
+        let mut mounts = self.storage_mounts(unit, storage, &labels);
+        mounts.push(if self.throwaway {
+            mount(None, GUEST_FOLDER, &labels)
+        } else {
+            Mount { read_only: Some(true), ..self.guest_mount() }
+        });
+        if !self.throwaway && !template.root {
+            let taken: Vec<&str> = mounts
+                .iter()
+                .filter_map(|mount| mount.target.as_deref())
+                .chain(["/tmp", "/dev/shm"])
+                .collect();
+            mounts.extend(self.image_mounts(unit, image, &taken, &labels));
+        }
         let mut body = ContainerCreateBody {
-            image: Some(image.into()),
+            image: Some(image.id.clone()),
             hostname: Some("sandbox".into()),
             user: Some("0:0".into()),
             working_dir: Some("/".into()),
@@ -79,7 +107,7 @@ impl DockerRuntime {
             stop_signal: Some("SIGTERM".into()),
             healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
             host_config: Some(HostConfig {
-                mounts: Some(self.mounts(id, &labels)),
+                mounts: Some(mounts),
                 auto_remove: Some(self.throwaway),
                 ..confinement(template)
             }),
@@ -91,28 +119,20 @@ impl DockerRuntime {
         body.labels = Some(labels);
         body
     }
-
-    fn mounts(&self, id: &str, labels: &HashMap<String, String>) -> Vec<Mount> {
-        let guest = if self.throwaway {
-            mount(None, GUEST_FOLDER, labels)
-        } else {
-            Mount { read_only: Some(true), ..self.guest_mount() }
-        };
-        let own = volumes(id).map(|(name, folder)| mount((!self.throwaway).then_some(name), folder, labels));
-        own.chain([guest]).collect()
-    }
 }
 
 fn confinement(template: &Template) -> HostConfig {
     let memory = template.memory as i64;
     // Files in memory belong to no process, so no kill frees them: they must stay well below the limit.
     let in_memory = |bytes: i64| format!("rw,nosuid,nodev,mode=1777,size={bytes},nr_inodes={}", bytes / 4096);
+    let capabilities = GUEST_CAPABILITIES.iter().chain(ROOT_CAPABILITIES.iter().filter(|_| template.root));
     HostConfig {
-        readonly_rootfs: Some(true),
+        runtime: template.runtime.clone(),
+        readonly_rootfs: Some(!template.root),
         network_mode: Some("none".into()),
         ipc_mode: Some("private".into()),
         cap_drop: Some(vec!["ALL".into()]),
-        cap_add: Some(GUEST_CAPABILITIES.map(Into::into).into()),
+        cap_add: Some(capabilities.map(|&name| name.into()).collect()),
         security_opt: Some(vec!["no-new-privileges".into()]),
         init: Some(false),
         memory: Some(memory),

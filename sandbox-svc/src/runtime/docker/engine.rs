@@ -1,6 +1,10 @@
 //! The connection to the Docker engine, and its errors in a user's terms.
 
-use std::{env, time::Duration};
+use std::{
+    env,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use bollard::{
     Docker,
@@ -18,13 +22,24 @@ use crate::{
 const OLDEST_API: (u32, u32) = (1, 41);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// A call that takes this long has the engine pinged, and is given up if the ping takes too long.
+const SUSPECT_AFTER: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
 const CONFLICT: u16 = 409;
 
 pub(super) struct Engine {
     pub(super) api: Docker,
     host: String,
     api_version: String,
-    info: SystemInfo,
+    pub(super) info: SystemInfo,
+    /// The last ping got no answer.
+    silent: AtomicBool,
+}
+
+pub(super) struct Image {
+    pub(super) id: String,
+    /// The folders that it declares with `VOLUME`, sorted.
+    pub(super) volumes: Vec<String>,
 }
 
 impl Engine {
@@ -37,7 +52,9 @@ impl Engine {
             Ok((api, version.api_version.unwrap_or_default(), info))
         };
         match timeout(GREETING_TIMEOUT, greeting).await.unwrap_or(Err(Error::RequestTimeoutError)) {
-            Ok((api, api_version, info)) => Ok(Self { api, host, api_version, info }),
+            Ok((api, api_version, info)) => {
+                Ok(Self { api, host, api_version, info, silent: AtomicBool::new(false) })
+            }
             Err(cause) => Err(unavailable(&host, &cause)),
         }
     }
@@ -95,6 +112,50 @@ impl Engine {
         }
     }
 
+    pub(super) fn check_runtime(&self, runtime: Option<&str>) -> Result<()> {
+        let mut known: Vec<&str> =
+            self.info.runtimes.iter().flatten().map(|(name, _)| name.as_str()).collect();
+        // The engine finds a containerd shim by its name, without listing it.
+        match runtime.filter(|name| !known.contains(name) && !name.starts_with("io.containerd.")) {
+            None => Ok(()),
+            Some(name) => {
+                known.sort_unstable();
+                Err(RuntimeError::Refused(format!(
+                    "Docker has no runtime {name:?}; add it to Docker's daemon.json and restart the service, or choose from: {}",
+                    known.join(", ")
+                )))
+            }
+        }
+    }
+
+    /// Tells a slow call from an engine that has stopped answering, and fails quickly for the latter.
+    pub(super) async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        if self.silent.load(Ordering::Relaxed) {
+            self.ping(PING_TIMEOUT / 5).await?;
+        }
+        let watch = async {
+            loop {
+                sleep(SUSPECT_AFTER).await;
+                self.ping(PING_TIMEOUT).await?;
+            }
+        };
+        tokio::select! {
+            biased;
+            done = work => done,
+            silent = watch => silent,
+        }
+    }
+
+    async fn ping(&self, patience: Duration) -> Result<()> {
+        let answer = timeout(patience, self.api.ping()).await.unwrap_or(Err(Error::RequestTimeoutError));
+        self.silent.store(answer.is_err(), Ordering::Relaxed);
+        answer.map(drop).map_err(|cause| unavailable(&self.host, &cause))
+    }
+
+    pub(super) async fn has_volume(&self, name: &str) -> Result<bool> {
+        Ok(found(self.api.inspect_volume(name).await).map_err(self.failed("look up a volume"))?.is_some())
+    }
+
     /// Describes a failure to do `step`.
     pub(super) fn failed(&self, step: &str) -> impl Fn(Error) -> RuntimeError {
         move |cause| match cause {
@@ -105,7 +166,7 @@ impl Engine {
         }
     }
 
-    pub(super) async fn image_id(&self, image: &str) -> Result<String> {
+    pub(super) async fn image(&self, image: &str) -> Result<Image> {
         let Some(details) =
             found(self.api.inspect_image(image).await).map_err(self.failed("look up the image"))?
         else {
@@ -119,7 +180,9 @@ impl Engine {
                 "image {image:?} is not on the Docker engine; {remedy}"
             )));
         };
-        Ok(details.id.unwrap_or_else(|| image.into()))
+        let mut volumes = details.config.and_then(|config| config.volumes).unwrap_or_default();
+        volumes.sort();
+        Ok(Image { id: details.id.unwrap_or_else(|| image.into()), volumes })
     }
 
     pub(super) async fn container(&self, name: &str) -> Result<Option<ContainerInspectResponse>> {

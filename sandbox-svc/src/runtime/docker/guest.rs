@@ -1,8 +1,6 @@
 //! Gets the guest's executable onto the engine, through its API alone, so that a service in a
 //! container or on another host needs no shared path.
 
-use std::collections::HashMap;
-
 use berth_proto::sandbox::{GUEST_FOLDER, GUEST_PROGRAM};
 use bollard::{
     models::{ContainerCreateBody, HostConfig, Mount},
@@ -12,13 +10,13 @@ use bollard::{
 use super::{
     DockerRuntime,
     container::{INSTANCE_LABEL, mount},
-    engine::found,
+    survey::with_labels,
 };
 use crate::runtime::{Result, RuntimeError};
 
 static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berth-guest"));
 const GUEST_HASH: &str = env!("BERTH_GUEST_HASH");
-const GUEST_LABEL: &str = "berth.guest";
+pub(super) const GUEST_LABEL: &str = "berth.guest";
 
 impl DockerRuntime {
     /// Named by content, so an upgrade never changes the file under a running guest.
@@ -36,8 +34,7 @@ impl DockerRuntime {
         let _one_at_a_time = self.delivering.lock().await;
         let name = self.guest_volume();
         if self.engine.container(&name).await?.is_none() {
-            let volume = found(self.engine.api.inspect_volume(&name).await);
-            if volume.map_err(self.engine.failed("look up the guest's volume"))?.is_some() {
+            if self.engine.has_volume(&name).await? {
                 return Ok(());
             }
             let filler = ContainerCreateBody {
@@ -67,15 +64,16 @@ impl DockerRuntime {
     }
 
     /// The engine refuses to remove a volume that any container mounts, which is the test for "unused".
-    pub(super) async fn remove_unused_guests(&self) {
+    pub(super) async fn remove_unused_guests(&self, all: bool) -> Result<()> {
         let _one_at_a_time = self.delivering.lock().await;
-        let labels = vec![format!("{INSTANCE_LABEL}={}", self.instance), GUEST_LABEL.into()];
-        let options = ListVolumesOptions { filters: Some(HashMap::from([("label".into(), labels)])) };
-        let listed = self.engine.api.list_volumes(Some(options)).await;
-        for volume in listed.ok().and_then(|listed| listed.volumes).unwrap_or_default() {
-            let _ = self.engine.remove_container(&volume.name).await;
+        let filters = with_labels(vec![format!("{INSTANCE_LABEL}={}", self.instance), GUEST_LABEL.into()]);
+        let listed = self.engine.api.list_volumes(Some(ListVolumesOptions { filters })).await;
+        let volumes = listed.map_err(self.engine.failed("list volumes"))?.volumes.unwrap_or_default();
+        for volume in volumes.iter().filter(|volume| all || volume.name != self.guest_volume()) {
+            self.engine.remove_container(&volume.name).await?;
             let _ = self.engine.api.remove_volume(&volume.name, None::<RemoveVolumeOptions>).await;
         }
+        Ok(())
     }
 }
 

@@ -1,22 +1,35 @@
 //! Sandboxes as Docker containers, with their durable folders on volumes.
 
 mod container;
+mod disk;
 mod engine;
 mod guest;
+mod loop_device;
 mod relay;
+mod storage;
+mod survey;
+
+use std::collections::HashMap;
 
 use async_trait::async_trait;
+use berth_proto::v1::DiskLimit;
 use bollard::{
     models::ContainerInspectResponse,
     query_parameters::{LogsOptions, StopContainerOptions},
 };
-use futures_util::{StreamExt, future::try_join_all};
+use futures_util::StreamExt;
 use tokio::sync::Mutex;
 use tracing::info;
 
-use self::engine::Engine;
-use super::{Result, Runtime, RuntimeError, Stream};
-use crate::{Finding, config::Template};
+use self::{
+    disk::HardDisks,
+    engine::{Engine, Image},
+};
+use super::{Condition, Result, Runtime, RuntimeError, Stored, Stream};
+use crate::{
+    Finding, Verdict,
+    config::{DiskPolicy, Template},
+};
 
 /// The guest needs about a second at worst; after this the engine kills it.
 const STOP_SECONDS: i32 = 5;
@@ -26,117 +39,193 @@ pub(crate) struct DockerRuntime {
     instance: String,
     /// Nothing may outlive the link: the container removes itself, and its volumes go with it.
     throwaway: bool,
+    policy: DiskPolicy,
+    /// An error says what this service lacks for them.
+    hard_disks: Result<HardDisks, String>,
     /// Held while the guest's volume is checked or filled.
     delivering: Mutex<()>,
 }
 
 impl DockerRuntime {
-    pub(crate) async fn connect(instance: &str, throwaway: bool) -> Result<Self> {
+    pub(crate) async fn connect(instance: &str, throwaway: bool, policy: DiskPolicy) -> Result<Self> {
+        let engine = Engine::connect().await?;
+        let hard_disks = HardDisks::find(&engine.info);
         Ok(Self {
-            engine: Engine::connect().await?,
+            engine,
             instance: instance.into(),
             throwaway,
+            policy,
+            hard_disks,
             delivering: Mutex::new(()),
         })
     }
 
     pub(crate) fn findings(&self) -> Vec<Finding> {
-        self.engine.findings()
+        let mut findings = self.engine.findings();
+        findings.push(match (self.policy, &self.hard_disks) {
+            (DiskPolicy::Watched, _) => {
+                Finding::new(Verdict::Fine, "disk limits are watched, as the config says")
+            }
+            (_, Ok(_)) => {
+                Finding::new(Verdict::Fine, "disk limits are hard: each sandbox has its own file system")
+            }
+            (DiskPolicy::Auto, Err(lack)) => Finding::new(
+                Verdict::Warning,
+                format!(
+                    "disk limits are watched, so a command can pass one for a moment; for hard ones, {lack}"
+                ),
+            ),
+            (DiskPolicy::Hard, Err(lack)) => Finding::new(
+                Verdict::Broken,
+                format!("the config asks for hard disk limits; for those, {lack}"),
+            ),
+        });
+        findings
     }
 
-    async fn inspect(&self, id: &str) -> Result<Option<ContainerInspectResponse>> {
-        self.engine.container(&container::name(id)).await
-    }
-}
-
-#[async_trait]
-impl Runtime for DockerRuntime {
-    async fn check(&self, template: &Template) -> Result<()> {
-        self.engine.check_cpus(template.cpus)?;
-        self.engine.image_id(&template.image).await.map(drop)
+    pub(crate) fn host_memory(&self) -> Option<u64> {
+        self.engine.info.mem_total?.try_into().ok()
     }
 
-    async fn start(&self, id: &str, template: &Template) -> Result<()> {
-        let name = container::name(id);
-        let existing = self.inspect(id).await?;
-        if existing.as_ref().is_some_and(is_running) {
-            return Ok(());
+    async fn inspect(&self, unit: &str) -> Result<Option<ContainerInspectResponse>> {
+        self.engine.container(&container::name(unit)).await
+    }
+
+    /// A container whose image has been untagged goes on with the one that it has.
+    async fn image_for(
+        &self,
+        template: &Template,
+        existing: Option<&ContainerInspectResponse>,
+    ) -> Result<Image> {
+        match (
+            self.engine.image(&template.image).await,
+            existing.and_then(|existing| existing.image.as_ref()),
+        ) {
+            (Err(RuntimeError::ImageNotFound(_)), Some(old)) => self.engine.image(old).await,
+            (found, _) => found,
         }
-        // The old container is only a shell around the volumes, and is replaced when it is out of date.
-        let image = match (self.engine.image_id(&template.image).await, &existing) {
-            (
-                Err(RuntimeError::ImageNotFound(_)),
-                Some(ContainerInspectResponse { image: Some(old), .. }),
-            ) => old.clone(),
-            (found, _) => found?,
-        };
-        let wanted = self.describe(id, template, &image);
+    }
+
+    /// The container is only a shell around the storage, and with `renew` is replaced when out of date.
+    async fn launch(&self, unit: &str, template: &Template, renew: bool) -> Result<DiskLimit> {
+        let name = container::name(unit);
+        let existing = self.inspect(unit).await?;
+        if existing.as_ref().is_some_and(|existing| condition_of(existing) != Condition::Stopped) {
+            self.stop(unit).await?;
+        }
+        let image = self.image_for(template, existing.as_ref()).await?;
+        // Holds the loop device until the engine has mounted it.
+        let storage = self.prepare_storage(unit, template).await?;
+        let wanted = self.describe(unit, template, &image, &storage);
         if !self.throwaway {
-            self.deliver_guest(&image).await?;
+            self.deliver_guest(&image.id).await?;
         }
-        if !existing.as_ref().is_some_and(|existing| container::is_current(existing, &wanted)) {
+        if !existing.as_ref().is_some_and(|existing| !renew || container::is_current(existing, &wanted)) {
             if existing.is_some() {
-                info!(id, "replacing an outdated container");
+                info!(unit, "replacing an outdated container");
                 self.engine.remove_container(&name).await?;
             }
+            self.remove_image_volumes(unit).await?;
             self.engine.create_container(&name, wanted).await?;
         }
         if self.throwaway {
             self.copy_guest_into(&name).await?;
         }
-        self.engine.api.start_container(&name, None).await.map_err(self.engine.failed("start the container"))
-    }
-
-    async fn is_running(&self, id: &str) -> Result<bool> {
-        Ok(self.inspect(id).await?.as_ref().is_some_and(is_running))
-    }
-
-    async fn connect(&self, id: &str) -> Result<Box<dyn Stream>> {
-        let name = container::name(id);
-        match relay::open(&self.engine, &name).await {
-            // Someone paused it by hand, and a paused container refuses exec.
-            Err(RuntimeError::Refused(_)) if self.engine.api.unpause_container(&name).await.is_ok() => {
-                relay::open(&self.engine, &name).await
-            }
-            opened => opened,
-        }
-    }
-
-    async fn last_words(&self, id: &str) -> String {
-        let options = LogsOptions { stderr: true, tail: "3".into(), ..Default::default() };
-        let lines = self.engine.api.logs(&container::name(id), Some(options)).take(3);
-        lines
-            .filter_map(|line| async { Some(line.ok()?.to_string()) })
-            .collect::<String>()
+        self.engine
+            .api
+            .start_container(&name, None)
             .await
-            .trim()
-            .to_owned()
+            .map_err(self.engine.failed("start the container"))?;
+        Ok(storage.limit(template))
+    }
+}
+
+#[async_trait]
+impl Runtime for DockerRuntime {
+    async fn check(&self, template: &Template) -> Result<String> {
+        self.engine.check_cpus(template.cpus)?;
+        self.engine.check_runtime(template.runtime.as_deref())?;
+        Ok(self.engine.guard(self.engine.image(&template.image)).await?.id)
     }
 
-    async fn stop(&self, id: &str) -> Result<()> {
-        let options = StopContainerOptions { t: Some(STOP_SECONDS), signal: None };
-        let stopped = self.engine.api.stop_container(&container::name(id), Some(options)).await;
-        engine::found(stopped).map(drop).map_err(self.engine.failed("stop the container"))
+    fn disk_limit(&self, template: &Template) -> DiskLimit {
+        let hard = self.hard_disks.is_ok() && self.policy != DiskPolicy::Watched && !template.root;
+        if hard { DiskLimit::Hard } else { DiskLimit::Watched }
     }
 
-    async fn destroy(&self, id: &str) -> Result<()> {
-        self.engine.remove_container(&container::name(id)).await?;
-        if !self.throwaway {
-            try_join_all(
-                container::volumes(id).map(|(name, _)| async move { self.engine.remove_volume(&name).await }),
-            )
-            .await?;
+    async fn start(&self, unit: &str, template: &Template) -> Result<DiskLimit> {
+        self.engine.guard(self.launch(unit, template, true)).await
+    }
+
+    async fn revive(&self, unit: &str, fallback: &Template) -> Result<()> {
+        self.engine.guard(self.launch(unit, fallback, false)).await.map(drop)
+    }
+
+    async fn condition(&self, unit: &str) -> Result<Condition> {
+        Ok(self.engine.guard(self.inspect(unit)).await?.as_ref().map_or(Condition::Stopped, condition_of))
+    }
+
+    async fn connect(&self, unit: &str) -> Result<Box<dyn Stream>> {
+        self.engine.guard(relay::open(&self.engine, &container::name(unit))).await
+    }
+
+    async fn last_words(&self, unit: &str) -> String {
+        let options = LogsOptions { stderr: true, tail: "3".into(), ..Default::default() };
+        let lines = self.engine.api.logs(&container::name(unit), Some(options)).take(3);
+        let text = lines.filter_map(|line| async { Some(line.ok()?.to_string()) }).collect::<String>();
+        self.engine.guard(async { Ok(text.await) }).await.unwrap_or_default().trim().to_owned()
+    }
+
+    async fn set_paused(&self, unit: &str, paused: bool) -> Result<()> {
+        let (name, api) = (container::name(unit), &self.engine.api);
+        let change = async {
+            let changed =
+                if paused { api.pause_container(&name).await } else { api.unpause_container(&name).await };
+            changed.map_err(self.engine.failed("pause or resume the container"))
+        };
+        let wanted = if paused { Condition::Paused } else { Condition::Running };
+        match self.engine.guard(change).await {
+            Err(RuntimeError::Refused(_)) if self.condition(unit).await? == wanted => Ok(()),
+            changed => changed,
         }
-        Ok(())
     }
 
-    async fn tidy(&self) {
+    async fn stop(&self, unit: &str) -> Result<()> {
+        let options = StopContainerOptions { t: Some(STOP_SECONDS), signal: None };
+        let stop = async {
+            let stopped = self.engine.api.stop_container(&container::name(unit), Some(options)).await;
+            engine::found(stopped).map(drop).map_err(self.engine.failed("stop the container"))
+        };
+        self.engine.guard(stop).await
+    }
+
+    async fn destroy(&self, unit: &str) -> Result<()> {
+        let destroy = async {
+            self.engine.remove_container(&container::name(unit)).await?;
+            self.remove_storage(unit).await
+        };
+        self.engine.guard(destroy).await
+    }
+
+    async fn survey(&self) -> Result<HashMap<String, Condition>> {
+        self.engine.guard(self.survey_containers()).await
+    }
+
+    async fn stored(&self) -> Result<Stored> {
+        self.engine.guard(self.survey_volumes()).await
+    }
+
+    async fn tidy(&self, all: bool) {
         if !self.throwaway {
-            self.remove_unused_guests().await;
+            let _ = self.engine.guard(self.remove_unused_guests(all)).await;
         }
     }
 }
 
-fn is_running(container: &ContainerInspectResponse) -> bool {
-    container.state.as_ref().is_some_and(|state| state.running == Some(true))
+fn condition_of(container: &ContainerInspectResponse) -> Condition {
+    match container.state.as_ref().map(|state| (state.running, state.paused)) {
+        Some((_, Some(true))) => Condition::Paused,
+        Some((Some(true), _)) => Condition::Running,
+        _ => Condition::Stopped,
+    }
 }

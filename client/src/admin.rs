@@ -1,0 +1,310 @@
+//! Tokens, tenants and recovery.
+
+use std::time::{Duration, SystemTime};
+
+use berth_proto::v1;
+
+use crate::{
+    Client, Error, Result,
+    connection::{call, list_all},
+    wire::{certain_time, system_time, unless_empty, wire_duration, wire_enum},
+};
+
+impl Client {
+    /// Describes this client's own token.
+    pub async fn who_am_i(&self) -> Result<Token> {
+        Token::of(call!(self.connection, admin.who_am_i(v1::WhoAmIRequest {}))?.token)
+    }
+
+    /// Makes a token, and its tenant if need be. Returns it with its secret, which is not shown again.
+    ///
+    /// If the first reply is lost, a second token is made, and nobody has the secret of the first.
+    pub async fn create_token(&self, token: NewToken) -> Result<(Token, String)> {
+        let reply = call!(self.connection, admin.create_token(token.0))?;
+        Ok((Token::of(reply.token)?, reply.secret))
+    }
+
+    /// The tokens that this client may manage: one tenant's, or all.
+    pub async fn tokens(&self, tenant: Option<&str>) -> Result<Vec<Token>> {
+        let request =
+            v1::ListTokensRequest { tenant: tenant.unwrap_or_default().into(), ..Default::default() };
+        list_all!(self.connection, admin.list_tokens(request).tokens).map(Some).map(Token::of).collect()
+    }
+
+    /// Has a token end `after` from now, unless it ends sooner.
+    pub async fn expire_token(&self, id: &str, after: Duration) -> Result<Token> {
+        let request = v1::ExpireTokenRequest { token_id: id.into(), after: Some(wire_duration(after)) };
+        Token::of(call!(self.connection, admin.expire_token(request))?.token)
+    }
+
+    /// Ends a token now, and its open calls and streams.
+    pub async fn revoke_token(&self, id: &str) -> Result<Token> {
+        Token::of(
+            call!(self.connection, admin.revoke_token(v1::RevokeTokenRequest { token_id: id.into() }))?.token,
+        )
+    }
+
+    /// Changes a tenant's quota, and makes the tenant if need be.
+    pub async fn set_quota(&self, tenant: &str, change: QuotaChange) -> Result<Tenant> {
+        let request = v1::SetQuotaRequest { tenant: tenant.into(), ..change.0 };
+        Tenant::of(call!(self.connection, admin.set_quota(request))?.tenant)
+    }
+
+    /// Every tenant, in the order of their names.
+    pub async fn tenants(&self) -> Result<Vec<Tenant>> {
+        list_all!(self.connection, admin.list_tenants(v1::ListTenantsRequest::default()).tenants)
+            .map(Some)
+            .map(Tenant::of)
+            .collect()
+    }
+
+    /// Removes a tenant that has no sandbox or snapshot, and ends its tokens.
+    pub async fn delete_tenant(&self, name: &str) -> Result<()> {
+        call!(self.connection, admin.delete_tenant(v1::DeleteTenantRequest { tenant: name.into() })).map(drop)
+    }
+
+    /// Gives workspaces and snapshots that the service's database does not know back to their owners.
+    pub async fn recover(&self, dry_run: bool) -> Result<Recovery> {
+        let reply = call!(self.connection, admin.recover(v1::RecoverRequest { dry_run }))?;
+        let found = reply.found.into_iter().map(|found| Recovered {
+            unit: unless_empty(found.unit),
+            snapshot_id: unless_empty(found.snapshot_id),
+            tenant: found.tenant,
+            key: found.key,
+            recovered_key: found.recovered_key,
+            problem: unless_empty(found.problem),
+        });
+        Ok(Recovery { found: found.collect(), other_instances: reply.other_instances })
+    }
+}
+
+wire_enum! {
+    /// What a token may do.
+    Role {
+        /// Everything, in any tenant.
+        Admin,
+        /// Everything within one tenant.
+        Tenant,
+        /// One key's sandbox and snapshots.
+        Key,
+    }
+}
+
+/// A token to make. By default it has the tenant's role, in the caller's tenant, and never expires.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct NewToken(v1::CreateTokenRequest);
+
+impl NewToken {
+    /// Starts from the defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The tenant that it acts in.
+    pub fn tenant(mut self, name: impl Into<String>) -> Self {
+        self.0.tenant = name.into();
+        self
+    }
+
+    /// Makes it an admin's.
+    pub fn admin(mut self) -> Self {
+        self.0.role = v1::Role::Admin.into();
+        self
+    }
+
+    /// Narrows it to one key. An empty key is an error, and never gives a wider token.
+    pub fn key(mut self, key: impl Into<String>) -> Self {
+        (self.0.role, self.0.key) = (v1::Role::Key.into(), key.into());
+        self
+    }
+
+    /// The one template from which a key's token may make its sandbox. The default is "default".
+    pub fn template(mut self, name: impl Into<String>) -> Self {
+        self.0.template = name.into();
+        self
+    }
+
+    /// A note on it.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.0.name = name.into();
+        self
+    }
+
+    /// How long it lasts.
+    pub fn expires_after(mut self, duration: Duration) -> Self {
+        self.0.expires_after = Some(wire_duration(duration));
+        self
+    }
+}
+
+/// A token, without its secret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Token {
+    /// Names it in calls and in the audit log.
+    pub id: String,
+    /// The tenant that it acts in.
+    pub tenant: String,
+    /// What it may do.
+    pub role: Role,
+    /// The key that it is narrowed to.
+    pub key: Option<String>,
+    /// The template that it is narrowed to.
+    pub template: Option<String>,
+    /// Its maker's note on it.
+    pub name: String,
+    /// When it was made.
+    pub created_at: SystemTime,
+    /// The id of the token that made it.
+    pub created_by: Option<String>,
+    /// When it stops, or stopped, being accepted.
+    pub expires_at: Option<SystemTime>,
+    /// Whether it was revoked.
+    pub revoked: bool,
+}
+
+impl Token {
+    fn of(token: Option<v1::Token>) -> Result<Self> {
+        let token = token.ok_or_else(|| Error::malformed("token"))?;
+        Ok(Self {
+            role: Role::from_wire(token.role()),
+            id: token.id,
+            tenant: token.tenant,
+            key: unless_empty(token.key),
+            template: unless_empty(token.template),
+            name: token.name,
+            created_at: certain_time(token.created_at),
+            created_by: unless_empty(token.created_by),
+            expires_at: system_time(token.expires_at),
+            revoked: token.revoked,
+        })
+    }
+}
+
+/// A customer or team, whose sandboxes no other can see.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Tenant {
+    /// Its name.
+    pub name: String,
+    /// What it may use.
+    pub quota: Quota,
+    /// When it was made.
+    pub created_at: SystemTime,
+}
+
+impl Tenant {
+    pub(crate) fn of(tenant: Option<v1::Tenant>) -> Result<Self> {
+        let v1::Tenant { name, quota, created_at } = tenant.ok_or_else(|| Error::malformed("tenant"))?;
+        let v1::Quota { sandboxes, memory_bytes, cpus, commands, snapshot_bytes, requests_per_second } =
+            quota.unwrap_or_default();
+        let quota = Quota { sandboxes, memory_bytes, cpus, commands, snapshot_bytes, requests_per_second };
+        Ok(Self { name, quota, created_at: certain_time(created_at) })
+    }
+}
+
+/// What a tenant may use. `None` is no limit. [`QuotaField`] says what each field counts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub struct Quota {
+    pub sandboxes: Option<u64>,
+    pub memory_bytes: Option<u64>,
+    pub cpus: Option<f64>,
+    pub commands: Option<u64>,
+    pub snapshot_bytes: Option<u64>,
+    pub requests_per_second: Option<f64>,
+}
+
+/// One part of a quota.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum QuotaField {
+    /// Sandboxes in any state.
+    Sandboxes,
+    /// The memory limits of running and paused sandboxes together.
+    MemoryBytes,
+    /// Their processor limits together, in cores.
+    Cpus,
+    /// Commands running at once.
+    Commands,
+    /// Snapshots together.
+    SnapshotBytes,
+    /// Calls a second.
+    RequestsPerSecond,
+}
+
+impl QuotaField {
+    fn name(self) -> String {
+        ["sandboxes", "memory_bytes", "cpus", "commands", "snapshot_bytes", "requests_per_second"]
+            [self as usize]
+            .into()
+    }
+}
+
+/// A change to a quota. Fields that it does not name stay as they are.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct QuotaChange(v1::SetQuotaRequest);
+
+impl QuotaChange {
+    /// Changes nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets a limit. Counts and sizes are rounded down.
+    pub fn limit(mut self, field: QuotaField, amount: f64) -> Self {
+        let quota = self.0.quota.get_or_insert_default();
+        match field {
+            QuotaField::Sandboxes => quota.sandboxes = Some(amount as u64),
+            QuotaField::MemoryBytes => quota.memory_bytes = Some(amount as u64),
+            QuotaField::Cpus => quota.cpus = Some(amount),
+            QuotaField::Commands => quota.commands = Some(amount as u64),
+            QuotaField::SnapshotBytes => quota.snapshot_bytes = Some(amount as u64),
+            QuotaField::RequestsPerSecond => quota.requests_per_second = Some(amount),
+        }
+        self
+    }
+
+    /// Lifts a limit, whatever the service's config says.
+    pub fn unlimited(mut self, field: QuotaField) -> Self {
+        self.0.unlimited.push(field.name());
+        self
+    }
+
+    /// Has a field follow the service's config again.
+    pub fn reset(mut self, field: QuotaField) -> Self {
+        self.0.reset.push(field.name());
+        self
+    }
+}
+
+/// What [`Client::recover`] found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Recovery {
+    /// One for each workspace and snapshot.
+    pub found: Vec<Recovered>,
+    /// Other values of `instance` that have workspaces on the engine.
+    pub other_instances: Vec<String>,
+}
+
+/// A workspace or snapshot that the database did not know.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Recovered {
+    /// Set for a workspace.
+    pub unit: Option<String>,
+    /// Set for a snapshot.
+    pub snapshot_id: Option<String>,
+    /// Its owner's tenant. Empty if that is not known.
+    pub tenant: String,
+    /// Its owner's key.
+    pub key: String,
+    /// The key that it has now, which differs if its own has got another sandbox meanwhile.
+    pub recovered_key: String,
+    /// Why it was left as it is, if it was.
+    pub problem: Option<String>,
+}

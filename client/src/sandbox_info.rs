@@ -1,0 +1,184 @@
+//! What the service says about sandboxes and templates.
+
+use std::{collections::BTreeMap, time::SystemTime};
+
+use berth_proto::v1;
+
+use crate::{
+    Error, Result,
+    wire::{certain_time, system_time, unless_empty, wire_enum},
+};
+
+/// What the service knows about a sandbox.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct SandboxInfo {
+    /// The caller's name for it.
+    pub key: String,
+    /// Opaque, and never reused.
+    pub id: String,
+    /// The tenant that it belongs to.
+    pub tenant: String,
+    /// Where it is in its life.
+    pub state: SandboxState,
+    /// The template that it was made from.
+    pub template: String,
+    /// The caller's own notes on it.
+    pub labels: BTreeMap<String, String>,
+    /// What it was last started with.
+    pub limits: Limits,
+    /// How its disk limit is kept.
+    pub disk_limit: DiskLimit,
+    /// When it was first acquired.
+    pub created_at: SystemTime,
+    /// When it will be destroyed, if it has a lifetime.
+    pub expires_at: Option<SystemTime>,
+    /// How many times it has started. When this rises, every earlier process is gone.
+    pub starts: u64,
+    /// When and why its processes were last ended.
+    pub last_stop: Option<(SystemTime, Cause)>,
+    /// For operators: what its container and volumes are named after.
+    pub unit: String,
+}
+
+impl SandboxInfo {
+    pub(crate) fn of(sandbox: Option<v1::Sandbox>) -> Result<Self> {
+        sandbox.map(Self::from_wire).ok_or_else(|| Error::malformed("sandbox"))
+    }
+
+    pub(crate) fn from_wire(sandbox: v1::Sandbox) -> Self {
+        Self {
+            state: SandboxState::from_wire(sandbox.state()),
+            disk_limit: DiskLimit::from_wire(sandbox.disk_limit()),
+            last_stop: system_time(sandbox.stopped_at).map(|at| (at, Cause::from_wire(sandbox.stop_cause()))),
+            limits: Limits::from_wire(sandbox.limits),
+            created_at: certain_time(sandbox.created_at),
+            expires_at: system_time(sandbox.expires_at),
+            key: sandbox.key,
+            id: sandbox.id,
+            tenant: sandbox.tenant,
+            template: sandbox.template,
+            labels: sandbox.labels,
+            starts: sandbox.starts,
+            unit: sandbox.unit,
+        }
+    }
+}
+
+/// A kind of sandbox that the operator offers.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Template {
+    /// What [`crate::Acquire::template`] takes.
+    pub name: String,
+    /// The container image.
+    pub image: String,
+    /// The most that a sandbox may use.
+    pub limits: Limits,
+    /// How the disk limit of a new sandbox is kept.
+    pub disk_limit: DiskLimit,
+    /// Whether commands run as root, on a writable root file system.
+    pub root: bool,
+    /// How many sandboxes the operator wants kept ready.
+    pub warm: u32,
+    /// How many are ready now.
+    pub warm_ready: u32,
+    /// Why no sandbox can be made from it now, if none can.
+    pub problem: Option<String>,
+}
+
+impl Template {
+    pub(crate) fn from_wire(template: v1::Template) -> Self {
+        let disk_limit = DiskLimit::from_wire(template.disk_limit());
+        let v1::Template { name, image, limits, root, warm, warm_ready, problem, .. } = template;
+        Self {
+            name,
+            image,
+            limits: Limits::from_wire(limits),
+            disk_limit,
+            root,
+            warm,
+            warm_ready,
+            problem: unless_empty(problem),
+        }
+    }
+}
+
+/// What one sandbox may use.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Memory, with `/tmp` and `/dev/shm` counted in.
+    pub memory_bytes: u64,
+    /// Processor time, in cores.
+    pub cpus: f64,
+    /// Processes and threads at once.
+    pub pids: u32,
+    /// The durable folders together.
+    pub disk_bytes: u64,
+}
+
+impl Limits {
+    fn from_wire(limits: Option<v1::Limits>) -> Self {
+        let v1::Limits { memory_bytes, cpus, pids, disk_bytes } = limits.unwrap_or_default();
+        Self { memory_bytes, cpus, pids, disk_bytes }
+    }
+}
+
+wire_enum! {
+    /// The states of a sandbox.
+    SandboxState {
+        /// Being made for the first time.
+        Creating,
+        /// Ready for calls.
+        Running,
+        /// Its processes are frozen, and go on when a call wakes it.
+        Paused,
+        /// Its processes are being ended.
+        Stopping,
+        /// Only its files remain.
+        Stopped,
+        /// Waking from a stop.
+        Starting,
+        /// Its files are being replaced by a snapshot's.
+        Restoring,
+        /// Being removed.
+        Destroying,
+        /// Gone. Only an event has this state.
+        Destroyed,
+    }
+}
+
+wire_enum! {
+    /// Why a sandbox changed its state.
+    Cause {
+        /// A call asked for it, or needed it.
+        Requested,
+        /// It was idle for as long as its template allows.
+        Idle,
+        /// It was idle, and another sandbox needed the room.
+        Evicted,
+        /// Its lifetime ended.
+        Expired,
+        /// No call was open for its time to abandon after.
+        Abandoned,
+        /// Its container died or was removed.
+        Died,
+        /// A create, start or restore failed, and is undone.
+        Failed,
+        /// Its files were replaced by a snapshot's.
+        Restored,
+        /// [`crate::Client::recover`] found its storage.
+        Recovered,
+    }
+}
+
+wire_enum! {
+    /// How a disk limit is kept.
+    DiskLimit {
+        /// A write past the limit fails.
+        Hard,
+        /// A command can pass the limit for a moment before it is killed.
+        Watched,
+    }
+}

@@ -1,0 +1,179 @@
+//! Saving, restoring and copying a sandbox's files.
+
+use std::time::SystemTime;
+
+use berth_proto::v1::{self, import_snapshot_request::Part};
+use bytes::Bytes;
+use tokio::io::AsyncRead;
+use tonic::Streaming;
+
+use crate::{
+    Client, Error, Result, Sandbox,
+    connection::{Retry, call, list_all, new_id},
+    transfer::{Frame, while_feeding},
+    wire::certain_time,
+};
+
+/// The saved files of a sandbox.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// Opaque.
+    pub id: String,
+    /// The key that it was saved from or imported for. It may be empty.
+    pub key: String,
+    /// The caller's note on it.
+    pub name: String,
+    /// The size of its tar.
+    pub size: u64,
+    /// The SHA-256 of its tar, in hexadecimal.
+    pub sha256: String,
+    /// When it was begun.
+    pub created_at: SystemTime,
+}
+
+impl Snapshot {
+    fn of(snapshot: Option<v1::Snapshot>) -> Result<Self> {
+        let v1::Snapshot { id, key, name, size_bytes, sha256, created_at } =
+            snapshot.ok_or_else(|| Error::malformed("snapshot"))?;
+        Ok(Self { id, key, name, size: size_bytes, sha256, created_at: certain_time(created_at) })
+    }
+}
+
+impl Sandbox {
+    /// Saves its files. `name` is a note, and may be empty.
+    pub async fn snapshot(&self, name: &str) -> Result<Snapshot> {
+        let request =
+            v1::CreateSnapshotRequest { sandbox: self.reference(), name: name.into(), request_id: new_id() };
+        Snapshot::of(call!(self.connection, snapshots.create_snapshot(request))?.snapshot)
+    }
+
+    /// Ends its processes and replaces its files by a snapshot's. After a failure the files are as they were.
+    pub async fn restore(&self, snapshot_id: &str) -> Result<()> {
+        let request = v1::RestoreRequest {
+            sandbox: self.reference(),
+            snapshot_id: snapshot_id.into(),
+            request_id: new_id(),
+        };
+        call!(self.connection, snapshots.restore(request)).map(drop)
+    }
+
+    /// Copies it to a key that has no sandbox.
+    pub async fn fork(&self, new_key: impl Into<String>) -> Result<Sandbox> {
+        let request =
+            v1::ForkRequest { sandbox: self.reference(), new_key: new_key.into(), request_id: new_id() };
+        Sandbox::new(self.connection.clone(), call!(self.connection, snapshots.fork(request))?.sandbox)
+    }
+}
+
+impl Client {
+    /// Describes one snapshot.
+    pub async fn snapshot(&self, id: &str) -> Result<Snapshot> {
+        let request = v1::GetSnapshotRequest { snapshot_id: id.into() };
+        Snapshot::of(call!(self.connection, snapshots.get_snapshot(request))?.snapshot)
+    }
+
+    /// One key's snapshots, or all, oldest first.
+    pub async fn snapshots(&self, key: Option<&str>) -> Result<Vec<Snapshot>> {
+        let request = v1::ListSnapshotsRequest { key: key.unwrap_or_default().into(), ..Default::default() };
+        list_all!(self.connection, snapshots.list_snapshots(request).snapshots)
+            .map(Some)
+            .map(Snapshot::of)
+            .collect()
+    }
+
+    /// Removes a snapshot for good.
+    pub async fn delete_snapshot(&self, id: &str) -> Result<()> {
+        call!(
+            self.connection,
+            snapshots.delete_snapshot(v1::DeleteSnapshotRequest { snapshot_id: id.into() })
+        )
+        .map(drop)
+    }
+
+    /// Opens a snapshot's tar for streaming out. Treat that tar as untrusted.
+    pub async fn export_snapshot(&self, id: &str) -> Result<SnapshotExport> {
+        let snapshot = self.snapshot(id).await?;
+        Ok(SnapshotExport {
+            client: self.clone(),
+            snapshot,
+            offset: 0,
+            stream: None,
+            retry: Retry::default(),
+        })
+    }
+
+    /// Stores an export, or any other uncompressed tar, which then stands for `/workspace`.
+    /// `key` and `name` may be empty. It is not repeated after a fault, since `tar` cannot be read again.
+    pub async fn import_snapshot(
+        &self,
+        key: &str,
+        name: &str,
+        tar: impl AsyncRead + Unpin,
+    ) -> Result<Snapshot> {
+        let message = |part| v1::ImportSnapshotRequest { part: Some(part) };
+        let frame = Frame {
+            first: message(Part::Header(v1::ImportSnapshotHeader { key: key.into(), name: name.into() })),
+            data: |data| message(Part::Data(data)),
+            last: Some(message(Part::Commit(v1::Commit {}))),
+        };
+        let (messages, feeding) = frame.around(tar);
+        let mut snapshots = self.connection.snapshots();
+        Snapshot::of(
+            while_feeding(self.connection.once(snapshots.import_snapshot(messages)), feeding).await?.snapshot,
+        )
+    }
+}
+
+/// A snapshot's tar on its way out, resumed after any cut.
+#[derive(Debug)]
+pub struct SnapshotExport {
+    client: Client,
+    snapshot: Snapshot,
+    offset: u64,
+    stream: Option<Streaming<v1::ExportSnapshotResponse>>,
+    retry: Retry,
+}
+
+impl SnapshotExport {
+    /// What is being exported.
+    pub fn snapshot(&self) -> &Snapshot {
+        &self.snapshot
+    }
+
+    /// The next bytes, or `None` once all have arrived.
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
+        while self.offset < self.snapshot.size {
+            match self.receive().await {
+                Ok(data) => {
+                    self.offset += data.len() as u64;
+                    self.retry.made_progress();
+                    return Ok(Some(data));
+                }
+                Err(error) => {
+                    self.stream = None;
+                    self.retry.pause(&self.client.connection, error).await?;
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    async fn receive(&mut self) -> Result<Bytes> {
+        let connection = &self.client.connection;
+        let stream = match &mut self.stream {
+            Some(stream) => stream,
+            none => {
+                let request =
+                    v1::ExportSnapshotRequest { snapshot_id: self.snapshot.id.clone(), offset: self.offset };
+                none.insert(connection.once(connection.snapshots().export_snapshot(request)).await?)
+            }
+        };
+        Ok(stream
+            .message()
+            .await
+            .map_err(|status| connection.error(&status))?
+            .ok_or_else(Error::cut_short)?
+            .data)
+    }
+}

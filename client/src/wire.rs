@@ -1,0 +1,53 @@
+//! Between the wire's types and this crate's.
+
+use std::time::{Duration, SystemTime};
+
+/// Declares an enum with a variant for each value of the wire's enum of the same name.
+macro_rules! wire_enum {
+    ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident,)* }) => {
+        $(#[$doc])*
+        ///
+        /// `Display` gives the name in lower case.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$variant_doc])* $variant,)*
+            /// A value that is newer than this client.
+            Unknown,
+        }
+
+        impl $name {
+            pub(crate) fn from_wire(value: berth_proto::v1::$name) -> Self {
+                match value {
+                    berth_proto::v1::$name::Unspecified => Self::Unknown,
+                    $(berth_proto::v1::$name::$variant => Self::$variant,)*
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                formatter.pad(&format!("{self:?}").to_lowercase())
+            }
+        }
+    };
+}
+pub(crate) use wire_enum;
+
+/// Saturates, so that `Duration::MAX` means a very long time.
+pub(crate) fn wire_duration(duration: Duration) -> prost_types::Duration {
+    duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
+}
+
+pub(crate) fn system_time(time: Option<prost_types::Timestamp>) -> Option<SystemTime> {
+    time?.try_into().ok()
+}
+
+/// For a time that the service always sends.
+pub(crate) fn certain_time(time: Option<prost_types::Timestamp>) -> SystemTime {
+    system_time(time).unwrap_or(SystemTime::UNIX_EPOCH)
+}
+
+pub(crate) fn unless_empty(text: String) -> Option<String> {
+    Some(text).filter(|text| !text.is_empty())
+}

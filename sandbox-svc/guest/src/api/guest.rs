@@ -1,0 +1,74 @@
+//! `berth.guest.v1.GuestService`: what only the service asks.
+
+use berth_proto::{
+    error,
+    guest::{guest_service_server::GuestService, *},
+    sandbox::capability,
+    v1::Reason,
+};
+use tonic::{Request, Response, Streaming};
+
+use super::{Api, Replies, Reply, owner};
+
+const CAPABILITIES: [&str; 4] =
+    [capability::PROCESSES, capability::FILES, capability::WATCH, capability::SNAPSHOTS];
+
+#[tonic::async_trait]
+impl GuestService for Api {
+    async fn hello(&self, request: Request<HelloRequest>) -> Reply<HelloResponse> {
+        let HelloRequest { owner, env } = request.into_inner();
+        let failed = |cause| error(Reason::SandboxFailed, format!("cannot claim the sandbox: {cause}"));
+        let mut reply =
+            HelloResponse { capabilities: CAPABILITIES.map(Into::into).into(), ..Default::default() };
+        if let Some(owner) = owner {
+            if owner::claim(&owner).map_err(failed)? {
+                self.processes.clock.touch();
+            }
+            self.processes.set_sandbox_env(env);
+        } else {
+            reply.owner = owner::stored().map_err(failed)?;
+            reply.pristine = reply.owner.is_none() && owner::folders_are_empty();
+        }
+        Ok(Response::new(reply))
+    }
+
+    async fn look(&self, request: Request<LookRequest>) -> Reply<LookResponse> {
+        let disk_bytes = self.disk.used(request.into_inner().measure_disk).await;
+        let ((idle_for, commands), cgroup) = (self.processes.clock.read(), &self.processes.cgroup);
+        Ok(Response::new(LookResponse {
+            idle_for: idle_for.try_into().ok(),
+            commands,
+            memory_bytes: cgroup.memory_bytes(),
+            pids: cgroup.pids() as u32,
+            disk_bytes,
+            cpu_millis: cgroup.cpu_millis(),
+        }))
+    }
+
+    async fn await_end(&self, request: Request<AwaitEndRequest>) -> Reply<AwaitEndResponse> {
+        let process = self.processes.get(&request.into_inner().process_id)?;
+        process.ended().await?;
+        Ok(Response::new(AwaitEndResponse { process: Some(process.describe()) }))
+    }
+
+    type PackStream = Replies<Chunk>;
+
+    async fn pack(&self, _: Request<PackRequest>) -> Reply<Self::PackStream> {
+        self.send_snapshot().await.map(Response::new)
+    }
+
+    type SealStream = Replies<Chunk>;
+
+    async fn seal(&self, _: Request<SealRequest>) -> Reply<Self::SealStream> {
+        self.processes.shut_down().await;
+        Ok(Response::new(self.send_ledger()))
+    }
+
+    async fn inherit(&self, request: Request<Streaming<Chunk>>) -> Reply<InheritResponse> {
+        self.receive_ledger(request.into_inner()).await.map(|()| Response::new(InheritResponse {}))
+    }
+
+    async fn fill(&self, request: Request<Streaming<FillRequest>>) -> Reply<FillResponse> {
+        self.receive_snapshot(request.into_inner()).await.map(|()| Response::new(FillResponse {}))
+    }
+}

@@ -1,0 +1,87 @@
+//! Joins a stream of chunks to blocking work on a thread of its own, with a little buffer between.
+
+use std::io::{self, BufWriter, Read, Write};
+
+use berth_proto::{error, limits::CHUNK_BYTES, v1::Reason};
+use bytes::{Buf, Bytes};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::{Api, Replies};
+use crate::user::run_alone;
+
+/// Streams out what `work` writes. A failure before its first byte fails the call itself.
+pub(super) async fn produce<T>(
+    work: impl FnOnce(&mut dyn Write) -> Result<T, Status> + Send + 'static,
+) -> Result<Replies<Bytes>, Status> {
+    let (sender, receiver) = mpsc::channel(2);
+    let done = run_alone(move || {
+        let mut out = BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(sender));
+        let done = work(&mut out)
+            .and_then(|_| out.flush().map_err(|_| error(Reason::Unavailable, "the reader has gone")));
+        // After a failure nothing more is sent, least of all an end marker.
+        drop(out.into_parts());
+        done
+    })?;
+    let failure = stream::once(done).filter_map(|done| async { done.err().map(Err) });
+    let mut chunks = ReceiverStream::new(receiver).map(Ok).chain(failure).boxed();
+    let first = chunks.try_next().await?;
+    Ok(stream::iter(first.map(Ok)).chain(chunks).boxed())
+}
+
+impl Api {
+    /// Has `work` read `chunks`, which it will store at `path`, within the disk limit.
+    pub(super) async fn consume<T: Send + 'static>(
+        &self,
+        path: &str,
+        mut chunks: impl Stream<Item = Result<Bytes, Status>> + Unpin,
+        work: impl FnOnce(ChunkReader) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        let _active = self.disk.activity();
+        let (sender, receiver) = mpsc::channel(2);
+        let done = run_alone(move || work(ChunkReader { receiver, chunk: Bytes::new() }))?;
+        let feed = async move {
+            while let Some(data) = chunks.try_next().await? {
+                self.reserve(path, data.len(), None).await?;
+                if sender.send(data).await.is_err() {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        Ok(tokio::try_join!(biased; feed, done)?.1)
+    }
+}
+
+pub(super) struct ChunkReader {
+    receiver: mpsc::Receiver<Bytes>,
+    chunk: Bytes,
+}
+
+impl Read for ChunkReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.chunk.is_empty() {
+            let Some(chunk) = self.receiver.blocking_recv() else { return Ok(0) };
+            self.chunk = chunk;
+        }
+        let length = buffer.len().min(self.chunk.len());
+        self.chunk.copy_to_slice(&mut buffer[..length]);
+        Ok(length)
+    }
+}
+
+struct ChunkWriter(mpsc::Sender<Bytes>);
+
+impl Write for ChunkWriter {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        let data = &data[..data.len().min(CHUNK_BYTES)];
+        self.0.blocking_send(Bytes::copy_from_slice(data)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok(data.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

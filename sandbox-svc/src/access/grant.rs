@@ -1,0 +1,59 @@
+//! A token in use: its calls can wait for its end.
+
+use std::time::SystemTime;
+
+use berth_proto::{error, v1::Reason};
+use tokio::sync::watch;
+use tonic::Status;
+
+use crate::{sleep_until, store::Token};
+
+pub(crate) struct Grant(watch::Sender<Token>);
+
+impl Grant {
+    pub(super) fn new(token: Token) -> Self {
+        Self(watch::Sender::new(token))
+    }
+
+    pub(crate) fn token(&self) -> watch::Ref<'_, Token> {
+        self.0.borrow()
+    }
+
+    /// An end is only ever brought forward.
+    pub(super) fn end_at(&self, at: SystemTime, revoked: bool) {
+        self.0.send_modify(|token| {
+            token.expires_at = Some(token.expires_at.map_or(at, |old| old.min(at)));
+            token.revoked |= revoked;
+        });
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Status> {
+        let token = self.token();
+        let fate = match token.expires_at {
+            _ if token.revoked => "been revoked",
+            Some(end) if end <= SystemTime::now() => "expired",
+            _ => return Ok(()),
+        };
+        let remedy = if token.created_by.is_empty() {
+            "to get a new one, delete the `token` file in the service's data folder and restart the service"
+        } else {
+            "ask for a new one, which `berth token create` makes"
+        };
+        Err(error(Reason::Unauthenticated, format!("token {} has {fate}; {remedy}", token.id)))
+    }
+
+    /// Resolves when the token stops being accepted.
+    pub(crate) async fn ended(&self) -> Status {
+        let mut changes = self.0.subscribe();
+        loop {
+            if let Err(refusal) = self.check() {
+                return refusal;
+            }
+            let end = self.token().expires_at;
+            tokio::select! {
+                _ = changes.changed() => {}
+                () = sleep_until(end) => {}
+            }
+        }
+    }
+}

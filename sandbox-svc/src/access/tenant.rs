@@ -1,0 +1,222 @@
+//! One tenant's quota, and the parts of it that are counted in memory: commands and calls.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant, SystemTime},
+};
+
+use berth_proto::{
+    error, error_with_hint,
+    v1::{self, Quota, Reason},
+};
+use tokio::sync::Semaphore;
+use tonic::Status;
+
+use crate::{config, lifecycle::STARTS_AT_ONCE, lock, store::StoredTenant};
+
+const FIELDS: [&str; 6] =
+    ["sandboxes", "memory_bytes", "cpus", "commands", "snapshot_bytes", "requests_per_second"];
+/// Whole numbers are exact as `f64` up to here.
+const LARGEST: f64 = (1_u64 << 53) as f64;
+
+pub(crate) struct Tenant {
+    pub(crate) name: String,
+    pub(crate) created_at: SystemTime,
+    /// How many of its starts may be in the host's queue at once.
+    pub(crate) starts: Semaphore,
+    state: Mutex<State>,
+}
+
+struct State {
+    stored: StoredTenant,
+    quota: Quota,
+    commands: u64,
+    bucket: Bucket,
+}
+
+/// One running command's share of the quota.
+pub(crate) struct CommandPermit(Arc<Tenant>);
+
+impl Drop for CommandPermit {
+    fn drop(&mut self) {
+        lock(&self.0.state).commands -= 1;
+    }
+}
+
+impl Tenant {
+    pub(super) fn new(stored: StoredTenant, defaults: &config::Quota) -> Self {
+        let (name, created_at, quota) =
+            (stored.name.clone(), stored.created_at, effective(&stored, defaults));
+        let state = State { stored, quota, commands: 0, bucket: Bucket { spent: 0.0, at: Instant::now() } };
+        Self { name, created_at, starts: Semaphore::new(*STARTS_AT_ONCE), state: Mutex::new(state) }
+    }
+
+    pub(super) fn stored(&self) -> StoredTenant {
+        lock(&self.state).stored.clone()
+    }
+
+    pub(super) fn replace(&self, stored: StoredTenant, defaults: &config::Quota) {
+        let mut state = lock(&self.state);
+        (state.quota, state.stored) = (effective(&stored, defaults), stored);
+    }
+
+    pub(crate) fn quota(&self) -> Quota {
+        lock(&self.state).quota
+    }
+
+    pub(crate) fn describe(&self) -> v1::Tenant {
+        v1::Tenant {
+            name: self.name.clone(),
+            quota: Some(self.quota()),
+            created_at: Some(self.created_at.into()),
+        }
+    }
+
+    pub(crate) fn commands(&self) -> u64 {
+        lock(&self.state).commands
+    }
+
+    pub(crate) fn admit_command(self: &Arc<Self>) -> Result<CommandPermit, Status> {
+        let mut state = lock(&self.state);
+        if let Some(most) = state.quota.commands.filter(|&most| state.commands >= most) {
+            let message = format!(
+                "tenant {} is at its quota of {most} commands at once; wait for one to end, or cancel one",
+                self.name
+            );
+            return Err(error_with_hint(Reason::QuotaExceeded, message, Some(Duration::from_secs(1))));
+        }
+        state.commands += 1;
+        Ok(CommandPermit(self.clone()))
+    }
+
+    /// For a command that was running before the service started, which counts whatever the quota.
+    pub(crate) fn readmit_command(self: &Arc<Self>) -> CommandPermit {
+        lock(&self.state).commands += 1;
+        CommandPermit(self.clone())
+    }
+
+    pub(crate) fn admit_call(&self) -> Result<(), Status> {
+        let mut state = lock(&self.state);
+        let Some(rate) = state.quota.requests_per_second else { return Ok(()) };
+        if rate == 0.0 {
+            let message =
+                format!("tenant {} may make no calls; ask the operator to raise its request rate", self.name);
+            return Err(error(Reason::QuotaExceeded, message));
+        }
+        state.bucket.take(rate, Instant::now()).map_err(|wait| {
+            let message = format!(
+                "tenant {} is over its {rate} calls a second; try again in {} ms",
+                self.name,
+                wait.as_millis() + 1
+            );
+            error_with_hint(Reason::RateLimited, message, Some(wait))
+        })
+    }
+}
+
+/// Holds one second's calls, and drains at the rate.
+struct Bucket {
+    spent: f64,
+    at: Instant,
+}
+
+impl Bucket {
+    /// An error is how long until there is room.
+    fn take(&mut self, rate: f64, now: Instant) -> Result<(), Duration> {
+        let size = rate.max(1.0);
+        self.spent = (self.spent.min(size) - (now - self.at).as_secs_f64() * rate).max(0.0);
+        self.at = now;
+        let excess = self.spent + 1.0 - size;
+        if excess > 0.0 {
+            return Err(Duration::from_secs_f64((excess / rate).min(3600.0)));
+        }
+        self.spent += 1.0;
+        Ok(())
+    }
+}
+
+fn effective(stored: &StoredTenant, defaults: &config::Quota) -> Quota {
+    let amount = |index: usize, default| stored.quota.get(FIELDS[index]).copied().unwrap_or(default);
+    let count =
+        |index, default: Option<u64>| amount(index, default.map(|n| n as f64)).map(|n| n.min(LARGEST) as u64);
+    Quota {
+        sandboxes: count(0, defaults.sandboxes),
+        memory_bytes: count(1, defaults.memory),
+        cpus: amount(2, defaults.cpus),
+        commands: count(3, defaults.commands),
+        snapshot_bytes: count(4, defaults.snapshots),
+        requests_per_second: amount(5, defaults.requests_per_second),
+    }
+}
+
+/// The default changes nothing.
+#[derive(Debug, Default)]
+pub(crate) struct QuotaChange {
+    set: Vec<(String, Option<f64>)>,
+    reset: Vec<String>,
+}
+
+impl QuotaChange {
+    pub(crate) fn new(quota: Quota, unlimited: Vec<String>, reset: Vec<String>) -> Result<Self, Status> {
+        if let Some(name) = unlimited.iter().chain(&reset).find(|name| !FIELDS.contains(&name.as_str())) {
+            let message = format!("a quota has no field {name:?}; choose from: {}", FIELDS.join(", "));
+            return Err(error(Reason::InvalidArgument, message));
+        }
+        let count = |count: Option<u64>| count.map(|count| count as f64);
+        let Quota { sandboxes, memory_bytes, cpus, commands, snapshot_bytes, requests_per_second } = quota;
+        let amounts = [
+            count(sandboxes),
+            count(memory_bytes),
+            cpus,
+            count(commands),
+            count(snapshot_bytes),
+            requests_per_second,
+        ];
+        let mut set: Vec<_> = unlimited.into_iter().map(|name| (name, None)).collect();
+        for (name, amount) in
+            FIELDS.into_iter().zip(amounts).filter_map(|(name, amount)| Some((name, amount?)))
+        {
+            if !(0.0..=LARGEST).contains(&amount) {
+                return Err(error(
+                    Reason::InvalidArgument,
+                    format!("`{name}` cannot be {amount}; use 0 or more, or name it as unlimited"),
+                ));
+            }
+            set.push((name.into(), Some(amount)));
+        }
+        Ok(Self { set, reset })
+    }
+
+    pub(super) fn applied_to(self, mut stored: StoredTenant) -> StoredTenant {
+        stored.quota.retain(|name, _| !self.reset.contains(name));
+        stored.quota.extend(self.set);
+        stored
+    }
+}
+
+impl std::fmt::Display for QuotaChange {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let set = self.set.iter().map(|(name, amount)| match amount {
+            Some(amount) => format!("{name}={amount}"),
+            None => format!("{name}=unlimited"),
+        });
+        let all: Vec<_> = self.reset.iter().map(|name| format!("{name}=default")).chain(set).collect();
+        out.write_str(&all.join(" "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bucket_admits_one_second_at_once_and_then_the_rate() {
+        let start = Instant::now();
+        let mut bucket = Bucket { spent: 0.0, at: start };
+        let mut admitted = |millis| {
+            (0..100).filter(|_| bucket.take(8.0, start + Duration::from_millis(millis)).is_ok()).count()
+        };
+        assert_eq!([0, 100, 125, 625, 60_000].map(&mut admitted), [8, 0, 1, 4, 8]);
+        assert_eq!(bucket.take(8.0, start + Duration::from_secs(60)), Err(Duration::from_millis(125)));
+    }
+}

@@ -1,0 +1,215 @@
+//! `berth.v1.AdminService`.
+
+use std::{sync::Arc, time::SystemTime};
+
+use berth_proto::{
+    error,
+    v1::{admin_service_server::AdminService, *},
+};
+use tonic::{Request, Response, Status};
+
+use super::{Api, Reply, call::Call, check, page::Page};
+use crate::{
+    access::{Grant, QuotaChange, hash},
+    audit::Pending,
+    config::DEFAULT_TEMPLATE,
+    data_dir::new_token,
+    new_id, store, words,
+};
+
+#[tonic::async_trait]
+impl AdminService for Api {
+    async fn who_am_i(&self, request: Request<WhoAmIRequest>) -> Reply<WhoAmIResponse> {
+        let (call, _) = self.begin(request)?;
+        let token = Some(describe(&call.grant.token()));
+        Ok(Response::new(WhoAmIResponse { token }))
+    }
+
+    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
+        let (call, request) = self.begin(request)?;
+        call.need(Role::Tenant, "make tokens")?;
+        let secret = new_token();
+        let token = call.new_token(request, &secret)?;
+        if !call.manages(&token) {
+            return Err(call.forbid("", "make any token but a key's in its own tenant", "an admin's"));
+        }
+        let reply = CreateTokenResponse { token: Some(describe(&token)), secret };
+        let audit = call.record("token.create", &token.key, &token.id, &summary(&token))?;
+        finish(audit, async move { call.sandboxes.access.add_token(token).await }).await?;
+        Ok(Response::new(reply))
+    }
+
+    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
+        let (call, ListTokensRequest { page_size, page_token, tenant }) = self.begin(request)?;
+        call.need(Role::Tenant, "list tokens")?;
+        let page = Page::new(page_size, &page_token)?;
+        let is_admin = call.role() == Role::Admin;
+        let wanted = |token: &store::Token| {
+            (is_admin || call.is_own_key_token(token)) && (tenant.is_empty() || token.tenant == tenant)
+        };
+        let found = call.sandboxes.access.tokens(page.after, page.to_fetch(), wanted);
+        let (tokens, next_page_token) = page.cut(&found, |token| token.id.clone(), describe);
+        Ok(Response::new(ListTokensResponse { tokens, next_page_token }))
+    }
+
+    async fn expire_token(&self, request: Request<ExpireTokenRequest>) -> Reply<ExpireTokenResponse> {
+        let (call, request) = self.begin(request)?;
+        let at = SystemTime::now() + check::delay("time to expire after", request.after)?;
+        Ok(Response::new(ExpireTokenResponse {
+            token: Some(call.end_token(&request.token_id, at, false).await?),
+        }))
+    }
+
+    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<RevokeTokenResponse> {
+        let (call, request) = self.resume(request)?;
+        let token = Some(call.end_token(&request.token_id, SystemTime::now(), true).await?);
+        Ok(Response::new(RevokeTokenResponse { token }))
+    }
+
+    async fn set_quota(&self, request: Request<SetQuotaRequest>) -> Reply<SetQuotaResponse> {
+        let (call, SetQuotaRequest { tenant, quota, unlimited, reset }) = self.begin(request)?;
+        call.need(Role::Admin, "change a quota")?;
+        let change = QuotaChange::new(quota.unwrap_or_default(), unlimited, reset)?;
+        let audit = call.record("tenant.quota", "", &tenant, &change.to_string())?;
+        let tenant =
+            finish(audit, async move { call.sandboxes.access.change_quota(&tenant, change).await }).await?;
+        Ok(Response::new(SetQuotaResponse { tenant: Some(tenant.describe()) }))
+    }
+
+    async fn list_tenants(&self, request: Request<ListTenantsRequest>) -> Reply<ListTenantsResponse> {
+        let (call, request) = self.begin(request)?;
+        call.need(Role::Admin, "list tenants")?;
+        let page = Page::new(request.page_size, &request.page_token)?;
+        let found = call.sandboxes.access.tenants(page.after, page.to_fetch());
+        let (tenants, next_page_token) =
+            page.cut(&found, |tenant| tenant.name.clone(), |tenant| tenant.describe());
+        Ok(Response::new(ListTenantsResponse { tenants, next_page_token }))
+    }
+
+    async fn delete_tenant(&self, request: Request<DeleteTenantRequest>) -> Reply<DeleteTenantResponse> {
+        let (call, DeleteTenantRequest { tenant }) = self.begin(request)?;
+        call.need(Role::Admin, "remove a tenant")?;
+        let audit = call.record("tenant.delete", "", &tenant, "")?;
+        finish(audit, async move { call.sandboxes.access.remove_tenant(&tenant).await }).await?;
+        Ok(Response::new(DeleteTenantResponse {}))
+    }
+
+    async fn recover(&self, request: Request<RecoverRequest>) -> Reply<RecoverResponse> {
+        let (call, RecoverRequest { dry_run }) = self.begin(request)?;
+        call.need(Role::Admin, "recover workspaces")?;
+        let (audit, snapshots) =
+            (call.record("recover", "", "", if dry_run { "dry run" } else { "" })?, self.snapshots.clone());
+        let recover = async move {
+            let mut reply = call.sandboxes.recover(dry_run).await?;
+            reply.found.extend(snapshots.recover(&call.sandboxes.access, dry_run).await?);
+            Ok(reply)
+        };
+        finish(audit, recover).await.map(Response::new)
+    }
+}
+
+impl Call {
+    fn is_own_key_token(&self, token: &store::Token) -> bool {
+        token.role == Role::Key && token.tenant == self.tenant.name
+    }
+
+    /// A tenant's token cannot make its equal, so revoking it leaves its holder no more than keys.
+    fn manages(&self, token: &store::Token) -> bool {
+        self.role() == Role::Admin || self.is_own_key_token(token)
+    }
+
+    fn new_token(&self, request: CreateTokenRequest, secret: &str) -> Result<store::Token, Status> {
+        let CreateTokenRequest { tenant, role, key, mut template, name, expires_after } = request;
+        let role = match Role::try_from(role)
+            .map_err(|_| check::invalid("this service does not know that `role`"))?
+        {
+            Role::Unspecified if key.is_empty() => Role::Tenant,
+            Role::Unspecified => Role::Key,
+            role => role,
+        };
+        if role == Role::Key {
+            if template.is_empty() {
+                template = DEFAULT_TEMPLATE.into();
+            }
+            check::key(&key).and(self.sandboxes.template(&template))?;
+        } else if !key.is_empty() || !template.is_empty() {
+            return Err(check::invalid(
+                "only a key's token has a key or a template; give a key and no other role, or neither",
+            ));
+        }
+        check::note(&name)?;
+        let created_at = SystemTime::now();
+        Ok(store::Token {
+            id: format!("{:.12}{}", new_id(), &new_id()[..4]),
+            hash: hash(secret),
+            tenant: if tenant.is_empty() { self.tenant.name.clone() } else { tenant },
+            role,
+            key,
+            template,
+            name,
+            created_at,
+            created_by: self.grant.token().id.clone(),
+            expires_at: check::duration("time to expire after", expires_after)?
+                .map(|after| created_at + after),
+            revoked: false,
+        })
+    }
+
+    fn managed_grant(&self, id: &str) -> Result<Arc<Grant>, Status> {
+        self.need(Role::Tenant, "end tokens")?;
+        let found =
+            self.sandboxes.access.grant_by_id(id).filter(|grant| self.manages(&grant.token().clone()));
+        // The id is not repeated, as it may be a secret that was given by mistake.
+        found.ok_or_else(|| {
+            error(
+                Reason::TokenNotFound,
+                "no token that you may manage has that id; `berth token ls` lists the ids",
+            )
+        })
+    }
+
+    async fn end_token(self, id: &str, at: SystemTime, revoked: bool) -> Result<Token, Status> {
+        let grant = self.managed_grant(id)?;
+        let token = grant.token().clone();
+        let audit = self.record(
+            if revoked { "token.revoke" } else { "token.expire" },
+            &token.key,
+            id,
+            &summary(&token),
+        )?;
+        Ok(describe(
+            &finish(audit, async move { self.sandboxes.access.end_token(&grant, at, revoked).await }).await?,
+        ))
+    }
+}
+
+/// Runs `change` to its end even if the caller hangs up.
+async fn finish<T: Send + 'static>(
+    audit: Pending,
+    change: impl Future<Output = Result<T, Status>> + Send + 'static,
+) -> Result<T, Status> {
+    let task = tokio::spawn(async { audit.end_with(change.await) });
+    task.await.unwrap_or_else(|_| Err(super::shutting_down()))
+}
+
+fn summary(token: &store::Token) -> String {
+    format!("role {}, in tenant {}", words(token.role), token.tenant)
+}
+
+fn describe(token: &store::Token) -> Token {
+    let store::Token {
+        id,
+        tenant,
+        role,
+        key,
+        template,
+        name,
+        created_at,
+        created_by,
+        expires_at,
+        revoked,
+        ..
+    } = token.clone();
+    let (created_at, expires_at) = (Some(created_at.into()), expires_at.map(Into::into));
+    Token { id, tenant, role: role.into(), key, template, name, created_at, created_by, expires_at, revoked }
+}

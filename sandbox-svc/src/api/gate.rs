@@ -1,0 +1,236 @@
+//! What every call passes through. Who is calling is decided from the headers, before any of the
+//! request's body is read, and the call is ended as soon as its token is.
+
+use std::{
+    collections::HashSet,
+    convert::Infallible,
+    pin::Pin,
+    sync::{Arc, LazyLock},
+    task::{Context, Poll, ready},
+    time::Instant,
+};
+
+use berth_proto::{
+    error, reason_of,
+    v1::{Reason, Role, admin_service_server},
+};
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use http::{HeaderMap, Request, Response};
+use http_body::Frame;
+use opentelemetry::propagation::TextMapPropagator;
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use prost::Message;
+use tonic::{Code, Status, body::Body, codegen::Service, server::NamedService};
+use tracing::{Instrument, Span, field::Empty, info_span};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+
+use crate::{
+    TRACE_TARGET,
+    access::{Access, Grant, Tenant},
+    lifecycle::Sandboxes,
+    words,
+};
+
+/// So that a made-up path cannot become a metric's label.
+static PATHS: LazyLock<HashSet<String>> = LazyLock::new(|| {
+    let files = prost_types::FileDescriptorSet::decode(berth_proto::DESCRIPTOR_SET).unwrap_or_default().file;
+    let services = files.iter().flat_map(|file| &file.service);
+    services
+        .flat_map(|s| s.method.iter().map(move |m| format!("/berth.v1.{}/{}", s.name(), m.name())))
+        .collect()
+});
+
+#[derive(Clone)]
+pub(super) struct Caller {
+    pub(super) grant: Arc<Grant>,
+    /// The tenant acted in, which only for an admin can differ from the token's.
+    pub(super) tenant: Arc<Tenant>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Gate<S> {
+    pub(crate) service: S,
+    pub(crate) sandboxes: Arc<Sandboxes>,
+}
+
+impl<S: NamedService> NamedService for Gate<S> {
+    const NAME: &'static str = S::NAME;
+}
+
+impl<S> Service<Request<Body>> for Gate<S>
+where
+    S: NamedService
+        + Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send + 'static>,
+{
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        self.service.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        let mut report = Report::begin(&request, self.sandboxes.clone());
+        // An admin must be able to revoke its own token, and to undo a rate that it has set.
+        let is_admin_call = S::NAME == admin_service_server::SERVICE_NAME;
+        let admitted = identify(&self.sandboxes.access, request.headers()).and_then(|caller| {
+            // Acknowledgements are paced by the output, not by the caller.
+            let is_free =
+                report.method == "Acknowledge" || (is_admin_call && caller.grant.token().role == Role::Admin);
+            if !is_free {
+                caller.tenant.admit_call()?;
+            }
+            Ok(caller)
+        });
+        let caller = match admitted {
+            Ok(caller) => caller,
+            Err(refusal) => {
+                report.note(&refusal);
+                return std::future::ready(Ok(refusal.into_http())).boxed();
+            }
+        };
+        report.span.record("berth.tenant", &caller.tenant.name);
+        let grant = caller.grant.clone();
+        let mut token_ended =
+            async move { if is_admin_call { std::future::pending().await } else { grant.ended().await } }
+                .boxed();
+        request.extensions_mut().insert(caller);
+        let responding = self.service.call(request).instrument(report.span.clone());
+        Box::pin(async move {
+            let response = tokio::select! {
+                biased;
+                refusal = &mut token_ended => refusal.into_http(),
+                Ok(response) = responding => response,
+            };
+            if let Some(status) = Status::from_header_map(response.headers()) {
+                report.note(&status);
+                return Ok(response);
+            }
+            Ok(response.map(|body| Body::new(Guarded { body: Some(body), token_ended, report })))
+        })
+    }
+}
+
+fn identify(access: &Access, headers: &HeaderMap) -> Result<Caller, Status> {
+    let header = headers.get("authorization").and_then(|value| value.to_str().ok());
+    let token = header
+        .and_then(|header| header.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let (_, secret) =
+        token.ok_or_else(|| refusal("the call has no `authorization: Bearer TOKEN` metadata"))?;
+    let grant =
+        access.grant(secret.trim()).ok_or_else(|| refusal("the service does not accept this token"))?;
+    grant.check()?;
+    let (role, own) = {
+        let token = grant.token();
+        (token.role, token.tenant.clone())
+    };
+    let tenant = match headers.get("berth-tenant").map(|name| String::from_utf8_lossy(name.as_bytes())) {
+        Some(other) if other != own && role != Role::Admin => {
+            return Err(error(
+                Reason::Forbidden,
+                "only an admin's token may act in another tenant; unset BERTH_TENANT",
+            ));
+        }
+        named => access.tenant(named.as_deref().unwrap_or(&own))?,
+    };
+    Ok(Caller { grant, tenant })
+}
+
+pub(super) fn refusal(cause: &str) -> Status {
+    let remedy = "set BERTH_TOKEN to one from `berth token create`, or to the content of the `token` file in the service's data folder";
+    error(Reason::Unauthenticated, format!("{cause}; {remedy}"))
+}
+
+/// A reply that gives way to an error when its token ends.
+struct Guarded {
+    body: Option<Body>,
+    token_ended: BoxFuture<'static, Status>,
+    report: Report,
+}
+
+impl http_body::Body for Guarded {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let this = &mut *self;
+        let Some(body) = &mut this.body else { return Poll::Ready(None) };
+        if let Poll::Ready(refusal) = this.token_ended.poll_unpin(context) {
+            this.body = None;
+            this.report.note(&refusal);
+            let mut trailers = HeaderMap::new();
+            return Poll::Ready(Some(refusal.add_header(&mut trailers).map(|()| Frame::trailers(trailers))));
+        }
+        let frame = ready!(Pin::new(body).poll_frame(context));
+        if let Some(status) =
+            frame.as_ref().and_then(|frame| Status::from_header_map(frame.as_ref().ok()?.trailers_ref()?))
+        {
+            this.report.note(&status);
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.as_ref().is_none_or(Body::is_end_stream)
+    }
+}
+
+/// One call in the metrics and the trace. It counts when dropped.
+struct Report {
+    sandboxes: Arc<Sandboxes>,
+    method: &'static str,
+    began: Instant,
+    span: Span,
+    result: Option<String>,
+}
+
+impl Report {
+    fn begin(request: &Request<Body>, sandboxes: Arc<Sandboxes>) -> Self {
+        let name = PATHS.get(request.uri().path()).map_or("unknown/unknown", |path| &path[1..]);
+        let (service, method) = name.split_once('/').unwrap_or_default();
+        let span = info_span!(
+            target: TRACE_TARGET,
+            "call",
+            otel.name = name,
+            otel.kind = "server",
+            otel.status_code = Empty,
+            rpc.system = "grpc",
+            rpc.service = service,
+            rpc.method = method,
+            rpc.grpc.status_code = Empty,
+            berth.tenant = Empty,
+            berth.result = Empty,
+        );
+        if !span.is_disabled() {
+            let text =
+                |name: &str| Some((name.to_owned(), request.headers().get(name)?.to_str().ok()?.to_owned()));
+            let headers: std::collections::HashMap<_, _> =
+                ["traceparent", "tracestate"].into_iter().filter_map(text).collect();
+            let _ = span.set_parent(TraceContextPropagator::new().extract(&headers));
+        }
+        Self { sandboxes, method, began: Instant::now(), span, result: None }
+    }
+
+    fn note(&mut self, status: &Status) {
+        let result = reason_of(status).map_or_else(|| words(status.code()), words);
+        self.span.record("rpc.grpc.status_code", status.code() as i32).record("berth.result", &result);
+        // The caller's own mistakes are not the server's errors.
+        if matches!(status.code(), Code::Unknown | Code::Internal | Code::Unavailable | Code::DataLoss) {
+            self.span.record("otel.status_code", "ERROR");
+        }
+        self.result = Some(result);
+    }
+}
+
+impl Drop for Report {
+    fn drop(&mut self) {
+        let result = self.result.take().unwrap_or_else(|| words(Code::Cancelled));
+        self.sandboxes.metrics.call(self.method, result, self.began.elapsed());
+    }
+}

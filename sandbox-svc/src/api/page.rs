@@ -1,0 +1,51 @@
+//! Paging, alike for every listing.
+
+use tonic::Status;
+
+use super::check;
+
+const DEFAULT_SIZE: u32 = 100;
+const LARGEST_SIZE: u32 = 1000;
+/// Most clients refuse a reply of over 4 MiB.
+const PAGE_BYTES: usize = 3 << 20;
+/// A token is this and the last item's position, which leaves room for other kinds.
+const AFTER: &str = "after:";
+
+pub(super) struct Page<'a> {
+    /// Empty for the first page.
+    pub(super) after: &'a str,
+    size: u32,
+}
+
+impl<'a> Page<'a> {
+    pub(super) fn new(size: u32, token: &'a str) -> Result<Self, Status> {
+        let after = if token.is_empty() { "" } else { token.strip_prefix(AFTER).ok_or_else(bad_token)? };
+        Ok(Self { after, size: if size == 0 { DEFAULT_SIZE } else { size.min(LARGEST_SIZE) } })
+    }
+
+    /// One more than a page, which shows whether there is a next.
+    pub(super) fn to_fetch(&self) -> u32 {
+        self.size + 1
+    }
+
+    /// The page's items, and the token for the next.
+    pub(super) fn cut<T, M: prost::Message>(
+        &self,
+        fetched: &[T],
+        position: impl Fn(&T) -> String,
+        describe: impl Fn(&T) -> M,
+    ) -> (Vec<M>, String) {
+        let mut bytes = 0;
+        let fits = |item: &M| {
+            bytes += item.encoded_len();
+            bytes < PAGE_BYTES
+        };
+        let items: Vec<M> = fetched.iter().take(self.size as usize).map(describe).take_while(fits).collect();
+        let last = fetched[..items.len()].last().filter(|_| items.len() < fetched.len());
+        (items, last.map(|last| format!("{AFTER}{}", position(last))).unwrap_or_default())
+    }
+}
+
+pub(super) fn bad_token() -> Status {
+    check::invalid("`page_token` is not one that this call returned; leave it empty for the first page")
+}

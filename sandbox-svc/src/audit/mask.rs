@@ -1,0 +1,108 @@
+//! What of a command goes into the audit log. Input, file content and the values of variables
+//! never do; the text does, less whatever is known or looks to be a secret.
+
+use std::{borrow::Cow, sync::LazyLock};
+
+use berth_proto::v1::{Command, command::Program};
+use regex::Regex;
+use sha2::{Digest, Sha256};
+
+const DETAIL_BYTES: usize = 4096;
+/// Only this much is searched: enough for a secret that begins within the part that is kept.
+const SEARCHED_BYTES: usize = DETAIL_BYTES + berth_proto::limits::ARGUMENT_BYTES;
+/// Shorter values are words such as "1" or "true", and masking those would spoil every record.
+const SHORTEST_SECRET: usize = 6;
+const MASK: &str = "***";
+
+/// The group that matched, if one did, is kept.
+static SECRETS: LazyLock<Regex> = LazyLock::new(|| {
+    let name = "(?:password|passwd|secret|token|api[_-]?key|access[_-]?key|private[_-]?key)";
+    let value = r#"(?:"[^"]*"|'[^']*'|[^ \t\r\n"';&|]+)"#;
+    let patterns = [
+        format!(r#"((?i-u:{name}(?:_\w+)?)["']?[ \t]*[=:][ \t]*){value}"#),
+        format!(r"((?i-u:--[\w-]*{name})[ \t]+){value}"),
+        r"((?i-u:bearer|authorization: *basic) +)[A-Za-z0-9._~+/=-]{6,}".into(),
+        r"(://[^ \t\r\n/:@]*:)[^ \t\r\n/@]+(@)".into(),
+        r"(?-u:\b)(?:berth_[0-9a-f]{32,}|(?:sk-|gh[pousr]_|github_pat_|xox[a-z]-|AKIA)[A-Za-z0-9_-]{16,})"
+            .into(),
+        r"-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*".into(),
+    ];
+    Regex::new(&patterns.join("|")).expect("the patterns are fixed, and a test compiles them")
+});
+
+/// `known` are the values of the sandbox's and the template's variables.
+pub(crate) fn command_detail<'a>(
+    command: &'a Command,
+    known: impl Iterator<Item = &'a String>,
+    with_text: bool,
+) -> String {
+    let text: Cow<str> = match &command.program {
+        Some(Program::Script(script)) => script.into(),
+        Some(Program::Argv(argv)) => {
+            argv.args.iter().map(|arg| quoted(arg)).collect::<Vec<_>>().join(" ").into()
+        }
+        None => "".into(),
+    };
+    if !with_text {
+        return format!("sha256:{:x}", Sha256::digest(text.as_bytes()));
+    }
+    mask(&text, command.env.values().chain(known))
+}
+
+pub(crate) fn mask<'a>(text: &str, known: impl Iterator<Item = &'a String>) -> String {
+    let mut kept = Cow::from(&text[..text.floor_char_boundary(SEARCHED_BYTES)]);
+    let mut known: Vec<_> = known.filter(|value| value.len() >= SHORTEST_SECRET).collect();
+    // One secret may be part of another.
+    known.sort_by_key(|value| std::cmp::Reverse(value.len()));
+    for value in known {
+        if kept.contains(value.as_str()) {
+            kept = kept.replace(value, MASK).into();
+        }
+    }
+    let kept = SECRETS.replace_all(&kept, format!("${{1}}${{2}}${{3}}${{4}}{MASK}${{5}}"));
+    if kept.len() <= DETAIL_BYTES && text.len() <= SEARCHED_BYTES {
+        return kept.into();
+    }
+    format!("{}... ({} bytes)", &kept[..kept.floor_char_boundary(DETAIL_BYTES)], text.len())
+}
+
+fn quoted(arg: &str) -> Cow<'_, str> {
+    if !arg.is_empty() && arg.chars().all(|c| c.is_alphanumeric() || "-_./=:,@%+".contains(c)) {
+        return arg.into();
+    }
+    format!("'{}'", arg.replace('\'', r"'\''")).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn secrets_are_masked_and_the_rest_is_kept() {
+        let known = ["hunter22".to_owned(), "hunter22-and-more".into(), "1".into()];
+        let cases = [
+            ("echo hunter22-and-more hunter22 1", "echo *** *** 1"),
+            ("AWS_SECRET_ACCESS_KEY=abc/d python x.py", "AWS_SECRET_ACCESS_KEY=*** python x.py"),
+            ("login --password 'a b'; ls", "login --password ***; ls"),
+            (r#"{"api_key": "abc", "n": 2}"#, r#"{"api_key": ***, "n": 2}"#),
+            ("curl -H 'Authorization: Bearer abc.def' u", "curl -H 'Authorization: Bearer ***' u"),
+            ("git clone https://ada:pw@host/r", "git clone https://ada:***@host/r"),
+            ("x berth_0123456789abcdef0123456789abcdef y", "x *** y"),
+            (
+                "grep -c token notes.txt; tokenizer=2 http://h:80/a",
+                "grep -c token notes.txt; tokenizer=2 http://h:80/a",
+            ),
+        ];
+        for (text, masked) in cases {
+            assert_eq!(mask(text, known.iter()), masked);
+        }
+    }
+
+    #[test]
+    fn a_secret_across_the_cut_leaves_no_part() {
+        let secret = "s3cr3t".repeat(10);
+        let text = format!("{}{secret}{}", "漢".repeat(1360), "y".repeat(5000));
+        let masked = mask(&text, [secret].iter());
+        assert!(!masked.contains("s3c") && masked.ends_with("... (9140 bytes)"), "{masked}");
+    }
+}

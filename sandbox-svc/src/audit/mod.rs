@@ -1,0 +1,170 @@
+//! The audit log. A record is in the journal before its action begins, and reaches the database
+//! in a batch a moment later, so it costs a call microseconds and still outlives SIGKILL.
+
+mod journal;
+mod mask;
+
+use std::{
+    path::Path,
+    sync::{Arc, Mutex},
+    time::{Duration, SystemTime},
+};
+
+use berth_proto::{error, reason_of, v1::Reason};
+use tokio::sync::Notify;
+use tonic::Status;
+use tracing::error;
+
+pub(crate) use mask::{command_detail, mask};
+
+use self::journal::Journal;
+use crate::{
+    lock,
+    store::{AuditEntry, Store},
+};
+
+pub(crate) const COMMAND: &str = "command";
+const BATCH_TIME: Duration = Duration::from_millis(200);
+/// If the database takes nothing for this much, calls are refused rather than left unrecorded.
+const BACKLOG_BYTES: usize = 64 << 20;
+
+pub(crate) struct Audit {
+    store: Store,
+    recent: Mutex<Recent>,
+    /// The batch on its way to the database, kept until it is there.
+    leaving: tokio::sync::Mutex<String>,
+    written: Notify,
+}
+
+struct Recent {
+    journal: Option<Journal>,
+    /// JSON objects, each after a comma.
+    batch: String,
+    latest: i64,
+}
+
+/// A record that has begun.
+pub(crate) struct Pending {
+    audit: Arc<Audit>,
+    pub(crate) entry: AuditEntry,
+}
+
+impl Audit {
+    /// Also returns the commands that were running when the last service ended.
+    pub(crate) async fn open(
+        store: Store,
+        folder: Option<&Path>,
+    ) -> Result<(Arc<Self>, Vec<Pending>), Status> {
+        let mut journal = folder.map(Journal::open).transpose().map_err(unwritable)?;
+        if let Some(journal) = &mut journal {
+            store.add_audit(&serde_json::json!(journal.read().map_err(unwritable)?).to_string()).await?;
+            journal.clear().map_err(unwritable)?;
+        }
+        let recent =
+            Mutex::new(Recent { journal, batch: String::new(), latest: store.latest_audit().await? });
+        let open = store.open_audit().await?;
+        let audit = Arc::new(Self { store, recent, leaving: Default::default(), written: Notify::new() });
+        let open = open.into_iter().map(|entry| Pending { audit: audit.clone(), entry });
+        let commands = open.filter(|pending| pending.entry.action == COMMAND).collect();
+        Ok((audit, commands))
+    }
+
+    pub(crate) fn begin(self: &Arc<Self>, mut entry: AuditEntry) -> Result<Pending, Status> {
+        let mut recent = lock(&self.recent);
+        if recent.batch.len() > BACKLOG_BYTES {
+            return Err(unwritable(std::io::Error::other("the database takes no records")));
+        }
+        recent.latest = AuditEntry::micros(SystemTime::now()).max(recent.latest + 1);
+        entry.at = recent.latest;
+        self.write(&mut recent, &entry).map_err(unwritable)?;
+        Ok(Pending { audit: self.clone(), entry })
+    }
+
+    fn write(&self, recent: &mut Recent, entry: &AuditEntry) -> std::io::Result<()> {
+        let line = serde_json::to_string(entry)?;
+        let journalled = recent.journal.as_mut().map_or(Ok(()), |journal| journal.append(&line));
+        // An action that is refused for want of a journal never began, but an end has happened.
+        if journalled.is_ok() || entry.outcome.is_some() {
+            if recent.batch.is_empty() {
+                self.written.notify_one();
+            }
+            recent.batch.push(',');
+            recent.batch.push_str(&line);
+        }
+        journalled
+    }
+
+    /// Returns once the database has everything written so far.
+    pub(crate) async fn flush(&self) -> Result<(), Status> {
+        let mut leaving = self.leaving.lock().await;
+        self.send(&mut leaving).await?;
+        {
+            let mut recent = lock(&self.recent);
+            *leaving = std::mem::take(&mut recent.batch);
+            if let Some(journal) = recent.journal.as_mut().filter(|_| !leaving.is_empty()) {
+                journal.turn_over();
+            }
+        }
+        self.send(&mut leaving).await
+    }
+
+    async fn send(&self, leaving: &mut String) -> Result<(), Status> {
+        if let Some(objects) = leaving.strip_prefix(',') {
+            self.store.add_audit(&format!("[{objects}]")).await?;
+            *leaving = String::new();
+            if let Some(journal) = &lock(&self.recent).journal {
+                journal.clear_previous().map_err(unwritable)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Never returns.
+    pub(crate) async fn keep_flushing(&self) {
+        loop {
+            self.written.notified().await;
+            tokio::time::sleep(BATCH_TIME).await;
+            while self.flush().await.is_err() {
+                tokio::time::sleep(Duration::from_secs(2)).await;
+            }
+        }
+    }
+}
+
+impl Pending {
+    /// Only the first end counts.
+    pub(crate) fn end(&mut self, outcome: String, ran: bool) {
+        if self.entry.outcome.is_none() {
+            let now = AuditEntry::micros(SystemTime::now());
+            (self.entry.outcome, self.entry.ended_at, self.entry.ran) = (Some(outcome), Some(now), ran);
+            if let Err(cause) = self.audit.write(&mut lock(&self.audit.recent), &self.entry) {
+                error!("cannot write the audit journal: {cause}");
+            }
+        }
+    }
+
+    pub(crate) fn end_with<T>(mut self, result: Result<T, Status>) -> Result<T, Status> {
+        self.end(result.as_ref().map_or_else(failure, |_| "ok".into()), false);
+        result
+    }
+}
+
+impl Drop for Pending {
+    /// A command outlives its call and this service, so its record stays open for the next one.
+    fn drop(&mut self) {
+        if self.entry.action != COMMAND {
+            self.end("unknown".into(), false);
+        }
+    }
+}
+
+/// The reason alone: a message may quote a file or a value.
+pub(crate) fn failure(status: &Status) -> String {
+    format!("failed: {}", crate::words(reason_of(status).unwrap_or(Reason::Unavailable)))
+}
+
+fn unwritable(cause: std::io::Error) -> Status {
+    let message =
+        format!("cannot write the audit log ({cause}); check the disk that holds the service's data folder");
+    error(Reason::Internal, message)
+}

@@ -1,0 +1,231 @@
+//! The commands that are running, as far as the quota and the audit log care. The guest owns them,
+//! so one whose end no call sees is followed from here, across cut links and restarts.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use berth_proto::{
+    reason_of,
+    v1::{End, EndKind, Process, Reason},
+};
+use tokio::time::sleep;
+use tonic::Status;
+
+use crate::{
+    access::{CommandPermit, Tenant},
+    audit::{self, Audit, Pending},
+    lifecycle::{Sandboxes, Target},
+    lock,
+    store::{AuditEntry, Owner},
+    words,
+};
+
+/// A client can hear of one command's end a moment before the service does.
+const QUOTA_GRACE: Duration = Duration::from_millis(50);
+const FOLLOW_PAUSE: Duration = Duration::from_millis(500);
+
+/// The sandbox's id, the process's id and the command's text. Retries share all three.
+type Identity = (String, String, String);
+
+pub(crate) struct Commands {
+    sandboxes: Arc<Sandboxes>,
+    audit: Arc<Audit>,
+    open: Mutex<HashMap<Identity, Weak<Open>>>,
+}
+
+/// Its record is ended, and its permit returned, when the last request for it lets go.
+struct Open {
+    commands: Arc<Commands>,
+    identity: Identity,
+    target: Target,
+    state: Mutex<State>,
+    _permit: Option<CommandPermit>,
+}
+
+struct State {
+    record: Pending,
+    verdict: Option<Verdict>,
+    followed: bool,
+    /// Some request under this record may have started it.
+    maybe_started: bool,
+}
+
+enum Verdict {
+    Ended(End),
+    Refused(String),
+}
+
+/// One request's part in a command. Dropped unsettled, it has the command followed.
+pub(crate) struct Ticket(Option<Arc<Open>>);
+
+impl Commands {
+    /// `running` are those that the last service left open.
+    pub(crate) fn start(sandboxes: Arc<Sandboxes>, audit: Arc<Audit>, running: Vec<Pending>) -> Arc<Self> {
+        let commands = Arc::new(Self { sandboxes, audit, open: Mutex::default() });
+        for record in running {
+            let tenant = commands.sandboxes.access.tenant(&record.entry.tenant);
+            let open = commands.open_with(record, tenant.ok().map(|tenant| tenant.readmit_command()));
+            lock(&commands.open).insert(open.identity.clone(), Arc::downgrade(&open));
+            drop(Ticket(Some(open)));
+        }
+        commands
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        lock(&self.open).len()
+    }
+
+    pub(crate) async fn admit(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        entry: &AuditEntry,
+    ) -> Result<Ticket, Status> {
+        match self.try_admit(tenant, entry) {
+            Err(_) => sleep(QUOTA_GRACE).await,
+            admitted => return admitted,
+        }
+        self.try_admit(tenant, entry)
+    }
+
+    fn try_admit(self: &Arc<Self>, tenant: &Arc<Tenant>, entry: &AuditEntry) -> Result<Ticket, Status> {
+        let mut all = lock(&self.open);
+        if let Some(first) = all.get(&identity(entry)).and_then(Weak::upgrade) {
+            return Ok(Ticket(Some(first)));
+        }
+        let permit = tenant.admit_command()?;
+        let open = self.open_with(self.audit.begin(entry.clone())?, Some(permit));
+        all.insert(open.identity.clone(), Arc::downgrade(&open));
+        Ok(Ticket(Some(open)))
+    }
+
+    fn open_with(self: &Arc<Self>, record: Pending, _permit: Option<CommandPermit>) -> Arc<Open> {
+        let entry = &record.entry;
+        let owner = Owner { tenant: entry.tenant.clone(), key: entry.key.clone() };
+        let (identity, target) = (identity(entry), Target { owner, id: Some(entry.sandbox.clone()) });
+        let state = Mutex::new(State { record, verdict: None, followed: false, maybe_started: false });
+        Arc::new(Open { commands: self.clone(), identity, target, state, _permit })
+    }
+}
+
+fn identity(entry: &AuditEntry) -> Identity {
+    (entry.sandbox.clone(), entry.id.clone(), entry.detail.clone())
+}
+
+impl Ticket {
+    /// Takes the guest's answer: the process, and whether it was started before this request came.
+    pub(crate) fn settle(mut self, answer: Result<(Option<&Process>, bool), &Status>) {
+        let Some(open) = self.0.take() else { return };
+        let mut state = lock(&open.state);
+        match answer {
+            Ok((process, repeated)) => {
+                state.maybe_started |= !repeated;
+                match process.and_then(|process| process.end.clone()) {
+                    Some(end) => state.verdict = Some(Verdict::Ended(end)),
+                    None => open.follow(&mut state),
+                }
+            }
+            Err(status) if is_refusal(status) => {
+                _ = state.verdict.get_or_insert(Verdict::Refused(audit::failure(status)))
+            }
+            Err(_) => {
+                state.maybe_started = true;
+                open.follow(&mut state);
+            }
+        }
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if let Some(open) = &self.0 {
+            let mut state = lock(&open.state);
+            state.maybe_started = true;
+            open.follow(&mut state);
+        }
+    }
+}
+
+/// Whether the guest said that nothing ran.
+fn is_refusal(status: &Status) -> bool {
+    use Reason::*;
+    let unsure = [
+        Unavailable,
+        RuntimeUnavailable,
+        SandboxFailed,
+        SandboxStopped,
+        SandboxNotFound,
+        Internal,
+        QuotaExceeded,
+        HostFull,
+    ];
+    reason_of(status).is_some_and(|reason| !unsure.contains(&reason))
+}
+
+impl Open {
+    fn follow(self: &Arc<Self>, state: &mut State) {
+        if std::mem::replace(&mut state.followed, true) {
+            return;
+        }
+        let open = self.clone();
+        self.commands.sandboxes.spawn(async move {
+            let verdict = open.await_verdict().await;
+            let mut state = lock(&open.state);
+            state.followed = false;
+            if !matches!(state.verdict, Some(Verdict::Ended(_))) {
+                state.verdict = Some(verdict);
+            }
+        });
+    }
+
+    async fn await_verdict(&self) -> Verdict {
+        let lost = || Verdict::Ended(End { kind: EndKind::Lost.into(), ..End::default() });
+        let mut missed = false;
+        loop {
+            let ended = match self.commands.sandboxes.follow(&self.target).await {
+                Ok(Some(lease)) => lease.link().await_end(self.identity.1.clone()).await,
+                Ok(None) => return lost(),
+                Err(status) => Err(status),
+            };
+            match ended.map_err(|status| (reason_of(&status), status)) {
+                Ok(process) => return Verdict::Ended(process.end.unwrap_or_default()),
+                Err((Some(Reason::SandboxNotFound), _)) => return lost(),
+                // The request itself may still be on its way to the guest.
+                Err((Some(Reason::ProcessNotFound), _)) if !missed => missed = true,
+                Err((Some(Reason::ProcessNotFound), _)) => {
+                    return Verdict::Refused("failed: never started".into());
+                }
+                Err((_, status)) if is_refusal(&status) => return Verdict::Refused(audit::failure(&status)),
+                Err(_) => {}
+            }
+            sleep(FOLLOW_PAUSE).await;
+        }
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        let mut all = lock(&self.commands.open);
+        // A new request for the same command may have taken the place already.
+        if all.get(&self.identity).is_some_and(|open| open.strong_count() == 0) {
+            all.remove(&self.identity);
+        }
+        drop(all);
+        let mut state = lock(&self.state);
+        match state.verdict.take() {
+            Some(Verdict::Ended(_)) if !state.maybe_started => state.record.end("repeat".into(), false),
+            Some(Verdict::Ended(end)) => {
+                let kind = words(end.kind());
+                let number =
+                    end.exit_code.or(end.signal).map(|number| format!(" {number}")).unwrap_or_default();
+                state.record.end(format!("{kind}{number}"), true);
+                self.commands.sandboxes.metrics.command(kind);
+            }
+            Some(Verdict::Refused(outcome)) if !state.followed => state.record.end(outcome, false),
+            // The service is ending, and the next one follows it.
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! A kind of sandbox, and how a client may lower its limits.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use berth_proto::v1;
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+
+use super::values;
+
+/// The guest takes about eight pids and a few megabytes; below these nothing useful is left.
+pub(super) const MIN_MEMORY: u64 = 32 << 20;
+pub(super) const MIN_PIDS: u32 = 16;
+pub(super) const MIN_CPUS: f64 = 0.01;
+pub(crate) const MIN_DISK: u64 = 8 << 20;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Template {
+    #[serde(deserialize_with = "values::image")]
+    pub(crate) image: String,
+    #[serde(deserialize_with = "values::memory")]
+    pub(crate) memory: u64,
+    #[serde(deserialize_with = "values::cpus")]
+    pub(crate) cpus: f64,
+    #[serde(deserialize_with = "values::pids")]
+    pub(crate) pids: u32,
+    #[serde(deserialize_with = "values::disk")]
+    pub(crate) disk: u64,
+    #[serde(deserialize_with = "values::env")]
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) runtime: Option<String>,
+    pub(crate) root: bool,
+    pub(crate) warm: u32,
+    #[serde(deserialize_with = "values::period_or_never")]
+    pub(crate) pause_after: Option<Duration>,
+    #[serde(deserialize_with = "values::period_or_never")]
+    pub(crate) stop_after: Option<Duration>,
+    #[serde(deserialize_with = "values::period_or_never")]
+    pub(crate) delete_after: Option<Duration>,
+    #[serde(deserialize_with = "values::period_or_never")]
+    pub(crate) lifetime: Option<Duration>,
+    #[serde(deserialize_with = "values::no_hosts")]
+    pub(crate) allow: (),
+}
+
+impl Default for Template {
+    fn default() -> Self {
+        Self {
+            image: "berth-sandbox".into(),
+            memory: 1 << 30,
+            cpus: 1.0,
+            pids: 256,
+            disk: 5 << 30,
+            env: BTreeMap::new(),
+            runtime: None,
+            root: false,
+            warm: 0,
+            pause_after: Some(Duration::from_mins(5)),
+            stop_after: Some(Duration::from_hours(1)),
+            delete_after: None,
+            lifetime: None,
+            allow: (),
+        }
+    }
+}
+
+/// In what a client asks for, a field that is 0 stands for the template's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Limits {
+    pub(crate) memory: u64,
+    pub(crate) cpus: f64,
+    pub(crate) pids: u32,
+    pub(crate) disk: u64,
+}
+
+impl Template {
+    pub(crate) fn limits(&self) -> Limits {
+        Limits { memory: self.memory, cpus: self.cpus, pids: self.pids, disk: self.disk }
+    }
+
+    /// Never raises a limit, even if the template has been lowered since the client asked.
+    pub(crate) fn lowered(&self, asked: Limits) -> Self {
+        fn lower<T: PartialOrd>(own: T, asked: T, least: T) -> T {
+            if least <= asked && asked < own { asked } else { own }
+        }
+        Self {
+            memory: lower(self.memory, asked.memory, MIN_MEMORY),
+            cpus: lower(self.cpus, asked.cpus, MIN_CPUS),
+            pids: lower(self.pids, asked.pids, MIN_PIDS),
+            disk: lower(self.disk, asked.disk, MIN_DISK),
+            ..self.clone()
+        }
+    }
+
+    /// Says which limit a client may not ask for.
+    pub(crate) fn check_lowering(&self, asked: Limits) -> Result<(), String> {
+        fn within<T: PartialOrd + Default + std::fmt::Display>(
+            name: &str,
+            asked: T,
+            least: T,
+            most: T,
+        ) -> Result<(), String> {
+            if asked == T::default() || (least <= asked && asked <= most) {
+                return Ok(());
+            }
+            Err(format!("the {name} limit cannot be {asked}; ask for {least} up to the template's {most}"))
+        }
+        within("memory", ByteSize(asked.memory), ByteSize(MIN_MEMORY), ByteSize(self.memory))?;
+        within("CPU", asked.cpus, MIN_CPUS, self.cpus)?;
+        within("process", asked.pids, MIN_PIDS, self.pids)?;
+        within("disk", ByteSize(asked.disk), ByteSize(MIN_DISK), ByteSize(self.disk))
+    }
+}
+
+impl From<v1::Limits> for Limits {
+    fn from(limits: v1::Limits) -> Self {
+        Self { memory: limits.memory_bytes, cpus: limits.cpus, pids: limits.pids, disk: limits.disk_bytes }
+    }
+}
+
+impl From<Limits> for v1::Limits {
+    fn from(Limits { memory, cpus, pids, disk }: Limits) -> Self {
+        Self { memory_bytes: memory, cpus, pids, disk_bytes: disk }
+    }
+}

@@ -1,0 +1,134 @@
+//! Compares the store with what the runtime holds, at the start and from then on.
+
+use std::{
+    collections::BTreeSet,
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use futures_util::{StreamExt, stream};
+use tonic::Status;
+use tracing::{info, warn};
+
+use super::{STARTS_AT_ONCE, Sandboxes, driver::Request};
+use crate::{
+    runtime::Condition,
+    store::{Holder, Owner, State},
+};
+
+/// Far longer than the engine can take over a call that outlived the service which made it.
+const REMEMBER_RETIRED: Duration = Duration::from_hours(1);
+/// Listing storage is slow on a large host, so after the first passes it is done in one of this many.
+const STORAGE_EVERY: u32 = 10;
+
+impl Sandboxes {
+    /// Starts the background work, which first resumes whatever the last service left half done.
+    pub(crate) async fn resume(self: &Arc<Self>) -> Result<(), Status> {
+        self.store.retire_all_spares().await?;
+        let mut records = self.store.all_sandboxes().await?;
+        records.retain(|record| {
+            let deletes =
+                self.template(&record.details.template).is_ok_and(|template| template.delete_after.is_some());
+            let has_timer =
+                deletes || record.details.expires_at.is_some() || record.details.abandon_after.is_some();
+            record.state != State::Stopped || has_timer
+        });
+        let (checker, reconciler) = (self.clone(), self.clone());
+        self.spawn(
+            async move { checker.check(records.into_iter().map(|record| record.owner).collect()).await },
+        );
+        self.spawn(reconciler.keep_reconciling());
+        self.keep_pools_filled();
+        Ok(())
+    }
+
+    async fn check(self: &Arc<Self>, owners: Vec<Owner>) {
+        let check = |owner: Owner| async move { drop(self.ask(&owner, Request::Check).await) };
+        stream::iter(owners).for_each_concurrent(*STARTS_AT_ONCE, check).await;
+    }
+
+    async fn keep_reconciling(self: Arc<Self>) {
+        let (mut passes, mut failing) = (0, false);
+        loop {
+            let began = Instant::now();
+            let reconciled = self.reconcile(passes < 2 || passes % STORAGE_EVERY == 0).await;
+            match (&reconciled, std::mem::replace(&mut failing, reconciled.is_err())) {
+                (Err(status), false) => warn!("cannot reconcile: {}", status.message()),
+                (Ok(()), true) => info!("reconciled again"),
+                _ => {}
+            }
+            passes = passes.wrapping_add(reconciled.is_ok().into());
+            // Failures are logged by the store.
+            let _ = self.forget_the_old().await;
+            let wait = if failing {
+                self.config.reconcile_every.min(Duration::from_secs(2))
+            } else {
+                self.config.reconcile_every
+            };
+            tokio::time::sleep(wait.max(began.elapsed())).await;
+        }
+    }
+
+    async fn reconcile(self: &Arc<Self>, with_storage: bool) -> Result<(), Status> {
+        let mut unknown = self.unknown.lock().await;
+        let guests = self.runtime.survey().await;
+        self.metrics.engine_up.set(guests.is_ok().into());
+        let guests = guests?;
+        let stored = if with_storage { self.runtime.stored().await?.units } else { BTreeSet::new() };
+        // Read last: a unit is recorded before it is made, so all those seen above are in here.
+        let holders = self.store.holders().await?;
+
+        for (unit, holder) in &holders {
+            match (holder, guests.get(unit).unwrap_or(&Condition::Stopped)) {
+                (Holder::Sandbox(owner, state), condition) if *state != crate::words(condition) => {
+                    self.send(owner, Request::Check(tokio::sync::oneshot::channel().0));
+                }
+                (Holder::Retired { holds_room }, _)
+                    if *holds_room || guests.contains_key(unit) || stored.contains(unit) =>
+                {
+                    self.discard(unit).await;
+                }
+                _ => {}
+            }
+        }
+
+        let known_before = unknown.len();
+        if with_storage {
+            let orphans = guests.iter().filter(|(unit, _)| !holders.contains_key(*unit));
+            for (unit, &condition) in orphans {
+                if !stored.contains(unit) {
+                    info!(unit, "removing an orphan that has no storage");
+                    self.runtime.destroy(unit).await?;
+                } else if condition != Condition::Stopped {
+                    self.quieten(unit).await?;
+                }
+            }
+            if stored.iter().any(|unit| !holders.contains_key(unit)) || !unknown.is_empty() {
+                let still_stored = self.runtime.stored().await?.units;
+                *unknown = &stored & &still_stored;
+                unknown.retain(|unit| !holders.contains_key(unit));
+            }
+            self.runtime.tidy(false).await;
+            self.store.forget_retired(REMEMBER_RETIRED).await?;
+        }
+        if unknown.len() > known_before {
+            warn!(
+                "the engine has {} workspaces that the database does not know; they are kept, and `berth recover` finds their owners",
+                unknown.len()
+            );
+        }
+        self.metrics.unknown_workspaces.set(unknown.len() as i64);
+        Ok(())
+    }
+
+    async fn forget_the_old(&self) -> Result<(), Status> {
+        if let Some(before) =
+            self.config.audit.delete_after.and_then(|age| SystemTime::now().checked_sub(age))
+        {
+            self.store.forget_audit(before).await?;
+            self.store.forget_events(before).await?;
+            self.access.forget_tokens(before).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,191 @@
+//! What time does to a sandbox: idle ones pause, stop and go, and so do abandoned and expired ones.
+
+use std::{
+    sync::LazyLock,
+    time::{Duration, SystemTime},
+};
+
+use berth_proto::{
+    guest::LookResponse,
+    reason_of,
+    v1::{Cause, Reason},
+};
+use tonic::Status;
+
+use super::driver::Driver;
+use crate::{
+    config::Template,
+    store::{Record, State},
+};
+
+/// How often the usage of a running sandbox is read.
+const LOOK_EVERY: Duration = Duration::from_mins(1);
+const LOOK_PATIENCE: Duration = Duration::from_secs(5);
+/// A stop does not wait longer than this for figures.
+const LAST_LOOK_PATIENCE: Duration = Duration::from_secs(1);
+/// A watcher leaves the idle clock running, and must still get its answer before the next pause.
+const WAKE_GRACE: Duration = Duration::from_secs(5);
+const SHORTEST_WAIT: Duration = Duration::from_millis(100);
+
+/// For a sandbox whose template has left the config.
+static FALLBACK: LazyLock<Template> = LazyLock::new(Template::default);
+
+pub(super) struct Clocks {
+    /// By the guest's clock, when it was last read.
+    guest_idle_since: SystemTime,
+    linked_at: SystemTime,
+    looked_at: SystemTime,
+    attended_at: SystemTime,
+    stored_look: LookResponse,
+}
+
+impl Clocks {
+    pub(super) fn new() -> Self {
+        let (now, never) = (SystemTime::now(), SystemTime::UNIX_EPOCH);
+        Self {
+            guest_idle_since: now,
+            linked_at: never,
+            looked_at: now,
+            attended_at: never,
+            stored_look: Default::default(),
+        }
+    }
+
+    pub(super) fn linked(&mut self) {
+        self.linked_at = SystemTime::now();
+    }
+}
+
+impl Driver {
+    /// Never earlier than the truth, as far as the service's own calls go.
+    fn idle_since(&self, record: &Record) -> SystemTime {
+        let known = record.details.idle_since.unwrap_or(self.clocks.guest_idle_since);
+        known.max(record.details.awake_until.unwrap_or(known)).max(self.slot.last_work())
+    }
+
+    /// Each state that idleness leads to from here, the furthest first, with its time.
+    fn idle_steps(&self, record: &Record) -> impl Iterator<Item = (State, SystemTime)> + use<> {
+        let template = self.shared.template(&record.details.template).unwrap_or(&FALLBACK);
+        let (since, linked_at) = (self.idle_since(record), self.clocks.linked_at);
+        let steps = [
+            (State::Destroying, template.delete_after),
+            (State::Stopping, template.stop_after.filter(|_| record.awake)),
+            (State::Paused, template.pause_after.filter(|_| record.state == State::Running)),
+        ];
+        let due = move |after: Duration| (since + after).max(linked_at + after.min(WAKE_GRACE));
+        steps.into_iter().filter_map(move |(state, after)| Some((state, due(after?))))
+    }
+
+    fn abandoned_at(&self, record: &Record) -> Option<SystemTime> {
+        Some(self.slot.last_call() + record.details.abandon_after?)
+    }
+
+    pub(super) fn next_due(&self) -> Option<SystemTime> {
+        let record = self.record.as_ref()?;
+        let running = record.state == State::Running;
+        let unfinished = !record.state.is_settled() || (running && self.slot.link().is_none());
+        let times = [
+            unfinished.then(SystemTime::now),
+            running.then(|| self.clocks.looked_at + LOOK_EVERY),
+            record.details.expires_at,
+            self.abandoned_at(record),
+        ];
+        let earliest =
+            times.into_iter().flatten().chain(self.idle_steps(record).map(|(_, time)| time)).min()?;
+        Some(earliest.max(self.clocks.attended_at + SHORTEST_WAIT))
+    }
+
+    pub(super) fn evictable(&self) -> Option<SystemTime> {
+        let record = self.record.as_ref().filter(|record| record.awake && record.state.is_settled())?;
+        Some(self.idle_since(record))
+    }
+
+    /// Does whatever is due to a settled sandbox.
+    pub(super) async fn keep_time(&mut self) -> Result<(), Status> {
+        self.clocks.attended_at = SystemTime::now();
+        if self.abandoned_at(&self.current()?).is_some_and(|time| time <= SystemTime::now()) {
+            return self.end(State::Destroying, Cause::Abandoned).await.map(drop);
+        }
+        let looked = self.read_idle_clock().await;
+        // A guest that cannot be asked may be running a command, so it is not paused. If it is the
+        // guest that is at fault, and not the engine, it is still stopped in the end.
+        let allowed = |state| match &looked {
+            Ok(()) => true,
+            Err(status) => state == State::Stopping && reason_of(status) == Some(Reason::SandboxFailed),
+        };
+        let record = self.current()?;
+        match self.idle_steps(&record).find(|&(state, time)| time <= SystemTime::now() && allowed(state)) {
+            Some((state, _)) => self.go_idle(state, Cause::Idle, self.idle_since(&record)).await,
+            None => looked,
+        }
+    }
+
+    pub(super) async fn evict(&mut self, idle: Duration) -> Result<(), Status> {
+        if self.settled().await?.is_some() {
+            self.read_idle_clock().await?;
+            if let Some(since) = self.evictable().filter(|&since| since + idle <= SystemTime::now()) {
+                self.go_idle(State::Stopping, Cause::Evicted, since).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Does nothing if work has come after `since`.
+    async fn go_idle(&mut self, state: State, cause: Cause, since: SystemTime) -> Result<(), Status> {
+        self.last_look().await;
+        let link = self.slot.link();
+        if !self.slot.withdraw_if_idle(since) {
+            return Ok(());
+        }
+        let mut record = Record { state, cause, ..self.current()? };
+        record.details.idle_since = Some(since);
+        let record = self.save(record).await?;
+        if state != State::Paused {
+            return self.settle().await.map(drop);
+        }
+        self.parked = link;
+        Ok(self.shared.runtime.set_paused(&record.unit, true).await?)
+    }
+
+    async fn read_idle_clock(&mut self) -> Result<(), Status> {
+        if self.current()?.state != State::Running {
+            return Ok(());
+        }
+        let looked = async {
+            if self.relink().await? {
+                self.look(false, LOOK_PATIENCE).await?;
+            }
+            Ok(())
+        };
+        looked.await.inspect_err(|status| {
+            // Time in which the engine was away must not count against a command that ran through it.
+            if reason_of(status) != Some(Reason::SandboxFailed) {
+                self.clocks.guest_idle_since = SystemTime::now();
+            }
+        })
+    }
+
+    /// Stores the usage of a guest that is about to be frozen or ended, if it can be had.
+    pub(super) async fn last_look(&mut self) {
+        let _ = self.look(true, LAST_LOOK_PATIENCE).await;
+    }
+
+    async fn look(&mut self, is_last: bool, patience: Duration) -> Result<(), Status> {
+        let Some(link) = self.slot.link() else { return Ok(()) };
+        let look = link.look(is_last, patience).await?;
+        let idle_for = look.idle_for.and_then(|idle| idle.try_into().ok()).unwrap_or_default();
+        let now = SystemTime::now();
+        (self.clocks.looked_at, self.clocks.guest_idle_since) =
+            (now, now.checked_sub(idle_for).unwrap_or(now));
+        // An idle sandbox costs no write.
+        let stored = &self.clocks.stored_look;
+        if is_last
+            || look.disk_bytes != stored.disk_bytes
+            || look.cpu_millis.abs_diff(stored.cpu_millis) > 100
+        {
+            self.shared.store.note_usage(&self.current()?, &look).await?;
+            self.clocks.stored_look = look;
+        }
+        Ok(())
+    }
+}

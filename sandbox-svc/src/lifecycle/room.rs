@@ -1,0 +1,188 @@
+//! Making room for a sandbox, and taking fair turns at the engine.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::{Duration, SystemTime},
+};
+
+use berth_proto::{error_with_hint, v1::Reason};
+use bytesize::ByteSize;
+use tokio::sync::Semaphore;
+use tonic::Status;
+
+use super::{
+    Sandboxes,
+    driver::{Driver, Request, raced},
+};
+use crate::{
+    access::Tenant,
+    config::Limits,
+    lock,
+    store::{Owner, Record, Resource, Room, Saved, Shortage},
+};
+
+/// More starts at once than this only make each of them slower.
+pub(crate) static STARTS_AT_ONCE: LazyLock<usize> =
+    LazyLock::new(|| (std::thread::available_parallelism().map_or(1, usize::from) * 2).clamp(4, 16));
+
+/// How idle a sandbox must be to make way for a tenant that has fewer.
+const FAIR_SHARE_IDLE: Duration = Duration::from_secs(1);
+const RETRY_HINT: Duration = Duration::from_secs(5);
+
+pub(super) struct Queue {
+    starts: Semaphore,
+    /// How many sandboxes are making room, which the pool must then leave to them.
+    wanting: AtomicUsize,
+}
+
+impl Queue {
+    pub(super) fn new() -> Self {
+        Self { starts: Semaphore::new(*STARTS_AT_ONCE), wanting: AtomicUsize::new(0) }
+    }
+
+    /// A tenant has only so many places in the queue, so another's start waits behind those alone.
+    pub(super) async fn turn<'a>(&'a self, tenant: Option<&'a Tenant>) -> impl Send + use<'a> {
+        let place = match tenant {
+            Some(tenant) => tenant.starts.acquire().await.ok(),
+            None => None,
+        };
+        (place, self.starts.acquire().await.ok())
+    }
+
+    pub(super) fn is_wanting(&self) -> bool {
+        self.wanting.load(Ordering::Relaxed) > 0
+    }
+}
+
+struct Wanting<'a>(&'a Queue);
+
+impl<'a> Wanting<'a> {
+    fn new(queue: &'a Queue) -> Self {
+        queue.wanting.fetch_add(1, Ordering::Relaxed);
+        Self(queue)
+    }
+}
+
+impl Drop for Wanting<'_> {
+    fn drop(&mut self) {
+        self.0.wanting.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Driver {
+    /// Saves a record that holds more room than before, if that fits or can be made to.
+    pub(super) async fn admit(&mut self, record: Record) -> Result<Record, Status> {
+        let shared = self.shared.clone();
+        let tenant = shared.access.tenant(&self.owner.tenant)?;
+        // So that no two drivers can be waiting for each other to stop.
+        self.slot.set_evictable(None);
+        let (mut asked, mut wanting) = (HashSet::new(), None);
+        loop {
+            let room = Room { quota: tenant.quota(), capacity: &shared.config.capacity };
+            let shortage = match shared.store.save(self.record.as_ref(), &record, Some(&room)).await? {
+                Saved::Done(saved) => return Ok(self.note_saved(*saved)),
+                Saved::Raced => return Err(raced()),
+                Saved::Short(shortage) => shortage,
+            };
+            wanting.get_or_insert_with(|| Wanting::new(&shared.queue));
+            let may_pass = may_pass(shortage, record.details.limits);
+            if !may_pass || !shared.make_room(&tenant.name, shortage.of_host, &mut asked).await {
+                return Err(refusal(&tenant.name, shortage, may_pass));
+            }
+        }
+    }
+}
+
+impl Sandboxes {
+    /// False if nothing is left to try. `asked` are those that have been tried.
+    async fn make_room(self: &Arc<Self>, tenant: &str, on_host: bool, asked: &mut HashSet<Owner>) -> bool {
+        if on_host && self.shrink_pool().await {
+            return true;
+        }
+        let Some(evict_after) = self.config.capacity.evict_after else { return false };
+        let (victim, idle) = {
+            let slots = lock(&self.slots);
+            let awake = slots.iter().filter_map(|(owner, slot)| Some((owner, slot.evictable()?)));
+            let awake: Vec<_> = awake.filter(|(owner, _)| on_host || owner.tenant == tenant).collect();
+            let Some((victim, idle)) = choose(&awake, tenant, evict_after, asked) else { return false };
+            // So that others who want room choose another.
+            slots[victim].set_evictable(None);
+            (victim.clone(), idle)
+        };
+        let _ = self.ask(&victim, |reply| Request::Evict(idle, reply)).await;
+        asked.insert(victim)
+    }
+}
+
+/// The longest idle of those that may go, and how long it must have been idle.
+fn choose<'a>(
+    awake: &[(&'a Owner, SystemTime)],
+    tenant: &str,
+    evict_after: Duration,
+    asked: &HashSet<Owner>,
+) -> Option<(&'a Owner, Duration)> {
+    let mut counts = HashMap::from([(tenant, 0)]);
+    awake.iter().for_each(|(owner, _)| *counts.entry(owner.tenant.as_str()).or_default() += 1);
+    let candidates =
+        awake.iter().filter(|(owner, _)| !asked.contains(owner)).filter_map(|&(owner, since)| {
+            let has_more = counts[owner.tenant.as_str()] > counts[tenant] + 1;
+            let needed = if has_more { evict_after.min(FAIR_SHARE_IDLE) } else { evict_after };
+            (since + needed <= SystemTime::now()).then_some((since, owner, needed))
+        });
+    candidates.min_by_key(|&(since, ..)| since).map(|(_, owner, needed)| (owner, needed))
+}
+
+/// Whether stopping other sandboxes could help.
+fn may_pass(shortage: Shortage, wanted: Limits) -> bool {
+    match shortage.resource {
+        Resource::Sandboxes(most) => shortage.of_host && most > 0,
+        Resource::Memory(most) => wanted.memory <= most,
+        Resource::Cpus(most) => wanted.cpus <= most,
+    }
+}
+
+fn refusal(tenant: &str, shortage: Shortage, may_pass: bool) -> Status {
+    let limit = match shortage.resource {
+        Resource::Sandboxes(most) => format!("{most} sandboxes"),
+        Resource::Memory(most) => format!("{} of memory", ByteSize(most)),
+        Resource::Cpus(most) => format!("{most} cores"),
+    };
+    let remedy = match (may_pass, shortage.resource) {
+        (true, _) => format!("stop a sandbox, or try again in {} s", RETRY_HINT.as_secs()),
+        (false, Resource::Sandboxes(_)) => "remove a sandbox, or ask the operator for more".into(),
+        (false, _) => {
+            "this sandbox alone needs more, so lower its limits, or ask the operator for more".into()
+        }
+    };
+    let (reason, cause) = if shortage.of_host {
+        (Reason::HostFull, format!("the host is full, at its capacity of {limit}"))
+    } else {
+        (Reason::QuotaExceeded, format!("tenant {tenant} would pass its quota of {limit}"))
+    };
+    error_with_hint(reason, format!("{cause}; {remedy}"), may_pass.then_some(RETRY_HINT))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_idle_goes_and_a_crowding_tenant_goes_sooner() {
+        let owner = |tenant: &str, key: &str| Owner { tenant: tenant.into(), key: key.into() };
+        let owners = [owner("big", "a"), owner("big", "b"), owner("big", "c"), owner("small", "d")];
+        let chosen = |idle: [u64; 4], tenant| {
+            let awake: Vec<_> =
+                owners.iter().zip(idle.map(|secs| SystemTime::now() - Duration::from_secs(secs))).collect();
+            choose(&awake, tenant, Duration::from_secs(600), &HashSet::new())
+                .map(|(owner, _)| owner.key.as_str())
+        };
+        assert_eq!(chosen([700, 900, 0, 800], "big"), Some("b"));
+        assert_eq!(chosen([5, 9, 0, 50], "big"), None);
+        assert_eq!(chosen([5, 9, 0, 50], "small"), Some("b"));
+        assert_eq!(chosen([5, 9, 0, 50], "new"), Some("b"));
+    }
+}

@@ -1,0 +1,237 @@
+//! The ways to `Running`: from nothing, from the pool, from a stop and from a pause.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use berth_proto::{
+    error,
+    guest::{self, HelloRequest},
+    v1::{Cause, DiskLimit, Reason},
+};
+use futures_util::future::OptionFuture;
+use tonic::Status;
+use tracing::warn;
+
+use super::{
+    Files, Lease, Sandboxes, Use, Wish,
+    driver::{Driver, raced},
+    recover::Keepsake,
+    wish::expiry,
+};
+use crate::{
+    config::Template,
+    link::Link,
+    new_id,
+    runtime::Condition,
+    store::{Details, Record, State},
+};
+
+/// The engine takes a moment to learn that a container has died, and until then links to it fail.
+const LINK_ATTEMPTS: u32 = 4;
+const LINK_PAUSE: Duration = Duration::from_millis(150);
+
+impl Sandboxes {
+    pub(super) async fn open_link(&self, unit: &str, hello: HelloRequest) -> Result<Link, Status> {
+        let opened = async { Link::open(self.runtime.connect(unit).await?, hello).await };
+        let status = match opened.await {
+            Ok(link) => return Ok(link),
+            Err(status) => status,
+        };
+        match self.runtime.last_words(unit).await {
+            words if words.is_empty() => Err(status),
+            words => Err(error(Reason::SandboxFailed, format!("the sandbox did not start: {words}"))),
+        }
+    }
+}
+
+impl Driver {
+    pub(super) async fn create(&mut self, mut wish: Wish) -> Result<(), Status> {
+        let (shared, began) = (self.shared.clone(), Instant::now());
+        let offered = shared.template(&wish.template)?;
+        // A fork's limits were checked when they were asked for.
+        if wish.fork_id.is_none() {
+            offered.check_lowering(wish.limits).map_err(|mistake| error(Reason::InvalidArgument, mistake))?;
+        }
+        let (template, expires_at) = (offered.lowered(wish.limits), expiry(wish.lifetime, offered)?);
+        let files = OptionFuture::from(wish.seed.take()).await.transpose()?;
+        let spare =
+            (template.limits() == offered.limits()).then(|| shared.pool.take(&wish.template)).flatten();
+        if spare.is_none() {
+            shared.runtime.check(&template).await?;
+        }
+        let id = spare.as_ref().map_or_else(new_id, |spare| spare.unit.clone());
+        let is_ready = spare.is_some() && files.is_none();
+        let record = Record {
+            unit: id.clone(),
+            id,
+            version: 0,
+            owner: self.owner.clone(),
+            // One write is all that a claim from the pool may cost.
+            state: if is_ready { State::Running } else { State::Creating },
+            cause: Cause::Requested,
+            awake: true,
+            labels: wish.labels,
+            details: Details {
+                template: wish.template,
+                env: wish.env,
+                lowered: wish.limits,
+                limits: template.limits(),
+                hard_disk: shared.runtime.disk_limit(&template) == DiskLimit::Hard,
+                abandon_after: wish.abandon_after,
+                created_at: Some(SystemTime::now()),
+                expires_at,
+                starts: is_ready.into(),
+                request_id: wish.fork_id.unwrap_or_default(),
+                ..Details::default()
+            },
+        };
+        let name = record.details.template.clone();
+        let record = match self.admit(record).await {
+            Ok(record) => record,
+            Err(refusal) => {
+                shared.put_back(&name, spare, &refusal).await;
+                return Err(refusal);
+            }
+        };
+        let link = match spare {
+            Some(spare) => spare.link.hello(self.hello(&record)).await.ok().map(|_| spare.link),
+            None => None,
+        };
+        let from = if link.is_some() { "pool" } else { "new" };
+        match link {
+            Some(link) if is_ready => self.publish(record, link),
+            // Waking mends it, as it does any sandbox whose guest has died.
+            None if is_ready => {}
+            link => self.bring_up(&template, link, files).await?,
+        }
+        shared.metrics.start(from, began.elapsed());
+        Ok(())
+    }
+
+    pub(super) async fn wake(&mut self, purpose: Use) -> Result<Lease, Status> {
+        let (record, began) = (self.current()?, Instant::now());
+        if record.state == State::Paused {
+            let details = Details { idle_since: None, ..record.details };
+            let record = self
+                .save(Record { state: State::Running, cause: Cause::Requested, details, ..record })
+                .await?;
+            // If this fails, `relink` finds out why.
+            let thawed = self.shared.runtime.set_paused(&record.unit, false).await;
+            if let Some(link) = self.parked.take().filter(|link| thawed.is_ok() && link.is_open()) {
+                self.publish(record, link);
+                self.shared.metrics.start("paused", began.elapsed());
+            }
+        }
+        if self.current()?.state == State::Stopped || !self.relink().await? {
+            let mut record = self.current()?;
+            let template = self.template_of(&record)?;
+            // Before anything is evicted for it.
+            self.shared.runtime.condition(&record.unit).await?;
+            (record.state, record.cause, record.awake) = (State::Starting, Cause::Requested, true);
+            record.details.limits = template.limits();
+            self.admit(record).await?;
+            self.bring_up(&template, None, None).await?;
+            self.shared.metrics.start("stopped", began.elapsed());
+        }
+        self.slot.lease(purpose, |_| true).ok_or_else(raced)
+    }
+
+    /// Gives a `Running` sandbox a link if it has none. False if it turns out to have died.
+    pub(super) async fn relink(&mut self) -> Result<bool, Status> {
+        let (record, mut failure) = (self.current()?, None);
+        if self.slot.link().is_some_and(|link| link.is_open()) {
+            return Ok(true);
+        }
+        for attempt in 1..=LINK_ATTEMPTS {
+            let began = Instant::now();
+            let condition = self.shared.runtime.condition(&record.unit).await?;
+            if condition == Condition::Stopped {
+                return self.died().await.map(|()| false);
+            }
+            let opened = async {
+                if condition == Condition::Paused {
+                    self.shared.runtime.set_paused(&record.unit, false).await?;
+                }
+                self.shared.open_link(&record.unit, self.hello(&record)).await
+            };
+            match opened.await {
+                Ok(link) => {
+                    self.publish(record, link);
+                    return Ok(true);
+                }
+                Err(status) => failure = Some(status),
+            }
+            if began.elapsed() > Duration::from_secs(10) {
+                break;
+            }
+            tokio::time::sleep(LINK_PAUSE * attempt).await;
+        }
+        // A guest that runs is never restarted for a failed link: that would kill its commands.
+        Err(failure.unwrap_or_else(raced))
+    }
+
+    /// From `Creating` or `Starting` to `Running`, or back to where it came from.
+    async fn bring_up(
+        &mut self,
+        template: &Template,
+        link: Option<Link>,
+        files: Option<Files>,
+    ) -> Result<(), Status> {
+        let mut record = self.current()?;
+        let started = async {
+            let link = match link {
+                Some(link) => link,
+                None => self.start_unit(&mut record, template).await?,
+            };
+            if let Some(files) = files {
+                link.fill(files.tar, files.plain).await?;
+            }
+            self.run_on(record, link).await
+        };
+        let result = started.await;
+        if let Err(status) = &result {
+            warn!("did not start: {}", status.message());
+            // If undoing fails too, the state stays unfinished and is retried on a timer.
+            let _ = self.settled().await;
+        }
+        result
+    }
+
+    pub(super) async fn start_unit(&self, record: &mut Record, template: &Template) -> Result<Link, Status> {
+        let tenant = self.shared.access.tenant(&self.owner.tenant)?;
+        let _turn = self.shared.queue.turn(Some(&tenant)).await;
+        record.details.hard_disk =
+            self.shared.runtime.start(&record.unit, template).await? == DiskLimit::Hard;
+        self.shared.open_link(&record.unit, self.hello(record)).await
+    }
+
+    /// Records that a new guest runs.
+    pub(super) async fn run_on(&mut self, mut record: Record, link: Link) -> Result<(), Status> {
+        record.state = State::Running;
+        (record.details.starts, record.details.idle_since) = (record.details.starts + 1, None);
+        let record = self.save(record).await?;
+        self.publish(record, link);
+        Ok(())
+    }
+
+    fn publish(&mut self, record: Record, link: Link) {
+        self.clocks.linked();
+        self.slot.publish(record, link);
+    }
+
+    pub(super) fn template_of(&self, record: &Record) -> Result<Template, Status> {
+        Ok(self.shared.template(&record.details.template)?.lowered(record.details.lowered))
+    }
+
+    pub(super) fn hello(&self, record: &Record) -> HelloRequest {
+        let template = record.details.template.clone();
+        let mut env =
+            self.shared.template(&template).map(|template| template.env.clone()).unwrap_or_default();
+        env.extend(record.details.env.clone());
+        let key = record.details.claimed_key.as_ref().unwrap_or(&record.owner.key);
+        let (tenant, key) = (record.owner.tenant.clone(), key.clone());
+        HelloRequest {
+            owner: Some(guest::Owner { tenant, key, template, details: Keepsake::of(record) }),
+            env,
+        }
+    }
+}

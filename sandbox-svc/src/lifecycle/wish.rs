@@ -1,0 +1,134 @@
+//! What a caller asks of the lifecycle.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
+
+use berth_proto::{error, limits, v1::Reason};
+use futures_util::future::BoxFuture;
+use tonic::Status;
+
+use crate::{
+    config::{Limits, Template},
+    link::Chunks,
+    store::{Owner, Record},
+};
+
+/// The sandbox that a call is for.
+#[derive(Clone, Debug)]
+pub(crate) struct Target {
+    pub(crate) owner: Owner,
+    /// If set, no other sandbox of the owner will do.
+    pub(crate) id: Option<String>,
+}
+
+impl Target {
+    pub(crate) fn exactly(record: &Record) -> Self {
+        Self { owner: record.owner.clone(), id: Some(record.id.clone()) }
+    }
+
+    pub(super) fn accepts(&self, record: &Record) -> bool {
+        self.id.as_ref().is_none_or(|id| *id == record.id)
+    }
+
+    pub(super) fn pick(&self, found: Option<Record>) -> Result<Record, Status> {
+        found.filter(|record| self.accepts(record)).ok_or_else(|| {
+            let key = &self.owner.key;
+            let message = match self.id {
+                Some(_) => {
+                    format!("the sandbox of key {key:?} has been destroyed; acquire the key for a new one")
+                }
+                None => format!(
+                    "no sandbox has the key {key:?}; `berth ls` lists them, and `berth exec` makes one"
+                ),
+            };
+            error(Reason::SandboxNotFound, message)
+        })
+    }
+}
+
+/// The files for new storage. Nothing is read until it is awaited.
+pub(crate) type Seed = BoxFuture<'static, Result<Files, Status>>;
+
+pub(crate) struct Files {
+    pub(crate) tar: Chunks,
+    /// The tar is not an export, and stands for `/workspace`.
+    pub(crate) plain: bool,
+}
+
+/// How to make a sandbox if there is none.
+#[derive(Default)]
+pub(crate) struct Wish {
+    pub(crate) template: String,
+    /// Whether an existing sandbox must have that template.
+    pub(crate) insists: bool,
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) limits: Limits,
+    pub(crate) lifetime: Option<Duration>,
+    pub(crate) abandon_after: Option<Duration>,
+    pub(crate) seed: Option<Seed>,
+    /// Set for a fork, which accepts an existing sandbox only if this very request made it.
+    pub(crate) fork_id: Option<String>,
+}
+
+impl Wish {
+    pub(super) fn accepts(&self, record: &Record) -> Result<(), Status> {
+        let (key, template) = (&record.owner.key, &record.details.template);
+        if self.fork_id.as_ref().is_some_and(|id| *id != record.details.request_id) {
+            let message = format!(
+                "key {key:?} has a sandbox already; fork to another key, or remove that sandbox first"
+            );
+            return Err(error(Reason::SandboxExists, message));
+        }
+        if self.insists && self.template != *template {
+            let message = format!(
+                "the sandbox of key {key:?} has template {template:?}, not {:?}; use another key, or remove it first",
+                self.template
+            );
+            return Err(error(Reason::TemplateMismatch, message));
+        }
+        Ok(())
+    }
+}
+
+/// A change to a record that needs no running sandbox.
+pub(crate) enum Change {
+    Renew(Option<Duration>),
+    KeepAwake(Duration),
+    Labels { set: BTreeMap<String, String>, remove: Vec<String> },
+}
+
+impl Change {
+    pub(super) fn apply(self, record: &mut Record, template: &Template) -> Result<(), Status> {
+        match self {
+            Self::Renew(lifetime) => record.details.expires_at = expiry(lifetime, template)?,
+            Self::KeepAwake(duration) => record.details.awake_until = Some(SystemTime::now() + duration),
+            Self::Labels { set, remove } => {
+                record.labels.retain(|name, _| !remove.contains(name));
+                record.labels.extend(set);
+                if record.labels.len() > limits::LABELS {
+                    return Err(error(
+                        Reason::TooLarge,
+                        format!("a sandbox has at most {} labels; remove some", limits::LABELS),
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn expiry(asked: Option<Duration>, template: &Template) -> Result<Option<SystemTime>, Status> {
+    match (asked, template.lifetime) {
+        (Some(asked), Some(most)) if asked > most => {
+            let most = humantime::format_duration(most);
+            Err(error(
+                Reason::InvalidArgument,
+                format!("the template's lifetime is {most}; ask for no more, and renew it in time"),
+            ))
+        }
+        _ => Ok(asked.or(template.lifetime).map(|lifetime| SystemTime::now() + lifetime)),
+    }
+}

@@ -1,0 +1,111 @@
+//! Where the service listens, and with what protection.
+
+use std::{
+    fs,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    path::Path,
+    sync::Arc,
+};
+
+use axum::{Router, http::StatusCode, routing::get};
+use tokio::net::TcpListener;
+use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
+use tracing::warn;
+
+use crate::{Config, Error, api::Api};
+
+/// A server with the config's TLS, if it has any.
+pub(crate) fn tls(config: &Config) -> Result<Server, Error> {
+    let Some(files) = &config.tls else { return Ok(Server::builder()) };
+    let read = |key: &str, path: &Path, begins: &str| {
+        let fault = match fs::read(path) {
+            // Windows tools add a byte order mark.
+            Ok(pem) if String::from_utf8_lossy(&pem).contains(begins) => {
+                return Ok(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem).to_vec());
+            }
+            Ok(_) => format!("it has no line that ends in \"{begins}\"; give a PEM file"),
+            Err(cause) => format!("{cause}; check the path, which starts from the config's folder"),
+        };
+        Err(Error(format!("cannot use {} as `tls.{key}`: {fault}", path.display())))
+    };
+    let identity = Identity::from_pem(
+        read("cert", &files.cert, "CERTIFICATE-----")?,
+        read("key", &files.key, "PRIVATE KEY-----")?,
+    );
+    let mut tls = ServerTlsConfig::new().identity(identity).timeout(std::time::Duration::from_secs(10));
+    if let Some(path) = &files.client_ca {
+        tls = tls.client_ca_root(Certificate::from_pem(read("client_ca", path, "CERTIFICATE-----")?));
+    }
+    Server::builder().tls_config(tls).map_err(|error| {
+        let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+        Error(format!(
+            "cannot set up TLS ({cause}); check that `tls.key` is the unencrypted key of `tls.cert`"
+        ))
+    })
+}
+
+/// Listens on the first of `addresses` that is free. Unless it `may_be_public`, only on loopback.
+pub(crate) async fn listen(
+    addresses: &[&str],
+    may_be_public: bool,
+    setting: &str,
+) -> Result<(TcpListener, SocketAddr), Error> {
+    let mut failure = Error("no address to listen on".into());
+    for address in addresses {
+        let failed =
+            |cause| Error(format!("cannot listen on {address}: {cause}; choose another with {setting}"));
+        let resolved: Vec<SocketAddr> = tokio::net::lookup_host(address).await.map_err(failed)?.collect();
+        if !may_be_public && !resolved.iter().all(is_loopback) {
+            return Err(Error(format!(
+                "{address} would carry plain text off this machine; listen on 127.0.0.1, set up `[tls]` (for the API), or accept it with `allow_plaintext = true` or --allow-plaintext"
+            )));
+        }
+        match TcpListener::bind(&resolved[..])
+            .await
+            .and_then(|listener| Ok((listener.local_addr()?, listener)))
+        {
+            Ok((bound, listener)) => return Ok((listener, bound)),
+            Err(cause) => failure = failed(cause),
+        }
+    }
+    Err(failure)
+}
+
+fn is_loopback(address: &SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
+}
+
+pub(crate) fn local_url(mut address: SocketAddr, has_tls: bool) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            Ipv6Addr::LOCALHOST.into()
+        });
+    }
+    format!("{}://{address}", if has_tls { "https" } else { "http" })
+}
+
+pub(crate) async fn serve_metrics(listener: TcpListener, api: Arc<Api>) {
+    let metrics = get(async move || match api.metrics().await {
+        Ok(text) => {
+            Ok(([("content-type", "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
+        }
+        Err(status) => Err((StatusCode::INTERNAL_SERVER_ERROR, status.message().to_owned())),
+    });
+    if let Err(cause) = axum::serve(listener, Router::new().route("/metrics", metrics)).await {
+        warn!("the metrics endpoint failed: {cause}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_loopback_is_private() {
+        let private = |address: &str| is_loopback(&address.parse().unwrap());
+        assert!(["127.0.0.1:1", "127.8.9.1:1", "[::1]:1", "[::ffff:127.0.0.1]:1"].into_iter().all(private));
+        assert!(!["0.0.0.0:1", "[::]:1", "10.0.0.1:1", "[::ffff:10.0.0.1]:1"].into_iter().any(private));
+    }
+}

@@ -1,0 +1,185 @@
+//! The hard disk limit: an ext4 image in the volume's own folder, which the engine mounts.
+//!
+//! The service mounts nothing. It attaches a loop device that detaches itself with its last user,
+//! and lends it to the engine through a link to its own open descriptor. So no device name is
+//! stored, a crash leaves nothing attached, and removing the volume removes the image.
+
+use std::{
+    collections::HashMap,
+    env,
+    fs::{self, File, OpenOptions},
+    io,
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, OpenOptionsExt, symlink},
+    },
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use berth_proto::sandbox::DURABLE_FOLDERS;
+use bollard::models::SystemInfo;
+
+use super::loop_device;
+
+const BLOCK: u64 = 4096;
+const MIB: u64 = 1 << 20;
+/// The name carries the layout's version.
+const IMAGE: &str = "disk.v1.ext4";
+const DEVICE_LINK: &str = "device";
+const BYTES_PER_INODE: u64 = 8192;
+const INODE_BYTES: u64 = 256;
+/// The guest's ledger, and the file system's own small tables.
+const FIXED_BYTES: u64 = 4 * MIB + MIB / 2;
+
+#[derive(Clone)]
+pub(super) struct HardDisks {
+    volumes: PathBuf,
+    tools: PathBuf,
+}
+
+/// A disk that the engine can mount for as long as this lives.
+pub(super) struct Attached {
+    pub(super) mount_point: PathBuf,
+    /// It is no larger than the limit asks for.
+    pub(super) fits_limit: bool,
+    link: PathBuf,
+    _device: File,
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.link);
+    }
+}
+
+impl HardDisks {
+    /// An error says what to do for them.
+    pub(super) fn find(engine: &SystemInfo) -> Result<Self, String> {
+        let volumes = Path::new(engine.docker_root_dir.as_deref().unwrap_or_default()).join("volumes");
+        let host = rustix::system::uname();
+        let same_host =
+            engine.name.as_deref() == host.nodename().to_str().ok() && volumes.join("metadata.db").exists();
+        if !rustix::process::geteuid().is_root() || !same_host {
+            return Err("run the service as root on Docker's host, outside any container".into());
+        }
+        if engine
+            .security_options
+            .iter()
+            .flatten()
+            .any(|option| option.contains("userns") || option.contains("rootless"))
+        {
+            return Err("run Docker as root, without user namespaces".into());
+        }
+        loop_device::check()
+            .map_err(|cause| format!("use Linux 5.8 or later with the `loop` module ({cause})"))?;
+        let path = env::var_os("PATH").unwrap_or_default();
+        let mut folders =
+            ["/usr/sbin", "/sbin"].map(PathBuf::from).into_iter().chain(env::split_paths(&path));
+        let tools = folders
+            .find(|folder| ["mke2fs", "e2fsck", "resize2fs"].iter().all(|tool| folder.join(tool).exists()));
+        Ok(Self { volumes, tools: tools.ok_or("install e2fsprogs")? })
+    }
+
+    pub(super) fn volume_options(&self, volume: &str) -> HashMap<String, String> {
+        let device = self.volumes.join(volume).join(DEVICE_LINK).display().to_string();
+        // With `discard`, the image gives back to the host what the sandbox deletes.
+        let options = [("type", "ext4"), ("device", &device), ("o", "nosuid,nodev,discard")];
+        options.map(|(name, value)| (name.into(), value.into())).into()
+    }
+
+    /// Makes the image, or grows it, if need be.
+    pub(super) async fn attach(&self, volume: &str, limit: u64) -> io::Result<Attached> {
+        let (disks, folder) = (self.clone(), self.volumes.join(volume));
+        tokio::task::spawn_blocking(move || disks.attach_in(&folder, limit)).await?
+    }
+
+    fn attach_in(&self, folder: &Path, limit: u64) -> io::Result<Attached> {
+        let (path, mount_point, link) = (folder.join(IMAGE), folder.join("_data"), folder.join(DEVICE_LINK));
+        // The engine wants the bind mounts' sources to exist before the disk is mounted over them.
+        for (part, _) in DURABLE_FOLDERS {
+            match fs::create_dir(mount_point.join(part)) {
+                Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => return Err(cause),
+                _ => {}
+            }
+        }
+        if !path.try_exists()? {
+            self.format(&path, &mount_point, limit)?;
+        }
+        let device = loop_device::attach(&path, |image| self.grow(image, &path, limit))?;
+        let _ = fs::remove_file(&link);
+        symlink(format!("/proc/{}/fd/{}", std::process::id(), device.as_raw_fd()), &link)?;
+        Ok(Attached {
+            mount_point,
+            fits_limit: fs::metadata(&path)?.len() <= image_bytes(limit),
+            link,
+            _device: device,
+        })
+    }
+
+    fn format(&self, path: &Path, skeleton: &Path, limit: u64) -> io::Result<()> {
+        // A killed service's mke2fs may still be writing the draft of that attempt.
+        let draft = path.with_extension(crate::new_id());
+        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        let mut mke2fs = Command::new(self.tools.join("mke2fs"));
+        mke2fs.args([
+            "-q",
+            "-F",
+            "-t",
+            "ext4",
+            "-m",
+            "0",
+            "-O",
+            "^resize_inode",
+            "-E",
+            "lazy_journal_init=1",
+        ]);
+        mke2fs.args([format!("-b{BLOCK}"), format!("-i{BYTES_PER_INODE}"), format!("-I{INODE_BYTES}")]);
+        mke2fs.arg(format!("-Jsize={}", journal_bytes(limit) / MIB)).arg("-d").args([skeleton, &draft]);
+        let made = file.set_len(image_bytes(limit)).and_then(|()| run(&mut mke2fs, 0));
+        made.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))
+    }
+
+    /// The tools inherit the image's lock, so none that outlives this service can meet a mount.
+    fn grow(&self, image: &File, path: &Path, limit: u64) -> io::Result<()> {
+        // resize2fs leaves out a last block group that is too small to be of use.
+        let is_grown = file_system_bytes(image)? + 8 * MIB > image.metadata()?.len();
+        if image.metadata()?.len() >= image_bytes(limit) && is_grown {
+            return Ok(());
+        }
+        let length = image_bytes(limit).max(image.metadata()?.len());
+        image.set_len(length)?;
+        // e2fsck exits with 1 when it has mended something.
+        run(Command::new(self.tools.join("e2fsck")).arg("-fp").arg(path).stdin(image.try_clone()?), 1)?;
+        run(Command::new(self.tools.join("resize2fs")).arg(path).stdin(image.try_clone()?), 0)?;
+        image.set_len(length)
+    }
+}
+
+fn journal_bytes(limit: u64) -> u64 {
+    (limit / 64).clamp(4 * MIB, 64 * MIB) / MIB * MIB
+}
+
+/// Leaves about `limit` for files, after the journal, the inode tables and the kernel's own reserve.
+fn image_bytes(limit: u64) -> u64 {
+    let rest = limit + journal_bytes(limit) + FIXED_BYTES;
+    let rest = rest + (rest / 48).min(16 * MIB);
+    (rest + rest / (BYTES_PER_INODE / INODE_BYTES - 1)).next_multiple_of(BLOCK)
+}
+
+/// From the superblock, which has the two halves of the count of blocks at these offsets.
+fn file_system_bytes(image: &File) -> io::Result<u64> {
+    let mut count = [0; 8];
+    image.read_exact_at(&mut count[..4], 1024 + 0x4)?;
+    image.read_exact_at(&mut count[4..], 1024 + 0x150)?;
+    Ok(u64::from_le_bytes(count).saturating_mul(BLOCK))
+}
+
+fn run(tool: &mut Command, worst_code: i32) -> io::Result<()> {
+    let output = tool.stdout(Stdio::null()).output()?;
+    if output.status.code().is_some_and(|code| code <= worst_code) {
+        return Ok(());
+    }
+    let said = String::from_utf8_lossy(&output.stderr);
+    Err(io::Error::other(format!("{} failed: {}", tool.get_program().display(), said.trim())))
+}

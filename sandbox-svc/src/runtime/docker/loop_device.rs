@@ -1,0 +1,106 @@
+//! Loop devices that detach themselves, and never two for one image.
+
+use std::{
+    fs::{self, File, OpenOptions, TryLockError},
+    io,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    path::Path,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use linux_raw_sys::loop_device::{
+    LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LOOP_CONFIGURE, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64,
+    loop_config, loop_info64,
+};
+
+const CONTROL: &str = "/dev/loop-control";
+/// How long the device of a container that has just stopped may take to go.
+const DETACH_TIME: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(super) fn check() -> io::Result<()> {
+    let host = rustix::system::uname();
+    let release = host.release().to_string_lossy();
+    let version: Vec<u32> = release.split(['.', '-']).take(2).map_while(|part| part.parse().ok()).collect();
+    if version < vec![5, 8] {
+        return Err(io::Error::other(format!("this is {release}")));
+    }
+    open(CONTROL).map(drop)
+}
+
+/// The image's device, open. `prepare` runs first, unless the image is attached already.
+///
+/// A device keeps the open file that it was given, and so that file's lock. Two devices would let
+/// two mounts write one image.
+pub(super) fn attach(path: &Path, prepare: impl FnOnce(&File) -> io::Result<()>) -> io::Result<File> {
+    let (image, began) = (open(path)?, Instant::now());
+    loop {
+        match image.try_lock() {
+            Ok(()) => return prepare(&image).and_then(|()| attach_new(&image)),
+            Err(TryLockError::Error(cause)) => return Err(cause),
+            Err(TryLockError::WouldBlock) if began.elapsed() > PATIENCE => {
+                return Err(io::Error::other(format!("another program holds {}", path.display())));
+            }
+            Err(TryLockError::WouldBlock) => {}
+        }
+        if began.elapsed() > DETACH_TIME
+            && let Some(device) = existing(path, &image.metadata()?)
+        {
+            return Ok(device);
+        }
+        sleep(Duration::from_millis(10));
+    }
+}
+
+fn attach_new(image: &File) -> io::Result<File> {
+    // SAFETY: the structure is plain integers, for which zero is valid.
+    let mut config: loop_config = unsafe { std::mem::zeroed() };
+    (config.fd, config.block_size) = (image.as_raw_fd() as u32, 4096);
+    // Without direct I/O the host would cache each block twice. The kernel drops it where it cannot work.
+    config.info.lo_flags = LO_FLAGS_AUTOCLEAR as u32 | LO_FLAGS_DIRECT_IO as u32;
+    let (control, began) = (open(CONTROL)?, Instant::now());
+    loop {
+        // SAFETY: this request takes no argument.
+        let number = checked(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE as _) })?;
+        let configured = open(format!("/dev/loop{number}")).and_then(|device| {
+            // SAFETY: the kernel only reads `config`, which outlives the call.
+            checked(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE as _, &raw const config) })
+                .map(|_| device)
+        });
+        match configured {
+            // Someone else took it first, or is letting go of it.
+            Err(cause)
+                if matches!(cause.raw_os_error(), Some(libc::EBUSY | libc::ENXIO))
+                    && began.elapsed() < PATIENCE =>
+            {
+                sleep(Duration::from_millis(1))
+            }
+            configured => return configured,
+        }
+    }
+}
+
+fn existing(path: &Path, image: &fs::Metadata) -> Option<File> {
+    fs::read_dir("/sys/block").ok()?.flatten().find_map(|block| {
+        let backing = fs::read_to_string(block.path().join("loop/backing_file")).ok()?;
+        (Path::new(backing.trim_end()) == path.canonicalize().ok()?).then_some(())?;
+        // Asked again once it is open, since only then can it not be given to another image.
+        let device = open(Path::new("/dev").join(block.file_name())).ok()?;
+        // SAFETY: the structure is plain integers, and the kernel writes no more than its size.
+        let info = unsafe {
+            let mut info: loop_info64 = std::mem::zeroed();
+            checked(libc::ioctl(device.as_raw_fd(), LOOP_GET_STATUS64 as _, &raw mut info)).ok()?;
+            info
+        };
+        ((info.lo_device, info.lo_inode) == (image.dev(), image.ino())).then_some(device)
+    })
+}
+
+fn open(path: impl AsRef<Path>) -> io::Result<File> {
+    OpenOptions::new().read(true).write(true).open(path)
+}
+
+fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}

@@ -1,0 +1,86 @@
+//! What the engine holds under this instance's label.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, SystemTime},
+};
+
+use bollard::{
+    models::ContainerSummaryStateEnum as State,
+    query_parameters::{ListContainersOptions, ListVolumesOptions},
+};
+use tracing::info;
+
+use super::{
+    DockerRuntime,
+    container::{INSTANCE_LABEL, THROWAWAY_LABEL, UNIT_LABEL},
+    guest::GUEST_LABEL,
+};
+use crate::runtime::{Condition, Result, Stored};
+
+/// A throwaway container that has not started after this long was left by a killed `berth run`.
+const THROWAWAY_AGE: Duration = Duration::from_mins(5);
+
+pub(super) fn with_labels(labels: Vec<String>) -> Option<HashMap<String, Vec<String>>> {
+    Some(HashMap::from([("label".into(), labels)]))
+}
+
+/// A label can be set by anyone who reaches the engine, and a unit's name goes into paths and URLs.
+fn unit_in(labels: &HashMap<String, String>) -> Option<&String> {
+    labels
+        .get(UNIT_LABEL)
+        .filter(|unit| unit.len() == 32 && unit.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
+impl DockerRuntime {
+    pub(super) async fn survey_containers(&self) -> Result<HashMap<String, Condition>> {
+        let filters = with_labels(vec![format!("{INSTANCE_LABEL}={}", self.instance)]);
+        let listed = self.engine.api.list_containers(Some(ListContainersOptions {
+            all: true,
+            filters,
+            ..Default::default()
+        }));
+        let mut units = HashMap::new();
+        for container in listed.await.map_err(self.engine.failed("list containers"))? {
+            let labels = container.labels.unwrap_or_default();
+            let condition = match container.state {
+                Some(State::RUNNING | State::RESTARTING) => Condition::Running,
+                Some(State::PAUSED) => Condition::Paused,
+                _ => Condition::Stopped,
+            };
+            let created =
+                SystemTime::UNIX_EPOCH + Duration::from_secs(container.created.unwrap_or(0).max(0) as u64);
+            let is_stray = if labels.contains_key(THROWAWAY_LABEL) {
+                condition == Condition::Stopped && created.elapsed().is_ok_and(|age| age > THROWAWAY_AGE)
+            } else if let Some(unit) = unit_in(&labels) {
+                units.insert(unit.clone(), condition);
+                false
+            } else {
+                !labels.contains_key(GUEST_LABEL)
+            };
+            if let Some(id) = container.id.filter(|_| is_stray) {
+                info!(container = id, "removing a stray container of this instance");
+                self.engine.remove_container(&id).await?;
+            }
+        }
+        Ok(units)
+    }
+
+    pub(super) async fn survey_volumes(&self) -> Result<Stored> {
+        let options =
+            ListVolumesOptions { filters: with_labels(vec![INSTANCE_LABEL.into(), UNIT_LABEL.into()]) };
+        let listed =
+            self.engine.api.list_volumes(Some(options)).await.map_err(self.engine.failed("list volumes"))?;
+        let mut stored = Stored::default();
+        for volume in
+            listed.volumes.iter().flatten().filter(|volume| !volume.labels.contains_key(THROWAWAY_LABEL))
+        {
+            match volume.labels.get(INSTANCE_LABEL).zip(unit_in(&volume.labels)) {
+                Some((instance, unit)) if *instance == self.instance => stored.units.insert(unit.clone()),
+                Some((other, _)) => stored.other_instances.insert(other.clone()),
+                None => false,
+            };
+        }
+        Ok(stored)
+    }
+}
