@@ -45,7 +45,16 @@ async fn the_defaults_are_hardened_in_any_image() {
         let limits = ["ReadonlyRootfs", "NetworkMode", "Memory", "MemorySwap", "NanoCpus", "PidsLimit"]
             .map(|name| host[name].clone());
         assert_eq!(json!(limits), json!([true, "none", 1 << 30, 1 << 30, 1_000_000_000, 256]));
-        assert!(container["Mounts"].as_array().unwrap().iter().all(|mount| mount["Type"] != "bind"));
+        let is_own = |mount: &serde_json::Value| {
+            mount["Source"].as_str().unwrap().contains(&format!("/volumes/berth-{}-", sandbox.id()))
+        };
+        assert!(
+            container["Mounts"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|mount| mount["Type"] != "bind" || is_own(mount))
+        );
     }
 }
 

@@ -130,6 +130,9 @@ async fn no_special_file_hangs_or_floods_a_call() {
     assert!(matches!(sandbox.read("sparse", 0, 1).await.unwrap(), Content::Text(page) if page.truncated));
     assert_eq!(sandbox.grep(Grep::new("plum")).await.unwrap().items.len(), 1);
     assert_has(&text(&sandbox, "/proc/meminfo").await, "MemTotal");
+    // In a small image, so that only the kernel's trees could use up the search's time.
+    let sandbox = service.sandbox("busybox").await;
+    sandbox.write("plain", "").await.unwrap();
     assert!(
         sandbox
             .glob("plain", Some("/"))

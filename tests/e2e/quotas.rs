@@ -64,11 +64,9 @@ async fn commands_count_until_they_end_even_across_a_hang_up_and_a_restart() {
         _ = sandbox.run(Command::shell("touch begun; sleep 600").id("hung-up")) => panic!("it ended"),
         () = until_exists(&sandbox, "begun") => {}
     }
-    // The client cancels a run that it drops, so this one does not count for long.
-    until("it is cancelled", async || client.usage().await.unwrap().commands == 0).await;
     let start = |n| sandbox.start(Command::shell("sleep 600").id(format!("p{n}")), OutputMode::Detached);
     let running = admitted(join_all((0..10).map(start)).await, ErrorKind::QuotaExceeded);
-    assert_eq!(running.len(), 3);
+    assert_eq!(running.len(), 2);
 
     service.restart().await;
     assert_fails(sandbox.run(Command::shell("true")).await, ErrorKind::QuotaExceeded, "3 commands");

@@ -83,15 +83,20 @@ async fn orphans_go_and_other_containers_are_never_touched() {
     until("it runs", async || service.made.running().len() == 1).await;
 
     let instance = format!("berth.instance={}", service.instance());
-    for unit in [format!("berth.unit={}", "a".repeat(32)), "other=label".into()] {
+    let [unit, misnamed, foreign] = [(); 3].map(|()| uuid::Uuid::new_v4().simple().to_string());
+    for (name, label) in [
+        (&unit, format!("berth.unit={unit}")),
+        (&misnamed, format!("berth.unit={foreign}")),
+        (&foreign, "a=b".into()),
+    ] {
         docker(&[
             "create",
             "--name",
-            &format!("berth-{}", uuid::Uuid::new_v4().simple()),
+            &format!("berth-{name}"),
             "--label",
             &instance,
             "--label",
-            &unit,
+            &label,
             BUSYBOX,
         ]);
     }

@@ -138,7 +138,7 @@ impl Call {
             ));
         }
         check::note(&name)?;
-        let created_at = SystemTime::now();
+        let created_at = store::stored_now();
         Ok(store::Token {
             id: format!("{:.12}{}", new_id(), &new_id()[..4]),
             hash: hash(secret),

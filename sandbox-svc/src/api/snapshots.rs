@@ -1,7 +1,5 @@
 //! `berth.v1.SnapshotService`.
 
-use std::time::SystemTime;
-
 use berth_proto::{
     error,
     v1::{snapshot_service_server::SnapshotService, *},
@@ -186,7 +184,7 @@ impl Call {
     }
 
     fn draft(&self, id: String, key: String, name: String) -> store::Snapshot {
-        let (tenant, created_at) = (self.tenant.name.clone(), SystemTime::now());
+        let (tenant, created_at) = (self.tenant.name.clone(), store::stored_now());
         store::Snapshot { id, tenant, key, name, size: 0, sha256: String::new(), plain: false, created_at }
     }
 }

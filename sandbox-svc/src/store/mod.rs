@@ -117,6 +117,11 @@ fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> sqlx::Result<T> {
     serde_json::from_str(text).map_err(sqlx::Error::decode)
 }
 
+/// The time, as exactly as a column keeps it.
+pub(crate) fn stored_now() -> SystemTime {
+    time(now())
+}
+
 fn now() -> i64 {
     epoch_millis(SystemTime::now())
 }

@@ -13,7 +13,7 @@ use tracing::info;
 
 use super::{
     DockerRuntime,
-    container::{INSTANCE_LABEL, THROWAWAY_LABEL, UNIT_LABEL},
+    container::{INSTANCE_LABEL, THROWAWAY_LABEL, UNIT_LABEL, name},
     guest::GUEST_LABEL,
 };
 use crate::runtime::{Condition, Result, Stored};
@@ -42,7 +42,7 @@ impl DockerRuntime {
         }));
         let mut units = HashMap::new();
         for container in listed.await.map_err(self.engine.failed("list containers"))? {
-            let labels = container.labels.unwrap_or_default();
+            let (labels, names) = (container.labels.unwrap_or_default(), container.names.unwrap_or_default());
             let condition = match container.state {
                 Some(State::RUNNING | State::RESTARTING) => Condition::Running,
                 Some(State::PAUSED) => Condition::Paused,
@@ -52,7 +52,9 @@ impl DockerRuntime {
                 SystemTime::UNIX_EPOCH + Duration::from_secs(container.created.unwrap_or(0).max(0) as u64);
             let is_stray = if labels.contains_key(THROWAWAY_LABEL) {
                 condition == Condition::Stopped && created.elapsed().is_ok_and(|age| age > THROWAWAY_AGE)
-            } else if let Some(unit) = unit_in(&labels) {
+            } else if let Some(unit) =
+                unit_in(&labels).filter(|unit| names.contains(&format!("/{}", name(unit))))
+            {
                 units.insert(unit.clone(), condition);
                 false
             } else {
