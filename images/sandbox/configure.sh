@@ -9,6 +9,9 @@ groupadd --gid 1000 sandbox
 useradd --uid 1000 --gid 1000 --no-create-home --home-dir /home/sandbox --shell /bin/bash sandbox
 install --directory --owner=sandbox --group=sandbox /home/sandbox /workspace
 
+# Every shell loads the locale, and from an archive that takes one file in place of twelve.
+localedef --add-to-archive /usr/lib/locale/C.utf8
+
 # A login shell resets PATH.
 cat >/etc/profile.d/local-bin.sh <<'END'
 PATH="$HOME/.local/bin:$PATH"

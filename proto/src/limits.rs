@@ -19,6 +19,8 @@ pub const SCRIPT_BYTES: usize = 4 * MIB;
 pub const ARGUMENT_BYTES: usize = 128 * KIB - 1;
 /// A command's arguments together, and likewise one set of variables.
 pub const ARGUMENTS_BYTES: usize = 512 * KIB;
+/// How many variables one set has.
+pub const VARIABLES: usize = 1024;
 /// A path or a pattern.
 pub const PATH_BYTES: usize = 4 * KIB;
 /// Input or upload data in one message.

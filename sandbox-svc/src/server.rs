@@ -36,7 +36,9 @@ use crate::{
 const MEMORY_PER_SANDBOX: u64 = 32 << 20;
 const MIN_TOKEN_BYTES: usize = 16;
 const PING_AFTER: Duration = Duration::from_secs(30);
-/// After the drain, the time for last replies to leave.
+/// After the drain, the time for drivers to finish their steps and for the pool to go.
+const TIDY_TIMEOUT: Duration = Duration::from_secs(15);
+/// After that, the time for last replies to leave.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A service that is listening, and answers once [`Server::run`] is awaited.
@@ -111,7 +113,7 @@ impl Server {
         let (audit, running) = Audit::open(store.clone(), folder.map(DataDir::path)).await?;
         let snapshots =
             Snapshots::open(store.clone(), folder.map(|folder| folder.path().join("snapshots"))).await?;
-        let sandboxes = Sandboxes::new(config, store, Box::new(runtime), access);
+        let sandboxes = Sandboxes::new(config, store, Box::new(runtime), access).await?;
         // A throwaway service may share its instance with a real one, and must touch nothing of that.
         if data.is_some() {
             sandboxes.resume().await?;
@@ -189,12 +191,11 @@ impl Server {
                 data.withdraw_url();
             }
             report(&health, ServingStatus::NotServing).await;
-            let drain = async {
-                api.drain().await;
-                api.sandboxes.shut_down().await;
-            };
-            if timeout(api.sandboxes.config.drain_timeout, drain).await.is_err() {
+            if timeout(api.sandboxes.config.drain_timeout, api.drain()).await.is_err() {
                 warn!("some calls were still open; their commands run on, and clients can attach again");
+            }
+            if timeout(TIDY_TIMEOUT, api.sandboxes.shut_down()).await.is_err() {
+                warn!("some work was left half done; the next start finishes it");
             }
             // What fails here is still in the journal.
             let _ = api.audit.flush().await;

@@ -26,25 +26,32 @@ async fn main() -> ExitCode {
     let service = Service::with("[templates.default]\nwarm = 0").await;
     let sandbox = service.sandbox("default").await;
     let (docker, container) = (Docker::connect_with_defaults().unwrap(), container_of(&sandbox));
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-    for _ in 0..ROUNDS {
-        time(&mut ours, BERTH_CALLS, async || through_berth(&sandbox).await).await;
-        time(&mut theirs, DOCKER_CALLS, async || through_docker(&docker, &container).await).await;
-    }
-    let (ours, theirs) = (report("berth", ours), report("docker exec", theirs));
-    let ratio = theirs.div_duration_f64(ours);
-    println!("Berth is {ratio:.1} times as fast; the target is {TARGET}");
+    let compare = async |command: Command, argv: &[&str]| {
+        println!("{}", argv.join(" "));
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        for _ in 0..ROUNDS {
+            time(&mut ours, BERTH_CALLS, async || through_berth(&sandbox, command.clone()).await).await;
+            time(&mut theirs, DOCKER_CALLS, async || through_docker(&docker, &container, argv).await).await;
+        }
+        let (ours, theirs) = (report("berth", ours), report("docker exec", theirs));
+        println!("  Berth is {:.1} times as fast", theirs.div_duration_f64(ours));
+        theirs.div_duration_f64(ours)
+    };
+    let ratio = compare(Command::argv(["true"]), &["true"]).await;
+    // Both sides then also pay for starting bash, which depends on the engine's storage driver.
+    compare(Command::shell("true"), &["bash", "-c", "true"]).await;
+    println!("The target for the first is {TARGET}");
     if ratio >= TARGET { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-async fn through_berth(sandbox: &Sandbox) {
-    assert_eq!(sandbox.run(Command::shell("true")).await.unwrap().exit_code(), Some(0));
+async fn through_berth(sandbox: &Sandbox, command: Command) {
+    assert_eq!(sandbox.run(command).await.unwrap().exit_code(), Some(0));
 }
 
-/// The same shell and user, and the three calls that it takes to learn the exit code.
-async fn through_docker(docker: &Docker, container: &str) {
+/// The same user, and the three calls that it takes to learn the exit code.
+async fn through_docker(docker: &Docker, container: &str, argv: &[&str]) {
     let config = ExecConfig {
-        cmd: Some(["bash", "-c", "true"].map(String::from).into()),
+        cmd: Some(argv.iter().map(ToString::to_string).collect()),
         user: Some("1000".into()),
         attach_stdout: Some(true),
         attach_stderr: Some(true),
@@ -69,6 +76,6 @@ async fn time(times: &mut Vec<Duration>, calls: usize, call: impl AsyncFn()) {
 fn report(name: &str, mut times: Vec<Duration>) -> Duration {
     times.sort();
     let [median, p99] = [50, 99].map(|percent| times[times.len() * percent / 100]);
-    println!("{name:<12} median {median:>8.2?}   p99 {p99:>8.2?}   {} calls", times.len());
+    println!("  {name:<12} median {median:>8.2?}   p99 {p99:>8.2?}   {} calls", times.len());
     median
 }

@@ -40,7 +40,7 @@ async fn the_audit_log_says_who_ran_what_and_how_it_ended_and_holds_no_secret() 
     assert_eq!(
         lines.collect::<Vec<_>>(),
         [
-            "sandbox.acquire | default | ok",
+            "sandbox.create | default | ok",
             "command | : *** *** *** ***; cat; exit 3 | exited 3",
             "command | : *** *** *** ***; cat; exit 3 | repeat",
             "command | sleep 600 | timed out",

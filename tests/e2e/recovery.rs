@@ -1,6 +1,6 @@
 //! Crashes, a lost database, and an engine that goes away.
 
-use std::fs;
+use std::{fs, time::Duration};
 
 use berth_client::{Acquire, Cause, Command, End, ErrorKind, OutputMode, SandboxState};
 
@@ -151,4 +151,38 @@ async fn calls_fail_while_the_engine_is_away_and_work_when_it_returns() {
     sandbox.write("go", "").await.unwrap();
     assert_eq!(process.wait().await.unwrap().end, End::Exited(0));
     client.sandbox("new").await.unwrap();
+}
+
+#[tokio::test]
+async fn an_old_backup_of_the_database_deletes_no_workspace() {
+    let mut service = Service::with(&format!("{BUSY}warm = 1")).await;
+    let client = service.client();
+    let renewed = client.acquire(Acquire::new("renewed").lifetime(Duration::from_hours(1))).await.unwrap();
+    until("the pool is full", async || client.templates().await.unwrap()[0].warm_ready == 1).await;
+    let open = async |name| sqlx::SqlitePool::connect(service.path(name).to_str().unwrap()).await.unwrap();
+    let live = open("data/berth.db").await;
+    sqlx::query("VACUUM INTO ?").bind(service.path("backup.db").to_str()).execute(&live).await.unwrap();
+    live.close().await;
+    // As the copy would look two days later.
+    let backup = open("backup.db").await;
+    let age = "UPDATE heartbeat SET at = at - 172800000; \
+               UPDATE sandboxes SET details = json_set(details, '$.expires_at.secs_since_epoch', unixepoch() - 169200)";
+    sqlx::raw_sql(age).execute(&backup).await.unwrap();
+    backup.close().await;
+
+    let from_the_pool = client.sandbox("later").await.unwrap();
+    for sandbox in [&renewed, &from_the_pool] {
+        sandbox.write("f", "kept").await.unwrap();
+    }
+    lose_database(&mut service);
+    fs::rename(service.path("backup.db"), service.path("data/berth.db")).unwrap();
+    service.launch().await;
+    until("it is recovered", async || {
+        client.recover(false).await.is_ok() && client.get("later").await.is_ok()
+    })
+    .await;
+    for sandbox in [&renewed, &from_the_pool] {
+        assert_eq!(sh(sandbox, "cat f").await, "kept");
+    }
+    renewed.renew(Some(Duration::from_hours(1))).await.unwrap();
 }

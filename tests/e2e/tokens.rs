@@ -114,3 +114,15 @@ async fn the_data_folders_token_stays_revoked_until_it_is_replaced() {
     assert_eq!(service.json(&["token", "show"]).await["role"], "admin");
     assert_fails(old.list().await, ErrorKind::Unauthenticated, "does not accept");
 }
+
+#[tokio::test]
+async fn a_revoked_reader_that_has_stalled_keeps_nothing_awake() {
+    let service = Service::with("[templates.default]\npause_after = \"1s\"").await;
+    let (token, secret) = service.client().create_token(NewToken::new()).await.unwrap();
+    let watched = service.sandbox("default").await;
+    sh(&watched, "head -c 64M /dev/zero > big").await;
+    let stalled = service.client_with(&secret).get("default").await.unwrap().download("big").await.unwrap();
+    service.client().revoke_token(&token.id).await.unwrap();
+    until_state(&watched, berth_client::SandboxState::Paused).await;
+    assert_fails(stalled.bytes().await, ErrorKind::Unauthenticated, "revoked");
+}

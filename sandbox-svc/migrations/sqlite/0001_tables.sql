@@ -1,5 +1,12 @@
 -- Times are milliseconds since the Unix epoch, and durations are milliseconds.
 
+-- One row: when a service last ran, and until when no timer may destroy a sandbox.
+CREATE TABLE heartbeat (
+    at         INTEGER NOT NULL,
+    hold_until INTEGER NOT NULL
+) STRICT;
+INSERT INTO heartbeat VALUES (unixepoch() * 1000, 0);
+
 CREATE TABLE tenants (
     name       TEXT PRIMARY KEY,
     quota      TEXT NOT NULL DEFAULT '{}', -- JSON: the fields that do not follow the config

@@ -1,6 +1,10 @@
 //! One accepted call: what its token allows, its audit record, and passing it on to a guest.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use berth_proto::{
     error, limits, reason_of,
@@ -9,15 +13,16 @@ use berth_proto::{
 use futures_util::{StreamExt, stream};
 use prost::Message;
 use tokio::time::timeout;
-use tokio_util::task::task_tracker::TaskTrackerToken;
+use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 use tonic::{Status, Streaming};
 
 use super::check;
 use crate::{
     access::{Grant, Tenant},
-    audit::{Audit, Pending, mask},
+    audit::{Audit, Pending, failure, mask},
     lifecycle::{Lease, Sandboxes, Target, Use},
     link::{GUEST_PATIENCE, Link, Method, Replies, within},
+    lock,
     store::{AuditEntry, Owner},
 };
 
@@ -53,7 +58,9 @@ impl Call {
 
     pub(super) fn forbid(&self, key: &str, deed: &str, whose: &str) -> Status {
         let refusal = error(Reason::Forbidden, format!("this token may not {deed}; use {whose} token"));
-        self.note("denied", key, "", deed, Err(&refusal));
+        if let Ok(mut record) = self.record("denied", key, "", deed) {
+            record.end(failure(&refusal), false);
+        }
         refusal
     }
 
@@ -92,13 +99,6 @@ impl Call {
     /// Begins an audit record, before the deed itself.
     pub(super) fn record(&self, action: &str, key: &str, id: &str, detail: &str) -> Result<Pending, Status> {
         self.audit.begin(self.entry(action, key, id, mask(detail, std::iter::empty())))
-    }
-
-    /// Records what is already over.
-    pub(super) fn note(&self, action: &str, key: &str, id: &str, detail: &str, result: Result<(), &Status>) {
-        if let Ok(record) = self.record(action, key, id, detail) {
-            let _ = record.end_with(result.map_err(Clone::clone));
-        }
     }
 
     /// Passes on a request that is safe to repeat, and repeats it if the link is cut.
@@ -155,7 +155,22 @@ impl Call {
             async move { link.replies(method, request, patience).await }
         };
         let (lease, replies) = self.repeat(self.sandboxes.lease(target, purpose).await?, attempt).await?;
-        Ok(holding((self, lease), replies))
+        Ok(self.stream(holding(lease, replies)))
+    }
+
+    /// Keeps the call open for as long as `replies` is read. A stream whose reader has stalled is not
+    /// polled, so the end of the token lets go of it, and of what it holds, from outside.
+    pub(super) fn stream<R: 'static>(self, replies: Replies<R>) -> Replies<R> {
+        let (shared, dropped) = (Arc::new(Mutex::new(replies)), CancellationToken::new());
+        let (replies, guard) = (Arc::downgrade(&shared), dropped.clone().drop_guard());
+        tokio::spawn(dropped.run_until_cancelled_owned(async move {
+            let refusal = self.grant.ended().await;
+            if let Some(replies) = replies.upgrade() {
+                *lock(&replies) = stream::once(async { Err(refusal) }).boxed();
+            }
+            drop(self);
+        }));
+        holding(guard, stream::poll_fn(move |context| lock(&shared).poll_next_unpin(context)).boxed())
     }
 
     /// Passes on a client's stream, whose `first` message has been read. Any failure resets the

@@ -142,6 +142,12 @@ pub(crate) fn labels(labels: &BTreeMap<String, String>) -> Checked {
 }
 
 pub(crate) fn env(env: &BTreeMap<String, String>) -> Checked {
+    if env.len() > limits::VARIABLES {
+        return Err(error(
+            Reason::TooLarge,
+            format!("there are {} variables; use at most {}, or a file", env.len(), limits::VARIABLES),
+        ));
+    }
     for (name, value) in env {
         if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
             return Err(invalid(format!(

@@ -114,15 +114,17 @@ impl ProcessService for Api {
     async fn acknowledge(&self, request: Request<AcknowledgeRequest>) -> Reply<AcknowledgeResponse> {
         let (call, mut request) = self.resume(request)?;
         check::process_id(&request.process_id)?;
-        call.forward(
-            &call.target(request.sandbox.take())?,
-            Use::Watch,
-            method!("Acknowledge", SMALL),
-            GUEST_PATIENCE,
-            request,
-        )
-        .await
-        .map(Response::new)
+        let target = call.target(request.sandbox.take())?;
+        // It is free of the request rate only while it costs no more than a message on an open link.
+        if call.sandboxes.peek(&target).is_none() {
+            call.tenant.admit_call()?;
+            if call.sandboxes.get(&target).await?.state == State::Stopped {
+                return Ok(Response::new(AcknowledgeResponse {}));
+            }
+        }
+        call.forward(&target, Use::Watch, method!("Acknowledge", SMALL), GUEST_PATIENCE, request)
+            .await
+            .map(Response::new)
     }
 
     async fn write_stdin(&self, request: Request<WriteStdinRequest>) -> Reply<WriteStdinResponse> {

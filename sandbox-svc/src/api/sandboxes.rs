@@ -28,9 +28,13 @@ impl SandboxService for Api {
             "" => None,
             id => Some(self.seed(&call, id)),
         };
+        let (insists, template) =
+            (!request.template.is_empty(), call.template_for(&owner.key, request.template)?);
+        let entry = call.entry("sandbox.create", &owner.key, &request.snapshot_id, format!("{template:.63}"));
         let wish = Wish {
-            insists: !request.template.is_empty(),
-            template: call.template_for(&owner.key, request.template)?,
+            insists,
+            template,
+            audit: Some((call.audit.clone(), entry)),
             env: request.env,
             labels: request.labels,
             limits: request.limits.unwrap_or_default().into(),
@@ -39,12 +43,7 @@ impl SandboxService for Api {
             seed,
             fork_id: None,
         };
-        let (key, template) = (owner.key.clone(), wish.template.clone());
-        let acquired = call.sandboxes.acquire(owner, wish).await;
-        if !matches!(acquired, Ok((_, false))) {
-            call.note("sandbox.acquire", &key, &request.snapshot_id, &template, acquired.as_ref().map(drop));
-        }
-        let (lease, created) = acquired?;
+        let (lease, created) = call.sandboxes.acquire(owner, wish).await?;
         Ok(Response::new(AcquireResponse { sandbox: Some(describe(lease.record())), created }))
     }
 

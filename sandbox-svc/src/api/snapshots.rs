@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     lifecycle::{Files, Seed, Use, Wish},
-    link::{Chunks, Replies},
+    link::{Chunks, Replies, at_most, snapshot_bytes},
     new_id,
     snapshots::Snapshots,
     store,
@@ -121,7 +121,7 @@ impl SnapshotService for Api {
         let snapshot = call.scope().find(&self.snapshots, &request.snapshot_id).await?;
         let audit = call.record("snapshot.export", &snapshot.key, &snapshot.id, &snapshot.name)?;
         let tar = audit.end_with(self.snapshots.read(&snapshot, request.offset).await)?;
-        Ok(Response::new(holding(call, tar).map_ok(|data| ExportSnapshotResponse { data }).boxed()))
+        Ok(Response::new(call.stream(tar).map_ok(|data| ExportSnapshotResponse { data }).boxed()))
     }
 
     async fn import_snapshot(
@@ -145,6 +145,14 @@ impl SnapshotService for Api {
                 )),
             }
         }));
+        let largest_disk = call.sandboxes.config.templates.values().map(|template| template.disk).max();
+        let too_large = || {
+            error(
+                Reason::TooLarge,
+                "the tar is over twice the largest template's disk limit; leave files out of it",
+            )
+        };
+        let tar = at_most(tar, snapshot_bytes(largest_disk.unwrap_or_default()), too_large);
         let saved = audit.end_with(self.snapshots.save(draft, &call.tenant, async { Ok(tar) }).await)?;
         Ok(Response::new(ImportSnapshotResponse { snapshot: Some(describe(&saved)) }))
     }

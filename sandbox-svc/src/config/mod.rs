@@ -98,7 +98,7 @@ impl Default for Config {
             metrics_listen: None,
             allow_plaintext: false,
             tls: None,
-            // Inside the ten seconds that Docker allows between SIGTERM and SIGKILL.
+            // Leaves time to tidy up within the ten seconds that Docker allows before SIGKILL.
             drain_timeout: Duration::from_secs(8),
             reconcile_every: Duration::from_secs(30),
             disk_limit: DiskPolicy::Auto,

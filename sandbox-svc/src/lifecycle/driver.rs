@@ -28,7 +28,7 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 use tracing::{Instrument, Span, info, info_span, warn};
 
-use super::{Change, Lease, Sandboxes, Seed, Target, Use, Wish, has_expired, rest::Clocks, slot::Slot};
+use super::{Change, Lease, Sandboxes, Seed, Target, Use, Wish, rest::Clocks, slot::Slot};
 use crate::{
     link::Link,
     lock,
@@ -189,11 +189,14 @@ impl Driver {
         self.end(State::Stopping, Cause::Died).await.map(drop)
     }
 
-    async fn acquire(&mut self, wish: Wish) -> Result<(Lease, bool), Status> {
+    async fn acquire(&mut self, mut wish: Wish) -> Result<(Lease, bool), Status> {
         let found = self.settled().await?;
         match &found {
             Some(record) => wish.accepts(record)?,
-            None => self.create(wish).await?,
+            None => match wish.audit.take() {
+                Some((audit, entry)) => audit.begin(entry)?.end_with(self.create(wish).await)?,
+                None => self.create(wish).await?,
+            },
         }
         Ok((self.wake(Use::Work).await?, found.is_none()))
     }
@@ -226,7 +229,7 @@ impl Driver {
     async fn change(&mut self, target: &Target, change: Change) -> Result<Record, Status> {
         let mut record = target.pick(self.settled().await?)?;
         let relabels = matches!(change, Change::Labels { .. });
-        change.apply(&mut record, self.shared.template(&self.current()?.details.template)?)?;
+        change.apply(&mut record, self.timers(&self.current()?))?;
         let record = self.save(record).await?;
         if let Some(link) = self.slot.link() {
             self.slot.publish(record.clone(), link.clone());
@@ -252,7 +255,10 @@ impl Driver {
     /// Reads the record afresh, and settles it. No request ever sees one that has expired.
     pub(super) async fn settled(&mut self) -> Result<Option<Record>, Status> {
         self.load().await?;
-        if self.record.as_ref().is_some_and(|record| has_expired(record) && record.state != State::Destroying)
+        if self
+            .record
+            .as_ref()
+            .is_some_and(|record| self.shared.has_expired(record) && record.state != State::Destroying)
         {
             self.enter(State::Destroying, Cause::Expired).await?;
         }

@@ -16,14 +16,14 @@ mod wish;
 use std::{
     collections::{BTreeSet, HashMap},
     sync::{Arc, Mutex},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use berth_proto::{error, v1::Reason};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::Status;
-use tracing::Span;
+use tracing::{Span, warn};
 
 use self::{driver::Request, pool::Pool, room::Queue, slot::Slot};
 pub(crate) use self::{
@@ -40,6 +40,8 @@ use crate::{
     store::{Owner, Record, Store},
 };
 
+const USUAL_DOWNTIME: Duration = Duration::from_mins(10);
+
 pub(crate) struct Sandboxes {
     pub(crate) config: Config,
     pub(crate) store: Store,
@@ -51,16 +53,30 @@ pub(crate) struct Sandboxes {
     /// Only the sandboxes that have a driver: those awake, or with work to do.
     slots: Mutex<HashMap<Owner, Arc<Slot>>>,
     queue: Queue,
+    /// No timer destroys a sandbox before this.
+    hold_until: SystemTime,
     /// Units that the store does not know. Locked while any of them is looked at.
     unknown: tokio::sync::Mutex<BTreeSet<String>>,
     tasks: TaskTracker,
 }
 
 impl Sandboxes {
-    pub(crate) fn new(config: Config, store: Store, runtime: Box<dyn Runtime>, access: Access) -> Arc<Self> {
+    pub(crate) async fn new(
+        config: Config,
+        store: Store,
+        runtime: Box<dyn Runtime>,
+        access: Access,
+    ) -> Result<Arc<Self>, Status> {
+        let hold_until = store.allow_for_silence(config.reconcile_every + USUAL_DOWNTIME).await?;
+        if hold_until > SystemTime::now() {
+            let until = humantime::format_rfc3339_seconds(hold_until);
+            warn!(
+                "the database was out of use for long, and may be a backup; no lifetime or idle time destroys a sandbox before {until}"
+            );
+        }
         let (pool, closing, slots, unknown, tasks) = Default::default();
         let (metrics, queue) = (Metrics::new(), Queue::new());
-        Arc::new(Self {
+        Ok(Arc::new(Self {
             config,
             store,
             runtime,
@@ -70,9 +86,10 @@ impl Sandboxes {
             closing,
             slots,
             queue,
+            hold_until,
             unknown,
             tasks,
-        })
+        }))
     }
 
     /// Runs `work` until it ends or the service does.
@@ -155,9 +172,13 @@ impl Sandboxes {
         })
     }
 
+    fn has_expired(&self, record: &Record) -> bool {
+        record.details.expires_at.is_some_and(|end| end.max(self.hold_until) <= SystemTime::now())
+    }
+
     fn linked(&self, target: &Target, purpose: Use) -> Option<Lease> {
         let slot = lock(&self.slots).get(&target.owner)?.clone();
-        slot.lease(purpose, |record| target.accepts(record) && !has_expired(record))
+        slot.lease(purpose, |record| target.accepts(record) && !self.has_expired(record))
     }
 
     async fn ask<T>(
@@ -183,8 +204,4 @@ impl Sandboxes {
         }
         let _ = slots[owner].requests.send((request, Span::current()));
     }
-}
-
-fn has_expired(record: &Record) -> bool {
-    record.details.expires_at.is_some_and(|end| end <= SystemTime::now())
 }

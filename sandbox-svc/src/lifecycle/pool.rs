@@ -17,7 +17,7 @@ use tonic::Status;
 use tracing::{info, warn};
 
 use super::Sandboxes;
-use crate::{config::Template, link::Link, lock, new_id};
+use crate::{config::Template, link::Link, lock, new_id, runtime::Condition};
 
 /// How soon a rebuilt image, a dead spare or free room is noticed.
 const CHECK_EVERY: Duration = Duration::from_secs(2);
@@ -142,6 +142,32 @@ impl Sandboxes {
         let Some(spare) = self.pool.take_where(None, |_| true) else { return waited };
         self.discard(&spare.unit).await;
         true
+    }
+
+    /// Removes the last service's pool. Each is asked first: if the database is a backup, it may have an owner by now.
+    pub(super) async fn clear_inherited(self: Arc<Self>, units: Vec<String>) {
+        for unit in units {
+            let mut refusals = 0;
+            while let Err(status) = self.clear_one(&unit).await {
+                refusals += u32::from(reason_of(&status) != Some(Reason::RuntimeUnavailable));
+                if refusals >= 5 && self.store.forget_spare(&unit).await.is_ok() {
+                    warn!(unit, "an old warm sandbox cannot be examined, and is kept: {}", status.message());
+                    break;
+                }
+                sleep(CHECK_EVERY / 2).await;
+            }
+        }
+    }
+
+    async fn clear_one(&self, unit: &str) -> Result<(), Status> {
+        let _in_flux = self.pool.in_flux.read().await;
+        let is_there = self.runtime.condition(unit).await? != Condition::Stopped
+            || self.runtime.stored().await?.units.contains(unit);
+        if is_there && !self.question(unit).await?.pristine {
+            return Ok(self.store.forget_spare(unit).await?);
+        }
+        self.discard(unit).await;
+        Ok(())
     }
 
     pub(super) async fn empty_pool(&self) {

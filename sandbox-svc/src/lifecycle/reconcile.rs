@@ -24,7 +24,8 @@ const STORAGE_EVERY: u32 = 10;
 impl Sandboxes {
     /// Starts the background work, which first resumes whatever the last service left half done.
     pub(crate) async fn resume(self: &Arc<Self>) -> Result<(), Status> {
-        self.store.retire_all_spares().await?;
+        let inherited = self.store.inherit_spares().await?;
+        self.spawn(self.clone().clear_inherited(inherited));
         let mut records = self.store.all_sandboxes().await?;
         records.retain(|record| {
             let deletes =
@@ -122,6 +123,7 @@ impl Sandboxes {
     }
 
     async fn forget_the_old(&self) -> Result<(), Status> {
+        self.store.beat().await?;
         if let Some(before) =
             self.config.audit.delete_after.and_then(|age| SystemTime::now().checked_sub(age))
         {

@@ -108,7 +108,7 @@ impl Sandboxes {
     }
 
     /// Asks the unit's guest whose it is, and leaves it stopped.
-    async fn question(&self, unit: &str) -> Result<HelloResponse, Status> {
+    pub(super) async fn question(&self, unit: &str) -> Result<HelloResponse, Status> {
         let asked = async {
             let _turn = self.queue.turn(None).await;
             match self.runtime.condition(unit).await? {

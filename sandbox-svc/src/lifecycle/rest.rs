@@ -63,9 +63,13 @@ impl Driver {
         known.max(record.details.awake_until.unwrap_or(known)).max(self.slot.last_work())
     }
 
+    pub(super) fn timers(&self, record: &Record) -> &Template {
+        self.shared.template(&record.details.template).unwrap_or(&FALLBACK)
+    }
+
     /// Each state that idleness leads to from here, the furthest first, with its time.
     fn idle_steps(&self, record: &Record) -> impl Iterator<Item = (State, SystemTime)> + use<> {
-        let template = self.shared.template(&record.details.template).unwrap_or(&FALLBACK);
+        let (template, hold_until) = (self.timers(record), self.shared.hold_until);
         let (since, linked_at) = (self.idle_since(record), self.clocks.linked_at);
         let steps = [
             (State::Destroying, template.delete_after),
@@ -73,7 +77,10 @@ impl Driver {
             (State::Paused, template.pause_after.filter(|_| record.state == State::Running)),
         ];
         let due = move |after: Duration| (since + after).max(linked_at + after.min(WAKE_GRACE));
-        steps.into_iter().filter_map(move |(state, after)| Some((state, due(after?))))
+        let held = move |state, time: SystemTime| {
+            if state == State::Destroying { time.max(hold_until) } else { time }
+        };
+        steps.into_iter().filter_map(move |(state, after)| Some((state, held(state, due(after?)))))
     }
 
     fn abandoned_at(&self, record: &Record) -> Option<SystemTime> {
@@ -87,7 +94,7 @@ impl Driver {
         let times = [
             unfinished.then(SystemTime::now),
             running.then(|| self.clocks.looked_at + LOOK_EVERY),
-            record.details.expires_at,
+            record.details.expires_at.map(|end| end.max(self.shared.hold_until)),
             self.abandoned_at(record),
         ];
         let earliest =

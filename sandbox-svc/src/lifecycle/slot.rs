@@ -118,6 +118,11 @@ impl Slot {
         lock(&self.inner).calls.last_used()
     }
 
+    /// A call that fails to wake it is use all the same.
+    pub(super) fn note_work(&self) {
+        lock(&self.inner).work.last_closed = SystemTime::now();
+    }
+
     pub(super) fn last_work(&self) -> SystemTime {
         lock(&self.inner).work.last_used()
     }

@@ -109,6 +109,9 @@ impl Driver {
 
     pub(super) async fn wake(&mut self, purpose: Use) -> Result<Lease, Status> {
         let (record, began) = (self.current()?, Instant::now());
+        if purpose == Use::Work {
+            self.slot.note_work();
+        }
         if record.state == State::Paused {
             let details = Details { idle_since: None, ..record.details };
             let record = self

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
@@ -10,9 +11,10 @@ use futures_util::future::BoxFuture;
 use tonic::Status;
 
 use crate::{
+    audit::Audit,
     config::{Limits, Template},
     link::Chunks,
-    store::{Owner, Record},
+    store::{AuditEntry, Owner, Record},
 };
 
 /// The sandbox that a call is for.
@@ -69,6 +71,8 @@ pub(crate) struct Wish {
     pub(crate) lifetime: Option<Duration>,
     pub(crate) abandon_after: Option<Duration>,
     pub(crate) seed: Option<Seed>,
+    /// Recorded only if there is no sandbox, and then even if the caller has gone.
+    pub(crate) audit: Option<(Arc<Audit>, AuditEntry)>,
     /// Set for a fork, which accepts an existing sandbox only if this very request made it.
     pub(crate) fork_id: Option<String>,
 }

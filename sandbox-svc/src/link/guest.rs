@@ -8,10 +8,10 @@ use berth_proto::{
     sandbox::capability,
     v1::{Process, Reason},
 };
-use futures_util::{StreamExt, TryStreamExt, future::ready, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use tonic::Status;
 
-use super::{Bounds, Chunks, GUEST_PATIENCE, Link, Method, misbehaved, within};
+use super::{Bounds, Chunks, GUEST_PATIENCE, Link, Method, at_most, misbehaved, within};
 
 macro_rules! method {
     ($name:literal, $capability:ident, $bounds:ident) => {
@@ -48,14 +48,12 @@ impl Link {
 
     /// The snapshot of a sandbox whose disk limit is `disk`.
     pub(crate) async fn pack(&self, disk: u64) -> Result<Chunks, Status> {
-        // Headers and padding can double the size of small files.
-        let most = 2 * disk + (64 << 20);
         let too_large = || {
             let message =
                 "the snapshot would be over twice the sandbox's disk limit; delete its large sparse files";
             error(Reason::TooLarge, message)
         };
-        self.chunks(method!("Pack", SNAPSHOTS, FILES), PackRequest {}, most, too_large).await
+        self.chunks(method!("Pack", SNAPSHOTS, FILES), PackRequest {}, snapshot_bytes(disk), too_large).await
     }
 
     /// Ends the guest's commands for good, and returns its ledger.
@@ -83,15 +81,15 @@ impl Link {
         &self,
         method: Method,
         request: impl prost::Message + 'static,
-        mut left: u64,
+        most: u64,
         too_large: fn() -> Status,
     ) -> Result<Chunks, Status> {
-        let bounded = move |Chunk { data }| {
-            // Each counts for a block at least, so that tiny ones cannot go on for ever.
-            let rest = left.checked_sub(data.len().max(512) as u64);
-            left = rest.unwrap_or(0);
-            ready(rest.map(|_| data).ok_or_else(too_large))
-        };
-        Ok(self.replies(method, request, GUEST_PATIENCE).await?.and_then(bounded).boxed())
+        let chunks = self.replies(method, request, GUEST_PATIENCE).await?;
+        Ok(at_most(chunks.map_ok(|Chunk { data }| data).boxed(), most, too_large))
     }
+}
+
+/// The largest snapshot of a disk of this size. Headers and padding can double the size of small files.
+pub(crate) fn snapshot_bytes(disk: u64) -> u64 {
+    2 * disk + (64 << 20)
 }

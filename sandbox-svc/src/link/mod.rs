@@ -35,7 +35,8 @@ use tonic::{
 
 pub(crate) use self::{
     bounded::Bounds,
-    streams::{Chunks, GUEST_PATIENCE, Replies, UNLIMITED, within},
+    guest::snapshot_bytes,
+    streams::{Chunks, GUEST_PATIENCE, Replies, UNLIMITED, at_most, within},
 };
 
 use self::bounded::BoundedCodec;

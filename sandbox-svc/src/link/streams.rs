@@ -83,3 +83,13 @@ pub(crate) async fn within<T>(
         Err(error(Reason::SandboxFailed, message))
     })
 }
+
+pub(crate) fn at_most(chunks: Chunks, mut left: u64, too_large: fn() -> Status) -> Chunks {
+    let count = move |data: Result<Bytes, Status>| {
+        let data = data?;
+        // An empty one counts too, so that those cannot go on for ever.
+        left = left.checked_sub(data.len().max(1) as u64).ok_or_else(too_large)?;
+        Ok(data)
+    };
+    chunks.map(count).boxed()
+}

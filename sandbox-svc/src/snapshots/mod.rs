@@ -32,7 +32,7 @@ use crate::{
 };
 
 /// How much is written between checks of the quota.
-const QUOTA_STEP: u64 = 16 << 20;
+const QUOTA_STEP: u64 = 1 << 20;
 const TAR: &str = "tar";
 /// The name carries the format's version.
 const DESCRIPTION: &str = "v1.json";
@@ -126,7 +126,7 @@ impl Snapshots {
         let (mut hash, mut counted) = (Sha256::new(), 0);
         while let Some(data) = tar.try_next().await? {
             draft.size += data.len() as u64;
-            if draft.size - counted >= QUOTA_STEP {
+            if draft.size - counted >= QUOTA_STEP && tenant.quota().snapshot_bytes.is_some() {
                 counted = self.count(draft, tenant).await?;
             }
             hash.update(&data);

@@ -3,6 +3,7 @@
 mod access;
 mod audit;
 mod events;
+mod heartbeat;
 mod room;
 mod sandboxes;
 mod snapshots;

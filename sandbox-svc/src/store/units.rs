@@ -66,10 +66,19 @@ impl Store {
         Ok(query.bind(unit).fetch_one(&mut *connection).await?)
     }
 
-    /// Spares die with the service that made them.
-    pub(crate) async fn retire_all_spares(&self) -> Result<()> {
-        let update = sqlx::query("UPDATE spare_units SET retired_at = ? WHERE retired_at IS NULL");
+    /// Retires the units that the last service was filling, and returns those of its pool.
+    pub(crate) async fn inherit_spares(&self) -> Result<Vec<String>> {
+        let update =
+            sqlx::query("UPDATE spare_units SET retired_at = ? WHERE retired_at IS NULL AND NOT awake");
         update.bind(now()).execute(&self.pool).await?;
+        Ok(sqlx::query_scalar("SELECT unit FROM spare_units WHERE retired_at IS NULL")
+            .fetch_all(&self.pool)
+            .await?)
+    }
+
+    /// Makes it a unit that the store does not know.
+    pub(crate) async fn forget_spare(&self, unit: &str) -> Result<()> {
+        sqlx::query("DELETE FROM spare_units WHERE unit = ?").bind(unit).execute(&self.pool).await?;
         Ok(())
     }
 

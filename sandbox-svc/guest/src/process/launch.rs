@@ -39,7 +39,10 @@ impl Launcher {
         for (name, value) in [("HOME", HOME), ("USER", user), ("LOGNAME", user)] {
             image_env.insert(name.into(), value.into());
         }
-        Self { shell: find_shell(), image_env, sandbox_env: Mutex::default() }
+        let shell = find_shell();
+        // Without it, every bash looks its user up as it starts.
+        image_env.entry("SHELL".into()).or_insert_with(|| shell.clone().into());
+        Self { shell, image_env, sandbox_env: Mutex::default() }
     }
 
     pub(super) fn set_sandbox_env(&self, env: BTreeMap<String, String>) {

@@ -159,9 +159,10 @@ impl Engine {
     /// Describes a failure to do `step`.
     pub(super) fn failed(&self, step: &str) -> impl Fn(Error) -> RuntimeError {
         move |cause| match cause {
-            Error::DockerResponseServerError { message, .. } => RuntimeError::Refused(format!(
-                "Docker refused to {step}: {message}; `berth doctor` may say why"
-            )),
+            // The other codes are those of a proxy in front of the engine.
+            Error::DockerResponseServerError { message, status_code: ..=501 } => RuntimeError::Refused(
+                format!("Docker refused to {step}: {message}; `berth doctor` may say why"),
+            ),
             cause => unavailable(&self.host, &cause),
         }
     }

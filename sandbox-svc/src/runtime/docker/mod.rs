@@ -162,7 +162,13 @@ impl Runtime for DockerRuntime {
     }
 
     async fn condition(&self, unit: &str) -> Result<Condition> {
-        Ok(self.engine.guard(self.inspect(unit)).await?.as_ref().map_or(Condition::Stopped, condition_of))
+        // Whatever keeps the engine from saying this is no fault of the sandbox.
+        let found = self
+            .engine
+            .guard(self.inspect(unit))
+            .await
+            .map_err(|cause| RuntimeError::Unavailable(cause.to_string()))?;
+        Ok(found.as_ref().map_or(Condition::Stopped, condition_of))
     }
 
     async fn connect(&self, unit: &str) -> Result<Box<dyn Stream>> {
