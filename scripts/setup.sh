@@ -38,3 +38,18 @@ need_docker() {
         need mmdebstrap mmdebstrap
     fi
 }
+
+# Makes $python: an environment with the Python client, and the tools that check and test it.
+need_python() {
+    need python3 python3
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+        fail "the checks need Python 3.11 or later as python3, since Deep Agents does"
+    python=$target/python
+    local wanted=("$root"/sdk/python/{requirements-dev.txt,pyproject.toml})
+    if ! cat "${wanted[@]}" | cmp -s - "$python/installed"; then
+        python3 -c 'import ensurepip' 2>/dev/null || need python3-venv python3-venv
+        python3 -m venv --clear "$python"
+        "$python/bin/pip" install --quiet --requirement "${wanted[0]}" --editable "$root/sdk/python"
+        cat "${wanted[@]}" >"$python/installed"
+    fi
+}

@@ -33,6 +33,7 @@ mod message;
 mod middleware;
 mod model;
 mod state;
+mod toolbox;
 mod tools;
 mod turn;
 
@@ -49,6 +50,7 @@ pub use model::{
     ChatCompletions, ChatCompletionsBuilder, Model, ModelRequest, Reply, StopReason, Usage, model_from_spec,
 };
 pub use state::State;
+pub use toolbox::Toolbox;
 pub use tools::{Invocation, Tool, ToolError, ToolSpec};
 
 /// Compiles the examples of the manual.

@@ -6,7 +6,9 @@ use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use tokio::sync::Semaphore;
 
 use crate::{
-    Block, Context, Event, NextTool, Result, ToolError, ToolResult, state::PendingCall, tools::bound,
+    Block, Context, Event, Invocation, NextTool, Result, ToolCall, ToolError, ToolResult,
+    state::PendingCall,
+    tools::{Registry, bound},
 };
 
 const CONCURRENT_CALLS: usize = 16;
@@ -57,21 +59,33 @@ async fn dispatch(
 }
 
 async fn cancel(call: &mut PendingCall, next: NextTool<'_>, context: &Context) {
-    let stopping = tokio::time::timeout(CANCEL_GRACE, next.tools.cancel(&call.invocation, context));
-    let late = || {
-        ToolError::new("the run was cancelled, but this call did not stop in time and may still be running")
-    };
-    let output = stopping.await.unwrap_or_else(|_| Err(late()));
+    let output = stop(next.tools, &call.invocation, context).await;
     record(call, output, context);
 }
 
+pub(crate) async fn stop(
+    tools: &Registry,
+    invocation: &Invocation,
+    context: &Context,
+) -> Result<Vec<Block>, ToolError> {
+    let stopping = tokio::time::timeout(CANCEL_GRACE, tools.cancel(invocation, context));
+    let late = || {
+        ToolError::new("the run was cancelled, but this call did not stop in time and may still be running")
+    };
+    stopping.await.unwrap_or_else(|_| Err(late()))
+}
+
 fn record(pending: &mut PendingCall, output: Result<Vec<Block>, ToolError>, context: &Context) {
-    let call = &pending.invocation.call;
+    let result = result_of(&pending.invocation.call, output);
+    context.emit(Event::ToolFinished(result.clone()));
+    pending.result = Some(result);
+}
+
+pub(crate) fn result_of(call: &ToolCall, output: Result<Vec<Block>, ToolError>) -> ToolResult {
     let mut result = match output {
         Ok(blocks) => ToolResult::success(call, blocks),
         Err(error) => ToolResult::error(call, &error.to_string()),
     };
     bound::fit(&mut result);
-    context.emit(Event::ToolFinished(result.clone()));
-    pending.result = Some(result);
+    result
 }

@@ -9,6 +9,7 @@ mod follow;
 mod image;
 mod interrupt;
 mod local;
+mod mcp;
 mod monitor;
 mod recover;
 mod report;
@@ -63,6 +64,8 @@ enum Command {
     Tenant(tenant::TenantCommand),
     /// Give workspaces and snapshots back to their owners after the database was lost
     Recover(recover::Args),
+    /// Serve a sandbox's tools to an MCP client, over stdio
+    Mcp(mcp::Args),
     /// Run an agent
     #[command(subcommand)]
     Agent(agent::AgentCommand),
@@ -115,6 +118,7 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Token(command) => token::main(command).await,
         Command::Tenant(command) => tenant::main(command).await,
         Command::Recover(args) => recover::main(args).await,
+        Command::Mcp(args) => mcp::main(args).await,
         Command::Agent(command) => agent::main(command).await,
         Command::Image(command) => image::main(command).await,
         Command::Serve(args) => serve::main(args).await,

@@ -1,0 +1,31 @@
+"""The Python client of Berth's sandbox service.
+
+    sandbox = Client().sandbox("ada@example.com")
+    print(sandbox.run("python -c 'print(6 * 7)'").text)
+
+Calls that meet a passing fault are repeated under their first id, so nothing runs twice, and streams
+resume from the byte where they were cut. Results are in `types`, and exceptions in `errors`.
+"""
+
+from . import errors, types
+from ._client import AsyncClient
+from ._process import AsyncProcess
+from ._sandbox import AsyncSandbox
+from ._sync import Client, Process, Sandbox
+from .errors import BerthError
+from .types import Capture, Limits, Quota
+
+__all__ = [
+    "AsyncClient",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "BerthError",
+    "Capture",
+    "Client",
+    "Limits",
+    "Process",
+    "Quota",
+    "Sandbox",
+    "errors",
+    "types",
+]

@@ -1,0 +1,140 @@
+"""The client's calls about tokens, tenants, and what has happened."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from datetime import datetime
+
+from ._connection import Connection
+from ._proto import admin_pb2 as pb
+from ._proto import monitor_pb2
+from ._wire import Seconds, convert, duration, timestamp
+from .errors import InvalidRequestError
+from .types import AuditRecord, Quota, Recovery, SandboxEvent, Tenant, TenantUsage, Token
+
+
+class Admin:
+    _connection: Connection
+
+    async def who_am_i(self) -> Token:
+        """Describes this client's own token."""
+        return convert(Token, (await self._connection.call("WhoAmI", pb.WhoAmIRequest())).token)
+
+    async def create_token(
+        self,
+        *,
+        tenant: str = "",
+        key: str | None = None,
+        template: str = "",
+        admin: bool = False,
+        name: str = "",
+        expires_after: Seconds | None = None,
+    ) -> tuple[Token, str]:
+        """Makes a token, and returns it with its secret. With `key`, it reaches that key's sandbox alone."""
+        if admin and key is not None:
+            raise InvalidRequestError("a token is an admin's or a key's, not both; leave one out")
+        role = pb.ROLE_ADMIN if admin else pb.ROLE_TENANT if key is None else pb.ROLE_KEY
+        request = pb.CreateTokenRequest(
+            tenant=tenant,
+            role=role,
+            key=key,
+            template=template,
+            name=name,
+            expires_after=duration(expires_after),
+        )
+        reply = await self._connection.call("CreateToken", request)
+        return convert(Token, reply.token), reply.secret
+
+    async def tokens(self, tenant: str = "") -> list[Token]:
+        """The tokens that this client may manage."""
+        pages = self._connection.pages("ListTokens", pb.ListTokensRequest(tenant=tenant), "tokens")
+        return [convert(Token, token) async for token in pages]
+
+    async def expire_token(self, id: str, after: Seconds = 0) -> Token:
+        """Has a token end `after` from now, unless it ends sooner."""
+        request = pb.ExpireTokenRequest(token_id=id, after=duration(after))
+        return convert(Token, (await self._connection.call("ExpireToken", request)).token)
+
+    async def revoke_token(self, id: str) -> Token:
+        """Ends a token now, and its open calls."""
+        return convert(
+            Token, (await self._connection.call("RevokeToken", pb.RevokeTokenRequest(token_id=id))).token
+        )
+
+    async def set_quota(
+        self,
+        tenant: str,
+        quota: Quota | None = None,
+        *,
+        unlimited: Iterable[str] = (),
+        reset: Iterable[str] = (),
+    ) -> Tenant:
+        """Sets the fields that `quota` has, lifts those named in `unlimited`, and has those in `reset` follow the config."""
+        request = pb.SetQuotaRequest(
+            tenant=tenant, quota=vars(quota or Quota()), unlimited=unlimited, reset=reset
+        )
+        return convert(Tenant, (await self._connection.call("SetQuota", request)).tenant)
+
+    async def tenants(self) -> list[Tenant]:
+        """Every tenant."""
+        return [
+            convert(Tenant, tenant)
+            async for tenant in self._connection.pages("ListTenants", pb.ListTenantsRequest(), "tenants")
+        ]
+
+    async def delete_tenant(self, name: str) -> None:
+        """Removes a tenant that has no sandbox or snapshot, and ends its tokens."""
+        await self._connection.call("DeleteTenant", pb.DeleteTenantRequest(tenant=name))
+
+    async def recover(self, *, dry_run: bool = False) -> Recovery:
+        """Gives workspaces and snapshots that the service's database does not know back to their owners."""
+        return convert(Recovery, await self._connection.call("Recover", pb.RecoverRequest(dry_run=dry_run)))
+
+    async def audit(
+        self,
+        *,
+        key: str = "",
+        action: str = "",
+        token_id: str = "",
+        contains: str = "",
+        since: datetime | None = None,
+        until: datetime | None = None,
+        all_tenants: bool = False,
+    ) -> AsyncGenerator[AuditRecord, None]:
+        """Yields the audit records that match every argument, newest first."""
+        request = monitor_pb2.ListAuditRequest(
+            key=key,
+            action=action,
+            token_id=token_id,
+            contains=contains,
+            since=timestamp(since),
+            until=timestamp(until),
+            all_tenants=all_tenants,
+        )
+        async with aclosing(self._connection.pages("ListAudit", request, "records")) as records:
+            async for record in records:
+                yield convert(AuditRecord, record)
+
+    async def events(
+        self, *, key: str = "", since: datetime | None = None, follow: bool = True, all_tenants: bool = False
+    ) -> AsyncGenerator[SandboxEvent, None]:
+        """Yields each change of a sandbox's state, from `since` or from when it is first iterated."""
+        request = monitor_pb2.WatchEventsRequest(
+            key=key, since=timestamp(since), stored_only=not follow, all_tenants=all_tenants
+        )
+        async with aclosing(self._connection.replies("WatchEvents", lambda: request)) as replies:
+            async for reply in replies:
+                request.cursor = reply.cursor
+                for event in reply.events:
+                    yield convert(SandboxEvent, event)
+
+    async def usage(self) -> TenantUsage:
+        """What the tenant uses, beside its quota."""
+        return convert(
+            TenantUsage, await self._connection.call("GetTenantUsage", monitor_pb2.GetTenantUsageRequest())
+        )
+
+    async def metrics(self) -> str:
+        """The service's metrics, in the OpenMetrics text format."""
+        return str((await self._connection.call("GetMetrics", monitor_pb2.GetMetricsRequest())).text)

@@ -1,0 +1,160 @@
+"""The asyncio client, on which the synchronous one is built."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from . import _settings, _streams
+from ._admin import Admin
+from ._connection import Connection
+from ._proto import sandboxes_pb2 as pb
+from ._proto import snapshots_pb2
+from ._sandbox import AsyncSandbox
+from ._settings import StrPath
+from ._streams import Sink, Source
+from ._wire import Seconds, check_options, convert, duration, new_id
+from .types import Limits, SandboxInfo, Snapshot, Template
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+_THROWAWAY_PATIENCE = 3600
+
+
+class SandboxOptions(TypedDict, total=False):
+    """How to make a sandbox. Only `template` is checked against one that exists."""
+
+    template: str
+    env: Mapping[str, str] | None
+    labels: Mapping[str, str] | None
+    limits: Limits | None
+    """Below the template's."""
+    lifetime: Seconds | None
+    """Destroys it after this long, unless it is renewed."""
+    abandon_after: Seconds | None
+    """Destroys it once no call to it has been open for this long."""
+    snapshot_id: str
+    """A snapshot whose files it starts with."""
+
+
+class ClientOptions(TypedDict, total=False):
+    """Each defaults to the variable that the `berth` command reads."""
+
+    tenant: str | None
+    """For an admin: the tenant to act in."""
+    ca_file: StrPath | None
+    cert_file: StrPath | None
+    key_file: StrPath | None
+    traceparent: Callable[[], str | None] | None
+    """Asked at each call for a W3C trace context."""
+    retry_for: float
+    """Seconds for which an outage or a rate limit is waited out: 30 by default."""
+
+
+def acquire_request(key: str, options: SandboxOptions) -> pb.AcquireRequest:
+    fields: dict[str, Any] = {**options}
+    check_options(fields, SandboxOptions)
+    for name in ("lifetime", "abandon_after"):
+        fields[name] = duration(fields.get(name))
+    fields["limits"] = vars(options.get("limits") or Limits())
+    return pb.AcquireRequest(key=key, **fields)
+
+
+class AsyncClient(Admin):
+    """A connection to a Berth service. It connects on its first call.
+
+    `url` and `token` default to BERTH_URL and BERTH_TOKEN, and then to the service on this machine.
+    """
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, **options: Unpack[ClientOptions]
+    ) -> None:
+        check_options(options, ClientOptions)
+        tls_files = options.get("ca_file"), options.get("cert_file"), options.get("key_file")
+        settings = _settings.resolve(
+            url,
+            token,
+            options.get("tenant"),
+            tls_files,
+            options.get("traceparent"),
+            options.get("retry_for", 30),
+        )
+        self._connection = Connection(settings)
+
+    async def sandbox(self, key: str, **options: Unpack[SandboxOptions]) -> AsyncSandbox:
+        """The key's sandbox, running. It is made if there is none."""
+        reply = await self._connection.call("Acquire", acquire_request(key, options))
+        return AsyncSandbox(self._connection, key, reply.sandbox.id)
+
+    async def get(self, key: str) -> AsyncSandbox:
+        """The key's sandbox, neither made nor woken."""
+        reply = await self._connection.call("Get", pb.GetRequest(sandbox=pb.SandboxRef(key=key)))
+        return AsyncSandbox(self._connection, key, reply.sandbox.id)
+
+    @asynccontextmanager
+    async def throwaway(self, **options: Unpack[SandboxOptions]) -> AsyncIterator[AsyncSandbox]:
+        """A new sandbox that is destroyed on leaving or, if this program dies, after an hour with no call."""
+        key = f"throwaway-{new_id()}"
+        options.setdefault("abandon_after", _THROWAWAY_PATIENCE)
+        try:
+            yield await self.sandbox(key, **options)
+        finally:
+            # By key, since an interrupted Acquire may have made it all the same.
+            if self._connection.answered:
+                await self._connection.transport.protect(AsyncSandbox(self._connection, key, "").destroy())
+
+    async def sandboxes(self, labels: Mapping[str, str] | None = None) -> list[SandboxInfo]:
+        """Every sandbox that has all of `labels`, in the order of their keys."""
+        pages = self._connection.pages("List", pb.ListRequest(labels=labels), "sandboxes")
+        return [convert(SandboxInfo, sandbox) async for sandbox in pages]
+
+    async def templates(self) -> list[Template]:
+        """The templates that the operator offers."""
+        reply = await self._connection.call("ListTemplates", pb.ListTemplatesRequest())
+        return [convert(Template, template) for template in reply.templates]
+
+    async def snapshot(self, id: str) -> Snapshot:
+        """Describes one snapshot."""
+        reply = await self._connection.call("GetSnapshot", snapshots_pb2.GetSnapshotRequest(snapshot_id=id))
+        return convert(Snapshot, reply.snapshot)
+
+    async def snapshots(self, key: str = "") -> list[Snapshot]:
+        """One key's snapshots, or all, oldest first."""
+        pages = self._connection.pages(
+            "ListSnapshots", snapshots_pb2.ListSnapshotsRequest(key=key), "snapshots"
+        )
+        return [convert(Snapshot, snapshot) async for snapshot in pages]
+
+    async def delete_snapshot(self, id: str) -> None:
+        """Removes a snapshot for good."""
+        await self._connection.call("DeleteSnapshot", snapshots_pb2.DeleteSnapshotRequest(snapshot_id=id))
+
+    async def export_snapshot(self, id: str, sink: Sink) -> None:
+        """Streams a snapshot's tar to a local path or an open binary file. Treat that tar as untrusted."""
+        request = snapshots_pb2.ExportSnapshotRequest(snapshot_id=id)
+        with _streams.writer(sink) as write:
+            async with aclosing(self._connection.replies("ExportSnapshot", lambda: request)) as replies:
+                async for reply in replies:
+                    request.offset += len(data := reply.data)
+                    write(data)
+
+    async def import_snapshot(self, source: Source, *, key: str = "", name: str = "") -> Snapshot:
+        """Stores an export, or any other uncompressed tar, which then stands for /workspace."""
+        first = snapshots_pb2.ImportSnapshotRequest(header={"key": key, "name": name})
+        return convert(
+            Snapshot,
+            (await _streams.send(self._connection, "ImportSnapshot", first, source, commit=True)).snapshot,
+        )
+
+    async def close(self) -> None:
+        """Closes the connection. Sandboxes stay as they are."""
+        await self._connection.transport.close()
+        self._connection.sibling.transport.take_channels()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,133 @@
+"""Calls, their errors, and the rule for repeating one."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any
+
+import grpc
+
+from . import errors
+from ._proto import errors_pb2, status_pb2
+from ._settings import Settings
+from ._transport import Asyncio, Blocking, Transport
+from ._wire import enum_names
+
+_REASONS = enum_names(errors_pb2.Reason.DESCRIPTOR)
+# With no reason, these were made by the transport, or by a proxy on the way.
+_CUT = {
+    grpc.StatusCode[name] for name in ("UNAVAILABLE", "UNKNOWN", "CANCELLED", "INTERNAL", "DEADLINE_EXCEEDED")
+}
+# An attempt that stayed connected for this long, as on a quiet command, ended the outage before it.
+_SAME_OUTAGE = 10.0
+
+
+class Connection:
+    """Comes with a sibling on the other transport, for code that has both kinds of method."""
+
+    def __init__(self, settings: Settings, sibling: Connection | None = None) -> None:
+        self.settings = settings
+        self.transport: Transport = Blocking(settings) if sibling else Asyncio(settings)
+        self.sibling: Connection = sibling or Connection(settings, self)
+        self._answered = False
+
+    def both(self) -> tuple[Connection, Connection]:
+        """The blocking one first."""
+        return (self, self.sibling) if isinstance(self.transport, Blocking) else (self.sibling, self)
+
+    @property
+    def answered(self) -> bool:
+        """A service that has never answered is more likely a wrong address than one that is restarting."""
+        return self._answered or self.sibling._answered
+
+    async def once(self, name: str, request: Any, timeout: float | None = None) -> Any:
+        try:
+            reply = await self.transport.call(name, request, timeout)
+        except grpc.RpcError as failure:
+            raise self._error(failure) from None
+        self._answered = True
+        return reply
+
+    async def call(self, name: str, request: Any) -> Any:
+        """For a request that is safe to repeat."""
+        outage = None
+        while True:
+            try:
+                return await self.once(name, request)
+            except errors.BerthError as error:
+                outage = outage or Outage(self)
+                await outage.wait_or_raise(error)
+
+    async def replies(self, name: str, request: Callable[[], Any]) -> AsyncGenerator[Any, None]:
+        """Streams replies. After a cut, `request` is asked again for what has not arrived yet."""
+        outage = None
+        while True:
+            try:
+                async with aclosing(self.transport.replies(name, request())) as replies:
+                    async for reply in replies:
+                        self._answered, outage = True, None
+                        yield reply
+                return
+            except grpc.RpcError as failure:
+                error = self._error(failure)
+            outage = outage or Outage(self)
+            await outage.wait_or_raise(error)
+
+    async def pages(self, name: str, request: Any, items: str) -> AsyncGenerator[Any, None]:
+        request.page_size = 1000
+        while True:
+            page = await self.call(name, request)
+            for item in getattr(page, items):
+                yield item
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def _error(self, failure: Any) -> errors.BerthError:
+        code, message, url = failure.code(), failure.details() or "", self.settings.url
+        trailers = dict(tuple(failure.trailing_metadata() or ()))
+        status = status_pb2.Status.FromString(trailers.get("grpc-status-details-bin", b""))
+        details = {detail.type_url.rpartition("/")[2]: detail.value for detail in status.details}
+        if (detail := details.get("berth.v1.ErrorDetail")) is not None:
+            self._answered = True
+            reason = _REASONS.get(errors_pb2.ErrorDetail.FromString(detail).reason) or "unknown"
+            hint = details.get("google.rpc.RetryInfo")
+            wait = (
+                None
+                if hint is None
+                else status_pb2.RetryInfo.FromString(hint).retry_delay.ToNanoseconds() / 1e9
+            )
+            return errors._BY_REASON.get(reason, errors.BerthError)(message, reason, wait)
+        if code in _CUT:
+            remedy = "check that `berth serve` runs there, and the client's TLS settings"
+            return errors.UnavailableError(f"the connection to {url} failed ({message}); {remedy}")
+        if code is grpc.StatusCode.OUT_OF_RANGE:
+            return errors.InvalidRequestError(f"{message}; send less in one call, or upload it", "too_large")
+        if code is grpc.StatusCode.UNIMPLEMENTED:
+            return errors.ServiceError(
+                f"{url} does not offer this call; check the address, or upgrade the service", "unsupported"
+            )
+        return errors.BerthError(f"{url} answered {code.name}: {message}")
+
+
+class Outage:
+    """The pauses between the attempts of one call."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._began = self._last_attempt = time.monotonic()
+        self._pause = 0.01
+
+    async def wait_or_raise(self, error: errors.BerthError) -> None:
+        connection, now = self._connection, time.monotonic()
+        if now - self._last_attempt > _SAME_OUTAGE:
+            self._began, self._pause = now, 0.01
+        hint = error.retry_after or 0
+        is_passing = error.reason in ("unavailable", "rate_limited") and connection.answered
+        if not is_passing or now + hint - self._began >= connection.settings.retry_for:
+            raise error
+        await connection.transport.sleep(hint + self._pause * random.uniform(1, 2))
+        self._pause, self._last_attempt = min(self._pause * 2, 0.3), time.monotonic()

@@ -1,0 +1,116 @@
+"""A sandbox's file operations. A relative path starts at /workspace."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from . import _streams
+from ._connection import Connection
+from ._proto import files_pb2 as pb
+from ._proto.sandboxes_pb2 import SandboxRef
+from ._settings import StrPath
+from ._streams import Sink, Source
+from ._wire import convert, new_id
+from .types import Entry, FoundFiles, FoundLines, Listing, Page
+
+# Larger content is streamed, which needs less of the sandbox's memory.
+_ONE_CALL_BYTES = 1 << 20
+
+
+class Files:
+    _connection: Connection
+    _ref: SandboxRef
+
+    async def _call(self, name: str, request: Any, /, **fields: Any) -> Any:
+        return await self._connection.call(name, request(sandbox=self._ref, **fields))
+
+    async def stat(self, path: str) -> Entry:
+        """Describes a path, following links."""
+        return convert(Entry, (await self._call("Stat", pb.StatRequest, path=path)).entry)
+
+    async def ls(self, path: str = "") -> Listing:
+        """Lists one directory."""
+        return convert(Listing, await self._call("Ls", pb.LsRequest, path=path))
+
+    async def read(self, path: str, offset: int = 0, limit: int = 2000) -> Page | bytes:
+        """Reads `limit` lines after skipping `offset`, or the whole of a small binary file."""
+        reply = await self._call("Read", pb.ReadRequest, path=path, offset=offset, limit=limit)
+        return convert(Page, reply.page) if reply.HasField("page") else bytes(reply.binary)
+
+    async def write(self, path: str, content: str | bytes) -> None:
+        """Makes or replaces a file, and its parents. A failure leaves the old file whole."""
+        data = content.encode() if isinstance(content, str) else content
+        if len(data) > _ONE_CALL_BYTES:
+            await self.upload(path, data)
+        else:
+            await self._call("Write", pb.WriteRequest, path=path, content=bytes(data), request_id=new_id())
+
+    async def edit(self, path: str, old: str, new: str, *, replace_all: bool = False) -> int:
+        """Replaces literal text, and returns in how many places."""
+        fields = {"path": path, "old_text": old, "new_text": new, "replace_all": replace_all}
+        return int((await self._call("Edit", pb.EditRequest, **fields, request_id=new_id())).occurrences)
+
+    async def delete(self, path: str) -> None:
+        """Removes a file, a link or a whole tree."""
+        await self._call("Delete", pb.DeleteRequest, path=path, request_id=new_id())
+
+    async def glob(self, pattern: str, path: str = "") -> FoundFiles:
+        """Finds files by name."""
+        return convert(FoundFiles, await self._call("Glob", pb.GlobRequest, pattern=pattern, path=path))
+
+    async def grep(self, pattern: str, path: str = "", *, glob: str = "", max_count: int = 0) -> FoundLines:
+        """Finds the lines that hold a literal text."""
+        reply = await self._call(
+            "Grep", pb.GrepRequest, pattern=pattern, path=path, glob=glob, max_count=max_count
+        )
+        return convert(FoundLines, reply)
+
+    async def upload(self, path: str, source: Source, *, mode: int | None = None) -> int:
+        """Streams bytes, an open binary file or a `pathlib.Path` to a file, and returns its size."""
+        first = pb.UploadRequest(header=pb.UploadHeader(sandbox=self._ref, path=path, mode=mode))
+        return int((await _streams.send(self._connection, "Upload", first, source, commit=True)).size_bytes)
+
+    async def chunks(self, path: str) -> AsyncGenerator[bytes, None]:
+        """Yields a file's bytes, resuming after any cut."""
+        request = pb.DownloadRequest(sandbox=self._ref, path=path)
+        async with aclosing(self._connection.replies("Download", lambda: request)) as replies:
+            async for reply in replies:
+                if data := reply.data:
+                    request.offset += len(data)
+                    yield data
+                else:
+                    request.version = reply.header.version
+
+    async def download(self, path: str) -> bytes:
+        """A whole file, in memory."""
+        return b"".join([chunk async for chunk in self.chunks(path)])
+
+    async def download_to(self, path: str, sink: Sink) -> None:
+        """Streams a file to a local path or an open binary file."""
+        with _streams.writer(sink) as write:
+            async with aclosing(self.chunks(path)) as chunks:
+                async for chunk in chunks:
+                    write(chunk)
+
+    async def upload_tree(self, path: str, folder: StrPath) -> None:
+        """Copies a local folder's contents over the directory `path`, by way of a temporary tar."""
+        with tempfile.TemporaryFile() as tar:
+            await self._connection.transport.offload(lambda: _streams.pack(folder, tar))
+            first = pb.UploadTreeRequest(header=pb.UploadTreeHeader(sandbox=self._ref, path=path))
+            await _streams.send(self._connection, "UploadTree", first, tar, commit=False)
+
+    async def download_tree(self, path: str, folder: StrPath) -> None:
+        """Copies a directory's contents into a local folder, by way of a temporary tar."""
+        with tempfile.TemporaryFile() as tar:
+
+            def from_the_start() -> pb.DownloadTreeRequest:
+                tar.truncate(tar.seek(0))
+                return pb.DownloadTreeRequest(sandbox=self._ref, path=path)
+
+            async with aclosing(self._connection.replies("DownloadTree", from_the_start)) as replies:
+                async for reply in replies:
+                    tar.write(reply.data)
+            await self._connection.transport.offload(lambda: _streams.unpack(tar, folder))

@@ -1,0 +1,144 @@
+"""A handle to one sandbox."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal
+
+from ._connection import Connection
+from ._files import Files
+from ._process import AsyncProcess, CommandOptions, piece, request_fields
+from ._proto import monitor_pb2, processes_pb2, snapshots_pb2
+from ._proto import sandboxes_pb2 as pb
+from ._wire import Seconds, convert, duration, new_id
+from .errors import BerthError, SandboxNotFoundError
+from .types import End, ProcessInfo, RunResult, SandboxInfo, SandboxUsage, Snapshot
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Mode = Literal["streamed", "detached", "buffered"]
+
+
+class AsyncSandbox(Files):
+    """One user's sandbox. Process and file calls wake it if it is paused or stopped.
+
+    Once it is destroyed its calls fail, even if the key has been acquired again.
+    """
+
+    def __init__(self, connection: Connection, key: str, id: str) -> None:
+        self._connection = connection
+        self._ref = pb.SandboxRef(key=key, id=id)
+        self.key = key
+        self.id = id
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.key!r}>"
+
+    async def run(
+        self, command: str | Sequence[str], *, input: bytes | str = b"", **options: Unpack[CommandOptions]
+    ) -> RunResult:
+        """Runs shell text, or a program and its arguments, to its end.
+
+        Cancelling or interrupting the call kills the command, unless it has an `id` of the caller's:
+        then it runs on, and the same call again attaches to it.
+        """
+        stdin = input.encode() if isinstance(input, str) else input
+        request = processes_pb2.RunRequest(**request_fields(self._ref, command, options), stdin=stdin)
+        reply = await self._launch("Run", request, options)
+        return RunResult(
+            id=request.process_id, end=convert(End, reply.process.end), output=[*map(piece, reply.output)]
+        )
+
+    async def start(
+        self,
+        command: str | Sequence[str],
+        *,
+        mode: Mode = "streamed",
+        stdin: bool = False,
+        **options: Unpack[CommandOptions],
+    ) -> AsyncProcess:
+        """Starts a command and returns at once.
+
+        With more output than room, a "streamed" command waits for its reader, a "detached" one keeps
+        the newest, and a "buffered" one the head and tail.
+        """
+        fields = request_fields(self._ref, command, options)
+        request = processes_pb2.StartRequest(
+            **fields, open_stdin=stdin, output_mode=f"OUTPUT_MODE_{mode.upper()}"
+        )
+        await self._launch("Start", request, options)
+        return self.process(request.process_id)
+
+    async def _launch(self, name: str, request: Any, options: CommandOptions) -> Any:
+        try:
+            return await self._connection.call(name, request)
+        except (BerthError, GeneratorExit):
+            raise
+        except BaseException:
+            if not options.get("id"):
+                await self.process(request.process_id)._abandon()
+            raise
+
+    def process(self, id: str) -> AsyncProcess:
+        """A handle to a command that was started under `id`."""
+        return AsyncProcess(self._connection, self._ref, id)
+
+    async def processes(self) -> list[ProcessInfo]:
+        """Running and recently ended commands, oldest first."""
+        reply = await self._call("ListProcesses", processes_pb2.ListProcessesRequest)
+        return [convert(ProcessInfo, process) for process in reply.processes]
+
+    async def info(self) -> SandboxInfo:
+        """Describes it without waking it."""
+        return convert(SandboxInfo, (await self._call("Get", pb.GetRequest)).sandbox)
+
+    async def usage(self) -> SandboxUsage:
+        """What it uses, without waking it."""
+        return convert(SandboxUsage, await self._call("GetSandboxUsage", monitor_pb2.GetSandboxUsageRequest))
+
+    async def stop(self) -> None:
+        """Ends every process and keeps the files."""
+        await self._call("Stop", pb.StopRequest)
+
+    async def destroy(self) -> None:
+        """Removes it and its files for good. It succeeds if that has happened already."""
+        with suppress(SandboxNotFoundError):
+            await self._call("Destroy", pb.DestroyRequest)
+
+    async def renew(self, lifetime: Seconds | None = None) -> SandboxInfo:
+        """Has it destroyed `lifetime` from now. None means the template's lifetime, or else never."""
+        return convert(
+            SandboxInfo, (await self._call("Renew", pb.RenewRequest, lifetime=duration(lifetime))).sandbox
+        )
+
+    async def keep_awake(self, time: Seconds) -> None:
+        """Keeps it from pausing or stopping for up to 24 hours. Zero ends an earlier request."""
+        await self._call("KeepAwake", pb.KeepAwakeRequest, duration=duration(time))
+
+    async def set_labels(self, labels: Mapping[str, str | None]) -> SandboxInfo:
+        """Sets each label that has a value, and removes each that has None."""
+        kept = {name: value for name, value in labels.items() if value is not None}
+        reply = await self._call(
+            "SetLabels", pb.SetLabelsRequest, labels=kept, remove=labels.keys() - kept.keys()
+        )
+        return convert(SandboxInfo, reply.sandbox)
+
+    async def snapshot(self, name: str = "") -> Snapshot:
+        """Saves its files."""
+        reply = await self._call(
+            "CreateSnapshot", snapshots_pb2.CreateSnapshotRequest, name=name, request_id=new_id()
+        )
+        return convert(Snapshot, reply.snapshot)
+
+    async def restore(self, snapshot_id: str) -> None:
+        """Ends its processes and replaces its files. After a failure the files are as they were."""
+        await self._call(
+            "Restore", snapshots_pb2.RestoreRequest, snapshot_id=snapshot_id, request_id=new_id()
+        )
+
+    async def fork(self, new_key: str) -> AsyncSandbox:
+        """Copies it to a key that has no sandbox."""
+        reply = await self._call("Fork", snapshots_pb2.ForkRequest, new_key=new_key, request_id=new_id())
+        return AsyncSandbox(self._connection, new_key, reply.sandbox.id)

@@ -1,0 +1,103 @@
+"""A client's settings, and their defaults from the environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import grpc
+
+from .errors import ConfigError
+
+StrPath = str | os.PathLike[str]
+
+_DEFAULT_URL = "http://127.0.0.1:7420"
+
+
+@dataclass(frozen=True)
+class Settings:
+    url: str
+    target: str
+    credentials: grpc.ChannelCredentials | None
+    headers: tuple[tuple[str, str], ...] = field(repr=False)
+    traceparent: Callable[[], str | None] | None
+    retry_for: float
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        parent = self.traceparent and self.traceparent()
+        return (*self.headers, ("traceparent", parent)) if parent else self.headers
+
+
+def resolve(
+    url: str | None,
+    token: str | None,
+    tenant: str | None,
+    tls_files: tuple[StrPath | None, StrPath | None, StrPath | None],
+    traceparent: Callable[[], str | None] | None,
+    retry_for: float,
+) -> Settings:
+    url = url or os.environ.get("BERTH_URL")
+    token = token or os.environ.get("BERTH_TOKEN") or _read(None, "BERTH_TOKEN_FILE")
+    if not url and (local := _local_service()):
+        url, token = local[0], token or local[1]
+    if not token:
+        raise ConfigError(
+            "no token was given; set BERTH_URL and BERTH_TOKEN, or start a local service with `berth serve`"
+        )
+    url = (url or _DEFAULT_URL).strip()
+    headers = {
+        "authorization": f"Bearer {token.strip()}",
+        "berth-tenant": tenant or os.environ.get("BERTH_TENANT"),
+    }
+    if not all(value.isascii() and value.isprintable() for value in headers.values() if value):
+        raise ConfigError(
+            "the token or the tenant's name holds characters that it cannot have; copy it again"
+        )
+    if traceparent is None and (inherited := os.environ.get("TRACEPARENT")):
+        traceparent = inherited.strip
+    target, is_tls = _target(url)
+    pairs = tuple((name, value) for name, value in headers.items() if value)
+    return Settings(url, target, _credentials(*tls_files) if is_tls else None, pairs, traceparent, retry_for)
+
+
+def _target(url: str) -> tuple[str, bool]:
+    try:
+        parts = urlsplit(url)
+        default_port = {"http": 80, "https": 443}[parts.scheme]
+        if parts.hostname:
+            return parts.netloc if parts.port else f"{parts.netloc}:{default_port}", parts.scheme == "https"
+    except (ValueError, KeyError):
+        pass
+    raise ConfigError(f"{url!r} is not a service address; write it as {_DEFAULT_URL}")
+
+
+def _credentials(
+    ca_file: StrPath | None, cert_file: StrPath | None, key_file: StrPath | None
+) -> grpc.ChannelCredentials:
+    cert, key = _read(cert_file, "BERTH_CLIENT_CERT_FILE"), _read(key_file, "BERTH_CLIENT_KEY_FILE")
+    if bool(cert) != bool(key):
+        raise ConfigError("a client certificate needs its key; give both files")
+    return grpc.ssl_channel_credentials(
+        *(pem.encode() if pem else None for pem in (_read(ca_file, "BERTH_CA_FILE"), key, cert))
+    )
+
+
+def _read(path: StrPath | None, variable: str) -> str | None:
+    path = path or os.environ.get(variable)
+    try:
+        return Path(path).read_text(encoding="utf-8-sig") if path else None
+    except (OSError, UnicodeError) as cause:
+        raise ConfigError(f"cannot read {path}: {cause}; check the argument, or {variable}") from None
+
+
+def _local_service() -> tuple[str, str] | None:
+    """The address and token of the service that the `berth` command would use."""
+    shared = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    folder = Path(os.environ.get("BERTH_DATA_DIR") or Path(shared, "berth"))
+    try:
+        return (folder / "url").read_text(), (folder / "token").read_text(encoding="utf-8-sig")
+    except OSError:
+        return None

@@ -1,0 +1,305 @@
+"""What calls return. The `.proto` files say more about the fields of the same names.
+
+States, causes and kinds are lower-case strings, and later releases add more.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What one sandbox may use. In a request, 0 keeps the template's."""
+
+    memory_bytes: int = 0
+    cpus: float = 0
+    pids: int = 0
+    disk_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxInfo:
+    """When `starts` rises, every earlier process is gone."""
+
+    key: str
+    id: str
+    tenant: str
+    state: str
+    template: str
+    labels: dict[str, str]
+    limits: Limits
+    disk_limit: str
+    created_at: datetime | None
+    expires_at: datetime | None
+    starts: int
+    stopped_at: datetime | None
+    stop_cause: str | None
+    unit: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Template:
+    name: str
+    image: str
+    limits: Limits
+    disk_limit: str
+    root: bool
+    warm: int
+    warm_ready: int
+    problem: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capture:
+    """Sends output that is longer than `threshold_bytes` to a file too, up to `max_bytes` if that is not 0."""
+
+    path: str
+    threshold_bytes: int = 0
+    max_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Captured:
+    path: str
+    size_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notice:
+    """A limit that was met, or a stop that ended background processes."""
+
+    kind: str | None
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class End:
+    """`kind` is "exited", "signalled", "timed_out", "cancelled", "out_of_memory" or "lost"."""
+
+    kind: str
+    exit_code: int | None
+    signal: int | None
+    ended_at: datetime | None
+    notices: list[Notice]
+    captured: Captured | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessInfo:
+    id: str
+    summary: str
+    started_at: datetime | None
+    output_bytes: int
+    end: End | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """A piece of output, which may end inside a character. A gap stands for `size` bytes that were not kept."""
+
+    stream: Literal["stdout", "stderr", "gap"]
+    data: bytes
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    """A finished command, with the head and tail of its output."""
+
+    id: str
+    end: End
+    output: list[Output]
+
+    @property
+    def exit_code(self) -> int | None:
+        """None unless it exited by itself."""
+        return self.end.exit_code
+
+    @property
+    def stdout(self) -> bytes:
+        return b"".join(piece.data for piece in self.output if piece.stream == "stdout")
+
+    @property
+    def stderr(self) -> bytes:
+        return b"".join(piece.data for piece in self.output if piece.stream == "stderr")
+
+    @property
+    def truncated(self) -> bool:
+        return any(piece.stream == "gap" for piece in self.output)
+
+    @property
+    def text(self) -> str:
+        """Both streams in order of arrival, with a mark where output was not kept."""
+        gap = b"\n[... %d bytes left out ...]\n"
+        pieces = (gap % piece.size if piece.stream == "gap" else piece.data for piece in self.output)
+        return b"".join(pieces).decode(errors="replace")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """`kind` is "file", "directory", "symlink" or "other"."""
+
+    path: str
+    kind: str
+    size_bytes: int
+    mode: int
+    modified_at: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    entries: list[Entry]
+    truncated: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    """Lines of a text file, joined by LF with no final one. Lines count from 1."""
+
+    text: str
+    start_line: int
+    end_line: int
+    total_lines: int | None
+    next_offset: int | None
+    truncated: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoundFiles:
+    """`truncation` is "limit", "time" or "unreadable" if some may be missing."""
+
+    entries: list[Entry]
+    truncation: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Match:
+    path: str
+    line: int
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoundLines:
+    matches: list[Match]
+    truncation: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    id: str
+    key: str
+    name: str
+    size_bytes: int
+    sha256: str
+    created_at: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Token:
+    """`role` is "admin", "tenant" or "key"."""
+
+    id: str
+    tenant: str
+    role: str
+    key: str
+    template: str
+    name: str
+    created_at: datetime | None
+    created_by: str
+    expires_at: datetime | None
+    revoked: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quota:
+    """None is no limit. In a change, None leaves the field as it is."""
+
+    sandboxes: int | None = None
+    memory_bytes: int | None = None
+    cpus: float | None = None
+    commands: int | None = None
+    snapshot_bytes: int | None = None
+    requests_per_second: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tenant:
+    name: str
+    quota: Quota
+    created_at: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovered:
+    unit: str
+    snapshot_id: str
+    tenant: str
+    key: str
+    recovered_key: str
+    problem: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovery:
+    found: list[Recovered]
+    other_instances: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditRecord:
+    """`outcome` is empty while it runs."""
+
+    at: datetime
+    tenant: str
+    token_id: str
+    peer: str
+    action: str
+    key: str
+    id: str
+    detail: str
+    outcome: str
+    ended_at: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxEvent:
+    at: datetime
+    tenant: str
+    key: str
+    sandbox_id: str
+    state: str
+    cause: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Totals:
+    running_time: timedelta
+    cpu_time: timedelta
+    commands: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxUsage:
+    sandbox: SandboxInfo
+    memory_bytes: int
+    pids: int
+    disk_bytes: int
+    commands: int
+    totals: Totals
+
+
+@dataclass(frozen=True, kw_only=True)
+class TenantUsage:
+    tenant: Tenant
+    sandboxes: int
+    memory_bytes: int
+    cpus: float
+    commands: int
+    snapshot_bytes: int
+    disk_bytes: int
+    totals: Totals

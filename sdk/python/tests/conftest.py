@@ -1,0 +1,96 @@
+import os
+import subprocess
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+from berth_sandbox import Client
+
+ROOT = Path(__file__).resolve().parents[3]
+BERTH = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"), "debug/berth")
+CONFIG = """
+[templates.default]
+[templates.busybox]
+image = "berth-test-busybox"
+disk = "64MiB"
+"""
+
+
+def until(probe):
+    deadline = time.monotonic() + 120
+    while not (found := probe()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return found
+
+
+def docker(*args):
+    return subprocess.run(["docker", *args], capture_output=True, text=True, check=True).stdout.split()
+
+
+class Service:
+    """A `berth serve` of the tests' own."""
+
+    def __init__(self, folder, config=CONFIG):
+        instance = f"test-{uuid.uuid4().hex}"
+        self.folder, self.label, self.url = folder, f"label=berth.instance={instance}", "http://127.0.0.1:0"
+        (folder / "berth.toml").write_text(f'instance = "{instance}"\n{config}')
+        assert BERTH.exists(), "These tests need the built binary, Docker and the images; run scripts/test"
+        self.launch()
+
+    def launch(self):
+        url, log = self.folder / "data/url", self.folder / "log"
+        url.unlink(missing_ok=True)
+        command = [
+            BERTH,
+            "serve",
+            "--config=berth.toml",
+            "--data-dir=data",
+            f"--listen={self.url.partition('://')[2]}",
+        ]
+        with log.open("a") as sink:
+            self.process = subprocess.Popen(command, cwd=self.folder, stderr=sink)
+        until(lambda: url.exists() or self.process.poll() is not None)
+        assert url.exists(), log.read_text()
+        self.url, self.token = url.read_text(), (self.folder / "data/token").read_text().strip()
+        self.env = {**os.environ, "BERTH_URL": self.url, "BERTH_TOKEN": self.token}
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self):
+        self.kill()
+        self.launch()
+
+    def close(self):
+        self.process.terminate()
+        self.process.wait()
+        if containers := docker("ps", "-aq", "--filter", self.label):
+            docker("rm", "--force", "--volumes", *containers)
+        if volumes := docker("volume", "ls", "-q", "--filter", self.label):
+            docker("volume", "rm", *volumes)
+
+
+@pytest.fixture(scope="session")
+def service(tmp_path_factory):
+    service = Service(tmp_path_factory.mktemp("service"))
+    yield service
+    service.close()
+
+
+@pytest.fixture(scope="session")
+def client(service):
+    with Client(service.url, service.token) as client:
+        yield client
+
+
+@pytest.fixture
+def sandbox(client):
+    with client.throwaway() as sandbox:
+        yield sandbox
+
+
+def sleepers(sandbox):
+    return len(sandbox.run("pgrep -x sleep").stdout.split())

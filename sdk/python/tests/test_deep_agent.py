@@ -1,0 +1,150 @@
+"""The real `create_deep_agent`, with a scripted model behind a local HTTP server."""
+
+import asyncio
+import json
+import re
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from berth_sandbox.deepagents import BerthSandbox, MissingUserError, PerUserSandbox
+from deepagents import create_deep_agent
+from langchain_openai import ChatOpenAI
+
+
+@pytest.fixture
+def scripted():
+    """Makes a model whose `script` maps a request to a text, or to a tool's name and arguments."""
+    servers = []
+
+    def make(script, **options):
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                reply = script(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+                message = {"role": "assistant", "content": reply}
+                if not isinstance(reply, str):
+                    function = {"name": reply[0], "arguments": json.dumps(reply[1])}
+                    message |= {
+                        "content": "",
+                        "tool_calls": [{"id": uuid.uuid4().hex, "type": "function", "function": function}],
+                    }
+                body = json.dumps(
+                    {
+                        "id": uuid.uuid4().hex,
+                        "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
+                    }
+                )
+                self.send_response(200)
+                self.send_header("content-type", "application/json")
+                self.end_headers()
+                self.wfile.write(body.encode())
+
+            def log_message(self, *_):
+                pass
+
+        servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        threading.Thread(target=server.serve_forever).start()
+        url = f"http://127.0.0.1:{server.server_port}/v1"
+        return ChatOpenAI(model="scripted", base_url=url, api_key="none", max_retries=0, **options)
+
+    yield make
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def invoke(agent, way, prompt, **configurable):
+    arguments = {"messages": [{"role": "user", "content": prompt}]}, {"configurable": configurable}
+    return agent.invoke(*arguments) if way == "sync" else asyncio.run(agent.ainvoke(*arguments))
+
+
+@pytest.mark.parametrize("way", ["sync", "async"])
+def test_a_whole_run(sandbox, scripted, way):
+    sandbox.write("skills/plot/SKILL.md", "---\nname: plot\ndescription: Draws plum charts\n---\nUse bars.\n")
+    sandbox.write("AGENTS.md", "The user likes quince.")
+    requests, seen = [], {}
+
+    def steps():
+        yield (
+            "write_file",
+            {"file_path": "/workspace/big.py", "content": "for n in range(500_000): print(f'{n:09}')"},
+        )
+        seen["big"] = yield "execute", {"command": "python big.py"}
+        path = re.search(r"/large_tool_results/\w+", seen["big"])[0]
+        seen["page"] = yield "read_file", {"file_path": path, "offset": 250_000, "limit": 2}
+        seen["skill"] = yield "read_file", {"file_path": "/workspace/skills/plot/SKILL.md"}
+        while "summary" not in seen:
+            yield "execute", {"command": "seq 3000"}
+        yield "done"
+
+    plan = steps()
+
+    def script(request):
+        if "tools" not in request:
+            seen["summary"] = True
+            return "A summary about damsons."
+        requests.append(request)
+        return plan.send(json.dumps(request["messages"][-1]["content"]) if requests[1:] else None)
+
+    model = scripted(script, profile={"max_input_tokens": 30_000})
+    agent = create_deep_agent(
+        model=model,
+        backend=BerthSandbox(sandbox),
+        skills=["/workspace/skills/"],
+        memory=["/workspace/AGENTS.md"],
+    )
+    assert invoke(agent, way, "Count to half a million.")["messages"][-1].content == "done"
+
+    assert {"execute", "delete"} <= {tool["function"]["name"] for tool in requests[0]["tools"]}
+    system = json.dumps(requests[0]["messages"][0])
+    assert (
+        "Draws plum charts" in system and "The user likes quince." in system and "Use bars." in seen["skill"]
+    )
+    assert len(seen["big"]) < 5000 and "000499999" in seen["big"] and "000250001" in seen["page"]
+    assert 5_000_000 in [entry.size_bytes for entry in sandbox.ls("/large_tool_results").entries]
+    assert "damsons" in json.dumps(requests[-1]["messages"])
+    assert sandbox.grep("Count to half a million.", "/conversation_history").matches
+
+
+@pytest.mark.parametrize("way", ["sync", "async"])
+def test_two_users_of_one_agent_see_only_their_own_files(client, scripted, way):
+    users, together = [f"{name}-{way}" for name in ("ada", "bob")], threading.Barrier(2, timeout=120)
+
+    def script(request):
+        user, results = (
+            request["messages"][1]["content"],
+            [m["content"] for m in request["messages"] if m["role"] == "tool"],
+        )
+        if user in users:
+            together.wait()
+        calls = [
+            ("write_file", {"file_path": f"/workspace/{user}", "content": f"secret of {user}"}),
+            ("execute", {"command": "cat *"}),
+            ("glob", {"pattern": "*"}),
+            ("grep", {"pattern": "secret"}),
+        ]
+        return calls[len(results)] if len(results) < len(calls) else json.dumps(results[1:])
+
+    agent = create_deep_agent(model=scripted(script), backend=PerUserSandbox(client, labels={"test": way}))
+
+    async def both():
+        runs = (agent.ainvoke({"messages": [user]}, {"configurable": {"user_id": user}}) for user in users)
+        return await asyncio.gather(*runs)
+
+    with ThreadPoolExecutor() as threads:
+        states = (
+            asyncio.run(both())
+            if way == "async"
+            else [*threads.map(lambda user: invoke(agent, way, user, user_id=user), users)]
+        )
+    for state, own, other in zip(states, users, reversed(users), strict=True):
+        assert [(own in result, other in result) for result in json.loads(state["messages"][-1].content)] == [
+            (True, False)
+        ] * 3
+
+    for nobody in [{}, {"user_id": None}, {"user_id": " "}]:
+        with pytest.raises(MissingUserError, match="user_id"):
+            invoke(agent, way, "nobody", **nobody)
+    assert [info.key for info in client.sandboxes({"test": way})] == users
