@@ -36,7 +36,7 @@ def test_the_readmes_example_runs_in_a_new_environment(service, tmp_path, source
         shutil.copy(ROOT / "LICENSE", repository)
         for step in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
             run("git", *step.split(), cwd=repository)
-        requirement = f"berth-sandbox @ git+file://{repository}#subdirectory=sdk/python"
+        requirement = f"git+file://{repository}#subdirectory=sdk/python"
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
     run(python, "-m", "pip", "install", requirement)
