@@ -17,6 +17,8 @@ pub const DURABLE_FOLDERS: [(&str, &str); 4] = [
 ];
 /// Durable storage that only the guest can enter.
 pub const PRIVATE_FOLDER: &str = "/.berth/private";
+/// A socket in that storage, on which a service on the same host can link without a relay.
+pub const DIRECT_SOCKET: &str = "link";
 /// Memory-backed storage that only the guest can enter, so links work on a full disk.
 pub const RUN_FOLDER: &str = "/.berth/run";
 /// Where the guest's program is mounted.

@@ -22,6 +22,14 @@ async fn twenty_first_calls_make_one_container() {
 }
 
 #[tokio::test]
+async fn only_a_service_that_cannot_reach_the_guests_socket_starts_a_relay() {
+    for (service, has_relay) in [(Service::start().await, false), (Service::behind_proxy().await, true)] {
+        let processes = sh(&service.sandbox("busybox").await, "ps").await;
+        assert_eq!(processes.contains("berth-guest link"), has_relay, "this test needs root: {processes}");
+    }
+}
+
+#[tokio::test]
 async fn files_outlive_a_stop_the_container_and_the_service() {
     let mut service = Service::start().await;
     let sandbox = service.sandbox("default").await;

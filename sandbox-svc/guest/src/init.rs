@@ -10,11 +10,13 @@ use std::{
 };
 
 use berth_proto::sandbox::{DURABLE_FOLDERS, GuestSettings, PRIVATE_FOLDER};
+use futures_util::future::OptionFuture;
 use rustix::{
     fs::Mode,
     process::{self, Resource, WaitOptions},
 };
 use tokio::{
+    net::UnixListener,
     signal::unix::{SignalKind, signal},
     sync::watch,
     task::JoinSet,
@@ -82,13 +84,16 @@ fn prepare_folders(user: u32) -> io::Result<()> {
 async fn serve(api: Api, exit_unlinked: Option<Duration>) -> io::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut child_ended = signal(SignalKind::child())?;
-    let listener = link::listen()?;
+    let (listener, direct) = (link::listen()?, link::listen_directly());
     let closing = watch::Sender::new(false);
     let mut links = JoinSet::new();
     loop {
         tokio::select! {
             accepted = listener.accept() => if let Ok((relay, _)) = accepted {
-                links.spawn(link::serve(relay, api.clone(), closing.subscribe()));
+                links.spawn(link::serve_relay(relay, api.clone(), closing.subscribe()));
+            },
+            Some(accepted) = OptionFuture::from(direct.as_ref().map(UnixListener::accept)) => if let Ok((stream, _)) = accepted {
+                links.spawn(link::serve(stream, api.clone(), closing.subscribe()));
             },
             Some(_) = links.join_next() => {}
             _ = child_ended.recv() => while let Ok(Some(_)) = process::wait(WaitOptions::NOHANG) {},

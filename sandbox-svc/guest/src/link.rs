@@ -1,5 +1,6 @@
-//! Turns an exec stream into a link. The relay passes its stdio to PID 1 instead of copying
-//! bytes, and then only stays alive, because the engine closes the stream when it exits.
+//! The two kinds of link: a connection to the direct socket, and an exec stream. For the second, a
+//! relay passes its stdio to PID 1 instead of copying bytes, and then only stays alive, because the
+//! engine closes the stream when it exits.
 
 use std::{
     io::{self, Read},
@@ -11,11 +12,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use berth_proto::{limits, sandbox::RUN_FOLDER};
+use berth_proto::{
+    limits,
+    sandbox::{DIRECT_SOCKET, PRIVATE_FOLDER, RUN_FOLDER},
+};
 use hyper::{server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::{
-    io::Interest,
+    io::{AsyncRead, AsyncWrite, Interest},
     net::{UnixListener, UnixStream, unix::pipe},
     sync::watch,
 };
@@ -44,12 +48,24 @@ pub(crate) fn relay() -> io::Result<()> {
 }
 
 pub(crate) fn listen() -> io::Result<UnixListener> {
-    let _ = std::fs::remove_file(socket_path());
-    UnixListener::bind(socket_path())
+    bind(&socket_path())
 }
 
-/// Serves the API on one relay's stdio until either side ends it.
-pub(crate) async fn serve(relay: UnixStream, api: Api, mut closing: watch::Receiver<bool>) -> io::Result<()> {
+/// On a full disk there is none, and the service uses a relay.
+pub(crate) fn listen_directly() -> Option<UnixListener> {
+    bind(&Path::new(PRIVATE_FOLDER).join(DIRECT_SOCKET)).ok()
+}
+
+fn bind(path: &Path) -> io::Result<UnixListener> {
+    let _ = std::fs::remove_file(path);
+    UnixListener::bind(path)
+}
+
+pub(crate) async fn serve_relay(
+    relay: UnixStream,
+    api: Api,
+    closing: watch::Receiver<bool>,
+) -> io::Result<()> {
     let receive = || frames::receive_with_fds(relay.as_fd(), &mut [0]);
     let (_, fds) = relay.async_io(Interest::READABLE, receive).await?;
     let [input, output] = <[OwnedFd; 2]>::try_from(fds).map_err(|_| io::ErrorKind::InvalidData)?;
@@ -60,6 +76,18 @@ pub(crate) async fn serve(relay: UnixStream, api: Api, mut closing: watch::Recei
         pipe::Receiver::from_owned_fd_unchecked(input)?,
         pipe::Sender::from_owned_fd_unchecked(output)?,
     );
+    tokio::select! {
+        served = serve(stream, api, closing) => served,
+        _ended = relay.async_io(Interest::READABLE, || Ok(rustix::io::read(&relay, &mut [0])?)) => Ok(()),
+    }
+}
+
+/// Serves the API on one link until either side ends it.
+pub(crate) async fn serve(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    api: Api,
+    mut closing: watch::Receiver<bool>,
+) -> io::Result<()> {
     let connection = http2::Builder::new(TokioExecutor::new())
         .initial_stream_window_size(limits::STREAM_WINDOW)
         .initial_connection_window_size(limits::CONNECTION_WINDOW)
@@ -69,10 +97,9 @@ pub(crate) async fn serve(relay: UnixStream, api: Api, mut closing: watch::Recei
         .auto_date_header(false)
         .serve_connection(TokioIo::new(stream), service_fn(move |request| api.route(request)));
     tokio::pin!(connection);
-    let relay_ended = relay.async_io(Interest::READABLE, || Ok(rustix::io::read(&relay, &mut [0])?));
     tokio::select! {
         served = connection.as_mut() => served.map_err(io::Error::other),
-        _ = relay_ended => Ok(()),
+
         _ = closing.changed() => {
             connection.as_mut().graceful_shutdown();
             connection.await.map_err(io::Error::other)

@@ -26,6 +26,7 @@ const BLOCK: u64 = 4096;
 const MIB: u64 = 1 << 20;
 /// The name carries the layout's version.
 const IMAGE: &str = "disk.v1.ext4";
+const DATA: &str = "_data";
 const DEVICE_LINK: &str = "device";
 const BYTES_PER_INODE: u64 = 8192;
 const INODE_BYTES: u64 = 256;
@@ -81,6 +82,10 @@ impl HardDisks {
         Ok(Self { volumes, tools: tools.ok_or("install e2fsprogs")? })
     }
 
+    pub(super) fn mount_point(&self, volume: &str) -> PathBuf {
+        self.volumes.join(volume).join(DATA)
+    }
+
     pub(super) fn volume_options(&self, volume: &str) -> HashMap<String, String> {
         let device = self.volumes.join(volume).join(DEVICE_LINK).display().to_string();
         // With `discard`, the image gives back to the host what the sandbox deletes.
@@ -95,7 +100,7 @@ impl HardDisks {
     }
 
     fn attach_in(&self, folder: &Path, limit: u64) -> io::Result<Attached> {
-        let (path, mount_point, link) = (folder.join(IMAGE), folder.join("_data"), folder.join(DEVICE_LINK));
+        let (path, mount_point, link) = (folder.join(IMAGE), folder.join(DATA), folder.join(DEVICE_LINK));
         // The engine wants the bind mounts' sources to exist before the disk is mounted over them.
         for (part, _) in DURABLE_FOLDERS {
             match fs::create_dir(mount_point.join(part)) {

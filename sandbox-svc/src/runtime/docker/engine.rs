@@ -19,6 +19,7 @@ use crate::{
     runtime::{Result, RuntimeError},
 };
 
+const USUAL_HOST: &str = "unix:///var/run/docker.sock";
 const OLDEST_API: (u32, u32) = (1, 41);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -45,7 +46,7 @@ pub(super) struct Image {
 impl Engine {
     pub(super) async fn connect() -> Result<Self> {
         let host = env::var("DOCKER_HOST").ok().filter(|host| !host.is_empty());
-        let host = host.unwrap_or_else(|| "unix:///var/run/docker.sock".into());
+        let host = host.unwrap_or_else(|| USUAL_HOST.into());
         let greeting = async {
             let api = Docker::connect_with_host(&host)?.with_timeout(CALL_TIMEOUT);
             let (version, info) = tokio::try_join!(api.version(), api.info())?;
@@ -57,6 +58,10 @@ impl Engine {
             }
             Err(cause) => Err(unavailable(&host, &cause)),
         }
+    }
+
+    pub(super) fn is_local(&self) -> bool {
+        self.host == USUAL_HOST
     }
 
     pub(super) fn findings(&self) -> Vec<Finding> {

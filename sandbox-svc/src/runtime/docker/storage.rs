@@ -1,6 +1,6 @@
 //! A unit's volumes. It keeps the kind of storage that it was made with, whatever the config now says.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, path::PathBuf};
 
 use berth_proto::{
     sandbox::{DURABLE_FOLDERS, PRIVATE_FOLDER},
@@ -74,6 +74,14 @@ impl DockerRuntime {
         attached.map(Storage::Disk).map_err(|cause| {
             RuntimeError::Refused(format!("cannot prepare the sandbox's disk ({cause}); check the free space and loop devices of Docker's host"))
         })
+    }
+
+    /// Where the unit's private storage may be on this host, if this service can reach the engine's volumes.
+    pub(super) fn private_folders(&self, unit: &str) -> Vec<PathBuf> {
+        self.hard_disks
+            .iter()
+            .flat_map(|disks| [DISK, PRIVATE].map(|part| disks.mount_point(&volume(unit, part))))
+            .collect()
     }
 
     pub(super) fn storage_mounts(

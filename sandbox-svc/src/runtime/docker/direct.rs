@@ -1,0 +1,51 @@
+//! A link through the guest's socket in its private storage, for a service on the engine's host.
+//! It spares the engine's copying, and the start of a relay.
+
+use std::{
+    io,
+    os::fd::AsRawFd,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use berth_proto::sandbox::DIRECT_SOCKET;
+use rustix::fs::{FileType, Mode, OFlags};
+use tokio::net::UnixStream;
+
+/// A guest that has no socket after this long is old, full or under a runtime that hides sockets.
+const BOOT_WAIT: Duration = Duration::from_millis(250);
+
+/// `folders` are where the private storage may be mounted on this host.
+pub(super) async fn open(folders: &[PathBuf]) -> Option<UnixStream> {
+    let (folder, began) = (folders.iter().find(|folder| folder.exists())?, Instant::now());
+    while began.elapsed() < BOOT_WAIT {
+        if let Ok(stream) = connect(&folder.join(DIRECT_SOCKET)).await {
+            return Some(stream);
+        }
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+    None
+}
+
+/// The guest can write that name, so it is pinned, and never followed to a socket of the host.
+async fn connect(path: &Path) -> io::Result<UnixStream> {
+    let pinned = rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    if FileType::from_raw_mode(rustix::fs::fstat(&pinned)?.st_mode) != FileType::Socket {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    UnixStream::connect(format!("/proc/self/fd/{}", pinned.as_raw_fd())).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_link_to_another_socket_is_not_followed() {
+        let folder = tempfile::tempdir().unwrap();
+        let (real, link) = (folder.path().join("real"), folder.path().join("link"));
+        let _listener = tokio::net::UnixListener::bind(&real).unwrap();
+        std::os::unix::fs::symlink(&real, &link).unwrap();
+        assert!(connect(&real).await.is_ok() && connect(&link).await.is_err());
+    }
+}
