@@ -87,7 +87,12 @@ async fn racing_snapshots_stay_within_the_quota() {
     let client = limit(&service, "acme", QuotaField::SnapshotBytes, (10 << 20) as f64).await;
     let sandbox = client.sandbox("ada").await.unwrap();
     sandbox.write("f", Seeded(1).bytes(3 << 20)).await.unwrap();
-    let saved = admitted(join_all((0..6).map(|_| sandbox.snapshot(""))).await, ErrorKind::QuotaExceeded);
+    let mut saved = admitted(join_all((0..6).map(|_| sandbox.snapshot(""))).await, ErrorKind::QuotaExceeded);
+    // Half-written ones count too, so the race may leave room, all of which must then be usable.
+    while saved.len() < 3 {
+        saved.push(sandbox.snapshot("").await.unwrap());
+    }
+    assert_fails(sandbox.snapshot("").await, ErrorKind::QuotaExceeded, "10.0 MiB");
     assert_eq!((saved.len(), client.usage().await.unwrap().snapshot_bytes), (3, 3 * saved[0].size));
     assert_eq!(std::fs::read_dir(service.path("data/snapshots")).unwrap().count(), 2 * 3);
     client.delete_snapshot(&saved[0].id).await.unwrap();
