@@ -3,35 +3,52 @@
 //! ```text
 //! Start ──▶ Model ──▶ Review ──▶ Finish ──▶ Done
 //!             ▲         │ the reply has calls
-//!             └─ Tools ◀┘
+//!             └─ Tools ◀┘ (paused while a call waits for a decision)
 //! ```
 //!
-//! A step returns on entering `Tools` and on leaving it, so the caller can save the execution ids
+//! A step returns on entering `Tools` and on leaving it, so that the execution ids are saved
 //! before anything is dispatched. A failure leaves the phase as it was: that is why `Review`, the
 //! "after model" hooks, is a phase, as a resumed run must not slip past a hook that refused a reply.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, pin::pin, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use tracing::Instrument;
 
 use crate::{
-    AgentBuilder, Context, Event, Invocation, Message, Middleware, Model, ModelRequest, NextModel, NextTool,
-    Result, Role, State, ToolSpec,
-    state::{PendingCall, Phase},
+    AgentBuilder, Context, Error, ErrorKind, Event, Invocation, Message, Middleware, Model, ModelRequest,
+    NextModel, NextTool, Result, Role, State, StopReason, ToolSpec,
+    backend::{Backend, StateFiles},
+    state::{PendingCall, Phase, Progress},
     tools::Registry,
-    turn,
+    trace, turn,
 };
 
 /// A model with its tools and middleware. It keeps nothing of a run, so it can serve many at once.
 #[derive(Clone)]
-pub struct Agent {
+pub struct Agent(pub(crate) Arc<Parts>);
+
+pub(crate) struct Parts {
+    pub(crate) name: String,
     pub(crate) model: Arc<dyn Model>,
     pub(crate) system: Vec<String>,
+    pub(crate) backend: Backend,
     pub(crate) tools: Registry,
     pub(crate) middleware: Vec<Arc<dyn Middleware>>,
-    pub(crate) max_steps: u32,
+    pub(crate) limits: Limits,
 }
 
-/// Where a run stands after a step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub(crate) steps: u32,
+    pub(crate) tokens: Option<u64>,
+    pub(crate) time: Option<Duration>,
+}
+
+/// Where a run stands after a step. After a cancel or a limit every call has a result, and the
+/// state can be run on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 #[must_use]
 pub enum Status {
@@ -39,25 +56,86 @@ pub enum Status {
     Running,
     /// The model has given its [answer](State::answer).
     Finished,
-    /// The context was cancelled. Every call has a result.
+    /// Calls wait for a person: see [`State::approvals`].
+    Paused,
+    /// The context was cancelled.
     Cancelled,
-    /// The model was called [as often as allowed](AgentBuilder::max_steps). Every call has a result.
+    /// The model was called [as often as allowed](AgentBuilder::max_steps).
     StepLimit,
+    /// The [tokens allowed](AgentBuilder::max_tokens) are spent.
+    TokenLimit,
+    /// The [time allowed](AgentBuilder::max_time) has passed.
+    TimeLimit,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Running => "is running",
+            Self::Finished => "has finished",
+            Self::Paused => "waits for approval",
+            Self::Cancelled => "was cancelled",
+            Self::StepLimit => "reached its limit on steps",
+            Self::TokenLimit => "reached its limit on tokens",
+            Self::TimeLimit => "reached its limit on time",
+        })
+    }
 }
 
 impl Agent {
-    /// Starts from `model`, the file tools on the state backend, and no system prompt.
+    /// A deep agent: the file tools on the state backend, a general-purpose subagent, offloading
+    /// and summarization. It has no system prompt.
     pub fn builder(model: impl Model + 'static) -> AgentBuilder {
-        AgentBuilder::new(Arc::new(model))
+        AgentBuilder::new(Arc::new(model), true).files(StateFiles)
     }
 
-    /// The tools that the model is offered.
+    /// The same loop with no built-in tools or middleware.
+    pub fn plain(model: impl Model + 'static) -> AgentBuilder {
+        AgentBuilder::new(Arc::new(model), false)
+    }
+
+    /// The tools that the model is offered, before any middleware hides some.
     pub fn tools(&self) -> &[ToolSpec] {
-        self.tools.specs()
+        self.0.tools.specs()
+    }
+
+    /// Runs a new conversation to its answer, as one step of the caller's own workflow. Any other
+    /// end is an error. Inside a tool, use [`Self::delegate`].
+    pub async fn ask(&self, prompt: impl Into<String>, context: &Context) -> Result<State> {
+        let mut state = State::new(prompt);
+        match self.run(&mut state, context).await? {
+            Status::Finished => Ok(state),
+            status => Err(Error::new(
+                ErrorKind::Unfinished,
+                format!("the agent {status}; to go on from such an end, keep a State and use `run`"),
+            )),
+        }
     }
 
     /// Takes steps until the status is not [`Status::Running`].
     pub async fn run(&self, state: &mut State, context: &Context) -> Result<Status> {
+        let (span, usage_before) = (trace::agent(&self.0.name, context), state.usage());
+        let status = self.run_in_time(state, context).instrument(span.clone()).await;
+        trace::end_agent(&span, usage_before, state.usage(), status.as_ref().err());
+        status
+    }
+
+    async fn run_in_time(&self, state: &mut State, context: &Context) -> Result<Status> {
+        let Some(limit) = self.0.limits.time else { return self.take_steps(state, context).await };
+        let mut timed = context.clone();
+        timed.cancellation = context.cancellation.child_token();
+        let mut steps = pin!(self.take_steps(state, &timed));
+        if let Ok(status) = tokio::time::timeout(limit, &mut steps).await {
+            return status;
+        }
+        timed.cancel();
+        Ok(match steps.await? {
+            Status::Cancelled if !context.is_cancelled() => Status::TimeLimit,
+            status => status,
+        })
+    }
+
+    async fn take_steps(&self, state: &mut State, context: &Context) -> Result<Status> {
         loop {
             match self.step(state, context).await? {
                 Status::Running => {}
@@ -71,12 +149,21 @@ impl Agent {
     /// Dropping the future leaves the state valid and commands running: the next step attaches to
     /// them again. [`Context::cancel`] stops them.
     pub async fn step(&self, state: &mut State, context: &Context) -> Result<Status> {
-        let context = &context.bound_to(state);
-        match &mut state.phase {
+        let context = &context.bound_to(self, state);
+        let status = self.advance(state, context).await;
+        let saved = context.save(state).await;
+        status.and_then(|status| saved.map(|()| status))
+    }
+
+    async fn advance(&self, state: &mut State, context: &Context) -> Result<Status> {
+        match state.phase {
             Phase::Done => return Ok(Status::Finished),
-            Phase::Tools { calls } => {
-                turn::run(calls, NextTool { middleware: &self.middleware, tools: &self.tools }, context)
-                    .await?;
+            Phase::Tools { .. } => {
+                let next = NextTool { middleware: &self.0.middleware, tools: &self.0.tools };
+                turn::run(state, next, context).await?;
+                if state.pending_calls().next().is_some() {
+                    return Ok(Status::Paused);
+                }
             }
             _ => {
                 if let Some(status) = context.unless_cancelled(self.consult_model(state, context)).await {
@@ -85,7 +172,7 @@ impl Agent {
             }
         }
         // A reply whose review was cancelled still needs its calls answered.
-        let unreviewed = matches!(state.phase, Phase::Review) && !state.open_calls().is_empty();
+        let unreviewed = state.phase == Phase::Review && !state.open_calls().is_empty();
         if unreviewed || matches!(state.phase, Phase::Tools { .. }) {
             state.end_turn("the run was cancelled before this call began");
         }
@@ -93,68 +180,111 @@ impl Agent {
     }
 
     async fn consult_model(&self, state: &mut State, context: &Context) -> Result<Status> {
+        let middleware = &self.0.middleware;
         loop {
-            state.phase = match state.phase {
-                Phase::Start => {
-                    for middleware in &self.middleware {
-                        middleware.before_agent(state, context).await?;
-                    }
-                    Phase::Model
-                }
-                Phase::Model if state.model_calls >= self.max_steps => return Ok(Status::StepLimit),
+            match state.phase {
+                Phase::Start => self.start(state, context).await?,
                 Phase::Model => {
+                    self.prepare(state, context).await?;
+                    if state.phase != Phase::Model {
+                        continue;
+                    } else if state.model_calls >= self.0.limits.steps {
+                        return Ok(Status::StepLimit);
+                    } else if context.is_out_of_tokens() {
+                        return Ok(Status::TokenLimit);
+                    }
                     self.call_model(state, context).await?;
-                    Phase::Review
                 }
                 Phase::Review => {
-                    for middleware in self.middleware.iter().rev() {
+                    for middleware in middleware.iter().rev() {
                         middleware.after_model(state, context).await?;
                     }
-                    phase_after_reply(state)
+                    if state.phase == Phase::Review {
+                        state.phase = self.phase_after_reply(state, context).await?;
+                    }
                 }
                 Phase::Finish => {
-                    for middleware in self.middleware.iter().rev() {
+                    for middleware in middleware.iter().rev() {
                         middleware.after_agent(state, context).await?;
                     }
-                    Phase::Done
+                    state.phase = Phase::Done;
                 }
                 Phase::Tools { .. } => return Ok(Status::Running),
                 Phase::Done => return Ok(Status::Finished),
-            };
+            }
         }
+    }
+
+    pub(crate) async fn start(&self, state: &mut State, context: &Context) -> Result<()> {
+        state.repair();
+        for middleware in &self.0.middleware {
+            middleware.before_agent(state, context).await?;
+        }
+        if state.phase == Phase::Start {
+            state.phase = Phase::Model;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn prepare(&self, state: &mut State, context: &Context) -> Result<()> {
+        for middleware in &self.0.middleware {
+            middleware.before_model(state, context).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn request(&self, state: &State, context: &Context) -> Result<ModelRequest> {
+        let mut system = self.0.system.clone();
+        for middleware in &self.0.middleware {
+            system.extend(middleware.instructions(context)?);
+        }
+        Ok(ModelRequest {
+            system,
+            fixed_parts: self.0.system.len(),
+            messages: state.messages.clone(),
+            tools: self.0.tools.specs().clone(),
+            response_schema: None,
+        })
     }
 
     async fn call_model(&self, state: &mut State, context: &Context) -> Result<()> {
-        for middleware in &self.middleware {
-            middleware.before_model(state, context).await?;
-        }
-        let request = ModelRequest {
-            system: self.system.clone(),
-            messages: state.messages.clone(),
-            tools: self.tools.specs().clone(),
-        };
-        let reply =
-            NextModel { middleware: &self.middleware, model: &*self.model }.run(request, context).await?;
+        let next = NextModel { middleware: &self.0.middleware, model: &*self.0.model };
+        let reply = next.run(self.request(state, context)?, context).await?;
         state.model_calls += 1;
-        state.usage += reply.usage;
-        state.messages_mut().push(reply.message.clone());
+        state.push(reply.message.clone());
+        if reply.stop != StopReason::Unfinished || reply.message.tool_calls().next().is_some() {
+            state.phase = Phase::Review;
+        }
         context.emit(Event::Reply(reply));
         Ok(())
     }
-}
 
-fn phase_after_reply(state: &State) -> Phase {
-    let is_answer = |last: &Message| last.role == Role::Assistant && last.tool_calls().next().is_none();
-    if state.messages().last().is_none_or(is_answer) {
-        return Phase::Finish;
+    async fn phase_after_reply(&self, state: &State, context: &Context) -> Result<Phase> {
+        let is_answer = |last: &Message| last.role == Role::Assistant && last.tool_calls().next().is_none();
+        if state.messages().last().is_none_or(is_answer) {
+            return Ok(Phase::Finish);
+        }
+        let mut calls = Vec::new();
+        for call in state.open_calls() {
+            let (call, mut progress) = (self.0.tools.resolve(call), Progress::default());
+            for middleware in self.0.middleware.iter().filter(|_| call.malformed.is_none()) {
+                if progress.gate.is_none() {
+                    progress.gate = middleware.gate(&call, context).await?;
+                }
+            }
+            calls.push(PendingCall { invocation: Invocation::new(call), progress });
+        }
+        Ok(Phase::Tools { calls })
     }
-    let pending = |call| PendingCall { invocation: Invocation::new(call), result: None };
-    Phase::Tools { calls: state.open_calls().into_iter().map(pending).collect() }
 }
 
 impl fmt::Debug for Agent {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let tools: Vec<_> = self.tools().iter().map(|tool| &tool.name).collect();
-        formatter.debug_struct("Agent").field("tools", &tools).finish_non_exhaustive()
+        formatter
+            .debug_struct("Agent")
+            .field("name", &self.0.name)
+            .field("tools", &tools)
+            .finish_non_exhaustive()
     }
 }

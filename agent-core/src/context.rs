@@ -1,20 +1,64 @@
 //! What one run carries besides its state.
 
-use std::{fmt, sync::Arc};
+use std::{
+    any::{Any, TypeId},
+    collections::HashMap,
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
+use futures_util::{Stream, stream};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Event, State, backend::FileTable};
+use crate::{
+    Agent, Event, Message, Result, Slot, State, SubagentEvent, Usage,
+    backend::{Backend, FileTable, Files, Sandbox},
+    shared::Handle,
+    state::{Children, Slots},
+    thread::Journal,
+};
 
-/// A run's link to its caller: events go out, cancellation comes in.
+/// A run's link to its caller: values and cancellation come in, events go out.
 ///
-/// Models, tools, backends and middleware all get it. Clones are cancelled together, and stay
-/// cancelled, so give each run a new one.
-#[derive(Default)]
+/// Models, tools, backends and middleware all get it, and reach the run's backend and
+/// [slots](Slot) through it. Clones are cancelled together, and stay cancelled, so give each run a
+/// new one.
+#[derive(Clone, Default)]
 pub struct Context {
-    cancellation: CancellationToken,
+    pub(crate) cancellation: CancellationToken,
     listener: Option<Arc<dyn Fn(Event) + Send + Sync>>,
-    pub(crate) files: FileTable,
+    values: Arc<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
+    pub(crate) scope: Arc<Scope>,
+    /// For the state that is run next. A tool's context has none, so a state of the tool's own
+    /// is never saved over its caller's.
+    pub(crate) place: Option<Place>,
+    pub(crate) execution_id: Option<Arc<str>>,
+    /// The conversation, while its tools run.
+    pub(crate) history: Option<Arc<Vec<Message>>>,
+}
+
+/// What a step lends to the code that it calls.
+#[derive(Default)]
+pub(crate) struct Scope {
+    pub(crate) backend: Backend,
+    pub(crate) place: Place,
+    pub(crate) slots: Handle<Slots>,
+    pub(crate) children: Handle<Children>,
+    usage: Handle<Usage>,
+    /// The tokens left to this agent and to each one above it that has a limit.
+    budgets: Vec<Arc<AtomicU64>>,
+}
+
+/// Where a state belongs: whose files it uses, and where it is saved.
+#[derive(Clone, Default)]
+pub(crate) struct Place {
+    pub(crate) files: Handle<FileTable>,
+    pub(crate) journal: Option<Journal>,
+    /// The keys that lead from the thread's state to this subagent's.
+    pub(crate) lane: Vec<String>,
 }
 
 impl Context {
@@ -23,11 +67,33 @@ impl Context {
         Self::default()
     }
 
+    /// Adds a value for tools, middleware and backends, such as the user. There is one of each
+    /// type. It is not saved, and the model never sees it.
+    #[must_use]
+    pub fn with<T: Any + Send + Sync>(mut self, value: T) -> Self {
+        Arc::make_mut(&mut self.values).insert(TypeId::of::<T>(), Arc::new(value));
+        self
+    }
+
+    /// The value of this type that [`Self::with`] added.
+    pub fn get<T: Any>(&self) -> Option<&T> {
+        self.values.get(&TypeId::of::<T>())?.downcast_ref()
+    }
+
     /// Gives every event to `listener` as it happens. The run waits for it, so it must not block.
     #[must_use]
     pub fn on_event(mut self, listener: impl Fn(Event) + Send + Sync + 'static) -> Self {
         self.listener = Some(Arc::new(listener));
         self
+    }
+
+    /// Like [`Self::on_event`], as a stream. It ends when the context and its clones are dropped.
+    pub fn with_stream(self) -> (Self, impl Stream<Item = Event> + Send + Unpin) {
+        let (sender, mut receiver) = tokio::sync::mpsc::unbounded_channel();
+        (
+            self.on_event(move |event| drop(sender.send(event))),
+            stream::poll_fn(move |task| receiver.poll_recv(task)),
+        )
     }
 
     /// Reports an event.
@@ -47,23 +113,106 @@ impl Context {
         self.cancellation.is_cancelled()
     }
 
+    /// The agent's backend. Permissions bind only the built-in tools, so they do not apply here.
+    pub fn files(&self) -> &dyn Files {
+        &*self.scope.backend.files
+    }
+
+    /// The agent's sandbox, if it has one.
+    pub fn sandbox(&self) -> Option<&dyn Sandbox> {
+        self.scope.backend.sandbox.as_deref()
+    }
+
+    /// The id of the [`Thread`](crate::Thread) that is running, if one is.
+    pub fn thread_id(&self) -> Option<&str> {
+        self.scope.place.journal.as_ref().map(Journal::thread_id)
+    }
+
+    /// In a tool, the [execution id](crate::Invocation::execution_id) of its call.
+    pub fn execution_id(&self) -> Option<&str> {
+        self.execution_id.as_deref()
+    }
+
+    /// The running state's value of type `T`, or its default.
+    pub fn slot<T: Slot>(&self) -> Result<T> {
+        self.scope.slots.lock().get()
+    }
+
+    /// Changes the running state's value of type `T`, with no other change in between. `change`
+    /// must not use slots itself.
+    pub fn update_slot<T: Slot, R>(&self, change: impl FnOnce(&mut T) -> R) -> Result<R> {
+        let mut slots = self.scope.slots.lock();
+        let mut value = slots.get()?;
+        let output = change(&mut value);
+        slots.set(&value)?;
+        Ok(output)
+    }
+
+    pub(crate) fn set_slot<T: Slot>(&self, value: &T) -> Result<()> {
+        self.scope.slots.lock().set(value)
+    }
+
     /// The output of `work`, or `None` if the run is cancelled first.
     pub(crate) async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         self.cancellation.run_until_cancelled(work).await
     }
 
-    /// This context, with `state`'s files as those of the state backend.
-    pub(crate) fn bound_to(&self, state: &State) -> Self {
-        Self { files: state.files.share(), ..self.clone() }
+    /// This context, for one step of `agent` on `state`.
+    pub(crate) fn bound_to(&self, agent: &Agent, state: &State) -> Self {
+        let left = |limit: u64| {
+            let spent = state.usage().total().saturating_sub(state.tokens_before_prompt);
+            Arc::new(AtomicU64::new(limit.saturating_sub(spent)))
+        };
+        let scope = Scope {
+            backend: agent.0.backend.clone(),
+            place: self
+                .place
+                .clone()
+                .unwrap_or_else(|| Place { files: state.files.share(), ..Place::default() }),
+            slots: state.slots.share(),
+            children: state.children.share(),
+            usage: state.usage.share(),
+            budgets: self.scope.budgets.iter().cloned().chain(agent.0.limits.tokens.map(left)).collect(),
+        };
+        Self { scope: Arc::new(scope), place: None, execution_id: None, history: None, ..self.clone() }
     }
-}
 
-impl Clone for Context {
-    fn clone(&self) -> Self {
-        Self {
-            cancellation: self.cancellation.clone(),
-            listener: self.listener.clone(),
-            files: self.files.share(),
+    /// This context without the pieces of replies, for a model call that the user is not to watch.
+    pub(crate) fn without_deltas(&self) -> Self {
+        let outer = self.clone();
+        self.clone().on_event(move |event| {
+            if !matches!(event, Event::TextDelta(_) | Event::ReasoningDelta(_)) {
+                outer.emit(event);
+            }
+        })
+    }
+
+    /// This context, with its events marked as those of the subagent `name`.
+    pub(crate) fn of_subagent(&self, name: &str) -> Self {
+        let Some(listener) = self.listener.clone() else { return self.clone() };
+        let (name, id) = (name.to_owned(), self.execution_id().unwrap_or_default().to_owned());
+        self.clone().on_event(move |event| {
+            listener(Event::Subagent(Box::new(SubagentEvent { name: name.clone(), id: id.clone(), event })));
+        })
+    }
+
+    pub(crate) fn count(&self, usage: Usage) {
+        *self.scope.usage.lock() += usage;
+        for left in &self.scope.budgets {
+            left.update(Ordering::Relaxed, Ordering::Relaxed, |left| left.saturating_sub(usage.total()));
+        }
+    }
+
+    pub(crate) fn is_out_of_tokens(&self) -> bool {
+        self.scope.budgets.iter().any(|left| left.load(Ordering::Relaxed) == 0)
+    }
+
+    /// Returns once the state is durable, if it belongs to a thread.
+    pub(crate) async fn save(&self, state: &State) -> Result<()> {
+        let Place { files, journal, lane } = &self.scope.place;
+        match journal {
+            Some(journal) => journal.save(lane, state, files).await,
+            None => Ok(()),
         }
     }
 }

@@ -17,6 +17,10 @@ impl Error {
         Self { kind, message: message.into() }
     }
 
+    pub(crate) fn config(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Config, message)
+    }
+
     /// The cause.
     pub fn kind(&self) -> ErrorKind {
         self.kind
@@ -43,6 +47,18 @@ pub enum ErrorKind {
     ModelUnavailable,
     /// The sandbox, or another backend, cannot be used at all.
     BackendUnavailable,
+    /// Checkpoints or the store cannot be read or written.
+    Storage,
+    /// Another run has changed the thread.
+    Conflict,
+    /// A decision does not fit the calls that wait.
+    InvalidDecision,
+    /// The model's answer does not fit the response format, or its summary is empty.
+    InvalidResponse,
+    /// Middleware refused some content.
+    Blocked,
+    /// [`Agent::ask`](crate::Agent::ask) ended without an answer.
+    Unfinished,
     /// Any other cause, such as a failure of the caller's tool or middleware.
     Other,
 }

@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
-use crate::{Reply, ToolCall, ToolResult};
+use serde::{Deserialize, Serialize};
+
+use crate::{Reply, Todo, ToolCall, ToolResult};
 
 /// Something that happened in a run. All text in it comes from a model or a sandbox: do not trust it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", content = "data", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {
     /// The next piece of the reply's text.
@@ -18,12 +21,20 @@ pub enum Event {
     Reply(Reply),
     /// A call is being dispatched.
     ToolStarted(ToolCall),
-    /// A call has its result. One that was cancelled while it waited its turn has no `ToolStarted`.
+    /// A call has its result. One that never ran in this process has no `ToolStarted`.
     ToolFinished(ToolResult),
+    /// The model has replaced its plan by this one.
+    Todos(Vec<Todo>),
+    /// Older messages were summarized.
+    Compacted(Compacted),
+    /// Something is wrong that does not stop the run, such as a broken skill.
+    Warning(String),
+    /// An event of a subagent.
+    Subagent(Box<SubagentEvent>),
 }
 
 /// Why a model request is sent again, and when.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Retry {
     /// The wait before the next attempt.
@@ -37,4 +48,26 @@ impl Retry {
     pub fn new(delay: Duration, reason: impl Into<String>) -> Self {
         Self { delay, reason: reason.into() }
     }
+}
+
+/// What a summary replaced.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Compacted {
+    /// How many messages.
+    pub messages: usize,
+    /// The file that holds them, unless it could not be written.
+    pub file: Option<String>,
+}
+
+/// An event, and the subagent that it comes from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SubagentEvent {
+    /// The subagent's name.
+    pub name: String,
+    /// The execution id of the call that started it, which tells parallel runs apart.
+    pub id: String,
+    /// What happened.
+    pub event: Event,
 }

@@ -1,11 +1,11 @@
 //! Berth's agent harness: a model, its tools and middleware, and a loop over a state that can be saved.
 //!
 //! ```no_run
-//! use agent_core::{Agent, Context, State, model_from_spec};
+//! use agent_core::{Agent, ApiModel, Context, State};
 //!
 //! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
 //! let sandbox = berth_client::Client::from_env()?.sandbox("ada@example.com").await?;
-//! let agent = Agent::builder(model_from_spec("openai-chat:qwen3")?).sandbox(sandbox).build()?;
+//! let agent = Agent::builder(ApiModel::new("ollama:qwen3")?).sandbox(sandbox).build()?;
 //!
 //! let mut state = State::new("Compute 2**100 with Python.");
 //! let status = agent.run(&mut state, &Context::new()).await?;
@@ -24,36 +24,54 @@
 //! ```
 
 mod agent;
+mod approval;
 pub mod backend;
 mod builder;
 mod context;
 mod error;
 mod event;
+mod mcp;
 mod message;
 mod middleware;
 mod model;
+mod permissions;
+mod preview;
+mod profile;
+mod shared;
 mod state;
+mod storage;
+mod subagents;
+mod thread;
 mod toolbox;
 mod tools;
+mod trace;
 mod turn;
 
 pub use agent::{Agent, Status};
+pub use approval::{Approval, Decision, DecisionKind, Gate};
 /// The attribute that an implementation of this crate's traits needs.
 pub use async_trait::async_trait;
 pub use builder::AgentBuilder;
 pub use context::Context;
 pub use error::{Error, ErrorKind, Result};
-pub use event::{Event, Retry};
+pub use event::{Compacted, Event, Retry, SubagentEvent};
+pub use mcp::McpServer;
 pub use message::{Block, Message, Native, Role, ToolCall, ToolResult};
-pub use middleware::{Middleware, NextModel, NextTool};
-pub use model::{
-    ChatCompletions, ChatCompletionsBuilder, Model, ModelRequest, Reply, StopReason, Usage, model_from_spec,
+pub use middleware::{
+    CallLimit, InterruptOn, Middleware, NextModel, NextTool, Pii, PiiStrategy, ResponseFormat, Summarization,
+    ToolRetry,
 };
-pub use state::State;
+pub use model::{ApiModel, ApiModelBuilder, Model, ModelInfo, ModelRequest, Reply, StopReason, Usage};
+pub use permissions::Permission;
+pub use profile::Profile;
+pub use state::{Slot, State};
+pub use storage::{InMemory, Sqlite, Store, StoreItem};
+pub use subagents::Subagent;
+pub use thread::{Checkpoint, Checkpoints, Standing, Thread, ThreadInfo};
 pub use toolbox::Toolbox;
-pub use tools::{Invocation, Tool, ToolError, ToolSpec};
+pub use tools::{FunctionTool, Invocation, Todo, TodoStatus, Todos, Tool, ToolError, ToolSpec, tool};
 
 /// Compiles the examples of the manual.
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/agent.md")]
+#[doc = include_str!("../../docs/agent-library.md")]
 struct Manual;

@@ -106,6 +106,14 @@ impl Block {
         Self::Text { text: text.into() }
     }
 
+    /// Its text, if it is a block of text.
+    pub fn as_text(&self) -> Option<&str> {
+        match self {
+            Self::Text { text } => Some(text),
+            _ => None,
+        }
+    }
+
     /// A picture, from the bytes of its file.
     pub fn image(media_type: impl Into<String>, bytes: &[u8]) -> Self {
         use base64::{Engine, prelude::BASE64_STANDARD};
@@ -168,7 +176,7 @@ impl ToolCall {
 
     /// The arguments as a `T`, or an error that tells the model what to correct.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, ToolError> {
-        serde_json::from_str(&self.arguments)
+        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&self.arguments))
             .map_err(|error| ToolError::new(format!("wrong arguments for {}: {error}", self.name)))
     }
 }
@@ -206,10 +214,6 @@ impl ToolResult {
     }
 }
 
-fn text_of(blocks: &[Block]) -> String {
-    let texts = blocks.iter().filter_map(|block| match block {
-        Block::Text { text } => Some(text.as_str()),
-        _ => None,
-    });
-    texts.collect::<Vec<_>>().join("\n")
+pub(crate) fn text_of(blocks: &[Block]) -> String {
+    blocks.iter().filter_map(Block::as_text).collect::<Vec<_>>().join("\n")
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     Context, Invocation, Result, ToolCall, ToolResult, ToolSpec,
     backend::Sandbox,
-    tools::{Registry, sandbox_tools},
+    tools::{Entry, Registry, execute_tool, file_tools},
     turn,
 };
 
@@ -16,7 +16,9 @@ pub struct Toolbox(Registry);
 impl Toolbox {
     /// The tools for `sandbox`.
     pub fn new(sandbox: impl Sandbox + 'static) -> Result<Self> {
-        Registry::new(sandbox_tools(Arc::new(sandbox))).map(Self)
+        let sandbox = Arc::new(sandbox);
+        let tools = file_tools(sandbox.clone()).into_iter().chain([execute_tool(sandbox, None)]);
+        Registry::new(tools.map(Entry::from), &Default::default()).map(Self)
     }
 
     /// What a model is told.

@@ -3,85 +3,153 @@
 use std::time::Duration;
 
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
-use tokio::sync::Semaphore;
+use tracing::Instrument;
 
 use crate::{
-    Block, Context, Event, Invocation, NextTool, Result, ToolCall, ToolError, ToolResult,
-    state::PendingCall,
-    tools::{Registry, bound},
+    Block, Context, ErrorKind, Event, Invocation, NextTool, Result, State, ToolCall, ToolError, ToolResult,
+    subagents,
+    tools::{Output, Registry, bound},
+    trace,
 };
 
 const CONCURRENT_CALLS: usize = 16;
 /// How long a tool has to stop its work. A service that is down must not hold up a cancel for long.
 const CANCEL_GRACE: Duration = Duration::from_secs(10);
+const IN_FLIGHT: &str = "the agent stopped while this call was in flight, so its outcome is unknown: it may have \
+    done all, part or none of its work. Check before you repeat it";
 
-/// Gives every call a result, unless one fails fatally: then those with none are left to a later step.
-pub(crate) async fn run(calls: &mut [PendingCall], next: NextTool<'_>, context: &Context) -> Result<()> {
-    if let Some(result) = context.unless_cancelled(dispatch_all(calls, next, context)).await {
+/// Gives every call a result, unless one waits for approval or fails fatally: then those with none
+/// are left to a later step.
+pub(crate) async fn run(state: &mut State, next: NextTool<'_>, context: &Context) -> Result<()> {
+    let context = &mut context.clone();
+    context.history = Some(state.messages.clone());
+    if let Some(result) = context.unless_cancelled(dispatch_all(state, next, context)).await {
         return result;
     }
     // Calls that this step never reached are cancelled too: an earlier process may have begun them.
-    let unfinished = calls.iter_mut().filter(|call| call.result.is_none());
-    join_all(unfinished.map(|call| cancel(call, next, context))).await;
+    let cancel = async |(index, invocation, gated): (usize, Invocation, bool)| {
+        let unapproved = || Err(ToolError::new("the run was cancelled before this call was approved"));
+        (index, if gated { unapproved() } else { stop(next.tools, &invocation, context).await })
+    };
+    let unfinished = state.phase.unfinished();
+    let unfinished: Vec<_> = unfinished
+        .map(|(index, call)| (index, call.invocation.clone(), call.progress.gate.is_some()))
+        .collect();
+    let mut stopping = Vec::new();
+    for call in unfinished {
+        stopping.push(cancel(call));
+    }
+    for (index, output) in join_all(stopping).await {
+        record(state, index, output, context);
+    }
     Ok(())
 }
 
-async fn dispatch_all(calls: &mut [PendingCall], next: NextTool<'_>, context: &Context) -> Result<()> {
-    let shares = |call: &PendingCall| !next.tools.runs_alone(&call.invocation.call.name);
-    let slots = Semaphore::new(CONCURRENT_CALLS);
-    for group in calls.chunk_by_mut(|earlier, later| shares(earlier) && shares(later)) {
-        let unfinished = group.iter_mut().filter(|call| call.result.is_none());
-        let running: FuturesUnordered<_> =
-            unfinished.map(|call| dispatch(call, &slots, next, context)).collect();
-        // The rest of a group ends before a failure is raised, so that no finished work is lost.
-        running.collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
+async fn dispatch_all(state: &mut State, next: NextTool<'_>, context: &Context) -> Result<()> {
+    if !state.approvals().is_empty() {
+        return Ok(());
+    }
+    let open: Vec<_> =
+        state.phase.unfinished().map(|(index, call)| (index, call.invocation.clone())).collect();
+    let shares = |(_, invocation): &(usize, Invocation)| !next.tools.runs_alone(&invocation.call.name);
+    let groups: Vec<_> = open.chunk_by(|earlier, later| shares(earlier) && shares(later)).collect();
+    let mut unsaved = false;
+    for group in groups {
+        let (mut waiting, mut running) = (group.iter(), FuturesUnordered::new());
+        // The rest of a group ends before a failure or a pause is raised, so that no finished work is lost.
+        let mut early_end = None;
+        loop {
+            while running.len() < CONCURRENT_CALLS
+                && let Some((index, invocation)) = waiting.next()
+            {
+                let repeatable = next.tools.is_repeatable(&invocation.call);
+                let was_started =
+                    std::mem::replace(&mut state.phase.calls_mut()[*index].progress.started, true);
+                unsaved |= !repeatable;
+                if was_started && !repeatable {
+                    record(state, *index, Err(ToolError::new(IN_FLIGHT)), context);
+                } else {
+                    running.push(dispatch(*index, invocation, next, context));
+                }
+            }
+            // A call begins only when it is first polled, which is after this.
+            if !running.is_empty() && std::mem::take(&mut unsaved) {
+                context.save(state).await?;
+            }
+            let Some((index, output)) = running.next().await else { break };
+            let started = &mut state.phase.calls_mut()[index].progress.started;
+            match output {
+                Err(ToolError::Fatal(error)) => {
+                    // A backend that went away may have done the work first.
+                    *started = error.kind() == ErrorKind::BackendUnavailable;
+                    early_end = Some(Err(error));
+                }
+                Err(ToolError::Paused) => {
+                    *started = false;
+                    early_end.get_or_insert(Ok(()));
+                }
+                output => record(state, index, output, context),
+            }
+            unsaved = true;
+        }
+        if let Some(end) = early_end {
+            return end;
+        }
     }
     Ok(())
 }
 
 async fn dispatch(
-    call: &mut PendingCall,
-    slots: &Semaphore,
+    index: usize,
+    invocation: &Invocation,
     next: NextTool<'_>,
     context: &Context,
-) -> Result<()> {
-    let _slot = slots.acquire().await;
+) -> (usize, Output) {
     if context.is_cancelled() {
         // Calls that never wait would otherwise all run before the cancellation is noticed.
         return std::future::pending().await;
     }
-    context.emit(Event::ToolStarted(call.invocation.call.clone()));
-    match next.run(call.invocation.clone(), context).await {
-        Err(ToolError::Fatal(error)) => return Err(error),
-        output => record(call, output, context),
-    }
-    Ok(())
+    context.emit(Event::ToolStarted(invocation.call.clone()));
+    let (span, context) = (trace::tool(&invocation.call), for_call(context, invocation));
+    let output = next.run(invocation.clone(), &context).instrument(span.clone()).await;
+    trace::end_tool(&span, output.as_ref().err());
+    (index, output)
 }
 
-async fn cancel(call: &mut PendingCall, next: NextTool<'_>, context: &Context) {
-    let output = stop(next.tools, &call.invocation, context).await;
-    record(call, output, context);
+fn for_call(context: &Context, invocation: &Invocation) -> Context {
+    let mut context = context.clone();
+    context.execution_id = Some(invocation.execution_id.as_str().into());
+    context
 }
 
-pub(crate) async fn stop(
-    tools: &Registry,
-    invocation: &Invocation,
-    context: &Context,
-) -> Result<Vec<Block>, ToolError> {
-    let stopping = tokio::time::timeout(CANCEL_GRACE, tools.cancel(invocation, context));
+pub(crate) async fn stop(tools: &Registry, invocation: &Invocation, context: &Context) -> Output {
+    let context = &for_call(context, invocation);
+    let stopping = async {
+        let output = tools.cancel(invocation, context).await;
+        subagents::stop_children(context).await;
+        output
+    };
     let late = || {
         ToolError::new("the run was cancelled, but this call did not stop in time and may still be running")
     };
-    stopping.await.unwrap_or_else(|_| Err(late()))
+    tokio::time::timeout(CANCEL_GRACE, stopping).await.unwrap_or_else(|_| Err(late()))
 }
 
-fn record(pending: &mut PendingCall, output: Result<Vec<Block>, ToolError>, context: &Context) {
-    let result = result_of(&pending.invocation.call, output);
+fn record(state: &mut State, index: usize, output: Output, context: &Context) {
+    let pending = &mut state.phase.calls_mut()[index];
+    let call = &pending.invocation.call;
+    let mut result = result_of(call, output);
+    if pending.progress.edited {
+        let notice =
+            format!("[The user edited this call. What ran instead: {} {}]", call.name, call.arguments);
+        result.blocks.insert(0, Block::text(notice));
+    }
     context.emit(Event::ToolFinished(result.clone()));
-    pending.result = Some(result);
+    pending.progress.result = Some(result);
+    state.retire_children();
 }
 
-pub(crate) fn result_of(call: &ToolCall, output: Result<Vec<Block>, ToolError>) -> ToolResult {
+pub(crate) fn result_of(call: &ToolCall, output: Output) -> ToolResult {
     let mut result = match output {
         Ok(blocks) => ToolResult::success(call, blocks),
         Err(error) => ToolResult::error(call, &error.to_string()),

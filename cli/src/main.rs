@@ -68,7 +68,7 @@ enum Command {
     Mcp(mcp::Args),
     /// Run an agent
     #[command(subcommand)]
-    Agent(agent::AgentCommand),
+    Agent(Box<agent::AgentCommand>),
     /// Build Berth's container images
     #[command(subcommand)]
     Image(image::ImageCommand),
@@ -119,7 +119,7 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Tenant(command) => tenant::main(command).await,
         Command::Recover(args) => recover::main(args).await,
         Command::Mcp(args) => mcp::main(args).await,
-        Command::Agent(command) => agent::main(command).await,
+        Command::Agent(command) => agent::main(*command).await,
         Command::Image(command) => image::main(command).await,
         Command::Serve(args) => serve::main(args).await,
         Command::Doctor(args) => doctor::main(args).await,

@@ -14,8 +14,8 @@ pub(crate) struct Telemetry(Option<SdkTracerProvider>);
 
 impl Telemetry {
     pub(crate) fn start(service: &'static str) -> Result<Self> {
-        let filter =
-            EnvFilter::try_from_env("BERTH_LOG").unwrap_or_else(|_| EnvFilter::new("warn,sandbox_svc=info"));
+        let filter = EnvFilter::try_from_env("BERTH_LOG")
+            .unwrap_or_else(|_| EnvFilter::new("warn,sandbox_svc=info,rmcp=off"));
         let log = tracing_subscriber::fmt::layer().with_target(false).with_writer(io::stderr);
         let log = log.with_ansi(io::stderr().is_terminal()).with_filter(filter);
         let provider = exporter()?.map(|exporter| {
@@ -24,8 +24,9 @@ impl Telemetry {
             SdkTracerProvider::builder().with_resource(resource.build()).with_batch_exporter(exporter).build()
         });
         let traces = provider.as_ref().map(|provider| {
-            let exported =
-                Targets::new().with_targets([(TRACE_TARGET, Level::INFO), ("sandbox_svc", Level::INFO)]);
+            let exported = Targets::new().with_targets(
+                [TRACE_TARGET, "sandbox_svc", "agent_core"].map(|target| (target, Level::INFO)),
+            );
             tracing_opentelemetry::layer().with_tracer(provider.tracer("berth")).with_filter(exported)
         });
         tracing_subscriber::registry().with(log).with(traces).init();

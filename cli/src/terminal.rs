@@ -16,6 +16,15 @@ pub(crate) fn printable(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
+/// Like [`printable`], keeping line ends and tabs.
+pub(crate) fn printable_text(text: &str) -> String {
+    let piece = |piece: &str| {
+        let body = piece.trim_end_matches(['\n', '\t']);
+        printable(body) + &piece[body.len()..]
+    };
+    text.replace("\r\n", "\n").split_inclusive(['\n', '\t']).map(piece).collect()
+}
+
 /// A message on stderr.
 pub(crate) fn say(message: impl Display) {
     let lines: Vec<String> = message.to_string().lines().map(printable).collect();

@@ -18,6 +18,7 @@ mod lines;
 mod media;
 mod read;
 mod results;
+mod text;
 pub mod tree;
 
 pub use edit::edit_bytes;
@@ -27,3 +28,4 @@ pub use grep::Grep;
 pub use media::media_type;
 pub use read::read_bytes;
 pub use results::{Content, Entry, EntryKind, Found, Listing, Match, Page, Truncation};
+pub use text::decode_text;

@@ -20,7 +20,7 @@ mod store;
 
 use std::time::{Duration, SystemTime};
 
-pub use config::Config;
+pub use config::{Config, read_toml};
 pub use data_dir::DataDir;
 pub use doctor::{Finding, Verdict, examine_host};
 pub use server::Server;

@@ -1,5 +1,6 @@
 //! `berth agent run` in a real sandbox, against a scripted model.
 
+use agent_core::backend::{Composite, Files as _, StateFiles, conformance};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::process::Command;
@@ -7,17 +8,7 @@ use tokio::process::Command;
 use crate::support::{cli::*, model::*, *};
 
 fn agent(service: &Service, model: &ScriptedModel, script: Value) -> Command {
-    let mut command = service.command(&[
-        "agent",
-        "run",
-        "--model",
-        "openai-chat:scripted",
-        "--sandbox",
-        "default",
-        &script.to_string(),
-    ]);
-    command.env("OPENAI_BASE_URL", format!("http://127.0.0.1:{}/v1", model.port));
-    command
+    model.agent(service, &["run", "--model=openai-chat:scripted", "--sandbox=default", &script.to_string()])
 }
 
 #[tokio::test]
@@ -69,4 +60,32 @@ async fn ctrl_c_stops_the_agents_command() {
     signal(running.id().unwrap(), Signal::INT);
     assert_eq!(wait(running).await.code, 130);
     assert_eq!(count_processes(&sandbox, "sleep").await, 0);
+}
+
+#[tokio::test]
+async fn a_sandbox_conforms_alone_and_in_a_composite() {
+    let service = Service::start().await;
+    let (sandbox, context) = (service.sandbox("default").await, &agent_core::Context::new());
+    let composite = Composite::new(sandbox.clone()).route("/memories", StateFiles).unwrap();
+    assert_eq!(conformance(&sandbox, "/workspace/a/b", context).await, [""; 0]);
+    assert_eq!(conformance(&composite, "/workspace/a/b", context).await, [""; 0]);
+    sh(&sandbox, "ln -s a door").await;
+    assert_eq!(sandbox.real_path("a/new/../x", context).await.unwrap(), "/workspace/a/x");
+    assert_has(&sandbox.real_path("door/x", context).await.unwrap_err().to_string(), "link");
+}
+
+#[tokio::test]
+async fn files_go_in_and_out_and_a_skills_script_runs() {
+    let (service, model) = (Service::start().await, ScriptedModel::start("127.0.0.1").await);
+    let skill = service.path("skills/shout");
+    std::fs::create_dir_all(skill.join("it's")).unwrap();
+    std::fs::write(skill.join("SKILL.md"), "---\nname: shout\ndescription: Shouts.\n---\n").unwrap();
+    std::fs::write(skill.join("it's/shout"), "#!/bin/sh\ntr a-z A-Z\n").unwrap();
+    std::fs::write(service.path("agent.toml"), "skills = [\"skills\"]").unwrap();
+    std::fs::write(service.path("in.txt"), "plum").unwrap();
+    let script = json!([["execute", { "command": ".skills/shout/it*/shout < in.txt > out.txt" }]]);
+    finish(agent(&service, &model, script).args(["--config=agent.toml", "--put=in.txt", "--get=out.txt"]))
+        .await
+        .ok();
+    assert_eq!(std::fs::read_to_string(service.path("out.txt")).unwrap(), "PLUM");
 }

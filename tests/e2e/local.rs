@@ -60,7 +60,7 @@ impl Drop for Home {
 async fn the_main_job_prints_the_result_brings_back_a_chart_and_leaves_nothing() {
     let home = Home::new();
     let example = |name| format!("{}/examples/quarterly-sales/{name}", env!("CARGO_MANIFEST_DIR"));
-    let (data, script) = (example("sales.csv"), example("analyse.py"));
+    let (data, script) = (example("sales.csv"), example("skills/sales-report/analyse.py"));
     let args = [
         "run",
         "--put",

@@ -1,6 +1,9 @@
 //! End-to-end tests of the built binary against real containers.
 
 mod agent;
+mod agent_cli;
+mod agent_crashes;
+mod agent_examples;
 mod api;
 mod bad_input;
 mod cli;

@@ -14,7 +14,11 @@ pub(crate) const BERTH: &str = env!("CARGO_BIN_EXE_berth");
 
 /// `berth` in `folder`, which is also its home, so that it sees none of this machine's settings.
 pub(crate) fn berth_in(folder: &Path, args: &[&str]) -> Command {
-    let mut command = Command::new(BERTH);
+    program_in(BERTH.as_ref(), folder, args)
+}
+
+pub(crate) fn program_in(program: &Path, folder: &Path, args: &[&str]) -> Command {
+    let mut command = Command::new(program);
     let foreign = |name: &str| ["BERTH_", "XDG_", "OPENAI_"].iter().any(|prefix| name.starts_with(prefix));
     command.env_clear().envs(std::env::vars().filter(|(name, _)| !foreign(name))).env("HOME", folder);
     command.args(args).current_dir(folder).kill_on_drop(true);

@@ -4,6 +4,7 @@ pub(crate) mod cli;
 pub(crate) mod engine;
 pub(crate) mod model;
 pub(crate) mod proxy;
+pub(crate) mod pty;
 mod service;
 
 use std::time::{Duration, Instant};

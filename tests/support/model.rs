@@ -4,7 +4,10 @@ use std::sync::{Arc, Mutex};
 
 use axum::{Json, Router, routing::post};
 use serde_json::{Value, json};
+use tokio::process::Command;
 use tokio_util::task::AbortOnDropHandle;
+
+use super::Service;
 
 pub(crate) struct ScriptedModel {
     pub(crate) port: u16,
@@ -13,13 +16,25 @@ pub(crate) struct ScriptedModel {
 }
 
 impl ScriptedModel {
-    /// The prompt is the script: a JSON list of `[tool, arguments]`. The server makes those calls
-    /// one a turn, and then answers with a JSON list of their results.
+    /// The prompt is the script: a JSON list of turns, each `[tool, arguments]` or a list of those.
+    /// After the last turn it answers with a JSON list of the results.
     pub(crate) async fn start(host: &str) -> Self {
-        let requests = Arc::<Mutex<Vec<Value>>>::default();
+        Self::serve(host, |_| None).await
+    }
+
+    /// `turn` gives a turn of calls, or a string for an answer. With `None`, the prompt is the script.
+    pub(crate) async fn answering(turn: impl Fn(&Value) -> Option<Value> + Send + Sync + 'static) -> Self {
+        Self::serve("127.0.0.1", turn).await
+    }
+
+    async fn serve(host: &str, turn: impl Fn(&Value) -> Option<Value> + Send + Sync + 'static) -> Self {
+        let (requests, turn) = (Arc::<Mutex<Vec<Value>>>::default(), Arc::new(turn));
         let recorded = requests.clone();
         let complete = async move |Json(request): Json<Value>| {
-            let chunk = json!({ "choices": [reply(&request)] });
+            let choice =
+                choice(turn(&request).unwrap_or_else(|| from_prompt(&request)), results_in(&request).len());
+            let chunk =
+                json!({ "choices": [choice], "usage": { "prompt_tokens": 10, "completion_tokens": 1 } });
             recorded.lock().unwrap().push(request);
             ([("content-type", "text/event-stream")], format!("data: {chunk}\n\ndata: [DONE]\n\n"))
         };
@@ -30,29 +45,51 @@ impl ScriptedModel {
         Self { port, requests, _serving: AbortOnDropHandle::new(serving) }
     }
 
+    pub(crate) fn url(&self) -> String {
+        format!("http://127.0.0.1:{}/v1", self.port)
+    }
+
+    /// `berth agent ARGS`, with this model and that service.
+    pub(crate) fn agent(&self, service: &Service, args: &[&str]) -> Command {
+        let mut command = service.command(&[&["agent"], args].concat());
+        command.env("OPENAI_BASE_URL", self.url());
+        command
+    }
+
     pub(crate) fn requests(&self) -> Vec<Value> {
         self.requests.lock().unwrap().clone()
     }
 }
 
-fn reply(request: &Value) -> Value {
+/// The script is in the last prompt that is one.
+fn from_prompt(request: &Value) -> Value {
     let messages = request["messages"].as_array().unwrap();
-    let contents = |role| {
-        messages.iter().filter(move |message| message["role"] == role).map(|message| &message["content"])
+    let script_in = |message: &Value| {
+        serde_json::from_str::<Vec<Value>>(message["content"].as_str()?)
+            .ok()
+            .filter(|_| message["role"] == "user")
     };
-    let script: Value =
-        serde_json::from_str(contents("user").next().unwrap().as_str().unwrap()).unwrap_or_default();
-    let results: Vec<&Value> = contents("tool").collect();
-    match script.get(results.len()) {
-        Some(step) => {
-            let function = json!({ "name": step[0], "arguments": step[1].to_string() });
-            let call = json!({ "index": 0, "id": format!("call_{}", results.len()), "type": "function", "function": function });
-            json!({ "index": 0, "delta": { "tool_calls": [call] }, "finish_reason": "tool_calls" })
-        }
-        None => {
-            json!({ "index": 0, "delta": { "content": json!(results).to_string() }, "finish_reason": "stop" })
-        }
+    let since = &messages[messages.iter().rposition(|message| script_in(message).is_some()).unwrap_or(0)..];
+    let turns = since.iter().filter(|message| message["role"] == "assistant").count();
+    let answer = || json!(results_in(&json!({ "messages": since }))).to_string().into();
+    script_in(&since[0]).and_then(|script| script.get(turns).cloned()).unwrap_or_else(answer)
+}
+
+fn choice(turn: Value, earlier_calls: usize) -> Value {
+    if turn.is_string() {
+        return json!({ "index": 0, "delta": { "content": turn }, "finish_reason": "stop" });
     }
+    let calls = if turn[0].is_string() { json!([turn]) } else { turn };
+    let calls = calls.as_array().unwrap().iter().enumerate().map(|(index, call)| {
+        let function = json!({ "name": call[0], "arguments": call[1].to_string() });
+        json!({ "index": index, "id": format!("call_{}", earlier_calls + index), "type": "function", "function": function })
+    });
+    json!({ "index": 0, "delta": { "tool_calls": calls.collect::<Value>() }, "finish_reason": "tool_calls" })
+}
+
+pub(crate) fn results_in(request: &Value) -> Vec<&str> {
+    let results = request["messages"].as_array().unwrap().iter().filter(|message| message["role"] == "tool");
+    results.map(|message| message["content"].as_str().unwrap()).collect()
 }
 
 /// The tool results in an answer of the scripted model.

@@ -1,34 +1,65 @@
 //! Where the built-in tools keep files and run commands.
 //!
-//! There are two backends: [`StateFiles`], and [`berth_client::Sandbox`], which implements both
-//! traits. None runs a command on the host.
+//! [`StateFiles`], [`StoreFiles`] and [`DiskFiles`] have files only. [`berth_client::Sandbox`] also
+//! runs commands, and [`Composite`] joins backends by path. None runs a command on the host. Try
+//! your own with [`conformance`].
 
+mod arc;
+mod composite;
+mod conformance;
+mod disk;
 mod execution;
 mod file_table;
+mod flat;
+pub(crate) mod path;
 mod sandbox;
 mod state;
+mod store;
+
+use std::sync::Arc;
 
 use async_trait::async_trait;
 pub use berth_files::{Content, Entry, EntryKind, Found, Listing, Match, Page, Truncation};
 pub use bytes::Bytes;
 
-pub(crate) use self::file_table::FileTable;
+pub(crate) use self::file_table::{FileTable, SavedFile};
 pub use self::{
+    composite::Composite,
+    conformance::conformance,
+    disk::DiskFiles,
     execution::{Command, End, Execution},
     state::StateFiles,
+    store::StoreFiles,
 };
-use crate::Context;
+use crate::{Context, Error, ErrorKind};
 
 type Result<T> = std::result::Result<T, BackendError>;
 
-/// The seven file operations. Paths come as the model wrote them: the backend resolves them.
+/// As much as one write to a sandbox takes.
+const DOWNLOAD_BYTES: usize = 16 << 20;
+
+/// The file operations. Paths come as the model wrote them: the backend resolves them.
 #[async_trait]
 pub trait Files: Send + Sync {
+    /// Where a relative path starts.
+    fn working_directory(&self) -> &str {
+        "/"
+    }
+
+    /// The absolute path that `path` leads to, whether or not it exists. Permissions rely on it, so
+    /// a backend with links must follow them here.
+    async fn real_path(&self, path: &str, _context: &Context) -> Result<String> {
+        path::absolute(self.working_directory(), path)
+    }
+
     /// Lists one directory.
     async fn ls(&self, path: &str, context: &Context) -> Result<Listing>;
 
     /// Reads up to `limit` lines after skipping `offset`, or all of a small binary file.
     async fn read(&self, path: &str, offset: u64, limit: u64, context: &Context) -> Result<Content>;
+
+    /// All of a file. One over 16 MiB may be refused.
+    async fn download(&self, path: &str, context: &Context) -> Result<Bytes>;
 
     /// Makes or replaces a file, and makes its parents.
     async fn write(&self, path: &str, content: Bytes, context: &Context) -> Result<()>;
@@ -49,6 +80,11 @@ pub trait Files: Send + Sync {
 /// Files, and an isolated place to run commands on them.
 #[async_trait]
 pub trait Sandbox: Files {
+    /// The directories that the file operations see and commands do not.
+    fn outside_shell(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Runs a command to its end, or waits for the first run of its id. Dropping the future
     /// leaves the command running.
     async fn execute(&self, command: &Command, context: &Context) -> Result<Execution>;
@@ -56,6 +92,38 @@ pub trait Sandbox: Files {
     /// Kills the command of this id with its descendants, and returns its end and its output so
     /// far. If it has not started, it never will.
     async fn cancel(&self, id: &str, context: &Context) -> Result<Execution>;
+}
+
+/// An agent's backend.
+#[derive(Clone)]
+pub(crate) struct Backend {
+    pub(crate) files: Arc<dyn Files>,
+    pub(crate) sandbox: Option<Arc<dyn Sandbox>>,
+    pub(crate) artifacts_root: Arc<str>,
+}
+
+impl Default for Backend {
+    fn default() -> Self {
+        Self { files: Arc::new(StateFiles), sandbox: None, artifacts_root: "/".into() }
+    }
+}
+
+impl Backend {
+    pub(crate) fn artifact(&self, name: &str) -> String {
+        path::join(&self.artifacts_root, name)
+    }
+
+    pub(crate) fn shell_reaches(&self, path: &str) -> bool {
+        let is_hidden = |sandbox: &dyn Sandbox| {
+            sandbox.outside_shell().iter().any(|route| path::inside(route, path).is_some())
+        };
+        self.sandbox.as_deref().is_some_and(|sandbox| !is_hidden(sandbox))
+    }
+}
+
+/// A file that a person wrote, in whatever form their editor saved it.
+pub(crate) async fn read_text(files: &dyn Files, path: &str, context: &Context) -> Result<String> {
+    Ok(berth_files::decode_text(path, &files.download(path, context).await?)?)
 }
 
 /// A replacement for [`Files::edit`].
@@ -96,6 +164,13 @@ impl Search {
     pub fn new(pattern: impl Into<String>) -> Self {
         Self { pattern: pattern.into(), path: None, glob: None, max_count: 1000 }
     }
+
+    pub(crate) fn cap(&self, found: &mut Found<Match>) {
+        if found.items.len() as u64 > self.max_count {
+            found.items.truncate(self.max_count as usize);
+            found.truncation = found.truncation.max(Some(Truncation::Limit));
+        }
+    }
 }
 
 /// A failed operation of a backend.
@@ -124,6 +199,8 @@ impl BackendError {
 pub enum BackendErrorKind {
     /// Nothing is at the path.
     NotFound,
+    /// A file is where a directory is needed.
+    NotADirectory,
     /// The backend cannot be used at all. This ends the run.
     Unavailable,
     /// Any other failure of this one operation.
@@ -134,8 +211,28 @@ impl From<berth_files::Error> for BackendError {
     fn from(error: berth_files::Error) -> Self {
         let kind = match error.kind() {
             berth_files::ErrorKind::NotFound => BackendErrorKind::NotFound,
+            berth_files::ErrorKind::NotADirectory => BackendErrorKind::NotADirectory,
             _ => BackendErrorKind::Other,
         };
         Self::new(kind, error.to_string())
     }
+}
+
+impl From<BackendError> for Error {
+    fn from(error: BackendError) -> Self {
+        let is_down = error.kind == BackendErrorKind::Unavailable;
+        Self::new(if is_down { ErrorKind::BackendUnavailable } else { ErrorKind::Other }, error.message)
+    }
+}
+
+/// Worded as the same failure is on a disk.
+fn failure(kind: std::io::ErrorKind, path: &str) -> BackendError {
+    berth_files::Error::io(kind.into(), path.as_ref()).into()
+}
+
+fn too_large(path: &str) -> BackendError {
+    BackendError::new(
+        BackendErrorKind::Other,
+        format!("{path:?} is over {} MiB; make it smaller", DOWNLOAD_BYTES >> 20),
+    )
 }

@@ -4,8 +4,8 @@ use async_trait::async_trait;
 use berth_client::{self as client, ErrorKind, Outcome, Output};
 
 use super::{
-    BackendError, BackendErrorKind, Bytes, Command, Content, Edit, Entry, EntryKind, Execution, Files, Found,
-    Listing, Match, Page, Result, Sandbox, Search, Truncation,
+    BackendError, BackendErrorKind, Bytes, Command, Content, DOWNLOAD_BYTES, Edit, Entry, EntryKind,
+    Execution, Files, Found, Listing, Match, Page, Result, Sandbox, Search, Truncation, path, too_large,
 };
 use crate::Context;
 
@@ -15,6 +15,44 @@ const CANCELLED_OUTPUT_BYTES: usize = 16 << 20;
 // Inherent methods win over trait methods, so `self.ls` and the like are the client's.
 #[async_trait]
 impl Files for client::Sandbox {
+    fn working_directory(&self) -> &str {
+        "/workspace"
+    }
+
+    /// The API does not tell where a link leads, so a path through one is refused.
+    async fn real_path(&self, path: &str, _: &Context) -> Result<String> {
+        let path = path::absolute(self.working_directory(), path)?;
+        let mut parent = "/";
+        for step in path::ancestors(&path).chain([&*path]).collect::<Vec<_>>() {
+            let listing = match self.ls(parent).await {
+                Err(error) if matches!(error.kind(), ErrorKind::FileNotFound | ErrorKind::NotADirectory) => {
+                    break;
+                }
+                listing => listing?,
+            };
+            let found = listing.items.iter().find(|entry| entry.path == step);
+            if found.map_or(listing.truncation.is_some(), |entry| entry.kind == client::EntryKind::Symlink) {
+                let message = format!(
+                    "{step:?} may be a link, which permissions cannot follow; use the path that it leads to"
+                );
+                return Err(BackendError::new(BackendErrorKind::Other, message));
+            }
+            parent = step;
+        }
+        Ok(path)
+    }
+
+    async fn download(&self, path: &str, _: &Context) -> Result<Bytes> {
+        let (mut download, mut content) = (self.download(path).await?, Vec::new());
+        while let Some(chunk) = download.chunk().await? {
+            content.extend_from_slice(&chunk);
+            if content.len() > DOWNLOAD_BYTES {
+                return Err(too_large(path));
+            }
+        }
+        Ok(content.into())
+    }
+
     async fn ls(&self, path: &str, _: &Context) -> Result<Listing> {
         let found = found(self.ls(path).await?, entry);
         Ok(Listing::new(found.items, found.truncation.is_some()))
@@ -142,6 +180,7 @@ impl From<client::Error> for BackendError {
     fn from(error: client::Error) -> Self {
         let kind = match error.kind() {
             ErrorKind::FileNotFound => BackendErrorKind::NotFound,
+            ErrorKind::NotADirectory => BackendErrorKind::NotADirectory,
             ErrorKind::Config
             | ErrorKind::Unreachable
             | ErrorKind::Unavailable

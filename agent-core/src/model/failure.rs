@@ -75,8 +75,10 @@ impl Failure {
         let code = body["error"]["code"].as_u64().or(body["code"].as_u64());
         let status = match code {
             Some(code @ 400..600) => code as u16,
-            _ if body["error"]["type"] == "invalid_request_error" => 400,
-            _ => 500,
+            _ => [&body["error"]["type"], &body["error"]["code"], &body["code"]]
+                .into_iter()
+                .find_map(status_of_word)
+                .unwrap_or(500),
         };
         Self::classify(status, &body.to_string(), None, "failed during its reply".into())
     }
@@ -120,5 +122,15 @@ fn explanation(body: &str) -> String {
     match json["error"]["metadata"]["raw"].as_str() {
         Some(upstream) => format!("{message} ({upstream})"),
         None => message.to_owned(),
+    }
+}
+
+fn status_of_word(word: &Value) -> Option<u16> {
+    match word.as_str()? {
+        "invalid_request_error" | "invalid_prompt" | "request_too_large" | "not_found_error" => Some(400),
+        "authentication_error" | "permission_error" => Some(401),
+        "billing_error" => Some(402),
+        "rate_limit_error" | "rate_limit_exceeded" => Some(429),
+        _ => None,
     }
 }

@@ -5,8 +5,8 @@ use std::{error::Error as _, fmt, io, net::IpAddr, time::Duration};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use reqwest::{
-    Client, Response, Url,
-    header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue},
+    Client, ClientBuilder, Response, Url,
+    header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue},
     redirect,
 };
 use sse_stream::{Sse, SseByteStream};
@@ -35,11 +35,9 @@ impl Default for Limits {
     }
 }
 
-/// The environment variables that an error should name.
-#[derive(Clone, Copy)]
-pub(super) struct Variables {
-    pub(super) url: &'static str,
-    pub(super) key: &'static str,
+pub(super) enum Credential {
+    Bearer(String),
+    ApiKey(String),
 }
 
 #[derive(Clone)]
@@ -48,41 +46,66 @@ pub(super) struct Endpoint {
     url: Url,
     key: Option<String>,
     limits: Limits,
-    variables: Variables,
+    /// The start of the names of the environment variables that an error should name.
+    variables: &'static str,
+}
+
+/// Of headers with one name the last counts. Values are never shown, as they may be secrets.
+pub(crate) fn header_map(headers: &[(String, String)]) -> Result<HeaderMap> {
+    let mut map = HeaderMap::new();
+    for (name, value) in headers {
+        let (Ok(key), Ok(mut value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) else {
+            return Err(Error::config(format!(
+                "the header {name:?} has characters that HTTP does not allow; remove them"
+            )));
+        };
+        value.set_sensitive(true);
+        map.insert(key, value);
+    }
+    Ok(map)
+}
+
+/// It follows no redirect, which could take a key to another server.
+pub(crate) fn http_client(url: &Url) -> ClientBuilder {
+    let mut client = Client::builder()
+        .user_agent(concat!("berth/", env!("CARGO_PKG_VERSION")))
+        .redirect(redirect::Policy::none())
+        .connect_timeout(CONNECT_TIMEOUT);
+    if url.scheme() == "http" {
+        // Loading the system's certificates takes time, and fails in an image that has none.
+        client = client.tls_certs_only([]);
+    }
+    if is_loopback(url) { client.no_proxy() } else { client }
 }
 
 impl Endpoint {
-    pub(super) fn new(url: Url, key: Option<String>, limits: Limits, variables: Variables) -> Result<Self> {
-        let config = |message| Error::new(ErrorKind::Config, message);
-        let mut headers =
-            HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
-        if let Some(key) = &key {
-            let bearer = HeaderValue::try_from(format!("Bearer {key}")).ok().filter(|_| key.is_ascii());
-            let mut bearer = bearer.ok_or_else(|| {
-                config(format!(
-                    "the API key holds characters that no key has; copy it into {} again",
-                    variables.key
-                ))
-            })?;
-            bearer.set_sensitive(true);
-            headers.insert(AUTHORIZATION, bearer);
+    pub(super) fn new(
+        url: Url,
+        credential: Option<Credential>,
+        mut headers: Vec<(String, String)>,
+        limits: Limits,
+        variables: &'static str,
+    ) -> Result<Self> {
+        let (key, header) = match credential {
+            Some(Credential::Bearer(key)) => {
+                (Some(key.clone()), Some(("authorization".into(), format!("Bearer {key}"))))
+            }
+            Some(Credential::ApiKey(key)) => (Some(key.clone()), Some(("x-api-key".into(), key))),
+            None => (None, None),
+        };
+        if key.as_ref().is_some_and(|key| !key.bytes().all(|byte| matches!(byte, b' '..=b'~'))) {
+            return Err(Error::config(format!(
+                "the API key holds characters that no key has; copy it into {variables}_API_KEY again"
+            )));
         }
-        let mut client = Client::builder()
-            .user_agent(concat!("berth/", env!("CARGO_PKG_VERSION")))
-            .default_headers(headers)
-            .redirect(redirect::Policy::none())
-            .connect_timeout(CONNECT_TIMEOUT)
+        headers
+            .splice(0..0, header.into_iter().chain([(CONTENT_TYPE.to_string(), "application/json".into())]));
+        let client = http_client(&url)
+            .default_headers(header_map(&headers)?)
             .read_timeout(limits.silence)
             .timeout(limits.attempt);
-        if url.scheme() == "http" {
-            // Loading the system's certificates takes time, and fails in an image that has none.
-            client = client.tls_certs_only([]);
-        }
-        if is_loopback(&url) {
-            client = client.no_proxy();
-        }
         let client = client.build().map_err(|error| {
-            config(format!(
+            Error::config(format!(
                 "cannot set up HTTPS ({}); install the system's CA certificates",
                 root_cause(error)
             ))
@@ -130,15 +153,17 @@ impl Endpoint {
     }
 
     fn give_up(&self, failure: &Failure) -> Error {
-        let Variables { url, key } = self.variables;
+        let variables = self.variables;
         let remedy = match (failure.kind, failure.remedy, failure.retry_after) {
             (ErrorKind::RateLimited | ErrorKind::ModelUnavailable, _, Some(wait)) if wait.as_secs() > 0 => {
                 format!("; try again in {} s", wait.as_secs())
             }
             (_, Some(remedy), _) => format!("; {remedy}"),
-            (ErrorKind::Unauthenticated, ..) => format!("; set {key} to a key that may use this model"),
+            (ErrorKind::Unauthenticated, ..) => {
+                format!("; set {variables}_API_KEY to a key that may use this model")
+            }
             (ErrorKind::ModelUnavailable, ..) => {
-                format!("; check that the server is running, and that {url} is right")
+                format!("; check that the server is running, and that {variables}_BASE_URL is right")
             }
             _ => String::new(),
         };
@@ -176,8 +201,21 @@ impl fmt::Debug for Endpoint {
 pub(super) struct Body(Response);
 
 impl Body {
-    /// Whether its content type holds `word`.
-    pub(super) fn is(&self, word: &str) -> bool {
+    pub(super) fn checked(self) -> Result<Self, Failure> {
+        if self.is("html") {
+            return Err(
+                Failure::unusable("sent a web page").remedy("check the base URL, which usually ends in /v1")
+            );
+        }
+        Ok(self)
+    }
+
+    /// The server ignored `stream`, or put an error in a 200.
+    pub(super) fn is_json(&self) -> bool {
+        self.is("application/json")
+    }
+
+    fn is(&self, word: &str) -> bool {
         let content_type = self.0.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
         content_type.is_some_and(|value| value.to_ascii_lowercase().contains(word))
     }

@@ -1,21 +1,37 @@
 //! What the loop needs from a language model.
 
+mod api;
 mod chat;
 mod failure;
 mod http;
+mod messages;
+mod provider;
+mod responses;
 mod retry;
+mod settings;
+mod wire;
 
 use std::{ops::AddAssign, sync::Arc};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-pub use self::chat::{ChatCompletions, ChatCompletionsBuilder};
-use crate::{Block, Context, Error, ErrorKind, Message, Result, Role, ToolSpec};
+pub use self::{api::ApiModel, settings::ApiModelBuilder};
+pub(crate) use self::{
+    http::{header_map, http_client},
+    messages::strip_thinking,
+};
+use crate::{Block, Context, Message, Result, Role, ToolSpec};
 
 /// A language model behind some API.
 #[async_trait]
 pub trait Model: Send + Sync {
+    /// What is known of it.
+    fn info(&self) -> ModelInfo {
+        ModelInfo::new("custom", "model")
+    }
+
     /// The model's next message. Pieces of it go to `context` as they arrive. The future is
     /// dropped if the run is cancelled.
     async fn reply(&self, request: &ModelRequest, context: &Context) -> Result<Reply>;
@@ -23,24 +39,40 @@ pub trait Model: Send + Sync {
 
 #[async_trait]
 impl<M: Model + ?Sized> Model for Arc<M> {
+    fn info(&self) -> ModelInfo {
+        (**self).info()
+    }
+
     async fn reply(&self, request: &ModelRequest, context: &Context) -> Result<Reply> {
         (**self).reply(request, context).await
     }
 }
 
-/// The model that `spec` names, set up from the environment.
-///
-/// `openai-chat:NAME` is [`ChatCompletions::from_env`].
-pub fn model_from_spec(spec: &str) -> Result<Arc<dyn Model>> {
-    match spec.split_once(':') {
-        Some((chat::DIALECT, name)) => Ok(Arc::new(ChatCompletions::from_env(name).build()?)),
-        _ => {
-            let remedy =
-                "write it as openai-chat:NAME, and set OPENAI_BASE_URL for a server other than OpenAI's";
-            Err(Error::new(
-                ErrorKind::Config,
-                format!("the model {spec:?} names no known provider; {remedy}"),
-            ))
+/// Facts about a model, for profiles, traces and summarization.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ModelInfo {
+    /// Such as `anthropic`.
+    pub provider: String,
+    /// Its name at that provider.
+    pub name: String,
+    /// How many tokens it can hold.
+    pub context_window: Option<u64>,
+    /// How many of those are set aside for its reply.
+    pub max_output_tokens: Option<u64>,
+    /// Whether it obeys [`ModelRequest::response_schema`] while it also has tools.
+    pub native_response_format: bool,
+}
+
+impl ModelInfo {
+    /// A model of which only the name is known.
+    pub fn new(provider: impl Into<String>, name: impl Into<String>) -> Self {
+        Self {
+            provider: provider.into(),
+            name: name.into(),
+            context_window: None,
+            max_output_tokens: None,
+            native_response_format: false,
         }
     }
 }
@@ -49,14 +81,23 @@ pub fn model_from_spec(spec: &str) -> Result<Arc<dyn Model>> {
 #[derive(Clone, Debug)]
 pub struct ModelRequest {
     pub(crate) system: Vec<String>,
+    /// How many of those are the caller's and the profile's.
+    pub(crate) fixed_parts: usize,
     pub(crate) messages: Arc<Vec<Message>>,
     pub(crate) tools: Arc<Vec<ToolSpec>>,
+    pub(crate) response_schema: Option<Arc<(String, Value)>>,
 }
 
 impl ModelRequest {
     /// A request with no system prompt and no tools.
     pub fn new(messages: Vec<Message>) -> Self {
-        Self { system: Vec::new(), messages: Arc::new(messages), tools: Arc::default() }
+        Self {
+            system: Vec::new(),
+            fixed_parts: 0,
+            messages: Arc::new(messages),
+            tools: Arc::default(),
+            response_schema: None,
+        }
     }
 
     /// The parts of the system prompt, which are sent with blank lines between them.
@@ -88,10 +129,22 @@ impl ModelRequest {
     pub fn tools_mut(&mut self) -> &mut Vec<ToolSpec> {
         Arc::make_mut(&mut self.tools)
     }
+
+    /// The name and JSON Schema that the final answer must fit.
+    pub fn response_schema(&self) -> Option<(&str, &Value)> {
+        self.response_schema.as_deref().map(|(name, schema)| (name.as_str(), schema))
+    }
+
+    /// Done last, so that middleware which hides a tool hides its instructions too.
+    pub(crate) fn with_tool_instructions(mut self) -> Self {
+        let at = self.fixed_parts.min(self.system.len());
+        self.system.splice(at..at, self.tools.iter().filter_map(|tool| tool.instructions.clone()));
+        self
+    }
 }
 
 /// A model's whole reply.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Reply {
     /// What it said, and the calls that it made.
@@ -114,7 +167,8 @@ impl Reply {
 }
 
 /// Why a reply ended.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum StopReason {
     /// The model said all that it meant to, with or without calls.
@@ -123,7 +177,10 @@ pub enum StopReason {
     Length,
     /// The provider's content filter cut it off.
     Filtered,
+    /// The provider paused a long turn, and goes on when it is asked again.
+    Unfinished,
     /// A reason that this release does not know, in the provider's word.
+    #[serde(untagged)]
     Other(String),
 }
 
@@ -142,6 +199,13 @@ pub struct Usage {
     pub output_tokens: u64,
     /// The part of the output that was reasoning.
     pub reasoning_tokens: u64,
+}
+
+impl Usage {
+    /// Input and output together.
+    pub fn total(self) -> u64 {
+        self.input_tokens.saturating_add(self.output_tokens)
+    }
 }
 
 impl AddAssign for Usage {

@@ -1,27 +1,32 @@
 //! Keeping a result small enough for a context window.
 
-use crate::{Block, ToolResult};
+use crate::{ToolResult, middleware::offload::replace_text};
 
 /// The most characters of text in one result: about 20,000 tokens.
-const RESULT_CHARS: usize = 80_000;
+pub(crate) const RESULT_CHARS: usize = 80_000;
 /// What a built-in tool may fill before its headers and notes, so that [`fit`] never cuts it again.
 pub(super) const BODY_CHARS: usize = RESULT_CHARS - 2_000;
 
 /// Cuts the middle out of a result's text if it is too long.
 pub(crate) fn fit(result: &mut ToolResult) {
     let text = result.text();
-    let length = text.chars().count();
-    if length <= RESULT_CHARS {
-        return;
+    if first_chars(&text, RESULT_CHARS).len() < text.len() {
+        replace_text(&mut result.blocks, ends(&text, BODY_CHARS));
     }
-    let head = first_chars(&text, BODY_CHARS / 2);
-    let tail = &text[first_chars(&text, length - BODY_CHARS / 2).len()..];
-    let cut = format!("{head}\n[... {} characters left out ...]\n{tail}", length - BODY_CHARS);
-    result.blocks.retain(|block| !matches!(block, Block::Text { .. }));
-    result.blocks.insert(0, Block::text(cut));
 }
 
-pub(super) fn first_chars(text: &str, count: usize) -> &str {
+/// The first and last characters of a text, `count` in all, with a note for the rest.
+pub(crate) fn ends(text: &str, count: usize) -> String {
+    let length = text.chars().count();
+    if length <= count {
+        return text.into();
+    }
+    let (head, tail) =
+        (first_chars(text, count - count / 2), &text[first_chars(text, length - count / 2).len()..]);
+    format!("{head}\n[... {} characters left out ...]\n{tail}", length - count)
+}
+
+pub(crate) fn first_chars(text: &str, count: usize) -> &str {
     text.char_indices().nth(count).map_or(text, |(end, _)| &text[..end])
 }
 

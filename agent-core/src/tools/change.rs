@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::{Output, object_schema, text};
 use crate::{
-    Context, Invocation, Tool, ToolSpec,
+    Context, Invocation, Tool, ToolCall, ToolSpec,
     backend::{Edit, Files},
 };
 
@@ -27,6 +27,10 @@ impl Tool for WriteFile {
     }
 
     fn runs_alone(&self) -> bool {
+        true
+    }
+
+    fn is_repeatable(&self, _: &ToolCall) -> bool {
         true
     }
 

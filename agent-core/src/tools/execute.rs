@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Output, bound::BODY_CHARS, object_schema, text};
+use super::{Output, object_schema, text};
 use crate::{
     Context, Invocation, Tool, ToolCall, ToolError, ToolSpec,
     backend::{Command, End, Execution, Sandbox},
@@ -15,7 +15,10 @@ use crate::{
 pub(super) const NAME: &str = "execute";
 const LONGEST_SECONDS: u64 = 3600;
 
-pub(super) struct Execute(Arc<dyn Sandbox>);
+pub(super) struct Execute {
+    sandbox: Arc<dyn Sandbox>,
+    output_bytes: u32,
+}
 
 #[derive(Deserialize)]
 struct Arguments {
@@ -25,8 +28,8 @@ struct Arguments {
 
 impl Execute {
     /// Taking a [`Sandbox`] is the whole gate: without one there is no tool to offer or to call.
-    pub(super) fn new(sandbox: Arc<dyn Sandbox>) -> Self {
-        Self(sandbox)
+    pub(super) fn new(sandbox: Arc<dyn Sandbox>, output_bytes: u32) -> Self {
+        Self { sandbox, output_bytes }
     }
 }
 
@@ -36,22 +39,31 @@ impl Tool for Execute {
         let description = "Run a shell command in the sandbox that holds your files. Returns stdout and stderr together, \
             and how the command ended. Each call is a new shell in /workspace with no stdin: files last, cd and variables \
             do not. Relative paths start at /workspace in the file tools too. Calls in one reply run at the same time, so \
-            join dependent commands with &&. Start a server with & and send its output to a file. Long output loses its \
-            middle. There may be no network.";
+            join dependent commands with &&. Start a server with & and send its output to a file. There \
+            may be no network.";
         let properties = json!({
             "command": {"type": "string"},
             "timeout": {"type": "integer", "description": "Seconds until it is killed. Default 120, at most 3600."},
         });
-        ToolSpec::new(NAME, description, object_schema(properties, &["command"]))
+        let mut spec = ToolSpec::new(NAME, description, object_schema(properties, &["command"]));
+        let hidden = self.sandbox.outside_shell().join(", ");
+        spec.instructions =
+            (!hidden.is_empty()).then(|| format!("Only the file tools see {hidden}; commands do not."));
+        spec
+    }
+
+    /// The same id attaches to the first run.
+    fn is_repeatable(&self, _: &ToolCall) -> bool {
+        true
     }
 
     async fn call(&self, invocation: &Invocation, context: &Context) -> Output {
-        let command = command(&invocation.call, &invocation.execution_id)?;
-        text(report(self.0.execute(&command, context).await?, Some(command.timeout)))
+        let command = command(&invocation.call, &invocation.execution_id, self.output_bytes)?;
+        text(report(self.sandbox.execute(&command, context).await?, Some(command.timeout)))
     }
 
     async fn cancel(&self, invocation: &Invocation, context: &Context) -> Output {
-        match self.0.cancel(&invocation.execution_id, context).await {
+        match self.sandbox.cancel(&invocation.execution_id, context).await {
             Ok(execution) => text(report(execution, None)),
             Err(error) => Err(ToolError::new(format!(
                 "the run was cancelled, but this command may still be running: {error}"
@@ -60,10 +72,10 @@ impl Tool for Execute {
     }
 }
 
-fn command(call: &ToolCall, id: &str) -> Result<Command, ToolError> {
+fn command(call: &ToolCall, id: &str, max_output_bytes: u32) -> Result<Command, ToolError> {
     let Arguments { command: script, timeout } = call.parse()?;
     // The sandbox does the cutting, so the count of what it dropped is the only one.
-    let mut command = Command { max_output_bytes: BODY_CHARS as u32, ..Command::new(id, script) };
+    let mut command = Command { max_output_bytes, ..Command::new(id, script) };
     command.timeout = match timeout.map(u64::try_from) {
         None => command.timeout,
         // By 0 a model means "no limit", and this is the nearest to it.

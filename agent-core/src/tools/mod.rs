@@ -3,9 +3,12 @@
 pub(crate) mod bound;
 mod change;
 mod execute;
+mod on_demand;
 mod read;
 mod registry;
 mod search;
+mod todos;
+mod typed;
 
 use std::sync::Arc;
 
@@ -13,11 +16,23 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub(crate) use self::registry::Registry;
+pub(crate) use self::{
+    registry::{Entry, NAME_BYTES, Registry, check_name, is_name_character},
+    todos::WriteTodos,
+    typed::schema_of,
+};
+pub use self::{
+    todos::{Todo, TodoStatus, Todos},
+    typed::{FunctionTool, tool},
+};
 use crate::{
-    Block, Context, Error, ErrorKind, ToolCall,
+    Block, Context, Error, ToolCall,
     backend::{BackendError, BackendErrorKind, Files, Sandbox},
 };
+
+pub(crate) const READING_TOOLS: [&str; 4] = ["ls", "read_file", "glob", "grep"];
+pub(crate) const BUILT_IN_NAMES: [&str; 9] =
+    ["ls", "read_file", "write_file", "edit_file", "delete", "glob", "grep", execute::NAME, todos::NAME];
 
 /// Something that the model can call.
 #[async_trait]
@@ -28,6 +43,12 @@ pub trait Tool: Send + Sync {
     /// Whether a call waits for the earlier calls of its reply, and holds back the later ones.
     /// Otherwise it runs at the same time as its neighbours.
     fn runs_alone(&self) -> bool {
+        false
+    }
+
+    /// Whether a call that was in flight when the agent died may be made again. Otherwise the
+    /// model is told that its outcome is unknown.
+    fn is_repeatable(&self, _call: &ToolCall) -> bool {
         false
     }
 
@@ -51,12 +72,20 @@ pub struct ToolSpec {
     pub description: String,
     /// The JSON Schema of its arguments, which is of type `object`.
     pub parameters: Value,
+    /// Text for the system prompt, which is there only while the tool is on offer.
+    pub instructions: Option<String>,
 }
 
 impl ToolSpec {
     /// Describes a tool.
     pub fn new(name: impl Into<String>, description: impl Into<String>, parameters: Value) -> Self {
-        Self { name: name.into(), description: description.into(), parameters }
+        Self { name: name.into(), description: description.into(), parameters, instructions: None }
+    }
+
+    /// Adds [`Self::instructions`].
+    #[must_use]
+    pub fn with_instructions(self, text: impl Into<String>) -> Self {
+        Self { instructions: Some(text.into()), ..self }
     }
 }
 
@@ -88,6 +117,9 @@ pub enum ToolError {
     /// The run ends with this error. The call stays pending, for a later step to try again.
     #[error(transparent)]
     Fatal(#[from] Error),
+    /// A subagent of this call waits for approval. Pass it on.
+    #[error("a subagent waits for approval")]
+    Paused,
 }
 
 impl ToolError {
@@ -96,7 +128,7 @@ impl ToolError {
         Self::Correctable(message.into())
     }
 
-    fn cancelled() -> Self {
+    pub(crate) fn cancelled() -> Self {
         Self::new("the run was cancelled, so this call did not complete; it may have done some of its work")
     }
 }
@@ -105,9 +137,7 @@ impl From<BackendError> for ToolError {
     fn from(error: BackendError) -> Self {
         match error.kind() {
             // Told of this, the model would try again under a new id, and a command might run twice.
-            BackendErrorKind::Unavailable => {
-                Error::new(ErrorKind::BackendUnavailable, error.to_string()).into()
-            }
+            BackendErrorKind::Unavailable => Self::Fatal(error.into()),
             _ => Self::new(error.to_string()),
         }
     }
@@ -125,19 +155,18 @@ pub(crate) fn file_tools(files: Arc<dyn Files>) -> Vec<Arc<dyn Tool>> {
     ]
 }
 
-pub(crate) fn sandbox_tools(sandbox: Arc<dyn Sandbox>) -> Vec<Arc<dyn Tool>> {
-    let mut tools = file_tools(sandbox.clone());
-    tools.push(Arc::new(execute::Execute::new(sandbox)));
-    tools
+/// With no `output_bytes`, as much output is kept as one result holds.
+pub(crate) fn execute_tool(sandbox: Arc<dyn Sandbox>, output_bytes: Option<u32>) -> Arc<dyn Tool> {
+    Arc::new(execute::Execute::new(sandbox, output_bytes.unwrap_or(bound::BODY_CHARS as u32)))
 }
 
 /// What a built-in tool returns.
-type Output = Result<Vec<Block>, ToolError>;
+pub(crate) type Output = Result<Vec<Block>, ToolError>;
 
-fn text(text: impl Into<String>) -> Output {
+pub(crate) fn text(text: impl Into<String>) -> Output {
     Ok(vec![Block::text(text)])
 }
 
-fn object_schema(properties: Value, required: &[&str]) -> Value {
+pub(crate) fn object_schema(properties: Value, required: &[&str]) -> Value {
     json!({"type": "object", "properties": properties, "required": required})
 }

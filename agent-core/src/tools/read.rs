@@ -12,8 +12,8 @@ use super::{
     object_schema, text,
 };
 use crate::{
-    Block, Context, Invocation, Tool, ToolError, ToolSpec,
-    backend::{Content, Files, Page},
+    Block, Context, Invocation, Tool, ToolCall, ToolError, ToolSpec,
+    backend::{BackendError, Content, Files, Page},
 };
 
 const DEFAULT_LINES: i64 = 100;
@@ -40,6 +40,10 @@ impl Tool for ReadFile {
         ToolSpec::new("read_file", description, object_schema(properties, &["file_path"]))
     }
 
+    fn is_repeatable(&self, _: &ToolCall) -> bool {
+        true
+    }
+
     async fn call(&self, invocation: &Invocation, context: &Context) -> Output {
         let Arguments { file_path, offset, limit } = invocation.call.parse()?;
         let (Ok(offset), Ok(limit @ 1..)) =
@@ -49,9 +53,23 @@ impl Tool for ReadFile {
                 "no lines were read: offset must be at least 0, and limit at least 1",
             ));
         };
-        match self.0.read(&file_path, offset, limit, context).await? {
+        let mut content = self.0.read(&file_path, offset, limit, context).await?;
+        if let Content::Binary(bytes) = &content
+            && let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] = bytes[..]
+            && let Ok(decoded) = berth_files::decode_text(&file_path, bytes)
+        {
+            content = berth_files::read_bytes(&file_path, decoded.as_bytes(), offset, limit)
+                .map_err(BackendError::from)?;
+        }
+        match content {
             Content::Text(page) if page.start_line == 0 => {
                 text(format!("{file_path} exists, with empty contents"))
+            }
+            // That is how UTF-16 with no byte order mark looks, when it is valid UTF-8 too.
+            Content::Text(page) if page.text.matches('\0').count() > page.text.len() / 8 => {
+                Err(ToolError::new(format!(
+                    "{file_path} cannot be shown: it is full of NUL bytes, so it is binary, or UTF-16 text to convert to UTF-8"
+                )))
             }
             Content::Text(page) => text(show_page(&page)),
             Content::Binary(bytes) => show_binary(&file_path, &bytes),
@@ -71,7 +89,7 @@ fn show_page(page: &Page) -> String {
     let next_offset = if end < page.end_line { Some(end) } else { page.next_offset };
     header.extend(next_offset.map(|offset| format!(" | next offset {offset}")));
     header.extend(cut.map(|cut| format!(" | {cut}")));
-    format!("@@ {header} @@\n{lines}")
+    format!("@@ {header} @@\n{}", lines.strip_prefix('\u{feff}').unwrap_or(lines))
 }
 
 fn show_binary(path: &str, bytes: &[u8]) -> Output {
@@ -82,12 +100,13 @@ fn show_binary(path: &str, bytes: &[u8]) -> Output {
             Block::image(media_type, bytes),
         ]);
     }
-    let cause = match (berth_files::media_type(path), bytes) {
-        (Some(media_type), _) => {
+    let cause = match berth_files::media_type(path) {
+        Some(media_type) => {
             format!("by its name it is {media_type}, and it is not a valid PNG, JPEG, GIF or WebP image")
         }
-        (None, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) => "it is UTF-16 text; convert it to UTF-8".into(),
-        (None, _) => "it is binary, or text in an encoding other than UTF-8".into(),
+        None => {
+            "it is binary, or text in an encoding other than UTF-8, such as GBK or Latin-1; convert it".into()
+        }
     };
     Err(ToolError::new(format!("{path} ({size} bytes) cannot be shown: {cause}")))
 }

@@ -12,7 +12,7 @@ use super::{
     object_schema, text,
 };
 use crate::{
-    Context, Invocation, Tool, ToolSpec,
+    Context, Invocation, Tool, ToolCall, ToolSpec,
     backend::{Entry, EntryKind, Files, Match, Search, Truncation},
 };
 
@@ -28,6 +28,10 @@ impl Tool for Ls {
         let properties =
             json!({"path": {"type": "string", "description": "Use . for the working directory."}});
         ToolSpec::new("ls", description, object_schema(properties, &["path"]))
+    }
+
+    fn is_repeatable(&self, _: &ToolCall) -> bool {
+        true
     }
 
     async fn call(&self, invocation: &Invocation, context: &Context) -> Output {
@@ -54,6 +58,10 @@ impl Tool for Glob {
             "path": {"type": "string", "description": "Directory to search. Default: the working directory."},
         });
         ToolSpec::new("glob", description, object_schema(properties, &["pattern"]))
+    }
+
+    fn is_repeatable(&self, _: &ToolCall) -> bool {
+        true
     }
 
     async fn call(&self, invocation: &Invocation, context: &Context) -> Output {
@@ -96,6 +104,10 @@ impl Tool for Grep {
             "max_count": {"type": "integer", "description": "Most matching lines in all. Default 1000."},
         });
         ToolSpec::new("grep", description, object_schema(properties, &["pattern"]))
+    }
+
+    fn is_repeatable(&self, _: &ToolCall) -> bool {
+        true
     }
 
     async fn call(&self, invocation: &Invocation, context: &Context) -> Output {

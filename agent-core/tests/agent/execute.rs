@@ -11,22 +11,22 @@ type Result<T> = std::result::Result<T, BackendError>;
 
 /// Records what it is asked, and answers as `behaviour` says. `None` is a command that never ends.
 #[derive(Clone)]
-struct Recorder {
+pub(crate) struct Recorder {
     behaviour: fn(&Command, &Context) -> Option<Result<Execution>>,
     commands: Arc<Mutex<Vec<Command>>>,
-    cancelled: Arc<Mutex<Vec<String>>>,
+    pub(crate) cancelled: Arc<Mutex<Vec<String>>>,
 }
 
 impl Recorder {
-    fn new(behaviour: fn(&Command, &Context) -> Option<Result<Execution>>) -> Self {
+    pub(crate) fn new(behaviour: fn(&Command, &Context) -> Option<Result<Execution>>) -> Self {
         Self { behaviour, commands: Arc::default(), cancelled: Arc::default() }
     }
 
-    fn succeeding() -> Self {
+    pub(crate) fn succeeding() -> Self {
         Self::new(|_, _| Some(Ok(Execution::new("", End::Exited(0)))))
     }
 
-    fn commands(&self) -> Vec<Command> {
+    pub(crate) fn commands(&self) -> Vec<Command> {
         self.commands.lock().unwrap().clone()
     }
 }
@@ -55,6 +55,10 @@ impl Files for Recorder {
 
     async fn read(&self, path: &str, offset: u64, limit: u64, context: &Context) -> Result<Content> {
         StateFiles.read(path, offset, limit, context).await
+    }
+
+    async fn download(&self, path: &str, context: &Context) -> Result<Bytes> {
+        StateFiles.download(path, context).await
     }
 
     async fn write(&self, path: &str, _: Bytes, _: &Context) -> Result<()> {
@@ -108,16 +112,31 @@ async fn without_a_sandbox_execute_is_unmentioned_and_a_forced_call_fails() {
 #[tokio::test]
 async fn the_built_in_tools_fit_their_budget() {
     let server = Server::start([says("done")]).await;
-    run_to_end(server.agent().sandbox(Recorder::succeeding()), State::new("go")).await;
+    run_to_end(server.agent().sandbox(Recorder::succeeding()).todos(), State::new("go")).await;
     let tools = server.requests()[0]["tools"].clone();
     let functions = || tools.as_array().unwrap().iter().map(|tool| &tool["function"]);
     let names: Vec<_> = functions().map(|function| &function["name"]).collect();
-    assert_eq!(names, ["ls", "read_file", "write_file", "edit_file", "delete", "glob", "grep", "execute"]);
+    assert_eq!(
+        names,
+        [
+            "ls",
+            "read_file",
+            "write_file",
+            "edit_file",
+            "delete",
+            "glob",
+            "grep",
+            "execute",
+            "task",
+            "write_todos"
+        ]
+    );
     let size = |function: &Value| {
         function["description"].as_str().unwrap().len() + function["parameters"].to_string().len()
     };
-    let total: usize = functions().map(size).sum();
-    assert!(total <= 4500, "{total} characters");
+    let total =
+        functions().map(size).sum::<usize>() + server.messages(0)[0]["content"].as_str().unwrap().len();
+    assert!(total <= 6000, "{total} characters");
     assert_has(&tools[3], r#""old_string":{"type":"string"},"new_string""#);
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use agent_core::{Agent, ChatCompletions, Context, ErrorKind, Event, State, Status, model_from_spec};
+use agent_core::{Agent, ApiModel, Context, ErrorKind, Event, State, Status};
 use serde_json::json;
 
 use crate::server::*;
@@ -165,7 +165,8 @@ async fn an_unreachable_server_is_named_with_the_remedy() {
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let address = socket.local_addr().unwrap();
-    let model = ChatCompletions::builder("m").base_url(format!("http://me:{KEY}@{address}/v1?key={KEY}"));
+    let model =
+        ApiModel::builder("openai-chat:m").base_url(format!("http://me:{KEY}@{address}/v1?key={KEY}"));
     let (reply, events) = ask(model.max_retries(1)).await;
     let message = reply.unwrap_err().to_string();
     assert_has(&message, &format!("http://{address}/v1/chat/completions cannot be reached"));
@@ -187,15 +188,21 @@ async fn the_key_goes_to_the_server_and_nowhere_else() {
 
 #[test]
 fn wrong_settings_name_their_remedy() {
-    let local = || ChatCompletions::builder("m").base_url("http://127.0.0.1/v1");
+    let local = || ApiModel::builder("openai-chat:m").base_url("http://127.0.0.1/v1");
     let cases = [
-        (ChatCompletions::builder("m").build().err(), "OPENAI_API_KEY"),
-        (ChatCompletions::builder("m").base_url(" ").api_key("").build().err(), "OPENAI_API_KEY"),
+        (
+            ApiModel::builder("openai-chat:m").base_url("https://api.openai.com/v1").build().err(),
+            "OPENAI_API_KEY",
+        ),
+        (
+            ApiModel::builder("qwen:m").base_url("https://dashscope.aliyuncs.com").api_key(" ").build().err(),
+            "DASHSCOPE_API_KEY",
+        ),
         (local().base_url("localhost:11434").build().err(), "OPENAI_BASE_URL"),
         (local().parameter("stream", false).build().err(), "\"stream\""),
-        (model_from_spec("gpt").err(), "openai-chat:NAME"),
-        (model_from_spec("other:gpt").err(), "openai-chat:NAME"),
-        (model_from_spec("openai-chat:").err(), "openai-chat:NAME"),
+        (ApiModel::new("gpt").err(), "openai-chat:NAME"),
+        (ApiModel::new("other:gpt").err(), "openai-chat:NAME"),
+        (ApiModel::new("openai-chat:").err(), "openai-chat:NAME"),
     ];
     for (error, remedy) in cases {
         let error = error.expect(remedy);

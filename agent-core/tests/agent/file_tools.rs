@@ -70,7 +70,6 @@ async fn mistakes_are_explained_and_change_nothing() {
     let mistakes = [
         (read("/none"), "not found"),
         (read("/d"), "directory"),
-        (read("/d/utf16.txt"), "UTF-16"),
         (read("/d/gbk.txt"), "other than UTF-8"),
         (read("/d/fake.png"), "not a valid PNG"),
         (("read_file", json!({"file_path": "/d/a", "offset": 5})), "exceeds file length"),
@@ -91,19 +90,15 @@ async fn mistakes_are_explained_and_change_nothing() {
         (("grep", json!({"pattern": "x", "max_count": 0})), "nonzero"),
         (("grep", json!({"pattern": "x", "output_mode": "lines"})), "files_with_matches"),
     ];
-    let files: [(&str, &[u8]); 4] = [
-        ("/d/a", b"x x"),
-        ("/d/utf16.txt", b"\xff\xfea\0"),
-        ("/d/gbk.txt", b"\xcf\xfa\xca\xdb"),
-        ("/d/fake.png", b"text"),
-    ];
+    let files: [(&str, &[u8]); 3] =
+        [("/d/a", b"x x"), ("/d/gbk.txt", b"\xcf\xfa\xca\xdb"), ("/d/fake.png", b"text")];
     let (made, complaints): (Vec<_>, Vec<_>) = mistakes.into_iter().unzip();
     let (state, texts) = call(&files, &made).await;
     for (text, complaint) in texts.iter().zip(complaints) {
         assert!(text.starts_with("Error: "), "{text}");
         assert_has(text, complaint);
     }
-    assert_eq!((state.file("/d/a").unwrap(), state.file_paths().len()), ("x x".into(), 4));
+    assert_eq!((state.file("/d/a").unwrap(), state.file_paths().len()), ("x x".into(), 3));
 }
 
 #[tokio::test]

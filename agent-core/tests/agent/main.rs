@@ -1,10 +1,20 @@
 //! The harness through its public API, against a model server that is faked at the wire.
 
+mod approvals;
+mod backends;
+mod context_window;
+mod dialects;
 mod execute;
 mod failures;
 mod file_tools;
 mod middleware;
+mod permissions;
+mod ready_made;
 mod requests;
 mod server;
+mod skills;
 mod steps;
 mod streams;
+mod subagents;
+mod threads;
+mod tools;

@@ -144,5 +144,5 @@ async fn a_model_that_refuses_images_is_told_so_and_goes_on() {
         Server::start([calls(&[("read_file", json!({"file_path": "/chart.png"}))]), refusal, says("blind")])
             .await;
     run_to_end(server.agent(), state_with_chart()).await;
-    assert_has(server.messages(2)[3]["content"].as_str().unwrap(), "left out");
+    assert_has(server.messages(2)[2]["content"].as_str().unwrap(), "left out");
 }

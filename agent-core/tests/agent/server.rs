@@ -1,4 +1,4 @@
-//! A scripted Chat Completions server that records what it is sent.
+//! A scripted model server that records what it is sent.
 
 use std::{
     collections::VecDeque,
@@ -7,8 +7,8 @@ use std::{
 };
 
 use agent_core::{
-    Agent, AgentBuilder, ChatCompletions, ChatCompletionsBuilder, Context, Event, Message, Model,
-    ModelRequest, Reply, State, Status, ToolResult,
+    Agent, AgentBuilder, ApiModel, ApiModelBuilder, Context, Event, Message, Model, ModelRequest, Reply,
+    State, Status, ToolResult,
 };
 use axum::{
     Router, body::Body, extract::DefaultBodyLimit, http::HeaderMap, response::Response, routing::post,
@@ -130,23 +130,35 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) async fn start(script: impl IntoIterator<Item = Scripted>) -> Self {
-        let script = Arc::new(Mutex::new(script.into_iter().collect::<VecDeque<_>>()));
+        let script = Mutex::new(script.into_iter().collect::<VecDeque<_>>());
+        let ended = || Scripted::body(418, "text/plain", "the script has ended");
+        Self::answering(move |_| script.lock().unwrap().pop_front().unwrap_or_else(ended)).await
+    }
+
+    pub(crate) async fn answering(script: impl Fn(&Value) -> Scripted + Send + Sync + 'static) -> Self {
+        let script = Arc::new(script);
         let received = Arc::new(Mutex::new(Vec::new()));
         let record = received.clone();
         let answer = move |headers: HeaderMap, axum::Json(body): axum::Json<Value>| async move {
+            let response = script(&body).into_response();
             record.lock().unwrap().push((headers, body));
-            let next = script.lock().unwrap().pop_front();
-            next.unwrap_or_else(|| Scripted::body(418, "text/plain", "the script has ended")).into_response()
+            response
         };
+        let paths = ["/v1/chat/completions", "/v1/responses", "/v1/messages"];
         let router =
-            Router::new().route("/v1/chat/completions", post(answer)).layer(DefaultBodyLimit::disable());
+            paths.into_iter().fold(Router::new(), |router, path| router.route(path, post(answer.clone())));
+        let router = router.layer(DefaultBodyLimit::disable());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/v1", listener.local_addr().unwrap());
         Self { url, received, task: tokio::spawn(async { axum::serve(listener, router).await.unwrap() }) }
     }
 
-    pub(crate) fn model(&self) -> ChatCompletionsBuilder {
-        ChatCompletions::builder("scripted").base_url(&self.url)
+    pub(crate) fn model(&self) -> ApiModelBuilder {
+        self.of("openai-chat")
+    }
+
+    pub(crate) fn of(&self, provider: &str) -> ApiModelBuilder {
+        ApiModel::builder(format!("{provider}:scripted")).base_url(&self.url)
     }
 
     pub(crate) fn agent(&self) -> AgentBuilder {
@@ -173,10 +185,8 @@ impl Drop for Server {
 }
 
 /// One model request, with the events that it gave.
-pub(crate) async fn ask(model: ChatCompletionsBuilder) -> (agent_core::Result<Reply>, Vec<Event>) {
-    let events = Arc::new(Mutex::new(Vec::new()));
-    let record = events.clone();
-    let context = Context::new().on_event(move |event| record.lock().unwrap().push(event));
+pub(crate) async fn ask(model: ApiModelBuilder) -> (agent_core::Result<Reply>, Vec<Event>) {
+    let (context, events) = recording();
     let reply = model.build().unwrap().reply(&ModelRequest::new(vec![Message::user("hi")]), &context).await;
     (reply, events.lock().unwrap().clone())
 }
@@ -212,4 +222,55 @@ pub(crate) fn through_json(state: &State) -> State {
 pub(crate) fn assert_has(text: impl ToString, part: &str) {
     let text = text.to_string();
     assert!(text.contains(part), "{part:?} is not in {text:?}");
+}
+
+pub(crate) fn recording() -> (Context, Arc<Mutex<Vec<Event>>>) {
+    let events = Arc::new(Mutex::new(Vec::new()));
+    let record = events.clone();
+    (Context::new().on_event(move |event| record.lock().unwrap().push(event)), events)
+}
+
+pub(crate) fn costing(tokens: u64, text: &str) -> Scripted {
+    let usage = json!({"choices": [], "usage": {"prompt_tokens": tokens}});
+    Scripted::chunks([delta(json!({"content": text})), finish("stop"), usage])
+}
+
+pub(crate) fn write(path: &str) -> (&'static str, Value) {
+    ("write_file", json!({"file_path": path, "content": "x"}))
+}
+
+pub(crate) fn task(subagent: &str, description: &str) -> (&'static str, Value) {
+    ("task", json!({"subagent_type": subagent, "description": description}))
+}
+
+/// The arguments of a test's tool.
+#[derive(serde::Deserialize, schemars::JsonSchema)]
+pub(crate) struct Text {
+    pub(crate) text: String,
+}
+
+fn contents<'a>(request: &'a Value, role: &str) -> Vec<&'a str> {
+    let messages = request["messages"].as_array().unwrap().iter().filter(|message| message["role"] == role);
+    messages.map(|message| message["content"].as_str().unwrap_or_default()).collect()
+}
+
+pub(crate) fn prompt_of(request: &Value) -> &str {
+    contents(request, "user")[0]
+}
+
+pub(crate) fn results_in(request: &Value) -> Vec<&str> {
+    contents(request, "tool")
+}
+
+pub(crate) fn turns(request: &Value) -> usize {
+    contents(request, "assistant").len()
+}
+
+pub(crate) fn tool_names(request: &Value) -> Vec<&str> {
+    request["tools"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|tool| tool["function"]["name"].as_str().unwrap())
+        .collect()
 }

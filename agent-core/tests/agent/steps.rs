@@ -1,6 +1,6 @@
 //! The loop: saving, limits, concurrency and cancellation.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use agent_core::{
     Block, Context, Error, ErrorKind, Event, Invocation, Message, State, Status, Tool, ToolError, ToolSpec,
@@ -80,10 +80,12 @@ fn the_saved_format_of_version_1_stays_readable() {
         state.pending_calls().next().map(|pending| &pending.call)
     );
     assert_eq!(state.file("/b").unwrap(), &b"\xff"[..]);
-    assert_eq!(serde_json::to_value(&state).unwrap(), saved);
+    for field in ["messages", "files", "phase", "model_calls", "usage"] {
+        assert_eq!(json!(state)[field], saved[field]);
+    }
 
-    saved["version"] = 2.into();
-    assert_has(serde_json::from_value::<State>(saved).unwrap_err(), "version 2");
+    saved["version"] = 3.into();
+    assert_has(serde_json::from_value::<State>(saved).unwrap_err(), "version 3");
 }
 
 #[tokio::test]
@@ -100,9 +102,7 @@ async fn the_step_limit_counts_model_calls_for_one_prompt() {
 #[tokio::test]
 async fn events_tell_the_run_in_order() {
     let server = Server::start([calls(&[append_x()]), says("done")]).await;
-    let events = Arc::new(Mutex::new(Vec::new()));
-    let record = events.clone();
-    let context = Context::new().on_event(move |event| record.lock().unwrap().push(event));
+    let (context, events) = recording();
     let agent = server.agent().build().unwrap();
     // Spawning shows that a run can move between threads.
     let status = tokio::spawn(async move { agent.run(&mut state_with_log(), &context).await }).await;
@@ -198,7 +198,10 @@ async fn a_new_prompt_closes_open_calls() {
 async fn a_long_result_keeps_its_head_and_tail() {
     let server = Server::start([calls(&[("long", json!({}))]), says("done")]).await;
     let long = tool("long", |_| async { Ok(format!("head{}tail", "界".repeat(200_000))) });
-    let text = result_texts(&run_to_end(server.agent().tool(long), State::new("go")).await).remove(0);
+    let text = result_texts(
+        &run_to_end(server.agent().without_middleware("offload").tool(long), State::new("go")).await,
+    )
+    .remove(0);
     assert!(text.starts_with("head界") && text.ends_with("界tail") && text.chars().count() <= 80_000);
     assert_has(&text, &format!("{} characters left out", 200_000 - text.matches('界').count()));
 }

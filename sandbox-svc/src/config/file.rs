@@ -2,17 +2,15 @@
 
 use std::{fs, path::Path};
 
+use serde::de::DeserializeOwned;
+
 use super::Config;
 use crate::Error;
 
 impl Config {
     /// Reads a TOML file. An error names the file, the line and the key.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        let name = path.display();
-        let bytes = fs::read(path)
-            .map_err(|cause| Error(format!("cannot read the config file {name}: {cause}; check the path")))?;
-        let parsed = decode(bytes).and_then(|text| parse(&text));
-        let mut config = parsed.map_err(|mistake| Error(format!("{name}, {mistake}")))?;
+        let mut config: Self = read_toml(path)?;
         if let (Some(tls), Some(folder)) = (&mut config.tls, path.parent()) {
             for file in [&mut tls.cert, &mut tls.key].into_iter().chain(&mut tls.client_ca) {
                 *file = folder.join(&file);
@@ -20,6 +18,14 @@ impl Config {
         }
         Ok(config)
     }
+}
+
+/// Reads any of Berth's TOML files. An error names the file, the line and the key.
+pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+    let name = path.display();
+    let bytes = fs::read(path)
+        .map_err(|cause| Error(format!("cannot read the config file {name}: {cause}; check the path")))?;
+    decode(bytes).and_then(|text| parse(&text)).map_err(|mistake| Error(format!("{name}, {mistake}")))
 }
 
 /// Windows editors add a byte order mark, and PowerShell writes UTF-16.
@@ -40,7 +46,7 @@ fn decode(bytes: Vec<u8>) -> Result<String, String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-fn parse(text: &str) -> Result<Config, String> {
+fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     let line_of =
         |error: &toml::de::Error| line_at(text.as_bytes(), error.span().map_or(0, |span| span.start));
     let document = toml::Deserializer::parse(text).map_err(|error| {
@@ -72,7 +78,7 @@ mod tests {
         let little = crlf.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let big = crlf.encode_utf16().flat_map(u16::to_be_bytes).collect();
         for bytes in [SAMPLE.into(), crlf.clone().into_bytes(), little, big] {
-            let config = parse(&decode(bytes).unwrap()).unwrap();
+            let config = parse::<Config>(&decode(bytes).unwrap()).unwrap();
             let small = &config.templates["small"];
             assert_eq!((small.memory, small.cpus, small.pids), (128 << 20, 2.0, 256));
             assert_eq!(config.instance.unwrap().as_str(), "dev");
@@ -97,7 +103,7 @@ mod tests {
             ("env = { \"A=B\" = \"c\" }", "templates.default.env", "`=`"),
         ];
         for (line, key, remedy) in cases {
-            let error = parse(&format!("\n[templates.default]\n{line}\n")).unwrap_err();
+            let error = parse::<Config>(&format!("\n[templates.default]\n{line}\n")).unwrap_err();
             assert!(error.starts_with("line 3") && error.contains(key) && error.contains(remedy), "{error}");
         }
     }

@@ -8,6 +8,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde::Deserialize;
 
+pub use self::file::read_toml;
 pub(crate) use template::{Limits, MIN_DISK, Template};
 pub(crate) use values::Name;
 

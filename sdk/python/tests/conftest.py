@@ -1,7 +1,10 @@
+import json
 import os
 import subprocess
+import threading
 import time
 import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -90,6 +93,46 @@ def client(service):
 def sandbox(client):
     with client.throwaway() as sandbox:
         yield sandbox
+
+
+@pytest.fixture
+def model_server():
+    """Starts a model whose `script` maps a request to a text or a (tool, arguments), and gives its URL."""
+    servers = []
+
+    def make(script):
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                reply = script(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+                message = {"role": "assistant", "content": reply}
+                if not isinstance(reply, str):
+                    function = {"name": reply[0], "arguments": json.dumps(reply[1])}
+                    message |= {
+                        "content": "",
+                        "tool_calls": [{"id": uuid.uuid4().hex, "type": "function", "function": function}],
+                    }
+                body = json.dumps(
+                    {
+                        "id": uuid.uuid4().hex,
+                        "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
+                    }
+                )
+                self.send_response(200)
+                self.send_header("content-type", "application/json")
+                self.end_headers()
+                self.wfile.write(body.encode())
+
+            def log_message(self, *_):
+                pass
+
+        servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        threading.Thread(target=server.serve_forever).start()
+        return f"http://127.0.0.1:{server.server_port}/v1"
+
+    yield make
+    for server in servers:
+        server.shutdown()
+        server.server_close()
 
 
 def sleepers(sandbox):

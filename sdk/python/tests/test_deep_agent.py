@@ -4,9 +4,7 @@ import asyncio
 import json
 import re
 import threading
-import uuid
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from berth_sandbox.deepagents import BerthSandbox, MissingUserError, PerUserSandbox
@@ -15,44 +13,13 @@ from langchain_openai import ChatOpenAI
 
 
 @pytest.fixture
-def scripted():
-    """Makes a model whose `script` maps a request to a text, or to a tool's name and arguments."""
-    servers = []
-
+def scripted(model_server):
     def make(script, **options):
-        class Handler(BaseHTTPRequestHandler):
-            def do_POST(self):
-                reply = script(json.loads(self.rfile.read(int(self.headers["content-length"]))))
-                message = {"role": "assistant", "content": reply}
-                if not isinstance(reply, str):
-                    function = {"name": reply[0], "arguments": json.dumps(reply[1])}
-                    message |= {
-                        "content": "",
-                        "tool_calls": [{"id": uuid.uuid4().hex, "type": "function", "function": function}],
-                    }
-                body = json.dumps(
-                    {
-                        "id": uuid.uuid4().hex,
-                        "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
-                    }
-                )
-                self.send_response(200)
-                self.send_header("content-type", "application/json")
-                self.end_headers()
-                self.wfile.write(body.encode())
+        return ChatOpenAI(
+            model="scripted", base_url=model_server(script), api_key="none", max_retries=0, **options
+        )
 
-            def log_message(self, *_):
-                pass
-
-        servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-        threading.Thread(target=server.serve_forever).start()
-        url = f"http://127.0.0.1:{server.server_port}/v1"
-        return ChatOpenAI(model="scripted", base_url=url, api_key="none", max_retries=0, **options)
-
-    yield make
-    for server in servers:
-        server.shutdown()
-        server.server_close()
+    return make
 
 
 def invoke(agent, way, prompt, **configurable):

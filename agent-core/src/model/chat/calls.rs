@@ -1,15 +1,16 @@
 //! Putting tool calls together from their streamed fragments.
 
-use std::collections::HashSet;
-
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
 use super::DIALECT;
-use crate::{Native, ToolCall, model::failure::Failure};
-
-/// Far above any real reply. It bounds the search that each fragment makes.
-const MOST_CALLS: usize = 1000;
+use crate::{
+    Native, StopReason, ToolCall,
+    model::{
+        failure::Failure,
+        wire::{self, CallMaker},
+    },
+};
 
 #[derive(Default)]
 pub(super) struct Calls(Vec<PartialCall>);
@@ -28,21 +29,13 @@ impl Calls {
         let index = fragment["index"].as_u64();
         let id = fragment["id"].as_str().unwrap_or_default();
         let name = fragment["function"]["name"].as_str().unwrap_or_default();
-        let arguments = match &fragment["function"]["arguments"] {
-            Value::Null => String::new(),
-            Value::String(text) => text.clone(),
-            parsed => parsed.to_string(),
-        };
+        let arguments = wire::arguments(&fragment["function"]["arguments"]);
         let same_call =
             |call: &PartialCall| (index.is_none() || call.index == index) && (id.is_empty() || call.id == id);
         let position = match self.0.iter().rposition(same_call) {
             Some(position) if !self.0[position].is_followed_by(name, &arguments) => position,
-            _ if self.0.len() == MOST_CALLS => {
-                return Err(Failure::unusable(format!(
-                    "sent more than {MOST_CALLS} tool calls in one reply"
-                )));
-            }
             _ => {
+                wire::check_room(self.0.len())?;
                 self.0.push(PartialCall { index, id: id.into(), ..PartialCall::default() });
                 self.0.len() - 1
             }
@@ -56,26 +49,15 @@ impl Calls {
         Ok(())
     }
 
-    /// The calls in order of arrival. `cut_off` says that the reply ended against the model's will.
-    pub(super) fn finish(self, cut_off: bool) -> Vec<ToolCall> {
-        let mut ids = HashSet::new();
+    /// The calls in order of arrival.
+    pub(super) fn finish(self, stop: &StopReason) -> Vec<ToolCall> {
+        let mut maker = CallMaker::new(stop);
         let calls = self
             .0
             .into_iter()
             .filter(|call| !(call.id.is_empty() && call.name.is_empty() && call.arguments.is_empty()));
         let finish = |partial: PartialCall| {
-            let id = if partial.id.is_empty() || !ids.insert(partial.id.clone()) {
-                invented_id()
-            } else {
-                partial.id
-            };
-            // Servers refuse a history with a nameless call.
-            let name = if partial.name.is_empty() { "unnamed" } else { &partial.name };
-            let mut call = ToolCall::new(id, name, &partial.arguments);
-            if cut_off && (call.malformed.is_some() || partial.arguments.trim().is_empty()) {
-                call.malformed =
-                    Some("the reply was cut off before they ended; send less in one call".into());
-            }
+            let mut call = maker.make(&partial.id, &partial.name, &partial.arguments);
             call.native = (!partial.unknown.is_empty()).then(|| Native::new(DIALECT, partial.unknown));
             call
         };
@@ -110,8 +92,4 @@ fn fields_except<'a>(object: &'a Value, known: &'a [&str]) -> impl Iterator<Item
         .into_iter()
         .flatten()
         .filter(|(name, value)| !value.is_null() && !known.contains(&name.as_str()))
-}
-
-fn invented_id() -> String {
-    format!("call_{}", uuid::Uuid::new_v4().simple())
 }

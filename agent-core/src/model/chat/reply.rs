@@ -1,4 +1,4 @@
-//! Reading a reply. Chunks are untyped JSON, since any field may be absent, null or new.
+//! Reading a reply.
 
 use std::{pin::pin, time::Duration};
 
@@ -9,30 +9,25 @@ use sse_stream::Sse;
 use super::{DIALECT, calls::Calls};
 use crate::{
     Block, Context, Event, Native, Reply, StopReason, Usage,
-    model::{failure::Failure, http::Body},
+    model::{
+        failure::Failure,
+        http::Body,
+        wire::{items, parse},
+    },
 };
 
 /// After the finish reason only the usage is to come, which is not worth a long wait.
 const USAGE_WAIT: Duration = Duration::from_secs(5);
 const REASONING_FIELDS: [&str; 2] = ["reasoning_content", "reasoning"];
 
-pub(super) async fn read(body: Body, context: &Context) -> Result<Reply, Failure> {
+pub(in crate::model) async fn read(body: Body, context: &Context) -> Result<Reply, Failure> {
     let mut reply = PartialReply::default();
-    if body.is("html") {
-        return Err(
-            Failure::unusable("sent a web page").remedy("check the base URL, which usually ends in /v1")
-        );
-    } else if body.is("application/json") {
-        // The server ignored `stream`, or put an error in a 200.
+    if body.is_json() {
         reply.add_chunk(&parse(&body.whole().await?)?, "message", context)?;
     } else {
         reply.read_stream(body, context).await?;
     }
     reply.finish()
-}
-
-fn parse(json: &[u8]) -> Result<Value, Failure> {
-    serde_json::from_slice(json).map_err(|error| Failure::passing(format!("sent broken JSON ({error})")))
 }
 
 #[derive(Default)]
@@ -148,8 +143,7 @@ impl PartialReply {
         if !self.text.is_empty() {
             blocks.push(Block::text(self.text));
         }
-        let cut_off = matches!(stop, StopReason::Length | StopReason::Filtered);
-        blocks.extend(self.calls.finish(cut_off).into_iter().map(Block::ToolCall));
+        blocks.extend(self.calls.finish(&stop).into_iter().map(Block::ToolCall));
         Ok(Reply { stop, usage: self.usage, ..Reply::new(blocks) })
     }
 }
@@ -180,8 +174,4 @@ fn usage(wire: &Value) -> Usage {
         output_tokens: count("/completion_tokens").unwrap_or(0),
         reasoning_tokens: count("/completion_tokens_details/reasoning_tokens").unwrap_or(0),
     }
-}
-
-fn items(array: &Value) -> impl Iterator<Item = &Value> {
-    array.as_array().into_iter().flatten()
 }

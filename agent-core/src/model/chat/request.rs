@@ -1,87 +1,85 @@
 //! A conversation as the body of a request.
 
-use bytes::Bytes;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::DIALECT;
-use crate::{Block, Message, ModelRequest, Native, Role, ToolCall, ToolSpec};
+use crate::{
+    Block, Context, Message, ModelRequest, Native, Role, ToolCall, ToolSpec,
+    model::{
+        settings::Settings,
+        wire::{cache_key, data_url, own},
+    },
+};
 
-pub(super) const OWN_FIELDS: [&str; 5] = ["model", "messages", "tools", "stream", "stream_options"];
 const REASONING_CONTENT: &str = "reasoning_content";
 
-#[derive(Clone, Copy)]
-pub(super) enum Images {
-    Send,
-    Omit,
-}
-
-pub(super) fn encode(
-    model: &str,
-    parameters: &Map<String, Value>,
-    request: &ModelRequest,
-    images: Images,
-) -> Bytes {
-    let mut body = json!({"model": model, "stream": true, "stream_options": {"include_usage": true}});
-    for (name, value) in parameters {
-        body[name] = value.clone();
+pub(in crate::model) fn encode(settings: &Settings, request: &ModelRequest, context: &Context) -> Value {
+    let (provider, options) = (settings.provider.name, &settings.options);
+    let is_openai = settings.is_official && provider == "openai-chat";
+    let mut body = json!({"model": settings.name, "stream": true, "stream_options": {"include_usage": true}});
+    if let Some(tokens) = options.max_output_tokens {
+        body[if is_openai { "max_completion_tokens" } else { "max_tokens" }] = tokens.into();
+    }
+    match &options.reasoning_effort {
+        Some(effort) if provider == "openrouter" => body["reasoning"] = json!({"effort": effort}),
+        Some(effort) => body["reasoning_effort"] = effort.as_str().into(),
+        None => {}
+    }
+    if let Some(key) = cache_key(context).filter(|_| is_openai) {
+        body["prompt_cache_key"] = key.into();
+    }
+    if let Some((name, schema)) = request.response_schema() {
+        body["response_format"] =
+            json!({"type": "json_schema", "json_schema": {"name": name, "schema": schema}});
     }
     if !request.tools().is_empty() {
         body["tools"] = request.tools().iter().map(tool).collect();
     }
-    body["messages"] = messages(request, images).into();
-    body.to_string().into()
-}
-
-pub(super) fn has_images(request: &ModelRequest) -> bool {
-    request.messages().iter().any(|message| {
-        let in_results = message.tool_results().flat_map(|result| &result.blocks);
-        message.blocks.iter().chain(in_results).any(is_image)
-    })
-}
-
-fn is_image(block: &Block) -> bool {
-    matches!(block, Block::Image { .. })
+    body["messages"] = messages(request, provider).into();
+    body
 }
 
 fn tool(spec: &ToolSpec) -> Value {
     json!({"type": "function", "function": {"name": spec.name, "description": spec.description, "parameters": spec.parameters}})
 }
 
-fn messages(request: &ModelRequest, images: Images) -> Vec<Value> {
+fn messages(request: &ModelRequest, provider: &str) -> Vec<Value> {
     let mut wire = Vec::new();
     if !request.system().is_empty() {
         wire.push(json!({"role": "system", "content": request.system().join("\n\n")}));
     }
     for group in request.messages().chunk_by(|a, b| a.role == Role::Tool && b.role == Role::Tool) {
         match group[0].role {
-            Role::User => wire.push(user(&group[0].blocks, images)),
+            Role::User => wire.push(user(&group[0].blocks)),
             Role::Assistant => wire.push(assistant(&group[0])),
-            Role::Tool => push_results(&mut wire, group, images),
+            Role::Tool => push_results(&mut wire, group),
         }
     }
     // A server that uses this field refuses a history in which any of its turns lacks it.
-    if wire.iter().any(|message| message.get(REASONING_CONTENT).is_some()) {
-        for message in wire.iter_mut().filter(|message| message["role"] == "assistant") {
-            if message.get(REASONING_CONTENT).is_none() {
-                message[REASONING_CONTENT] = "".into();
-            }
+    let thinks =
+        provider == "deepseek" || wire.iter().any(|message| message.get(REASONING_CONTENT).is_some());
+    for message in wire.iter_mut().filter(|message| message["role"] == "assistant") {
+        if thinks && message.get(REASONING_CONTENT).is_none() {
+            message[REASONING_CONTENT] = "".into();
+        }
+        // Gemini signs the first call of each reply, and wants this mark on one that it did not make.
+        if let Some(first) = message.pointer_mut("/tool_calls/0")
+            && provider == "gemini"
+            && first.get("extra_content").is_none()
+        {
+            first["extra_content"] =
+                json!({"google": {"thought_signature": "skip_thought_signature_validator"}});
         }
     }
     wire
 }
 
-fn user(blocks: &[Block], images: Images) -> Value {
-    let parts = blocks.iter().filter_map(|block| match (block, images) {
-        (Block::Text { text }, _) => Some(json!({"type": "text", "text": text})),
-        (Block::Image { media_type, base64 }, Images::Send) => Some(
-            json!({"type": "image_url", "image_url": {"url": format!("data:{media_type};base64,{base64}")}}),
-        ),
-        (Block::Image { .. }, Images::Omit) => {
-            Some(json!({"type": "text", "text": "[The image is left out: the model server refused it.]"}))
-        }
-        _ => None,
-    });
-    let parts: Vec<_> = parts.collect();
+fn user(blocks: &[Block]) -> Value {
+    let part = |block: &Block| match block.as_text() {
+        Some(text) => Some(json!({"type": "text", "text": text})),
+        None => data_url(block).map(|url| json!({"type": "image_url", "image_url": {"url": url}})),
+    };
+    let parts: Vec<_> = blocks.iter().filter_map(part).collect();
     // Text-only models want a plain string.
     match parts.iter().map(|part| part["text"].as_str()).collect::<Option<Vec<_>>>() {
         Some(texts) => json!({"role": "user", "content": texts.join("\n")}),
@@ -127,20 +125,20 @@ fn call(call: &ToolCall) -> Value {
 }
 
 /// A `tool` message holds text only, so images follow all the results, as if from the user.
-fn push_results(wire: &mut Vec<Value>, messages: &[Message], images: Images) {
+fn push_results(wire: &mut Vec<Value>, messages: &[Message]) {
     let mut attached = Vec::new();
     for result in messages.iter().flat_map(Message::tool_results) {
         wire.push(json!({"role": "tool", "tool_call_id": result.call_id, "content": result.text()}));
-        for image in result.blocks.iter().filter(|block| is_image(block)) {
+        for image in result.blocks.iter().filter(|block| matches!(block, Block::Image { .. })) {
             attached
                 .extend([Block::text(format!("Image from tool call {}:", result.call_id)), image.clone()]);
         }
     }
     if !attached.is_empty() {
-        wire.push(user(&attached, images));
+        wire.push(user(&attached));
     }
 }
 
 fn own_fields(native: Option<&Native>) -> impl Iterator<Item = (&String, &Value)> {
-    native.into_iter().filter(|native| native.dialect == DIALECT).flat_map(|native| &native.fields)
+    own(DIALECT, native).into_iter().flatten()
 }

@@ -1,20 +1,63 @@
 //! Hooks around the run, each model call and each tool call.
 
+mod call_limit;
+pub(crate) mod interrupt;
+pub(crate) mod memory;
+pub(crate) mod offload;
+mod pii;
+mod response;
+pub(crate) mod skills;
+pub(crate) mod summarization;
+mod tool_retry;
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use tracing::Instrument;
 
+pub(crate) use self::response::Structured;
+pub use self::{
+    call_limit::CallLimit,
+    interrupt::InterruptOn,
+    pii::{Pii, PiiStrategy},
+    response::ResponseFormat,
+    summarization::Summarization,
+    tool_retry::ToolRetry,
+};
 use crate::{
-    Block, Context, Invocation, Model, ModelRequest, Reply, Result, State, ToolError, tools::Registry,
+    Block, Context, Gate, Invocation, Model, ModelRequest, Reply, Result, State, Tool, ToolCall, ToolError,
+    tools::Registry, trace,
 };
 
 /// Code that watches or changes a run.
 ///
 /// "Before" hooks run in the order in which the middleware was added, "after" hooks in reverse,
 /// and earlier middleware wraps later. If a hook fails, the run ends with its error, and running
-/// the state again repeats that hook for every middleware. One value serves all of an agent's runs.
+/// the state again repeats that hook for every middleware. One value serves all of an agent's runs,
+/// so what it must remember goes in a [`Slot`](crate::Slot).
 #[async_trait]
 pub trait Middleware: Send + Sync {
+    /// The name by which it replaces other middleware, or is excluded. The built-in ones are, from
+    /// the outside in: `offload`, `summarization`, then the caller's, then `skills`, `memory` and `approvals`.
+    fn name(&self) -> Option<&str> {
+        None
+    }
+
+    /// Whether subagents get it too. Prebuilt ones never do.
+    fn covers_subagents(&self) -> bool {
+        false
+    }
+
+    /// Tools that come with it. They are asked for when the agent is built.
+    fn tools(&self) -> Vec<Arc<dyn Tool>> {
+        Vec::new()
+    }
+
+    /// Text for the system prompt of each request. Keep it the same, or prompt caches miss.
+    fn instructions(&self, _context: &Context) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     /// Runs once for each prompt, before anything else.
     async fn before_agent(&self, _state: &mut State, _context: &Context) -> Result<()> {
         Ok(())
@@ -39,6 +82,11 @@ pub trait Middleware: Send + Sync {
     /// or adds a result for, is not run.
     async fn after_model(&self, _state: &mut State, _context: &Context) -> Result<()> {
         Ok(())
+    }
+
+    /// Says whether a call must wait for a person. The first gate counts.
+    async fn gate(&self, _call: &ToolCall, _context: &Context) -> Result<Option<Gate>> {
+        Ok(None)
     }
 
     /// Stands around each tool call.
@@ -71,7 +119,13 @@ impl NextModel<'_> {
             [first, middleware @ ..] => {
                 first.wrap_model_call(request, context, Self { middleware, ..self }).await
             }
-            [] => self.model.reply(&request, context).await,
+            [] => {
+                let (request, span) =
+                    (request.with_tool_instructions(), trace::model(&self.model.info(), context));
+                let reply = self.model.reply(&request, context).instrument(span.clone()).await;
+                trace::end_model(&span, &reply);
+                reply.inspect(|reply| context.count(reply.usage))
+            }
         }
     }
 }

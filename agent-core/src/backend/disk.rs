@@ -1,0 +1,202 @@
+//! The filesystem backend.
+
+use std::{
+    collections::VecDeque,
+    ffi::OsString,
+    fs,
+    io::{ErrorKind as Io, Read},
+    path::{Component, Path, PathBuf},
+    sync::Arc,
+};
+
+use async_trait::async_trait;
+use berth_files::disk;
+
+use super::{
+    BackendError, BackendErrorKind, Bytes, Content, DOWNLOAD_BYTES, Edit, Entry, Files, Found, Listing,
+    Match, Result, Search, failure, path, too_large,
+};
+use crate::{Context, Error};
+
+/// As many as Linux follows in one path.
+const LINK_HOPS: usize = 40;
+
+/// The files below one folder of this machine, which the model sees as `/`.
+///
+/// No path or link leads out of the folder. Links are checked just before each operation, so do
+/// not share the folder with a program that you distrust.
+#[derive(Clone, Debug)]
+pub struct DiskFiles {
+    root: Arc<Path>,
+    read_only: bool,
+}
+
+impl DiskFiles {
+    /// The files below `root`, which must be a folder.
+    pub fn new(root: impl AsRef<Path>) -> crate::Result<Self> {
+        let real = fs::canonicalize(&root).and_then(|real| fs::read_dir(&real).map(|_| real));
+        let unusable = |cause| {
+            Error::config(format!(
+                "cannot use the folder {}: {cause}; check the path",
+                root.as_ref().display()
+            ))
+        };
+        Ok(Self { root: real.map_err(unusable)?.into(), read_only: false })
+    }
+
+    /// Refuses every change.
+    #[must_use]
+    pub fn read_only(self) -> Self {
+        Self { read_only: true, ..self }
+    }
+
+    fn check_writable(&self, path: &str) -> Result<()> {
+        if self.read_only { Err(failure(Io::ReadOnlyFilesystem, path)) } else { Ok(()) }
+    }
+
+    /// Does `work` on what `path` leads to, off the runtime's threads.
+    async fn at<T: Send + 'static>(
+        &self,
+        path: &str,
+        work: impl FnOnce(&Place) -> berth_files::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (root, shown) = (self.root.clone(), path::absolute("/", path)?);
+        let blocking = tokio::task::spawn_blocking(move || {
+            let place = Place { real: follow(&root, &shown)?, shown };
+            work(&place).map_err(|error| {
+                // The model knows the path by another name, and has no business with this machine's.
+                let root = format!("'{}", root.to_string_lossy().trim_end_matches('/'));
+                let message = error.to_string().replacen(&root, "'", 1).replacen("''", "'/'", 1);
+                BackendError { message, ..error.into() }
+            })
+        });
+        blocking.await.map_err(|cause| BackendError::new(BackendErrorKind::Unavailable, cause.to_string()))?
+    }
+}
+
+struct Place {
+    real: PathBuf,
+    shown: String,
+}
+
+impl Place {
+    fn show(&self, found: &mut String) {
+        *found =
+            path::join(&self.shown, path::inside(&self.real.to_string_lossy(), found).unwrap_or_default());
+    }
+}
+
+/// Follows every link, dangling ones too, and refuses an end outside the root.
+fn follow(root: &Path, shown: &str) -> Result<PathBuf> {
+    let names = |path: &Path| -> Vec<OsString> {
+        let parts =
+            path.components().filter(|part| matches!(part, Component::Normal(_) | Component::ParentDir));
+        parts.map(|part| part.as_os_str().into()).collect()
+    };
+    let refuse = |why| {
+        Err(BackendError::new(
+            BackendErrorKind::Other,
+            format!("{shown:?}: its links {why}; use another path"),
+        ))
+    };
+    let (mut real, mut ahead, mut hops) = (root.to_owned(), VecDeque::from(names(Path::new(shown))), 0);
+    while let Some(name) = ahead.pop_front() {
+        if name == ".." {
+            real.pop();
+            continue;
+        }
+        real.push(name);
+        let Ok(target) = fs::read_link(&real) else { continue };
+        hops += 1;
+        if hops > LINK_HOPS {
+            return refuse("form a loop");
+        }
+        real.pop();
+        if target.is_absolute() {
+            real = "/".into();
+        }
+        names(&target).into_iter().rev().for_each(|name| ahead.push_front(name));
+    }
+    if real.starts_with(root) { Ok(real) } else { refuse("lead outside the root") }
+}
+
+#[async_trait]
+impl Files for DiskFiles {
+    async fn real_path(&self, path: &str, _: &Context) -> Result<String> {
+        let real = self.at(path, |place| Ok(place.real.clone())).await?;
+        Ok(path::join("/", &real.strip_prefix(&self.root).unwrap_or(&real).to_string_lossy()))
+    }
+
+    async fn ls(&self, path: &str, _: &Context) -> Result<Listing> {
+        self.at(path, |place| {
+            let mut listing = disk::ls(&place.real)?;
+            listing.entries.iter_mut().for_each(|entry| place.show(&mut entry.path));
+            Ok(listing)
+        })
+        .await
+    }
+
+    async fn read(&self, path: &str, offset: u64, limit: u64, _: &Context) -> Result<Content> {
+        self.at(path, move |place| disk::read(&place.real, offset, limit)).await
+    }
+
+    async fn download(&self, path: &str, _: &Context) -> Result<Bytes> {
+        let bytes = self.at(path, |place| {
+            let mut bytes = Vec::new();
+            let read = disk::open(&place.real)?.0.take(DOWNLOAD_BYTES as u64 + 1).read_to_end(&mut bytes);
+            read.map(|_| bytes).map_err(|error| berth_files::Error::io(error, &place.real))
+        });
+        Some(bytes.await?)
+            .filter(|bytes| bytes.len() <= DOWNLOAD_BYTES)
+            .map(Bytes::from)
+            .ok_or_else(|| too_large(path))
+    }
+
+    async fn write(&self, path: &str, content: Bytes, _: &Context) -> Result<()> {
+        self.check_writable(path)?;
+        if path.ends_with('/') {
+            return Err(failure(Io::IsADirectory, path));
+        }
+        self.at(path, move |place| disk::write(&place.real, &content)).await
+    }
+
+    async fn edit(&self, path: &str, edit: &Edit, _: &Context) -> Result<u64> {
+        self.check_writable(path)?;
+        let edit = edit.clone();
+        self.at(path, move |place| disk::edit(&place.real, &edit.old, &edit.new, edit.replace_all)).await
+    }
+
+    async fn delete(&self, path: &str, _: &Context) -> Result<()> {
+        self.check_writable(path)?;
+        // A link is removed itself, so only its directory is followed.
+        let path = path::absolute("/", path)?;
+        let name = path::name(&path).to_owned();
+        if name.is_empty() {
+            return Err(BackendError::new(
+                BackendErrorKind::Other,
+                "the root cannot be deleted; name something inside it",
+            ));
+        }
+        self.at(&path[..path.len() - name.len()], move |place| disk::delete(&place.real.join(name))).await
+    }
+
+    async fn glob(&self, pattern: &str, path: Option<&str>, _: &Context) -> Result<Found<Entry>> {
+        let pattern = pattern.to_owned();
+        self.at(path.unwrap_or("/"), move |place| {
+            let mut found = disk::glob(&place.real, &pattern)?;
+            found.items.iter_mut().for_each(|entry| place.show(&mut entry.path));
+            Ok(found)
+        })
+        .await
+    }
+
+    async fn grep(&self, search: &Search, _: &Context) -> Result<Found<Match>> {
+        let Search { pattern, path, glob, max_count } = search.clone();
+        self.at(path.as_deref().unwrap_or("/"), move |place| {
+            let mut found = disk::grep(&place.real, &pattern, glob.as_deref(), Some(max_count))?;
+            found.items.iter_mut().for_each(|line| place.show(&mut line.path));
+            Ok(found)
+        })
+        .await
+    }
+}

@@ -1,0 +1,109 @@
+//! Turning the settings of one agent into its tools and its stack of middleware.
+
+use std::sync::Arc;
+
+use super::AgentBuilder;
+use crate::{
+    Agent, Error, Middleware, Profile, Result, Summarization, Tool,
+    agent::Parts,
+    backend::Files,
+    middleware::{interrupt, memory, offload, skills, summarization},
+    permissions::Guard,
+    tools::{self, Entry, Registry},
+};
+
+/// The built-in middleware outside the caller's, and inside it.
+pub(super) const OUTER: [&str; 2] = [offload::NAME, summarization::NAME];
+pub(super) const INNER: [&str; 3] = [skills::NAME, memory::NAME, interrupt::NAME];
+/// How much of a command's output is kept when it can be offloaded.
+const OFFLOADED_OUTPUT_BYTES: u32 = 1 << 20;
+
+impl AgentBuilder {
+    pub(super) fn assemble(self, task: Option<Arc<dyn Tool>>) -> Result<Agent> {
+        let profile = Profile::of(&self.model.info(), &self.profiles);
+        let is_excluded = |name: &str| {
+            profile.excluded_tools.contains(name) || self.excluded_tools.iter().any(|each| each == name)
+        };
+        let guard = match self.permissions.is_empty() {
+            true => None,
+            false => Some(Arc::new(Guard::new(&self.permissions, self.backend.clone())?)),
+        };
+        let files = guard.clone().map_or(self.backend.files.clone(), |guard| guard as _);
+        let mut middleware = self.stack(&profile, files.clone(), !is_excluded("read_file"))?;
+        middleware.extend(guard.map(|guard| guard as _));
+        middleware.extend(
+            self.response_format.as_ref().map(|format| format.middleware(&self.model.info())).transpose()?,
+        );
+
+        let mut built_in = if self.has_file_tools { tools::file_tools(files) } else { Vec::new() };
+        let offloads = middleware.iter().any(|each| each.name() == Some(offload::NAME));
+        let output_bytes = offloads.then_some(OFFLOADED_OUTPUT_BYTES);
+        built_in
+            .extend(self.backend.sandbox.clone().map(|sandbox| tools::execute_tool(sandbox, output_bytes)));
+        built_in.extend(task);
+        built_in.extend(self.has_todos.then(|| Arc::new(tools::WriteTodos) as _));
+        let kept = |entry: &Entry| !is_excluded(&entry.tool.spec().name);
+        let of_middleware = middleware.iter().flat_map(|each| each.tools()).map(Entry::from);
+        let entries =
+            built_in.into_iter().map(Entry::from).chain(self.tools.clone()).chain(of_middleware).filter(kept);
+        let tools = Registry::new(entries, &profile.descriptions)?;
+
+        let system = self.system.into_iter().chain(profile.base_prompt).chain(profile.prompt_suffix);
+        Ok(Agent(Arc::new(Parts {
+            name: self.name,
+            model: self.model,
+            system: system.filter(|part| !part.is_empty()).collect(),
+            backend: self.backend,
+            tools,
+            middleware,
+            limits: self.limits,
+        })))
+    }
+
+    fn stack(
+        &self,
+        profile: &Profile,
+        readable: Arc<dyn Files>,
+        can_read: bool,
+    ) -> Result<Vec<Arc<dyn Middleware>>> {
+        let added: Vec<_> = self.middleware.iter().chain(&profile.middleware).cloned().collect();
+        let named = |name: &str| added.iter().filter(|each| each.name() == Some(name)).collect::<Vec<_>>();
+        if let Some(name) = added.iter().filter_map(|each| each.name()).find(|name| named(name).len() > 1) {
+            return Err(Error::config(format!("two middleware are named {name:?}; remove or rename one")));
+        }
+        let reads_files = self.has_file_tools && can_read;
+        if !self.skills.is_empty() && !reads_files {
+            return Err(Error::config("skills need the tool read_file; give the agent a backend"));
+        }
+        let built_in = |name: &str| -> Option<Arc<dyn Middleware>> {
+            Some(match name {
+                _ if !named(name).is_empty() => named(name)[0].clone(),
+                offload::NAME if self.is_deep && can_read => {
+                    Arc::new(offload::Offload::new(self.model.info().context_window))
+                }
+                summarization::NAME if self.is_deep => Arc::new(Summarization::new()),
+                skills::NAME if !self.skills.is_empty() => Arc::new(skills::Skills {
+                    sources: self.skills.clone(),
+                    readable: readable.clone(),
+                    tools: self.skill_tools.clone(),
+                }),
+                memory::NAME if !self.memory.is_empty() => Arc::new(memory::Memory(self.memory.clone())),
+                interrupt::NAME if !self.interrupts.is_empty() => {
+                    Arc::new(interrupt::Approvals(self.interrupts.clone()))
+                }
+                _ => return None,
+            })
+        };
+        let own = added.iter().filter(|each| !replaces_built_in(each)).cloned();
+        let stack =
+            OUTER.into_iter().filter_map(built_in).chain(own).chain(INNER.into_iter().filter_map(built_in));
+        let is_excluded = |name: &str| {
+            profile.excluded_middleware.iter().chain(&self.excluded_middleware).any(|each| each == name)
+        };
+        Ok(stack.filter(|each| !each.name().is_some_and(is_excluded)).collect())
+    }
+}
+
+pub(super) fn replaces_built_in(middleware: &Arc<dyn Middleware>) -> bool {
+    middleware.name().is_some_and(|name| OUTER.contains(&name) || INNER.contains(&name))
+}

@@ -1,0 +1,121 @@
+//! Limits on how often the model or a tool is called.
+
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Block, Context, Invocation, Message, Middleware, ModelRequest, NextModel, NextTool, Reply, Result, Role,
+    Slot, State, ToolError, tools::Output,
+};
+
+/// A limit on calls for each prompt, or for a whole thread. Subagents' calls do not count.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CallLimit {
+    subject: Subject,
+    most: u32,
+    per_thread: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Subject {
+    Model,
+    Tools,
+    Tool(String),
+}
+
+/// The ids of the calls that each limit has let through, so that a resumed call counts once.
+#[derive(Default, Serialize, Deserialize)]
+struct Counted(BTreeMap<String, Vec<String>>);
+
+impl Slot for Counted {
+    const KEY: &'static str = "berth.calls";
+}
+
+impl CallLimit {
+    /// After this many model calls the run finishes, with an answer that says so.
+    pub fn model(most: u32) -> Self {
+        Self { subject: Subject::Model, most, per_thread: false }
+    }
+
+    /// After this many calls of any tool, each further one gets an error.
+    pub fn tools(most: u32) -> Self {
+        Self { subject: Subject::Tools, ..Self::model(most) }
+    }
+
+    /// After this many calls of one tool, each further one gets an error.
+    pub fn tool(name: impl Into<String>, most: u32) -> Self {
+        Self { subject: Subject::Tool(name.into()), ..Self::model(most) }
+    }
+
+    /// Counts over the whole thread.
+    pub fn per_thread(self) -> Self {
+        Self { per_thread: true, ..self }
+    }
+
+    fn key(&self) -> String {
+        let scope = if self.per_thread { "thread" } else { "prompt" };
+        match &self.subject {
+            Subject::Model => format!("{scope} {} model", self.most),
+            Subject::Tools => format!("{scope} {} tools", self.most),
+            Subject::Tool(name) => format!("{scope} {} tool {name}", self.most),
+        }
+    }
+
+    fn with_calls<R>(&self, context: &Context, change: impl FnOnce(&mut Vec<String>) -> R) -> Result<R> {
+        context.update_slot(|Counted(all)| change(all.entry(self.key()).or_default()))
+    }
+}
+
+#[async_trait]
+impl Middleware for CallLimit {
+    async fn before_agent(&self, _: &mut State, context: &Context) -> Result<()> {
+        if self.per_thread { Ok(()) } else { self.with_calls(context, Vec::clear) }
+    }
+
+    async fn before_model(&self, state: &mut State, context: &Context) -> Result<()> {
+        if self.subject == Subject::Model
+            && self.with_calls(context, |calls| calls.len() >= self.most as usize)?
+        {
+            let text =
+                format!("I stopped before the work was done, at the limit of {} model calls.", self.most);
+            state.push(Message::new(Role::Assistant, vec![Block::text(text)]));
+            state.finish();
+        }
+        Ok(())
+    }
+
+    async fn wrap_model_call(
+        &self,
+        request: ModelRequest,
+        context: &Context,
+        next: NextModel<'_>,
+    ) -> Result<Reply> {
+        let reply = next.run(request, context).await?;
+        if self.subject == Subject::Model {
+            self.with_calls(context, |calls| calls.push(String::new()))?;
+        }
+        Ok(reply)
+    }
+
+    async fn wrap_tool_call(&self, invocation: Invocation, context: &Context, next: NextTool<'_>) -> Output {
+        let (name, id) = (&invocation.call.name, format!("{:.8}", invocation.execution_id));
+        let admit = |calls: &mut Vec<String>| {
+            if !calls.contains(&id) && calls.len() < self.most as usize {
+                calls.push(id.clone());
+            }
+            calls.contains(&id)
+        };
+        let applies = self.subject == Subject::Tools
+            || matches!(&self.subject, Subject::Tool(limited) if limited == name);
+        if applies && !self.with_calls(context, admit)? {
+            return Err(ToolError::new(format!(
+                "the limit of {} calls is reached, so {name} was not run; go on without it",
+                self.most
+            )));
+        }
+        next.run(invocation, context).await
+    }
+}

@@ -1,0 +1,109 @@
+//! Moving a large result into a file, and showing the model its ends.
+
+use async_trait::async_trait;
+
+use crate::{
+    Block, Context, Invocation, Middleware, NextTool, Result,
+    backend::BackendErrorKind,
+    message::text_of,
+    tools::{Output, READING_TOOLS, bound, is_name_character},
+};
+
+pub(crate) const NAME: &str = "offload";
+const PREVIEW_LINES: usize = 5;
+const PREVIEW_LINE_CHARS: usize = 1000;
+
+pub(crate) struct Offload {
+    limit: usize,
+}
+
+impl Offload {
+    /// One result may take a quarter of the window, at four characters a token.
+    pub(crate) fn new(context_window: Option<u64>) -> Self {
+        Self {
+            limit: context_window
+                .map_or(bound::RESULT_CHARS, |tokens| bound::RESULT_CHARS.min(tokens as usize)),
+        }
+    }
+}
+
+#[async_trait]
+impl Middleware for Offload {
+    fn name(&self) -> Option<&str> {
+        Some(NAME)
+    }
+
+    async fn wrap_tool_call(&self, invocation: Invocation, context: &Context, next: NextTool<'_>) -> Output {
+        // What those read is in a file already.
+        if READING_TOOLS.contains(&invocation.call.name.as_str()) {
+            return next.run(invocation, context).await;
+        }
+        let id = invocation.call.id.clone();
+        let mut blocks = next.run(invocation, context).await?;
+        let text = text_of(&blocks);
+        if bound::first_chars(&text, self.limit).len() < text.len()
+            && let Some(stub) =
+                stub("Tool result", &result_path(&id, context), &text, self.limit, context).await?
+        {
+            replace_text(&mut blocks, stub);
+        }
+        Ok(blocks)
+    }
+}
+
+/// A call's id alone is not unique among turns, or among the threads that share a sandbox.
+pub(super) fn result_path(call_id: &str, context: &Context) -> String {
+    let id: String = call_id.chars().take(64).map(|c| if is_name_character(c) { c } else { '_' }).collect();
+    context
+        .scope
+        .backend
+        .artifact(&format!("large_tool_results/{id}-{:.8}", uuid::Uuid::new_v4().to_string()))
+}
+
+pub(crate) fn replace_text(blocks: &mut Vec<Block>, text: String) {
+    blocks.retain(|block| block.as_text().is_none());
+    blocks.insert(0, Block::text(text));
+}
+
+/// Whether the file was written. A full disk is no reason to end a run.
+pub(super) async fn keep(path: &str, content: Vec<u8>, context: &Context) -> Result<bool> {
+    match context.files().write(path, content.into(), context).await {
+        Err(error) if error.kind() != BackendErrorKind::Unavailable => {
+            context.emit(crate::Event::Warning(format!(
+                "cannot keep text that is too long for the model: {error}"
+            )));
+            Ok(false)
+        }
+        written => Ok(written.map(|()| true)?),
+    }
+}
+
+/// Writes `text` to `path`, and returns what stands for it in well under `room` characters.
+pub(super) async fn stub(
+    what: &str,
+    path: &str,
+    text: &str,
+    room: usize,
+    context: &Context,
+) -> Result<Option<String>> {
+    if !keep(path, text.into(), context).await? {
+        return Ok(None);
+    }
+    let width = PREVIEW_LINE_CHARS.min(room / (4 * PREVIEW_LINES));
+    let lines: Vec<_> = text.lines().collect();
+    let skipped = lines.len().saturating_sub(2 * PREVIEW_LINES);
+    let mut stub = format!(
+        "{what} too large to show ({} lines). All of it is in {path}: search it with grep, or read parts with \
+         read_file. Its ends:",
+        lines.len()
+    );
+    for (index, line) in lines.iter().enumerate() {
+        if index < PREVIEW_LINES || index >= PREVIEW_LINES + skipped {
+            let shown = bound::first_chars(line, width);
+            stub += &format!("\n{}: {shown}{}", index + 1, if shown.len() < line.len() { "..." } else { "" });
+        } else if index == PREVIEW_LINES {
+            stub += &format!("\n... [{skipped} lines truncated] ...");
+        }
+    }
+    Ok(Some(stub))
+}

@@ -1,0 +1,99 @@
+//! Reading a `SKILL.md`.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::tools::bound::first_chars;
+
+const NAME_CHARS: usize = 64;
+const DESCRIPTION_CHARS: usize = 1024;
+const NOTE_CHARS: usize = 500;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Skill {
+    pub(super) name: String,
+    pub(super) description: String,
+    /// Its licence, compatibility and allowed tools, which are shown and never enforced.
+    pub(super) notes: Vec<String>,
+    /// The tools that reading it brings in.
+    pub(super) tools: Vec<String>,
+    /// Of its `SKILL.md`.
+    pub(super) path: String,
+}
+
+/// The line, from 1, and what is wrong with it.
+pub(super) type Mistake = (u64, String);
+
+/// The front matter and the body.
+pub(super) fn split(text: &str) -> Result<(&str, &str), Mistake> {
+    let is_fence = |line: &str| line.trim_end() == "---";
+    let start = text.len() - text.trim_start().len();
+    let mut end = start;
+    for (index, line) in text[start..].split_inclusive('\n').enumerate() {
+        match (index, is_fence(line)) {
+            (0, false) => break,
+            // The first fence stays, as YAML takes it and the line numbers are then the file's.
+            (1.., true) => return Ok((&text[..end], &text[end + line.len()..])),
+            _ => end += line.len(),
+        }
+    }
+    Err((1, "the file must begin with `name:` and `description:` between two lines of ---".into()))
+}
+
+pub(super) fn parse(text: &str) -> Result<Skill, Mistake> {
+    let fields: Value = serde_saphyr::from_str(split(text)?.0).map_err(|error| {
+        let cause = error.without_snippet().to_string();
+        (
+            error.location().map_or(1, |at| at.line()),
+            format!("this is not valid YAML ({cause}); quote a value that holds `: `"),
+        )
+    })?;
+    let required = |key: &str, most| match words(&fields[key]) {
+        words if words.is_empty() => {
+            Err((line_of(text, key), format!("`{key}` is missing or empty; add it")))
+        }
+        words => Ok(first_chars(&words, most).to_owned()),
+    };
+    let note = |key: &str| {
+        Some(words(&fields[key]))
+            .filter(|words| !words.is_empty())
+            .map(|words| format!("{key}: {}", first_chars(&words, NOTE_CHARS)))
+    };
+    Ok(Skill {
+        name: required("name", NOTE_CHARS)?,
+        description: required("description", DESCRIPTION_CHARS)?,
+        notes: ["license", "compatibility", "allowed-tools"].into_iter().filter_map(note).collect(),
+        tools: words(&fields["metadata"]["include_tools"])
+            .split([' ', ','])
+            .filter(|name| !name.is_empty())
+            .map(Into::into)
+            .collect(),
+        path: String::new(),
+    })
+}
+
+/// A name that breaks the convention is reported, but its skill still loads.
+pub(super) fn check_name(name: &str, directory: &str, text: &str) -> Option<Mistake> {
+    let is_word =
+        |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() && !c.is_uppercase());
+    let is_usual = name == directory && name.chars().count() <= NAME_CHARS && name.split('-').all(is_word);
+    let advice =
+        "`name` should be its folder's name, in up to 64 lowercase letters, digits and single hyphens";
+    (!is_usual).then(|| (line_of(text, "name"), advice.into()))
+}
+
+fn line_of(text: &str, key: &str) -> u64 {
+    let is_key = |line: &str| line.strip_prefix(key).is_some_and(|rest| rest.trim_start().starts_with(':'));
+    text.lines().position(is_key).map_or(1, |index| index as u64 + 1)
+}
+
+/// A value on one line, so that it cannot pose as another entry of the prompt's list.
+fn words(value: &Value) -> String {
+    match value {
+        Value::Null | Value::Object(_) => String::new(),
+        Value::String(text) => text.split_whitespace().collect::<Vec<_>>().join(" "),
+        Value::Array(items) => items.iter().map(words).collect::<Vec<_>>().join(", "),
+        other => other.to_string(),
+    }
+}

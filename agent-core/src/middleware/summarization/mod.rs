@@ -1,0 +1,196 @@
+//! Keeping a conversation inside the model's context window.
+//!
+//! Nothing earlier in a request changes between two compactions, so that prompt caches hit.
+
+mod compact;
+mod history;
+mod size;
+mod view;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::view::View;
+use self::{compact::Compaction, size::Scale};
+use crate::{
+    Context, ErrorKind, Event, Middleware, Model, ModelInfo, ModelRequest, NextModel, Reply, Result, Role,
+    Slot, Tool, ToolError,
+};
+
+pub(crate) const NAME: &str = "summarization";
+const UNKNOWN_WINDOW_TRIGGER: u64 = 170_000;
+const MESSAGE_BYTES: usize = 200_000;
+
+/// Replaces older messages by a summary when the context window fills or overflows, and keeps
+/// their full text in files. A deep agent has one; adding another replaces it.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Summarization {
+    model: Option<Arc<dyn Model>>,
+    trigger: Option<u64>,
+    keep: Option<u64>,
+    with_tool: bool,
+}
+
+impl Summarization {
+    /// Summarizes at 85% of the model's window and keeps the latest 10%. If the window is unknown:
+    /// at 170,000 tokens, keeping six messages.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The model that writes summaries, if not the agent's own.
+    pub fn model(mut self, model: impl Model + 'static) -> Self {
+        self.model = Some(Arc::new(model));
+        self
+    }
+
+    /// Summarizes when a request would be larger than this.
+    pub fn trigger_tokens(mut self, tokens: u64) -> Self {
+        self.trigger = Some(tokens);
+        self
+    }
+
+    /// Keeps the latest messages that fit in this.
+    pub fn keep_tokens(mut self, tokens: u64) -> Self {
+        self.keep = Some(tokens);
+        self
+    }
+
+    /// Adds the tool `compact_conversation`, with which the model can ask for a summary from half
+    /// the trigger on.
+    pub fn with_tool(mut self) -> Self {
+        self.with_tool = true;
+        self
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Budget {
+    scale: Scale,
+    trigger: u64,
+    keep: Option<u64>,
+}
+
+impl Budget {
+    fn new(model: &ModelInfo, trigger: Option<u64>, keep: Option<u64>) -> Self {
+        let of_window = model.context_window.map(|window| {
+            (window / 100 * 85).min((window / 100 * 95).saturating_sub(model.max_output_tokens.unwrap_or(0)))
+        });
+        let trigger = trigger.or(of_window);
+        let keep = keep.or(trigger.map(|trigger| trigger / 85 * 10));
+        Self { scale: Scale::of(model), trigger: trigger.unwrap_or(UNKNOWN_WINDOW_TRIGGER), keep }
+    }
+
+    fn clip_chars(self) -> usize {
+        compact::CLIPPED_CHARS.min(self.scale.bytes(self.trigger) / 16).max(400)
+    }
+}
+
+/// What the server counted for the last request and its reply, which beats any guess.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Measure {
+    messages: usize,
+    tokens: u64,
+    is_half_full: bool,
+    is_wanted: bool,
+}
+
+impl Slot for Measure {
+    const KEY: &'static str = "berth.measure";
+}
+
+#[async_trait]
+impl Middleware for Summarization {
+    fn name(&self) -> Option<&str> {
+        Some(NAME)
+    }
+
+    fn tools(&self) -> Vec<Arc<dyn Tool>> {
+        #[derive(Deserialize, JsonSchema)]
+        struct Nothing {}
+        let description =
+            "Replace the conversation so far by a summary. Use it between large pieces of work.";
+        let compact =
+            crate::tool("compact_conversation", description, async |_: Nothing, context: Context| {
+                match context.update_slot(|measure: &mut Measure| {
+                    measure.is_wanted = measure.is_half_full;
+                    measure.is_wanted
+                })? {
+                    true => Ok("Earlier messages are now summarized."),
+                    false => Err(ToolError::new("the conversation is still short; go on without a summary")),
+                }
+            });
+        Vec::from_iter(self.with_tool.then(|| Arc::new(compact.repeatable()) as _))
+    }
+
+    async fn wrap_model_call(
+        &self,
+        request: ModelRequest,
+        context: &Context,
+        next: NextModel<'_>,
+    ) -> Result<Reply> {
+        let (info, messages) = (next.model.info(), request.messages());
+        let (budget, summarizer) =
+            (Budget::new(&info, self.trigger, self.keep), self.model.as_deref().unwrap_or(next.model));
+        let view = Some(context.slot::<View>()?).filter(|view| view.fits(messages)).unwrap_or_default();
+        let has_files = request.tools().iter().any(|tool| tool.name == "read_file");
+        let mut compaction = Compaction { view, messages, budget, has_files, context };
+        let shown = |view: &View| match view.changed_at {
+            0 => request.clone(),
+            _ => ModelRequest { messages: Arc::new(view.apply(messages)), ..request.clone() },
+        };
+        let new_from =
+            messages.iter().rposition(|message| message.role == Role::Assistant).map_or(0, |last| last + 1);
+        compaction
+            .clip(new_from, MESSAGE_BYTES.min(budget.scale.bytes(budget.trigger) / 2), &[Role::User])
+            .await?;
+
+        let (measure, mut sent) = (context.slot::<Measure>()?, shown(&compaction.view));
+        let measured = messages.get(measure.messages..).filter(|_| measure.tokens > 0);
+        let measured =
+            measured.map_or(0, |since| measure.tokens.saturating_add(budget.scale.messages(since)));
+        if measure.is_wanted || measured.max(budget.scale.request(&sent)) > budget.trigger {
+            compaction.summarize(summarizer, measure.is_wanted).await?;
+            if budget.scale.request(&shown(&compaction.view)) > budget.trigger {
+                compaction.clip(0, budget.clip_chars(), &[Role::Tool]).await?;
+            }
+            if budget.scale.request(&shown(&compaction.view)) > budget.trigger {
+                compaction.summarize(summarizer, true).await?;
+            }
+            sent = shown(&compaction.view);
+        }
+
+        let mut size = budget.scale.request(&sent);
+        let reply = match next.run(sent, context).await {
+            Err(error) if error.kind() == ErrorKind::ContextOverflow => {
+                compaction.summarize(summarizer, true).await?;
+                compaction.clip(0, budget.clip_chars(), &[Role::Tool, Role::User]).await?;
+                let smaller = shown(&compaction.view);
+                if std::mem::replace(&mut size, budget.scale.request(&smaller)) <= size {
+                    return Err(error);
+                }
+                next.run(smaller, context).await?
+            }
+            reply => reply?,
+        };
+        if info.provider == "ollama" && size > 4096 && (1..size / 2).contains(&reply.usage.input_tokens) {
+            let warning = "Ollama seems to have cut the prompt; raise OLLAMA_CONTEXT_LENGTH on its server, and set the \
+                model's context window to match";
+            context.emit(Event::Warning(warning.into()));
+        }
+        let tokens = reply.usage.total();
+        let is_half_full = self.with_tool && size.max(tokens) >= budget.trigger / 2;
+        context.set_slot(&Measure {
+            messages: messages.len() + 1,
+            tokens,
+            is_half_full,
+            is_wanted: false,
+        })?;
+        Ok(reply)
+    }
+}

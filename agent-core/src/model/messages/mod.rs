@@ -1,0 +1,35 @@
+//! Anthropic's Messages dialect.
+//!
+//! A thinking block is bound to all that came before it, so the server refuses it once anything
+//! earlier has changed. The remedy is to leave out all thinking up to that point, from then on.
+
+mod reply;
+mod request;
+mod schema;
+
+use serde_json::Map;
+
+pub(super) use self::{
+    reply::read,
+    request::{encode, max_tokens},
+};
+use super::wire::own;
+use crate::{Block, Message, Native};
+
+const DIALECT: &str = "anthropic";
+/// The version that gateways also take. Later ones refuse `temperature`.
+pub(super) const VERSION: &str = "2023-06-01";
+pub(super) const STALE_THINKING: &str = "bound to a different conversation";
+
+pub(crate) fn strip_thinking(message: &mut Message) {
+    message.blocks.retain(|block| !is_thinking(block));
+}
+
+fn is_thinking(block: &Block) -> bool {
+    matches!(block, Block::Reasoning { native, .. } if own(DIALECT, native.as_ref()).is_some())
+}
+
+/// Marks a reply that was made without the thinking of the messages before it.
+pub(super) fn fresh_start() -> Block {
+    Block::Native(Native::new("berth.fresh-start", Map::new()))
+}

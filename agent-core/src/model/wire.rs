@@ -1,0 +1,97 @@
+//! What the dialects share. Replies are untyped JSON, since any field may be absent, null or new.
+
+use std::collections::HashSet;
+
+use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
+use sse_stream::Sse;
+
+use super::failure::Failure;
+use crate::{Block, Context, Native, StopReason, ToolCall};
+
+/// Far above any real reply. It bounds the search that each fragment makes.
+const MOST_CALLS: usize = 1000;
+
+pub(super) fn parse(json: &[u8]) -> Result<Value, Failure> {
+    serde_json::from_slice(json).map_err(|error| Failure::passing(format!("sent broken JSON ({error})")))
+}
+
+/// The kind and data of an event, in a dialect whose events have kinds.
+pub(super) fn typed_event(Sse { event, data, .. }: Sse) -> Result<(String, Value), Failure> {
+    let data = match data.as_deref().unwrap_or_default().trim() {
+        "" | "[DONE]" => return Ok(Default::default()),
+        data if event.as_deref() == Some("error") => parse(data.as_bytes()).unwrap_or_else(|_| data.into()),
+        data => parse(data.as_bytes())?,
+    };
+    let kind = data["type"].as_str().map(str::to_owned).or(event).unwrap_or_default();
+    if kind == "error" || data["error"].is_object() {
+        return Err(Failure::after_success(&data));
+    }
+    Ok((kind, data))
+}
+
+pub(super) fn items(array: &Value) -> impl Iterator<Item = &Value> {
+    array.as_array().into_iter().flatten()
+}
+
+pub(super) fn string(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub(super) fn native(dialect: &str, object: &Value) -> Native {
+    Native::new(dialect, object.as_object().cloned().unwrap_or_default())
+}
+
+/// The fields of `native`, if it is of this dialect.
+pub(super) fn own<'a>(dialect: &str, native: Option<&'a Native>) -> Option<&'a Map<String, Value>> {
+    native.filter(|native| native.dialect == dialect).map(|native| &native.fields)
+}
+
+/// The arguments of a call as text, whether they came as text or parsed.
+pub(super) fn arguments(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        parsed => parsed.to_string(),
+    }
+}
+
+pub(super) fn check_room(parts: usize) -> Result<(), Failure> {
+    if parts >= MOST_CALLS {
+        return Err(Failure::unusable(format!("sent more than {MOST_CALLS} tool calls in one reply")));
+    }
+    Ok(())
+}
+
+/// Makes the calls of one reply fit to be answered and sent back.
+pub(super) struct CallMaker {
+    ids: HashSet<String>,
+    cut_off: bool,
+}
+
+impl CallMaker {
+    pub(super) fn new(stop: &StopReason) -> Self {
+        Self { ids: HashSet::new(), cut_off: matches!(stop, StopReason::Length | StopReason::Filtered) }
+    }
+
+    pub(super) fn make(&mut self, id: &str, name: &str, arguments: &str) -> ToolCall {
+        let usable = !id.is_empty() && self.ids.insert(id.into());
+        let id = if usable { id.into() } else { format!("call_{}", uuid::Uuid::new_v4().simple()) };
+        // Servers refuse a history with a nameless call.
+        let mut call = ToolCall::new(id, if name.is_empty() { "unnamed" } else { name }, arguments);
+        if self.cut_off && (call.malformed.is_some() || arguments.trim().is_empty()) {
+            call.malformed = Some("the reply was cut off before they ended; send less in one call".into());
+        }
+        call
+    }
+}
+
+/// Sends a thread's requests to the same cache, without telling the provider its id.
+pub(super) fn cache_key(context: &Context) -> Option<String> {
+    context.thread_id().map(|id| format!("{:.32x}", Sha256::digest(id)))
+}
+
+pub(super) fn data_url(block: &Block) -> Option<String> {
+    let Block::Image { media_type, base64 } = block else { return None };
+    Some(format!("data:{media_type};base64,{base64}"))
+}

@@ -1,0 +1,203 @@
+//! A conversation that is saved as it runs, and can go on in another process.
+
+mod change;
+mod journal;
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use self::change::Record;
+pub(crate) use self::journal::Journal;
+use crate::{Agent, Context, Error, ErrorKind, Invocation, Result, State, Status, context::Place};
+
+const ID_BYTES: usize = 256;
+
+/// Where threads are kept: for each, a list of records that only grows.
+#[async_trait]
+pub trait Checkpoints: Send + Sync {
+    /// Adds records to the thread `info.id`, all or none, and keeps `info`. If the thread would
+    /// then not have exactly `info.checkpoints` records, it fails with [`ErrorKind::Conflict`].
+    async fn append(&self, info: &ThreadInfo, records: Vec<String>) -> Result<()>;
+
+    /// The records of a thread, oldest first. An unknown thread has none.
+    async fn records(&self, id: &str) -> Result<Vec<String>>;
+
+    /// Every thread, the most recently changed first.
+    async fn threads(&self) -> Result<Vec<ThreadInfo>>;
+
+    /// Removes a thread, and says whether there was one.
+    async fn delete_thread(&self, id: &str) -> Result<bool>;
+}
+
+/// A thread in a list.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ThreadInfo {
+    /// Its id.
+    pub id: String,
+    /// The start of its first prompt.
+    pub title: String,
+    /// What it needs next.
+    pub standing: Standing,
+    /// How many checkpoints it has.
+    pub checkpoints: u64,
+    /// When the last was made.
+    pub updated: SystemTime,
+}
+
+impl ThreadInfo {
+    /// A description with these fields.
+    pub fn new(id: &str, title: &str, standing: Standing, checkpoints: u64, updated: SystemTime) -> Self {
+        Self { id: id.into(), title: title.into(), standing, checkpoints, updated }
+    }
+}
+
+/// What a saved state needs next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Standing {
+    /// A prompt.
+    Finished,
+    /// A person's decision.
+    Paused,
+    /// More steps. It is running now, or was stopped.
+    Unfinished,
+}
+
+impl Standing {
+    /// The standing of `state`.
+    pub fn of(state: &State) -> Self {
+        match (state.is_finished(), state.approvals().is_empty()) {
+            (true, _) => Self::Finished,
+            (false, false) => Self::Paused,
+            (false, true) => Self::Unfinished,
+        }
+    }
+}
+
+/// One point in a thread's history.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Checkpoint {
+    /// From 1.
+    pub number: u64,
+    /// When it was made.
+    pub at: SystemTime,
+    /// How many messages the conversation had.
+    pub messages: usize,
+    /// What the state needed next.
+    pub standing: Standing,
+}
+
+/// A [`State`] that is saved after each step, and before any call that must not be repeated.
+///
+/// If two processes run one thread, the one that saves second fails with [`ErrorKind::Conflict`].
+/// After that or any other failure to save, open the thread again.
+pub struct Thread {
+    store: Arc<dyn Checkpoints>,
+    journal: Journal,
+    state: State,
+}
+
+impl Thread {
+    /// The thread `id` as it was last saved, or an empty one.
+    pub async fn open(store: impl Checkpoints + 'static, id: &str) -> Result<Self> {
+        if !(1..=ID_BYTES).contains(&id.len()) || id.contains(char::is_control) {
+            return Err(Error::config(format!(
+                "a thread's id must have 1 to {ID_BYTES} bytes, and no control characters"
+            )));
+        }
+        let store: Arc<dyn Checkpoints> = Arc::new(store);
+        let records = store.records(id).await?;
+        let state = replay(id, &records, |_, _| {})?;
+        let journal = Journal::start(store.clone(), id, state.clone(), records.len() as u64);
+        Ok(Self { store, journal, state })
+    }
+
+    /// Its id.
+    pub fn id(&self) -> &str {
+        self.journal.thread_id()
+    }
+
+    /// Its state.
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// Its state, to add a prompt, files or decisions. The next save or run keeps the changes.
+    pub fn state_mut(&mut self) -> &mut State {
+        &mut self.state
+    }
+
+    /// Makes a checkpoint, if anything has changed.
+    pub async fn save(&self) -> Result<()> {
+        self.journal.save(&[], &self.state, &self.state.files).await
+    }
+
+    /// Like [`Agent::run`], with checkpoints.
+    pub async fn run(&mut self, agent: &Agent, context: &Context) -> Result<Status> {
+        self.save().await?;
+        let mut context = context.clone();
+        context.place = Some(Place {
+            files: self.state.files.share(),
+            journal: Some(self.journal.clone()),
+            lane: Vec::new(),
+        });
+        agent.run(&mut self.state, &context).await
+    }
+
+    /// Its checkpoints, oldest first.
+    pub async fn history(&self) -> Result<Vec<Checkpoint>> {
+        let mut history = Vec::new();
+        replay(self.id(), &self.store.records(self.id()).await?, |at, state| {
+            let (number, messages) = (history.len() as u64 + 1, state.messages().len());
+            history.push(Checkpoint { number, at, messages, standing: Standing::of(state) });
+        })?;
+        Ok(history)
+    }
+
+    /// The state at a checkpoint, ready to be run on: its pending calls are new ones, so they run
+    /// again. To go back to it, assign it to [`Self::state_mut`]; the history keeps what it replaces.
+    pub async fn state_at(&self, number: u64) -> Result<State> {
+        let records = self.store.records(self.id()).await?;
+        let wanted = records.get(..number as usize).filter(|wanted| !wanted.is_empty()).ok_or_else(|| {
+            Error::config(format!("the thread has no checkpoint {number}; it has {}", records.len()))
+        })?;
+        let mut state = replay(self.id(), wanted, |_, _| {})?;
+        for pending in state.phase.calls_mut() {
+            pending.invocation = Invocation::new(pending.invocation.call.clone());
+            pending.progress.started = false;
+        }
+        state.retire_children();
+        Ok(state)
+    }
+}
+
+fn replay(id: &str, records: &[String], mut visit: impl FnMut(SystemTime, &State)) -> Result<State> {
+    let mut state = State::default();
+    for (number, record) in (1..).zip(records) {
+        let record: Record = serde_json::from_str(record).map_err(|error| {
+            Error::new(
+                ErrorKind::Storage,
+                format!("cannot read checkpoint {number} of the thread {id:?}: {error}"),
+            )
+        })?;
+        let at = UNIX_EPOCH + Duration::from_millis(record.at_millis);
+        record.apply(&mut state);
+        visit(at, &state);
+    }
+    Ok(state)
+}
+
+impl fmt::Debug for Thread {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Thread").field("id", &self.id()).finish_non_exhaustive()
+    }
+}

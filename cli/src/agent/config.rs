@@ -1,0 +1,231 @@
+//! The keys of an agent's TOML file. `docs/agent.md` describes them.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    marker::PhantomData,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use agent_core::{DecisionKind, Permission, PiiStrategy};
+use anyhow::Result;
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, IntoDeserializer, MapAccess, Visitor, value::MapAccessDeserializer},
+};
+use serde_json::{Map, Value};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Config {
+    /// Where relative paths start.
+    #[serde(skip)]
+    pub(super) folder: PathBuf,
+    pub(super) model: Option<Either<String, Model>>,
+    pub(super) system: Option<String>,
+    pub(super) system_file: Option<PathBuf>,
+    pub(super) plain: bool,
+    pub(super) todos: bool,
+    pub(super) general_purpose: Option<bool>,
+    pub(super) sandbox: Option<String>,
+    pub(super) template: Option<String>,
+    pub(super) dir: Option<PathBuf>,
+    pub(super) routes: BTreeMap<String, Either<Kept, Folder>>,
+    pub(super) skills: Vec<String>,
+    pub(super) memory: Vec<String>,
+    pub(super) permissions: Vec<Permission>,
+    pub(super) interrupt_on: Interrupts,
+    pub(super) without_tools: Vec<String>,
+    pub(super) without_middleware: Vec<String>,
+    pub(super) response_format: Option<PathBuf>,
+    pub(super) max_steps: Option<u32>,
+    pub(super) max_tokens: Option<u64>,
+    pub(super) max_time: Option<Period>,
+    pub(super) mcp: BTreeMap<String, Mcp>,
+    pub(super) subagents: Vec<Subagent>,
+    pub(super) profiles: BTreeMap<String, Profile>,
+    pub(super) summarization: Option<Summarization>,
+    pub(super) pii: Vec<Pii>,
+    pub(super) call_limits: Vec<CallLimit>,
+    pub(super) tool_retry: Option<ToolRetry>,
+}
+
+impl Config {
+    pub(super) fn load(path: Option<&Path>) -> Result<Self> {
+        let Some(path) = path else { return Ok(Self::default()) };
+        Ok(Self { folder: path.parent().unwrap_or(path).into(), ..sandbox_svc::read_toml(path)? })
+    }
+}
+
+pub(super) type Interrupts = BTreeMap<String, Either<bool, Interrupt>>;
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Model {
+    pub(super) name: String,
+    pub(super) base_url: Option<String>,
+    pub(super) api_key: Option<String>,
+    pub(super) context_window: Option<u64>,
+    pub(super) max_output_tokens: Option<u64>,
+    pub(super) reasoning_effort: Option<String>,
+    #[serde(default)]
+    pub(super) text_only: bool,
+    pub(super) max_retries: Option<u32>,
+    pub(super) timeout: Option<Period>,
+    #[serde(default)]
+    pub(super) headers: BTreeMap<String, String>,
+    #[serde(default)]
+    pub(super) parameters: Map<String, Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Kept {
+    Store,
+    State,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Folder {
+    pub(super) dir: PathBuf,
+    #[serde(default)]
+    pub(super) read_only: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Interrupt {
+    pub(super) allowed_decisions: Option<Vec<DecisionKind>>,
+    pub(super) description: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Mcp {
+    pub(super) command: Option<String>,
+    pub(super) args: Vec<String>,
+    pub(super) env: BTreeMap<String, String>,
+    pub(super) url: Option<String>,
+    pub(super) headers: BTreeMap<String, String>,
+    pub(super) prefix: String,
+    pub(super) on_demand: bool,
+    pub(super) subagents_only: bool,
+    pub(super) timeout: Option<Period>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Subagent {
+    pub(super) name: String,
+    pub(super) description: String,
+    pub(super) system: Option<String>,
+    pub(super) system_file: Option<PathBuf>,
+    pub(super) model: Option<Either<String, Model>>,
+    pub(super) mcp: Option<Vec<String>>,
+    #[serde(default)]
+    pub(super) without_tools: Vec<String>,
+    #[serde(default)]
+    pub(super) skills: Vec<String>,
+    pub(super) permissions: Option<Vec<Permission>>,
+    pub(super) interrupt_on: Option<Interrupts>,
+    pub(super) response_format: Option<PathBuf>,
+    #[serde(default)]
+    pub(super) fork: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Profile {
+    pub(super) base_prompt: Option<String>,
+    pub(super) prompt_suffix: Option<String>,
+    pub(super) tool_descriptions: BTreeMap<String, String>,
+    pub(super) without_tools: Vec<String>,
+    pub(super) without_middleware: Vec<String>,
+    pub(super) general_purpose: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Summarization {
+    pub(super) model: Option<Either<String, Model>>,
+    pub(super) trigger_tokens: Option<u64>,
+    pub(super) keep_tokens: Option<u64>,
+    pub(super) tool: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Pii {
+    pub(super) kind: String,
+    pub(super) pattern: Option<String>,
+    #[serde(default)]
+    pub(super) strategy: PiiStrategy,
+    #[serde(default)]
+    pub(super) in_replies: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct CallLimit {
+    pub(super) tool: Option<String>,
+    pub(super) most: u32,
+    #[serde(default)]
+    pub(super) per_thread: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ToolRetry {
+    pub(super) tools: Vec<String>,
+    pub(super) retries: Option<u32>,
+    pub(super) first_delay: Option<Period>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Period(pub(super) Duration);
+
+impl TryFrom<String> for Period {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        crate::values::period(&text).map(Self)
+    }
+}
+
+/// A short value or a table. Unlike an untagged enum, it keeps the error of the form that was meant.
+#[derive(Clone)]
+pub(super) enum Either<S, T> {
+    Short(S),
+    Table(T),
+}
+
+impl<'de, S: Deserialize<'de>, T: Deserialize<'de>> Deserialize<'de> for Either<S, T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(EitherVisitor(PhantomData))
+    }
+}
+
+struct EitherVisitor<S, T>(PhantomData<(S, T)>);
+
+impl<'de, S: Deserialize<'de>, T: Deserialize<'de>> Visitor<'de> for EitherVisitor<S, T> {
+    type Value = Either<S, T>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a single value or a table")
+    }
+
+    fn visit_bool<E: de::Error>(self, value: bool) -> Result<Self::Value, E> {
+        S::deserialize(value.into_deserializer()).map(Either::Short)
+    }
+
+    fn visit_str<E: de::Error>(self, value: &str) -> Result<Self::Value, E> {
+        S::deserialize(value.into_deserializer()).map(Either::Short)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Self::Value, A::Error> {
+        T::deserialize(MapAccessDeserializer::new(table)).map(Either::Table)
+    }
+}

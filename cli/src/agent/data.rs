@@ -1,0 +1,61 @@
+//! Where threads are kept.
+
+use std::{
+    fs::{self, File, TryLockError},
+    path::PathBuf,
+};
+
+use agent_core::{Sqlite, Thread};
+use anyhow::{Context, Result, bail};
+use sha2::{Digest, Sha256};
+
+#[derive(Clone, clap::Args)]
+pub(super) struct Data {
+    /// The folder for threads and the store [default: ~/.local/share/berth]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+}
+
+impl Data {
+    pub(super) fn folder(&self) -> Result<PathBuf> {
+        let folder = crate::local::data_dir(self.data_dir.clone())?;
+        folder.create()?;
+        Ok(folder.path().into())
+    }
+
+    pub(super) async fn open(&self) -> Result<Sqlite> {
+        Ok(Sqlite::open(self.folder()?.join("agent.db")).await?)
+    }
+
+    /// Checkpoints would stop a second process too, but only after it had begun.
+    pub(super) fn hold(&self, thread: &str) -> Result<Held> {
+        let path = self.folder()?.join(format!("thread-{:.32x}.lock", Sha256::digest(thread)));
+        let file = File::create(&path)
+            .with_context(|| format!("cannot write {}; choose another --data-dir", path.display()))?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!("the thread {thread:?} is running in another process; wait for that, or stop it")
+            }
+            locked => Ok(locked.map(|()| Held { path, _file: file })?),
+        }
+    }
+}
+
+pub(super) struct Held {
+    path: PathBuf,
+    _file: File,
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+pub(super) async fn existing(store: &Sqlite, id: &str) -> Result<Thread> {
+    let thread = Thread::open(store.clone(), id).await?;
+    if thread.state().messages().is_empty() {
+        bail!("there is no thread {id:?}; `berth agent threads` lists them, for the same --data-dir");
+    }
+    Ok(thread)
+}

@@ -1,0 +1,113 @@
+//! The flags that choose an agent. A thread keeps them, so that `resume` needs none.
+
+use std::{path::PathBuf, time::Duration};
+
+use agent_core::Slot;
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::config::{Config, Either, Period};
+
+#[derive(Clone, Default, clap::Args, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Launch {
+    /// The agent's TOML file; flags win over it
+    #[arg(long, short, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Work in this key's sandbox, which lets the model run commands
+    #[arg(long, value_name = "KEY")]
+    pub(super) sandbox: Option<String>,
+    /// The template for a new sandbox
+    #[arg(long)]
+    template: Option<String>,
+    /// Work on the files of this folder, with no commands
+    #[arg(long, value_name = "FOLDER", conflicts_with = "sandbox")]
+    dir: Option<PathBuf>,
+    /// The system prompt
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// Let the model keep a plan
+    #[arg(long)]
+    todos: bool,
+    /// Whose files the `store` routes hold [default: default]
+    #[arg(long, value_name = "NAME")]
+    pub(super) user: Option<String>,
+    #[command(flatten)]
+    pub(super) tuning: Tuning,
+    /// The key and id of the sandbox that the thread last used.
+    #[arg(skip)]
+    pub(super) last_sandbox: Option<(String, String)>,
+}
+
+/// What may change while calls are pending.
+#[derive(Clone, Default, clap::Args, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Tuning {
+    /// Such as anthropic:NAME, openai:NAME or ollama:NAME; openai-chat:NAME uses OPENAI_BASE_URL
+    #[arg(long, value_name = "PROVIDER:NAME")]
+    model: Option<String>,
+    /// Stop after this many model calls [default: 1000]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_steps: Option<u32>,
+    /// Stop once the prompt has cost this many tokens
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<u64>,
+    /// Stop after this long
+    #[arg(long, value_name = "TIME", value_parser = crate::values::period)]
+    max_time: Option<Duration>,
+}
+
+impl Slot for Launch {
+    const KEY: &'static str = "berth.launch";
+}
+
+impl From<Tuning> for Launch {
+    fn from(tuning: Tuning) -> Self {
+        Self { tuning, ..Self::default() }
+    }
+}
+
+impl Launch {
+    /// These flags, and the thread's where there are none.
+    pub(super) fn over(self, saved: Self) -> Result<Self> {
+        let (new, old) = (self.tuning, saved.tuning);
+        let keeps_place = self.sandbox.is_none() && self.dir.is_none();
+        Ok(Self {
+            config: self.config.map(std::path::absolute).transpose()?.or(saved.config),
+            sandbox: if keeps_place { saved.sandbox } else { self.sandbox },
+            dir: if keeps_place { saved.dir } else { self.dir.map(std::path::absolute).transpose()? },
+            template: self.template.or(saved.template),
+            system: self.system.or(saved.system),
+            todos: self.todos || saved.todos,
+            user: self.user.or(saved.user),
+            tuning: Tuning {
+                model: new.model.or(old.model),
+                max_steps: new.max_steps.or(old.max_steps),
+                max_tokens: new.max_tokens.or(old.max_tokens),
+                max_time: new.max_time.or(old.max_time),
+            },
+            last_sandbox: saved.last_sandbox,
+        })
+    }
+
+    pub(super) fn config(&self) -> Result<Config> {
+        let (flags, mut config) = (self.clone(), Config::load(self.config.as_deref())?);
+        if flags.sandbox.is_some() || flags.dir.is_some() {
+            (config.sandbox, config.dir) = (flags.sandbox, flags.dir);
+        }
+        if flags.system.is_some() {
+            (config.system, config.system_file) = (flags.system, None);
+        }
+        let Tuning { model, max_steps, max_tokens, max_time } = flags.tuning;
+        Ok(Config {
+            // The file's table is for the file's model: its key must not go to another provider.
+            model: model.map(Either::Short).or(config.model),
+            template: flags.template.or(config.template),
+            todos: flags.todos || config.todos,
+            max_steps: max_steps.or(config.max_steps),
+            max_tokens: max_tokens.or(config.max_tokens),
+            max_time: max_time.map(Period).or(config.max_time),
+            ..config
+        })
+    }
+}

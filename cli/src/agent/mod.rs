@@ -1,0 +1,54 @@
+//! `berth agent`: the harness, from flags or a TOML file.
+
+mod ask;
+mod chat;
+mod config;
+mod data;
+mod inspect;
+mod launch;
+mod parts;
+mod plan;
+mod run;
+mod screen;
+mod session;
+mod transfer;
+
+use std::process::ExitCode;
+
+use crate::telemetry::Telemetry;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum AgentCommand {
+    /// Give the agent a task, and print its answer
+    Run(run::Run),
+    /// Go on with a thread that was paused, stopped or killed
+    Resume(run::Resume),
+    /// Talk with the agent
+    Chat(chat::Chat),
+    /// Print the system prompt and tools that the model is sent, with their sizes
+    Tools(inspect::Tools),
+    /// List threads
+    Threads(inspect::List),
+    /// Print a thread's conversation
+    Show(inspect::Show),
+    /// Copy a thread's files into the current folder
+    Get(inspect::Get),
+    /// Delete a thread; its sandbox stays
+    Rm(inspect::One),
+}
+
+pub(crate) async fn main(command: AgentCommand) -> anyhow::Result<ExitCode> {
+    let telemetry = Telemetry::start("berth-agent")?;
+    let code = match command {
+        AgentCommand::Run(args) => run::run(args).await,
+        AgentCommand::Resume(args) => run::resume(args).await,
+        AgentCommand::Chat(args) => chat::chat(args).await,
+        AgentCommand::Tools(args) => inspect::tools(args).await,
+        AgentCommand::Threads(args) => inspect::threads(args).await,
+        AgentCommand::Show(args) => inspect::show(args).await,
+        AgentCommand::Get(args) => inspect::get(args).await,
+        AgentCommand::Rm(args) => inspect::remove(args).await,
+    };
+    telemetry.finish().await;
+    code
+}

@@ -1,0 +1,183 @@
+//! `berth agent run` and `berth agent resume`.
+
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use agent_core::{Decision, State, Status, Thread};
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
+
+use super::{
+    ask::Keyboard,
+    data::{self, Data},
+    launch::{Launch, Tuning},
+    session::Session,
+};
+
+const EXIT_CODES: &str =
+    "Exits with 0 for an answer, 3 while a call waits for approval, and 1 for an error or a limit.";
+
+#[derive(clap::Args)]
+#[command(after_help = EXIT_CODES)]
+pub(crate) struct Run {
+    #[command(flatten)]
+    start: Start,
+    #[command(flatten)]
+    output: Output,
+    /// The task, or - to read it from stdin
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    prompt: String,
+}
+
+/// What `run` and `chat` share.
+#[derive(clap::Args)]
+pub(super) struct Start {
+    #[command(flatten)]
+    launch: Launch,
+    /// Go on in this thread, or begin it [default: a new one]
+    #[arg(long, value_name = "ID")]
+    thread: Option<String>,
+    /// First copy a file or folder to where the agent works
+    #[arg(long, value_name = "LOCAL")]
+    put: Vec<PathBuf>,
+    #[command(flatten)]
+    data: Data,
+}
+
+#[derive(clap::Args)]
+struct Output {
+    /// Copy a file or folder into the current folder when the run has finished
+    #[arg(long, value_name = "PATH")]
+    get: Vec<String>,
+    /// Print every event as a line of JSON, and never ask
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = EXIT_CODES)]
+pub(crate) struct Resume {
+    /// The thread to go on with
+    #[arg(long, value_name = "ID")]
+    thread: String,
+    #[command(flatten)]
+    decisions: Decisions,
+    #[command(flatten)]
+    tuning: Tuning,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    data: Data,
+}
+
+#[derive(clap::Args)]
+#[group(multiple = false)]
+struct Decisions {
+    /// Run every call that waits
+    #[arg(long)]
+    approve: bool,
+    /// Refuse every call that waits
+    #[arg(long, value_name = "REASON", num_args = 0..=1, default_missing_value = "")]
+    reject: Option<String>,
+    /// Run the one call that waits with these arguments instead
+    #[arg(long, value_name = "JSON")]
+    edit: Option<String>,
+    /// Answer the one call that waits in its tool's place
+    #[arg(long, value_name = "TEXT")]
+    respond: Option<String>,
+    /// One for each call that waits, like [{"type":"approve"},{"type":"reject","message":"no"}]
+    #[arg(long = "decisions", value_name = "JSON")]
+    each: Option<String>,
+}
+
+impl Decisions {
+    fn apply(self, state: &mut State) -> Result<()> {
+        let waiting = state.approvals().len();
+        let decisions = match self {
+            Self { approve: true, .. } => vec![Decision::Approve; waiting],
+            Self { reject: Some(message), .. } => vec![Decision::Reject { message }; waiting],
+            Self { respond: Some(message), .. } => vec![Decision::Respond { message }],
+            Self { edit: Some(text), .. } => {
+                vec![Decision::Edit {
+                    name: None,
+                    arguments: serde_json::from_str::<Value>(&text).context("--edit is not JSON")?,
+                }]
+            }
+            Self { each: Some(text), .. } => {
+                serde_json::from_str(&text).context("--decisions is not a list of decisions")?
+            }
+            _ => return Ok(()),
+        };
+        if waiting == 0 {
+            bail!("no call waits for approval in this thread; resume it without a decision");
+        }
+        Ok(state.decide_all(decisions)?)
+    }
+}
+
+impl Start {
+    pub(super) async fn open(self, json: bool, keyboard: Option<Keyboard>) -> Result<(Session, data::Held)> {
+        for path in &self.put {
+            std::fs::metadata(path).with_context(|| format!("cannot put {}", path.display()))?;
+        }
+        let id = self.thread.unwrap_or_else(|| format!("{:.12}", uuid::Uuid::new_v4().simple().to_string()));
+        let (store, held) = (self.data.open().await?, self.data.hold(&id)?);
+        let mut session =
+            Session::open(Thread::open(store.clone(), &id).await?, &store, self.launch, json, keyboard)
+                .await?;
+        session.put(&self.put).await?;
+        Ok((session, held))
+    }
+}
+
+impl Output {
+    fn keyboard(&self) -> Result<Option<Keyboard>> {
+        (!self.json && io::stdin().is_terminal() && io::stderr().is_terminal())
+            .then(Keyboard::new)
+            .transpose()
+    }
+
+    async fn finish(&self, mut session: Session) -> Result<ExitCode> {
+        let ending = match session.run().await {
+            Ok(ending) => ending,
+            Err(error) => {
+                session.screen.line("error", json!(format!("{error:#}")));
+                session.screen.say(&format!(
+                    "{error:#}\nThe thread is saved; go on with: {}",
+                    session.resume_command()
+                ));
+                return Ok(ExitCode::FAILURE);
+            }
+        };
+        let got_all = ending.0 != Status::Finished || session.get(&self.get).await;
+        Ok(session.report(ending)?.max(u8::from(!got_all)).into())
+    }
+}
+
+pub(super) async fn run(Run { start, output, mut prompt }: Run) -> Result<ExitCode> {
+    if prompt == "-" {
+        let mut bytes = Vec::new();
+        io::Read::read_to_end(&mut io::stdin(), &mut bytes)?;
+        prompt = berth_files::decode_text("stdin", &bytes)?;
+    }
+    if prompt.trim().is_empty() {
+        bail!("the prompt is empty; say what the agent is to do");
+    }
+    let (mut session, _held) = start.open(output.json, output.keyboard()?).await?;
+    session.check_transfers(!output.get.is_empty())?;
+    session.prompt(prompt).await?;
+    output.finish(session).await
+}
+
+pub(super) async fn resume(Resume { thread, decisions, tuning, output, data }: Resume) -> Result<ExitCode> {
+    let (store, _held) = (data.open().await?, data.hold(&thread)?);
+    let mut thread = data::existing(&store, &thread).await?;
+    decisions.apply(thread.state_mut())?;
+    let session = Session::open(thread, &store, tuning.into(), output.json, output.keyboard()?).await?;
+    session.check_resumable()?;
+    session.check_transfers(!output.get.is_empty())?;
+    output.finish(session).await
+}

@@ -1,0 +1,225 @@
+//! A thread with its agent, from opening it to reporting how a run ended.
+
+use std::{
+    path::PathBuf,
+    pin::pin,
+    sync::{Arc, atomic::Ordering},
+};
+
+use agent_core::{Agent, ApiModel, Context, Message, Sqlite, Status, Thread};
+use anyhow::{Result, bail};
+use berth_client::{Acquire, Sandbox};
+use serde_json::json;
+
+use super::{
+    ask::{Keyboard, show_approval},
+    launch::Launch,
+    plan::{Namespace, Plan},
+    screen::{Screen, show_usage},
+    transfer,
+};
+use crate::{interrupt::Interrupts, terminal::with_spinner};
+
+const PAUSED: u8 = 3;
+
+/// An agent, with what it was made from.
+pub(super) struct Ready {
+    pub(super) agent: Agent,
+    pub(super) model: ApiModel,
+    sandbox: Option<Sandbox>,
+    works_in_folder: bool,
+    user: String,
+}
+
+impl Ready {
+    pub(super) async fn new(launch: &Launch, store: &Sqlite) -> Result<Self> {
+        let config = launch.config()?;
+        let plan = Plan::new(&config, store).await?;
+        let mut sandbox = None;
+        if let Some(key) = &config.sandbox {
+            let (client, acquire) = (
+                crate::connect::client().await?,
+                Acquire::new(key).template(config.template.unwrap_or_default()),
+            );
+            sandbox = Some(with_spinner("starting the sandbox", client.acquire(acquire)).await?);
+        }
+        Ok(Self {
+            agent: plan.agent(sandbox.clone().map(|sandbox| Arc::new(sandbox) as _))?,
+            model: plan.model,
+            sandbox,
+            works_in_folder: config.dir.is_some(),
+            user: launch.user.clone().unwrap_or("default".into()),
+        })
+    }
+
+    pub(super) fn context(&self, screen: &Arc<Screen>) -> Context {
+        let screen = screen.clone();
+        Context::new().with(Namespace(vec![self.user.clone()])).on_event(move |event| screen.show(&event))
+    }
+}
+
+pub(super) struct Session {
+    pub(super) thread: Thread,
+    pub(super) screen: Arc<Screen>,
+    /// `None` if nobody is there to be asked.
+    pub(super) keyboard: Option<Keyboard>,
+    pub(super) interrupts: Interrupts,
+    ready: Ready,
+    /// The pending commands were started somewhere else, so here they would run a second time.
+    has_moved: bool,
+}
+
+/// How a run ended, and the exit code of the signal that ended it, if one did.
+#[derive(Clone, Copy)]
+pub(super) struct Ending(pub(super) Status, pub(super) Option<u8>);
+
+impl Session {
+    pub(super) async fn open(
+        mut thread: Thread,
+        store: &Sqlite,
+        flags: Launch,
+        json: bool,
+        keyboard: Option<Keyboard>,
+    ) -> Result<Self> {
+        let mut launch = flags.over(thread.state().slot()?)?;
+        let ready = Ready::new(&launch, store).await?;
+        let sandbox =
+            ready.sandbox.as_ref().map(|sandbox| (sandbox.key().to_owned(), sandbox.id().to_owned()));
+        let has_moved = std::mem::replace(&mut launch.last_sandbox, sandbox) != launch.last_sandbox;
+        if has_moved {
+            thread.state_mut().reload_instructions();
+        }
+        thread.state_mut().set_slot(&launch)?;
+        let screen = Arc::new(Screen::new(json));
+        screen.line("thread", json!({"id": thread.id()}));
+        Ok(Self { thread, screen, keyboard, interrupts: Interrupts::new()?, ready, has_moved })
+    }
+
+    fn has_pending_calls(&self) -> bool {
+        self.thread.state().pending_calls().next().is_some()
+    }
+
+    pub(super) fn check_resumable(&self) -> Result<()> {
+        if self.has_moved && self.has_pending_calls() {
+            bail!(
+                "the thread has unfinished calls, and its sandbox is not the one that they were made in; check BERTH_URL, \
+                 or go on without them: berth agent run --thread {} PROMPT",
+                quoted(self.thread.id())
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) async fn prompt(&mut self, text: String) -> Result<()> {
+        if self.has_pending_calls() && !self.has_moved {
+            self.screen.say("ending the thread's unfinished calls first");
+            let cancelled = self.ready.context(&self.screen);
+            cancelled.cancel();
+            let _ = self.thread.run(&self.ready.agent, &cancelled).await?;
+        }
+        self.has_moved = false;
+        self.thread.state_mut().prompt(Message::user(text));
+        Ok(())
+    }
+
+    pub(super) fn check_transfers(&self, wanted: bool) -> Result<()> {
+        if wanted && self.ready.works_in_folder {
+            bail!(
+                "the agent works in a folder of this machine, so there is nothing to put or get; use that folder"
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) async fn put(&mut self, paths: &[PathBuf]) -> Result<()> {
+        self.check_transfers(!paths.is_empty())?;
+        for path in paths {
+            transfer::put(path, self.ready.sandbox.as_ref(), self.thread.state_mut()).await?;
+        }
+        Ok(())
+    }
+
+    /// Gets whatever exists, and says whether that was all.
+    pub(super) async fn get(&self, paths: &[String]) -> bool {
+        let mut got_all = true;
+        for path in paths {
+            if let Err(error) = transfer::get(path, self.ready.sandbox.as_ref(), self.thread.state()).await {
+                self.screen.say(&format!("{error:#}"));
+                got_all = false;
+            }
+        }
+        got_all
+    }
+
+    /// Runs until it ends, or pauses with nobody to decide.
+    pub(super) async fn run(&mut self) -> Result<Ending> {
+        loop {
+            let ending = self.run_until_signal().await?;
+            let (Status::Paused, Some(keyboard)) = (ending.0, &mut self.keyboard) else { return Ok(ending) };
+            for approval in self.thread.state().approvals() {
+                let decision = tokio::select! {
+                    decision = keyboard.decide(&approval) => decision?,
+                    code = self.interrupts.next() => return Ok(Ending(Status::Paused, Some(code))),
+                };
+                let Some(decision) = decision else { return Ok(ending) };
+                self.thread.state_mut().decide(&approval.id, decision)?;
+                self.thread.save().await?;
+            }
+        }
+    }
+
+    async fn run_until_signal(&mut self) -> Result<Ending> {
+        let context = self.ready.context(&self.screen);
+        let mut run = pin!(self.thread.run(&self.ready.agent, &context));
+        tokio::select! {
+            status = &mut run => Ok(Ending(status?, None)),
+            code = self.interrupts.next() => {
+                context.cancel();
+                // The run stops its commands, unless a second signal says not to wait for that.
+                tokio::select! { _ = run => {}, _ = self.interrupts.next() => {} }
+                Ok(Ending(Status::Cancelled, Some(code)))
+            }
+        }
+    }
+
+    pub(super) fn resume_command(&self) -> String {
+        format!("berth agent resume --thread {}", quoted(self.thread.id()))
+    }
+
+    /// Returns the exit code.
+    pub(super) fn report(&self, Ending(status, signal): Ending) -> Result<u8> {
+        let (state, screen, resume) = (self.thread.state(), &self.screen, self.resume_command());
+        let end = json!({"status": status, "answer": state.answer(), "approvals": state.approvals(), "usage": state.usage()});
+        screen.line("end", end);
+        let (code, advice) = match status {
+            Status::Finished => {
+                screen.answer(&state.answer().unwrap_or_default())?;
+                let cut = "the answer is incomplete: the model server cut it off at its output limit or content filter";
+                if screen.was_cut_off.load(Ordering::Relaxed) { (1, Some(cut.into())) } else { (0, None) }
+            }
+            Status::Paused => {
+                state.approvals().iter().filter(|_| !screen.json).for_each(show_approval);
+                (
+                    PAUSED,
+                    Some(format!(
+                        "the run {status}; go on with: {resume} --approve (or --reject, --edit, --respond)"
+                    )),
+                )
+            }
+            Status::StepLimit => (1, Some(format!("the run {status}; go on with: {resume} --max-steps N"))),
+            Status::TokenLimit => (1, Some(format!("the run {status}; go on with: {resume} --max-tokens N"))),
+            _ => (1, Some(format!("the run {status}; go on with: {resume}"))),
+        };
+        advice.inspect(|advice| screen.say(advice));
+        if !screen.json {
+            screen.note(&format!("thread {}: {}", self.thread.id(), show_usage(state.usage())));
+        }
+        Ok(signal.unwrap_or(code))
+    }
+}
+
+/// For a command that is to be pasted into a shell.
+fn quoted(text: &str) -> String {
+    let is_plain = text.chars().all(|c| c.is_alphanumeric() || "-_.@".contains(c));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}

@@ -1,0 +1,73 @@
+//! Putting files where the agent works, and getting them out.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use agent_core::State;
+use anyhow::{Context, Result, bail};
+use berth_client::Sandbox;
+
+use crate::copy::{Place, copy};
+
+/// A thread's own files are all in memory while it runs.
+const STATE_BYTES: u64 = 64 << 20;
+
+pub(super) async fn put(local: &Path, sandbox: Option<&Sandbox>, state: &mut State) -> Result<()> {
+    let put = match sandbox {
+        Some(sandbox) => {
+            copy(Place::Local(local.into()), Place::Sandbox(sandbox.clone(), "/workspace/".into())).await
+        }
+        None => put_in_state(local, state),
+    };
+    put.with_context(|| format!("cannot put {}", local.display()))
+}
+
+fn put_in_state(local: &Path, state: &mut State) -> Result<()> {
+    let top = Path::new("/").join(local.file_name().unwrap_or_default());
+    let (mut ahead, mut bytes) = (vec![(local.to_owned(), top, fs::metadata(local)?)], 0);
+    while let Some((from, to, found)) = ahead.pop() {
+        if found.is_dir() {
+            for entry in fs::read_dir(&from)? {
+                let entry = entry?;
+                ahead.push((entry.path(), to.join(entry.file_name()), entry.metadata()?));
+            }
+        } else if found.is_file() {
+            bytes += found.len();
+            if bytes > STATE_BYTES {
+                bail!(
+                    "it is over {} MiB, too much to keep in a thread; use --sandbox or --dir",
+                    STATE_BYTES >> 20
+                );
+            }
+            state.write_file(&to.to_string_lossy(), fs::read(&from)?)?;
+        } else {
+            crate::terminal::say(format!("left out {}, which is not a regular file", from.display()));
+        }
+    }
+    Ok(())
+}
+
+/// Into the current folder.
+pub(super) async fn get(path: &str, sandbox: Option<&Sandbox>, state: &State) -> Result<()> {
+    let got = match sandbox {
+        Some(sandbox) => copy(Place::Sandbox(sandbox.clone(), path.into()), Place::Local("./".into())).await,
+        None => get_from_state(path, state),
+    };
+    got.with_context(|| format!("cannot get {path}"))
+}
+
+fn get_from_state(path: &str, state: &State) -> Result<()> {
+    let wanted: PathBuf = Path::new("/").join(path).components().collect();
+    let (all, above) = (state.file_paths(), wanted.parent().unwrap_or(&wanted));
+    let found: Vec<_> = all.iter().filter(|file| Path::new(file).starts_with(&wanted)).collect();
+    if found.is_empty() {
+        bail!("the thread has no such file; `berth agent show` lists its files");
+    }
+    for file in found {
+        let local = std::path::absolute(Path::new(file).strip_prefix(above)?)?;
+        berth_files::disk::write(&local, &state.file(file).unwrap_or_default())?;
+    }
+    Ok(())
+}
