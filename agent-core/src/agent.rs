@@ -159,7 +159,7 @@ impl Agent {
         match state.phase {
             Phase::Done => return Ok(Status::Finished),
             Phase::Tools { .. } => {
-                let next = NextTool { middleware: &self.0.middleware, tools: &self.0.tools };
+                let next = NextTool { middleware: &self.0.middleware, tools: &self.0.tools, is_lost: false };
                 turn::run(state, next, context).await?;
                 if state.pending_calls().next().is_some() {
                     return Ok(Status::Paused);

@@ -36,6 +36,8 @@ pub struct Context {
     /// is never saved over its caller's.
     pub(crate) place: Option<Place>,
     pub(crate) execution_id: Option<Arc<str>>,
+    /// Where a composite has put the backend that is being called. Empty for the root.
+    pub(crate) mount: String,
     /// The conversation, while its tools run.
     pub(crate) history: Option<Arc<Vec<Message>>>,
 }

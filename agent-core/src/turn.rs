@@ -1,13 +1,12 @@
 //! Running the tool calls of one reply.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use tracing::Instrument;
 
 use crate::{
-    Block, Context, ErrorKind, Event, Invocation, NextTool, Result, State, ToolCall, ToolError, ToolResult,
-    subagents,
+    Block, Context, Event, Invocation, NextTool, Result, State, ToolCall, ToolError, ToolResult, subagents,
     tools::{Output, Registry, bound},
     trace,
 };
@@ -15,8 +14,6 @@ use crate::{
 const CONCURRENT_CALLS: usize = 16;
 /// How long a tool has to stop its work. A service that is down must not hold up a cancel for long.
 const CANCEL_GRACE: Duration = Duration::from_secs(10);
-const IN_FLIGHT: &str = "the agent stopped while this call was in flight, so its outcome is unknown: it may have \
-    done all, part or none of its work. Check before you repeat it";
 
 /// Gives every call a result, unless one waits for approval or fails fatally: then those with none
 /// are left to a later step.
@@ -57,38 +54,50 @@ async fn dispatch_all(state: &mut State, next: NextTool<'_>, context: &Context) 
     for group in groups {
         let (mut waiting, mut running) = (group.iter(), FuturesUnordered::new());
         // The rest of a group ends before a failure or a pause is raised, so that no finished work is lost.
-        let mut early_end = None;
+        let (mut early_end, mut finished) = (None, Vec::new());
         loop {
-            while running.len() < CONCURRENT_CALLS
+            let mut starting = Vec::new();
+            while running.len() + starting.len() < CONCURRENT_CALLS
                 && let Some((index, invocation)) = waiting.next()
             {
                 let repeatable = next.tools.is_repeatable(&invocation.call);
                 let was_started =
                     std::mem::replace(&mut state.phase.calls_mut()[*index].progress.started, true);
                 unsaved |= !repeatable;
-                if was_started && !repeatable {
-                    record(state, *index, Err(ToolError::new(IN_FLIGHT)), context);
-                } else {
-                    running.push(dispatch(*index, invocation, next, context));
+                starting.push(dispatch(
+                    *index,
+                    invocation,
+                    NextTool { is_lost: was_started && !repeatable, ..next },
+                    context,
+                ));
+            }
+            if running.len() + starting.len() > 0 && std::mem::take(&mut unsaved) {
+                let mut saving = pin!(context.save(state));
+                // Calls under way go on meanwhile: one may hold something that the save needs.
+                loop {
+                    tokio::select! {
+                        biased;
+                        saved = &mut saving => break saved?,
+                        Some(call) = running.next() => finished.push(call),
+                    }
                 }
             }
-            // A call begins only when it is first polled, which is after this.
-            if !running.is_empty() && std::mem::take(&mut unsaved) {
-                context.save(state).await?;
+            running.extend(starting);
+            if finished.is_empty() {
+                finished.extend(running.next().await);
             }
-            let Some((index, output)) = running.next().await else { break };
-            let started = &mut state.phase.calls_mut()[index].progress.started;
-            match output {
-                Err(ToolError::Fatal(error)) => {
-                    // A backend that went away may have done the work first.
-                    *started = error.kind() == ErrorKind::BackendUnavailable;
-                    early_end = Some(Err(error));
+            if finished.is_empty() {
+                break;
+            }
+            for (index, output) in finished.drain(..) {
+                match output {
+                    Err(ToolError::Fatal(error)) => early_end = Some(Err(error)),
+                    Err(ToolError::Paused) => {
+                        state.phase.calls_mut()[index].progress.started = false;
+                        early_end.get_or_insert(Ok(()));
+                    }
+                    output => record(state, index, output, context),
                 }
-                Err(ToolError::Paused) => {
-                    *started = false;
-                    early_end.get_or_insert(Ok(()));
-                }
-                output => record(state, index, output, context),
             }
             unsaved = true;
         }
@@ -109,7 +118,9 @@ async fn dispatch(
         // Calls that never wait would otherwise all run before the cancellation is noticed.
         return std::future::pending().await;
     }
-    context.emit(Event::ToolStarted(invocation.call.clone()));
+    if !next.is_lost {
+        context.emit(Event::ToolStarted(invocation.call.clone()));
+    }
     let (span, context) = (trace::tool(&invocation.call), for_call(context, invocation));
     let output = next.run(invocation.clone(), &context).instrument(span.clone()).await;
     trace::end_tool(&span, output.as_ref().err());

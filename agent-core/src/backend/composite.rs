@@ -37,6 +37,12 @@ struct Target<'a> {
 }
 
 impl Target<'_> {
+    fn within(&self, context: &Context) -> Context {
+        let mut context = context.clone();
+        context.mount += self.prefix;
+        context
+    }
+
     fn show(&self, found: &mut String) {
         *found = path::join(self.prefix, found);
     }
@@ -129,7 +135,10 @@ impl<D: Files> Files for Composite<D> {
 
     async fn real_path(&self, path: &str, context: &Context) -> Result<String> {
         let target = self.target(path)?;
-        Ok(path::join(target.prefix, &target.explain(target.files.real_path(&target.path, context).await)?))
+        Ok(path::join(
+            target.prefix,
+            &target.explain(target.files.real_path(&target.path, &target.within(context)).await)?,
+        ))
     }
 
     async fn ls(&self, path: &str, context: &Context) -> Result<Listing> {
@@ -139,7 +148,7 @@ impl<D: Files> Files for Composite<D> {
             let name = relative(&root, mount.prefix).split('/').next().unwrap_or_default();
             all.items.push(Entry::new(path::join(&root, name), EntryKind::Directory, 0, 0o755, None));
         }
-        let listing = target.files.ls(&target.path, context).await;
+        let listing = target.files.ls(&target.path, &target.within(context)).await;
         let found = listing.map(|listing| {
             Found::new(listing.entries, listing.truncated.then_some(super::Truncation::Limit))
         });
@@ -151,22 +160,22 @@ impl<D: Files> Files for Composite<D> {
 
     async fn read(&self, path: &str, offset: u64, limit: u64, context: &Context) -> Result<Content> {
         let target = self.target(path)?;
-        target.explain(target.files.read(&target.path, offset, limit, context).await)
+        target.explain(target.files.read(&target.path, offset, limit, &target.within(context)).await)
     }
 
     async fn download(&self, path: &str, context: &Context) -> Result<Bytes> {
         let target = self.target(path)?;
-        target.explain(target.files.download(&target.path, context).await)
+        target.explain(target.files.download(&target.path, &target.within(context)).await)
     }
 
     async fn write(&self, path: &str, content: Bytes, context: &Context) -> Result<()> {
         let target = self.target(path)?;
-        target.explain(target.files.write(&target.path, content, context).await)
+        target.explain(target.files.write(&target.path, content, &target.within(context)).await)
     }
 
     async fn edit(&self, path: &str, edit: &Edit, context: &Context) -> Result<u64> {
         let target = self.target(path)?;
-        target.explain(target.files.edit(&target.path, edit, context).await)
+        target.explain(target.files.edit(&target.path, edit, &target.within(context)).await)
     }
 
     async fn delete(&self, path: &str, context: &Context) -> Result<()> {
@@ -178,7 +187,7 @@ impl<D: Files> Files for Composite<D> {
             return Err(BackendError::new(BackendErrorKind::Other, message));
         }
         let target = self.target(path)?;
-        target.explain(target.files.delete(&target.path, context).await)
+        target.explain(target.files.delete(&target.path, &target.within(context)).await)
     }
 
     async fn glob(&self, pattern: &str, path: Option<&str>, context: &Context) -> Result<Found<Entry>> {
@@ -186,12 +195,12 @@ impl<D: Files> Files for Composite<D> {
         // With no path every route is searched, even one outside the working directory.
         let mounts = self.mounts(if path.is_some() { &root } else { "/" });
         let mut all = Found::new(Vec::new(), None);
-        let found = target.files.glob(pattern, Some(&target.path), context).await;
+        let found = target.files.glob(pattern, Some(&target.path), &target.within(context)).await;
         self.gather(&mut all, (&target, !mounts.is_empty()), found, |entry| &mut entry.path)?;
         let glob = Glob::new(pattern)?;
         for mount in mounts.iter().filter(|mount| mount.prefix != target.prefix) {
             // The pattern is about paths from the search's root, which the route's backend does not know.
-            let mut found = mount.files.glob("{*,.*}", None, context).await;
+            let mut found = mount.files.glob("{*,.*}", None, &mount.within(context)).await;
             if let Ok(found) = &mut found {
                 found
                     .items
@@ -208,14 +217,18 @@ impl<D: Files> Files for Composite<D> {
         let (target, root) = (self.target(path.unwrap_or("."))?, self.absolute(path.unwrap_or("."))?);
         let mounts = self.mounts(if path.is_some() { &root } else { "/" });
         let mut all = Found::new(Vec::new(), None);
-        let found =
-            target.files.grep(&Search { path: Some(target.path.clone()), ..search.clone() }, context).await;
+        let found = target
+            .files
+            .grep(&Search { path: Some(target.path.clone()), ..search.clone() }, &target.within(context))
+            .await;
         self.gather(&mut all, (&target, !mounts.is_empty()), found, |line| &mut line.path)?;
         let filter = search.glob.as_deref().filter(|glob| !glob.is_empty()).map(Glob::new).transpose()?;
         let max_count = if filter.is_some() { u64::MAX } else { search.max_count };
         for mount in mounts.iter().filter(|mount| mount.prefix != target.prefix) {
-            let mut found =
-                mount.files.grep(&Search { max_count, ..Search::new(&search.pattern) }, context).await;
+            let mut found = mount
+                .files
+                .grep(&Search { max_count, ..Search::new(&search.pattern) }, &mount.within(context))
+                .await;
             if let (Ok(found), Some(filter)) = (&mut found, &filter) {
                 found
                     .items

@@ -28,7 +28,8 @@ const LINK_HOPS: usize = 40;
 #[derive(Clone, Debug)]
 pub struct DiskFiles {
     root: Arc<Path>,
-    read_only: bool,
+    /// What no change may touch.
+    fixed: Vec<PathBuf>,
 }
 
 impl DiskFiles {
@@ -41,17 +42,45 @@ impl DiskFiles {
                 root.as_ref().display()
             ))
         };
-        Ok(Self { root: real.map_err(unusable)?.into(), read_only: false })
+        Ok(Self { root: real.map_err(unusable)?.into(), fixed: Vec::new() })
     }
 
     /// Refuses every change.
     #[must_use]
     pub fn read_only(self) -> Self {
-        Self { read_only: true, ..self }
+        let root = self.root.clone();
+        self.protect(root)
     }
 
-    fn check_writable(&self, path: &str) -> Result<()> {
-        if self.read_only { Err(failure(Io::ReadOnlyFilesystem, path)) } else { Ok(()) }
+    /// Refuses changes to one file or folder of this machine, such as the agent's own settings.
+    #[must_use]
+    pub fn protect(mut self, path: impl AsRef<Path>) -> Self {
+        // If it is a link, that must stay too.
+        let path = std::path::absolute(&path).unwrap_or(path.as_ref().into());
+        let itself = path
+            .parent()
+            .zip(path.file_name())
+            .and_then(|(parent, name)| Some(fs::canonicalize(parent).ok()?.join(name)));
+        self.fixed.extend(itself.into_iter().chain(fs::canonicalize(&path)));
+        self
+    }
+
+    /// Like [`Self::at`], for work that changes the path `below` the place.
+    async fn change<T: Send + 'static>(
+        &self,
+        path: &str,
+        below: Option<String>,
+        work: impl FnOnce(&Path) -> berth_files::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let fixed = self.fixed.clone();
+        self.at(path, move |place| {
+            let target = below.map_or(place.real.clone(), |name| place.real.join(name));
+            if fixed.iter().any(|fixed| target.starts_with(fixed) || fixed.starts_with(&target)) {
+                return Err(berth_files::Error::io(Io::ReadOnlyFilesystem.into(), &target));
+            }
+            work(&target)
+        })
+        .await
     }
 
     /// Does `work` on what `path` leads to, off the runtime's threads.
@@ -153,21 +182,18 @@ impl Files for DiskFiles {
     }
 
     async fn write(&self, path: &str, content: Bytes, _: &Context) -> Result<()> {
-        self.check_writable(path)?;
         if path.ends_with('/') {
             return Err(failure(Io::IsADirectory, path));
         }
-        self.at(path, move |place| disk::write(&place.real, &content)).await
+        self.change(path, None, move |real| disk::write(real, &content)).await
     }
 
     async fn edit(&self, path: &str, edit: &Edit, _: &Context) -> Result<u64> {
-        self.check_writable(path)?;
         let edit = edit.clone();
-        self.at(path, move |place| disk::edit(&place.real, &edit.old, &edit.new, edit.replace_all)).await
+        self.change(path, None, move |real| disk::edit(real, &edit.old, &edit.new, edit.replace_all)).await
     }
 
     async fn delete(&self, path: &str, _: &Context) -> Result<()> {
-        self.check_writable(path)?;
         // A link is removed itself, so only its directory is followed.
         let path = path::absolute("/", path)?;
         let name = path::name(&path).to_owned();
@@ -177,7 +203,7 @@ impl Files for DiskFiles {
                 "the root cannot be deleted; name something inside it",
             ));
         }
-        self.at(&path[..path.len() - name.len()], move |place| disk::delete(&place.real.join(name))).await
+        self.change(&path[..path.len() - name.len()], Some(name), disk::delete).await
     }
 
     async fn glob(&self, pattern: &str, path: Option<&str>, _: &Context) -> Result<Found<Entry>> {

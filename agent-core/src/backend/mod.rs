@@ -100,11 +100,18 @@ pub(crate) struct Backend {
     pub(crate) files: Arc<dyn Files>,
     pub(crate) sandbox: Option<Arc<dyn Sandbox>>,
     pub(crate) artifacts_root: Arc<str>,
+    /// The longest result that the agent's model is shown.
+    pub(crate) result_chars: usize,
 }
 
 impl Default for Backend {
     fn default() -> Self {
-        Self { files: Arc::new(StateFiles), sandbox: None, artifacts_root: "/".into() }
+        Self {
+            files: Arc::new(StateFiles),
+            sandbox: None,
+            artifacts_root: "/".into(),
+            result_chars: crate::tools::bound::RESULT_CHARS,
+        }
     }
 }
 

@@ -112,7 +112,13 @@ impl Sandbox for client::Sandbox {
             .timeout(command.timeout)
             .max_output_bytes(command.max_output_bytes)
             .merge_stderr();
-        let result = self.run(command).await?;
+        let result = self.run(command).await.map_err(|error| match error.kind() {
+            // These do not prove that it never started, so the model must not try it under a new id.
+            ErrorKind::RateLimited | ErrorKind::Internal | ErrorKind::Other => {
+                BackendError::new(BackendErrorKind::Unavailable, error.to_string())
+            }
+            _ => error.into(),
+        })?;
         Ok(execution(&result.output, result.outcome))
     }
 

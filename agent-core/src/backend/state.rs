@@ -14,42 +14,53 @@ use crate::{Context, StoreItem, shared::Handle};
 pub struct StateFiles;
 
 impl StateFiles {
-    fn flat(&self, context: &Context) -> Result<Flat<Handle<FileTable>>> {
-        Ok(Flat(context.scope.place.files.clone()))
+    fn flat<'a>(&self, context: &'a Context) -> Result<Flat<Mounted<'a>>> {
+        Ok(Flat(Mounted { table: &context.scope.place.files, at: &context.mount }))
     }
 }
 
 flat_files!(StateFiles);
 
-impl Table for Handle<FileTable> {
+/// A state has one table, so a route's files are kept in it under their whole paths.
+struct Mounted<'a> {
+    table: &'a Handle<FileTable>,
+    at: &'a str,
+}
+
+impl Mounted<'_> {
+    fn key(&self, path: &str) -> String {
+        format!("{}{path}", self.at)
+    }
+}
+
+impl Table for Mounted<'_> {
     async fn get(&self, path: &str) -> Result<Option<Bytes>> {
-        Ok(self.lock().0.get(path).cloned())
+        Ok(self.table.lock().0.get(&self.key(path)).cloned())
     }
 
     async fn put(&self, path: &str, content: Bytes) -> Result<()> {
-        self.lock().write(path, content)
+        self.table.lock().write(&self.key(path), content)
     }
 
     async fn swap(&self, path: &str, old: &[u8], new: Bytes) -> Result<bool> {
-        Ok(self
-            .lock()
+        let mut table = self.table.lock();
+        Ok(table
             .0
-            .get_mut(path)
+            .get_mut(&self.key(path))
             .filter(|content| **content == old)
             .map(|content| *content = new)
             .is_some())
     }
 
     async fn remove(&self, path: &str) -> Result<()> {
-        self.lock().0.remove(path);
+        self.table.lock().0.remove(&self.key(path));
         Ok(())
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<StoreItem>> {
-        Ok(self
-            .lock()
-            .below(prefix)
-            .map(|(path, content)| StoreItem::new(path, content.len() as u64, None))
-            .collect())
+        let item = |(key, content): (&String, &Bytes)| {
+            StoreItem::new(&key[self.at.len()..], content.len() as u64, None)
+        };
+        Ok(self.table.lock().below(&self.key(prefix)).map(item).collect())
     }
 }

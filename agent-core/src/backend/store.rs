@@ -19,7 +19,7 @@ pub struct StoreFiles {
 
 impl StoreFiles {
     /// `namespace` picks the files of a run, usually by the user in its context. If it finds none,
-    /// the run fails: there is no shared namespace to fall back on.
+    /// the run fails: there is no shared namespace to fall back on. Give each route its own.
     pub fn new(
         store: impl Store + 'static,
         namespace: impl Fn(&Context) -> Option<Vec<String>> + Send + Sync + 'static,

@@ -19,7 +19,8 @@ pub(super) const INNER: [&str; 3] = [skills::NAME, memory::NAME, interrupt::NAME
 const OFFLOADED_OUTPUT_BYTES: u32 = 1 << 20;
 
 impl AgentBuilder {
-    pub(super) fn assemble(self, task: Option<Arc<dyn Tool>>) -> Result<Agent> {
+    pub(super) fn assemble(mut self, task: Option<Arc<dyn Tool>>) -> Result<Agent> {
+        self.backend.result_chars = tools::bound::result_chars(self.model.info().context_window);
         let profile = Profile::of(&self.model.info(), &self.profiles);
         let is_excluded = |name: &str| {
             profile.excluded_tools.contains(name) || self.excluded_tools.iter().any(|each| each == name)
@@ -78,9 +79,7 @@ impl AgentBuilder {
         let built_in = |name: &str| -> Option<Arc<dyn Middleware>> {
             Some(match name {
                 _ if !named(name).is_empty() => named(name)[0].clone(),
-                offload::NAME if self.is_deep && can_read => {
-                    Arc::new(offload::Offload::new(self.model.info().context_window))
-                }
+                offload::NAME if self.is_deep && can_read => Arc::new(offload::Offload),
                 summarization::NAME if self.is_deep => Arc::new(Summarization::new()),
                 skills::NAME if !self.skills.is_empty() => Arc::new(skills::Skills {
                     sources: self.skills.clone(),

@@ -127,6 +127,11 @@ fn check_names(family: &[AgentBuilder]) -> Result<()> {
             }
         }
         agent.excluded_tools.iter().try_for_each(|name| check(&tools, name, "tool to exclude named"))?;
+        agent
+            .middleware
+            .iter()
+            .flat_map(|each| each.concerns())
+            .try_for_each(|name| check(&tools, &name, "tool named"))?;
         let of_profile = Profile::of(&agent.model.info(), &agent.profiles).excluded_middleware;
         agent
             .excluded_middleware

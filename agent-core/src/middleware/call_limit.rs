@@ -71,6 +71,10 @@ impl CallLimit {
 
 #[async_trait]
 impl Middleware for CallLimit {
+    fn concerns(&self) -> Vec<String> {
+        if let Subject::Tool(name) = &self.subject { vec![name.clone()] } else { Vec::new() }
+    }
+
     async fn before_agent(&self, _: &mut State, context: &Context) -> Result<()> {
         if self.per_thread { Ok(()) } else { self.with_calls(context, Vec::clear) }
     }

@@ -37,7 +37,7 @@ impl Middleware for Memory {
         Some(NAME)
     }
 
-    async fn before_agent(&self, state: &mut State, context: &Context) -> Result<()> {
+    async fn before_model(&self, state: &mut State, context: &Context) -> Result<()> {
         if state.slot::<Loaded>()?.sources == self.0 {
             return Ok(());
         }

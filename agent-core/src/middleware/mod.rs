@@ -53,6 +53,11 @@ pub trait Middleware: Send + Sync {
         Vec::new()
     }
 
+    /// The tools that it is about. The agent is not built if one does not exist, as when it is misspelt.
+    fn concerns(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Text for the system prompt of each request. Keep it the same, or prompt caches miss.
     fn instructions(&self, _context: &Context) -> Result<Option<String>> {
         Ok(None)
@@ -135,6 +140,8 @@ impl NextModel<'_> {
 pub struct NextTool<'a> {
     pub(crate) middleware: &'a [Arc<dyn Middleware>],
     pub(crate) tools: &'a Registry,
+    /// An earlier run began the call and saw no result. Middleware still sees it, so limits count it.
+    pub(crate) is_lost: bool,
 }
 
 impl NextTool<'_> {
@@ -144,6 +151,10 @@ impl NextTool<'_> {
             [first, middleware @ ..] => {
                 first.wrap_tool_call(invocation, context, Self { middleware, ..self }).await
             }
+            [] if self.is_lost => Err(ToolError::new(
+                "the agent stopped while this call was in flight, so its outcome is unknown: it may have done all, part or \
+                 none of its work. Check before you repeat it",
+            )),
             [] => self.tools.dispatch(&invocation, context).await,
         }
     }

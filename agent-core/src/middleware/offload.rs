@@ -13,19 +13,7 @@ pub(crate) const NAME: &str = "offload";
 const PREVIEW_LINES: usize = 5;
 const PREVIEW_LINE_CHARS: usize = 1000;
 
-pub(crate) struct Offload {
-    limit: usize,
-}
-
-impl Offload {
-    /// One result may take a quarter of the window, at four characters a token.
-    pub(crate) fn new(context_window: Option<u64>) -> Self {
-        Self {
-            limit: context_window
-                .map_or(bound::RESULT_CHARS, |tokens| bound::RESULT_CHARS.min(tokens as usize)),
-        }
-    }
-}
+pub(crate) struct Offload;
 
 #[async_trait]
 impl Middleware for Offload {
@@ -40,10 +28,9 @@ impl Middleware for Offload {
         }
         let id = invocation.call.id.clone();
         let mut blocks = next.run(invocation, context).await?;
-        let text = text_of(&blocks);
-        if bound::first_chars(&text, self.limit).len() < text.len()
-            && let Some(stub) =
-                stub("Tool result", &result_path(&id, context), &text, self.limit, context).await?
+        let (text, limit) = (text_of(&blocks), context.scope.backend.result_chars);
+        if bound::first_chars(&text, limit).len() < text.len()
+            && let Some(stub) = stub("Tool result", &result_path(&id, context), &text, limit, context).await?
         {
             replace_text(&mut blocks, stub);
         }

@@ -46,6 +46,10 @@ impl ToolRetry {
 
 #[async_trait]
 impl Middleware for ToolRetry {
+    fn concerns(&self) -> Vec<String> {
+        self.tools.clone()
+    }
+
     fn covers_subagents(&self) -> bool {
         true
     }

@@ -77,12 +77,24 @@ impl Guard {
             "write_file" => (&[Write], "file_path", "", false),
             "edit_file" => (&[Read, Write], "file_path", "", false),
             "delete" => (&[Write], "file_path", "", true),
-            "ls" => (&[Read], "path", ".", true),
-            "glob" | "grep" => (&[Read], "path", "/", true),
+
+            "ls" | "glob" | "grep" => (&[Read], "path", ".", true),
             _ => return Ok(false),
         };
-        let path = arguments[field].as_str().filter(|path| !path.is_empty()).unwrap_or(default);
-        let names = self.check(operations, path, context).await?;
+        let given = arguments[field].as_str().filter(|path| !path.is_empty());
+        let asks = |path: &str| {
+            operations.iter().any(|operation| self.rules.may_give(Mode::Interrupt, *operation, path))
+        };
+        if !asks("/") || (given.is_none() && default.is_empty()) {
+            return Ok(false);
+        }
+        let names = self.names(given.unwrap_or(default), context).await?;
+        if operations.iter().any(|operation| self.verdict(*operation, &names) == Mode::Deny) {
+            return Ok(false);
+        } else if given.is_none() && call.name != "ls" {
+            // Such a search also covers every route.
+            return Ok(true);
+        }
         let deep = deep && !self.is_file(&names.0[0], context).await;
         Ok(operations.iter().any(|&operation| match deep {
             true => self.may_give(Mode::Interrupt, operation, &names),
@@ -99,12 +111,12 @@ fn denied(operation: Operation, path: &str) -> BackendError {
 #[async_trait]
 impl Middleware for Guard {
     async fn gate(&self, call: &ToolCall, context: &Context) -> crate::Result<Option<Gate>> {
-        match self.needs_approval(call, context).await {
-            Ok(needed) => Ok(needed.then(|| Gate::new("This path needs approval."))),
-            Err(error) if error.kind() == BackendErrorKind::Unavailable => Err(error.into()),
-            // The call will fail in the same way.
-            Err(_) => Ok(None),
-        }
+        let needed = match self.needs_approval(call, context).await {
+            Err(error) if error.kind() == BackendErrorKind::Unavailable => return Err(error.into()),
+            // If it cannot be told where a path leads, a person decides.
+            needed => needed.unwrap_or(true),
+        };
+        Ok(needed.then(|| Gate::new("This path needs approval.")))
     }
 }
 

@@ -135,6 +135,14 @@ impl State {
         self.phase.unfinished().map(|(_, call)| &call.invocation)
     }
 
+    /// Whether a command, perhaps a subagent's, may have been started and has no result. Running
+    /// such a state on another sandbox would start it again.
+    pub fn has_open_commands(&self) -> bool {
+        let is_gated = self.phase.unfinished().any(|(_, call)| call.progress.gate.is_some());
+        let own = !is_gated && self.pending_calls().any(|pending| pending.call.name == "execute");
+        own || self.children.lock().values().any(Self::has_open_commands)
+    }
+
     /// The tokens used by the whole conversation, with its subagents and summaries.
     pub fn usage(&self) -> Usage {
         let mut usage = *self.usage.lock();

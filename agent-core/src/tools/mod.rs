@@ -114,7 +114,8 @@ pub enum ToolError {
     /// The model reads this as the call's result, and the run goes on.
     #[error("{0}")]
     Correctable(String),
-    /// The run ends with this error. The call stays pending, for a later step to try again.
+    /// The run ends with this error. A later step makes the call again if it is
+    /// [repeatable](Tool::is_repeatable), and otherwise reports its outcome as unknown.
     #[error(transparent)]
     Fatal(#[from] Error),
     /// A subagent of this call waits for approval. Pass it on.

@@ -71,14 +71,14 @@ impl Tool for ReadFile {
                     "{file_path} cannot be shown: it is full of NUL bytes, so it is binary, or UTF-16 text to convert to UTF-8"
                 )))
             }
-            Content::Text(page) => text(show_page(&page)),
+            Content::Text(page) => text(show_page(&page, context)),
             Content::Binary(bytes) => show_binary(&file_path, &bytes),
         }
     }
 }
 
-fn show_page(page: &Page) -> String {
-    let (lines, cut) = match keep_lines(&page.text) {
+fn show_page(page: &Page, context: &Context) -> String {
+    let (lines, cut) = match keep_lines(&page.text, context) {
         Kept::All => (page.text.as_str(), page.truncated.then_some("truncated due to size")),
         Kept::Lines(lines) => (lines, Some("truncated due to size")),
         Kept::PartOfFirstLine(part) => (part, Some("truncated mid-line")),

@@ -41,7 +41,7 @@ impl Tool for Ls {
         }
         let Arguments { path } = invocation.call.parse()?;
         let listing = self.0.ls(given(path).as_deref().unwrap_or("."), context).await?;
-        text(show_entries(&listing.entries, listing.truncated.then_some(Truncation::Limit)))
+        text(show_entries(&listing.entries, listing.truncated.then_some(Truncation::Limit), context))
     }
 }
 
@@ -72,7 +72,7 @@ impl Tool for Glob {
         }
         let Arguments { pattern, path } = invocation.call.parse()?;
         let found = self.0.glob(&pattern, given(path).as_deref(), context).await?;
-        text(show_entries(&found.items, found.truncation))
+        text(show_entries(&found.items, found.truncation, context))
     }
 }
 
@@ -131,7 +131,7 @@ impl Tool for Grep {
         } else {
             "No matches found"
         };
-        text(show(lines.collect(), nothing, found.truncation))
+        text(show(lines.collect(), nothing, found.truncation, context))
     }
 }
 
@@ -147,10 +147,10 @@ fn looks_like_regex(pattern: &str) -> bool {
         || pattern.ends_with('$')
 }
 
-fn show_entries(entries: &[Entry], truncation: Option<Truncation>) -> String {
+fn show_entries(entries: &[Entry], truncation: Option<Truncation>, context: &Context) -> String {
     let line =
         |entry: &Entry| show_path(&entry.path) + if entry.kind == EntryKind::Directory { "/" } else { "" };
-    show(entries.iter().map(line).collect(), "No files found", truncation)
+    show(entries.iter().map(line).collect(), "No files found", truncation, context)
 }
 
 /// The matches of one file.
@@ -177,9 +177,9 @@ fn show_path(path: &str) -> String {
     if path.contains(char::is_control) { json!(path).to_string() } else { path.to_owned() }
 }
 
-fn show(lines: Vec<String>, nothing: &str, truncation: Option<Truncation>) -> String {
+fn show(lines: Vec<String>, nothing: &str, truncation: Option<Truncation>, context: &Context) -> String {
     let all = if lines.is_empty() { nothing.to_owned() } else { lines.join("\n") };
-    let mut shown = match keep_lines(&all) {
+    let mut shown = match keep_lines(&all, context) {
         Kept::All => all,
         Kept::Lines(kept) | Kept::PartOfFirstLine(kept) => {
             format!("{kept}\n[results truncated: narrow the search]")

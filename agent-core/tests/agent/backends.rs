@@ -141,3 +141,34 @@ async fn a_composite_is_one_tree() {
     );
     assert_has(files.delete("/deep", context).await.unwrap_err(), "kept apart");
 }
+
+#[tokio::test]
+async fn routes_to_the_state_are_kept_apart() {
+    let (files, context) = (
+        Composite::new(StateFiles).route("/x", StateFiles).unwrap().route("/y", StateFiles).unwrap(),
+        &Context::new(),
+    );
+    for path in ["/a", "/x/a", "/y/a"] {
+        files.write(path, path.into(), context).await.unwrap();
+    }
+    files.delete("/x", context).await.unwrap();
+    let left = StateFiles.grep(&Search::new("a"), context).await.unwrap().items;
+    assert_eq!(
+        left.iter().map(|line| (&*line.path, &*line.text)).collect::<Vec<_>>(),
+        [("/a", "/a"), ("/y/a", "/y/a")]
+    );
+}
+
+#[tokio::test]
+async fn a_protected_file_stays_as_it_is() {
+    let (folder, context) = (tempfile::tempdir().unwrap(), &Context::new());
+    fs::create_dir(folder.path().join("etc")).unwrap();
+    fs::write(folder.path().join("etc/real"), "a").unwrap();
+    symlink("etc/real", folder.path().join("config")).unwrap();
+    let files = DiskFiles::new(folder.path()).unwrap().protect(folder.path().join("config"));
+    for path in ["config", "etc/real", "etc"] {
+        assert_has(files.delete(path, context).await.unwrap_err(), "read-only");
+        assert_has(files.edit(path, &Edit::new("a", "b"), context).await.unwrap_err(), "read-only");
+    }
+    files.write("etc/other", "b".into(), context).await.unwrap();
+}

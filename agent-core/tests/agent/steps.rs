@@ -29,6 +29,10 @@ impl Tool for Custom {
         ToolSpec::new(self.0, "For a test.", json!({"type": "object"}))
     }
 
+    fn is_repeatable(&self, _: &agent_core::ToolCall) -> bool {
+        true
+    }
+
     async fn call(&self, _: &Invocation, context: &Context) -> Result<Vec<Block>, ToolError> {
         Ok(vec![Block::text(self.1(context.clone()).await?)])
     }

@@ -171,3 +171,32 @@ async fn a_death_at_any_checkpoint_repeats_only_what_is_safe() {
     }
     assert!(unknown >= 3);
 }
+
+#[tokio::test]
+async fn checkpoints_and_the_store_share_a_database() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Sqlite::open(folder.path().join("agent.db")).await.unwrap();
+    let reads = vec![("read_file", json!({"file_path": "/a"})); 8];
+    let server = Server::start([calls(&[write("/a")]), calls(&reads), says("done")]).await;
+    let agent = server
+        .agent()
+        .files(agent_core::backend::StoreFiles::new(store.clone(), |_| Some(Vec::new())))
+        .build()
+        .unwrap();
+    let mut thread = prompted(store, "t", "go").await;
+    assert_eq!(thread.run(&agent, &Context::new()).await.unwrap(), Status::Finished);
+    assert!(results(thread.state()).iter().all(|result| !result.is_error));
+}
+
+#[tokio::test]
+async fn a_call_that_failed_fatally_is_not_made_again_and_still_counts() {
+    let pay = || calls(&[("pay", json!({"text": ""}))]);
+    let server = Server::start([pay(), pay(), says("done")]).await;
+    let pay = tool("pay", "", async |_: Text, _| Err::<(), _>(Error::new(ErrorKind::Other, "down").into()));
+    let agent = server.agent().tool(pay).middleware(agent_core::CallLimit::tool("pay", 1)).build().unwrap();
+    let mut thread = prompted(InMemory::new(), "t", "go").await;
+    thread.run(&agent, &Context::new()).await.unwrap_err();
+    assert_eq!(thread.run(&agent, &Context::new()).await.unwrap(), Status::Finished);
+    let texts = result_texts(thread.state());
+    assert!(texts[0].contains("is unknown") && texts[1].contains("limit of 1"), "{texts:?}");
+}

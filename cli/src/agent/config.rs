@@ -22,6 +22,9 @@ pub(super) struct Config {
     /// Where relative paths start.
     #[serde(skip)]
     pub(super) folder: PathBuf,
+    /// The file itself and the data folder. A model that changed those could run programs here.
+    #[serde(skip)]
+    pub(super) protected: Vec<PathBuf>,
     pub(super) model: Option<Either<String, Model>>,
     pub(super) system: Option<String>,
     pub(super) system_file: Option<PathBuf>,
@@ -54,7 +57,7 @@ pub(super) struct Config {
 impl Config {
     pub(super) fn load(path: Option<&Path>) -> Result<Self> {
         let Some(path) = path else { return Ok(Self::default()) };
-        Ok(Self { folder: path.parent().unwrap_or(path).into(), ..sandbox_svc::read_toml(path)? })
+        Ok(Self { folder: path.parent().unwrap_or(path).into(), protected: vec![path.into()], ..sandbox_svc::read_toml(path)? })
     }
 }
 

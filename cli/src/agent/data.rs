@@ -27,6 +27,11 @@ impl Data {
         Ok(Sqlite::open(self.folder()?.join("agent.db")).await?)
     }
 
+    /// The flag, if it was given.
+    pub(super) fn flag(&self) -> Option<String> {
+        self.data_dir.as_ref().map(|dir| dir.to_string_lossy().into())
+    }
+
     /// Checkpoints would stop a second process too, but only after it had begun.
     pub(super) fn hold(&self, thread: &str) -> Result<Held> {
         let path = self.folder()?.join(format!("thread-{:.32x}.lock", Sha256::digest(thread)));

@@ -65,7 +65,7 @@ pub(crate) struct Get {
 }
 
 pub(super) async fn tools(Tools { launch, list }: Tools) -> Result<ExitCode> {
-    let ready = Ready::new(&launch.over(Launch::default())?, &list.data.open().await?).await?;
+    let ready = Ready::new(&launch.over(Launch::default())?, &list.data, &list.data.open().await?).await?;
     let context = ready.context(&Arc::new(Screen::default()));
     let request = ready.agent.preview("PROMPT", &context).await?;
     let system = request.system().join("\n\n");

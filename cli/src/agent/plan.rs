@@ -37,10 +37,10 @@ impl Plan {
         if config.sandbox.is_some() && config.dir.is_some() {
             bail!("there is both a sandbox and a `dir`; put the folder on a route instead");
         }
-        let folder = config.dir.as_ref().map(|dir| DiskFiles::new(config.folder.join(dir))).transpose()?;
+        let folder = config.dir.as_ref().map(|dir| disk(config, dir)).transpose()?;
         let mut mounts = Mounts { config, routes: Vec::new(), skill_folders: Vec::new() };
         for (prefix, route) in &config.routes {
-            mounts.routes.push((prefix.clone(), route_files(config, route, store)?));
+            mounts.routes.push((prefix.clone(), route_files(config, prefix, route, store)?));
         }
         let mut servers = BTreeMap::new();
         for (name, mcp) in &config.mcp {
@@ -113,18 +113,23 @@ fn settings(config: &Config, model: ApiModel) -> Result<AgentBuilder> {
         .with(config.tool_retry.as_ref().map(parts::tool_retry), AgentBuilder::middleware))
 }
 
-fn route_files(
-    config: &Config,
+fn disk(config: &Config, dir: &Path) -> Result<DiskFiles> {
+    Ok(DiskFiles::new(config.folder.join(dir))?.with(&config.protected, DiskFiles::protect))
+}
+
+fn route_files(config: &Config, prefix: &str,
     route: &Either<Kept, config::Folder>,
     store: &Sqlite,
 ) -> Result<Arc<dyn Files>> {
     Ok(match route {
         Either::Short(Kept::State) => Arc::new(StateFiles),
-        Either::Short(Kept::Store) => Arc::new(StoreFiles::new(store.clone(), |context: &Context| {
-            Some(context.get::<Namespace>()?.0.clone())
-        })),
+        Either::Short(Kept::Store) => {
+            let route = vec![prefix.trim_end_matches('/').to_owned()];
+            let namespace = move |context: &Context| Some([&context.get::<Namespace>()?.0[..], &route].concat());
+            Arc::new(StoreFiles::new(store.clone(), namespace))
+        }
         Either::Table(folder) => {
-            let files = DiskFiles::new(config.folder.join(&folder.dir))?;
+            let files = disk(config, &folder.dir)?;
             Arc::new(if folder.read_only { files.read_only() } else { files })
         }
     })

@@ -7,13 +7,14 @@ use std::{
 };
 
 use agent_core::{Decision, State, Status, Thread};
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use serde_json::{Value, json};
 
 use super::{
     ask::Keyboard,
     data::{self, Data},
     launch::{Launch, Tuning},
+    screen::Screen,
     session::Session,
 };
 
@@ -126,7 +127,7 @@ impl Start {
         let id = self.thread.unwrap_or_else(|| format!("{:.12}", uuid::Uuid::new_v4().simple().to_string()));
         let (store, held) = (self.data.open().await?, self.data.hold(&id)?);
         let mut session =
-            Session::open(Thread::open(store.clone(), &id).await?, &store, self.launch, json, keyboard)
+            Session::open(Thread::open(store.clone(), &id).await?, (&self.data, &store), self.launch, json, keyboard)
                 .await?;
         session.put(&self.put).await?;
         Ok((session, held))
@@ -141,23 +142,24 @@ impl Output {
     }
 
     async fn finish(&self, mut session: Session) -> Result<ExitCode> {
-        let ending = match session.run().await {
-            Ok(ending) => ending,
-            Err(error) => {
-                session.screen.line("error", json!(format!("{error:#}")));
-                session.screen.say(&format!(
-                    "{error:#}\nThe thread is saved; go on with: {}",
-                    session.resume_command()
-                ));
-                return Ok(ExitCode::FAILURE);
-            }
-        };
+        let ending = session.run().await;
+        let ending = ending.map_err(|error| anyhow!("{error:#}\nThe thread is saved; go on with: {}", session.resume_command()))?;
         let got_all = ending.0 != Status::Finished || session.get(&self.get).await;
         Ok(session.report(ending)?.max(u8::from(!got_all)).into())
     }
 }
 
-pub(super) async fn run(Run { start, output, mut prompt }: Run) -> Result<ExitCode> {
+pub(super) async fn run(args: Run) -> Result<ExitCode> {
+    let screen = Screen::new(args.output.json);
+    begin(args).await.inspect_err(|error| screen.line("error", json!(format!("{error:#}"))))
+}
+
+pub(super) async fn resume(args: Resume) -> Result<ExitCode> {
+    let screen = Screen::new(args.output.json);
+    go_on(args).await.inspect_err(|error| screen.line("error", json!(format!("{error:#}"))))
+}
+
+async fn begin(Run { start, output, mut prompt }: Run) -> Result<ExitCode> {
     if prompt == "-" {
         let mut bytes = Vec::new();
         io::Read::read_to_end(&mut io::stdin(), &mut bytes)?;
@@ -167,17 +169,17 @@ pub(super) async fn run(Run { start, output, mut prompt }: Run) -> Result<ExitCo
         bail!("the prompt is empty; say what the agent is to do");
     }
     let (mut session, _held) = start.open(output.json, output.keyboard()?).await?;
-    session.check_transfers(!output.get.is_empty())?;
+    session.will_get(&output.get)?;
     session.prompt(prompt).await?;
     output.finish(session).await
 }
 
-pub(super) async fn resume(Resume { thread, decisions, tuning, output, data }: Resume) -> Result<ExitCode> {
+async fn go_on(Resume { thread, decisions, tuning, output, data }: Resume) -> Result<ExitCode> {
     let (store, _held) = (data.open().await?, data.hold(&thread)?);
-    let mut thread = data::existing(&store, &thread).await?;
-    decisions.apply(thread.state_mut())?;
-    let session = Session::open(thread, &store, tuning.into(), output.json, output.keyboard()?).await?;
+    let thread = data::existing(&store, &thread).await?;
+    let mut session = Session::open(thread, (&data, &store), tuning.into(), output.json, output.keyboard()?).await?;
+    decisions.apply(session.thread.state_mut())?;
     session.check_resumable()?;
-    session.check_transfers(!output.get.is_empty())?;
+    session.will_get(&output.get)?;
     output.finish(session).await
 }

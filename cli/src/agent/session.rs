@@ -13,7 +13,8 @@ use serde_json::json;
 
 use super::{
     ask::{Keyboard, show_approval},
-    launch::Launch,
+    data::Data,
+ launch::Launch,
     plan::{Namespace, Plan},
     screen::{Screen, show_usage},
     transfer,
@@ -32,8 +33,9 @@ pub(super) struct Ready {
 }
 
 impl Ready {
-    pub(super) async fn new(launch: &Launch, store: &Sqlite) -> Result<Self> {
-        let config = launch.config()?;
+    pub(super) async fn new(launch: &Launch, data: &Data, store: &Sqlite) -> Result<Self> {
+        let mut config = launch.config()?;
+        config.protected.push(data.folder()?);
         let plan = Plan::new(&config, store).await?;
         let mut sandbox = None;
         if let Some(key) = &config.sandbox {
@@ -67,6 +69,8 @@ pub(super) struct Session {
     ready: Ready,
     /// The pending commands were started somewhere else, so here they would run a second time.
     has_moved: bool,
+    /// What another command needs to go on with this thread.
+    flags: String,
 }
 
 /// How a run ended, and the exit code of the signal that ended it, if one did.
@@ -75,14 +79,13 @@ pub(super) struct Ending(pub(super) Status, pub(super) Option<u8>);
 
 impl Session {
     pub(super) async fn open(
-        mut thread: Thread,
-        store: &Sqlite,
+        mut thread: Thread, (data, store): (&Data, &Sqlite),
         flags: Launch,
         json: bool,
         keyboard: Option<Keyboard>,
     ) -> Result<Self> {
         let mut launch = flags.over(thread.state().slot()?)?;
-        let ready = Ready::new(&launch, store).await?;
+        let ready = Ready::new(&launch, data, store).await?;
         let sandbox =
             ready.sandbox.as_ref().map(|sandbox| (sandbox.key().to_owned(), sandbox.id().to_owned()));
         let has_moved = std::mem::replace(&mut launch.last_sandbox, sandbox) != launch.last_sandbox;
@@ -90,9 +93,12 @@ impl Session {
             thread.state_mut().reload_instructions();
         }
         thread.state_mut().set_slot(&launch)?;
+        let has_moved = has_moved && thread.state().has_open_commands();
+        let flags = [("--thread", Some(thread.id().to_owned())), ("--data-dir", data.flag())];
+        let flags = flags.into_iter().filter_map(|(flag, value)| Some(format!(" {flag} {}", quoted(&value?)))).collect();
         let screen = Arc::new(Screen::new(json));
         screen.line("thread", json!({"id": thread.id()}));
-        Ok(Self { thread, screen, keyboard, interrupts: Interrupts::new()?, ready, has_moved })
+        Ok(Self { thread, screen, keyboard, interrupts: Interrupts::new()?, ready, has_moved, flags })
     }
 
     fn has_pending_calls(&self) -> bool {
@@ -100,11 +106,11 @@ impl Session {
     }
 
     pub(super) fn check_resumable(&self) -> Result<()> {
-        if self.has_moved && self.has_pending_calls() {
+        if self.has_moved {
             bail!(
                 "the thread has unfinished calls, and its sandbox is not the one that they were made in; check BERTH_URL, \
-                 or go on without them: berth agent run --thread {} PROMPT",
-                quoted(self.thread.id())
+                 or go on without them: berth agent run{} PROMPT",
+                self.flags
             );
         }
         Ok(())
@@ -182,8 +188,13 @@ impl Session {
         }
     }
 
+    pub(super) fn will_get(&mut self, paths: &[String]) -> Result<()> {
+        self.flags.extend(paths.iter().map(|path| format!(" --get {}", quoted(path))));
+        self.check_transfers(!paths.is_empty())
+    }
+
     pub(super) fn resume_command(&self) -> String {
-        format!("berth agent resume --thread {}", quoted(self.thread.id()))
+        format!("berth agent resume{}", self.flags)
     }
 
     /// Returns the exit code.
@@ -220,6 +231,6 @@ impl Session {
 
 /// For a command that is to be pasted into a shell.
 fn quoted(text: &str) -> String {
-    let is_plain = text.chars().all(|c| c.is_alphanumeric() || "-_.@".contains(c));
+    let is_plain = text.chars().all(|c| c.is_alphanumeric() || "-_.@/".contains(c));
     if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }

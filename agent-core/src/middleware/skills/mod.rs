@@ -58,7 +58,7 @@ impl State {
         self.set_slot(&pinned)
     }
 
-    /// Has skills and memory loaded again at the next prompt. That costs one miss of the prompt cache.
+    /// Has skills and memory loaded again before the next reply. That costs one miss of the prompt cache.
     pub fn reload_instructions(&mut self) {
         let mut slots = self.slots.lock();
         slots.remove::<Index>();
@@ -143,16 +143,12 @@ impl Middleware for Skills {
         self.tools.clone()
     }
 
-    async fn before_agent(&self, state: &mut State, context: &Context) -> Result<()> {
+    async fn before_model(&self, state: &mut State, context: &Context) -> Result<()> {
         if state.slot::<Index>()?.sources != self.sources {
             let index = self.load(context).await?;
             index.problems.iter().for_each(|problem| context.emit(Event::Warning(problem.clone())));
             state.set_slot(&index)?;
         }
-        Ok(())
-    }
-
-    async fn before_model(&self, state: &mut State, context: &Context) -> Result<()> {
         let mut pinned: Pinned = state.slot()?;
         while !pinned.waiting.is_empty() {
             let (name, Index { skills, .. }) = (pinned.waiting.remove(0), state.slot()?);

@@ -78,7 +78,7 @@ struct Budget {
 impl Budget {
     fn new(model: &ModelInfo, trigger: Option<u64>, keep: Option<u64>) -> Self {
         let of_window = model.context_window.map(|window| {
-            (window / 100 * 85).min((window / 100 * 95).saturating_sub(model.max_output_tokens.unwrap_or(0)))
+            (window / 100 * 85).min(window.saturating_sub(model.max_output_tokens.unwrap_or(0)) / 100 * 95)
         });
         let trigger = trigger.or(of_window);
         let keep = keep.or(trigger.map(|trigger| trigger / 85 * 10));
