@@ -2,11 +2,12 @@
 
 use std::{env, error::Error, fs, path::PathBuf};
 
-const PUBLIC: [&str; 7] = [
+const PUBLIC: [&str; 8] = [
     "berth/v1/admin.proto",
     "berth/v1/errors.proto",
     "berth/v1/files.proto",
     "berth/v1/monitor.proto",
+    "berth/v1/network.proto",
     "berth/v1/processes.proto",
     "berth/v1/sandboxes.proto",
     "berth/v1/snapshots.proto",

@@ -157,7 +157,7 @@ async fn write(out: &mut (impl AsyncWrite + Unpin), data: &[u8]) -> io::Result<(
     out.flush().await
 }
 
-fn report(outcome: &Outcome) -> u8 {
+pub(crate) fn report(outcome: &Outcome) -> u8 {
     if !matches!(outcome.end, End::Exited(_)) {
         terminal::say(format!("the command {}", outcome.end));
     }

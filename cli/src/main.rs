@@ -11,11 +11,14 @@ mod interrupt;
 mod local;
 mod mcp;
 mod monitor;
+mod network;
 mod recover;
 mod report;
 mod run;
 mod sandboxes;
+mod secret;
 mod serve;
+mod shell;
 mod snapshot;
 mod telemetry;
 mod tenant;
@@ -47,10 +50,17 @@ enum Command {
     Run(run::Args),
     /// Run a command in a key's sandbox, which is made if there is none
     Exec(exec::Args),
+    /// Open a shell in a key's sandbox, or attach to it again
+    Shell(shell::Args),
     /// Copy a file or folder into, out of or between sandboxes
     Cp(copy::Args),
     #[command(flatten)]
     Sandbox(sandboxes::SandboxCommand),
+    #[command(flatten)]
+    Network(network::NetworkCommand),
+    /// Give sandboxes the use of a secret, without its value
+    #[command(subcommand)]
+    Secret(secret::SecretCommand),
     /// Save, restore, export and import a sandbox's files
     #[command(subcommand)]
     Snapshot(snapshot::SnapshotCommand),
@@ -111,6 +121,9 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run(args) => run::main(args).await,
         Command::Exec(args) => exec::main(args).await,
+        Command::Shell(args) => shell::main(args).await,
+        Command::Network(command) => network::main(command).await,
+        Command::Secret(command) => secret::main(command).await,
         Command::Cp(args) => copy::main(args).await,
         Command::Sandbox(command) => sandboxes::main(command).await,
         Command::Snapshot(command) => snapshot::main(command).await,

@@ -65,6 +65,7 @@ pub(crate) fn cell(name: &str, value: &Value) -> String {
         }
         Value::String(time) if name == "at" || name.ends_with("_at") => format!("{time:.19}Z"),
         Value::String(text) => text.clone(),
+        Value::Array(items) => items.iter().map(|item| cell("", item)).collect::<Vec<_>>().join(","),
         Value::Object(pairs) => {
             let pairs: Vec<_> =
                 pairs.iter().map(|(name, value)| format!("{name}={}", cell("", value))).collect();

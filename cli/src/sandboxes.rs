@@ -101,6 +101,9 @@ pub(crate) struct CreateArgs {
     /// Remove it, files and all, after this long unless it is renewed
     #[arg(long, value_name = "DURATION", value_parser = values::period)]
     lifetime: Option<Duration>,
+    /// Reach only this one of the template's hosts; may be repeated
+    #[arg(long, value_name = "HOST")]
+    allow: Vec<String>,
     /// Less memory than the template's
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     memory: Option<u64>,
@@ -127,11 +130,12 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
             let templates = client.templates().await?.into_iter().map(|template| {
                 json!({
                     "name": template.name, "image": template.image, "limits": limits(template.limits),
-                    "disk_limit": template.disk_limit.to_string(), "root": template.root,
+                    "disk_limit": template.disk_limit.to_string(), "root": template.root, "allow": template.allow,
                     "warm": template.warm, "warm_ready": template.warm_ready, "problem": template.problem,
                 })
             });
-            return format.list(templates, &["name", "image", "disk_limit", "warm", "warm_ready", "problem"]);
+            return format
+                .list(templates, &["name", "image", "disk_limit", "warm", "warm_ready", "allow", "problem"]);
         }
         SandboxCommand::Stop(keys) => {
             return for_each(&client, keys, async |sandbox| sandbox.stop().await).await;
@@ -181,6 +185,7 @@ impl From<CreateArgs> for Acquire {
             .disk_bytes(args.disk.unwrap_or_default());
         acquire = args.label.into_iter().fold(acquire, |acquire, (name, value)| acquire.label(name, value));
         acquire = args.env.into_iter().fold(acquire, |acquire, (name, value)| acquire.env(name, value));
+        acquire = if args.allow.is_empty() { acquire } else { acquire.allow(args.allow) };
         args.lifetime.into_iter().fold(acquire, Self::lifetime)
     }
 }
@@ -201,6 +206,7 @@ pub(crate) fn describe(sandbox: &SandboxInfo) -> Value {
         "stopped_at": sandbox.last_stop.map(|(at, _)| time(at)),
         "stop_cause": sandbox.last_stop.map(|(_, cause)| cause.to_string()),
         "unit": sandbox.unit,
+        "allow": sandbox.allow,
     })
 }
 

@@ -112,6 +112,12 @@ impl Acquire {
         self
     }
 
+    /// Lets a new sandbox reach only these of the hosts that its template allows.
+    pub fn allow(mut self, hosts: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.0.allow = Some(crate::network::allow_list(hosts));
+        self
+    }
+
     /// Gives a new sandbox less memory than its template does.
     pub fn memory_bytes(mut self, bytes: u64) -> Self {
         self.0.limits.get_or_insert_default().memory_bytes = bytes;

@@ -64,6 +64,12 @@ impl Command {
         self
     }
 
+    /// Gives it a terminal of this size as its stdio. All its output then counts as stdout.
+    pub fn terminal(mut self, rows: u16, columns: u16) -> Self {
+        self.wire.terminal = Some(v1::TerminalSize { rows: rows.into(), columns: columns.into() });
+        self
+    }
+
     /// All of its input, up to 4 MiB, for `run`.
     pub fn input(mut self, input: impl Into<Bytes>) -> Self {
         self.input = input.into();

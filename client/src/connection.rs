@@ -13,8 +13,9 @@ use berth_proto::{
     limits, reason_of,
     v1::{
         admin_service_client::AdminServiceClient, file_service_client::FileServiceClient,
-        monitor_service_client::MonitorServiceClient, process_service_client::ProcessServiceClient,
-        sandbox_service_client::SandboxServiceClient, snapshot_service_client::SnapshotServiceClient,
+        monitor_service_client::MonitorServiceClient, network_service_client::NetworkServiceClient,
+        process_service_client::ProcessServiceClient, sandbox_service_client::SandboxServiceClient,
+        snapshot_service_client::SnapshotServiceClient,
     },
 };
 use tokio::time::Instant;
@@ -83,6 +84,10 @@ impl Connection {
 
     pub(crate) fn monitor(&self) -> MonitorServiceClient<Transport> {
         MonitorServiceClient::new(self.transport.clone())
+    }
+
+    pub(crate) fn network(&self) -> NetworkServiceClient<Transport> {
+        NetworkServiceClient::new(self.transport.clone())
     }
 
     pub(crate) fn snapshots(&self) -> SnapshotServiceClient<Transport> {

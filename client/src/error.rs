@@ -111,6 +111,8 @@ error_kinds! {
     StdinClosed,
     /// The process has ended.
     ProcessEnded,
+    /// Nothing in the sandbox listens on the port, or it reset the connection.
+    PortClosed,
     /// Nothing is at the path.
     FileNotFound,
     /// The path, or a part of it, is not a directory.

@@ -24,6 +24,7 @@ mod error;
 mod file_types;
 mod files;
 mod monitor;
+mod network;
 mod outcome;
 mod process;
 mod run;
@@ -43,6 +44,7 @@ pub use monitor::{
     AuditPage, AuditQuery, AuditRecord, EventQuery, SandboxEvent, SandboxEvents, SandboxUsage, TenantUsage,
     Totals,
 };
+pub use network::{NewSecret, Preview, Secret, Tunnel};
 pub use outcome::{Captured, End, Notice, NoticeKind, Outcome, Output, ProcessInfo, RunResult};
 pub use process::{Event, Events, Process, Stdin};
 pub use sandbox::Sandbox;

@@ -118,6 +118,7 @@ impl Notice {
             v1::NoticeKind::DiskLimit => NoticeKind::DiskLimit,
             v1::NoticeKind::CaptureFailed => NoticeKind::CaptureFailed,
             v1::NoticeKind::BackgroundEnded => NoticeKind::BackgroundEnded,
+            v1::NoticeKind::Blocked => NoticeKind::Blocked,
         };
         Self { kind, message: notice.message }
     }
@@ -137,6 +138,8 @@ pub enum NoticeKind {
     DiskLimit,
     /// The capture file could not be written in full.
     CaptureFailed,
+    /// The proxy refused, or could not make, a connection.
+    Blocked,
     /// A kind that is newer than this client.
     Other,
 }
@@ -161,6 +164,8 @@ pub struct ProcessInfo {
     pub summary: String,
     /// When it started.
     pub started_at: SystemTime,
+    /// How much it has written so far.
+    pub output_bytes: u64,
     /// How it ended, or `None` while it runs.
     pub outcome: Option<Outcome>,
 }
@@ -170,6 +175,7 @@ impl ProcessInfo {
         Self {
             id: process.id,
             summary: process.summary,
+            output_bytes: process.output_bytes,
             started_at: system_time(process.started_at).unwrap_or(SystemTime::UNIX_EPOCH),
             outcome: process.end.map(|end| Outcome::from_wire(end, process.output_bytes)),
         }

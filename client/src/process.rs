@@ -7,7 +7,7 @@ use bytes::Bytes;
 use tonic::Streaming;
 
 use crate::{
-    Error, Outcome, Output, Result, Sandbox,
+    Error, ErrorKind, Outcome, Output, Result, Sandbox,
     connection::{Retry, call},
 };
 
@@ -61,6 +61,36 @@ impl Process {
     /// Its input, from the first byte. Bytes that it already has are not given twice.
     pub fn stdin(&self) -> Stdin {
         Stdin { process: self.clone(), offset: 0 }
+    }
+
+    /// Types at its terminal, after whatever anyone has typed before. The call is repeated only
+    /// after a refusal, so a fault can lose the keys but never doubles them.
+    pub async fn send_keys(&self, keys: impl Into<Bytes>) -> Result<()> {
+        let (sandbox, process_id) = (self.sandbox.reference(), self.id.clone());
+        let request = v1::WriteStdinRequest {
+            sandbox,
+            process_id,
+            data: keys.into(),
+            append: true,
+            ..Default::default()
+        };
+        let (connection, mut retry) = (&self.sandbox.connection, Retry::default());
+        loop {
+            match connection.once(connection.processes().write_stdin(request.clone())).await {
+                Err(error) if error.kind() == ErrorKind::RateLimited => {
+                    retry.pause(connection, error).await?
+                }
+                sent => return sent.map(drop),
+            }
+        }
+    }
+
+    /// Changes the size of its terminal.
+    pub async fn resize(&self, rows: u16, columns: u16) -> Result<()> {
+        let size = Some(v1::TerminalSize { rows: rows.into(), columns: columns.into() });
+        let request =
+            v1::ResizeRequest { sandbox: self.sandbox.reference(), process_id: self.id.clone(), size };
+        call!(self.sandbox.connection, processes.resize(request)).map(drop)
     }
 
     /// Sends a Linux signal to its process group. The call is not repeated after a fault.
@@ -213,6 +243,7 @@ impl Stdin {
             offset,
             data,
             close,
+            append: false,
         };
         call!(sandbox.connection, processes.write_stdin(request))?;
         self.offset += length;

@@ -39,6 +39,8 @@ pub struct SandboxInfo {
     pub last_stop: Option<(SystemTime, Cause)>,
     /// For operators: what its container and volumes are named after.
     pub unit: String,
+    /// The hosts that it has been narrowed to. `None` if it may reach all that its template allows.
+    pub allow: Option<Vec<String>>,
 }
 
 impl SandboxInfo {
@@ -61,6 +63,7 @@ impl SandboxInfo {
             labels: sandbox.labels,
             starts: sandbox.starts,
             unit: sandbox.unit,
+            allow: sandbox.allow.map(|list| list.hosts),
         }
     }
 }
@@ -79,6 +82,8 @@ pub struct Template {
     pub disk_limit: DiskLimit,
     /// Whether commands run as root, on a writable root file system.
     pub root: bool,
+    /// The hosts that its sandboxes may reach.
+    pub allow: Vec<String>,
     /// How many sandboxes the operator wants kept ready.
     pub warm: u32,
     /// How many are ready now.
@@ -90,13 +95,14 @@ pub struct Template {
 impl Template {
     pub(crate) fn from_wire(template: v1::Template) -> Self {
         let disk_limit = DiskLimit::from_wire(template.disk_limit());
-        let v1::Template { name, image, limits, root, warm, warm_ready, problem, .. } = template;
+        let v1::Template { name, image, limits, root, allow, warm, warm_ready, problem, .. } = template;
         Self {
             name,
             image,
             limits: Limits::from_wire(limits),
             disk_limit,
             root,
+            allow,
             warm,
             warm_ready,
             problem: unless_empty(problem),

@@ -6,6 +6,7 @@
 pub mod limits;
 pub mod sandbox;
 mod status;
+pub mod tunnel;
 
 pub use status::{error, error_with_hint, reason_of, retry_hint};
 

@@ -37,6 +37,10 @@ pub const MESSAGE_BYTES: usize = 2 * CONTENT_BYTES + MIB;
 pub const CHUNK_BYTES: usize = 256 * KIB;
 /// How many processes a sandbox keeps in memory, running or ended.
 pub const PROCESSES: usize = 1024;
+/// How many entries a sandbox's own list of allowed hosts has.
+pub const ALLOWED_HOSTS: usize = 256;
+/// How many forwarded and preview connections one sandbox has at once.
+pub const INWARD_CONNECTIONS: usize = 256;
 
 /// HTTP/2 window of one stream: the most that a stalled reader makes its peer buffer.
 pub const STREAM_WINDOW: u32 = MIB as u32;

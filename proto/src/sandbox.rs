@@ -21,6 +21,10 @@ pub const PRIVATE_FOLDER: &str = "/.berth/private";
 pub const DIRECT_SOCKET: &str = "link";
 /// Memory-backed storage that only the guest can enter, so links work on a full disk.
 pub const RUN_FOLDER: &str = "/.berth/run";
+/// Memory-backed storage that commands can only read, for the bundle of CAs.
+pub const TRUST_FOLDER: &str = "/.berth/trust";
+/// The port of the HTTP proxy on the sandbox's loopback.
+pub const PROXY_PORT: u16 = 7421;
 /// Where the guest's program is mounted.
 pub const GUEST_FOLDER: &str = "/.berth/bin";
 /// The guest's program.
@@ -42,6 +46,10 @@ pub mod capability {
     pub const WATCH: &str = "watch";
     /// `Pack`, `Seal`, `Inherit` and `Fill`.
     pub const SNAPSHOTS: &str = "snapshots";
+    /// `Accept`, `Connect` and `Tell`.
+    pub const NETWORK: &str = "network";
+    /// Commands with a terminal, `Resize`, and input that is appended.
+    pub const TERMINALS: &str = "terminals";
 }
 
 /// What the guest is told on its command line, as `name=value` arguments.

@@ -77,7 +77,7 @@ fn code_of(reason: Reason) -> Code {
         | TenantNotFound | TokenNotFound | SnapshotNotFound => Code::NotFound,
         TemplateMismatch | ImageNotFound | SandboxFailed | ProgramNotExecutable | StdinClosed
         | ProcessEnded | NotADirectory | IsADirectory | NotAFile | FilePermissionDenied | NotText
-        | NoMatch | ManyMatches | FileIo | TenantNotEmpty => Code::FailedPrecondition,
+        | NoMatch | ManyMatches | FileIo | TenantNotEmpty | PortClosed => Code::FailedPrecondition,
         SandboxStopped | FileChanged => Code::Aborted,
         SandboxBusy | DiskFull | RateLimited | QuotaExceeded | HostFull => Code::ResourceExhausted,
         OffsetPastEnd => Code::OutOfRange,

@@ -13,6 +13,7 @@ mod lifecycle;
 mod link;
 mod listener;
 mod metrics;
+mod network;
 mod runtime;
 mod server;
 mod snapshots;

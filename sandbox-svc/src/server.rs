@@ -8,6 +8,7 @@ use berth_proto::{
         admin_service_server::{self, AdminServiceServer},
         file_service_server::{self, FileServiceServer},
         monitor_service_server::{self, MonitorServiceServer},
+        network_service_server::{self, NetworkServiceServer},
         process_service_server::{self, ProcessServiceServer},
         sandbox_service_server::{self, SandboxServiceServer},
         snapshot_service_server::{self, SnapshotServiceServer},
@@ -24,9 +25,11 @@ use crate::{
     api::{Api, Gate},
     audit::Audit,
     commands::Commands,
+    config::PreviewUrl,
     data_dir::new_token,
     lifecycle::Sandboxes,
     listener,
+    network::{Keys, Network, Previews},
     runtime::docker::DockerRuntime,
     snapshots::Snapshots,
     store::Store,
@@ -109,18 +112,36 @@ impl Server {
             None => None,
         };
 
+        let preview_address = config.preview.listen.as_deref().unwrap_or("127.0.0.1:0");
+        let (preview_listener, preview_address) =
+            listener::listen(&[preview_address], config.allow_plaintext, "`preview.listen`").await?;
+        // Browsers and curl take every name below localhost for this machine.
+        let local =
+            || PreviewUrl { scheme: "http".into(), domain: format!("localhost:{}", preview_address.port()) };
+        let preview_url = config.preview.url.clone().unwrap_or_else(local);
+
         let access = Access::load(store.clone(), config.quota.clone(), &token).await?;
         let (audit, running) = Audit::open(store.clone(), folder.map(DataDir::path)).await?;
         let snapshots =
             Snapshots::open(store.clone(), folder.map(|folder| folder.path().join("snapshots"))).await?;
-        let sandboxes = Sandboxes::new(config, store, Box::new(runtime), access).await?;
+        let keys = Keys::load(folder.map(|folder| folder.path().join("keys.json")).as_deref())?;
+        let network = Network::new(&config.egress, keys, store.clone(), audit.clone()).await?;
+        let sandboxes = Sandboxes::new(config, store, Box::new(runtime), access, network).await?;
         // A throwaway service may share its instance with a real one, and must touch nothing of that.
         if data.is_some() {
             sandboxes.resume().await?;
         }
         let commands = Commands::start(sandboxes.clone(), audit.clone(), running);
-        let api =
-            Arc::new(Api { sandboxes, snapshots, commands, audit: audit.clone(), calls: Default::default() });
+        let previews = Arc::new(Previews { sandboxes: sandboxes.clone(), url: preview_url });
+        sandboxes.spawn(previews.clone().serve(preview_listener));
+        let api = Arc::new(Api {
+            sandboxes,
+            snapshots,
+            commands,
+            audit: audit.clone(),
+            previews,
+            calls: Default::default(),
+        });
         api.sandboxes.spawn(async move { audit.keep_flushing().await });
         if let Some((listener, address)) = metrics {
             info!(%address, "serving metrics");
@@ -175,6 +196,7 @@ impl Server {
             .add_service(gated!(ProcessServiceServer, limits::MESSAGE_BYTES))
             .add_service(gated!(FileServiceServer, limits::MESSAGE_BYTES))
             .add_service(gated!(SnapshotServiceServer, 2 * limits::DATA_BYTES))
+            .add_service(gated!(NetworkServiceServer, limits::CHUNK_BYTES + 1024))
             .add_service(gated!(AdminServiceServer, limits::DATA_BYTES))
             .add_service(gated!(MonitorServiceServer, limits::DATA_BYTES))
             .serve_with_incoming_shutdown(TcpIncoming::from(self.listener).with_nodelay(Some(true)), async {
@@ -217,6 +239,7 @@ async fn report(health: &HealthReporter, status: ServingStatus) {
         process_service_server::SERVICE_NAME,
         file_service_server::SERVICE_NAME,
         snapshot_service_server::SERVICE_NAME,
+        network_service_server::SERVICE_NAME,
         admin_service_server::SERVICE_NAME,
         monitor_service_server::SERVICE_NAME,
     ];

@@ -45,7 +45,11 @@ async fn the_file_tools_and_the_shell_see_the_same_files() {
     results.iter().zip(expected).for_each(|(result, words)| assert_has(result, words));
     assert_has(&results[2], "exit code 3");
     assert_has(&results[9], "timed out");
-    assert!(results[10].contains("/large_tool_results/") && results[10].contains("1: 1\n2: 2\n") && results[10].len() < 1000);
+    assert!(
+        results[10].contains("/large_tool_results/")
+            && results[10].contains("1: 1\n2: 2\n")
+            && results[10].len() < 1000
+    );
     assert_eq!(sh(&service.sandbox("default").await, "ls").await, "out.txt\n");
 }
 

@@ -57,7 +57,11 @@ pub(super) struct Config {
 impl Config {
     pub(super) fn load(path: Option<&Path>) -> Result<Self> {
         let Some(path) = path else { return Ok(Self::default()) };
-        Ok(Self { folder: path.parent().unwrap_or(path).into(), protected: vec![path.into()], ..sandbox_svc::read_toml(path)? })
+        Ok(Self {
+            folder: path.parent().unwrap_or(path).into(),
+            protected: vec![path.into()],
+            ..sandbox_svc::read_toml(path)?
+        })
     }
 }
 

@@ -117,7 +117,9 @@ fn disk(config: &Config, dir: &Path) -> Result<DiskFiles> {
     Ok(DiskFiles::new(config.folder.join(dir))?.with(&config.protected, DiskFiles::protect))
 }
 
-fn route_files(config: &Config, prefix: &str,
+fn route_files(
+    config: &Config,
+    prefix: &str,
     route: &Either<Kept, config::Folder>,
     store: &Sqlite,
 ) -> Result<Arc<dyn Files>> {
@@ -125,7 +127,8 @@ fn route_files(config: &Config, prefix: &str,
         Either::Short(Kept::State) => Arc::new(StateFiles),
         Either::Short(Kept::Store) => {
             let route = vec![prefix.trim_end_matches('/').to_owned()];
-            let namespace = move |context: &Context| Some([&context.get::<Namespace>()?.0[..], &route].concat());
+            let namespace =
+                move |context: &Context| Some([&context.get::<Namespace>()?.0[..], &route].concat());
             Arc::new(StoreFiles::new(store.clone(), namespace))
         }
         Either::Table(folder) => {

@@ -126,9 +126,14 @@ impl Start {
         }
         let id = self.thread.unwrap_or_else(|| format!("{:.12}", uuid::Uuid::new_v4().simple().to_string()));
         let (store, held) = (self.data.open().await?, self.data.hold(&id)?);
-        let mut session =
-            Session::open(Thread::open(store.clone(), &id).await?, (&self.data, &store), self.launch, json, keyboard)
-                .await?;
+        let mut session = Session::open(
+            Thread::open(store.clone(), &id).await?,
+            (&self.data, &store),
+            self.launch,
+            json,
+            keyboard,
+        )
+        .await?;
         session.put(&self.put).await?;
         Ok((session, held))
     }
@@ -143,7 +148,9 @@ impl Output {
 
     async fn finish(&self, mut session: Session) -> Result<ExitCode> {
         let ending = session.run().await;
-        let ending = ending.map_err(|error| anyhow!("{error:#}\nThe thread is saved; go on with: {}", session.resume_command()))?;
+        let ending = ending.map_err(|error| {
+            anyhow!("{error:#}\nThe thread is saved; go on with: {}", session.resume_command())
+        })?;
         let got_all = ending.0 != Status::Finished || session.get(&self.get).await;
         Ok(session.report(ending)?.max(u8::from(!got_all)).into())
     }
@@ -177,7 +184,8 @@ async fn begin(Run { start, output, mut prompt }: Run) -> Result<ExitCode> {
 async fn go_on(Resume { thread, decisions, tuning, output, data }: Resume) -> Result<ExitCode> {
     let (store, _held) = (data.open().await?, data.hold(&thread)?);
     let thread = data::existing(&store, &thread).await?;
-    let mut session = Session::open(thread, (&data, &store), tuning.into(), output.json, output.keyboard()?).await?;
+    let mut session =
+        Session::open(thread, (&data, &store), tuning.into(), output.json, output.keyboard()?).await?;
     decisions.apply(session.thread.state_mut())?;
     session.check_resumable()?;
     session.will_get(&output.get)?;

@@ -14,7 +14,7 @@ use serde_json::json;
 use super::{
     ask::{Keyboard, show_approval},
     data::Data,
- launch::Launch,
+    launch::Launch,
     plan::{Namespace, Plan},
     screen::{Screen, show_usage},
     transfer,
@@ -79,7 +79,8 @@ pub(super) struct Ending(pub(super) Status, pub(super) Option<u8>);
 
 impl Session {
     pub(super) async fn open(
-        mut thread: Thread, (data, store): (&Data, &Sqlite),
+        mut thread: Thread,
+        (data, store): (&Data, &Sqlite),
         flags: Launch,
         json: bool,
         keyboard: Option<Keyboard>,
@@ -95,7 +96,10 @@ impl Session {
         thread.state_mut().set_slot(&launch)?;
         let has_moved = has_moved && thread.state().has_open_commands();
         let flags = [("--thread", Some(thread.id().to_owned())), ("--data-dir", data.flag())];
-        let flags = flags.into_iter().filter_map(|(flag, value)| Some(format!(" {flag} {}", quoted(&value?)))).collect();
+        let flags = flags
+            .into_iter()
+            .filter_map(|(flag, value)| Some(format!(" {flag} {}", quoted(&value?))))
+            .collect();
         let screen = Arc::new(Screen::new(json));
         screen.line("thread", json!({"id": thread.id()}));
         Ok(Self { thread, screen, keyboard, interrupts: Interrupts::new()?, ready, has_moved, flags })

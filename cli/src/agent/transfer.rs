@@ -52,7 +52,8 @@ fn put_in_state(local: &Path, state: &mut State) -> Result<()> {
 /// Into the current folder.
 pub(super) async fn get(path: &str, sandbox: Option<&Sandbox>, state: &State) -> Result<()> {
     let wanted = Path::new("/").join(path);
-    let is_on_route = path.starts_with('/') && state.file_paths().iter().any(|file| Path::new(file).starts_with(&wanted));
+    let is_on_route =
+        path.starts_with('/') && state.file_paths().iter().any(|file| Path::new(file).starts_with(&wanted));
     let got = match sandbox.filter(|_| !is_on_route) {
         Some(sandbox) => copy(Place::Sandbox(sandbox.clone(), path.into()), Place::Local("./".into())).await,
         None => get_from_state(path, state),

@@ -24,7 +24,7 @@ use tokio::{
 };
 
 use crate::{
-    api::Api,
+    api::{Api, Tunnels},
     disk::DiskWatch,
     ledger::Ledger,
     link,
@@ -55,7 +55,8 @@ pub(crate) fn main(settings: GuestSettings) -> io::Result<()> {
         let threads = UserThreads::start()?;
         let disk = DiskWatch::start(&settings)?;
         let processes = Processes::start(&settings, ledger.clone(), threads.clone(), disk.clone());
-        serve(Api::new(processes, ledger, threads, disk), settings.exit_unlinked).await
+        serve(Api::new(processes, ledger, threads, disk, Tunnels::listen().await?), settings.exit_unlinked)
+            .await
     })
 }
 

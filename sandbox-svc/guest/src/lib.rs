@@ -16,6 +16,7 @@ mod ledger;
 mod link;
 mod process;
 mod supervisor;
+mod trust;
 mod user;
 
 use std::{io, process::ExitCode};

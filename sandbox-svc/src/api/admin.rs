@@ -90,7 +90,14 @@ impl AdminService for Api {
         let (call, DeleteTenantRequest { tenant }) = self.begin(request)?;
         call.need(Role::Admin, "remove a tenant")?;
         let audit = call.record("tenant.delete", "", &tenant, "")?;
-        finish(audit, async move { call.sandboxes.access.remove_tenant(&tenant).await }).await?;
+        finish(audit, async move {
+            call.sandboxes
+                .access
+                .remove_tenant(&tenant)
+                .await
+                .map(|()| call.sandboxes.network.secrets.forget_tenant(&tenant))
+        })
+        .await?;
         Ok(Response::new(DeleteTenantResponse {}))
     }
 
@@ -184,7 +191,7 @@ impl Call {
 }
 
 /// Runs `change` to its end even if the caller hangs up.
-async fn finish<T: Send + 'static>(
+pub(super) async fn finish<T: Send + 'static>(
     audit: Pending,
     change: impl Future<Output = Result<T, Status>> + Send + 'static,
 ) -> Result<T, Status> {

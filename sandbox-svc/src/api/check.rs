@@ -4,11 +4,11 @@ use std::{collections::BTreeMap, time::Duration};
 
 use berth_proto::{
     error, limits,
-    v1::{Capture, Command, Reason, command::Program},
+    v1::{AllowList, Capture, Command, Reason, TerminalSize, command::Program},
 };
 use tonic::Status;
 
-use crate::{FOREVER, new_id};
+use crate::{FOREVER, network::Rule, new_id};
 
 type Checked<T = ()> = Result<T, Status>;
 
@@ -76,6 +76,34 @@ pub(super) fn path(path: &str) -> Checked {
         ));
     }
     folder(path)
+}
+
+pub(super) fn terminal(TerminalSize { rows, columns }: TerminalSize) -> Checked {
+    if [rows, columns].iter().all(|count| (1..=65535).contains(count)) {
+        return Ok(());
+    }
+    Err(invalid(format!("a terminal cannot have {rows} rows and {columns} columns; use 1 to 65535 of each")))
+}
+
+pub(super) fn port(port: u32) -> Checked<u16> {
+    u16::try_from(port)
+        .ok()
+        .filter(|port| *port != 0)
+        .ok_or_else(|| invalid(format!("{port} is not a port; use 1 to 65535")))
+}
+
+pub(super) fn allow(list: Option<AllowList>) -> Checked<Option<Vec<Rule>>> {
+    let Some(AllowList { hosts }) = list else { return Ok(None) };
+    if hosts.len() > limits::ALLOWED_HOSTS {
+        return Err(error(
+            Reason::TooLarge,
+            format!("a list has at most {} hosts; use wildcards", limits::ALLOWED_HOSTS),
+        ));
+    }
+    let rule = |host: String| {
+        size("a host", host.len(), 300, "check it").and_then(|()| Rule::try_from(host).map_err(invalid))
+    };
+    hosts.into_iter().map(rule).collect::<Checked<_>>().map(Some)
 }
 
 pub(super) fn pattern(pattern: &str) -> Checked {
@@ -170,7 +198,15 @@ pub(super) fn command(
     max_output_bytes: u32,
     capture: Option<&Capture>,
 ) -> Checked {
-    let Some(Command { program: Some(program), working_dir, env: variables, timeout, .. }) = command else {
+    let Some(Command {
+        program: Some(program),
+        working_dir,
+        env: variables,
+        timeout,
+        terminal: size_of_terminal,
+        ..
+    }) = command
+    else {
         return Err(invalid("the request has no command; set `command.script` or `command.argv`"));
     };
     let texts = match program {
@@ -201,6 +237,7 @@ pub(super) fn command(
     if texts.iter().any(|text| text.contains('\0')) {
         return Err(invalid("a command cannot hold a NUL; pass binary data on stdin or in a file"));
     }
+    size_of_terminal.map(terminal).transpose()?;
     folder(working_dir)?;
     env(variables)?;
     duration("timeout", *timeout)?;

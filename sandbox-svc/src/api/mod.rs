@@ -6,6 +6,7 @@ pub(crate) mod check;
 mod files;
 mod gate;
 mod monitor;
+mod network;
 mod page;
 mod processes;
 mod sandboxes;
@@ -20,7 +21,9 @@ use tonic::{Request, Response, Status};
 pub(crate) use gate::Gate;
 
 use self::{call::Call, gate::Caller};
-use crate::{audit::Audit, commands::Commands, lifecycle::Sandboxes, snapshots::Snapshots};
+use crate::{
+    audit::Audit, commands::Commands, lifecycle::Sandboxes, network::Previews, snapshots::Snapshots,
+};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -29,6 +32,7 @@ pub(crate) struct Api {
     pub(crate) snapshots: Arc<Snapshots>,
     pub(crate) commands: Arc<Commands>,
     pub(crate) audit: Arc<Audit>,
+    pub(crate) previews: Arc<Previews>,
     /// Closed while draining.
     pub(crate) calls: TaskTracker,
 }

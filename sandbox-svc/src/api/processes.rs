@@ -26,6 +26,15 @@ macro_rules! method {
     };
 }
 
+/// An older guest would ignore the fields about terminals, so it is not sent them.
+fn for_terminal(method: Method, is_for_one: bool) -> Method {
+    Method { capability: if is_for_one { capability::TERMINALS } else { method.capability }, ..method }
+}
+
+fn has_terminal(command: &Option<Command>) -> bool {
+    command.as_ref().is_some_and(|command| command.terminal.is_some())
+}
+
 impl Api {
     /// Wakes the sandbox, and counts and records the command. One that is refused is recorded too.
     async fn admit(
@@ -49,6 +58,7 @@ impl Api {
         let mut entry = call.entry(audit::COMMAND, &target.owner.key, id, detail.unwrap_or_default());
         let admitted = async {
             let lease = leased?;
+            call.sandboxes.tell_secrets(&lease).await;
             entry.sandbox = lease.record().id.clone();
             Ok((lease, self.commands.admit(&call.tenant, &entry).await?))
         };
@@ -73,7 +83,8 @@ impl ProcessService for Api {
         let patience = timeout.map_or(UNLIMITED, |timeout| timeout.saturating_add(GUEST_PATIENCE));
         let (lease, ticket) =
             self.admit(&call, request.sandbox.take(), &request.process_id, request.command.as_ref()).await?;
-        let reply = call.forward_on::<_, RunResponse>(lease, method!("Run", RUN), patience, request).await;
+        let method = for_terminal(method!("Run", RUN), has_terminal(&request.command));
+        let reply = call.forward_on::<_, RunResponse>(lease, method, patience, request).await;
         let reply =
             reply.map(|(reply, is_first)| RunResponse { repeated: reply.repeated && is_first, ..reply });
         ticket.settle(reply.as_ref().map(|reply| (reply.process.as_ref(), reply.repeated)));
@@ -91,9 +102,8 @@ impl ProcessService for Api {
         }
         let (lease, ticket) =
             self.admit(&call, request.sandbox.take(), &request.process_id, request.command.as_ref()).await?;
-        let reply = call
-            .forward_on::<_, StartResponse>(lease, method!("Start", PROCESSES), GUEST_PATIENCE, request)
-            .await;
+        let method = for_terminal(method!("Start", PROCESSES), has_terminal(&request.command));
+        let reply = call.forward_on::<_, StartResponse>(lease, method, GUEST_PATIENCE, request).await;
         let reply =
             reply.map(|(reply, is_first)| StartResponse { repeated: reply.repeated && is_first, ..reply });
         ticket.settle(reply.as_ref().map(|reply| (reply.process.as_ref(), reply.repeated)));
@@ -131,15 +141,24 @@ impl ProcessService for Api {
         let (call, mut request) = self.resume(request)?;
         check::process_id(&request.process_id)?;
         check::size("the input", request.data.len(), limits::DATA_BYTES, "send it in smaller pieces")?;
-        call.forward(
-            &call.target(request.sandbox.take())?,
-            Use::Work,
-            method!("WriteStdin", SMALL),
-            UNLIMITED,
-            request,
-        )
-        .await
-        .map(Response::new)
+        let (target, method) = (
+            call.target(request.sandbox.take())?,
+            for_terminal(method!("WriteStdin", SMALL), request.append),
+        );
+        if request.append {
+            // It has no offset by which a repeat could be told.
+            let lease = call.sandboxes.lease(&target, Use::Work).await?;
+            return lease.link().unary(method, request).await.map(Response::new);
+        }
+        call.forward(&target, Use::Work, method, UNLIMITED, request).await.map(Response::new)
+    }
+
+    async fn resize(&self, request: Request<ResizeRequest>) -> Reply<ResizeResponse> {
+        let (call, mut request) = self.resume(request)?;
+        check::process_id(&request.process_id).and(check::terminal(request.size.unwrap_or_default()))?;
+        let (target, method) =
+            (call.target(request.sandbox.take())?, for_terminal(method!("Resize", SMALL), true));
+        call.forward(&target, Use::Watch, method, GUEST_PATIENCE, request).await.map(Response::new)
     }
 
     async fn signal(&self, request: Request<SignalRequest>) -> Reply<SignalResponse> {

@@ -36,6 +36,7 @@ impl SandboxService for Api {
             template,
             audit: Some((call.audit.clone(), entry)),
             env: request.env,
+            allow: check::allow(request.allow)?,
             labels: request.labels,
             limits: request.limits.unwrap_or_default().into(),
             lifetime: check::duration("lifetime", request.lifetime)?,
@@ -144,6 +145,7 @@ impl SandboxService for Api {
             warm: template.warm,
             warm_ready: sandboxes.pool.ready(name) as u32,
             root: template.root,
+            allow: template.allow.iter().map(ToString::to_string).collect(),
         });
         Ok(Response::new(ListTemplatesResponse { templates: join_all(templates).await }))
     }
@@ -162,7 +164,7 @@ impl Call {
         Err(self.forbid(key, &format!("use any template but {own:?}"), "a tenant's"))
     }
 
-    async fn change(
+    pub(super) async fn change(
         &self,
         target: Target,
         action: &str,
@@ -191,5 +193,9 @@ pub(super) fn describe(record: &Record) -> Sandbox {
         stopped_at: details.stopped_at.map(Into::into),
         stop_cause: details.stop_cause,
         unit: record.unit.clone(),
+        allow: details
+            .allow
+            .as_ref()
+            .map(|rules| AllowList { hosts: rules.iter().map(ToString::to_string).collect() }),
     }
 }

@@ -99,6 +99,7 @@ impl SnapshotService for Api {
             let wish = Wish {
                 template: details.template,
                 env: details.env,
+                allow: details.allow,
                 labels,
                 limits: details.lowered,
                 seed: Some(seed.boxed()),

@@ -11,10 +11,12 @@ impl Config {
     /// Reads a TOML file. An error names the file, the line and the key.
     pub fn load(path: &Path) -> Result<Self, Error> {
         let mut config: Self = read_toml(path)?;
-        if let (Some(tls), Some(folder)) = (&mut config.tls, path.parent()) {
-            for file in [&mut tls.cert, &mut tls.key].into_iter().chain(&mut tls.client_ca) {
-                *file = folder.join(&file);
-            }
+        let tls = config
+            .tls
+            .iter_mut()
+            .flat_map(|tls| [&mut tls.cert, &mut tls.key].into_iter().chain(&mut tls.client_ca));
+        for file in tls.chain(&mut config.egress.ca_files) {
+            *file = path.parent().unwrap_or(path).join(&file);
         }
         Ok(config)
     }
@@ -98,7 +100,7 @@ mod tests {
             ("pids = 3", "templates.default.pids", "at least"),
             ("stop_after = \"0s\"", "templates.default.stop_after", "never"),
             ("pause_after = 300", "templates.default.pause_after", "\"5m\""),
-            ("allow = [\"a.example\"]", "templates.default.allow", "empty"),
+            ("allow = [\"https://a.example\"]", "templates.default.allow", "no scheme"),
             ("image = \"a b\"", "templates.default.image", "NAME:TAG"),
             ("env = { \"A=B\" = \"c\" }", "templates.default.env", "`=`"),
         ];

@@ -1,6 +1,7 @@
 //! The operator's settings. `docs/configuration.md` describes each key.
 
 mod file;
+mod network;
 mod template;
 mod values;
 
@@ -9,6 +10,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::Deserialize;
 
 pub use self::file::read_toml;
+pub(crate) use network::{Egress, PreviewUrl, UpstreamProxy};
 pub(crate) use template::{Limits, MIN_DISK, Template};
 pub(crate) use values::Name;
 
@@ -33,6 +35,8 @@ pub struct Config {
     pub(crate) capacity: Capacity,
     pub(crate) quota: Quota,
     pub(crate) audit: Audit,
+    pub(crate) egress: Egress,
+    pub(crate) preview: network::Preview,
     #[serde(deserialize_with = "values::templates")]
     pub(crate) templates: BTreeMap<String, Template>,
 }
@@ -106,6 +110,8 @@ impl Default for Config {
             capacity: Capacity::default(),
             quota: Quota::default(),
             audit: Audit::default(),
+            egress: Egress::default(),
+            preview: network::Preview::default(),
             templates: [(DEFAULT_TEMPLATE.into(), Template::default())].into(),
         }
     }
@@ -144,6 +150,12 @@ impl Config {
         let template =
             Template { warm: 0, pause_after: None, stop_after: None, delete_after: None, ..template };
         let templates = [(DEFAULT_TEMPLATE.into(), template)].into();
-        Ok(Self { instance: self.instance, disk_limit: DiskPolicy::Watched, templates, ..Self::default() })
+        Ok(Self {
+            instance: self.instance,
+            egress: self.egress,
+            disk_limit: DiskPolicy::Watched,
+            templates,
+            ..Self::default()
+        })
     }
 }

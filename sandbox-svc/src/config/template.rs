@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use super::values;
+use crate::network::Rule;
 
 /// The guest takes about eight pids and a few megabytes; below these nothing useful is left.
 pub(super) const MIN_MEMORY: u64 = 32 << 20;
@@ -40,8 +41,9 @@ pub(crate) struct Template {
     pub(crate) delete_after: Option<Duration>,
     #[serde(deserialize_with = "values::period_or_never")]
     pub(crate) lifetime: Option<Duration>,
-    #[serde(deserialize_with = "values::no_hosts")]
-    pub(crate) allow: (),
+    pub(crate) allow: Vec<Rule>,
+    #[serde(deserialize_with = "values::connections")]
+    pub(crate) connections: u32,
 }
 
 impl Default for Template {
@@ -60,7 +62,8 @@ impl Default for Template {
             stop_after: Some(Duration::from_hours(1)),
             delete_after: None,
             lifetime: None,
-            allow: (),
+            allow: Vec::new(),
+            connections: 64,
         }
     }
 }

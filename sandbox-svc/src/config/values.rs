@@ -87,13 +87,11 @@ pub(super) fn period_or_never<'de, D: Deserializer<'de>>(input: D) -> Result<Opt
     }
 }
 
-pub(super) fn no_hosts<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
-    if Vec::<String>::deserialize(input)?.is_empty() {
-        return Ok(());
+pub(super) fn connections<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
+    match u32::deserialize(input)? {
+        count @ 1..=1024 => Ok(count),
+        count => Err(Error::custom(format!("{count} is not a number of connections; use 1 to 1024"))),
     }
-    Err(Error::custom(
-        "this Berth gives sandboxes no network, so no host can be allowed; leave the list empty",
-    ))
 }
 
 pub(super) fn some_size<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {

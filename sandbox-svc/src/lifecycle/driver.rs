@@ -228,14 +228,14 @@ impl Driver {
 
     async fn change(&mut self, target: &Target, change: Change) -> Result<Record, Status> {
         let mut record = target.pick(self.settled().await?)?;
-        let relabels = matches!(change, Change::Labels { .. });
+        let is_keepsake = matches!(change, Change::Labels { .. } | Change::Allow { .. });
         change.apply(&mut record, self.timers(&self.current()?))?;
         let record = self.save(record).await?;
         if let Some(link) = self.slot.link() {
-            self.slot.publish(record.clone(), link.clone());
-            if relabels {
+            self.slot.update(record.clone(), self.policy(&record));
+            if is_keepsake {
                 // Only for recovery, and every new link says it again.
-                let _ = link.hello(self.hello(&record)).await;
+                let _ = link.hello(self.shared.hello(&record)).await;
             }
         }
         Ok(record)

@@ -36,6 +36,7 @@ use crate::{
     config::{Config, Template},
     lock,
     metrics::Metrics,
+    network::Network,
     runtime::Runtime,
     store::{Owner, Record, Store},
 };
@@ -47,6 +48,7 @@ pub(crate) struct Sandboxes {
     pub(crate) store: Store,
     pub(crate) runtime: Box<dyn Runtime>,
     pub(crate) access: Access,
+    pub(crate) network: Arc<Network>,
     pub(crate) metrics: Metrics,
     pub(crate) pool: Pool,
     pub(crate) closing: CancellationToken,
@@ -66,6 +68,7 @@ impl Sandboxes {
         store: Store,
         runtime: Box<dyn Runtime>,
         access: Access,
+        network: Arc<Network>,
     ) -> Result<Arc<Self>, Status> {
         let hold_until = store.allow_for_silence(config.reconcile_every + USUAL_DOWNTIME).await?;
         if hold_until > SystemTime::now() {
@@ -81,6 +84,7 @@ impl Sandboxes {
             store,
             runtime,
             access,
+            network,
             metrics,
             pool,
             closing,

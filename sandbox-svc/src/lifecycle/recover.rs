@@ -19,6 +19,7 @@ use crate::{
     access::QuotaChange,
     api::check,
     config::{Limits, MIN_DISK, Template},
+    network::Rule,
     new_id,
     runtime::Condition,
     store::{Details, Owner, Record, Saved, State},
@@ -31,17 +32,19 @@ pub(super) struct Keepsake {
     id: String,
     labels: BTreeMap<String, String>,
     env: BTreeMap<String, String>,
+    allow: Option<Vec<Rule>>,
     lowered: Limits,
     created_at: Option<SystemTime>,
 }
 
 impl Keepsake {
     pub(super) fn of(record: &Record) -> String {
-        let Details { env, lowered, created_at, .. } = record.details.clone();
+        let Details { env, allow, lowered, created_at, .. } = record.details.clone();
         serde_json::json!(Self {
             id: record.id.clone(),
             labels: record.labels.clone(),
             env,
+            allow,
             lowered,
             created_at
         })
@@ -142,7 +145,7 @@ impl Sandboxes {
         claim: &guest::Owner,
         dry_run: bool,
     ) -> Result<String, Status> {
-        let Keepsake { mut id, labels, env, lowered, created_at } = keepsake(claim);
+        let Keepsake { mut id, labels, env, allow, lowered, created_at } = keepsake(claim);
         check::key(&claim.key).and(check::labels(&labels)).and(check::env(&env))?;
         let mut owner = Owner { tenant: claim.tenant.clone(), key: claim.key.clone() };
         if self.store.find(&owner).await?.is_some() {
@@ -168,6 +171,7 @@ impl Sandboxes {
             details: Details {
                 template: claim.template.clone(),
                 env,
+                allow,
                 lowered,
                 limits: template.limits(),
                 created_at,

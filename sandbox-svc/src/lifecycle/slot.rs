@@ -9,7 +9,12 @@ use tokio::sync::mpsc;
 use tracing::Span;
 
 use super::driver::Request;
-use crate::{link::Link, lock, store::Record};
+use crate::{
+    link::Link,
+    lock,
+    network::{Door, Policy},
+    store::Record,
+};
 
 /// What a lease is for, which decides what it holds off.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,11 +34,20 @@ pub(super) struct Slot {
 
 struct Inner {
     live: Option<Arc<Live>>,
+    /// Open for as long as it is live.
+    door: Option<Door>,
     calls: Tally,
     work: Tally,
     watchers: usize,
     /// Since when the driver knows it to be idle, while it may be evicted.
     evictable: Option<SystemTime>,
+}
+
+impl Inner {
+    fn withdraw(&mut self) -> Option<Link> {
+        self.door = None;
+        self.live.take().map(|live| live.link.clone())
+    }
 }
 
 struct Tally {
@@ -69,7 +83,10 @@ impl Slot {
             Tally { open: 0, last_closed: SystemTime::now() },
             Tally { open: 0, last_closed: SystemTime::UNIX_EPOCH },
         );
-        Self { requests, inner: Mutex::new(Inner { live: None, calls, work, watchers: 0, evictable: None }) }
+        Self {
+            requests,
+            inner: Mutex::new(Inner { live: None, door: None, calls, work, watchers: 0, evictable: None }),
+        }
     }
 
     pub(super) fn lease(
@@ -86,8 +103,16 @@ impl Slot {
     }
 
     /// Lets calls reach the sandbox without the driver.
-    pub(super) fn publish(&self, record: Record, link: Link) {
-        lock(&self.inner).live = Some(Arc::new(Live { record, link }));
+    pub(super) fn publish(&self, record: Record, link: Link, door: Door) {
+        let mut inner = lock(&self.inner);
+        (inner.live, inner.door) = (Some(Arc::new(Live { record, link })), Some(door));
+    }
+
+    /// Puts a changed record in force.
+    pub(super) fn update(&self, record: Record, policy: Policy) {
+        let mut inner = lock(&self.inner);
+        inner.door.as_ref().inspect(|door| door.set_policy(policy));
+        inner.live = inner.live.take().map(|live| Arc::new(Live { record, link: live.link.clone() }));
     }
 
     pub(super) fn link(&self) -> Option<Link> {
@@ -96,7 +121,7 @@ impl Slot {
 
     /// Sends new calls to the driver from now on.
     pub(super) fn withdraw(&self) -> Option<Link> {
-        lock(&self.inner).live.take().map(|live| live.link.clone())
+        lock(&self.inner).withdraw()
     }
 
     /// Withdraws unless there has been work after `since`. A watcher's stream would hang on a frozen
@@ -105,10 +130,10 @@ impl Slot {
         let mut inner = lock(&self.inner);
         let idle = inner.work.open == 0 && inner.work.last_closed <= since;
         if idle
-            && let Some(live) = inner.live.take()
+            && let Some(link) = inner.withdraw()
             && inner.watchers > 0
         {
-            live.link.close();
+            link.close();
         }
         idle
     }

@@ -1,6 +1,9 @@
 //! The ways to `Running`: from nothing, from the pool, from a stop and from a pause.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::{
+    sync::atomic::Ordering,
+    time::{Duration, Instant, SystemTime},
+};
 
 use berth_proto::{
     error,
@@ -15,11 +18,12 @@ use super::{
     Files, Lease, Sandboxes, Use, Wish,
     driver::{Driver, raced},
     recover::Keepsake,
-    wish::expiry,
+    wish::{check_within, expiry},
 };
 use crate::{
     config::Template,
     link::Link,
+    network::{Door, Policy},
     new_id,
     runtime::Condition,
     store::{Details, Record, State},
@@ -30,6 +34,32 @@ const LINK_ATTEMPTS: u32 = 4;
 const LINK_PAUSE: Duration = Duration::from_millis(150);
 
 impl Sandboxes {
+    pub(super) fn hello(&self, record: &Record) -> HelloRequest {
+        let template = self.template(&record.details.template).ok();
+        let allow = template.map_or(&[][..], |template| &template.allow);
+        let (mut env, certificates) = self.network.surroundings(&record.owner, allow);
+        env.extend(template.map(|template| template.env.clone()).unwrap_or_default());
+        env.extend(record.details.env.clone());
+        let key = record.details.claimed_key.as_ref().unwrap_or(&record.owner.key).clone();
+        let (tenant, template) = (record.owner.tenant.clone(), record.details.template.clone());
+        HelloRequest {
+            owner: Some(guest::Owner { tenant, key, template, details: Keepsake::of(record) }),
+            env,
+            certificates,
+        }
+    }
+
+    /// Gives a running guest the variables of secrets that have changed since it was last told.
+    pub(crate) async fn tell_secrets(&self, lease: &Lease) {
+        let (generation, told) = (self.network.secrets.generation(), lease.link().secrets_told());
+        // If this fails the link is cut, and a new one begins with a hello.
+        if told.load(Ordering::Relaxed) != generation
+            && lease.link().hello(self.hello(lease.record())).await.is_ok()
+        {
+            told.store(generation, Ordering::Relaxed);
+        }
+    }
+
     pub(super) async fn open_link(&self, unit: &str, hello: HelloRequest) -> Result<Link, Status> {
         let opened = async { Link::open(self.runtime.connect(unit).await?, hello).await };
         let status = match opened.await {
@@ -50,6 +80,7 @@ impl Driver {
         // A fork's limits were checked when they were asked for.
         if wish.fork_id.is_none() {
             offered.check_lowering(wish.limits).map_err(|mistake| error(Reason::InvalidArgument, mistake))?;
+            check_within(wish.allow.as_deref(), &offered.allow)?;
         }
         let (template, expires_at) = (offered.lowered(wish.limits), expiry(wish.lifetime, offered)?);
         let files = OptionFuture::from(wish.seed.take()).await.transpose()?;
@@ -73,6 +104,7 @@ impl Driver {
             details: Details {
                 template: wish.template,
                 env: wish.env,
+                allow: wish.allow,
                 lowered: wish.limits,
                 limits: template.limits(),
                 hard_disk: shared.runtime.disk_limit(&template) == DiskLimit::Hard,
@@ -93,7 +125,7 @@ impl Driver {
             }
         };
         let link = match spare {
-            Some(spare) => spare.link.hello(self.hello(&record)).await.ok().map(|_| spare.link),
+            Some(spare) => spare.link.hello(self.shared.hello(&record)).await.ok().map(|_| spare.link),
             None => None,
         };
         let from = if link.is_some() { "pool" } else { "new" };
@@ -154,7 +186,7 @@ impl Driver {
                 if condition == Condition::Paused {
                     self.shared.runtime.set_paused(&record.unit, false).await?;
                 }
-                self.shared.open_link(&record.unit, self.hello(&record)).await
+                self.shared.open_link(&record.unit, self.shared.hello(&record)).await
             };
             match opened.await {
                 Ok(link) => {
@@ -204,7 +236,7 @@ impl Driver {
         let _turn = self.shared.queue.turn(Some(&tenant)).await;
         record.details.hard_disk =
             self.shared.runtime.start(&record.unit, template).await? == DiskLimit::Hard;
-        self.shared.open_link(&record.unit, self.hello(record)).await
+        self.shared.open_link(&record.unit, self.shared.hello(record)).await
     }
 
     /// Records that a new guest runs.
@@ -218,23 +250,16 @@ impl Driver {
 
     fn publish(&mut self, record: Record, link: Link) {
         self.clocks.linked();
-        self.slot.publish(record, link);
+        let (network, connections) = (self.shared.network.clone(), self.timers(&record).connections);
+        let door = Door::open(network, &record, link.clone(), self.policy(&record), connections);
+        self.slot.publish(record, link, door);
     }
 
     pub(super) fn template_of(&self, record: &Record) -> Result<Template, Status> {
         Ok(self.shared.template(&record.details.template)?.lowered(record.details.lowered))
     }
 
-    pub(super) fn hello(&self, record: &Record) -> HelloRequest {
-        let template = record.details.template.clone();
-        let mut env =
-            self.shared.template(&template).map(|template| template.env.clone()).unwrap_or_default();
-        env.extend(record.details.env.clone());
-        let key = record.details.claimed_key.as_ref().unwrap_or(&record.owner.key);
-        let (tenant, key) = (record.owner.tenant.clone(), key.clone());
-        HelloRequest {
-            owner: Some(guest::Owner { tenant, key, template, details: Keepsake::of(record) }),
-            env,
-        }
+    pub(super) fn policy(&self, record: &Record) -> Policy {
+        Policy { template: self.timers(record).allow.clone(), narrowed: record.details.allow.clone() }
     }
 }

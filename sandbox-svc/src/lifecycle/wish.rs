@@ -14,6 +14,7 @@ use crate::{
     audit::Audit,
     config::{Limits, Template},
     link::Chunks,
+    network::Rule,
     store::{AuditEntry, Owner, Record},
 };
 
@@ -67,6 +68,7 @@ pub(crate) struct Wish {
     pub(crate) insists: bool,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) allow: Option<Vec<Rule>>,
     pub(crate) limits: Limits,
     pub(crate) lifetime: Option<Duration>,
     pub(crate) abandon_after: Option<Duration>,
@@ -102,6 +104,7 @@ pub(crate) enum Change {
     Renew(Option<Duration>),
     KeepAwake(Duration),
     Labels { set: BTreeMap<String, String>, remove: Vec<String> },
+    Allow { rules: Option<Vec<Rule>>, may_widen: bool },
 }
 
 impl Change {
@@ -109,6 +112,19 @@ impl Change {
         match self {
             Self::Renew(lifetime) => record.details.expires_at = expiry(lifetime, template)?,
             Self::KeepAwake(duration) => record.details.awake_until = Some(SystemTime::now() + duration),
+            Self::Allow { rules, may_widen } => {
+                check_within(rules.as_deref(), &template.allow)?;
+                let is_narrower = |old: &Vec<Rule>| {
+                    rules.as_ref().unwrap_or(&template.allow).iter().all(|rule| rule.is_within(old))
+                };
+                if !may_widen && !record.details.allow.as_ref().is_none_or(is_narrower) {
+                    return Err(error(
+                        Reason::Forbidden,
+                        "this token may only narrow the list further; use a tenant's token",
+                    ));
+                }
+                record.details.allow = rules;
+            }
             Self::Labels { set, remove } => {
                 record.labels.retain(|name, _| !remove.contains(name));
                 record.labels.extend(set);
@@ -135,4 +151,14 @@ pub(super) fn expiry(asked: Option<Duration>, template: &Template) -> Result<Opt
         }
         _ => Ok(asked.or(template.lifetime).map(|lifetime| SystemTime::now() + lifetime)),
     }
+}
+
+pub(super) fn check_within(rules: Option<&[Rule]>, template: &[Rule]) -> Result<(), Status> {
+    let Some(wider) = rules.into_iter().flatten().find(|rule| !rule.is_within(template)) else {
+        return Ok(());
+    };
+    let message = format!(
+        "the template does not allow {wider}; `berth templates` shows what it does, and the operator can add more"
+    );
+    Err(error(Reason::InvalidArgument, message))
 }

@@ -28,6 +28,7 @@ pub(crate) struct Bounds {
 
 impl Bounds {
     pub(crate) const SMALL: Self = Self { bytes: 64 << 10, fields: 1024, nested: &[] };
+    pub(crate) const TUNNEL: Self = Self { bytes: limits::CHUNK_BYTES + 64, fields: 16, nested: &[] };
     /// A listing, a search, a page or a chunk.
     pub(crate) const FILES: Self = Self { bytes: 4 << 20, fields: 200_000, nested: &[] };
     /// Replies whose first field is one or more processes.

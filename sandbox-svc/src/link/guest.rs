@@ -23,6 +23,8 @@ macro_rules! method {
     };
 }
 
+pub(super) use method;
+
 pub(super) const HELLO: Method = method!("Hello", PROCESSES, FILES);
 const LEDGER_BYTES: u64 = 8 << 20;
 /// Syncing gigabytes of restored files can take this long.

@@ -3,11 +3,12 @@
 mod bounded;
 mod guest;
 mod streams;
+mod tunnel;
 
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     task::{Context, Poll},
     time::Duration,
@@ -37,6 +38,7 @@ pub(crate) use self::{
     bounded::Bounds,
     guest::snapshot_bytes,
     streams::{Chunks, GUEST_PATIENCE, Replies, UNLIMITED, at_most, within},
+    tunnel::Tunnel,
 };
 
 use self::bounded::BoundedCodec;
@@ -67,6 +69,8 @@ struct Shared {
     closed: CancellationToken,
     retired: AtomicBool,
     large_requests: Semaphore,
+    /// The generation of the secrets whose variables the guest is known to have.
+    secrets_told: AtomicU64,
     _close_on_drop: DropGuard,
 }
 
@@ -96,12 +100,17 @@ impl Link {
             closed,
             retired,
             large_requests,
+            secrets_told: AtomicU64::new(0),
             _close_on_drop: guard,
         })))
     }
 
     pub(crate) fn greeting(&self) -> &HelloResponse {
         &self.0.greeting
+    }
+
+    pub(crate) fn secrets_told(&self) -> &AtomicU64 {
+        &self.0.secrets_told
     }
 
     /// Cuts its calls, which their clients then repeat on a new link.

@@ -4,6 +4,7 @@ mod access;
 mod audit;
 mod events;
 mod heartbeat;
+mod network;
 mod room;
 mod sandboxes;
 mod snapshots;
@@ -28,6 +29,7 @@ pub(crate) use self::{
     access::{StoredTenant, Token},
     audit::{AuditEntry, AuditFilter},
     events::EventFilter,
+    network::{Preview, StoredSecret},
     room::{Resource, Room, Shortage},
     sandboxes::{Details, Owner, Record, Saved, State},
     snapshots::Snapshot,
@@ -36,7 +38,10 @@ pub(crate) use self::{
 use crate::Error;
 
 /// A released migration never changes; the last one's number is the database's format.
-const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/sqlite/0001_tables.sql")];
+const MIGRATIONS: [&str; 2] = [
+    include_str!("../../migrations/sqlite/0001_tables.sql"),
+    include_str!("../../migrations/sqlite/0002_network.sql"),
+];
 
 #[derive(Debug, thiserror::Error)]
 #[error("the service's database failed: {0}; check the disk that holds its data folder")]
@@ -146,6 +151,29 @@ fn time(epoch_millis: i64) -> SystemTime {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn the_first_format_opens_with_its_rows() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("berth.db");
+        let old =
+            SqlitePool::connect_with(SqliteConnectOptions::new().filename(&path).create_if_missing(true))
+                .await
+                .unwrap();
+        let first = Migration::new(1, "".into(), MigrationType::Simple, MIGRATIONS[0].into_sql_str(), false);
+        Migrator::with_migrations(vec![first]).run(&old).await.unwrap();
+        let rows = r#"INSERT INTO tenants (name, created_at) VALUES ('t', 0);
+            INSERT INTO sandboxes (id, version, unit, tenant, key, state, cause, changed_at, awake, memory, millicpus, labels, details)
+            VALUES ('i', 1, 'u', 't', 'ada', 'stopped', 1, 0, 0, 0, 0, '{}', '{"template": "small"}')"#;
+        sqlx::raw_sql(rows).execute(&old).await.unwrap();
+        old.close().await;
+        let store = Store::open(Some(&path)).await.unwrap();
+        let details = store.all_sandboxes().await.unwrap().remove(0).details;
+        assert_eq!(
+            (details.template.as_str(), details.allow, store.secrets().await.unwrap().len()),
+            ("small", None, 0)
+        );
+    }
 
     #[tokio::test]
     async fn a_newer_format_is_refused() {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::{FromRow, Row, sqlite::SqliteRow};
 
 use super::{Result, Room, Shortage, Store, events, from_json, json, now, room::millicpus, units, usage};
-use crate::config::Limits;
+use crate::{config::Limits, network::Rule};
 
 /// A sandbox's identity.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -81,6 +81,8 @@ pub(crate) struct Record {
 pub(crate) struct Details {
     pub(crate) template: String,
     pub(crate) env: BTreeMap<String, String>,
+    /// The hosts that it has been narrowed to.
+    pub(crate) allow: Option<Vec<Rule>>,
     /// What the client asked for.
     pub(crate) lowered: Limits,
     /// What it was last started with.

@@ -4,19 +4,25 @@ use berth_proto::{
     error,
     guest::{guest_service_server::GuestService, *},
     sandbox::capability,
-    v1::Reason,
+    v1::{ForwardRequest, ForwardResponse, Reason},
 };
 use tonic::{Request, Response, Streaming};
 
 use super::{Api, Replies, Reply, owner};
 
-const CAPABILITIES: [&str; 4] =
-    [capability::PROCESSES, capability::FILES, capability::WATCH, capability::SNAPSHOTS];
+const CAPABILITIES: [&str; 6] = [
+    capability::PROCESSES,
+    capability::FILES,
+    capability::WATCH,
+    capability::SNAPSHOTS,
+    capability::NETWORK,
+    capability::TERMINALS,
+];
 
 #[tonic::async_trait]
 impl GuestService for Api {
     async fn hello(&self, request: Request<HelloRequest>) -> Reply<HelloResponse> {
-        let HelloRequest { owner, env } = request.into_inner();
+        let HelloRequest { owner, env, certificates } = request.into_inner();
         let failed = |cause| error(Reason::SandboxFailed, format!("cannot claim the sandbox: {cause}"));
         let mut reply =
             HelloResponse { capabilities: CAPABILITIES.map(Into::into).into(), ..Default::default() };
@@ -24,7 +30,8 @@ impl GuestService for Api {
             if owner::claim(&owner).map_err(failed)? {
                 self.processes.clock.touch();
             }
-            self.processes.set_sandbox_env(env);
+            let trusting = crate::trust::install(&certificates).map_err(failed)?;
+            self.processes.set_sandbox_env(trusting.into_iter().chain(env).collect());
         } else {
             reply.owner = owner::stored().map_err(failed)?;
             reply.pristine = reply.owner.is_none() && owner::folders_are_empty();
@@ -49,6 +56,23 @@ impl GuestService for Api {
         let process = self.processes.get(&request.into_inner().process_id)?;
         process.ended().await?;
         Ok(Response::new(AwaitEndResponse { process: Some(process.describe()) }))
+    }
+
+    type AcceptStream = Replies<ForwardResponse>;
+
+    async fn accept(&self, request: Request<Streaming<ForwardRequest>>) -> Reply<Self::AcceptStream> {
+        self.tunnels.accept(request.into_inner()).await.map(Response::new)
+    }
+
+    type ConnectStream = Replies<ForwardResponse>;
+
+    async fn connect(&self, request: Request<Streaming<ForwardRequest>>) -> Reply<Self::ConnectStream> {
+        self.tunnels.connect(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn tell(&self, request: Request<TellRequest>) -> Reply<TellResponse> {
+        self.processes.blocked.add(request.into_inner().blocked);
+        Ok(Response::new(TellResponse {}))
     }
 
     type PackStream = Replies<Chunk>;

@@ -9,6 +9,7 @@ mod processes;
 mod pump;
 mod snapshot;
 mod transfer;
+mod tunnel;
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -28,6 +29,7 @@ use tonic::{
     codegen::{BoxFuture, Service},
 };
 
+pub(crate) use self::tunnel::Tunnels;
 use crate::{disk::DiskWatch, ledger::Ledger, process::Processes, user::UserThreads};
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -40,6 +42,7 @@ pub(crate) struct Api {
     once: Arc<once::Once>,
     threads: UserThreads,
     disk: DiskWatch,
+    tunnels: Arc<Tunnels>,
 }
 
 impl Api {
@@ -48,8 +51,16 @@ impl Api {
         ledger: Arc<Ledger>,
         threads: UserThreads,
         disk: DiskWatch,
+        tunnels: Tunnels,
     ) -> Self {
-        Self { processes, ledger: ledger.clone(), once: Arc::new(once::Once::new(ledger)), threads, disk }
+        Self {
+            processes,
+            ledger: ledger.clone(),
+            once: Arc::new(once::Once::new(ledger)),
+            threads,
+            disk,
+            tunnels: Arc::new(tunnels),
+        }
     }
 
     pub(crate) fn route(

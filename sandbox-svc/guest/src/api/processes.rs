@@ -65,7 +65,8 @@ impl ProcessService for Api {
     }
 
     async fn write_stdin(&self, request: Request<WriteStdinRequest>) -> Reply<WriteStdinResponse> {
-        let WriteStdinRequest { process_id, offset, data, close, .. } = request.into_inner();
+        let WriteStdinRequest { process_id, offset, data, close, append, .. } = request.into_inner();
+        let offset = (!append).then_some(offset);
         let next_offset = self.processes.get(&process_id)?.write_stdin(offset, &data, close).await?;
         Ok(Response::new(WriteStdinResponse { next_offset }))
     }
@@ -74,6 +75,12 @@ impl ProcessService for Api {
         let SignalRequest { process_id, signal, .. } = request.into_inner();
         self.processes.get(&process_id)?.signal(signal)?;
         Ok(Response::new(SignalResponse {}))
+    }
+
+    async fn resize(&self, request: Request<ResizeRequest>) -> Reply<ResizeResponse> {
+        let ResizeRequest { process_id, size, .. } = request.into_inner();
+        self.processes.get(&process_id)?.resize(size.unwrap_or_default()).await?;
+        Ok(Response::new(ResizeResponse {}))
     }
 
     async fn cancel(&self, request: Request<CancelRequest>) -> Reply<CancelResponse> {

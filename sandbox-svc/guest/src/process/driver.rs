@@ -206,6 +206,10 @@ impl Driver {
     async fn obey(&mut self, control: Control) {
         let order = match control {
             Control::Signal(signal) => Order::Signal(signal),
+            Control::Resize(size, _done) => {
+                self.pipes.terminal().inspect(|master| super::terminal::resize(master, size));
+                return;
+            }
             Control::Kill(_) if self.killed.is_some() => return,
             Control::Kill(cause) => {
                 (self.killed, self.deadline) = (Some(cause), Some(Instant::now() + KILL_WAIT));
@@ -243,7 +247,7 @@ impl Driver {
         let oom_kills = after.oom_kills.saturating_sub(before.oom_kills);
         let mut end = classify(status, self.killed, oom_kills > 0);
         end.ended_at = Some(SystemTime::now().into());
-        end.notices.extend(freed);
+        end.notices.extend(freed.into_iter().chain(self.shared.blocked.since(before.at)));
         if end.kind() != EndKind::Lost {
             end.notices.extend(self.shared.background.take_notice());
         }
@@ -283,13 +287,18 @@ impl Driver {
 
 /// Container-wide, so a rise may be another command's doing.
 struct Counters {
+    at: std::time::Instant,
     oom_kills: u64,
     refused_forks: u64,
 }
 
 impl Counters {
     fn read(shared: &Processes) -> Self {
-        Self { oom_kills: shared.cgroup.oom_kills(), refused_forks: shared.cgroup.refused_forks() }
+        Self {
+            at: std::time::Instant::now(),
+            oom_kills: shared.cgroup.oom_kills(),
+            refused_forks: shared.cgroup.refused_forks(),
+        }
     }
 }
 

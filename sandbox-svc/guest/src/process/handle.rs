@@ -10,7 +10,7 @@ use berth_proto::{
     v1::{self, End, EndKind, OutputMode, Reason},
 };
 use rustix::process::Pid;
-use tokio::sync::{Mutex, mpsc, watch};
+use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use tonic::Status;
 
 use super::{
@@ -49,6 +49,7 @@ pub(super) enum Phase {
 
 pub(super) enum Control {
     Signal(i32),
+    Resize(v1::TerminalSize, oneshot::Sender<()>),
     Kill(Cause),
 }
 
@@ -154,7 +155,19 @@ impl Process {
     }
 
     pub(crate) fn signal(&self, signal: i32) -> Result<(), Status> {
-        if self.state().is_over() || self.controls.send(Control::Signal(signal)).is_err() {
+        self.control(Control::Signal(signal))
+    }
+
+    /// Returns once it is done, so that input sent afterwards meets the new size.
+    pub(crate) async fn resize(&self, size: v1::TerminalSize) -> Result<(), Status> {
+        let (done, is_done) = oneshot::channel();
+        self.control(Control::Resize(size, done))?;
+        let _ = is_done.await;
+        Ok(())
+    }
+
+    fn control(&self, control: Control) -> Result<(), Status> {
+        if self.state().is_over() || self.controls.send(control).is_err() {
             let message =
                 format!("process {:?} has ended; cancel it to kill what it left in the background", self.id);
             return Err(error(Reason::ProcessEnded, message));
@@ -166,7 +179,12 @@ impl Process {
         self.state.send_modify(|state| state.log.acknowledge(offset));
     }
 
-    pub(crate) async fn write_stdin(&self, offset: u64, data: &[u8], close: bool) -> Result<u64, Status> {
+    pub(crate) async fn write_stdin(
+        &self,
+        offset: Option<u64>,
+        data: &[u8],
+        close: bool,
+    ) -> Result<u64, Status> {
         let mut stdin = self.stdin.lock().await;
         tokio::select! {
             biased;

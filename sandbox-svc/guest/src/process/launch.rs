@@ -70,12 +70,14 @@ impl Launcher {
         let sandbox_env = lock(&self.sandbox_env);
         let mut env: BTreeMap<&[u8], &[u8]> =
             self.image_env.iter().map(|(name, value)| (&name[..], &value[..])).collect();
+        let terminal = command.terminal.is_some();
+        env.extend(terminal.then_some((&b"TERM"[..], &b"xterm-256color"[..])));
         env.insert(b"PWD", working_dir.as_bytes());
         env.extend(
             sandbox_env.iter().chain(&command.env).map(|(name, value)| (name.as_bytes(), value.as_bytes())),
         );
         let env = env.into_iter().map(|(name, value)| [name, b"=", value].concat()).collect();
-        Ok((Spawn { argv, env, working_dir, max_file_bytes: 0, user: crate::user::id() }, file))
+        Ok((Spawn { argv, env, working_dir, max_file_bytes: 0, user: crate::user::id(), terminal }, file))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Commands: admitted here at most once for each id, then tended by a driver task of their own.
 
 mod background;
+mod blocked;
 mod capture;
 mod driver;
 mod handle;
@@ -10,9 +11,12 @@ mod pipes;
 mod relief;
 mod stdin;
 mod table;
+mod terminal;
 
 use std::{
     collections::BTreeMap,
+    io,
+    os::fd::OwnedFd,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
@@ -34,6 +38,7 @@ pub(crate) use handle::Process;
 
 use self::{
     background::Background,
+    blocked::Blocked,
     capture::Capture,
     driver::Job,
     handle::{Cause, Phase, State},
@@ -63,6 +68,7 @@ pub(crate) struct Processes {
     supervisors: Pool,
     pub(crate) cgroup: Cgroup,
     pub(crate) clock: IdleClock,
+    pub(crate) blocked: Blocked,
     background: Background,
     ledger: Arc<Ledger>,
     threads: UserThreads,
@@ -84,6 +90,7 @@ impl Processes {
             supervisors: Pool::default(),
             cgroup: Cgroup::find(),
             clock: IdleClock::new(),
+            blocked: Blocked::default(),
             background: Background::new(),
             ledger,
             threads,
@@ -115,9 +122,11 @@ impl Processes {
         };
         let id = request.process_id;
         let mut command = request.command.unwrap_or_default();
-        // A retry may come with less time left, and is still the same command.
+        // A retry may come with less time left or another size of terminal, and is still the same command.
         let timeout = command.timeout.take().and_then(|timeout| Duration::try_from(timeout).ok());
         let merged = std::mem::take(&mut command.merge_stderr);
+        let terminal = command.terminal;
+        command.terminal = terminal.map(|_| Default::default());
         let asked = digest(&[&command.encode_to_vec(), &input]);
         if let Some(first) = self.find(&id)? {
             if first.request == asked || first.request == FORESTALLED {
@@ -143,10 +152,9 @@ impl Processes {
         let summary = launch::summary(&command);
         let capture = request.capture.as_ref().map(Capture::new).transpose()?;
         let (spawn, script) = self.launcher.prepare(command)?;
-        let (stdin, stdin_end) =
-            Stdin::new(request.open_stdin || !input.is_empty()).map_err(launch::no_resources)?;
-        let (pipes, output_ends) = Pipes::open(merged).map_err(launch::no_resources)?;
-        let fds = [stdin_end].into_iter().chain(output_ends).chain(script).collect();
+        let stdio = open_stdio(terminal, request.open_stdin || !input.is_empty(), merged);
+        let (stdin, pipes, ends) = stdio.map_err(launch::no_resources)?;
+        let fds = ends.into_iter().chain(script).collect();
         let record = self.ledger.begin(ledger_id(&id), asked)?;
 
         let (controls, controls_received) = mpsc::unbounded_channel();
@@ -165,7 +173,7 @@ impl Processes {
         lock(&self.table).add(process.clone(), reserved);
         if !input.is_empty() {
             let process = process.clone();
-            tokio::spawn(async move { process.write_stdin(0, &input, true).await });
+            tokio::spawn(async move { process.write_stdin(Some(0), &input, true).await });
         }
         let busy = self.clock.command();
         let job =
@@ -218,6 +226,24 @@ impl Processes {
         }
         Ok(self.ledger.find(&ledger_id(id))?.map(|record| Process::recalled(id, record)))
     }
+}
+
+/// Our ends, and the command's stdin, stdout and stderr.
+fn open_stdio(
+    terminal: Option<v1::TerminalSize>,
+    has_input: bool,
+    merged: bool,
+) -> io::Result<(Stdin, Pipes, [OwnedFd; 3])> {
+    if let Some(size) = terminal {
+        let (master, slave) = terminal::open(size)?;
+        return Ok((
+            Stdin::of_terminal(master.try_clone()?)?,
+            Pipes::of_terminal(master)?,
+            [slave.try_clone()?, slave.try_clone()?, slave],
+        ));
+    }
+    let ((stdin, input), (pipes, [output, errors])) = (Stdin::new(has_input)?, Pipes::open(merged)?);
+    Ok((stdin, pipes, [input, output, errors]))
 }
 
 fn ledger_id(id: &str) -> Digest {

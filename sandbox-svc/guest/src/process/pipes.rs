@@ -19,6 +19,8 @@ const READ_BYTES: usize = 64 << 10;
 pub(super) struct Pipes {
     ready: AsyncFd<OwnedFd>,
     ends: [Option<OwnedFd>; 2],
+    /// Kept open until the command's family has gone, since closing it hangs them up.
+    terminal: Option<OwnedFd>,
 }
 
 /// A pipe that the sandbox user may reopen, which is what using `/dev/stdout` does.
@@ -31,20 +33,29 @@ pub(super) fn shared_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
 impl Pipes {
     /// Also returns the command's ends: its stdout and its stderr.
     pub(super) fn open(merged: bool) -> io::Result<(Self, [OwnedFd; 2])> {
+        let ((out, stdout), errors) = (shared_pipe()?, (!merged).then(shared_pipe).transpose()?);
+        let (err, stderr) = errors.unzip();
+        let stderr = stderr.map_or_else(|| stdout.try_clone(), Ok)?;
+        Ok((Self::watch([Some(out), err], None)?, [stdout, stderr]))
+    }
+
+    pub(super) fn of_terminal(master: OwnedFd) -> io::Result<Self> {
+        Self::watch([Some(master.try_clone()?), None], Some(master))
+    }
+
+    fn watch(ends: [Option<OwnedFd>; 2], terminal: Option<OwnedFd>) -> io::Result<Self> {
         let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let mut ends = [None, None];
-        let mut watched = |index: usize| -> io::Result<OwnedFd> {
-            let (read, write) = shared_pipe()?;
-            rustix::io::ioctl_fionbio(&read, true)?;
-            epoll::add(&set, &read, epoll::EventData::new_u64(index as u64), epoll::EventFlags::IN)?;
-            ends[index] = Some(read);
-            Ok(write)
-        };
-        let stdout = watched(0)?;
-        let stderr = if merged { stdout.try_clone()? } else { watched(1)? };
+        for (index, end) in (0..).zip(ends.iter().flatten()) {
+            rustix::io::ioctl_fionbio(end, true)?;
+            epoll::add(&set, end, epoll::EventData::new_u64(index), epoll::EventFlags::IN)?;
+        }
         // SAFETY: an `OwnedFd` stays open and the same for as long as it is owned.
         let ready = unsafe { AsyncFd::register_with_interest(set, Interest::READABLE) }?;
-        Ok((Self { ready, ends }, [stdout, stderr]))
+        Ok(Self { ready, ends, terminal })
+    }
+
+    pub(super) fn terminal(&self) -> Option<&OwnedFd> {
+        self.terminal.as_ref()
     }
 
     /// Up to `most` bytes of the oldest output. Cancel safe; pending for ever once both pipes are closed.
@@ -64,6 +75,10 @@ impl Pipes {
 
     /// What the pipes hold at this moment, and nothing that a background child adds later.
     pub(super) fn drain(&mut self) -> Vec<(Stream, Vec<u8>)> {
+        if self.terminal.is_some() {
+            // A terminal does not say how much it holds, and gives a few kilobytes at a time.
+            return std::iter::from_fn(|| self.take(0, 4096)).take(64).collect();
+        }
         let mut chunks = Vec::new();
         for index in ready_in_order(self.ready.get_ref()) {
             let held = self.ends[index].as_ref().and_then(|end| rustix::io::ioctl_fionread(end).ok());

@@ -12,6 +12,7 @@ use super::pipes::shared_pipe;
 pub(super) struct Stdin {
     pipe: Option<pipe::Sender>,
     taken: u64,
+    is_terminal: bool,
 }
 
 impl Stdin {
@@ -21,11 +22,21 @@ impl Stdin {
             return Ok((Self::default(), std::fs::File::open("/dev/null")?.into()));
         }
         let (read, write) = shared_pipe()?;
-        Ok((Self { pipe: Some(pipe::Sender::from_owned_fd(write)?), taken: 0 }, read))
+        Ok((Self { pipe: Some(pipe::Sender::from_owned_fd(write)?), ..Self::default() }, read))
     }
 
-    /// Cancel safe: `taken` is exact at every await.
-    pub(super) async fn write(&mut self, offset: u64, data: &[u8], close: bool) -> Result<u64, Status> {
+    pub(super) fn of_terminal(master: OwnedFd) -> io::Result<Self> {
+        Ok(Self { pipe: Some(pipe::Sender::from_owned_fd_unchecked(master)?), taken: 0, is_terminal: true })
+    }
+
+    /// Cancel safe: `taken` is exact at every await. With no offset, `data` is appended.
+    pub(super) async fn write(
+        &mut self,
+        offset: Option<u64>,
+        data: &[u8],
+        close: bool,
+    ) -> Result<u64, Status> {
+        let offset = offset.unwrap_or(self.taken);
         let Some(repeated) = self.taken.checked_sub(offset) else {
             let message = format!("input offset {offset} leaves a hole; continue from offset {}", self.taken);
             return Err(error(Reason::OffsetPastEnd, message));
@@ -37,6 +48,11 @@ impl Stdin {
             rest = &rest[written..];
         }
         if close {
+            if let Some(terminal) = self.pipe.as_mut().filter(|_| self.is_terminal) {
+                // The first Ctrl-D only ends a line that has been begun.
+                let ends_line = data.last().is_none_or(|last| b"\r\n".contains(last));
+                let _ = terminal.write_all(if ends_line { b"\x04" } else { b"\x04\x04" }).await;
+            }
             self.close();
         }
         Ok(self.taken)

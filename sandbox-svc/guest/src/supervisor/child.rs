@@ -51,6 +51,9 @@ fn start(spawn: Spawn, fds: Vec<OwnedFd>) -> io::Result<u32> {
     let working_dir = CString::new(spawn.working_dir)?;
     let prepare = move || {
         limit(spawn.max_file_bytes)?;
+        if spawn.terminal {
+            process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
         become_user(spawn.user)?;
         process::chdir(&working_dir)
             .map_err(|errno| io::Error::from_raw_os_error(errno.raw_os_error() + FROM_CHDIR))?;

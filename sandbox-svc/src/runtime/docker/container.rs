@@ -3,7 +3,7 @@
 use std::{collections::HashMap, time::Duration};
 
 use berth_proto::{
-    sandbox::{GUEST_FOLDER, GUEST_PROGRAM, GuestSettings, RUN_FOLDER},
+    sandbox::{GUEST_FOLDER, GUEST_PROGRAM, GuestSettings, RUN_FOLDER, TRUST_FOLDER},
     v1::DiskLimit,
 };
 use bollard::models::{
@@ -143,6 +143,7 @@ fn confinement(template: &Template) -> HostConfig {
             ("/tmp", &format!("exec,{}", in_memory(memory / 4))),
             ("/dev/shm", &in_memory(memory / 8)),
             (RUN_FOLDER, "mode=700,size=65536"),
+            (TRUST_FOLDER, "mode=755,size=4m"),
         ])),
         // Likewise, System V memory must go when its last process does, and its queues stay small.
         sysctls: Some(pairs([

@@ -1,0 +1,193 @@
+//! `berth shell`: a terminal in a sandbox, which outlives this program.
+
+use std::{
+    io::{self, IsTerminal},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Result, bail};
+use berth_client::{Acquire, Command, ErrorKind, Event, Outcome, Output, OutputMode, Process, Sandbox};
+use rustix::termios::{self, OptionalActions, Termios};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+};
+
+use crate::{
+    connect, follow,
+    interrupt::Interrupts,
+    terminal::{say, with_spinner},
+    values,
+};
+
+/// Ctrl-], as in telnet.
+const DETACH_KEY: u8 = 0x1d;
+/// How much of the earlier output is shown again on attaching.
+const REPLAY_BYTES: u64 = 16 << 10;
+/// Shows the cursor, and turns off colours, mouse reports and bracketed paste, which a program that
+/// is left running may have changed.
+const TIDY: &[u8] = b"\x1b[0m\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\r\n";
+
+#[derive(clap::Args)]
+#[command(after_help = "Ctrl-] leaves the shell running, and the same command attaches to it again.")]
+pub(crate) struct Args {
+    /// Whose sandbox; it is made if there is none
+    key: String,
+    /// The template for a new sandbox [default: default]
+    #[arg(long, value_name = "NAME")]
+    template: Option<String>,
+    /// Which of the sandbox's shells
+    #[arg(long, default_value = "main")]
+    name: String,
+    /// End a new shell after this long, since it keeps its sandbox awake
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = values::period)]
+    timeout: Duration,
+    /// A program to run instead of a new shell
+    #[arg(last = true, value_name = "CMD")]
+    argv: Vec<String>,
+}
+
+pub(crate) async fn main(args: Args) -> Result<ExitCode> {
+    if !io::stdin().is_terminal() {
+        bail!("a shell needs a terminal; for scripts, use `berth exec`");
+    }
+    let acquire = Acquire::new(&args.key).template(args.template.as_deref().unwrap_or_default());
+    let sandbox = with_spinner("starting the sandbox", connect::client().await?.acquire(acquire)).await?;
+    let (process, offset) = find_or_start(&sandbox, args).await?;
+    let (mut interrupts, raw) = (Interrupts::new()?, RawMode::enter()?);
+    let (typed, to_send) = mpsc::unbounded_channel();
+    let ended = tokio::select! {
+        outcome = show_output(&process, offset) => outcome.map(Some),
+        left = read_keys(typed) => left.map(|()| None),
+        Err(error) = send_keys(&process, to_send) => Err(error),
+        Err(error) = follow_size(&process) => Err(error),
+        code = interrupts.next() => return Ok(code.into()),
+    };
+    if !matches!(ended, Ok(Some(_))) {
+        let _ = io::Write::write_all(&mut io::stdout(), TIDY);
+    }
+    drop(raw);
+    match ended? {
+        Some(outcome) => Ok(follow::report(&outcome).into()),
+        None => {
+            say("detached; the shell runs on");
+            Ok(ExitCode::SUCCESS)
+        }
+    }
+}
+
+async fn find_or_start(sandbox: &Sandbox, args: Args) -> Result<(Process, u64)> {
+    let prefix = format!("shell/{}/", args.name);
+    let running = sandbox
+        .processes()
+        .await?
+        .into_iter()
+        .find(|process| process.outcome.is_none() && process.id.starts_with(&prefix));
+    if let Some(running) = running {
+        if !args.argv.is_empty() {
+            bail!(
+                "the shell {:?} is running already; attach to it without a command, or choose another --name",
+                args.name
+            );
+        }
+        say("attached to the running shell; Ctrl-] leaves it");
+        return Ok((sandbox.process(running.id), running.output_bytes.saturating_sub(REPLAY_BYTES)));
+    }
+    let mut command =
+        if args.argv.is_empty() { Command::shell("exec \"$SHELL\" -i") } else { Command::argv(args.argv) };
+    // Images seldom know rarer kinds of terminal, and nearly all can pass for this one.
+    if std::env::var("TERM").is_ok_and(|kind| kind == "dumb") {
+        command = command.env("TERM", "dumb");
+    }
+    let ((rows, columns), id) = (size(), format!("{prefix}{}", uuid::Uuid::new_v4().simple()));
+    Ok((
+        sandbox
+            .start(command.id(id).terminal(rows, columns).timeout(args.timeout), OutputMode::Detached)
+            .await?,
+        0,
+    ))
+}
+
+fn size() -> (u16, u16) {
+    let size = termios::tcgetwinsize(io::stdin()).ok().map(|size| (size.ws_row, size.ws_col));
+    size.filter(|(rows, columns)| *rows > 0 && *columns > 0).unwrap_or((24, 80))
+}
+
+async fn show_output(process: &Process, offset: u64) -> Result<Outcome> {
+    let (mut events, mut stdout) = (process.events(offset), tokio::io::stdout());
+    loop {
+        match events.next().await? {
+            Event::Output(Output::Stdout(data)) => {
+                stdout.write_all(&data).await?;
+                stdout.flush().await?;
+            }
+            Event::Ended(outcome) => return Ok(outcome),
+            _ => {}
+        }
+    }
+}
+
+/// Apart from sending, so that the user can leave a shell that takes no input.
+async fn read_keys(typed: mpsc::UnboundedSender<Vec<u8>>) -> Result<()> {
+    let mut stdin = tokio::io::stdin();
+    loop {
+        let mut keys = Vec::with_capacity(4096);
+        if stdin.read_buf(&mut keys).await? == 0 || keys.contains(&DETACH_KEY) {
+            return Ok(());
+        }
+        let _ = typed.send(keys);
+    }
+}
+
+async fn send_keys(process: &Process, mut typed: mpsc::UnboundedReceiver<Vec<u8>>) -> Result<()> {
+    while let Some(keys) = typed.recv().await {
+        unless_passing(process.send_keys(keys).await)?;
+    }
+    Ok(())
+}
+
+async fn follow_size(process: &Process) -> Result<()> {
+    let mut changes = signal(SignalKind::window_change())?;
+    loop {
+        let (rows, columns) = size();
+        unless_passing(process.resize(rows, columns).await)?;
+        changes.recv().await;
+    }
+}
+
+/// The output's side tells of an end, and of an outage that lasts.
+fn unless_passing(result: berth_client::Result<()>) -> Result<()> {
+    use ErrorKind::*;
+    match result {
+        Err(error)
+            if !matches!(
+                error.kind(),
+                StdinClosed | ProcessEnded | SandboxStopped | Unavailable | Unreachable
+            ) =>
+        {
+            Err(error.into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Every key goes to the sandbox, Ctrl-C too, until this is dropped.
+struct RawMode(Termios);
+
+impl RawMode {
+    fn enter() -> io::Result<Self> {
+        let before = termios::tcgetattr(io::stdin())?;
+        let mut raw = before.clone();
+        raw.make_raw();
+        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
+        Ok(Self(before))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
+    }
+}

@@ -1,0 +1,95 @@
+//! The `[egress]` and `[preview]` tables.
+
+use std::path::PathBuf;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+use url::Url;
+
+use super::values;
+use crate::network::{Destination, Rule};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Egress {
+    pub(crate) proxy: Option<UpstreamProxy>,
+    /// The proxy gets names and not addresses, so checking addresses is its job.
+    pub(crate) proxy_resolves: bool,
+    /// Reached without the proxy.
+    pub(crate) direct: Vec<Rule>,
+    pub(crate) ca_files: Vec<PathBuf>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct UpstreamProxy {
+    pub(crate) address: Destination,
+    pub(crate) authorization: Option<String>,
+}
+
+impl TryFrom<String> for UpstreamProxy {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        // The text is not quoted, since it may hold a password.
+        let wrong = "this is not a proxy's address; write it as \"http://HOST:PORT\" or \"http://USER:PASSWORD@HOST:PORT\"";
+        let url = Url::parse(text.trim()).ok().filter(|url| url.scheme() == "http").ok_or(wrong)?;
+        let address =
+            Destination::new(url.host_str().ok_or(wrong)?, url.port_or_known_default().ok_or(wrong)?)
+                .ok_or(wrong)?;
+        let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
+        let encoded = BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>());
+        Ok(Self { address, authorization: (pair != ":").then(|| format!("Basic {encoded}")) })
+    }
+}
+
+impl std::fmt::Debug for UpstreamProxy {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.address.fmt(formatter)
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Preview {
+    #[serde(deserialize_with = "values::address")]
+    pub(crate) listen: Option<String>,
+    pub(crate) url: Option<PreviewUrl>,
+}
+
+/// Such as `https://*.example.net`, where the star is each preview's own name.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct PreviewUrl {
+    pub(crate) scheme: String,
+    /// With its port, if that is not the scheme's.
+    pub(crate) domain: String,
+}
+
+impl PreviewUrl {
+    pub(crate) fn origin(&self, label: &str) -> String {
+        format!("{}://{label}.{}", self.scheme, self.domain)
+    }
+}
+
+impl TryFrom<String> for PreviewUrl {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let url = text
+            .trim()
+            .split_once("://*.")
+            .and_then(|(scheme, rest)| Url::parse(&format!("{scheme}://{rest}")).ok());
+        let url = url.filter(|url| {
+            matches!(url.scheme(), "http" | "https") && url.domain().is_some() && url.path() == "/"
+        });
+        let url = url.ok_or_else(|| {
+            format!("{text:?} is not a pattern for previews; write it as \"https://*.example.net\"")
+        })?;
+        Ok(Self {
+            scheme: url.scheme().into(),
+            domain: url[url::Position::BeforeHost..url::Position::AfterPort].into(),
+        })
+    }
+}

@@ -1,0 +1,66 @@
+//! TCP connections of the sandbox, each a call on its link with a window of its own, so that one
+//! which stalls holds up no other call.
+
+use berth_proto::{
+    guest::{TellRequest, TellResponse},
+    sandbox::capability,
+    tunnel::{PIECE_BYTES, carry},
+    v1::{ForwardRequest, ForwardResponse},
+};
+use futures_util::{StreamExt, TryStreamExt};
+use tokio::{io::DuplexStream, sync::mpsc};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Status};
+
+use super::{BoundedCodec, Bounds, GUEST_PATIENCE, Link, Method, Replies, guest::method, misbehaved, within};
+
+pub(crate) struct Tunnel {
+    pub(crate) requests: mpsc::Sender<ForwardRequest>,
+    pub(crate) replies: Replies<ForwardResponse>,
+}
+
+impl Link {
+    /// Waits until a program in the sandbox connects to its proxy port.
+    pub(crate) async fn accept(&self) -> Result<Tunnel, Status> {
+        self.tunnel(method!("Accept", NETWORK, TUNNEL), None).await
+    }
+
+    pub(crate) async fn connect(&self, port: u16) -> Result<Tunnel, Status> {
+        let first = ForwardRequest { port: port.into(), ..Default::default() };
+        within(GUEST_PATIENCE, self.tunnel(method!("Connect", NETWORK, TUNNEL), Some(first))).await
+    }
+
+    pub(crate) async fn tell_blocked(&self, blocked: String) -> Result<TellResponse, Status> {
+        within(GUEST_PATIENCE, self.unary(method!("Tell", NETWORK, SMALL), TellRequest { blocked })).await
+    }
+
+    async fn tunnel(&self, method: Method, first: Option<ForwardRequest>) -> Result<Tunnel, Status> {
+        let (mut grpc, path) = self.prepare(method)?;
+        let (requests, queued) = mpsc::channel(1);
+        let messages = Request::new(tokio_stream::iter(first).chain(ReceiverStream::new(queued)));
+        let replies = grpc
+            .streaming(messages, path, BoundedCodec::new(method.bounds))
+            .await
+            .map_err(|status| self.vet(&status))?;
+        let link = self.clone();
+        let mut replies = replies.into_inner().map_err(move |status| link.vet(&status)).boxed();
+        replies.try_next().await?.ok_or_else(|| misbehaved("a connection that never began"))?;
+        Ok(Tunnel { requests, replies })
+    }
+}
+
+impl Tunnel {
+    /// The connection as a stream, which lasts no longer than `scope` and cancels it if it breaks.
+    /// `held` is kept for as long.
+    pub(crate) fn into_stream(self, scope: CancellationToken, held: impl Send + 'static) -> DuplexStream {
+        let (near, far) = tokio::io::duplex(PIECE_BYTES);
+        tokio::spawn(async move {
+            if let Some(Err(_)) = scope.run_until_cancelled(carry(far, self.requests, self.replies)).await {
+                scope.cancel();
+            }
+            drop(held);
+        });
+        near
+    }
+}

@@ -1,0 +1,203 @@
+//! One running sandbox's way out: it takes connections from the guest, and decides and records each destination.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use berth_proto::{reason_of, v1::Reason};
+use futures_util::FutureExt;
+use http::StatusCode;
+use tokio::{
+    sync::{Semaphore, watch},
+    time::Instant,
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::{
+    Destination, Network, Policy, Traffic, dial::Undialled, metered::Metered, proxy, relay::spawn_in,
+};
+use crate::{
+    link::Link,
+    lock,
+    runtime::Stream,
+    store::{AuditEntry, Owner, Record},
+};
+
+/// Connections over the cap that are taken only to be told so. Further ones wait in the sandbox.
+const REFUSING_AT_ONCE: usize = 8;
+
+/// Dropping it cuts the sandbox's connections, and leaves no call open on a guest that is about to be frozen.
+pub(crate) struct Door {
+    policy: watch::Sender<Policy>,
+    _closes: DropGuard,
+}
+
+impl Door {
+    pub(crate) fn open(
+        network: Arc<Network>,
+        record: &Record,
+        link: Link,
+        policy: Policy,
+        connections: u32,
+    ) -> Self {
+        let (policy, scope) = (watch::Sender::new(policy), CancellationToken::new());
+        let gateway = Gateway {
+            network,
+            owner: record.owner.clone(),
+            sandbox: record.id.clone(),
+            link,
+            policy: policy.subscribe(),
+            connections,
+            allowed: Pace::new(500, Duration::from_millis(20)),
+            blocked: Pace::new(100, Duration::from_millis(500)),
+        };
+        spawn_in(&scope, Arc::new(gateway).take_connections(scope.clone()));
+        Self { policy, _closes: scope.drop_guard() }
+    }
+
+    pub(crate) fn set_policy(&self, policy: Policy) {
+        self.policy.send_replace(policy);
+    }
+}
+
+/// Why a request is not passed on, in words for whoever runs in the sandbox.
+pub(super) struct Refusal(pub(super) StatusCode, pub(super) String);
+
+impl Refusal {
+    pub(super) fn unreachable(destination: &Destination, cause: impl std::fmt::Display) -> Self {
+        Self(StatusCode::BAD_GATEWAY, format!("Berth could not reach {destination}: {cause}."))
+    }
+}
+
+pub(super) struct Gateway {
+    pub(super) network: Arc<Network>,
+    pub(super) owner: Owner,
+    sandbox: String,
+    link: Link,
+    policy: watch::Receiver<Policy>,
+    pub(super) connections: u32,
+    /// Every attempt is recorded, so a sandbox is slowed before it can flood the log.
+    allowed: Pace,
+    blocked: Pace,
+}
+
+impl Gateway {
+    async fn take_connections(self: Arc<Self>, scope: CancellationToken) {
+        let places = Arc::new(Semaphore::new(self.connections as usize));
+        let waiting_room = Arc::new(Semaphore::new(REFUSING_AT_ONCE));
+        while let Ok(seat) = waiting_room.clone().acquire_owned().await {
+            match self.link.accept().await {
+                Ok(tunnel) => {
+                    let place = places.clone().try_acquire_owned().map_err(|_| seat);
+                    proxy::spawn(self.clone(), tunnel, place, scope.child_token());
+                }
+                Err(status) if !self.link.is_open() || reason_of(&status) == Some(Reason::Unsupported) => {
+                    return;
+                }
+                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+            }
+        }
+    }
+
+    pub(super) fn admits(&self, destination: &Destination) -> bool {
+        self.policy.borrow().admits(destination)
+    }
+
+    pub(super) async fn open(
+        &self,
+        destination: &Destination,
+        scope: &CancellationToken,
+    ) -> Result<Box<dyn Stream>, Refusal> {
+        let policy = self.policy.borrow().clone();
+        let mut why = policy.explain();
+        if policy.admits(destination) {
+            self.allowed.wait().await;
+            let record = self.network.audit.begin(self.entry("egress.connect", destination.to_string()));
+            let mut traffic =
+                Traffic::new(record.map_err(|status| Refusal::unreachable(destination, status.message()))?);
+            match self.network.dialler.dial(destination, &policy).await {
+                Ok(socket) => {
+                    return Ok(Box::new(Metered {
+                        socket,
+                        traffic,
+                        forbidden: Some(self.forbidden(destination).boxed()),
+                    }));
+                }
+                Err(Undialled::Failed(cause)) => {
+                    traffic.record.end("failed: unreachable".into(), false);
+                    return Err(Refusal::unreachable(destination, cause));
+                }
+                Err(Undialled::Private) => traffic.record.end("failed: blocked".into(), false),
+            }
+            why = "its address is a private or reserved one, which the operator has not listed".into();
+        }
+        // Some tools send requests for the sandbox's own servers to the proxy too.
+        if destination.is_loopback()
+            && let Ok(tunnel) = self.link.connect(destination.port).await
+        {
+            return Ok(Box::new(tunnel.into_stream(scope.clone(), ())));
+        }
+        Err(self.block(StatusCode::FORBIDDEN, &destination.to_string(), &why).await)
+    }
+
+    fn forbidden(&self, destination: &Destination) -> impl Future<Output = ()> + use<> {
+        let (mut policy, destination) = (self.policy.clone(), destination.clone());
+        async move { drop(policy.wait_for(|policy| !policy.admits(&destination)).await) }
+    }
+
+    /// Records a refusal, and has the guest add it to the end of the commands that are running.
+    pub(super) async fn block(&self, status: StatusCode, what: &str, why: &str) -> Refusal {
+        self.blocked.wait().await;
+        if let Ok(mut record) = self.network.audit.begin(self.entry("egress.blocked", what.into())) {
+            record.end(format!("blocked: {why:.300}"), false);
+        }
+        let refusal = Refusal(status, format!("Berth blocked the connection to {what}: {why}."));
+        self.tell(&refusal).await;
+        refusal
+    }
+
+    pub(super) async fn tell(&self, Refusal(_, message): &Refusal) {
+        let _ = self.link.tell_blocked(message.clone()).await;
+    }
+
+    fn entry(&self, action: &str, detail: String) -> AuditEntry {
+        let Owner { tenant, key } = self.owner.clone();
+        AuditEntry {
+            tenant,
+            key,
+            sandbox: self.sandbox.clone(),
+            action: action.into(),
+            detail,
+            ..AuditEntry::default()
+        }
+    }
+}
+
+/// Lets a burst through at once, and then one for each interval.
+struct Pace {
+    burst: Duration,
+    interval: Duration,
+    paid_until: Mutex<Instant>,
+}
+
+impl Pace {
+    fn new(burst: u32, interval: Duration) -> Self {
+        Self { burst: interval * burst, interval, paid_until: Mutex::new(Instant::now()) }
+    }
+
+    /// A caller who gives up owes nothing.
+    async fn wait(&self) {
+        loop {
+            let excess = {
+                let (mut paid_until, now) = (lock(&self.paid_until), Instant::now());
+                let excess = paid_until.saturating_duration_since(now + self.burst);
+                if excess.is_zero() {
+                    return *paid_until = now.max(*paid_until) + self.interval;
+                }
+                excess
+            };
+            tokio::time::sleep(excess).await;
+        }
+    }
+}

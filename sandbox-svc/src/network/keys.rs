@@ -1,0 +1,142 @@
+//! The key that seals secrets, and the CA whose certificates sandboxes trust. They are kept apart
+//! from the database, so that a copy of that alone reveals nothing.
+
+use std::{fs, io, path::Path, sync::Arc};
+
+use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose,
+};
+use rustls::{ServerConfig, pki_types::PrivateKeyDer};
+use serde::{Deserialize, Serialize};
+
+use super::rule::Host;
+use crate::{Error, data_dir};
+
+const VERSION: u32 = 1;
+
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+#[derive(Serialize, Deserialize)]
+struct KeyFile {
+    version: u32,
+    #[serde(default)]
+    sealing_key: String,
+    #[serde(default)]
+    ca_key: String,
+}
+
+pub(crate) struct Keys {
+    sealing: RandomizedNonceKey,
+    issuer: Issuer<'static, KeyPair>,
+    pub(super) ca_pem: String,
+}
+
+impl Keys {
+    /// Makes the file if there is none. With no path, the keys last as long as the process.
+    pub(crate) fn load(path: Option<&Path>) -> Result<Self, Error> {
+        let loaded = || {
+            let file = match path.map(fs::read) {
+                Some(Ok(json)) => serde_json::from_slice(&json)?,
+                Some(Err(cause)) if cause.kind() != io::ErrorKind::NotFound => return Err(cause.into()),
+                _ => {
+                    let file = KeyFile::new()?;
+                    path.map(|path| data_dir::replace(path, &serde_json::to_string(&file)?, 0o600))
+                        .transpose()?;
+                    file
+                }
+            };
+            Self::of(file)
+        };
+        let name = path.unwrap_or(Path::new("memory")).display();
+        loaded().map_err(|cause: Failure| {
+            Error(format!("cannot use the keys in {name}: {cause}; mend the file's rights, or restore it"))
+        })
+    }
+
+    fn of(file: KeyFile) -> Result<Self, Failure> {
+        if file.version > VERSION {
+            return Err(format!("they have format {}, so upgrade Berth", file.version).into());
+        }
+        let mut params = CertificateParams::default();
+        params.distinguished_name = named("Berth sandbox proxy");
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        // Signed anew at each start. With the same name and key, a copy from before stays good.
+        let key = KeyPair::from_pem(&file.ca_key)?;
+        Ok(Self {
+            sealing: RandomizedNonceKey::new(&AES_256_GCM, &BASE64_STANDARD.decode(file.sealing_key)?)?,
+            ca_pem: params.self_signed(&key)?.pem(),
+            issuer: Issuer::new(params, key),
+        })
+    }
+
+    /// It opens only with the same `binding`.
+    pub(super) fn seal(&self, value: &str, binding: &str) -> Option<Vec<u8>> {
+        let mut sealed = value.as_bytes().to_vec();
+        let nonce = self.sealing.seal_in_place_append_tag(Aad::from(binding), &mut sealed).ok()?;
+        Some([nonce.as_ref(), &sealed[..]].concat())
+    }
+
+    pub(super) fn open(&self, sealed: &[u8], binding: &str) -> Option<String> {
+        let (nonce, sealed) = sealed.split_first_chunk::<NONCE_LEN>()?;
+        let mut sealed = sealed.to_vec();
+        let value = self.sealing.open_in_place(Nonce::from(nonce), Aad::from(binding), &mut sealed).ok()?;
+        String::from_utf8(value.into()).ok()
+    }
+
+    /// What the proxy needs to stand in for `host`.
+    pub(super) fn impersonate(&self, host: &Host) -> Result<Arc<ServerConfig>, Failure> {
+        let (key, mut params) = (KeyPair::generate()?, CertificateParams::new([host.bare()])?);
+        params.distinguished_name = named("A host behind the Berth sandbox proxy");
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let chain = vec![params.signed_by(&key, &self.issuer)?.into()];
+        let mut config = ServerConfig::builder()
+            .with_no_client_auth()
+            .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
+        config.alpn_protocols = vec![b"http/1.1".into()];
+        Ok(Arc::new(config))
+    }
+}
+
+impl KeyFile {
+    fn new() -> Result<Self, Failure> {
+        let mut key = [0; 32];
+        aws_lc_rs::rand::fill(&mut key)?;
+        Ok(Self {
+            version: VERSION,
+            sealing_key: BASE64_STANDARD.encode(key),
+            ca_key: KeyPair::generate()?.serialize_pem(),
+        })
+    }
+}
+
+fn named(name: &str) -> DistinguishedName {
+    let mut distinguished = DistinguishedName::new();
+    distinguished.push(DnType::CommonName, name);
+    distinguished
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_opens_only_with_its_keys_and_its_binding() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("keys.json");
+        let sealed = Keys::load(Some(&path)).unwrap().seal("quince", "a.test").unwrap();
+        let again = Keys::load(Some(&path)).unwrap();
+        assert_eq!(again.open(&sealed, "a.test").as_deref(), Some("quince"));
+        assert_eq!(
+            (again.open(&sealed, "b.test"), Keys::load(None).unwrap().open(&sealed, "a.test")),
+            (None, None)
+        );
+        fs::write(&path, r#"{"version": 2}"#).unwrap();
+        assert!(Keys::load(Some(&path)).err().unwrap().to_string().contains("upgrade"));
+    }
+}

@@ -1,0 +1,79 @@
+//! All traffic of sandboxes, which have no network interface but loopback.
+//!
+//! ```text
+//! command ──▶ guest's proxy port ══ link ══▶ proxy ──▶ gateway (policy, audit) ──▶ dial ──▶ host
+//! server  ◀── guest ◀══════════════ link ═══ Forward, or a preview URL
+//! ```
+
+mod address;
+mod dial;
+mod gateway;
+mod inject;
+mod keys;
+mod metered;
+mod policy;
+mod preview;
+mod proxy;
+mod relay;
+mod rule;
+mod secrets;
+mod splice;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use berth_proto::sandbox::PROXY_PORT;
+
+use self::{dial::Dialler, secrets::Secrets};
+pub(crate) use self::{
+    gateway::Door,
+    keys::Keys,
+    metered::Traffic,
+    policy::Policy,
+    preview::Previews,
+    rule::{Destination, Rule},
+};
+use crate::{
+    Error,
+    audit::Audit,
+    config::Egress,
+    store::{Owner, Store},
+};
+
+pub(crate) struct Network {
+    pub(crate) secrets: Secrets,
+    dialler: Dialler,
+    keys: Arc<Keys>,
+    audit: Arc<Audit>,
+}
+
+impl Network {
+    pub(crate) async fn new(
+        config: &Egress,
+        keys: Keys,
+        store: Store,
+        audit: Arc<Audit>,
+    ) -> Result<Arc<Self>, Error> {
+        let keys = Arc::new(keys);
+        Ok(Arc::new(Self {
+            secrets: Secrets::load(store, keys.clone()).await?,
+            dialler: Dialler::new(config)?,
+            keys,
+            audit,
+        }))
+    }
+
+    /// The variables that make a sandbox's tools use the proxy, and the further CAs that they are to trust.
+    pub(crate) fn surroundings(&self, owner: &Owner, allow: &[Rule]) -> (BTreeMap<String, String>, String) {
+        // Where the host's loopback is allowed, only the proxy can tell it from the sandbox's own.
+        let own = if allow.iter().any(Rule::names_loopback) { "" } else { "localhost,127.0.0.1,::1" };
+        let proxy = format!("http://127.0.0.1:{PROXY_PORT}");
+        let mut env = BTreeMap::from([("NODE_USE_ENV_PROXY".to_owned(), "1".to_owned())]);
+        for (name, value) in [("http_proxy", &*proxy), ("https_proxy", &proxy), ("no_proxy", own)] {
+            env.extend([name.into(), name.to_uppercase()].map(|name| (name, value.into())));
+        }
+        let secrets = self.secrets.of(owner);
+        env.extend(secrets.iter().map(|secret| (secret.name().into(), secret.placeholder())));
+        let own_ca = if secrets.is_empty() { "" } else { &self.keys.ca_pem };
+        (env, if allow.is_empty() { String::new() } else { format!("{own_ca}{}", self.dialler.extra_ca_pem) })
+    }
+}

@@ -1,0 +1,162 @@
+//! Preview URLs. The credential is the first label of the host, so each has an origin of its own,
+//! and a page's links, scripts and WebSockets work with no cookie and no rewriting of content.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use berth_proto::{error, reason_of, v1::Reason};
+use http::{
+    HeaderMap, HeaderValue, Method, Request, Response, StatusCode,
+    header::{HOST, LOCATION, ORIGIN, REFERRER_POLICY, SET_COOKIE},
+};
+use hyper::body::Incoming;
+use tokio::{net::TcpListener, sync::Semaphore};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use super::relay::{self, Body, Peer, spawn_in};
+use crate::{
+    access::hash,
+    config::PreviewUrl,
+    lifecycle::{Sandboxes, Target, Use},
+    new_id,
+    store::Preview,
+};
+
+const MOST_URLS: u32 = 100;
+const MOST_CONNECTIONS: usize = 4096;
+/// How long a connection can outlast its URL's end.
+const RECHECK_EVERY: Duration = Duration::from_secs(1);
+const UNKNOWN: &str = "This preview URL has expired, or never worked. Ask for a new one.";
+
+pub(crate) struct Previews {
+    pub(crate) sandboxes: Arc<Sandboxes>,
+    pub(crate) url: PreviewUrl,
+}
+
+impl Previews {
+    pub(crate) async fn create(&self, preview: &Preview) -> Result<String, Status> {
+        let label = format!("{:.12}-{}", preview.sandbox, new_id());
+        if !self.sandboxes.store.add_preview(&hash(&label), preview, MOST_URLS).await? {
+            return Err(error(
+                Reason::TooLarge,
+                format!("a sandbox has at most {MOST_URLS} preview URLs; revoke some"),
+            ));
+        }
+        Ok(self.url.origin(&label) + "/")
+    }
+
+    pub(crate) async fn serve(self: Arc<Self>, listener: TcpListener) {
+        let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+        while let Ok(place) = places.clone().acquire_owned().await {
+            let Ok((socket, _)) = listener.accept().await else {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let (_, previews) = (socket.set_nodelay(true), self.clone());
+            spawn_in(&self.sandboxes.closing, async move {
+                relay::serve(socket, move |request| previews.clone().answer(request)).await;
+                drop(place);
+            });
+        }
+    }
+
+    async fn find(&self, label: &str) -> Result<Option<Preview>, Status> {
+        let has_maker = |preview: &Preview| {
+            self.sandboxes.access.grant_by_id(&preview.token).is_some_and(|grant| grant.check().is_ok())
+        };
+        Ok(self.sandboxes.store.preview(&hash(label)).await?.filter(has_maker))
+    }
+
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
+        // Whoever has the URL is not told of keys, quotas or the engine.
+        self.forward(request).await.unwrap_or_else(|status| match reason_of(&status) {
+            Some(Reason::SandboxNotFound) => relay::text(StatusCode::NOT_FOUND, UNKNOWN),
+            Some(Reason::PortClosed) => relay::text(
+                StatusCode::BAD_GATEWAY,
+                "No server in the sandbox answers on this preview's port.",
+            ),
+            _ => {
+                relay::text(StatusCode::SERVICE_UNAVAILABLE, "The sandbox cannot be reached now. Try again.")
+            }
+        })
+    }
+
+    async fn forward(self: &Arc<Self>, mut request: Request<Incoming>) -> Result<Response<Body>, Status> {
+        let host = request.headers().get(HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
+        let label = host.split('.').next().unwrap_or_default().to_ascii_lowercase();
+        let preview = self.find(&label).await?.filter(|_| request.method() != Method::CONNECT);
+        let Preview { owner, sandbox, port, expires_at, .. } =
+            preview.ok_or_else(|| error(Reason::SandboxNotFound, UNKNOWN))?;
+        let lease = self.sandboxes.lease(&Target { owner, id: Some(sandbox) }, Use::Work).await?;
+        let (tunnel, scope, over) = (
+            lease.link().connect(port).await?,
+            self.sandboxes.closing.child_token(),
+            CancellationToken::new(),
+        );
+        let stream = tunnel.into_stream(scope.clone(), (lease, over.clone().drop_guard()));
+        spawn_in(&over, self.clone().cut_at_end(label.clone(), expires_at, scope.clone()));
+
+        let (public, local) = (self.url.origin(&label), format!("localhost:{port}"));
+        present_as_local(request.headers_mut(), &public, &local);
+        let sent = async { Peer::new(stream, scope).await?.send(request).await };
+        let mut response = sent.await.map_err(|cause| error(Reason::PortClosed, cause.to_string()))?;
+        keep_to_origin(response.headers_mut(), &public, port);
+        Ok(response)
+    }
+
+    async fn cut_at_end(self: Arc<Self>, label: String, end: SystemTime, scope: CancellationToken) {
+        loop {
+            tokio::time::sleep(RECHECK_EVERY.min(end.duration_since(SystemTime::now()).unwrap_or_default()))
+                .await;
+            if !matches!(self.find(&label).await, Ok(Some(_))) {
+                return scope.cancel();
+            }
+        }
+    }
+}
+
+/// Development servers refuse a host or an origin that is not their own. A foreign origin stays foreign.
+fn present_as_local(headers: &mut HeaderMap, public: &str, local: &str) {
+    let (scheme, host) = public.split_once("://").unwrap_or_default();
+    let own_origin = headers
+        .get(ORIGIN)
+        .is_some_and(|origin| origin == public)
+        .then(|| ("origin", format!("http://{local}")));
+    let set =
+        [("host", local.into()), ("x-forwarded-host", host.into()), ("x-forwarded-proto", scheme.into())];
+    for (name, value) in set.into_iter().chain(own_origin) {
+        HeaderValue::try_from(value).ok().map(|value| headers.insert(name, value));
+    }
+}
+
+fn keep_to_origin(headers: &mut HeaderMap, public: &str, port: u16) {
+    // A link to another site must not carry the URL there.
+    headers.insert(REFERRER_POLICY, HeaderValue::from_static("same-origin"));
+    if let http::header::Entry::Occupied(mut cookies) = headers.entry(SET_COOKIE) {
+        for cookie in cookies.iter_mut() {
+            // With a domain, a cookie would reach other sandboxes' previews.
+            let is_domain = |part: &[u8]| {
+                part.split(|byte| *byte == b'=')
+                    .next()
+                    .is_some_and(|name| name.trim_ascii().eq_ignore_ascii_case(b"domain"))
+            };
+            let parts = cookie
+                .as_bytes()
+                .split(|byte| *byte == b';')
+                .enumerate()
+                .filter(|(index, part)| *index == 0 || !is_domain(part));
+            let kept = parts.map(|(_, part)| part).collect::<Vec<_>>().join(&b';');
+            *cookie = HeaderValue::from_bytes(&kept).unwrap_or(HeaderValue::from_static(""));
+        }
+    }
+    let location = headers.get(LOCATION).and_then(|location| location.to_str().ok()).unwrap_or_default();
+    let path = ["localhost", "127.0.0.1"]
+        .iter()
+        .find_map(|host| location.strip_prefix(&format!("http://{host}:{port}/")));
+    if let Some(Ok(location)) = path.map(|path| HeaderValue::try_from(format!("{public}/{path}"))) {
+        headers.insert(LOCATION, location);
+    }
+}

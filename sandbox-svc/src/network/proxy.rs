@@ -1,0 +1,213 @@
+//! The HTTP proxy, for one connection from a sandbox.
+//!
+//! A `CONNECT` is joined to its destination unread, unless a secret is bound to that: then the
+//! proxy ends the TLS itself, and passes each request on over TLS that it has verified.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use http::{
+    HeaderValue, Method, Request, Response, StatusCode,
+    header::{CONNECTION, HOST},
+};
+use hyper::{body::Incoming, upgrade::Upgraded};
+use hyper_util::rt::TokioIo;
+use rustls::server::Acceptor;
+use tokio::{
+    io::AsyncWriteExt,
+    sync::{Mutex, OwnedSemaphorePermit},
+    time::timeout,
+};
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Destination,
+    gateway::{Gateway, Refusal},
+    inject::inject,
+    relay::{self, Body, Peer, spawn_in},
+    splice::{Broken, DENIED_ALERT, check_name, splice},
+};
+use crate::link::Tunnel;
+
+const HANDSHAKE_WAIT: Duration = Duration::from_secs(30);
+
+/// A place under the sandbox's cap, or only one in which to be refused.
+type Place = Result<OwnedSemaphorePermit, OwnedSemaphorePermit>;
+
+/// Every task of the connection holds it, so its place is free only when all have ended.
+struct Session {
+    gateway: Arc<Gateway>,
+    place: Arc<Place>,
+    scope: CancellationToken,
+    /// The connection that the last request used.
+    peer: Mutex<Option<(Route, Peer)>>,
+}
+
+#[derive(Clone, PartialEq)]
+struct Route {
+    destination: Destination,
+    tls: bool,
+}
+
+pub(super) fn spawn(gateway: Arc<Gateway>, tunnel: Tunnel, place: Place, scope: CancellationToken) {
+    let place = Arc::new(place);
+    let stream = tunnel.into_stream(scope.clone(), place.clone());
+    let session = Arc::new(Session { gateway, place, scope: scope.clone(), peer: Mutex::default() });
+    spawn_in(&scope, relay::serve(stream, move |request| session.clone().answer(request, None)));
+}
+
+impl Session {
+    /// `inside` is the destination of the TLS connection that the request came in, if it did.
+    fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        inside: Option<Destination>,
+    ) -> BoxFuture<'static, Response<Body>> {
+        async move {
+            let answered = match (
+                inside.map(|destination| Route { destination, tls: true }).or_else(|| route(&request)),
+                &*self.place,
+            ) {
+                (None, _) => Err(Refusal(
+                    StatusCode::BAD_REQUEST,
+                    "This is Berth's proxy; it takes CONNECT and whole http or https URLs.".into(),
+                )),
+                (Some(route), Err(_)) => {
+                    let why =
+                        format!("this sandbox has {} connections open already", self.gateway.connections);
+                    Err(self
+                        .gateway
+                        .block(StatusCode::TOO_MANY_REQUESTS, &route.destination.to_string(), &why)
+                        .await)
+                }
+                (Some(route), Ok(_)) if request.method() == Method::CONNECT => {
+                    self.clone().connect(request, route.destination).await
+                }
+                (Some(route), Ok(_)) => self.forward(request, route).await,
+            };
+            let refusal = match answered {
+                Ok(response) => return response,
+                Err(refusal) => refusal,
+            };
+            if refusal.0 == StatusCode::BAD_GATEWAY {
+                self.gateway.tell(&refusal).await;
+            }
+            let mut response = relay::text(refusal.0, &refusal.1);
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            response
+        }
+        .boxed()
+    }
+
+    async fn connect(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        destination: Destination,
+    ) -> Result<Response<Body>, Refusal> {
+        let Gateway { network, owner, .. } = &*self.gateway;
+        let server = if network.secrets.bound_to(&destination, owner).is_empty()
+            || !self.gateway.admits(&destination)
+        {
+            Some(self.gateway.open(&destination, &self.scope).await?)
+        } else {
+            // Before the answer, so that a bad certificate is told as an error of the CONNECT.
+            let route = Route { destination: destination.clone(), tls: true };
+            *self.peer.lock().await = Some((route.clone(), self.new_peer(&route).await?));
+            None
+        };
+        spawn_in(&self.scope.clone(), async move {
+            let client = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
+            let carried = match server {
+                Some(server) => splice(client, server, Some(&destination.host)).await,
+                None => self.intercept(client, &destination).await,
+            };
+            let Err(Broken::OtherName(name)) = carried else { return None };
+            let why = name.map_or("its TLS handshake cannot be read".into(), |name| {
+                format!("its TLS handshake asks for {name}")
+            });
+            Some(self.gateway.block(StatusCode::FORBIDDEN, &destination.to_string(), &why).await)
+        });
+        Ok(Response::new(Body::default()))
+    }
+
+    async fn intercept(
+        self: &Arc<Self>,
+        client: TokioIo<Upgraded>,
+        destination: &Destination,
+    ) -> Result<(), Broken> {
+        let handshake = async {
+            let mut start = LazyConfigAcceptor::new(Acceptor::default(), client)
+                .await
+                .map_err(|_| Broken::OtherName(None))?;
+            if let Err(refusal) = check_name(start.client_hello().server_name(), &destination.host) {
+                let _ = start.io.write_all(&DENIED_ALERT).await;
+                return Err(refusal);
+            }
+            let config = self.gateway.network.keys.impersonate(&destination.host).map_err(|_| Broken::Io)?;
+            Ok(start.into_stream(config).await?)
+        };
+        let stream = timeout(HANDSHAKE_WAIT, handshake).await.map_err(|_| Broken::Io)??;
+        let (session, destination) = (self.clone(), destination.clone());
+        relay::serve(stream, move |request| session.clone().answer(request, Some(destination.clone()))).await;
+        Ok(())
+    }
+
+    async fn forward(&self, mut request: Request<Incoming>, route: Route) -> Result<Response<Body>, Refusal> {
+        let (mut kept, destination) = (self.peer.lock().await, &route.destination);
+        let mut peer = kept
+            .take()
+            .filter(|(last, _)| *last == route && self.gateway.admits(destination))
+            .map(|(_, peer)| peer);
+        if let Some(old) = &mut peer
+            && !old.is_usable().await
+        {
+            peer = None;
+        }
+        let mut peer = match peer {
+            Some(peer) => peer,
+            None => self.new_peer(&route).await?,
+        };
+        // Never the sandbox's own: on a shared server it could name a site that is not allowed.
+        let authority = destination.to_string();
+        let host = authority.strip_suffix(if route.tls { ":443" } else { ":80" }).unwrap_or(&authority);
+        request
+            .headers_mut()
+            .insert(HOST, host.parse().map_err(|cause| Refusal::unreachable(destination, cause))?);
+        let may_have_secrets = route.tls && self.gateway.admits(destination);
+        let secrets = if may_have_secrets {
+            self.gateway.network.secrets.bound_to(destination, &self.gateway.owner)
+        } else {
+            Vec::new()
+        };
+        let blanker = inject(request.headers_mut(), &secrets);
+        let response = peer.send(request).await.map_err(|cause| Refusal::unreachable(destination, cause))?;
+        let unsearchable = || {
+            Refusal::unreachable(destination, "it compressed its reply, which must be searched for secrets")
+        };
+        let response = blanker.clean(response).ok_or_else(unsearchable)?;
+        *kept = Some((route, peer));
+        Ok(response)
+    }
+
+    async fn new_peer(&self, Route { destination, tls }: &Route) -> Result<Peer, Refusal> {
+        let mut stream = self.gateway.open(destination, &self.scope).await?;
+        if *tls {
+            let secured = self.gateway.network.dialler.secure(&destination.host, stream).await;
+            stream = Box::new(secured.map_err(|cause| Refusal::unreachable(destination, cause))?);
+        }
+        Peer::new(stream, self.scope.clone()).await.map_err(|cause| Refusal::unreachable(destination, cause))
+    }
+}
+
+fn route(request: &Request<Incoming>) -> Option<Route> {
+    let uri = request.uri();
+    let tls = match uri.scheme_str() {
+        Some("https") => true,
+        Some("http") => false,
+        None if request.method() == Method::CONNECT => true,
+        _ => return None,
+    };
+    let host_and_port = uri.authority()?.as_str().rsplit('@').next()?;
+    Some(Route { destination: Destination::parse(host_and_port, if tls { 443 } else { 80 })?, tls })
+}

@@ -1,0 +1,207 @@
+//! An entry of an `allow` list, and the destinations that it is about.
+
+use std::{fmt, net::IpAddr, ops::RangeInclusive, str::FromStr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+const WEB_PORTS: [u16; 2] = [80, 443];
+const NAME_BYTES: usize = 253;
+
+/// In one spelling, whichever it was written in.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Host {
+    /// In lower-case ASCII, with no final dot.
+    Name(String),
+    Address(IpAddr),
+}
+
+impl Host {
+    /// As a browser reads it, so `0x7f.1` and `2130706433` are addresses here as they are to a resolver.
+    fn parse(text: &str) -> Option<Self> {
+        let name = match url::Host::parse(text).ok()? {
+            url::Host::Ipv4(address) => return Some(Self::Address(address.into())),
+            url::Host::Ipv6(address) => return Some(Self::Address(address.to_canonical())),
+            url::Host::Domain(name) => name,
+        };
+        let name = name.strip_suffix('.').unwrap_or(&name);
+        let is_label = |label: &str| {
+            !label.is_empty()
+                && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        };
+        (name.len() <= NAME_BYTES && name.split('.').all(is_label)).then(|| Self::Name(name.into()))
+    }
+
+    /// With no brackets.
+    pub(super) fn bare(&self) -> String {
+        match self {
+            Self::Name(name) => name.clone(),
+            Self::Address(address) => address.to_string(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Destination {
+    pub(crate) host: Host,
+    pub(crate) port: u16,
+}
+
+impl Destination {
+    pub(crate) fn new(host: &str, port: u16) -> Option<Self> {
+        Some(Self { host: Host::parse(host)?, port }).filter(|_| port != 0)
+    }
+
+    /// `HOST:PORT`, or `HOST` with the default port.
+    pub(crate) fn parse(text: &str, default_port: u16) -> Option<Self> {
+        let (host, port) = split_port(text);
+        Self::new(host, port.map_or(Some(default_port), |port| port.parse().ok())?)
+    }
+
+    /// Whether, inside a sandbox, it names the sandbox itself.
+    pub(super) fn is_loopback(&self) -> bool {
+        match &self.host {
+            Host::Name(name) => name == "localhost" || name.ends_with(".localhost"),
+            Host::Address(address) => address.is_loopback() || address.is_unspecified(),
+        }
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.host {
+            Host::Name(name) => write!(formatter, "{name}:{}", self.port),
+            Host::Address(address) => std::net::SocketAddr::new(*address, self.port).fmt(formatter),
+        }
+    }
+}
+
+/// An IPv6 address with no brackets has no port.
+fn split_port(text: &str) -> (&str, Option<&str>) {
+    match text.rsplit_once(':') {
+        Some((host, port)) if host.ends_with(']') || !host.contains([':', '[']) => (host, Some(port)),
+        _ => (text, None),
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub(crate) struct Rule {
+    text: String,
+    hosts: Hosts,
+    /// `None` is 80 and 443.
+    ports: Option<RangeInclusive<u16>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Hosts {
+    All,
+    Name(String),
+    /// At any depth, and not the name itself.
+    Below(String),
+    Range(IpNet),
+}
+
+impl Hosts {
+    fn parse(text: &str) -> Option<Self> {
+        if text == "*" {
+            return Some(Self::All);
+        }
+        let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text);
+        if let Ok(range) = IpNet::from_str(bare) {
+            return Some(Self::Range(range.trunc()));
+        }
+        if let Ok(address) = IpAddr::from_str(bare) {
+            return Some(Self::Range(address.to_canonical().into()));
+        }
+        // An address in a looser spelling, such as 010.0.0.1, is rarely the one that was meant.
+        let below = text.strip_prefix("*.");
+        let Host::Name(name) = Host::parse(below.unwrap_or(text))? else { return None };
+        Some(if below.is_some() { Self::Below(name) } else { Self::Name(name) })
+    }
+
+    fn contains(&self, other: &Self) -> bool {
+        let is_below =
+            |name: &str, parent: &str| name.strip_suffix(parent).is_some_and(|start| start.ends_with('.'));
+        match (self, other) {
+            (Self::All, _) => true,
+            (Self::Below(parent), Self::Name(name)) => is_below(name, parent),
+            (Self::Below(parent), Self::Below(name)) => name == parent || is_below(name, parent),
+            (Self::Range(range), Self::Range(other)) => range.contains(other),
+            _ => self == other,
+        }
+    }
+}
+
+impl Rule {
+    fn has_port(&self, port: u16) -> bool {
+        self.ports.as_ref().map_or(WEB_PORTS.contains(&port), |ports| ports.contains(&port))
+    }
+
+    pub(crate) fn matches(&self, destination: &Destination) -> bool {
+        let host = match &destination.host {
+            Host::Name(name) => Hosts::Name(name.clone()),
+            Host::Address(address) => Hosts::Range((*address).into()),
+        };
+        self.has_port(destination.port) && self.hosts.contains(&host)
+    }
+
+    /// Whether it names this address, which is not public, on purpose.
+    pub(super) fn opens(&self, address: IpAddr, port: u16) -> bool {
+        let lists = |range: &IpNet| {
+            super::address::is_special_range(range) && range.contains(&address.to_canonical())
+        };
+        self.has_port(port) && matches!(&self.hosts, Hosts::Range(range) if lists(range))
+    }
+
+    pub(super) fn names_loopback(&self) -> bool {
+        match &self.hosts {
+            Hosts::Range(range) => range.addr().is_loopback(),
+            _ => false,
+        }
+    }
+
+    /// Whether `wider` between them match all that this does.
+    pub(crate) fn is_within(&self, wider: &[Self]) -> bool {
+        let wider: Vec<_> = wider.iter().filter(|rule| rule.hosts.contains(&self.hosts)).collect();
+        // The first port outside them all would be this rule's first, or follow the last of one of theirs.
+        let ends =
+            wider.iter().filter_map(|rule| rule.ports.as_ref()).map(|ports| ports.end().saturating_add(1));
+        let suspects = ends.chain([80, 81, 443, 444]).chain(self.ports.as_ref().map(|ports| *ports.start()));
+        suspects.filter(|port| self.has_port(*port)).all(|port| wider.iter().any(|rule| rule.has_port(port)))
+    }
+}
+
+impl TryFrom<String> for Rule {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let (hosts, ports) = split_port(text.trim());
+        let range = |ports: &str| {
+            let (first, last) =
+                if ports == "*" { ("1", "65535") } else { ports.split_once('-').unwrap_or((ports, ports)) };
+            Some(first.parse().ok()?..=last.parse().ok()?)
+                .filter(|range: &RangeInclusive<u16>| !range.is_empty() && *range.start() > 0)
+        };
+        let parsed = Hosts::parse(hosts).zip(ports.map_or(Some(None), |ports| range(ports).map(Some)));
+        let (hosts, ports) = parsed.ok_or_else(|| {
+            format!(
+                "{text:.300?} is not a host to allow; write it with no scheme or path, as \"pypi.org\", \"*.example.com\", \
+                 \"db.example.com:5432\" or \"10.1.0.0/16:8000-8100\""
+            )
+        })?;
+        Ok(Self { text: text.trim().into(), hosts, ports })
+    }
+}
+
+impl From<Rule> for String {
+    fn from(rule: Rule) -> Self {
+        rule.text
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.text)
+    }
+}

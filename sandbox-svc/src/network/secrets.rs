@@ -1,0 +1,231 @@
+//! The secrets of every tenant. They are held in memory, so a request costs no query.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use berth_proto::{
+    error,
+    v1::{self, Reason},
+};
+use http::HeaderName;
+use tonic::Status;
+
+use super::{Destination, Keys};
+use crate::{
+    lock,
+    store::{Owner, Store, StoredSecret, stored_now},
+};
+
+/// For the whole tenant, and for each key.
+const MOST_SECRETS: usize = 64;
+const NAME_BYTES: usize = 128;
+/// A shorter value would be blanked in replies wherever it occurs by chance.
+const VALUE_BYTES: std::ops::RangeInclusive<usize> = 8..=8192;
+/// These frame or route a request.
+const NOT_FOR_SECRETS: [&str; 6] =
+    ["host", "content-length", "transfer-encoding", "connection", "upgrade", "accept-encoding"];
+
+pub(crate) struct Secret {
+    stored: StoredSecret,
+    /// `None` if it was sealed with other keys.
+    pub(super) usable: Option<Usable>,
+}
+
+pub(super) struct Usable {
+    pub(super) destination: Destination,
+    pub(super) header: HeaderName,
+    pub(super) value: String,
+}
+
+impl Secret {
+    fn new(stored: StoredSecret, keys: &Keys) -> Self {
+        let usable = || {
+            let (destination, header) = (Destination::parse(&stored.host, 443)?, stored.header.parse().ok()?);
+            Some(Usable { destination, header, value: keys.open(&stored.sealed, &binding(&stored))? })
+        };
+        Self { usable: usable(), stored }
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.stored.name
+    }
+
+    /// It ends in a word of its own, so that none is the start of another.
+    pub(super) fn placeholder(&self) -> String {
+        format!("berth-secret-{}-placeholder", self.stored.name)
+    }
+
+    pub(crate) fn position(&self) -> String {
+        format!("{} {}", self.stored.name, self.stored.key)
+    }
+
+    pub(crate) fn describe(&self) -> v1::Secret {
+        let StoredSecret { name, key, host, header, updated_at, .. } = self.stored.clone();
+        let problem = "it was sealed with other keys; restore the service's keys.json, or set it again";
+        let problem = if self.usable.is_none() { problem.into() } else { String::new() };
+        v1::Secret {
+            name,
+            key,
+            host,
+            header,
+            placeholder: self.placeholder(),
+            updated_at: Some(updated_at.into()),
+            problem,
+        }
+    }
+}
+
+/// Whoever can write to the database must not be able to point a secret at another host.
+fn binding(secret: &StoredSecret) -> String {
+    serde_json::json!([secret.tenant, secret.name, secret.key, secret.host, secret.header]).to_string()
+}
+
+/// By key, then by name.
+type OfTenant = HashMap<String, BTreeMap<String, Arc<Secret>>>;
+
+pub(crate) struct Secrets {
+    store: Store,
+    keys: Arc<Keys>,
+    by_tenant: Mutex<HashMap<String, OfTenant>>,
+    /// Rises with each change, so that a guest's variables are known to be stale.
+    generation: AtomicU64,
+    /// Held across a change to the store and to memory, which callers must not cancel.
+    changing: tokio::sync::Mutex<()>,
+}
+
+impl Secrets {
+    pub(super) async fn load(store: Store, keys: Arc<Keys>) -> Result<Self, Status> {
+        let (stored, (by_tenant, generation, changing)) = (store.secrets().await?, Default::default());
+        let secrets = Self { store, keys, by_tenant, generation, changing };
+        let unusable = stored
+            .into_iter()
+            .map(|stored| secrets.remember(stored))
+            .filter(|secret| secret.usable.is_none())
+            .count();
+        if unusable > 0 {
+            tracing::warn!(
+                "{unusable} secrets were sealed with other keys; restore keys.json, or set them again"
+            );
+        }
+        Ok(secrets)
+    }
+
+    fn remember(&self, stored: StoredSecret) -> Arc<Secret> {
+        let secret = Arc::new(Secret::new(stored, &self.keys));
+        let StoredSecret { tenant, key, name, .. } = secret.stored.clone();
+        lock(&self.by_tenant).entry(tenant).or_default().entry(key).or_default().insert(name, secret.clone());
+        self.generation.fetch_add(1, Ordering::Release);
+        secret
+    }
+
+    pub(crate) fn generation(&self) -> u64 {
+        self.generation.load(Ordering::Acquire)
+    }
+
+    /// The tenant's, and over them the key's own.
+    pub(super) fn of(&self, owner: &Owner) -> Vec<Arc<Secret>> {
+        let all = lock(&self.by_tenant);
+        let scopes = ["", &owner.key].into_iter().filter_map(|key| all.get(&owner.tenant)?.get(key));
+        scopes.flatten().collect::<BTreeMap<_, _>>().into_values().cloned().collect()
+    }
+
+    pub(super) fn bound_to(&self, destination: &Destination, owner: &Owner) -> Vec<Arc<Secret>> {
+        let mut secrets = self.of(owner);
+        secrets
+            .retain(|secret| secret.usable.as_ref().is_some_and(|usable| usable.destination == *destination));
+        secrets
+    }
+
+    pub(crate) fn list(&self, tenant: &str, after: &str, count: u32) -> Vec<Arc<Secret>> {
+        let all = lock(&self.by_tenant);
+        let secrets = all.get(tenant).into_iter().flat_map(HashMap::values).flat_map(BTreeMap::values);
+        let ordered: BTreeMap<_, _> = secrets
+            .map(|secret| (secret.position(), secret))
+            .filter(|(position, _)| **position > *after)
+            .collect();
+        ordered.into_values().take(count as usize).cloned().collect()
+    }
+
+    pub(crate) async fn set(
+        &self,
+        tenant: &str,
+        secret: v1::Secret,
+        value: &str,
+    ) -> Result<Arc<Secret>, Status> {
+        let mut stored =
+            checked(tenant, secret, value).map_err(|mistake| error(Reason::InvalidArgument, mistake))?;
+        stored.sealed = self
+            .keys
+            .seal(value, &binding(&stored))
+            .ok_or_else(|| error(Reason::Internal, "cannot seal the secret"))?;
+        let _turn = self.changing.lock().await;
+        let is_full =
+            |known: &BTreeMap<_, _>| known.len() >= MOST_SECRETS && !known.contains_key(&stored.name);
+        if lock(&self.by_tenant).get(tenant).and_then(|known| known.get(&stored.key)).is_some_and(is_full) {
+            return Err(error(
+                Reason::TooLarge,
+                format!("a tenant, and each key, has at most {MOST_SECRETS} secrets; remove some"),
+            ));
+        }
+        self.store.save_secret(&stored).await?;
+        Ok(self.remember(stored))
+    }
+
+    pub(crate) async fn remove(&self, tenant: &str, name: &str, key: &str) -> Result<bool, Status> {
+        let _turn = self.changing.lock().await;
+        // First in memory, so that a failing disk cannot keep a leaked secret in use.
+        lock(&self.by_tenant).get_mut(tenant).and_then(|known| known.get_mut(key)?.remove(name));
+        self.generation.fetch_add(1, Ordering::Release);
+        Ok(self.store.remove_secret(tenant, name, key).await?)
+    }
+
+    /// The store has removed them with the tenant.
+    pub(crate) fn forget_tenant(&self, tenant: &str) {
+        lock(&self.by_tenant).remove(tenant);
+    }
+}
+
+/// No message quotes a field: the value may have been put in the wrong one.
+fn checked(tenant: &str, secret: v1::Secret, value: &str) -> Result<StoredSecret, String> {
+    let v1::Secret { name, key, host, header, .. } = secret;
+    let is_variable = name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    if !is_variable || name.len() > NAME_BYTES {
+        return Err(format!(
+            "the secret's name must be a variable's, such as API_KEY: up to {NAME_BYTES} letters, digits and `_`"
+        ));
+    }
+    let host = Destination::parse(host.trim(), 443)
+        .ok_or("the secret's host must be HOST or HOST:PORT, with no scheme, path or wildcard")?;
+    let header = if header.is_empty() {
+        Some(http::header::AUTHORIZATION)
+    } else {
+        header.trim().parse::<HeaderName>().ok()
+    };
+    let header = header
+        .filter(|header| !NOT_FOR_SECRETS.contains(&header.as_str()))
+        .ok_or("the secret's header must be one such as Authorization or X-Api-Key")?;
+    if !VALUE_BYTES.contains(&value.len())
+        || !value.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+        || value.trim() != value
+    {
+        let (least, most) = (VALUE_BYTES.start(), VALUE_BYTES.end());
+        return Err(format!(
+            "the secret's value must be {least} to {most} printable ASCII characters, with no space or line end around it"
+        ));
+    }
+    Ok(StoredSecret {
+        tenant: tenant.into(),
+        name,
+        key,
+        host: host.to_string(),
+        header: header.to_string(),
+        sealed: Vec::new(),
+        updated_at: stored_now(),
+    })
+}

@@ -1,0 +1,149 @@
+//! Joining two connections, and looking at the start of one for a TLS name.
+
+use std::{io, time::Duration};
+
+use berth_proto::tunnel::PIECE_BYTES;
+use rustls::server::Acceptor;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    sync::watch,
+};
+
+use super::rule::Host;
+use crate::runtime::Stream;
+
+/// How long one side may be silent once the other has closed. Without it, a server that never
+/// closes would keep one of the sandbox's connections for good.
+const HALF_CLOSED_WAIT: Duration = Duration::from_mins(2);
+/// The fatal alert `access_denied`.
+pub(super) const DENIED_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
+
+pub(super) enum Broken {
+    Io,
+    /// The TLS handshake is for this other name, or cannot be read.
+    OtherName(Option<String>),
+}
+
+impl From<io::Error> for Broken {
+    fn from(_: io::Error) -> Self {
+        Self::Io
+    }
+}
+
+/// With a `host`, a TLS handshake for any other name is not passed on.
+pub(super) async fn splice(
+    client: impl Stream,
+    server: impl Stream,
+    host: Option<&Host>,
+) -> Result<(), Broken> {
+    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
+        (tokio::io::split(client), tokio::io::split(server));
+    let half_closed = watch::Sender::new(false);
+    // The server is read meanwhile, since in some protocols it speaks first.
+    let outward = async {
+        if let Some(host) = host {
+            to_server.write_all(&first_bytes(&mut from_client, host).await?).await?;
+        }
+        pour(&mut from_client, &mut to_server, &half_closed).await
+    };
+    let poured = tokio::try_join!(outward, pour(&mut from_server, &mut to_client, &half_closed));
+    if let Err(Broken::OtherName(_)) = poured {
+        let _ = to_client.write_all(&DENIED_ALERT).await;
+    }
+    poured.map(drop)
+}
+
+async fn pour(
+    from: &mut (impl AsyncRead + Unpin),
+    to: &mut (impl AsyncWrite + Unpin),
+    half_closed: &watch::Sender<bool>,
+) -> Result<(), Broken> {
+    let (mut piece, mut other_side) = (Vec::with_capacity(PIECE_BYTES), half_closed.subscribe());
+    loop {
+        let too_quiet = async {
+            drop(other_side.wait_for(|closed| *closed).await);
+            tokio::time::sleep(HALF_CLOSED_WAIT).await;
+        };
+        piece.clear();
+        tokio::select! {
+            biased;
+            count = from.read_buf(&mut piece) => if count? == 0 { break },
+            () = too_quiet => break,
+        }
+        to.write_all(&piece).await?;
+        to.flush().await?;
+    }
+    half_closed.send_replace(true);
+    let _ = to.shutdown().await;
+    Ok(())
+}
+
+/// All of a TLS hello for `host`, or the first bytes of another protocol.
+async fn first_bytes(client: &mut (impl AsyncRead + Unpin), host: &Host) -> Result<Vec<u8>, Broken> {
+    let (mut bytes, mut given, mut acceptor) = (Vec::with_capacity(4096), 0, Acceptor::default());
+    client.read_buf(&mut bytes).await?;
+    // Every kind of TLS record counts, since some servers skip one that comes before the hello.
+    if !matches!(bytes[..], [20..=24, 3, ..] | [20..=24]) {
+        return Ok(bytes);
+    }
+    loop {
+        if given == bytes.len() && (bytes.len() > PIECE_BYTES || client.read_buf(&mut bytes).await? == 0) {
+            return Err(Broken::OtherName(None));
+        }
+        given += acceptor.read_tls(&mut &bytes[given..]).map_err(|_| Broken::OtherName(None))?;
+        if let Some(accepted) = acceptor.accept().map_err(|_| Broken::OtherName(None))? {
+            return check_name(accepted.client_hello().server_name(), host).map(|()| bytes);
+        }
+    }
+}
+
+/// A handshake with no name asks for no other host.
+pub(super) fn check_name(asked: Option<&str>, host: &Host) -> Result<(), Broken> {
+    match asked {
+        Some(name) if !name.trim_end_matches('.').eq_ignore_ascii_case(&host.bare()) => {
+            Err(Broken::OtherName(Some(name.into())))
+        }
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use rustls::{ClientConfig, ClientConnection, RootCertStore};
+
+    use super::*;
+
+    fn hello(name: &'static str) -> Vec<u8> {
+        let config =
+            ClientConfig::builder().with_root_certificates(RootCertStore::empty()).with_no_client_auth();
+        let (mut connection, mut bytes) =
+            (ClientConnection::new(Arc::new(config), name.try_into().unwrap()).unwrap(), Vec::new());
+        connection.write_tls(&mut bytes).unwrap();
+        bytes
+    }
+
+    #[tokio::test]
+    async fn a_hello_is_read_however_it_is_cut() {
+        let in_small_records = |hello: Vec<u8>| {
+            hello[5..]
+                .chunks(7)
+                .flat_map(|piece| [&[22, 3, 1, 0, piece.len() as u8], piece].concat())
+                .collect()
+        };
+        let cases: [(Vec<u8>, bool); 7] = [
+            (hello("a.test"), true),
+            (in_small_records(hello("A.test")), true),
+            (b"SSH-2.0".into(), true),
+            (hello("b.test"), false),
+            (in_small_records(hello("b.test")), false),
+            ([vec![21, 3, 3, 0, 2, 1, 90], hello("b.test")].concat(), false),
+            (hello("a.test")[..40].into(), false),
+        ];
+        for (bytes, passes) in cases {
+            let read = first_bytes(&mut (&bytes[..1]).chain(&bytes[1..]), &Host::Name("a.test".into())).await;
+            assert_eq!(read.is_ok_and(|read| bytes.starts_with(&read)), passes, "{bytes:?}");
+        }
+    }
+}
