@@ -2,12 +2,13 @@
 
 use std::{
     io::{self, IsTerminal},
+    pin::pin,
     process::ExitCode,
     time::Duration,
 };
 
 use anyhow::{Result, bail};
-use berth_client::{Acquire, Command, ErrorKind, Event, Outcome, Output, OutputMode, Process, Sandbox};
+use berth_client::{Acquire, Command, End, ErrorKind, Event, Outcome, Output, OutputMode, Process, Sandbox};
 use rustix::termios::{self, OptionalActions, Termios};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -26,9 +27,11 @@ use crate::{
 const DETACH_KEY: u8 = 0x1d;
 /// How much of the earlier output is shown again on attaching.
 const REPLAY_BYTES: u64 = 16 << 10;
-/// Shows the cursor, and turns off colours, mouse reports and bracketed paste, which a program that
+const LAST_KEYS_WAIT: Duration = Duration::from_secs(1);
+/// Shows the cursor and the main screen, and turns off colours, mouse reports and bracketed paste, which a program that
 /// is left running may have changed.
-const TIDY: &[u8] = b"\x1b[0m\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\r\n";
+const TIDY: &[u8] =
+    b"\x1b7\x1b[?1047l\x1b8\x1b[0m\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\r\n";
 
 #[derive(clap::Args)]
 #[command(after_help = "Ctrl-] leaves the shell running, and the same command attaches to it again.")]
@@ -55,30 +58,48 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
     }
     let acquire = Acquire::new(&args.key).template(args.template.as_deref().unwrap_or_default());
     let sandbox = with_spinner("starting the sandbox", connect::client().await?.acquire(acquire)).await?;
-    let (process, offset) = find_or_start(&sandbox, args).await?;
+    let (process, shown) = find_or_start(&sandbox, args).await?;
+    let (is_old, offset) = (shown.is_some(), shown.unwrap_or(0).saturating_sub(REPLAY_BYTES));
     let (mut interrupts, raw) = (Interrupts::new()?, RawMode::enter()?);
     let (typed, to_send) = mpsc::unbounded_channel();
-    let ended = tokio::select! {
-        outcome = show_output(&process, offset) => outcome.map(Some),
-        left = read_keys(typed) => left.map(|()| None),
-        Err(error) = send_keys(&process, to_send) => Err(error),
-        Err(error) = follow_size(&process) => Err(error),
-        code = interrupts.next() => return Ok(code.into()),
+    // Keys typed before Ctrl-] are still sent, unless the shell takes none.
+    let typing = async {
+        let mut sending = pin!(send_keys(&process, to_send));
+        tokio::select! {
+            biased;
+            left = read_keys(typed) => left?,
+            sent = &mut sending => return sent,
+        }
+        tokio::time::timeout(LAST_KEYS_WAIT, sending).await.unwrap_or(Ok(()))
     };
-    if !matches!(ended, Ok(Some(_))) {
+    let ended = tokio::select! {
+        outcome = show_output(&process, offset) => outcome.map(Parting::Ended),
+        left = typing => left.map(|()| Parting::Detached),
+        Err(error) = follow_size(&process, is_old) => Err(error),
+        code = interrupts.next() => Ok(Parting::Signalled(code)),
+    };
+    if !matches!(ended, Ok(Parting::Ended(Outcome { end: End::Exited(_), .. }))) {
         let _ = io::Write::write_all(&mut io::stdout(), TIDY);
     }
     drop(raw);
-    match ended? {
-        Some(outcome) => Ok(follow::report(&outcome).into()),
-        None => {
+    Ok(match ended? {
+        Parting::Ended(outcome) => follow::report(&outcome).into(),
+        Parting::Signalled(code) => code.into(),
+        Parting::Detached => {
             say("detached; the shell runs on");
-            Ok(ExitCode::SUCCESS)
+            ExitCode::SUCCESS
         }
-    }
+    })
 }
 
-async fn find_or_start(sandbox: &Sandbox, args: Args) -> Result<(Process, u64)> {
+enum Parting {
+    Ended(Outcome),
+    Detached,
+    Signalled(u8),
+}
+
+/// With how much output it has made, if it was running already.
+async fn find_or_start(sandbox: &Sandbox, args: Args) -> Result<(Process, Option<u64>)> {
     let prefix = format!("shell/{}/", args.name);
     let running = sandbox
         .processes()
@@ -93,7 +114,7 @@ async fn find_or_start(sandbox: &Sandbox, args: Args) -> Result<(Process, u64)> 
             );
         }
         say("attached to the running shell; Ctrl-] leaves it");
-        return Ok((sandbox.process(running.id), running.output_bytes.saturating_sub(REPLAY_BYTES)));
+        return Ok((sandbox.process(running.id), Some(running.output_bytes)));
     }
     let mut command =
         if args.argv.is_empty() { Command::shell("exec \"$SHELL\" -i") } else { Command::argv(args.argv) };
@@ -106,7 +127,7 @@ async fn find_or_start(sandbox: &Sandbox, args: Args) -> Result<(Process, u64)> 
         sandbox
             .start(command.id(id).terminal(rows, columns).timeout(args.timeout), OutputMode::Detached)
             .await?,
-        0,
+        None,
     ))
 }
 
@@ -134,10 +155,13 @@ async fn read_keys(typed: mpsc::UnboundedSender<Vec<u8>>) -> Result<()> {
     let mut stdin = tokio::io::stdin();
     loop {
         let mut keys = Vec::with_capacity(4096);
-        if stdin.read_buf(&mut keys).await? == 0 || keys.contains(&DETACH_KEY) {
+        let count = stdin.read_buf(&mut keys).await?;
+        let detach = keys.iter().position(|key| *key == DETACH_KEY);
+        keys.truncate(detach.unwrap_or(count));
+        let _ = typed.send(keys);
+        if count == 0 || detach.is_some() {
             return Ok(());
         }
-        let _ = typed.send(keys);
     }
 }
 
@@ -148,8 +172,12 @@ async fn send_keys(process: &Process, mut typed: mpsc::UnboundedReceiver<Vec<u8>
     Ok(())
 }
 
-async fn follow_size(process: &Process) -> Result<()> {
+async fn follow_size(process: &Process, redraw: bool) -> Result<()> {
     let mut changes = signal(SignalKind::window_change())?;
+    if redraw {
+        // Full-screen programs draw anew only when the size changes.
+        unless_passing(process.resize(size().0.saturating_add(1), size().1).await)?;
+    }
     loop {
         let (rows, columns) = size();
         unless_passing(process.resize(rows, columns).await)?;

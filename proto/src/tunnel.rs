@@ -15,7 +15,7 @@ use crate::v1::{ForwardRequest, ForwardResponse};
 /// The size in which a tunnel's bytes are sent.
 pub const PIECE_BYTES: usize = 64 << 10;
 /// Once the local side has gone, how long the far side has to read what was sent to it.
-const LINGER: Duration = Duration::from_mins(5);
+pub const LINGER: Duration = Duration::from_mins(5);
 
 /// Copies both ways until both are closed. Neither direction waits for the other.
 pub async fn carry(

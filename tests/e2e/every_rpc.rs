@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use berth_client::{Acquire, Command as Shell, NewToken, OutputMode as Mode};
+use berth_client::{Acquire, Command as Shell, NewSecret, NewToken, OutputMode as Mode};
 use berth_proto::{reason_of, v1::*};
 use bytes::{Buf, BufMut};
 use prost::Message;
@@ -35,6 +35,8 @@ fn cases(snapshot_id: String, token_id: String) -> Vec<Case> {
         program: Some(command::Program::Script("touch intruded".into())),
         ..Default::default()
     });
+    let secret =
+        Some(Secret { name: "A".into(), key: KEY.into(), host: "a.test".into(), ..Default::default() });
     let hidden = [Some(SandboxNotFound), Some(Forbidden)];
     let (no_snapshot, admins) = ([Some(SnapshotNotFound); 2], [Some(Forbidden); 2]);
     let (open, not_for_keys) = ([None; 2], [None, Some(Forbidden)]);
@@ -80,6 +82,18 @@ fn cases(snapshot_id: String, token_id: String) -> Vec<Case> {
         case!("Acknowledge", hidden, AcknowledgeRequest { sandbox, process_id }),
         case!("WriteStdin", hidden, WriteStdinRequest { sandbox, process_id }),
         case!("Signal", hidden, SignalRequest { sandbox, process_id, signal: 28 }),
+        case!(
+            "Resize",
+            hidden,
+            ResizeRequest { sandbox, process_id, size: Some(TerminalSize { rows: 1, columns: 1 }) }
+        ),
+        case!("SetAllow", hidden, SetAllowRequest { sandbox }),
+        case!("Forward", hidden, ForwardRequest { sandbox, port: 80 }),
+        case!("CreatePreview", hidden, CreatePreviewRequest { sandbox, port: 80 }),
+        case!("RevokePreviews", hidden, RevokePreviewsRequest { sandbox }),
+        case!("SetSecret", not_for_keys, SetSecretRequest { secret, value: "12345678".into() }),
+        case!("ListSecrets", not_for_keys, ListSecretsRequest {}),
+        case!("DeleteSecret", not_for_keys, DeleteSecretRequest { name: CANARY.into() }),
         case!("Cancel", hidden, CancelRequest { sandbox, process_id }),
         case!("Attach", hidden, AttachRequest { sandbox, process_id }),
         case!("ListProcesses", hidden, ListProcessesRequest { sandbox }),
@@ -152,6 +166,7 @@ async fn no_rpc_serves_a_stranger() {
     sandbox.write(CANARY, CANARY).await.unwrap();
     sandbox.start(Shell::shell("sleep 600 # canary").id(CANARY).open_stdin(), Mode::Detached).await.unwrap();
     let snapshot = sandbox.snapshot(CANARY).await.unwrap();
+    let secret = victim.set_secret(NewSecret::new(CANARY, "a.test", "12345678")).await.unwrap();
     let (token, _) = victim.create_token(NewToken::new().key(KEY).name(CANARY)).await.unwrap();
     let (_, other_tenant) = admin.create_token(NewToken::new().tenant("intruder")).await.unwrap();
     let (_, other_key) = victim.create_token(NewToken::new().key("intruder-key")).await.unwrap();
@@ -207,13 +222,18 @@ async fn no_rpc_serves_a_stranger() {
     assert_eq!(sh(&sandbox, "ls; cat canary").await, "canary\ncanary");
     assert_eq!(count_processes(&sandbox, "sleep").await, 1);
     assert_eq!(victim.snapshots(None).await.unwrap(), [snapshot]);
+    assert_eq!(victim.secrets().await.unwrap(), [secret]);
 
     // The requests were real ones: they work for an admin in the victim's tenant, and the last destroys it.
     for case in &cases {
         let result = send(case, &[("authorization", &admin_bearer), ("berth-tenant", "victim")]).await;
         assert_eq!(
             reason(&result),
-            (case.name == "DeleteTenant").then_some(Reason::TenantNotEmpty),
+            match case.name {
+                "DeleteTenant" => Some(Reason::TenantNotEmpty),
+                "Forward" => Some(Reason::PortClosed),
+                _ => None,
+            },
             "{}: {result:?}",
             case.name
         );

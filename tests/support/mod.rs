@@ -6,6 +6,7 @@ pub(crate) mod model;
 pub(crate) mod proxy;
 pub(crate) mod pty;
 mod service;
+pub(crate) mod site;
 
 use std::time::{Duration, Instant};
 

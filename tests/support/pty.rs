@@ -55,6 +55,10 @@ impl Terminal {
         self.master.write_all(keys.as_bytes()).unwrap();
     }
 
+    pub(crate) fn resize(&self, rows: u16, columns: u16) {
+        resize(&self.master, rows, columns);
+    }
+
     pub(crate) async fn expect(&mut self, text: &str) {
         until(&format!("the terminal shows {text:?}"), async || {
             let mut unread = self.unread.lock().unwrap();

@@ -10,7 +10,7 @@ const IMAGE_BUNDLES: [&str; 4] = [
     "/etc/ssl/ca-bundle.pem",
     "/etc/ssl/cert.pem",
 ];
-const BUNDLE_VARIABLES: [&str; 8] = [
+const BUNDLE_VARIABLES: [&str; 7] = [
     "SSL_CERT_FILE",
     "REQUESTS_CA_BUNDLE",
     "CURL_CA_BUNDLE",
@@ -18,7 +18,6 @@ const BUNDLE_VARIABLES: [&str; 8] = [
     "GIT_SSL_CAINFO",
     "CARGO_HTTP_CAINFO",
     "AWS_CA_BUNDLE",
-    "NODE_EXTRA_CA_CERTS",
 ];
 
 /// Writes one bundle of the image's CAs and these, and returns the variables that point to it.
@@ -30,8 +29,10 @@ pub(crate) fn install(certificates: &str) -> io::Result<Vec<(String, String)>> {
     let named =
         std::env::var("SSL_CERT_FILE").ok().filter(|path| !crate::api::paths::is_writable(Path::new(path)));
     let image = named.iter().map(String::as_str).chain(IMAGE_BUNDLES).find_map(|path| fs::read(path).ok());
+    // With no bundle in the image, tools bring their own, which only Node's variable adds to.
+    let names = if image.is_some() { &BUNDLE_VARIABLES[..] } else { &[] };
     let (draft, bundle) = (format!("{TRUST_FOLDER}/draft"), format!("{TRUST_FOLDER}/ca-bundle.pem"));
     fs::write(&draft, [&image.unwrap_or_default(), &b"\n"[..], certificates.as_bytes()].concat())?;
     fs::rename(draft, &bundle)?;
-    Ok(BUNDLE_VARIABLES.map(|name| (name.into(), bundle.clone())).into())
+    Ok(names.iter().chain(&["NODE_EXTRA_CA_CERTS"]).map(|name| (name.to_string(), bundle.clone())).collect())
 }

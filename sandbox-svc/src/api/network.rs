@@ -52,11 +52,9 @@ impl NetworkService for Api {
         let secret = secret.unwrap_or_default();
         let key = call.key_filter(secret.key.clone())?;
         // Masked, in case the value was put in another field as well.
-        let detail = crate::audit::mask(
-            &format!("{:.128} for {:.260}", secret.name, secret.host),
-            [&value].into_iter(),
-        );
-        let audit = call.record("secret.set", &key, "", &detail)?;
+        let detail =
+            crate::audit::mask(&format!("{} for {}", secret.name, secret.host), [&value].into_iter());
+        let audit = call.record("secret.set", &key, "", &format!("{detail:.400}"))?;
         let setting =
             async move { call.sandboxes.network.secrets.set(&call.tenant.name, secret, &value).await };
         Ok(Response::new(SetSecretResponse { secret: Some(finish(audit, setting).await?.describe()) }))

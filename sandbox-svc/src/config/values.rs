@@ -89,8 +89,8 @@ pub(super) fn period_or_never<'de, D: Deserializer<'de>>(input: D) -> Result<Opt
 
 pub(super) fn connections<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
     match u32::deserialize(input)? {
-        count @ 1..=1024 => Ok(count),
-        count => Err(Error::custom(format!("{count} is not a number of connections; use 1 to 1024"))),
+        count @ 1..=512 => Ok(count),
+        count => Err(Error::custom(format!("{count} is not a number of connections; use 1 to 512"))),
     }
 }
 

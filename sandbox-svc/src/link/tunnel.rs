@@ -4,16 +4,17 @@
 use berth_proto::{
     guest::{TellRequest, TellResponse},
     sandbox::capability,
-    tunnel::{PIECE_BYTES, carry},
+    tunnel::{LINGER, PIECE_BYTES, carry},
     v1::{ForwardRequest, ForwardResponse},
 };
 use futures_util::{StreamExt, TryStreamExt};
-use tokio::{io::DuplexStream, sync::mpsc};
+use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{io::InspectReader, sync::CancellationToken};
 use tonic::{Request, Status};
 
 use super::{BoundedCodec, Bounds, GUEST_PATIENCE, Link, Method, Replies, guest::method, misbehaved, within};
+use crate::runtime::Stream;
 
 pub(crate) struct Tunnel {
     pub(crate) requests: mpsc::Sender<ForwardRequest>,
@@ -53,14 +54,34 @@ impl Link {
 impl Tunnel {
     /// The connection as a stream, which lasts no longer than `scope` and cancels it if it breaks.
     /// `held` is kept for as long.
-    pub(crate) fn into_stream(self, scope: CancellationToken, held: impl Send + 'static) -> DuplexStream {
-        let (near, far) = tokio::io::duplex(PIECE_BYTES);
+    pub(crate) fn into_stream<H: Send + 'static>(
+        self,
+        scope: CancellationToken,
+        held: H,
+    ) -> impl Stream + use<H> {
+        let ((near, far), dropped, delivered) =
+            (tokio::io::duplex(PIECE_BYTES), CancellationToken::new(), CancellationToken::new());
+        let guard = dropped.clone().drop_guard();
         tokio::spawn(async move {
-            if let Some(Err(_)) = scope.run_until_cancelled(carry(far, self.requests, self.replies)).await {
-                scope.cancel();
+            let replies = self.replies.inspect_ok(|reply| {
+                if reply.data.is_empty() && !reply.end {
+                    delivered.cancel();
+                }
+            });
+            // A program that keeps its side open must not keep the tunnel with it.
+            let abandoned = async {
+                dropped.cancelled().await;
+                tokio::time::timeout(LINGER, delivered.cancelled()).await
+            };
+            tokio::select! {
+                carried = carry(far, self.requests, replies) => if carried.is_err() { scope.cancel() },
+                _ = abandoned => {}
+                () = scope.cancelled() => {}
             }
             drop(held);
         });
-        near
+        InspectReader::new(near, move |_| {
+            let _held = &guard;
+        })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::IpAddr,
+    net::{IpAddr, ToSocketAddrs},
     sync::{Arc, LazyLock},
     time::Duration,
 };
@@ -14,7 +14,8 @@ use rustls::{
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpStream, lookup_host},
+    net::TcpStream,
+    sync::Semaphore,
     time::timeout,
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
@@ -74,9 +75,12 @@ impl Dialler {
                 roots.add(certificate).map_err(|cause| wrong(&cause))?;
             }
         }
+        let builder = ClientConfig::builder_with_provider(super::crypto())
+            .with_safe_default_protocol_versions()
+            .map_err(|cause| Error(format!("cannot set up TLS: {cause}")))?;
         let connector = move || {
             roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            let mut tls = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+            let mut tls = builder.with_root_certificates(roots).with_no_client_auth();
             tls.alpn_protocols = vec![b"http/1.1".into()];
             TlsConnector::from(Arc::new(tls))
         };
@@ -88,6 +92,7 @@ impl Dialler {
         &self,
         destination: &Destination,
         policy: &Policy,
+        lookups: &Arc<Semaphore>,
     ) -> Result<TcpStream, Undialled> {
         let proxy = self
             .config
@@ -100,9 +105,7 @@ impl Dialler {
                 (Host::Name(_), Some(proxy)) if self.config.proxy_resolves && !destination.is_loopback() => {
                     return Ok(through(proxy, destination).await?);
                 }
-                (Host::Name(name), _) => {
-                    lookup_host((name.as_str(), 0)).await?.map(|found| found.ip().to_canonical()).collect()
-                }
+                (Host::Name(name), _) => look_up(name.clone(), lookups.clone()).await?,
             };
             addresses.retain(|address| policy.admits_address(*address, destination.port));
             if addresses.is_empty() {
@@ -137,6 +140,16 @@ impl Dialler {
         let name = ServerName::try_from(host.bare()).map_err(io::Error::other)?;
         timeout(PATIENCE, self.tls.connect(name, stream)).await?
     }
+}
+
+/// A lookup holds a shared thread and cannot be cancelled, so it keeps one of `places` to its end.
+async fn look_up(name: String, places: Arc<Semaphore>) -> io::Result<Vec<IpAddr>> {
+    let place = places.acquire_owned().await.map_err(io::Error::other)?;
+    let lookup = move || {
+        let _place = place;
+        Ok((name, 0).to_socket_addrs()?.map(|found| found.ip().to_canonical()).collect())
+    };
+    tokio::task::spawn_blocking(lookup).await?
 }
 
 async fn through(proxy: &UpstreamProxy, destination: &Destination) -> io::Result<TcpStream> {

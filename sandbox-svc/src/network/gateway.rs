@@ -26,6 +26,7 @@ use crate::{
 
 /// Connections over the cap that are taken only to be told so. Further ones wait in the sandbox.
 const REFUSING_AT_ONCE: usize = 8;
+const LOOKUPS_AT_ONCE: usize = 4;
 
 /// Dropping it cuts the sandbox's connections, and leaves no call open on a guest that is about to be frozen.
 pub(crate) struct Door {
@@ -49,6 +50,7 @@ impl Door {
             link,
             policy: policy.subscribe(),
             connections,
+            lookups: Arc::new(Semaphore::new(LOOKUPS_AT_ONCE)),
             allowed: Pace::new(500, Duration::from_millis(20)),
             blocked: Pace::new(100, Duration::from_millis(500)),
         };
@@ -77,6 +79,7 @@ pub(super) struct Gateway {
     link: Link,
     policy: watch::Receiver<Policy>,
     pub(super) connections: u32,
+    lookups: Arc<Semaphore>,
     /// Every attempt is recorded, so a sandbox is slowed before it can flood the log.
     allowed: Pace,
     blocked: Pace,
@@ -116,7 +119,7 @@ impl Gateway {
             let record = self.network.audit.begin(self.entry("egress.connect", destination.to_string()));
             let mut traffic =
                 Traffic::new(record.map_err(|status| Refusal::unreachable(destination, status.message()))?);
-            match self.network.dialler.dial(destination, &policy).await {
+            match self.network.dialler.dial(destination, &policy, &self.lookups).await {
                 Ok(socket) => {
                     return Ok(Box::new(Metered {
                         socket,

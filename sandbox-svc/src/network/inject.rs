@@ -1,18 +1,19 @@
 //! Putting secrets into a request, and keeping them out of its reply: many servers quote a key
 //! that they refuse, and some echo every header.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use futures_util::{TryStreamExt, stream};
 use http::{
     HeaderMap, HeaderValue, Response,
-    header::{ACCEPT_ENCODING, CONTENT_ENCODING, SEC_WEBSOCKET_EXTENSIONS},
+    header::{ACCEPT_ENCODING, CONTENT_ENCODING},
 };
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use memchr::memmem;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::{relay::Body, secrets::Secret};
 
@@ -22,7 +23,7 @@ pub(super) fn inject(headers: &mut HeaderMap, secrets: &[Arc<Secret>]) -> Blanke
     for (placeholder, secret) in
         secrets.iter().filter_map(|secret| Some((secret.placeholder(), secret.usable.as_ref()?)))
     {
-        hidden.push(secret.value.clone());
+        hidden.extend(spellings(&secret.value));
         let http::header::Entry::Occupied(mut values) = headers.entry(&secret.header) else { continue };
         for value in values.iter_mut() {
             let Ok(text) = value.to_str() else { continue };
@@ -46,11 +47,17 @@ pub(super) fn inject(headers: &mut HeaderMap, secrets: &[Arc<Secret>]) -> Blanke
     if !hidden.is_empty() {
         // A compressed reply could not be searched.
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        headers.remove(SEC_WEBSOCKET_EXTENSIONS);
     }
     // One secret may be part of another.
     hidden.sort_by_key(|value| std::cmp::Reverse(value.len()));
     Blanker { hidden, held: Vec::new() }
+}
+
+/// The value as it is, and as JSON and URLs would quote it.
+fn spellings(value: &str) -> BTreeSet<String> {
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    let json = value.replace('\\', r"\\").replace('"', r#"\""#);
+    [value.into(), json.replace('/', r"\/"), json, utf8_percent_encode(value, RESERVED).to_string()].into()
 }
 
 /// Overwrites secrets with stars, so that lengths stay true.
@@ -93,15 +100,15 @@ impl Blanker {
         }
     }
 
-    /// Holds back no more than it must, so that a stream of events is not delayed.
+    /// Holds back whatever could be the start of any secret: holding only true starts would let a
+    /// sandbox guess one by the character. A line end holds nothing, so events are not delayed.
     fn pass(&mut self, data: &[u8]) -> Bytes {
         let mut bytes = std::mem::take(&mut self.held);
         bytes.extend_from_slice(data);
         self.blank(&mut bytes);
-        let earliest = bytes.len().saturating_sub(self.hidden.first().map_or(0, String::len));
-        let begins_secret =
-            |start: &usize| self.hidden.iter().any(|secret| secret.as_bytes().starts_with(&bytes[*start..]));
-        let start = (earliest..bytes.len()).find(begins_secret).unwrap_or(bytes.len());
+        let longest = self.hidden.first().map_or(0, String::len);
+        let printable = bytes.iter().rev().take(longest).take_while(|byte| matches!(byte, b' '..=b'~'));
+        let start = bytes.len() - printable.count();
         self.held = bytes.split_off(start);
         bytes.into()
     }
@@ -110,6 +117,15 @@ impl Blanker {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_is_held_back_tells_nothing_of_the_secret() {
+        let passed = |guess: &str| {
+            Blanker { hidden: vec!["plum-pie".into()], held: Vec::new() }.pass(guess.as_bytes())
+        };
+        assert_eq!(passed("is it really plu"), passed("is it really pla"));
+        assert_eq!(Vec::from_iter(spellings("a/b+")), ["a%2Fb%2B", "a/b+", r"a\/b+"]);
+    }
 
     #[test]
     fn a_secret_is_blanked_wherever_the_pieces_break() {

@@ -22,6 +22,7 @@ mod splice;
 use std::{collections::BTreeMap, sync::Arc};
 
 use berth_proto::sandbox::PROXY_PORT;
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
 
 use self::{dial::Dialler, secrets::Secrets};
 pub(crate) use self::{
@@ -44,6 +45,11 @@ pub(crate) struct Network {
     dialler: Dialler,
     keys: Arc<Keys>,
     audit: Arc<Audit>,
+}
+
+/// Named outright, since a program that links two providers has no default.
+fn crypto() -> Arc<CryptoProvider> {
+    Arc::new(aws_lc_rs::default_provider())
 }
 
 impl Network {
@@ -73,7 +79,8 @@ impl Network {
         }
         let secrets = self.secrets.of(owner);
         env.extend(secrets.iter().map(|secret| (secret.name().into(), secret.placeholder())));
-        let own_ca = if secrets.is_empty() { "" } else { &self.keys.ca_pem };
-        (env, if allow.is_empty() { String::new() } else { format!("{own_ca}{}", self.dialler.extra_ca_pem) })
+        // Even with no secret yet: a process that is running when the first is set must trust it too.
+        let trusted = format!("{}{}", self.keys.ca_pem, self.dialler.extra_ca_pem);
+        (env, if allow.is_empty() { String::new() } else { trusted })
     }
 }

@@ -33,7 +33,7 @@ impl Policy {
         let shown: Vec<_> = rules.iter().take(SHOWN_RULES).map(Rule::to_string).collect();
         match rules.len() {
             0 => "this sandbox may reach no host".into(),
-            ..=SHOWN_RULES => format!("this sandbox may reach only {}", shown.join(", ")),
+            1..=SHOWN_RULES => format!("this sandbox may reach only {}", shown.join(", ")),
             count => {
                 format!("this sandbox may reach only {} and {} more", shown.join(", "), count - SHOWN_RULES)
             }

@@ -27,6 +27,9 @@ use crate::{
 
 const MOST_URLS: u32 = 100;
 const MOST_CONNECTIONS: usize = 4096;
+/// A client that reads nothing for this long loses its place.
+#[cfg(target_os = "linux")]
+const STALL_MILLISECONDS: u32 = 120_000;
 /// How long a connection can outlast its URL's end.
 const RECHECK_EVERY: Duration = Duration::from_secs(1);
 const UNKNOWN: &str = "This preview URL has expired, or never worked. Ask for a new one.";
@@ -56,6 +59,8 @@ impl Previews {
                 continue;
             };
             let (_, previews) = (socket.set_nodelay(true), self.clone());
+            #[cfg(target_os = "linux")]
+            let _ = rustix::net::sockopt::set_tcp_user_timeout(&socket, STALL_MILLISECONDS);
             spawn_in(&self.sandboxes.closing, async move {
                 relay::serve(socket, move |request| previews.clone().answer(request)).await;
                 drop(place);
@@ -120,14 +125,15 @@ impl Previews {
 
 /// Development servers refuse a host or an origin that is not their own. A foreign origin stays foreign.
 fn present_as_local(headers: &mut HeaderMap, public: &str, local: &str) {
-    let (scheme, host) = public.split_once("://").unwrap_or_default();
+    // Frameworks would compare the origin with these.
+    for name in ["forwarded", "x-forwarded-host", "x-forwarded-port", "x-forwarded-proto"] {
+        headers.remove(name);
+    }
     let own_origin = headers
         .get(ORIGIN)
         .is_some_and(|origin| origin == public)
         .then(|| ("origin", format!("http://{local}")));
-    let set =
-        [("host", local.into()), ("x-forwarded-host", host.into()), ("x-forwarded-proto", scheme.into())];
-    for (name, value) in set.into_iter().chain(own_origin) {
+    for (name, value) in [("host", local.into())].into_iter().chain(own_origin) {
         HeaderValue::try_from(value).ok().map(|value| headers.insert(name, value));
     }
 }

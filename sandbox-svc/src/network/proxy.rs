@@ -1,7 +1,8 @@
 //! The HTTP proxy, for one connection from a sandbox.
 //!
 //! A `CONNECT` is joined to its destination unread, unless a secret is bound to that: then the
-//! proxy ends the TLS itself, and passes each request on over TLS that it has verified.
+//! proxy ends the TLS itself, and passes each request on over TLS that it has verified. One to
+//! port 80 is read too, so that its `Host` cannot name another site on the same server.
 
 use std::{sync::Arc, time::Duration};
 
@@ -28,7 +29,7 @@ use super::{
     relay::{self, Body, Peer, spawn_in},
     splice::{Broken, DENIED_ALERT, check_name, splice},
 };
-use crate::link::Tunnel;
+use crate::{link::Tunnel, runtime::Stream};
 
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(30);
 
@@ -58,17 +59,14 @@ pub(super) fn spawn(gateway: Arc<Gateway>, tunnel: Tunnel, place: Place, scope: 
 }
 
 impl Session {
-    /// `inside` is the destination of the TLS connection that the request came in, if it did.
+    /// `inside` is the route of the `CONNECT` that the request came in, if it did.
     fn answer(
         self: Arc<Self>,
         request: Request<Incoming>,
-        inside: Option<Destination>,
+        inside: Option<Route>,
     ) -> BoxFuture<'static, Response<Body>> {
         async move {
-            let answered = match (
-                inside.map(|destination| Route { destination, tls: true }).or_else(|| route(&request)),
-                &*self.place,
-            ) {
+            let answered = match (inside.or_else(|| route(&request)), &*self.place) {
                 (None, _) => Err(Refusal(
                     StatusCode::BAD_REQUEST,
                     "This is Berth's proxy; it takes CONNECT and whole http or https URLs.".into(),
@@ -106,21 +104,25 @@ impl Session {
         destination: Destination,
     ) -> Result<Response<Body>, Refusal> {
         let Gateway { network, owner, .. } = &*self.gateway;
-        let server = if network.secrets.bound_to(&destination, owner).is_empty()
-            || !self.gateway.admits(&destination)
-        {
-            Some(self.gateway.open(&destination, &self.scope).await?)
-        } else {
+        let has_secrets =
+            !network.secrets.bound_to(&destination, owner).is_empty() && self.gateway.admits(&destination);
+        let route = Route { destination: destination.clone(), tls: has_secrets };
+        let server = if has_secrets || destination.port == 80 {
             // Before the answer, so that a bad certificate is told as an error of the CONNECT.
-            let route = Route { destination: destination.clone(), tls: true };
             *self.peer.lock().await = Some((route.clone(), self.new_peer(&route).await?));
             None
+        } else {
+            Some(self.gateway.open(&destination, &self.scope).await?)
         };
         spawn_in(&self.scope.clone(), async move {
             let client = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
             let carried = match server {
                 Some(server) => splice(client, server, Some(&destination.host)).await,
-                None => self.intercept(client, &destination).await,
+                None if route.tls => self.intercept(client, route).await,
+                None => {
+                    self.serve_inside(client, route).await;
+                    Ok(())
+                }
             };
             let Err(Broken::OtherName(name)) = carried else { return None };
             let why = name.map_or("its TLS handshake cannot be read".into(), |name| {
@@ -131,11 +133,8 @@ impl Session {
         Ok(Response::new(Body::default()))
     }
 
-    async fn intercept(
-        self: &Arc<Self>,
-        client: TokioIo<Upgraded>,
-        destination: &Destination,
-    ) -> Result<(), Broken> {
+    async fn intercept(self: &Arc<Self>, client: TokioIo<Upgraded>, route: Route) -> Result<(), Broken> {
+        let destination = &route.destination;
         let handshake = async {
             let mut start = LazyConfigAcceptor::new(Acceptor::default(), client)
                 .await
@@ -148,9 +147,13 @@ impl Session {
             Ok(start.into_stream(config).await?)
         };
         let stream = timeout(HANDSHAKE_WAIT, handshake).await.map_err(|_| Broken::Io)??;
-        let (session, destination) = (self.clone(), destination.clone());
-        relay::serve(stream, move |request| session.clone().answer(request, Some(destination.clone()))).await;
+        self.serve_inside(stream, route).await;
         Ok(())
+    }
+
+    async fn serve_inside(self: &Arc<Self>, stream: impl Stream + 'static, route: Route) {
+        let session = self.clone();
+        relay::serve(stream, move |request| session.clone().answer(request, Some(route.clone()))).await;
     }
 
     async fn forward(&self, mut request: Request<Incoming>, route: Route) -> Result<Response<Body>, Refusal> {

@@ -23,6 +23,8 @@ use crate::{
 
 /// For the whole tenant, and for each key.
 const MOST_SECRETS: usize = 64;
+/// Of a tenant and all its keys together.
+const MOST_IN_ALL: usize = 20_000;
 const NAME_BYTES: usize = 128;
 /// A shorter value would be blanked in replies wherever it occurs by chance.
 const VALUE_BYTES: std::ops::RangeInclusive<usize> = 8..=8192;
@@ -142,13 +144,19 @@ impl Secrets {
     }
 
     pub(crate) fn list(&self, tenant: &str, after: &str, count: u32) -> Vec<Arc<Secret>> {
-        let all = lock(&self.by_tenant);
-        let secrets = all.get(tenant).into_iter().flat_map(HashMap::values).flat_map(BTreeMap::values);
+        let secrets: Vec<_> = lock(&self.by_tenant)
+            .get(tenant)
+            .into_iter()
+            .flat_map(HashMap::values)
+            .flat_map(BTreeMap::values)
+            .cloned()
+            .collect();
         let ordered: BTreeMap<_, _> = secrets
+            .into_iter()
             .map(|secret| (secret.position(), secret))
             .filter(|(position, _)| **position > *after)
             .collect();
-        ordered.into_values().take(count as usize).cloned().collect()
+        ordered.into_values().take(count as usize).collect()
     }
 
     pub(crate) async fn set(
@@ -164,12 +172,18 @@ impl Secrets {
             .seal(value, &binding(&stored))
             .ok_or_else(|| error(Reason::Internal, "cannot seal the secret"))?;
         let _turn = self.changing.lock().await;
-        let is_full =
-            |known: &BTreeMap<_, _>| known.len() >= MOST_SECRETS && !known.contains_key(&stored.name);
-        if lock(&self.by_tenant).get(tenant).and_then(|known| known.get(&stored.key)).is_some_and(is_full) {
+        let is_full = |all: &OfTenant| {
+            let own = all.get(&stored.key);
+            !own.is_some_and(|own| own.contains_key(&stored.name))
+                && (own.map_or(0, BTreeMap::len) >= MOST_SECRETS
+                    || all.values().map(BTreeMap::len).sum::<usize>() >= MOST_IN_ALL)
+        };
+        if lock(&self.by_tenant).get(tenant).is_some_and(is_full) {
             return Err(error(
                 Reason::TooLarge,
-                format!("a tenant, and each key, has at most {MOST_SECRETS} secrets; remove some"),
+                format!(
+                    "a tenant, and each key, has at most {MOST_SECRETS} secrets, and {MOST_IN_ALL} together; remove some"
+                ),
             ));
         }
         self.store.save_secret(&stored).await?;
@@ -179,7 +193,10 @@ impl Secrets {
     pub(crate) async fn remove(&self, tenant: &str, name: &str, key: &str) -> Result<bool, Status> {
         let _turn = self.changing.lock().await;
         // First in memory, so that a failing disk cannot keep a leaked secret in use.
-        lock(&self.by_tenant).get_mut(tenant).and_then(|known| known.get_mut(key)?.remove(name));
+        if let Some(all) = lock(&self.by_tenant).get_mut(tenant) {
+            all.get_mut(key).map(|own| own.remove(name));
+            all.retain(|_, own| !own.is_empty());
+        }
         self.generation.fetch_add(1, Ordering::Release);
         Ok(self.store.remove_secret(tenant, name, key).await?)
     }

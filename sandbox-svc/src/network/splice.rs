@@ -82,8 +82,8 @@ async fn pour(
 async fn first_bytes(client: &mut (impl AsyncRead + Unpin), host: &Host) -> Result<Vec<u8>, Broken> {
     let (mut bytes, mut given, mut acceptor) = (Vec::with_capacity(4096), 0, Acceptor::default());
     client.read_buf(&mut bytes).await?;
-    // Every kind of TLS record counts, since some servers skip one that comes before the hello.
-    if !matches!(bytes[..], [20..=24, 3, ..] | [20..=24]) {
+    // Every kind and version of TLS record counts, since servers overlook odd ones.
+    if !matches!(bytes[..], [20..=24, ..]) {
         return Ok(bytes);
     }
     loop {
@@ -116,8 +116,11 @@ mod tests {
     use super::*;
 
     fn hello(name: &'static str) -> Vec<u8> {
-        let config =
-            ClientConfig::builder().with_root_certificates(RootCertStore::empty()).with_no_client_auth();
+        let config = ClientConfig::builder_with_provider(super::super::crypto())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(RootCertStore::empty())
+            .with_no_client_auth();
         let (mut connection, mut bytes) =
             (ClientConnection::new(Arc::new(config), name.try_into().unwrap()).unwrap(), Vec::new());
         connection.write_tls(&mut bytes).unwrap();

@@ -17,6 +17,8 @@ CONFIG = """
 [templates.busybox]
 image = "berth-test-busybox"
 disk = "64MiB"
+[templates.networked]
+allow = ["*.berth.test"]
 """
 
 

@@ -99,12 +99,15 @@ fn carry(
         let end = data.is_empty();
         Ok(Some((ForwardResponse { data: data.into(), end }, (!end).then_some(reader))))
     });
+    // This empty message says that ending the call would lose nothing that was sent.
     let written = stream::once(async move {
         writing.join_next().await;
-        drop(place);
         Ok(ForwardResponse::default())
     });
-    stream::iter([Ok(ForwardResponse::default())]).chain(pieces).chain(written).boxed()
+    let replies = stream::select(pieces, written).inspect(move |_| {
+        let _held = &place;
+    });
+    stream::iter([Ok(ForwardResponse::default())]).chain(replies).boxed()
 }
 
 /// An idle connection holds no buffer.

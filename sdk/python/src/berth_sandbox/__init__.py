@@ -9,6 +9,7 @@ resume from the byte where they were cut. Results are in `types`, and exceptions
 
 from . import errors, types
 from ._client import AsyncClient
+from ._forward import PortForward
 from ._process import AsyncProcess
 from ._sandbox import AsyncSandbox
 from ._sync import Client, Process, Sandbox
@@ -23,6 +24,7 @@ __all__ = [
     "Capture",
     "Client",
     "Limits",
+    "PortForward",
     "Process",
     "Quota",
     "Sandbox",

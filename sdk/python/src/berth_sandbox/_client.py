@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import _settings, _streams
 from ._admin import Admin
 from ._connection import Connection
+from ._network import Secrets
 from ._proto import sandboxes_pb2 as pb
 from ._proto import snapshots_pb2
 from ._sandbox import AsyncSandbox
 from ._settings import StrPath
 from ._streams import Sink, Source
-from ._wire import Seconds, check_options, convert, duration, new_id
+from ._wire import Seconds, allow_list, check_options, convert, duration, new_id
 from .types import Limits, SandboxInfo, Snapshot, Template
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ class SandboxOptions(TypedDict, total=False):
     """Destroys it once no call to it has been open for this long."""
     snapshot_id: str
     """A snapshot whose files it starts with."""
+    allow: Iterable[str] | None
+    """Fewer hosts than the template allows."""
 
 
 class ClientOptions(TypedDict, total=False):
@@ -58,11 +61,12 @@ def acquire_request(key: str, options: SandboxOptions) -> pb.AcquireRequest:
     check_options(fields, SandboxOptions)
     for name in ("lifetime", "abandon_after"):
         fields[name] = duration(fields.get(name))
+    fields["allow"] = allow_list(options.get("allow"))
     fields["limits"] = vars(options.get("limits") or Limits())
     return pb.AcquireRequest(key=key, **fields)
 
 
-class AsyncClient(Admin):
+class AsyncClient(Admin, Secrets):
     """A connection to a Berth service. It connects on its first call.
 
     `url` and `token` default to BERTH_URL and BERTH_TOKEN, and then to the service on this machine.

@@ -47,7 +47,7 @@ class Connection:
         try:
             reply = await self.transport.call(name, request, timeout)
         except grpc.RpcError as failure:
-            raise self._error(failure) from None
+            raise self.error(failure) from None
         self._answered = True
         return reply
 
@@ -72,7 +72,7 @@ class Connection:
                         yield reply
                 return
             except grpc.RpcError as failure:
-                error = self._error(failure)
+                error = self.error(failure)
             outage = outage or Outage(self)
             await outage.wait_or_raise(error)
 
@@ -86,7 +86,7 @@ class Connection:
                 return
             request.page_token = page.next_page_token
 
-    def _error(self, failure: Any) -> errors.BerthError:
+    def error(self, failure: Any) -> errors.BerthError:
         code, message, url = failure.code(), failure.details() or "", self.settings.url
         trailers = dict(tuple(failure.trailing_metadata() or ()))
         status = status_pb2.Status.FromString(trailers.get("grpc-status-details-bin", b""))

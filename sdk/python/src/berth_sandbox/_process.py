@@ -35,6 +35,8 @@ class CommandOptions(TypedDict, total=False):
     max_output_bytes: int
     """The room for output: 1 MiB by default, and at most 8 MiB."""
     capture: Capture | None
+    terminal: tuple[int, int] | None
+    """Gives it a terminal of this many rows and columns. All its output then counts as stdout."""
 
 
 def request_fields(
@@ -44,7 +46,7 @@ def request_fields(
     program: dict[str, Any] = (
         {"script": command} if isinstance(command, str) else {"argv": pb.Argv(args=command)}
     )
-    capture = options.get("capture")
+    capture, terminal = options.get("capture"), options.get("terminal")
     return {
         "sandbox": sandbox,
         "process_id": options.get("id") or new_id(),
@@ -54,6 +56,7 @@ def request_fields(
             env=options.get("env"),
             timeout=duration(options.get("timeout")),
             merge_stderr=options.get("merge_stderr", False),
+            terminal=pb.TerminalSize(rows=terminal[0], columns=terminal[1]) if terminal else None,
         ),
         "max_output_bytes": options.get("max_output_bytes"),
         "capture": capture and vars(capture),
@@ -121,6 +124,16 @@ class AsyncProcess:
             )
             await self._connection.call("WriteStdin", request)
             self._written += len(chunk)
+
+    async def send_keys(self, keys: bytes | str) -> None:
+        """Types at its terminal, after whatever anyone typed before. The call is not repeated after a fault."""
+        data = keys.encode() if isinstance(keys, str) else keys
+        await self._connection.once("WriteStdin", pb.WriteStdinRequest(**self._names, data=data, append=True))
+
+    async def resize(self, rows: int, columns: int) -> None:
+        """Changes the size of its terminal."""
+        size = pb.TerminalSize(rows=rows, columns=columns)
+        await self._connection.call("Resize", pb.ResizeRequest(**self._names, size=size))
 
     async def signal(self, signal: int) -> None:
         """Sends a Linux signal to its process group. The call is not repeated after a fault."""

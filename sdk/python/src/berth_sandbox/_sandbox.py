@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 from ._connection import Connection
-from ._files import Files
+from ._network import Network
 from ._process import AsyncProcess, CommandOptions, piece, request_fields
 from ._proto import monitor_pb2, processes_pb2, snapshots_pb2
 from ._proto import sandboxes_pb2 as pb
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Mode = Literal["streamed", "detached", "buffered"]
 
 
-class AsyncSandbox(Files):
+class AsyncSandbox(Network):
     """One user's sandbox. Process and file calls wake it if it is paused or stopped.
 
     Once it is destroyed its calls fail, even if the key has been acquired again.

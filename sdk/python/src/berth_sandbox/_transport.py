@@ -18,7 +18,15 @@ from typing import Any, TypeVar
 import grpc
 import grpc.aio
 
-from ._proto import admin_pb2, files_pb2, monitor_pb2, processes_pb2, sandboxes_pb2, snapshots_pb2
+from ._proto import (
+    admin_pb2,
+    files_pb2,
+    monitor_pb2,
+    network_pb2,
+    processes_pb2,
+    sandboxes_pb2,
+    snapshots_pb2,
+)
 from ._settings import Settings
 from .errors import ConfigError
 
@@ -27,7 +35,15 @@ T = TypeVar("T")
 # No two services have a method of the same name.
 METHODS: dict[str, tuple[Any, Any]] = {
     method.name: (method, getattr(module, method.output_type.name))
-    for module in (admin_pb2, files_pb2, monitor_pb2, processes_pb2, sandboxes_pb2, snapshots_pb2)
+    for module in (
+        admin_pb2,
+        files_pb2,
+        monitor_pb2,
+        network_pb2,
+        processes_pb2,
+        sandboxes_pb2,
+        snapshots_pb2,
+    )
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }
@@ -122,8 +138,12 @@ class Blocking(Transport):
     async def call(self, name: str, request: Any | Iterator[Any], timeout: float | None = None) -> Any:
         return self._stub(grpc, os.getpid(), name)(request, timeout, self._settings.metadata())
 
+    def open(self, name: str, request: Any | Iterator[Any]) -> Any:
+        """A call with streamed replies, which another thread can cancel."""
+        return self._stub(grpc, os.getpid(), name)(request, None, self._settings.metadata())
+
     async def replies(self, name: str, request: Any) -> AsyncGenerator[Any, None]:
-        call = self._stub(grpc, os.getpid(), name)(request, None, self._settings.metadata())
+        call = self.open(name, request)
         try:
             for reply in call:
                 yield reply

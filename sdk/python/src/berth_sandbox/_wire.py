@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta, timezone
 from typing import Any, TypeVar
 
@@ -29,6 +29,12 @@ def check_options(options: Mapping[str, object], kind: Any) -> None:
     """A misspelt keyword must not be ignored."""
     if unknown := options.keys() - kind.__optional_keys__:
         raise TypeError(f"unknown arguments {sorted(unknown)}; choose from {sorted(kind.__optional_keys__)}")
+
+
+def allow_list(hosts: Iterable[str] | None) -> dict[str, list[str]] | None:
+    if isinstance(hosts, str):
+        raise TypeError(f"give a list of hosts, such as [{hosts!r}]")
+    return None if hosts is None else {"hosts": list(hosts)}
 
 
 def duration(time: Seconds | None) -> Duration | None:
@@ -75,6 +81,8 @@ def _reader(field: Any, annotation: str) -> Callable[[Any], Any]:
     name = field.name
     if annotation.startswith("dict"):
         return lambda message: dict(getattr(message, name))
+    if field.message_type and field.message_type.name == "AllowList":
+        return lambda message: list(getattr(message, name).hosts) if message.HasField(name) else None
     value = _converter(field)
     if annotation.startswith("list"):
         return lambda message: [value(item) for item in getattr(message, name)]

@@ -100,6 +100,12 @@ class ProcessError(BerthError):
     _reasons = ("program_not_found", "program_not_executable", "stdin_closed", "process_ended")
 
 
+class PortClosedError(BerthError):
+    """Nothing in the sandbox listens on the port, or it reset the connection."""
+
+    _reasons = ("port_closed",)
+
+
 class ServiceError(BerthError):
     """A fault in Berth or its stored data, or a feature that the service is too old for."""
 

@@ -38,6 +38,8 @@ class SandboxInfo:
     stopped_at: datetime | None
     stop_cause: str | None
     unit: str
+    allow: list[str] | None
+    """The hosts that it has been narrowed to. None means all that its template allows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +52,29 @@ class Template:
     warm: int
     warm_ready: int
     problem: str
+    allow: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Secret:
+    """Sandboxes have `placeholder` in the variable `name`. An empty `key` means all of the tenant's."""
+
+    name: str
+    key: str
+    host: str
+    header: str
+    placeholder: str
+    updated_at: datetime | None
+    problem: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preview:
+    """`url` is a credential, and cannot be had again."""
+
+    id: str
+    url: str
+    expires_at: datetime
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +94,7 @@ class Captured:
 
 @dataclass(frozen=True, kw_only=True)
 class Notice:
-    """A limit that was met, or a stop that ended background processes."""
+    """A limit that was met, a blocked connection, or a stop that ended background processes."""
 
     kind: str | None
     message: str

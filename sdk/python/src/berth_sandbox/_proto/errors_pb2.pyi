@@ -40,6 +40,7 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_PROGRAM_NOT_EXECUTABLE: _ClassVar[Reason]
     REASON_STDIN_CLOSED: _ClassVar[Reason]
     REASON_PROCESS_ENDED: _ClassVar[Reason]
+    REASON_PORT_CLOSED: _ClassVar[Reason]
     REASON_FILE_NOT_FOUND: _ClassVar[Reason]
     REASON_NOT_A_DIRECTORY: _ClassVar[Reason]
     REASON_IS_A_DIRECTORY: _ClassVar[Reason]
@@ -88,6 +89,7 @@ REASON_PROGRAM_NOT_FOUND: Reason
 REASON_PROGRAM_NOT_EXECUTABLE: Reason
 REASON_STDIN_CLOSED: Reason
 REASON_PROCESS_ENDED: Reason
+REASON_PORT_CLOSED: Reason
 REASON_FILE_NOT_FOUND: Reason
 REASON_NOT_A_DIRECTORY: Reason
 REASON_IS_A_DIRECTORY: Reason

@@ -37,6 +37,7 @@ class NoticeKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NOTICE_KIND_DISK_LIMIT: _ClassVar[NoticeKind]
     NOTICE_KIND_CAPTURE_FAILED: _ClassVar[NoticeKind]
     NOTICE_KIND_BACKGROUND_ENDED: _ClassVar[NoticeKind]
+    NOTICE_KIND_BLOCKED: _ClassVar[NoticeKind]
 OUTPUT_MODE_UNSPECIFIED: OutputMode
 OUTPUT_MODE_BUFFERED: OutputMode
 OUTPUT_MODE_STREAMED: OutputMode
@@ -54,9 +55,10 @@ NOTICE_KIND_PROCESS_LIMIT: NoticeKind
 NOTICE_KIND_DISK_LIMIT: NoticeKind
 NOTICE_KIND_CAPTURE_FAILED: NoticeKind
 NOTICE_KIND_BACKGROUND_ENDED: NoticeKind
+NOTICE_KIND_BLOCKED: NoticeKind
 
 class Command(_message.Message):
-    __slots__ = ("script", "argv", "working_dir", "env", "timeout", "merge_stderr")
+    __slots__ = ("script", "argv", "working_dir", "env", "timeout", "merge_stderr", "terminal")
     class EnvEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -70,13 +72,23 @@ class Command(_message.Message):
     ENV_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     MERGE_STDERR_FIELD_NUMBER: _ClassVar[int]
+    TERMINAL_FIELD_NUMBER: _ClassVar[int]
     script: str
     argv: Argv
     working_dir: str
     env: _containers.ScalarMap[str, str]
     timeout: _duration_pb2.Duration
     merge_stderr: bool
-    def __init__(self, script: _Optional[str] = ..., argv: _Optional[_Union[Argv, _Mapping]] = ..., working_dir: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., merge_stderr: _Optional[bool] = ...) -> None: ...
+    terminal: TerminalSize
+    def __init__(self, script: _Optional[str] = ..., argv: _Optional[_Union[Argv, _Mapping]] = ..., working_dir: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., merge_stderr: _Optional[bool] = ..., terminal: _Optional[_Union[TerminalSize, _Mapping]] = ...) -> None: ...
+
+class TerminalSize(_message.Message):
+    __slots__ = ("rows", "columns")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    columns: int
+    def __init__(self, rows: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
 
 class Argv(_message.Message):
     __slots__ = ("args",)
@@ -241,18 +253,20 @@ class AcknowledgeResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class WriteStdinRequest(_message.Message):
-    __slots__ = ("sandbox", "process_id", "offset", "data", "close")
+    __slots__ = ("sandbox", "process_id", "offset", "data", "close", "append")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PROCESS_ID_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
+    APPEND_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     process_id: str
     offset: int
     data: bytes
     close: bool
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., process_id: _Optional[str] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ..., close: _Optional[bool] = ...) -> None: ...
+    append: bool
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., process_id: _Optional[str] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ..., close: _Optional[bool] = ..., append: _Optional[bool] = ...) -> None: ...
 
 class WriteStdinResponse(_message.Message):
     __slots__ = ("next_offset",)
@@ -271,6 +285,20 @@ class SignalRequest(_message.Message):
     def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., process_id: _Optional[str] = ..., signal: _Optional[int] = ...) -> None: ...
 
 class SignalResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ResizeRequest(_message.Message):
+    __slots__ = ("sandbox", "process_id", "size")
+    SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_ID_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    sandbox: _sandboxes_pb2.SandboxRef
+    process_id: str
+    size: TerminalSize
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., process_id: _Optional[str] = ..., size: _Optional[_Union[TerminalSize, _Mapping]] = ...) -> None: ...
+
+class ResizeResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 

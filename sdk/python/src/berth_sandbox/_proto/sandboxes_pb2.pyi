@@ -75,7 +75,7 @@ class SandboxRef(_message.Message):
     def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Sandbox(_message.Message):
-    __slots__ = ("key", "id", "state", "template", "created_at", "tenant", "labels", "limits", "disk_limit", "expires_at", "starts", "stopped_at", "stop_cause", "unit")
+    __slots__ = ("key", "id", "state", "template", "created_at", "tenant", "labels", "limits", "disk_limit", "expires_at", "starts", "stopped_at", "stop_cause", "unit", "allow")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +97,7 @@ class Sandbox(_message.Message):
     STOPPED_AT_FIELD_NUMBER: _ClassVar[int]
     STOP_CAUSE_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_FIELD_NUMBER: _ClassVar[int]
     key: str
     id: str
     state: SandboxState
@@ -111,10 +112,17 @@ class Sandbox(_message.Message):
     stopped_at: _timestamp_pb2.Timestamp
     stop_cause: Cause
     unit: str
-    def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., template: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tenant: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., expires_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., starts: _Optional[int] = ..., stopped_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., stop_cause: _Optional[_Union[Cause, str]] = ..., unit: _Optional[str] = ...) -> None: ...
+    allow: AllowList
+    def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., template: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tenant: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., expires_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., starts: _Optional[int] = ..., stopped_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., stop_cause: _Optional[_Union[Cause, str]] = ..., unit: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ...) -> None: ...
+
+class AllowList(_message.Message):
+    __slots__ = ("hosts",)
+    HOSTS_FIELD_NUMBER: _ClassVar[int]
+    hosts: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, hosts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Template(_message.Message):
-    __slots__ = ("name", "image", "limits", "problem", "disk_limit", "warm", "warm_ready", "root")
+    __slots__ = ("name", "image", "limits", "problem", "disk_limit", "warm", "warm_ready", "root", "allow")
     NAME_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +131,7 @@ class Template(_message.Message):
     WARM_FIELD_NUMBER: _ClassVar[int]
     WARM_READY_FIELD_NUMBER: _ClassVar[int]
     ROOT_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_FIELD_NUMBER: _ClassVar[int]
     name: str
     image: str
     limits: Limits
@@ -131,7 +140,8 @@ class Template(_message.Message):
     warm: int
     warm_ready: int
     root: bool
-    def __init__(self, name: _Optional[str] = ..., image: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., problem: _Optional[str] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., warm: _Optional[int] = ..., warm_ready: _Optional[int] = ..., root: _Optional[bool] = ...) -> None: ...
+    allow: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., image: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., problem: _Optional[str] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., warm: _Optional[int] = ..., warm_ready: _Optional[int] = ..., root: _Optional[bool] = ..., allow: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("memory_bytes", "cpus", "pids", "disk_bytes")
@@ -146,7 +156,7 @@ class Limits(_message.Message):
     def __init__(self, memory_bytes: _Optional[int] = ..., cpus: _Optional[float] = ..., pids: _Optional[int] = ..., disk_bytes: _Optional[int] = ...) -> None: ...
 
 class AcquireRequest(_message.Message):
-    __slots__ = ("key", "template", "env", "abandon_after", "labels", "limits", "lifetime", "snapshot_id")
+    __slots__ = ("key", "template", "env", "abandon_after", "labels", "limits", "lifetime", "snapshot_id", "allow")
     class EnvEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -169,6 +179,7 @@ class AcquireRequest(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     LIFETIME_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_ID_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_FIELD_NUMBER: _ClassVar[int]
     key: str
     template: str
     env: _containers.ScalarMap[str, str]
@@ -177,7 +188,8 @@ class AcquireRequest(_message.Message):
     limits: Limits
     lifetime: _duration_pb2.Duration
     snapshot_id: str
-    def __init__(self, key: _Optional[str] = ..., template: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., abandon_after: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., lifetime: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., snapshot_id: _Optional[str] = ...) -> None: ...
+    allow: AllowList
+    def __init__(self, key: _Optional[str] = ..., template: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., abandon_after: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., lifetime: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., snapshot_id: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ...) -> None: ...
 
 class AcquireResponse(_message.Message):
     __slots__ = ("sandbox", "created")
