@@ -12,19 +12,25 @@ const PUBLIC: [&str; 8] = [
     "berth/v1/sandboxes.proto",
     "berth/v1/snapshots.proto",
 ];
+const AGENTS: [&str; 2] = ["berth/v1/agents.proto", "berth/v1/errors.proto"];
 const PRIVATE: [&str; 1] = ["berth/guest/v1/guest.proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=berth");
-    let mut compiler = protox::Compiler::new(["."])?;
-    compiler.include_source_info(true).include_imports(true);
+    let compile = |files: &[&str]| {
+        let mut compiler = protox::Compiler::new(["."])?;
+        compiler.include_source_info(true).include_imports(true).open_files(files)?;
+        Ok::<_, protox::Error>(compiler)
+    };
+    // Each service's reflection shows its own public API alone.
+    for (name, files) in [("berth.v1.bin", &PUBLIC[..]), ("agents.bin", &AGENTS)] {
+        fs::write(
+            PathBuf::from(env::var("OUT_DIR")?).join(name),
+            compile(files)?.encode_file_descriptor_set(),
+        )?;
+    }
 
-    // Taken before the private files are added, so reflection shows the public API alone.
-    compiler.open_files(PUBLIC)?;
-    let descriptor = PathBuf::from(env::var("OUT_DIR")?).join("berth.v1.bin");
-    fs::write(descriptor, compiler.encode_file_descriptor_set())?;
-
-    compiler.open_files(PRIVATE)?;
+    let compiler = compile(&[&PUBLIC[..], &AGENTS, &PRIVATE].concat())?;
     tonic_prost_build::configure()
         .build_transport(false)
         .bytes(".berth.v1")

@@ -37,6 +37,7 @@ mod model;
 mod permissions;
 mod preview;
 mod profile;
+mod service;
 mod shared;
 mod state;
 mod storage;
@@ -64,9 +65,13 @@ pub use middleware::{
 pub use model::{ApiModel, ApiModelBuilder, Model, ModelInfo, ModelRequest, Reply, StopReason, Usage};
 pub use permissions::Permission;
 pub use profile::Profile;
+pub use service::{AgentService, HostedAgent, User};
 pub use state::{Slot, State};
 pub use storage::{InMemory, Sqlite, Store, StoreItem};
-pub use subagents::Subagent;
+pub use subagents::{
+    Subagent,
+    background::{AsyncSubagent, AsyncSubagents},
+};
 pub use thread::{Checkpoint, Checkpoints, Standing, Thread, ThreadInfo};
 pub use toolbox::Toolbox;
 pub use tools::{FunctionTool, Invocation, Todo, TodoStatus, Todos, Tool, ToolError, ToolSpec, tool};

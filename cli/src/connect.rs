@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use berth_client::Client;
+use berth_client::{Client, ClientBuilder};
 use sandbox_svc::DataDir;
 
 use crate::{local, terminal};
@@ -33,9 +33,19 @@ pub(crate) async fn client() -> Result<Client> {
 
 /// Uses the folder's own token unless the user has given another.
 pub(crate) fn local_client(data: &DataDir, url: String) -> Result<Client> {
-    let builder = Client::builder().url(url);
+    Ok(with_local_token(data, Client::builder().url(url))?.build()?)
+}
+
+fn with_local_token(data: &DataDir, builder: ClientBuilder) -> Result<ClientBuilder> {
     let has_token = local::variable("BERTH_TOKEN").or_else(|| local::variable("BERTH_TOKEN_FILE")).is_some();
-    Ok(if has_token { builder } else { builder.token(data.token()?) }.build()?)
+    Ok(if has_token { builder } else { builder.token(data.token()?) })
+}
+
+/// The local service's token goes only to an agent service on this machine.
+pub(crate) fn agents() -> Result<berth_client::AgentClient> {
+    let is_local = !is_remote() && local::variable("BERTH_AGENT_URL").is_none();
+    let builder = Client::builder();
+    Ok(if is_local { with_local_token(&local::data_dir(None)?, builder)? } else { builder }.build_agents()?)
 }
 
 async fn start(data: &DataDir) -> Result<String> {

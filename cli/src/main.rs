@@ -25,6 +25,7 @@ mod tenant;
 mod terminal;
 mod token;
 mod values;
+mod web;
 
 use std::process::ExitCode;
 
@@ -79,6 +80,11 @@ enum Command {
     /// Run an agent
     #[command(subcommand)]
     Agent(Box<agent::AgentCommand>),
+    /// Drive the threads of `berth agent serve`, at BERTH_AGENT_URL
+    #[command(subcommand)]
+    Thread(agent::ThreadCommand),
+    /// Serve the web console
+    Console(web::Args),
     /// Build Berth's container images
     #[command(subcommand)]
     Image(image::ImageCommand),
@@ -106,8 +112,11 @@ fn main() -> ExitCode {
 }
 
 fn block_on(command: Command) -> anyhow::Result<ExitCode> {
-    let mut builder = match command {
+    let mut builder = match &command {
         Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
+        Command::Agent(agent) if matches!(**agent, agent::AgentCommand::Serve(_)) => {
+            tokio::runtime::Builder::new_multi_thread()
+        }
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let runtime = builder.enable_all().build()?;
@@ -133,6 +142,8 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Recover(args) => recover::main(args).await,
         Command::Mcp(args) => mcp::main(args).await,
         Command::Agent(command) => agent::main(*command).await,
+        Command::Thread(command) => agent::thread(command).await,
+        Command::Console(args) => web::main(args).await,
         Command::Image(command) => image::main(command).await,
         Command::Serve(args) => serve::main(args).await,
         Command::Doctor(args) => doctor::main(args).await,

@@ -8,11 +8,12 @@ use tonic::{
 };
 
 use crate::{
-    Client, Error, ErrorKind, Result,
+    AgentClient, Client, Error, ErrorKind, Result,
     connection::{Connection, Headers, TraceSource},
 };
 
 const DEFAULT_URL: &str = "http://127.0.0.1:7420";
+const DEFAULT_AGENT_URL: &str = "http://127.0.0.1:7422";
 const DEFAULT_RETRY: Duration = Duration::from_secs(30);
 
 /// Settings for a [`Client`].
@@ -75,13 +76,22 @@ impl ClientBuilder {
 
     /// Makes the client, inside a Tokio runtime. It connects on its first call.
     pub fn build(self) -> Result<Client> {
-        let url = self.url.or_else(|| variable("BERTH_URL")).unwrap_or_else(|| DEFAULT_URL.into());
+        Ok(Client { connection: self.connection("BERTH_URL", DEFAULT_URL)? })
+    }
+
+    /// Makes a client of an agent service. Its address defaults to `BERTH_AGENT_URL`, then
+    /// `http://127.0.0.1:7422`.
+    pub fn build_agents(self) -> Result<AgentClient> {
+        Ok(AgentClient { connection: self.connection("BERTH_AGENT_URL", DEFAULT_AGENT_URL)? })
+    }
+
+    fn connection(self, url_variable: &str, default_url: &str) -> Result<Arc<Connection>> {
+        let url = self.url.or_else(|| variable(url_variable)).unwrap_or_else(|| default_url.into());
         let token = or_file(self.token.or_else(|| variable("BERTH_TOKEN")), "BERTH_TOKEN_FILE")?;
         let token = token.ok_or_else(|| {
             wrong("no token was given; set BERTH_TOKEN to the content of the `token` file in the service's data folder")
         })?;
-        let mut bearer = header(&format!("Bearer {}", token.trim()), "the token")?;
-        bearer.set_sensitive(true);
+        let bearer = bearer(&token)?;
         let tenant = self.tenant.or_else(|| variable("BERTH_TENANT"));
         let tenant = tenant.map(|name| header(name.trim(), "the tenant's name")).transpose()?;
         let inherited =
@@ -89,8 +99,29 @@ impl ClientBuilder {
         let headers = Headers { bearer, tenant, traceparent: self.traceparent.or_else(inherited) };
         let tls = tls(self.ca, self.identity)?;
         let connection = Connection::new(url.trim(), headers, tls, self.retry_for.unwrap_or(DEFAULT_RETRY))?;
-        Ok(Client { connection: Arc::new(connection) })
+        Ok(Arc::new(connection))
     }
+}
+
+impl Client {
+    /// A client with another token, in that token's own tenant, on the same connection.
+    pub fn with_token(&self, token: &str) -> Result<Self> {
+        let headers = Headers { bearer: bearer(token)?, tenant: None, ..self.connection.headers.clone() };
+        Ok(Self { connection: Arc::new(self.connection.with_headers(headers)) })
+    }
+
+    /// For an admin: a client that acts in this tenant, on the same connection.
+    pub fn in_tenant(&self, name: &str) -> Result<Self> {
+        let headers =
+            Headers { tenant: Some(header(name, "the tenant's name")?), ..self.connection.headers.clone() };
+        Ok(Self { connection: Arc::new(self.connection.with_headers(headers)) })
+    }
+}
+
+fn bearer(token: &str) -> Result<AsciiMetadataValue> {
+    let mut bearer = header(&format!("Bearer {}", token.trim()), "the token")?;
+    bearer.set_sensitive(true);
+    Ok(bearer)
 }
 
 fn tls(ca: Option<String>, identity: Option<(String, String)>) -> Result<ClientTlsConfig> {

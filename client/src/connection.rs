@@ -12,10 +12,10 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use berth_proto::{
     limits, reason_of,
     v1::{
-        admin_service_client::AdminServiceClient, file_service_client::FileServiceClient,
-        monitor_service_client::MonitorServiceClient, network_service_client::NetworkServiceClient,
-        process_service_client::ProcessServiceClient, sandbox_service_client::SandboxServiceClient,
-        snapshot_service_client::SnapshotServiceClient,
+        admin_service_client::AdminServiceClient, agent_service_client::AgentServiceClient,
+        file_service_client::FileServiceClient, monitor_service_client::MonitorServiceClient,
+        network_service_client::NetworkServiceClient, process_service_client::ProcessServiceClient,
+        sandbox_service_client::SandboxServiceClient, snapshot_service_client::SnapshotServiceClient,
     },
 };
 use tokio::time::Instant;
@@ -30,16 +30,25 @@ use crate::{Error, ErrorKind, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const PING_AFTER: Duration = Duration::from_secs(15);
+/// One message of a conversation can hold many images.
+const THREAD_REPLY_BYTES: usize = 256 << 20;
 
 type Transport = InterceptedService<Channel, Headers>;
 
-#[derive(Debug)]
 pub(crate) struct Connection {
     url: String,
+    channel: Channel,
+    pub(crate) headers: Headers,
     transport: Transport,
     retry_for: Duration,
     /// A service that has never answered is more likely a wrong address than one that is restarting.
     answered: AtomicBool,
+}
+
+impl std::fmt::Debug for Connection {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Connection").field("url", &self.url).finish_non_exhaustive()
+    }
 }
 
 pub(crate) type TraceSource = Arc<dyn Fn() -> Option<String> + Send + Sync>;
@@ -74,8 +83,25 @@ impl Connection {
         tls: ClientTlsConfig,
         retry_for: Duration,
     ) -> Result<Self> {
-        let transport = InterceptedService::new(endpoint(url, tls)?.connect_lazy(), headers);
-        Ok(Self { url: url.into(), transport, retry_for, answered: AtomicBool::new(false) })
+        Ok(Self::on(endpoint(url, tls)?.connect_lazy(), url, headers, retry_for))
+    }
+
+    fn on(channel: Channel, url: &str, headers: Headers, retry_for: Duration) -> Self {
+        let transport = InterceptedService::new(channel.clone(), headers.clone());
+        Self { url: url.into(), channel, headers, transport, retry_for, answered: AtomicBool::new(false) }
+    }
+
+    /// On the same channel.
+    pub(crate) fn with_headers(&self, headers: Headers) -> Self {
+        Self::on(self.channel.clone(), &self.url, headers, self.retry_for)
+    }
+
+    pub(crate) fn untyped(&self) -> tonic::client::Grpc<Transport> {
+        tonic::client::Grpc::new(self.transport.clone()).max_decoding_message_size(THREAD_REPLY_BYTES)
+    }
+
+    pub(crate) fn agents(&self) -> AgentServiceClient<Transport> {
+        AgentServiceClient::new(self.transport.clone()).max_decoding_message_size(THREAD_REPLY_BYTES)
     }
 
     pub(crate) fn admin(&self) -> AdminServiceClient<Transport> {

@@ -42,6 +42,14 @@ macro_rules! error_kinds {
                     $(Reason::$name => Self::$name,)*
                 }
             }
+
+            fn reason(self) -> Reason {
+                match self {
+                    Self::Unreachable => Reason::Unavailable,
+                    Self::Config | Self::Source | Self::Other => Reason::Internal,
+                    $(Self::$name => Reason::$name,)*
+                }
+            }
         }
     };
 }
@@ -143,6 +151,10 @@ error_kinds! {
     FileChanged,
     /// The file system failed in some other way.
     FileIo,
+    /// There is no such thread that the token may see.
+    ThreadNotFound,
+    /// The thread, or another in its sandbox, is at work.
+    ThreadBusy,
 }
 
 impl Error {
@@ -154,6 +166,12 @@ impl Error {
     /// How long to wait before trying again, if the service thinks that waiting may help.
     pub fn retry_after(&self) -> Option<Duration> {
         self.retry_after
+    }
+
+    /// For Berth's own crates, which pass it on.
+    #[doc(hidden)]
+    pub fn to_status(&self) -> Status {
+        berth_proto::error_with_hint(self.kind.reason(), &self.message, self.retry_after)
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
@@ -181,7 +199,7 @@ impl Error {
             return Self::new(ErrorKind::Config, format!("TLS with {url} failed ({cause}); {remedy}"));
         }
         if causes().any(|cause| cause.is::<tonic::ConnectError>()) {
-            let remedy = "start `berth serve` there, or correct BERTH_URL";
+            let remedy = "start `berth serve` there, or correct BERTH_URL (for threads, `berth agent serve` and BERTH_AGENT_URL)";
             let message = format!("no Berth service answers at {url} ({cause}); {remedy}");
             return Self::new(ErrorKind::Unreachable, message);
         }

@@ -1,4 +1,4 @@
-//! The Rust client of Berth's sandbox service.
+//! The Rust client of Berth's sandbox service, and with [`AgentClient`] of its agent service.
 //!
 //! ```no_run
 //! use berth_client::{Client, Command};
@@ -16,10 +16,12 @@
 //! streams resume from the byte where they were cut.
 
 mod admin;
+mod agents;
 mod builder;
 mod client;
 mod command;
 mod connection;
+mod encoded;
 mod error;
 mod file_types;
 mod files;
@@ -31,10 +33,12 @@ mod run;
 mod sandbox;
 mod sandbox_info;
 mod snapshots;
+mod thread_info;
 mod transfer;
 mod wire;
 
 pub use admin::{NewToken, Quota, QuotaChange, QuotaField, Recovered, Recovery, Role, Tenant, Token};
+pub use agents::{AgentClient, Decision, NewThread, Prompt, ThreadEvent, ThreadEvents};
 pub use builder::ClientBuilder;
 pub use client::{Acquire, Client, SandboxPage};
 pub use command::{Capture, Command, OutputMode};
@@ -50,4 +54,5 @@ pub use process::{Event, Events, Process, Stdin};
 pub use sandbox::Sandbox;
 pub use sandbox_info::{Cause, DiskLimit, Limits, SandboxInfo, SandboxState, Template};
 pub use snapshots::{Snapshot, SnapshotExport};
+pub use thread_info::{Approval, RestorePoint, ThreadInfo, ThreadStatus};
 pub use transfer::{Download, TreeDownload};

@@ -27,8 +27,10 @@ mod private {
     }
 }
 
-/// The public API's descriptors, for reflection.
+/// The descriptors of the sandbox service's public API, for reflection.
 pub const DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berth.v1.bin"));
+/// Those of the agent service.
+pub const AGENT_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agents.bin"));
 
 impl v1::Output {
     /// The offset of whatever follows this piece.

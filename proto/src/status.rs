@@ -74,10 +74,12 @@ fn code_of(reason: Reason) -> Code {
         SnapshotDamaged => Code::DataLoss,
         Unsupported => Code::Unimplemented,
         SandboxNotFound | TemplateNotFound | ProcessNotFound | ProgramNotFound | FileNotFound
-        | TenantNotFound | TokenNotFound | SnapshotNotFound => Code::NotFound,
+        | TenantNotFound | TokenNotFound | SnapshotNotFound | ThreadNotFound => Code::NotFound,
         TemplateMismatch | ImageNotFound | SandboxFailed | ProgramNotExecutable | StdinClosed
         | ProcessEnded | NotADirectory | IsADirectory | NotAFile | FilePermissionDenied | NotText
-        | NoMatch | ManyMatches | FileIo | TenantNotEmpty | PortClosed => Code::FailedPrecondition,
+        | NoMatch | ManyMatches | FileIo | TenantNotEmpty | PortClosed | ThreadBusy => {
+            Code::FailedPrecondition
+        }
         SandboxStopped | FileChanged => Code::Aborted,
         SandboxBusy | DiskFull | RateLimited | QuotaExceeded | HostFull => Code::ResourceExhausted,
         OffsetPastEnd => Code::OutOfRange,
@@ -118,7 +120,8 @@ mod tests {
 
     #[test]
     fn every_message_field_value_and_method_has_a_comment() {
-        let set = FileDescriptorSet::decode(crate::DESCRIPTOR_SET).unwrap();
+        let set = FileDescriptorSet::decode(&*[crate::DESCRIPTOR_SET, crate::AGENT_DESCRIPTOR_SET].concat())
+            .unwrap();
         let mut checked = 0;
         for file in set.file.iter().filter(|file| file.package() == "berth.v1") {
             for place in &file.source_code_info.as_ref().unwrap().location {

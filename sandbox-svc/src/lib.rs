@@ -21,9 +21,10 @@ mod store;
 
 use std::time::{Duration, SystemTime};
 
-pub use config::{Config, read_toml};
+pub use config::{Config, Tls, read_toml};
 pub use data_dir::DataDir;
 pub use doctor::{Finding, Verdict, examine_host};
+pub use listener::{Pems, listen, local_url};
 pub use server::Server;
 
 /// The `tracing` target of the spans that are meant for export, and not for the log.

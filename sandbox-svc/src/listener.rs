@@ -12,29 +12,52 @@ use tokio::net::TcpListener;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
 use tracing::warn;
 
-use crate::{Config, Error, api::Api};
+use crate::{Config, Error, Tls, api::Api};
+
+/// The content of the files of a `[tls]` table.
+#[allow(missing_docs)]
+pub struct Pems {
+    pub cert: Vec<u8>,
+    pub key: Vec<u8>,
+    pub client_ca: Option<Vec<u8>>,
+}
+
+impl Tls {
+    /// Relative paths start at `folder`.
+    pub fn read(&self, folder: &Path) -> Result<Pems, Error> {
+        let read = |key: &str, path: &Path, begins: &str| {
+            let path = folder.join(path);
+            let fault = match fs::read(&path) {
+                // Windows tools add a byte order mark.
+                Ok(pem) if String::from_utf8_lossy(&pem).contains(begins) => {
+                    return Ok(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem).to_vec());
+                }
+                Ok(_) => format!("it has no line that ends in \"{begins}\"; give a PEM file"),
+                Err(cause) => format!("{cause}; check the path, which starts from the config's folder"),
+            };
+            Err(Error(format!("cannot use {} as `tls.{key}`: {fault}", path.display())))
+        };
+        Ok(Pems {
+            cert: read("cert", &self.cert, "CERTIFICATE-----")?,
+            key: read("key", &self.key, "PRIVATE KEY-----")?,
+            client_ca: self
+                .client_ca
+                .as_ref()
+                .map(|path| read("client_ca", path, "CERTIFICATE-----"))
+                .transpose()?,
+        })
+    }
+}
 
 /// A server with the config's TLS, if it has any.
 pub(crate) fn tls(config: &Config) -> Result<Server, Error> {
     let Some(files) = &config.tls else { return Ok(Server::builder()) };
-    let read = |key: &str, path: &Path, begins: &str| {
-        let fault = match fs::read(path) {
-            // Windows tools add a byte order mark.
-            Ok(pem) if String::from_utf8_lossy(&pem).contains(begins) => {
-                return Ok(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem).to_vec());
-            }
-            Ok(_) => format!("it has no line that ends in \"{begins}\"; give a PEM file"),
-            Err(cause) => format!("{cause}; check the path, which starts from the config's folder"),
-        };
-        Err(Error(format!("cannot use {} as `tls.{key}`: {fault}", path.display())))
-    };
-    let identity = Identity::from_pem(
-        read("cert", &files.cert, "CERTIFICATE-----")?,
-        read("key", &files.key, "PRIVATE KEY-----")?,
-    );
-    let mut tls = ServerTlsConfig::new().identity(identity).timeout(std::time::Duration::from_secs(10));
-    if let Some(path) = &files.client_ca {
-        tls = tls.client_ca_root(Certificate::from_pem(read("client_ca", path, "CERTIFICATE-----")?));
+    let Pems { cert, key, client_ca } = files.read(Path::new(""))?;
+    let mut tls = ServerTlsConfig::new()
+        .identity(Identity::from_pem(cert, key))
+        .timeout(std::time::Duration::from_secs(10));
+    if let Some(pem) = client_ca {
+        tls = tls.client_ca_root(Certificate::from_pem(pem));
     }
     Server::builder().tls_config(tls).map_err(|error| {
         let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
@@ -45,7 +68,7 @@ pub(crate) fn tls(config: &Config) -> Result<Server, Error> {
 }
 
 /// Listens on the first of `addresses` that is free. Unless it `may_be_public`, only on loopback.
-pub(crate) async fn listen(
+pub async fn listen(
     addresses: &[&str],
     may_be_public: bool,
     setting: &str,
@@ -75,7 +98,8 @@ fn is_loopback(address: &SocketAddr) -> bool {
     address.ip().to_canonical().is_loopback()
 }
 
-pub(crate) fn local_url(mut address: SocketAddr, has_tls: bool) -> String {
+/// Where a client on this machine reaches `address`.
+pub fn local_url(mut address: SocketAddr, has_tls: bool) -> String {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() {
             Ipv4Addr::LOCALHOST.into()

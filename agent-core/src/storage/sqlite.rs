@@ -21,7 +21,10 @@ use super::{Store, StoreItem, conflict};
 use crate::{Checkpoints, Error, ErrorKind, Result, Standing, ThreadInfo};
 
 /// A released migration never changes; their count is the database's format.
-const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/sqlite/0001_tables.sql")];
+const MIGRATIONS: [&str; 2] = [
+    include_str!("../../migrations/sqlite/0001_tables.sql"),
+    include_str!("../../migrations/sqlite/0002_service.sql"),
+];
 const BUSY_WAIT: Duration = Duration::from_secs(30);
 
 /// [`Checkpoints`] and a [`Store`] in a SQLite file. A checkpoint is synced to disk before the run goes on.
@@ -67,7 +70,15 @@ impl Sqlite {
         Ok(found)
     }
 
-    async fn checked<T>(&self, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn pool(&self) -> &SqlitePool {
+        &self.pool
+    }
+
+    pub(crate) async fn checked<T>(&self, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
         work.await.map_err(|cause| failure(&self.name, cause))
     }
 

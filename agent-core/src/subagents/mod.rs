@@ -1,5 +1,6 @@
 //! Agents that the model can hand work to.
 
+pub(crate) mod background;
 mod delegate;
 pub(crate) mod task;
 

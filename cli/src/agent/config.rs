@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     fmt,
     marker::PhantomData,
+    num::NonZeroUsize,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -52,6 +53,42 @@ pub(super) struct Config {
     pub(super) pii: Vec<Pii>,
     pub(super) call_limits: Vec<CallLimit>,
     pub(super) tool_retry: Option<ToolRetry>,
+    pub(super) async_subagents: Vec<AsyncSubagent>,
+    pub(super) serve: Serve,
+}
+
+/// Only `sandbox` and `snapshots` count in the file of a further agent.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Serve {
+    pub(super) listen: Option<String>,
+    pub(super) allow_plaintext: bool,
+    pub(super) tls: Option<sandbox_svc::Tls>,
+    pub(super) runs_per_user: Option<NonZeroUsize>,
+    pub(super) agents: BTreeMap<String, PathBuf>,
+    pub(super) sandbox: Option<bool>,
+    pub(super) snapshots: usize,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct AsyncSubagent {
+    pub(super) name: String,
+    pub(super) description: String,
+    pub(super) agent: Option<String>,
+    pub(super) url: Option<String>,
+    pub(super) token: Option<String>,
+    pub(super) update_strategy: Option<UpdateStrategy>,
+    pub(super) notify_parent: Option<bool>,
+    #[serde(default)]
+    pub(super) fork: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum UpdateStrategy {
+    Interrupt,
+    Enqueue,
 }
 
 impl Config {

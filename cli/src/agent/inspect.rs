@@ -119,7 +119,7 @@ pub(super) async fn show(Show { thread, history, list }: Show) -> Result<ExitCod
     list.format.either(&object, printable_text(&text) + &show_usage(state.usage()))
 }
 
-fn transcript(message: &Message) -> String {
+pub(super) fn transcript(message: &Message) -> String {
     let author = if message.role == Role::User { "User" } else { "Agent" };
     let line = |block: &Block| match block {
         Block::Text { text, .. } => Some(format!("{author}: {}\n\n", text.trim())),

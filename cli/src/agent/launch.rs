@@ -68,6 +68,10 @@ impl From<Tuning> for Launch {
 }
 
 impl Launch {
+    pub(super) fn of_file(config: Option<PathBuf>, tuning: Tuning) -> Self {
+        Self { config, tuning, ..Self::default() }
+    }
+
     /// These flags, and the thread's where there are none.
     pub(super) fn over(self, saved: Self) -> Result<Self> {
         let (new, old) = (self.tuning, saved.tuning);

@@ -8,13 +8,16 @@ mod inspect;
 mod launch;
 mod parts;
 mod plan;
+mod remote;
 mod run;
 mod screen;
+mod serve;
 mod session;
 mod transfer;
 
 use std::process::ExitCode;
 
+pub(crate) use self::remote::{ThreadCommand, thread};
 use crate::telemetry::Telemetry;
 
 #[derive(clap::Subcommand)]
@@ -35,6 +38,8 @@ pub(crate) enum AgentCommand {
     Get(inspect::Get),
     /// Delete a thread; its sandbox stays
     Rm(inspect::One),
+    /// Serve the agent to many users; `berth thread` and `berth console` drive it
+    Serve(serve::Serve),
 }
 
 pub(crate) async fn main(command: AgentCommand) -> anyhow::Result<ExitCode> {
@@ -48,6 +53,7 @@ pub(crate) async fn main(command: AgentCommand) -> anyhow::Result<ExitCode> {
         AgentCommand::Show(args) => inspect::show(args).await,
         AgentCommand::Get(args) => inspect::get(args).await,
         AgentCommand::Rm(args) => inspect::remove(args).await,
+        AgentCommand::Serve(args) => serve::serve(args).await,
     };
     telemetry.finish().await;
     code

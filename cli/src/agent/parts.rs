@@ -3,9 +3,11 @@
 use std::{fs, path::Path, sync::Arc};
 
 use agent_core::{
-    ApiModel, CallLimit, InterruptOn, McpServer, Pii, Profile, ResponseFormat, Summarization, Tool, ToolRetry,
+    ApiModel, AsyncSubagent, AsyncSubagents, CallLimit, InterruptOn, McpServer, Pii, Profile, ResponseFormat,
+    Summarization, Tool, ToolRetry,
 };
 use anyhow::{Context, Result, bail};
+use berth_client::Client;
 
 use super::config::{self, Config, Either};
 
@@ -148,4 +150,26 @@ pub(super) fn tool_retry(table: &config::ToolRetry) -> ToolRetry {
     ToolRetry::new(&table.tools)
         .with(table.retries, ToolRetry::retries)
         .with(table.first_delay, |retry, period| retry.first_delay(period.0))
+}
+
+pub(super) fn async_subagents(tables: &[config::AsyncSubagent]) -> Result<Option<AsyncSubagents>> {
+    let subagent = |table: &config::AsyncSubagent| {
+        let remote = match (&table.url, &table.token) {
+            (None, None) => None,
+            (Some(url), Some(token)) => {
+                Some(Client::builder().url(expand(url)?).token(expand(token)?).build_agents()?)
+            }
+            // Berth's own token must not go to another service by default.
+            _ => anyhow::bail!("the async subagent {} needs both `url` and `token`, or neither", table.name),
+        };
+        let enqueues = table.update_strategy == Some(config::UpdateStrategy::Enqueue);
+        Ok(AsyncSubagent::new(&table.name, &table.description)
+            .with(&table.agent, AsyncSubagent::agent)
+            .with(remote, AsyncSubagent::remote)
+            .with(enqueues.then_some(()), |subagent, ()| subagent.enqueue_updates())
+            .with(table.notify_parent.filter(|notifies| !notifies), |subagent, _| subagent.without_waking())
+            .with(table.fork.then_some(()), |subagent, ()| subagent.fork()))
+    };
+    let all = tables.iter().map(subagent).collect::<Result<Vec<_>>>()?;
+    Ok((!all.is_empty()).then(|| AsyncSubagents::new(all)).transpose()?)
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use agent_core::{
-    Agent, AgentBuilder, ApiModel, Context, Sqlite, Subagent, Tool,
+    Agent, AgentBuilder, ApiModel, Context, Sqlite, Subagent, Tool, User,
     backend::{Composite, DiskFiles, Files, Sandbox, StateFiles, StoreFiles},
 };
 use anyhow::{Context as _, Result, bail};
@@ -15,9 +15,6 @@ use super::{
 
 /// Keeps offloaded results out of the user's own folder.
 const ARTIFACTS: &str = "/.berth";
-
-/// Whose `store` routes a run uses.
-pub(super) struct Namespace(pub(super) Vec<String>);
 
 pub(super) struct Plan {
     pub(super) model: ApiModel,
@@ -107,6 +104,7 @@ fn settings(config: &Config, model: ApiModel) -> Result<AgentBuilder> {
         .with(config.max_tokens, AgentBuilder::max_tokens)
         .with(config.max_time, |agent, period| agent.max_time(period.0))
         .with(&config.profiles, |agent, (key, table)| agent.profile(key, parts::profile(table)))
+        .with(parts::async_subagents(&config.async_subagents)?, AgentBuilder::middleware)
         .with(config.summarization.as_ref().map(parts::summarization).transpose()?, AgentBuilder::middleware)
         .with(config.call_limits.iter().map(parts::call_limit), AgentBuilder::middleware)
         .with(config.pii.iter().map(parts::pii).collect::<Result<Vec<_>>>()?, AgentBuilder::middleware)
@@ -126,9 +124,11 @@ fn route_files(
     Ok(match route {
         Either::Short(Kept::State) => Arc::new(StateFiles),
         Either::Short(Kept::Store) => {
-            let route = vec![prefix.trim_end_matches('/').to_owned()];
-            let namespace =
-                move |context: &Context| Some([&context.get::<Namespace>()?.0[..], &route].concat());
+            let route = prefix.trim_end_matches('/').to_owned();
+            let namespace = move |context: &Context| {
+                let User { tenant, name, .. } = context.get::<User>()?.clone();
+                Some(vec![tenant, name, route.clone()])
+            };
             Arc::new(StoreFiles::new(store.clone(), namespace))
         }
         Either::Table(folder) => {

@@ -6,7 +6,7 @@ use std::{
     process::ExitCode,
 };
 
-use agent_core::{Decision, State, Status, Thread};
+use agent_core::{Decision, Status, Thread};
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::{Value, json};
 
@@ -18,7 +18,7 @@ use super::{
     session::Session,
 };
 
-const EXIT_CODES: &str =
+pub(super) const EXIT_CODES: &str =
     "Exits with 0 for an answer, 3 while a call waits for approval, and 1 for an error or a limit.";
 
 #[derive(clap::Args)]
@@ -76,7 +76,7 @@ pub(crate) struct Resume {
 
 #[derive(clap::Args)]
 #[group(multiple = false)]
-struct Decisions {
+pub(crate) struct Decisions {
     /// Run every call that waits
     #[arg(long)]
     approve: bool,
@@ -95,8 +95,8 @@ struct Decisions {
 }
 
 impl Decisions {
-    fn apply(self, state: &mut State) -> Result<()> {
-        let waiting = state.approvals().len();
+    /// One for each call that waits, or none.
+    pub(super) fn list(self, waiting: usize) -> Result<Option<Vec<Decision>>> {
         let decisions = match self {
             Self { approve: true, .. } => vec![Decision::Approve; waiting],
             Self { reject: Some(message), .. } => vec![Decision::Reject { message }; waiting],
@@ -110,12 +110,12 @@ impl Decisions {
             Self { each: Some(text), .. } => {
                 serde_json::from_str(&text).context("--decisions is not a list of decisions")?
             }
-            _ => return Ok(()),
+            _ => return Ok(None),
         };
         if waiting == 0 {
             bail!("no call waits for approval in this thread; resume it without a decision");
         }
-        Ok(state.decide_all(decisions)?)
+        Ok(Some(decisions))
     }
 }
 
@@ -166,7 +166,7 @@ pub(super) async fn resume(args: Resume) -> Result<ExitCode> {
     go_on(args).await.inspect_err(|error| screen.line("error", json!(format!("{error:#}"))))
 }
 
-async fn begin(Run { start, output, mut prompt }: Run) -> Result<ExitCode> {
+pub(super) fn read_prompt(mut prompt: String) -> Result<String> {
     if prompt == "-" {
         let mut bytes = Vec::new();
         io::Read::read_to_end(&mut io::stdin(), &mut bytes)?;
@@ -175,6 +175,11 @@ async fn begin(Run { start, output, mut prompt }: Run) -> Result<ExitCode> {
     if prompt.trim().is_empty() {
         bail!("the prompt is empty; say what the agent is to do");
     }
+    Ok(prompt)
+}
+
+async fn begin(Run { start, output, prompt }: Run) -> Result<ExitCode> {
+    let prompt = read_prompt(prompt)?;
     let (mut session, _held) = start.open(output.json, output.keyboard()?).await?;
     session.will_get(&output.get)?;
     session.prompt(prompt).await?;
@@ -186,7 +191,9 @@ async fn go_on(Resume { thread, decisions, tuning, output, data }: Resume) -> Re
     let thread = data::existing(&store, &thread).await?;
     let mut session =
         Session::open(thread, (&data, &store), tuning.into(), output.json, output.keyboard()?).await?;
-    decisions.apply(session.thread.state_mut())?;
+    if let Some(decisions) = decisions.list(session.thread.state().approvals().len())? {
+        session.thread.state_mut().decide_all(decisions)?;
+    }
     session.check_resumable()?;
     session.will_get(&output.get)?;
     output.finish(session).await

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-use agent_core::{Agent, ApiModel, Context, Message, Sqlite, Status, Thread};
+use agent_core::{Agent, ApiModel, Context, Message, Sqlite, Status, Thread, User};
 use anyhow::{Result, bail};
 use berth_client::{Acquire, Sandbox};
 use serde_json::json;
@@ -15,13 +15,13 @@ use super::{
     ask::{Keyboard, show_approval},
     data::Data,
     launch::Launch,
-    plan::{Namespace, Plan},
+    plan::Plan,
     screen::{Screen, show_usage},
     transfer,
 };
 use crate::{interrupt::Interrupts, terminal::with_spinner};
 
-const PAUSED: u8 = 3;
+pub(super) const PAUSED: u8 = 3;
 
 /// An agent, with what it was made from.
 pub(super) struct Ready {
@@ -56,7 +56,7 @@ impl Ready {
 
     pub(super) fn context(&self, screen: &Arc<Screen>) -> Context {
         let screen = screen.clone();
-        Context::new().with(Namespace(vec![self.user.clone()])).on_event(move |event| screen.show(&event))
+        Context::new().with(User::new("local", &self.user)).on_event(move |event| screen.show(&event))
     }
 }
 

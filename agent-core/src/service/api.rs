@@ -1,0 +1,120 @@
+//! `berth.v1.AgentService`.
+
+use std::sync::Arc;
+
+use berth_proto::v1::{agent_service_server::AgentService, *};
+use futures_util::stream::BoxStream;
+use tonic::{Request, Response, Status};
+
+use super::{Answer, Caller, Core, Refusal};
+
+type Reply<T> = Result<Response<T>, Status>;
+
+pub(super) struct Api(pub(super) Arc<Core>);
+
+impl Core {
+    /// In a task of its own, so that a caller who hangs up leaves nothing half done.
+    pub(crate) async fn detached<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Answer<T>> + Send + 'static,
+    ) -> Answer<T> {
+        match tokio::spawn(self.closing.clone().run_until_cancelled_owned(work)).await {
+            Ok(Some(answer)) => answer,
+            Ok(None) => Err(Refusal::new(Reason::Unavailable, "the agent service is stopping; try again")),
+            Err(_) => Err(Refusal::new(Reason::Internal, "the agent service failed; its log has more")),
+        }
+    }
+}
+
+impl Api {
+    async fn answer<R, T: Send + 'static, F>(
+        &self,
+        request: Request<R>,
+        work: impl FnOnce(Arc<Core>, Caller, R) -> F,
+    ) -> Reply<T>
+    where
+        F: Future<Output = Answer<T>> + Send + 'static,
+    {
+        let (headers, _, request) = request.into_parts();
+        let caller = self.0.authenticate(&headers).await?;
+        Ok(Response::new(self.0.detached(work(self.0.clone(), caller, request)).await?))
+    }
+}
+
+#[tonic::async_trait]
+impl AgentService for Api {
+    async fn create_thread(&self, request: Request<CreateThreadRequest>) -> Reply<CreateThreadResponse> {
+        self.answer(request, |core, caller, request| async move {
+            Ok(CreateThreadResponse { thread: Some(core.create(&caller, request, None).await?) })
+        })
+        .await
+    }
+
+    async fn get_thread(&self, request: Request<GetThreadRequest>) -> Reply<GetThreadResponse> {
+        self.answer(request, |core, caller, request| async move { core.get(&caller, request).await }).await
+    }
+
+    async fn list_threads(&self, request: Request<ListThreadsRequest>) -> Reply<ListThreadsResponse> {
+        self.answer(request, |core, caller, request| async move { core.list(&caller, request).await }).await
+    }
+
+    async fn delete_thread(&self, request: Request<DeleteThreadRequest>) -> Reply<DeleteThreadResponse> {
+        self.answer(request, |core, caller, request| async move {
+            core.delete(&caller, &request.thread_id).await.map(|()| DeleteThreadResponse {})
+        })
+        .await
+    }
+
+    async fn start_run(&self, request: Request<StartRunRequest>) -> Reply<StartRunResponse> {
+        self.answer(request, |core, caller, request| async move {
+            Ok(StartRunResponse { thread: Some(core.start(&caller, request).await?) })
+        })
+        .await
+    }
+
+    async fn resume_run(&self, request: Request<ResumeRunRequest>) -> Reply<ResumeRunResponse> {
+        self.answer(request, |core, caller, request| async move {
+            Ok(ResumeRunResponse { thread: Some(core.resume(&caller, request).await?) })
+        })
+        .await
+    }
+
+    async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Reply<CancelRunResponse> {
+        self.answer(request, |core, caller, request| async move {
+            Ok(CancelRunResponse { thread: Some(core.cancel(&caller, &request.thread_id).await?) })
+        })
+        .await
+    }
+
+    type WatchThreadStream = BoxStream<'static, Result<WatchThreadResponse, Status>>;
+
+    async fn watch_thread(&self, request: Request<WatchThreadRequest>) -> Reply<Self::WatchThreadStream> {
+        let headers = request.metadata().clone();
+        self.answer(
+            request,
+            |core, caller, request| async move { core.watch((caller, headers), request).await },
+        )
+        .await
+    }
+
+    async fn get_thread_file(&self, request: Request<GetThreadFileRequest>) -> Reply<GetThreadFileResponse> {
+        self.answer(request, |core, caller, request| async move {
+            Ok(GetThreadFileResponse { content: core.file(&caller, request).await? })
+        })
+        .await
+    }
+
+    async fn rewind_thread(&self, request: Request<RewindThreadRequest>) -> Reply<RewindThreadResponse> {
+        self.answer(request, |core, caller, request| async move {
+            Ok(RewindThreadResponse { thread: Some(core.rewind(&caller, request).await?) })
+        })
+        .await
+    }
+
+    async fn branch_thread(&self, request: Request<BranchThreadRequest>) -> Reply<BranchThreadResponse> {
+        self.answer(request, |core, caller, request| async move {
+            Ok(BranchThreadResponse { thread: Some(core.branch(&caller, request).await?) })
+        })
+        .await
+    }
+}

@@ -1,0 +1,277 @@
+//! The task that carries out a run, and what follows one.
+
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use berth_client::{ErrorKind, Sandbox};
+use futures_util::{FutureExt, future::BoxFuture};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tracing::{info, warn};
+
+use super::{
+    Answer, Caller, Core, Record, User,
+    claims::{Claim, Need},
+    held::{Held, Live},
+    lock,
+    record::{Prompt, Standing},
+    table::Entry,
+};
+use crate::{Context, Event, Message, Slot, State, Status, Thread, subagents::background};
+
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// How many times a run asks a sandbox service that is out of reach, as just after a reboot.
+const SANDBOX_ATTEMPTS: u32 = 300;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Cause {
+    Prompt,
+    Resume,
+    Restart,
+    Task,
+}
+
+/// In a run's context, so that it can start tasks on its own service.
+pub(crate) struct Hosting {
+    pub(crate) core: Arc<Core>,
+    pub(crate) caller: Caller,
+    pub(crate) thread_id: String,
+}
+
+/// What the state has had from the record. It is saved with the state, so nothing is taken twice.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Taken {
+    prompt_id: String,
+    sandbox_id: Option<String>,
+}
+
+impl Slot for Taken {
+    const KEY: &'static str = "berth.service";
+}
+
+struct Outcome {
+    ended: Result<Status, String>,
+    state: Option<State>,
+}
+
+impl Held {
+    /// Stores the thread as running, after the `ending` of the run before, and has a task run it.
+    pub(super) async fn begin(&mut self, need: Need, cause: Cause, ending: Option<Entry>) -> Answer<()> {
+        let claim = self.core.claims.take(&self.record, need)?;
+        let record = &mut self.record;
+        (record.status, record.has_news) = (Standing::Running, false);
+        (record.answer, record.error, record.approvals) = Default::default();
+        if cause != Cause::Restart {
+            record.run_offset = self.core.table.next_offset(&record.id).await? + u64::from(ending.is_some());
+        }
+        let prompt = record.prompt.as_ref().filter(|_| cause == Cause::Prompt).map(|prompt| &prompt.text);
+        let started = ("run_started".into(), json!({"cause": cause, "prompt": prompt}));
+        self.commit(&Vec::from_iter(ending.into_iter().chain([started]))).await?;
+        let context = Context::new();
+        if self.record.cancelling {
+            context.cancel();
+        }
+        *lock(&self.live.context) = context.clone();
+        self.core.spawn(self.core.clone().drive(self.live.clone(), self.record.clone(), context, claim));
+        Ok(())
+    }
+}
+
+impl Core {
+    /// Goes on with all that the last process left.
+    pub(super) async fn recover(self: &Arc<Self>) -> Answer<()> {
+        for id in self.table.with_work().await? {
+            let mut held = self.hold(&id).await?;
+            info!(thread = id, "going on after a restart");
+            if held.record.status == Standing::Running {
+                held.begin(Need::OWED_RUN, Cause::Restart, None).await?;
+                continue;
+            }
+            let core = self.clone();
+            self.spawn(async move {
+                while held.go_on_rewinding().await.is_err() && held.record.rewinding.is_some() {
+                    tokio::time::sleep(RETRY_AFTER).await;
+                }
+                drop(held);
+                persist(&id, || core.tell_parent(&id)).await;
+            });
+        }
+        Ok(())
+    }
+
+    fn drive(
+        self: Arc<Self>,
+        live: Arc<Live>,
+        record: Record,
+        context: Context,
+        claim: Arc<Claim>,
+    ) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            let hosting = Hosting {
+                core: self.clone(),
+                caller: Caller::owner_of(&record),
+                thread_id: record.id.clone(),
+            };
+            let context = context.with(User::new(&record.tenant, &record.user)).with(hosting);
+            let outcome =
+                self.recording(&record.id, &live, context, |context| self.run(&record, context)).await;
+            let claim = std::sync::Mutex::new(Some(claim));
+            persist(&record.id, || self.conclude(&record.id, &outcome, &claim)).await;
+            persist(&record.id, || self.tell_parent(&record.id)).await;
+        })
+    }
+
+    async fn run(self: &Arc<Self>, record: &Record, context: Context) -> Outcome {
+        let mut thread = match Thread::open(self.store.clone(), &record.id).await {
+            Ok(thread) => thread,
+            Err(error) => return Outcome { ended: Err(error.to_string()), state: None },
+        };
+        let ended = match AssertUnwindSafe(self.advance(record, &mut thread, &context)).catch_unwind().await {
+            Ok(ended) => ended.map_err(|refusal| refusal.message().into()),
+            Err(_) => Err("a tool or middleware panicked; the service's log has more".into()),
+        };
+        Outcome { ended, state: Some(std::mem::take(thread.state_mut())) }
+    }
+
+    async fn advance(
+        self: &Arc<Self>,
+        record: &Record,
+        thread: &mut Thread,
+        context: &Context,
+    ) -> Answer<Status> {
+        let (hosted, sandbox) = (self.hosted(&record.agent)?, self.await_sandbox(record, context).await?);
+        let (agent, mut taken) = (hosted.build(sandbox.clone())?, thread.state().slot::<Taken>()?);
+        let sandbox_id = sandbox.as_ref().map(|sandbox| sandbox.id().to_owned());
+        if std::mem::replace(&mut taken.sandbox_id, sandbox_id) != taken.sandbox_id {
+            let state = thread.state_mut();
+            state.reload_instructions();
+            // A new sandbox does not know their ids, and would run them a second time.
+            if state.has_open_commands() && state.approvals().is_empty() {
+                state.end_turn("its sandbox is gone, so what this call did is unknown");
+            }
+        }
+        for (id, decision) in &record.decisions {
+            // It fails if it was applied before a restart.
+            let _ = thread.state_mut().decide(id, decision.clone());
+        }
+        if let Some(prompt) = record.prompt.as_ref().filter(|prompt| prompt.id != taken.prompt_id) {
+            if let Some(text) = &prompt.text {
+                if thread.state().pending_calls().next().is_some() {
+                    let mut cancelled = context.clone();
+                    cancelled.cancellation = Default::default();
+                    cancelled.cancel();
+                    let _ = thread.run(&agent, &cancelled).await?;
+                }
+                thread.save().await?;
+                let saved = sandbox.as_ref().filter(|_| hosted.snapshots > 0 && record.parent.is_none());
+                if let Some(problem) = self.mark_turn(record, prompt, thread.state(), saved).await? {
+                    context.emit(Event::Warning(format!(
+                        "the files before this prompt were not saved: {problem}"
+                    )));
+                }
+                thread.state_mut().prompt(Message::user(text));
+            } else {
+                background::wake(thread.state_mut())?;
+            }
+            taken.prompt_id.clone_from(&prompt.id);
+        }
+        thread.state_mut().set_slot(&taken)?;
+        Ok(thread.run(&agent, context).await?)
+    }
+
+    async fn await_sandbox(&self, record: &Record, context: &Context) -> Answer<Option<Sandbox>> {
+        for _ in 1..SANDBOX_ATTEMPTS {
+            match self.sandbox(record).await {
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::RuntimeUnavailable) =>
+                {
+                    if context.unless_cancelled(tokio::time::sleep(RETRY_AFTER)).await.is_none() {
+                        break;
+                    }
+                }
+                acquired => return Ok(acquired?),
+            }
+        }
+        Ok(self.sandbox(record).await?)
+    }
+
+    async fn conclude(
+        self: &Arc<Self>,
+        id: &str,
+        outcome: &Outcome,
+        claim: &std::sync::Mutex<Option<Arc<Claim>>>,
+    ) -> Answer<()> {
+        let mut held = self.hold(id).await?;
+        let (record, claim) = (&mut held.record, lock(claim).take());
+        outcome.state.iter().for_each(|state| record.note(state));
+        (record.status, record.error) = match &outcome.ended {
+            Ok(Status::Finished) => (Standing::Finished, String::new()),
+            Ok(Status::Paused) => (Standing::Waiting, String::new()),
+            Ok(Status::Cancelled) => (Standing::Cancelled, String::new()),
+            Ok(Status::TimeLimit) => (Standing::TimedOut, format!("the run {}", Status::TimeLimit)),
+            Ok(limit) => (Standing::Failed, format!("the run {limit}; a new prompt goes on from there")),
+            Err(cause) => (Standing::Failed, cause.clone()),
+        };
+        if record.status == Standing::Finished {
+            record.answer = outcome.state.as_ref().and_then(State::answer).unwrap_or_default();
+        }
+        record.decisions.clear();
+        let data = json!({"status": record.status, "answer": record.answer, "error": record.error, "usage": record.usage});
+        let ending = ("run_ended".to_owned(), data);
+        let next = match record.status {
+            // The pause came just before the cancel.
+            Standing::Waiting => record.cancelling.then_some(Cause::Resume),
+            _ => {
+                let looks = record.has_news && record.status == Standing::Finished && !record.cancelling;
+                let next = record.queue.pop_front().map(|prompt| (prompt, Cause::Prompt));
+                record.cancelling = false;
+                next.or_else(|| looks.then(|| (Prompt::new(None), Cause::Task))).map(|(prompt, cause)| {
+                    record.prompt = Some(prompt);
+                    cause
+                })
+            }
+        };
+        if let Some(cause) = next {
+            return held.begin(Need::OWED_RUN, cause, Some(ending)).await;
+        }
+        record.owes_parent = record.parent.as_ref().is_some_and(|parent| parent.is_woken);
+        // Before the end shows, so that whoever sees it finds the place free.
+        drop(claim);
+        held.commit(&[ending]).await
+    }
+
+    /// No two threads' locks are held at once.
+    async fn tell_parent(self: &Arc<Self>, id: &str) -> Answer<()> {
+        let record = self.table.record(id).await?.filter(|record| record.owes_parent);
+        let Some(Record { parent: Some(parent), run_offset, .. }) = record else { return Ok(()) };
+        let mut above = self.hold(&parent.id).await?;
+        match above.record.status {
+            Standing::Running => {
+                above.record.has_news = true;
+                above.commit(&[]).await?;
+            }
+            Standing::Finished if above.record.rewinding.is_none() => {
+                above.record.prompt = Some(Prompt::new(None));
+                above.begin(Need::OWED_RUN, Cause::Task, None).await?;
+            }
+            // It looks at its tasks when it next runs.
+            _ => {}
+        }
+        drop(above);
+        let mut held = self.hold(id).await?;
+        if held.exists() && held.record.run_offset == run_offset {
+            held.record.owes_parent = false;
+            held.commit(&[]).await?;
+        }
+        Ok(())
+    }
+}
+
+/// For a step that must happen, however long the disk is full.
+async fn persist<F: Future<Output = Answer<()>>>(thread: &str, attempt: impl Fn() -> F) {
+    while let Err(refusal) = attempt().await {
+        warn!(thread, "{}; trying again", refusal.message());
+        tokio::time::sleep(RETRY_AFTER).await;
+    }
+}

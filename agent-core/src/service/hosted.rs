@@ -1,0 +1,80 @@
+//! An agent that the service offers, and the sandbox that a thread gives it.
+
+use std::{fmt, sync::Arc};
+
+use berth_client::{Acquire, ErrorKind, Sandbox};
+use berth_proto::v1::Reason;
+
+use super::{Answer, Core, Record, Refusal};
+use crate::{Agent, AgentBuilder, Result};
+
+/// An agent as an [`AgentService`](crate::AgentService) offers it. Its tools and backends find
+/// the [`User`](crate::User) in each run's context.
+#[derive(Clone)]
+#[must_use]
+pub struct HostedAgent {
+    make: Arc<dyn Fn(Option<Sandbox>) -> Result<Agent> + Send + Sync>,
+    pub(super) has_sandbox: bool,
+    pub(super) template: Option<String>,
+    pub(super) snapshots: usize,
+}
+
+impl HostedAgent {
+    /// `builder`, with each user's sandbox as its backend.
+    pub fn new(builder: AgentBuilder) -> Self {
+        Self::with(move |sandbox| sandbox.into_iter().fold(builder.clone(), AgentBuilder::sandbox).build())
+    }
+
+    /// For another backend, such as the sandbox with routes. `make` is called for each run, and
+    /// once at the start with no sandbox, as a check.
+    pub fn with(make: impl Fn(Option<Sandbox>) -> Result<Agent> + Send + Sync + 'static) -> Self {
+        Self { make: Arc::new(make), has_sandbox: true, template: None, snapshots: 0 }
+    }
+
+    /// Gives it no sandbox, and so no `execute`.
+    pub fn without_sandbox(self) -> Self {
+        Self { has_sandbox: false, ..self }
+    }
+
+    /// The template for users' sandboxes. A key's token must be for the same one.
+    pub fn template(self, name: impl Into<String>) -> Self {
+        Self { template: Some(name.into()), ..self }
+    }
+
+    /// Saves the workspace before each prompt, and keeps this many snapshots for each thread.
+    pub fn snapshots(self, count: usize) -> Self {
+        Self { snapshots: count, ..self }
+    }
+
+    pub(super) fn build(&self, sandbox: Option<Sandbox>) -> Result<Agent> {
+        (self.make)(sandbox)
+    }
+}
+
+impl fmt::Debug for HostedAgent {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("HostedAgent").field("has_sandbox", &self.has_sandbox).finish_non_exhaustive()
+    }
+}
+
+impl Core {
+    pub(super) fn hosted(&self, name: &str) -> Answer<&HostedAgent> {
+        self.agents.get(name).ok_or_else(|| {
+            let known = self.agents.keys().cloned().collect::<Vec<_>>().join(", ");
+            Refusal::new(Reason::InvalidArgument, format!("there is no agent {name:?}; choose from: {known}"))
+        })
+    }
+
+    pub(super) async fn sandbox(&self, record: &Record) -> berth_client::Result<Option<Sandbox>> {
+        let Some(key) = &record.sandbox_key else { return Ok(None) };
+        let template = record.template.as_ref().or(record.token_template.as_ref());
+        let client = self.sandboxes_of(record)?;
+        match client.acquire(Acquire::new(key).template(template.cloned().unwrap_or_default())).await {
+            // A token's template binds only the making of a sandbox.
+            Err(error) if error.kind() == ErrorKind::TemplateMismatch && record.template.is_none() => {
+                client.get(key).await.map(Some)
+            }
+            acquired => acquired.map(Some),
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! The agent service: many users' threads behind one gRPC address.
+//!
+//! A request only changes a thread's [`Record`], under the thread's lock. What is to happen is
+//! written there before it happens, and a task of the service does it. So no client needs to stay,
+//! and a restart is no special case: it goes on with every record that has work.
+
+mod api;
+mod caller;
+mod claims;
+mod driver;
+mod events;
+mod held;
+mod hosted;
+mod points;
+mod record;
+mod runs;
+mod table;
+mod threads;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+    fs::File,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use berth_client::{Client, Token};
+use berth_proto::{
+    limits,
+    v1::agent_service_server::{AgentServiceServer, SERVICE_NAME},
+};
+use tokio::{net::TcpListener, sync::OnceCell};
+use tokio_util::sync::CancellationToken;
+use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig, server::TcpIncoming};
+
+pub(crate) use self::{caller::Caller, driver::Hosting};
+pub use self::{caller::User, hosted::HostedAgent};
+use self::{claims::Claims, held::Live, record::Record, table::Table};
+use crate::{Error, ErrorKind, Result, Sqlite};
+
+const DEFAULT_RUNS_PER_USER: usize = 8;
+const PING_AFTER: Duration = Duration::from_secs(30);
+const HANDSHAKE_WAIT: Duration = Duration::from_secs(10);
+
+/// Serves agents to many users, each with threads, a sandbox and memory of their own.
+///
+/// ```no_run
+/// use agent_core::{Agent, AgentService, ApiModel, HostedAgent, Sqlite};
+///
+/// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+/// let agent = Agent::builder(ApiModel::new("ollama:qwen3")?).todos();
+/// AgentService::new(Sqlite::open("agents.db").await?, berth_client::Client::from_env()?)
+///     .agent("default", HostedAgent::new(agent).snapshots(20))
+///     .serve(tokio::net::TcpListener::bind("127.0.0.1:7422").await?, std::future::pending())
+///     .await?;
+/// # Ok(())
+/// # }
+/// ```
+#[must_use]
+pub struct AgentService {
+    core: Core,
+    identity: Option<Identity>,
+    client_ca: Option<Certificate>,
+}
+
+pub(crate) struct Core {
+    store: Sqlite,
+    table: Table,
+    sandboxes: Client,
+    own_token: OnceCell<Token>,
+    agents: BTreeMap<String, HostedAgent>,
+    runs_per_user: usize,
+    claims: Claims,
+    live: Mutex<HashMap<String, Weak<Live>>>,
+    closing: CancellationToken,
+}
+
+impl AgentService {
+    /// `sandboxes` checks callers' tokens and makes their sandboxes. With an admin's token it
+    /// serves every tenant, and with a tenant's token that one.
+    pub fn new(store: Sqlite, sandboxes: Client) -> Self {
+        let core = Core {
+            table: Table(store.clone()),
+            store,
+            sandboxes,
+            own_token: OnceCell::new(),
+            agents: BTreeMap::new(),
+            runs_per_user: DEFAULT_RUNS_PER_USER,
+            claims: Claims::default(),
+            live: Mutex::default(),
+            closing: CancellationToken::new(),
+        };
+        Self { core, identity: None, client_ca: None }
+    }
+
+    /// Offers an agent. A thread that names none gets `default`.
+    pub fn agent(mut self, name: impl Into<String>, agent: HostedAgent) -> Self {
+        self.core.agents.insert(name.into(), agent);
+        self
+    }
+
+    /// How many threads of one user may run at once, background tasks included. The default is 8.
+    pub fn runs_per_user(mut self, count: usize) -> Self {
+        self.core.runs_per_user = count;
+        self
+    }
+
+    /// Speaks TLS with this certificate chain and key, as PEM. Without it, listen only on loopback.
+    pub fn tls(self, cert: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
+        Self { identity: Some(Identity::from_pem(cert, key)), ..self }
+    }
+
+    /// Requires of every client a certificate that this CA signed.
+    pub fn client_ca(self, pem: impl AsRef<[u8]>) -> Self {
+        Self { client_ca: Some(Certificate::from_pem(pem)), ..self }
+    }
+
+    /// Goes on with the runs that were cut short, and serves until `shutdown` resolves. Runs then
+    /// stop where they are, with their commands left running, and go on at the next start.
+    pub async fn serve(self, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<()> {
+        let (server, _lock) = (self.server()?, self.core.hold_database()?);
+        for (name, agent) in &self.core.agents {
+            agent.build(None).map_err(|error| Error::config(format!("in the agent {name}: {error}")))?;
+        }
+        let core = Arc::new(self.core);
+        let _closes = core.closing.clone().drop_guard();
+        core.recover().await.map_err(|status| Error::new(ErrorKind::Storage, status.message()))?;
+
+        let (health, health_service) = tonic_health::server::health_reporter();
+        health.set_service_status(SERVICE_NAME, tonic_health::ServingStatus::Serving).await;
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(berth_proto::AGENT_DESCRIPTOR_SET)
+        };
+        let serving = server
+            .http2_keepalive_interval(Some(PING_AFTER))
+            .add_service(health_service)
+            .add_service(reflection().build_v1().map_err(failed)?)
+            .add_service(reflection().build_v1alpha().map_err(failed)?)
+            .add_service(
+                AgentServiceServer::new(api::Api(core)).max_decoding_message_size(limits::CONTENT_BYTES),
+            )
+            .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
+        tokio::select! {
+            served = serving => served.map_err(failed),
+            () = shutdown => Ok(()),
+        }
+    }
+
+    fn server(&self) -> Result<Server> {
+        let tls = match (self.identity.clone(), self.client_ca.clone()) {
+            (None, None) => return Ok(Server::builder()),
+            (None, Some(_)) => {
+                return Err(Error::config("a CA for clients needs TLS; give a certificate too"));
+            }
+            (Some(identity), ca) => ca
+                .into_iter()
+                .fold(ServerTlsConfig::new().identity(identity), ServerTlsConfig::client_ca_root),
+        };
+        Server::builder().tls_config(tls.timeout(HANDSHAKE_WAIT)).map_err(|cause| {
+            Error::config(format!("cannot set up TLS ({cause}); give the certificate's unencrypted key"))
+        })
+    }
+}
+
+impl Core {
+    /// Two services on one database would both go on with its runs.
+    fn hold_database(&self) -> Result<File> {
+        let name = self.store.name();
+        let file = File::create(format!("{name}.lock")).map_err(failed)?;
+        file.try_lock().map(|()| file).map_err(|_| {
+            Error::new(
+                ErrorKind::Conflict,
+                format!("another agent service uses {name}; stop it, or use another folder"),
+            )
+        })
+    }
+
+    fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.closing.clone().run_until_cancelled_owned(work));
+    }
+
+    fn sandboxes_of(&self, record: &Record) -> berth_client::Result<Client> {
+        self.sandboxes.in_tenant(&record.tenant)
+    }
+}
+
+impl fmt::Debug for AgentService {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("AgentService")
+            .field("agents", &self.core.agents.keys())
+            .finish_non_exhaustive()
+    }
+}
+
+fn failed(cause: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Other, format!("the agent service failed: {cause}"))
+}
+
+/// No critical section here leaves its data half changed, so a panic elsewhere need not spread.
+fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// A failure of the service, as its caller gets it.
+#[derive(Debug)]
+pub(crate) struct Refusal(pub(crate) tonic::Status);
+
+pub(crate) type Answer<T> = Result<T, Refusal>;
+
+impl Refusal {
+    fn new(reason: berth_proto::v1::Reason, message: impl Into<String>) -> Self {
+        Self(berth_proto::error(reason, message))
+    }
+
+    pub(crate) fn message(&self) -> &str {
+        self.0.message()
+    }
+}
+
+impl From<berth_client::Error> for Refusal {
+    fn from(error: berth_client::Error) -> Self {
+        Self(error.to_status())
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        use berth_proto::v1::Reason;
+        let is_callers = error.kind() == ErrorKind::InvalidDecision;
+        Self::new(if is_callers { Reason::InvalidArgument } else { Reason::Internal }, error.to_string())
+    }
+}
+
+impl From<Refusal> for tonic::Status {
+    fn from(refusal: Refusal) -> Self {
+        refusal.0
+    }
+}

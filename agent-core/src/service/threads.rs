@@ -1,0 +1,190 @@
+//! Making, reading, listing and removing threads.
+
+use std::{sync::Arc, time::SystemTime};
+
+use berth_client::ErrorKind;
+use berth_proto::v1::{self, Reason};
+use bytes::Bytes;
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+use super::{
+    Answer, Caller, Core, Record, Refusal,
+    record::{Parent, check_request_id},
+    table::Filter,
+};
+use crate::{Context, Message, Thread, Todos, backend::Files};
+
+const MOST_THREADS: u32 = 10_000;
+const PAGE_BYTES: usize = 4 << 20;
+/// Tasks may start tasks, but not without end.
+const DEEPEST_TASK: u32 = 3;
+
+/// The same for a repeated request, and never the same for two users.
+pub(super) fn thread_id(tenant: &str, user: &str, request_id: &str) -> Answer<String> {
+    check_request_id(request_id)?;
+    let request_id = if request_id.is_empty() { &uuid::Uuid::new_v4().to_string() } else { request_id };
+    Ok(format!("{:.24x}", Sha256::digest(json!([tenant, user, request_id]).to_string())))
+}
+
+impl Core {
+    /// `parent` is the id of the thread that it is a task of, and whether its end wakes that.
+    pub(crate) async fn create(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: v1::CreateThreadRequest,
+        parent: Option<(&str, bool)>,
+    ) -> Answer<v1::Thread> {
+        let invalid = |message: String| Refusal::new(Reason::InvalidArgument, message);
+        let user = caller.user(request.user)?;
+        let user =
+            user.ok_or_else(|| invalid("this token acts for many users; name the thread's user".into()))?;
+        let agent = if request.agent.is_empty() { "default".into() } else { request.agent };
+        let hosted = self.hosted(&agent)?;
+        let history = request.history.iter().map(|json| serde_json::from_str(json));
+        let history: Vec<Message> = history
+            .collect::<Result<_, _>>()
+            .map_err(|cause| invalid(format!("the history has something that is not a message: {cause}")))?;
+        let mut record = Record {
+            id: thread_id(&caller.tenant, &user, &request.request_id)?,
+            tenant: caller.tenant.clone(),
+            sandbox_key: hosted.has_sandbox.then(|| user.clone()),
+            user,
+            agent,
+            template: hosted.template.clone(),
+            token_template: caller.template.clone(),
+            created_at: Some(SystemTime::now()),
+            ..Record::default()
+        };
+        if let (Some(needed), Some(allowed), true) = (&record.template, &caller.template, hosted.has_sandbox)
+            && needed != allowed
+        {
+            let message = format!("the agent needs the template {needed:?}; make a token with that template");
+            return Err(Refusal::new(Reason::Forbidden, message));
+        }
+        if let Some((id, is_woken)) = parent {
+            let above = self.find(caller, id).await?;
+            let depth = above.parent.map_or(0, |parent| parent.depth) + 1;
+            if depth > DEEPEST_TASK {
+                return Err(invalid(format!("tasks go at most {DEEPEST_TASK} deep; do this one yourself")));
+            }
+            record.parent = Some(Parent { id: id.into(), is_woken, depth });
+            if hosted.has_sandbox && above.sandbox_key.is_some() {
+                (record.sandbox_key, record.template) = (above.sandbox_key, above.template);
+            }
+        }
+
+        let mut held = self.hold(&record.id).await?;
+        if !held.exists() {
+            self.check_room(&record).await?;
+            let mut thread = Thread::open(self.store.clone(), &record.id).await?;
+            *thread.state_mut().messages_mut() = history;
+            thread.save().await?;
+            record.note(thread.state());
+            held.record = record;
+            held.commit(&[]).await?;
+        }
+        Ok(held.record.describe())
+    }
+
+    /// Returns how many branches with a sandbox the user has.
+    pub(super) async fn check_room(&self, record: &Record) -> Answer<usize> {
+        let keys = self.table.sandbox_keys(&record.tenant, &record.user).await?;
+        if keys.iter().map(|(_, threads)| threads).sum::<u32>() >= MOST_THREADS {
+            let message = format!("a user has at most {MOST_THREADS} threads; delete some");
+            return Err(Refusal::new(Reason::QuotaExceeded, message));
+        }
+        Ok(keys.iter().filter(|(key, _)| !key.is_empty() && *key != record.user).count())
+    }
+
+    pub(crate) async fn get(
+        &self,
+        caller: &Caller,
+        request: v1::GetThreadRequest,
+    ) -> Answer<v1::GetThreadResponse> {
+        let (mut record, mut reply) =
+            (self.find(caller, &request.thread_id).await?, v1::GetThreadResponse::default());
+        if let Some(first) = request.first_message {
+            let thread = Thread::open(self.store.clone(), &record.id).await?;
+            let (state, mut bytes) = (thread.state(), 0);
+            (record.usage, record.messages) = (state.usage(), state.messages().len() as u64);
+            let messages =
+                state.messages().iter().skip(first as usize).map(|message| json!(message).to_string());
+            let fits = |json: &String| {
+                bytes += json.len();
+                bytes - json.len() < PAGE_BYTES
+            };
+            reply.messages = messages.take_while(fits).collect();
+            reply.todos = json!(state.slot::<Todos>()?).to_string();
+        }
+        Ok(v1::GetThreadResponse { thread: Some(record.describe()), ..reply })
+    }
+
+    pub(super) async fn list(
+        &self,
+        caller: &Caller,
+        request: v1::ListThreadsRequest,
+    ) -> Answer<v1::ListThreadsResponse> {
+        let size = if request.page_size == 0 { 100 } else { request.page_size.min(1000) };
+        let before = if request.page_token.is_empty() { Ok(i64::MAX) } else { request.page_token.parse() };
+        let before = before.map_err(|_| {
+            Refusal::new(Reason::InvalidArgument, "the page token is not one of this call's; start with none")
+        })?;
+        let (tenant, user) = (&caller.tenant, caller.user(request.user)?);
+        let mut found =
+            self.table.list(Filter { tenant, user, status: request.status, before, count: size + 1 }).await?;
+        let has_more = found.len() > size as usize;
+        found.truncate(size as usize);
+        let brief = |record| Record { answer: String::new(), points: Vec::new(), ..record }.describe();
+        Ok(v1::ListThreadsResponse {
+            next_page_token: found
+                .last()
+                .filter(|_| has_more)
+                .map(|last| last.0.to_string())
+                .unwrap_or_default(),
+            threads: found.into_iter().map(|(_, record)| brief(record)).collect(),
+        })
+    }
+
+    pub(super) async fn file(&self, caller: &Caller, request: v1::GetThreadFileRequest) -> Answer<Bytes> {
+        let (record, path) = (self.find(caller, &request.thread_id).await?, request.path);
+        let Some(key) = &record.sandbox_key else {
+            let thread = Thread::open(self.store.clone(), &record.id).await?;
+            let content = thread.state().file(&format!("/{}", path.trim_start_matches('/')));
+            return content.ok_or_else(|| {
+                Refusal::new(Reason::FileNotFound, format!("the thread has no file {path:?}"))
+            });
+        };
+        let sandbox = self.sandboxes_of(&record)?.get(key).await?;
+        if sandbox.stat(&path).await?.size > berth_proto::limits::CONTENT_BYTES as u64 {
+            return Err(Refusal::new(
+                Reason::TooLarge,
+                format!("{path:?} is over 16 MiB; get it from the sandbox"),
+            ));
+        }
+        let content = Files::download(&sandbox, &path, &Context::new()).await;
+        content.map_err(|cause| Refusal::new(Reason::FileIo, cause.to_string()))
+    }
+
+    pub(crate) async fn delete(self: &Arc<Self>, caller: &Caller, id: &str) -> Answer<()> {
+        let held = self.hold_for(caller, id).await?;
+        let record = &held.record;
+        record.check_not_running()?;
+        // The record goes last, so that after a failure the same call finishes the job.
+        for snapshot in record.points.iter().filter_map(|point| point.snapshot.as_ref()) {
+            self.delete_snapshot(record, snapshot).await?;
+        }
+        let keys = self.table.sandbox_keys(&record.tenant, &record.user).await?;
+        if let Some(key) = record.sandbox_key.as_ref().filter(|key| **key != record.user)
+            && keys.contains(&(key.clone(), 1))
+        {
+            match async { self.sandboxes_of(record)?.get(key).await?.destroy().await }.await {
+                Err(error) if error.kind() != ErrorKind::SandboxNotFound => return Err(error.into()),
+                _ => {}
+            }
+        }
+        self.table.delete(id).await?;
+        held.live.changed.send_replace(());
+        Ok(())
+    }
+}

@@ -1,0 +1,123 @@
+//! Where a task runs: on the parent's own service, or on another.
+
+use berth_client::{AgentClient, ErrorKind, NewThread, Prompt, ThreadInfo};
+use berth_proto::{
+    reason_of,
+    v1::{self, Reason, WhenBusy},
+};
+use serde_json::json;
+
+use super::AsyncSubagent;
+use crate::{
+    Context, User,
+    service::{Hosting, Refusal},
+};
+
+pub(super) struct Host<'a> {
+    subagent: &'a AsyncSubagent,
+    context: &'a Context,
+    place: Place<'a>,
+}
+
+enum Place<'a> {
+    Own(&'a Hosting),
+    Other(&'a AgentClient),
+}
+
+/// In words for the model.
+type Told<T> = Result<T, String>;
+
+impl<'a> Host<'a> {
+    pub(super) fn new(subagent: &'a AsyncSubagent, context: &'a Context) -> Told<Self> {
+        let place = subagent.remote.as_ref().map(Place::Other).or_else(|| context.get().map(Place::Own));
+        let place = place.ok_or("this subagent runs only under `berth agent serve`; do the task yourself")?;
+        Ok(Self { subagent, context, place })
+    }
+
+    /// The call's execution id names each request, so a call that is repeated after a crash makes nothing twice.
+    fn request_id(&self) -> String {
+        self.context.execution_id().unwrap_or_default().into()
+    }
+
+    pub(super) async fn create(&self) -> Told<String> {
+        let earlier = self.context.history.as_ref().filter(|_| self.subagent.is_fork);
+        // Without the reply that makes this call.
+        let earlier = earlier.and_then(|history| history.split_last()).map(|(_, earlier)| earlier);
+        let history: Vec<_> =
+            earlier.into_iter().flatten().map(|message| json!(message).to_string()).collect();
+        let (agent, request_id) = (self.subagent.agent.clone(), self.request_id());
+        match self.place {
+            Place::Own(Hosting { core, caller, thread_id }) => {
+                let request = v1::CreateThreadRequest { user: String::new(), agent, request_id, history };
+                let made = core.create(caller, request, Some((thread_id, self.subagent.wakes_parent))).await;
+                made.map(|thread| thread.id).map_err(words)
+            }
+            Place::Other(service) => {
+                let user = self.context.get::<User>().map(|user| format!("{}/{}", user.tenant, user.name));
+                let new = NewThread::new().user(user.unwrap_or_default()).agent(agent).history(history);
+                let made = service.create_thread(new.request_id(request_id)).await;
+                made.map(|thread| thread.id).map_err(|error| error.to_string())
+            }
+        }
+    }
+
+    pub(super) async fn send(&self, id: &str, prompt: String) -> Told<()> {
+        let (request_id, enqueues) = (self.request_id(), self.subagent.enqueues);
+        match self.place {
+            Place::Own(Hosting { core, caller, .. }) => {
+                let when_busy = if enqueues { WhenBusy::Enqueue } else { WhenBusy::Interrupt }.into();
+                let request = v1::StartRunRequest { thread_id: id.into(), prompt, request_id, when_busy };
+                let (own, caller) = (core.clone(), caller.clone());
+                core.detached(async move { own.start(&caller, request).await }).await.map(drop).map_err(words)
+            }
+            Place::Other(service) => {
+                let prompt = Prompt::new(prompt).request_id(request_id);
+                let started =
+                    service.start(id, if enqueues { prompt.enqueue() } else { prompt.interrupt() }).await;
+                started.map(drop).map_err(|error| error.to_string())
+            }
+        }
+    }
+
+    /// `None` if the thread has been deleted.
+    pub(super) async fn look(&self, id: &str) -> Told<Option<ThreadInfo>> {
+        match self.place {
+            Place::Own(Hosting { core, caller, .. }) => {
+                match core
+                    .get(caller, v1::GetThreadRequest { thread_id: id.into(), first_message: None })
+                    .await
+                {
+                    Err(refusal) if reason_of(&refusal.0) == Some(Reason::ThreadNotFound) => Ok(None),
+                    found => Ok(found.map_err(words)?.thread.map(ThreadInfo::from_wire)),
+                }
+            }
+            Place::Other(service) => match service.thread(id).await {
+                Err(error) if error.kind() == ErrorKind::ThreadNotFound => Ok(None),
+                found => found.map(Some).map_err(|error| error.to_string()),
+            },
+        }
+    }
+
+    pub(super) async fn cancel(&self, id: &str) -> Told<ThreadInfo> {
+        match self.place {
+            Place::Own(Hosting { core, caller, .. }) => {
+                let (own, caller, id) = (core.clone(), caller.clone(), id.to_owned());
+                let cancelled = core.detached(async move { own.cancel(&caller, &id).await }).await;
+                cancelled.map(ThreadInfo::from_wire).map_err(words)
+            }
+            Place::Other(service) => service.cancel(id).await.map_err(|error| error.to_string()),
+        }
+    }
+
+    /// For a thread that got no prompt.
+    pub(super) async fn discard(&self, id: &str) {
+        match self.place {
+            Place::Own(Hosting { core, caller, .. }) => drop(core.delete(caller, id).await),
+            Place::Other(service) => drop(service.delete_thread(id).await),
+        }
+    }
+}
+
+fn words(refusal: Refusal) -> String {
+    refusal.message().into()
+}

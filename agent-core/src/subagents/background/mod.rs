@@ -1,0 +1,250 @@
+//! Async subagents: tasks that are threads of an agent service, and run on while their parent does.
+
+mod host;
+mod tools;
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use async_trait::async_trait;
+use berth_client::{AgentClient, ThreadInfo, ThreadStatus};
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use self::host::Host;
+use crate::{
+    Context, Error, Message, Middleware, Result, Role, Slot, State, Tool, state::Phase, tools::check_name,
+};
+
+const POLL_WAIT: Duration = Duration::from_secs(5);
+const RESULT_CHARS: usize = 80_000;
+
+/// An agent of an agent service, to which the model can hand tasks that run in the background.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct AsyncSubagent {
+    name: String,
+    description: String,
+    agent: String,
+    remote: Option<AgentClient>,
+    enqueues: bool,
+    wakes_parent: bool,
+    is_fork: bool,
+}
+
+impl AsyncSubagent {
+    /// The agent `name` of the service that runs the parent. It works in the parent's sandbox.
+    pub fn new(name: impl Into<String>, description: impl Into<String>) -> Self {
+        let (name, description) = (name.into(), description.into());
+        Self {
+            agent: name.clone(),
+            name,
+            description,
+            remote: None,
+            enqueues: false,
+            wakes_parent: true,
+            is_fork: false,
+        }
+    }
+
+    /// The service's name for the agent, if it is not the model's.
+    pub fn agent(self, name: impl Into<String>) -> Self {
+        Self { agent: name.into(), ..self }
+    }
+
+    /// Runs tasks on another service, as the user `TENANT/NAME` of the context's [`User`](crate::User).
+    pub fn remote(self, service: AgentClient) -> Self {
+        Self { remote: Some(service), ..self }
+    }
+
+    /// Has an update wait for the task's run, and not interrupt it.
+    pub fn enqueue_updates(self) -> Self {
+        Self { enqueues: true, ..self }
+    }
+
+    /// Lets an idle parent sleep when a task ends. It is told at its next prompt.
+    pub fn without_waking(self) -> Self {
+        Self { wakes_parent: false, ..self }
+    }
+
+    /// Gives each task the conversation so far.
+    pub fn fork(self) -> Self {
+        Self { is_fork: true, ..self }
+    }
+}
+
+/// Middleware that adds the five tools for background tasks, and tells the model when one ends.
+#[derive(Clone, Debug)]
+pub struct AsyncSubagents(Arc<[AsyncSubagent]>);
+
+impl AsyncSubagents {
+    /// It fails if a name is taken twice, or is not fit for a model.
+    pub fn new(subagents: impl IntoIterator<Item = AsyncSubagent>) -> Result<Self> {
+        let all: Arc<[_]> = subagents.into_iter().collect();
+        for (index, AsyncSubagent { name, .. }) in all.iter().enumerate() {
+            check_name(name, "an async subagent")?;
+            if all[..index].iter().any(|earlier| earlier.name == *name) {
+                return Err(Error::config(format!("two async subagents are named {name:?}; rename one")));
+            }
+        }
+        Ok(Self(all))
+    }
+
+    fn host<'a>(&'a self, name: &str, context: &'a Context) -> Result<Host<'a>, String> {
+        let subagent = self.0.iter().find(|subagent| subagent.name == name).ok_or_else(|| {
+            let known: Vec<_> = self.0.iter().map(|subagent| &*subagent.name).collect();
+            format!("there is no async subagent {name:?}; choose from: {}", known.join(", "))
+        })?;
+        Host::new(subagent, context)
+    }
+
+    async fn look(&self, id: &str, task: &Task, context: &Context) -> Result<Report, String> {
+        let looking = async { self.host(&task.agent_name, context)?.look(id).await };
+        let thread =
+            tokio::time::timeout(POLL_WAIT, looking).await.map_err(|_| "its service does not answer")??;
+        Ok(Report::new(id, thread))
+    }
+
+    /// A message about the tasks that have ended or begun to wait, of which the model has not heard.
+    async fn news(&self, context: &Context) -> Result<Option<Message>> {
+        let tasks = context.slot::<Tasks>()?.all;
+        let open = tasks.iter().filter(|(_, task)| task.is_open());
+        let reports = join_all(open.map(|(id, task)| self.look(id, task, context))).await;
+        let mut notices = Vec::new();
+        // A task whose service is out of reach is asked about again at the next step.
+        for report in reports.into_iter().flatten() {
+            if report.tell(context)? {
+                // As JSON with no `<`, so that a result cannot close the tag and pose as the user.
+                let json = report.json.to_string().replace('<', "\\u003c");
+                notices.push(format!("<task-notification>\n{json}\n</task-notification>"));
+            }
+        }
+        Ok((!notices.is_empty()).then(|| Message::user(notices.join("\n"))))
+    }
+}
+
+#[async_trait]
+impl Middleware for AsyncSubagents {
+    fn name(&self) -> Option<&str> {
+        Some("async_subagents")
+    }
+
+    fn tools(&self) -> Vec<Arc<dyn Tool>> {
+        tools::all(self)
+    }
+
+    async fn before_model(&self, state: &mut State, context: &Context) -> Result<()> {
+        if context.slot::<Tasks>()?.all.is_empty() {
+            return Ok(());
+        }
+        let news = self.news(context).await?;
+        match (news, context.update_slot(|tasks: &mut Tasks| std::mem::take(&mut tasks.is_woken))?) {
+            (Some(news), true) => state.prompt(news),
+            (Some(news), false) => state.push(news),
+            (None, true) => state.phase = Phase::Done,
+            (None, false) => {}
+        }
+        Ok(())
+    }
+
+    async fn after_model(&self, state: &mut State, context: &Context) -> Result<()> {
+        let is_answer = |last: &Message| last.role == Role::Assistant && last.tool_calls().next().is_none();
+        if state.messages().last().is_some_and(is_answer)
+            && let Some(news) = self.news(context).await?
+        {
+            state.push(news);
+            state.phase = Phase::Model;
+        }
+        Ok(())
+    }
+}
+
+/// Has a finished state look at its tasks, and run only if there is news.
+pub(crate) fn wake(state: &mut State) -> Result<()> {
+    let tasks = state.slot::<Tasks>()?;
+    if state.is_finished() && tasks.all.values().any(Task::is_open) {
+        state.set_slot(&Tasks { is_woken: true, ..tasks })?;
+        state.phase = Phase::Model;
+    }
+    Ok(())
+}
+
+/// For a copy of a thread, whose tasks stay the original's.
+pub(crate) fn forget(state: &mut State) {
+    state.slots.lock().remove::<Tasks>();
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Tasks {
+    all: BTreeMap<String, Task>,
+    is_woken: bool,
+}
+
+impl Slot for Tasks {
+    const KEY: &'static str = "berth.async_tasks";
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Task {
+    agent_name: String,
+    /// As the model last heard it.
+    status: String,
+    /// The length of its thread then, which tells one wait from the next.
+    messages: u64,
+    created_at: SystemTime,
+}
+
+impl Task {
+    fn is_open(&self) -> bool {
+        matches!(&*self.status, "running" | "waiting")
+    }
+}
+
+struct Report {
+    id: String,
+    status: &'static str,
+    messages: u64,
+    json: Value,
+}
+
+impl Report {
+    fn new(id: &str, thread: Option<ThreadInfo>) -> Self {
+        let messages = thread.as_ref().map_or(0, |thread| thread.messages);
+        let (status, mut json) = match thread {
+            None => ("error", json!({"error": "its thread was deleted"})),
+            Some(thread) => match thread.status {
+                ThreadStatus::Running => ("running", json!({})),
+                ThreadStatus::Waiting => {
+                    let calls: Vec<_> = thread.approvals.iter().map(|approval| &approval.tool).collect();
+                    ("waiting", json!({"interrupts": calls, "note": "A person must decide; you cannot."}))
+                }
+                ThreadStatus::Finished => {
+                    let result: String =
+                        thread.answer.unwrap_or_default().chars().take(RESULT_CHARS).collect();
+                    ("success", json!({"result": result}))
+                }
+                ThreadStatus::Cancelled | ThreadStatus::Idle => ("cancelled", json!({})),
+                ThreadStatus::TimedOut => ("timeout", json!({"error": thread.error})),
+                _ => ("error", json!({"error": thread.error})),
+            },
+        };
+        (json["status"], json["thread_id"]) = (status.into(), id.into());
+        Self { id: id.into(), status, messages, json }
+    }
+
+    /// Notes that the model gets it, and says whether it is news.
+    fn tell(&self, context: &Context) -> Result<bool> {
+        context.update_slot(|tasks: &mut Tasks| {
+            let Some(task) = tasks.all.get_mut(&self.id) else { return false };
+            let is_news =
+                self.status != "running" && (&*task.status, task.messages) != (self.status, self.messages);
+            (task.status, task.messages) = (self.status.into(), self.messages);
+            is_news
+        })
+    }
+}

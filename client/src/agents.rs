@@ -1,0 +1,301 @@
+//! The client of an agent service.
+
+use std::sync::Arc;
+
+use berth_proto::v1::{self, WhenBusy, decision::Choice};
+use bytes::Bytes;
+use tonic::Streaming;
+
+use crate::{
+    Client, Error, Result, ThreadInfo, ThreadStatus,
+    connection::{Connection, Retry, call, list_all, new_id},
+};
+
+/// A connection to `berth agent serve`. Clones share it.
+#[derive(Clone, Debug)]
+pub struct AgentClient {
+    pub(crate) connection: Arc<Connection>,
+}
+
+impl AgentClient {
+    /// A client for `BERTH_AGENT_URL` and `BERTH_TOKEN`. For other settings, see
+    /// [`ClientBuilder::build_agents`](crate::ClientBuilder::build_agents).
+    pub fn from_env() -> Result<Self> {
+        Client::builder().build_agents()
+    }
+
+    /// Makes an empty thread.
+    pub async fn create_thread(&self, thread: NewThread) -> Result<ThreadInfo> {
+        ThreadInfo::of(call!(self.connection, agents.create_thread(thread.0))?.thread)
+    }
+
+    /// Describes a thread.
+    pub async fn thread(&self, id: &str) -> Result<ThreadInfo> {
+        let request = v1::GetThreadRequest { thread_id: id.into(), first_message: None };
+        ThreadInfo::of(call!(self.connection, agents.get_thread(request))?.thread)
+    }
+
+    /// A thread's conversation. Each message is the JSON of an `agent_core::Message`.
+    pub async fn messages(&self, id: &str) -> Result<Vec<String>> {
+        let mut all = Vec::new();
+        loop {
+            let request =
+                v1::GetThreadRequest { thread_id: id.into(), first_message: Some(all.len() as u64) };
+            let page = call!(self.connection, agents.get_thread(request))?;
+            all.extend(page.messages);
+            if all.len() as u64 >= ThreadInfo::of(page.thread)?.messages {
+                return Ok(all);
+            }
+        }
+    }
+
+    /// The threads that the token may see, newest first, without their answers and points.
+    pub async fn threads(&self, user: Option<&str>) -> Result<Vec<ThreadInfo>> {
+        self.list(v1::ListThreadsRequest { user: user.unwrap_or_default().into(), ..Default::default() })
+            .await
+    }
+
+    /// The threads that wait for a decision.
+    pub async fn waiting(&self) -> Result<Vec<ThreadInfo>> {
+        self.list(v1::ListThreadsRequest { status: v1::ThreadStatus::Waiting.into(), ..Default::default() })
+            .await
+    }
+
+    async fn list(&self, request: v1::ListThreadsRequest) -> Result<Vec<ThreadInfo>> {
+        Ok(list_all!(self.connection, agents.list_threads(request).threads)
+            .map(ThreadInfo::from_wire)
+            .collect())
+    }
+
+    /// Removes a thread that is not running, with its snapshots.
+    pub async fn delete_thread(&self, id: &str) -> Result<()> {
+        call!(self.connection, agents.delete_thread(v1::DeleteThreadRequest { thread_id: id.into() }))
+            .map(drop)
+    }
+
+    /// Begins a run, and returns at once.
+    pub async fn start(&self, id: &str, prompt: impl Into<Prompt>) -> Result<ThreadInfo> {
+        let request = v1::StartRunRequest { thread_id: id.into(), ..prompt.into().0 };
+        ThreadInfo::of(call!(self.connection, agents.start_run(request))?.thread)
+    }
+
+    /// Decides calls that wait or, with no decisions, goes on after a failure or a cancel.
+    pub async fn resume(
+        &self,
+        id: &str,
+        decisions: impl IntoIterator<Item = Decision>,
+    ) -> Result<ThreadInfo> {
+        let decisions = decisions.into_iter().map(|decision| decision.0).collect();
+        let request = v1::ResumeRunRequest { thread_id: id.into(), decisions, request_id: new_id() };
+        ThreadInfo::of(call!(self.connection, agents.resume_run(request))?.thread)
+    }
+
+    /// Ends the run and its commands.
+    pub async fn cancel(&self, id: &str) -> Result<ThreadInfo> {
+        ThreadInfo::of(
+            call!(self.connection, agents.cancel_run(v1::CancelRunRequest { thread_id: id.into() }))?.thread,
+        )
+    }
+
+    /// A thread's events from `offset`, until it is not running.
+    pub fn events(&self, id: &str, offset: u64) -> ThreadEvents {
+        let request = v1::WatchThreadRequest { thread_id: id.into(), offset, until_idle: true };
+        ThreadEvents { connection: self.connection.clone(), request, stream: None }
+    }
+
+    /// Waits until a thread is not running.
+    pub async fn wait(&self, id: &str) -> Result<ThreadInfo> {
+        loop {
+            let thread = self.thread(id).await?;
+            if thread.status != ThreadStatus::Running {
+                return Ok(thread);
+            }
+            let mut events = self.events(id, thread.run_offset);
+            while events.next().await?.is_some() {}
+        }
+    }
+
+    /// A file of up to 16 MiB, from where the thread's agent works.
+    pub async fn file(&self, id: &str, path: &str) -> Result<Bytes> {
+        let request = v1::GetThreadFileRequest { thread_id: id.into(), path: path.into() };
+        Ok(call!(self.connection, agents.get_thread_file(request))?.content)
+    }
+
+    /// Takes a thread back to one of its [points](ThreadInfo::points), and its files too unless
+    /// `keep_files`. What that replaces becomes its last point.
+    pub async fn rewind(&self, id: &str, point: u64, keep_files: bool) -> Result<ThreadInfo> {
+        let request =
+            v1::RewindThreadRequest { thread_id: id.into(), point, keep_files, request_id: new_id() };
+        ThreadInfo::of(call!(self.connection, agents.rewind_thread(request))?.thread)
+    }
+
+    /// Copies a thread and its sandbox, as they are now or were at a point.
+    pub async fn branch(&self, id: &str, point: Option<u64>, keep_files: bool) -> Result<ThreadInfo> {
+        let (thread_id, point) = (id.into(), point.unwrap_or(0));
+        let request = v1::BranchThreadRequest { thread_id, point, keep_files, request_id: new_id() };
+        ThreadInfo::of(call!(self.connection, agents.branch_thread(request))?.thread)
+    }
+}
+
+/// Whose thread to make, and with which agent.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct NewThread(v1::CreateThreadRequest);
+
+impl Default for NewThread {
+    fn default() -> Self {
+        Self(v1::CreateThreadRequest { request_id: new_id(), ..Default::default() })
+    }
+}
+
+impl NewThread {
+    /// For the token's own user, with the default agent.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Names the user, as any token but a key's must.
+    pub fn user(mut self, name: impl Into<String>) -> Self {
+        self.0.user = name.into();
+        self
+    }
+
+    /// Names one of the service's agents.
+    pub fn agent(mut self, name: impl Into<String>) -> Self {
+        self.0.agent = name.into();
+        self
+    }
+
+    /// Messages to begin with, as [`AgentClient::messages`] gives them.
+    pub fn history(mut self, messages: Vec<String>) -> Self {
+        self.0.history = messages;
+        self
+    }
+
+    /// The same user and id give the same thread again.
+    pub fn request_id(mut self, id: impl Into<String>) -> Self {
+        self.0.request_id = id.into();
+        self
+    }
+}
+
+/// A user's message. A thread that is running refuses it, unless it interrupts or is enqueued.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Prompt(v1::StartRunRequest);
+
+impl Prompt {
+    /// Up to 1 MiB.
+    pub fn new(text: impl Into<String>) -> Self {
+        Self(v1::StartRunRequest { prompt: text.into(), request_id: new_id(), ..Default::default() })
+    }
+
+    /// Cancels the run that is going on.
+    pub fn interrupt(self) -> Self {
+        Self(v1::StartRunRequest { when_busy: WhenBusy::Interrupt.into(), ..self.0 })
+    }
+
+    /// Waits behind the run that is going on.
+    pub fn enqueue(self) -> Self {
+        Self(v1::StartRunRequest { when_busy: WhenBusy::Enqueue.into(), ..self.0 })
+    }
+
+    /// A thread takes no second prompt under one of its last 64 ids.
+    pub fn request_id(self, id: impl Into<String>) -> Self {
+        Self(v1::StartRunRequest { request_id: id.into(), ..self.0 })
+    }
+}
+
+impl<T: Into<String>> From<T> for Prompt {
+    fn from(text: T) -> Self {
+        Self::new(text)
+    }
+}
+
+/// A person's answer to the [`Approval`](crate::Approval) with some id.
+#[derive(Clone, Debug)]
+pub struct Decision(v1::Decision);
+
+impl Decision {
+    fn new(id: &str, choice: Choice) -> Self {
+        Self(v1::Decision { approval_id: id.into(), choice: Some(choice) })
+    }
+
+    /// Runs the call.
+    pub fn approve(id: &str) -> Self {
+        Self::new(id, Choice::Approve(true))
+    }
+
+    /// Runs it with this JSON object as its arguments.
+    pub fn edit(id: &str, arguments: impl Into<String>) -> Self {
+        Self::new(id, Choice::Edit(arguments.into()))
+    }
+
+    /// Does not run it.
+    pub fn reject(id: &str, reason: impl Into<String>) -> Self {
+        Self::new(id, Choice::Reject(reason.into()))
+    }
+
+    /// Does not run it, and gives the model this as its result.
+    pub fn respond(id: &str, result: impl Into<String>) -> Self {
+        Self::new(id, Choice::Respond(result.into()))
+    }
+}
+
+/// Something that happened in a thread.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ThreadEvent {
+    /// From 0, with no gaps.
+    pub offset: u64,
+    /// Such as `text_delta` or `run_ended`.
+    pub kind: String,
+    /// Its content, as JSON.
+    pub data: String,
+}
+
+/// A stream of events, which resumes where it was cut.
+#[derive(Debug)]
+pub struct ThreadEvents {
+    connection: Arc<Connection>,
+    request: v1::WatchThreadRequest,
+    stream: Option<Streaming<v1::WatchThreadResponse>>,
+}
+
+impl ThreadEvents {
+    /// Makes it wait for later runs too, and so never end.
+    #[must_use]
+    pub fn follow(mut self) -> Self {
+        (self.request.until_idle, self.stream) = (false, None);
+        self
+    }
+
+    /// The next event, or `None` at the end.
+    pub async fn next(&mut self) -> Result<Option<ThreadEvent>> {
+        let mut retry = Retry::default();
+        loop {
+            match self.receive().await {
+                Ok(event) => return Ok(event),
+                Err(error) => {
+                    self.stream = None;
+                    retry.pause(&self.connection, error).await?;
+                }
+            }
+        }
+    }
+
+    async fn receive(&mut self) -> Result<Option<ThreadEvent>, Error> {
+        let connection = &self.connection;
+        let stream = match &mut self.stream {
+            Some(stream) => stream,
+            none => {
+                none.insert(connection.once(connection.agents().watch_thread(self.request.clone())).await?)
+            }
+        };
+        let event = stream.message().await.map_err(|status| connection.error(&status))?;
+        Ok(event.map(|v1::WatchThreadResponse { offset, r#type: kind, data }| {
+            self.request.offset = offset + 1;
+            ThreadEvent { offset, kind, data }
+        }))
+    }
+}

@@ -1,0 +1,153 @@
+//! What an agent service says of a thread.
+
+use std::time::SystemTime;
+
+use berth_proto::v1;
+
+use crate::{
+    Error, Result,
+    wire::{certain_time, unless_empty, wire_enum},
+};
+
+wire_enum! {
+    /// How a thread's last run stands.
+    ThreadStatus {
+        /// It is new, or has just been rewound or branched.
+        Idle,
+        /// A run is going on.
+        Running,
+        /// Calls wait for a decision.
+        Waiting,
+        /// The agent has answered.
+        Finished,
+        /// The run was cancelled.
+        Cancelled,
+        /// The run met an error, or its limit on steps or tokens.
+        Failed,
+        /// The run met its limit on time.
+        TimedOut,
+    }
+}
+
+/// A conversation of one user with one agent.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ThreadInfo {
+    /// Names it in calls.
+    pub id: String,
+    /// Whose it is.
+    pub user: String,
+    /// Which of the service's agents it talks to.
+    pub agent: String,
+    /// The start of its first prompt.
+    pub title: String,
+    /// How its last run stands.
+    pub status: ThreadStatus,
+    /// The agent's answer, once it has finished.
+    pub answer: Option<String>,
+    /// Why the run failed.
+    pub error: Option<String>,
+    /// The calls that wait.
+    pub approvals: Vec<Approval>,
+    /// The model's input tokens, cached or not.
+    pub input_tokens: u64,
+    /// The part of those that came from a cache.
+    pub cache_read_tokens: u64,
+    /// The model's output tokens.
+    pub output_tokens: u64,
+    /// The key of its sandbox, if it has one.
+    pub sandbox_key: Option<String>,
+    /// For a background task, the thread that started it.
+    pub parent_id: Option<String>,
+    /// How many messages it had when its last run ended.
+    pub messages: u64,
+    /// The offset of the first event of its last run.
+    pub run_offset: u64,
+    /// What it can go back to, oldest first.
+    pub points: Vec<RestorePoint>,
+    /// When it was made.
+    pub created_at: SystemTime,
+    /// When it last changed.
+    pub updated_at: SystemTime,
+}
+
+/// A tool call that waits for a [`Decision`](crate::Decision).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Approval {
+    /// Names it in a decision.
+    pub id: String,
+    /// The tool.
+    pub tool: String,
+    /// Its arguments, as a JSON object.
+    pub arguments: String,
+    /// Why it needs a decision.
+    pub description: String,
+    /// Of `approve`, `edit`, `reject` and `respond`, those that are allowed.
+    pub allowed: Vec<String>,
+    /// The subagents that it comes through, outermost first.
+    pub subagents: Vec<String>,
+}
+
+/// A thread as it was just before a prompt, or just before a rewind.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RestorePoint {
+    /// From 1.
+    pub number: u64,
+    /// The start of the prompt that followed, unless a rewind did.
+    pub prompt: Option<String>,
+    /// How many messages there were.
+    pub messages: u64,
+    /// Whether a snapshot of the files is kept.
+    pub has_files: bool,
+    /// When it was made.
+    pub at: SystemTime,
+}
+
+impl ThreadInfo {
+    pub(crate) fn of(thread: Option<v1::Thread>) -> Result<Self> {
+        thread.map(Self::from_wire).ok_or_else(|| Error::malformed("thread"))
+    }
+
+    /// For Berth's own crates.
+    #[doc(hidden)]
+    pub fn from_wire(thread: v1::Thread) -> Self {
+        let (status, usage) = (ThreadStatus::from_wire(thread.status()), thread.usage.unwrap_or_default());
+        let approval = |v1::Approval { id, tool, arguments, description, allowed, subagents }| Approval {
+            id,
+            tool,
+            arguments,
+            description,
+            allowed,
+            subagents,
+        };
+        let point = |v1::RestorePoint { number, prompt, messages, has_files, at }| RestorePoint {
+            number,
+            prompt: unless_empty(prompt),
+            messages,
+            has_files,
+            at: certain_time(at),
+        };
+        Self {
+            id: thread.id,
+            user: thread.user,
+            agent: thread.agent,
+            title: thread.title,
+            status,
+            answer: (status == ThreadStatus::Finished).then_some(thread.answer),
+            error: unless_empty(thread.error),
+            approvals: thread.approvals.into_iter().map(approval).collect(),
+            input_tokens: usage.input_tokens,
+            cache_read_tokens: usage.cache_read_tokens,
+            output_tokens: usage.output_tokens,
+            sandbox_key: unless_empty(thread.sandbox_key),
+            parent_id: unless_empty(thread.parent_id),
+            messages: thread.messages,
+            run_offset: thread.run_offset,
+            points: thread.points.into_iter().map(point).collect(),
+            created_at: certain_time(thread.created_at),
+            updated_at: certain_time(thread.updated_at),
+        }
+    }
+}

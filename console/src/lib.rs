@@ -1,0 +1,47 @@
+//! Berth's web console: static pages, and a gateway from JSON to the public APIs.
+//!
+//! It has no rights of its own. Each call carries the token that its session signed in with, so
+//! the services decide all that a person may see and do. This crate is internal to `berth`.
+
+mod assets;
+mod failure;
+mod files;
+mod gateway;
+mod session;
+
+use std::{io, sync::Arc};
+
+use axum::{
+    Router,
+    middleware::map_response,
+    routing::{get, post},
+    serve::ListenerExt,
+};
+use berth_client::Client;
+use tokio::net::TcpListener;
+
+/// The console's server.
+pub struct Console {
+    sandboxes: Client,
+    agents: Client,
+    sessions: session::Sessions,
+}
+
+impl Console {
+    /// The clients give the addresses of the two services. Their tokens are never used.
+    pub fn new(sandboxes: Client, agents: Client) -> Self {
+        Self { sandboxes, agents, sessions: session::Sessions::default() }
+    }
+
+    /// Serves until it is dropped.
+    pub async fn serve(self, listener: TcpListener) -> io::Result<()> {
+        let routes = Router::new()
+            .route("/session", post(session::sign_in).delete(session::sign_out))
+            .route("/api/{method}", post(gateway::call))
+            .route("/file", get(files::download).put(files::upload))
+            .fallback(get(assets::asset))
+            .layer(map_response(assets::protect))
+            .with_state(Arc::new(self));
+        axum::serve(listener.tap_io(|socket| drop(socket.set_nodelay(true))), routes).await
+    }
+}

@@ -1,0 +1,150 @@
+//! Signing in. The token stays here, and a browser gets two random halves that name it.
+//!
+//! One is an HttpOnly cookie. The other the page keeps and sends as a header, which no other site
+//! can do. Cookies ignore ports, so a sandbox's server on a forwarded port gets the first; that
+//! is why reading needs the second too, and why it is given out only at the sign-in.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use axum::{
+    Json,
+    body::Bytes,
+    extract::{FromRequestParts, State},
+    http::{
+        HeaderMap,
+        header::{COOKIE, ORIGIN, SET_COOKIE},
+        request::Parts,
+    },
+    response::IntoResponse,
+};
+use berth_client::Client;
+use berth_proto::v1::Reason;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use tokio_util::sync::CancellationToken;
+
+use crate::{Console, failure::Failure};
+
+const COOKIE_NAME: &str = "berth_session";
+const PROOF_HEADER: &str = "x-berth-proof";
+const LIFETIME: Duration = Duration::from_hours(12);
+/// For each token. One more ends its oldest.
+const MOST_SESSIONS: usize = 32;
+
+type Key = [u8; 32];
+
+#[derive(Default)]
+pub(crate) struct Sessions(Mutex<HashMap<Key, Stored>>);
+
+struct Stored {
+    token: String,
+    token_id: String,
+    began: Instant,
+    ended: CancellationToken,
+}
+
+impl Drop for Stored {
+    fn drop(&mut self) {
+        self.ended.cancel();
+    }
+}
+
+impl Sessions {
+    fn lock(&self) -> MutexGuard<'_, HashMap<Key, Stored>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A request's session, as clients with its token.
+pub(crate) struct Session {
+    pub(crate) sandboxes: Client,
+    pub(crate) agents: Client,
+    pub(crate) ended: CancellationToken,
+    key: Key,
+}
+
+impl FromRequestParts<Arc<Console>> for Session {
+    type Rejection = Failure;
+
+    async fn from_request_parts(request: &mut Parts, console: &Arc<Console>) -> Result<Self, Failure> {
+        let (headers, sessions) = (&request.headers, console.sessions.lock());
+        check_site(headers)?;
+        let cookies = headers.get_all(COOKIE).iter().filter_map(|value| value.to_str().ok());
+        let cookies = cookies.flat_map(|line| line.split(';')).filter_map(|pair| pair.trim().split_once('='));
+        let proof = text(headers, PROOF_HEADER).unwrap_or_default();
+        let found = cookies.filter(|(name, _)| *name == COOKIE_NAME).find_map(|(_, cookie)| {
+            sessions
+                .get_key_value(&key(cookie, proof))
+                .filter(|(_, stored)| stored.began.elapsed() < LIFETIME)
+        });
+        let (key, stored) = found.ok_or_else(|| Failure::new(Reason::Unauthenticated, "sign in first"))?;
+        // The services let only an admin act in another tenant.
+        let client = |base: &Client| {
+            let client = base.with_token(&stored.token)?;
+            text(headers, "x-berth-tenant").map_or(Ok(client.clone()), |tenant| client.in_tenant(tenant))
+        };
+        let (sandboxes, agents) = (client(&console.sandboxes)?, client(&console.agents)?);
+        Ok(Self { sandboxes, agents, ended: stored.ended.clone(), key: *key })
+    }
+}
+
+pub(crate) async fn sign_in(
+    State(console): State<Arc<Console>>,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<impl IntoResponse, Failure> {
+    check_site(&headers)?;
+    if !headers.contains_key(PROOF_HEADER) {
+        return Err(Failure::new(Reason::Forbidden, "sign in from the console's own page"));
+    }
+    let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let token = body["token"].as_str().unwrap_or_default().trim();
+    let client = console.sandboxes.with_token(token);
+    let client = client.map_err(|error| Failure::new(Reason::Unauthenticated, error.to_string()))?;
+    let token_id = client.who_am_i().await?.id;
+
+    let [cookie, proof] = [(); 2].map(|()| uuid::Uuid::new_v4().simple().to_string());
+    let mut sessions = console.sessions.lock();
+    let mut own: Vec<_> =
+        sessions.values().filter(|each| each.token_id == token_id).map(|each| each.began).collect();
+    own.sort();
+    let oldest = own.first().filter(|_| own.len() >= MOST_SESSIONS);
+    sessions.retain(|_, each| {
+        each.began.elapsed() < LIFETIME && !(each.token_id == token_id && oldest == Some(&each.began))
+    });
+    let stored =
+        Stored { token: token.into(), token_id, began: Instant::now(), ended: CancellationToken::new() };
+    sessions.insert(key(&cookie, &proof), stored);
+    let secure = if text(&headers, ORIGIN.as_str()).is_some_and(|origin| origin.starts_with("https:")) {
+        "; Secure"
+    } else {
+        ""
+    };
+    let cookie = format!("{COOKIE_NAME}={cookie}; HttpOnly; SameSite=Strict; Path=/{secure}");
+    Ok(([(SET_COOKIE, cookie)], Json(json!({"proof": proof}))))
+}
+
+pub(crate) async fn sign_out(State(console): State<Arc<Console>>, session: Session) -> impl IntoResponse {
+    console.sessions.lock().remove(&session.key);
+    ([(SET_COOKIE, format!("{COOKIE_NAME}=; Max-Age=0; Path=/"))], Json(json!({})))
+}
+
+/// Hashed, so that the time of a lookup tells nothing of either half.
+fn key(cookie: &str, proof: &str) -> Key {
+    Sha256::digest(json!([cookie, proof]).to_string()).into()
+}
+
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok().filter(|value| !value.is_empty())
+}
+
+fn check_site(headers: &HeaderMap) -> Result<(), Failure> {
+    match text(headers, "sec-fetch-site") {
+        None | Some("same-origin") => Ok(()),
+        Some(_) => Err(Failure::new(Reason::Forbidden, "only the console's own pages may ask this")),
+    }
+}

@@ -1,0 +1,142 @@
+// Building blocks of the pages. Strings only ever become text nodes and attribute values.
+
+import { words } from "./format.js";
+
+const TOAST_MS = 8000;
+
+// `tag` may carry classes, as in "div.card.wide".
+export function h(tag, attributes = {}, ...children) {
+  const [name, ...classes] = tag.split(".");
+  const element = document.createElement(name);
+  element.classList.add(...classes);
+  for (const [key, value] of Object.entries(attributes)) {
+    if (key.startsWith("on")) element.addEventListener(key.slice(2), value);
+    else if (value !== false && value != null) element.setAttribute(key, value === true ? "" : value);
+  }
+  return fill(element, children);
+}
+
+export function fill(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
+  return element;
+}
+
+// Redraws only when `data` has changed, so that focus, selection and typed text survive polling.
+export function redraw(element, data, draw) {
+  const json = JSON.stringify(data);
+  if (element.drawn !== json) fill(element, draw(data));
+  element.drawn = json;
+}
+
+export const route = (...parts) => `#/${parts.map(encodeURIComponent).join("/")}`;
+export const link = (text, ...parts) => h("a", { href: route(...parts) }, text);
+export const go = (...parts) => location.assign(route(...parts));
+export const badge = (status) => h("span.badge", { "data-status": words(status) }, words(status));
+export const empty = (title, advice) => h("div.empty", {}, h("strong", {}, title), h("p", {}, advice));
+export const problem = (message) => h("p.problem", { role: "alert" }, message);
+
+export function heading(title, ...rest) {
+  document.title = `${title} · Berth`;
+  return h("header.heading", {}, h("h1", { tabindex: -1 }, title), ...rest);
+}
+
+export function toast(message) {
+  const note = h("p.problem", {}, message);
+  document.getElementById("toasts").append(note);
+  setTimeout(() => note.remove(), TOAST_MS);
+}
+
+// Runs `action` with `control` disabled, and shows its failure.
+async function attempt(control, action) {
+  control.disabled = true;
+  try {
+    await action();
+  } catch (error) {
+    toast(error.message);
+  } finally {
+    control.disabled = false;
+  }
+}
+
+export function button(text, action, kind = "plain") {
+  return h(`button.${kind}`, { type: "button", onclick: (event) => attempt(event.currentTarget, action) }, text);
+}
+
+// `action` gets the values of the named fields.
+export function form(tag, action, ...children) {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    const values = Object.fromEntries(new FormData(event.target));
+    attempt(event.target.querySelector("button:not([type])"), () => action(values, event.target));
+  };
+  return h(tag, { onsubmit }, children);
+}
+
+export function dialog(title, ...content) {
+  const element = h("dialog", { "aria-label": title, onclose: () => element.remove() }, h("h2", {}, title), content);
+  document.body.append(element);
+  element.showModal();
+  return element;
+}
+
+export function viewer(title, content) {
+  const element = dialog(title, content, h("div.actions", {}, button("Close", () => element.close())));
+  element.classList.add("wide");
+}
+
+// A button that asks before it does what cannot be undone.
+export function risky(text, consequence, action) {
+  return button(text, () => {
+    const proceed = () => action().finally(() => element.close());
+    const choices = h("div.actions", {}, button("Keep it", () => element.close()), button(text, proceed, "danger"));
+    const element = dialog(`${text}?`, h("p", {}, consequence), choices);
+  });
+}
+
+export function table(columns, rows) {
+  const head = h("tr", {}, columns.map((name) => h("th", { scope: "col" }, name)));
+  const body = rows.map((cells) => h("tr", {}, cells.map((cell) => h("td", {}, cell))));
+  return h("div.card.scrolls", {}, h("table", {}, h("thead", {}, head), h("tbody", {}, body)));
+}
+
+export function meter(name, used, limit, show = String) {
+  const text = limit == null ? show(used) : `${show(used)} of ${show(limit)}`;
+  const bar = limit != null && h("meter", { value: used, max: limit, low: limit * 0.75, high: limit * 0.9, optimum: 0, "aria-label": name });
+  return h("div.meter", {}, h("span.muted", {}, name), h("strong", {}, text), bar);
+}
+
+// Keeps `element` drawn from `load` until `signal` aborts. Returns it, with a `refresh` method.
+export function live(element, signal, everyMs, load, draw) {
+  let latest = 0;
+  element.refresh = async () => {
+    const turn = ++latest;
+    const loaded = await load().then((data) => ({ data }), (error) => ({ error: error.message }));
+    if (turn === latest && !signal.aborted) redraw(element, loaded, ({ data, error }) => (error ? problem(error) : draw(data)));
+  };
+  fill(element, h("p.muted", {}, "Loading…"));
+  (async () => {
+    await element.refresh();
+    while (everyMs && !signal.aborted) {
+      await new Promise((resolve) => setTimeout(resolve, everyMs));
+      if (!document.hidden && !signal.aborted) await element.refresh();
+    }
+  })();
+  return element;
+}
+
+// A listing that grows by a page at a time. `load(token)` gives `[items, next token]`.
+export function paged(signal, everyMs, load, draw) {
+  let pages = 1;
+  const loadAll = async () => {
+    const all = { items: [], next: "" };
+    for (let page = 0; page < pages && (page === 0 || all.next); page++) {
+      const [items, next] = await load(all.next);
+      all.items.push(...items);
+      all.next = next;
+    }
+    return all;
+  };
+  const more = () => (pages++, element.refresh());
+  const element = live(h("div.stack"), signal, everyMs, loadAll, ({ items, next }) => [draw(items), next && button("Show more", more)]);
+  return element;
+}

@@ -1,0 +1,37 @@
+// Values as people read them.
+
+// "SANDBOX_STATE_RUNNING" gives "running".
+export const words = (name) => name.replace(/^(SANDBOX_STATE|THREAD_STATUS|END_KIND|ENTRY_KIND)_/, "").replaceAll("_", " ").toLowerCase();
+
+export function size(bytes) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);
+  return `${Number((bytes / 1024 ** power).toPrecision(3))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+export const count = (number) => number.toLocaleString();
+export const when = (time) => (time ? new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" }) : "");
+export const baseName = (path) => path.split("/").pop();
+export const bytesOf = (base64) => Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
+
+const IMAGES = new Map([["png", "png"], ["jpg", "jpeg"], ["jpeg", "jpeg"], ["gif", "gif"], ["webp", "webp"], ["svg", "svg+xml"]]);
+
+export function imageType(path) {
+  const kind = IMAGES.get(path.split(".").pop().toLowerCase());
+  return kind && `image/${kind}`;
+}
+
+// Not a blob URL, which would give an SVG this origin if it were opened by itself.
+export function dataUrl(content, type) {
+  return new Promise((resolve, reject) => {
+    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: () => reject(reader.error) });
+    reader.readAsDataURL(new Blob([content], { type }));
+  });
+}
+
+export function pretty(json) {
+  try {
+    return JSON.stringify(JSON.parse(json), null, 2);
+  } catch {
+    return json;
+  }
+}

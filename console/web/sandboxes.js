@@ -1,0 +1,57 @@
+// The list of sandboxes, and one sandbox with what it uses.
+
+import { call } from "./api.js";
+import { badge, empty, go, h, heading, link, live, meter, paged, risky, table } from "./dom.js";
+import { filesTab } from "./files.js";
+import { size, when } from "./format.js";
+import { processesTab } from "./processes.js";
+import { snapshotsTab } from "./snapshots.js";
+
+const TABS = new Map([["processes", processesTab], ["files", filesTab], ["snapshots", snapshotsTab]]);
+
+export const sandboxesPage = ({ path: [key, tab, ...rest], signal }) => (key ? sandboxPage(key, tab, rest, signal) : listPage(signal));
+
+function listPage(signal) {
+  const load = (page_token) => call("List", { page_token }).then((page) => [page.sandboxes, page.next_page_token]);
+  const row = ({ key, state, template, limits, created_at }) => [
+    link(key, "sandboxes", key),
+    badge(state),
+    template,
+    `${limits.cpus} CPU · ${size(limits.memory_bytes)} · ${size(limits.disk_bytes)} disk`,
+    when(created_at),
+  ];
+  const draw = (sandboxes) =>
+    sandboxes.length
+      ? table(["Key", "State", "Template", "Limits", "Made"], sandboxes.map(row))
+      : empty("No sandboxes yet", "A user gets one with their first thread, or with `berth exec KEY`.");
+  return [heading("Sandboxes"), paged(signal, 2000, load, draw)];
+}
+
+function sandboxPage(key, tab = "processes", rest, signal) {
+  const sandbox = { key };
+  let last = null;
+  const load = async () => {
+    const usage = await call("GetSandboxUsage", { sandbox });
+    const now = { at: performance.now() / 1000, cpu: parseFloat(usage.totals?.cpu_time ?? "0") };
+    const cores = last ? Math.max(now.cpu - last.cpu, 0) / (now.at - last.at) : 0;
+    last = now;
+    return { ...usage, totals: null, cores: Number(cores.toFixed(2)) };
+  };
+  const draw = ({ sandbox: { state, template, limits }, cores, memory_bytes, disk_bytes, pids }) => [
+    h("div.meter", {}, h("span.muted", {}, `Template ${template}`), badge(state)),
+    meter("CPU", cores, limits.cpus),
+    meter("Memory", memory_bytes, limits.memory_bytes, size),
+    meter("Disk", disk_bytes, limits.disk_bytes, size),
+    meter("Processes", pids, limits.pids),
+  ];
+  const usage = live(h("div.card.meters"), signal, 1500, load, draw);
+  const stop = risky("Stop", "Its processes end. Its files stay.", () => call("Stop", { sandbox }).then(() => go("sandboxes")));
+  const destroy = risky("Destroy", "The sandbox and its files go for good.", () => call("Destroy", { sandbox }).then(() => go("sandboxes")));
+  const tabs = [...TABS.keys()].map((name) => {
+    const element = link(name, "sandboxes", key, name);
+    if (name === tab) element.setAttribute("aria-current", "page");
+    return element;
+  });
+  const content = (TABS.get(tab) ?? processesTab)(sandbox, rest, signal);
+  return [heading(key, h("div.actions", {}, stop, destroy)), usage, h("div.tabs", {}, tabs), content];
+}
