@@ -3,6 +3,7 @@
 #   berth image build all
 #   docker compose up --detach
 #   docker compose run --rm agent agent run --model openai-chat:NAME --sandbox KEY PROMPT
+#   BERTH_MODEL=openai:NAME docker compose --profile agents up --detach
 
 x-hardened: &hardened
   pull_policy: never
@@ -10,6 +11,25 @@ x-hardened: &hardened
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   pids_limit: 1024
+
+x-agent: &agent
+  <<: *hardened
+  image: ${BERTH_AGENT_IMAGE:-berth-agent}
+  # As PID 1, berth would ignore every signal for which it has no handler.
+  init: true
+  environment:
+    BERTH_URL: http://service:7420
+    BERTH_TOKEN_FILE: /run/berth/token
+    # These come from the shell that runs Compose.
+    OPENAI_BASE_URL:
+    OPENAI_API_KEY:
+    ANTHROPIC_API_KEY:
+  # For a model server on the host.
+  extra_hosts:
+    - host.docker.internal:host-gateway
+  depends_on:
+    service:
+      condition: service_healthy
 
 services:
   service:
@@ -50,31 +70,51 @@ services:
     restart: unless-stopped
     stop_grace_period: 30s
 
+  # It runs once per prompt, so `up` leaves it out.
   agent:
-    <<: *hardened
-    image: ${BERTH_AGENT_IMAGE:-berth-agent}
-    # It runs once per prompt, so `up` leaves it out.
+    <<: *agent
     profiles: [agent]
-    # As PID 1, berth would ignore every signal for which it has no handler.
-    init: true
-    environment:
-      BERTH_URL: http://service:7420
-      BERTH_TOKEN_FILE: /run/berth/token
-      # These two come from the shell that runs Compose.
-      OPENAI_BASE_URL:
-      OPENAI_API_KEY:
-    # For a model server on the host.
-    extra_hosts:
-      - host.docker.internal:host-gateway
     volumes:
       - token:/run/berth:ro
     tmpfs:
       - /tmp:size=64m
       - /home/agent:size=64m,uid=10001,mode=700
-    depends_on:
-      service:
-        condition: service_healthy
+
+  # These two need a model, so they have a profile.
+  agents:
+    <<: *agent
+    profiles: [agents]
+    command:
+      - agent
+      - serve
+      - --config=/etc/berth/agent.toml
+      - --model=${BERTH_MODEL:-}
+      - --listen=0.0.0.0:7422
+      - --allow-plaintext
+    ports:
+      - "127.0.0.1:${BERTH_AGENT_PORT:-7422}:7422"
+    volumes:
+      - token:/run/berth:ro
+      - threads:/home/agent
+      - type: bind
+        source: ${BERTH_AGENT_CONFIG:-./agent.toml}
+        target: /etc/berth/agent.toml
+        read_only: true
+    restart: unless-stopped
+
+  console:
+    <<: *agent
+    profiles: [agents]
+    command: [console, --listen=0.0.0.0:7423, --allow-plaintext]
+    # It gets no token and no model's key.
+    environment:
+      BERTH_URL: http://service:7420
+      BERTH_AGENT_URL: http://agents:7422
+    ports:
+      - "127.0.0.1:${BERTH_CONSOLE_PORT:-7423}:7423"
+    restart: unless-stopped
 
 volumes:
   data:
+  threads:
   token:

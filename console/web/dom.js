@@ -48,9 +48,11 @@ export function toast(message) {
 
 // Runs `action` with `control` disabled, and shows its failure.
 async function attempt(control, action) {
-  control.disabled = true;
   try {
-    await action();
+    // First, so that a dialog which it opens gives the focus back to the control.
+    const work = action();
+    control.disabled = work instanceof Promise;
+    await work;
   } catch (error) {
     toast(error.message);
   } finally {

@@ -9,7 +9,7 @@ export function size(bytes) {
 }
 
 export const count = (number) => number.toLocaleString();
-export const when = (time) => (time ? new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" }) : "");
+export const when = (time) => (time ? new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" }).replaceAll(" ", "\u00a0") : "");
 export const baseName = (path) => path.split("/").pop();
 export const bytesOf = (base64) => Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
 

@@ -2,9 +2,11 @@
 
 use std::{path::PathBuf, process};
 
+use berth_client::{Client, ThreadStatus};
+use futures_util::future::join_all;
 use serde_json::json;
 
-use crate::support::{cli::*, engine::*, model::*, *};
+use crate::support::{agents::new_thread, cli::*, engine::*, model::*, *};
 
 const SERVICE_IMAGE: &str = "berth-test-service";
 const AGENT_IMAGE: &str = "berth-test-agent";
@@ -16,6 +18,40 @@ struct Stack {
 }
 
 impl Stack {
+    /// With the sandbox service running, and a model and its URL.
+    async fn up(instance: &Service) -> (Self, ScriptedModel, String) {
+        static BUILT: std::sync::Once = std::sync::Once::new();
+        BUILT.call_once(|| {
+            build_image("service", SERVICE_IMAGE);
+            build_image("agent", AGENT_IMAGE);
+        });
+        let stack = Self {
+            name: format!("berth-test-{}", uuid::Uuid::new_v4().simple()),
+            config: instance.path("berth.toml"),
+        };
+        stack.says(&["up", "--detach"]).await;
+        let container = stack.says(&["ps", "--quiet", "service"]).await;
+        until("the service is healthy", async || {
+            inspect(&container)["State"]["Health"]["Status"] == "healthy"
+        })
+        .await;
+
+        // The model listens on this machine's own end of the stack's private network.
+        let network = inspect(&format!("{}_default", stack.name));
+        let gateway = network["IPAM"]["Config"][0]["Gateway"].as_str().unwrap();
+        let model = ScriptedModel::start(gateway).await;
+        let url = format!("http://{gateway}:{}/v1", model.port);
+        (stack, model, url)
+    }
+
+    async fn says(&self, args: &[&str]) -> String {
+        finish(&mut self.compose(args).into()).await.ok().trim().into()
+    }
+
+    async fn url(&self, service: &str, port: &str) -> String {
+        format!("http://{}", self.says(&["port", service, port]).await)
+    }
+
     fn compose(&self, args: &[&str]) -> process::Command {
         let plugin = process::Command::new("docker")
             .args(["compose", "version"])
@@ -35,6 +71,9 @@ impl Stack {
             ("BERTH_SERVICE_IMAGE", SERVICE_IMAGE),
             ("BERTH_AGENT_IMAGE", AGENT_IMAGE),
             ("BERTH_PORT", "0"),
+            ("BERTH_AGENT_PORT", "0"),
+            ("BERTH_CONSOLE_PORT", "0"),
+            ("BERTH_MODEL", "openai-chat:scripted"),
         ]);
         command.env("BERTH_CONFIG", &self.config).env_remove("OPENAI_API_KEY");
         command.stdin(process::Stdio::null()).stdout(process::Stdio::piped()).stderr(process::Stdio::piped());
@@ -60,7 +99,9 @@ impl Stack {
 
 impl Drop for Stack {
     fn drop(&mut self) {
-        let _ = self.compose(&["--profile", "agent", "down", "--volumes", "--remove-orphans"]).output();
+        let _ = self
+            .compose(&["--profile", "agent", "--profile", "agents", "down", "--volumes", "--remove-orphans"])
+            .output();
     }
 }
 
@@ -68,24 +109,7 @@ impl Drop for Stack {
 async fn two_users_run_their_scripts_in_their_own_containers_and_no_sandbox_means_no_execute() {
     // This service is never launched here: it lends its config, and removes what its instance makes.
     let instance = Service::prepare("");
-    build_image("service", SERVICE_IMAGE);
-    build_image("agent", AGENT_IMAGE);
-    let stack = Stack {
-        name: format!("berth-test-{}", uuid::Uuid::new_v4().simple()),
-        config: instance.path("berth.toml"),
-    };
-    finish(&mut stack.compose(&["up", "--detach"]).into()).await.ok();
-    let container = finish(&mut stack.compose(&["ps", "--quiet", "service"]).into()).await.ok();
-    until("the service is healthy", async || {
-        inspect(container.trim())["State"]["Health"]["Status"] == "healthy"
-    })
-    .await;
-
-    // The model listens on this machine's own end of the stack's private network.
-    let network = inspect(&format!("{}_default", stack.name));
-    let gateway = network["IPAM"]["Config"][0]["Gateway"].as_str().unwrap();
-    let model = ScriptedModel::start(gateway).await;
-    let url = format!("http://{gateway}:{}/v1", model.port);
+    let (stack, model, url) = Stack::up(&instance).await;
     let work = async |user: &str| {
         let script = json!([
             ["write_file", { "file_path": format!("{user}.py"), "content": format!("import os; print('{user}', os.getuid(), os.listdir())") }],
@@ -128,4 +152,57 @@ async fn two_users_run_their_scripts_in_their_own_containers_and_no_sandbox_mean
         "id -u; test ! -e /var/run/docker.sock",
     ];
     assert_ne!(finish(&mut stack.compose(&socket).into()).await.ok().trim(), "0");
+}
+
+#[tokio::test]
+async fn fifty_users_finish_with_each_command_run_once_though_the_agent_container_is_killed() {
+    let instance = Service::prepare("[templates.default]\nimage = 'berth-test-busybox'\nmemory = '64MiB'");
+    let (stack, _model, url) = Stack::up(&instance).await;
+    let mut up = stack.compose(&["--profile", "agents", "up", "--detach"]);
+    up.env("OPENAI_BASE_URL", url);
+    finish(&mut up.into()).await.ok();
+    let token = stack.says(&["exec", "-T", "service", "cat", "/run/berth/token"]).await;
+    let builder = async |service, port| Client::builder().url(stack.url(service, port).await).token(&token);
+    let connect = async || {
+        let agents = builder("agents", "7422").await.build_agents().unwrap();
+        until("the agent service answers", async || agents.threads(None).await.is_ok()).await;
+        agents
+    };
+    let (sandboxes, agents) = (builder("service", "7420").await.build().unwrap(), connect().await);
+    let users: Vec<_> = (0..50).map(|number| format!("user-{number}")).collect();
+    let threads = join_all(users.iter().map(async |user| {
+        let commands = [
+            format!("echo {user} >> log"),
+            "mkfifo go; echo 2 >> log; cat go".into(),
+            "echo 3 >> log; cat log".into(),
+        ];
+        let script = json!(commands.map(|command| json!(["execute", {"command": command, "timeout": 900}])));
+        let id = new_thread(&agents, user).await;
+        agents.start(&id, script.to_string()).await.unwrap();
+        id
+    }))
+    .await;
+    for id in &threads {
+        until("it is midway", async || agents.file(id, "log").await.is_ok_and(|log| log.ends_with(b"2\n")))
+            .await;
+    }
+
+    // Half are on the move when the kill comes, and the commands of the rest end while it is down.
+    let release = async |user: &String| drop(sh(&sandboxes.get(user).await.unwrap(), "echo > go").await);
+    let container = stack.says(&["ps", "--quiet", "agents"]).await;
+    join_all(users[..25].iter().map(release)).await;
+    docker(&["kill", &container]);
+    join_all(users[25..].iter().map(release)).await;
+    docker(&["start", &container]);
+    let agents = connect().await;
+    for (user, id) in users.iter().zip(&threads) {
+        let thread = agents.wait(id).await.unwrap();
+        assert_eq!(thread.status, ThreadStatus::Finished, "{:?}", thread.error);
+        assert!(results(&thread.answer.unwrap()).iter().all(|result| result.ends_with("exit code 0]")));
+        assert_eq!(agents.file(id, "log").await.unwrap(), format!("{user}\n2\n3\n"));
+    }
+    assert_eq!(instance.made.containers().len(), 50);
+    let page =
+        reqwest::Client::builder().no_proxy().build().unwrap().get(stack.url("console", "7423").await).send();
+    assert_has(&page.await.unwrap().text().await.unwrap(), "<title>Berth");
 }

@@ -188,7 +188,13 @@ async fn no_rpc_serves_a_stranger() {
 
     let channel = Channel::from_shared(service.url.clone()).unwrap().connect().await.unwrap();
     let send = async |case: &Case, headers: &[(&'static str, &str)]| {
-        call(channel.clone(), &paths.iter().find(|path| path.0 == case.name).unwrap().1, case, headers).await
+        call(
+            channel.clone(),
+            &paths.iter().find(|path| path.0 == case.name).unwrap().1,
+            case.messages.clone(),
+            headers,
+        )
+        .await
     };
     let reason =
         |result: &Result<String, Status>| result.as_ref().err().map(|status| reason_of(status).unwrap());
@@ -248,13 +254,13 @@ async fn no_rpc_serves_a_stranger() {
 }
 
 /// Returns every reply, as text.
-async fn call(
+pub(crate) async fn call(
     channel: Channel,
     path: &str,
-    case: &Case,
+    messages: Vec<Vec<u8>>,
     headers: &[(&'static str, &str)],
 ) -> Result<String, Status> {
-    let mut request = Request::new(futures_util::stream::iter(case.messages.clone()));
+    let mut request = Request::new(futures_util::stream::iter(messages));
     headers
         .iter()
         .for_each(|(name, value)| drop(request.metadata_mut().insert(*name, value.parse().unwrap())));

@@ -4,6 +4,8 @@ mod agent;
 mod agent_cli;
 mod agent_crashes;
 mod agent_examples;
+mod agent_service;
+mod agent_strangers;
 mod api;
 mod bad_input;
 mod cli;

@@ -7,7 +7,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair}
 use crate::support::{cli::*, *};
 
 /// Writes `NAME-ca.pem`, and `NAME.pem` and `NAME.key`, which that CA has signed for 127.0.0.1.
-fn issue(service: &Service, name: &str) {
+pub(crate) fn issue(service: &Service, name: &str) {
     let mut authority = CertificateParams::new([]).unwrap();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(rcgen::DnType::CommonName, name);

@@ -1,5 +1,6 @@
 //! Real services, real containers, and the means to cut their connections.
 
+pub(crate) mod agents;
 pub(crate) mod cli;
 pub(crate) mod engine;
 pub(crate) mod model;

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{Context, Event, Message, Slot, State, Status, Thread, subagents::background};
 
-const RETRY_AFTER: Duration = Duration::from_secs(1);
+pub(super) const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// How many times a run asks a sandbox service that is out of reach, as just after a reboot.
 const SANDBOX_ATTEMPTS: u32 = 300;
 
@@ -60,9 +60,10 @@ impl Held {
     pub(super) async fn begin(&mut self, need: Need, cause: Cause, ending: Option<Entry>) -> Answer<()> {
         let claim = self.core.claims.take(&self.record, need)?;
         let record = &mut self.record;
-        (record.status, record.has_news) = (Standing::Running, false);
+        record.status = Standing::Running;
         (record.answer, record.error, record.approvals) = Default::default();
         if cause != Cause::Restart {
+            record.has_news = false;
             record.run_offset = self.core.table.next_offset(&record.id).await? + u64::from(ending.is_some());
         }
         let prompt = record.prompt.as_ref().filter(|_| cause == Cause::Prompt).map(|prompt| &prompt.text);
@@ -88,12 +89,12 @@ impl Core {
                 held.begin(Need::OWED_RUN, Cause::Restart, None).await?;
                 continue;
             }
-            let core = self.clone();
+            let (core, alone) = (self.clone(), held.claim_for_rewind()?);
             self.spawn(async move {
-                while held.go_on_rewinding().await.is_err() && held.record.rewinding.is_some() {
-                    tokio::time::sleep(RETRY_AFTER).await;
+                if let Err(refusal) = held.finish_rewind().await {
+                    warn!(thread = id, "its rewind failed: {}", refusal.message());
                 }
-                drop(held);
+                drop((held, alone));
                 persist(&id, || core.tell_parent(&id)).await;
             });
         }
@@ -170,9 +171,10 @@ impl Core {
                         "the files before this prompt were not saved: {problem}"
                     )));
                 }
+                background::set_woken(thread.state_mut(), false)?;
                 thread.state_mut().prompt(Message::user(text));
             } else {
-                background::wake(thread.state_mut())?;
+                background::set_woken(thread.state_mut(), true)?;
             }
             taken.prompt_id.clone_from(&prompt.id);
         }
@@ -216,12 +218,19 @@ impl Core {
         if record.status == Standing::Finished {
             record.answer = outcome.state.as_ref().and_then(State::answer).unwrap_or_default();
         }
-        record.decisions.clear();
+        // A run that failed may not have got to its decisions, nor to its prompt.
+        if outcome.ended.is_ok() {
+            record.decisions.clear();
+        }
         let data = json!({"status": record.status, "answer": record.answer, "error": record.error, "usage": record.usage});
         let ending = ("run_ended".to_owned(), data);
         let next = match record.status {
             // The pause came just before the cancel.
             Standing::Waiting => record.cancelling.then_some(Cause::Resume),
+            _ if outcome.ended.is_err() => {
+                record.cancelling = false;
+                None
+            }
             _ => {
                 let looks = record.has_news && record.status == Standing::Finished && !record.cancelling;
                 let next = record.queue.pop_front().map(|prompt| (prompt, Cause::Prompt));

@@ -66,7 +66,8 @@ impl Core {
         // Before the lock, so that a stranger neither waits for it nor learns of it.
         self.find(caller, id).await?;
         let mut held = Some(self.hold(id).await?).filter(Held::exists).ok_or_else(not_found)?;
-        held.go_on_rewinding().await?;
+        let _alone = held.claim_for_rewind()?;
+        held.finish_rewind().await?;
         Ok(held)
     }
 

@@ -8,13 +8,16 @@ use serde_json::json;
 
 use super::{
     Answer, Caller, Core, Record, Refusal,
-    claims::Need,
+    claims::{Claim, Need},
+    driver::RETRY_AFTER,
     held::Held,
     record::{Point, Prompt},
     threads::thread_id,
 };
 use crate::{State, Thread, subagents::background};
 
+/// No user may have such a name, which would give them a branch's sandbox.
+pub(super) const BRANCH_PREFIX: &str = "berth-branch-";
 const MOST_POINTS: usize = 200;
 const MOST_BRANCHES: usize = 10;
 
@@ -88,7 +91,7 @@ impl Core {
         let mut state = state_at(&Thread::open(self.store.clone(), &source.id).await?, checkpoint).await?;
         background::forget(&mut state);
         let mut record = Record {
-            sandbox_key: source.sandbox_key.as_ref().map(|_| format!("branch-{id}")),
+            sandbox_key: source.sandbox_key.as_ref().map(|_| format!("{BRANCH_PREFIX}{id}")),
             id,
             created_at: Some(SystemTime::now()),
             ..source.clone()
@@ -174,33 +177,36 @@ impl Held {
         self.commit(&[]).await
     }
 
-    pub(super) async fn go_on_rewinding(&mut self) -> Answer<()> {
-        let Some(point) = &self.record.rewinding else { return Ok(()) };
-        let _alone = point
-            .snapshot
-            .as_ref()
-            .map(|_| self.core.claims.take(&self.record, Need::Sandbox))
-            .transpose()?;
-        self.finish_rewind().await
+    /// The claim that the thread's unfinished rewind needs, if it needs one.
+    pub(super) fn claim_for_rewind(&self) -> Answer<Option<Arc<Claim>>> {
+        let restores = self.record.rewinding.as_ref().and_then(|point| point.snapshot.as_ref());
+        restores.map(|_| self.core.claims.take(&self.record, Need::Sandbox)).transpose()
     }
 
-    /// Each step is safe to repeat. It is given up only if the files are known to be as they were.
-    async fn finish_rewind(&mut self) -> Answer<()> {
+    /// Each step is safe to repeat. An outage is waited out with the sandbox still claimed: a
+    /// restore that came later would wipe what other threads had done meanwhile.
+    pub(super) async fn finish_rewind(&mut self) -> Answer<()> {
         let Some(point) = self.record.rewinding.clone() else { return Ok(()) };
         if let Some(snapshot) = &point.snapshot {
-            let restored = async {
-                let Some(sandbox) = self.core.sandbox(&self.record).await? else { return Ok(()) };
-                sandbox.restore(snapshot).await
-            };
-            if let Err(error) = restored.await {
-                if !matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Unavailable) {
-                    self.record.rewinding = None;
-                    // So that the same request fails again, and does not pass for done.
-                    self.record.requests.pop_front();
-                    self.commit(&[]).await?;
+            let restored = loop {
+                let restoring = async {
+                    let Some(sandbox) = self.core.sandbox(&self.record).await? else { return Ok(()) };
+                    sandbox.restore(snapshot).await
+                };
+                match restoring.await {
+                    Err(error) if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Unavailable) => {
+                        tokio::time::sleep(RETRY_AFTER).await;
+                    }
+                    restored => break restored,
                 }
-                return Err(error.into());
+            };
+            self.record.rewinding = restored.is_ok().then(|| Point { snapshot: None, ..point.clone() });
+            if restored.is_err() {
+                // So that the same request fails again, and does not pass for done.
+                self.record.requests.pop_front();
             }
+            self.commit(&[]).await?;
+            restored?;
         }
         let mut thread = Thread::open(self.core.store.clone(), &self.record.id).await?;
         *thread.state_mut() = state_at(&thread, point.checkpoint).await?;
@@ -219,7 +225,12 @@ async fn save_files(record: &Record, sandbox: Option<&Sandbox>) -> berth_client:
 }
 
 async fn state_at(thread: &Thread, checkpoint: u64) -> crate::Result<State> {
-    if checkpoint == 0 { Ok(State::default()) } else { thread.state_at(checkpoint).await }
+    let mut state = if checkpoint == 0 { State::default() } else { thread.state_at(checkpoint).await? };
+    // Unless they still wait for approval, the files may hold their effects already.
+    if state.approvals().is_empty() && state.pending_calls().next().is_some() {
+        state.end_turn("the thread was rewound or branched during this call, so what it did is unknown");
+    }
+    Ok(state)
 }
 
 /// With no snapshot if the files are to stay.

@@ -73,6 +73,7 @@ impl Core {
         for v1::Decision { approval_id, choice } in request.decisions {
             let decision = decision(choice)?;
             trial.state_mut().decide(&approval_id, decision.clone())?;
+            held.record.decisions.retain(|(earlier, _)| *earlier != approval_id);
             held.record.decisions.push((approval_id, decision));
         }
         let is_done =

@@ -10,6 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::{
     Answer, Caller, Core, Record, Refusal,
+    points::BRANCH_PREFIX,
     record::{Parent, check_request_id},
     table::Filter,
 };
@@ -39,6 +40,11 @@ impl Core {
         let user = caller.user(request.user)?;
         let user =
             user.ok_or_else(|| invalid("this token acts for many users; name the thread's user".into()))?;
+        if user.starts_with(BRANCH_PREFIX) {
+            return Err(invalid(format!(
+                "a user's name cannot start with {BRANCH_PREFIX:?}; choose another"
+            )));
+        }
         let agent = if request.agent.is_empty() { "default".into() } else { request.agent };
         let hosted = self.hosted(&agent)?;
         let history = request.history.iter().map(|json| serde_json::from_str(json));

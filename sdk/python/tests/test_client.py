@@ -22,7 +22,7 @@ def test_the_whole_api_is_covered():
     source = "".join(path.read_text() for path in Path(berth_sandbox.__file__).parent.glob("*.py"))
     assert _transport.METHODS.keys() - set(re.findall(r'"([A-Z]\w+)"', source)) == set()
     assert set(_REASONS.values()) - errors._BY_REASON.keys() == {None}
-    for name in ("Client", "Sandbox", "Process"):
+    for name in ("Client", "Sandbox", "Process", "AgentClient"):
         sync, twin = (
             {n for n in dir(getattr(berth_sandbox, kind)) if n[0] != "_"} for kind in (name, f"Async{name}")
         )

@@ -111,8 +111,12 @@ impl AsyncSubagents {
 
     /// A message about the tasks that have ended or begun to wait, of which the model has not heard.
     async fn news(&self, context: &Context) -> Result<Option<Message>> {
-        let tasks = context.slot::<Tasks>()?.all;
-        let open = tasks.iter().filter(|(_, task)| task.is_open());
+        let tasks = context.slot::<Tasks>()?;
+        // One that had answered can answer again, when a task of its own ends.
+        let open = tasks
+            .all
+            .iter()
+            .filter(|(_, task)| task.is_open() || (tasks.is_woken && task.status == "success"));
         let reports = join_all(open.map(|(id, task)| self.look(id, task, context))).await;
         let mut notices = Vec::new();
         // A task whose service is out of reach is asked about again at the next step.
@@ -163,14 +167,15 @@ impl Middleware for AsyncSubagents {
     }
 }
 
-/// Has a finished state look at its tasks, and run only if there is news.
-pub(crate) fn wake(state: &mut State) -> Result<()> {
+/// A woken state looks at its tasks, and runs only if there is news.
+pub(crate) fn set_woken(state: &mut State, is_woken: bool) -> Result<()> {
     let tasks = state.slot::<Tasks>()?;
-    if state.is_finished() && tasks.all.values().any(Task::is_open) {
-        state.set_slot(&Tasks { is_woken: true, ..tasks })?;
+    if tasks.all.is_empty() || (is_woken && !state.is_finished()) {
+        return Ok(());
+    } else if is_woken {
         state.phase = Phase::Model;
     }
-    Ok(())
+    state.set_slot(&Tasks { is_woken, ..tasks })
 }
 
 /// For a copy of a thread, whose tasks stay the original's.

@@ -8,6 +8,7 @@ resume from the byte where they were cut. Results are in `types`, and exceptions
 """
 
 from . import errors, types
+from ._agents import AgentClient, AsyncAgentClient
 from ._client import AsyncClient
 from ._forward import PortForward
 from ._process import AsyncProcess
@@ -17,6 +18,8 @@ from .errors import BerthError
 from .types import Capture, Limits, Quota
 
 __all__ = [
+    "AgentClient",
+    "AsyncAgentClient",
     "AsyncClient",
     "AsyncProcess",
     "AsyncSandbox",

@@ -56,6 +56,17 @@ class ClientOptions(TypedDict, total=False):
     """Seconds for which an outage or a rate limit is waited out: 30 by default."""
 
 
+def connect(
+    url: str | None, token: str | None, options: ClientOptions, local_url: str | None = None
+) -> Connection:
+    check_options(options, ClientOptions)
+    tls_files = options.get("ca_file"), options.get("cert_file"), options.get("key_file")
+    tenant, traceparent = options.get("tenant"), options.get("traceparent")
+    return Connection(
+        _settings.resolve(url, token, tenant, tls_files, traceparent, options.get("retry_for", 30), local_url)
+    )
+
+
 def acquire_request(key: str, options: SandboxOptions) -> pb.AcquireRequest:
     fields: dict[str, Any] = {**options}
     check_options(fields, SandboxOptions)
@@ -75,17 +86,7 @@ class AsyncClient(Admin, Secrets):
     def __init__(
         self, url: str | None = None, token: str | None = None, **options: Unpack[ClientOptions]
     ) -> None:
-        check_options(options, ClientOptions)
-        tls_files = options.get("ca_file"), options.get("cert_file"), options.get("key_file")
-        settings = _settings.resolve(
-            url,
-            token,
-            options.get("tenant"),
-            tls_files,
-            options.get("traceparent"),
-            options.get("retry_for", 30),
-        )
-        self._connection = Connection(settings)
+        self._connection = connect(url, token, options)
 
     async def sandbox(self, key: str, **options: Unpack[SandboxOptions]) -> AsyncSandbox:
         """The key's sandbox, running. It is made if there is none."""

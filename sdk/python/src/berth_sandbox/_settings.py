@@ -38,16 +38,18 @@ def resolve(
     tls_files: tuple[StrPath | None, StrPath | None, StrPath | None],
     traceparent: Callable[[], str | None] | None,
     retry_for: float,
+    local_url: str | None = None,
 ) -> Settings:
-    url = url or os.environ.get("BERTH_URL")
+    """`local_url` is for another service than the sandbox service: where that is on this machine."""
+    url = url or (None if local_url else os.environ.get("BERTH_URL"))
     token = token or os.environ.get("BERTH_TOKEN") or _read(None, "BERTH_TOKEN_FILE")
     if not url and (local := _local_service()):
-        url, token = local[0], token or local[1]
+        url, token = local_url or local[0], token or local[1]
     if not token:
         raise ConfigError(
             "no token was given; set BERTH_URL and BERTH_TOKEN, or start a local service with `berth serve`"
         )
-    url = (url or _DEFAULT_URL).strip()
+    url = (url or local_url or _DEFAULT_URL).strip()
     headers = {
         "authorization": f"Bearer {token.strip()}",
         "berth-tenant": tenant or os.environ.get("BERTH_TENANT"),

@@ -20,6 +20,7 @@ import grpc.aio
 
 from ._proto import (
     admin_pb2,
+    agents_pb2,
     files_pb2,
     monitor_pb2,
     network_pb2,
@@ -37,6 +38,7 @@ METHODS: dict[str, tuple[Any, Any]] = {
     method.name: (method, getattr(module, method.output_type.name))
     for module in (
         admin_pb2,
+        agents_pb2,
         files_pb2,
         monitor_pb2,
         network_pb2,

@@ -65,7 +65,7 @@ class QuotaError(BerthError):
 
 
 class NotFoundError(BerthError):
-    """There is no such template, process, snapshot, tenant or token."""
+    """There is no such template, process, snapshot, tenant, token or thread."""
 
     _reasons: ClassVar[tuple[str, ...]] = (
         "template_not_found",
@@ -73,6 +73,7 @@ class NotFoundError(BerthError):
         "snapshot_not_found",
         "tenant_not_found",
         "token_not_found",
+        "thread_not_found",
     )
 
 
@@ -85,7 +86,7 @@ class SandboxNotFoundError(NotFoundError):
 class ConflictError(BerthError):
     """What exists already is in the way."""
 
-    _reasons = ("sandbox_exists", "template_mismatch", "tenant_not_empty")
+    _reasons = ("sandbox_exists", "template_mismatch", "tenant_not_empty", "thread_busy")
 
 
 class SandboxError(BerthError):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -328,3 +328,62 @@ class TenantUsage:
     snapshot_bytes: int
     disk_bytes: int
     totals: Totals
+
+
+@dataclass(frozen=True, kw_only=True)
+class Approval:
+    """A tool call that waits for a decision. `arguments` is a JSON object."""
+
+    id: str
+    tool: str
+    arguments: str
+    description: str
+    allowed: list[str]
+    subagents: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenUsage:
+    input_tokens: int
+    cache_read_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestorePoint:
+    """A thread as it was just before `prompt` or, if that is empty, before a rewind."""
+
+    number: int
+    prompt: str
+    messages: int
+    has_files: bool
+    at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thread:
+    """`status` is "idle", "running", "waiting", "finished", "cancelled", "failed" or "timed_out"."""
+
+    id: str
+    user: str
+    agent: str
+    title: str
+    status: str
+    answer: str
+    error: str
+    approvals: list[Approval]
+    usage: TokenUsage
+    sandbox_key: str
+    parent_id: str
+    messages: int
+    run_offset: int
+    points: list[RestorePoint]
+    created_at: datetime
+    updated_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThreadEvent:
+    offset: int
+    type: str
+    data: Any

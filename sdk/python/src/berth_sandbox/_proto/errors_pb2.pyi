@@ -56,6 +56,8 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_INVALID_ARCHIVE: _ClassVar[Reason]
     REASON_FILE_CHANGED: _ClassVar[Reason]
     REASON_FILE_IO: _ClassVar[Reason]
+    REASON_THREAD_NOT_FOUND: _ClassVar[Reason]
+    REASON_THREAD_BUSY: _ClassVar[Reason]
 REASON_UNSPECIFIED: Reason
 REASON_INTERNAL: Reason
 REASON_UNAVAILABLE: Reason
@@ -105,6 +107,8 @@ REASON_MANY_MATCHES: Reason
 REASON_INVALID_ARCHIVE: Reason
 REASON_FILE_CHANGED: Reason
 REASON_FILE_IO: Reason
+REASON_THREAD_NOT_FOUND: Reason
+REASON_THREAD_BUSY: Reason
 
 class ErrorDetail(_message.Message):
     __slots__ = ("reason",)

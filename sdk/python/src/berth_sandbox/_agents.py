@@ -1,0 +1,187 @@
+"""The clients of an agent service."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any, Literal
+
+from ._blocking import blocking, iterating
+from ._client import ClientOptions, connect
+from ._proto import agents_pb2 as pb
+from ._wire import convert, new_id
+from .types import Thread, ThreadEvent
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+_DEFAULT_URL = "http://127.0.0.1:7422"
+
+Decision = (
+    Literal["approve", "reject"]
+    | tuple[Literal["edit"], Mapping[str, Any]]
+    | tuple[Literal["reject", "respond"], str]
+)
+
+
+def _decision(approval_id: str, decision: Decision) -> pb.Decision:
+    match decision:
+        case "approve":
+            return pb.Decision(approval_id=approval_id, approve=True)
+        case "reject":
+            return pb.Decision(approval_id=approval_id, reject="")
+        case ("edit", arguments):
+            return pb.Decision(approval_id=approval_id, edit=json.dumps(arguments))
+        case ("reject", str(reason)):
+            return pb.Decision(approval_id=approval_id, reject=reason)
+        case ("respond", str(result)):
+            return pb.Decision(approval_id=approval_id, respond=result)
+    raise TypeError(
+        'a decision is "approve", "reject", ("reject", why), ("edit", arguments) or ("respond", text)'
+    )
+
+
+class AsyncAgentClient:
+    """A connection to `berth agent serve`. `url` defaults to BERTH_AGENT_URL, and the rest as for `Client`."""
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, **options: Unpack[ClientOptions]
+    ) -> None:
+        self._connection = connect(url or os.environ.get("BERTH_AGENT_URL"), token, options, _DEFAULT_URL)
+
+    async def _thread(self, name: str, request: Any) -> Thread:
+        return convert(Thread, (await self._connection.call(name, request)).thread)
+
+    async def create_thread(
+        self, user: str = "", *, agent: str = "", history: Sequence[Mapping[str, Any]] = ()
+    ) -> Thread:
+        """Makes a thread. Any token but a key's must name the user."""
+        request = pb.CreateThreadRequest(
+            user=user, agent=agent, history=map(json.dumps, history), request_id=new_id()
+        )
+        return await self._thread("CreateThread", request)
+
+    async def thread(self, id: str) -> Thread:
+        """Describes a thread."""
+        return await self._thread("GetThread", pb.GetThreadRequest(thread_id=id))
+
+    async def messages(self, id: str) -> list[dict[str, Any]]:
+        """Its conversation. Each message has a "role" and "blocks"."""
+        found: list[dict[str, Any]] = []
+        while True:
+            page = await self._connection.call(
+                "GetThread", pb.GetThreadRequest(thread_id=id, first_message=len(found))
+            )
+            found.extend(map(json.loads, page.messages))
+            if len(found) >= page.thread.messages:
+                return found
+
+    async def threads(self, user: str = "", *, status: str = "") -> list[Thread]:
+        """The threads that the token may see, newest first, without their answers and points."""
+        request = pb.ListThreadsRequest(user=user, status=f"THREAD_STATUS_{status.upper() or 'UNSPECIFIED'}")
+        return [
+            convert(Thread, thread)
+            async for thread in self._connection.pages("ListThreads", request, "threads")
+        ]
+
+    async def delete_thread(self, id: str) -> None:
+        """Removes a thread that is not running, with its snapshots."""
+        await self._connection.call("DeleteThread", pb.DeleteThreadRequest(thread_id=id))
+
+    async def start(
+        self, id: str, prompt: str, *, when_busy: Literal["interrupt", "enqueue"] | None = None
+    ) -> Thread:
+        """Begins a run, and returns at once. A running thread refuses it unless `when_busy` is given."""
+        busy = f"WHEN_BUSY_{(when_busy or 'unspecified').upper()}"
+        request = pb.StartRunRequest(thread_id=id, prompt=prompt, when_busy=busy, request_id=new_id())
+        return await self._thread("StartRun", request)
+
+    async def resume(self, id: str, decisions: Mapping[str, Decision] | None = None) -> Thread:
+        """Decides calls that wait, by their approvals' ids, or goes on after a failure or a cancel."""
+        decided = [_decision(*pair) for pair in (decisions or {}).items()]
+        return await self._thread(
+            "ResumeRun", pb.ResumeRunRequest(thread_id=id, decisions=decided, request_id=new_id())
+        )
+
+    async def cancel(self, id: str) -> Thread:
+        """Ends the run and its commands."""
+        return await self._thread("CancelRun", pb.CancelRunRequest(thread_id=id))
+
+    async def events(
+        self, id: str, offset: int = 0, *, follow: bool = False
+    ) -> AsyncGenerator[ThreadEvent, None]:
+        """Yields events until the thread is not running or, with `follow`, for ever. It resumes after a cut."""
+        request = pb.WatchThreadRequest(thread_id=id, offset=offset, until_idle=not follow)
+        async with aclosing(self._connection.replies("WatchThread", lambda: request)) as replies:
+            async for reply in replies:
+                request.offset = reply.offset + 1
+                yield ThreadEvent(offset=reply.offset, type=reply.type, data=json.loads(reply.data))
+
+    async def wait(self, id: str) -> Thread:
+        """Waits until the thread is not running."""
+        while (thread := await self.thread(id)).status == "running":
+            async for _ in self.events(id, thread.run_offset):
+                pass
+        return thread
+
+    async def file(self, id: str, path: str) -> bytes:
+        """A file of up to 16 MiB, from where the thread's agent works."""
+        reply = await self._connection.call("GetThreadFile", pb.GetThreadFileRequest(thread_id=id, path=path))
+        return bytes(reply.content)
+
+    async def rewind(self, id: str, point: int, *, keep_files: bool = False) -> Thread:
+        """Takes a thread and its files back to one of its points. What that replaces becomes its last."""
+        request = pb.RewindThreadRequest(
+            thread_id=id, point=point, keep_files=keep_files, request_id=new_id()
+        )
+        return await self._thread("RewindThread", request)
+
+    async def branch(self, id: str, point: int | None = None, *, keep_files: bool = False) -> Thread:
+        """Copies a thread and its sandbox, as they are now or were at a point."""
+        request = pb.BranchThreadRequest(
+            thread_id=id, point=point, keep_files=keep_files, request_id=new_id()
+        )
+        return await self._thread("BranchThread", request)
+
+    async def close(self) -> None:
+        """Closes the connection. Runs go on."""
+        await self._connection.transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class AgentClient:
+    """The synchronous twin of `AsyncAgentClient`. It is safe across threads."""
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, **options: Unpack[ClientOptions]
+    ) -> None:
+        self._inner = AsyncAgentClient(url, token, **options)
+        self._inner._connection = self._inner._connection.sibling
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    create_thread = blocking(AsyncAgentClient.create_thread)
+    thread = blocking(AsyncAgentClient.thread)
+    messages = blocking(AsyncAgentClient.messages)
+    threads = blocking(AsyncAgentClient.threads)
+    delete_thread = blocking(AsyncAgentClient.delete_thread)
+    start = blocking(AsyncAgentClient.start)
+    resume = blocking(AsyncAgentClient.resume)
+    cancel = blocking(AsyncAgentClient.cancel)
+    wait = blocking(AsyncAgentClient.wait)
+    file = blocking(AsyncAgentClient.file)
+    rewind = blocking(AsyncAgentClient.rewind)
+    branch = blocking(AsyncAgentClient.branch)
+    close = blocking(AsyncAgentClient.close)
+    events = iterating(AsyncAgentClient.events)

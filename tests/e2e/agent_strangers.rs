@@ -1,0 +1,149 @@
+//! Every agent RPC and console route, with no token, another tenant's and another user's.
+
+use std::collections::BTreeSet;
+
+use berth_client::NewToken;
+use berth_proto::{reason_of, v1::*};
+use prost::Message;
+use reqwest::{Method, StatusCode};
+use serde_json::{Value, json};
+use tonic::transport::Channel;
+
+use crate::{
+    every_rpc::call,
+    support::{agents::*, model::*, *},
+};
+
+/// The console's calls that name a sandbox, and those that name nothing of the victim's.
+const OF_A_SANDBOX: &str =
+    "Stop Destroy GetSandboxUsage ListProcesses Attach Cancel Ls Read Delete CreateSnapshot Restore";
+const GENERAL: &str =
+    "WhoAmI List ListTemplates GetTenantUsage ListTenants ListAudit ListSnapshots ListThreads";
+
+#[tokio::test]
+async fn no_agent_rpc_or_console_route_serves_a_stranger() {
+    let (service, model) = (Service::start().await, ScriptedModel::start("127.0.0.1").await);
+    let agents = Listening::agents(&service, &model, "a", "serve.snapshots = 1").await;
+    let token = async |tenant: &str, key: &str| {
+        service.client().create_token(NewToken::new().tenant(tenant).key(key)).await.unwrap()
+    };
+    let ((own, victim), neighbour) = (token("home", "victim").await, token("home", "other").await.1);
+    let foreigner = service.client().create_token(NewToken::new().tenant("abroad")).await.unwrap().1;
+    let client = agents.client(&victim);
+    let id = new_thread(&client, "").await;
+    let before =
+        turn(&client, &id, json!([["write_file", {"file_path": "canary", "content": "canary"}]])).await;
+    let snapshot = service.client_with(&victim).snapshots(None).await.unwrap().remove(0).id;
+
+    let files = prost_types::FileDescriptorSet::decode(berth_proto::AGENT_DESCRIPTOR_SET).unwrap().file;
+    let methods: BTreeSet<_> = files
+        .iter()
+        .flat_map(|file| &file.service)
+        .flat_map(|each| &each.method)
+        .map(|each| each.name())
+        .collect();
+    let channel = Channel::from_shared(agents.url.clone()).unwrap().connect().await.unwrap();
+    for &name in &methods {
+        // Each of the others has the thread's id as its first field.
+        let (request, refusals) = match name {
+            "CreateThread" => (
+                CreateThreadRequest { user: "victim".into(), ..Default::default() }.encode_to_vec(),
+                [Some(Reason::Forbidden), None],
+            ),
+            "ListThreads" => (Vec::new(), [None; 2]),
+            _ => (
+                DeleteThreadRequest { thread_id: id.clone() }.encode_to_vec(),
+                [Some(Reason::ThreadNotFound); 2],
+            ),
+        };
+        let path = format!("/berth.v1.AgentService/{name}");
+        for (token, tenant, refusal) in [
+            (None, "", Some(Reason::Unauthenticated)),
+            (Some("wrong"), "", Some(Reason::Unauthenticated)),
+            (Some(&foreigner), "home", Some(Reason::Forbidden)),
+            (Some(&neighbour), "", refusals[0]),
+            (Some(&foreigner), "", refusals[1]),
+        ] {
+            let bearer = token.map(|token| format!("Bearer {token}"));
+            let headers = Vec::from_iter(
+                bearer.iter().map(|bearer| ("authorization", &**bearer)).chain([("berth-tenant", tenant)]),
+            );
+            let result = call(channel.clone(), &path, vec![request.clone()], &headers).await;
+            assert_eq!(result.as_ref().err().and_then(reason_of), refusal, "{name}: {result:?}");
+            assert!(!result.unwrap_or_default().contains(&id), "{name}");
+        }
+    }
+
+    let console =
+        Listening::start(&service, service.command(&["console", "--agent-url", &agents.url]), "127.0.0.1:0")
+            .await;
+    let http = reqwest::Client::builder().no_proxy().build().unwrap();
+    let send = async |method: Method, path: &str, body: Value, headers: &[(&str, String)]| {
+        let request = http.request(method, format!("{}/{path}", console.url)).body(body.to_string());
+        headers
+            .iter()
+            .fold(request, |request, (name, value)| request.header(*name, value))
+            .send()
+            .await
+            .unwrap()
+    };
+    let sign_in = async |token: &str| {
+        let reply =
+            send(Method::POST, "session", json!({"token": token}), &[("x-berth-proof", "none".into())]).await;
+        let cookie = reply.headers()["set-cookie"].to_str().unwrap().to_owned();
+        assert_has(&cookie, "HttpOnly; SameSite=Strict");
+        let proof = reply.json::<Value>().await.unwrap()["proof"].as_str().unwrap().to_owned();
+        vec![("cookie", cookie.split(';').next().unwrap().to_owned()), ("x-berth-proof", proof)]
+    };
+    let (session, strangers) =
+        (sign_in(&victim).await, [sign_in(&neighbour).await, sign_in(&foreigner).await]);
+    let of_thread = methods.iter().filter(|name| !["CreateThread", "ListThreads"].contains(name));
+    let routes = (of_thread.map(|name| (*name, json!({"thread_id": id}), true)))
+        .chain(OF_A_SANDBOX.split(' ').map(|name| (name, json!({"sandbox": {"key": "victim"}}), true)))
+        .chain(GENERAL.split(' ').map(|name| (name, json!({}), false)))
+        .chain([("CreateThread", json!({"user": "victim"}), false), ("CreateToken", json!({}), true)])
+        .chain([("DeleteSnapshot", json!({"snapshot_id": snapshot}), true)])
+        .map(|(name, body, is_refused)| (Method::POST, format!("api/{name}"), body, is_refused))
+        .chain(
+            [Method::GET, Method::PUT]
+                .map(|method| (method, "file?key=victim&path=canary".into(), json!(0), true)),
+        );
+    let cross_site = [&session[..], &[("sec-fetch-site", "same-site".into())]].concat();
+    for (method, path, body, is_refused) in routes {
+        for (headers, status) in
+            [(&[][..], 401), (&session[..1], 401), (&session[1..], 401), (&cross_site, 403)]
+        {
+            assert_eq!(send(method.clone(), &path, body.clone(), headers).await.status(), status, "{path}");
+        }
+        for stranger in &strangers {
+            let reply = send(method.clone(), &path, body.clone(), stranger).await;
+            assert!(!is_refused || reply.status().is_client_error(), "{path}");
+            let text = reply.text().await.unwrap();
+            assert!(
+                ![&id, &snapshot, &own.id, "canary"].iter().any(|mark| text.contains(mark)),
+                "{path}: {text}"
+            );
+        }
+    }
+    assert_eq!(client.threads(None).await.unwrap().len(), 1);
+    assert_eq!(client.thread(&id).await.unwrap(), before);
+
+    let download = async |session: &[(&str, String)]| {
+        send(Method::GET, "file?key=victim&path=canary", json!(0), session).await
+    };
+    let file = download(&session).await;
+    assert_eq!(file.headers()["content-type"], "application/octet-stream");
+    assert_has(file.headers()["content-security-policy"].to_str().unwrap(), "default-src 'none'");
+    assert_eq!(file.text().await.unwrap(), "canary");
+    assert_eq!(
+        send(Method::DELETE, "session", json!(0), &session[..1]).await.status(),
+        StatusCode::UNAUTHORIZED
+    );
+    send(Method::DELETE, "session", json!(0), &session).await;
+    assert_eq!(download(&session).await.status(), StatusCode::UNAUTHORIZED);
+
+    let mut events = client.events(&id, 0).follow();
+    events.next().await.unwrap();
+    service.client().revoke_token(&own.id).await.unwrap();
+    until("the stream ends with its token", async || events.next().await.is_err()).await;
+}
