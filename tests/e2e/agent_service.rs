@@ -202,9 +202,10 @@ async fn a_task_on_another_service_is_checked_updated_and_cancelled() {
     let (service, model) = (Service::with(BUSYBOX).await, ScriptedModel::start("127.0.0.1").await);
     let far = Listening::agents(&service, &model, "far", "interrupt_on = { delete = true }").await;
     let remote = format!("agent = 'default'\nfork = true\nurl = '{}'\ntoken = '${{BERTH_TOKEN}}'", far.url);
-    let config =
-        format!("serve.sandbox = false\n[[async_subagents]]\nname = 'far'\ndescription = 'Works.'\n{remote}");
-    let near = Listening::agents(&service, &model, "near", &config).await;
+    let table =
+        |name: &str| format!("[[async_subagents]]\nname = '{name}'\ndescription = 'Works.'\n{remote}\n");
+    let config = format!("serve.sandbox = false\n{}{}notify_parent = false", table("waking"), table("far"));
+    let mut near = Listening::agents(&service, &model, "near", &config).await;
     let (client, far) = (near.client(&service.token), far.client(&service.token));
     let id = new_thread(&client, "ada").await;
     let call =
@@ -231,4 +232,11 @@ async fn a_task_on_another_service_is_checked_updated_and_cancelled() {
         .rfind(|json| json.contains("<task-notification>"))
         .unwrap();
     assert!(told.contains("success") && told.matches("</task-notification>").count() == 1, "{told}");
+
+    call(start_task("waking", json!([held("last")]))).await;
+    near.kill_and_restart(&service, &model, "near").await;
+    client.wait(&id).await.unwrap();
+    service.client().get("default/ada").await.unwrap().write("go", "").await.unwrap();
+    until("it is woken", async || client.messages(&id).await.unwrap().concat().contains("last is done\\"))
+        .await;
 }

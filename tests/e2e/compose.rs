@@ -135,7 +135,10 @@ async fn two_users_run_their_scripts_in_their_own_containers_and_no_sandbox_mean
         r#"[["\u0065xecute", {"command": "id"}], ["write_file", {"file_path": "/a", "content": "x"}]]"#;
     let results = stack.agent(&url, &[], forced).await;
     let first = &model.requests()[with_sandbox.len()];
-    assert_eq!(tool_names(first).len(), 7);
+    assert_eq!(
+        tool_names(first),
+        ["ls", "read_file", "write_file", "edit_file", "delete", "glob", "grep", "task"]
+    );
     assert!(!first.to_string().to_lowercase().contains("execute"), "{first}");
     assert_has(&results[0], "Execution not available");
     assert_has(&results[1], "/a");

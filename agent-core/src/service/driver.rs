@@ -1,6 +1,10 @@
 //! The task that carries out a run, and what follows one.
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{
+    panic::AssertUnwindSafe,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use berth_client::{ErrorKind, Sandbox};
 use futures_util::{FutureExt, future::BoxFuture};
@@ -9,7 +13,7 @@ use serde_json::json;
 use tracing::{info, warn};
 
 use super::{
-    Answer, Caller, Core, Record, User,
+    Answer, Caller, Core, Record, User, Vigil,
     claims::{Claim, Need},
     held::{Held, Live},
     lock,
@@ -36,6 +40,14 @@ pub(crate) struct Hosting {
     pub(crate) core: Arc<Core>,
     pub(crate) caller: Caller,
     pub(crate) thread_id: String,
+    vigil: Arc<Mutex<Option<Vigil>>>,
+}
+
+impl Hosting {
+    /// The last one that a run sets is kept once it has finished.
+    pub(crate) fn set_vigil(&self, vigil: Option<Vigil>) {
+        *lock(&self.vigil) = vigil;
+    }
 }
 
 /// What the state has had from the record. It is saved with the state, so nothing is taken twice.
@@ -94,7 +106,11 @@ impl Core {
                 if let Err(refusal) = held.finish_rewind().await {
                     warn!(thread = id, "its rewind failed: {}", refusal.message());
                 }
+                let keeps_vigil = held.record.keeps_vigil();
                 drop((held, alone));
+                if keeps_vigil {
+                    persist(&id, || core.wake(&id)).await;
+                }
                 persist(&id, || core.tell_parent(&id)).await;
             });
         }
@@ -109,17 +125,18 @@ impl Core {
         claim: Arc<Claim>,
     ) -> BoxFuture<'static, ()> {
         Box::pin(async move {
-            let hosting = Hosting {
-                core: self.clone(),
-                caller: Caller::owner_of(&record),
-                thread_id: record.id.clone(),
-            };
+            let (caller, thread_id, vigil) = (Caller::owner_of(&record), record.id.clone(), Arc::default());
+            let hosting = Hosting { core: self.clone(), caller, thread_id, vigil: Arc::clone(&vigil) };
             let context = context.with(User::new(&record.tenant, &record.user)).with(hosting);
             let outcome =
                 self.recording(&record.id, &live, context, |context| self.run(&record, context)).await;
-            let claim = std::sync::Mutex::new(Some(claim));
-            persist(&record.id, || self.conclude(&record.id, &outcome, &claim)).await;
+            let (claim, vigil) = (Mutex::new(Some(claim)), lock(&vigil).take());
+            persist(&record.id, || self.conclude(&record.id, &outcome, &claim, vigil.is_some())).await;
             persist(&record.id, || self.tell_parent(&record.id)).await;
+            drop(outcome);
+            if let Some(vigil) = vigil {
+                self.keep_vigil(&record, &live, vigil).await;
+            }
         })
     }
 
@@ -202,10 +219,12 @@ impl Core {
         self: &Arc<Self>,
         id: &str,
         outcome: &Outcome,
-        claim: &std::sync::Mutex<Option<Arc<Claim>>>,
+        claim: &Mutex<Option<Arc<Claim>>>,
+        has_remote_tasks: bool,
     ) -> Answer<()> {
         let mut held = self.hold(id).await?;
         let (record, claim) = (&mut held.record, lock(claim).take());
+        record.has_remote_tasks = has_remote_tasks;
         outcome.state.iter().for_each(|state| record.note(state));
         (record.status, record.error) = match &outcome.ended {
             Ok(Status::Finished) => (Standing::Finished, String::new()),
@@ -249,36 +268,10 @@ impl Core {
         drop(claim);
         held.commit(&[ending]).await
     }
-
-    /// No two threads' locks are held at once.
-    async fn tell_parent(self: &Arc<Self>, id: &str) -> Answer<()> {
-        let record = self.table.record(id).await?.filter(|record| record.owes_parent);
-        let Some(Record { parent: Some(parent), run_offset, .. }) = record else { return Ok(()) };
-        let mut above = self.hold(&parent.id).await?;
-        match above.record.status {
-            Standing::Running => {
-                above.record.has_news = true;
-                above.commit(&[]).await?;
-            }
-            Standing::Finished if above.record.rewinding.is_none() => {
-                above.record.prompt = Some(Prompt::new(None));
-                above.begin(Need::OWED_RUN, Cause::Task, None).await?;
-            }
-            // It looks at its tasks when it next runs.
-            _ => {}
-        }
-        drop(above);
-        let mut held = self.hold(id).await?;
-        if held.exists() && held.record.run_offset == run_offset {
-            held.record.owes_parent = false;
-            held.commit(&[]).await?;
-        }
-        Ok(())
-    }
 }
 
 /// For a step that must happen, however long the disk is full.
-async fn persist<F: Future<Output = Answer<()>>>(thread: &str, attempt: impl Fn() -> F) {
+pub(super) async fn persist<F: Future<Output = Answer<()>>>(thread: &str, attempt: impl Fn() -> F) {
     while let Err(refusal) = attempt().await {
         warn!(thread, "{}; trying again", refusal.message());
         tokio::time::sleep(RETRY_AFTER).await;

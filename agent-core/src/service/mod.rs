@@ -16,6 +16,7 @@ mod record;
 mod runs;
 mod table;
 mod threads;
+mod waking;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -34,7 +35,7 @@ use tokio::{net::TcpListener, sync::OnceCell};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig, server::TcpIncoming};
 
-pub(crate) use self::{caller::Caller, driver::Hosting};
+pub(crate) use self::{caller::Caller, driver::Hosting, waking::Vigil};
 pub use self::{caller::User, hosted::HostedAgent};
 use self::{claims::Claims, held::Live, record::Record, table::Table};
 use crate::{Error, ErrorKind, Result, Sqlite};

@@ -46,6 +46,8 @@ pub(super) struct Record {
     pub(super) cancelling: bool,
     /// A background task has ended since the run began.
     pub(super) has_news: bool,
+    /// Open tasks on other services, which are to wake it.
+    pub(super) has_remote_tasks: bool,
     /// Its own end is still to be told.
     pub(super) owes_parent: bool,
     /// With no snapshot if the files are to stay.
@@ -106,7 +108,11 @@ pub(super) struct Point {
 
 impl Record {
     pub(super) fn has_work(&self) -> bool {
-        self.status == Standing::Running || self.owes_parent || self.rewinding.is_some()
+        self.status == Standing::Running || self.owes_parent || self.rewinding.is_some() || self.keeps_vigil()
+    }
+
+    pub(super) fn keeps_vigil(&self) -> bool {
+        self.status == Standing::Finished && self.has_remote_tasks
     }
 
     pub(super) fn check_not_running(&self) -> Answer<()> {

@@ -91,10 +91,7 @@ impl<'a> Host<'a> {
                     found => Ok(found.map_err(words)?.thread.map(ThreadInfo::from_wire)),
                 }
             }
-            Place::Other(service) => match service.thread(id).await {
-                Err(error) if error.kind() == ErrorKind::ThreadNotFound => Ok(None),
-                found => found.map(Some).map_err(|error| error.to_string()),
-            },
+            Place::Other(service) => look_remotely(service, id).await,
         }
     }
 
@@ -115,6 +112,13 @@ impl<'a> Host<'a> {
             Place::Own(Hosting { core, caller, .. }) => drop(core.delete(caller, id).await),
             Place::Other(service) => drop(service.delete_thread(id).await),
         }
+    }
+}
+
+pub(super) async fn look_remotely(service: &AgentClient, id: &str) -> Told<Option<ThreadInfo>> {
+    match service.thread(id).await {
+        Err(error) if error.kind() == ErrorKind::ThreadNotFound => Ok(None),
+        found => found.map(Some).map_err(|error| error.to_string()),
     }
 }
 

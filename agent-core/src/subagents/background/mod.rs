@@ -11,16 +11,20 @@ use std::{
 
 use async_trait::async_trait;
 use berth_client::{AgentClient, ThreadInfo, ThreadStatus};
-use futures_util::future::join_all;
+use futures_util::future::{join_all, select_all};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use self::host::Host;
 use crate::{
-    Context, Error, Message, Middleware, Result, Role, Slot, State, Tool, state::Phase, tools::check_name,
+    Context, Error, Message, Middleware, Result, Role, Slot, State, Tool,
+    service::{Hosting, Vigil},
+    state::Phase,
+    tools::check_name,
 };
 
 const POLL_WAIT: Duration = Duration::from_secs(5);
+const REMOTE_POLL_EVERY: Duration = Duration::from_secs(2);
 const RESULT_CHARS: usize = 80_000;
 
 /// An agent of an agent service, to which the model can hand tasks that run in the background.
@@ -109,6 +113,26 @@ impl AsyncSubagents {
         Ok(Report::new(id, thread))
     }
 
+    fn vigil(&self, tasks: Tasks) -> Option<Vigil> {
+        let watch = |(id, task): (String, Task)| {
+            let subagent = self.0.iter().find(|each| each.name == task.agent_name && each.wakes_parent)?;
+            let service = subagent.remote.clone().filter(|_| task.is_open())?;
+            Some(Box::pin(async move {
+                loop {
+                    tokio::time::sleep(REMOTE_POLL_EVERY).await;
+                    if host::look_remotely(&service, &id)
+                        .await
+                        .is_ok_and(|thread| Report::new(&id, thread).is_news(&task))
+                    {
+                        return;
+                    }
+                }
+            }))
+        };
+        let watches: Vec<_> = tasks.all.into_iter().filter_map(watch).collect();
+        (!watches.is_empty()).then(|| Box::pin(async { drop(select_all(watches).await) }) as Vigil)
+    }
+
     /// A message about the tasks that have ended or begun to wait, of which the model has not heard.
     async fn news(&self, context: &Context) -> Result<Option<Message>> {
         let tasks = context.slot::<Tasks>()?;
@@ -126,6 +150,9 @@ impl AsyncSubagents {
                 let json = report.json.to_string().replace('<', "\\u003c");
                 notices.push(format!("<task-notification>\n{json}\n</task-notification>"));
             }
+        }
+        if let Some(hosting) = context.get::<Hosting>() {
+            hosting.set_vigil(self.vigil(context.slot()?));
         }
         Ok((!notices.is_empty()).then(|| Message::user(notices.join("\n"))))
     }
@@ -242,12 +269,15 @@ impl Report {
         Self { id: id.into(), status, messages, json }
     }
 
+    fn is_news(&self, task: &Task) -> bool {
+        self.status != "running" && (&*task.status, task.messages) != (self.status, self.messages)
+    }
+
     /// Notes that the model gets it, and says whether it is news.
     fn tell(&self, context: &Context) -> Result<bool> {
         context.update_slot(|tasks: &mut Tasks| {
             let Some(task) = tasks.all.get_mut(&self.id) else { return false };
-            let is_news =
-                self.status != "running" && (&*task.status, task.messages) != (self.status, self.messages);
+            let is_news = self.is_news(task);
             (task.status, task.messages) = (self.status.into(), self.messages);
             is_news
         })
