@@ -57,7 +57,7 @@ async fn health_and_reflection_show_the_public_api_alone() {
     names.sort();
     assert_eq!(
         names,
-        ["Admin", "File", "Monitor", "Process", "Sandbox", "Snapshot"]
+        ["Admin", "File", "Monitor", "Network", "Process", "Sandbox", "Snapshot"]
             .map(|name| format!("v1.{name}Service"))
     );
     let MessageResponse::FileDescriptorResponse(files) = next().await else { panic!() };

@@ -131,7 +131,8 @@ impl Core {
             let outcome =
                 self.recording(&record.id, &live, context, |context| self.run(&record, context)).await;
             let (claim, vigil) = (Mutex::new(Some(claim)), lock(&vigil).take());
-            persist(&record.id, || self.conclude(&record.id, &outcome, &claim, vigil.is_some())).await;
+            let has_remote_tasks = vigil.is_some();
+            persist(&record.id, || self.conclude(&record.id, &outcome, &claim, has_remote_tasks)).await;
             persist(&record.id, || self.tell_parent(&record.id)).await;
             drop(outcome);
             if let Some(vigil) = vigil {

@@ -47,7 +47,7 @@ impl<'a> Host<'a> {
             earlier.into_iter().flatten().map(|message| json!(message).to_string()).collect();
         let (agent, request_id) = (self.subagent.agent.clone(), self.request_id());
         match self.place {
-            Place::Own(Hosting { core, caller, thread_id }) => {
+            Place::Own(Hosting { core, caller, thread_id, .. }) => {
                 let request = v1::CreateThreadRequest { user: String::new(), agent, request_id, history };
                 let made = core.create(caller, request, Some((thread_id, self.subagent.wakes_parent))).await;
                 made.map(|thread| thread.id).map_err(words)
