@@ -49,6 +49,7 @@ services:
       BERTH_TOKEN_FILE: /run/berth/token
     ports:
       - "127.0.0.1:${BERTH_PORT:-7420}:7420"
+      - "127.0.0.1:${BERTH_PREVIEW_PORT:-7424}:7424"
     volumes:
       # Whoever holds this socket is root on the host, so no other container gets it.
       - type: bind

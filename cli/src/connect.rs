@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use berth_client::{Client, ClientBuilder};
+use berth_client::{AgentClient, Client, ClientBuilder};
 use sandbox_svc::DataDir;
 
 use crate::{local, terminal};
@@ -42,10 +42,14 @@ fn with_local_token(data: &DataDir, builder: ClientBuilder) -> Result<ClientBuil
 }
 
 /// The local service's token goes only to an agent service on this machine.
-pub(crate) fn agents() -> Result<berth_client::AgentClient> {
-    let is_local = !is_remote() && local::variable("BERTH_AGENT_URL").is_none();
-    let builder = Client::builder();
-    Ok(if is_local { with_local_token(&local::data_dir(None)?, builder)? } else { builder }.build_agents()?)
+pub(crate) fn agents() -> Result<AgentClient> {
+    if is_remote() || local::variable("BERTH_AGENT_URL").is_some() {
+        return Ok(AgentClient::from_env()?);
+    }
+    let data = local::data_dir(None)?;
+    data.service_url()
+        .context("no service runs on this machine; start `berth agent serve`, or set BERTH_AGENT_URL")?;
+    Ok(with_local_token(&data, Client::builder())?.build_agents()?)
 }
 
 async fn start(data: &DataDir) -> Result<String> {

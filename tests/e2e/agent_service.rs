@@ -123,6 +123,9 @@ async fn the_command_line_drives_it_over_tls_and_memory_is_each_users() {
         let mut command = service.command(&[&["thread"], args].concat());
         finish(command.env("BERTH_AGENT_URL", &agents.url).env("BERTH_CA_FILE", "server-ca.pem")).await
     };
+    finish(&mut cli::berth_in(service.folder(), &["thread", "ls"]))
+        .await
+        .assert_fails(1, &["berth agent serve"]);
     let note = json!([["write_file", {"file_path": "/memories/n", "content": "likes figs"}]]).to_string();
     thread(&["run", &note]).await.assert_fails(1, &["name the thread's user"]);
     thread(&["run", "--user", "ada", &note]).await.assert_fails(3, &["likes figs", "--approve"]);

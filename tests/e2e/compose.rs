@@ -71,6 +71,7 @@ impl Stack {
             ("BERTH_SERVICE_IMAGE", SERVICE_IMAGE),
             ("BERTH_AGENT_IMAGE", AGENT_IMAGE),
             ("BERTH_PORT", "0"),
+            ("BERTH_PREVIEW_PORT", "0"),
             ("BERTH_AGENT_PORT", "0"),
             ("BERTH_CONSOLE_PORT", "0"),
             ("BERTH_MODEL", "openai-chat:scripted"),

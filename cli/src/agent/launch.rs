@@ -105,7 +105,7 @@ impl Launch {
         let Tuning { model, max_steps, max_tokens, max_time } = flags.tuning;
         Ok(Config {
             // The file's table is for the file's model: its key must not go to another provider.
-            model: model.map(Either::Short).or(config.model),
+            model: model.filter(|name| !name.is_empty()).map(Either::Short).or(config.model),
             template: flags.template.or(config.template),
             todos: flags.todos || config.todos,
             max_steps: max_steps.or(config.max_steps),

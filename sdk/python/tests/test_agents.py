@@ -37,6 +37,8 @@ SCRIPTS = {
         ("delete", {"file_path": "/workspace/sales.csv"}),
         f"The chart is in chart.png and evil.svg. {MARKUP}",
     ],
+    "Delegate.": [("task", {"subagent_type": "general-purpose", "description": "Wait."}), "Delegated."],
+    "Wait.": [("execute", {"command": "until [ -e go ]; do sleep .05; done"}), "Waited."],
     "Remove it.": [("delete", {"file_path": "/workspace/a"}), "Gone."],
 }
 
@@ -196,3 +198,54 @@ def test_a_person_watches_and_approves_in_the_console(stack, service, client, pa
     press("Sign out")
     expect(page.get_by_label("Token")).to_be_visible()
     sandbox.destroy()
+
+
+def test_a_user_edits_rewinds_and_manages_their_own_sandbox_in_the_console(stack, client, sandbox, page):
+    def press(name, then=None):
+        page.get_by_role("button", name=name, exact=True).last.click()
+        if then:
+            page.get_by_role("dialog").get_by_role("button", name=then, exact=True).click()
+            expect(page.get_by_role("dialog")).to_have_count(0)
+
+    def say(text):
+        page.get_by_label("Reply").fill(text)
+        page.keyboard.press("Enter")
+
+    for name in "ab":
+        sandbox.write(name, name)
+    token, secret = client.create_token(key=sandbox.key)
+    page.goto(f"{stack.console}/#/threads/{stack.agents.create_thread(sandbox.key).id}")
+    page.get_by_label("Token").fill(secret)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(
+        ["Threads", "Approvals", "Sandboxes"]
+    )
+    say("Remove it.")
+    press("Edit")
+    page.get_by_label("Arguments").fill('{"file_path": "b"}')
+    press("Run with these")
+    expect(page.locator(".message.assistant:visible")).to_have_text(["Gone."])
+    assert [entry.path for entry in sandbox.glob("?").entries] == ["/workspace/a"]
+    say("Delegate.")
+    expect(page.locator(".subagent")).to_contain_text("execute until")
+    sandbox.write("go", "")
+    expect(page.locator(".message.assistant:visible")).to_have_text(["Gone.", "Delegated."])
+    say("Remove it.")
+    press("Reject", then="Reject the call")
+    expect(page.locator(".call[data-state=failed]")).to_contain_text("User rejected")
+    expect(page.locator("header")).to_contain_text("finished")
+    press("Rewind", then="Rewind")
+    expect(page.locator(".message:visible")).to_have_count(0)
+    assert sandbox.download("b") == b"b"
+    press("Delete", then="Delete")
+
+    page.get_by_role("link", name="Sandboxes").click()
+    page.get_by_role("link", name=sandbox.key).click()
+    page.get_by_role("link", name="snapshots").click()
+    expect(page.get_by_text("No snapshots yet")).to_be_visible()
+    press("Take a snapshot")
+    press("Delete", then="Delete")
+    press("Stop", then="Stop")
+    expect(page.get_by_role("table")).to_contain_text("stopped")
+    client.revoke_token(token.id)
+    expect(page.get_by_label("Token")).to_be_visible()
