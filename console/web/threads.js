@@ -3,7 +3,7 @@
 import { call, newId, stream } from "./api.js";
 import { approvalCard } from "./approvals.js";
 import { Conversation } from "./conversation.js";
-import { badge, button, empty, fill, form, go, h, heading, link, paged, problem, redraw, risky, table } from "./dom.js";
+import { badge, button, empty, form, go, h, heading, link, paged, problem, redraw, risky, table } from "./dom.js";
 import { count, when } from "./format.js";
 
 const RUNNING = "THREAD_STATUS_RUNNING";
@@ -123,6 +123,6 @@ function sideOf(thread, todos, change) {
   return [
     todos.length > 0 && section("Plan", h("ul.todos", {}, todos.map((todo) => h("li", { "data-status": todo.status }, todo.content)))),
     section("Details", h("dl", {}, facts.filter(([, value]) => value).map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]))),
-    thread.points.length > 0 && section("Points", fill(h("ul.points"), thread.points.toReversed().map(point))),
+    thread.points.length > 0 && section("Points", h("ul.points", {}, thread.points.toReversed().map(point))),
   ];
 }

@@ -90,14 +90,20 @@ impl Core {
         }
         let mut state = state_at(&Thread::open(self.store.clone(), &source.id).await?, checkpoint).await?;
         background::forget(&mut state);
+        let Record { tenant, user, agent, title, template, token_template, updated_at, .. } = source.clone();
         let mut record = Record {
+            tenant,
+            user,
+            agent,
+            title,
+            template,
+            token_template,
+            updated_at,
             sandbox_key: source.sandbox_key.as_ref().map(|_| format!("{BRANCH_PREFIX}{id}")),
             id,
             created_at: Some(SystemTime::now()),
-            ..source.clone()
+            ..Record::default()
         };
-        (record.parent, record.points, record.requests, record.run_offset) = Default::default();
-        (record.cancelling, record.has_news, record.owes_parent) = Default::default();
         record.adopt(&state);
 
         let fork = match self.sandbox(&source).await?.zip(record.sandbox_key.as_ref()) {
