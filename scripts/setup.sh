@@ -3,6 +3,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 target=${CARGO_TARGET_DIR:-$root/target}
+tools=$target/tools
 PATH=$PATH:$HOME/.cargo/bin
 
 fail() {
@@ -52,4 +53,33 @@ need_python() {
         "$python/bin/pip" install --quiet --requirement "${wanted[0]}" --editable "$root/sdk/python"
         cat "${wanted[@]}" >"$python/installed"
     fi
+}
+
+# need_conda NAME COMMAND PACKAGE...: installs conda-forge's packages in $tools/NAME.
+need_conda() {
+    [[ -x $tools/$1/bin/$2 ]] && return
+    local installer
+    installer=$(command -v micromamba || command -v mamba || command -v conda) ||
+        fail "the tests take $1 from conda-forge; install micromamba: https://mamba.readthedocs.io"
+    echo "Installing $1" >&2
+    "$installer" create --quiet --yes --prefix "$tools/$1" --override-channels --channel conda-forge "${@:3}" >&2
+}
+
+# await WHAT COMMAND...: repeats the command until it succeeds, for up to three minutes.
+await() {
+    local deadline=$((SECONDS + 180))
+    until "${@:2}" >/dev/null 2>&1; do
+        ((SECONDS < deadline)) || fail "gave up waiting for $1"
+        sleep 0.2
+    done
+}
+
+# stop_process PID_FILE MARK SIGNAL: only while that pid still has the mark in its command line.
+stop_process() {
+    local pid
+    pid=$(cat "$1" 2>/dev/null) || return 0
+    while grep -qsF "$2" "/proc/$pid/cmdline"; do
+        kill "-$3" "$pid" 2>/dev/null || true
+        sleep 0.05
+    done
 }
