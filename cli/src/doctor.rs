@@ -46,7 +46,7 @@ fn examine_config(flag: Option<PathBuf>) -> (Config, Finding) {
     let Some(path) = local::config_path(flag) else {
         return (Config::default(), Finding::new(Verdict::Fine, "no config file, so the defaults apply"));
     };
-    match Config::load(&path) {
+    match Config::load(&path).and_then(Config::with_environment) {
         Ok(config) => (config, Finding::new(Verdict::Fine, format!("config {} is valid", path.display()))),
         Err(error) => (Config::default(), Finding::new(Verdict::Broken, error)),
     }

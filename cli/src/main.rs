@@ -10,6 +10,7 @@ mod image;
 mod interrupt;
 mod local;
 mod mcp;
+mod migrate;
 mod monitor;
 mod network;
 mod recover;
@@ -90,6 +91,12 @@ enum Command {
     Image(image::ImageCommand),
     /// Run the sandbox service
     Serve(serve::Args),
+    /// Make the token, keys and instance name that a service's replicas share
+    Identity(migrate::IdentityArgs),
+    /// Copy a stopped service's database to Postgres, and its snapshots to shared storage
+    Migrate(migrate::Args),
+    #[command(hide = true)]
+    InPod { args: Vec<String> },
     /// Say what is missing, and how to mend it
     Doctor(doctor::Args),
 }
@@ -146,6 +153,9 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Console(args) => web::main(args).await,
         Command::Image(command) => image::main(command).await,
         Command::Serve(args) => serve::main(args).await,
+        Command::Identity(args) => migrate::identity(args),
+        Command::Migrate(args) => migrate::main(args).await,
+        Command::InPod { args } => Ok(sandbox_svc::run_in_pod(&args).map(|()| ExitCode::SUCCESS)?),
         Command::Doctor(args) => doctor::main(args).await,
     }
 }

@@ -131,6 +131,7 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
                 json!({
                     "name": template.name, "image": template.image, "limits": limits(template.limits),
                     "disk_limit": template.disk_limit.to_string(), "root": template.root, "allow": template.allow,
+                    "process_limit": template.process_limit.to_string(), "pauses": template.pauses,
                     "warm": template.warm, "warm_ready": template.warm_ready, "problem": template.problem,
                 })
             });
@@ -205,6 +206,7 @@ pub(crate) fn describe(sandbox: &SandboxInfo) -> Value {
         "starts": sandbox.starts,
         "stopped_at": sandbox.last_stop.map(|(at, _)| time(at)),
         "stop_cause": sandbox.last_stop.map(|(_, cause)| cause.to_string()),
+        "stop_detail": sandbox.stop_detail,
         "unit": sandbox.unit,
         "allow": sandbox.allow,
     })

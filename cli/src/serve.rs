@@ -40,16 +40,17 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
     let _ = setrlimit(Resource::Nofile, open_files);
 
     let mut interrupts = Interrupts::new()?;
-    let (mut config, data) = (local::config(args.config)?, local::data_dir(args.data_dir)?);
+    let (mut config, data) =
+        (local::config(args.config)?.with_environment()?, local::data_dir(args.data_dir)?);
     if args.allow_plaintext {
         config.allow_plaintext();
     }
     let address = args.listen.as_deref().or(config.listen()).unwrap_or(DEFAULT_ADDRESS).to_owned();
     let addresses: Vec<&str> =
         [address.as_str()].into_iter().chain(args.any_port.then_some("127.0.0.1:0")).collect();
-    let server = Server::bind(config, data.clone(), &addresses).await?;
+    let server = Server::bind(config, data, &addresses).await?;
     if let Some(path) = &args.token_file {
-        data.share_token(path)?;
+        server.share_token(path)?;
     }
     server.run(async { _ = interrupts.next().await }).await?;
     telemetry.finish().await;

@@ -37,6 +37,8 @@ pub struct SandboxInfo {
     pub starts: u64,
     /// When and why its processes were last ended.
     pub last_stop: Option<(SystemTime, Cause)>,
+    /// If it died then, what the runtime said: that its pod was evicted, for example, and why.
+    pub stop_detail: Option<String>,
     /// For operators: what its container and volumes are named after.
     pub unit: String,
     /// The hosts that it has been narrowed to. `None` if it may reach all that its template allows.
@@ -62,6 +64,7 @@ impl SandboxInfo {
             template: sandbox.template,
             labels: sandbox.labels,
             starts: sandbox.starts,
+            stop_detail: unless_empty(sandbox.stop_detail),
             unit: sandbox.unit,
             allow: sandbox.allow.map(|list| list.hosts),
         }
@@ -80,6 +83,10 @@ pub struct Template {
     pub limits: Limits,
     /// How the disk limit of a new sandbox is kept.
     pub disk_limit: DiskLimit,
+    /// Whose limit on processes holds.
+    pub process_limit: ProcessLimit,
+    /// Whether an idle sandbox is paused before it is stopped.
+    pub pauses: bool,
     /// Whether commands run as root, on a writable root file system.
     pub root: bool,
     /// The hosts that its sandboxes may reach.
@@ -95,12 +102,16 @@ pub struct Template {
 impl Template {
     pub(crate) fn from_wire(template: v1::Template) -> Self {
         let disk_limit = DiskLimit::from_wire(template.disk_limit());
-        let v1::Template { name, image, limits, root, allow, warm, warm_ready, problem, .. } = template;
+        let process_limit = ProcessLimit::from_wire(template.process_limit());
+        let v1::Template { name, image, limits, pauses, root, allow, warm, warm_ready, problem, .. } =
+            template;
         Self {
             name,
             image,
             limits: Limits::from_wire(limits),
             disk_limit,
+            process_limit,
+            pauses,
             root,
             allow,
             warm,
@@ -186,5 +197,15 @@ wire_enum! {
         Hard,
         /// A command can pass the limit for a moment before it is killed.
         Watched,
+    }
+}
+
+wire_enum! {
+    /// How the number of a sandbox's processes is limited.
+    ProcessLimit {
+        /// By the kernel, at the template's limit.
+        Own,
+        /// By the kernel, at the limit that its Kubernetes node sets for every pod.
+        Node,
     }
 }

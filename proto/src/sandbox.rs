@@ -65,6 +65,8 @@ pub struct GuestSettings {
     pub hard_disk: bool,
     /// Commands and file operations are root's, and the root file system is writable.
     pub root: bool,
+    /// It is in a Kubernetes pod, whose process limit is the node's.
+    pub in_pod: bool,
     /// Exit after this long with no link, so that a throwaway sandbox cannot be leaked.
     pub exit_unlinked: Option<Duration>,
 }
@@ -84,6 +86,7 @@ impl GuestSettings {
             format!("hard-disk={}", u8::from(self.hard_disk)),
             format!("root={}", u8::from(self.root)),
         ];
+        args.extend(self.in_pod.then(|| "pod=1".into()));
         args.extend((self.exit_unlinked).map(|after| format!("exit-unlinked={}", after.as_secs())));
         args
     }
@@ -99,6 +102,7 @@ impl GuestSettings {
                 Some(("disk", Ok(bytes))) => settings.disk_bytes = bytes,
                 Some(("hard-disk", Ok(flag))) => settings.hard_disk = flag != 0,
                 Some(("root", Ok(flag))) => settings.root = flag != 0,
+                Some(("pod", Ok(flag))) => settings.in_pod = flag != 0,
                 Some(("exit-unlinked", Ok(seconds))) => {
                     settings.exit_unlinked = Some(Duration::from_secs(seconds));
                 }

@@ -11,6 +11,7 @@ use berth_proto::{
     reason_of,
     v1::{End, EndKind, Process, Reason},
 };
+use sha2::{Digest, Sha256};
 use tokio::time::sleep;
 use tonic::Status;
 
@@ -19,6 +20,7 @@ use crate::{
     audit::{self, Audit, Pending},
     lifecycle::{Sandboxes, Target},
     lock,
+    replicas::Message,
     store::{AuditEntry, Owner},
     words,
 };
@@ -62,16 +64,39 @@ enum Verdict {
 pub(crate) struct Ticket(Option<Arc<Open>>);
 
 impl Commands {
-    /// `running` are those that the last service left open.
-    pub(crate) fn start(sandboxes: Arc<Sandboxes>, audit: Arc<Audit>, running: Vec<Pending>) -> Arc<Self> {
-        let commands = Arc::new(Self { sandboxes, audit, open: Mutex::default() });
+    pub(crate) fn new(sandboxes: Arc<Sandboxes>, audit: Arc<Audit>) -> Arc<Self> {
+        Arc::new(Self { sandboxes, audit, open: Mutex::default() })
+    }
+
+    /// Follows those that a replica left running.
+    pub(crate) fn inherit(self: &Arc<Self>, running: Vec<Pending>) {
         for record in running {
-            let tenant = commands.sandboxes.access.tenant(&record.entry.tenant);
-            let open = commands.open_with(record, tenant.ok().map(|tenant| tenant.readmit_command()));
-            lock(&commands.open).insert(open.identity.clone(), Arc::downgrade(&open));
+            let tenant = self.sandboxes.access.tenant(&record.entry.tenant);
+            let open = self.open_with(record, tenant.ok().map(|tenant| tenant.readmit_command()));
+            lock(&self.open).insert(open.identity.clone(), Arc::downgrade(&open));
             drop(Ticket(Some(open)));
         }
-        commands
+    }
+
+    /// How many of the tenant's commands run through other replicas, and whether `command` is one.
+    pub(crate) async fn elsewhere(
+        &self,
+        tenant: &Tenant,
+        command: Option<&Identity>,
+    ) -> Result<(u64, bool), Status> {
+        let question = Message::Commands {
+            tenant: tenant.name.clone(),
+            digest: command.map(digest).unwrap_or_default(),
+        };
+        let reports: Vec<(u64, bool)> = self.sandboxes.replicas.ask(question).await?;
+        Ok((reports.iter().map(|report| report.0).sum(), reports.iter().any(|report| report.1)))
+    }
+
+    /// This replica's part of [`Self::elsewhere`].
+    pub(crate) fn report(&self, tenant: &str, wanted: &str) -> (u64, bool) {
+        let count = self.sandboxes.access.tenant(tenant).map_or(0, |tenant| tenant.commands());
+        let is_wanted = |command: &Identity| wanted.starts_with(&command.0) && digest(command) == wanted;
+        (count, lock(&self.open).keys().any(is_wanted))
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -83,20 +108,26 @@ impl Commands {
         tenant: &Arc<Tenant>,
         entry: &AuditEntry,
     ) -> Result<Ticket, Status> {
-        match self.try_admit(tenant, entry) {
+        match self.try_admit(tenant, entry).await {
             Err(_) => sleep(QUOTA_GRACE).await,
             admitted => return admitted,
         }
-        self.try_admit(tenant, entry)
+        self.try_admit(tenant, entry).await
     }
 
-    fn try_admit(self: &Arc<Self>, tenant: &Arc<Tenant>, entry: &AuditEntry) -> Result<Ticket, Status> {
+    async fn try_admit(self: &Arc<Self>, tenant: &Arc<Tenant>, entry: &AuditEntry) -> Result<Ticket, Status> {
+        let (replicas, identity) = (&self.sandboxes.replicas, identity(entry));
+        let (mut _turn, (mut elsewhere, mut is_retry)) = (None, (0, false));
+        if replicas.has_others() && tenant.quota().commands.is_some() {
+            _turn = Some(replicas.turn(&format!("commands {}", tenant.name)).await?);
+            (elsewhere, is_retry) = self.elsewhere(tenant, Some(&identity)).await?;
+        }
         let mut all = lock(&self.open);
-        if let Some(first) = all.get(&identity(entry)).and_then(Weak::upgrade) {
+        if let Some(first) = all.get(&identity).and_then(Weak::upgrade) {
             return Ok(Ticket(Some(first)));
         }
-        let permit = tenant.admit_command()?;
-        let open = self.open_with(self.audit.begin(entry.clone())?, Some(permit));
+        let permit = (!is_retry).then(|| tenant.admit_command(elsewhere)).transpose()?;
+        let open = self.open_with(self.audit.begin(entry.clone())?, permit);
         all.insert(open.identity.clone(), Arc::downgrade(&open));
         Ok(Ticket(Some(open)))
     }
@@ -112,6 +143,11 @@ impl Commands {
 
 fn identity(entry: &AuditEntry) -> Identity {
     (entry.sandbox.clone(), entry.id.clone(), entry.detail.clone())
+}
+
+/// A command's text may be too long for a message.
+fn digest(command: &Identity) -> String {
+    format!("{} {:x}", command.0, Sha256::digest(format!("{command:?}")))
 }
 
 impl Ticket {

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Error, config::Name, new_id};
+use crate::{Error, Identity, new_id};
 
 /// A client that only asks whether a service runs holds the lock for a moment.
 const LOCK_PATIENCE: Duration = Duration::from_millis(300);
@@ -46,21 +46,15 @@ impl DataDir {
 
     /// The administrator's token, which the first start makes.
     pub fn token(&self) -> Result<String, Error> {
-        let text = fs::read_to_string(self.0.join("token")).map_err(|cause| self.unusable(cause))?;
-        Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
+        self.identity().token()
     }
 
-    /// Copies the token to a file that anyone who can reach `path` may read.
-    pub fn share_token(&self, path: &Path) -> Result<(), Error> {
-        replace(path, &format!("{}\n", self.token()?), 0o644).map_err(|cause| {
-            Error(format!(
-                "cannot write the token to {}: {cause}; check that its folder exists and is writable",
-                path.display()
-            ))
-        })
+    /// Unless the config names another folder for it.
+    pub(crate) fn identity(&self) -> Identity {
+        Identity::new(&self.0)
     }
 
-    /// Takes the folder for as long as the returned file is open, and makes the token if need be.
+    /// Takes the folder for as long as the returned file is open.
     pub(crate) async fn hold(&self) -> Result<File, Error> {
         self.create()?;
         let path = self.0.join("lock");
@@ -92,22 +86,11 @@ impl DataDir {
         lock.set_len(0)
             .and_then(|()| writeln!(lock, "{}", std::process::id()))
             .map_err(|cause| self.unusable(cause))?;
-        if !self.0.join("token").exists() {
-            replace(&self.0.join("token"), &format!("{}\n", new_token()), 0o600)
-                .map_err(|cause| self.unusable(cause))?;
-        }
         Ok(lock)
     }
 
-    /// A name that is unique to this folder. It is not in the database, so that it outlives the loss of that.
-    pub(crate) fn instance(&self) -> Result<Name, Error> {
-        let path = self.0.join("instance");
-        if !path.exists() {
-            replace(&path, &format!("{:.12}\n", new_id()), 0o644).map_err(|cause| self.unusable(cause))?;
-        }
-        let text = fs::read_to_string(&path).map_err(|cause| self.unusable(cause))?;
-        Name::try_from(text.trim_start_matches('\u{feff}').trim().to_owned())
-            .map_err(|mistake| Error(format!("{}: {mistake}", path.display())))
+    pub(crate) fn snapshots(&self) -> PathBuf {
+        self.0.join("snapshots")
     }
 
     pub(crate) fn database(&self) -> PathBuf {
@@ -128,11 +111,6 @@ impl DataDir {
             self.0.display()
         ))
     }
-}
-
-/// Two random ids give 244 random bits.
-pub(crate) fn new_token() -> String {
-    format!("berth_{}{}", new_id(), new_id())
 }
 
 /// A reader sees all of the old content or all of the new.

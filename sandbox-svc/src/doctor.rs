@@ -1,10 +1,6 @@
 //! Checks that this host can run sandboxes, and says how to mend what it lacks.
 
-use crate::{
-    Config,
-    runtime::{Runtime, docker::DockerRuntime},
-    words,
-};
+use crate::{Config, runtime, words};
 
 /// The result of one check.
 #[derive(Clone, Debug)]
@@ -35,13 +31,15 @@ impl Finding {
 
 /// Looks at the engine and at each template's image. It changes nothing.
 pub async fn examine_host(config: &Config) -> Vec<Finding> {
-    let runtime = match DockerRuntime::connect("doctor", false, config.disk_limit).await {
+    let runtime = match runtime::connect(config, "doctor", false, None).await {
         Ok(runtime) => runtime,
         Err(error) => return vec![Finding::new(Verdict::Broken, error)],
     };
     let mut findings = runtime.findings();
     findings.extend(crate::listener::tls(config).err().map(|error| Finding::new(Verdict::Broken, error)));
-    for (name, template) in &config.templates {
+    findings.extend(config.check_sharing().err().map(|error| Finding::new(Verdict::Broken, error)));
+    // Only a node can tell whether it can have an image.
+    for (name, template) in config.templates.iter().filter(|_| config.kubernetes.is_none()) {
         findings.push(match runtime.check(template).await {
             Ok(_) => {
                 let limit = words(runtime.disk_limit(template));

@@ -9,11 +9,15 @@ mod commands;
 mod config;
 mod data_dir;
 mod doctor;
+mod duties;
+mod identity;
 mod lifecycle;
 mod link;
 mod listener;
 mod metrics;
+mod migrate;
 mod network;
+mod replicas;
 mod runtime;
 mod server;
 mod snapshots;
@@ -24,7 +28,10 @@ use std::time::{Duration, SystemTime};
 pub use config::{Config, Tls, read_toml};
 pub use data_dir::DataDir;
 pub use doctor::{Finding, Verdict, examine_host};
+pub use identity::Identity;
 pub use listener::{Pems, listen, local_url};
+pub use migrate::migrate;
+pub use runtime::kubernetes::inside::run_in_pod;
 pub use server::Server;
 
 /// The `tracing` target of the spans that are meant for export, and not for the log.

@@ -1,6 +1,6 @@
 //! Starting the service, serving, and draining.
 
-use std::{fs::File, sync::Arc, time::Duration};
+use std::{fs::File, path::Path, pin::pin, sync::Arc, time::Duration};
 
 use berth_proto::{
     limits,
@@ -15,29 +15,31 @@ use berth_proto::{
     },
 };
 use tokio::{net::TcpListener, time::timeout};
+use tokio_util::sync::CancellationToken;
 use tonic::transport::server::TcpIncoming;
 use tonic_health::{ServingStatus, server::HealthReporter};
 use tracing::{info, warn};
 
 use crate::{
-    Config, DataDir, Error, Verdict,
+    Config, DataDir, Error, Identity, Verdict,
     access::Access,
     api::{Api, Gate},
     audit::Audit,
     commands::Commands,
-    config::PreviewUrl,
-    data_dir::new_token,
+    config::{DEFAULT_TEMPLATE, PreviewUrl},
+    data_dir,
+    identity::new_token,
     lifecycle::Sandboxes,
     listener,
     network::{Keys, Network, Previews},
-    runtime::docker::DockerRuntime,
-    snapshots::Snapshots,
+    replicas::Replicas,
+    runtime::{self, Runtime},
+    snapshots::{Shelf, Snapshots},
     store::Store,
 };
 
 /// With no capacity in the config, the host holds one awake sandbox for each this much of its memory.
 const MEMORY_PER_SANDBOX: u64 = 32 << 20;
-const MIN_TOKEN_BYTES: usize = 16;
 const PING_AFTER: Duration = Duration::from_secs(30);
 /// After the drain, the time for drivers to finish their steps and for the pool to go.
 const TIDY_TIMEOUT: Duration = Duration::from_secs(15);
@@ -55,51 +57,60 @@ pub struct Server {
     data: Option<(DataDir, File)>,
 }
 
+/// What outlives the process, unless the service is a throwaway one.
+struct Kept {
+    store: Store,
+    token: String,
+    keys: Keys,
+    instance: String,
+    shelf: Option<Shelf>,
+}
+
 impl Server {
     /// Opens the data folder and listens on the first of `addresses` that is free.
     pub async fn bind(config: Config, data: DataDir, addresses: &[&str]) -> Result<Self, Error> {
+        config.check_sharing()?;
         let lock = data.hold().await?;
-        let token = data.token()?;
-        if token.len() < MIN_TOKEN_BYTES {
-            let file = data.path().join("token");
-            return Err(Error(format!(
-                "the token in {} is under {MIN_TOKEN_BYTES} characters; delete the file to get a new one",
-                file.display()
-            )));
-        }
-        let store = Store::open(Some(&data.database())).await?;
-        Self::assemble(config, store, token, addresses, Some((data, lock))).await
+        let identity = config.identity_dir.as_ref().map_or_else(|| data.identity(), Identity::new);
+        identity.complete()?;
+        let store = match &config.database {
+            Some(url) => Store::connect(&url.0).await?,
+            None => Store::open(Some(&data.database())).await?,
+        };
+        let shelf = config.snapshots.as_ref().map_or_else(|| Shelf::folder(data.snapshots()), Shelf::at)?;
+        shelf.check().await?;
+        let instance = config.instance.clone().map_or_else(|| identity.instance(), Ok)?.as_str().into();
+        let kept =
+            Kept { store, token: identity.token()?, keys: identity.keys()?, instance, shelf: Some(shelf) };
+        Self::assemble(config, kept, addresses, Some((data, lock))).await
     }
 
     /// A service for one job, on loopback, that stores nothing. If this process dies, its
     /// sandboxes end and remove themselves.
     pub async fn throwaway(config: Config) -> Result<Self, Error> {
-        Self::assemble(config, Store::open(None).await?, new_token(), &["127.0.0.1:0"], None).await
+        let instance =
+            config.instance.as_ref().map_or(format!("{:.12}", crate::new_id()), |name| name.as_str().into());
+        let (store, keys) = (Store::open(None).await?, Keys::load(None)?);
+        Self::assemble(
+            config,
+            Kept { store, token: new_token(), keys, instance, shelf: None },
+            &["127.0.0.1:0"],
+            None,
+        )
+        .await
     }
 
     async fn assemble(
         mut config: Config,
-        store: Store,
-        token: String,
+        kept: Kept,
         addresses: &[&str],
         data: Option<(DataDir, File)>,
     ) -> Result<Self, Error> {
-        let builder = listener::tls(&config)?;
-        let folder = data.as_ref().map(|(data, _)| data);
-        let instance = match (&config.instance, folder) {
-            (Some(name), _) => name.as_str().to_owned(),
-            (None, Some(folder)) => folder.instance()?.as_str().to_owned(),
-            (None, None) => format!("{:.12}", crate::new_id()),
-        };
-        let runtime = DockerRuntime::connect(&instance, data.is_none(), config.disk_limit).await;
+        let (Kept { store, token, keys, instance, shelf }, builder) = (kept, listener::tls(&config)?);
+        let replicas = Replicas::connect(store.clone()).await?;
+        let runtime = runtime::connect(&config, &instance, data.is_none(), Some(replicas.clone())).await;
         let runtime = runtime.map_err(|error| Error(error.to_string()))?;
-        for finding in runtime.findings() {
-            match finding.verdict {
-                Verdict::Fine => info!("{}", finding.text),
-                Verdict::Warning => warn!("{}", finding.text),
-                Verdict::Broken => return Err(Error(finding.text)),
-            }
-        }
+        check_runtime(&*runtime, &config).await?;
         config.capacity.sandboxes =
             config.capacity.sandboxes.or(runtime.host_memory().map(|bytes| bytes / MEMORY_PER_SANDBOX));
         let has_tls = config.tls.is_some();
@@ -120,28 +131,43 @@ impl Server {
             || PreviewUrl { scheme: "http".into(), domain: format!("localhost:{}", preview_address.port()) };
         let preview_url = config.preview.url.clone().unwrap_or_else(local);
 
-        let access = Access::load(store.clone(), config.quota.clone(), &token).await?;
-        let (audit, running) = Audit::open(store.clone(), folder.map(DataDir::path)).await?;
-        let snapshots =
-            Snapshots::open(store.clone(), folder.map(|folder| folder.path().join("snapshots"))).await?;
-        let keys = Keys::load(folder.map(|folder| folder.path().join("keys.json")).as_deref())?;
-        let network = Network::new(&config.egress, keys, store.clone(), audit.clone()).await?;
-        let sandboxes = Sandboxes::new(config, store, Box::new(runtime), access, network).await?;
-        // A throwaway service may share its instance with a real one, and must touch nothing of that.
-        if data.is_some() {
-            sandboxes.resume().await?;
-        }
-        let commands = Commands::start(sandboxes.clone(), audit.clone(), running);
+        let setting = vec![
+            ("other keys", keys.digest.clone()),
+            ("another instance name", instance.clone()),
+            ("another runtime", runtime.place()),
+        ];
+        let questions = replicas.join(setting).await?;
+        let access =
+            Access::load(store.clone(), replicas.clone(), config.quota.clone(), runtime.starts_at_once())
+                .await?;
+        let audit =
+            Audit::open(store.clone(), replicas.clone(), data.as_ref().map(|(data, _)| data.path())).await?;
+        let snapshots = Snapshots::new(store.clone(), replicas.clone(), shelf);
+        let network =
+            Network::new(&config.egress, keys, store.clone(), replicas.clone(), audit.clone()).await?;
+        let sandboxes = Sandboxes::new(config, store, replicas.clone(), runtime, access, network).await?;
+        let commands = Commands::new(sandboxes.clone(), audit.clone());
         let previews = Arc::new(Previews { sandboxes: sandboxes.clone(), url: preview_url });
-        sandboxes.spawn(previews.clone().serve(preview_listener));
+        let (calls, roll) = (Default::default(), replicas.roll());
         let api = Arc::new(Api {
             sandboxes,
             snapshots,
             commands,
             audit: audit.clone(),
-            previews,
-            calls: Default::default(),
+            previews: previews.clone(),
+            calls,
         });
+        tokio::spawn(api.clone().keep_answering(questions));
+        api.sandboxes.access.accept_initial(&token).await?;
+        // A throwaway service may share its instance with a real one, and must touch nothing of that.
+        if data.is_some() {
+            api.take_over().await?;
+            api.sandboxes.start_background_work();
+        }
+        if let Some(roll) = roll {
+            api.sandboxes.spawn(api.clone().keep_taking_over(roll));
+        }
+        api.sandboxes.spawn(previews.serve(preview_listener));
         api.sandboxes.spawn(async move { audit.keep_flushing().await });
         if let Some((listener, address)) = metrics {
             info!(%address, "serving metrics");
@@ -159,6 +185,16 @@ impl Server {
     /// The administrator's token.
     pub fn token(&self) -> &str {
         &self.token
+    }
+
+    /// Copies the token to a file that anyone who can reach `path` may read.
+    pub fn share_token(&self, path: &Path) -> Result<(), Error> {
+        data_dir::replace(path, &format!("{}\n", self.token), 0o644).map_err(|cause| {
+            let path = path.display();
+            Error(format!(
+                "cannot write the token to {path}: {cause}; check that its folder exists and is writable"
+            ))
+        })
     }
 
     /// Serves until `shutdown` resolves. Then it refuses new work, lets open calls finish for up to
@@ -182,7 +218,7 @@ impl Server {
         };
         let broken =
             |cause: tonic_reflection::server::Error| Error(format!("cannot set up reflection: {cause}"));
-        let (drained, on_drained) = tokio::sync::oneshot::channel();
+        let (replicas, go_away) = (&api.sandboxes.replicas, CancellationToken::new());
         let serving = self
             .builder
             .initial_stream_window_size(limits::STREAM_WINDOW)
@@ -199,9 +235,10 @@ impl Server {
             .add_service(gated!(NetworkServiceServer, limits::CHUNK_BYTES + 1024))
             .add_service(gated!(AdminServiceServer, limits::DATA_BYTES))
             .add_service(gated!(MonitorServiceServer, limits::DATA_BYTES))
-            .serve_with_incoming_shutdown(TcpIncoming::from(self.listener).with_nodelay(Some(true)), async {
-                let _ = on_drained.await;
-            });
+            .serve_with_incoming_shutdown(
+                TcpIncoming::from(self.listener).with_nodelay(Some(true)),
+                go_away.cancelled(),
+            );
         if let Some((data, _)) = &self.data {
             data.publish_url(&self.url)?;
         }
@@ -213,6 +250,10 @@ impl Server {
                 data.withdraw_url();
             }
             report(&health, ServingStatus::NotServing).await;
+            // Its clients can go to another replica at once, for the calls that follow.
+            if replicas.has_others() {
+                go_away.cancel();
+            }
             if timeout(api.sandboxes.config.drain_timeout, api.drain()).await.is_err() {
                 warn!("some calls were still open; their commands run on, and clients can attach again");
             }
@@ -221,16 +262,44 @@ impl Server {
             }
             // What fails here is still in the journal.
             let _ = api.audit.flush().await;
-            let _ = drained.send(());
-            tokio::time::sleep(FLUSH_TIMEOUT).await;
         };
-        tokio::select! {
-            served = serving => served.map_err(|cause| Error(format!("the server failed: {cause}")))?,
-            () = draining => {}
+        let (mut serving, mut is_served) = (pin!(serving), false);
+        let mut draining = pin!(draining);
+        loop {
+            tokio::select! {
+                served = &mut serving, if !is_served => {
+                    served.map_err(|cause| Error(format!("the server failed: {cause}")))?;
+                    is_served = true;
+                }
+                () = &mut draining => break,
+                // Others take over its work, so it must do no more, not even tidy up.
+                () = replicas.lost() => {
+                    return Err(Error("this replica has lost its session with the database; start it again".into()));
+                }
+            }
+        }
+        replicas.leave();
+        go_away.cancel();
+        if !is_served {
+            let _ = timeout(FLUSH_TIMEOUT, serving).await;
         }
         info!("stopped");
         Ok(())
     }
+}
+
+async fn check_runtime(runtime: &dyn Runtime, config: &Config) -> Result<(), Error> {
+    let template = config.templates.get(DEFAULT_TEMPLATE).or(config.templates.values().next()).cloned();
+    for finding in
+        runtime.findings().into_iter().chain(runtime.test_isolation(&template.unwrap_or_default()).await)
+    {
+        match finding.verdict {
+            Verdict::Fine => info!("{}", finding.text),
+            Verdict::Warning => warn!("{}", finding.text),
+            Verdict::Broken => return Err(Error(finding.text)),
+        }
+    }
+    Ok(())
 }
 
 async fn report(health: &HealthReporter, status: ServingStatus) {

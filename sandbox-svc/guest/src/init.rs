@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use berth_proto::sandbox::{DURABLE_FOLDERS, GuestSettings, PRIVATE_FOLDER};
+use berth_proto::sandbox::{DURABLE_FOLDERS, GuestSettings, PRIVATE_FOLDER, RUN_FOLDER, TRUST_FOLDER};
 use futures_util::future::OptionFuture;
 use rustix::{
     fs::Mode,
@@ -73,9 +73,14 @@ fn tune_allocator() {
 }
 
 fn prepare_folders(user: u32) -> io::Result<()> {
-    fs::set_permissions(PRIVATE_FOLDER, Permissions::from_mode(0o700))?;
+    // Kubernetes makes its volumes writable by all.
+    for (folder, mode) in [(PRIVATE_FOLDER, 0o700), (RUN_FOLDER, 0o700), (TRUST_FOLDER, 0o755)] {
+        fs::set_permissions(folder, Permissions::from_mode(mode))?;
+    }
     for (_, folder) in DURABLE_FOLDERS {
         if fs::metadata(folder)?.uid() != user {
+            // Only a new folder is still root's, and it has whatever mode its volume has.
+            let _ = fs::set_permissions(folder, Permissions::from_mode(0o755));
             chown(folder, Some(user), Some(user))?;
         }
     }

@@ -7,7 +7,7 @@ use std::{
     collections::{BTreeMap, HashMap},
     ops::Bound,
     sync::{Arc, Mutex},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use berth_proto::{
@@ -24,19 +24,24 @@ pub(crate) use self::{
 use crate::{
     config::{Name, Quota},
     lock,
-    store::{Store, StoredTenant, Token},
+    replicas::{Message, Replicas},
+    store::{Store, StoredTenant, Token, stored_now},
 };
 
 pub(crate) const DEFAULT_TENANT: &str = "default";
+/// Held across a change to the store and to every replica's memory, which callers must not cancel.
+const TURN: &str = "access";
 /// The id of the token in the data folder.
 const INITIAL_TOKEN: &str = "initial";
+/// In seconds, for a rate of almost nothing.
+const LONGEST_STEP: f64 = 1e9;
 
 pub(crate) struct Access {
     store: Store,
     defaults: Quota,
     known: Mutex<Known>,
-    /// Held across a change to the store and to `known`, which callers must not cancel.
-    changing: tokio::sync::Mutex<()>,
+    replicas: Arc<Replicas>,
+    starts_at_once: usize,
 }
 
 #[derive(Default)]
@@ -68,15 +73,21 @@ pub(crate) fn hash(secret: &str) -> Vec<u8> {
 }
 
 impl Access {
-    /// `initial` becomes the admin's token, in place of whatever the data folder held before.
-    pub(crate) async fn load(store: Store, defaults: Quota, initial: &str) -> Result<Self, Status> {
-        let mut known = Known::default();
-        for stored in store.tenants().await? {
-            known.tenants.insert(stored.name.clone(), Arc::new(Tenant::new(stored, &defaults)));
-        }
-        store.tokens().await?.into_iter().for_each(|token| known.add(token));
-        let access = Self { store, defaults, known: Mutex::new(known), changing: Default::default() };
-        if access.grant(initial).is_none() {
+    pub(crate) async fn load(
+        store: Store,
+        replicas: Arc<Replicas>,
+        defaults: Quota,
+        starts_at_once: usize,
+    ) -> Result<Self, Status> {
+        let access = Self { store, defaults, known: Mutex::default(), replicas, starts_at_once };
+        access.store.tenants(None).await?.into_iter().for_each(|stored| drop(access.remember(stored)));
+        access.store.tokens().await?.into_iter().for_each(|token| lock(&access.known).add(token));
+        Ok(access)
+    }
+
+    /// The token becomes the admin's, in place of whatever the data folder held before.
+    pub(crate) async fn accept_initial(&self, initial: &str) -> Result<(), Status> {
+        if self.grant(initial).is_none() {
             let token = Token {
                 id: INITIAL_TOKEN.into(),
                 hash: hash(initial),
@@ -90,9 +101,9 @@ impl Access {
                 expires_at: None,
                 revoked: false,
             };
-            access.add_token(token).await?;
+            self.add_token(token).await?;
         }
-        Ok(access)
+        Ok(())
     }
 
     /// Whether or not it has ended.
@@ -114,11 +125,30 @@ impl Access {
 
     /// Makes its tenant if need be.
     pub(crate) async fn add_token(&self, token: Token) -> Result<(), Status> {
-        let _turn = self.changing.lock().await;
+        let _turn = self.replicas.turn(TURN).await?;
         self.find_or_make(&token.tenant).await?;
         self.store.save_token(&token).await?;
+        let id = token.id.clone();
         lock(&self.known).add(token);
+        self.replicas.tell(Message::Token { id }).await
+    }
+
+    /// Another replica has changed it.
+    pub(crate) async fn reload_token(&self, id: &str) -> Result<(), Status> {
+        match (self.store.token(id).await?, self.grant_by_id(id)) {
+            (None, _) => lock(&self.known).remove(id),
+            (Some(token), Some(grant)) if grant.token().hash == token.hash => {
+                token.expires_at.inspect(|&at| grant.end_at(at, token.revoked));
+            }
+            (Some(token), _) => lock(&self.known).add(token),
+        }
         Ok(())
+    }
+
+    /// Likewise. False if it has been removed.
+    pub(crate) async fn reload_tenant(&self, name: &str) -> Result<bool, Status> {
+        let stored = self.store.tenants(Some(name)).await?.pop();
+        Ok(stored.map(|stored| self.remember(stored)).ok_or_else(|| self.forget(name)).is_ok())
     }
 
     pub(crate) async fn end_token(
@@ -127,21 +157,23 @@ impl Access {
         at: SystemTime,
         revoked: bool,
     ) -> Result<Token, Status> {
-        let _turn = self.changing.lock().await;
+        let _turn = self.replicas.turn(TURN).await?;
         // First in memory, so that a failing disk cannot keep a leaked token alive.
         grant.end_at(at, revoked);
         let token = grant.token().clone();
         if self.grant_by_id(&token.id).is_some() {
             self.store.save_token(&token).await?;
+            self.replicas.tell(Message::Token { id: token.id.clone() }).await?;
         }
         Ok(token)
     }
 
     /// The data folder's token is remembered for good, or a restart would accept it again.
     pub(crate) async fn forget_tokens(&self, ended_before: SystemTime) -> Result<(), Status> {
-        let _turn = self.changing.lock().await;
+        let _turn = self.replicas.turn(TURN).await?;
         for id in self.store.forget_tokens(ended_before, INITIAL_TOKEN).await? {
             lock(&self.known).remove(&id);
+            self.replicas.tell(Message::Token { id }).await?;
         }
         Ok(())
     }
@@ -163,16 +195,17 @@ impl Access {
 
     /// Makes the tenant if need be.
     pub(crate) async fn change_quota(&self, name: &str, change: QuotaChange) -> Result<Arc<Tenant>, Status> {
-        let _turn = self.changing.lock().await;
-        let tenant = self.find_or_make(name).await?;
-        let stored = change.applied_to(tenant.stored());
-        self.store.save_tenant(&stored).await?;
-        tenant.replace(stored, &self.defaults);
-        Ok(tenant)
+        let _turn = self.replicas.turn(TURN).await?;
+        self.save(change.applied_to(self.find_or_make(name).await?.stored())).await
+    }
+
+    pub(crate) async fn ensure_tenant(&self, name: &str) -> Result<(), Status> {
+        let _turn = self.replicas.turn(TURN).await?;
+        self.find_or_make(name).await.map(drop)
     }
 
     pub(crate) async fn remove_tenant(&self, name: &str) -> Result<(), Status> {
-        let _turn = self.changing.lock().await;
+        let _turn = self.replicas.turn(TURN).await?;
         self.tenant(name)?;
         if name == DEFAULT_TENANT {
             return Err(error(
@@ -186,11 +219,15 @@ impl Access {
             );
             return Err(error(Reason::TenantNotEmpty, message));
         }
+        self.forget(name);
+        self.replicas.tell(Message::Tenant { name: name.into() }).await
+    }
+
+    fn forget(&self, name: &str) {
         let tokens = self.tokens("", u32::MAX, |token| token.tenant == name);
         let mut known = lock(&self.known);
         known.tenants.remove(name);
         tokens.iter().for_each(|token| known.remove(&token.id));
-        Ok(())
     }
 
     async fn find_or_make(&self, name: &str) -> Result<Arc<Tenant>, Status> {
@@ -198,11 +235,36 @@ impl Access {
             return Ok(tenant);
         }
         Name::try_from(name.to_owned()).map_err(|mistake| error(Reason::InvalidArgument, mistake))?;
-        let stored =
-            StoredTenant { name: name.into(), quota: BTreeMap::new(), created_at: SystemTime::now() };
+        self.save(StoredTenant { name: name.into(), quota: BTreeMap::new(), created_at: stored_now() }).await
+    }
+
+    async fn save(&self, stored: StoredTenant) -> Result<Arc<Tenant>, Status> {
         self.store.save_tenant(&stored).await?;
-        let tenant = Arc::new(Tenant::new(stored, &self.defaults));
-        lock(&self.known).tenants.insert(name.into(), tenant.clone());
+        let tenant = self.remember(stored);
+        self.replicas.tell(Message::Tenant { name: tenant.name.clone() }).await?;
         Ok(tenant)
+    }
+
+    fn remember(&self, stored: StoredTenant) -> Arc<Tenant> {
+        let mut known = lock(&self.known);
+        let new = || Arc::new(Tenant::new(stored.clone(), &self.defaults, self.starts_at_once));
+        let tenant = known.tenants.entry(stored.name.clone()).or_insert_with(new);
+        tenant.replace(stored, &self.defaults);
+        tenant.clone()
+    }
+
+    /// Counts a call against the tenant's rate. This replica's own count comes first, so that a flood
+    /// does not reach the database.
+    pub(crate) async fn admit_call(&self, tenant: &Tenant) -> Result<(), Status> {
+        tenant.admit_call()?;
+        let Some(rate) = tenant.quota().requests_per_second.filter(|_| self.replicas.has_others()) else {
+            return Ok(());
+        };
+        let step = Duration::from_secs_f64(rate.recip().min(LONGEST_STEP));
+        if self.store.pace(&tenant.name, step, step.mul_f64(rate.max(1.0))).await? {
+            Ok(())
+        } else {
+            Err(tenant.too_fast(rate, step))
+        }
     }
 }

@@ -12,7 +12,7 @@ use berth_proto::{
 use tokio::sync::Semaphore;
 use tonic::Status;
 
-use crate::{config, lifecycle::STARTS_AT_ONCE, lock, store::StoredTenant};
+use crate::{config, lock, store::StoredTenant};
 
 const FIELDS: [&str; 6] =
     ["sandboxes", "memory_bytes", "cpus", "commands", "snapshot_bytes", "requests_per_second"];
@@ -44,11 +44,11 @@ impl Drop for CommandPermit {
 }
 
 impl Tenant {
-    pub(super) fn new(stored: StoredTenant, defaults: &config::Quota) -> Self {
+    pub(super) fn new(stored: StoredTenant, defaults: &config::Quota, starts_at_once: usize) -> Self {
         let (name, created_at, quota) =
             (stored.name.clone(), stored.created_at, effective(&stored, defaults));
         let state = State { stored, quota, commands: 0, bucket: Bucket { spent: 0.0, at: Instant::now() } };
-        Self { name, created_at, starts: Semaphore::new(*STARTS_AT_ONCE), state: Mutex::new(state) }
+        Self { name, created_at, starts: Semaphore::new(starts_at_once), state: Mutex::new(state) }
     }
 
     pub(super) fn stored(&self) -> StoredTenant {
@@ -76,9 +76,10 @@ impl Tenant {
         lock(&self.state).commands
     }
 
-    pub(crate) fn admit_command(self: &Arc<Self>) -> Result<CommandPermit, Status> {
+    /// `elsewhere` run through other replicas.
+    pub(crate) fn admit_command(self: &Arc<Self>, elsewhere: u64) -> Result<CommandPermit, Status> {
         let mut state = lock(&self.state);
-        if let Some(most) = state.quota.commands.filter(|&most| state.commands >= most) {
+        if let Some(most) = state.quota.commands.filter(|&most| state.commands + elsewhere >= most) {
             let message = format!(
                 "tenant {} is at its quota of {most} commands at once; wait for one to end, or cancel one",
                 self.name
@@ -95,7 +96,7 @@ impl Tenant {
         CommandPermit(self.clone())
     }
 
-    pub(crate) fn admit_call(&self) -> Result<(), Status> {
+    pub(super) fn admit_call(&self) -> Result<(), Status> {
         let mut state = lock(&self.state);
         let Some(rate) = state.quota.requests_per_second else { return Ok(()) };
         if rate == 0.0 {
@@ -103,14 +104,16 @@ impl Tenant {
                 format!("tenant {} may make no calls; ask the operator to raise its request rate", self.name);
             return Err(error(Reason::QuotaExceeded, message));
         }
-        state.bucket.take(rate, Instant::now()).map_err(|wait| {
-            let message = format!(
-                "tenant {} is over its {rate} calls a second; try again in {} ms",
-                self.name,
-                wait.as_millis() + 1
-            );
-            error_with_hint(Reason::RateLimited, message, Some(wait))
-        })
+        state.bucket.take(rate, Instant::now()).map_err(|wait| self.too_fast(rate, wait))
+    }
+
+    pub(super) fn too_fast(&self, rate: f64, wait: Duration) -> Status {
+        let message = format!(
+            "tenant {} is over its {rate} calls a second; try again in {} ms",
+            self.name,
+            wait.as_millis() + 1
+        );
+        error_with_hint(Reason::RateLimited, message, Some(wait))
     }
 }
 

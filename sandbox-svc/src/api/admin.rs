@@ -13,7 +13,7 @@ use crate::{
     access::{Grant, QuotaChange, hash},
     audit::Pending,
     config::DEFAULT_TEMPLATE,
-    data_dir::new_token,
+    identity::new_token,
     new_id, store, words,
 };
 

@@ -140,6 +140,9 @@ pub(super) fn time(
 }
 
 pub(super) fn note(note: &str) -> Checked {
+    if note.contains('\0') {
+        return Err(invalid("the name holds a NUL; use plain text"));
+    }
     size("the name", note.len(), limits::NOTE_BYTES, "use a shorter one")
 }
 

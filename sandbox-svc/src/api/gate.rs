@@ -75,16 +75,7 @@ where
         let mut report = Report::begin(&request, self.sandboxes.clone());
         // An admin must be able to revoke its own token, and to undo a rate that it has set.
         let is_admin_call = S::NAME == admin_service_server::SERVICE_NAME;
-        let admitted = identify(&self.sandboxes.access, request.headers()).and_then(|caller| {
-            // Acknowledgements are paced by the output, not by the caller.
-            let is_free =
-                report.method == "Acknowledge" || (is_admin_call && caller.grant.token().role == Role::Admin);
-            if !is_free {
-                caller.tenant.admit_call()?;
-            }
-            Ok(caller)
-        });
-        let caller = match admitted {
+        let caller = match identify(&self.sandboxes.access, request.headers()) {
             Ok(caller) => caller,
             Err(refusal) => {
                 report.note(&refusal);
@@ -92,13 +83,22 @@ where
             }
         };
         report.span.record("berth.tenant", &caller.tenant.name);
-        let grant = caller.grant.clone();
+        // Acknowledgements are paced by the output, not by the caller.
+        let is_free =
+            report.method == "Acknowledge" || (is_admin_call && caller.grant.token().role == Role::Admin);
+        let (grant, paying) = (caller.grant.clone(), (!is_free).then(|| caller.tenant.clone()));
         let mut token_ended =
             async move { if is_admin_call { std::future::pending().await } else { grant.ended().await } }
                 .boxed();
         request.extensions_mut().insert(caller);
         let responding = self.service.call(request).instrument(report.span.clone());
         Box::pin(async move {
+            if let Some(tenant) = paying
+                && let Err(refusal) = report.sandboxes.access.admit_call(&tenant).await
+            {
+                report.note(&refusal);
+                return Ok(refusal.into_http());
+            }
             let response = tokio::select! {
                 biased;
                 refusal = &mut token_ended => refusal.into_http(),

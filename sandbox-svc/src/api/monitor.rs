@@ -39,7 +39,7 @@ impl MonitorService for Api {
             contains: request.contains,
             at: AuditEntry::micros(since)..until.min(before),
         };
-        self.audit.flush().await?;
+        self.audit.flush_all().await?;
         let found = call.sandboxes.store.search_audit(&filter, page.to_fetch()).await?;
         let (records, next_page_token) = page.cut(&found, |entry| entry.at.to_string(), describe_audit);
         Ok(Response::new(ListAuditResponse { records, next_page_token }))
@@ -81,13 +81,14 @@ impl MonitorService for Api {
         let (target, store) = (call.target(request.sandbox)?, &call.sandboxes.store);
         let record = call.sandboxes.get(&target).await?;
         let mut commands = 0;
-        if let Some(link) = call.sandboxes.peek(&target).filter(|_| record.state == State::Running)
+        if record.state == State::Running
+            && let Some(link) = call.sandboxes.link_to_running(&target).await
             && let Ok(look) = link.look(true, GUEST_PATIENCE / 6).await
         {
             store.note_usage(&record, &look).await?;
             commands = look.commands;
         }
-        self.audit.flush().await?;
+        self.audit.flush_all().await?;
         let usage = store.sandbox_usage(&record.id).await?;
         Ok(Response::new(GetSandboxUsageResponse { sandbox: Some(describe(&record)), commands, ..usage }))
     }
@@ -98,9 +99,12 @@ impl MonitorService for Api {
     ) -> Reply<GetTenantUsageResponse> {
         let (call, _) = self.begin(request)?;
         call.need(Role::Tenant, "read its tenant's usage")?;
-        self.audit.flush().await?;
+        self.audit.flush_all().await?;
         let usage = call.sandboxes.store.tenant_usage(&call.tenant.name).await?;
-        let (tenant, commands) = (Some(call.tenant.describe()), call.tenant.commands());
+        let (tenant, commands) = (
+            Some(call.tenant.describe()),
+            call.tenant.commands() + self.commands.elsewhere(&call.tenant, None).await?.0,
+        );
         Ok(Response::new(GetTenantUsageResponse { tenant, commands, ..usage }))
     }
 

@@ -127,7 +127,7 @@ impl ProcessService for Api {
         let target = call.target(request.sandbox.take())?;
         // It is free of the request rate only while it costs no more than a message on an open link.
         if call.sandboxes.peek(&target).is_none() {
-            call.tenant.admit_call()?;
+            call.sandboxes.access.admit_call(&call.tenant).await?;
             if call.sandboxes.get(&target).await?.state == State::Stopped {
                 return Ok(Response::new(AcknowledgeResponse {}));
             }
@@ -200,7 +200,9 @@ impl ProcessService for Api {
     async fn list_processes(&self, request: Request<ListProcessesRequest>) -> Reply<ListProcessesResponse> {
         let (call, mut request) = self.begin(request)?;
         let target = call.target(request.sandbox.take())?;
-        if call.sandboxes.get(&target).await?.state == State::Stopped {
+        if call.sandboxes.peek(&target).is_none()
+            && call.sandboxes.get(&target).await?.state == State::Stopped
+        {
             return Ok(Response::new(ListProcessesResponse::default()));
         }
         call.forward(&target, Use::Watch, method!("ListProcesses", PROCESSES), GUEST_PATIENCE, request)

@@ -145,6 +145,8 @@ impl SandboxService for Api {
             warm: template.warm,
             warm_ready: sandboxes.pool.ready(name) as u32,
             root: template.root,
+            pauses: template.pause_after.is_some() && sandboxes.runtime.can_pause(),
+            process_limit: sandboxes.runtime.process_limit().into(),
             allow: template.allow.iter().map(ToString::to_string).collect(),
         });
         Ok(Response::new(ListTemplatesResponse { templates: join_all(templates).await }))
@@ -192,6 +194,7 @@ pub(super) fn describe(record: &Record) -> Sandbox {
         starts: details.starts,
         stopped_at: details.stopped_at.map(Into::into),
         stop_cause: details.stop_cause,
+        stop_detail: details.stop_detail.clone(),
         unit: record.unit.clone(),
         allow: details
             .allow

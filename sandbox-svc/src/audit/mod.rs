@@ -20,7 +20,8 @@ pub(crate) use mask::{command_detail, mask};
 use self::journal::Journal;
 use crate::{
     lock,
-    store::{AuditEntry, Store},
+    replicas::{Message, Replicas},
+    store::{AuditEntry, SEATS, Store, without_nul},
 };
 
 pub(crate) const COMMAND: &str = "command";
@@ -30,6 +31,7 @@ const BACKLOG_BYTES: usize = 64 << 20;
 
 pub(crate) struct Audit {
     store: Store,
+    replicas: Arc<Replicas>,
     recent: Mutex<Recent>,
     /// The batch on its way to the database, kept until it is there.
     leaving: tokio::sync::Mutex<String>,
@@ -50,23 +52,32 @@ pub(crate) struct Pending {
 }
 
 impl Audit {
-    /// Also returns the commands that were running when the last service ended.
     pub(crate) async fn open(
         store: Store,
+        replicas: Arc<Replicas>,
         folder: Option<&Path>,
-    ) -> Result<(Arc<Self>, Vec<Pending>), Status> {
-        let mut journal = folder.map(Journal::open).transpose().map_err(unwritable)?;
-        if let Some(journal) = &mut journal {
-            store.add_audit(&serde_json::json!(journal.read().map_err(unwritable)?).to_string()).await?;
-            journal.clear().map_err(unwritable)?;
+    ) -> Result<Arc<Self>, Status> {
+        if let Some(folder) = folder {
+            Self::replay(&store, folder).await?;
         }
+        let journal = folder.map(Journal::open).transpose().map_err(unwritable)?;
         let recent =
             Mutex::new(Recent { journal, batch: String::new(), latest: store.latest_audit().await? });
-        let open = store.open_audit().await?;
-        let audit = Arc::new(Self { store, recent, leaving: Default::default(), written: Notify::new() });
-        let open = open.into_iter().map(|entry| Pending { audit: audit.clone(), entry });
-        let commands = open.filter(|pending| pending.entry.action == COMMAND).collect();
-        Ok((audit, commands))
+        Ok(Arc::new(Self { store, replicas, recent, leaving: Default::default(), written: Notify::new() }))
+    }
+
+    /// Moves what the last service left in the folder's journal to the database.
+    pub(crate) async fn replay(store: &Store, folder: &Path) -> Result<(), Status> {
+        let mut journal = Journal::open(folder).map_err(unwritable)?;
+        store.add_audit(serde_json::json!(journal.read().map_err(unwritable)?).to_string()).await?;
+        journal.clear().map_err(unwritable)
+    }
+
+    /// Returns the commands that a replica left running. Its other open records end as unknown.
+    pub(crate) async fn inherit(self: &Arc<Self>, replica: i64) -> Result<Vec<Pending>, Status> {
+        let open = self.store.inherit_audit(replica, self.replicas.id).await?;
+        let open = open.into_iter().map(|entry| Pending { audit: self.clone(), entry });
+        Ok(open.filter(|pending| pending.entry.action == COMMAND).collect())
     }
 
     pub(crate) fn begin(self: &Arc<Self>, mut entry: AuditEntry) -> Result<Pending, Status> {
@@ -75,13 +86,22 @@ impl Audit {
             return Err(unwritable(std::io::Error::other("the database takes no records")));
         }
         recent.latest = AuditEntry::micros(SystemTime::now()).max(recent.latest + 1);
-        entry.at = recent.latest;
+        if self.replicas.is_shared() {
+            // The time is the record's key, so each replica has microseconds of its own.
+            recent.latest += (self.replicas.id - recent.latest).rem_euclid(SEATS);
+        }
+        (entry.at, entry.replica) = (recent.latest, self.replicas.id);
         self.write(&mut recent, &entry).map_err(unwritable)?;
         Ok(Pending { audit: self.clone(), entry })
     }
 
     fn write(&self, recent: &mut Recent, entry: &AuditEntry) -> std::io::Result<()> {
-        let line = serde_json::to_string(entry)?;
+        let mut line = serde_json::to_string(entry)?;
+        if line.contains("\\u0000") {
+            let [key, id, detail] = [&entry.key, &entry.id, &entry.detail].map(|text| without_nul(text));
+            let outcome = entry.outcome.as_deref().map(without_nul);
+            line = serde_json::to_string(&AuditEntry { key, id, detail, outcome, ..entry.clone() })?;
+        }
         let journalled = recent.journal.as_mut().map_or(Ok(()), |journal| journal.append(&line));
         // An action that is refused for want of a journal never began, but an end has happened.
         if journalled.is_ok() || entry.outcome.is_some() {
@@ -108,9 +128,14 @@ impl Audit {
         self.send(&mut leaving).await
     }
 
+    /// Likewise, for every replica.
+    pub(crate) async fn flush_all(&self) -> Result<(), Status> {
+        tokio::try_join!(self.flush(), self.replicas.tell(Message::FlushAudit)).map(drop)
+    }
+
     async fn send(&self, leaving: &mut String) -> Result<(), Status> {
         if let Some(objects) = leaving.strip_prefix(',') {
-            self.store.add_audit(&format!("[{objects}]")).await?;
+            self.store.add_audit(format!("[{objects}]")).await?;
             *leaving = String::new();
             if let Some(journal) = &lock(&self.recent).journal {
                 journal.clear_previous().map_err(unwritable)?;

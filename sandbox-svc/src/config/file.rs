@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use serde::de::DeserializeOwned;
 
-use super::Config;
+use super::{Config, Place};
 use crate::Error;
 
 impl Config {
@@ -15,7 +15,11 @@ impl Config {
             .tls
             .iter_mut()
             .flat_map(|tls| [&mut tls.cert, &mut tls.key].into_iter().chain(&mut tls.client_ca));
-        for file in tls.chain(&mut config.egress.ca_files) {
+        let snapshots = match &mut config.snapshots {
+            Some(Place::Folder(folder)) => Some(folder),
+            _ => None,
+        };
+        for file in tls.chain(&mut config.egress.ca_files).chain(&mut config.identity_dir).chain(snapshots) {
             *file = path.parent().unwrap_or(path).join(&file);
         }
         Ok(config)

@@ -1,5 +1,6 @@
 //! The operator's settings. `docs/configuration.md` describes each key.
 
+mod cluster;
 mod file;
 mod network;
 mod template;
@@ -10,6 +11,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::Deserialize;
 
 pub use self::file::read_toml;
+pub(crate) use cluster::{Kubernetes, Place};
 pub(crate) use network::{Egress, PreviewUrl, UpstreamProxy};
 pub(crate) use template::{Limits, MIN_DISK, Template};
 pub(crate) use values::Name;
@@ -32,6 +34,10 @@ pub struct Config {
     #[serde(deserialize_with = "values::period")]
     pub(crate) reconcile_every: Duration,
     pub(crate) disk_limit: DiskPolicy,
+    pub(crate) database: Option<cluster::DatabaseUrl>,
+    pub(crate) identity_dir: Option<PathBuf>,
+    pub(crate) snapshots: Option<Place>,
+    pub(crate) kubernetes: Option<Kubernetes>,
     pub(crate) capacity: Capacity,
     pub(crate) quota: Quota,
     pub(crate) audit: Audit,
@@ -107,6 +113,10 @@ impl Default for Config {
             drain_timeout: Duration::from_secs(8),
             reconcile_every: Duration::from_secs(30),
             disk_limit: DiskPolicy::Auto,
+            database: None,
+            identity_dir: None,
+            snapshots: None,
+            kubernetes: None,
             capacity: Capacity::default(),
             quota: Quota::default(),
             audit: Audit::default(),
@@ -138,6 +148,37 @@ impl Config {
     /// Lets the service listen off loopback without TLS.
     pub fn allow_plaintext(&mut self) {
         self.allow_plaintext = true;
+    }
+
+    /// Lets `BERTH_DATABASE`, `BERTH_SNAPSHOTS` and `BERTH_GUEST_IMAGE` stand in for their keys.
+    pub fn with_environment(mut self) -> Result<Self, crate::Error> {
+        let variable = |name| {
+            std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+        };
+        self.database = variable("BERTH_DATABASE").map(cluster::DatabaseUrl).or(self.database);
+        let place = variable("BERTH_SNAPSHOTS").map(Place::try_from).transpose();
+        self.snapshots =
+            place.map_err(|mistake| crate::Error(format!("BERTH_SNAPSHOTS: {mistake}")))?.or(self.snapshots);
+        if let Some(kubernetes) = &mut self.kubernetes {
+            kubernetes.guest_image = variable("BERTH_GUEST_IMAGE").or(kubernetes.guest_image.take());
+        }
+        Ok(self)
+    }
+
+    /// Replicas that each used their own data folder would not be one service.
+    pub(crate) fn check_sharing(&self) -> Result<(), crate::Error> {
+        let mistake = match (&self.database, &self.identity_dir, &self.snapshots) {
+            (Some(_), None, _) => {
+                "`identity_dir` to a folder that `berth identity DIR` has made, the same for every replica"
+            }
+            (Some(_), _, None) => {
+                "`snapshots` to \"s3://BUCKET/PREFIX\", or to a folder that every replica shares"
+            }
+            _ => return Ok(()),
+        };
+        Err(crate::Error(format!(
+            "the config has a `database`, which replicas can share; also set {mistake}"
+        )))
     }
 
     /// Keeps only what one throwaway job needs: the default template, with `image` in place of its

@@ -6,7 +6,7 @@ use berth_proto::v1;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
-use super::values;
+use super::{cluster::Placement, values};
 use crate::network::Rule;
 
 /// The guest takes about eight pids and a few megabytes; below these nothing useful is left.
@@ -44,6 +44,7 @@ pub(crate) struct Template {
     pub(crate) allow: Vec<Rule>,
     #[serde(deserialize_with = "values::connections")]
     pub(crate) connections: u32,
+    pub(crate) kubernetes: Placement,
 }
 
 impl Default for Template {
@@ -64,6 +65,7 @@ impl Default for Template {
             lifetime: None,
             allow: Vec::new(),
             connections: 64,
+            kubernetes: Placement::default(),
         }
     }
 }

@@ -32,6 +32,7 @@ use super::{Change, Lease, Sandboxes, Seed, Target, Use, Wish, rest::Clocks, slo
 use crate::{
     link::Link,
     lock,
+    replicas::Turn,
     runtime::Condition,
     sleep_until,
     store::{Owner, Record, Saved, State},
@@ -55,6 +56,28 @@ pub(super) enum Request {
     Evict(Duration, Reply<()>),
     /// Compare the record with the runtime, and do whatever is due.
     Check(Reply<()>),
+    /// Another replica has changed the record.
+    Reload,
+    /// A link to it if it runs, which counts as no use.
+    Link(Reply<Option<Link>>),
+}
+
+impl Request {
+    fn refuse(self, status: Status) {
+        match self {
+            Self::Acquire(_, reply) => answer(reply, Err(status)),
+            Self::Connect(.., reply) => answer(reply, Err(status)),
+            Self::Follow(_, reply) => answer(reply, Err(status)),
+            Self::Link(reply) => answer(reply, Err(status)),
+            Self::Stop(_, reply) | Self::Change(.., reply) | Self::Restore(.., reply) => {
+                answer(reply, Err(status))
+            }
+            Self::Destroy(_, reply) | Self::Evict(_, reply) | Self::Check(reply) => {
+                answer(reply, Err(status))
+            }
+            Self::Reload => {}
+        }
+    }
 }
 
 pub(super) struct Driver {
@@ -88,8 +111,9 @@ pub(super) async fn drive(
     loop {
         let link = driver.slot.link().or_else(|| driver.parked.clone());
         let due = driver.retry.map(|(at, _)| at).or_else(|| driver.next_due());
-        driver.slot.set_evictable(driver.evictable());
-        if due.is_none() && !driver.record.as_ref().is_some_and(|record| record.awake) {
+        driver.slot.set_evictable(driver.evictable().filter(|_| driver.is_keeper()));
+        if due.is_none() && !(driver.is_keeper() && driver.record.as_ref().is_some_and(|record| record.awake))
+        {
             let mut slots = lock(&shared.slots);
             if requests.is_empty() {
                 slots.remove(&driver.owner);
@@ -113,6 +137,18 @@ pub(super) async fn drive(
 
 impl Driver {
     async fn handle(&mut self, request: Option<Request>) {
+        if let Some(Request::Reload) = request {
+            // With no turn, so a failure can wait until the next step, which reads the record anyway.
+            return drop(self.load().await);
+        }
+        let _turn = match self.turn(matches!(request, Some(Request::Evict(..)))).await {
+            Ok(turn) => turn,
+            Err(status) => {
+                self.drop_cut_link();
+                self.retry = Some((SystemTime::now() + FIRST_RETRY, FIRST_RETRY));
+                return request.into_iter().for_each(|request| request.refuse(status.clone()));
+            }
+        };
         let was_cut = self.drop_cut_link();
         match request {
             Some(Request::Acquire(wish, reply)) => answer(reply, self.acquire(*wish).await),
@@ -131,7 +167,20 @@ impl Driver {
                 self.attend(true).await;
                 answer(reply, Ok(()));
             }
-            None => self.attend(was_cut).await,
+            Some(Request::Link(reply)) => answer(reply, self.running_link().await),
+            Some(Request::Reload) | None => self.attend(was_cut).await,
+        }
+    }
+
+    /// Whatever is half done while this is held was left by a replica that failed or has gone.
+    /// Whoever evicts holds a turn already, and so must wait for no other.
+    async fn turn(&self, unless_taken: bool) -> Result<Turn, Status> {
+        let (replicas, name) =
+            (&self.shared.replicas, format!("sandbox {} {}", self.owner.tenant, self.owner.key));
+        if unless_taken {
+            replicas.try_turn(&name).await?.ok_or_else(raced)
+        } else {
+            replicas.turn(&name).await
         }
     }
 
@@ -183,10 +232,13 @@ impl Driver {
     }
 
     pub(super) async fn died(&mut self) -> Result<(), Status> {
-        warn!("the guest has died; the next call restarts it");
+        let mut record = Record { state: State::Stopping, cause: Cause::Died, ..self.current()? };
+        record.details.stop_detail = self.shared.runtime.cause_of_death(&record.unit).await;
+        warn!(cause = record.details.stop_detail, "the guest has died; the next call restarts it");
         // Calls that it cut are to be repeated, so the link is not retired.
         self.take_link().inspect(Link::close);
-        self.end(State::Stopping, Cause::Died).await.map(drop)
+        self.save(record).await?;
+        self.settle().await.map(drop)
     }
 
     async fn acquire(&mut self, mut wish: Wish) -> Result<(Lease, bool), Status> {
@@ -213,6 +265,12 @@ impl Driver {
         self.slot.lease(Use::Follow, |_| true).map(Some).ok_or_else(raced)
     }
 
+    async fn running_link(&mut self) -> Result<Option<Link>, Status> {
+        let runs = self.settled().await?.is_some_and(|record| record.state == State::Running)
+            && self.relink().await?;
+        Ok(self.slot.link().filter(|_| runs))
+    }
+
     async fn stop(&mut self, target: &Target) -> Result<Record, Status> {
         match target.pick(self.settled().await?)? {
             record if record.state == State::Stopped => Ok(record),
@@ -229,10 +287,10 @@ impl Driver {
     async fn change(&mut self, target: &Target, change: Change) -> Result<Record, Status> {
         let mut record = target.pick(self.settled().await?)?;
         let is_keepsake = matches!(change, Change::Labels { .. } | Change::Allow { .. });
-        change.apply(&mut record, self.timers(&self.current()?))?;
+        change.apply(&mut record, self.shared.timers(&self.current()?))?;
         let record = self.save(record).await?;
         if let Some(link) = self.slot.link() {
-            self.slot.update(record.clone(), self.policy(&record));
+            self.slot.update(record.clone(), self.shared.policy(&record));
             if is_keepsake {
                 // Only for recovery, and every new link says it again.
                 let _ = link.hello(self.shared.hello(&record)).await;
@@ -249,6 +307,8 @@ impl Driver {
 
     async fn load(&mut self) -> Result<(), Status> {
         self.record = self.shared.store.find(&self.owner).await?;
+        self.shared.follow_record(&self.slot, self.record.as_ref());
+        self.parked.take_if(|_| self.record.as_ref().is_none_or(|record| !self.shared.keeps(record)));
         Ok(())
     }
 
@@ -262,7 +322,12 @@ impl Driver {
         {
             self.enter(State::Destroying, Cause::Expired).await?;
         }
-        self.settle().await
+        match self.settle().await? {
+            Some(record) if !self.shared.has_keeper(&record) && self.shared.needs_keeper(&record) => {
+                self.save(record).await.map(Some)
+            }
+            settled => Ok(settled),
+        }
     }
 
     /// Goes on until the sandbox is running, paused, stopped or gone.
@@ -280,6 +345,9 @@ impl Driver {
                     (record.state, record.awake) = (State::Stopped, false);
                     (record.details.stopped_at, record.details.stop_cause) =
                         (Some(SystemTime::now()), record.cause.into());
+                    if record.cause != Cause::Died {
+                        record.details.stop_detail.clear();
+                    }
                     record.details.idle_since.get_or_insert_with(SystemTime::now);
                     self.save(record).await?;
                 }
@@ -289,6 +357,7 @@ impl Driver {
                     self.shared.runtime.destroy(&record.unit).await?;
                     self.shared.store.remove(&record).await?;
                     self.record = None;
+                    self.announce().await;
                     info!(id = record.id, cause = words(record.cause), "destroyed");
                 }
             }
@@ -305,13 +374,13 @@ impl Driver {
     }
 
     pub(super) async fn save(&mut self, record: Record) -> Result<Record, Status> {
-        match self.shared.store.save(self.record.as_ref(), &record, None).await? {
-            Saved::Done(saved) => Ok(self.note_saved(*saved)),
+        match self.shared.store.save(self.record.as_ref(), &self.signed(record), None).await? {
+            Saved::Done(saved) => Ok(self.note_saved(*saved).await),
             _ => Err(raced()),
         }
     }
 
-    pub(super) fn note_saved(&mut self, record: Record) -> Record {
+    pub(super) async fn note_saved(&mut self, record: Record) -> Record {
         if self.record.as_ref().is_none_or(|old| old.state != record.state) {
             self.slot.set_evictable(None);
             self.shared.metrics.transition(record.state.name(), words(record.cause));
@@ -319,6 +388,7 @@ impl Driver {
                 info!(id = record.id, cause = words(record.cause), "{}", record.state.name());
             }
         }
+        self.announce().await;
         self.record.insert(record).clone()
     }
 }

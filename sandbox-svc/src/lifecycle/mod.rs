@@ -9,6 +9,7 @@ mod recover;
 mod rest;
 mod restore;
 mod room;
+mod sharing;
 mod slot;
 mod wake;
 mod wish;
@@ -27,8 +28,7 @@ use tracing::{Span, warn};
 
 use self::{driver::Request, pool::Pool, room::Queue, slot::Slot};
 pub(crate) use self::{
-    room::STARTS_AT_ONCE,
-    slot::{Lease, Use},
+    slot::{Lease, Use, Used},
     wish::{Change, Files, Seed, Target, Wish},
 };
 use crate::{
@@ -37,6 +37,7 @@ use crate::{
     lock,
     metrics::Metrics,
     network::Network,
+    replicas::Replicas,
     runtime::Runtime,
     store::{Owner, Record, Store},
 };
@@ -46,6 +47,7 @@ const USUAL_DOWNTIME: Duration = Duration::from_mins(10);
 pub(crate) struct Sandboxes {
     pub(crate) config: Config,
     pub(crate) store: Store,
+    pub(crate) replicas: Arc<Replicas>,
     pub(crate) runtime: Box<dyn Runtime>,
     pub(crate) access: Access,
     pub(crate) network: Arc<Network>,
@@ -57,7 +59,7 @@ pub(crate) struct Sandboxes {
     queue: Queue,
     /// No timer destroys a sandbox before this.
     hold_until: SystemTime,
-    /// Units that the store does not know. Locked while any of them is looked at.
+    /// Units that the store does not know. Locked, with a turn, while any of them is looked at.
     unknown: tokio::sync::Mutex<BTreeSet<String>>,
     tasks: TaskTracker,
 }
@@ -66,6 +68,7 @@ impl Sandboxes {
     pub(crate) async fn new(
         config: Config,
         store: Store,
+        replicas: Arc<Replicas>,
         runtime: Box<dyn Runtime>,
         access: Access,
         network: Arc<Network>,
@@ -78,10 +81,11 @@ impl Sandboxes {
             );
         }
         let (pool, closing, slots, unknown, tasks) = Default::default();
-        let (metrics, queue) = (Metrics::new(), Queue::new());
+        let (metrics, queue) = (Metrics::new(), Queue::new(runtime.starts_at_once()));
         Ok(Arc::new(Self {
             config,
             store,
+            replicas,
             runtime,
             access,
             network,
@@ -156,13 +160,21 @@ impl Sandboxes {
         lock(&self.slots).get(&target.owner)?.link()
     }
 
+    /// Where another replica keeps the sandbox, this one may have to link to it first.
+    pub(crate) async fn link_to_running(self: &Arc<Self>, target: &Target) -> Option<crate::link::Link> {
+        match self.peek(target) {
+            None if self.replicas.has_others() => self.ask(&target.owner, Request::Link).await.ok()?,
+            link => link,
+        }
+    }
+
     /// Lets each driver finish the step that it is in. Sandboxes stay as they are; the pool goes.
     pub(crate) async fn shut_down(&self) {
         self.closing.cancel();
         self.tasks.close();
         self.tasks.wait().await;
         self.empty_pool().await;
-        self.runtime.tidy(true).await;
+        self.runtime.tidy(!self.replicas.is_shared()).await;
     }
 
     pub(crate) fn template(&self, name: &str) -> Result<&Template, Status> {

@@ -1,5 +1,5 @@
 //! Unowned sandboxes that are running and linked, so that a new key waits for no container.
-//! They belong to this process: another, which may have another config, starts with none.
+//! They belong to this process, so no two replicas can claim one, and another config starts with none.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -17,7 +17,7 @@ use tonic::Status;
 use tracing::{info, warn};
 
 use super::Sandboxes;
-use crate::{config::Template, link::Link, lock, new_id, runtime::Condition};
+use crate::{config::Template, link::Link, lock, new_id, replicas::Message, runtime::Condition};
 
 /// How soon a rebuilt image, a dead spare or free room is noticed.
 const CHECK_EVERY: Duration = Duration::from_secs(2);
@@ -108,7 +108,11 @@ impl Sandboxes {
             return Ok(false);
         }
         let unit = new_id();
-        if !self.store.add_spare(&unit, Some((template.limits(), &self.config.capacity))).await? {
+        if !self
+            .store
+            .add_spare(&unit, self.replicas.id, Some((template.limits(), &self.config.capacity)))
+            .await?
+        {
             return Ok(false);
         }
         let started = async {
@@ -137,15 +141,36 @@ impl Sandboxes {
 
     /// Gives up a spare's room to a sandbox that has an owner. False if the pool holds none.
     pub(super) async fn shrink_pool(&self) -> bool {
-        let waited = self.pool.in_flux.try_write().is_err();
-        let _alone = self.pool.in_flux.write().await;
-        let Some(spare) = self.pool.take_where(None, |_| true) else { return waited };
+        self.shrink_own_pool().await
+            || self
+                .replicas
+                .ask::<bool>(Message::ShrinkPool)
+                .await
+                .is_ok_and(|answers| answers.contains(&true))
+    }
+
+    /// For another replica, which does not wait for one that is being made.
+    pub(crate) async fn give_up_spare(&self) -> bool {
+        let Some(spare) = self.pool.take_where(None, |_| true) else { return false };
         self.discard(&spare.unit).await;
         true
     }
 
-    /// Removes the last service's pool. Each is asked first: if the database is a backup, it may have an owner by now.
-    pub(super) async fn clear_inherited(self: Arc<Self>, units: Vec<String>) {
+    async fn shrink_own_pool(&self) -> bool {
+        let waited = self.pool.in_flux.try_write().is_err();
+        let _alone = self.pool.in_flux.write().await;
+        self.give_up_spare().await || waited
+    }
+
+    /// Removes the pool of a replica that has gone.
+    pub(crate) async fn inherit_pool(self: &Arc<Self>, replica: i64) -> Result<(), Status> {
+        let units = self.store.inherit_spares(replica, self.replicas.id).await?;
+        self.spawn(self.clone().clear_inherited(units));
+        Ok(())
+    }
+
+    /// Each is asked first: if the database is a backup, it may have an owner by now.
+    async fn clear_inherited(self: Arc<Self>, units: Vec<String>) {
         for unit in units {
             let mut refusals = 0;
             while let Err(status) = self.clear_one(&unit).await {

@@ -10,8 +10,9 @@ use futures_util::{StreamExt, stream};
 use tonic::Status;
 use tracing::{info, warn};
 
-use super::{STARTS_AT_ONCE, Sandboxes, driver::Request};
+use super::{Sandboxes, driver::Request, recover::UNKNOWN};
 use crate::{
+    lock,
     runtime::Condition,
     store::{Holder, Owner, State},
 };
@@ -22,35 +23,44 @@ const REMEMBER_RETIRED: Duration = Duration::from_hours(1);
 const STORAGE_EVERY: u32 = 10;
 
 impl Sandboxes {
-    /// Starts the background work, which first resumes whatever the last service left half done.
-    pub(crate) async fn resume(self: &Arc<Self>) -> Result<(), Status> {
-        let inherited = self.store.inherit_spares().await?;
-        self.spawn(self.clone().clear_inherited(inherited));
-        let mut records = self.store.all_sandboxes().await?;
+    pub(crate) fn start_background_work(self: &Arc<Self>) {
+        self.spawn(self.clone().keep_reconciling());
+        self.keep_pools_filled();
+    }
+
+    /// Gives a driver to this replica's share of the sandboxes whose keeper has gone. That resumes
+    /// whatever was left half done.
+    pub(crate) async fn adopt_unkept(self: &Arc<Self>) -> Result<(), Status> {
+        let (mut records, live) = (self.store.all_sandboxes().await?, Vec::from_iter(self.replicas.live()));
         records.retain(|record| {
-            let deletes =
-                self.template(&record.details.template).is_ok_and(|template| template.delete_after.is_some());
-            let has_timer =
-                deletes || record.details.expires_at.is_some() || record.details.abandon_after.is_some();
-            record.state != State::Stopped || has_timer
+            let share = record.id.bytes().map(usize::from).sum::<usize>() % live.len();
+            let is_own = if live.contains(&record.details.keeper) {
+                self.keeps(record) && !lock(&self.slots).contains_key(&record.owner)
+            } else {
+                live[share] == self.replicas.id
+            };
+            is_own && self.needs_keeper(record)
         });
-        let (checker, reconciler) = (self.clone(), self.clone());
+        let checker = self.clone();
         self.spawn(
             async move { checker.check(records.into_iter().map(|record| record.owner).collect()).await },
         );
-        self.spawn(reconciler.keep_reconciling());
-        self.keep_pools_filled();
         Ok(())
     }
 
     async fn check(self: &Arc<Self>, owners: Vec<Owner>) {
         let check = |owner: Owner| async move { drop(self.ask(&owner, Request::Check).await) };
-        stream::iter(owners).for_each_concurrent(*STARTS_AT_ONCE, check).await;
+        stream::iter(owners).for_each_concurrent(self.runtime.starts_at_once(), check).await;
     }
 
     async fn keep_reconciling(self: Arc<Self>) {
         let (mut passes, mut failing) = (0, false);
         loop {
+            if !self.replicas.is_oldest() {
+                self.metrics.engine_up.set(self.runtime.survey().await.is_ok().into());
+                tokio::time::sleep(self.config.reconcile_every).await;
+                continue;
+            }
             let began = Instant::now();
             let reconciled = self.reconcile(passes < 2 || passes % STORAGE_EVERY == 0).await;
             match (&reconciled, std::mem::replace(&mut failing, reconciled.is_err())) {
@@ -71,7 +81,7 @@ impl Sandboxes {
     }
 
     async fn reconcile(self: &Arc<Self>, with_storage: bool) -> Result<(), Status> {
-        let mut unknown = self.unknown.lock().await;
+        let (_turn, mut unknown) = (self.replicas.turn(UNKNOWN).await?, self.unknown.lock().await);
         let guests = self.runtime.survey().await;
         self.metrics.engine_up.set(guests.is_ok().into());
         let guests = guests?;
@@ -81,7 +91,7 @@ impl Sandboxes {
 
         for (unit, holder) in &holders {
             match (holder, guests.get(unit).unwrap_or(&Condition::Stopped)) {
-                (Holder::Sandbox(owner, state), condition) if *state != crate::words(condition) => {
+                (Holder::Sandbox(owner, state), condition) if *state != state_of(*condition) => {
                     self.send(owner, Request::Check(tokio::sync::oneshot::channel().0));
                 }
                 (Holder::Retired { holds_room }, _)
@@ -132,5 +142,13 @@ impl Sandboxes {
             self.access.forget_tokens(before).await?;
         }
         Ok(())
+    }
+}
+
+fn state_of(condition: Condition) -> State {
+    match condition {
+        Condition::Running => State::Running,
+        Condition::Paused => State::Paused,
+        Condition::Stopped => State::Stopped,
     }
 }

@@ -14,9 +14,8 @@ use serde::{Deserialize, Serialize};
 use tonic::Status;
 use tracing::info;
 
-use super::{STARTS_AT_ONCE, Sandboxes, driver::Request};
+use super::{Sandboxes, driver::Request};
 use crate::{
-    access::QuotaChange,
     api::check,
     config::{Limits, MIN_DISK, Template},
     network::Rule,
@@ -24,6 +23,9 @@ use crate::{
     runtime::Condition,
     store::{Details, Owner, Record, Saved, State},
 };
+
+/// The turn for looking at such units.
+pub(super) const UNKNOWN: &str = "unknown units";
 
 /// What a guest keeps for the service. It has no lifetime, which may have been renewed since.
 #[derive(Default, Serialize, Deserialize)]
@@ -63,13 +65,13 @@ impl Sandboxes {
     }
 
     pub(crate) async fn recover(self: &Arc<Self>, dry_run: bool) -> Result<RecoverResponse, Status> {
-        let mut unknown = self.unknown.lock().await;
+        let (_turn, mut unknown) = (self.replicas.turn(UNKNOWN).await?, self.unknown.lock().await);
         let stored = self.runtime.stored().await?;
         let holders = self.store.holders().await?;
         *unknown = stored.units.into_iter().filter(|unit| !holders.contains_key(unit)).collect();
         let answers = stream::iter(unknown.clone())
             .map(|unit: String| async move { (self.question(&unit).await, unit) });
-        let mut answers: Vec<_> = answers.buffered(*STARTS_AT_ONCE).collect().await;
+        let mut answers: Vec<_> = answers.buffered(self.runtime.starts_at_once()).collect().await;
         // Of two that claim one key, the newer gets it.
         answers.sort_by_cached_key(|(answer, _)| {
             std::cmp::Reverse(
@@ -157,7 +159,7 @@ impl Sandboxes {
         if dry_run {
             return Ok(owner.key);
         }
-        self.access.change_quota(&owner.tenant, QuotaChange::default()).await?;
+        self.access.ensure_tenant(&owner.tenant).await?;
         let template = self.template(&claim.template).cloned().unwrap_or_default().lowered(lowered);
         let record = Record {
             id: if id.len() == unit.len() { id } else { new_id() },

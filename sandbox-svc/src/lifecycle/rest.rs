@@ -12,7 +12,7 @@ use berth_proto::{
 };
 use tonic::Status;
 
-use super::driver::Driver;
+use super::{Sandboxes, driver::Driver};
 use crate::{
     config::Template,
     store::{Record, State},
@@ -56,25 +56,28 @@ impl Clocks {
     }
 }
 
+impl Sandboxes {
+    pub(super) fn timers(&self, record: &Record) -> &Template {
+        self.template(&record.details.template).unwrap_or(&FALLBACK)
+    }
+}
+
 impl Driver {
     /// Never earlier than the truth, as far as the service's own calls go.
     fn idle_since(&self, record: &Record) -> SystemTime {
         let known = record.details.idle_since.unwrap_or(self.clocks.guest_idle_since);
-        known.max(record.details.awake_until.unwrap_or(known)).max(self.slot.last_work())
-    }
-
-    pub(super) fn timers(&self, record: &Record) -> &Template {
-        self.shared.template(&record.details.template).unwrap_or(&FALLBACK)
+        known.max(record.details.awake_until.unwrap_or(known)).max(self.slot.used().last_work)
     }
 
     /// Each state that idleness leads to from here, the furthest first, with its time.
     fn idle_steps(&self, record: &Record) -> impl Iterator<Item = (State, SystemTime)> + use<> {
-        let (template, hold_until) = (self.timers(record), self.shared.hold_until);
+        let (template, hold_until) = (self.shared.timers(record), self.shared.hold_until);
         let (since, linked_at) = (self.idle_since(record), self.clocks.linked_at);
+        let can_pause = record.state == State::Running && self.shared.runtime.can_pause();
         let steps = [
             (State::Destroying, template.delete_after),
             (State::Stopping, template.stop_after.filter(|_| record.awake)),
-            (State::Paused, template.pause_after.filter(|_| record.state == State::Running)),
+            (State::Paused, template.pause_after.filter(|_| can_pause)),
         ];
         let due = move |after: Duration| (since + after).max(linked_at + after.min(WAKE_GRACE));
         let held = move |state, time: SystemTime| {
@@ -84,13 +87,16 @@ impl Driver {
     }
 
     fn abandoned_at(&self, record: &Record) -> Option<SystemTime> {
-        Some(self.slot.last_call() + record.details.abandon_after?)
+        Some(self.slot.used().last_call + record.details.abandon_after?)
     }
 
     pub(super) fn next_due(&self) -> Option<SystemTime> {
         let record = self.record.as_ref()?;
+        if !self.is_keeper() {
+            return self.visit_ends().map(|end| end.max(self.clocks.attended_at + SHORTEST_WAIT));
+        }
         let running = record.state == State::Running;
-        let unfinished = !record.state.is_settled() || (running && self.slot.link().is_none());
+        let unfinished = !record.state.is_settled() || (running && !self.slot.has_door());
         let times = [
             unfinished.then(SystemTime::now),
             running.then(|| self.clocks.looked_at + LOOK_EVERY),
@@ -102,6 +108,7 @@ impl Driver {
         Some(earliest.max(self.clocks.attended_at + SHORTEST_WAIT))
     }
 
+    /// Since when it has been idle, if it holds room.
     pub(super) fn evictable(&self) -> Option<SystemTime> {
         let record = self.record.as_ref().filter(|record| record.awake && record.state.is_settled())?;
         Some(self.idle_since(record))
@@ -110,7 +117,12 @@ impl Driver {
     /// Does whatever is due to a settled sandbox.
     pub(super) async fn keep_time(&mut self) -> Result<(), Status> {
         self.clocks.attended_at = SystemTime::now();
-        if self.abandoned_at(&self.current()?).is_some_and(|time| time <= SystemTime::now()) {
+        if !self.is_keeper() {
+            return self.leave_if_done().await;
+        }
+        let record = self.current()?;
+        let is_abandoned = || self.abandoned_at(&record).is_some_and(|time| time <= SystemTime::now());
+        if is_abandoned() && self.gather_use(None).await.map(|()| is_abandoned())? {
             return self.end(State::Destroying, Cause::Abandoned).await.map(drop);
         }
         let looked = self.read_idle_clock().await;
@@ -140,6 +152,7 @@ impl Driver {
     /// Does nothing if work has come after `since`.
     async fn go_idle(&mut self, state: State, cause: Cause, since: SystemTime) -> Result<(), Status> {
         self.last_look().await;
+        self.gather_use(Some(since)).await?;
         let link = self.slot.link();
         if !self.slot.withdraw_if_idle(since) {
             return Ok(());

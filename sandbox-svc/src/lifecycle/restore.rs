@@ -53,11 +53,12 @@ impl Driver {
         let ledger = old.seal().await?;
         // One at a time, so the two never hold more memory than the quota knows of.
         self.shared.runtime.stop(&record.unit).await?;
-        self.shared.store.add_spare(unit, None).await?;
+        self.shared.store.add_spare(unit, self.shared.replicas.id, None).await?;
         (record.unit, record.details.request_id, record.details.claimed_key) =
             (unit.into(), request_id, None);
         (record.details.stopped_at, record.details.stop_cause) =
             (Some(SystemTime::now()), Cause::Restored.into());
+        record.details.stop_detail.clear();
         let template = self.template_of(&record)?;
         let new = self.start_unit(&mut record, &template).await?;
         new.inherit(ledger).await?;

@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::{
-        Arc, LazyLock,
+        Arc,
         atomic::{AtomicUsize, Ordering},
     },
     time::{Duration, SystemTime},
@@ -22,15 +22,13 @@ use crate::{
     access::Tenant,
     config::Limits,
     lock,
+    replicas::Message,
     store::{Owner, Record, Resource, Room, Saved, Shortage},
 };
 
-/// More starts at once than this only make each of them slower.
-pub(crate) static STARTS_AT_ONCE: LazyLock<usize> =
-    LazyLock::new(|| (std::thread::available_parallelism().map_or(1, usize::from) * 2).clamp(4, 16));
-
 /// How idle a sandbox must be to make way for a tenant that has fewer.
 const FAIR_SHARE_IDLE: Duration = Duration::from_secs(1);
+const EVICT_PATIENCE: Duration = Duration::from_mins(1);
 const RETRY_HINT: Duration = Duration::from_secs(5);
 
 pub(super) struct Queue {
@@ -40,8 +38,8 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new() -> Self {
-        Self { starts: Semaphore::new(*STARTS_AT_ONCE), wanting: AtomicUsize::new(0) }
+    pub(super) fn new(starts_at_once: usize) -> Self {
+        Self { starts: Semaphore::new(starts_at_once), wanting: AtomicUsize::new(0) }
     }
 
     /// A tenant has only so many places in the queue, so another's start waits behind those alone.
@@ -76,7 +74,7 @@ impl Drop for Wanting<'_> {
 impl Driver {
     /// Saves a record that holds more room than before, if that fits or can be made to.
     pub(super) async fn admit(&mut self, record: Record) -> Result<Record, Status> {
-        let shared = self.shared.clone();
+        let (shared, record) = (self.shared.clone(), self.signed(record));
         let tenant = shared.access.tenant(&self.owner.tenant)?;
         // So that no two drivers can be waiting for each other to stop.
         self.slot.set_evictable(None);
@@ -84,7 +82,7 @@ impl Driver {
         loop {
             let room = Room { quota: tenant.quota(), capacity: &shared.config.capacity };
             let shortage = match shared.store.save(self.record.as_ref(), &record, Some(&room)).await? {
-                Saved::Done(saved) => return Ok(self.note_saved(*saved)),
+                Saved::Done(saved) => return Ok(self.note_saved(*saved).await),
                 Saved::Raced => return Err(raced()),
                 Saved::Short(shortage) => shortage,
             };
@@ -103,18 +101,35 @@ impl Sandboxes {
         if on_host && self.shrink_pool().await {
             return true;
         }
-        let Some(evict_after) = self.config.capacity.evict_after else { return false };
-        let (victim, idle) = {
-            let slots = lock(&self.slots);
-            let awake = slots.iter().filter_map(|(owner, slot)| Some((owner, slot.evictable()?)));
-            let awake: Vec<_> = awake.filter(|(owner, _)| on_host || owner.tenant == tenant).collect();
-            let Some((victim, idle)) = choose(&awake, tenant, evict_after, asked) else { return false };
-            // So that others who want room choose another.
-            slots[victim].set_evictable(None);
-            (victim.clone(), idle)
-        };
-        let _ = self.ask(&victim, |reply| Request::Evict(idle, reply)).await;
+        let mut victim = self.offer_victim(tenant, on_host, asked);
+        if victim.is_none() {
+            let offers = self
+                .replicas
+                .ask::<(Owner, Duration)>(Message::Victim { tenant: tenant.into(), on_host })
+                .await;
+            victim = offers.into_iter().flatten().find(|(owner, _)| !asked.contains(owner));
+        }
+        let Some((victim, idle)) = victim else { return false };
+        // Its driver may be waiting for a replica that is itself waiting to evict.
+        let _ = tokio::time::timeout(EVICT_PATIENCE, self.ask(&victim, |reply| Request::Evict(idle, reply)))
+            .await;
         asked.insert(victim)
+    }
+
+    /// One of those that this replica keeps, and how long it must have been idle.
+    pub(crate) fn offer_victim(
+        &self,
+        tenant: &str,
+        on_host: bool,
+        asked: &HashSet<Owner>,
+    ) -> Option<(Owner, Duration)> {
+        let slots = lock(&self.slots);
+        let awake = slots.iter().filter_map(|(owner, slot)| Some((owner, slot.evictable()?)));
+        let awake: Vec<_> = awake.filter(|(owner, _)| on_host || owner.tenant == tenant).collect();
+        let (victim, idle) = choose(&awake, tenant, self.config.capacity.evict_after?, asked)?;
+        // So that others who want room choose another. Its driver's next step undoes this.
+        slots[victim].set_evictable(None);
+        Some((victim.clone(), idle))
     }
 }
 

@@ -5,6 +5,7 @@ use std::{
     time::SystemTime,
 };
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tracing::Span;
 
@@ -27,6 +28,13 @@ pub(crate) enum Use {
     Follow,
 }
 
+/// When the last call of each kind ended, or now if one is open.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Used {
+    pub(crate) last_call: SystemTime,
+    pub(crate) last_work: SystemTime,
+}
+
 pub(super) struct Slot {
     pub(super) requests: mpsc::UnboundedSender<(Request, Span)>,
     inner: Mutex<Inner>,
@@ -34,7 +42,7 @@ pub(super) struct Slot {
 
 struct Inner {
     live: Option<Arc<Live>>,
-    /// Open for as long as it is live.
+    /// Open for as long as it is live, in the replica that keeps it.
     door: Option<Door>,
     calls: Tally,
     work: Tally,
@@ -103,16 +111,27 @@ impl Slot {
     }
 
     /// Lets calls reach the sandbox without the driver.
-    pub(super) fn publish(&self, record: Record, link: Link, door: Door) {
+    pub(super) fn publish(&self, record: Record, link: Link, door: Option<Door>) {
         let mut inner = lock(&self.inner);
-        (inner.live, inner.door) = (Some(Arc::new(Live { record, link })), Some(door));
+        (inner.live, inner.door) = (Some(Arc::new(Live { record, link })), door);
     }
 
     /// Puts a changed record in force.
     pub(super) fn update(&self, record: Record, policy: Policy) {
         let mut inner = lock(&self.inner);
+        if inner.live.as_ref().is_some_and(|live| live.record.version > record.version) {
+            return;
+        }
         inner.door.as_ref().inspect(|door| door.set_policy(policy));
         inner.live = inner.live.take().map(|live| Arc::new(Live { record, link: live.link.clone() }));
+    }
+
+    pub(super) fn record(&self) -> Option<Record> {
+        lock(&self.inner).live.as_ref().map(|live| live.record.clone())
+    }
+
+    pub(super) fn has_door(&self) -> bool {
+        lock(&self.inner).door.is_some()
     }
 
     pub(super) fn link(&self) -> Option<Link> {
@@ -138,18 +157,21 @@ impl Slot {
         idle
     }
 
-    /// When the last call ended, or now if one is open.
-    pub(super) fn last_call(&self) -> SystemTime {
-        lock(&self.inner).calls.last_used()
+    pub(super) fn used(&self) -> Used {
+        let inner = lock(&self.inner);
+        Used { last_call: inner.calls.last_used(), last_work: inner.work.last_used() }
+    }
+
+    /// Counts calls that went through another replica.
+    pub(super) fn note(&self, used: Used) {
+        let mut inner = lock(&self.inner);
+        inner.calls.last_closed = inner.calls.last_closed.max(used.last_call);
+        inner.work.last_closed = inner.work.last_closed.max(used.last_work);
     }
 
     /// A call that fails to wake it is use all the same.
     pub(super) fn note_work(&self) {
         lock(&self.inner).work.last_closed = SystemTime::now();
-    }
-
-    pub(super) fn last_work(&self) -> SystemTime {
-        lock(&self.inner).work.last_used()
     }
 
     pub(super) fn set_evictable(&self, idle_since: Option<SystemTime>) {

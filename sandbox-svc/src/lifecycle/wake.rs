@@ -49,6 +49,10 @@ impl Sandboxes {
         }
     }
 
+    pub(super) fn policy(&self, record: &Record) -> Policy {
+        Policy { template: self.timers(record).allow.clone(), narrowed: record.details.allow.clone() }
+    }
+
     /// Gives a running guest the variables of secrets that have changed since it was last told.
     pub(crate) async fn tell_secrets(&self, lease: &Lease) {
         let (generation, told) = (self.network.secrets.generation(), lease.link().secrets_told());
@@ -173,7 +177,10 @@ impl Driver {
     /// Gives a `Running` sandbox a link if it has none. False if it turns out to have died.
     pub(super) async fn relink(&mut self) -> Result<bool, Status> {
         let (record, mut failure) = (self.current()?, None);
-        if self.slot.link().is_some_and(|link| link.is_open()) {
+        if let Some(link) = self.slot.link().filter(Link::is_open) {
+            if self.is_keeper() && !self.slot.has_door() {
+                self.publish(record, link);
+            }
             return Ok(true);
         }
         for attempt in 1..=LINK_ATTEMPTS {
@@ -250,16 +257,13 @@ impl Driver {
 
     fn publish(&mut self, record: Record, link: Link) {
         self.clocks.linked();
-        let (network, connections) = (self.shared.network.clone(), self.timers(&record).connections);
-        let door = Door::open(network, &record, link.clone(), self.policy(&record), connections);
+        let (network, connections) = (self.shared.network.clone(), self.shared.timers(&record).connections);
+        let open = || Door::open(network, &record, link.clone(), self.shared.policy(&record), connections);
+        let door = self.shared.keeps(&record).then(open);
         self.slot.publish(record, link, door);
     }
 
     pub(super) fn template_of(&self, record: &Record) -> Result<Template, Status> {
         Ok(self.shared.template(&record.details.template)?.lowered(record.details.lowered))
-    }
-
-    pub(super) fn policy(&self, record: &Record) -> Policy {
-        Policy { template: self.timers(record).allow.clone(), narrowed: record.details.allow.clone() }
     }
 }

@@ -11,6 +11,7 @@ use rcgen::{
 };
 use rustls::{ServerConfig, pki_types::PrivateKeyDer};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::rule::Host;
 use crate::{Error, data_dir};
@@ -32,6 +33,8 @@ pub(crate) struct Keys {
     sealing: RandomizedNonceKey,
     issuer: Issuer<'static, KeyPair>,
     pub(super) ca_pem: String,
+    /// Tells two sets of keys apart, and reveals neither.
+    pub(crate) digest: String,
 }
 
 impl Keys {
@@ -67,6 +70,7 @@ impl Keys {
         // Signed anew at each start. With the same name and key, a copy from before stays good.
         let key = KeyPair::from_pem(&file.ca_key)?;
         Ok(Self {
+            digest: format!("{:x}", Sha256::digest(format!("{} {}", file.sealing_key, file.ca_key))),
             sealing: RandomizedNonceKey::new(&AES_256_GCM, &BASE64_STANDARD.decode(file.sealing_key)?)?,
             ca_pem: params.self_signed(&key)?.pem(),
             issuer: Issuer::new(params, key),

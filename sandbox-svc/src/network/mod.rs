@@ -37,6 +37,7 @@ use crate::{
     Error,
     audit::Audit,
     config::Egress,
+    replicas::Replicas,
     store::{Owner, Store},
 };
 
@@ -57,11 +58,12 @@ impl Network {
         config: &Egress,
         keys: Keys,
         store: Store,
+        replicas: Arc<Replicas>,
         audit: Arc<Audit>,
     ) -> Result<Arc<Self>, Error> {
         let keys = Arc::new(keys);
         Ok(Arc::new(Self {
-            secrets: Secrets::load(store, keys.clone()).await?,
+            secrets: Secrets::load(store, replicas, keys.clone()).await?,
             dialler: Dialler::new(config)?,
             keys,
             audit,

@@ -18,9 +18,12 @@ use tonic::Status;
 use super::{Destination, Keys};
 use crate::{
     lock,
+    replicas::{Message, Replicas},
     store::{Owner, Store, StoredSecret, stored_now},
 };
 
+/// Held across a change to the store and to every replica's memory, which callers must not cancel.
+const TURN: &str = "secrets";
 /// For the whole tenant, and for each key.
 const MOST_SECRETS: usize = 64;
 /// Of a tenant and all its keys together.
@@ -96,14 +99,13 @@ pub(crate) struct Secrets {
     by_tenant: Mutex<HashMap<String, OfTenant>>,
     /// Rises with each change, so that a guest's variables are known to be stale.
     generation: AtomicU64,
-    /// Held across a change to the store and to memory, which callers must not cancel.
-    changing: tokio::sync::Mutex<()>,
+    replicas: Arc<Replicas>,
 }
 
 impl Secrets {
-    pub(super) async fn load(store: Store, keys: Arc<Keys>) -> Result<Self, Status> {
-        let (stored, (by_tenant, generation, changing)) = (store.secrets().await?, Default::default());
-        let secrets = Self { store, keys, by_tenant, generation, changing };
+    pub(super) async fn load(store: Store, replicas: Arc<Replicas>, keys: Arc<Keys>) -> Result<Self, Status> {
+        let (stored, (by_tenant, generation)) = (store.secrets().await?, Default::default());
+        let secrets = Self { store, keys, by_tenant, generation, replicas };
         let unusable = stored
             .into_iter()
             .map(|stored| secrets.remember(stored))
@@ -171,7 +173,7 @@ impl Secrets {
             .keys
             .seal(value, &binding(&stored))
             .ok_or_else(|| error(Reason::Internal, "cannot seal the secret"))?;
-        let _turn = self.changing.lock().await;
+        let _turn = self.replicas.turn(TURN).await?;
         let is_full = |all: &OfTenant| {
             let own = all.get(&stored.key);
             !own.is_some_and(|own| own.contains_key(&stored.name))
@@ -187,18 +189,42 @@ impl Secrets {
             ));
         }
         self.store.save_secret(&stored).await?;
-        Ok(self.remember(stored))
+        let secret = self.remember(stored);
+        self.announce(tenant, &secret.stored.name, &secret.stored.key).await.map(|()| secret)
     }
 
     pub(crate) async fn remove(&self, tenant: &str, name: &str, key: &str) -> Result<bool, Status> {
-        let _turn = self.changing.lock().await;
+        let _turn = self.replicas.turn(TURN).await?;
         // First in memory, so that a failing disk cannot keep a leaked secret in use.
+        self.forget(tenant, name, key);
+        let existed = self.store.remove_secret(tenant, name, key).await?;
+        if existed {
+            self.announce(tenant, name, key).await?;
+        }
+        Ok(existed)
+    }
+
+    async fn announce(&self, tenant: &str, name: &str, key: &str) -> Result<(), Status> {
+        self.replicas
+            .tell(Message::Secret { tenant: tenant.into(), name: name.into(), key: key.into() })
+            .await
+    }
+
+    /// Another replica has changed it.
+    pub(crate) async fn reload(&self, tenant: &str, name: &str, key: &str) -> Result<(), Status> {
+        match self.store.secret(tenant, name, key).await? {
+            Some(stored) => drop(self.remember(stored)),
+            None => self.forget(tenant, name, key),
+        }
+        Ok(())
+    }
+
+    fn forget(&self, tenant: &str, name: &str, key: &str) {
         if let Some(all) = lock(&self.by_tenant).get_mut(tenant) {
             all.get_mut(key).map(|own| own.remove(name));
             all.retain(|_, own| !own.is_empty());
         }
         self.generation.fetch_add(1, Ordering::Release);
-        Ok(self.store.remove_secret(tenant, name, key).await?)
     }
 
     /// The store has removed them with the tenant.

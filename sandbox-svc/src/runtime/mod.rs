@@ -1,19 +1,58 @@
 //! Where sandboxes run. The rest of the service knows nothing of containers or volumes, only
 //! of units: a guest with its storage, under an opaque name.
 
-pub(crate) mod docker;
+mod docker;
+pub(crate) mod kubernetes;
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use async_trait::async_trait;
 use berth_proto::{
     error,
-    v1::{DiskLimit, Reason},
+    v1::{DiskLimit, ProcessLimit, Reason},
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::Status;
 
-use crate::config::Template;
+use self::{docker::DockerRuntime, kubernetes::KubernetesRuntime};
+use crate::{Config, Finding, config::Template, replicas::Replicas};
+
+static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berth-guest"));
+
+const INSTANCE_LABEL: &str = "berth.instance";
+const UNIT_LABEL: &str = "berth.unit";
+
+/// The guest's alone: a command loses them when it leaves uid 0. CHOWN hands over new folders, and
+/// DAC_OVERRIDE lets the disk watch count folders that a command has locked.
+const GUEST_CAPABILITIES: [&str; 5] = ["CHOWN", "DAC_OVERRIDE", "KILL", "SETGID", "SETUID"];
+
+/// What package managers need besides, where commands are root.
+const ROOT_CAPABILITIES: [&str; 5] = ["FOWNER", "FSETID", "NET_BIND_SERVICE", "SETFCAP", "SYS_CHROOT"];
+
+fn capabilities(template: &Template) -> impl Iterator<Item = &'static str> {
+    GUEST_CAPABILITIES.into_iter().chain(ROOT_CAPABILITIES.into_iter().filter(|_| template.root))
+}
+
+/// A label can be set by anyone who reaches the runtime, and a unit's name goes into paths and URLs.
+fn is_unit(name: &str) -> bool {
+    name.len() == 32 && name.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// The runtime that the config names. With `throwaway`, nothing may outlive its link.
+pub(crate) async fn connect(
+    config: &Config,
+    instance: &str,
+    throwaway: bool,
+    replicas: Option<Arc<Replicas>>,
+) -> Result<Box<dyn Runtime>> {
+    Ok(match &config.kubernetes {
+        Some(settings) => Box::new(KubernetesRuntime::connect(instance, settings, config.disk_limit).await?),
+        None => Box::new(DockerRuntime::connect(instance, throwaway, config.disk_limit, replicas).await?),
+    })
+}
 
 /// A byte stream to a guest.
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -28,6 +67,8 @@ pub(crate) enum RuntimeError {
     ImageNotFound(String),
     #[error("{0}")]
     Refused(String),
+    #[error("{0}")]
+    Full(String),
 }
 
 impl From<RuntimeError> for Status {
@@ -36,6 +77,7 @@ impl From<RuntimeError> for Status {
             RuntimeError::Unavailable(message) => error(Reason::RuntimeUnavailable, message),
             RuntimeError::ImageNotFound(message) => error(Reason::ImageNotFound, message),
             RuntimeError::Refused(message) => error(Reason::SandboxFailed, message),
+            RuntimeError::Full(message) => error(Reason::HostFull, message),
         }
     }
 }
@@ -61,6 +103,29 @@ pub(crate) struct Stored {
 /// overlap, except those that destroy it.
 #[async_trait]
 pub(crate) trait Runtime: Send + Sync {
+    /// What it offers and lacks. This changes nothing.
+    fn findings(&self) -> Vec<Finding>;
+
+    /// Where sandboxes have a network, tries whether they are kept from it.
+    async fn test_isolation(&self, _: &Template) -> Option<Finding> {
+        None
+    }
+
+    /// The same for replicas that see the same units.
+    fn place(&self) -> String;
+
+    /// The memory of the one host, if there is only one.
+    fn host_memory(&self) -> Option<u64> {
+        None
+    }
+
+    /// More starts at once than this only make each of them slower.
+    fn starts_at_once(&self) -> usize;
+
+    fn can_pause(&self) -> bool;
+
+    fn process_limit(&self) -> ProcessLimit;
+
     /// Fails if sandboxes of this template cannot be made. Otherwise it returns a text that changes
     /// when the template's image does. It makes nothing.
     async fn check(&self, template: &Template) -> Result<String>;
@@ -81,6 +146,9 @@ pub(crate) trait Runtime: Send + Sync {
 
     /// What the guest last logged, to explain why it does not answer.
     async fn last_words(&self, unit: &str) -> String;
+
+    /// Why a guest that was running is not.
+    async fn cause_of_death(&self, unit: &str) -> String;
 
     /// Freezes or thaws every process. Streams stay open.
     async fn set_paused(&self, unit: &str, paused: bool) -> Result<()>;

@@ -1,6 +1,6 @@
-//! Checks that a file is a whole tar. Only headers are read; the guest that unpacks it judges its names.
-
-use std::{fs::File, io, io::Read, os::unix::fs::FileExt};
+//! Checks that a stream is a whole tar. Only headers are read; the guest that unpacks it judges its names.
+//!
+//! `tar::Archive` does not fit: it reads long names of any size, and takes a cut tar for a whole one.
 
 use berth_proto::{
     error,
@@ -9,74 +9,179 @@ use berth_proto::{
 };
 use tonic::Status;
 
-const BLOCK: u64 = 512;
-const PAX_BYTES: u64 = 64 << 10;
+const BLOCK: usize = 512;
+const PAX_BYTES: usize = 64 << 10;
+const FORMAT_BYTES: usize = 16;
 
-/// Returns whether it is a plain tar, and not an export.
-pub(super) fn examine(file: &File) -> Result<bool, Status> {
-    match marker(file) {
-        Ok(None) => Ok(true),
-        Ok(Some(format)) if format.trim() == SNAPSHOT_FORMAT.trim() => Ok(false),
-        Ok(Some(format)) => Err(error(
-            Reason::InvalidArchive,
-            format!(
-                "the snapshot has format {:?}, and this Berth reads {}; upgrade Berth",
-                format.trim(),
-                SNAPSHOT_FORMAT.trim()
-            ),
-        )),
-        Err(cause) => {
-            let mut start = [0; 4];
-            let _ = file.read_at(&mut start, 0);
-            let fault = match (start, cause.kind()) {
-                (
-                    [0x1f, 0x8b, ..]
-                    | [0x28, 0xb5, 0x2f, 0xfd]
-                    | [0xfd, b'7', b'z', b'X']
-                    | [b'B', b'Z', b'h', _],
-                    _,
-                ) => "is compressed; decompress it first",
-                ([b'P', b'K', 3, 4], _) => "is a zip; repack it as a tar",
-                (_, io::ErrorKind::UnexpectedEof) => {
-                    "stops before a tar's end marker; send the whole of a tar"
-                }
-                _ => "is not a tar, or is damaged; send a plain, uncompressed tar",
+#[derive(Default)]
+pub(super) struct Examiner {
+    wanted: Wanted,
+    /// What has come of the wanted bytes.
+    gathered: Vec<u8>,
+    /// How many bytes come before them.
+    skip: u64,
+    /// The first bytes of all, which tell other kinds of archive.
+    start: Vec<u8>,
+    pax_size: Option<u64>,
+    format: Option<String>,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Wanted {
+    #[default]
+    Header,
+    /// Each with the size of the member.
+    PaxRecords(u64),
+    Format(u64),
+    SecondEndBlock,
+    Ended,
+    Broken,
+}
+
+impl Examiner {
+    pub(super) fn feed(&mut self, mut data: &[u8]) {
+        self.start.extend(data.iter().take(4 - self.start.len()));
+        loop {
+            let skipped = self.skip.min(data.len() as u64);
+            (self.skip, data) = (self.skip - skipped, &data[skipped as usize..]);
+            let length = match self.wanted {
+                Wanted::Header | Wanted::SecondEndBlock => BLOCK,
+                Wanted::PaxRecords(size) => size.min(PAX_BYTES as u64) as usize,
+                Wanted::Format(size) => size.min(FORMAT_BYTES as u64) as usize,
+                Wanted::Ended | Wanted::Broken => return,
             };
-            Err(error(Reason::InvalidArchive, format!("the file {fault}")))
+            let taken;
+            (taken, data) = data.split_at(data.len().min(length - self.gathered.len()));
+            self.gathered.extend(taken);
+            if self.gathered.len() < length {
+                return;
+            }
+            let gathered = std::mem::take(&mut self.gathered);
+            self.wanted = self.take(&gathered).unwrap_or(Wanted::Broken);
         }
+    }
+
+    fn take(&mut self, bytes: &[u8]) -> Option<Wanted> {
+        let size = match self.wanted {
+            Wanted::Header => return self.take_header(bytes),
+            Wanted::PaxRecords(size) => {
+                let mut records = tar::PaxExtensions::new(bytes).map_while(Result::ok);
+                let stated = records.find(|record| record.key() == Ok("size"));
+                self.pax_size = stated.and_then(|size| size.value().ok()?.parse().ok());
+                size
+            }
+            Wanted::Format(size) => {
+                self.format = Some(str::from_utf8(bytes).ok()?.trim().into());
+                size
+            }
+            _ => return Some(Wanted::Ended),
+        };
+        self.skip = size.next_multiple_of(BLOCK as u64) - bytes.len() as u64;
+        Some(Wanted::Header)
+    }
+
+    fn take_header(&mut self, bytes: &[u8]) -> Option<Wanted> {
+        if bytes.iter().all(|&byte| byte == 0) {
+            return Some(Wanted::SecondEndBlock);
+        }
+        let mut header = tar::Header::from_byte_slice(bytes).clone();
+        let stated = header.cksum().ok()?;
+        header.set_cksum();
+        let size = self.pax_size.take().or_else(|| header.entry_size().ok())?;
+        if stated != header.cksum().ok()? || size > 1 << 60 {
+            return None;
+        }
+        let name = header.path_bytes();
+        Some(if header.entry_type().is_pax_local_extensions() {
+            Wanted::PaxRecords(size)
+        } else if name.strip_prefix(b"./").unwrap_or(&name) == SNAPSHOT_MARKER.as_bytes() {
+            Wanted::Format(size)
+        } else {
+            self.skip = size.next_multiple_of(BLOCK as u64);
+            Wanted::Header
+        })
+    }
+
+    /// Returns whether it is a plain tar, and not an export.
+    pub(super) fn finish(self) -> Result<bool, Status> {
+        let known = SNAPSHOT_FORMAT.trim();
+        let fault = match (self.wanted, self.format, &self.start[..]) {
+            (Wanted::Ended, None, _) => return Ok(true),
+            (Wanted::Ended, Some(format), _) if format == known => return Ok(false),
+            (Wanted::Ended, Some(format), _) => {
+                let message = format!(
+                    "the snapshot has format {format:?}, and this Berth reads {known}; upgrade Berth"
+                );
+                return Err(error(Reason::InvalidArchive, message));
+            }
+            (
+                _,
+                _,
+                [0x1f, 0x8b, ..]
+                | [0x28, 0xb5, 0x2f, 0xfd]
+                | [0xfd, b'7', b'z', b'X']
+                | [b'B', b'Z', b'h', _],
+            ) => "is compressed; decompress it first",
+            (_, _, [b'P', b'K', 3, 4]) => "is a zip; repack it as a tar",
+            (Wanted::Broken, ..) => "is not a tar, or is damaged; send a plain, uncompressed tar",
+            _ => "stops before a tar's end marker; send the whole of a tar",
+        };
+        Err(error(Reason::InvalidArchive, format!("the file {fault}")))
     }
 }
 
-/// `tar::Archive` does not fit: it reads long names of any size, and takes a cut tar for a whole one.
-fn marker(file: &File) -> io::Result<Option<String>> {
-    let (mut offset, mut format, mut pax_size) = (0, None, None);
-    loop {
-        let mut header = tar::Header::new_old();
-        file.read_exact_at(header.as_mut_bytes(), offset)?;
-        offset += BLOCK;
-        if header.as_bytes().iter().all(|&byte| byte == 0) {
-            return file.read_exact_at(header.as_mut_bytes(), offset).map(|()| format);
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    fn export() -> Vec<u8> {
+        let mut archive = tar::Builder::new(Vec::new());
+        archive.append_pax_extensions([("size", &b"700"[..])]).unwrap();
+        for (name, content) in [("workspace/a", &[7; 700][..]), (SNAPSHOT_MARKER, SNAPSHOT_FORMAT.as_bytes())]
+        {
+            let mut header = tar::Header::new_ustar();
+            header.set_size(content.len() as u64);
+            archive.append_data(&mut header, name, content).unwrap();
         }
-        let stated = header.cksum()?;
-        header.set_cksum();
-        let size = pax_size.take().map_or_else(|| header.entry_size(), Ok)?;
-        if stated != header.cksum()? || size > 1 << 60 {
-            return Err(io::ErrorKind::InvalidData.into());
+        archive.into_inner().unwrap()
+    }
+
+    fn verdict(tar: &[u8], piece: usize) -> Result<bool, String> {
+        let mut examiner = Examiner::default();
+        for piece in tar.chunks(piece) {
+            examiner.feed(piece);
+            assert!(examiner.gathered.len() < PAX_BYTES);
         }
-        let content = |most: u64| {
-            let mut bytes = vec![0; size.min(most) as usize];
-            file.read_exact_at(&mut bytes, offset).map(|()| bytes)
-        };
-        let name = header.path_bytes();
-        if header.entry_type().is_pax_local_extensions() {
-            let records = content(PAX_BYTES)?;
-            let mut records = tar::PaxExtensions::new(&records).map_while(Result::ok);
-            pax_size = records
-                .find(|record| record.key() == Ok("size"))
-                .and_then(|size| size.value().ok()?.parse().ok());
-        } else if name.strip_prefix(b"./").unwrap_or(&name) == SNAPSHOT_MARKER.as_bytes() {
-            content(16)?.as_slice().read_to_string(format.insert(String::new()))?;
+        examiner.finish().map_err(|status| status.message().into())
+    }
+
+    #[test]
+    fn only_the_whole_of_a_tar_passes() {
+        let tar = export();
+        assert_eq!(verdict(&tar, 100), Ok(false));
+        (0..tar.len()).for_each(|cut| assert!(verdict(&tar[..cut], 300).unwrap_err().contains("end marker")));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(8), failure_persistence: None, ..ProptestConfig::with_cases(1000) })]
+
+        #[test]
+        fn a_mutated_tar_gets_one_verdict_however_it_arrives(
+            changes in prop::collection::vec((0..4608_usize, any::<u8>()), 0..12),
+            mend: bool,
+            piece in 1..2000_usize,
+        ) {
+            let mut tar = export();
+            changes.into_iter().for_each(|(at, byte)| tar[at] = byte);
+            // With good checksums, the changes reach the fields behind them.
+            for at in [0, 1024, 2560].into_iter().filter(|_| mend) {
+                let mut header = tar::Header::from_byte_slice(&tar[at..at + BLOCK]).clone();
+                header.set_cksum();
+                tar[at..at + BLOCK].copy_from_slice(header.as_bytes());
+            }
+            prop_assert_eq!(verdict(&tar, piece), verdict(&tar, tar.len()));
         }
-        offset += size.next_multiple_of(BLOCK);
     }
 }

@@ -1,33 +1,26 @@
-//! Snapshots: tar files in the data folder, each beside a description from which its row can be rebuilt.
+//! Snapshots: tar files, each beside a description from which its row can be rebuilt.
 
 mod archive;
+mod shelf;
 
-use std::{
-    collections::HashSet,
-    fs::{self, File},
-    io::{self, SeekFrom},
-    os::unix::fs::OpenOptionsExt,
-    path::PathBuf,
-    sync::{Arc, Mutex},
-};
+use std::{io, sync::Arc};
 
 use berth_proto::{
     error,
-    limits::CHUNK_BYTES,
     v1::{Reason, Recovered},
 };
 use bytesize::ByteSize;
 use futures_util::{StreamExt, TryStreamExt};
 use sha2::{Digest, Sha256};
-use tokio::io::{AsyncSeekExt, AsyncWriteExt};
-use tokio_util::io::ReaderStream;
 use tonic::Status;
 
+pub(crate) use self::shelf::Shelf;
+use self::{archive::Examiner, shelf::unwritable};
 use crate::{
-    access::{Access, QuotaChange, Tenant},
+    access::{Access, Tenant},
     lifecycle::Files,
     link::Chunks,
-    lock,
+    replicas::{Replicas, Turn},
     store::{Snapshot, Store},
 };
 
@@ -39,44 +32,46 @@ const DESCRIPTION: &str = "v1.json";
 
 pub(crate) struct Snapshots {
     store: Store,
+    replicas: Arc<Replicas>,
     /// A throwaway service has none.
-    folder: Option<PathBuf>,
-    /// The ids that are being written or deleted.
-    busy: Mutex<HashSet<String>>,
+    shelf: Option<Shelf>,
 }
 
 /// The right to change one snapshot. Unless that ends up ready, it is removed when this is dropped.
-struct Hold(Arc<Snapshots>, String);
+struct Hold(Arc<Snapshots>, String, Option<Turn>);
 
 impl Hold {
     /// For work that has tidied up after itself.
     fn release(mut self) {
-        lock(&self.0.busy).remove(&std::mem::take(&mut self.1));
+        self.2 = None;
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
+        let Some(turn) = self.2.take() else { return };
         let (snapshots, id) = (self.0.clone(), std::mem::take(&mut self.1));
-        if id.is_empty() {
-            return;
-        }
         tokio::spawn(async move {
             // What fails here is done at the next start.
             let _ = snapshots.remove_if_unready(&id).await;
-            lock(&snapshots.busy).remove(&id);
+            drop(turn);
         });
     }
 }
 
 impl Snapshots {
-    pub(crate) async fn open(store: Store, folder: Option<PathBuf>) -> Result<Arc<Self>, Status> {
-        folder.as_ref().map(fs::create_dir_all).transpose().map_err(unwritable)?;
-        let snapshots = Arc::new(Self { store, folder, busy: Mutex::default() });
-        for id in snapshots.store.unready_snapshots().await? {
-            snapshots.remove_if_unready(&id).await?;
+    pub(crate) fn new(store: Store, replicas: Arc<Replicas>, shelf: Option<Shelf>) -> Arc<Self> {
+        Arc::new(Self { store, replicas, shelf })
+    }
+
+    /// Those that nobody is writing or deleting any more.
+    pub(crate) async fn remove_abandoned(self: &Arc<Self>) -> Result<(), Status> {
+        for id in self.store.snapshot_ids(false).await? {
+            if let Ok(hold) = self.hold(&id).await {
+                self.remove_if_unready(&id).await.map(|()| hold.release())?;
+            }
         }
-        Ok(snapshots)
+        Ok(())
     }
 
     pub(crate) async fn find(&self, id: &str) -> Result<Option<Snapshot>, Status> {
@@ -93,15 +88,14 @@ impl Snapshots {
         if let Some(first) = self.find(&draft.id).await? {
             return Ok(first);
         }
-        let hold = self.hold(&draft.id)?;
+        let hold = self.hold(&draft.id).await?;
         if let Some(first) = self.find(&draft.id).await? {
             return Ok(first);
         }
-        let path = self.path(&draft.id, TAR)?;
+        self.shelf()?;
         self.store.save_snapshot(&draft, false).await?;
         let written = async {
             self.write(&mut draft, tenant, tar.await?).await?;
-            draft.plain = blocking(move || archive::examine(&File::open(path).map_err(unwritable)?)).await?;
             self.describe(&draft).await
         };
         if let Err(status) = written.await {
@@ -116,25 +110,20 @@ impl Snapshots {
     }
 
     async fn write(&self, draft: &mut Snapshot, tenant: &Tenant, mut tar: Chunks) -> Result<(), Status> {
-        let created = File::options()
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .mode(0o600)
-            .open(self.path(&draft.id, TAR)?);
-        let mut file = tokio::fs::File::from_std(created.map_err(unwritable)?);
-        let (mut hash, mut counted) = (Sha256::new(), 0);
+        let mut file = self.shelf()?.create(&format!("{}.{TAR}", draft.id)).await.map_err(unwritable)?;
+        let (mut hash, mut examiner, mut counted) = (Sha256::new(), Examiner::default(), 0);
         while let Some(data) = tar.try_next().await? {
             draft.size += data.len() as u64;
             if draft.size - counted >= QUOTA_STEP && tenant.quota().snapshot_bytes.is_some() {
                 counted = self.count(draft, tenant).await?;
             }
             hash.update(&data);
-            file.write_all(&data).await.map_err(unwritable)?;
+            examiner.feed(&data);
+            file.write(data).await.map_err(unwritable)?;
         }
         self.count(draft, tenant).await?;
-        draft.sha256 = format!("{:x}", hash.finalize());
-        file.flush().await.and(file.sync_all().await).map_err(unwritable)
+        (draft.sha256, draft.plain) = (format!("{:x}", hash.finalize()), examiner.finish()?);
+        file.finish().await.map_err(unwritable)
     }
 
     async fn count(&self, draft: &Snapshot, tenant: &Tenant) -> Result<u64, Status> {
@@ -149,30 +138,27 @@ impl Snapshots {
     }
 
     async fn describe(&self, snapshot: &Snapshot) -> Result<(), Status> {
-        let (path, text) = (self.path(&snapshot.id, DESCRIPTION)?, serde_json::json!(snapshot).to_string());
-        blocking(move || crate::data_dir::replace(&path, &text, 0o600).map_err(unwritable)).await
+        let mut file =
+            self.shelf()?.create(&format!("{}.{DESCRIPTION}", snapshot.id)).await.map_err(unwritable)?;
+        file.write(serde_json::json!(snapshot).to_string().into()).await.map_err(unwritable)?;
+        file.finish().await.map_err(unwritable)
     }
 
     pub(crate) async fn delete(self: &Arc<Self>, snapshot: &Snapshot) -> Result<(), Status> {
-        let hold = self.hold(&snapshot.id)?;
+        let hold = self.hold(&snapshot.id).await?;
         self.store.save_snapshot(snapshot, false).await?;
         self.remove_if_unready(&snapshot.id).await.map(|()| hold.release())
     }
 
     /// Reads the whole file once before it hands out any, so that damage is found while nothing has changed.
     pub(crate) async fn files(&self, snapshot: Snapshot) -> Result<Files, Status> {
-        let (path, expected) = (self.path(&snapshot.id, TAR)?, snapshot.clone());
-        let verify = move || {
-            let mut hash = Sha256::new();
-            let mut file =
-                io::BufReader::with_capacity(CHUNK_BYTES, File::open(path).map_err(damaged(&expected.id))?);
-            io::copy(&mut file, &mut hash).map_err(damaged(&expected.id))?;
-            let is_intact = format!("{:x}", hash.finalize()) == expected.sha256;
-            is_intact
-                .then_some(())
-                .ok_or_else(|| damaged(&expected.id)(io::Error::other("its checksum is wrong")))
-        };
-        blocking(verify).await?;
+        let (mut tar, mut hash) = (self.read(&snapshot, 0).await?, Sha256::new());
+        while let Some(data) = tar.try_next().await? {
+            hash.update(data);
+        }
+        if format!("{:x}", hash.finalize()) != snapshot.sha256 {
+            return Err(damaged(&snapshot.id, "its checksum is wrong"));
+        }
         Ok(Files { tar: self.read(&snapshot, 0).await?, plain: snapshot.plain })
     }
 
@@ -183,15 +169,11 @@ impl Snapshots {
                 format!("offset {offset} is past the snapshot's {} bytes", snapshot.size),
             ));
         }
-        let opened = async {
-            let mut file = tokio::fs::File::open(self.path(&snapshot.id, TAR).unwrap_or_default()).await?;
-            if file.metadata().await?.len() != snapshot.size {
-                return Err(io::Error::other("its size is wrong"));
-            }
-            file.seek(SeekFrom::Start(offset)).await.map(|_| file)
-        };
-        let file = opened.await.map_err(damaged(&snapshot.id))?;
-        Ok(ReaderStream::with_capacity(file, CHUNK_BYTES).map_err(damaged(&snapshot.id)).boxed())
+        let opened = self.shelf()?.open(&format!("{}.{TAR}", snapshot.id), offset).await;
+        match opened.map_err(unreadable(&snapshot.id))? {
+            (size, tar) if size == snapshot.size => Ok(tar.map_err(unreadable(&snapshot.id)).boxed()),
+            _ => Err(damaged(&snapshot.id, "its size is wrong")),
+        }
     }
 
     /// Gives each described file that has no row its row again.
@@ -201,21 +183,23 @@ impl Snapshots {
         dry_run: bool,
     ) -> Result<Vec<Recovered>, Status> {
         let mut found = Vec::new();
-        let Some(folder) = &self.folder else { return Ok(found) };
-        for entry in
-            fs::read_dir(folder).and_then(Iterator::collect::<io::Result<Vec<_>>>).map_err(unwritable)?
-        {
-            let name = entry.file_name().to_string_lossy().into_owned();
+        let Some(shelf) = &self.shelf else { return Ok(found) };
+        for name in shelf.names().await.map_err(unwritable)? {
             let Some((id, DESCRIPTION)) = name.split_once('.') else { continue };
-            let Ok(_hold) = self.hold(id) else { continue };
-            if self.store.snapshot(id).await?.is_some() || !entry.path().exists() {
+            let Ok(_hold) = self.hold(id).await else { continue };
+            if self.store.snapshot(id).await?.is_some() {
                 continue;
             }
             let mut report = Recovered { snapshot_id: id.into(), ..Default::default() };
-            match fs::read(entry.path()).and_then(|text| Ok(serde_json::from_slice::<Snapshot>(&text)?)) {
+            let described = async {
+                let text: Vec<_> = shelf.open(&name, 0).await?.1.try_collect().await?;
+                io::Result::Ok(serde_json::from_slice::<Snapshot>(&text.concat())?)
+            };
+            match described.await {
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,
                 Ok(snapshot) => {
                     if !dry_run {
-                        access.change_quota(&snapshot.tenant, QuotaChange::default()).await?;
+                        access.ensure_tenant(&snapshot.tenant).await?;
                         self.store
                             .save_snapshot(&Snapshot { id: id.into(), ..snapshot.clone() }, true)
                             .await?;
@@ -233,57 +217,45 @@ impl Snapshots {
         Ok(found)
     }
 
-    fn hold(self: &Arc<Self>, id: &str) -> Result<Hold, Status> {
-        if !lock(&self.busy).insert(id.into()) {
-            return Err(error(Reason::Unavailable, "another call is working on that snapshot; try again"));
+    async fn hold(self: &Arc<Self>, id: &str) -> Result<Hold, Status> {
+        match self.replicas.try_turn(&format!("snapshot {id}")).await? {
+            None => Err(error(Reason::Unavailable, "another call is working on that snapshot; try again")),
+            turn => Ok(Hold(self.clone(), id.into(), turn)),
         }
-        Ok(Hold(self.clone(), id.into()))
     }
 
+    /// Ids are made by the service, never by a caller.
     async fn remove_if_unready(&self, id: &str) -> Result<(), Status> {
         if self.store.snapshot(id).await?.is_some_and(|(_, ready)| !ready) {
             for kind in [DESCRIPTION, TAR] {
-                match tokio::fs::remove_file(self.path(id, kind)?).await {
-                    Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(unwritable(cause)),
-                    _ => {}
-                }
+                self.shelf()?.remove(&format!("{id}.{kind}")).await.map_err(unwritable)?;
             }
             self.store.remove_snapshot(id).await?;
         }
         Ok(())
     }
 
-    /// Ids are made by the service, never by a caller.
-    fn path(&self, id: &str, kind: &str) -> Result<PathBuf, Status> {
-        let folder = self
-            .folder
+    fn shelf(&self) -> Result<&Shelf, Status> {
+        self.shelf
             .as_ref()
-            .ok_or_else(|| error(Reason::Unsupported, "a throwaway service keeps no snapshots"))?;
-        Ok(folder.join(format!("{id}.{kind}")))
+            .ok_or_else(|| error(Reason::Unsupported, "a throwaway service keeps no snapshots"))
     }
 }
 
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Status> + Send + 'static,
-) -> Result<T, Status> {
-    tokio::task::spawn_blocking(work).await.map_err(|cause| unwritable(cause.into()))?
-}
-
-fn unwritable(cause: io::Error) -> Status {
-    error(
-        Reason::Internal,
-        format!("cannot store snapshots ({cause}); check the disk that holds the service's data folder"),
-    )
-}
-
-fn damaged(id: &str) -> impl Fn(io::Error) -> Status + use<> {
+/// A bucket that does not answer says nothing of the file.
+fn unreadable(id: &str) -> impl Fn(io::Error) -> Status + use<> {
     let id = id.to_owned();
-    move |cause| {
-        error(
-            Reason::SnapshotDamaged,
-            format!(
-                "the file of snapshot {id} is damaged ({cause}); restore it from a backup, or use another"
-            ),
-        )
+    move |cause| match cause.kind() {
+        io::ErrorKind::Other => error(
+            Reason::Unavailable,
+            format!("cannot read snapshot {id} ({cause}); check its bucket, and try again"),
+        ),
+        _ => damaged(&id, cause),
     }
+}
+
+fn damaged(id: &str, cause: impl std::fmt::Display) -> Status {
+    let message =
+        format!("the file of snapshot {id} is damaged ({cause}); restore it from a backup, or use another");
+    error(Reason::SnapshotDamaged, message)
 }

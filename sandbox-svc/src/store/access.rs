@@ -3,9 +3,12 @@
 use std::{collections::BTreeMap, time::SystemTime};
 
 use berth_proto::v1::Role;
-use sqlx::{FromRow, Row, sqlite::SqliteRow};
 
-use super::{Result, Store, epoch_millis, from_json, json, time};
+use super::{
+    Result, Store, epoch_millis, from_json, json,
+    sql::{FromRow, Row, sql},
+    time,
+};
 
 #[derive(Clone, Debug)]
 pub(crate) struct StoredTenant {
@@ -30,80 +33,92 @@ pub(crate) struct Token {
     pub(crate) revoked: bool,
 }
 
-impl FromRow<'_, SqliteRow> for StoredTenant {
-    fn from_row(row: &SqliteRow) -> sqlx::Result<Self> {
-        let (quota, created_at) = (from_json(row.try_get("quota")?)?, time(row.try_get("created_at")?));
-        Ok(Self { name: row.try_get("name")?, quota, created_at })
+impl FromRow for StoredTenant {
+    fn from_row(row: &Row) -> sqlx::Result<Self> {
+        let (quota, created_at) = (from_json(&row.get::<String>("quota")?)?, time(row.get("created_at")?));
+        Ok(Self { name: row.get("name")?, quota, created_at })
     }
 }
 
-impl FromRow<'_, SqliteRow> for Token {
-    fn from_row(row: &SqliteRow) -> sqlx::Result<Self> {
+impl FromRow for Token {
+    fn from_row(row: &Row) -> sqlx::Result<Self> {
         Ok(Self {
-            id: row.try_get("id")?,
-            hash: row.try_get("hash")?,
-            tenant: row.try_get("tenant")?,
-            role: row.try_get::<i32, _>("role")?.try_into().map_err(sqlx::Error::decode)?,
-            key: row.try_get("key")?,
-            template: row.try_get("template")?,
-            name: row.try_get("name")?,
-            created_at: time(row.try_get("created_at")?),
-            created_by: row.try_get("created_by")?,
-            expires_at: row.try_get::<Option<i64>, _>("expires_at")?.map(time),
-            revoked: row.try_get("revoked")?,
+            id: row.get("id")?,
+            hash: row.get("hash")?,
+            tenant: row.get("tenant")?,
+            role: (row.get::<i64>("role")? as i32).try_into().map_err(sqlx::Error::decode)?,
+            key: row.get("key")?,
+            template: row.get("template")?,
+            name: row.get("name")?,
+            created_at: time(row.get("created_at")?),
+            created_by: row.get("created_by")?,
+            expires_at: row.get::<Option<i64>>("expires_at")?.map(time),
+            revoked: row.get("revoked")?,
         })
     }
 }
 
 impl Store {
-    pub(crate) async fn tenants(&self) -> Result<Vec<StoredTenant>> {
-        Ok(sqlx::query_as("SELECT * FROM tenants").fetch_all(&self.pool).await?)
+    /// With a name, only that one.
+    pub(crate) async fn tenants(&self, name: Option<&str>) -> Result<Vec<StoredTenant>> {
+        let select = match name {
+            Some(name) => sql!("SELECT * FROM tenants WHERE name = $1", name),
+            None => sql!("SELECT * FROM tenants"),
+        };
+        Ok(select.all(&self.pool).await?)
     }
 
     pub(crate) async fn save_tenant(&self, tenant: &StoredTenant) -> Result<()> {
-        let upsert = "INSERT INTO tenants (name, quota, created_at) VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET quota = ?2";
-        let upsert = sqlx::query(upsert).bind(&tenant.name).bind(json(&tenant.quota));
-        upsert.bind(epoch_millis(tenant.created_at)).execute(&self.pool).await?;
+        let upsert = "INSERT INTO tenants (name, quota, created_at) VALUES ($1, $2, $3) ON CONFLICT (name) DO UPDATE SET quota = $2";
+        sql!(upsert, &tenant.name, json(&tenant.quota), epoch_millis(tenant.created_at))
+            .run(&self.pool)
+            .await?;
         Ok(())
     }
 
     /// Also removes its tokens. False if it has sandboxes or snapshots.
     pub(crate) async fn remove_tenant(&self, name: &str) -> Result<bool> {
         let mut work = self.begin().await?;
-        match sqlx::query("DELETE FROM tenants WHERE name = ?").bind(name).execute(&mut *work).await {
+        match sql!("DELETE FROM tenants WHERE name = $1", name).run(&mut work).await {
             Err(sqlx::Error::Database(cause)) if cause.is_foreign_key_violation() => return Ok(false),
             deleted => deleted?,
         };
-        sqlx::query("DELETE FROM tokens WHERE tenant = ?").bind(name).execute(&mut *work).await?;
+        sql!("DELETE FROM tokens WHERE tenant = $1", name).run(&mut work).await?;
         work.commit().await?;
         Ok(true)
     }
 
     pub(crate) async fn tokens(&self) -> Result<Vec<Token>> {
-        Ok(sqlx::query_as("SELECT * FROM tokens").fetch_all(&self.pool).await?)
+        Ok(sql!("SELECT * FROM tokens").all(&self.pool).await?)
+    }
+
+    pub(crate) async fn token(&self, id: &str) -> Result<Option<Token>> {
+        Ok(sql!("SELECT * FROM tokens WHERE id = $1", id).first(&self.pool).await?)
     }
 
     pub(crate) async fn save_token(&self, token: &Token) -> Result<()> {
-        sqlx::query("INSERT OR REPLACE INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")
-            .bind(&token.id)
-            .bind(&token.hash)
-            .bind(&token.tenant)
-            .bind(token.role as i32)
-            .bind(&token.key)
-            .bind(&token.template)
-            .bind(&token.name)
-            .bind(epoch_millis(token.created_at))
-            .bind(&token.created_by)
-            .bind(token.expires_at.map(epoch_millis))
-            .bind(token.revoked)
-            .execute(&self.pool)
-            .await?;
+        let upsert = sql!(
+            "INSERT INTO tokens VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) \
+             ON CONFLICT (id) DO UPDATE SET hash = $2, created_at = $8, expires_at = $10, revoked = $11",
+            &token.id,
+            &token.hash[..],
+            &token.tenant,
+            token.role as i64,
+            &token.key,
+            &token.template,
+            &token.name,
+            epoch_millis(token.created_at),
+            &token.created_by,
+            token.expires_at.map(epoch_millis),
+            token.revoked,
+        );
+        upsert.run(&self.pool).await?;
         Ok(())
     }
 
     /// Returns the ids of those removed.
     pub(crate) async fn forget_tokens(&self, ended_before: SystemTime, except: &str) -> Result<Vec<String>> {
-        let delete = sqlx::query_scalar("DELETE FROM tokens WHERE expires_at < ? AND id != ? RETURNING id");
-        Ok(delete.bind(epoch_millis(ended_before)).bind(except).fetch_all(&self.pool).await?)
+        let delete = "DELETE FROM tokens WHERE expires_at < $1 AND id != $2 RETURNING id";
+        Ok(sql!(delete, epoch_millis(ended_before), except).all(&self.pool).await?)
     }
 }

@@ -3,9 +3,11 @@
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
-use sqlx::{FromRow, Row, sqlite::SqliteRow};
 
-use super::{Result, Store};
+use super::{
+    Result, Store,
+    sql::{FromRow, Row, sql},
+};
 
 /// Rows deleted in one statement, so that other writers get their turns.
 const DELETE_BATCH: u32 = 5000;
@@ -28,6 +30,8 @@ pub(crate) struct AuditEntry {
     pub(crate) ended_at: Option<i64>,
     /// It is a command that ran.
     pub(crate) ran: bool,
+    /// The one that is to end it.
+    pub(crate) replica: i64,
 }
 
 impl AuditEntry {
@@ -37,21 +41,22 @@ impl AuditEntry {
     }
 }
 
-impl FromRow<'_, SqliteRow> for AuditEntry {
-    fn from_row(row: &SqliteRow) -> sqlx::Result<Self> {
+impl FromRow for AuditEntry {
+    fn from_row(row: &Row) -> sqlx::Result<Self> {
         Ok(Self {
-            at: row.try_get("at")?,
-            tenant: row.try_get("tenant")?,
-            token: row.try_get("token")?,
-            peer: row.try_get("peer")?,
-            action: row.try_get("action")?,
-            key: row.try_get("key")?,
-            sandbox: row.try_get("sandbox")?,
-            id: row.try_get("id")?,
-            detail: row.try_get("detail")?,
-            outcome: row.try_get("outcome")?,
-            ended_at: row.try_get("ended_at")?,
-            ran: row.try_get("ran")?,
+            at: row.get("at")?,
+            tenant: row.get("tenant")?,
+            token: row.get("token")?,
+            peer: row.get("peer")?,
+            action: row.get("action")?,
+            key: row.get("key")?,
+            sandbox: row.get("sandbox")?,
+            id: row.get("id")?,
+            detail: row.get("detail")?,
+            outcome: row.get("outcome")?,
+            ended_at: row.get("ended_at")?,
+            ran: row.get("ran")?,
+            replica: row.get("replica")?,
         })
     }
 }
@@ -67,52 +72,82 @@ pub(crate) struct AuditFilter {
 }
 
 macro_rules! search {
-    ($tenant:literal) => {
+    ($tenant:literal, $find:literal) => {
         concat!(
-            "SELECT * FROM audit WHERE ", $tenant,
-            " AND at >= ?2 AND at < ?3 AND ?4 IN ('', key) AND ?5 IN ('', token) \
-              AND (?6 = '' OR instr(action || '.', ?6 || '.') = 1) AND instr(detail, ?7) ORDER BY at DESC LIMIT ?8"
+            "SELECT * FROM audit WHERE ",
+            $tenant,
+            " AND at >= $2 AND at < $3 AND $4 IN ('', key) AND $5 IN ('', token) \
+             AND ($6 = '' OR ",
+            $find,
+            "(action || '.', $6 || '.') = 1) AND ",
+            $find,
+            "(detail, $7) > 0 ORDER BY at DESC LIMIT $8"
         )
     };
 }
 
+/// A trigger counts the commands.
+const ADD_TO_SQLITE: &str = "INSERT INTO audit SELECT value ->> 'at', value ->> 'tenant', value ->> 'token', value ->> 'peer', \
+    value ->> 'action', value ->> 'key', value ->> 'sandbox', value ->> 'id', value ->> 'detail', \
+    value ->> 'outcome', value ->> 'ended_at', value ->> 'ran', value ->> 'replica' FROM json_each($1) WHERE true \
+    ON CONFLICT DO UPDATE SET id = excluded.id, outcome = excluded.outcome, ended_at = excluded.ended_at, \
+    ran = excluded.ran WHERE outcome IS NULL";
+/// One statement may write a row only once, so of a record's beginning and its end it takes the end.
+const ADD_TO_POSTGRES: &str = "WITH written AS (INSERT INTO audit \
+        SELECT DISTINCT ON (at) * FROM json_populate_recordset(NULL::audit, $1::json) ORDER BY at, outcome IS NULL \
+        ON CONFLICT (at) DO UPDATE SET id = excluded.id, outcome = excluded.outcome, ended_at = excluded.ended_at, \
+        ran = excluded.ran WHERE audit.outcome IS NULL RETURNING tenant, sandbox, ran), \
+    by_tenant AS (UPDATE tenants SET commands = commands + ended.count \
+        FROM (SELECT tenant, count(*) FROM written WHERE ran GROUP BY tenant) AS ended WHERE name = ended.tenant) \
+    UPDATE sandboxes SET commands = commands + ended.count \
+        FROM (SELECT sandbox, count(*) FROM written WHERE ran GROUP BY sandbox) AS ended WHERE id = ended.sandbox";
+
 impl Store {
     /// Takes a JSON array of entries. One that has an outcome ends the record begun before it.
-    pub(crate) async fn add_audit(&self, entries: &str) -> Result<()> {
-        let upsert = "INSERT INTO audit SELECT value ->> 'at', value ->> 'tenant', value ->> 'token', value ->> 'peer', \
-            value ->> 'action', value ->> 'key', value ->> 'sandbox', value ->> 'id', value ->> 'detail', \
-            value ->> 'outcome', value ->> 'ended_at', value ->> 'ran' FROM json_each(?) WHERE true \
-            ON CONFLICT DO UPDATE SET id = excluded.id, outcome = excluded.outcome, ended_at = excluded.ended_at, \
-            ran = excluded.ran WHERE outcome IS NULL";
-        sqlx::query(upsert).bind(entries).execute(&self.pool).await?;
-        Ok(())
+    pub(crate) async fn add_audit(&self, entries: String) -> Result<()> {
+        let mut work = self.begin().await?;
+        sql!(self.either(ADD_TO_SQLITE, ADD_TO_POSTGRES), entries).run(&mut work).await?;
+        Ok(work.commit().await?)
     }
 
     pub(crate) async fn latest_audit(&self) -> Result<i64> {
-        Ok(sqlx::query_scalar("SELECT coalesce(max(at), 0) FROM audit").fetch_one(&self.pool).await?)
+        Ok(sql!("SELECT coalesce(max(at), 0) FROM audit").one(&self.pool).await?)
     }
 
-    pub(crate) async fn open_audit(&self) -> Result<Vec<AuditEntry>> {
-        Ok(sqlx::query_as("SELECT * FROM audit WHERE outcome IS NULL").fetch_all(&self.pool).await?)
+    /// The replicas that have open records or spare units, whether or not they still run.
+    pub(crate) async fn replicas_with_duties(&self) -> Result<Vec<i64>> {
+        let select = "SELECT replica FROM audit WHERE outcome IS NULL UNION SELECT replica FROM spare_units WHERE retired_at IS NULL";
+        Ok(sql!(select).all(&self.pool).await?)
+    }
+
+    /// Gives the open records of one replica to another.
+    pub(crate) async fn inherit_audit(&self, from: i64, to: i64) -> Result<Vec<AuditEntry>> {
+        let mut work = self.begin().await?;
+        let update = "UPDATE audit SET replica = $2 WHERE outcome IS NULL AND replica = $1 RETURNING *";
+        let open = sql!(update, from, to).all(&mut work).await?;
+        work.commit().await?;
+        Ok(open)
     }
 
     /// Newest first.
     pub(crate) async fn search_audit(&self, filter: &AuditFilter, count: u32) -> Result<Vec<AuditEntry>> {
-        let query = if filter.tenant.is_some() { search!("tenant = ?1") } else { search!("?1 IS NULL") };
-        let query = sqlx::query_as(query).bind(&filter.tenant).bind(filter.at.start).bind(filter.at.end);
-        let query = query.bind(&filter.key).bind(&filter.token).bind(&filter.action).bind(&filter.contains);
-        Ok(query.bind(count).fetch_all(&self.readers).await?)
+        let AuditFilter { tenant, key, action, token, contains, at } = filter;
+        let query = match tenant {
+            Some(_) => self.either(search!("tenant = $1", "instr"), search!("tenant = $1", "strpos")),
+            None => self.either(search!("$1 IS NULL", "instr"), search!("$1 IS NULL", "strpos")),
+        };
+        Ok(sql!(query, tenant.as_deref(), at.start, at.end, key, token, action, contains, count)
+            .all(&self.readers)
+            .await?)
     }
 
     /// The record of a command that ended later stays.
     pub(crate) async fn forget_audit(&self, before: SystemTime) -> Result<()> {
         let delete =
-            "DELETE FROM audit WHERE at IN (SELECT at FROM audit WHERE at < ?1 AND ended_at < ?1 LIMIT ?2)";
-        loop {
-            let batch = sqlx::query(delete).bind(AuditEntry::micros(before)).bind(DELETE_BATCH);
-            if batch.execute(&self.pool).await?.rows_affected() < DELETE_BATCH.into() {
-                return Ok(());
-            }
-        }
+            "DELETE FROM audit WHERE at IN (SELECT at FROM audit WHERE at < $1 AND ended_at < $1 LIMIT $2)";
+        while sql!(delete, AuditEntry::micros(before), DELETE_BATCH).run(&self.pool).await?
+            == u64::from(DELETE_BATCH)
+        {}
+        Ok(())
     }
 }

@@ -3,10 +3,13 @@
 use std::time::SystemTime;
 
 use berth_proto::v1::{SandboxEvent, SandboxState};
-use sqlx::SqliteConnection;
 use tokio::sync::watch;
 
-use super::{Record, Result, Store, epoch_millis, now, time};
+use super::{
+    Record, Result, Store, epoch_millis, now,
+    sql::{FromRow, Row, Work, sql},
+    time,
+};
 
 const BATCH: u32 = 500;
 
@@ -17,12 +20,28 @@ pub(crate) struct EventFilter {
     pub(crate) since: SystemTime,
 }
 
-pub(super) async fn add(work: &mut SqliteConnection, record: &Record, state: SandboxState) -> Result<()> {
+pub(super) async fn add(work: &mut Work, record: &Record, state: SandboxState) -> Result<()> {
     let insert =
-        sqlx::query("INSERT INTO events (at, tenant, key, sandbox, state, cause) VALUES (?, ?, ?, ?, ?, ?)");
-    let insert = insert.bind(now()).bind(&record.owner.tenant).bind(&record.owner.key).bind(&record.id);
-    insert.bind(state as i32).bind(record.cause as i32).execute(work).await?;
+        "INSERT INTO events (at, tenant, key, sandbox, state, cause) VALUES ($1, $2, $3, $4, $5, $6)";
+    let Record { owner, id, cause, .. } = record;
+    sql!(insert, now(), &owner.tenant, &owner.key, id, state as i64, *cause as i64).run(work).await?;
     Ok(())
+}
+
+struct Numbered(i64, SandboxEvent);
+
+impl FromRow for Numbered {
+    fn from_row(row: &Row) -> sqlx::Result<Self> {
+        let event = SandboxEvent {
+            at: Some(time(row.get("at")?).into()),
+            tenant: row.get("tenant")?,
+            key: row.get("key")?,
+            sandbox_id: row.get("sandbox")?,
+            state: row.get::<i64>("state")? as i32,
+            cause: row.get::<i64>("cause")? as i32,
+        };
+        Ok(Self(row.get("sequence")?, event))
+    }
 }
 
 impl Store {
@@ -30,34 +49,36 @@ impl Store {
         self.new_events.subscribe()
     }
 
+    pub(crate) fn wake_watchers(&self) {
+        self.new_events.send_replace(());
+    }
+
+    /// Events are written under the write lock, so none can appear below this later.
     pub(crate) async fn latest_event(&self) -> Result<i64> {
-        let query = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'events'";
-        Ok(sqlx::query_scalar(query).fetch_one(&self.readers).await?)
+        let query = self.either(
+            "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'events'",
+            "SELECT coalesce(max(sequence), 0) FROM events",
+        );
+        Ok(sql!(query).one(&self.readers).await?)
     }
 
     /// A batch of the events that follow `after`, and where to go on from.
     pub(crate) async fn events(&self, filter: &EventFilter, after: i64) -> Result<(Vec<SandboxEvent>, i64)> {
-        let latest = self.latest_event().await?;
-        let query = "SELECT sequence, at, tenant, key, sandbox, state, cause FROM events \
-                     WHERE sequence > ?1 AND sequence <= ?2 AND +at >= ?3 \
-                     AND (?4 IS NULL OR tenant = ?4) AND (?5 IS NULL OR key = ?5) ORDER BY sequence LIMIT ?6";
-        let query = sqlx::query_as(query).bind(after).bind(latest).bind(epoch_millis(filter.since));
-        let rows: Vec<(i64, i64, String, String, String, i32, i32)> =
-            query.bind(&filter.tenant).bind(&filter.key).bind(BATCH).fetch_all(&self.readers).await?;
+        let (latest, EventFilter { tenant, key, since }) = (self.latest_event().await?, filter);
+        // The sum keeps the planner from choosing the index by time.
+        let query = "SELECT * FROM events WHERE sequence > $1 AND sequence <= $2 AND at + 0 >= $3 \
+                     AND ($4 IS NULL OR tenant = $4) AND ($5 IS NULL OR key = $5) ORDER BY sequence LIMIT $6";
+        let query =
+            sql!(query, after, latest, epoch_millis(*since), tenant.as_deref(), key.as_deref(), BATCH);
+        let rows: Vec<Numbered> = query.all(&self.readers).await?;
         let next = rows.get(BATCH as usize - 1).map_or(latest, |row| row.0);
-        let events = rows.into_iter().map(|(_, at, tenant, key, sandbox_id, state, cause)| SandboxEvent {
-            at: Some(time(at).into()),
-            tenant,
-            key,
-            sandbox_id,
-            state,
-            cause,
-        });
-        Ok((events.collect(), next))
+        Ok((rows.into_iter().map(|row| row.1).collect(), next))
     }
 
+    /// The last one stays, since in Postgres it is what cursors are checked against.
     pub(crate) async fn forget_events(&self, before: SystemTime) -> Result<()> {
-        sqlx::query("DELETE FROM events WHERE at < ?").bind(epoch_millis(before)).execute(&self.pool).await?;
+        let delete = "DELETE FROM events WHERE at < $1 AND sequence < (SELECT max(sequence) FROM events)";
+        sql!(delete, epoch_millis(before)).run(&self.pool).await?;
         Ok(())
     }
 }

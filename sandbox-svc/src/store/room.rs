@@ -1,9 +1,11 @@
 //! Quotas and the host's capacity. They are checked inside the transaction that would pass them.
 
 use berth_proto::v1::Quota;
-use sqlx::SqliteConnection;
 
-use super::Result;
+use super::{
+    Result,
+    sql::{Work, sql},
+};
 use crate::config::Capacity;
 
 pub(crate) struct Room<'a> {
@@ -27,12 +29,14 @@ pub(crate) enum Resource {
 }
 
 /// A count, bytes of memory and thousandths of a core.
-pub(super) type Held = (i64, i64, i64);
+pub(super) type Held = [i64; 3];
 
-pub(super) const HELD_BY_TENANT: &str = "SELECT (SELECT count(*) FROM sandboxes WHERE tenant = ?1), \
-    coalesce(sum(memory), 0), coalesce(sum(millicpus), 0) FROM sandboxes WHERE awake AND tenant = ?1";
-pub(super) const HELD_ON_HOST: &str = "SELECT count(*), coalesce(sum(memory), 0), coalesce(sum(millicpus), 0) FROM \
-    (SELECT memory, millicpus FROM sandboxes WHERE awake UNION ALL SELECT memory, millicpus FROM spare_units WHERE awake)";
+pub(super) const HELD_BY_TENANT: &str = "SELECT (SELECT count(*) FROM sandboxes WHERE tenant = $1), \
+    CAST(coalesce(sum(memory), 0) AS BIGINT), CAST(coalesce(sum(millicpus), 0) AS BIGINT) \
+    FROM sandboxes WHERE awake AND tenant = $1";
+pub(super) const HELD_ON_HOST: &str = "SELECT count(*), \
+    CAST(coalesce(sum(memory), 0) AS BIGINT), CAST(coalesce(sum(millicpus), 0) AS BIGINT) FROM \
+    (SELECT memory, millicpus FROM sandboxes WHERE awake UNION ALL SELECT memory, millicpus FROM spare_units WHERE awake) AS held";
 
 /// Whole numbers, so that ten sandboxes of 0.1 cores are exactly one core.
 pub(super) fn millicpus(cpus: f64) -> i64 {
@@ -43,13 +47,13 @@ impl Room<'_> {
     /// A tenant that is over a lowered quota of sandboxes may still wake those that it has.
     pub(super) async fn check(
         &self,
-        work: &mut SqliteConnection,
+        work: &mut Work,
         tenant: &str,
         is_new: bool,
     ) -> Result<Option<Shortage>> {
         let Quota { sandboxes, memory_bytes, cpus, .. } = self.quota;
         if sandboxes.is_some() || memory_bytes.is_some() || cpus.is_some() {
-            let held = sqlx::query_as(HELD_BY_TENANT).bind(tenant).fetch_one(&mut *work).await?;
+            let held = sql!(HELD_BY_TENANT, tenant).one(&mut *work).await?;
             if let Some(resource) = passed(held, sandboxes.filter(|_| is_new), memory_bytes, cpus) {
                 return Ok(Some(Shortage { of_host: false, resource }));
             }
@@ -58,14 +62,17 @@ impl Room<'_> {
     }
 }
 
-pub(super) async fn check_host(work: &mut SqliteConnection, capacity: &Capacity) -> Result<Option<Shortage>> {
-    let held = sqlx::query_as(HELD_ON_HOST).fetch_one(work).await?;
+pub(super) async fn check_host(work: &mut Work, capacity: &Capacity) -> Result<Option<Shortage>> {
+    if (capacity.sandboxes, capacity.memory, capacity.cpus) == (None, None, None) {
+        return Ok(None);
+    }
+    let held = sql!(HELD_ON_HOST).one(work).await?;
     let resource = passed(held, capacity.sandboxes, capacity.memory, capacity.cpus);
     Ok(resource.map(|resource| Shortage { of_host: true, resource }))
 }
 
 fn passed(held: Held, sandboxes: Option<u64>, memory: Option<u64>, cpus: Option<f64>) -> Option<Resource> {
-    (sandboxes.filter(|&most| held.0 as u64 > most).map(Resource::Sandboxes))
-        .or(memory.filter(|&most| held.1 as u64 > most).map(Resource::Memory))
-        .or(cpus.filter(|&most| held.2 > millicpus(most)).map(Resource::Cpus))
+    (sandboxes.filter(|&most| held[0] as u64 > most).map(Resource::Sandboxes))
+        .or(memory.filter(|&most| held[1] as u64 > most).map(Resource::Memory))
+        .or(cpus.filter(|&most| held[2] > millicpus(most)).map(Resource::Cpus))
 }

@@ -7,13 +7,17 @@ use std::{
 
 use berth_proto::v1::{Cause, SandboxState};
 use serde::{Deserialize, Serialize};
-use sqlx::{FromRow, Row, sqlite::SqliteRow};
 
-use super::{Result, Room, Shortage, Store, events, from_json, json, now, room::millicpus, units, usage};
+use super::{
+    Result, Room, Shortage, Store, events, from_json, json, now,
+    room::millicpus,
+    sql::{FromRow, Row, sql},
+    units, usage,
+};
 use crate::{config::Limits, network::Rule};
 
 /// A sandbox's identity.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Owner {
     pub(crate) tenant: String,
     pub(crate) key: String,
@@ -46,6 +50,11 @@ impl State {
 
     pub(crate) fn name(self) -> &'static str {
         Self::ALL[self as usize].1
+    }
+
+    pub(super) fn named(name: &str) -> sqlx::Result<Self> {
+        let found = Self::ALL.into_iter().find(|state| state.1 == name);
+        Ok(found.ok_or_else(|| sqlx::Error::Decode(format!("unknown state {name:?}").into()))?.0)
     }
 
     pub(crate) fn public(self) -> SandboxState {
@@ -98,26 +107,29 @@ pub(crate) struct Details {
     pub(crate) stopped_at: Option<SystemTime>,
     /// A `berth.v1.Cause`.
     pub(crate) stop_cause: i32,
+    /// What the runtime said of a guest that died.
+    pub(crate) stop_detail: String,
+    /// The replica that keeps its timers and takes its connections, if there are several.
+    pub(crate) keeper: i64,
     /// The key in its storage, if it was recovered under another.
     pub(crate) claimed_key: Option<String>,
     /// Of the fork that made it, or its latest restore.
     pub(crate) request_id: String,
 }
 
-impl FromRow<'_, SqliteRow> for Record {
-    fn from_row(row: &SqliteRow) -> sqlx::Result<Self> {
-        let name: &str = row.try_get("state")?;
-        let state = State::ALL.into_iter().find(|state| state.1 == name);
+impl FromRow for Record {
+    fn from_row(row: &Row) -> sqlx::Result<Self> {
+        let name: String = row.get("state")?;
         Ok(Self {
-            id: row.try_get("id")?,
-            version: row.try_get("version")?,
-            unit: row.try_get("unit")?,
-            owner: Owner { tenant: row.try_get("tenant")?, key: row.try_get("key")? },
-            state: state.ok_or_else(|| sqlx::Error::Decode(format!("unknown state {name:?}").into()))?.0,
-            cause: row.try_get::<i32, _>("cause")?.try_into().unwrap_or_default(),
-            awake: row.try_get("awake")?,
-            labels: from_json(row.try_get("labels")?)?,
-            details: from_json(row.try_get("details")?)?,
+            id: row.get("id")?,
+            version: row.get("version")?,
+            unit: row.get("unit")?,
+            owner: Owner { tenant: row.get("tenant")?, key: row.get("key")? },
+            state: State::named(&name)?,
+            cause: (row.get::<i64>("cause")? as i32).try_into().unwrap_or_default(),
+            awake: row.get("awake")?,
+            labels: from_json(&row.get::<String>("labels")?)?,
+            details: from_json(&row.get::<String>("details")?)?,
         })
     }
 }
@@ -131,10 +143,10 @@ pub(crate) enum Saved {
 
 const INSERT: &str = "INSERT INTO sandboxes \
     (id, version, unit, state, cause, changed_at, awake, memory, millicpus, labels, details, tenant, key) \
-    SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, name, ?13 FROM tenants WHERE name = ?12 ON CONFLICT DO NOTHING";
-const UPDATE: &str = "UPDATE sandboxes SET version = ?2, unit = ?3, state = ?4, cause = ?5, changed_at = ?6, \
-    awake = ?7, memory = ?8, millicpus = ?9, labels = ?10, details = ?11 \
-    WHERE id = ?1 AND version = ?2 - 1 AND tenant = ?12 AND key = ?13";
+    SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, name, $13 FROM tenants WHERE name = $12 ON CONFLICT DO NOTHING";
+const UPDATE: &str = "UPDATE sandboxes SET version = $2, unit = $3, state = $4, cause = $5, changed_at = $6, \
+    awake = $7, memory = $8, millicpus = $9, labels = $10, details = $11 \
+    WHERE id = $1 AND version = $2 - 1 AND tenant = $12 AND key = $13";
 
 impl Store {
     /// Replaces `old`, or inserts if there is none. With a `room`, only if the result fits in it.
@@ -149,25 +161,29 @@ impl Store {
         if old.is_some_and(|old| old.state == State::Running) {
             usage::add_running_time(&mut work, &new, now).await?;
         }
-        let write = sqlx::query(if old.is_some() { UPDATE } else { INSERT })
-            .bind(&new.id)
-            .bind(new.version)
-            .bind(&new.unit)
-            .bind(new.state.name())
-            .bind(new.cause as i32)
-            .bind(now)
-            .bind(new.awake)
-            .bind(new.details.limits.memory as i64)
-            .bind(millicpus(new.details.limits.cpus))
-            .bind(json(&new.labels))
-            .bind(json(&new.details))
-            .bind(&new.owner.tenant)
-            .bind(&new.owner.key);
-        if write.execute(&mut *work).await?.rows_affected() == 0 {
+        let write = sql!(
+            if old.is_some() { UPDATE } else { INSERT },
+            &new.id,
+            new.version,
+            &new.unit,
+            new.state.name(),
+            new.cause as i64,
+            now,
+            new.awake,
+            new.details.limits.memory as i64,
+            millicpus(new.details.limits.cpus),
+            json(&new.labels),
+            json(&new.details),
+            &new.owner.tenant,
+            &new.owner.key,
+        );
+        if write.run(&mut work).await? == 0 {
             return Ok(Saved::Raced);
         }
-        if old.is_none_or(|old| old.unit != new.unit) {
-            units::hand_over(&mut work, &new.unit, old.map(|old| old.unit.as_str())).await?;
+        if old.is_none_or(|old| old.unit != new.unit)
+            && !units::hand_over(&mut work, &new.unit, old.map(|old| old.unit.as_str())).await?
+        {
+            return Ok(Saved::Raced);
         }
         if let Some(room) = room
             && let Some(shortage) = room.check(&mut work, &new.owner.tenant, old.is_none()).await?
@@ -178,13 +194,13 @@ impl Store {
             events::add(&mut work, &new, new.state.public()).await?;
         }
         work.commit().await?;
-        self.new_events.send_replace(());
+        self.wake_watchers();
         Ok(Saved::Done(Box::new(new)))
     }
 
     pub(crate) async fn find(&self, owner: &Owner) -> Result<Option<Record>> {
-        let query = sqlx::query_as("SELECT * FROM sandboxes WHERE tenant = ? AND key = ?");
-        Ok(query.bind(&owner.tenant).bind(&owner.key).fetch_optional(&self.pool).await?)
+        let select = "SELECT * FROM sandboxes WHERE tenant = $1 AND key = $2";
+        Ok(sql!(select, &owner.tenant, &owner.key).first(&self.pool).await?)
     }
 
     /// The tenant's sandboxes whose keys follow `after` and that have all of `labels`, in order.
@@ -195,31 +211,31 @@ impl Store {
         labels: &BTreeMap<String, String>,
         count: u32,
     ) -> Result<Vec<Record>> {
-        let query = sqlx::query_as(
-            "SELECT * FROM sandboxes WHERE tenant = ? AND key > ? AND NOT EXISTS \
-             (SELECT key, value FROM json_each(?) EXCEPT SELECT key, value FROM json_each(sandboxes.labels)) \
-             ORDER BY key LIMIT ?",
+        let query = self.either(
+            "SELECT * FROM sandboxes WHERE tenant = $1 AND key > $2 AND NOT EXISTS \
+             (SELECT key, value FROM json_each($3) EXCEPT SELECT key, value FROM json_each(sandboxes.labels)) \
+             ORDER BY key LIMIT $4",
+            "SELECT * FROM sandboxes WHERE tenant = $1 AND key > $2 AND labels::jsonb @> $3::jsonb ORDER BY key LIMIT $4",
         );
-        Ok(query.bind(tenant).bind(after).bind(json(labels)).bind(count).fetch_all(&self.readers).await?)
+        Ok(sql!(query, tenant, after, json(labels), count).all(&self.readers).await?)
     }
 
     /// Those whose state is half changed come first, then the other awake ones.
     pub(crate) async fn all_sandboxes(&self) -> Result<Vec<Record>> {
         let query = "SELECT * FROM sandboxes ORDER BY state IN ('running', 'paused', 'stopped'), NOT awake";
-        Ok(sqlx::query_as(query).fetch_all(&self.readers).await?)
+        Ok(sql!(query).all(&self.readers).await?)
     }
 
     /// Removes the row of a sandbox whose destroy was recorded and is done.
     pub(crate) async fn remove(&self, record: &Record) -> Result<()> {
         let mut work = self.begin().await?;
-        let delete =
-            sqlx::query("DELETE FROM sandboxes WHERE id = ? AND state = 'destroying'").bind(&record.id);
-        if delete.execute(&mut *work).await?.rows_affected() == 1 {
+        let delete = "DELETE FROM sandboxes WHERE id = $1 AND state = 'destroying'";
+        if sql!(delete, &record.id).run(&mut work).await? == 1 {
             units::retire(&mut work, &record.unit).await?;
             events::add(&mut work, record, SandboxState::Destroyed).await?;
         }
         work.commit().await?;
-        self.new_events.send_replace(());
+        self.wake_watchers();
         Ok(())
     }
 }

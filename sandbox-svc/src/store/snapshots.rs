@@ -3,9 +3,12 @@
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
-use sqlx::{FromRow, Row, sqlite::SqliteRow};
 
-use super::{Result, Store, epoch_millis, time};
+use super::{
+    Result, Store, epoch_millis,
+    sql::{FromRow, Row, sql},
+    time,
+};
 
 /// Also the file beside each tar, from which a lost database is rebuilt.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,52 +31,72 @@ impl Snapshot {
     }
 }
 
-impl FromRow<'_, SqliteRow> for Snapshot {
-    fn from_row(row: &SqliteRow) -> sqlx::Result<Self> {
+impl FromRow for Snapshot {
+    fn from_row(row: &Row) -> sqlx::Result<Self> {
         Ok(Self {
-            id: row.try_get("id")?,
-            tenant: row.try_get("tenant")?,
-            key: row.try_get("key")?,
-            name: row.try_get("name")?,
-            size: row.try_get("size")?,
-            sha256: row.try_get("sha256")?,
-            plain: row.try_get("plain")?,
-            created_at: time(row.try_get("created_at")?),
+            id: row.get("id")?,
+            tenant: row.get("tenant")?,
+            key: row.get("key")?,
+            name: row.get("name")?,
+            size: row.get::<i64>("size")? as u64,
+            sha256: row.get("sha256")?,
+            plain: row.get("plain")?,
+            created_at: time(row.get("created_at")?),
         })
+    }
+}
+
+/// With whether it is ready.
+struct Stored(Snapshot, bool);
+
+impl FromRow for Stored {
+    fn from_row(row: &Row) -> sqlx::Result<Self> {
+        Ok(Self(Snapshot::from_row(row)?, row.get("ready")?))
     }
 }
 
 impl Store {
     pub(crate) async fn save_snapshot(&self, snapshot: &Snapshot, ready: bool) -> Result<()> {
-        sqlx::query("INSERT OR REPLACE INTO snapshots VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")
-            .bind(&snapshot.id)
-            .bind(&snapshot.tenant)
-            .bind(&snapshot.key)
-            .bind(&snapshot.name)
-            .bind(ready)
-            .bind(snapshot.size as i64)
-            .bind(&snapshot.sha256)
-            .bind(snapshot.plain)
-            .bind(epoch_millis(snapshot.created_at))
-            .execute(&self.pool)
-            .await?;
+        let Snapshot { id, tenant, key, name, size, sha256, plain, created_at } = snapshot;
+        let upsert = "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) \
+            ON CONFLICT (id) DO UPDATE SET name = $4, ready = $5, size = $6, sha256 = $7, plain = $8, created_at = $9";
+        let upsert = sql!(
+            upsert,
+            id,
+            tenant,
+            key,
+            name,
+            ready,
+            *size as i64,
+            sha256,
+            *plain,
+            epoch_millis(*created_at)
+        );
+        upsert.run(&self.pool).await?;
         Ok(())
     }
 
     /// Sets the size of one being written. False if that takes its tenant over `quota`.
     pub(crate) async fn grow_snapshot(&self, snapshot: &Snapshot, quota: Option<u64>) -> Result<bool> {
-        let update = "UPDATE snapshots SET size = ?2 WHERE id = ?1 AND (?4 IS NULL OR \
-            ?2 + (SELECT coalesce(sum(size), 0) FROM snapshots WHERE tenant = ?3 AND id != ?1) <= ?4)";
-        let update = sqlx::query(update).bind(&snapshot.id).bind(snapshot.size as i64).bind(&snapshot.tenant);
-        Ok(update.bind(quota.map(|bytes| bytes as i64)).execute(&self.pool).await?.rows_affected() == 1)
+        let mut work = self.begin().await?;
+        let update = "UPDATE snapshots SET size = $2 WHERE id = $1 AND ($4 IS NULL OR \
+            $2 + (SELECT coalesce(sum(size), 0) FROM snapshots WHERE tenant = $3 AND id != $1) <= $4)";
+        let update = sql!(
+            update,
+            &snapshot.id,
+            snapshot.size as i64,
+            &snapshot.tenant,
+            quota.map(|bytes| bytes as i64)
+        );
+        let fits = update.run(&mut work).await? == 1;
+        work.commit().await?;
+        Ok(fits)
     }
 
     /// With whether it is ready.
     pub(crate) async fn snapshot(&self, id: &str) -> Result<Option<(Snapshot, bool)>> {
-        let row =
-            sqlx::query("SELECT * FROM snapshots WHERE id = ?").bind(id).fetch_optional(&self.pool).await?;
-        let Some(row) = row else { return Ok(None) };
-        Ok(Some((Snapshot::from_row(&row)?, row.try_get("ready")?)))
+        let row = sql!("SELECT * FROM snapshots WHERE id = $1", id).first(&self.pool).await?;
+        Ok(row.map(|Stored(snapshot, ready)| (snapshot, ready)))
     }
 
     /// Those that follow the [`Snapshot::position`] in `after`. An empty `key` matches all.
@@ -85,19 +108,17 @@ impl Store {
         count: u32,
     ) -> Result<Vec<Snapshot>> {
         let (time, id) = after.split_at_checked(16).unwrap_or_default();
-        let query = "SELECT * FROM snapshots WHERE ready AND tenant = ? AND ? IN ('', key) \
-                     AND (created_at, id) > (?, ?) ORDER BY created_at, id LIMIT ?";
-        let query =
-            sqlx::query_as(query).bind(tenant).bind(key).bind(time.parse().unwrap_or(-1_i64)).bind(id);
-        Ok(query.bind(count).fetch_all(&self.readers).await?)
+        let query = "SELECT * FROM snapshots WHERE ready AND tenant = $1 AND $2 IN ('', key) \
+                     AND (created_at, id) > ($3, $4) ORDER BY created_at, id LIMIT $5";
+        Ok(sql!(query, tenant, key, time.parse().unwrap_or(-1_i64), id, count).all(&self.readers).await?)
     }
 
-    pub(crate) async fn unready_snapshots(&self) -> Result<Vec<String>> {
-        Ok(sqlx::query_scalar("SELECT id FROM snapshots WHERE NOT ready").fetch_all(&self.pool).await?)
+    pub(crate) async fn snapshot_ids(&self, ready: bool) -> Result<Vec<String>> {
+        Ok(sql!("SELECT id FROM snapshots WHERE ready = $1", ready).all(&self.pool).await?)
     }
 
     pub(crate) async fn remove_snapshot(&self, id: &str) -> Result<()> {
-        sqlx::query("DELETE FROM snapshots WHERE id = ?").bind(id).execute(&self.pool).await?;
+        sql!("DELETE FROM snapshots WHERE id = $1", id).run(&self.pool).await?;
         Ok(())
     }
 }

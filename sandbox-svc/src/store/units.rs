@@ -3,18 +3,16 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use sqlx::SqliteConnection;
-
 use super::{
-    Owner, Result, Store, millis, now,
+    Owner, Result, State, Store, millis, now,
     room::{check_host, millicpus},
+    sql::{FromRow, Row, Work, sql},
 };
 use crate::config::{Capacity, Limits};
 
 /// What the store knows a unit to be.
 pub(crate) enum Holder {
-    /// With the name of its state.
-    Sandbox(Owner, String),
+    Sandbox(Owner, State),
     /// Pooled or being filled.
     Spare,
     Retired {
@@ -22,33 +20,54 @@ pub(crate) enum Holder {
     },
 }
 
-/// A sandbox takes `unit`, and gives up `old`.
-pub(super) async fn hand_over(work: &mut SqliteConnection, unit: &str, old: Option<&str>) -> Result<()> {
-    sqlx::query("DELETE FROM spare_units WHERE unit = ?").bind(unit).execute(&mut *work).await?;
-    match old {
-        Some(old) => retire(work, old).await,
-        None => Ok(()),
+struct Known(String, Holder);
+
+impl FromRow for Known {
+    fn from_row(row: &Row) -> sqlx::Result<Self> {
+        let holder = match row.get::<String>("state")?.as_str() {
+            "spare" => Holder::Spare,
+            "retired" => Holder::Retired { holds_room: row.get("awake")? },
+            state => Holder::Sandbox(
+                Owner { tenant: row.get("tenant")?, key: row.get("key")? },
+                State::named(state)?,
+            ),
+        };
+        Ok(Self(row.get("unit")?, holder))
     }
 }
 
+/// A sandbox takes `unit`, and gives up `old`. False if the unit is being destroyed.
+pub(super) async fn hand_over(work: &mut Work, unit: &str, old: Option<&str>) -> Result<bool> {
+    let delete = "DELETE FROM spare_units WHERE unit = $1 RETURNING retired_at IS NOT NULL";
+    let is_retired = sql!(delete, unit).first(&mut *work).await?.unwrap_or(false);
+    if let Some(old) = old {
+        retire(work, old).await?;
+    }
+    Ok(!is_retired)
+}
+
 /// Never a sandbox's: a save that was reported as failed may have been committed all the same.
-pub(super) async fn retire(work: &mut SqliteConnection, unit: &str) -> Result<()> {
-    let upsert = "INSERT INTO spare_units (unit, retired_at) SELECT ?1, ?2 \
-        WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE unit = ?1) ON CONFLICT DO UPDATE SET retired_at = ?2";
-    sqlx::query(upsert).bind(unit).bind(now()).execute(work).await?;
-    Ok(())
+pub(super) async fn retire(work: &mut Work, unit: &str) -> Result<bool> {
+    let upsert = "INSERT INTO spare_units (unit, retired_at) SELECT $1, $2 \
+        WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE unit = $1) ON CONFLICT (unit) DO UPDATE SET retired_at = $2";
+    Ok(sql!(upsert, unit, now()).run(work).await? == 1)
 }
 
 impl Store {
     /// With `room`, the unit holds those limits of that capacity. False if they do not fit.
-    pub(crate) async fn add_spare(&self, unit: &str, room: Option<(Limits, &Capacity)>) -> Result<bool> {
+    pub(crate) async fn add_spare(
+        &self,
+        unit: &str,
+        replica: i64,
+        room: Option<(Limits, &Capacity)>,
+    ) -> Result<bool> {
         let mut work = self.begin().await?;
         let limits = room.map(|(limits, _)| limits).unwrap_or_default();
         let insert =
-            sqlx::query("INSERT INTO spare_units (unit, awake, memory, millicpus) VALUES (?, ?, ?, ?)");
-        let insert =
-            insert.bind(unit).bind(room.is_some()).bind(limits.memory as i64).bind(millicpus(limits.cpus));
-        insert.execute(&mut *work).await?;
+            "INSERT INTO spare_units (unit, replica, awake, memory, millicpus) VALUES ($1, $2, $3, $4, $5)";
+        sql!(insert, unit, replica, room.is_some(), limits.memory as i64, millicpus(limits.cpus))
+            .run(&mut work)
+            .await?;
         if let Some((_, capacity)) = room
             && check_host(&mut work, capacity).await?.is_some()
         {
@@ -60,54 +79,53 @@ impl Store {
 
     /// Records that the unit is to be destroyed. False if it is a sandbox's, and so must not be.
     pub(crate) async fn retire(&self, unit: &str) -> Result<bool> {
-        let mut connection = self.pool.acquire().await?;
-        retire(&mut connection, unit).await?;
-        let query = sqlx::query_scalar("SELECT EXISTS (SELECT 1 FROM spare_units WHERE unit = ?)");
-        Ok(query.bind(unit).fetch_one(&mut *connection).await?)
+        let mut work = self.begin().await?;
+        let is_retired = retire(&mut work, unit).await?;
+        work.commit().await?;
+        Ok(is_retired)
     }
 
-    /// Retires the units that the last service was filling, and returns those of its pool.
-    pub(crate) async fn inherit_spares(&self) -> Result<Vec<String>> {
-        let update =
-            sqlx::query("UPDATE spare_units SET retired_at = ? WHERE retired_at IS NULL AND NOT awake");
-        update.bind(now()).execute(&self.pool).await?;
-        Ok(sqlx::query_scalar("SELECT unit FROM spare_units WHERE retired_at IS NULL")
-            .fetch_all(&self.pool)
-            .await?)
+    /// Retires the units that one replica was filling, and gives those of its pool to another.
+    pub(crate) async fn inherit_spares(&self, from: i64, to: i64) -> Result<Vec<String>> {
+        let mut work = self.begin().await?;
+        let retire =
+            "UPDATE spare_units SET retired_at = $2 WHERE replica = $1 AND retired_at IS NULL AND NOT awake";
+        sql!(retire, from, now()).run(&mut work).await?;
+        let take =
+            "UPDATE spare_units SET replica = $2 WHERE replica = $1 AND retired_at IS NULL RETURNING unit";
+        let units = sql!(take, from, to).all(&mut work).await?;
+        work.commit().await?;
+        Ok(units)
     }
 
     /// Makes it a unit that the store does not know.
     pub(crate) async fn forget_spare(&self, unit: &str) -> Result<()> {
-        sqlx::query("DELETE FROM spare_units WHERE unit = ?").bind(unit).execute(&self.pool).await?;
+        sql!("DELETE FROM spare_units WHERE unit = $1", unit).run(&self.pool).await?;
         Ok(())
     }
 
     /// A retired unit has been destroyed.
     pub(crate) async fn release(&self, unit: &str) -> Result<()> {
-        sqlx::query("UPDATE spare_units SET awake = 0 WHERE unit = ? AND awake")
-            .bind(unit)
-            .execute(&self.pool)
-            .await?;
+        sql!("UPDATE spare_units SET awake = FALSE WHERE unit = $1 AND awake", unit).run(&self.pool).await?;
         Ok(())
     }
 
     pub(crate) async fn forget_retired(&self, age: Duration) -> Result<()> {
-        let delete = sqlx::query("DELETE FROM spare_units WHERE NOT awake AND retired_at < ?");
-        delete.bind(now() - millis(age)).execute(&self.pool).await?;
+        sql!("DELETE FROM spare_units WHERE NOT awake AND retired_at < $1", now() - millis(age))
+            .run(&self.pool)
+            .await?;
         Ok(())
     }
 
     /// One query, so that a unit on its way from one table to the other is not missed.
     pub(crate) async fn holders(&self) -> Result<HashMap<String, Holder>> {
         let query = "SELECT unit, tenant, key, state, awake FROM sandboxes UNION ALL \
-            SELECT unit, '', '', iif(retired_at IS NULL, 'spare', 'retired'), awake FROM spare_units";
-        let rows: Vec<(String, String, String, String, bool)> =
-            sqlx::query_as(query).fetch_all(&self.readers).await?;
-        let holders = rows.into_iter().map(|(unit, tenant, key, state, holds_room)| match state.as_str() {
-            "spare" => (unit, Holder::Spare),
-            "retired" => (unit, Holder::Retired { holds_room }),
-            _ => (unit, Holder::Sandbox(Owner { tenant, key }, state)),
-        });
-        Ok(holders.collect())
+            SELECT unit, '', '', CASE WHEN retired_at IS NULL THEN 'spare' ELSE 'retired' END, awake FROM spare_units";
+        Ok(sql!(query)
+            .all(&self.readers)
+            .await?
+            .into_iter()
+            .map(|Known(unit, holder)| (unit, holder))
+            .collect())
     }
 }

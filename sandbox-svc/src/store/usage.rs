@@ -4,11 +4,11 @@ use berth_proto::{
     guest::LookResponse,
     v1::{GetSandboxUsageResponse, GetTenantUsageResponse, Totals},
 };
-use sqlx::SqliteConnection;
 
 use super::{
     Record, Result, Store, duration, now,
     room::{HELD_BY_TENANT, HELD_ON_HOST, Held},
+    sql::{Work, sql},
 };
 
 /// Far above any true reading, and low enough that a lying guest overflows no sum.
@@ -22,13 +22,13 @@ pub(crate) struct HostUsage {
 }
 
 /// Counts the time since the row of a running sandbox last changed.
-pub(super) async fn add_running_time(work: &mut SqliteConnection, record: &Record, now: i64) -> Result<()> {
+pub(super) async fn add_running_time(work: &mut Work, record: &Record, now: i64) -> Result<()> {
     for update in [
-        "UPDATE tenants SET running = running + max(0, ?2 - sandboxes_now.changed_at) \
-         FROM (SELECT tenant, changed_at FROM sandboxes WHERE id = ?1) AS sandboxes_now WHERE name = sandboxes_now.tenant",
-        "UPDATE sandboxes SET running = running + max(0, ?2 - changed_at) WHERE id = ?1",
+        "UPDATE tenants SET running = running + $2 - own.changed_at \
+         FROM (SELECT tenant, changed_at FROM sandboxes WHERE id = $1 AND changed_at < $2) AS own WHERE name = own.tenant",
+        "UPDATE sandboxes SET running = running + $2 - changed_at WHERE id = $1 AND changed_at < $2",
     ] {
-        sqlx::query(update).bind(&record.id).bind(now).execute(&mut *work).await?;
+        sql!(update, &record.id, now).run(&mut *work).await?;
     }
     Ok(())
 }
@@ -44,62 +44,59 @@ impl Store {
         let mut work = self.begin().await?;
         let bounded = |reading: u64| reading.min(LARGEST_READING) as i64;
         let start = record.details.starts as i64;
-        let seen =
-            "SELECT iif(seen_start = ?2, seen_cpu, 0) FROM sandboxes WHERE id = ?1 AND seen_start <= ?2";
-        let seen = sqlx::query_scalar(seen).bind(&record.id).bind(start).fetch_optional(&mut *work).await?;
-        let Some::<i64>(seen) = seen else { return Ok(()) };
+        let seen = "SELECT CASE WHEN seen_start = $2 THEN seen_cpu ELSE 0 END FROM sandboxes WHERE id = $1 AND seen_start <= $2";
+        let Some::<i64>(seen) = sql!(seen, &record.id, start).first(&mut work).await? else { return Ok(()) };
         let added = (bounded(look.cpu_millis) - seen).max(0);
-        let update = "UPDATE sandboxes SET cpu = cpu + ?, seen_start = ?, seen_cpu = ?, seen_memory = ?, \
-                      seen_pids = ?, seen_disk = ? WHERE id = ?";
-        let update =
-            sqlx::query(update).bind(added).bind(start).bind(seen + added).bind(bounded(look.memory_bytes));
-        update.bind(look.pids).bind(bounded(look.disk_bytes)).bind(&record.id).execute(&mut *work).await?;
-        let update = sqlx::query("UPDATE tenants SET cpu = cpu + ? WHERE name = ?");
-        update.bind(added).bind(&record.owner.tenant).execute(&mut *work).await?;
+        let update = "UPDATE sandboxes SET cpu = cpu + $2, seen_start = $3, seen_cpu = $4, seen_memory = $5, \
+                      seen_pids = $6, seen_disk = $7 WHERE id = $1";
+        let (memory, disk) = (bounded(look.memory_bytes), bounded(look.disk_bytes));
+        sql!(update, &record.id, added, start, seen + added, memory, look.pids, disk).run(&mut work).await?;
+        sql!("UPDATE tenants SET cpu = cpu + $1 WHERE name = $2", added, &record.owner.tenant)
+            .run(&mut work)
+            .await?;
         Ok(work.commit().await?)
     }
 
     pub(crate) async fn sandbox_usage(&self, id: &str) -> Result<GetSandboxUsageResponse> {
-        let query = "SELECT running + iif(state = 'running', max(0, ?2 - changed_at), 0), cpu, commands, \
-                     awake * seen_memory, awake * seen_pids, seen_disk FROM sandboxes WHERE id = ?1";
-        let row = sqlx::query_as(query).bind(id).bind(now()).fetch_optional(&self.readers).await?;
-        let (running, cpu, commands, memory_bytes, pids, disk_bytes) = row.unwrap_or_default();
+        let query = "SELECT running + CASE WHEN state = 'running' AND changed_at < $2 THEN $2 - changed_at ELSE 0 END, \
+            cpu, commands, CASE WHEN awake THEN seen_memory ELSE 0 END, CASE WHEN awake THEN seen_pids ELSE 0 END, \
+            seen_disk FROM sandboxes WHERE id = $1";
+        let row = sql!(query, id, now()).first(&self.readers).await?;
+        let [running, cpu, commands, memory, pids, disk]: [i64; 6] = row.unwrap_or_default();
         Ok(GetSandboxUsageResponse {
-            memory_bytes,
-            pids,
-            disk_bytes,
+            memory_bytes: memory as u64,
+            pids: pids as u32,
+            disk_bytes: disk as u64,
             totals: totals(running, cpu, commands),
             ..Default::default()
         })
     }
 
     pub(crate) async fn tenant_usage(&self, tenant: &str) -> Result<GetTenantUsageResponse> {
-        let held: Held = sqlx::query_as(HELD_BY_TENANT).bind(tenant).fetch_one(&self.readers).await?;
-        let query = "SELECT running + (SELECT coalesce(sum(max(0, ?2 - changed_at)), 0) FROM sandboxes \
-                         WHERE tenant = ?1 AND state = 'running'), cpu, commands, \
-                     (SELECT coalesce(sum(seen_disk), 0) FROM sandboxes WHERE tenant = ?1), \
-                     (SELECT coalesce(sum(size), 0) FROM snapshots WHERE tenant = ?1) FROM tenants WHERE name = ?1";
-        let row = sqlx::query_as(query).bind(tenant).bind(now()).fetch_optional(&self.readers).await?;
-        let (running, cpu, commands, disk_bytes, snapshot_bytes) = row.unwrap_or_default();
+        let [sandboxes, memory, millicpus]: Held = sql!(HELD_BY_TENANT, tenant).one(&self.readers).await?;
+        let query = "SELECT running + (SELECT CAST(coalesce(sum($2 - changed_at), 0) AS BIGINT) FROM sandboxes \
+                WHERE tenant = $1 AND state = 'running' AND changed_at < $2), cpu, commands, \
+            (SELECT CAST(coalesce(sum(seen_disk), 0) AS BIGINT) FROM sandboxes WHERE tenant = $1), \
+            (SELECT CAST(coalesce(sum(size), 0) AS BIGINT) FROM snapshots WHERE tenant = $1) FROM tenants WHERE name = $1";
+        let row = sql!(query, tenant, now()).first(&self.readers).await?;
+        let [running, cpu, commands, disk, snapshots]: [i64; 5] = row.unwrap_or_default();
         Ok(GetTenantUsageResponse {
-            sandboxes: held.0 as u64,
-            memory_bytes: held.1 as u64,
-            cpus: held.2 as f64 / 1000.0,
-            snapshot_bytes,
-            disk_bytes,
+            sandboxes: sandboxes as u64,
+            memory_bytes: memory as u64,
+            cpus: millicpus as f64 / 1000.0,
+            snapshot_bytes: snapshots as u64,
+            disk_bytes: disk as u64,
             totals: totals(running, cpu, commands),
             ..Default::default()
         })
     }
 
     pub(crate) async fn host_usage(&self) -> Result<HostUsage> {
-        let by_state = sqlx::query_as("SELECT state, count(*) FROM sandboxes GROUP BY state")
-            .fetch_all(&self.readers)
-            .await?;
-        let held: Held = sqlx::query_as(HELD_ON_HOST).fetch_one(&self.readers).await?;
-        let snapshot_bytes = sqlx::query_scalar("SELECT coalesce(sum(size), 0) FROM snapshots")
-            .fetch_one(&self.readers)
-            .await?;
-        Ok(HostUsage { by_state, memory: held.1, cpus: held.2 as f64 / 1000.0, snapshot_bytes })
+        let by_state =
+            sql!("SELECT state, count(*) FROM sandboxes GROUP BY state").all(&self.readers).await?;
+        let [_, memory, millicpus]: Held = sql!(HELD_ON_HOST).one(&self.readers).await?;
+        let snapshots = "SELECT CAST(coalesce(sum(size), 0) AS BIGINT) FROM snapshots";
+        let snapshot_bytes = sql!(snapshots).one(&self.readers).await?;
+        Ok(HostUsage { by_state, memory, cpus: millicpus as f64 / 1000.0, snapshot_bytes })
     }
 }

@@ -261,10 +261,13 @@ impl Driver {
             end.notices.push(notice(NoticeKind::MemoryLimit, message));
         }
         if after.refused_forks > before.refused_forks {
-            let message = format!(
-                "The sandbox reached its limit of {} processes and threads, so some could not start.",
-                settings.pids
-            );
+            let limit = if settings.in_pod {
+                "node's limit on".into()
+            } else {
+                format!("limit of {}", settings.pids)
+            };
+            let message =
+                format!("The sandbox reached its {limit} processes and threads, so some could not start.");
             end.notices.push(notice(NoticeKind::ProcessLimit, message));
         }
         // A shell reports a child's signal as 128 plus its number.

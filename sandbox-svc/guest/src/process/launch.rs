@@ -34,6 +34,10 @@ impl Launcher {
     pub(super) fn new() -> Self {
         let mut image_env: BTreeMap<_, _> =
             env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())).collect();
+        // The kubelet gives every container the API server's address.
+        image_env.retain(|name, _| {
+            !name.starts_with(b"KUBERNETES_SERVICE_") && !name.starts_with(b"KUBERNETES_PORT")
+        });
         // What the image or the engine put here describes another user.
         let user = if crate::user::id() == 0 { "root" } else { "sandbox" };
         for (name, value) in [("HOME", HOME), ("USER", user), ("LOGNAME", user)] {

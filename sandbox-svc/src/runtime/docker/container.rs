@@ -13,21 +13,15 @@ use bollard::models::{
 use sha2::{Digest, Sha256};
 
 use super::{DockerRuntime, engine::Image, storage::Storage};
-use crate::config::Template;
+use crate::{
+    config::Template,
+    runtime::{INSTANCE_LABEL, UNIT_LABEL, capabilities},
+};
 
-pub(super) const INSTANCE_LABEL: &str = "berth.instance";
-pub(super) const UNIT_LABEL: &str = "berth.unit";
 /// Marks what belongs to a `berth run`, which may share its instance with a service.
 pub(super) const THROWAWAY_LABEL: &str = "berth.throwaway";
 /// A hash of the rest of the description, which shows when a container is out of date.
 const REVISION_LABEL: &str = "berth.revision";
-
-/// The guest's alone: a command loses them when it leaves uid 0. CHOWN hands over new folders, and
-/// DAC_OVERRIDE lets the disk watch count folders that a command has locked.
-const GUEST_CAPABILITIES: [&str; 5] = ["CHOWN", "DAC_OVERRIDE", "KILL", "SETGID", "SETUID"];
-
-/// What package managers need besides, where commands are root.
-const ROOT_CAPABILITIES: [&str; 5] = ["FOWNER", "FSETID", "NET_BIND_SERVICE", "SETFCAP", "SYS_CHROOT"];
 
 const THROWAWAY_GRACE: Duration = Duration::from_secs(10);
 
@@ -81,6 +75,7 @@ impl DockerRuntime {
             hard_disk: storage.limit(template) == DiskLimit::Hard,
             root: template.root,
             exit_unlinked: self.throwaway.then_some(THROWAWAY_GRACE),
+            in_pod: false,
         };
         let mut labels = self.unit_labels(unit);
         let mut mounts = self.storage_mounts(unit, storage, &labels);
@@ -125,14 +120,13 @@ fn confinement(template: &Template) -> HostConfig {
     let memory = template.memory as i64;
     // Files in memory belong to no process, so no kill frees them: they must stay well below the limit.
     let in_memory = |bytes: i64| format!("rw,nosuid,nodev,mode=1777,size={bytes},nr_inodes={}", bytes / 4096);
-    let capabilities = GUEST_CAPABILITIES.iter().chain(ROOT_CAPABILITIES.iter().filter(|_| template.root));
     HostConfig {
         runtime: template.runtime.clone(),
         readonly_rootfs: Some(!template.root),
         network_mode: Some("none".into()),
         ipc_mode: Some("private".into()),
         cap_drop: Some(vec!["ALL".into()]),
-        cap_add: Some(capabilities.map(|&name| name.into()).collect()),
+        cap_add: Some(capabilities(template).map(Into::into).collect()),
         security_opt: Some(vec!["no-new-privileges".into()]),
         init: Some(false),
         memory: Some(memory),

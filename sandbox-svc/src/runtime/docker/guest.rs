@@ -7,14 +7,12 @@ use bollard::{
     query_parameters::{ListVolumesOptions, RemoveVolumeOptions, UploadToContainerOptions},
 };
 
-use super::{
-    DockerRuntime,
-    container::{INSTANCE_LABEL, mount},
-    survey::with_labels,
+use super::{DockerRuntime, container::mount, survey::with_labels};
+use crate::{
+    replicas::Turn,
+    runtime::{GUEST, INSTANCE_LABEL, Result, RuntimeError},
 };
-use crate::runtime::{Result, RuntimeError};
 
-static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berth-guest"));
 const GUEST_HASH: &str = env!("BERTH_GUEST_HASH");
 pub(super) const GUEST_LABEL: &str = "berth.guest";
 
@@ -24,6 +22,15 @@ impl DockerRuntime {
         format!("berth-guest-{}-{GUEST_HASH}", self.instance)
     }
 
+    async fn turn_at_guests(&self) -> Result<Option<Turn>> {
+        let Some(replicas) = &self.replicas else { return Ok(None) };
+        replicas
+            .turn("guest volumes")
+            .await
+            .map(Some)
+            .map_err(|status| RuntimeError::Unavailable(status.message().into()))
+    }
+
     pub(super) fn guest_mount(&self) -> Mount {
         mount(Some(self.guest_volume()), GUEST_FOLDER, &self.labels(GUEST_LABEL, GUEST_HASH))
     }
@@ -31,7 +38,7 @@ impl DockerRuntime {
     /// Fills the shared volume through a container that is never started. That container comes into
     /// being with the volume and is removed last, so a volume without one is known to be whole.
     pub(super) async fn deliver_guest(&self, image: &str) -> Result<()> {
-        let _one_at_a_time = self.delivering.lock().await;
+        let _one_at_a_time = self.turn_at_guests().await?;
         let name = self.guest_volume();
         if self.engine.container(&name).await?.is_none() {
             if self.engine.has_volume(&name).await? {
@@ -65,7 +72,7 @@ impl DockerRuntime {
 
     /// The engine refuses to remove a volume that any container mounts, which is the test for "unused".
     pub(super) async fn remove_unused_guests(&self, all: bool) -> Result<()> {
-        let _one_at_a_time = self.delivering.lock().await;
+        let _one_at_a_time = self.turn_at_guests().await?;
         let filters = with_labels(vec![format!("{INSTANCE_LABEL}={}", self.instance), GUEST_LABEL.into()]);
         let listed = self.engine.api.list_volumes(Some(ListVolumesOptions { filters })).await;
         let volumes = listed.map_err(self.engine.failed("list volumes"))?.volumes.unwrap_or_default();

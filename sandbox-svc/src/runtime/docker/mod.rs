@@ -10,16 +10,15 @@ mod relay;
 mod storage;
 mod survey;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use async_trait::async_trait;
-use berth_proto::v1::DiskLimit;
+use berth_proto::v1::{DiskLimit, ProcessLimit};
 use bollard::{
     models::ContainerInspectResponse,
     query_parameters::{LogsOptions, StopContainerOptions},
 };
 use futures_util::StreamExt;
-use tokio::sync::Mutex;
 use tracing::info;
 
 use self::{
@@ -30,6 +29,7 @@ use super::{Condition, Result, Runtime, RuntimeError, Stored, Stream};
 use crate::{
     Finding, Verdict,
     config::{DiskPolicy, Template},
+    replicas::Replicas,
 };
 
 /// The guest needs about a second at worst; after this the engine kills it.
@@ -43,49 +43,20 @@ pub(crate) struct DockerRuntime {
     policy: DiskPolicy,
     /// An error says what this service lacks for them.
     hard_disks: Result<HardDisks, String>,
-    /// Held while the guest's volume is checked or filled.
-    delivering: Mutex<()>,
+    /// For taking turns at the guest's volume. One that only examines the engine has none.
+    replicas: Option<Arc<Replicas>>,
 }
 
 impl DockerRuntime {
-    pub(crate) async fn connect(instance: &str, throwaway: bool, policy: DiskPolicy) -> Result<Self> {
+    pub(crate) async fn connect(
+        instance: &str,
+        throwaway: bool,
+        policy: DiskPolicy,
+        replicas: Option<Arc<Replicas>>,
+    ) -> Result<Self> {
         let engine = Engine::connect().await?;
         let hard_disks = HardDisks::find(&engine.info);
-        Ok(Self {
-            engine,
-            instance: instance.into(),
-            throwaway,
-            policy,
-            hard_disks,
-            delivering: Mutex::new(()),
-        })
-    }
-
-    pub(crate) fn findings(&self) -> Vec<Finding> {
-        let mut findings = self.engine.findings();
-        findings.push(match (self.policy, &self.hard_disks) {
-            (DiskPolicy::Watched, _) => {
-                Finding::new(Verdict::Fine, "disk limits are watched, as the config says")
-            }
-            (_, Ok(_)) => {
-                Finding::new(Verdict::Fine, "disk limits are hard: each sandbox has its own file system")
-            }
-            (DiskPolicy::Auto, Err(lack)) => Finding::new(
-                Verdict::Warning,
-                format!(
-                    "disk limits are watched, so a command can pass one for a moment; for hard ones, {lack}"
-                ),
-            ),
-            (DiskPolicy::Hard, Err(lack)) => Finding::new(
-                Verdict::Broken,
-                format!("the config asks for hard disk limits; for those, {lack}"),
-            ),
-        });
-        findings
-    }
-
-    pub(crate) fn host_memory(&self) -> Option<u64> {
-        self.engine.info.mem_total?.try_into().ok()
+        Ok(Self { engine, instance: instance.into(), throwaway, policy, hard_disks, replicas })
     }
 
     async fn inspect(&self, unit: &str) -> Result<Option<ContainerInspectResponse>> {
@@ -143,6 +114,49 @@ impl DockerRuntime {
 
 #[async_trait]
 impl Runtime for DockerRuntime {
+    fn findings(&self) -> Vec<Finding> {
+        let mut findings = self.engine.findings();
+        findings.push(match (self.policy, &self.hard_disks) {
+            (DiskPolicy::Watched, _) => {
+                Finding::new(Verdict::Fine, "disk limits are watched, as the config says")
+            }
+            (_, Ok(_)) => {
+                Finding::new(Verdict::Fine, "disk limits are hard: each sandbox has its own file system")
+            }
+            (DiskPolicy::Auto, Err(lack)) => Finding::new(
+                Verdict::Warning,
+                format!(
+                    "disk limits are watched, so a command can pass one for a moment; for hard ones, {lack}"
+                ),
+            ),
+            (DiskPolicy::Hard, Err(lack)) => Finding::new(
+                Verdict::Broken,
+                format!("the config asks for hard disk limits; for those, {lack}"),
+            ),
+        });
+        findings
+    }
+
+    fn host_memory(&self) -> Option<u64> {
+        self.engine.info.mem_total?.try_into().ok()
+    }
+
+    fn place(&self) -> String {
+        format!("engine {}", self.engine.info.id.as_deref().unwrap_or_default())
+    }
+
+    fn starts_at_once(&self) -> usize {
+        (std::thread::available_parallelism().map_or(1, usize::from) * 2).clamp(4, 16)
+    }
+
+    fn can_pause(&self) -> bool {
+        true
+    }
+
+    fn process_limit(&self) -> ProcessLimit {
+        ProcessLimit::Own
+    }
+
     async fn check(&self, template: &Template) -> Result<String> {
         self.engine.check_cpus(template.cpus)?;
         self.engine.check_runtime(template.runtime.as_deref())?;
@@ -187,6 +201,14 @@ impl Runtime for DockerRuntime {
         let lines = self.engine.api.logs(&container::name(unit), Some(options)).take(3);
         let text = lines.filter_map(|line| async { Some(line.ok()?.to_string()) }).collect::<String>();
         self.engine.guard(async { Ok(text.await) }).await.unwrap_or_default().trim().to_owned()
+    }
+
+    async fn cause_of_death(&self, unit: &str) -> String {
+        match self.engine.guard(self.inspect(unit)).await.map(|found| found?.state?.exit_code) {
+            Ok(Some(code)) => format!("its container ended with exit code {code}"),
+            Ok(None) => "its container was removed".into(),
+            Err(_) => String::new(),
+        }
     }
 
     async fn set_paused(&self, unit: &str, paused: bool) -> Result<()> {

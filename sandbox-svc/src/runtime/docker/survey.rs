@@ -13,10 +13,10 @@ use tracing::info;
 
 use super::{
     DockerRuntime,
-    container::{INSTANCE_LABEL, THROWAWAY_LABEL, UNIT_LABEL, name},
+    container::{THROWAWAY_LABEL, name},
     guest::GUEST_LABEL,
 };
-use crate::runtime::{Condition, Result, Stored};
+use crate::runtime::{Condition, INSTANCE_LABEL, Result, Stored, UNIT_LABEL, is_unit};
 
 /// A throwaway container that has not started after this long was left by a killed `berth run`.
 const THROWAWAY_AGE: Duration = Duration::from_mins(5);
@@ -25,11 +25,8 @@ pub(super) fn with_labels(labels: Vec<String>) -> Option<HashMap<String, Vec<Str
     Some(HashMap::from([("label".into(), labels)]))
 }
 
-/// A label can be set by anyone who reaches the engine, and a unit's name goes into paths and URLs.
 fn unit_in(labels: &HashMap<String, String>) -> Option<&String> {
-    labels
-        .get(UNIT_LABEL)
-        .filter(|unit| unit.len() == 32 && unit.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    labels.get(UNIT_LABEL).filter(|unit| is_unit(unit))
 }
 
 impl DockerRuntime {

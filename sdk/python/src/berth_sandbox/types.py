@@ -37,6 +37,7 @@ class SandboxInfo:
     starts: int
     stopped_at: datetime | None
     stop_cause: str | None
+    stop_detail: str
     unit: str
     allow: list[str] | None
     """The hosts that it has been narrowed to. None means all that its template allows."""
@@ -48,6 +49,8 @@ class Template:
     image: str
     limits: Limits
     disk_limit: str
+    process_limit: str
+    pauses: bool
     root: bool
     warm: int
     warm_ready: int

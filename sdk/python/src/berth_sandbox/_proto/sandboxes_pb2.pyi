@@ -42,6 +42,12 @@ class SandboxState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SANDBOX_STATE_PAUSED: _ClassVar[SandboxState]
     SANDBOX_STATE_RESTORING: _ClassVar[SandboxState]
     SANDBOX_STATE_DESTROYED: _ClassVar[SandboxState]
+
+class ProcessLimit(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PROCESS_LIMIT_UNSPECIFIED: _ClassVar[ProcessLimit]
+    PROCESS_LIMIT_OWN: _ClassVar[ProcessLimit]
+    PROCESS_LIMIT_NODE: _ClassVar[ProcessLimit]
 DISK_LIMIT_UNSPECIFIED: DiskLimit
 DISK_LIMIT_HARD: DiskLimit
 DISK_LIMIT_WATCHED: DiskLimit
@@ -65,6 +71,9 @@ SANDBOX_STATE_DESTROYING: SandboxState
 SANDBOX_STATE_PAUSED: SandboxState
 SANDBOX_STATE_RESTORING: SandboxState
 SANDBOX_STATE_DESTROYED: SandboxState
+PROCESS_LIMIT_UNSPECIFIED: ProcessLimit
+PROCESS_LIMIT_OWN: ProcessLimit
+PROCESS_LIMIT_NODE: ProcessLimit
 
 class SandboxRef(_message.Message):
     __slots__ = ("key", "id")
@@ -75,7 +84,7 @@ class SandboxRef(_message.Message):
     def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Sandbox(_message.Message):
-    __slots__ = ("key", "id", "state", "template", "created_at", "tenant", "labels", "limits", "disk_limit", "expires_at", "starts", "stopped_at", "stop_cause", "unit", "allow")
+    __slots__ = ("key", "id", "state", "template", "created_at", "tenant", "labels", "limits", "disk_limit", "expires_at", "starts", "stopped_at", "stop_cause", "unit", "allow", "stop_detail")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +107,7 @@ class Sandbox(_message.Message):
     STOP_CAUSE_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
     ALLOW_FIELD_NUMBER: _ClassVar[int]
+    STOP_DETAIL_FIELD_NUMBER: _ClassVar[int]
     key: str
     id: str
     state: SandboxState
@@ -113,7 +123,8 @@ class Sandbox(_message.Message):
     stop_cause: Cause
     unit: str
     allow: AllowList
-    def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., template: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tenant: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., expires_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., starts: _Optional[int] = ..., stopped_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., stop_cause: _Optional[_Union[Cause, str]] = ..., unit: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ...) -> None: ...
+    stop_detail: str
+    def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., template: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tenant: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., expires_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., starts: _Optional[int] = ..., stopped_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., stop_cause: _Optional[_Union[Cause, str]] = ..., unit: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., stop_detail: _Optional[str] = ...) -> None: ...
 
 class AllowList(_message.Message):
     __slots__ = ("hosts",)
@@ -122,7 +133,7 @@ class AllowList(_message.Message):
     def __init__(self, hosts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Template(_message.Message):
-    __slots__ = ("name", "image", "limits", "problem", "disk_limit", "warm", "warm_ready", "root", "allow")
+    __slots__ = ("name", "image", "limits", "problem", "disk_limit", "warm", "warm_ready", "root", "allow", "pauses", "process_limit")
     NAME_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
@@ -132,6 +143,8 @@ class Template(_message.Message):
     WARM_READY_FIELD_NUMBER: _ClassVar[int]
     ROOT_FIELD_NUMBER: _ClassVar[int]
     ALLOW_FIELD_NUMBER: _ClassVar[int]
+    PAUSES_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_LIMIT_FIELD_NUMBER: _ClassVar[int]
     name: str
     image: str
     limits: Limits
@@ -141,7 +154,9 @@ class Template(_message.Message):
     warm_ready: int
     root: bool
     allow: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., image: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., problem: _Optional[str] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., warm: _Optional[int] = ..., warm_ready: _Optional[int] = ..., root: _Optional[bool] = ..., allow: _Optional[_Iterable[str]] = ...) -> None: ...
+    pauses: bool
+    process_limit: ProcessLimit
+    def __init__(self, name: _Optional[str] = ..., image: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., problem: _Optional[str] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., warm: _Optional[int] = ..., warm_ready: _Optional[int] = ..., root: _Optional[bool] = ..., allow: _Optional[_Iterable[str]] = ..., pauses: _Optional[bool] = ..., process_limit: _Optional[_Union[ProcessLimit, str]] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("memory_bytes", "cpus", "pids", "disk_bytes")

@@ -1,0 +1,3 @@
+-- Which run of the service looks after the row. Another takes it over once that has ended.
+ALTER TABLE spare_units ADD COLUMN replica INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE audit ADD COLUMN replica INTEGER NOT NULL DEFAULT 0;

@@ -1,0 +1,90 @@
+//! What one replica does for the others: it answers them, and takes over from those that have gone.
+//! A service that is alone takes over from its own last run.
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::{Value, json};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tonic::Status;
+use tracing::{info, warn};
+
+use crate::{
+    api::Api,
+    lifecycle::Used,
+    replicas::{Message, Question},
+};
+
+const RETRY_AFTER: Duration = Duration::from_secs(2);
+
+impl Api {
+    /// Goes on while the service drains, since the others wait for its answers until it has gone.
+    pub(crate) async fn keep_answering(self: Arc<Self>, mut questions: UnboundedReceiver<Question>) {
+        while let Some(question) = questions.recv().await {
+            let api = self.clone();
+            tokio::spawn(async move {
+                let replicas = &api.sandboxes.replicas;
+                match api.act_on(&question.message).await {
+                    Ok(answer) => replicas.answer(&question, answer).await,
+                    // It would go on with a token or a rule that no longer holds.
+                    Err(_) => replicas.leave(),
+                }
+            });
+        }
+    }
+
+    async fn act_on(&self, message: &Message) -> Result<Value, Status> {
+        let sandboxes = &self.sandboxes;
+        Ok(match message {
+            Message::Sandbox { owner } => json!(sandboxes.note_change(owner).await?),
+            Message::Token { id } => json!(sandboxes.access.reload_token(id).await?),
+            Message::Tenant { name } => {
+                if !sandboxes.access.reload_tenant(name).await? {
+                    sandboxes.network.secrets.forget_tenant(name);
+                }
+                Value::Null
+            }
+            Message::Secret { tenant, name, key } => {
+                json!(sandboxes.network.secrets.reload(tenant, name, key).await?)
+            }
+            Message::Use { owner, idle_since } => json!(sandboxes.report_use(owner, *idle_since)),
+            &Message::Left { ref owner, last_call, last_work } => {
+                json!(sandboxes.note_use(owner, Used { last_call, last_work }))
+            }
+            Message::Victim { tenant, on_host } => {
+                json!(sandboxes.offer_victim(tenant, *on_host, &Default::default()))
+            }
+            Message::ShrinkPool => json!(sandboxes.give_up_spare().await),
+            Message::Commands { tenant, digest } => json!(self.commands.report(tenant, digest)),
+            Message::FlushAudit => json!(self.audit.flush().await.is_ok()),
+            Message::Joined | Message::Unknown => Value::Null,
+        })
+    }
+
+    pub(crate) async fn take_over(&self) -> Result<(), Status> {
+        let (store, replicas) = (&self.sandboxes.store, &self.sandboxes.replicas);
+        // Read first: a replica is known to all before it writes anything.
+        let (with_duties, live) = (store.replicas_with_duties().await?, replicas.live());
+        for gone in with_duties.into_iter().filter(|replica| !live.contains(replica)) {
+            self.sandboxes.inherit_pool(gone).await?;
+            self.commands.inherit(self.audit.inherit(gone).await?);
+        }
+        self.sandboxes.adopt_unkept().await?;
+        if let Err(status) = self.snapshots.remove_abandoned().await {
+            warn!("some unfinished snapshots are left until the next start: {}", status.message());
+        }
+        Ok(())
+    }
+
+    /// `roll` was taken before the first takeover.
+    pub(crate) async fn keep_taking_over(
+        self: Arc<Self>,
+        mut roll: tokio::sync::watch::Receiver<std::collections::BTreeSet<i64>>,
+    ) {
+        while roll.changed().await.is_ok() {
+            info!(replicas = roll.borrow_and_update().len(), "a replica has come or gone");
+            while self.take_over().await.is_err() {
+                tokio::time::sleep(RETRY_AFTER).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The files that make a service the same one across restarts and replicas: the admin's token, the
+//! keys and the instance's name. They are not in the database, so they outlive its loss, and a copy
+//! of that alone reveals no secret.
+
+use std::{
+    fs::{self, DirBuilder},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use crate::{Error, config::Name, data_dir::replace, network::Keys, new_id};
+
+const MIN_TOKEN_BYTES: usize = 16;
+const TOKEN: &str = "token";
+const INSTANCE: &str = "instance";
+const KEYS: &str = "keys.json";
+
+/// A folder with those files.
+#[derive(Clone, Debug)]
+pub struct Identity(PathBuf);
+
+impl Identity {
+    /// The folder at `path`. Nothing is made yet.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self(path.into())
+    }
+
+    /// Makes whichever files are missing, and checks the others.
+    pub fn complete(&self) -> Result<(), Error> {
+        self.create()?;
+        for (name, content, mode) in
+            [(TOKEN, new_token(), 0o600), (INSTANCE, format!("{:.12}", new_id()), 0o644)]
+        {
+            if !self.0.join(name).exists() {
+                replace(&self.0.join(name), &format!("{content}\n"), mode).map_err(self.unusable(name))?;
+            }
+        }
+        if self.token()?.len() < MIN_TOKEN_BYTES {
+            return Err(Error(format!(
+                "the token in {} is under {MIN_TOKEN_BYTES} characters; delete the file to get a new one",
+                self.0.join(TOKEN).display()
+            )));
+        }
+        self.keys().map(drop)
+    }
+
+    /// Takes the files of `source`, unless it has others.
+    pub(crate) fn copy_from(&self, source: &Self) -> Result<(), Error> {
+        self.create()?;
+        for name in [TOKEN, INSTANCE, KEYS] {
+            let content = source.read(name)?;
+            if !self.0.join(name).exists() {
+                replace(&self.0.join(name), &format!("{content}\n"), 0o600).map_err(self.unusable(name))?;
+            } else if self.read(name)? != content {
+                return Err(Error(format!(
+                    "{} differs from the one in {}; name an empty folder as `identity_dir`",
+                    self.0.join(name).display(),
+                    source.0.display(),
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn token(&self) -> Result<String, Error> {
+        self.read(TOKEN)
+    }
+
+    pub(crate) fn instance(&self) -> Result<Name, Error> {
+        Name::try_from(self.read(INSTANCE)?)
+            .map_err(|mistake| Error(format!("{}: {mistake}", self.0.join(INSTANCE).display())))
+    }
+
+    pub(crate) fn keys(&self) -> Result<Keys, Error> {
+        Keys::load(Some(&self.0.join(KEYS)))
+    }
+
+    fn create(&self) -> Result<(), Error> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.0).map_err(self.unusable(""))
+    }
+
+    fn read(&self, name: &str) -> Result<String, Error> {
+        let text = fs::read_to_string(self.0.join(name)).map_err(self.unusable(name))?;
+        Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
+    }
+
+    fn unusable(&self, name: impl AsRef<Path>) -> impl Fn(io::Error) -> Error {
+        let path = self.0.join(name);
+        move |cause| {
+            Error(format!(
+                "cannot use {}: {cause}; mend its rights, or make it with `berth identity DIR`",
+                path.display()
+            ))
+        }
+    }
+}
+
+/// Two random ids give 244 random bits.
+pub(crate) fn new_token() -> String {
+    format!("berth_{}{}", new_id(), new_id())
+}

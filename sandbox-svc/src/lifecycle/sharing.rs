@@ -1,0 +1,137 @@
+//! One sandbox among several replicas.
+//!
+//! Any replica may link to a running sandbox, and any may change its state while it has the
+//! sandbox's turn. The one that last did is its keeper: it runs the timers and takes the sandbox's
+//! outward connections. The others are visitors, which let go a while after their last call.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use berth_proto::v1::Cause;
+use tonic::Status;
+
+use super::{
+    Sandboxes,
+    driver::{Driver, Request},
+    slot::{Slot, Used},
+};
+use crate::{
+    link::Link,
+    lock,
+    replicas::Message,
+    store::{Owner, Record, State},
+};
+
+const VISIT: Duration = Duration::from_mins(1);
+
+impl Sandboxes {
+    pub(super) fn keeps(&self, record: &Record) -> bool {
+        !self.replicas.is_shared() || record.details.keeper == self.replicas.id
+    }
+
+    pub(super) fn has_keeper(&self, record: &Record) -> bool {
+        self.keeps(record) || self.replicas.live().contains(&record.details.keeper)
+    }
+
+    pub(super) fn needs_keeper(&self, record: &Record) -> bool {
+        let details = &record.details;
+        let deletes = self.template(&details.template).is_ok_and(|template| template.delete_after.is_some());
+        record.state != State::Stopped
+            || deletes
+            || details.expires_at.is_some()
+            || details.abandon_after.is_some()
+    }
+
+    fn slot(&self, owner: &Owner) -> Option<Arc<Slot>> {
+        lock(&self.slots).get(owner).cloned()
+    }
+
+    /// Another replica has changed the record. The driver may be waiting for that replica's turn to
+    /// end, so what calls see is put right from here.
+    pub(crate) async fn note_change(&self, owner: &Owner) -> Result<(), Status> {
+        self.store.wake_watchers();
+        if let Some(slot) = self.slot(owner) {
+            self.follow_record(&slot, self.store.find(owner).await?.as_ref());
+            let _ = slot.requests.send((Request::Reload, tracing::Span::none()));
+        }
+        Ok(())
+    }
+
+    /// Puts the record in force on the slot's link, or lets go of a link that it has outdated.
+    pub(super) fn follow_record(&self, slot: &Slot, stored: Option<&Record>) {
+        let Some(linked) = slot.record() else { return };
+        match stored.filter(|stored| stored.id == linked.id) {
+            Some(stored) if stored.version <= linked.version => {}
+            Some(stored)
+                if (stored.state, stored.details.starts) == (State::Running, linked.details.starts) =>
+            {
+                slot.update(stored.clone(), self.policy(stored));
+            }
+            // Calls that were cut are to be repeated.
+            Some(stored) if stored.state == State::Paused || stored.cause == Cause::Died => {
+                slot.withdraw().inspect(Link::close);
+            }
+            _ => _ = slot.withdraw().inspect(Link::retire),
+        }
+    }
+
+    /// For a keeper that is about to act on the sandbox's idleness.
+    pub(crate) fn report_use(&self, owner: &Owner, idle_since: Option<SystemTime>) -> Option<Used> {
+        let slot = self.slot(owner)?;
+        idle_since.map(|since| slot.withdraw_if_idle(since));
+        Some(slot.used())
+    }
+
+    pub(crate) fn note_use(&self, owner: &Owner, used: Used) {
+        self.slot(owner).inspect(|slot| slot.note(used));
+    }
+}
+
+impl Driver {
+    pub(super) fn is_keeper(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| self.shared.keeps(record))
+    }
+
+    /// The record as it is to be saved.
+    pub(super) fn signed(&self, mut record: Record) -> Record {
+        let is_transition = self.record.as_ref().is_none_or(|old| old.state != record.state);
+        if self.shared.replicas.is_shared() && (is_transition || !self.shared.has_keeper(&record)) {
+            record.details.keeper = self.shared.replicas.id;
+        }
+        record
+    }
+
+    /// The change is stored either way, and a replica that misses it is about to end.
+    pub(super) async fn announce(&self) {
+        if let Err(status) = self.shared.replicas.tell(Message::Sandbox { owner: self.owner.clone() }).await {
+            tracing::warn!("{}", status.message());
+        }
+    }
+
+    /// Counts the other replicas' calls as its own. With `idle_since`, those that have had no work
+    /// since then pass no more calls on without a turn.
+    pub(super) async fn gather_use(&self, idle_since: Option<SystemTime>) -> Result<(), Status> {
+        let question = Message::Use { owner: self.owner.clone(), idle_since };
+        self.shared.replicas.ask(question).await?.into_iter().for_each(|used| self.slot.note(used));
+        Ok(())
+    }
+
+    pub(super) fn visit_ends(&self) -> Option<SystemTime> {
+        let Used { last_call, last_work } = self.slot.used();
+        self.slot.link().map(|_| last_call.max(last_work) + VISIT)
+    }
+
+    pub(super) async fn leave_if_done(&mut self) -> Result<(), Status> {
+        let is_done = self.visit_ends().is_some_and(|end| end <= SystemTime::now());
+        if is_done && self.slot.withdraw_if_idle(SystemTime::now() - VISIT) {
+            let Used { last_call, last_work } = self.slot.used();
+            self.shared
+                .replicas
+                .tell(Message::Left { owner: self.owner.clone(), last_call, last_work })
+                .await?;
+        }
+        Ok(())
+    }
+}

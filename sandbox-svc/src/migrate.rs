@@ -1,0 +1,38 @@
+//! Moving a service from its data folder to Postgres and shared storage.
+
+use tonic::Status;
+
+use crate::{Config, DataDir, Error, Identity, audit::Audit, snapshots::Shelf, store::Store};
+
+/// Copies all that `data` holds to the places that `config` names, and leaves `data` usable.
+/// Returns how many rows each table has.
+pub async fn migrate(data: &DataDir, config: &Config) -> Result<Vec<(&'static str, usize)>, Error> {
+    let (Some(url), Some(identity), Some(place)) =
+        (&config.database, &config.identity_dir, &config.snapshots)
+    else {
+        return Err(Error(
+            "the config must say where things go; set `database`, `identity_dir` and `snapshots`".into(),
+        ));
+    };
+    if !data.database().exists() {
+        return Err(Error(format!(
+            "{} has no database; name the service's folder with --data-dir",
+            data.path().display()
+        )));
+    }
+    let _lock = data.hold().await?;
+    let (source, target) = (Store::open(Some(&data.database())).await?, Store::connect(&url.0).await?);
+    if !target.is_unused().await.map_err(Status::from)? {
+        return Err(Error("a service has used that Postgres database already; name an empty one".into()));
+    }
+    data.identity().complete()?;
+    Identity::new(identity).copy_from(&data.identity())?;
+    Audit::replay(&source, data.path()).await?;
+
+    // The rows go last, so that after a failure the same command can run again.
+    let (from, to) = (Shelf::folder(data.snapshots())?, Shelf::at(place)?);
+    for id in source.snapshot_ids(true).await.map_err(Status::from)? {
+        to.copy_from(&from, &id).await?;
+    }
+    Ok(target.copy_from(&source).await.map_err(Status::from)?)
+}

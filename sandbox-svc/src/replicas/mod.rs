@@ -1,0 +1,201 @@
+//! The services that share one database: which of them run, taking turns, and asking each other.
+//!
+//! They talk through Postgres alone, so they need no address of each other. On SQLite there is one,
+//! which waits for nobody.
+
+mod message;
+mod turns;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, SystemTime},
+};
+
+use berth_proto::{error, v1::Reason};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::{
+    sync::{mpsc, watch},
+    time::timeout,
+};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use self::message::Envelope;
+pub(crate) use self::{message::Message, turns::Turn};
+use crate::{
+    Error, lock,
+    store::{AuditEntry, Session, Store},
+};
+
+/// Longer than Postgres takes to end the session of a replica that is frozen or cut off.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(25);
+
+pub(crate) struct Replicas {
+    /// Never used again, not even by the same program after a restart.
+    pub(crate) id: i64,
+    store: Store,
+    session: Option<Session>,
+    deaf: CancellationToken,
+    turns: turns::Local,
+    next_number: AtomicU64,
+    /// By the number of the question.
+    waiting: Mutex<HashMap<u64, mpsc::UnboundedSender<(i64, Value)>>>,
+}
+
+/// A message from another replica, which waits for [`Replicas::answer`].
+pub(crate) struct Question {
+    pub(crate) message: Message,
+    from: i64,
+    number: u64,
+}
+
+impl Replicas {
+    pub(crate) async fn connect(store: Store) -> Result<Arc<Self>, Status> {
+        let session = store.session().await?;
+        let id =
+            session.as_ref().map_or_else(|| AuditEntry::micros(SystemTime::now()), |session| session.replica);
+        let (deaf, turns, next_number, waiting) = Default::default();
+        Ok(Arc::new(Self { id, store, session, deaf, turns, next_number, waiting }))
+    }
+
+    /// From here on the others wait for its answers, so it misses no change that it does not then load.
+    /// `setting` is what all replicas must agree on.
+    pub(crate) async fn join(
+        self: &Arc<Self>,
+        setting: Vec<(&'static str, String)>,
+    ) -> Result<mpsc::UnboundedReceiver<Question>, Error> {
+        let (questions, asked) = mpsc::unbounded_channel();
+        let Some(session) = &self.session else { return Ok(asked) };
+        let heard = self.store.listen(self.id).await.map_err(Status::from)?;
+        let own = json!(setting.iter().cloned().collect::<HashMap<_, _>>());
+        tokio::spawn(self.clone().hear(heard, questions, own));
+        session.join();
+        session.call_roll().await;
+        for theirs in self.ask::<HashMap<String, String>>(Message::Joined).await? {
+            if let Some((what, _)) =
+                setting.iter().find(|(what, own)| theirs.get(*what).is_some_and(|theirs| theirs != own))
+            {
+                self.leave();
+                return Err(Error(format!(
+                    "another replica on this database runs with {what}; give every replica the same `identity_dir` and runtime"
+                )));
+            }
+        }
+        Ok(asked)
+    }
+
+    async fn hear(
+        self: Arc<Self>,
+        mut heard: mpsc::UnboundedReceiver<String>,
+        questions: mpsc::UnboundedSender<Question>,
+        setting: Value,
+    ) {
+        let _deaf = self.deaf.clone().drop_guard();
+        while let Some(text) = heard.recv().await {
+            match serde_json::from_str(&text) {
+                Ok(Envelope::Question { from, number, message }) if from != self.id => {
+                    let question = Question { message, from, number };
+                    if let (Message::Joined, Some(session)) = (&question.message, &self.session) {
+                        session.call_roll().await;
+                        self.answer(&question, setting.clone()).await;
+                    } else {
+                        let _ = questions.send(question);
+                    }
+                }
+                Ok(Envelope::Answer { from, number, answer }) => {
+                    lock(&self.waiting).get(&number).map(|asker| asker.send((from, answer)));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Returns once every other replica has acted on the message, or has gone.
+    pub(crate) async fn tell(&self, message: Message) -> Result<(), Status> {
+        self.ask::<()>(message).await.map(drop)
+    }
+
+    /// One that is too old to know the message gives no answer.
+    pub(crate) async fn ask<T: DeserializeOwned>(&self, message: Message) -> Result<Vec<T>, Status> {
+        let Some(mut live) = self.roll().filter(|_| self.has_others()) else { return Ok(Vec::new()) };
+        let mut silent = live.borrow_and_update().clone();
+        silent.remove(&self.id);
+        let (number, (sender, mut received)) =
+            (self.next_number.fetch_add(1, Ordering::Relaxed), mpsc::unbounded_channel());
+        {
+            let mut waiting = lock(&self.waiting);
+            waiting.retain(|_, asker| !asker.is_closed());
+            waiting.insert(number, sender);
+        }
+        self.store
+            .notify(None, json!(Envelope::Question { from: self.id, number, message }).to_string())
+            .await?;
+        let mut answers = Vec::new();
+        let gathered = async {
+            while !silent.is_empty() {
+                tokio::select! {
+                    Some((from, answer)) = received.recv() => if silent.remove(&from) {
+                        answers.extend(serde_json::from_value(answer).ok());
+                    },
+                    changed = live.changed() => {
+                        changed.ok()?;
+                        silent = &silent & &live.borrow_and_update();
+                    }
+                }
+            }
+            Some(())
+        };
+        match timeout(ANSWER_PATIENCE, gathered).await {
+            Ok(Some(())) => Ok(answers),
+            _ => Err(error(Reason::Unavailable, "another replica of the service does not answer; try again")),
+        }
+    }
+
+    pub(crate) async fn answer(&self, question: &Question, answer: Value) {
+        let answer = Envelope::Answer { from: self.id, number: question.number, answer };
+        if let Err(cause) = self.store.notify(Some(question.from), json!(answer).to_string()).await {
+            tracing::warn!("cannot answer another replica: {cause}");
+        }
+    }
+
+    /// Whether there can be others.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.session.is_some()
+    }
+
+    pub(crate) fn has_others(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| session.live.borrow().len() > 1)
+    }
+
+    /// This one too.
+    pub(crate) fn live(&self) -> BTreeSet<i64> {
+        let mut live = self.roll().map(|roll| roll.borrow().clone()).unwrap_or_default();
+        live.insert(self.id);
+        live
+    }
+
+    /// The oldest does what only one needs to.
+    pub(crate) fn is_oldest(&self) -> bool {
+        self.live().first() == Some(&self.id)
+    }
+
+    /// Changes when a replica comes or goes.
+    pub(crate) fn roll(&self) -> Option<watch::Receiver<BTreeSet<i64>>> {
+        self.session.as_ref().map(|session| session.live.clone())
+    }
+
+    /// Resolves if this replica has lost its locks or missed a message, after which it must not go on.
+    pub(crate) async fn lost(&self) {
+        let Some(session) = &self.session else { return std::future::pending().await };
+        self.deaf.run_until_cancelled(session.ended()).await;
+    }
+
+    pub(crate) fn leave(&self) {
+        self.session.as_ref().inspect(|session| session.end());
+    }
+}

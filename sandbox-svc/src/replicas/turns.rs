@@ -1,0 +1,80 @@
+//! Named locks that hold across every replica, and end with the replica that holds them.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use berth_proto::{error, v1::Reason};
+use sha2::{Digest, Sha256};
+use tokio::sync::OwnedMutexGuard;
+use tonic::Status;
+
+use super::Replicas;
+use crate::{
+    lock,
+    store::{Session, SessionLock},
+};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+
+/// A session can take a lock twice, so this process's tasks take turns here first.
+#[derive(Default)]
+pub(super) struct Local(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
+
+/// Held until it is dropped.
+pub(crate) struct Turn {
+    _shared: Option<SessionLock>,
+    _local: OwnedMutexGuard<()>,
+}
+
+impl Local {
+    fn of(&self, name: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut all = lock(&self.0);
+        all.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
+            if all.len() == all.capacity() {
+                all.retain(|_, turn| turn.strong_count() > 0);
+            }
+            let turn = Arc::default();
+            all.insert(name.into(), Arc::downgrade(&turn));
+            turn
+        })
+    }
+}
+
+impl Replicas {
+    pub(crate) async fn turn(&self, name: &str) -> Result<Turn, Status> {
+        let _local = self.turns.of(name).lock_owned().await;
+        let Some(session) = &self.session else { return Ok(Turn { _shared: None, _local }) };
+        // Whoever waits holds the gate, so a busy replica cannot take turn after turn.
+        let _gate = wait_for(session, &format!("gate {name}")).await?;
+        Ok(Turn { _shared: Some(wait_for(session, name).await?), _local })
+    }
+
+    /// `None` if it is taken.
+    pub(crate) async fn try_turn(&self, name: &str) -> Result<Option<Turn>, Status> {
+        let Ok(_local) = self.turns.of(name).try_lock_owned() else { return Ok(None) };
+        let Some(session) = &self.session else { return Ok(Some(Turn { _shared: None, _local })) };
+        Ok(try_for(session, name).await?.map(|held| Turn { _shared: Some(held), _local }))
+    }
+}
+
+/// Never waits inside Postgres, which would hold up the session's other locks.
+async fn wait_for(session: &Session, name: &str) -> Result<SessionLock, Status> {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        if let Some(held) = try_for(session, name).await? {
+            return Ok(held);
+        }
+        tokio::time::sleep(pause).await;
+        pause = LONGEST_PAUSE.min(pause * 2);
+    }
+}
+
+async fn try_for(session: &Session, name: &str) -> Result<Option<SessionLock>, Status> {
+    let key = Sha256::digest(name).iter().take(8).fold(0, |key, &byte| key << 8 | i64::from(byte));
+    let ended = || error(Reason::Unavailable, "this replica has lost its database; try again");
+    session.try_lock(key).await.ok_or_else(ended)
+}

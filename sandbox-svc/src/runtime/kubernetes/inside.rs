@@ -1,0 +1,40 @@
+//! What `berth` does inside the pods that the service makes.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream},
+    os::unix::fs::OpenOptionsExt,
+    time::Duration,
+};
+
+use berth_proto::sandbox::{GUEST_PROGRAM, PROXY_PORT};
+
+use crate::runtime::GUEST;
+
+pub(super) const LISTEN_FOR: Duration = Duration::from_mins(5);
+pub(super) const REACHED: &str = "reached";
+pub(super) const BLOCKED: &str = "blocked";
+/// Long enough for one lost packet to be sent again.
+const REACH_PATIENCE: Duration = Duration::from_millis(2500);
+
+/// Does what `args` name: `install`, `listen` or `reach ADDRESS`.
+pub fn run_in_pod(args: &[String]) -> io::Result<()> {
+    match Vec::from_iter(args.iter().map(String::as_str))[..] {
+        ["install"] => {
+            File::options().write(true).create_new(true).mode(0o500).open(GUEST_PROGRAM)?.write_all(GUEST)
+        }
+        ["listen"] => {
+            let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, PROXY_PORT))
+                .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, PROXY_PORT)))?;
+            listener.incoming().for_each(drop);
+            Ok(())
+        }
+        ["reach", address] => {
+            let address = (address.parse::<IpAddr>().map_err(io::Error::other)?, PROXY_PORT).into();
+            let is_open = TcpStream::connect_timeout(&address, REACH_PATIENCE).is_ok();
+            writeln!(io::stdout(), "{}", if is_open { REACHED } else { BLOCKED })
+        }
+        _ => Err(io::Error::other("this command is run by the Berth service")),
+    }
+}

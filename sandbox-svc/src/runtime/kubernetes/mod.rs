@@ -1,0 +1,269 @@
+//! Sandboxes as pods, each with its durable folders on one persistent volume claim.
+
+mod cluster;
+pub(crate) mod inside;
+mod isolation;
+mod pod;
+mod standing;
+mod watch;
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use async_trait::async_trait;
+use berth_proto::{
+    sandbox::GUEST_PROGRAM,
+    v1::{DiskLimit, ProcessLimit},
+};
+use kube::api::{DeleteParams, ListParams, LogParams, PostParams};
+use tokio::time::timeout;
+
+use self::{
+    cluster::{Cluster, unless},
+    standing::{Phase, Standing},
+    watch::Pods,
+};
+use super::{Condition, INSTANCE_LABEL, Result, Runtime, RuntimeError, Stored, Stream, UNIT_LABEL, is_unit};
+use crate::{
+    Finding, Verdict,
+    config::{DiskPolicy, Kubernetes, Template},
+};
+
+/// The cluster does the work, so this bounds only the calls to it.
+const STARTS_AT_ONCE: usize = 64;
+const STOP_SECONDS: u32 = 5;
+const STOP_PATIENCE: Duration = Duration::from_secs(60);
+const PAGE: u32 = 500;
+
+pub(crate) struct KubernetesRuntime {
+    cluster: Cluster,
+    pods: Arc<Pods>,
+    instance: String,
+    settings: Kubernetes,
+    guest_image: String,
+    policy: DiskPolicy,
+    /// Set for as long as the watch is to run.
+    _watching: tokio_util::sync::DropGuard,
+}
+
+impl KubernetesRuntime {
+    pub(crate) async fn connect(instance: &str, settings: &Kubernetes, policy: DiskPolicy) -> Result<Self> {
+        let guest_image = settings.guest_image.clone().ok_or_else(|| {
+            RuntimeError::Refused("pods need an image to take the guest from; set `kubernetes.guest_image` to the service's own".into())
+        })?;
+        let cluster = Cluster::connect(&settings.namespace).await?;
+        let (pods, _watching) = Pods::watch(&cluster, &format!("{INSTANCE_LABEL}={instance}")).await?;
+        Ok(Self {
+            cluster,
+            pods,
+            instance: instance.into(),
+            settings: settings.clone(),
+            guest_image,
+            policy,
+            _watching,
+        })
+    }
+
+    /// The watch may lag behind what another replica has done, so this asks the API server.
+    async fn look_up(&self, name: &str) -> Result<Option<Standing>> {
+        let found = self.cluster.call("read a pod", self.cluster.pods.get_opt(name)).await?;
+        Ok(found.as_ref().map(Standing::of))
+    }
+
+    /// Makes the pod, and waits until its containers run.
+    async fn launch(&self, pod: serde_json::Value) -> Result<Standing> {
+        let (pod, began) = (pod::typed(pod)?, Instant::now());
+        let made =
+            self.cluster.call("make a pod", self.cluster.pods.create(&PostParams::default(), &pod)).await?;
+        let (name, made) = (made.metadata.name.clone().unwrap_or_default(), Standing::of(&made));
+        let mut last = made.clone();
+        let settled = self.pods.until(&name, |seen| {
+            let seen = seen.filter(|seen| seen.uid == made.uid)?;
+            last = seen.clone();
+            (!matches!(seen.phase, Phase::Starting | Phase::Unscheduled)).then_some(())
+        });
+        let _ = timeout(self.settings.start_timeout, settled).await;
+        let (why, waited) = (&last.why, began.elapsed().as_secs());
+        Err(match last.phase {
+            Phase::Running => return Ok(last),
+            Phase::NoImage => RuntimeError::ImageNotFound(format!(
+                "the cluster cannot pull an image ({why}); check its name, push it to a registry that the nodes reach, or set `kubernetes.image_pull_secrets`"
+            )),
+            Phase::Unscheduled => RuntimeError::Full(format!(
+                "no node took the sandbox's pod in {waited} s ({why}); add nodes or volumes, or change the template's `kubernetes` settings"
+            )),
+            Phase::Starting => RuntimeError::Refused(format!(
+                "the sandbox's pod did not start in {waited} s ({}); mend that, or raise `kubernetes.start_timeout`",
+                self.cluster.last_warning(&made.uid).await.unwrap_or_else(|| why.clone()),
+            )),
+            Phase::Ended | Phase::Leaving | Phase::Gone => {
+                RuntimeError::Refused(format!("the sandbox's pod did not start: {why}"))
+            }
+        })
+    }
+
+    async fn delete_pod(&self, name: &str, grace: u32) -> Result<Option<Standing>> {
+        let options = DeleteParams::default().grace_period(grace);
+        let deleted =
+            self.cluster.call("delete a pod", unless(404, self.cluster.pods.delete(name, &options))).await?;
+        Ok(deleted.and_then(|deleted| deleted.left()).as_ref().map(Standing::of))
+    }
+}
+
+#[async_trait]
+impl Runtime for KubernetesRuntime {
+    fn findings(&self) -> Vec<Finding> {
+        let found = format!(
+            "Kubernetes {} answers, and sandboxes go into {}",
+            self.cluster.version, self.settings.namespace
+        );
+        let mut findings = vec![Finding::new(Verdict::Fine, found)];
+        findings.extend((self.policy == DiskPolicy::Hard).then(|| {
+            Finding::new(
+                Verdict::Broken,
+                "on Kubernetes Berth cannot tell whether a volume keeps to its size; remove `disk_limit`",
+            )
+        }));
+        findings
+    }
+
+    async fn test_isolation(&self, template: &Template) -> Option<Finding> {
+        Some(self.test_network_policy(template).await)
+    }
+
+    fn place(&self) -> String {
+        format!("namespace {}", self.settings.namespace)
+    }
+
+    fn starts_at_once(&self) -> usize {
+        STARTS_AT_ONCE
+    }
+
+    fn can_pause(&self) -> bool {
+        false
+    }
+
+    /// Only a node can tell whether it can have an image.
+    async fn check(&self, template: &Template) -> Result<String> {
+        Ok(template.image.clone())
+    }
+
+    fn disk_limit(&self, _: &Template) -> DiskLimit {
+        DiskLimit::Watched
+    }
+
+    fn process_limit(&self) -> ProcessLimit {
+        ProcessLimit::Node
+    }
+
+    async fn start(&self, unit: &str, template: &Template) -> Result<DiskLimit> {
+        self.stop(unit).await?;
+        let (claim, options) = (pod::typed(self.describe_claim(unit, template))?, PostParams::default());
+        self.cluster
+            .call("make a volume claim", unless(409, self.cluster.claims.create(&options, &claim)))
+            .await?;
+        self.launch(self.describe_pod(unit, template)).await.map(|_| DiskLimit::Watched)
+    }
+
+    async fn revive(&self, unit: &str, fallback: &Template) -> Result<()> {
+        self.start(unit, fallback).await.map(drop)
+    }
+
+    async fn condition(&self, unit: &str) -> Result<Condition> {
+        let name = pod::name(unit);
+        let runs =
+            |standing: Option<Standing>| standing.is_some_and(|standing| standing.phase == Phase::Running);
+        let is_running = runs(self.pods.get(&name))
+            || runs(self.look_up(&name).await.map_err(|cause| RuntimeError::Unavailable(cause.to_string()))?);
+        Ok(if is_running { Condition::Running } else { Condition::Stopped })
+    }
+
+    async fn connect(&self, unit: &str) -> Result<Box<dyn Stream>> {
+        self.cluster.exec(&pod::name(unit), &[GUEST_PROGRAM, "link"]).await
+    }
+
+    async fn last_words(&self, unit: &str) -> String {
+        let options = LogParams { tail_lines: Some(3), limit_bytes: Some(4096), ..Default::default() };
+        let words = self.cluster.call("read a log", self.cluster.pods.logs(&pod::name(unit), &options)).await;
+        words.unwrap_or_default().trim().into()
+    }
+
+    async fn cause_of_death(&self, unit: &str) -> String {
+        let name = pod::name(unit);
+        let known = self.look_up(&name).await.ok().flatten().or_else(|| self.pods.get(&name));
+        known
+            .filter(|known| known.phase != Phase::Running)
+            .map_or(standing::DELETED.into(), |known| known.why)
+    }
+
+    async fn set_paused(&self, _: &str, paused: bool) -> Result<()> {
+        // A record that says "paused" can come from Docker, by a migration.
+        if paused { Err(RuntimeError::Refused("Kubernetes cannot pause a pod".into())) } else { Ok(()) }
+    }
+
+    /// Waits until the pod has gone, so that two guests never share a volume.
+    async fn stop(&self, unit: &str) -> Result<()> {
+        let name = pod::name(unit);
+        let Some(leaving) = self.delete_pod(&name, STOP_SECONDS).await? else { return Ok(()) };
+        let gone = self.pods.until(&name, |seen| {
+            seen.filter(|seen| seen.uid == leaving.uid && seen.phase == Phase::Gone).map(drop)
+        });
+        if timeout(STOP_PATIENCE, gone).await.is_ok() || self.look_up(&name).await?.is_none() {
+            return Ok(());
+        }
+        Err(RuntimeError::Unavailable(format!(
+            "the pod {name} does not end on node {}; if that node is down, delete it from the cluster, or taint it as out of service",
+            leaving.node,
+        )))
+    }
+
+    /// Kubernetes removes the claim once the pod has gone.
+    async fn destroy(&self, unit: &str) -> Result<()> {
+        let (name, options) = (pod::name(unit), DeleteParams::default());
+        self.delete_pod(&name, 1).await?;
+        self.cluster
+            .call("delete a volume claim", unless(404, self.cluster.claims.delete(&name, &options)))
+            .await
+            .map(drop)
+    }
+
+    async fn survey(&self) -> Result<HashMap<String, Condition>> {
+        let unit = |(name, phase): (String, Phase)| {
+            let condition = if phase == Phase::Running { Condition::Running } else { Condition::Stopped };
+            Some((pod::unit_of(&name)?.to_owned(), condition))
+        };
+        Ok(self.pods.all()?.into_iter().filter_map(unit).collect())
+    }
+
+    /// Not from a watch: what is missing here may be destroyed, so it must not be out of date.
+    async fn stored(&self) -> Result<Stored> {
+        let (mut stored, mut options) =
+            (Stored::default(), ListParams::default().labels(UNIT_LABEL).limit(PAGE));
+        loop {
+            let page =
+                self.cluster.call("list volume claims", self.cluster.claims.list_metadata(&options)).await?;
+            for claim in page.items.into_iter().filter(|claim| claim.metadata.deletion_timestamp.is_none()) {
+                let mut labels = claim.metadata.labels.unwrap_or_default();
+                match labels
+                    .remove(INSTANCE_LABEL)
+                    .zip(labels.remove(UNIT_LABEL).filter(|unit| is_unit(unit)))
+                {
+                    Some((instance, unit)) if instance == self.instance => stored.units.insert(unit),
+                    Some((other, _)) => stored.other_instances.insert(other),
+                    None => false,
+                };
+            }
+            options.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if options.continue_token.is_none() {
+                return Ok(stored);
+            }
+        }
+    }
+
+    async fn tidy(&self, _: bool) {
+        self.remove_ended_probes().await;
+    }
+}

@@ -1,0 +1,114 @@
+//! How a pod stands, and why, from its status.
+
+use k8s_openapi::api::core::v1::Pod;
+
+pub(super) const DELETED: &str = "its pod was deleted";
+const NO_IMAGE: [&str; 4] = ["ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"];
+const NO_CONTAINER: [&str; 3] = ["CreateContainerConfigError", "CreateContainerError", "RunContainerError"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Phase {
+    Unscheduled,
+    Starting,
+    NoImage,
+    Running,
+    Ended,
+    /// Deleted, but perhaps still running.
+    Leaving,
+    Gone,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Standing {
+    pub(super) uid: String,
+    pub(super) node: String,
+    pub(super) address: String,
+    pub(super) phase: Phase,
+    /// Why it does not run.
+    pub(super) why: String,
+}
+
+impl Standing {
+    pub(super) fn of(pod: &Pod) -> Self {
+        let (phase, why) = judge(pod);
+        Self {
+            uid: pod.metadata.uid.clone().unwrap_or_default(),
+            node: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default(),
+            address: pod.status.as_ref().and_then(|status| status.pod_ip.clone()).unwrap_or_default(),
+            phase,
+            why: format!("{why:.600}"),
+        }
+    }
+
+    pub(super) fn gone(self) -> Self {
+        Self { phase: Phase::Gone, why: if self.why.is_empty() { DELETED.into() } else { self.why }, ..self }
+    }
+}
+
+fn judge(pod: &Pod) -> (Phase, String) {
+    let Some(status) = &pod.status else { return (Phase::Starting, String::new()) };
+    let said = |reason: &Option<String>, message: &Option<String>| {
+        reason.iter().chain(message).map(|text| text.trim()).collect::<Vec<_>>().join(": ")
+    };
+    let condition = |kind: &str, value: &str| {
+        let found =
+            status.conditions.iter().flatten().find(|found| found.type_ == kind && found.status == value);
+        found.map(|found| said(&found.reason, &found.message))
+    };
+    let displaced = || {
+        status
+            .reason
+            .as_ref()
+            .map(|_| said(&status.reason, &status.message))
+            .or(condition("DisruptionTarget", "True"))
+    };
+    if pod.metadata.deletion_timestamp.is_some() {
+        return (Phase::Leaving, displaced().unwrap_or(DELETED.into()));
+    }
+    let [first, main] = [&status.init_container_statuses, &status.container_statuses]
+        .map(|containers| containers.iter().flatten().find_map(|container| container.state.as_ref()));
+    let failed = first.and_then(|state| state.terminated.as_ref()).filter(|end| end.exit_code != 0);
+    let end = failed.or(main.and_then(|state| state.terminated.as_ref()));
+    if end.is_some() || matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")) {
+        let exit =
+            end.map(|end| format!("{} (exit code {})", said(&end.reason, &end.message), end.exit_code));
+        return (Phase::Ended, displaced().or(exit).unwrap_or("its pod has ended".into()));
+    }
+    if main.is_some_and(|state| state.running.is_some()) {
+        return (Phase::Running, String::new());
+    }
+    let Some(waiting) = [first, main].into_iter().find_map(|state| state?.waiting.as_ref()) else {
+        return condition("PodScheduled", "False")
+            .map_or((Phase::Starting, "it is pending".into()), |why| (Phase::Unscheduled, why));
+    };
+    let phase = match waiting.reason.as_deref().unwrap_or_default() {
+        reason if NO_IMAGE.contains(&reason) => Phase::NoImage,
+        reason if NO_CONTAINER.contains(&reason) => Phase::Ended,
+        _ => Phase::Starting,
+    };
+    (phase, said(&waiting.reason, &waiting.message))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_kubelets_own_reason_comes_before_the_exit_that_it_caused() {
+        let container = json!({"name": "sandbox", "image": "", "imageID": "", "ready": false, "restartCount": 0,
+            "state": {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}});
+        let judged = |status| judge(&serde_json::from_value(json!({"status": status})).unwrap());
+        assert_eq!(
+            judged(json!({"phase": "Running", "containerStatuses": [container]})),
+            (Phase::Ended, "OOMKilled (exit code 137)".into())
+        );
+        assert_eq!(
+            judged(
+                json!({"phase": "Failed", "reason": "Evicted", "message": "The node was low on memory. ", "containerStatuses": [container]})
+            ),
+            (Phase::Ended, "Evicted: The node was low on memory.".into())
+        );
+    }
+}
