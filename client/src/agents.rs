@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use berth_proto::v1::{self, WhenBusy, decision::Choice};
 use bytes::Bytes;
-use tonic::Streaming;
 
 use crate::{
-    Client, Error, Result, ThreadInfo, ThreadStatus,
-    connection::{Connection, Retry, call, list_all, new_id},
+    Client, Result, ThreadInfo, ThreadStatus,
+    connection::{Connection, Resuming, call, list_all, new_id},
 };
 
 /// A connection to `berth agent serve`. Clones share it.
@@ -100,7 +99,7 @@ impl AgentClient {
     /// A thread's events from `offset`, until it is not running.
     pub fn events(&self, id: &str, offset: u64) -> ThreadEvents {
         let request = v1::WatchThreadRequest { thread_id: id.into(), offset, until_idle: true };
-        ThreadEvents { connection: self.connection.clone(), request, stream: None }
+        ThreadEvents { connection: self.connection.clone(), request, replies: Resuming::new() }
     }
 
     /// Waits until a thread is not running.
@@ -259,40 +258,22 @@ pub struct ThreadEvent {
 pub struct ThreadEvents {
     connection: Arc<Connection>,
     request: v1::WatchThreadRequest,
-    stream: Option<Streaming<v1::WatchThreadResponse>>,
+    replies: Resuming<v1::WatchThreadResponse>,
 }
 
 impl ThreadEvents {
     /// Makes it wait for later runs too, and so never end.
     #[must_use]
     pub fn follow(mut self) -> Self {
-        (self.request.until_idle, self.stream) = (false, None);
+        (self.request.until_idle, self.replies) = (false, Resuming::new());
         self
     }
 
     /// The next event, or `None` at the end.
     pub async fn next(&mut self) -> Result<Option<ThreadEvent>> {
-        let mut retry = Retry::default();
-        loop {
-            match self.receive().await {
-                Ok(event) => return Ok(event),
-                Err(error) => {
-                    self.stream = None;
-                    retry.pause(&self.connection, error).await?;
-                }
-            }
-        }
-    }
-
-    async fn receive(&mut self) -> Result<Option<ThreadEvent>, Error> {
-        let connection = &self.connection;
-        let stream = match &mut self.stream {
-            Some(stream) => stream,
-            none => {
-                none.insert(connection.once(connection.agents().watch_thread(self.request.clone())).await?)
-            }
-        };
-        let event = stream.message().await.map_err(|status| connection.error(&status))?;
+        let (connection, request) = (&self.connection, &self.request);
+        let open = || async { connection.once(connection.agents().watch_thread(request.clone())).await };
+        let event = self.replies.next(connection, true, open).await?;
         Ok(event.map(|v1::WatchThreadResponse { offset, r#type: kind, data }| {
             self.request.offset = offset + 1;
             ThreadEvent { offset, kind, data }

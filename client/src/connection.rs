@@ -20,7 +20,7 @@ use berth_proto::{
 };
 use tokio::time::Instant;
 use tonic::{
-    Request, Response, Status,
+    Request, Response, Status, Streaming,
     metadata::AsciiMetadataValue,
     service::{Interceptor, interceptor::InterceptedService},
     transport::{Channel, ClientTlsConfig, Endpoint},
@@ -217,10 +217,6 @@ impl Retry {
         self.outage = Some(outage);
         Ok(())
     }
-
-    pub(crate) fn made_progress(&mut self) {
-        self.outage = None;
-    }
 }
 
 impl Outage {
@@ -231,6 +227,54 @@ impl Outage {
             .with_jitter()
             .without_max_times();
         Self { began: Instant::now(), last_attempt: Instant::now(), pauses: pauses.build() }
+    }
+}
+
+/// A stream of replies that is opened again after each cut.
+#[derive(Debug)]
+pub(crate) struct Resuming<T> {
+    stream: Option<Streaming<T>>,
+    retry: Retry,
+}
+
+impl<T> Resuming<T> {
+    pub(crate) fn new() -> Self {
+        Self { stream: None, retry: Retry::default() }
+    }
+
+    /// The next reply. `open` asks for whatever has not arrived yet, and unless `may_end` the stream's
+    /// end is a cut too. Dropping the future loses nothing.
+    pub(crate) async fn next<F>(
+        &mut self,
+        connection: &Connection,
+        may_end: bool,
+        open: impl Fn() -> F,
+    ) -> Result<Option<T>>
+    where
+        F: Future<Output = Result<Streaming<T>>>,
+    {
+        loop {
+            let attempt = async {
+                let stream = match &mut self.stream {
+                    Some(stream) => stream,
+                    none => none.insert(open().await?),
+                };
+                match stream.message().await.map_err(|status| connection.error(&status))? {
+                    None if !may_end => Err(Error::cut_short()),
+                    reply => Ok(reply),
+                }
+            };
+            match attempt.await {
+                Ok(reply) => {
+                    self.retry = Retry::default();
+                    return Ok(reply);
+                }
+                Err(error) => {
+                    self.stream = None;
+                    self.retry.pause(connection, error).await?;
+                }
+            }
+        }
     }
 }
 

@@ -6,11 +6,10 @@ use std::{
 };
 
 use berth_proto::v1;
-use tonic::Streaming;
 
 use crate::{
-    Cause, Client, Error, Result, Sandbox, SandboxInfo, SandboxState, Tenant,
-    connection::{Retry, call},
+    Cause, Client, Result, Sandbox, SandboxInfo, SandboxState, Tenant,
+    connection::{Resuming, call},
     wire::{certain_time, system_time, unless_empty},
 };
 
@@ -34,8 +33,8 @@ impl Client {
 
     /// Follows the changes of sandboxes' states. None that happens after this returns is missed.
     pub async fn events(&self, query: EventQuery) -> Result<SandboxEvents> {
-        let (stream, retry, received) = Default::default();
-        let mut events = SandboxEvents { client: self.clone(), request: query.0, stream, retry, received };
+        let (replies, received) = (Resuming::new(), VecDeque::new());
+        let mut events = SandboxEvents { client: self.clone(), request: query.0, replies, received };
         events.fetch().await?;
         Ok(events)
     }
@@ -241,8 +240,7 @@ pub struct SandboxEvents {
     client: Client,
     /// Asks for whatever has not arrived yet.
     request: v1::WatchEventsRequest,
-    stream: Option<Streaming<v1::WatchEventsResponse>>,
-    retry: Retry,
+    replies: Resuming<v1::WatchEventsResponse>,
     received: VecDeque<v1::SandboxEvent>,
 }
 
@@ -265,35 +263,14 @@ impl SandboxEvents {
 
     /// False at the end.
     async fn fetch(&mut self) -> Result<bool> {
-        loop {
-            match self.receive().await {
-                Ok(more) => return Ok(more),
-                Err(error) => {
-                    self.stream = None;
-                    self.retry.pause(&self.client.connection, error).await?;
-                }
-            }
-        }
-    }
-
-    async fn receive(&mut self) -> Result<bool> {
-        let connection = &self.client.connection;
-        let stream = match &mut self.stream {
-            Some(stream) => stream,
-            none => {
-                none.insert(connection.once(connection.monitor().watch_events(self.request.clone())).await?)
-            }
+        let (connection, request) = (&self.client.connection, &self.request);
+        let open = || async { connection.once(connection.monitor().watch_events(request.clone())).await };
+        let Some(reply) = self.replies.next(connection, request.stored_only, open).await? else {
+            return Ok(false);
         };
-        match stream.message().await.map_err(|status| connection.error(&status))? {
-            Some(message) => {
-                self.request.cursor = message.cursor;
-                self.received.extend(message.events);
-                self.retry.made_progress();
-                Ok(true)
-            }
-            None if self.request.stored_only => Ok(false),
-            None => Err(Error::cut_short()),
-        }
+        self.request.cursor = reply.cursor;
+        self.received.extend(reply.events);
+        Ok(true)
     }
 }
 

@@ -4,11 +4,10 @@ use std::collections::VecDeque;
 
 use berth_proto::{limits, v1};
 use bytes::Bytes;
-use tonic::Streaming;
 
 use crate::{
-    Error, ErrorKind, Outcome, Output, Result, Sandbox,
-    connection::{Retry, call},
+    ErrorKind, Outcome, Output, Result, Sandbox,
+    connection::{Resuming, Retry, call},
 };
 
 /// A handle to a command in a sandbox.
@@ -32,8 +31,7 @@ impl Process {
     pub fn events(&self, offset: u64) -> Events {
         Events {
             process: self.clone(),
-            stream: None,
-            retry: Retry::default(),
+            replies: Resuming::new(),
             pending: VecDeque::new(),
             ended: None,
             offset,
@@ -126,8 +124,7 @@ pub enum Event {
 #[derive(Debug)]
 pub struct Events {
     process: Process,
-    stream: Option<Streaming<v1::AttachResponse>>,
-    retry: Retry,
+    replies: Resuming<v1::AttachResponse>,
     pending: VecDeque<v1::Output>,
     ended: Option<Outcome>,
     /// What the caller has been given.
@@ -149,14 +146,14 @@ impl Events {
                 }
             }
             if let Some(outcome) = self.ended.clone() {
-                // This only frees the guest's memory sooner, so failing to is no loss.
-                let _ = self.acknowledge(1).await;
+                if let Some(request) = self.acknowledgement(1) {
+                    // This only frees the guest's memory sooner, so failing to is no loss.
+                    let _ = self.process.sandbox.connection.processes().acknowledge(request).await;
+                    self.acknowledged = self.offset;
+                }
                 return Ok(Event::Ended(outcome));
             }
-            if let Err(error) = self.receive().await {
-                self.stream = None;
-                self.retry.pause(&self.process.sandbox.connection, error).await?;
-            }
+            self.receive().await?;
         }
     }
 
@@ -166,23 +163,17 @@ impl Events {
     }
 
     async fn receive(&mut self) -> Result<()> {
-        self.acknowledge(self.acknowledge_every.unwrap_or(u64::MAX)).await?;
         let Process { sandbox, id } = &self.process;
-        let connection = &sandbox.connection;
-        let stream = match &mut self.stream {
-            Some(stream) => stream,
-            none => {
-                let request = v1::AttachRequest {
-                    sandbox: sandbox.reference(),
-                    process_id: id.clone(),
-                    offset: self.offset,
-                };
-                none.insert(connection.once(connection.processes().attach(request)).await?)
-            }
+        let (connection, offset) = (&sandbox.connection, self.offset);
+        if let Some(request) = self.acknowledge_every.and_then(|least| self.acknowledgement(least)) {
+            call!(connection, processes.acknowledge(request))?;
+            self.acknowledged = offset;
+        }
+        let attach = || async {
+            let request = v1::AttachRequest { sandbox: sandbox.reference(), process_id: id.clone(), offset };
+            connection.once(connection.processes().attach(request)).await
         };
-        let message = stream.message().await.map_err(|status| connection.error(&status))?;
-        let message = message.ok_or_else(Error::cut_short)?;
-        self.retry.made_progress();
+        let message = self.replies.next(connection, false, attach).await?.unwrap_or_default();
         self.pending.extend(message.output);
         let Some(process) = message.process else { return Ok(()) };
         if process.output_mode() == v1::OutputMode::Streamed && !self.watching {
@@ -190,25 +181,20 @@ impl Events {
         }
         if process.end.is_some() {
             self.ended = Some(Outcome::of(Some(process))?);
-            self.stream = None;
+            self.replies = Resuming::new();
         }
         Ok(())
     }
 
-    /// Frees what the caller has taken, if that is at least `least` bytes.
-    async fn acknowledge(&mut self, least: u64) -> Result<()> {
-        if self.acknowledge_every.is_none() || self.offset.saturating_sub(self.acknowledged) < least {
-            return Ok(());
-        }
-        let Process { sandbox, id } = &self.process;
-        let request = v1::AcknowledgeRequest {
-            sandbox: sandbox.reference(),
-            process_id: id.clone(),
+    /// The request that frees what the caller has taken, if that is at least `least` bytes.
+    fn acknowledgement(&self, least: u64) -> Option<v1::AcknowledgeRequest> {
+        let is_due =
+            self.acknowledge_every.is_some() && self.offset.saturating_sub(self.acknowledged) >= least;
+        is_due.then(|| v1::AcknowledgeRequest {
+            sandbox: self.process.sandbox.reference(),
+            process_id: self.process.id.clone(),
             offset: self.offset,
-        };
-        sandbox.connection.once(sandbox.connection.processes().acknowledge(request)).await?;
-        self.acknowledged = self.offset;
-        Ok(())
+        })
     }
 }
 

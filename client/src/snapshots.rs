@@ -5,11 +5,10 @@ use std::time::SystemTime;
 use berth_proto::v1::{self, import_snapshot_request::Part};
 use bytes::Bytes;
 use tokio::io::AsyncRead;
-use tonic::Streaming;
 
 use crate::{
     Client, Error, Result, Sandbox,
-    connection::{Retry, call, list_all, new_id},
+    connection::{Resuming, call, list_all, new_id},
     transfer::{Frame, while_feeding},
     wire::certain_time,
 };
@@ -94,13 +93,7 @@ impl Client {
     /// Opens a snapshot's tar for streaming out. Treat that tar as untrusted.
     pub async fn export_snapshot(&self, id: &str) -> Result<SnapshotExport> {
         let snapshot = self.snapshot(id).await?;
-        Ok(SnapshotExport {
-            client: self.clone(),
-            snapshot,
-            offset: 0,
-            stream: None,
-            retry: Retry::default(),
-        })
+        Ok(SnapshotExport { client: self.clone(), snapshot, offset: 0, replies: Resuming::new() })
     }
 
     /// Stores an export, or any other uncompressed tar, which then stands for `/workspace`.
@@ -131,8 +124,7 @@ pub struct SnapshotExport {
     client: Client,
     snapshot: Snapshot,
     offset: u64,
-    stream: Option<Streaming<v1::ExportSnapshotResponse>>,
-    retry: Retry,
+    replies: Resuming<v1::ExportSnapshotResponse>,
 }
 
 impl SnapshotExport {
@@ -143,37 +135,16 @@ impl SnapshotExport {
 
     /// The next bytes, or `None` once all have arrived.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
-        while self.offset < self.snapshot.size {
-            match self.receive().await {
-                Ok(data) => {
-                    self.offset += data.len() as u64;
-                    self.retry.made_progress();
-                    return Ok(Some(data));
-                }
-                Err(error) => {
-                    self.stream = None;
-                    self.retry.pause(&self.client.connection, error).await?;
-                }
-            }
+        if self.offset >= self.snapshot.size {
+            return Ok(None);
         }
-        Ok(None)
-    }
-
-    async fn receive(&mut self) -> Result<Bytes> {
-        let connection = &self.client.connection;
-        let stream = match &mut self.stream {
-            Some(stream) => stream,
-            none => {
-                let request =
-                    v1::ExportSnapshotRequest { snapshot_id: self.snapshot.id.clone(), offset: self.offset };
-                none.insert(connection.once(connection.snapshots().export_snapshot(request)).await?)
-            }
+        let (connection, id, offset) = (&self.client.connection, &self.snapshot.id, self.offset);
+        let open = || async {
+            let request = v1::ExportSnapshotRequest { snapshot_id: id.clone(), offset };
+            connection.once(connection.snapshots().export_snapshot(request)).await
         };
-        Ok(stream
-            .message()
-            .await
-            .map_err(|status| connection.error(&status))?
-            .ok_or_else(Error::cut_short)?
-            .data)
+        let data = self.replies.next(connection, false, open).await?.unwrap_or_default().data;
+        self.offset += data.len() as u64;
+        Ok(Some(data))
     }
 }

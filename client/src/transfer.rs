@@ -14,7 +14,7 @@ use tonic::Streaming;
 
 use crate::{
     Entry, Error, ErrorKind, Result, Sandbox,
-    connection::{Retry, call},
+    connection::{Resuming, call},
 };
 
 impl Sandbox {
@@ -55,16 +55,11 @@ impl Sandbox {
     pub async fn download(&self, path: &str) -> Result<Download> {
         let mut request =
             v1::DownloadRequest { sandbox: self.reference(), path: path.into(), ..Default::default() };
-        let mut retry = Retry::default();
-        let (header, stream) = loop {
-            match open(self, &request).await {
-                Ok(opened) => break opened,
-                Err(error) => retry.pause(&self.connection, error).await?,
-            }
-        };
+        let (connection, mut replies) = (&self.connection, Resuming::new());
+        let open = || async { connection.once(connection.files().download(request.clone())).await };
+        let header = header(replies.next(connection, false, open).await?)?;
         request.version = header.version;
-        let entry = Entry::of(header.entry)?;
-        Ok(Download { sandbox: self.clone(), request, entry, stream: Some(stream), retry })
+        Ok(Download { sandbox: self.clone(), request, entry: Entry::of(header.entry)?, replies })
     }
 
     /// Streams out the contents of a directory as a tar. Treat that tar as untrusted.
@@ -129,8 +124,7 @@ pub struct Download {
     /// Asks for whatever has not arrived yet.
     request: v1::DownloadRequest,
     entry: Entry,
-    stream: Option<Streaming<v1::DownloadResponse>>,
-    retry: Retry,
+    replies: Resuming<v1::DownloadResponse>,
 }
 
 impl Download {
@@ -141,14 +135,20 @@ impl Download {
 
     /// The next bytes, or `None` once all have arrived.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
-        loop {
-            match self.receive().await {
-                Ok(chunk) => return Ok(chunk),
-                Err(error) => {
-                    self.stream = None;
-                    self.retry.pause(&self.sandbox.connection, error).await?;
-                }
+        let (connection, request) = (&self.sandbox.connection, &self.request);
+        // The header that each stream begins with is no progress.
+        let reopen = || async {
+            let mut stream = connection.once(connection.files().download(request.clone())).await?;
+            header(stream.message().await.map_err(|status| connection.error(&status))?).map(|_| stream)
+        };
+        let reply = self.replies.next(connection, request.offset >= self.entry.size, reopen).await?;
+        match reply.map(|reply| reply.part) {
+            Some(Some(download_response::Part::Data(data))) => {
+                self.request.offset += data.len() as u64;
+                Ok(Some(data))
             }
+            Some(_) => Err(Error::malformed("data")),
+            None => Ok(None),
         }
     }
 
@@ -160,35 +160,11 @@ impl Download {
         }
         Ok(all)
     }
-
-    async fn receive(&mut self) -> Result<Option<Bytes>> {
-        let stream = match &mut self.stream {
-            Some(stream) => stream,
-            none => none.insert(open(&self.sandbox, &self.request).await?.1),
-        };
-        let message = stream.message().await.map_err(|status| self.sandbox.connection.error(&status))?;
-        match message.map(|message| message.part) {
-            Some(Some(download_response::Part::Data(data))) => {
-                self.request.offset += data.len() as u64;
-                self.retry.made_progress();
-                Ok(Some(data))
-            }
-            Some(_) => Err(Error::malformed("data")),
-            None if self.request.offset < self.entry.size => Err(Error::cut_short()),
-            None => Ok(None),
-        }
-    }
 }
 
-async fn open(
-    sandbox: &Sandbox,
-    request: &v1::DownloadRequest,
-) -> Result<(v1::DownloadHeader, Streaming<v1::DownloadResponse>)> {
-    let connection = &sandbox.connection;
-    let mut stream = connection.once(connection.files().download(request.clone())).await?;
-    let first = stream.message().await.map_err(|status| connection.error(&status))?;
+fn header(first: Option<v1::DownloadResponse>) -> Result<v1::DownloadHeader> {
     match first.ok_or_else(Error::cut_short)?.part {
-        Some(download_response::Part::Header(header)) => Ok((header, stream)),
+        Some(download_response::Part::Header(header)) => Ok(header),
         _ => Err(Error::malformed("header")),
     }
 }
