@@ -2,7 +2,7 @@
 
 use std::{error::Error as _, time::Duration};
 
-use berth_proto::{reason_of, retry_hint, v1::Reason};
+use berth_proto::{reason_of, retry_hint, says_destroyed, v1::Reason};
 use tonic::{Code, Status};
 
 /// The result of a call.
@@ -15,6 +15,7 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     retry_after: Option<Duration>,
+    destroyed: bool,
 }
 
 /// Declares [`ErrorKind`] with one variant for each [`Reason`] of the same name.
@@ -168,14 +169,23 @@ impl Error {
         self.retry_after
     }
 
+    /// With [`ErrorKind::SandboxNotFound`]: the sandbox was there and is gone, perhaps with part of the
+    /// call's work done. Otherwise the key has none.
+    pub fn is_destroyed(&self) -> bool {
+        self.destroyed
+    }
+
     /// For Berth's own crates, which pass it on.
     #[doc(hidden)]
     pub fn to_status(&self) -> Status {
+        if self.destroyed {
+            return berth_proto::destroyed(&self.message);
+        }
         berth_proto::error_with_hint(self.kind.reason(), &self.message, self.retry_after)
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), retry_after: None }
+        Self { kind, message: message.into(), retry_after: None, destroyed: false }
     }
 
     pub(crate) fn malformed(what: &str) -> Self {
@@ -190,6 +200,7 @@ impl Error {
         if let Some(reason) = reason_of(status) {
             return Self {
                 retry_after: retry_hint(status),
+                destroyed: says_destroyed(status),
                 ..Self::new(ErrorKind::of(reason), status.message())
             };
         }

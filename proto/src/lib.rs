@@ -8,7 +8,7 @@ pub mod sandbox;
 mod status;
 pub mod tunnel;
 
-pub use status::{error, error_with_hint, reason_of, retry_hint};
+pub use status::{destroyed, error, error_with_hint, reason_of, retry_hint, says_destroyed};
 
 /// The public API.
 #[allow(missing_docs)]

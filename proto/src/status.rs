@@ -22,9 +22,16 @@ pub fn error(reason: Reason, message: impl Into<String>) -> Status {
 
 /// Like [`error`], and says how long to wait before trying again.
 pub fn error_with_hint(reason: Reason, message: impl Into<String>, wait: Option<Duration>) -> Status {
-    let message = shorten(message.into());
-    let code = code_of(reason);
-    let detail = ErrorDetail { reason: reason.into() };
+    status(ErrorDetail { reason: reason.into(), destroyed: false }, message.into(), wait)
+}
+
+/// [`Reason::SandboxNotFound`], for a sandbox that was there and is gone.
+pub fn destroyed(message: impl Into<String>) -> Status {
+    status(ErrorDetail { reason: Reason::SandboxNotFound.into(), destroyed: true }, message.into(), None)
+}
+
+fn status(detail: ErrorDetail, message: String, wait: Option<Duration>) -> Status {
+    let (code, message) = (code_of(detail.reason()), shorten(message));
     let mut details = vec![Any { type_url: DETAIL_TYPE.into(), value: detail.encode_to_vec() }];
     details.extend(wait.map(|wait| Any {
         type_url: RETRY_TYPE.into(),
@@ -37,6 +44,11 @@ pub fn error_with_hint(reason: Reason, message: impl Into<String>, wait: Option<
 /// The reason that `status` carries. One made by the transport has none.
 pub fn reason_of(status: &Status) -> Option<Reason> {
     Some(detail::<ErrorDetail>(status, DETAIL_TYPE)?.reason())
+}
+
+/// Whether [`destroyed`] made `status`.
+pub fn says_destroyed(status: &Status) -> bool {
+    detail::<ErrorDetail>(status, DETAIL_TYPE).is_some_and(|detail| detail.destroyed)
 }
 
 /// How long `status` says to wait before trying again.

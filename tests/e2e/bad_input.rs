@@ -113,4 +113,9 @@ async fn a_request_over_a_limit_is_refused_and_the_sandbox_goes_on() {
     assert_fails(start().await, ErrorKind::SandboxBusy, "cancel some");
     started[0].cancel().await.unwrap();
     assert_eq!(sandbox.run(Command::shell("echo ok").timeout(Duration::MAX)).await.unwrap().text(), "ok\n");
+
+    sandbox.destroy().await.unwrap();
+    let errors = [sandbox.ls("").await.unwrap_err(), service.client().get("small").await.unwrap_err()];
+    let causes = errors.map(|error| (error.kind(), error.is_destroyed()));
+    assert_eq!(causes, [(ErrorKind::SandboxNotFound, true), (ErrorKind::SandboxNotFound, false)]);
 }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use berth_proto::{error, limits, v1::Reason};
+use berth_proto::{destroyed, error, limits, v1::Reason};
 use futures_util::future::BoxFuture;
 use tonic::Status;
 
@@ -38,14 +38,13 @@ impl Target {
     pub(super) fn pick(&self, found: Option<Record>) -> Result<Record, Status> {
         found.filter(|record| self.accepts(record)).ok_or_else(|| {
             let key = &self.owner.key;
-            let message = match self.id {
-                Some(_) => {
-                    format!("the sandbox of key {key:?} has been destroyed; acquire the key for a new one")
-                }
-                None => format!(
-                    "no sandbox has the key {key:?}; `berth ls` lists them, and `berth exec` makes one"
-                ),
-            };
+            if self.id.is_some() {
+                return destroyed(format!(
+                    "the sandbox of key {key:?} has been destroyed; acquire the key for a new one"
+                ));
+            }
+            let message =
+                format!("no sandbox has the key {key:?}; `berth ls` lists them, and `berth exec` makes one");
             error(Reason::SandboxNotFound, message)
         })
     }

@@ -7,8 +7,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from berth_sandbox import errors
+from berth_sandbox._blocking import finish
 from berth_sandbox.deepagents import BerthSandbox, MissingUserError, PerUserSandbox
 from deepagents import create_deep_agent
+from langchain_core.runnables import RunnableLambda
 from langchain_openai import ChatOpenAI
 
 
@@ -115,3 +118,25 @@ def test_two_users_of_one_agent_see_only_their_own_files(client, scripted, way):
         with pytest.raises(MissingUserError, match="user_id"):
             invoke(agent, way, "nobody", **nobody)
     assert [info.key for info in client.sandboxes({"test": way})] == users
+
+
+def test_work_is_repeated_for_a_key_with_no_sandbox_but_not_after_one_was_destroyed(client):
+    # The message quotes the key, so its words cannot tell the two apart.
+    key, attempts = "has been destroyed", []
+    backend = PerUserSandbox(client, template="busybox")
+
+    async def work(sandbox):
+        attempts.append(sandbox)
+        await sandbox.write("f", "begun")
+        exactly = client.get(key)
+        exactly.destroy()
+        exactly.read("f")
+
+    with pytest.raises(errors.SandboxDestroyedError) as caught:
+        RunnableLambda(lambda _: finish(backend._inner.in_sandbox(work))).invoke(
+            None, {"configurable": {"user_id": key}}
+        )
+    assert (len(attempts), caught.value.reason) == (2, "sandbox_not_found")
+    with pytest.raises(errors.SandboxNotFoundError) as caught:
+        client.get(key)
+    assert type(caught.value) is errors.SandboxNotFoundError

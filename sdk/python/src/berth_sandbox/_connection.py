@@ -93,7 +93,10 @@ class Connection:
         details = {detail.type_url.rpartition("/")[2]: detail.value for detail in status.details}
         if (detail := details.get("berth.v1.ErrorDetail")) is not None:
             self._answered = True
-            reason = _REASONS.get(errors_pb2.ErrorDetail.FromString(detail).reason) or "unknown"
+            cause = errors_pb2.ErrorDetail.FromString(detail)
+            if cause.destroyed:
+                return errors.SandboxDestroyedError(message)
+            reason = _REASONS.get(cause.reason) or "unknown"
             hint = details.get("google.rpc.RetryInfo")
             wait = (
                 None

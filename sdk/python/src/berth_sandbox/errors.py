@@ -83,6 +83,10 @@ class SandboxNotFoundError(NotFoundError):
     _reasons = ("sandbox_not_found",)
 
 
+class SandboxDestroyedError(SandboxNotFoundError):
+    """The sandbox was there and is gone, perhaps with part of the call's work done."""
+
+
 class ConflictError(BerthError):
     """What exists already is in the way."""
 
@@ -155,5 +159,5 @@ _BY_REASON = {
     reason: kind
     for kind in list(globals().values())
     if isinstance(kind, type) and issubclass(kind, BerthError)
-    for reason in kind._reasons
+    for reason in vars(kind).get("_reasons", ())
 }

@@ -111,7 +111,9 @@ REASON_THREAD_NOT_FOUND: Reason
 REASON_THREAD_BUSY: Reason
 
 class ErrorDetail(_message.Message):
-    __slots__ = ("reason",)
+    __slots__ = ("reason", "destroyed")
     REASON_FIELD_NUMBER: _ClassVar[int]
+    DESTROYED_FIELD_NUMBER: _ClassVar[int]
     reason: Reason
-    def __init__(self, reason: _Optional[_Union[Reason, str]] = ...) -> None: ...
+    destroyed: bool
+    def __init__(self, reason: _Optional[_Union[Reason, str]] = ..., destroyed: _Optional[bool] = ...) -> None: ...

@@ -13,7 +13,7 @@ from .._client import AsyncClient, SandboxOptions, acquire_request
 from .._connection import Connection
 from .._sandbox import AsyncSandbox
 from .._sync import Client
-from ..errors import SandboxNotFoundError
+from ..errors import SandboxDestroyedError, SandboxNotFoundError
 from ._backend import DEFAULT_TIMEOUT, NativeBackend
 from ._operations import Operations
 
@@ -67,11 +67,11 @@ class _UsersSandbox(Operations):
         sandbox = AsyncSandbox(self._connection, self._user(), "")
         try:
             return await work(sandbox)
-        except SandboxNotFoundError as error:
-            # One that was destroyed during the call may have begun the work.
-            if "has been destroyed" in str(error):
-                raise
-        await self._connection.call("Acquire", acquire_request(sandbox.key, self._options))
+        except SandboxDestroyedError:
+            # It may have begun the work, which must not be done twice.
+            raise
+        except SandboxNotFoundError:
+            await self._connection.call("Acquire", acquire_request(sandbox.key, self._options))
         return await work(sandbox)
 
     def _user(self) -> str:
