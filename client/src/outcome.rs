@@ -45,6 +45,8 @@ pub enum End {
     OutOfMemory,
     /// The sandbox stopped or died while it ran.
     Lost,
+    /// An end that is newer than this client.
+    Unknown,
 }
 
 impl fmt::Display for End {
@@ -56,6 +58,7 @@ impl fmt::Display for End {
             Self::Cancelled => formatter.write_str("was cancelled"),
             Self::OutOfMemory => formatter.write_str("ran out of memory"),
             Self::Lost => formatter.write_str("was lost when its sandbox stopped"),
+            Self::Unknown => formatter.write_str("ended in a way that this client does not know"),
         }
     }
 }
@@ -88,7 +91,8 @@ impl Outcome {
             (v1::EndKind::TimedOut, ..) => End::TimedOut,
             (v1::EndKind::Cancelled, ..) => End::Cancelled,
             (v1::EndKind::OutOfMemory, ..) => End::OutOfMemory,
-            _ => End::Lost,
+            (v1::EndKind::Lost, ..) => End::Lost,
+            _ => End::Unknown,
         };
         Self {
             end: kind,
