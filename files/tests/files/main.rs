@@ -2,6 +2,7 @@
 
 mod delete;
 mod edit;
+mod fuzz;
 mod glob;
 mod grep;
 mod paths;

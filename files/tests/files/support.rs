@@ -102,8 +102,10 @@ impl Scratch {
 /// Runs `test` without root's rights, by switching one thread as the guest does.
 pub(crate) fn as_user(test: impl FnOnce() + Send) {
     const NOBODY: u32 = 65534;
+    // Failures are reported under the thread's name.
+    let thread = std::thread::Builder::new().name(std::thread::current().name().unwrap_or_default().into());
     std::thread::scope(|scope| {
-        scope.spawn(|| {
+        let run = || {
             // SAFETY: both take a plain number and affect only this thread. Unless it is root
             // they do nothing.
             unsafe {
@@ -111,7 +113,8 @@ pub(crate) fn as_user(test: impl FnOnce() + Send) {
                 libc::setfsuid(NOBODY);
             }
             test();
-        });
+        };
+        thread.spawn_scoped(scope, run).unwrap();
     });
 }
 
