@@ -4,7 +4,7 @@
 use std::marker::PhantomData;
 
 use berth_proto::limits;
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use prost::{
     Message,
     encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field},
@@ -70,13 +70,16 @@ impl<Q, R: Message + Default> Decoder for BoundedCodec<Q, R> {
     type Error = Status;
 
     fn decode(&mut self, source: &mut DecodeBuf<'_>) -> Result<Option<R>, Status> {
-        let bytes = source.copy_to_bytes(source.remaining());
-        match count_fields(&bytes, self.0.nested) {
-            Some(count) if count <= self.0.fields => {
-                R::decode(bytes).map(Some).map_err(|_| misbehaved("a malformed reply"))
-            }
-            _ => Err(misbehaved("a malformed or oversized reply")),
+        decode(source.copy_to_bytes(source.remaining()), self.0).map(Some)
+    }
+}
+
+fn decode<R: Message + Default>(bytes: Bytes, bounds: Bounds) -> Result<R, Status> {
+    match count_fields(&bytes, bounds.nested) {
+        Some(count) if count <= bounds.fields => {
+            R::decode(bytes).map_err(|_| misbehaved("a malformed reply"))
         }
+        _ => Err(misbehaved("a malformed or oversized reply")),
     }
 }
 
@@ -97,7 +100,16 @@ fn count_fields(mut message: &[u8], nested: &[u32]) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
-    use berth_proto::v1::{AttachResponse, End, Notice, Output, Process, RunResponse};
+    use berth_fuzz::Rng;
+    use berth_proto::{
+        destroyed, error, error_with_hint,
+        guest::HelloResponse,
+        reason_of, retry_hint, says_destroyed,
+        v1::{
+            AttachResponse, End, GrepResponse, ListProcessesResponse, Match, Notice, Output, Process, Reason,
+            RunResponse, output::Piece,
+        },
+    };
 
     use super::*;
 
@@ -116,5 +128,94 @@ mod tests {
             Some(532)
         );
         assert_eq!(count_fields(&run[..100], Bounds::RUN.nested), None);
+    }
+
+    /// Empty entries and groups, and the keys of fields that the samples nest.
+    const WORDS: &[&str] =
+        &["\n\0", "\x12\0", "\x2a\0", "\x3a\x02\x2a\0", "\x0b", "\x0c", "\x08\x01", "\x7b\x7c"];
+
+    /// `entries` counts what the reply holds in lists, which is what takes memory.
+    fn check<R: Message + Default + PartialEq + std::fmt::Debug>(
+        rng: &mut Rng,
+        sample: &R,
+        bounds: Bounds,
+        entries: impl Fn(&R) -> usize,
+    ) -> bool {
+        // Two encodings in a row are one message, with their lists joined.
+        let mut bytes = sample.encode_to_vec().repeat(rng.below(3));
+        bytes.extend(rng.mutate(&sample.encode_to_vec(), WORDS));
+        let bounds = Bounds { fields: 1 + rng.below(200), ..bounds };
+        let unbounded = R::decode(&bytes[..]).ok();
+        let roomy = Bounds { fields: bytes.len(), ..bounds };
+        assert_eq!(decode::<R>(bytes.clone().into(), roomy).ok(), unbounded);
+        match decode::<R>(bytes.into(), bounds) {
+            Ok(ref reply) => assert!(entries(reply) <= bounds.fields, "{reply:?}"),
+            Err(refusal) => {
+                assert_eq!(reason_of(&refusal), Some(Reason::SandboxFailed));
+                return false;
+            }
+        }
+        true
+    }
+
+    #[test]
+    fn fuzz_a_guests_replies() {
+        let notices = |process: &Process| process.end.as_ref().map_or(0, |end| end.notices.len());
+        berth_fuzz::run(2000, |rng| {
+            let end = End { notices: vec![Notice::default(); rng.below(100)], ..End::default() };
+            let one = Process { id: "id".into(), end: Some(end), ..Process::default() };
+            let output = vec![Output { offset: 3, piece: Some(Piece::Stdout("ab".into())) }; rng.below(30)];
+            let process = Some(one.clone());
+            match rng.below(5) {
+                0 => check(rng, &RunResponse { repeated: true, process, output }, Bounds::RUN, |reply| {
+                    reply.output.len() + reply.process.iter().map(notices).sum::<usize>()
+                }),
+                1 => check(rng, &AttachResponse { process, output }, Bounds::ATTACH, |reply| {
+                    reply.output.len() + reply.process.iter().map(notices).sum::<usize>()
+                }),
+                2 => {
+                    let sample = ListProcessesResponse { processes: vec![one; 2] };
+                    check(rng, &sample, Bounds::PROCESSES, |reply| {
+                        reply.processes.iter().map(|process| 1 + notices(process)).sum()
+                    })
+                }
+                3 => {
+                    let matches = vec![Match { path: "/漢".into(), ..Match::default() }; 40];
+                    let sample = GrepResponse { matches, ..GrepResponse::default() };
+                    check(rng, &sample, Bounds::FILES, |reply| reply.matches.len())
+                }
+                _ => {
+                    let sample =
+                        HelloResponse { capabilities: vec!["files".into(); 40], ..Default::default() };
+                    check(rng, &sample, Bounds::FILES, |reply| reply.capabilities.len())
+                }
+            }
+        });
+    }
+
+    #[test]
+    fn fuzz_a_guests_errors() {
+        let samples = [
+            error(Reason::DiskFull, "full"),
+            error(Reason::Unauthenticated, "who"),
+            error_with_hint(Reason::SandboxBusy, "wait", Some(std::time::Duration::from_hours(9))),
+            destroyed("gone"),
+        ];
+        berth_fuzz::run(2000, |rng| {
+            let sample = rng.pick(&samples);
+            let (message, details) = (rng.mutate_text("漢 €", &["é"]), rng.mutate(sample.details(), WORDS));
+            let sent = Status::with_details((rng.below(17) as i32).into(), message, details.into());
+            let passed = super::super::vet(&sent, rng.one_in(2));
+            let reason = reason_of(&passed).unwrap();
+            assert!(!matches!(
+                reason,
+                Reason::Unauthenticated | Reason::SandboxNotFound | Reason::RateLimited
+            ));
+            assert_eq!(passed.code(), error(reason, "").code());
+            assert!(
+                passed.message().len() <= 1200 && retry_hint(&passed).is_none() && !says_destroyed(&passed)
+            );
+            reason_of(&sent) == Some(reason)
+        });
     }
 }

@@ -15,14 +15,19 @@ use http_body_util::{BodyExt, StreamBody};
 use memchr::memmem;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{relay::Body, secrets::Secret};
+use super::{
+    relay::Body,
+    secrets::{Secret, Usable},
+};
 
 /// Returns what must not come back.
 pub(super) fn inject(headers: &mut HeaderMap, secrets: &[Arc<Secret>]) -> Blanker {
+    fill(headers, secrets.iter().filter_map(|secret| Some((secret.placeholder(), secret.usable.as_ref()?))))
+}
+
+fn fill<'a>(headers: &mut HeaderMap, secrets: impl Iterator<Item = (String, &'a Usable)>) -> Blanker {
     let mut hidden = Vec::new();
-    for (placeholder, secret) in
-        secrets.iter().filter_map(|secret| Some((secret.placeholder(), secret.usable.as_ref()?)))
-    {
+    for (placeholder, secret) in secrets {
         hidden.extend(spellings(&secret.value));
         let http::header::Entry::Occupied(mut values) = headers.entry(&secret.header) else { continue };
         for value in values.iter_mut() {
@@ -48,9 +53,7 @@ pub(super) fn inject(headers: &mut HeaderMap, secrets: &[Arc<Secret>]) -> Blanke
         // A compressed reply could not be searched.
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     }
-    // One secret may be part of another.
-    hidden.sort_by_key(|value| std::cmp::Reverse(value.len()));
-    Blanker { hidden, held: Vec::new() }
+    Blanker { hidden, ..Blanker::default() }
 }
 
 /// The value as it is, and as JSON and URLs would quote it.
@@ -61,10 +64,13 @@ fn spellings(value: &str) -> BTreeSet<String> {
 }
 
 /// Overwrites secrets with stars, so that lengths stay true.
+#[derive(Default)]
 pub(super) struct Blanker {
     hidden: Vec<String>,
     /// The end of the bytes so far, if it could be the start of a secret.
     held: Vec<u8>,
+    /// That end as it came. One secret may be part of another, which stars would hide from the search.
+    held_unblanked: Vec<u8>,
 }
 
 impl Blanker {
@@ -80,7 +86,7 @@ impl Blanker {
         head.extensions.clear();
         for value in head.headers.values_mut() {
             let mut bytes = value.as_bytes().to_vec();
-            self.blank(&mut bytes);
+            self.blank(value.as_bytes(), &mut bytes);
             *value = HeaderValue::from_bytes(&bytes).ok()?;
         }
         let pieces = stream::try_unfold(Some((self, body.into_data_stream())), async |state| {
@@ -93,35 +99,42 @@ impl Blanker {
         Some(Response::from_parts(head, StreamBody::new(pieces.map_ok(Frame::data)).boxed_unsync()))
     }
 
-    fn blank(&self, bytes: &mut [u8]) {
+    /// Puts stars in `copy` wherever `original` has a secret.
+    fn blank(&self, original: &[u8], copy: &mut [u8]) {
         for secret in &self.hidden {
-            let starts: Vec<_> = memmem::find_iter(bytes, secret).collect();
-            starts.into_iter().for_each(|start| bytes[start..start + secret.len()].fill(b'*'));
+            for start in memmem::find_iter(original, secret) {
+                // The search skips those that overlap this one, as in a secret that repeats itself.
+                let near = &original[start..original.len().min(start + 2 * secret.len() - 1)];
+                let last = memmem::rfind(near, secret.as_bytes()).unwrap_or(0);
+                copy[start..start + last + secret.len()].fill(b'*');
+            }
         }
     }
 
     /// Holds back whatever could be the start of any secret: holding only true starts would let a
     /// sandbox guess one by the character. A line end holds nothing, so events are not delayed.
     fn pass(&mut self, data: &[u8]) -> Bytes {
-        let mut bytes = std::mem::take(&mut self.held);
-        bytes.extend_from_slice(data);
-        self.blank(&mut bytes);
-        let longest = self.hidden.first().map_or(0, String::len);
+        let [original, mut bytes] = [&self.held_unblanked, &self.held].map(|held| [held, data].concat());
+        self.blank(&original, &mut bytes);
+        let longest = self.hidden.iter().map(String::len).max().unwrap_or(0);
         let printable = bytes.iter().rev().take(longest).take_while(|byte| matches!(byte, b' '..=b'~'));
         let start = bytes.len() - printable.count();
-        self.held = bytes.split_off(start);
+        (self.held, self.held_unblanked) = (bytes.split_off(start), original[start..].into());
         bytes.into()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use futures_util::FutureExt;
+    use http::header::AUTHORIZATION;
+
+    use super::{super::Destination, *};
 
     #[test]
     fn what_is_held_back_tells_nothing_of_the_secret() {
         let passed = |guess: &str| {
-            Blanker { hidden: vec!["plum-pie".into()], held: Vec::new() }.pass(guess.as_bytes())
+            Blanker { hidden: vec!["plum-pie".into()], ..Blanker::default() }.pass(guess.as_bytes())
         };
         assert_eq!(passed("is it really plu"), passed("is it really pla"));
         assert_eq!(Vec::from_iter(spellings("a/b+")), ["a%2Fb%2B", "a/b+", r"a\/b+"]);
@@ -130,7 +143,7 @@ mod tests {
     #[test]
     fn a_secret_is_blanked_wherever_the_pieces_break() {
         for size in 1..30 {
-            let mut blanker = Blanker { hidden: vec!["sk-sk-plum".into()], held: Vec::new() };
+            let mut blanker = Blanker { hidden: vec!["sk-sk-plum".into()], ..Blanker::default() };
             let mut passed: Vec<u8> = b"a sk-sk-sk-plum, sk-sk-plum\n\n"
                 .chunks(size)
                 .flat_map(|piece| blanker.pass(piece))
@@ -139,5 +152,78 @@ mod tests {
             passed.extend(blanker.pass(b"sk-s").into_iter().chain(blanker.held));
             assert_eq!(str::from_utf8(&passed).unwrap(), "a sk-**********, **********\n\nsk-s");
         }
+    }
+
+    /// The secrets' placeholders are `<0>`, `<1>` and so on.
+    fn filled(headers: &mut HeaderMap, values: &[&str]) -> Blanker {
+        let destination = Destination::new("a.test", 443).unwrap();
+        let usable = |value: &&str| Usable {
+            destination: destination.clone(),
+            header: AUTHORIZATION,
+            value: (*value).into(),
+        };
+        let secrets: Vec<_> = values.iter().map(usable).collect();
+        fill(headers, secrets.iter().enumerate().map(|(index, secret)| (format!("<{index}>"), secret)))
+    }
+
+    fn cleaned(blanker: Blanker, pieces: Vec<&[u8]>) -> Vec<u8> {
+        let frames: Vec<_> =
+            pieces.into_iter().map(|piece| Ok(Frame::data(Bytes::copy_from_slice(piece)))).collect();
+        let reply =
+            blanker.clean(Response::new(StreamBody::new(stream::iter(frames)).boxed_unsync())).unwrap();
+        reply.into_body().collect().now_or_never().unwrap().unwrap().to_bytes().into()
+    }
+
+    #[test]
+    fn secrets_that_overlap_are_blanked_whole() {
+        for (secrets, reply) in [
+            (["sk-plum-1", "sk-plum-1-and-pear"], "sk-plum-1-and-pear"),
+            (["sk-plum-1-and-pear", "and-pear-tree"], "sk-plum-1-and-pear-tree"),
+            (["abababab", "abababab"], "ababababab"),
+        ] {
+            for size in [1, 9, 99] {
+                let pieces = reply.as_bytes().chunks(size).collect();
+                assert_eq!(cleaned(filled(&mut HeaderMap::new(), &secrets), pieces), vec![b'*'; reply.len()]);
+            }
+        }
+    }
+
+    #[test]
+    fn fuzz_secrets_in_requests_and_replies() {
+        let values =
+            ["sk-plum-1", "sk-plum-1-and-pear", "and-pear-tree", "abababab", r#"a/b+c"d\e f"#, "**star**"];
+        let words = ["<0>", "<1>", "Basic ", "ab", "sk-plum-1", "-tree", " ", "=", "\n", "é"];
+        berth_fuzz::run(1000, |rng| {
+            let secrets = [*rng.pick(&values), *rng.pick(&values)];
+            let basic = format!("basic {}", BASE64_STANDARD.encode(rng.mutate(b"user:<1>", &words)));
+            let sample = *rng.pick(&["Bearer <0>", "<1>,<0>", &basic]);
+            let Ok(value) = HeaderValue::from_bytes(&rng.mutate(sample.as_bytes(), &words)) else {
+                return false;
+            };
+            let request =
+                HeaderMap::from_iter([AUTHORIZATION, http::header::COOKIE].map(|name| (name, value.clone())));
+            let mut sent = request.clone();
+            let blanker = filled(&mut sent, &secrets);
+            assert_eq!(sent[http::header::COOKIE], value);
+
+            // The server quotes the header, and the secrets in each spelling.
+            let mut quotes: Vec<_> =
+                secrets.iter().flat_map(|secret| spellings(secret)).map(Vec::from).collect();
+            quotes.push(sent[AUTHORIZATION].as_bytes().into());
+            rng.rearrange(&mut quotes);
+            let reply = quotes.join(*rng.pick(&[&b""[..], b"\n"]));
+            let reply = rng.mutate(&reply, &words);
+            let whole = cleaned(blanker, vec![&reply]);
+            let cut = cleaned(filled(&mut request.clone(), &secrets), rng.pieces(&reply));
+            assert_eq!(cut.escape_ascii().to_string(), whole.escape_ascii().to_string(), "{secrets:?}");
+            assert_eq!(whole.len(), reply.len());
+            assert!(whole.iter().zip(&reply).all(|(new, old)| new == old || *new == b'*'));
+            for secret in secrets.map(str::as_bytes) {
+                for (old, new) in reply.windows(secret.len()).zip(whole.windows(secret.len())) {
+                    assert!(old != secret || new.iter().all(|byte| *byte == b'*'), "{}", new.escape_ascii());
+                }
+            }
+            sent[AUTHORIZATION] != value
+        });
     }
 }

@@ -214,3 +214,79 @@ fn route(request: &Request<Incoming>) -> Option<Route> {
     let host_and_port = uri.authority()?.as_str().rsplit('@').next()?;
     Some(Route { destination: Destination::parse(host_and_port, if tls { 443 } else { 80 })?, tls })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+
+    use bytes::Bytes;
+    use http::Uri;
+    use tokio_util::io::StreamReader;
+
+    use super::*;
+
+    /// The target of the first request in `pieces`, and where it would go. No connection is made.
+    async fn first_route(pieces: Vec<&[u8]>) -> Option<(Uri, Route)> {
+        let pieces: Vec<io::Result<_>> = pieces.into_iter().map(Bytes::copy_from_slice).map(Ok).collect();
+        let stream =
+            tokio::io::join(StreamReader::new(futures_util::stream::iter(pieces)), tokio::io::sink());
+        let first = std::sync::OnceLock::new();
+        relay::serve(stream, |request| {
+            first.get_or_init(|| route(&request).map(|route| (request.uri().clone(), route)));
+            async { relay::text(StatusCode::FORBIDDEN, "no") }
+        })
+        .await;
+        first.into_inner().flatten()
+    }
+
+    #[test]
+    fn fuzz_proxy_requests() {
+        let targets = [
+            ("CONNECT", "a.test:443"),
+            ("CONNECT", "[2001:db8::1]:22"),
+            ("GET", "http://a.test/path?b.test"),
+            ("POST", "https://b.test:pass@A.test.:8443/"),
+            ("GET", "http://0xc0.0.2.1:80"),
+        ];
+        let words = [
+            "@",
+            "b.test",
+            ":",
+            "/",
+            "\\",
+            "#",
+            "?",
+            "[",
+            "]",
+            "%",
+            ".",
+            "+",
+            " ",
+            "\r\n",
+            "Host: b.test\r\n",
+        ];
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        berth_fuzz::run(2000, |rng| {
+            let (method, target) = rng.pick(&targets);
+            let target = rng.mutate_text(target, &words);
+            let mut bytes =
+                format!("{method} {target} HTTP/1.1\r\nHost: b.test\r\nContent-Length: 2\r\n\r\nab")
+                    .into_bytes();
+            if rng.one_in(3) {
+                bytes = rng.mutate(&bytes, &words);
+            }
+            let whole = runtime.block_on(first_route(vec![&bytes]));
+            assert!(runtime.block_on(first_route(rng.pieces(&bytes))) == whole, "{}", bytes.escape_ascii());
+            let Some((uri, Route { destination, tls })) = whole else { return false };
+            HeaderValue::try_from(destination.to_string()).unwrap();
+            // Whoever checked the URL with another parser must have seen the same place.
+            let text = if uri.scheme().is_some() { uri.to_string() } else { format!("https://{uri}") };
+            if let Ok(url) = url::Url::parse(&text) {
+                let expected =
+                    Destination::new(url.host_str().unwrap(), url.port_or_known_default().unwrap());
+                assert_eq!((Some(destination), tls), (expected, url.scheme() == "https"), "{text}");
+            }
+            true
+        });
+    }
+}

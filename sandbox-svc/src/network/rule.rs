@@ -185,8 +185,9 @@ impl TryFrom<String> for Rule {
         };
         let parsed = Hosts::parse(hosts).zip(ports.map_or(Some(None), |ports| range(ports).map(Some)));
         let (hosts, ports) = parsed.ok_or_else(|| {
+            let start = format!("{text:.300}");
             format!(
-                "{text:.300?} is not a host to allow; write it with no scheme or path, as \"pypi.org\", \"*.example.com\", \
+                "{start:?} is not a host to allow; write it with no scheme or path, as \"pypi.org\", \"*.example.com\", \
                  \"db.example.com:5432\" or \"10.1.0.0/16:8000-8100\""
             )
         })?;
@@ -203,5 +204,72 @@ impl From<Rule> for String {
 impl fmt::Display for Rule {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOSTS: &[&str] = &[
+        "a.test",
+        "B.a.test.:8080",
+        "bücher.test:1",
+        "xn--bcher-kva.test",
+        "192.0.2.1:443",
+        "0xc0.0.2.1",
+        "[2001:db8::1]:80",
+        "[::ffff:192.0.2.1]",
+    ];
+    const WORDS: &[&str] = &[
+        ".", ":", "*", "*.", "-", "[", "]", "/", "/0", "%2e", "%", "@", "。", "ß", "\u{ad}", "xn--", "0x",
+        "65535", " ",
+    ];
+
+    #[test]
+    fn a_long_mistake_is_quoted_only_in_part() {
+        assert!(Rule::try_from("/".repeat(100_000)).unwrap_err().len() < 500);
+    }
+
+    #[test]
+    fn fuzz_destinations() {
+        berth_fuzz::run(5000, |rng| {
+            let sample = rng.pick(HOSTS);
+            let text = rng.mutate_text(sample, WORDS);
+            let Some(destination) = Destination::parse(&text, 443) else { return false };
+            // What is shown, audited and stored names the place that was judged.
+            let shown = destination.to_string();
+            assert_eq!(Destination::parse(&shown, 1).as_ref(), Some(&destination), "{text:?}");
+            assert!(
+                shown.len() <= NAME_BYTES + 6 && shown.bytes().all(|byte| byte.is_ascii_graphic()),
+                "{text:?}"
+            );
+            assert!(Rule::try_from(shown).unwrap().matches(&destination), "{text:?}");
+            true
+        });
+    }
+
+    #[test]
+    fn fuzz_rules() {
+        let samples =
+            [HOSTS, &["*", "*:*", "*.a.test:80-8080", "192.0.2.0/24:*", "[2001:db8::/32]:80"]].concat();
+        let destinations: Vec<_> = HOSTS.iter().map(|host| Destination::parse(host, 443).unwrap()).collect();
+        berth_fuzz::run(5000, |rng| {
+            let [narrow, wide] = [(); 2].map(|()| {
+                let sample = rng.pick(&samples);
+                Rule::try_from(rng.mutate_text(sample, WORDS))
+                    .inspect_err(|mistake| assert!(mistake.len() < 4000, "{} bytes", mistake.len()))
+            });
+            let (Ok(narrow), Ok(wide)) = (narrow, wide) else { return false };
+            assert_eq!(Rule::try_from(String::from(narrow.clone())).as_ref(), Ok(&narrow));
+            assert!(narrow.is_within(std::slice::from_ref(&narrow)), "{narrow}");
+            if narrow.is_within(std::slice::from_ref(&wide)) {
+                assert!(
+                    destinations.iter().all(|to| wide.matches(to) || !narrow.matches(to)),
+                    "{narrow} {wide}"
+                );
+            }
+            true
+        });
     }
 }

@@ -149,4 +149,84 @@ mod tests {
             assert_eq!(read.is_ok_and(|read| bytes.starts_with(&read)), passes, "{bytes:?}");
         }
     }
+
+    fn with_length(width: usize, content: &[u8]) -> Vec<u8> {
+        [&content.len().to_be_bytes()[size_of::<usize>() - width..], content].concat()
+    }
+
+    /// Takes what [`with_length`] made.
+    fn take<'a>(width: usize, bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+        let length =
+            bytes.split_off(..width)?.iter().fold(0, |length, byte| length << 8 | usize::from(*byte));
+        bytes.split_off(..length)
+    }
+
+    /// Every name that a lenient server could find in the hello.
+    fn names_in(mut records: &[u8]) -> Option<Vec<String>> {
+        let (mut message, mut names) = (Vec::new(), Vec::new());
+        while let Some(record) = records.split_off(..3).and_then(|_| take(2, &mut records)) {
+            message.extend(record);
+        }
+        let mut hello = take(3, &mut message.get(1..)?)?.get(34..)?;
+        let mut extensions = [1, 2, 1, 2].map(|width| take(width, &mut hello))[3]?;
+        while let Some(kind) = extensions.split_off(..2) {
+            let mut content = take(2, &mut extensions)?;
+            let mut list = take(2, &mut content).filter(|_| kind == [0, 0]).unwrap_or_default();
+            while let Some((kind, name)) = list.split_off_first().zip(take(2, &mut list)) {
+                names.extend((*kind == 0).then(|| String::from_utf8_lossy(name).into_owned()));
+            }
+        }
+        Some(names)
+    }
+
+    #[test]
+    fn fuzz_tls_hellos() {
+        let (host, words) = (Host::Name("a.test".into()), ["\0", "\0\0", ".", "b", "\x16\x03\x01\0\0"]);
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        berth_fuzz::run(3000, |rng| {
+            // Made by hand, since a real one has random bytes that no seed repeats.
+            let mut extensions = vec![vec![0, 13, 0, 4, 0, 2, 4, 3], vec![0, 43, 0, 3, 2, 3, 4]];
+            for _ in 0..*rng.pick(&[0, 1, 1, 1, 1, 2]) {
+                let entries = (0..*rng.pick(&[1, 1, 1, 2])).flat_map(|_| {
+                    let (kind, name) = (u8::from(rng.one_in(9)), rng.pick(&["a.test", "A.test.", "b.test"]));
+                    let name =
+                        if rng.one_in(4) { rng.mutate(name.as_bytes(), &words) } else { (*name).into() };
+                    [vec![kind], with_length(2, &name[..name.len().min(300)])].concat()
+                });
+                extensions.push(
+                    [vec![0, 0], with_length(2, &with_length(2, &entries.collect::<Vec<_>>()))].concat(),
+                );
+            }
+            rng.rearrange(&mut extensions);
+            let start = [&[3, 3][..], &[7; 32], &[0, 0, 2, 0x13, 1, 1, 0]].concat();
+            let message =
+                [vec![1], with_length(3, &[start, with_length(2, &extensions.concat())].concat())].concat();
+            let records = rng
+                .pieces(&message)
+                .into_iter()
+                .map(|piece| [vec![22, 3, 1], with_length(2, piece)].concat());
+            let mut bytes = records.collect::<Vec<_>>().concat();
+            if rng.one_in(2) {
+                bytes = rng.mutate(&bytes, &words);
+            }
+            let [whole, cut] = [vec![&bytes[..]], rng.pieces(&bytes)].map(|pieces| {
+                let pieces = futures_util::stream::iter(pieces.into_iter().map(io::Result::Ok));
+                runtime.block_on(first_bytes(&mut tokio_util::io::StreamReader::new(pieces), &host)).ok()
+            });
+            assert_eq!(whole.is_some(), cut.is_some(), "{bytes:?}");
+            let Some(passed) = cut else { return false };
+            assert!(bytes.starts_with(&passed));
+            if matches!(bytes[..], [20..=24, ..]) {
+                // An address is no name: a server has no other site under it.
+                let is_own = |name: &String| {
+                    name.trim_end_matches('.').eq_ignore_ascii_case("a.test")
+                        || name.parse::<std::net::IpAddr>().is_ok()
+                };
+                let names =
+                    names_in(&passed).unwrap_or_else(|| panic!("part of a hello was passed on: {bytes:?}"));
+                assert!(names.iter().all(is_own), "{names:?} in {bytes:?}");
+            }
+            true
+        });
+    }
 }
