@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::{
     ApiModelBuilder, chat,
+    failure::Failure,
     http::{Body, Endpoint},
     messages,
     provider::Dialect,
@@ -48,15 +49,17 @@ impl ApiModel {
     }
 
     async fn send(&self, request: &ModelRequest, context: &Context) -> Result<Reply> {
-        let read = |body: Body| async {
-            let body = body.checked()?;
-            match self.settings.provider.dialect {
-                Dialect::Chat => chat::read(body, context).await,
-                Dialect::Responses => responses::read(body, context).await,
-                Dialect::Messages => messages::read(body, context).await,
-            }
-        };
+        let read = |body| self.read(body, context);
         self.endpoint.post(self.body(request, context).to_string().into(), context, read).await
+    }
+
+    pub(super) async fn read(&self, body: Body, context: &Context) -> Result<Reply, Failure> {
+        let body = body.checked()?;
+        match self.settings.provider.dialect {
+            Dialect::Chat => chat::read(body, context).await,
+            Dialect::Responses => responses::read(body, context).await,
+            Dialect::Messages => messages::read(body, context).await,
+        }
     }
 }
 

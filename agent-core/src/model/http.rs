@@ -198,7 +198,7 @@ impl fmt::Debug for Endpoint {
 }
 
 /// The body of a successful response.
-pub(super) struct Body(Response);
+pub(super) struct Body(pub(super) Response);
 
 impl Body {
     pub(super) fn checked(self) -> Result<Self, Failure> {

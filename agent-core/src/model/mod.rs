@@ -3,6 +3,8 @@
 mod api;
 mod chat;
 mod failure;
+#[cfg(test)]
+mod fuzz;
 mod http;
 mod messages;
 mod provider;

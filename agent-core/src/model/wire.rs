@@ -11,9 +11,24 @@ use crate::{Block, Context, Native, StopReason, ToolCall};
 
 /// Far above any real reply. It bounds the search that each fragment makes.
 const MOST_CALLS: usize = 1000;
+/// Parts of a reply are stored as they came, inside a checkpoint, and JSON over 127 deep cannot be read back.
+const MOST_DEPTH: usize = 64;
 
 pub(super) fn parse(json: &[u8]) -> Result<Value, Failure> {
-    serde_json::from_slice(json).map_err(|error| Failure::passing(format!("sent broken JSON ({error})")))
+    let value = serde_json::from_slice(json)
+        .map_err(|error| Failure::passing(format!("sent broken JSON ({error})")))?;
+    if depth(&value) > MOST_DEPTH {
+        return Err(Failure::passing(format!("sent JSON that is nested more than {MOST_DEPTH} deep")));
+    }
+    Ok(value)
+}
+
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
 }
 
 /// The kind and data of an event, in a dialect whose events have kinds.

@@ -8,6 +8,7 @@ use crate::tools::bound::first_chars;
 const NAME_CHARS: usize = 64;
 const DESCRIPTION_CHARS: usize = 1024;
 const NOTE_CHARS: usize = 500;
+const CAUSE_CHARS: usize = 200;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -43,7 +44,9 @@ pub(super) fn split(text: &str) -> Result<(&str, &str), Mistake> {
 
 pub(super) fn parse(text: &str) -> Result<Skill, Mistake> {
     let fields: Value = serde_saphyr::from_str(split(text)?.0).map_err(|error| {
-        let cause = error.without_snippet().to_string();
+        // It can quote any amount of the file.
+        let cause = error.without_snippet().to_string().replace(char::is_control, " ");
+        let cause = first_chars(&cause, CAUSE_CHARS);
         (
             error.location().map_or(1, |at| at.line()),
             format!("this is not valid YAML ({cause}); quote a value that holds `: `"),
@@ -95,5 +98,83 @@ fn words(value: &Value) -> String {
         Value::String(text) => text.split_whitespace().collect::<Vec<_>>().join(" "),
         Value::Array(items) => items.iter().map(words).collect::<Vec<_>>().join(", "),
         other => other.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mistake_quotes_little_of_a_long_value() {
+        let (line, what) =
+            parse(&format!("---\nname: a\ndescription: {}.5\n---\n", "1".repeat(2000))).unwrap_err();
+        assert!(line == 3 && what.len() < 300, "{line}: {what}");
+    }
+
+    #[test]
+    fn fuzz_front_matter() {
+        let samples = [
+            "---\nname: sales-report\ndescription: Charts sales\nlicense: MIT\n---\nBody\n",
+            "\r\n---\r\nname: \"漢\\n字\"\r\ndescription: >\r\n  Two\r\n  lines\r\nallowed-tools: [a, 1.5, true]\r\n--- \r\n",
+            "---\nx: &x [a, b]\ny: &y [*x, *x]\nz: &z {k: *y}\n<<: *z\nname: *x\ndescription: |\n  Kept\nmetadata:\n  include_tools: *y\n---",
+        ];
+        let words = [
+            "---\n",
+            "\n",
+            "\r",
+            "[",
+            "]",
+            "{a: ",
+            "- ",
+            "? ",
+            ": ",
+            "\"",
+            "'",
+            "&x ",
+            "*y, ",
+            "!!binary ",
+            "#",
+            "\t",
+            "\u{2028}",
+            "\u{feff}",
+            "\\e",
+            "\\0",
+            ".inf",
+            "1e999",
+            "name: b\n",
+            "...\n",
+            "%YAML 1.2\n",
+        ];
+        berth_fuzz::run(1500, |rng| {
+            let mut lines: Vec<_> = rng.pick(&samples).split_inclusive('\n').collect();
+            if rng.one_in(3) {
+                rng.rearrange(&mut lines);
+            }
+            let text = rng.mutate_text(&lines.concat(), &words);
+            let skill = match parse(&text) {
+                Ok(skill) => skill,
+                Err((line, what)) => {
+                    assert!(
+                        (1..=1 + text.matches(['\n', '\r']).count()).contains(&(line as usize)),
+                        "{line} {text:?}"
+                    );
+                    assert!(what.chars().count() <= 1000 && !what.contains(char::is_control), "{what:?}");
+                    return false;
+                }
+            };
+            let (front, body) = split(&text).unwrap();
+            assert!(text.starts_with(front) && text.ends_with(body) && front.len() + body.len() < text.len());
+            // These go into every request, each on a line of the prompt.
+            for shown in [&skill.name, &skill.description].into_iter().chain(&skill.notes) {
+                assert!((1..=DESCRIPTION_CHARS).contains(&shown.chars().count()), "{text:?}");
+                assert!(!shown.contains(['\n', '\r', '\u{85}', '\u{2028}']), "{text:?}");
+            }
+            assert!(
+                check_name(&skill.name, &skill.name, &text).is_some()
+                    || !skill.name.contains(['/', '.', ' '])
+            );
+            true
+        });
     }
 }

@@ -121,8 +121,10 @@ impl PartialReply {
                     }
                     Some(Block::ToolCall(call))
                 }
+                // The server would refuse a history that holds it.
+                "" => None,
                 _ => {
-                    if let Ok(input) = serde_json::from_str(&input) {
+                    if let Ok(input) = parse(input.as_bytes()) {
                         block["input"] = input;
                     }
                     Some(Block::Native(native(DIALECT, &block)))

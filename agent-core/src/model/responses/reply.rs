@@ -62,7 +62,7 @@ fn finish(response: &Value, mut done: Vec<Value>) -> Result<Reply, Failure> {
         (other, "") | (_, other) => StopReason::Other(other.into()),
     };
     let (mut blocks, mut calls) = (Vec::new(), CallMaker::new(&stop));
-    for item in done.iter().filter(|item| item.is_object()) {
+    for item in &done {
         let texts = |field: &str| {
             let parts =
                 items(&item[field]).filter_map(|part| part["text"].as_str().or(part["refusal"].as_str()));
@@ -84,6 +84,8 @@ fn finish(response: &Value, mut done: Vec<Value>) -> Result<Reply, Failure> {
                 call.native = Some(except(item, &["type", "status", "call_id", "name", "arguments"]));
                 blocks.push(Block::ToolCall(call));
             }
+            // The server would refuse a history that holds it.
+            "" => {}
             _ => blocks.push(Block::Native(native(DIALECT, item))),
         }
     }
