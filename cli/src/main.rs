@@ -1,6 +1,7 @@
 //! The `berth` command.
 
 mod agent;
+mod completions;
 mod connect;
 mod copy;
 mod doctor;
@@ -99,6 +100,8 @@ enum Command {
     InPod { args: Vec<String> },
     /// Say what is missing, and how to mend it
     Doctor(doctor::Args),
+    /// Print the script with which a shell completes `berth` commands
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -157,5 +160,6 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Migrate(args) => migrate::main(args).await,
         Command::InPod { args } => Ok(sandbox_svc::run_in_pod(&args).map(|()| ExitCode::SUCCESS)?),
         Command::Doctor(args) => doctor::main(args).await,
+        Command::Completions(args) => completions::main(&args),
     }
 }

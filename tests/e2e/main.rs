@@ -10,6 +10,7 @@ mod api;
 mod bad_input;
 mod cli;
 mod commands;
+mod completions;
 mod compose;
 mod confinement;
 mod disk;
