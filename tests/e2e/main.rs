@@ -20,6 +20,7 @@ mod faults;
 mod files;
 mod idle;
 mod lifecycle;
+mod limits;
 mod local;
 mod monitor;
 mod output;
