@@ -18,6 +18,7 @@ mod egress;
 mod every_rpc;
 mod faults;
 mod files;
+mod formats;
 mod idle;
 mod lifecycle;
 mod limits;

@@ -1,0 +1,187 @@
+//! What earlier releases stored still opens. `tests/fixtures/README.md` says what each file holds.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use berth_client::{
+    Acquire, AuditQuery, Client, Command, Decision, DiskLimit, End, EventQuery, Sandbox, SandboxState,
+    ThreadStatus,
+};
+use rcgen::KeyPair;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use serde_json::json;
+
+use crate::support::{
+    agents::{Listening, turn},
+    cli::finish,
+    engine::{docker, inspect},
+    model::{ScriptedModel, results},
+    *,
+};
+
+/// The records only grow older.
+const SERVICE: &str = "audit.delete_after = '36500d'\n\
+    [templates.default]\nimage = 'berth-test-busybox'\ndisk = '8MiB'\nallow = ['*.berth.test']\n";
+const AGENT: &str = "routes = { '/memories' = 'store' }\ninterrupt_on = { delete = true }\n";
+/// The command that made each workspace, under the id `first`.
+const FILES: &str =
+    "printf plum > fruit; chmod 750 fruit; ln -s fruit link; printf pear > ~/note; echo ran >> runs; exit 3";
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/0.1.0").join(name)
+}
+
+fn copy(name: &str, to: &Path) {
+    fs::create_dir_all(to.parent().unwrap()).unwrap();
+    fs::copy(fixture(name), to).unwrap();
+}
+
+fn copy_snapshots(service: &Service) {
+    for entry in fs::read_dir(fixture("snapshots")).unwrap() {
+        let name = format!("snapshots/{}", entry.unwrap().file_name().display());
+        copy(&name, &service.path("data").join(&name));
+    }
+}
+
+async fn assert_has_the_files(sandbox: &Sandbox) {
+    let seen = sh(sandbox, "cat link ~/note runs; stat -c '%a %u' fruit; readlink link; touch new").await;
+    assert_eq!(seen, "plumpearran\n750 1000\nfruit\n");
+}
+
+async fn assert_has_the_snapshot(client: &Client) -> Sandbox {
+    let [snapshot] = &client.snapshots(None).await.unwrap()[..] else { panic!("not one snapshot") };
+    assert_eq!((&*snapshot.key, &*snapshot.name), ("ada", "saved"));
+    let sandbox = client.acquire(Acquire::new("copy").snapshot(&snapshot.id)).await.unwrap();
+    assert_has_the_files(&sandbox).await;
+    sandbox
+}
+
+#[tokio::test]
+async fn a_data_folder_opens_with_its_database_keys_journal_and_snapshot() {
+    let service = Service::prepare(SERVICE);
+    for name in ["berth.db", "audit-a.v1", "audit-b.v1"] {
+        copy(name, &service.path("data").join(name));
+    }
+    copy("keys.TEST-ONLY.json", &service.path("data/keys.json"));
+    copy_snapshots(&service);
+    let service = service.started().await;
+    let client = service.client_with(&fs::read_to_string(fixture("token.TEST-ONLY")).unwrap());
+
+    let tenant = client.usage().await.unwrap().tenant;
+    assert_eq!((&*tenant.name, tenant.quota.sandboxes), ("acme", Some(7)));
+    let ada = client.list_labelled([("plan", "paid")]).await.unwrap().remove(0);
+    assert_eq!(
+        (&*ada.key, ada.state, ada.allow),
+        ("ada", SandboxState::Stopped, Some(vec!["api.berth.test".into()]))
+    );
+    let mut events =
+        client.events(EventQuery::new().since(std::time::UNIX_EPOCH).stored_only()).await.unwrap();
+    assert_eq!(events.next().await.unwrap().unwrap().sandbox_id, ada.id);
+    for (query, outcome) in [
+        (AuditQuery::new().key("ada").contains("printf plum"), "exited 3"),
+        (AuditQuery::new().contains("ONLY_IN_THE_JOURNAL"), "ok"),
+    ] {
+        assert_eq!(client.audit(&query, 1, None).await.unwrap().records[0].outcome.as_deref(), Some(outcome));
+    }
+    // One that the keys cannot open has a problem.
+    let secret = client.secrets().await.unwrap().remove(0);
+    assert_eq!((&*secret.name, &*secret.host, secret.problem), ("API_KEY", "api.berth.test:443", None));
+
+    let sandbox = assert_has_the_snapshot(&client).await;
+    let keys: serde_json::Value =
+        serde_json::from_slice(&fs::read(fixture("keys.TEST-ONLY.json")).unwrap()).unwrap();
+    let ca = KeyPair::from_pem(keys["ca_key"].as_str().unwrap()).unwrap();
+    let (trusted, key) = (sh(&sandbox, "cat $NODE_EXTRA_CA_CERTS").await, ca.public_key_raw());
+    let mut certificates = CertificateDer::pem_slice_iter(trusted.as_bytes()).map(Result::unwrap);
+    assert!(certificates.any(|certificate| certificate.windows(key.len()).any(|bytes| bytes == key)));
+}
+
+/// Makes the volumes that the engine would have kept. The unit is new, so that tests can run side by side.
+fn plant(service: &Service, archive: &str) {
+    let (unit, unpacked) = (uuid::Uuid::new_v4().simple(), tempfile::tempdir().unwrap());
+    let succeed =
+        |command: &mut std::process::Command| assert!(command.status().unwrap().success(), "this needs root");
+    succeed(std::process::Command::new("tar").arg("-xpzf").arg(fixture(archive)).current_dir(&unpacked));
+    let volumes = Path::new(docker(&["info", "--format", "{{.DockerRootDir}}"]).trim()).join("volumes");
+    for part in fs::read_dir(&unpacked).unwrap().map(Result::unwrap) {
+        let name = format!("berth-{unit}-{}", part.file_name().display());
+        let labels = [format!("berth.instance={}", service.instance()), format!("berth.unit={unit}")];
+        let device = format!("--opt=device={}/{name}/device", volumes.display());
+        let mut create = vec!["volume", "create", &name, "--label", &labels[0], "--label", &labels[1]];
+        if part.file_name() == "disk" {
+            create.extend(["--opt=type=ext4", &device, "--opt=o=nosuid,nodev,discard"]);
+        }
+        docker(&create);
+        assert_eq!(inspect(&name)["Mountpoint"], json!(volumes.join(&name).join("_data")));
+        succeed(std::process::Command::new("cp").arg("-aT").arg(part.path()).arg(volumes.join(&name)));
+    }
+}
+
+#[tokio::test]
+async fn both_kinds_of_workspace_open_with_their_owners_and_ledgers() {
+    let service = Service::prepare(SERVICE);
+    plant(&service, "volumes.tar.gz");
+    plant(&service, "disk.tar.gz");
+    copy_snapshots(&service);
+    let service = service.started().await;
+    // With no database, all that is known comes from the owner files and the snapshot's description.
+    assert_eq!(service.client().recover(false).await.unwrap().found.len(), 3);
+    let client = service.tenant("acme").await;
+    assert_eq!(client.list_labelled([("plan", "paid")]).await.unwrap().len(), 2);
+    for (key, kind) in [("ada", DiskLimit::Watched), ("bob", DiskLimit::Hard)] {
+        let sandbox = client.get(key).await.unwrap();
+        // The ledger gives the first run's end, and `runs` shows that there was no second.
+        assert_eq!(sandbox.run(Command::shell(FILES).id("first")).await.unwrap().outcome.end, End::Exited(3));
+        assert_has_the_files(&sandbox).await;
+        assert_eq!(
+            (&*sh(&sandbox, "echo $OWN").await, sandbox.info().await.unwrap().disk_limit),
+            ("kept\n", kind)
+        );
+    }
+    assert_has_the_snapshot(&client).await;
+}
+
+#[tokio::test]
+async fn threads_open_and_go_on_with_their_files_and_their_store() {
+    let (service, model) = (Service::with(SERVICE).await, ScriptedModel::start("127.0.0.1").await);
+    let reads =
+        json!([["read_file", {"file_path": "/notes.txt"}], ["read_file", {"file_path": "/memories/likes"}]]);
+    let assert_read = |answer: &str| {
+        let results = results(answer);
+        assert!(results[0].contains("quince") && results[1].contains("figs"), "{results:?}");
+    };
+
+    copy("agent.db", &service.path("cli/agent.db"));
+    fs::write(service.path("cli.toml"), format!("model = 'openai-chat:scripted'\n{AGENT}")).unwrap();
+    let agent = async |args: &[&str]| {
+        finish(model.agent(&service, args).args(["--thread", "old", "--data-dir", "cli"])).await.ok()
+    };
+    let shown = agent(&["show"]).await;
+    assert!(shown.contains("User: Take notes.") && shown.contains("Waits for approval: delete"), "{shown}");
+    assert_read(&agent(&["run", "--config", "cli.toml", &reads.to_string()]).await);
+
+    copy("agent-service.db", &service.path("served/agent-service.db"));
+    let served =
+        Listening::agents(&service, &model, "served", &format!("{AGENT}serve.sandbox = false")).await;
+    let client = served.client(&service.token);
+    let id = client.threads(Some("ada")).await.unwrap().remove(0).id;
+    let thread = client.thread(&id).await.unwrap();
+    assert_eq!(
+        (thread.status, &*thread.approvals[0].tool, thread.points.len()),
+        (ThreadStatus::Waiting, "delete", 1)
+    );
+    assert_has(&client.events(&id, 0).next().await.unwrap().unwrap().data, "Take notes.");
+    client.resume(&id, [Decision::reject(&thread.approvals[0].id, "No.")]).await.unwrap();
+    client.wait(&id).await.unwrap();
+    assert_read(&turn(&client, &id, reads).await.answer.unwrap());
+}
+
+#[test]
+fn a_serialized_state_opens() {
+    let state: agent_core::State = serde_json::from_slice(&fs::read(fixture("state.json")).unwrap()).unwrap();
+    assert_eq!((state.messages()[0].text(), state.usage().input_tokens), ("Take notes.".into(), 30));
+    assert_eq!(state.approvals()[0].call.name, "delete");
+    assert_eq!(state.file_paths(), ["/notes.txt"]);
+}
