@@ -1,0 +1,1 @@
+"""Berth's benchmarks. `scripts/bench` sets them up and runs them, and README.md has the method."""

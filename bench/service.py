@@ -1,0 +1,114 @@
+"""A `berth serve` of the benchmark's own, on a loopback port."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from berth_sandbox import Client, Sandbox
+
+from . import engine
+from .cleanup import scratch, uninterrupted
+from .options import IMAGE, Options
+from .sampling import wait_until
+
+# Quotas are set so that every call pays for their checks, and high enough to refuse none.
+# No sandbox pauses in the middle of a measurement.
+_CONFIG = """\
+instance = "{instance}"
+capacity.sandboxes = 1000
+
+[quota]
+sandboxes = 10000
+memory = "4000GiB"
+cpus = 4000
+commands = 1000
+requests_per_second = 100000
+
+[templates.default]
+image = "{image}"
+pause_after = "6h"
+stop_after = "12h"
+warm = {warm}
+cpus = {cpus:.1f}
+"""
+
+
+class Service:
+    def __init__(self, binary: Path, folder: Path) -> None:
+        self.binary, self.folder, self.data = binary, folder, folder / "data"
+        self._process: subprocess.Popen[bytes] | None = None
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self._port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self._port}"
+
+    @property
+    def pid(self) -> int:
+        assert self._process
+        return self._process.pid
+
+    @property
+    def token(self) -> str:
+        return (self.data / "token").read_text().strip()
+
+    @property
+    def env(self) -> dict[str, str]:
+        """For a client in another process."""
+        return {**os.environ, "BERTH_URL": self.url, "BERTH_TOKEN": self.token}
+
+    def start(self) -> None:
+        arguments = ["--config", "berth.toml", "--data-dir", "data", "--listen", f"127.0.0.1:{self._port}"]
+        with (self.folder / "log").open("ab") as log, uninterrupted():
+            self._process = subprocess.Popen(
+                [self.binary, "serve", *arguments],
+                cwd=self.folder,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        wait_until(self._is_listening, "the service", every=0.005)
+
+    def _is_listening(self) -> bool:
+        if self._process is None or self._process.poll() is not None:
+            raise RuntimeError(f"berth serve ended: {(self.folder / 'log').read_text()[-300:]}")
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self._port)) == 0 and (self.data / "token").exists()
+
+    def stop(self) -> None:
+        if process := self._process:
+            with uninterrupted():
+                process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(60)
+                process.kill()
+                process.wait()
+
+
+@contextmanager
+def serve(options: Options, *, warm: int = 0, cpus: float = 1) -> Iterator[tuple[Service, Client]]:
+    """On leaving, its sandboxes and its folder are removed too."""
+    instance = f"bench-{uuid.uuid4().hex[:12]}"
+    with ExitStack() as stack:
+        service = Service(options.binary, stack.enter_context(scratch(options.folder)))
+        config = _CONFIG.format(instance=instance, image=IMAGE, warm=warm, cpus=cpus)
+        (service.folder / "berth.toml").write_text(config)
+        stack.callback(engine.remove_labelled, f"berth.instance={instance}")
+        stack.callback(service.stop)
+        service.start()
+        client = stack.enter_context(Client(service.url, service.token))
+        await_pool(client)
+        yield service, client
+
+
+def await_pool(client: Client) -> None:
+    wait_until(lambda: all(each.warm_ready >= each.warm for each in client.templates()), "the warm pool")
+
+
+def container_of(sandbox: Sandbox) -> str:
+    return f"berth-{sandbox.info().unit}"

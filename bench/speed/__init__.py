@@ -1,0 +1,1 @@
+"""Berth beside other sandboxes, each driven through the Deep Agents backend interface."""

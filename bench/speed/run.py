@@ -1,0 +1,74 @@
+"""Takes each contestant through the chosen rows, one contestant at a time."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from deepagents.backends.protocol import ExecuteResponse
+
+from .. import engine
+from ..options import SPEED_ROWS, Options
+from ..report import Report
+from ..sampling import Samples, in_parallel, sample
+from .peers import CONTESTANTS, Peer, Place
+from .rows import Results, Sizes, add_tables
+from .workloads import Workloads, is_silent_success
+
+_STARTS = {"warm", "cold"}
+
+
+def run(options: Options, report: Report) -> None:
+    logging.disable(logging.INFO)  # SWE-ReX logs to stdout, where the tables go.
+    sizes = options.size(Sizes(fleet=16, files=2000, blob_mib=64), Sizes(fleet=2, files=200, blob_mib=2))
+    results: Results = {}
+    for kind in CONTESTANTS:
+        rows = [row for row in options.chosen(SPEED_ROWS) if row in kind.rows]
+        if rows and kind.name in options.peers:
+            with report.attempt(f"{kind.name}: {', '.join(rows)}"):
+                for row, samples in _measure(kind, rows, options, sizes):
+                    results.setdefault(kind.name, {})[row] = samples
+    add_tables(report, results, sizes)
+
+
+def _measure(
+    kind: type[Peer], rows: list[str], options: Options, sizes: Sizes
+) -> Iterator[tuple[str, Samples]]:
+    wants_fleet = "fleet" in rows or "memory" in rows
+    count = sizes.fleet if wants_fleet or _STARTS.intersection(rows) else 1
+    with ExitStack() as stack:
+        peer = kind(options, count, stack)
+        peer.settle()
+        fleet: list[Place] = []
+
+        def start(seconds: float, least: int, most: int) -> Samples:
+            def first_result(_: int) -> ExecuteResponse:
+                fleet.append(place := peer.open())
+                return place.backend.execute("true")
+
+            return sample(first_result, is_silent_success, seconds, least=least, most=most, warm_up=0)
+
+        for row in _STARTS.intersection(rows):
+            yield row, start(3 * options.seconds, min(5, count), count)
+        missing = (count if wants_fleet else 1) - len(fleet)
+        in_parallel(lambda _: start(0, 1, 1), range(missing), 4)
+        peer.settle()
+
+        if "memory" in rows:
+            yield "memory", in_parallel(engine.memory_mib, peer.containers(), count)
+        # Before the transfers, whose data the kernel goes on writing for a while.
+        if "fleet" in rows:
+            yield "fleet", [_commands_a_second(fleet, 2 * options.seconds)]
+        for row, work in Workloads(fleet[0], options.seconds, sizes.files, sizes.blob_mib).by_row().items():
+            if row in rows:
+                yield row, work()
+
+
+def _commands_a_second(fleet: list[Place], seconds: float) -> float:
+    def keep_busy(place: Place) -> int:
+        return len(sample(lambda _: place.backend.execute("true"), is_silent_success, seconds, warm_up=0))
+
+    began = time.perf_counter()
+    return sum(in_parallel(keep_busy, fleet, len(fleet))) / (time.perf_counter() - began)
