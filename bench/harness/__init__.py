@@ -1,0 +1,1 @@
+"""The agent harness beside Deep Agents, on one scripted model server."""
