@@ -1,0 +1,1 @@
+"""One service with hundreds of live sandboxes and thousands of known keys."""
