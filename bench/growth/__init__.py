@@ -1,0 +1,1 @@
+"""How time and memory follow the size of a job."""
