@@ -54,7 +54,7 @@ async fn stdout_and_stderr_are_told_apart_in_order_of_arrival() {
 
 #[tokio::test]
 async fn a_flood_is_capped_and_marked_and_memory_stays_flat() {
-    let service = Service::start().await;
+    let service = Service::alone().await;
     let sandbox = service.sandbox("small").await;
     let before = peak_mib_of(service.pid());
     let result = run(&sandbox, "printf head; head -c 700000000 /dev/zero; printf tail; exit 5").await;

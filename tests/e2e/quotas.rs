@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use berth_client::{
-    Acquire, Cause, Client, Command, ErrorKind, OutputMode, QuotaChange, QuotaField, Result, SandboxState,
+    Acquire, Cause, Client, Command, ErrorKind, OutputMode, QuotaChange, QuotaField, SandboxState,
 };
 use futures_util::future::join_all;
 
@@ -11,15 +11,6 @@ use crate::support::*;
 
 const SMALL: &str =
     "[templates.default]\nimage = \"berth-test-busybox\"\nmemory = \"64MiB\"\ncpus = 0.1\ndisk = \"64MiB\"\n";
-
-/// Those that succeeded. The rest must have met `kind`.
-#[track_caller]
-fn admitted<T>(results: Vec<Result<T>>, kind: ErrorKind) -> Vec<T> {
-    results
-        .into_iter()
-        .filter_map(|result| result.inspect_err(|error| assert_eq!(error.kind(), kind, "{error}")).ok())
-        .collect()
-}
 
 async fn limit(service: &Service, tenant: &str, field: QuotaField, amount: f64) -> Client {
     service.client().set_quota(tenant, QuotaChange::new().limit(field, amount)).await.unwrap();

@@ -2,12 +2,14 @@
 
 pub(crate) mod agents;
 pub(crate) mod cli;
+pub(crate) mod cluster;
 pub(crate) mod engine;
 pub(crate) mod model;
 pub(crate) mod proxy;
 pub(crate) mod pty;
 mod service;
 pub(crate) mod site;
+pub(crate) mod stores;
 
 use std::time::{Duration, Instant};
 
@@ -60,6 +62,15 @@ pub(crate) fn assert_fails<T: std::fmt::Debug>(result: Result<T, Error>, kind: E
     let error = result.unwrap_err();
     assert_eq!(error.kind(), kind, "{error}");
     assert_has(&error.to_string(), words);
+}
+
+/// Those that succeeded. The rest must have met `kind`.
+#[track_caller]
+pub(crate) fn admitted<T>(results: Vec<Result<T, Error>>, kind: ErrorKind) -> Vec<T> {
+    results
+        .into_iter()
+        .filter_map(|result| result.inspect_err(|error| assert_eq!(error.kind(), kind, "{error}")).ok())
+        .collect()
 }
 
 #[track_caller]

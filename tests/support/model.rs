@@ -19,15 +19,22 @@ impl ScriptedModel {
     /// The prompt is the script: a JSON list of turns, each `[tool, arguments]` or a list of those.
     /// After the last turn it answers with a JSON list of the results.
     pub(crate) async fn start(host: &str) -> Self {
-        Self::serve(host, |_| None).await
+        Self::at(host, 0).await
+    }
+
+    pub(crate) async fn at(host: &str, port: u16) -> Self {
+        Self::serve((host, port), |_| None).await
     }
 
     /// `turn` gives a turn of calls, or a string for an answer. With `None`, the prompt is the script.
     pub(crate) async fn answering(turn: impl Fn(&Value) -> Option<Value> + Send + Sync + 'static) -> Self {
-        Self::serve("127.0.0.1", turn).await
+        Self::serve(("127.0.0.1", 0), turn).await
     }
 
-    async fn serve(host: &str, turn: impl Fn(&Value) -> Option<Value> + Send + Sync + 'static) -> Self {
+    async fn serve(
+        address: (&str, u16),
+        turn: impl Fn(&Value) -> Option<Value> + Send + Sync + 'static,
+    ) -> Self {
         let (requests, turn) = (Arc::<Mutex<Vec<Value>>>::default(), Arc::new(turn));
         let recorded = requests.clone();
         let complete = async move |Json(request): Json<Value>| {
@@ -38,7 +45,7 @@ impl ScriptedModel {
             recorded.lock().unwrap().push(request);
             ([("content-type", "text/event-stream")], format!("data: {chunk}\n\ndata: [DONE]\n\n"))
         };
-        let listener = tokio::net::TcpListener::bind((host, 0)).await.unwrap();
+        let listener = tokio::net::TcpListener::bind(address).await.unwrap();
         let port = listener.local_addr().unwrap().port();
         let router = Router::new().route("/v1/chat/completions", post(complete));
         let serving = tokio::spawn(async { axum::serve(listener, router).await.unwrap() });

@@ -1,9 +1,14 @@
 //! A `berth serve` of the test's own. Dropping it removes all that it made.
+//!
+//! The same tests run elsewhere too. Under `scripts/cluster run` sandboxes are pods, and
+//! `Service::start` gives a tenant of the deployed service. With `BERTH_TEST_ON_POSTGRES` set, the
+//! database is Postgres.
 
 use std::{
     fs::{self, File},
     path::{Path, PathBuf},
     process::{Child, ExitStatus, Stdio},
+    sync::Arc,
 };
 
 use berth_client::{Acquire, Client, NewToken, Sandbox};
@@ -13,8 +18,10 @@ use tokio::process::Command;
 
 use super::{
     cli::{self, Finished},
+    cluster,
     engine::{self, Labelled},
     proxy::Proxy,
+    stores::Stores,
     until,
 };
 
@@ -37,16 +44,36 @@ pub(crate) struct Service {
     pub(crate) made: Labelled,
     /// For the next launch.
     pub(crate) env: Vec<(&'static str, String)>,
-    /// Between the service and Docker, if the test asked for one.
+    /// Further keys of the config's `[kubernetes]` table, on the cluster.
+    pub(crate) kubernetes: String,
+    /// Between the service and Docker or the API server, if the test asked for one.
     engine: Option<Proxy>,
     process: Option<Child>,
     instance: String,
+    identity: PathBuf,
+    stores: Option<Arc<Stores>>,
+    is_deployed: bool,
     folder: TempDir,
 }
 
 impl Service {
     pub(crate) async fn start() -> Self {
+        if cluster::is_in_use() { Self::deployed().await } else { Self::alone().await }
+    }
+
+    /// One whose process the test can see.
+    pub(crate) async fn alone() -> Self {
         Self::with(TEMPLATES).await
+    }
+
+    /// A new tenant, named as the instance would be, of the service that the manifests deployed.
+    pub(crate) async fn deployed() -> Self {
+        let mut service = Self::prepare("");
+        (service.url, service.token) = (cluster::SERVICE_URL.into(), cluster::token());
+        service.token =
+            service.client().create_token(NewToken::new().tenant(&service.instance)).await.unwrap().1;
+        service.is_deployed = true;
+        service
     }
 
     pub(crate) async fn with(config: &str) -> Self {
@@ -60,24 +87,72 @@ impl Service {
 
     pub(crate) fn prepare(config: &str) -> Self {
         engine::ensure_images();
-        let instance = format!("test-{}", uuid::Uuid::new_v4().simple());
-        let (made, folder) = (Labelled::instance(&instance), tempfile::tempdir().unwrap());
-        let service = Self {
+        let service = Self::named(format!("test-{}", uuid::Uuid::new_v4().simple()));
+        service.configure(config);
+        if std::env::var_os("BERTH_TEST_ON_POSTGRES").is_some() { service.on_postgres() } else { service }
+    }
+
+    fn named(instance: String) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        Self {
             url: "http://127.0.0.1:0".into(),
             token: String::new(),
-            made,
+            made: Labelled::instance(&instance),
             env: Vec::new(),
+            kubernetes: "allow_open_network = true\n".into(),
             engine: None,
             process: None,
             instance,
+            identity: folder.path().join("data"),
+            stores: None,
+            is_deployed: false,
             folder,
-        };
-        service.configure(config);
-        service
+        }
+    }
+
+    pub(crate) fn on_postgres(mut self) -> Self {
+        self.env.extend(self.stores.insert(Arc::new(Stores::new())).env());
+        // Made now, or two replicas that start at once would each make their own.
+        let made = std::process::Command::new(cli::BERTH).arg("identity").arg(&self.identity).output();
+        assert!(made.unwrap().status.success());
+        self
+    }
+
+    /// Another with the same config, database and identity, not yet started.
+    pub(crate) fn replica(&self) -> Self {
+        let mut replica = Self::named(self.instance.clone());
+        (replica.env, replica.identity, replica.stores) =
+            (self.env.clone(), self.identity.clone(), self.stores.clone());
+        fs::copy(self.path("berth.toml"), replica.path("berth.toml")).unwrap();
+        replica.use_identity(&self.identity);
+        replica
+    }
+
+    pub(crate) fn use_identity(&mut self, folder: &Path) {
+        let config = fs::read_to_string(self.path("berth.toml")).unwrap();
+        let (_, rest) = config.split_once('\n').unwrap();
+        fs::write(self.path("berth.toml"), format!("identity_dir = {folder:?}\n{rest}")).unwrap();
+        self.identity = folder.into();
+    }
+
+    pub(crate) fn stores(&self) -> &Stores {
+        self.stores.as_ref().unwrap()
     }
 
     pub(crate) fn proxied(mut self) -> Self {
-        self.engine = Some(Proxy::to_engine(&self.path("docker.sock")));
+        if cluster::is_in_use() {
+            let (proxy, direct) = (Proxy::to_service(cluster::API_SERVER), cluster::path("admin.kubeconfig"));
+            let address = proxy.url.trim_start_matches("http://");
+            fs::write(
+                self.path("kubeconfig"),
+                fs::read_to_string(direct).unwrap().replace(cluster::API_SERVER, address),
+            )
+            .unwrap();
+            self.env.push(("KUBECONFIG", self.path("kubeconfig").display().to_string()));
+            self.engine = Some(proxy);
+        } else {
+            self.engine = Some(Proxy::to_engine(&self.path("docker.sock")));
+        }
         self
     }
 
@@ -88,7 +163,12 @@ impl Service {
 
     /// Takes effect at the next launch.
     pub(crate) fn configure(&self, config: &str) {
-        fs::write(self.path("berth.toml"), format!("instance = \"{}\"\n{config}", self.instance)).unwrap();
+        let mut text =
+            format!("identity_dir = {:?}\ninstance = \"{}\"\n{config}\n", self.identity, self.instance);
+        if cluster::is_in_use() {
+            text += &format!("[kubernetes]\nguest_image = 'berth-test-service'\n{}", self.kubernetes);
+        }
+        fs::write(self.path("berth.toml"), text).unwrap();
     }
 
     /// Starts it, on the port that it had before.
@@ -104,7 +184,7 @@ impl Service {
         self.process = Some(process);
         self.url = fs::read_to_string(self.path("data/url"))
             .unwrap_or_else(|_| panic!("it did not start: {}", self.log()));
-        self.token = fs::read_to_string(self.path("data/token")).unwrap().trim().into();
+        self.token = fs::read_to_string(self.identity.join("token")).unwrap().trim().into();
     }
 
     pub(crate) fn serve_command(&self) -> Command {
@@ -133,6 +213,10 @@ impl Service {
 
     pub(crate) async fn terminate(&mut self) -> ExitStatus {
         cli::signal(self.pid(), Signal::TERM);
+        self.exit().await
+    }
+
+    pub(crate) async fn exit(&mut self) -> ExitStatus {
         until("the service exits", async || self.process.as_mut().unwrap().try_wait().unwrap().is_some())
             .await;
         self.process.take().unwrap().wait().unwrap()
@@ -159,6 +243,12 @@ impl Service {
     }
 
     pub(crate) fn log(&self) -> String {
+        if self.is_deployed {
+            return cluster::log()
+                .split_inclusive('\n')
+                .filter(|line| line.contains(&self.instance))
+                .collect();
+        }
         fs::read_to_string(self.path("log")).unwrap_or_default()
     }
 
@@ -222,9 +312,24 @@ impl Service {
     }
 }
 
+impl Service {
+    /// Never panics, since it also runs after a failure.
+    fn empty_tenant(&self) -> Option<()> {
+        let listed = self.command(&["ls", "--json"]).into_std().output().ok()?;
+        let sandboxes: Vec<serde_json::Value> = serde_json::from_slice(&listed.stdout).ok()?;
+        let keys = sandboxes.iter().filter_map(|sandbox| sandbox["key"].as_str());
+        self.command(&["rm"]).into_std().args(keys).output().ok().map(drop)
+    }
+}
+
 impl Drop for Service {
     fn drop(&mut self) {
         self.kill();
+        if self.is_deployed {
+            self.empty_tenant();
+        } else if cluster::is_in_use() {
+            cluster::remove_instance(&self.instance);
+        }
         if std::thread::panicking() {
             let log = self.log();
             eprintln!(

@@ -132,8 +132,6 @@ impl Examiner {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
-
     use super::*;
 
     fn export() -> Vec<u8> {
@@ -164,24 +162,20 @@ mod tests {
         (0..tar.len()).for_each(|cut| assert!(verdict(&tar[..cut], 300).unwrap_err().contains("end marker")));
     }
 
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(8), failure_persistence: None, ..ProptestConfig::with_cases(1000) })]
-
-        #[test]
-        fn a_mutated_tar_gets_one_verdict_however_it_arrives(
-            changes in prop::collection::vec((0..4608_usize, any::<u8>()), 0..12),
-            mend: bool,
-            piece in 1..2000_usize,
-        ) {
-            let mut tar = export();
-            changes.into_iter().for_each(|(at, byte)| tar[at] = byte);
+    #[test]
+    fn fuzz_imports_get_one_verdict_however_they_arrive() {
+        berth_fuzz::run(1000, |rng| {
+            let mut tar = rng.mutate(&export(), &["size=", "77777777777", "x", "L"]);
             // With good checksums, the changes reach the fields behind them.
-            for at in [0, 1024, 2560].into_iter().filter(|_| mend) {
-                let mut header = tar::Header::from_byte_slice(&tar[at..at + BLOCK]).clone();
+            for at in [0, 1024, 2560] {
+                let Some(block) = tar.get_mut(at..at + BLOCK).filter(|_| !rng.one_in(4)) else { continue };
+                let mut header = tar::Header::from_byte_slice(block).clone();
                 header.set_cksum();
-                tar[at..at + BLOCK].copy_from_slice(header.as_bytes());
+                block.copy_from_slice(header.as_bytes());
             }
-            prop_assert_eq!(verdict(&tar, piece), verdict(&tar, tar.len()));
-        }
+            let whole = verdict(&tar, tar.len() + 1);
+            assert_eq!(verdict(&tar, 1 + rng.below(2000)), whole);
+            whole.is_ok()
+        });
     }
 }

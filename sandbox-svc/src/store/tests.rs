@@ -1,1 +1,161 @@
+//! What both databases must do alike, and what only an upgrade meets.
 
+use berth_proto::v1::{Cause, Quota};
+use futures_util::future::join_all;
+use sqlx::{AssertSqlSafe, Connection, PgConnection, SqlitePool, sqlite::SqliteConnectOptions};
+
+use super::*;
+use crate::config::Capacity;
+
+/// Runs `test` on each database, with a tenant "t".
+async fn on_both(test: impl AsyncFn(&Store)) {
+    let server =
+        std::env::var("BERTH_TEST_POSTGRES").expect("these tests need Postgres; run them with scripts/test");
+    let (mut admin, name) =
+        (PgConnection::connect(&format!("{server}/postgres")).await.unwrap(), crate::new_id());
+    sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE test_{name}"))).execute(&mut admin).await.unwrap();
+    for store in [Store::open(None).await, Store::connect(&format!("{server}/test_{name}")).await] {
+        let (store, created_at) = (store.unwrap(), stored_now());
+        store
+            .save_tenant(&StoredTenant { name: "t".into(), quota: Default::default(), created_at })
+            .await
+            .unwrap();
+        test(&store).await;
+    }
+    sqlx::raw_sql(AssertSqlSafe(format!("DROP DATABASE test_{name} WITH (FORCE)")))
+        .execute(&mut admin)
+        .await
+        .unwrap();
+}
+
+fn record(key: &str) -> Record {
+    Record {
+        id: format!("id {key}"),
+        version: 0,
+        unit: format!("unit {key}"),
+        owner: Owner { tenant: "t".into(), key: key.into() },
+        state: State::Running,
+        cause: Cause::Requested,
+        awake: true,
+        labels: [("initial".into(), key.chars().take(1).collect())].into(),
+        details: Details::default(),
+    }
+}
+
+fn done(saved: Result<Saved>) -> Option<Record> {
+    if let Saved::Done(record) = saved.unwrap() { Some(*record) } else { None }
+}
+
+#[tokio::test]
+async fn racing_writers_get_exactly_the_quota_and_one_wins_a_swap() {
+    on_both(async |store| {
+        let room = Room {
+            quota: Quota { sandboxes: Some(3), ..Default::default() },
+            capacity: &Capacity::default(),
+        };
+        let records: Vec<_> = (0..20).map(|key| record(&key.to_string())).collect();
+        let saved = join_all(records.iter().map(|record| store.save(None, record, Some(&room)))).await;
+        let saved: Vec<_> = saved.into_iter().filter_map(done).collect();
+        assert_eq!(saved.len(), 3);
+        let swaps = join_all((0..8).map(|_| store.save(Some(&saved[0]), &saved[0], None))).await;
+        assert_eq!(swaps.into_iter().filter_map(done).count(), 1);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn keys_are_listed_by_their_bytes_and_selected_by_label() {
+    on_both(async |store| {
+        for key in ["b", "B", "a b", "é", "ab"] {
+            done(store.save(None, &record(key), None).await).unwrap();
+        }
+        let keys = async |after, labels| {
+            store
+                .list("t", after, &labels, 9)
+                .await
+                .unwrap()
+                .into_iter()
+                .map(|record| record.owner.key)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(keys("", Default::default()).await, ["B", "a b", "ab", "b", "é"]);
+        assert_eq!(keys("a b", record("a").labels).await, ["ab"]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_unit_that_is_being_destroyed_goes_to_no_sandbox_and_a_sandboxs_is_never_retired() {
+    on_both(async |store| {
+        for key in ["a", "b"] {
+            assert!(store.add_spare(&record(key).unit, 7, None).await.unwrap());
+        }
+        done(store.save(None, &record("a"), None).await).unwrap();
+        assert_eq!(store.replicas_with_duties().await.unwrap(), [7]);
+        store.inherit_spares(7, 8).await.unwrap();
+        assert!(done(store.save(None, &record("b"), None).await).is_none());
+        assert_eq!(
+            (store.retire("unit a").await.unwrap(), store.retire("unit b").await.unwrap()),
+            (false, true)
+        );
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_command_is_counted_once_however_often_its_record_arrives() {
+    on_both(async |store| {
+        done(store.save(None, &record("a"), None).await).unwrap();
+        let (tenant, sandbox, detail) = ("t".into(), "id a".into(), "50% \\u0000".into());
+        let begun =
+            AuditEntry { at: 5, tenant, sandbox, detail, action: "command".into(), ..Default::default() };
+        let ended =
+            AuditEntry { outcome: Some("exited 0".into()), ended_at: Some(6), ran: true, ..begun.clone() };
+        for _ in 0..2 {
+            store.add_audit(json(&[&begun, &ended])).await.unwrap();
+        }
+        assert_eq!(store.tenant_usage("t").await.unwrap().totals.unwrap().commands, 1);
+        assert_eq!(store.sandbox_usage("id a").await.unwrap().totals.unwrap().commands, 1);
+        for (contains, found) in [("% \\u", 1), ("5_", 0), ("\0", 0)] {
+            let (key, token, action) = Default::default();
+            let filter =
+                AuditFilter { tenant: None, key, token, action, contains: contains.into(), at: 0..9 };
+            assert_eq!(store.search_audit(&filter, 9).await.unwrap().len(), found, "{contains:?}");
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_first_format_opens_with_its_rows() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("berth.db");
+    let old = SqlitePool::connect_with(SqliteConnectOptions::new().filename(&path).create_if_missing(true))
+        .await
+        .unwrap();
+    open::migrator(&open::SQLITE[..1]).run(&old).await.unwrap();
+    let rows = r#"INSERT INTO tenants (name, created_at) VALUES ('t', 0);
+        INSERT INTO spare_units (unit, awake) VALUES ('warm', 1);
+        INSERT INTO sandboxes (id, version, unit, tenant, key, state, cause, changed_at, awake, memory, millicpus, labels, details)
+        VALUES ('i', 1, 'u', 't', 'ada', 'stopped', 1, 0, 0, 0, 0, '{}', '{"template": "small"}')"#;
+    sqlx::raw_sql(rows).execute(&old).await.unwrap();
+    old.close().await;
+    let store = Store::open(Some(&path)).await.unwrap();
+    let details = store.all_sandboxes().await.unwrap().remove(0).details;
+    assert_eq!(
+        (details.template.as_str(), details.allow, store.secrets().await.unwrap().len()),
+        ("small", None, 0)
+    );
+    assert_eq!(store.inherit_spares(0, 1).await.unwrap(), ["warm"]);
+}
+
+#[tokio::test]
+async fn a_newer_format_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("berth.db");
+    let store = Store::open(Some(&path)).await.unwrap();
+    let newer = "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time) VALUES (99, '', 1, x'', 0)";
+    sql!(newer).run(&store.pool).await.unwrap();
+    let error = Store::open(Some(&path)).await.err().unwrap().to_string();
+    assert!(error.contains("format 99") && error.contains("upgrade"), "{error}");
+}

@@ -86,8 +86,14 @@ def service(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def client(service):
-    with Client(service.url, service.token) as client:
+def client(request):
+    """Under `scripts/cluster run`, that of the deployed service."""
+    if cluster := os.environ.get("BERTH_TEST_CLUSTER"):
+        url, token = "http://10.96.0.20:7420", Path(cluster, "identity/token").read_text().strip()
+    else:
+        service = request.getfixturevalue("service")
+        url, token = service.url, service.token
+    with Client(url, token) as client:
         yield client
 
 
