@@ -83,3 +83,8 @@ stop_process() {
         sleep 0.05
     done
 }
+
+# check COMMAND...: a failure is named at the end, by report_checks.
+failed=()
+check() { "$@" || failed+=("$*"); }
+report_checks() { ((${#failed[@]} == 0)) || fail "these failed:$(printf '\n  %s' "${failed[@]}")"; }
