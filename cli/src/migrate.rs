@@ -41,6 +41,9 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
     let tables = with_spinner("copying", sandbox_svc::migrate(&data, &config)).await?;
     let counts: Vec<_> = tables.iter().map(|(table, rows)| format!("{table} {rows}")).collect();
     say(format!("copied these rows: {}", counts.join(", ")));
+    if config.uses_kubernetes() {
+        say("workspaces stay in Docker: on Kubernetes each sandbox is empty until you restore its snapshot");
+    }
     say("start the service with the new config, and never again with the old one");
     Ok(ExitCode::SUCCESS)
 }

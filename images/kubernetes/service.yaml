@@ -43,6 +43,10 @@ spec:
             - name: BERTH_GUEST_IMAGE
               valueFrom:
                 fieldRef: {fieldPath: "metadata.annotations['berth.guest-image']"}
+            # So that its test pod can try to reach it.
+            - name: BERTH_POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
             # For `kubectl exec deploy/berth -- berth ...`.
             - {name: BERTH_URL, value: "http://127.0.0.1:7420"}
             - {name: BERTH_TOKEN_FILE, value: /etc/berth-identity/token}

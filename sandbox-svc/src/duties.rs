@@ -23,7 +23,12 @@ impl Api {
             let api = self.clone();
             tokio::spawn(async move {
                 let replicas = &api.sandboxes.replicas;
-                match api.act_on(&question.message).await {
+                let mut acted = api.act_on(&question.message).await;
+                if acted.is_err() {
+                    tokio::time::sleep(RETRY_AFTER).await;
+                    acted = api.act_on(&question.message).await;
+                }
+                match acted {
                     Ok(answer) => replicas.answer(&question, answer).await,
                     // It would go on with a token or a rule that no longer holds.
                     Err(_) => replicas.leave(),
@@ -51,7 +56,7 @@ impl Api {
                 json!(sandboxes.note_use(owner, Used { last_call, last_work }))
             }
             Message::Victim { tenant, on_host } => {
-                json!(sandboxes.offer_victim(tenant, *on_host, &Default::default()))
+                json!(sandboxes.offer_victim(tenant, *on_host, None))
             }
             Message::ShrinkPool => json!(sandboxes.give_up_spare().await),
             Message::Commands { tenant, digest } => json!(self.commands.report(tenant, digest)),
@@ -82,6 +87,7 @@ impl Api {
     ) {
         while roll.changed().await.is_ok() {
             info!(replicas = roll.borrow_and_update().len(), "a replica has come or gone");
+            self.sandboxes.doubt_abandonment();
             while self.take_over().await.is_err() {
                 tokio::time::sleep(RETRY_AFTER).await;
             }

@@ -16,12 +16,12 @@ use berth_proto::{
 };
 use tokio::{net::TcpListener, time::timeout};
 use tokio_util::sync::CancellationToken;
-use tonic::transport::server::TcpIncoming;
+use tonic::{Status, transport::server::TcpIncoming};
 use tonic_health::{ServingStatus, server::HealthReporter};
 use tracing::{info, warn};
 
 use crate::{
-    Config, DataDir, Error, Identity, Verdict,
+    Config, DataDir, Error, Finding, Identity, Verdict,
     access::Access,
     api::{Api, Gate},
     audit::Audit,
@@ -110,7 +110,7 @@ impl Server {
         let replicas = Replicas::connect(store.clone()).await?;
         let runtime = runtime::connect(&config, &instance, data.is_none(), Some(replicas.clone())).await;
         let runtime = runtime.map_err(|error| Error(error.to_string()))?;
-        check_runtime(&*runtime, &config).await?;
+        check_runtime(&*runtime, &config, &store).await?;
         config.capacity.sandboxes =
             config.capacity.sandboxes.or(runtime.host_memory().map(|bytes| bytes / MEMORY_PER_SANDBOX));
         let has_tls = config.tls.is_some();
@@ -288,11 +288,22 @@ impl Server {
     }
 }
 
-async fn check_runtime(runtime: &dyn Runtime, config: &Config) -> Result<(), Error> {
+async fn check_runtime(runtime: &dyn Runtime, config: &Config, store: &Store) -> Result<(), Error> {
     let template = config.templates.get(DEFAULT_TEMPLATE).or(config.templates.values().next()).cloned();
-    for finding in
-        runtime.findings().into_iter().chain(runtime.test_isolation(&template.unwrap_or_default()).await)
-    {
+    let isolation = match runtime.test_isolation(&template.unwrap_or_default()).await {
+        Ok(None) => None,
+        Ok(Some(finding)) => {
+            store.note_isolation(finding.verdict != Verdict::Broken).await.map_err(Status::from)?;
+            Some(finding)
+        }
+        // A cluster that is full of sandboxes must not lock out the only program that can stop them.
+        Err(cause) if store.was_isolated().await.map_err(Status::from)? => Some(Finding::new(
+            Verdict::Warning,
+            format!("the NetworkPolicy passed its last test, and cannot be tested now: {cause}"),
+        )),
+        Err(cause) => Some(Finding::new(Verdict::Broken, format!("cannot test the NetworkPolicy: {cause}"))),
+    };
+    for finding in runtime.findings().into_iter().chain(isolation) {
         match finding.verdict {
             Verdict::Fine => info!("{}", finding.text),
             Verdict::Warning => warn!("{}", finding.text),

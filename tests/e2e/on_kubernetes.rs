@@ -222,18 +222,29 @@ async fn it_serves_only_where_its_test_pods_are_kept_apart() {
     let mut service = Service::prepare("");
     service.kubernetes.clear();
     service.configure("");
+    service.env.push(("BERTH_POD_IP", "10.77.0.1".into()));
     cli::finish(&mut service.serve_command())
         .await
-        .assert_fails(1, &["one test pod reached another", "allow_open_network"]);
+        .assert_fails(1, &["reached another", "allow_open_network"]);
 
-    let _enforcer = cluster::Firewall::against_port(7421);
+    let _inward = cluster::Firewall::against("-p tcp --dport 7421");
+    cli::finish(&mut service.serve_command()).await.assert_fails(1, &["reached this service"]);
+    // Kept short, since it also keeps the deployed service from opening connections to its database.
+    let outward = cluster::Firewall::against("-p tcp --syn -d 10.77.0.1");
     service.launch().await;
+    drop(outward);
     assert_has(&service.log(), "the NetworkPolicy is enforced");
     assert_eq!(
         cluster::list(&["pods", SANDBOXES, &format!("--selector=berth.instance={}", service.instance())])
             .len(),
         0
     );
+
+    // With no room for the test, the last verdict stands.
+    service.kubernetes += "start_timeout = '1s'\n";
+    service.configure("[templates.default]\nkubernetes.node_selector = { zone = 'moon' }");
+    service.restart().await;
+    assert_has(&service.log(), "passed its last test");
 }
 
 #[tokio::test]

@@ -127,6 +127,15 @@ async fn work_through_either_keeps_a_sandbox_awake_and_an_idle_one_makes_way() {
 }
 
 #[tokio::test]
+async fn a_lifetime_that_is_given_through_one_ends_a_sandbox_that_the_other_stopped() {
+    let (a, b) = pair(SMALL).await;
+    let (kept, visited) = through_both(&a, &b, "ada").await;
+    kept.stop().await.unwrap();
+    visited.renew(Some(Duration::from_secs(1))).await.unwrap();
+    a.until_nothing_is_left().await;
+}
+
+#[tokio::test]
 async fn a_killed_replicas_timers_commands_and_pool_are_taken_over() {
     let (mut a, b) = pair(&format!("{SMALL}warm = 1\nstop_after = '2s'")).await;
     let sandbox = a.client().sandbox("ada").await.unwrap();

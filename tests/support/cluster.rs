@@ -87,12 +87,12 @@ pub(crate) fn restarts(replica: &str) -> u32 {
     container_status(replica, "restartCount").split_once(' ').unwrap().1.parse().unwrap()
 }
 
-/// Stands in for a network plugin that enforces a policy: both nodes drop what pods send to one port.
-pub(crate) struct Firewall(u16);
+/// Stands in for a network plugin that enforces a policy: both nodes drop what matches an iptables rule.
+pub(crate) struct Firewall(&'static str);
 
 impl Firewall {
-    pub(crate) fn against_port(port: u16) -> Self {
-        let firewall = Self(port);
+    pub(crate) fn against(rule: &'static str) -> Self {
+        let firewall = Self(rule);
         assert!(firewall.change("--insert"));
         firewall
     }
@@ -108,7 +108,8 @@ impl Firewall {
                 "FORWARD",
             ]);
             iptables
-                .args(["-p", "tcp", "--dport", &self.0.to_string(), "-j", "DROP"])
+                .args(self.0.split(' '))
+                .args(["-j", "DROP"])
                 .status()
                 .is_ok_and(|status| status.success())
         }) == [true; 2]

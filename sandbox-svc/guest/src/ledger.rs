@@ -73,6 +73,7 @@ struct Ring {
     open: HashSet<usize>,
     next_slot: usize,
     sequence: u64,
+    syncs: bool,
 }
 
 impl Ledger {
@@ -83,13 +84,27 @@ impl Ledger {
     fn open_with(path: &Path, slots: usize) -> io::Result<Self> {
         let file =
             OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
-        let mut ring =
-            Ring { file, slots, tags: Vec::new(), open: HashSet::new(), next_slot: 0, sequence: 0 };
+        let mut ring = Ring {
+            file,
+            slots,
+            tags: Vec::new(),
+            open: HashSet::new(),
+            next_slot: 0,
+            sequence: 0,
+            syncs: false,
+        };
         // Read-ahead would pull the whole file into the sandbox's memory.
         let _ = fadvise(&ring.file, 0, None, Advice::Random);
         ring.prepare()?;
         ring.load()?;
         Ok(Self(Mutex::new(ring)))
+    }
+
+    /// Makes each beginning outlive the machine, for a volume that moves on when its node dies.
+    pub(crate) fn keep_synced(&self, folder: &Path) -> io::Result<()> {
+        let mut ring = lock(&self.0);
+        ring.syncs = true;
+        ring.file.sync_all().and_then(|()| File::open(folder)?.sync_all())
     }
 
     pub(crate) fn find(&self, id: &Digest) -> Result<Option<Record>, Status> {
@@ -112,6 +127,9 @@ impl Ledger {
         let mut ring = lock(&self.0);
         let record = Record { id, request, began: SystemTime::now(), result: None };
         let slot = ring.append(&record).map_err(unusable)?;
+        if ring.syncs {
+            ring.file.sync_data().map_err(unusable)?;
+        }
         ring.open.insert(slot);
         Ok(Open { slot, sequence: ring.sequence, record })
     }

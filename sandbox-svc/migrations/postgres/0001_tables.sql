@@ -3,7 +3,8 @@
 
 CREATE TABLE heartbeat (
     at         BIGINT NOT NULL,
-    hold_until BIGINT NOT NULL
+    hold_until BIGINT NOT NULL,
+    isolated   BOOLEAN NOT NULL DEFAULT FALSE
 );
 INSERT INTO heartbeat VALUES (extract(epoch FROM now()) * 1000, 0);
 

@@ -145,6 +145,11 @@ impl Config {
         self.listen.as_deref()
     }
 
+    /// Whether sandboxes are pods.
+    pub fn uses_kubernetes(&self) -> bool {
+        self.kubernetes.is_some()
+    }
+
     /// Lets the service listen off loopback without TLS.
     pub fn allow_plaintext(&mut self) {
         self.allow_plaintext = true;

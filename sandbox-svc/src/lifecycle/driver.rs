@@ -89,6 +89,10 @@ pub(super) struct Driver {
     /// The link of a paused sandbox, kept so that waking needs no new one.
     pub(super) parked: Option<Link>,
     pub(super) clocks: Clocks,
+    /// It has passed on calls that the keeper does not know of.
+    pub(super) is_visiting: bool,
+    /// The last attempt to start it failed, perhaps after minutes.
+    is_failing: bool,
     /// After a failure: when to try again, and how long that wait is.
     retry: Option<(SystemTime, Duration)>,
 }
@@ -106,6 +110,8 @@ pub(super) async fn drive(
         record: None,
         parked: None,
         clocks: Clocks::new(),
+        is_visiting: false,
+        is_failing: false,
         retry: None,
     };
     loop {
@@ -114,6 +120,9 @@ pub(super) async fn drive(
         driver.slot.set_evictable(driver.evictable().filter(|_| driver.is_keeper()));
         if due.is_none() && !(driver.is_keeper() && driver.record.as_ref().is_some_and(|record| record.awake))
         {
+            if std::mem::take(&mut driver.is_visiting) && !driver.is_keeper() {
+                Box::pin(driver.end_visit()).await;
+            }
             let mut slots = lock(&shared.slots);
             if requests.is_empty() {
                 slots.remove(&driver.owner);
@@ -151,9 +160,18 @@ impl Driver {
         };
         let was_cut = self.drop_cut_link();
         match request {
-            Some(Request::Acquire(wish, reply)) => answer(reply, self.acquire(*wish).await),
+            // Or the callers who gave up on a full cluster would queue for hours.
+            Some(Request::Acquire(_, reply)) if self.is_failing && reply.is_closed() => {}
+            Some(Request::Connect(.., reply)) if self.is_failing && reply.is_closed() => {}
+            Some(Request::Acquire(wish, reply)) => {
+                let acquired = self.acquire(*wish).await;
+                self.is_failing = acquired.is_err();
+                answer(reply, acquired);
+            }
             Some(Request::Connect(target, purpose, reply)) => {
-                answer(reply, self.connect(&target, purpose).await)
+                let connected = self.connect(&target, purpose).await;
+                self.is_failing = connected.is_err();
+                answer(reply, connected);
             }
             Some(Request::Follow(target, reply)) => answer(reply, self.follow(&target).await),
             Some(Request::Stop(target, reply)) => answer(reply, self.stop(&target).await),

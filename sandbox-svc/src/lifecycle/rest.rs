@@ -118,7 +118,8 @@ impl Driver {
     pub(super) async fn keep_time(&mut self) -> Result<(), Status> {
         self.clocks.attended_at = SystemTime::now();
         if !self.is_keeper() {
-            return self.leave_if_done().await;
+            self.leave_if_done();
+            return Ok(());
         }
         let record = self.current()?;
         let is_abandoned = || self.abandoned_at(&record).is_some_and(|time| time <= SystemTime::now());

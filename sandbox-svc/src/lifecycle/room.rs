@@ -101,7 +101,7 @@ impl Sandboxes {
         if on_host && self.shrink_pool().await {
             return true;
         }
-        let mut victim = self.offer_victim(tenant, on_host, asked);
+        let mut victim = self.offer_victim(tenant, on_host, Some(asked));
         if victim.is_none() {
             let offers = self
                 .replicas
@@ -116,19 +116,23 @@ impl Sandboxes {
         asked.insert(victim)
     }
 
-    /// One of those that this replica keeps, and how long it must have been idle.
+    /// One of those that this replica keeps, and how long it must have been idle. Another replica
+    /// has no `asked`, and may not take the offer.
     pub(crate) fn offer_victim(
         &self,
         tenant: &str,
         on_host: bool,
-        asked: &HashSet<Owner>,
+        asked: Option<&HashSet<Owner>>,
     ) -> Option<(Owner, Duration)> {
         let slots = lock(&self.slots);
         let awake = slots.iter().filter_map(|(owner, slot)| Some((owner, slot.evictable()?)));
         let awake: Vec<_> = awake.filter(|(owner, _)| on_host || owner.tenant == tenant).collect();
-        let (victim, idle) = choose(&awake, tenant, self.config.capacity.evict_after?, asked)?;
-        // So that others who want room choose another. Its driver's next step undoes this.
-        slots[victim].set_evictable(None);
+        let (victim, idle) =
+            choose(&awake, tenant, self.config.capacity.evict_after?, asked.unwrap_or(&HashSet::new()))?;
+        if asked.is_some() {
+            // So that others who want room choose another. Its driver's next step undoes this.
+            slots[victim].set_evictable(None);
+        }
         Some((victim.clone(), idle))
     }
 }

@@ -84,6 +84,12 @@ impl Sandboxes {
         Some(slot.used())
     }
 
+    /// A replica that has gone may have been in a call to any of them until just now.
+    pub(crate) fn doubt_abandonment(&self) {
+        let used = Used { last_call: SystemTime::now(), last_work: SystemTime::UNIX_EPOCH };
+        lock(&self.slots).values().for_each(|slot| slot.note(used));
+    }
+
     pub(crate) fn note_use(&self, owner: &Owner, used: Used) {
         self.slot(owner).inspect(|slot| slot.note(used));
     }
@@ -96,14 +102,15 @@ impl Driver {
 
     /// The record as it is to be saved.
     pub(super) fn signed(&self, mut record: Record) -> Record {
-        let is_transition = self.record.as_ref().is_none_or(|old| old.state != record.state);
-        if self.shared.replicas.is_shared() && (is_transition || !self.shared.has_keeper(&record)) {
+        let is_kept = |old: &Record| self.shared.needs_keeper(old) && self.shared.has_keeper(old);
+        let keeps_keeper = self.record.as_ref().is_some_and(|old| old.state == record.state && is_kept(old));
+        if self.shared.replicas.is_shared() && !keeps_keeper {
             record.details.keeper = self.shared.replicas.id;
         }
         record
     }
 
-    /// The change is stored either way, and a replica that misses it is about to end.
+    /// The change is stored either way. This fails only if one of the two is about to lose its session.
     pub(super) async fn announce(&self) {
         if let Err(status) = self.shared.replicas.tell(Message::Sandbox { owner: self.owner.clone() }).await {
             tracing::warn!("{}", status.message());
@@ -123,15 +130,19 @@ impl Driver {
         self.slot.link().map(|_| last_call.max(last_work) + VISIT)
     }
 
-    pub(super) async fn leave_if_done(&mut self) -> Result<(), Status> {
-        let is_done = self.visit_ends().is_some_and(|end| end <= SystemTime::now());
-        if is_done && self.slot.withdraw_if_idle(SystemTime::now() - VISIT) {
-            let Used { last_call, last_work } = self.slot.used();
-            self.shared
-                .replicas
-                .tell(Message::Left { owner: self.owner.clone(), last_call, last_work })
-                .await?;
+    pub(super) fn leave_if_done(&self) {
+        if self.visit_ends().is_some_and(|end| end <= SystemTime::now()) {
+            self.slot.withdraw_if_idle(SystemTime::now() - VISIT);
         }
-        Ok(())
+    }
+
+    /// Tells the keeper of the calls that only this replica knows of.
+    pub(super) async fn end_visit(&self) {
+        let Used { last_call, last_work } = self.slot.used();
+        let _ = self
+            .shared
+            .replicas
+            .tell(Message::Left { owner: self.owner.clone(), last_call, last_work })
+            .await;
     }
 }

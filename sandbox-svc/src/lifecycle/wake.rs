@@ -260,6 +260,7 @@ impl Driver {
         let (network, connections) = (self.shared.network.clone(), self.shared.timers(&record).connections);
         let open = || Door::open(network, &record, link.clone(), self.shared.policy(&record), connections);
         let door = self.shared.keeps(&record).then(open);
+        self.is_visiting = door.is_none();
         self.slot.publish(record, link, door);
     }
 

@@ -132,11 +132,10 @@ impl Replicas {
             waiting.retain(|_, asker| !asker.is_closed());
             waiting.insert(number, sender);
         }
-        self.store
-            .notify(None, json!(Envelope::Question { from: self.id, number, message }).to_string())
-            .await?;
+        let question = json!(Envelope::Question { from: self.id, number, message }).to_string();
         let mut answers = Vec::new();
         let gathered = async {
+            self.send(None, question).await;
             while !silent.is_empty() {
                 tokio::select! {
                     Some((from, answer)) = received.recv() => if silent.remove(&from) {
@@ -158,8 +157,14 @@ impl Replicas {
 
     pub(crate) async fn answer(&self, question: &Question, answer: Value) {
         let answer = Envelope::Answer { from: self.id, number: question.number, answer };
-        if let Err(cause) = self.store.notify(Some(question.from), json!(answer).to_string()).await {
-            tracing::warn!("cannot answer another replica: {cause}");
+        let _ = timeout(ANSWER_PATIENCE, self.send(Some(question.from), json!(answer).to_string())).await;
+    }
+
+    /// Tries until it is sent: the change that it tells of has been stored.
+    async fn send(&self, to: Option<i64>, text: String) {
+        while let Err(cause) = self.store.notify(to, text.clone()).await {
+            tracing::warn!("cannot reach the other replicas: {cause}");
+            tokio::time::sleep(Duration::from_millis(500)).await;
         }
     }
 

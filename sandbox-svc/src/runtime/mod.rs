@@ -106,9 +106,10 @@ pub(crate) trait Runtime: Send + Sync {
     /// What it offers and lacks. This changes nothing.
     fn findings(&self) -> Vec<Finding>;
 
-    /// Where sandboxes have a network, tries whether they are kept from it.
-    async fn test_isolation(&self, _: &Template) -> Option<Finding> {
-        None
+    /// Where sandboxes have a network, tries whether they are kept from it. `None` if they have
+    /// none, or the operator accepts that they are not.
+    async fn test_isolation(&self, _: &Template) -> Result<Option<Finding>> {
+        Ok(None)
     }
 
     /// The same for replicas that see the same units.

@@ -10,7 +10,7 @@ use berth_proto::{
     v1::{Reason, Recovered},
 };
 use bytesize::ByteSize;
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use sha2::{Digest, Sha256};
 use tonic::Status;
 
@@ -151,7 +151,7 @@ impl Snapshots {
     }
 
     /// Reads the whole file once before it hands out any, so that damage is found while nothing has changed.
-    pub(crate) async fn files(&self, snapshot: Snapshot) -> Result<Files, Status> {
+    pub(crate) async fn files(self: &Arc<Self>, snapshot: Snapshot) -> Result<Files, Status> {
         let (mut tar, mut hash) = (self.read(&snapshot, 0).await?, Sha256::new());
         while let Some(data) = tar.try_next().await? {
             hash.update(data);
@@ -159,7 +159,12 @@ impl Snapshots {
         if format!("{:x}", hash.finalize()) != snapshot.sha256 {
             return Err(damaged(&snapshot.id, "its checksum is wrong"));
         }
-        Ok(Files { tar: self.read(&snapshot, 0).await?, plain: snapshot.plain })
+        // Opened when it is first read, which a slow start puts off for longer than a bucket waits.
+        let (own, plain) = (self.clone(), snapshot.plain);
+        Ok(Files {
+            tar: stream::once(async move { own.read(&snapshot, 0).await }).try_flatten().boxed(),
+            plain,
+        })
     }
 
     pub(crate) async fn read(&self, snapshot: &Snapshot, offset: u64) -> Result<Chunks, Status> {

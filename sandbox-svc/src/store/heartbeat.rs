@@ -13,6 +13,16 @@ impl Store {
         Ok(())
     }
 
+    /// Whether the last test of the sandboxes' isolation passed.
+    pub(crate) async fn was_isolated(&self) -> Result<bool> {
+        Ok(sql!("SELECT isolated FROM heartbeat").one(&self.pool).await?)
+    }
+
+    pub(crate) async fn note_isolation(&self, passed: bool) -> Result<()> {
+        sql!("UPDATE heartbeat SET isolated = $1", passed).run(&self.pool).await?;
+        Ok(())
+    }
+
     /// Returns the time before which no timer may destroy a sandbox. After a silence of more than
     /// `usual`, that is as far ahead as the silence was long, and what was half made is forgotten
     /// rather than undone, since it may have been finished and used.

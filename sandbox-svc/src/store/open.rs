@@ -8,7 +8,7 @@ use sqlx::{
     postgres::{PgConnectOptions, PgPoolOptions},
     sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
 };
-use tokio::sync::watch;
+use tokio::{sync::watch, time::timeout};
 
 use super::{Store, sql::Pool};
 use crate::Error;
@@ -21,6 +21,7 @@ pub(super) const SQLITE: [&str; 3] = [
 ];
 const POSTGRES: [&str; 1] = [include_str!("../../migrations/postgres/0001_tables.sql")];
 
+const PING_AFTER: Duration = Duration::from_secs(5);
 const CONNECT_PATIENCE: Duration = Duration::from_secs(15);
 
 impl Store {
@@ -79,12 +80,19 @@ impl Store {
             ("client_min_messages", "warning"),
         ];
         let options = options.application_name("berth").options(settings);
-        let first = tokio::time::timeout(CONNECT_PATIENCE, PgConnection::connect_with(&options)).await;
+        let first = timeout(CONNECT_PATIENCE, PgConnection::connect_with(&options)).await;
         let mut first = first.map_err(|cause| unusable(&cause))?.map_err(|cause| unusable(&cause))?;
         make_schema(&mut first).await.map_err(|cause| unusable(&cause))?;
         let pool = |size| {
             let pool = PgPoolOptions::new().max_connections(size).test_before_acquire(false);
-            pool.connect_lazy_with(options.clone())
+            // A firewall may have forgotten one that was idle.
+            let pool = pool.before_acquire(|connection, state| {
+                Box::pin(async move {
+                    Ok(state.idle_for < PING_AFTER
+                        || matches!(timeout(PING_AFTER, connection.ping()).await, Ok(Ok(()))))
+                })
+            });
+            pool.idle_timeout(Duration::from_mins(2)).connect_lazy_with(options.clone())
         };
         let (writers, readers) = (pool(6), pool(6));
         migrator(&POSTGRES)

@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     io::{self, Write},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream},
+    net::{Ipv4Addr, Ipv6Addr, TcpListener, TcpStream},
     os::unix::fs::OpenOptionsExt,
     time::Duration,
 };
@@ -31,7 +31,7 @@ pub fn run_in_pod(args: &[String]) -> io::Result<()> {
             Ok(())
         }
         ["reach", address] => {
-            let address = (address.parse::<IpAddr>().map_err(io::Error::other)?, PROXY_PORT).into();
+            let address = address.parse().map_err(io::Error::other)?;
             let is_open = TcpStream::connect_timeout(&address, REACH_PATIENCE).is_ok();
             writeln!(io::stdout(), "{}", if is_open { REACHED } else { BLOCKED })
         }

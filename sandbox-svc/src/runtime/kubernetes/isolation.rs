@@ -1,7 +1,11 @@
 //! Some clusters accept a NetworkPolicy and ignore it, so two pods of Berth's own try it out.
 
-use std::time::{Duration, Instant};
+use std::{
+    net::{SocketAddr, TcpListener},
+    time::{Duration, Instant},
+};
 
+use berth_proto::sandbox::PROXY_PORT;
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 
@@ -22,38 +26,47 @@ const PREFIX: &str = "berth-probe-";
 /// Some network plugins take a moment to apply a policy to a new pod.
 const SETTLING_TIME: Duration = Duration::from_secs(5);
 
+enum Reach {
+    Nothing,
+    AtFirst,
+    Always(&'static str),
+}
+
+/// On the service's own pod, if it is told its address. The kernel completes connections to it.
+fn own_listener() -> Result<Option<TcpListener>> {
+    let listener = std::env::var("BERTH_POD_IP").ok().map(|address| TcpListener::bind((address.as_str(), 0)));
+    listener
+        .transpose()
+        .map_err(|cause| RuntimeError::Refused(format!("cannot listen at BERTH_POD_IP: {cause}")))
+}
+
 impl KubernetesRuntime {
-    /// The pods are placed as `template`'s are.
-    pub(super) async fn test_network_policy(&self, template: &Template) -> Finding {
-        if self.settings.allow_open_network {
-            let text = "`allow_open_network` is set, so nothing checks that sandboxes are kept from the cluster's network";
-            return Finding::new(Verdict::Warning, text);
-        }
+    /// The pods are placed as `template`'s are. An error means that the test could not run.
+    pub(super) async fn test_network_policy(&self, template: &Template) -> Result<Finding> {
         let names = [(); 2].map(|()| format!("{PREFIX}{:.12}", new_id()));
         let reached = self.reaches(&names[0], &names[1], template).await;
         for name in &names {
             let _ = self.delete_pod(name, 0).await;
         }
         let namespace = &self.settings.namespace;
-        match reached {
-            Ok(false) => Finding::new(
-                Verdict::Fine,
-                "one test pod could not reach another, so the NetworkPolicy is enforced",
+        Ok(match reached? {
+            Reach::Nothing => {
+                Finding::new(Verdict::Fine, "a test pod reached nothing, so the NetworkPolicy is enforced")
+            }
+            Reach::AtFirst => Finding::new(
+                Verdict::Warning,
+                "the NetworkPolicy is enforced, but a new pod had the network for a moment; keep sandboxes `warm`, or use the network plugin's strict mode",
             ),
-            Ok(true) => Finding::new(
+            Reach::Always(what) => Finding::new(
                 Verdict::Broken,
                 format!(
-                    "one test pod reached another in {namespace}, so sandboxes would have the cluster's network; apply the deny-all NetworkPolicy of Berth's manifests, on a network plugin that enforces it, or accept the risk with `kubernetes.allow_open_network = true`"
+                    "a test pod in {namespace} reached {what}, so sandboxes would have the cluster's network; apply the deny-all NetworkPolicy of Berth's manifests, on a network plugin that enforces it, or accept the risk with `kubernetes.allow_open_network = true`"
                 ),
             ),
-            Err(cause) => Finding::new(
-                Verdict::Broken,
-                format!("cannot test the NetworkPolicy in {namespace}: {cause}"),
-            ),
-        }
+        })
     }
 
-    async fn reaches(&self, caller: &str, listener: &str, template: &Template) -> Result<bool> {
+    async fn reaches(&self, caller: &str, listener: &str, template: &Template) -> Result<Reach> {
         let start = |name| {
             let mut container =
                 self.container(CONTAINER, &self.guest_image, &["berth", "in-pod", "listen"], false);
@@ -66,24 +79,39 @@ impl KubernetesRuntime {
             )
         };
         let (calling, listening) = tokio::join!(start(caller), start(listener));
-        let (address, began) = (calling.and(listening)?.address, Instant::now());
+        let address = calling
+            .and(listening)?
+            .address
+            .parse()
+            .map_err(|_| RuntimeError::Refused("the test pod has no address".into()))?;
+        let (address, began) = (SocketAddr::new(address, PROXY_PORT), Instant::now());
         // Otherwise a listener that is not up would pass for one that is protected.
-        while !self.try_from_pod(listener, &address).await? {
+        while !self.try_from_pod(listener, address).await? {
             if began.elapsed() > SETTLING_TIME * 4 {
                 return Err(RuntimeError::Refused("the test pod does not reach its own address".into()));
             }
         }
-        let began = Instant::now();
-        while self.try_from_pod(caller, &address).await? {
-            if began.elapsed() > SETTLING_TIME {
-                return Ok(true);
+        // A policy that only keeps others out would stop the first of these, and not the second.
+        let own = own_listener()?;
+        let targets = [
+            ("another", Some(address)),
+            ("this service", own.as_ref().and_then(|own| own.local_addr().ok())),
+        ];
+        let (began, mut reach) = (Instant::now(), Reach::Nothing);
+        for (what, address) in targets.into_iter().filter_map(|(what, address)| Some((what, address?))) {
+            while self.try_from_pod(caller, address).await? {
+                if began.elapsed() > SETTLING_TIME {
+                    return Ok(Reach::Always(what));
+                }
+                reach = Reach::AtFirst;
+                tokio::time::sleep(SETTLING_TIME / 5).await;
             }
-            tokio::time::sleep(SETTLING_TIME / 5).await;
         }
-        Ok(false)
+        Ok(reach)
     }
 
-    async fn try_from_pod(&self, pod: &str, address: &str) -> Result<bool> {
+    async fn try_from_pod(&self, pod: &str, address: SocketAddr) -> Result<bool> {
+        let address = &address.to_string();
         let (stream, mut said) =
             (self.cluster.exec(pod, &["berth", "in-pod", "reach", address]).await?, String::new());
         let _ = tokio::time::timeout(SETTLING_TIME * 6, stream.take(256).read_to_string(&mut said)).await;

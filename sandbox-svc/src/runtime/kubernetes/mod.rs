@@ -127,11 +127,19 @@ impl Runtime for KubernetesRuntime {
                 "on Kubernetes Berth cannot tell whether a volume keeps to its size; remove `disk_limit`",
             )
         }));
+        findings.extend(self.settings.allow_open_network.then(|| {
+            let text = "`allow_open_network` is set, so nothing checks that sandboxes are kept from the cluster's network";
+            Finding::new(Verdict::Warning, text)
+        }));
         findings
     }
 
-    async fn test_isolation(&self, template: &Template) -> Option<Finding> {
-        Some(self.test_network_policy(template).await)
+    async fn test_isolation(&self, template: &Template) -> Result<Option<Finding>> {
+        if self.settings.allow_open_network {
+            Ok(None)
+        } else {
+            self.test_network_policy(template).await.map(Some)
+        }
     }
 
     fn place(&self) -> String {
@@ -182,7 +190,14 @@ impl Runtime for KubernetesRuntime {
     }
 
     async fn connect(&self, unit: &str) -> Result<Box<dyn Stream>> {
-        self.cluster.exec(&pod::name(unit), &[GUEST_PROGRAM, "link"]).await
+        let name = pod::name(unit);
+        self.cluster.exec(&name, &[GUEST_PROGRAM, "link"]).await.map_err(|cause| match self.pods.get(&name) {
+            Some(pod) if pod.phase == Phase::Running => RuntimeError::Unavailable(format!(
+                "{cause}. The pod is on node {}; if that is down, the sandbox moves once Kubernetes has given the node up",
+                pod.node
+            )),
+            _ => cause,
+        })
     }
 
     async fn last_words(&self, unit: &str) -> String {

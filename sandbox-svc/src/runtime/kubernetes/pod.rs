@@ -85,13 +85,18 @@ impl KubernetesRuntime {
         }
 
         let (placement, cores) = (&template.kubernetes, |cpus: f64| format!("{}m", (cpus * 1000.0).ceil()));
-        let resources = json!({
+        let mut resources = json!({
             "limits": {"memory": template.memory.to_string(), "cpu": cores(template.cpus)},
             "requests": {
                 "memory": placement.memory_request.unwrap_or(template.memory).min(template.memory).to_string(),
                 "cpu": cores(placement.cpu_request.unwrap_or(template.cpus * CPU_SHARE).min(template.cpus)),
             },
         });
+        if template.root {
+            // Root can get round the guest's watch, and its root file system is on the node's disk.
+            resources["limits"]["ephemeral-storage"] = (2 * template.disk + PRIVATE_BYTES).to_string().into();
+            resources["requests"]["ephemeral-storage"] = PRIVATE_BYTES.to_string().into();
+        }
         let mut installer =
             self.container("guest", &self.guest_image, &["berth", "in-pod", "install"], false);
         installer["volumeMounts"] = json!([{"name": "guest", "mountPath": GUEST_FOLDER}]);

@@ -3,7 +3,10 @@
 use k8s_openapi::api::core::v1::Pod;
 
 pub(super) const DELETED: &str = "its pod was deleted";
-const NO_IMAGE: [&str; 4] = ["ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"];
+const NO_IMAGE: [&str; 3] = ["ErrImagePull", "ErrImageNeverPull", "InvalidImageName"];
+/// The kubelet tries again, and after these it may well succeed.
+const PASSING: [&str; 6] =
+    ["qps exceeded", "too many requests", "toomanyrequests", "timeout", "deadline exceeded", "unavailable"];
 const NO_CONTAINER: [&str; 3] = ["CreateContainerConfigError", "CreateContainerError", "RunContainerError"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -81,7 +84,9 @@ fn judge(pod: &Pod) -> (Phase, String) {
         return condition("PodScheduled", "False")
             .map_or((Phase::Starting, "it is pending".into()), |why| (Phase::Unscheduled, why));
     };
+    let message = waiting.message.as_deref().unwrap_or_default().to_lowercase();
     let phase = match waiting.reason.as_deref().unwrap_or_default() {
+        _ if PASSING.iter().any(|words| message.contains(words)) => Phase::Starting,
         reason if NO_IMAGE.contains(&reason) => Phase::NoImage,
         reason if NO_CONTAINER.contains(&reason) => Phase::Ended,
         _ => Phase::Starting,
@@ -94,6 +99,16 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_pull_that_may_yet_succeed_is_waited_for() {
+        let phase = |message| {
+            let container = json!({"name": "sandbox", "image": "", "imageID": "", "ready": false, "restartCount": 0,
+                "state": {"waiting": {"reason": "ErrImagePull", "message": message}}});
+            judge(&serde_json::from_value(json!({"status": {"containerStatuses": [container]}})).unwrap()).0
+        };
+        assert_eq!(["pull QPS exceeded", "manifest not found"].map(phase), [Phase::Starting, Phase::NoImage]);
+    }
 
     #[test]
     fn the_kubelets_own_reason_comes_before_the_exit_that_it_caused() {
