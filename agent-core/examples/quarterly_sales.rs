@@ -8,7 +8,7 @@
 //! ```
 
 use agent_core::{
-    Agent, ApiModel, Context, Decision, Event, Message, Sqlite, Status, Subagent, Thread, ToolError,
+    Agent, ApiModel, Context, Database, Decision, Event, Message, Status, Subagent, Thread, ToolError,
     backend::{Composite, DiskFiles},
     tool,
 };
@@ -56,7 +56,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .interrupt_on("publish")
         .build()?;
 
-    let mut thread = Thread::open(Sqlite::open("sales.db").await?, "sales").await?;
+    let mut thread = Thread::open(Database::open("sales.db").await?, "sales").await?;
     match std::env::args().nth(1).as_deref() {
         Some("start") => {
             sandbox.write("sales.csv", std::fs::read(format!("{FILES}/sales.csv"))?).await?;

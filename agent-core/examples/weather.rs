@@ -9,7 +9,7 @@
 //! ```
 
 use agent_core::{
-    Agent, ApiModel, Context, Event, Sqlite, ToolError,
+    Agent, ApiModel, Context, Database, Event, ToolError,
     backend::{Composite, StateFiles, StoreFiles},
     tool,
 };
@@ -59,7 +59,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         (args.next().ok_or("usage: weather USER [PROMPT]")?, args.next().unwrap_or(TASK.into()));
     let model = ApiModel::new(std::env::var("MODEL").or(Err("set MODEL to PROVIDER:NAME"))?)?;
 
-    let memories = StoreFiles::new(Sqlite::open("weather.db").await?, |context| {
+    let memories = StoreFiles::new(Database::open("weather.db").await?, |context| {
         Some(vec![context.get::<User>()?.0.clone()])
     });
     let agent = Agent::builder(model)

@@ -67,7 +67,7 @@ pub use permissions::Permission;
 pub use profile::Profile;
 pub use service::{AgentService, HostedAgent, User};
 pub use state::{Slot, State};
-pub use storage::{InMemory, Sqlite, Store, StoreItem};
+pub use storage::{Database, InMemory, Store, StoreItem};
 pub use subagents::{
     Subagent,
     background::{AsyncSubagent, AsyncSubagents},

@@ -1,23 +1,23 @@
 //! `berth agent serve`: runs, rewinds, branches and background tasks. The model is scripted.
 
-use agent_core::{Agent, AgentService, ApiModel, Context, HostedAgent, Sqlite, User, tool};
+use agent_core::{Agent, AgentService, ApiModel, Context, Database, HostedAgent, User, tool};
 use berth_client::{AgentClient, Client, Decision, ErrorKind, NewThread, NewToken, Prompt, ThreadStatus};
 use serde_json::{Value, json};
 
 use crate::support::{agents::*, cli::finish, model::*, *};
 
-const BUSYBOX: &str = "[templates.default]\nimage = 'berth-test-busybox'";
+pub(crate) const BUSYBOX: &str = "[templates.default]\nimage = 'berth-test-busybox'";
 
-fn execute(command: &str) -> Value {
+pub(crate) fn execute(command: &str) -> Value {
     json!(["execute", {"command": command}])
 }
 
 /// Notes each run of it in the file `name`, and ends once there is a file `go`.
-fn held(name: &str) -> Value {
+pub(crate) fn held(name: &str) -> Value {
     execute(&format!("echo ran >> {name}; until [ -e go ]; do sleep .05; done; echo {name} is done"))
 }
 
-async fn until_file(client: &AgentClient, id: &str, path: &str) {
+pub(crate) async fn until_file(client: &AgentClient, id: &str, path: &str) {
     until(path, async || client.file(id, path).await.is_ok()).await;
 }
 
@@ -156,7 +156,7 @@ async fn a_library_user_serves_a_tool_that_knows_the_user_and_may_panic() {
     let client = |token: &str| Client::builder().url(&url).token(token).build_agents().unwrap();
     let token = service.client().create_token(NewToken::new().tenant("home")).await.unwrap().1;
     let hosting =
-        AgentService::new(Sqlite::open(service.path("own.db")).await.unwrap(), service.client_with(&token));
+        AgentService::new(Database::open(service.path("own.db")).await.unwrap(), service.client_with(&token));
     let using = async {
         assert_fails(client(&service.token).threads(None).await, ErrorKind::Forbidden, "another tenant");
         let client = client(&token);
@@ -167,7 +167,7 @@ async fn a_library_user_serves_a_tool_that_knows_the_user_and_may_panic() {
     hosting.agent("default", HostedAgent::new(agent).without_sandbox()).serve(listener, using).await.unwrap();
 }
 
-fn start_task(kind: &str, script: Value) -> Value {
+pub(crate) fn start_task(kind: &str, script: Value) -> Value {
     json!(["start_async_task", {"subagent_type": kind, "description": script.to_string()}])
 }
 

@@ -1,10 +1,9 @@
-//! Which users and sandboxes have threads at work.
-
-use std::sync::{Arc, Mutex, Weak};
+//! Which users and sandboxes have threads at work. The stored records say so, for every replica.
 
 use berth_proto::{error_with_hint, v1::Reason};
+use serde_json::json;
 
-use super::{Answer, Record, Refusal, lock};
+use super::{Answer, Core, Record, Refusal, held::Turn};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Need {
@@ -19,45 +18,26 @@ impl Need {
     pub(super) const OWED_RUN: Self = Self::Run(usize::MAX);
 }
 
-/// It counts until it is dropped.
-pub(super) struct Claim {
-    tenant: String,
-    user: String,
-    sandbox_key: Option<String>,
-    need: Need,
-}
-
-#[derive(Default)]
-pub(super) struct Claims(Mutex<Vec<Weak<Claim>>>);
-
-impl Claims {
-    pub(super) fn take(&self, record: &Record, need: Need) -> Answer<Arc<Claim>> {
-        let mut all = lock(&self.0);
-        all.retain(|claim| claim.strong_count() > 0);
-        let tenants: Vec<_> =
-            all.iter().filter_map(Weak::upgrade).filter(|claim| claim.tenant == record.tenant).collect();
-        let mut sharing = tenants
-            .iter()
-            .filter(|claim| claim.sandbox_key.is_some() && claim.sandbox_key == record.sandbox_key);
+impl Core {
+    /// The user's other claims wait for the turn, so keep it until the record shows this one.
+    pub(super) async fn claim(&self, record: &Record, need: Need) -> Answer<Turn> {
+        let turn = self.turn(&json!(["claims", record.tenant, record.user]).to_string()).await?;
+        let others = self.table.others_at_work(record).await?;
+        let mut sharing = others.iter().filter(|(key, _)| Some(key) == record.sandbox_key.as_ref());
         let busy = |message| Err(Refusal::new(Reason::ThreadBusy, message));
         match need {
             Need::Sandbox if sharing.next().is_some() => {
-                return busy("another thread is at work in this sandbox; wait for it, or cancel it");
+                busy("another thread is at work in this sandbox; wait for it, or cancel it")
             }
-            Need::Run(_) if sharing.any(|claim| claim.need == Need::Sandbox) => {
-                return busy("another thread is rewinding this sandbox; try again in a moment");
+            Need::Run(_) if sharing.any(|(_, restores)| *restores) => {
+                busy("another thread is rewinding this sandbox; try again in a moment")
             }
-            Need::Run(most) if tenants.iter().filter(|claim| claim.user == record.user).count() >= most => {
+            Need::Run(most) if others.len() >= most => {
                 let message = format!("the user has {most} runs already; wait for one, or cancel it");
                 let hint = Some(std::time::Duration::from_secs(1));
-                return Err(Refusal(error_with_hint(Reason::QuotaExceeded, message, hint)));
+                Err(Refusal(error_with_hint(Reason::QuotaExceeded, message, hint)))
             }
-            _ => {}
+            _ => Ok(turn),
         }
-        let (tenant, user, sandbox_key) =
-            (record.tenant.clone(), record.user.clone(), record.sandbox_key.clone());
-        let claim = Arc::new(Claim { tenant, user, sandbox_key, need });
-        all.push(Arc::downgrade(&claim));
-        Ok(claim)
     }
 }

@@ -10,11 +10,11 @@ use berth_client::{ErrorKind, Sandbox};
 use futures_util::{FutureExt, future::BoxFuture};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::{
     Answer, Caller, Core, Record, User, Vigil,
-    claims::{Claim, Need},
+    claims::Need,
     held::{Held, Live},
     lock,
     record::{Prompt, Standing},
@@ -70,8 +70,11 @@ struct Outcome {
 impl Held {
     /// Stores the thread as running, after the `ending` of the run before, and has a task run it.
     pub(super) async fn begin(&mut self, need: Need, cause: Cause, ending: Option<Entry>) -> Answer<()> {
-        let claim = self.core.claims.take(&self.record, need)?;
+        // A thread that is stored as running has its place already.
+        let has_place = ending.is_some() || cause == Cause::Restart;
+        let _claim = if has_place { None } else { Some(self.core.claim(&self.record, need).await?) };
         let record = &mut self.record;
+        record.replica = self.core.replica;
         record.status = Standing::Running;
         (record.answer, record.error, record.approvals) = Default::default();
         if cause != Cause::Restart {
@@ -86,53 +89,22 @@ impl Held {
             context.cancel();
         }
         *lock(&self.live.context) = context.clone();
-        self.core.spawn(self.core.clone().drive(self.live.clone(), self.record.clone(), context, claim));
+        self.core.spawn(self.core.clone().drive(self.live.clone(), self.record.clone(), context));
         Ok(())
     }
 }
 
 impl Core {
-    /// Goes on with all that the last process left.
-    pub(super) async fn recover(self: &Arc<Self>) -> Answer<()> {
-        for id in self.table.with_work().await? {
-            let mut held = self.hold(&id).await?;
-            info!(thread = id, "going on after a restart");
-            if held.record.status == Standing::Running {
-                held.begin(Need::OWED_RUN, Cause::Restart, None).await?;
-                continue;
-            }
-            let (core, alone) = (self.clone(), held.claim_for_rewind()?);
-            self.spawn(async move {
-                if let Err(refusal) = held.finish_rewind().await {
-                    warn!(thread = id, "its rewind failed: {}", refusal.message());
-                }
-                let keeps_vigil = held.record.keeps_vigil();
-                drop((held, alone));
-                if keeps_vigil {
-                    persist(&id, || core.wake(&id)).await;
-                }
-                persist(&id, || core.tell_parent(&id)).await;
-            });
-        }
-        Ok(())
-    }
-
-    fn drive(
-        self: Arc<Self>,
-        live: Arc<Live>,
-        record: Record,
-        context: Context,
-        claim: Arc<Claim>,
-    ) -> BoxFuture<'static, ()> {
+    fn drive(self: Arc<Self>, live: Arc<Live>, record: Record, context: Context) -> BoxFuture<'static, ()> {
         Box::pin(async move {
             let (caller, thread_id, vigil) = (Caller::owner_of(&record), record.id.clone(), Arc::default());
             let hosting = Hosting { core: self.clone(), caller, thread_id, vigil: Arc::clone(&vigil) };
             let context = context.with(User::new(&record.tenant, &record.user)).with(hosting);
             let outcome =
                 self.recording(&record.id, &live, context, |context| self.run(&record, context)).await;
-            let (claim, vigil) = (Mutex::new(Some(claim)), lock(&vigil).take());
+            let vigil = lock(&vigil).take();
             let has_remote_tasks = vigil.is_some();
-            persist(&record.id, || self.conclude(&record.id, &outcome, &claim, has_remote_tasks)).await;
+            persist(&record.id, || self.conclude(&record.id, &outcome, has_remote_tasks)).await;
             persist(&record.id, || self.tell_parent(&record.id)).await;
             drop(outcome);
             if let Some(vigil) = vigil {
@@ -216,15 +188,9 @@ impl Core {
         Ok(self.sandbox(record).await?)
     }
 
-    async fn conclude(
-        self: &Arc<Self>,
-        id: &str,
-        outcome: &Outcome,
-        claim: &Mutex<Option<Arc<Claim>>>,
-        has_remote_tasks: bool,
-    ) -> Answer<()> {
+    async fn conclude(self: &Arc<Self>, id: &str, outcome: &Outcome, has_remote_tasks: bool) -> Answer<()> {
         let mut held = self.hold(id).await?;
-        let (record, claim) = (&mut held.record, lock(claim).take());
+        let record = &mut held.record;
         record.has_remote_tasks = has_remote_tasks;
         outcome.state.iter().for_each(|state| record.note(state));
         (record.status, record.error) = match &outcome.ended {
@@ -265,8 +231,6 @@ impl Core {
             return held.begin(Need::OWED_RUN, cause, Some(ending)).await;
         }
         record.owes_parent = record.parent.as_ref().is_some_and(|parent| parent.is_woken);
-        // Before the end shows, so that whoever sees it finds the place free.
-        drop(claim);
         held.commit(&[ending]).await
     }
 }

@@ -9,7 +9,7 @@ use berth_proto::v1::Reason;
 use tokio::sync::{OwnedMutexGuard, watch};
 
 use super::{Answer, Caller, Core, Record, Refusal, lock, table::Entry};
-use crate::Context;
+use crate::{Context, storage::session::Lock};
 
 /// What exists of a thread in memory, for as long as anything runs, watches or changes it.
 #[derive(Default)]
@@ -20,12 +20,20 @@ pub(super) struct Live {
     pub(super) context: Mutex<Context>,
 }
 
+/// A lock that no other task has, on any replica.
+pub(super) struct Turn {
+    // First, so that the session gives it up before the next task here asks for it.
+    _everywhere: Option<Lock>,
+    _here: OwnedMutexGuard<()>,
+    live: Arc<Live>,
+}
+
 /// Changes to `record` count only once they are committed.
 pub(super) struct Held {
     pub(super) core: Arc<Core>,
     pub(super) live: Arc<Live>,
     pub(super) record: Record,
-    _turn: OwnedMutexGuard<()>,
+    _turn: Turn,
 }
 
 impl Held {
@@ -54,10 +62,21 @@ impl Core {
         })
     }
 
+    pub(super) async fn turn(&self, name: &str) -> Answer<Turn> {
+        let live = self.live(name);
+        let _here = live.turn.clone().lock_owned().await;
+        let stopping = || Refusal::new(Reason::Unavailable, "the agent service is stopping; try again");
+        let _everywhere = match &self.locks {
+            Some(locks) => Some(locks.take(name).await.ok_or_else(stopping)?),
+            None => None,
+        };
+        Ok(Turn { _everywhere, _here, live })
+    }
+
     /// Whether or not there is such a thread.
     pub(super) async fn hold(self: &Arc<Self>, id: &str) -> Answer<Held> {
-        let live = self.live(id);
-        let _turn = live.turn.clone().lock_owned().await;
+        let _turn = self.turn(id).await?;
+        let live = _turn.live.clone();
         Ok(Held { core: self.clone(), live, record: self.table.record(id).await?.unwrap_or_default(), _turn })
     }
 
@@ -66,7 +85,6 @@ impl Core {
         // Before the lock, so that a stranger neither waits for it nor learns of it.
         self.find(caller, id).await?;
         let mut held = Some(self.hold(id).await?).filter(Held::exists).ok_or_else(not_found)?;
-        let _alone = held.claim_for_rewind()?;
         held.finish_rewind().await?;
         Ok(held)
     }

@@ -2,7 +2,7 @@
 //!
 //! A request only changes a thread's [`Record`], under the thread's lock. What is to happen is
 //! written there before it happens, and a task of the service does it. So no client needs to stay,
-//! and a restart is no special case: it goes on with every record that has work.
+//! and a restart is no special case: any replica goes on with work whose own replica is gone.
 
 mod api;
 mod caller;
@@ -13,6 +13,7 @@ mod held;
 mod hosted;
 mod points;
 mod record;
+mod replicas;
 mod runs;
 mod table;
 mod threads;
@@ -21,7 +22,6 @@ mod waking;
 use std::{
     collections::{BTreeMap, HashMap},
     fmt,
-    fs::File,
     sync::{Arc, Mutex, Weak},
     time::Duration,
 };
@@ -37,8 +37,11 @@ use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig, server::T
 
 pub(crate) use self::{caller::Caller, driver::Hosting, waking::Vigil};
 pub use self::{caller::User, hosted::HostedAgent};
-use self::{claims::Claims, held::Live, record::Record, table::Table};
-use crate::{Error, ErrorKind, Result, Sqlite};
+use self::{held::Live, record::Record, table::Table};
+use crate::{
+    Database, Error, ErrorKind, Result,
+    storage::session::{Locks, Session},
+};
 
 const DEFAULT_RUNS_PER_USER: usize = 8;
 const PING_AFTER: Duration = Duration::from_secs(30);
@@ -47,11 +50,11 @@ const HANDSHAKE_WAIT: Duration = Duration::from_secs(10);
 /// Serves agents to many users, each with threads, a sandbox and memory of their own.
 ///
 /// ```no_run
-/// use agent_core::{Agent, AgentService, ApiModel, HostedAgent, Sqlite};
+/// use agent_core::{Agent, AgentService, ApiModel, HostedAgent, Database};
 ///
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
 /// let agent = Agent::builder(ApiModel::new("ollama:qwen3")?).todos();
-/// AgentService::new(Sqlite::open("agents.db").await?, berth_client::Client::from_env()?)
+/// AgentService::new(Database::open("agents.db").await?, berth_client::Client::from_env()?)
 ///     .agent("default", HostedAgent::new(agent).snapshots(20))
 ///     .serve(tokio::net::TcpListener::bind("127.0.0.1:7422").await?, std::future::pending())
 ///     .await?;
@@ -66,21 +69,27 @@ pub struct AgentService {
 }
 
 pub(crate) struct Core {
-    store: Sqlite,
+    store: Database,
     table: Table,
     sandboxes: Client,
     own_token: OnceCell<Token>,
     agents: BTreeMap<String, HostedAgent>,
     runs_per_user: usize,
-    claims: Claims,
+    /// Never 0, which is nobody.
+    replica: i32,
+    /// `None` with SQLite.
+    locks: Option<Locks>,
     live: Mutex<HashMap<String, Weak<Live>>>,
     closing: CancellationToken,
 }
 
 impl AgentService {
     /// `sandboxes` checks callers' tokens and makes their sandboxes. With an admin's token it
-    /// serves every tenant, and with a tenant's token that one.
-    pub fn new(store: Sqlite, sandboxes: Client) -> Self {
+    /// serves every tenant, and with a tenant's token that one. Services that share a
+    /// Postgres `store` are replicas of each other.
+    pub fn new(mut store: Database, sandboxes: Client) -> Self {
+        let replica = ((uuid::Uuid::new_v4().as_fields().0 >> 1) as i32).max(1);
+        store.replica = Some(replica);
         let core = Core {
             table: Table(store.clone()),
             store,
@@ -88,7 +97,8 @@ impl AgentService {
             own_token: OnceCell::new(),
             agents: BTreeMap::new(),
             runs_per_user: DEFAULT_RUNS_PER_USER,
-            claims: Claims::default(),
+            replica,
+            locks: None,
             live: Mutex::default(),
             closing: CancellationToken::new(),
         };
@@ -118,15 +128,24 @@ impl AgentService {
     }
 
     /// Goes on with the runs that were cut short, and serves until `shutdown` resolves. Runs then
-    /// stop where they are, with their commands left running, and go on at the next start.
-    pub async fn serve(self, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<()> {
-        let (server, _lock) = (self.server()?, self.core.hold_database()?);
+    /// stop where they are, with their commands left running, and go on in another replica or at
+    /// the next start. It fails if it loses its session with Postgres; make a new service then.
+    pub async fn serve(mut self, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<()> {
+        let (server, store) = (self.server()?, &self.core.store);
+        let _alone = (!store.is_postgres()).then(|| store.hold_file()).transpose()?;
         for (name, agent) in &self.core.agents {
             agent.build(None).map_err(|error| Error::config(format!("in the agent {name}: {error}")))?;
         }
+        let session = Session::open(store).await?;
+        self.core.locks = session.as_ref().map(Session::locks);
         let core = Arc::new(self.core);
         let _closes = core.closing.clone().drop_guard();
-        core.recover().await.map_err(|status| Error::new(ErrorKind::Storage, status.message()))?;
+        let lost = async {
+            match session {
+                Some(session) => session.keep(|news| core.hear(news)).await,
+                None => std::future::pending().await,
+            }
+        };
 
         let (health, health_service) = tonic_health::server::health_reporter();
         health.set_service_status(SERVICE_NAME, tonic_health::ServingStatus::Serving).await;
@@ -140,11 +159,14 @@ impl AgentService {
             .add_service(reflection().build_v1().map_err(failed)?)
             .add_service(reflection().build_v1alpha().map_err(failed)?)
             .add_service(
-                AgentServiceServer::new(api::Api(core)).max_decoding_message_size(limits::CONTENT_BYTES),
+                AgentServiceServer::new(api::Api(core.clone()))
+                    .max_decoding_message_size(limits::CONTENT_BYTES),
             )
             .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
         tokio::select! {
             served = serving => served.map_err(failed),
+            error = lost => Err(error),
+            never = core.adopt_orphans() => match never {},
             () = shutdown => Ok(()),
         }
     }
@@ -166,18 +188,6 @@ impl AgentService {
 }
 
 impl Core {
-    /// Two services on one database would both go on with its runs.
-    fn hold_database(&self) -> Result<File> {
-        let name = self.store.name();
-        let file = File::create(format!("{name}.lock")).map_err(failed)?;
-        file.try_lock().map(|()| file).map_err(|_| {
-            Error::new(
-                ErrorKind::Conflict,
-                format!("another agent service uses {name}; stop it, or use another folder"),
-            )
-        })
-    }
-
     fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(self.closing.clone().run_until_cancelled_owned(work));
     }

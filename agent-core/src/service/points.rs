@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{
     Answer, Caller, Core, Record, Refusal,
-    claims::{Claim, Need},
+    claims::Need,
     driver::RETRY_AFTER,
     held::Held,
     record::{Point, Prompt},
@@ -52,15 +52,16 @@ impl Core {
         if !held.record.repeats(&request.request_id)? {
             held.record.check_not_running()?;
             let point = point(&held.record, request.point, request.keep_files)?;
-            let (mut _alone, mut sandbox) = (None, None);
+            let (mut claim, mut sandbox) = (None, None);
             if point.snapshot.is_some() {
-                _alone = Some(self.claims.take(&held.record, Need::Sandbox)?);
+                claim = Some(self.claim(&held.record, Need::Sandbox).await?);
                 sandbox = self.sandbox(&held.record).await?;
             }
             let replaced = save_files(&held.record, sandbox.as_ref()).await?;
             held.add_point(None, held.record.messages, replaced).await?;
             held.record.rewinding = Some(point);
             held.commit(&[]).await?;
+            drop(claim);
             held.finish_rewind().await?;
         }
         Ok(held.record.describe())
@@ -84,7 +85,8 @@ impl Core {
             point(&source, request.point, request.keep_files)
                 .map(|point| (point.checkpoint, point.snapshot))?
         };
-        if self.check_room(&source).await? >= MOST_BRANCHES && source.sandbox_key.is_some() {
+        let (_room, branches) = self.check_room(&source).await?;
+        if branches >= MOST_BRANCHES && source.sandbox_key.is_some() {
             let message = format!("a user has at most {MOST_BRANCHES} branches with a sandbox; delete one");
             return Err(Refusal::new(Reason::QuotaExceeded, message));
         }
@@ -181,12 +183,6 @@ impl Held {
             !goes
         });
         self.commit(&[]).await
-    }
-
-    /// The claim that the thread's unfinished rewind needs, if it needs one.
-    pub(super) fn claim_for_rewind(&self) -> Answer<Option<Arc<Claim>>> {
-        let restores = self.record.rewinding.as_ref().and_then(|point| point.snapshot.as_ref());
-        restores.map(|_| self.core.claims.take(&self.record, Need::Sandbox)).transpose()
     }
 
     /// Each step is safe to repeat. An outage is waited out with the sandbox still claimed: a

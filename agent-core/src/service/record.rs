@@ -39,6 +39,8 @@ pub(super) struct Record {
     pub(super) run_offset: u64,
     pub(super) points: Vec<Point>,
 
+    /// The one that began the last run, and sees to what follows it.
+    pub(super) replica: i32,
     /// That of the last run. The state says whether it has taken it.
     pub(super) prompt: Option<Prompt>,
     pub(super) queue: VecDeque<Prompt>,

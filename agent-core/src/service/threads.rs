@@ -10,6 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::{
     Answer, Caller, Core, Record, Refusal,
+    held::Turn,
     points::BRANCH_PREFIX,
     record::{Parent, check_request_id},
     table::Filter,
@@ -82,7 +83,7 @@ impl Core {
 
         let mut held = self.hold(&record.id).await?;
         if !held.exists() {
-            self.check_room(&record).await?;
+            let _room = self.check_room(&record).await?;
             let mut thread = Thread::open(self.store.clone(), &record.id).await?;
             *thread.state_mut().messages_mut() = history;
             thread.save().await?;
@@ -93,14 +94,15 @@ impl Core {
         Ok(held.record.describe())
     }
 
-    /// Returns how many branches with a sandbox the user has.
-    pub(super) async fn check_room(&self, record: &Record) -> Answer<usize> {
+    /// Returns how many branches with a sandbox the user has. Keep the turn until the new thread is stored.
+    pub(super) async fn check_room(&self, record: &Record) -> Answer<(Turn, usize)> {
+        let turn = self.turn(&json!(["room", record.tenant, record.user]).to_string()).await?;
         let keys = self.table.sandbox_keys(&record.tenant, &record.user).await?;
         if keys.iter().map(|(_, threads)| threads).sum::<u32>() >= MOST_THREADS {
             let message = format!("a user has at most {MOST_THREADS} threads; delete some");
             return Err(Refusal::new(Reason::QuotaExceeded, message));
         }
-        Ok(keys.iter().filter(|(key, _)| !key.is_empty() && *key != record.user).count())
+        Ok((turn, keys.iter().filter(|(key, _)| !key.is_empty() && *key != record.user).count()))
     }
 
     pub(crate) async fn get(

@@ -1,6 +1,11 @@
 //! Where threads and the store are kept.
 
+mod copy;
+mod database;
 mod memory;
+mod postgres;
+mod queries;
+pub(crate) mod session;
 mod sqlite;
 
 use std::time::SystemTime;
@@ -8,7 +13,8 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 use bytes::Bytes;
 
-pub use self::{memory::InMemory, sqlite::Sqlite};
+pub(crate) use self::database::{Pool, in_transaction, on_pool};
+pub use self::{database::Database, memory::InMemory};
 use crate::{Error, ErrorKind, Result};
 
 /// Values that outlive a thread, by namespace and key. No namespace sees another's, even one that

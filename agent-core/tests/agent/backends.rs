@@ -2,9 +2,9 @@
 
 use std::{fs, os::unix::fs::symlink};
 
-use agent_core::{Context, InMemory, Sqlite, Store, backend::*};
+use agent_core::{Context, Database, InMemory, Store, backend::*};
 
-use crate::server::assert_has;
+use crate::{postgres::Postgres, server::assert_has};
 
 fn in_store(store: impl Store + 'static) -> StoreFiles {
     StoreFiles::new(store, |context| context.get::<Vec<String>>().cloned())
@@ -18,12 +18,14 @@ fn of_user(parts: &[&str]) -> Context {
 async fn every_backend_conforms() {
     let folder = tempfile::tempdir().unwrap();
     let (disk, sqlite) =
-        (DiskFiles::new(folder.path()).unwrap(), Sqlite::open(folder.path().join("db")).await.unwrap());
-    let backends: [(&str, Box<dyn Files>); 7] = [
+        (DiskFiles::new(folder.path()).unwrap(), Database::open(folder.path().join("db")).await.unwrap());
+    let postgres = Postgres::new().await;
+    let backends: [(&str, Box<dyn Files>); 8] = [
         ("state", Box::new(StateFiles)),
         ("disk", Box::new(disk.clone())),
         ("memory store", Box::new(in_store(InMemory::new()))),
         ("SQLite store", Box::new(in_store(sqlite))),
+        ("Postgres store", Box::new(in_store(Database::connect(&postgres.url).await.unwrap()))),
         (
             "default of a composite",
             Box::new(Composite::new(disk.clone()).route("/a/b2", StateFiles).unwrap()),
@@ -49,8 +51,12 @@ async fn every_backend_conforms() {
 #[tokio::test]
 async fn a_store_is_shared_by_namespace_only() {
     let folder = tempfile::tempdir().unwrap();
-    for files in [in_store(InMemory::new()), in_store(Sqlite::open(folder.path().join("db")).await.unwrap())]
-    {
+    let postgres = Postgres::new().await;
+    for files in [
+        in_store(InMemory::new()),
+        in_store(Database::connect(&postgres.url).await.unwrap()),
+        in_store(Database::open(folder.path().join("db")).await.unwrap()),
+    ] {
         files.write("/note", "mine".into(), &of_user(&["a", "b"])).await.unwrap();
         assert_eq!(files.download("/note", &of_user(&["a", "b"])).await.unwrap(), "mine");
         for other in [&["a"][..], &["a", "b", ""], &["a/b"], &["a\",\"b"], &["A", "b"], &[]] {

@@ -3,12 +3,14 @@
 mod approvals;
 mod backends;
 mod context_window;
+mod databases;
 mod dialects;
 mod execute;
 mod failures;
 mod file_tools;
 mod middleware;
 mod permissions;
+mod postgres;
 mod ready_made;
 mod requests;
 mod server;

@@ -6,12 +6,12 @@ use std::sync::{
 };
 
 use agent_core::{
-    Checkpoints, Context, Error, ErrorKind, InMemory, Message, Result, Sqlite, Standing, Status, Thread,
+    Checkpoints, Context, Database, Error, ErrorKind, InMemory, Message, Result, Standing, Status, Thread,
     ThreadInfo, async_trait, tool,
 };
 use serde_json::json;
 
-use crate::{execute::Recorder, server::*};
+use crate::{execute::Recorder, postgres::Postgres, server::*};
 
 async fn prompted(store: impl Checkpoints + 'static, id: &str, prompt: &str) -> Thread {
     let mut thread = Thread::open(store, id).await.unwrap();
@@ -59,23 +59,29 @@ async fn keeps_threads_with_their_history(store: impl Checkpoints + Clone + 'sta
 }
 
 #[tokio::test]
-async fn both_stores_keep_threads() {
+async fn every_store_keeps_threads() {
     let folder = tempfile::tempdir().unwrap();
     keeps_threads_with_their_history(InMemory::new()).await;
-    keeps_threads_with_their_history(Sqlite::open(folder.path().join("agent.db")).await.unwrap()).await;
+    keeps_threads_with_their_history(Database::open(folder.path().join("agent.db")).await.unwrap()).await;
+    let postgres = Postgres::new().await;
+    keeps_threads_with_their_history(Database::connect(&postgres.url).await.unwrap()).await;
 }
 
 #[tokio::test]
 async fn a_newer_database_or_checkpoint_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("agent.db");
-    let store = Sqlite::open(&path).await.unwrap();
+    let store = Database::open(&path).await.unwrap();
     let info = ThreadInfo::new("t", "", Standing::Finished, 1, std::time::SystemTime::now());
     store.append(&info, vec![json!({"version": 99, "at_millis": 0}).to_string()]).await.unwrap();
     assert_has(Thread::open(store, "t").await.unwrap_err(), "upgrade Berth");
     let pool = sqlx::SqlitePool::connect(path.to_str().unwrap()).await.unwrap();
     sqlx::query("PRAGMA user_version = 99").execute(&pool).await.unwrap();
-    assert_has(Sqlite::open(&path).await.unwrap_err(), "format 99");
+    assert_has(Database::open(&path).await.unwrap_err(), "format 99");
+    let postgres = Postgres::new().await;
+    Database::connect(&postgres.url).await.unwrap();
+    postgres.execute("UPDATE berth_agent.format SET version = 99").await;
+    assert_has(Database::connect(&postgres.url).await.unwrap_err(), "format 99");
 }
 
 #[tokio::test]
@@ -174,8 +180,12 @@ async fn a_death_at_any_checkpoint_repeats_only_what_is_safe() {
 
 #[tokio::test]
 async fn checkpoints_and_the_store_share_a_database() {
-    let folder = tempfile::tempdir().unwrap();
-    let store = Sqlite::open(folder.path().join("agent.db")).await.unwrap();
+    let (folder, postgres) = (tempfile::tempdir().unwrap(), Postgres::new().await);
+    holds_checkpoints_and_files(Database::open(folder.path().join("agent.db")).await.unwrap()).await;
+    holds_checkpoints_and_files(Database::connect(&postgres.url).await.unwrap()).await;
+}
+
+async fn holds_checkpoints_and_files(store: Database) {
     let reads = vec![("read_file", json!({"file_path": "/a"})); 8];
     let server = Server::start([calls(&[write("/a")]), calls(&reads), says("done")]).await;
     let agent = server

@@ -62,6 +62,7 @@ pub(super) struct Config {
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Serve {
     pub(super) listen: Option<String>,
+    pub(super) database: Option<String>,
     pub(super) allow_plaintext: bool,
     pub(super) tls: Option<sandbox_svc::Tls>,
     pub(super) runs_per_user: Option<NonZeroUsize>,

@@ -5,7 +5,7 @@ use std::{
     path::PathBuf,
 };
 
-use agent_core::{Sqlite, Thread};
+use agent_core::{Database, Thread};
 use anyhow::{Context, Result, bail};
 use sha2::{Digest, Sha256};
 
@@ -23,8 +23,12 @@ impl Data {
         Ok(folder.path().into())
     }
 
-    pub(super) async fn open(&self) -> Result<Sqlite> {
-        Ok(Sqlite::open(self.folder()?.join("agent.db")).await?)
+    pub(super) async fn open(&self) -> Result<Database> {
+        Ok(Database::open(self.folder()?.join("agent.db")).await?)
+    }
+
+    pub(super) fn service_file(&self) -> Result<PathBuf> {
+        Ok(self.folder()?.join("agent-service.db"))
     }
 
     /// The flag, if it was given.
@@ -57,7 +61,7 @@ impl Drop for Held {
     }
 }
 
-pub(super) async fn existing(store: &Sqlite, id: &str) -> Result<Thread> {
+pub(super) async fn existing(store: &Database, id: &str) -> Result<Thread> {
     let thread = Thread::open(store.clone(), id).await?;
     if thread.state().messages().is_empty() {
         bail!("there is no thread {id:?}; `berth agent threads` lists them, for the same --data-dir");

@@ -6,6 +6,7 @@ mod config;
 mod data;
 mod inspect;
 mod launch;
+mod migrate;
 mod parts;
 mod plan;
 mod remote;
@@ -40,6 +41,8 @@ pub(crate) enum AgentCommand {
     Rm(inspect::One),
     /// Serve the agent to many users; `berth thread` and `berth console` drive it
     Serve(serve::Serve),
+    /// Copy a stopped agent service's threads and store from SQLite into an empty Postgres
+    Migrate(migrate::Migrate),
 }
 
 pub(crate) async fn main(command: AgentCommand) -> anyhow::Result<ExitCode> {
@@ -54,6 +57,7 @@ pub(crate) async fn main(command: AgentCommand) -> anyhow::Result<ExitCode> {
         AgentCommand::Get(args) => inspect::get(args).await,
         AgentCommand::Rm(args) => inspect::remove(args).await,
         AgentCommand::Serve(args) => serve::serve(args).await,
+        AgentCommand::Migrate(args) => migrate::migrate(args).await,
     };
     telemetry.finish().await;
     code

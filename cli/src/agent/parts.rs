@@ -21,7 +21,7 @@ pub(super) trait With: Sized {
 impl<T> With for T {}
 
 /// Puts the value of each `${NAME}` in, so that secrets stay out of the file.
-fn expand(text: &str) -> Result<String> {
+pub(super) fn expand(text: &str) -> Result<String> {
     let (mut expanded, mut rest) = (String::new(), text);
     while let Some((before, after)) = rest.split_once("${")
         && let Some((name, after)) = after.split_once('}')

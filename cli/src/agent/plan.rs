@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use agent_core::{
-    Agent, AgentBuilder, ApiModel, Context, Sqlite, Subagent, Tool, User,
+    Agent, AgentBuilder, ApiModel, Context, Database, Subagent, Tool, User,
     backend::{Composite, DiskFiles, Files, Sandbox, StateFiles, StoreFiles},
 };
 use anyhow::{Context as _, Result, bail};
@@ -25,7 +25,7 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub(super) async fn new(config: &Config, store: &Sqlite) -> Result<Self> {
+    pub(super) async fn new(config: &Config, store: &Database) -> Result<Self> {
         let named = config
             .model
             .as_ref()
@@ -119,7 +119,7 @@ fn route_files(
     config: &Config,
     prefix: &str,
     route: &Either<Kept, config::Folder>,
-    store: &Sqlite,
+    store: &Database,
 ) -> Result<Arc<dyn Files>> {
     Ok(match route {
         Either::Short(Kept::State) => Arc::new(StateFiles),

@@ -2,14 +2,14 @@
 
 use std::{path::PathBuf, process::ExitCode, sync::Arc};
 
-use agent_core::{AgentService, Error, ErrorKind, HostedAgent, Sqlite};
+use agent_core::{AgentService, Database, Error, ErrorKind, HostedAgent};
 use anyhow::{Context, Result, bail};
 
 use super::{
     config::{Config, Either},
     data::Data,
     launch::{Launch, Tuning},
-    parts::With,
+    parts::{With, expand},
     plan::Plan,
 };
 use crate::{connect, interrupt::Interrupts, terminal::say};
@@ -24,6 +24,10 @@ pub(crate) struct Serve {
     /// The address to listen on [default: the config's, then 127.0.0.1:7422]
     #[arg(long, value_name = "HOST:PORT")]
     listen: Option<String>,
+    /// Keep threads and the store in this Postgres, which replicas can share [default: the config's,
+    /// then SQLite in --data-dir]
+    #[arg(long, value_name = "URL", env = "BERTH_DATABASE", hide_env_values = true)]
+    database: Option<String>,
     /// Listen off loopback without TLS
     #[arg(long)]
     allow_plaintext: bool,
@@ -35,8 +39,12 @@ pub(crate) struct Serve {
 
 pub(super) async fn serve(args: Serve) -> Result<ExitCode> {
     let mut interrupts = Interrupts::new()?;
-    let (main, folder) = (Launch::of_file(args.config, args.tuning).config()?, args.data.folder()?);
-    let store = Sqlite::open(folder.join("agent-service.db")).await?;
+    let main = Launch::of_file(args.config, args.tuning).config()?;
+    let given = args.database.filter(|url| !url.is_empty()).map(Ok);
+    let store = match given.or_else(|| main.serve.database.as_deref().map(expand)) {
+        Some(url) => Database::connect(&url?).await?,
+        None => Database::open(args.data.service_file()?).await?,
+    };
     let mut others = Vec::new();
     for (name, file) in &main.serve.agents {
         let mut config = Config::load(Some(&main.folder.join(file)))?;
@@ -75,7 +83,7 @@ pub(super) async fn serve(args: Serve) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn hosted(config: &Config, store: &Sqlite) -> Result<HostedAgent> {
+async fn hosted(config: &Config, store: &Database) -> Result<HostedAgent> {
     if config.sandbox.is_some() || config.dir.is_some() {
         bail!("a service gives each user a sandbox of their own; remove `sandbox` and `dir`");
     }

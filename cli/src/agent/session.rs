@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-use agent_core::{Agent, ApiModel, Context, Message, Sqlite, Status, Thread, User};
+use agent_core::{Agent, ApiModel, Context, Database, Message, Status, Thread, User};
 use anyhow::{Result, bail};
 use berth_client::{Acquire, Sandbox};
 use serde_json::json;
@@ -33,7 +33,7 @@ pub(super) struct Ready {
 }
 
 impl Ready {
-    pub(super) async fn new(launch: &Launch, data: &Data, store: &Sqlite) -> Result<Self> {
+    pub(super) async fn new(launch: &Launch, data: &Data, store: &Database) -> Result<Self> {
         let mut config = launch.config()?;
         config.protected.push(data.folder()?);
         let plan = Plan::new(&config, store).await?;
@@ -80,7 +80,7 @@ pub(super) struct Ending(pub(super) Status, pub(super) Option<u8>);
 impl Session {
     pub(super) async fn open(
         mut thread: Thread,
-        (data, store): (&Data, &Sqlite),
+        (data, store): (&Data, &Database),
         flags: Launch,
         json: bool,
         keyboard: Option<Keyboard>,
