@@ -4,6 +4,7 @@ mod agent;
 mod agent_cli;
 mod agent_crashes;
 mod agent_examples;
+mod agent_replicas;
 mod agent_service;
 mod agent_strangers;
 mod api;

@@ -1,16 +1,24 @@
 //! A `berth agent serve`, or a `berth console`, of the test's own.
 
-use std::fs::{self, File};
+#[path = "../../agent-core/tests/agent/postgres.rs"]
+pub(crate) mod postgres;
+
+use std::{
+    fs::{self, File},
+    path::PathBuf,
+};
 
 use berth_client::{AgentClient, Client, NewThread, ThreadInfo};
+use rustix::process::Signal;
 use serde_json::Value;
 use tokio::process::{Child, Command};
 
-use super::{Service, model::ScriptedModel, until};
+use super::{Service, cli, model::ScriptedModel, until};
 
 pub(crate) struct Listening {
     pub(crate) url: String,
     process: Child,
+    log: PathBuf,
 }
 
 impl Listening {
@@ -25,7 +33,11 @@ impl Listening {
             said().contains("://") && said().ends_with('\n')
         })
         .await;
-        Self { url: said().split_whitespace().find(|word| word.contains("://")).unwrap().into(), process }
+        Self {
+            url: said().split_whitespace().find(|word| word.contains("://")).unwrap().into(),
+            process,
+            log,
+        }
     }
 
     /// `name` is that of its config and of its data folder.
@@ -39,6 +51,16 @@ impl Listening {
         self.process.kill().await.unwrap();
         *self =
             Self::start(service, serve(service, model, name), self.url.split_once("://").unwrap().1).await;
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        cli::signal(self.process.id().unwrap(), signal);
+    }
+
+    /// Waits for its end, and returns its exit code and what it said.
+    pub(crate) async fn ended(mut self) -> (Option<i32>, String) {
+        until("it ends", async || self.process.try_wait().unwrap().is_some()).await;
+        (self.process.wait().await.unwrap().code(), fs::read_to_string(&self.log).unwrap())
     }
 
     pub(crate) fn client(&self, token: &str) -> AgentClient {

@@ -104,7 +104,7 @@ impl Session {
 
     async fn answer(&mut self, request: Option<Request>) -> sqlx::Result<()> {
         match request {
-            None => drop(query("SELECT 1").execute(&mut self.listener).await?),
+            None => _ = query("SELECT 1").execute(&mut self.listener).await?,
             Some(Request::Lock(key, reply)) => {
                 let select = query_scalar("SELECT pg_try_advisory_lock($1)").bind(key);
                 let is_taken: bool = select.fetch_one(&mut self.listener).await?;
