@@ -35,6 +35,9 @@ impl GuestService for Api {
         } else {
             reply.owner = owner::stored().map_err(failed)?;
             reply.pristine = reply.owner.is_none() && owner::folders_are_empty();
+            if reply.pristine {
+                self.processes.warm_up().await;
+            }
         }
         Ok(Response::new(reply))
     }

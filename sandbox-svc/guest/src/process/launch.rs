@@ -5,8 +5,12 @@ use std::{
     env,
     fs::File,
     io::{self, Seek, Write},
-    os::{fd::OwnedFd, unix::ffi::OsStringExt},
+    os::{
+        fd::OwnedFd,
+        unix::{ffi::OsStringExt, process::CommandExt},
+    },
     path::{Path, PathBuf},
+    process::Stdio,
     sync::Mutex,
 };
 
@@ -18,6 +22,7 @@ use berth_proto::{
     v1::{Command, Reason, command::Program},
 };
 use rustix::fs::{MemfdFlags, memfd_create};
+use tokio::{io::AsyncReadExt, net::unix::pipe};
 use tonic::Status;
 
 use crate::{api::paths::resolve, lock, supervisor::SCRIPT_FD};
@@ -51,6 +56,21 @@ impl Launcher {
 
     pub(super) fn set_sandbox_env(&self, env: BTreeMap<String, String>) {
         *lock(&self.sandbox_env) = env;
+    }
+
+    /// Runs the shell once, so that the first command finds its files in memory.
+    pub(super) async fn warm_up(&self) -> io::Result<()> {
+        let (mut shell, user) = (std::process::Command::new(&self.shell), crate::user::id());
+        shell
+            .args(["-c", ":"])
+            .uid(user)
+            .gid(user)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null());
+        // PID 1's loop reaps it, so its end shows only as that of its output.
+        let output = shell.spawn()?.stdout.ok_or(io::ErrorKind::BrokenPipe)?;
+        pipe::Receiver::from_owned_fd(output.into())?.read(&mut [0]).await.map(drop)
     }
 
     /// Also returns the script as a file, if it is too long to be an argument.

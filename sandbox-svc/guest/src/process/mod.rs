@@ -108,6 +108,11 @@ impl Processes {
         self.launcher.set_sandbox_env(env);
     }
 
+    /// For a sandbox that waits in the pool. It only saves time, so it may fail.
+    pub(crate) async fn warm_up(&self) {
+        let _ = tokio::time::timeout(Duration::from_secs(2), self.launcher.warm_up()).await;
+    }
+
     /// Starts the command, or finds the run that its id already has, and says whether it found one.
     /// It never waits, so two requests for one id cannot interleave, and a caller who hangs up
     /// leaves nothing half begun.
