@@ -64,6 +64,20 @@ async fn a_data_folder_opens_with_its_database_keys_journal_and_snapshot() {
     for name in ["berth.db", "audit-a.v1", "audit-b.v1"] {
         copy(name, &service.path("data").join(name));
     }
+    assert_opens(service).await;
+}
+
+#[tokio::test]
+async fn a_postgres_database_opens() {
+    let mut service = Service::prepare(SERVICE).on_postgres();
+    service.stores().query(&format!("\\i {}", fixture("postgres.sql").display()));
+    service.env.push(("BERTH_SNAPSHOTS", "data/snapshots".into()));
+    let (database, model) = (service.stores().url(), ScriptedModel::start("127.0.0.1").await);
+    let service = assert_opens(service).await;
+    assert_serves(&service, &model, &format!("serve.database = '{database}'")).await;
+}
+
+async fn assert_opens(service: Service) -> Service {
     copy("keys.TEST-ONLY.json", &service.path("data/keys.json"));
     copy_snapshots(&service);
     let service = service.started().await;
@@ -96,6 +110,7 @@ async fn a_data_folder_opens_with_its_database_keys_journal_and_snapshot() {
     let (trusted, key) = (sh(&sandbox, "cat $NODE_EXTRA_CA_CERTS").await, ca.public_key_raw());
     let mut certificates = CertificateDer::pem_slice_iter(trusted.as_bytes()).map(Result::unwrap);
     assert!(certificates.any(|certificate| certificate.windows(key.len()).any(|bytes| bytes == key)));
+    service
 }
 
 /// Makes the volumes that the engine would have kept. The unit is new, so that tests can run side by side.
@@ -146,13 +161,6 @@ async fn both_kinds_of_workspace_open_with_their_owners_and_ledgers() {
 #[tokio::test]
 async fn threads_open_and_go_on_with_their_files_and_their_store() {
     let (service, model) = (Service::with(SERVICE).await, ScriptedModel::start("127.0.0.1").await);
-    let reads =
-        json!([["read_file", {"file_path": "/notes.txt"}], ["read_file", {"file_path": "/memories/likes"}]]);
-    let assert_read = |answer: &str| {
-        let results = results(answer);
-        assert!(results[0].contains("quince") && results[1].contains("figs"), "{results:?}");
-    };
-
     copy("agent.db", &service.path("cli/agent.db"));
     fs::write(service.path("cli.toml"), format!("model = 'openai-chat:scripted'\n{AGENT}")).unwrap();
     let agent = async |args: &[&str]| {
@@ -160,11 +168,24 @@ async fn threads_open_and_go_on_with_their_files_and_their_store() {
     };
     let shown = agent(&["show"]).await;
     assert!(shown.contains("User: Take notes.") && shown.contains("Waits for approval: delete"), "{shown}");
-    assert_read(&agent(&["run", "--config", "cli.toml", &reads.to_string()]).await);
+    assert_read(&agent(&["run", "--config", "cli.toml", &reads().to_string()]).await);
 
     copy("agent-service.db", &service.path("served/agent-service.db"));
+    assert_serves(&service, &model, "").await;
+}
+
+fn reads() -> serde_json::Value {
+    json!([["read_file", {"file_path": "/notes.txt"}], ["read_file", {"file_path": "/memories/likes"}]])
+}
+
+fn assert_read(answer: &str) {
+    let results = results(answer);
+    assert!(results[0].contains("quince") && results[1].contains("figs"), "{results:?}");
+}
+
+async fn assert_serves(service: &Service, model: &ScriptedModel, config: &str) {
     let served =
-        Listening::agents(&service, &model, "served", &format!("{AGENT}serve.sandbox = false")).await;
+        Listening::agents(service, model, "served", &format!("{AGENT}serve.sandbox = false\n{config}")).await;
     let client = served.client(&service.token);
     let id = client.threads(Some("ada")).await.unwrap().remove(0).id;
     let thread = client.thread(&id).await.unwrap();
@@ -175,7 +196,7 @@ async fn threads_open_and_go_on_with_their_files_and_their_store() {
     assert_has(&client.events(&id, 0).next().await.unwrap().unwrap().data, "Take notes.");
     client.resume(&id, [Decision::reject(&thread.approvals[0].id, "No.")]).await.unwrap();
     client.wait(&id).await.unwrap();
-    assert_read(&turn(&client, &id, reads).await.answer.unwrap());
+    assert_read(&turn(&client, &id, reads()).await.answer.unwrap());
 }
 
 #[test]
