@@ -3,7 +3,7 @@
 use std::{
     fs::{self, DirBuilder, File, OpenOptions, TryLockError},
     io::{self, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink},
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
@@ -52,6 +52,19 @@ impl DataDir {
     /// Unless the config names another folder for it.
     pub(crate) fn identity(&self) -> Identity {
         Identity::new(&self.0)
+    }
+
+    /// Clients on this machine look for the token here, wherever the config keeps it.
+    pub(crate) fn point_to_token(&self, identity: &Identity) -> Result<(), Error> {
+        let own = self.identity().token_path();
+        let point = || {
+            let real = identity.token_path().canonicalize()?;
+            if own.is_symlink() {
+                fs::remove_file(&own)?;
+            }
+            if own.exists() { Ok(()) } else { symlink(real, &own) }
+        };
+        point().map_err(|cause| self.unusable(cause))
     }
 
     /// Takes the folder for as long as the returned file is open.

@@ -63,6 +63,10 @@ impl Identity {
         Ok(())
     }
 
+    pub(crate) fn token_path(&self) -> PathBuf {
+        self.0.join(TOKEN)
+    }
+
     pub(crate) fn token(&self) -> Result<String, Error> {
         self.read(TOKEN)
     }

@@ -73,6 +73,7 @@ impl Server {
         let lock = data.hold().await?;
         let identity = config.identity_dir.as_ref().map_or_else(|| data.identity(), Identity::new);
         identity.complete()?;
+        data.point_to_token(&identity)?;
         let store = match &config.database {
             Some(url) => Store::connect(&url.0).await?,
             None => Store::open(Some(&data.database())).await?,

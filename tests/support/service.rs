@@ -115,6 +115,7 @@ impl Service {
         // Made now, or two replicas that start at once would each make their own.
         let made = std::process::Command::new(cli::BERTH).arg("identity").arg(&self.identity).output();
         assert!(made.unwrap().status.success());
+        self.use_identity(&self.path("data"));
         self
     }
 
@@ -130,7 +131,7 @@ impl Service {
 
     pub(crate) fn use_identity(&mut self, folder: &Path) {
         let config = fs::read_to_string(self.path("berth.toml")).unwrap();
-        let (_, rest) = config.split_once('\n').unwrap();
+        let rest = &config[config.find("instance =").unwrap()..];
         fs::write(self.path("berth.toml"), format!("identity_dir = {folder:?}\n{rest}")).unwrap();
         self.identity = folder.into();
     }
@@ -163,8 +164,10 @@ impl Service {
 
     /// Takes effect at the next launch.
     pub(crate) fn configure(&self, config: &str) {
-        let mut text =
-            format!("identity_dir = {:?}\ninstance = \"{}\"\n{config}\n", self.identity, self.instance);
+        let mut text = format!("instance = \"{}\"\n{config}\n", self.instance);
+        if self.stores.is_some() {
+            text.insert_str(0, &format!("identity_dir = {:?}\n", self.identity));
+        }
         if cluster::is_in_use() {
             text += &format!("[kubernetes]\nguest_image = 'berth-test-service'\n{}", self.kubernetes);
         }
@@ -184,7 +187,7 @@ impl Service {
         self.process = Some(process);
         self.url = fs::read_to_string(self.path("data/url"))
             .unwrap_or_else(|_| panic!("it did not start: {}", self.log()));
-        self.token = fs::read_to_string(self.identity.join("token")).unwrap().trim().into();
+        self.token = fs::read_to_string(self.path("data/token")).unwrap().trim().into();
     }
 
     pub(crate) fn serve_command(&self) -> Command {

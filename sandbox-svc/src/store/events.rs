@@ -57,9 +57,15 @@ impl Store {
     pub(crate) async fn latest_event(&self) -> Result<i64> {
         let query = self.either(
             "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'events'",
-            "SELECT coalesce(max(sequence), 0) FROM events",
+            "SELECT sequence FROM events ORDER BY sequence DESC LIMIT 1",
         );
-        Ok(sql!(query).one(&self.readers).await?)
+        if let Some(latest) = sql!(query).first(&self.readers).await? {
+            return Ok(latest);
+        }
+        // All have been forgotten. Without the lock, the counter could show one that is not yet committed.
+        let counter =
+            "SELECT CASE WHEN is_called THEN last_value ELSE last_value - 1 END FROM events_sequence_seq";
+        Ok(sql!(counter).one(&mut self.begin().await?).await?)
     }
 
     /// A batch of the events that follow `after`, and where to go on from.
@@ -75,10 +81,8 @@ impl Store {
         Ok((rows.into_iter().map(|row| row.1).collect(), next))
     }
 
-    /// The last one stays, since in Postgres it is what cursors are checked against.
     pub(crate) async fn forget_events(&self, before: SystemTime) -> Result<()> {
-        let delete = "DELETE FROM events WHERE at < $1 AND sequence < (SELECT max(sequence) FROM events)";
-        sql!(delete, epoch_millis(before)).run(&self.pool).await?;
+        sql!("DELETE FROM events WHERE at < $1", epoch_millis(before)).run(&self.pool).await?;
         Ok(())
     }
 }
