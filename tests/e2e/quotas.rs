@@ -85,7 +85,7 @@ async fn racing_snapshots_stay_within_the_quota() {
     }
     assert_fails(sandbox.snapshot("").await, ErrorKind::QuotaExceeded, "10.0 MiB");
     assert_eq!((saved.len(), client.usage().await.unwrap().snapshot_bytes), (3, 3 * saved[0].size));
-    assert_eq!(std::fs::read_dir(service.path("data/snapshots")).unwrap().count(), 2 * 3);
+    assert_eq!(service.snapshot_files(), 2 * 3);
     client.delete_snapshot(&saved[0].id).await.unwrap();
     sandbox.snapshot("").await.unwrap();
 }

@@ -140,6 +140,11 @@ impl Service {
         self.stores.as_ref().unwrap()
     }
 
+    pub(crate) fn snapshot_files(&self) -> usize {
+        let in_folder = || fs::read_dir(self.path("data/snapshots")).unwrap().count();
+        self.stores.as_ref().map_or_else(in_folder, |stores| stores.objects())
+    }
+
     pub(crate) fn proxied(mut self) -> Self {
         if cluster::is_in_use() {
             let (proxy, direct) = (Proxy::to_service(cluster::API_SERVER), cluster::path("admin.kubeconfig"));
