@@ -88,3 +88,23 @@ stop_process() {
 failed=()
 check() { "$@" || failed+=("$*"); }
 report_checks() { ((${#failed[@]} == 0)) || fail "these failed:$(printf '\n  %s' "${failed[@]}")"; }
+
+postgres_program() { find /usr/lib/postgresql -name "$1" 2>/dev/null | sort -V | tail -1; }
+
+need_stores() {
+    [[ -n $(postgres_program initdb || true) ]] || need initdb postgresql
+    need curl curl
+    need python3 python3
+    need_conda seaweedfs weed seaweedfs=4.18
+}
+
+# An image with no libc can use only the static build.
+need_busybox() {
+    if [[ ! -x /bin/busybox ]] || ldd /bin/busybox >/dev/null 2>&1; then
+        need busybox-static busybox-static
+    fi
+}
+
+need_root() {
+    ((EUID == 0)) || fail "$1 needs root; run: sudo env \"PATH=\$PATH\" \"RUSTUP_HOME=\$HOME/.rustup\" $0"
+}

@@ -63,6 +63,10 @@ impl Identity {
         Ok(())
     }
 
+    pub(crate) fn has_keys(&self) -> bool {
+        self.0.join(KEYS).exists()
+    }
+
     pub(crate) fn token_path(&self) -> PathBuf {
         self.0.join(TOKEN)
     }

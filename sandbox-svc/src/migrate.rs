@@ -25,8 +25,15 @@ pub async fn migrate(data: &DataDir, config: &Config) -> Result<Vec<(&'static st
     if !target.is_unused().await.map_err(Status::from)? {
         return Err(Error("a service has used that Postgres database already; name an empty one".into()));
     }
-    data.identity().complete()?;
-    Identity::new(identity).copy_from(&data.identity())?;
+    // New keys would open none of its secrets.
+    let identity = Identity::new(identity);
+    if data.identity().has_keys() {
+        identity.copy_from(&data.identity())?;
+    } else if !identity.has_keys() {
+        return Err(Error(
+            "the data folder has no keys.json; set `identity_dir` to the folder that the service used".into(),
+        ));
+    }
     Audit::replay(&source, data.path()).await?;
 
     // The rows go last, so that after a failure the same command can run again.

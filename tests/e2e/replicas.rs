@@ -203,6 +203,9 @@ async fn a_service_moves_from_sqlite_with_all_that_it_has() {
     };
     migrate(&service).await.assert_fails(1, &["another Berth service"]);
     service.kill();
+    fs::rename(service.path("data/keys.json"), service.path("away")).unwrap();
+    migrate(&service).await.assert_fails(1, &["no keys.json"]);
+    fs::rename(service.path("away"), service.path("data/keys.json")).unwrap();
     assert_has(&migrate(&service).await.stderr, "sandboxes 1");
     migrate(&service).await.assert_fails(1, &["name an empty one"]);
     fs::remove_dir_all(service.path("data")).unwrap();

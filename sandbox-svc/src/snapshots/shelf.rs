@@ -146,11 +146,9 @@ impl Shelf {
         }
     }
 
-    /// Copies both files of one snapshot, unless both shelves are the same folder.
+    /// Copies both files of one snapshot, unless they are here. The description is written last.
     pub(crate) async fn copy_from(&self, source: &Self, id: &str) -> Result<(), Status> {
-        if let (Self::Folder(to), Self::Folder(from)) = (self, source)
-            && to.canonicalize().ok() == from.canonicalize().ok()
-        {
+        if self.open(&format!("{id}.{DESCRIPTION}"), 0).await.is_ok_and(|(size, _)| size > 0) {
             return Ok(());
         }
         for name in [TAR, DESCRIPTION].map(|kind| format!("{id}.{kind}")) {
