@@ -141,6 +141,7 @@ def main() -> None:
     began = time.perf_counter()
     each(lambda n: kept[n % COUNT].set_labels({"round": str(n)}), 20 * COUNT, 16)
     rate = 20 * COUNT / (time.perf_counter() - began)
+    time.sleep(REPORT_SECONDS)
     step("Stop", lambda: each(lambda n: kept[n].stop()))
     step("Wake, with a command", lambda: each(lambda n: echo(kept[n])))
     step("Destroy", lambda: each(lambda n: visited[n].destroy()))
