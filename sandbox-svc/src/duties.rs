@@ -55,9 +55,7 @@ impl Api {
             &Message::Left { ref owner, last_call, last_work } => {
                 json!(sandboxes.note_use(owner, Used { last_call, last_work }))
             }
-            Message::Victim { tenant, on_host } => {
-                json!(sandboxes.offer_victim(tenant, *on_host, None))
-            }
+            Message::Victim { tenant, on_host, asked } => json!(sandboxes.victim(tenant, *on_host, asked)),
             Message::ShrinkPool => json!(sandboxes.give_up_spare().await),
             Message::Commands { tenant, digest } => json!(self.commands.report(tenant, digest)),
             Message::FlushAudit => json!(self.audit.flush().await.is_ok()),

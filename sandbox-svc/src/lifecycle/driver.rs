@@ -41,6 +41,8 @@ use crate::{
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const SLOWEST_RETRY: Duration = Duration::from_secs(5);
+/// Long enough for another replica to finish pausing the sandbox.
+const EVICT_TURN_PATIENCE: Duration = Duration::from_secs(5);
 
 type Reply<T> = oneshot::Sender<Result<T, Status>>;
 
@@ -191,12 +193,12 @@ impl Driver {
     }
 
     /// Whatever is half done while this is held was left by a replica that failed or has gone.
-    /// Whoever evicts holds a turn already, and so must wait for no other.
-    async fn turn(&self, unless_taken: bool) -> Result<Turn, Status> {
+    /// Whoever evicts holds a turn already, so two that waited for each other would wait for ever.
+    async fn turn(&self, to_evict: bool) -> Result<Turn, Status> {
         let (replicas, name) =
             (&self.shared.replicas, format!("sandbox {} {}", self.owner.tenant, self.owner.key));
-        if unless_taken {
-            replicas.try_turn(&name).await?.ok_or_else(raced)
+        if to_evict {
+            replicas.turn_within(&name, EVICT_TURN_PATIENCE).await?.ok_or_else(raced)
         } else {
             replicas.turn(&name).await
         }
@@ -400,7 +402,10 @@ impl Driver {
 
     pub(super) async fn note_saved(&mut self, record: Record) -> Record {
         if self.record.as_ref().is_none_or(|old| old.state != record.state) {
-            self.slot.set_evictable(None);
+            // One that is being paused can make way as soon as that is done.
+            if record.state != State::Paused {
+                self.slot.set_evictable(None);
+            }
             self.shared.metrics.transition(record.state.name(), words(record.cause));
             if record.state.is_settled() {
                 info!(id = record.id, cause = words(record.cause), "{}", record.state.name());

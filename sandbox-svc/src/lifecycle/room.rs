@@ -11,12 +11,14 @@ use std::{
 
 use berth_proto::{error_with_hint, v1::Reason};
 use bytesize::ByteSize;
+use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 use tonic::Status;
 
 use super::{
     Sandboxes,
     driver::{Driver, Request, raced},
+    slot::Slot,
 };
 use crate::{
     access::Tenant,
@@ -97,44 +99,59 @@ impl Driver {
 
 impl Sandboxes {
     /// False if nothing is left to try. `asked` are those that have been tried.
-    async fn make_room(self: &Arc<Self>, tenant: &str, on_host: bool, asked: &mut HashSet<Owner>) -> bool {
+    async fn make_room(self: &Arc<Self>, tenant: &str, on_host: bool, asked: &mut HashSet<u32>) -> bool {
         if on_host && self.shrink_pool().await {
             return true;
         }
-        let mut victim = self.offer_victim(tenant, on_host, Some(asked));
+        let mut victim = self.reserve_victim(tenant, on_host, asked);
         if victim.is_none() {
-            let offers = self
-                .replicas
-                .ask::<(Owner, Duration)>(Message::Victim { tenant: tenant.into(), on_host })
-                .await;
-            victim = offers.into_iter().flatten().find(|(owner, _)| !asked.contains(owner));
+            let question = Message::Victim { tenant: tenant.into(), on_host, asked: asked.clone() };
+            victim = self.replicas.ask::<(Owner, Duration)>(question).await.into_iter().flatten().next();
         }
         let Some((victim, idle)) = victim else { return false };
         // Its driver may be waiting for a replica that is itself waiting to evict.
         let _ = tokio::time::timeout(EVICT_PATIENCE, self.ask(&victim, |reply| Request::Evict(idle, reply)))
             .await;
-        asked.insert(victim)
+        asked.insert(fingerprint(&victim))
     }
 
-    /// One of those that this replica keeps, and how long it must have been idle. Another replica
-    /// has no `asked`, and may not take the offer.
-    pub(crate) fn offer_victim(
+    fn reserve_victim(&self, tenant: &str, on_host: bool, asked: &HashSet<u32>) -> Option<(Owner, Duration)> {
+        let slots = lock(&self.slots);
+        let (victim, idle) = self.victim_among(&slots, tenant, on_host, asked)?;
+        // So that others who want room choose another. Its driver's next step undoes this.
+        slots[&victim].set_evictable(None);
+        Some((victim, idle))
+    }
+
+    /// For another replica, which may not take the offer.
+    pub(crate) fn victim(
         &self,
         tenant: &str,
         on_host: bool,
-        asked: Option<&HashSet<Owner>>,
+        asked: &HashSet<u32>,
     ) -> Option<(Owner, Duration)> {
-        let slots = lock(&self.slots);
+        self.victim_among(&lock(&self.slots), tenant, on_host, asked)
+    }
+
+    /// One of those that this replica keeps, and how long it must have been idle.
+    fn victim_among(
+        &self,
+        slots: &HashMap<Owner, Arc<Slot>>,
+        tenant: &str,
+        on_host: bool,
+        asked: &HashSet<u32>,
+    ) -> Option<(Owner, Duration)> {
         let awake = slots.iter().filter_map(|(owner, slot)| Some((owner, slot.evictable()?)));
         let awake: Vec<_> = awake.filter(|(owner, _)| on_host || owner.tenant == tenant).collect();
-        let (victim, idle) =
-            choose(&awake, tenant, self.config.capacity.evict_after?, asked.unwrap_or(&HashSet::new()))?;
-        if asked.is_some() {
-            // So that others who want room choose another. Its driver's next step undoes this.
-            slots[victim].set_evictable(None);
-        }
+        let (victim, idle) = choose(&awake, tenant, self.config.capacity.evict_after?, asked)?;
         Some((victim.clone(), idle))
     }
+}
+
+/// Short, since a message between replicas is. A clash only spares a sandbox.
+fn fingerprint(owner: &Owner) -> u32 {
+    let digest = Sha256::digest(format!("{} {}", owner.tenant, owner.key));
+    u32::from_le_bytes([digest[0], digest[1], digest[2], digest[3]])
 }
 
 /// The longest idle of those that may go, and how long it must have been idle.
@@ -142,16 +159,17 @@ fn choose<'a>(
     awake: &[(&'a Owner, SystemTime)],
     tenant: &str,
     evict_after: Duration,
-    asked: &HashSet<Owner>,
+    asked: &HashSet<u32>,
 ) -> Option<(&'a Owner, Duration)> {
     let mut counts = HashMap::from([(tenant, 0)]);
     awake.iter().for_each(|(owner, _)| *counts.entry(owner.tenant.as_str()).or_default() += 1);
-    let candidates =
-        awake.iter().filter(|(owner, _)| !asked.contains(owner)).filter_map(|&(owner, since)| {
+    let candidates = awake.iter().filter(|(owner, _)| !asked.contains(&fingerprint(owner))).filter_map(
+        |&(owner, since)| {
             let has_more = counts[owner.tenant.as_str()] > counts[tenant] + 1;
             let needed = if has_more { evict_after.min(FAIR_SHARE_IDLE) } else { evict_after };
             (since + needed <= SystemTime::now()).then_some((since, owner, needed))
-        });
+        },
+    );
     candidates.min_by_key(|&(since, ..)| since).map(|(_, owner, needed)| (owner, needed))
 }
 
@@ -203,5 +221,9 @@ mod tests {
         assert_eq!(chosen([5, 9, 0, 50], "big"), None);
         assert_eq!(chosen([5, 9, 0, 50], "small"), Some("b"));
         assert_eq!(chosen([5, 9, 0, 50], "new"), Some("b"));
+
+        let awake = [(&owners[0], SystemTime::UNIX_EPOCH), (&owners[1], SystemTime::now())];
+        let second = choose(&awake, "big", Duration::ZERO, &HashSet::from([fingerprint(&owners[0])]));
+        assert_eq!(second.unwrap().0.key, "b");
     }
 }

@@ -1,7 +1,7 @@
 //! What replicas say to each other. Two releases meet during an upgrade, so a message only ever gains
 //! fields that have defaults.
 
-use std::time::SystemTime;
+use std::{collections::HashSet, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -51,6 +51,8 @@ pub(crate) enum Message {
     Victim {
         tenant: String,
         on_host: bool,
+        /// The fingerprints of those that have been tried.
+        asked: HashSet<u32>,
     },
     /// Answered with whether a warm sandbox was given up.
     ShrinkPool,

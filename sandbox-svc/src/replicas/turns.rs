@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use berth_proto::{error, v1::Reason};
@@ -51,6 +51,17 @@ impl Replicas {
         // Whoever waits holds the gate, so a busy replica cannot take turn after turn.
         let _gate = wait_for(session, &format!("gate {name}")).await?;
         Ok(Turn { _shared: Some(wait_for(session, name).await?), _local })
+    }
+
+    /// `None` if it stays taken for that long.
+    pub(crate) async fn turn_within(&self, name: &str, patience: Duration) -> Result<Option<Turn>, Status> {
+        let began = Instant::now();
+        loop {
+            match self.try_turn(name).await? {
+                None if began.elapsed() < patience => tokio::time::sleep(LONGEST_PAUSE).await,
+                turn => return Ok(turn),
+            }
+        }
     }
 
     /// `None` if it is taken.
