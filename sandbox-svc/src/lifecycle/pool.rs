@@ -21,7 +21,8 @@ use crate::{config::Template, link::Link, lock, new_id, replicas::Message, runti
 
 /// How soon a rebuilt image, a dead spare or free room is noticed.
 const CHECK_EVERY: Duration = Duration::from_secs(2);
-/// The new owner's first command should not compete with the start of the replacement.
+/// Starting a replacement waits for this long a lull in claims, so that it slows no new owner's first
+/// command. An empty pool gives a lull.
 const REFILL_DELAY: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
@@ -85,8 +86,9 @@ impl Sandboxes {
                 }
             }
             let rest = async {
-                if timeout(CHECK_EVERY * failures.clamp(1, 5), taken.changed()).await.is_ok() {
-                    sleep(REFILL_DELAY).await;
+                let mut wait = CHECK_EVERY * failures.clamp(1, 5);
+                while timeout(wait, taken.changed()).await.is_ok() {
+                    wait = REFILL_DELAY;
                 }
             };
             self.closing.run_until_cancelled(rest).await;

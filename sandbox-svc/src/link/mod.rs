@@ -45,8 +45,9 @@ use self::bounded::BoundedCodec;
 use crate::runtime;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(20);
-/// A guest that is silent for this long during a call is pinged, and given twice as long to answer.
-const PING_AFTER: Duration = Duration::from_secs(5);
+/// A guest that is silent for this long is pinged. These pings are most of what an idle sandbox costs.
+const PING_AFTER: Duration = Duration::from_secs(15);
+const PING_PATIENCE: Duration = Duration::from_secs(10);
 /// Requests this large go one at a time, as the guest holds each in the sandbox's own memory.
 const LARGE_REQUEST_BYTES: usize = 1 << 20;
 
@@ -227,7 +228,7 @@ impl Transport {
         let (sender, connection) = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .keep_alive_interval(PING_AFTER)
-            .keep_alive_timeout(PING_AFTER * 2)
+            .keep_alive_timeout(PING_PATIENCE)
             .initial_stream_window_size(limits::STREAM_WINDOW)
             .initial_connection_window_size(limits::CONNECTION_WINDOW)
             .max_frame_size(limits::FRAME_BYTES)
