@@ -63,7 +63,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
             thread.state_mut().prompt(Message::user(TASK));
         }
         Some("approve") => thread.state_mut().decide_all([Decision::Approve])?,
-        Some("reject") => thread.state_mut().decide_all([Decision::Reject { message: "Not yet.".into() }])?,
+        Some("reject") => thread.state_mut().decide_all([Decision::reject("Not yet.")])?,
         _ => return Err("usage: quarterly_sales start|approve|reject".into()),
     }
     match thread.run(&agent, &Context::new().on_event(|event| show(&event, ""))).await? {

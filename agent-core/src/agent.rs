@@ -17,7 +17,7 @@ use tracing::Instrument;
 
 use crate::{
     AgentBuilder, Context, Error, ErrorKind, Event, Invocation, Message, Middleware, Model, ModelRequest,
-    NextModel, NextTool, Result, Role, State, StopReason, ToolSpec,
+    NextModel, NextTool, Result, State, StopReason, ToolSpec,
     backend::{Backend, StateFiles},
     state::{PendingCall, Phase, Progress},
     tools::Registry,
@@ -242,6 +242,7 @@ impl Agent {
             system,
             fixed_parts: self.0.system.len(),
             messages: state.messages.clone(),
+            encoded: state.encoded.share(),
             tools: self.0.tools.specs().clone(),
             response_schema: None,
         })
@@ -260,8 +261,7 @@ impl Agent {
     }
 
     async fn phase_after_reply(&self, state: &State, context: &Context) -> Result<Phase> {
-        let is_answer = |last: &Message| last.role == Role::Assistant && last.tool_calls().next().is_none();
-        if state.messages().last().is_none_or(is_answer) {
+        if state.messages().last().is_none_or(Message::is_answer) {
             return Ok(Phase::Finish);
         }
         let mut calls = Vec::new();

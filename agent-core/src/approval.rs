@@ -46,6 +46,7 @@ pub enum Decision {
     /// Run the call.
     Approve,
     /// Run another call instead. The model is told which.
+    #[non_exhaustive]
     Edit {
         /// The tool, if not the same.
         #[serde(default)]
@@ -54,12 +55,14 @@ pub enum Decision {
         arguments: Value,
     },
     /// Do not run it. The model gets an error.
+    #[non_exhaustive]
     Reject {
         /// The reason, which may be empty.
         #[serde(default)]
         message: String,
     },
     /// Do not run it, and answer in the tool's place.
+    #[non_exhaustive]
     Respond {
         /// The result that the model gets.
         message: String,
@@ -67,6 +70,26 @@ pub enum Decision {
 }
 
 impl Decision {
+    /// Run the same tool with these arguments.
+    pub fn edit(arguments: Value) -> Self {
+        Self::Edit { name: None, arguments }
+    }
+
+    /// Run another tool.
+    pub fn edit_as(name: impl Into<String>, arguments: Value) -> Self {
+        Self::Edit { name: Some(name.into()), arguments }
+    }
+
+    /// Do not run it, for this reason.
+    pub fn reject(message: impl Into<String>) -> Self {
+        Self::Reject { message: message.into() }
+    }
+
+    /// Give the model this in place of the tool's result.
+    pub fn respond(message: impl Into<String>) -> Self {
+        Self::Respond { message: message.into() }
+    }
+
     /// Its kind.
     pub fn kind(&self) -> DecisionKind {
         match self {

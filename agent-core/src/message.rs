@@ -39,6 +39,10 @@ impl Message {
         })
     }
 
+    pub(crate) fn is_answer(&self) -> bool {
+        self.role == Role::Assistant && self.tool_calls().next().is_none()
+    }
+
     /// The results that it carries.
     pub fn tool_results(&self) -> impl Iterator<Item = &ToolResult> {
         self.blocks.iter().filter_map(|block| match block {

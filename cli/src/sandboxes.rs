@@ -2,7 +2,7 @@
 
 use std::{process::ExitCode, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use berth_client::{Acquire, Limits, Sandbox, SandboxInfo};
 use serde_json::{Value, json};
 
@@ -147,10 +147,13 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
         SandboxCommand::Create(args) => {
             let (format, key) = (args.sandbox.format, args.sandbox.key.clone());
             // Acquiring it would succeed, and silently ignore every flag.
-            ensure!(
-                client.get(&key).await.is_err(),
-                "key {key:?} has a sandbox already; use it with `berth exec`, or remove it first"
-            );
+            match client.get(&key).await {
+                Ok(_) => {
+                    bail!("key {key:?} has a sandbox already; use it with `berth exec`, or remove it first")
+                }
+                Err(error) if error.kind() == berth_client::ErrorKind::SandboxNotFound => {}
+                Err(error) => return Err(error.into()),
+            }
             (format, with_spinner("starting the sandbox", client.acquire(args.into())).await?.info().await?)
         }
         SandboxCommand::Fork { original, new_key } => {

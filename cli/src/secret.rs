@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use berth_client::{NewSecret, Secret};
+use clap::builder::NonEmptyStringValueParser;
 use serde_json::{Value, json};
 
 use crate::{
@@ -27,7 +28,7 @@ pub(crate) enum SecretCommand {
         #[arg(long, value_name = "NAME", default_value = "Authorization")]
         header: String,
         /// Only for this key's sandbox [default: all of the tenant's]
-        #[arg(long)]
+        #[arg(long, value_parser = NonEmptyStringValueParser::new())]
         key: Option<String>,
         #[command(flatten)]
         format: Format,
@@ -38,7 +39,7 @@ pub(crate) enum SecretCommand {
     Rm {
         name: String,
         /// The key that it was set for
-        #[arg(long)]
+        #[arg(long, value_parser = NonEmptyStringValueParser::new())]
         key: Option<String>,
     },
 }
@@ -47,8 +48,8 @@ pub(crate) async fn main(command: SecretCommand) -> Result<ExitCode> {
     let client = connect::client().await?;
     match command {
         SecretCommand::Set { name, host, header, key, format } => {
-            let secret =
-                NewSecret::new(name, host, read_value()?).header(header).key(key.unwrap_or_default());
+            let secret = NewSecret::new(name, read_value()?, host).header(header);
+            let secret = key.into_iter().fold(secret, NewSecret::key);
             format.either(&describe(&client.set_secret(secret).await?), "")
         }
         SecretCommand::Ls(format) => {

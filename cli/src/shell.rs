@@ -101,11 +101,12 @@ enum Parting {
 /// With how much output it has made, if it was running already.
 async fn find_or_start(sandbox: &Sandbox, args: Args) -> Result<(Process, Option<u64>)> {
     let prefix = format!("shell/{}/", args.name);
+    let is_named = |id: &str| id.strip_prefix(&prefix).is_some_and(|rest| !rest.contains('/'));
     let running = sandbox
         .processes()
         .await?
         .into_iter()
-        .find(|process| process.outcome.is_none() && process.id.starts_with(&prefix));
+        .find(|process| process.outcome.is_none() && is_named(&process.id));
     if let Some(running) = running {
         if !args.argv.is_empty() {
             bail!(

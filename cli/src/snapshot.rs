@@ -10,11 +10,10 @@ use anyhow::{Context, Result, ensure};
 use berth_client::{Client, Snapshot};
 use futures_util::{TryStreamExt, stream};
 use serde_json::{Value, json};
-use tokio_util::io::StreamReader;
 
 use crate::{
     connect,
-    copy::{Reader, counted, host},
+    copy::{Reader, counted, host, reader},
     report::{Format, time},
     sandboxes,
     terminal::with_spinner,
@@ -121,8 +120,7 @@ async fn export(client: &Client, id: &str, file: &Path) -> Result<()> {
     let chunks = stream::try_unfold(export, async |mut export| {
         export.chunk().await.map(|chunk| chunk.zip(Some(export)))
     });
-    let tar =
-        counted(Box::new(StreamReader::new(Box::pin(chunks.map_err(io::Error::other)))), &id, Some(size));
+    let tar = counted(reader(chunks.map_err(Into::into)), &id, Some(size));
     if file != Path::new("-") {
         return host::write_file(file, tar, Some(0o600)).await;
     }

@@ -7,7 +7,8 @@ use bytes::Bytes;
 
 use crate::{
     Client, Result, ThreadInfo, ThreadStatus,
-    connection::{Connection, Resuming, call, list_all, new_id},
+    connection::{Connection, call, list_all, new_id},
+    retry::Resuming,
 };
 
 /// A connection to `berth agent serve`. Clones share it.

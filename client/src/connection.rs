@@ -1,4 +1,4 @@
-//! One channel to the service: the token on every call, and the rule for repeating one.
+//! One channel to the service: its settings, and the token on every call.
 
 use std::{
     sync::{
@@ -8,7 +8,6 @@ use std::{
     time::Duration,
 };
 
-use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use berth_proto::{
     limits, reason_of,
     v1::{
@@ -18,18 +17,17 @@ use berth_proto::{
         sandbox_service_client::SandboxServiceClient, snapshot_service_client::SnapshotServiceClient,
     },
 };
-use tokio::time::Instant;
 use tonic::{
-    Request, Response, Status, Streaming,
+    Request, Response, Status,
     metadata::AsciiMetadataValue,
     service::{Interceptor, interceptor::InterceptedService},
     transport::{Channel, ClientTlsConfig, Endpoint},
 };
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, retry::Retry};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const PING_AFTER: Duration = Duration::from_secs(15);
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const PING_AFTER: Duration = Duration::from_secs(15);
 /// One message of a conversation can hold many images.
 const THREAD_REPLY_BYTES: usize = 256 << 20;
 
@@ -40,7 +38,7 @@ pub(crate) struct Connection {
     channel: Channel,
     pub(crate) headers: Headers,
     transport: Transport,
-    retry_for: Duration,
+    pub(crate) retry_for: Duration,
     /// A service that has never answered is more likely a wrong address than one that is restarting.
     answered: AtomicBool,
 }
@@ -152,6 +150,10 @@ impl Connection {
         Ok(reply.into_inner())
     }
 
+    pub(crate) fn has_answered(&self) -> bool {
+        self.answered.load(Ordering::Relaxed)
+    }
+
     pub(crate) fn error(&self, status: &Status) -> Error {
         if reason_of(status).is_some() {
             self.answered.store(true, Ordering::Relaxed);
@@ -181,100 +183,6 @@ fn endpoint(url: &str, tls: ClientTlsConfig) -> Result<Endpoint> {
             Error::new(ErrorKind::Config, format!("cannot set up TLS for {url} ({cause}); {remedy}"))
         }),
         _ => Err(invalid()),
-    }
-}
-
-/// The pauses of one outage.
-#[derive(Debug, Default)]
-pub(crate) struct Retry {
-    outage: Option<Outage>,
-}
-
-#[derive(Debug)]
-struct Outage {
-    began: Instant,
-    last_attempt: Instant,
-    pauses: ExponentialBackoff,
-}
-
-impl Retry {
-    /// Waits before the next attempt, or gives `error` back if there should be none.
-    pub(crate) async fn pause(&mut self, connection: &Connection, error: Error) -> Result<()> {
-        let passing =
-            matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Unreachable | ErrorKind::RateLimited);
-        if !passing || !connection.answered.load(Ordering::Relaxed) {
-            return Err(error);
-        }
-        // An attempt that stayed connected for long, as on a quiet command, ended the outage before.
-        let same_outage = |outage: &Outage| outage.last_attempt.elapsed() < CONNECT_TIMEOUT * 2;
-        let mut outage = self.outage.take().filter(same_outage).unwrap_or_else(Outage::new);
-        let hint = error.retry_after().unwrap_or_default();
-        if outage.began.elapsed() + hint >= connection.retry_for {
-            return Err(error);
-        }
-        tokio::time::sleep(hint + outage.pauses.next().unwrap_or_default()).await;
-        outage.last_attempt = Instant::now();
-        self.outage = Some(outage);
-        Ok(())
-    }
-}
-
-impl Outage {
-    fn new() -> Self {
-        let pauses = ExponentialBuilder::new()
-            .with_min_delay(Duration::from_millis(10))
-            .with_max_delay(Duration::from_millis(500))
-            .with_jitter()
-            .without_max_times();
-        Self { began: Instant::now(), last_attempt: Instant::now(), pauses: pauses.build() }
-    }
-}
-
-/// A stream of replies that is opened again after each cut.
-#[derive(Debug)]
-pub(crate) struct Resuming<T> {
-    stream: Option<Streaming<T>>,
-    retry: Retry,
-}
-
-impl<T> Resuming<T> {
-    pub(crate) fn new() -> Self {
-        Self { stream: None, retry: Retry::default() }
-    }
-
-    /// The next reply. `open` asks for whatever has not arrived yet, and unless `may_end` the stream's
-    /// end is a cut too. Dropping the future loses nothing.
-    pub(crate) async fn next<F>(
-        &mut self,
-        connection: &Connection,
-        may_end: bool,
-        open: impl Fn() -> F,
-    ) -> Result<Option<T>>
-    where
-        F: Future<Output = Result<Streaming<T>>>,
-    {
-        loop {
-            let attempt = async {
-                let stream = match &mut self.stream {
-                    Some(stream) => stream,
-                    none => none.insert(open().await?),
-                };
-                match stream.message().await.map_err(|status| connection.error(&status))? {
-                    None if !may_end => Err(Error::cut_short()),
-                    reply => Ok(reply),
-                }
-            };
-            match attempt.await {
-                Ok(reply) => {
-                    self.retry = Retry::default();
-                    return Ok(reply);
-                }
-                Err(error) => {
-                    self.stream = None;
-                    self.retry.pause(connection, error).await?;
-                }
-            }
-        }
     }
 }
 

@@ -9,7 +9,8 @@ use berth_proto::v1;
 
 use crate::{
     Cause, Client, Result, Sandbox, SandboxInfo, SandboxState, Tenant,
-    connection::{Resuming, call},
+    connection::call,
+    retry::Resuming,
     wire::{certain_time, system_time, unless_empty},
 };
 

@@ -12,7 +12,8 @@ use tonic::Streaming;
 
 use crate::{
     Client, Error, Result, Sandbox, SandboxInfo,
-    connection::{Retry, call, list_all},
+    connection::{call, list_all},
+    retry::Retry,
     wire::{certain_time, unless_empty, wire_duration},
 };
 
@@ -104,7 +105,9 @@ pub struct Preview {
 impl Client {
     /// Makes or replaces a secret.
     pub async fn set_secret(&self, secret: NewSecret) -> Result<Secret> {
-        let reply = call!(self.connection, network.set_secret(secret.0))?;
+        let NewSecret { mut request, key } = secret;
+        request.secret.get_or_insert_default().key = scope(key.as_deref())?;
+        let reply = call!(self.connection, network.set_secret(request))?;
         reply.secret.map(Secret::from_wire).ok_or_else(|| Error::malformed("secret"))
     }
 
@@ -117,32 +120,44 @@ impl Client {
 
     /// Removes the tenant's secret of this name, or one key's. Says whether there was one.
     pub async fn delete_secret(&self, name: &str, key: Option<&str>) -> Result<bool> {
-        let request = v1::DeleteSecretRequest { name: name.into(), key: key.unwrap_or_default().into() };
+        let request = v1::DeleteSecretRequest { name: name.into(), key: scope(key)? };
         Ok(call!(self.connection, network.delete_secret(request))?.existed)
     }
+}
+
+/// On the wire an empty key is the whole tenant, which an unset variable must not come to mean.
+fn scope(key: Option<&str>) -> Result<String> {
+    if key == Some("") {
+        let message = "the secret's key is empty; name one, or give none for the whole tenant";
+        return Err(Error::new(crate::ErrorKind::InvalidKey, message));
+    }
+    Ok(key.unwrap_or_default().into())
 }
 
 /// A value that the service puts into HTTPS requests to one host, in the place of a placeholder.
 #[derive(Clone)]
 #[must_use]
-pub struct NewSecret(v1::SetSecretRequest);
+pub struct NewSecret {
+    request: v1::SetSecretRequest,
+    key: Option<String>,
+}
 
 impl NewSecret {
     /// Sandboxes get the placeholder in the variable `name`. `host` may have a port.
-    pub fn new(name: impl Into<String>, host: impl Into<String>, value: impl Into<String>) -> Self {
+    pub fn new(name: impl Into<String>, value: impl Into<String>, host: impl Into<String>) -> Self {
         let secret = v1::Secret { name: name.into(), host: host.into(), ..Default::default() };
-        Self(v1::SetSecretRequest { secret: Some(secret), value: value.into() })
+        Self { request: v1::SetSecretRequest { secret: Some(secret), value: value.into() }, key: None }
     }
 
     /// The header in which it is replaced. The default is `Authorization`.
     pub fn header(mut self, name: impl Into<String>) -> Self {
-        self.0.secret.get_or_insert_default().header = name.into();
+        self.request.secret.get_or_insert_default().header = name.into();
         self
     }
 
     /// Gives it to this key's sandbox alone, and not to all of the tenant's.
     pub fn key(mut self, key: impl Into<String>) -> Self {
-        self.0.secret.get_or_insert_default().key = key.into();
+        self.key = Some(key.into());
         self
     }
 }

@@ -7,7 +7,8 @@ use bytes::Bytes;
 
 use crate::{
     ErrorKind, Outcome, Output, Result, Sandbox,
-    connection::{Resuming, Retry, call},
+    connection::call,
+    retry::{Resuming, Retry},
 };
 
 /// A handle to a command in a sandbox.

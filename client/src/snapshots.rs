@@ -8,7 +8,8 @@ use tokio::io::AsyncRead;
 
 use crate::{
     Client, Error, Result, Sandbox,
-    connection::{Resuming, call, list_all, new_id},
+    connection::{call, list_all, new_id},
+    retry::Resuming,
     transfer::{Frame, while_feeding},
     wire::certain_time,
 };

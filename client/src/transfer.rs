@@ -12,10 +12,7 @@ use tokio::{
 };
 use tonic::Streaming;
 
-use crate::{
-    Entry, Error, ErrorKind, Result, Sandbox,
-    connection::{Resuming, call},
-};
+use crate::{Entry, Error, ErrorKind, Result, Sandbox, connection::call, retry::Resuming};
 
 impl Sandbox {
     /// Streams `source` to a file, and returns its size. `mode` defaults to the old file's, or 0644.

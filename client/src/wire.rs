@@ -7,7 +7,7 @@ macro_rules! wire_enum {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident,)* }) => {
         $(#[$doc])*
         ///
-        /// `Display` gives the name in lower case.
+        /// `Display` gives the name in snake case.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum $name {
@@ -27,12 +27,21 @@ macro_rules! wire_enum {
 
         impl std::fmt::Display for $name {
             fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                formatter.pad(&format!("{self:?}").to_lowercase())
+                formatter.pad(&$crate::wire::snake_case(&format!("{self:?}")))
             }
         }
     };
 }
 pub(crate) use wire_enum;
+
+pub(crate) fn snake_case(name: &str) -> String {
+    let mut snake = String::new();
+    for letter in name.chars() {
+        snake.extend((letter.is_uppercase() && !snake.is_empty()).then_some('_'));
+        snake.push(letter.to_ascii_lowercase());
+    }
+    snake
+}
 
 /// Saturates, so that `Duration::MAX` means a very long time.
 pub(crate) fn wire_duration(duration: Duration) -> prost_types::Duration {
@@ -50,4 +59,14 @@ pub(crate) fn certain_time(time: Option<prost_types::Timestamp>) -> SystemTime {
 
 pub(crate) fn unless_empty(text: String) -> Option<String> {
     Some(text).filter(|text| !text.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::ThreadStatus;
+
+    #[test]
+    fn names_print_as_the_python_client_gives_them() {
+        assert_eq!(format!("{} {}", ThreadStatus::Running, ThreadStatus::TimedOut), "running timed_out");
+    }
 }

@@ -118,6 +118,12 @@ pub(crate) async fn sign_in(
     });
     let stored =
         Stored { token: token.into(), token_id, began: Instant::now(), ended: CancellationToken::new() };
+    // Streams that are open then must end too.
+    let expiry = stored.ended.clone().drop_guard();
+    tokio::spawn(stored.ended.clone().run_until_cancelled_owned(async move {
+        tokio::time::sleep(LIFETIME).await;
+        drop(expiry);
+    }));
     sessions.insert(key(&cookie, &proof), stored);
     let secure = if text(&headers, ORIGIN.as_str()).is_some_and(|origin| origin.starts_with("https:")) {
         "; Secure"

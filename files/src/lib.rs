@@ -6,6 +6,8 @@
 //! Every call blocks and does all its work on the calling thread. Rights are tested only by
 //! attempting the operation, so a caller can act as another user by switching that thread's
 //! fsuid and fsgid.
+//!
+//! This crate is internal. Only the types that `agent_core::backend` re-exports are stable.
 
 mod deadline;
 pub mod disk;

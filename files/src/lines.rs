@@ -54,6 +54,28 @@ impl<R: BufRead> Lines<R> {
         self.take(room, |_| {})
     }
 
+    /// Passes up to `count` lines, and says how many there were.
+    pub(crate) fn skip_lines(&mut self, count: u64) -> io::Result<u64> {
+        let (mut skipped, mut one_by_one_until) = (0, 0);
+        while skipped < count && !self.at_end()? {
+            if self.position >= one_by_one_until {
+                // Counting a buffer's line ends is far quicker than finding each.
+                let buffer = self.input.fill_buf()?;
+                let ends = memchr::memchr_iter(b'\n', buffer).count() as u64;
+                let is_plain = ends <= count - skipped && memchr::memchr(b'\r', buffer).is_none();
+                one_by_one_until = self.position + buffer.len() as u64;
+                if let Some(last) = memchr::memrchr(b'\n', buffer).filter(|_| is_plain) {
+                    self.consume(last + 1);
+                    skipped += ends;
+                    continue;
+                }
+            }
+            self.skip(usize::MAX)?;
+            skipped += 1;
+        }
+        Ok(skipped)
+    }
+
     fn consume(&mut self, count: usize) {
         self.input.consume(count);
         self.position += count as u64;
@@ -76,6 +98,22 @@ mod tests {
                 seen.push(String::from_utf8(line).unwrap());
             }
             assert_eq!(seen, ["ab", "", "c", "", "d"], "capacity {capacity}");
+        }
+    }
+
+    #[test]
+    fn skipping_many_lines_ends_where_skipping_each_does() {
+        let text = b"a\nbb\n\n\ncccccc\nd\r\ne\rf\ng\n\nh";
+        for (capacity, count) in (1..30).flat_map(|capacity| (0..13).map(move |count| (capacity, count))) {
+            let [mut at_once, mut each] =
+                [(); 2].map(|()| Lines::new(io::BufReader::with_capacity(capacity, &text[..])));
+            (0..count).for_each(|_| assert!(each.skip(usize::MAX).unwrap()));
+            let skipped = at_once.skip_lines(count).unwrap();
+            assert_eq!(
+                (skipped, at_once.position()),
+                (count.min(11), each.position()),
+                "capacity {capacity}"
+            );
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The files that a model is shown as media rather than as text.
+//! The extensions of files that are read whole, and never as text.
 
 const MEDIA_TYPES: &[(&str, &str)] = &[
     ("3gpp", "video/3gpp"),

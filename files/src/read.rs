@@ -56,7 +56,7 @@ impl Request<'_> {
 
     fn page(&self, mut lines: Lines<impl BufRead>) -> Result<Page> {
         let failed = |error| self.failure(error);
-        let skipped = skip_lines(&mut lines, self.offset).map_err(failed)?;
+        let skipped = lines.skip_lines(self.offset).map_err(failed)?;
         if lines.at_end().map_err(failed)? {
             let detail = format!(
                 "Line offset {} exceeds file length ({skipped} lines); use a smaller offset",
@@ -183,16 +183,6 @@ impl Window {
         };
         Ok(Self { bytes, lines, stop })
     }
-}
-
-/// Passes up to `count` lines, and says how many there were.
-fn skip_lines(lines: &mut Lines<impl BufRead>, count: u64) -> io::Result<u64> {
-    let mut skipped = 0;
-    while skipped < count && !lines.at_end()? {
-        lines.skip(usize::MAX)?;
-        skipped += 1;
-    }
-    Ok(skipped)
 }
 
 fn starts_as_text(head: &[u8]) -> bool {

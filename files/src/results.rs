@@ -33,6 +33,7 @@ impl Entry {
 
 /// The kinds of [`Entry`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum EntryKind {
     /// A regular file.
     File,
@@ -63,6 +64,7 @@ impl Listing {
 
 /// What a read returns.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Content {
     /// Some lines of a UTF-8 file.
     Text(Page),
@@ -141,6 +143,7 @@ impl<T> Found<T> {
 
 /// Why a search's result is not all there is. Of several reasons, the greatest is reported.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum Truncation {
     /// It reached a limit on matches or on size.
     Limit,

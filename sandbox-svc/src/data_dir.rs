@@ -61,8 +61,13 @@ impl DataDir {
             let real = identity.token_path().canonicalize()?;
             if own.is_symlink() {
                 fs::remove_file(&own)?;
+            } else if own.canonicalize().is_ok_and(|own| own == real) {
+                return Ok(());
+            } else if own.exists() {
+                // From before the config named another folder.
+                fs::rename(&own, own.with_extension("old"))?;
             }
-            if own.exists() { Ok(()) } else { symlink(real, &own) }
+            symlink(real, &own)
         };
         point().map_err(|cause| self.unusable(cause))
     }

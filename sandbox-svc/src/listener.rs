@@ -4,15 +4,12 @@ use std::{
     fs,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     path::Path,
-    sync::Arc,
 };
 
-use axum::{Router, http::StatusCode, routing::get};
 use tokio::net::TcpListener;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
-use tracing::warn;
 
-use crate::{Config, Error, Tls, api::Api};
+use crate::{Config, Error, Tls};
 
 /// The content of the files of a `[tls]` table.
 #[allow(missing_docs)]
@@ -108,18 +105,6 @@ pub fn local_url(mut address: SocketAddr, has_tls: bool) -> String {
         });
     }
     format!("{}://{address}", if has_tls { "https" } else { "http" })
-}
-
-pub(crate) async fn serve_metrics(listener: TcpListener, api: Arc<Api>) {
-    let metrics = get(async move || match api.metrics().await {
-        Ok(text) => {
-            Ok(([("content-type", "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
-        }
-        Err(status) => Err((StatusCode::INTERNAL_SERVER_ERROR, status.message().to_owned())),
-    });
-    if let Err(cause) = axum::serve(listener, Router::new().route("/metrics", metrics)).await {
-        warn!("the metrics endpoint failed: {cause}");
-    }
 }
 
 #[cfg(test)]

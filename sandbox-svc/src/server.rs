@@ -23,7 +23,7 @@ use tracing::{info, warn};
 use crate::{
     Config, DataDir, Error, Finding, Identity, Verdict,
     access::Access,
-    api::{Api, Gate},
+    api::{Api, Gate, serve_metrics},
     audit::Audit,
     commands::Commands,
     config::{DEFAULT_TEMPLATE, PreviewUrl},
@@ -172,7 +172,7 @@ impl Server {
         api.sandboxes.spawn(async move { audit.keep_flushing().await });
         if let Some((listener, address)) = metrics {
             info!(%address, "serving metrics");
-            api.sandboxes.spawn(listener::serve_metrics(listener, api.clone()));
+            api.sandboxes.spawn(serve_metrics(listener, api.clone()));
         }
         info!(%address, instance, "listening");
         Ok(Self { listener, builder, url: listener::local_url(address, has_tls), token, api, data })

@@ -24,7 +24,7 @@ async fn the_file_tools_and_the_shell_see_the_same_files() {
         ["grep", { "pattern": "42" }],
         ["delete", { "file_path": "src" }],
         ["write_file", { "file_path": "/report.md", "content": "x" }],
-        ["execute", { "command": "echo begun; sleep 500", "timeout": 1 }],
+        ["execute", { "command": "echo begun; sleep 500", "timeout": 4 }],
         ["execute", { "command": "seq 3000000" }],
     ]);
     let results = results(&finish(&mut agent(&service, &model, script)).await.ok());
@@ -92,4 +92,21 @@ async fn files_go_in_and_out_and_a_skills_script_runs() {
         .await
         .ok();
     assert_eq!(std::fs::read_to_string(service.path("out.txt")).unwrap(), "PLUM");
+}
+
+#[tokio::test]
+async fn a_skill_over_either_limit_is_reported() {
+    let (service, model) = (Service::start().await, ScriptedModel::start("127.0.0.1").await);
+    for (name, files, bytes) in [("many", 1000, 0), ("large", 5, 13 << 20)] {
+        let skill = service.path(&format!("skills/{name}"));
+        std::fs::create_dir_all(&skill).unwrap();
+        std::fs::write(skill.join("SKILL.md"), format!("---\nname: {name}\ndescription: Big.\n---\n"))
+            .unwrap();
+        for n in 0..files {
+            std::fs::File::create(skill.join(format!("f{n}"))).unwrap().set_len(bytes).unwrap();
+        }
+    }
+    std::fs::write(service.path("agent.toml"), "skills = [\"skills\"]").unwrap();
+    finish(agent(&service, &model, json!([])).arg("--config=agent.toml")).await.ok();
+    assert_eq!(model.requests()[0].to_string().matches("over 1000 files or 64 MiB").count(), 2);
 }

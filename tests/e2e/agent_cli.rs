@@ -163,3 +163,13 @@ async fn mistakes_name_their_place() {
         desk.agent(&["tools", "--config=bad.toml"]).await.assert_fails(1, words);
     }
 }
+
+#[tokio::test]
+async fn a_put_into_a_thread_takes_at_most_64_mib() {
+    let desk = Desk::new().await;
+    fs::File::create(desk.0.path().join("big")).unwrap().set_len((64 << 20) + 1).unwrap();
+    desk.agent(&["run", "-c", "agent.toml", "--put=big", "[]"])
+        .await
+        .assert_fails(1, &["64 MiB", "--sandbox"]);
+    assert!(desk.1.requests().is_empty());
+}

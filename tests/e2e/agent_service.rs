@@ -243,3 +243,46 @@ async fn a_task_on_another_service_is_checked_updated_and_cancelled() {
     until("it is woken", async || client.messages(&id).await.unwrap().concat().contains("last is done\\"))
         .await;
 }
+
+#[tokio::test]
+async fn a_users_threads_branches_and_prompts_are_limited() {
+    let (service, model) = (Service::with(BUSYBOX).await, ScriptedModel::start("127.0.0.1").await);
+    let agents = Listening::agents(&service, &model, "a", "").await;
+    let id = new_thread(&agents.client(&service.token), "ada").await;
+    agents.signal(rustix::process::Signal::TERM);
+    agents.ended().await;
+
+    // Making so many one by one would take minutes. Ten of them stand for branches.
+    let file = service.path("a/agent-service.db");
+    let database = sqlx::SqlitePool::connect(file.to_str().unwrap()).await.unwrap();
+    let copies = "WITH RECURSIVE counter(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM counter WHERE n < 9998) \
+        INSERT INTO served (id, tenant, user, sandbox_key, status, has_work, record) \
+        SELECT 'copy' || n, tenant, user, iif(n <= 10, 'branch' || n, sandbox_key), status, 0, record \
+        FROM counter, (SELECT * FROM served LIMIT 1)";
+    sqlx::raw_sql(copies).execute(&database).await.unwrap();
+    database.close().await;
+
+    let agents = Listening::agents(&service, &model, "a", "").await;
+    let client = agents.client(&service.token);
+    assert_fails(client.branch(&id, None, false).await, ErrorKind::QuotaExceeded, "10 branches");
+    new_thread(&client, "ada").await;
+    let one_more = client.create_thread(NewThread::new().user("ada")).await;
+    assert_fails(one_more, ErrorKind::QuotaExceeded, "10000 threads");
+    new_thread(&client, "bob").await;
+    assert_fails(client.start(&id, "x".repeat((1 << 20) + 1)).await, ErrorKind::TooLarge, "prompt");
+}
+
+#[tokio::test]
+async fn tasks_go_three_deep() {
+    let (service, model) = (Service::with(BUSYBOX).await, ScriptedModel::start("127.0.0.1").await);
+    let config = "serve.sandbox = false\n[[async_subagents]]\nname = 'default'\ndescription = 'Works.'";
+    let agents = Listening::agents(&service, &model, "a", config).await;
+    let client = agents.client(&service.token);
+    let script = (0..4).fold(json!([]), |script, _| json!([start_task("default", script)]));
+    turn(&client, &new_thread(&client, "ada").await, script).await;
+    until("the fourth is refused", async || {
+        model.requests().iter().any(|request| request.to_string().contains("at most 3 deep"))
+    })
+    .await;
+    assert_eq!(client.threads(None).await.unwrap().len(), 4);
+}

@@ -7,7 +7,6 @@ use berth_proto::{
 use futures_util::stream;
 use prost::Message;
 use prost_types::FileDescriptorProto;
-use tonic::{Request, transport::Channel};
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
@@ -16,17 +15,10 @@ use tonic_reflection::pb::v1::{
     server_reflection_request::MessageRequest, server_reflection_response::MessageResponse,
 };
 
-use crate::support::*;
-
-async fn channel(service: &Service) -> Channel {
-    Channel::from_shared(service.url.clone()).unwrap().connect().await.unwrap()
-}
-
-fn signed<T>(service: &Service, message: T) -> Request<T> {
-    let mut request = Request::new(message);
-    request.metadata_mut().insert("authorization", format!("Bearer {}", service.token).parse().unwrap());
-    request
-}
+use crate::support::{
+    raw::{channel, signed},
+    *,
+};
 
 fn by_key(key: &str) -> Option<SandboxRef> {
     Some(SandboxRef { key: key.into(), ..Default::default() })

@@ -36,19 +36,15 @@ async fn a_timeout_kills_every_descendant_and_no_other_command() {
     let bystander = sandbox.start(Command::argv(["cat"]).open_stdin(), OutputMode::Detached).await.unwrap();
     sh(&sandbox, "setsid tail -f /dev/null &").await;
 
-    let script = "(sleep 3; touch a) & setsid sh -c 'sleep 3; touch b' & echo go; wait";
-    let result = sandbox.run(Command::shell(script).timeout(Duration::from_secs(1))).await.unwrap();
+    let script = "(sleep 600; touch a) & setsid sh -c 'sleep 600; touch b' & echo go; wait";
+    let result = sandbox.run(Command::shell(script).timeout(Duration::from_secs(4))).await.unwrap();
     assert_eq!((result.text().as_str(), result.outcome.end), ("go\n", End::TimedOut));
     assert_eq!(result.exit_code(), None);
     // Nothing is left that could ever make the files.
-    assert_eq!(
-        sh(&sandbox, "ls; ps -u 1000 -o comm= | sort")
-            .await
-            .split_whitespace()
-            .filter(|name| *name != "sort")
-            .collect::<Vec<_>>(),
-        ["bash", "cat", "ps", "tail"]
-    );
+    let listed = sh(&sandbox, "ls; ps -u 1000 -o comm=; true").await;
+    let mut names: Vec<_> = listed.split_whitespace().collect();
+    names.sort_unstable();
+    assert_eq!(names, ["bash", "cat", "ps", "tail"]);
     bystander.stdin().close().await.unwrap();
     assert_eq!(bystander.wait().await.unwrap().end, End::Exited(0));
 }

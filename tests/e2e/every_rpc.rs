@@ -166,7 +166,7 @@ async fn no_rpc_serves_a_stranger() {
     sandbox.write(CANARY, CANARY).await.unwrap();
     sandbox.start(Shell::shell("sleep 600 # canary").id(CANARY).open_stdin(), Mode::Detached).await.unwrap();
     let snapshot = sandbox.snapshot(CANARY).await.unwrap();
-    let secret = victim.set_secret(NewSecret::new(CANARY, "a.test", "12345678")).await.unwrap();
+    let secret = victim.set_secret(NewSecret::new(CANARY, "12345678", "a.test")).await.unwrap();
     let (token, _) = victim.create_token(NewToken::new().key(KEY).name(CANARY)).await.unwrap();
     let (_, other_tenant) = admin.create_token(NewToken::new().tenant("intruder")).await.unwrap();
     let (_, other_key) = victim.create_token(NewToken::new().key("intruder-key")).await.unwrap();

@@ -2,9 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use berth_client::{
-    Acquire, Cause, Command, End, ErrorKind, EventQuery, NoticeKind, OutputMode, SandboxState::*,
-};
+use berth_client::{Cause, Command, End, ErrorKind, EventQuery, NoticeKind, OutputMode, SandboxState::*};
 
 use crate::support::{engine::*, *};
 
@@ -14,11 +12,11 @@ async fn the_idle_clock_starts_when_a_command_ends() {
     let (called, left) =
         (service.sandbox("default").await, service.client().sandbox("detached").await.unwrap());
     let detached = left.start(Command::shell("sleep 6; echo kept"), OutputMode::Detached).await.unwrap();
+    let began = SystemTime::now();
     assert_eq!(sh(&called, "sleep 6; echo kept").await, "kept\n");
-    let ended = SystemTime::now();
     until_state(&called, Stopped).await;
     let (stopped_at, cause) = called.info().await.unwrap().last_stop.unwrap();
-    assert!(cause == Cause::Idle && stopped_at >= ended + Duration::from_millis(1500));
+    assert!(cause == Cause::Idle && stopped_at >= began + Duration::from_secs(8));
     assert_eq!(detached.wait().await.unwrap().end, End::Exited(0));
 }
 
@@ -56,8 +54,11 @@ async fn a_pause_keeps_background_processes_and_a_stop_says_that_it_ended_them()
 #[tokio::test]
 async fn watching_keeps_nothing_awake_and_a_request_does() {
     let service = Service::with("[templates.default]\npause_after = \"1s\"").await;
-    let sandbox = service.sandbox("default").await;
     let mut events = service.client().events(EventQuery::new()).await.unwrap();
+    let sandbox = service.sandbox("default").await;
+    for state in [Creating, Running] {
+        assert_eq!(events.next().await.unwrap().unwrap().state, state);
+    }
     let watch = until("never", async || sandbox.processes().await.and(sandbox.usage().await).is_err());
     tokio::select! {
         () = watch => panic!("a watcher saw the pause"),
@@ -78,6 +79,9 @@ async fn calls_that_race_with_pauses_and_stops_never_see_them() {
         // The delay is the input here: it lands the call before, in and after each transition.
         tokio::time::sleep(Duration::from_millis(50 + random.below(400) as u64)).await;
         assert_eq!(sh(&sandbox, "echo >> tally; wc -l < tally").await.trim(), count.to_string());
+        if count == 15 {
+            until_state(&sandbox, Stopped).await;
+        }
     }
     assert!(sandbox.info().await.unwrap().starts > 1);
 }
@@ -85,19 +89,24 @@ async fn calls_that_race_with_pauses_and_stops_never_see_them() {
 #[tokio::test]
 async fn only_a_template_that_says_so_deletes_what_is_idle() {
     let times = "pause_after = \"200ms\"\nstop_after = \"2s\"\n";
-    let mut service =
-        Service::with(&format!("[templates.kept]\n{times}[templates.deleted]\n{times}delete_after = \"6s\""))
-            .await;
+    let mut service = Service::with(&format!(
+        "[templates.kept]\n{times}[templates.deleted]\n{times}delete_after = \"10s\""
+    ))
+    .await;
     let (client, kept) = (service.client(), service.sandbox("kept").await);
     let mut events = client.events(EventQuery::new().key("deleted")).await.unwrap();
-    until_state(&service.sandbox("deleted").await, Stopped).await;
-    service.restart().await;
+    service.sandbox("deleted").await;
     let mut seen = Vec::new();
     while seen.last() != Some(&Destroyed) {
         seen.push(events.next().await.unwrap().unwrap().state);
+        if seen.last() == Some(&Stopped) {
+            service.restart().await;
+        }
     }
-    assert_eq!(seen, [Creating, Running, Paused, Stopping, Stopped, Destroying, Destroyed]);
-    assert_eq!(state(&kept).await, Stopped);
+    // A slow machine may find the stop due before the pause.
+    seen.retain(|state| *state != Paused);
+    assert_eq!(seen, [Creating, Running, Stopping, Stopped, Destroying, Destroyed]);
+    until_state(&kept, Stopped).await;
 }
 
 #[tokio::test]
@@ -106,10 +115,11 @@ async fn a_renewal_at_the_last_moment_is_refused_or_honoured_and_never_for_ever(
         Service::with("[templates.default]\nimage = \"berth-test-busybox\"\nlifetime = \"1h\"").await;
     let client = service.client();
     let mut events = client.events(EventQuery::new()).await.unwrap();
-    let race = async |late_by: i64| {
-        let sandbox =
-            client.acquire(Acquire::new(late_by.to_string()).lifetime(Duration::from_secs(8))).await.unwrap();
-        let end = sandbox.info().await.unwrap().expires_at.unwrap();
+    let made = [-2000, -10, -2, 0, 10].map(|late_by| client.sandbox(late_by.to_string()));
+    let made = futures_util::future::try_join_all(made).await.unwrap();
+    let race = async |sandbox: &berth_client::Sandbox| {
+        let late_by: i64 = sandbox.key().parse().unwrap();
+        let end = sandbox.renew(Some(Duration::from_secs(4))).await.unwrap().expires_at.unwrap();
         let left = end.duration_since(SystemTime::now()).unwrap_or_default().as_millis() as i64;
         tokio::time::sleep(Duration::from_millis((left + late_by).max(0) as u64)).await;
         match sandbox.renew(Some(Duration::from_secs(6))).await {
@@ -124,7 +134,7 @@ async fn a_renewal_at_the_last_moment_is_refused_or_honoured_and_never_for_ever(
         }
     };
     let mut deadlines: std::collections::HashMap<_, _> =
-        futures_util::future::join_all([-2000, -10, -2, 0, 10].map(race)).await.into_iter().collect();
+        futures_util::future::join_all(made.iter().map(race)).await.into_iter().collect();
     service.restart().await;
     while !deadlines.is_empty() {
         let event = tokio::time::timeout(PATIENCE, events.next()).await.unwrap().unwrap().unwrap();

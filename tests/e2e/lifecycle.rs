@@ -144,8 +144,8 @@ async fn keys_are_any_text_and_list_in_pages() {
 async fn an_abandoned_sandbox_is_destroyed_but_not_during_a_call() {
     let service = Service::start().await;
     let client = service.client();
-    let sandbox = client.acquire(Acquire::new("brief").abandon_after(Duration::from_secs(2))).await.unwrap();
-    assert_eq!(sh(&sandbox, "sleep 4; echo kept").await, "kept\n");
+    let sandbox = client.acquire(Acquire::new("brief").abandon_after(Duration::from_secs(4))).await.unwrap();
+    assert_eq!(sh(&sandbox, "sleep 6; echo kept").await, "kept\n");
     until("it is gone", async || client.list().await.unwrap().is_empty()).await;
     assert_eq!((service.made.containers(), service.made.sandbox_volumes()), (vec![], vec![]));
 }

@@ -12,9 +12,10 @@ use berth_proto::{
     },
 };
 use futures_util::{StreamExt, future::try_join_all, stream};
-use tonic::{Request, Status, transport::Channel};
+use tonic::Status;
 
 use crate::support::{
+    raw::{channel, signed},
     site::{Site, allow},
     *,
 };
@@ -24,17 +25,6 @@ const BUSYBOX: &str = "[templates.default]\nimage = \"berth-test-busybox\"\n";
 
 fn text(bytes: usize) -> String {
     "x".repeat(bytes)
-}
-
-/// For what the Rust client never sends.
-async fn channel(service: &Service) -> Channel {
-    Channel::from_shared(service.url.clone()).unwrap().connect().await.unwrap()
-}
-
-fn signed<T>(service: &Service, message: T) -> Request<T> {
-    let mut request = Request::new(message);
-    request.metadata_mut().insert("authorization", format!("Bearer {}", service.token).parse().unwrap());
-    request
 }
 
 #[track_caller]
@@ -113,7 +103,7 @@ async fn secrets_are_counted_and_measured_and_list_in_pages() {
     let mut service = Service::with(BUSYBOX).await;
     let client = service.client();
     let set = |n: usize, key: &str, value: &str| {
-        client.set_secret(NewSecret::new(format!("S{n}"), "api.berth.test", value).key(key))
+        client.set_secret(NewSecret::new(format!("S{n}"), value, "api.berth.test").key(key))
     };
     for value in [text(7), text(8193), "é".repeat(8)] {
         assert_fails(set(0, "", &value).await, ErrorKind::InvalidArgument, "8 to 8192");
@@ -231,4 +221,13 @@ async fn old_commands_and_their_output_make_room_but_unread_output_stays() {
     runs.buffer_unordered(4).for_each(async |result| drop(result.unwrap())).await;
     assert!((1000..=1024).contains(&sandbox.processes().await.unwrap().len()));
     assert_eq!(unread.events(0).next().await.unwrap(), Event::Output(Output::Stdout("unread\n".into())));
+}
+
+#[tokio::test]
+async fn a_small_sandbox_still_has_16_mib_for_output() {
+    let service = Service::with(&format!("{BUSYBOX}memory = '48MiB'")).await;
+    let sandbox = service.sandbox("default").await;
+    let start = || sandbox.start(Command::shell("sleep 500").max_output_bytes(8 << 20), OutputMode::Detached);
+    try_join_all([start(), start()]).await.unwrap();
+    assert_fails(start().await, ErrorKind::SandboxBusy, "cancel some");
 }

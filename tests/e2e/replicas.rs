@@ -47,7 +47,7 @@ async fn a_change_through_one_holds_in_the_other_when_the_call_returns() {
     visited.set_allow(Vec::<String>::new()).await.unwrap();
     assert_has(&run(&kept, &fetch).await.text(), "403");
 
-    b.client().set_secret(NewSecret::new("API_KEY", "api.test", "quince-and-fig")).await.unwrap();
+    b.client().set_secret(NewSecret::new("API_KEY", "quince-and-fig", "api.test")).await.unwrap();
     assert_eq!(sh(&kept, "echo $API_KEY").await, "berth-secret-API_KEY-placeholder\n");
     a.client().delete_secret("API_KEY", None).await.unwrap();
     assert_eq!(sh(&visited, "echo $API_KEY").await, "\n");
@@ -158,10 +158,12 @@ async fn a_killed_replicas_timers_commands_and_pool_are_taken_over() {
 
     until("its warm sandbox is gone", async || a.made.containers().len() == 2).await;
     let sandbox = b.client().get("ada").await.unwrap();
+    sandbox.keep_awake(PATIENCE).await.unwrap();
     sandbox.write("go", "").await.unwrap();
     until("its end is recorded", async || outcome().await.as_deref() == Some("exited 0")).await;
     let again = sandbox.run(command()).await.unwrap();
     assert_eq!((again.text().as_str(), again.outcome.end), ("once\n", End::Exited(0)));
+    sandbox.keep_awake(Duration::ZERO).await.unwrap();
     until_state(&sandbox, SandboxState::Stopped).await;
 }
 
@@ -189,7 +191,7 @@ async fn a_service_moves_from_sqlite_with_all_that_it_has() {
     let mut service = Service::with(SMALL).await;
     let (_, token) = service.client().create_token(NewToken::new().tenant("acme")).await.unwrap();
     let client = service.client_with(&token);
-    client.set_secret(NewSecret::new("API_KEY", "api.test", "quince-and-fig")).await.unwrap();
+    client.set_secret(NewSecret::new("API_KEY", "quince-and-fig", "api.test")).await.unwrap();
     let sandbox = client.acquire(Acquire::new("Zoë").label("plan", "pro")).await.unwrap();
     sh(&sandbox, "head -c 20000000 /dev/urandom > big; md5sum big > sum").await;
     let snapshot = sandbox.snapshot("before").await.unwrap();
@@ -244,4 +246,24 @@ async fn a_mistake_in_sharing_names_its_remedy_and_no_password() {
     service.env = good;
     service.stores().query("INSERT INTO berth._sqlx_migrations VALUES (99, '', now(), true, '', 0)");
     cli::finish(&mut service.serve_command()).await.assert_fails(1, &["format 99", "upgrade Berth"]);
+}
+
+#[tokio::test]
+async fn a_sixty_fifth_replica_does_not_start() {
+    let service = Service::prepare(SMALL).on_postgres();
+    let others = sqlx::PgPool::connect(&service.stores().url()).await.unwrap();
+    // The locks that 64 replicas would hold; the first number is `SEAT_LOCKS`.
+    let seats = "SELECT pg_advisory_lock(1111818242, n) FROM generate_series(0, 63) AS n";
+    sqlx::raw_sql(seats).execute(&others).await.unwrap();
+    cli::finish(&mut service.serve_command()).await.assert_fails(1, &["64 replicas"]);
+}
+
+#[tokio::test]
+async fn a_frozen_replica_loses_its_session() {
+    let (mut a, b) = pair(SMALL).await;
+    let (_, visited) = through_both(&a, &b, "ada").await;
+    cli::signal(a.pid(), Signal::STOP);
+    until("the other goes on alone", async || visited.stop().await.is_ok()).await;
+    cli::signal(a.pid(), Signal::CONT);
+    assert_eq!(a.exit().await.code(), Some(1));
 }

@@ -93,7 +93,7 @@ async fn a_secret_needs_verified_tls_its_key_and_the_services_keys() {
     let impostor = Site::start(echo(), Some(&Authority::new())).await;
     let mut service = service_for(&authority, &[good.port, plain.port, impostor.port]).await;
     let (client, sandbox) = (service.client(), service.sandbox("default").await);
-    let secret = |site: &Site| NewSecret::new("API_KEY", format!("localhost:{}", site.port), VALUE);
+    let secret = |site: &Site| NewSecret::new("API_KEY", VALUE, format!("localhost:{}", site.port));
     client.set_secret(secret(&plain)).await.unwrap();
     assert_has(&sh(&sandbox, &curl(&plain)).await, PLACEHOLDER);
     client.set_secret(secret(&impostor)).await.unwrap();
@@ -104,13 +104,15 @@ async fn a_secret_needs_verified_tls_its_key_and_the_services_keys() {
     assert!(![&good, &plain, &impostor].map(Site::take_requests).concat().contains(VALUE));
 
     for (secret, words) in [
-        (NewSecret::new("A", "*.berth.test", VALUE), "host"),
-        (NewSecret::new("A B", "berth.test", VALUE), "name"),
-        (NewSecret::new("A", "berth.test", format!("{VALUE}\r\nHost: x")), "value"),
-        (NewSecret::new("A", "berth.test", VALUE).header("Host"), "header"),
+        (NewSecret::new("A", VALUE, "*.berth.test"), "host"),
+        (NewSecret::new("A B", VALUE, "berth.test"), "name"),
+        (NewSecret::new("A", format!("{VALUE}\r\nHost: x"), "berth.test"), "value"),
+        (NewSecret::new("A", VALUE, "berth.test").header("Host"), "header"),
     ] {
         assert_fails(client.set_secret(secret).await, ErrorKind::InvalidArgument, words);
     }
+    assert_fails(client.set_secret(secret(&good).key("")).await, ErrorKind::InvalidKey, "empty");
+    assert_fails(client.delete_secret("API_KEY", Some("")).await, ErrorKind::InvalidKey, "empty");
 
     fs::remove_file(service.path("data/keys.json")).unwrap();
     service.restart().await;

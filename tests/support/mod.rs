@@ -7,6 +7,7 @@ pub(crate) mod engine;
 pub(crate) mod model;
 pub(crate) mod proxy;
 pub(crate) mod pty;
+pub(crate) mod raw;
 mod service;
 pub(crate) mod site;
 pub(crate) mod stores;

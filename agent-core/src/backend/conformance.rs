@@ -99,7 +99,7 @@ impl Suite<'_> {
                         Content::Text(page) => {
                             Some((page.text, page.start_line, page.end_line, page.next_offset))
                         }
-                        Content::Binary(_) => None,
+                        _ => None,
                     },
                 );
             self.expect("read gives a page of lines", page, Some((text.into(), start, end, next)));

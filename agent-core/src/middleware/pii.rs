@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use async_trait::async_trait;
-use regex::{Captures, Regex};
+use regex::Regex;
 use sha2::{Digest, Sha256};
 
 use crate::{
@@ -13,6 +13,7 @@ use crate::{
 
 /// Finds one kind of personal data in the user's messages and in tool results, before the model or
 /// a subagent sees them. It goes by patterns, so data in another spelling or in an image gets through.
+/// Add it after any middleware that adds messages, such as [`AsyncSubagents`](crate::AsyncSubagents).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Pii {
@@ -83,13 +84,19 @@ impl Pii {
 
     /// The text without the data, if it had any.
     fn cleaned(&self, text: &str) -> Option<String> {
-        let mut changed = false;
-        let cleaned = self.pattern.replace_all(text, |found: &Captures| {
-            let Some(length) = (self.confirm)(&found[0]) else { return found[0].to_owned() };
-            changed = true;
-            self.replacement(&found[0][..length]) + &found[0][length..]
-        });
-        changed.then(|| cleaned.into_owned())
+        let (mut cleaned, mut copied, mut at) = (String::new(), 0, 0);
+        while let Some(found) = (at < text.len()).then(|| self.pattern.find_at(text, at)).flatten() {
+            let (start, found) = (found.start(), found.as_str());
+            if let Some(length) = (self.confirm)(found) {
+                cleaned += &text[copied..start];
+                cleaned += &self.replacement(&found[..length]);
+                (copied, at) = (start + length, start + length);
+            } else {
+                // A card's number may begin at any group of digits.
+                at = text.ceil_char_boundary(start + found.find([' ', '-']).unwrap_or(found.len()).max(1));
+            }
+        }
+        (copied > 0).then(|| cleaned + &text[copied..])
     }
 
     fn replacement(&self, value: &str) -> String {

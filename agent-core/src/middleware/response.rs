@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::{
     Context, Error, ErrorKind, Invocation, Message, Middleware, ModelInfo, ModelRequest, NextModel, Reply,
-    Result, Role, Slot, State, Tool, ToolCall, ToolError, ToolSpec,
+    Result, Slot, State, Tool, ToolCall, ToolError, ToolSpec,
     tools::{NAME_BYTES, Output, bound::first_chars, check_name, is_name_character, schema_of, text},
 };
 
@@ -149,10 +149,7 @@ impl Middleware for Respond {
 
     /// The tool is not forced on the model, since several providers refuse that while it thinks.
     async fn after_model(&self, state: &mut State, context: &Context) -> Result<()> {
-        let last = state
-            .messages()
-            .last()
-            .filter(|last| last.role == Role::Assistant && last.tool_calls().next().is_none());
+        let last = state.messages().last().filter(|last| last.is_answer());
         let Some(answer) = last.map(Message::text) else { return Ok(()) };
         let fault = match self.0.native {
             true => self.0.accept(&answer, context)?,

@@ -36,6 +36,10 @@ impl ApiModel {
 
     /// The JSON that would be sent for `request`.
     pub fn body(&self, request: &ModelRequest, context: &Context) -> Value {
+        serde_json::from_str(&self.encode(request, context)).unwrap_or_default()
+    }
+
+    fn encode(&self, request: &ModelRequest, context: &Context) -> String {
         let settings = &self.settings;
         let blind = settings.options.text_only.then(|| without_images(request)).flatten();
         let request = blind.as_ref().unwrap_or(request);
@@ -45,12 +49,16 @@ impl ApiModel {
             Dialect::Messages => messages::encode(settings, request),
         };
         settings.options.parameters.iter().for_each(|(name, value)| merge(&mut body[name], value));
+        let mut body = body.to_string();
+        if matches!(settings.provider.dialect, Dialect::Chat) {
+            chat::add_messages(&mut body, request, settings.provider.name);
+        }
         body
     }
 
     async fn send(&self, request: &ModelRequest, context: &Context) -> Result<Reply> {
         let read = |body| self.read(body, context);
-        self.endpoint.post(self.body(request, context).to_string().into(), context, read).await
+        self.endpoint.post(self.encode(request, context).into(), context, read).await
     }
 
     pub(super) async fn read(&self, body: Body, context: &Context) -> Result<Reply, Failure> {

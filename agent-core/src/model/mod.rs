@@ -21,10 +21,12 @@ use serde_json::Value;
 
 pub use self::{api::ApiModel, settings::ApiModelBuilder};
 pub(crate) use self::{
+    chat::Encoded,
     http::{header_map, http_client},
     messages::strip_thinking,
+    wire::arguments,
 };
-use crate::{Block, Context, Message, Result, Role, ToolSpec};
+use crate::{Block, Context, Message, Result, Role, ToolSpec, shared::Handle};
 
 /// A language model behind some API.
 #[async_trait]
@@ -86,6 +88,8 @@ pub struct ModelRequest {
     /// How many of those are the caller's and the profile's.
     pub(crate) fixed_parts: usize,
     pub(crate) messages: Arc<Vec<Message>>,
+    /// Shared with other requests for as long as messages are only added.
+    pub(crate) encoded: Handle<Encoded>,
     pub(crate) tools: Arc<Vec<ToolSpec>>,
     pub(crate) response_schema: Option<Arc<(String, Value)>>,
 }
@@ -97,6 +101,7 @@ impl ModelRequest {
             system: Vec::new(),
             fixed_parts: 0,
             messages: Arc::new(messages),
+            encoded: Handle::default(),
             tools: Arc::default(),
             response_schema: None,
         }
@@ -119,7 +124,12 @@ impl ModelRequest {
 
     /// The conversation, to change.
     pub fn messages_mut(&mut self) -> &mut Vec<Message> {
+        self.encoded = Handle::default();
         Arc::make_mut(&mut self.messages)
+    }
+
+    pub(crate) fn with_messages(&self, messages: Vec<Message>) -> Self {
+        Self { messages: Arc::new(messages), encoded: Handle::default(), ..self.clone() }
     }
 
     /// The tools on offer.

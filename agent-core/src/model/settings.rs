@@ -87,7 +87,8 @@ impl ApiModelBuilder {
         self
     }
 
-    /// The longest reply, with its reasoning. Only Anthropic needs one, and gets 32,000 by default.
+    /// The longest reply, with its reasoning. Only Anthropic needs one, and by default gets 32,000, or a
+    /// quarter of the context window if that is less.
     pub fn max_output_tokens(mut self, tokens: u64) -> Self {
         self.options.max_output_tokens = Some(tokens);
         self

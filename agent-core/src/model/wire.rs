@@ -63,7 +63,7 @@ pub(super) fn own<'a>(dialect: &str, native: Option<&'a Native>) -> Option<&'a M
 }
 
 /// The arguments of a call as text, whether they came as text or parsed.
-pub(super) fn arguments(value: &Value) -> String {
+pub(crate) fn arguments(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text) => text.clone(),

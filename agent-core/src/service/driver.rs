@@ -176,7 +176,10 @@ impl Core {
         for _ in 1..SANDBOX_ATTEMPTS {
             match self.sandbox(record).await {
                 Err(error)
-                    if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::RuntimeUnavailable) =>
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::Unreachable | ErrorKind::Unavailable | ErrorKind::RuntimeUnavailable
+                    ) =>
                 {
                     if context.unless_cancelled(tokio::time::sleep(RETRY_AFTER)).await.is_none() {
                         break;

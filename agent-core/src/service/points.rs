@@ -49,7 +49,9 @@ impl Core {
         request: v1::RewindThreadRequest,
     ) -> Answer<v1::Thread> {
         let mut held = self.hold_for(caller, &request.thread_id).await?;
-        if !held.record.repeats(&request.request_id)? {
+        // A failed restore forgets the newest id, so there must be one.
+        let request_id = Some(request.request_id).filter(|id| !id.is_empty());
+        if !held.record.repeats(&request_id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string()))? {
             held.record.check_not_running()?;
             let point = point(&held.record, request.point, request.keep_files)?;
             let (mut claim, mut sandbox) = (None, None);

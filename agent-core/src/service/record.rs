@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use super::{Answer, Refusal};
 use crate::{Approval, Decision, State, Usage};
 
-const TITLE_CHARS: usize = 80;
 const REMEMBERED_REQUESTS: usize = 64;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -91,8 +90,7 @@ impl Prompt {
     }
 
     pub(super) fn title(&self) -> String {
-        let text = self.text.as_deref().unwrap_or_default().trim_start();
-        text.chars().take_while(|c| !matches!(c, '\r' | '\n')).take(TITLE_CHARS).collect()
+        crate::thread::title_of(self.text.as_deref().unwrap_or_default())
     }
 }
 

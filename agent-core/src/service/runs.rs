@@ -86,13 +86,14 @@ impl Core {
 
     pub(crate) async fn cancel(self: &Arc<Self>, caller: &Caller, id: &str) -> Answer<v1::Thread> {
         let mut held = self.hold_for(caller, id).await?;
-        held.record.queue.clear();
+        let had_queue = !std::mem::take(&mut held.record.queue).is_empty();
         match held.record.status {
             Standing::Running => held.ask_to_cancel().await?,
             Standing::Waiting => {
                 held.record.cancelling = true;
                 held.begin(Need::OWED_RUN, Cause::Resume, None).await?;
             }
+            _ if had_queue => held.commit(&[]).await?,
             _ => {}
         }
         let (live, mut record) = (held.live.clone(), held.record.clone());

@@ -24,6 +24,7 @@ use crate::{
     Agent, Block, Error, ErrorKind, Invocation, Message, Result, Role, ToolCall, ToolResult, Usage,
     backend::{BackendError, FileTable},
     middleware::Structured,
+    model::Encoded,
     shared::Owned,
 };
 
@@ -54,6 +55,8 @@ pub struct State {
     pub(crate) children: Owned<Children>,
     #[serde(skip)]
     pub(crate) revision: Revision,
+    #[serde(skip)]
+    pub(crate) encoded: Owned<Encoded>,
     /// The agent that last ran this subagent's state, and so can stop its commands.
     #[serde(skip)]
     pub(crate) runner: Option<Agent>,
@@ -99,7 +102,7 @@ impl State {
 
     /// The conversation, for middleware to change.
     pub fn messages_mut(&mut self) -> &mut Vec<Message> {
-        self.revision = Revision::default();
+        (self.revision, self.encoded) = Default::default();
         Arc::make_mut(&mut self.messages)
     }
 

@@ -97,9 +97,14 @@ impl Tool for Task {
 }
 
 /// The conversation as the parent's model saw it, without the reply that asked for the fork.
-fn forked(description: &str, context: &Context) -> crate::Result<State> {
+pub(super) fn seen_so_far(context: &Context) -> crate::Result<Vec<Message>> {
     let mut messages = context.slot::<View>()?.apply(context.history.as_deref().map_or(&[], Vec::as_slice));
     messages.truncate(messages.iter().rposition(|message| message.role == Role::Assistant).unwrap_or(0));
+    Ok(messages)
+}
+
+fn forked(description: &str, context: &Context) -> crate::Result<State> {
+    let mut messages = seen_so_far(context)?;
     messages.push(Message::user(format!(
         "You are now a subagent, with this one task. Do it, and report:\n\n{description}"
     )));

@@ -10,8 +10,6 @@ use tokio::sync::{mpsc, oneshot};
 use super::{Checkpoints, Standing, ThreadInfo, change::Record};
 use crate::{Error, ErrorKind, Result, Role, State, backend::FileTable, shared::Handle};
 
-const TITLE_CHARS: usize = 80;
-
 #[derive(Clone)]
 pub(crate) struct Journal {
     thread_id: Arc<str>,
@@ -71,7 +69,7 @@ impl Journal {
 fn title(state: &State) -> String {
     let first = state.messages().iter().find(|message| message.role == Role::User);
     let text = first.into_iter().flat_map(|message| &message.blocks).find_map(crate::Block::as_text);
-    text.unwrap_or_default().trim_start().chars().take_while(|c| *c != '\n').take(TITLE_CHARS).collect()
+    super::title_of(text.unwrap_or_default())
 }
 
 async fn write(

@@ -17,6 +17,11 @@ pub(crate) use self::journal::Journal;
 use crate::{Agent, Context, Error, ErrorKind, Invocation, Result, State, Status, context::Place};
 
 const ID_BYTES: usize = 256;
+const TITLE_CHARS: usize = 80;
+
+pub(crate) fn title_of(prompt: &str) -> String {
+    prompt.trim_start().chars().take_while(|c| !matches!(c, '\r' | '\n')).take(TITLE_CHARS).collect()
+}
 
 /// Where threads are kept: for each, a list of records that only grows.
 #[async_trait]

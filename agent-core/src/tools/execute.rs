@@ -36,11 +36,14 @@ impl Execute {
 #[async_trait]
 impl Tool for Execute {
     fn spec(&self) -> ToolSpec {
-        let description = "Run a shell command in the sandbox that holds your files. Returns stdout and stderr together, \
-            and how the command ended. Each call is a new shell in /workspace with no stdin: files last, cd and variables \
-            do not. Relative paths start at /workspace in the file tools too. Calls in one reply run at the same time, so \
+        let home = self.sandbox.working_directory();
+        let description = format!(
+            "Run a shell command in the sandbox that holds your files. Returns stdout and stderr together, \
+            and how the command ended. Each call is a new shell in {home} with no stdin: files last, cd and variables \
+            do not. Relative paths start at {home} in the file tools too. Calls in one reply run at the same time, so \
             join dependent commands with &&. Start a server with & and send its output to a file. There \
-            may be no network, or only some hosts.";
+            may be no network, or only some hosts."
+        );
         let properties = json!({
             "command": {"type": "string"},
             "timeout": {"type": "integer", "description": "Seconds until it is killed. Default 120, at most 3600."},

@@ -69,11 +69,7 @@ impl Tool for CallTool {
 
 /// The call inside a `call_tool`, so that approvals, limits and events see the real tool.
 pub(super) fn unwrapped(call: &ToolCall) -> Option<ToolCall> {
-    let outer: Value = serde_json::from_str(&call.arguments).ok().filter(|_| call.name == CALL)?;
-    let arguments = match &outer["arguments"] {
-        Value::Null => String::new(),
-        Value::String(text) => text.clone(),
-        object => object.to_string(),
-    };
+    let outer: Value = (call.name == CALL).then(|| serde_json::from_str(&call.arguments))?.ok()?;
+    let arguments = crate::model::arguments(&outer["arguments"]);
     Some(ToolCall::new(&call.id, outer["name"].as_str()?, &arguments))
 }

@@ -73,6 +73,7 @@ impl Tool for ReadFile {
             }
             Content::Text(page) => text(show_page(&page, context)),
             Content::Binary(bytes) => show_binary(&file_path, &bytes),
+            _ => Err(ToolError::new(format!("{file_path} cannot be shown; inspect it with a command"))),
         }
     }
 }

@@ -187,11 +187,11 @@ fn show(lines: Vec<String>, nothing: &str, truncation: Option<Truncation>, conte
     };
     shown += match truncation {
         None => "",
-        Some(Truncation::Limit) => "\n[stopped early, at a limit: there are more results]",
         Some(Truncation::Time) => "\n[stopped early, out of time: search a smaller directory]",
         Some(Truncation::Unreadable) => {
             "\n[some files or directories could not be read, so there may be more results]"
         }
+        Some(_) => "\n[stopped early, at a limit: there are more results]",
     };
     shown
 }

@@ -5,10 +5,6 @@ use serde_json::{Value, json};
 
 use crate::server::*;
 
-fn reject(message: &str) -> Decision {
-    Decision::Reject { message: message.into() }
-}
-
 #[tokio::test]
 async fn nothing_runs_until_all_four_kinds_are_decided() {
     let made = [("ls", json!({"path": "/"})), write("/a"), write("/b"), write("/c"), write("/d")];
@@ -25,8 +21,8 @@ async fn nothing_runs_until_all_four_kinds_are_decided() {
     );
 
     let mut state = through_json(&state);
-    let edit = Decision::Edit { name: None, arguments: write("/edited").1 };
-    state.decide_all([edit, reject("Too soon."), Decision::Respond { message: "I did it.".into() }]).unwrap();
+    let edit = Decision::edit(write("/edited").1);
+    state.decide_all([edit, Decision::reject("Too soon."), Decision::respond("I did it.")]).unwrap();
     assert_eq!(agent.run(&mut state, &context).await.unwrap(), Status::Finished);
     assert_eq!(state.file_paths(), ["/a", "/edited"]);
     let texts = result_texts(&state);
@@ -48,10 +44,12 @@ async fn a_wrong_answer_changes_nothing() {
     let mut state = State::new("go");
     let _ =
         server.agent().interrupt_on(rule).build().unwrap().run(&mut state, &Context::new()).await.unwrap();
-    let not_object = Decision::Edit { name: None, arguments: Value::Null };
-    for (second, complaint) in
-        [(None, "2 call(s) wait"), (Some(reject("")), "approve, edit"), (Some(not_object), "JSON object")]
-    {
+    let not_object = Decision::edit(Value::Null);
+    for (second, complaint) in [
+        (None, "2 call(s) wait"),
+        (Some(Decision::reject("")), "approve, edit"),
+        (Some(not_object), "JSON object"),
+    ] {
         let error = state.decide_all([Decision::Approve].into_iter().chain(second)).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidDecision);
         assert_has(error, complaint);

@@ -119,6 +119,12 @@ async fn personal_data_is_found_in_its_usual_forms() {
             "10.0.0.1:80 2001:db8::1 12:30:45 std::fs 1.2.3.400",
             "[REDACTED_IP]:80 [REDACTED_IP] 12:30:45 std::fs 1.2.3.400",
         ),
+        (
+            "credit_card",
+            PiiStrategy::Redact,
+            "2024 4111111111111111 5500000000000004",
+            "2024 [REDACTED_CREDIT_CARD] [REDACTED_CREDIT_CARD]",
+        ),
         ("mac_address", PiiStrategy::Redact, "00:1A:2b:3c:4d:5e", "[REDACTED_MAC_ADDRESS]"),
         ("url", PiiStrategy::Hash, "(https://a.example/b).", "(<url:"),
     ];

@@ -220,3 +220,20 @@ async fn tool_names_are_checked() {
     let state = run_to_end(server.agent(), State::new("go")).await;
     assert_has(&result_texts(&state)[0], "\"nope\" is not a valid tool. The tools are: ls, read_file");
 }
+
+#[tokio::test]
+async fn sixteen_calls_run_at_a_time() {
+    let server = Server::start([calls(&vec![("meet", json!({})); 32]), says("done")]).await;
+    let room = Arc::new((Barrier::new(16), tokio::sync::Semaphore::new(16)));
+    let meet = tool("meet", move |_| {
+        let room = room.clone();
+        async move {
+            let place = room.1.try_acquire();
+            room.0.wait().await;
+            tokio::task::yield_now().await;
+            Ok(place.is_ok().to_string())
+        }
+    });
+    let state = run_to_end(server.agent().tool(meet), State::new("go")).await;
+    assert_eq!(result_texts(&state), ["true"; 32]);
+}

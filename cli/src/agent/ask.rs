@@ -69,21 +69,15 @@ impl Keyboard {
                 choices.iter().find(|(_, key, word)| typed == *key || typed == word.replace(['[', ']'], ""));
             return Ok(match chosen.map(|choice| choice.0) {
                 Some(DecisionKind::Approve) => Some(Decision::Approve),
-                Some(DecisionKind::Reject) => {
-                    self.line("Reason, if any: ", "").await?.map(|message| Decision::Reject { message })
-                }
-                Some(DecisionKind::Respond) => {
-                    self.line("Result: ", "").await?.map(|message| Decision::Respond { message })
-                }
+                Some(DecisionKind::Reject) => self.line("Reason, if any: ", "").await?.map(Decision::reject),
+                Some(DecisionKind::Respond) => self.line("Result: ", "").await?.map(Decision::respond),
                 Some(DecisionKind::Edit) => {
                     let Some(text) = self.line("Arguments: ", &printable(&approval.call.arguments)).await?
                     else {
                         continue;
                     };
                     match serde_json::from_str(&text) {
-                        Ok(arguments @ serde_json::Value::Object(_)) => {
-                            Some(Decision::Edit { name: None, arguments })
-                        }
+                        Ok(arguments @ serde_json::Value::Object(_)) => Some(Decision::edit(arguments)),
                         _ => {
                             say("the arguments must be a JSON object");
                             continue;

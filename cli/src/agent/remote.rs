@@ -1,9 +1,6 @@
 //! `berth thread`: the client of `berth agent serve`.
 
-use std::{
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::{io, process::ExitCode};
 
 use agent_core::Decision as Chosen;
 use anyhow::{Result, bail};
@@ -169,7 +166,8 @@ pub(crate) async fn thread(command: ThreadCommand) -> Result<ExitCode> {
             )
         }
         ThreadCommand::Cat { id, path } => {
-            io::stdout().write_all(&client.file(&id, &path).await?)?;
+            let content = io::Cursor::new(client.file(&id, &path).await?);
+            crate::copy::host::pour(Box::new(content), tokio::io::stdout()).await?;
             Ok(ExitCode::SUCCESS)
         }
         ThreadCommand::Points(One { id, format }) => {
@@ -195,9 +193,9 @@ pub(crate) async fn thread(command: ThreadCommand) -> Result<ExitCode> {
 fn decision((Approval { id, .. }, chosen): (&Approval, Chosen)) -> Result<Decision> {
     Ok(match chosen {
         Chosen::Approve => Decision::approve(id),
-        Chosen::Edit { name: None, arguments } => Decision::edit(id, arguments.to_string()),
-        Chosen::Reject { message } => Decision::reject(id, message),
-        Chosen::Respond { message } => Decision::respond(id, message),
+        Chosen::Edit { name: None, arguments, .. } => Decision::edit(id, arguments.to_string()),
+        Chosen::Reject { message, .. } => Decision::reject(id, message),
+        Chosen::Respond { message, .. } => Decision::respond(id, message),
         _ => bail!("an agent service lets an edit change only the arguments; leave out `name`"),
     })
 }

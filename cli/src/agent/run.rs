@@ -99,13 +99,10 @@ impl Decisions {
     pub(super) fn list(self, waiting: usize) -> Result<Option<Vec<Decision>>> {
         let decisions = match self {
             Self { approve: true, .. } => vec![Decision::Approve; waiting],
-            Self { reject: Some(message), .. } => vec![Decision::Reject { message }; waiting],
-            Self { respond: Some(message), .. } => vec![Decision::Respond { message }],
+            Self { reject: Some(message), .. } => vec![Decision::reject(message); waiting],
+            Self { respond: Some(message), .. } => vec![Decision::respond(message)],
             Self { edit: Some(text), .. } => {
-                vec![Decision::Edit {
-                    name: None,
-                    arguments: serde_json::from_str::<Value>(&text).context("--edit is not JSON")?,
-                }]
+                vec![Decision::edit(serde_json::from_str::<Value>(&text).context("--edit is not JSON")?)]
             }
             Self { each: Some(text), .. } => {
                 serde_json::from_str(&text).context("--decisions is not a list of decisions")?

@@ -25,7 +25,7 @@ pub(super) async fn put(local: &Path, sandbox: Option<&Sandbox>, state: &mut Sta
 }
 
 fn put_in_state(local: &Path, state: &mut State) -> Result<()> {
-    let top = Path::new("/").join(local.file_name().unwrap_or_default());
+    let top = Path::new("/").join(Place::Local(local.into()).name().unwrap_or_default());
     let (mut ahead, mut bytes) = (vec![(local.to_owned(), top, fs::metadata(local)?)], 0);
     while let Some((from, to, found)) = ahead.pop() {
         if found.is_dir() {

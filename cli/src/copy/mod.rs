@@ -6,8 +6,10 @@ mod place;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
 use tokio::io::AsyncRead;
-use tokio_util::io::InspectReader;
+use tokio_util::io::{InspectReader, StreamReader};
 
 pub(crate) use place::Place;
 
@@ -15,6 +17,10 @@ use self::place::{Kind, split_key};
 use crate::{connect, interrupt::Interrupts, terminal};
 
 pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
+
+pub(crate) fn reader(chunks: impl Stream<Item = Result<Bytes>> + Send + 'static) -> Reader {
+    Box::new(StreamReader::new(Box::pin(chunks.map_err(std::io::Error::other))))
+}
 
 #[derive(clap::Args)]
 #[command(

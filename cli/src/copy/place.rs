@@ -10,9 +10,8 @@ use std::{
 use anyhow::{Context, Result, bail};
 use berth_client::{EntryKind, ErrorKind, Sandbox};
 use futures_util::stream;
-use tokio_util::io::StreamReader;
 
-use super::{Reader, host};
+use super::{Reader, host, reader};
 
 pub(crate) enum Place {
     Local(PathBuf),
@@ -60,7 +59,7 @@ impl Place {
     }
 
     /// The last part of the path as the user typed it, never as a sandbox reports it.
-    pub(super) fn name(&self) -> Option<OsString> {
+    pub(crate) fn name(&self) -> Option<OsString> {
         let last = self.path().rsplit(|&byte| byte == b'/').find(|part| !part.is_empty())?;
         (!matches!(last, b"." | b".." | b"~")).then(|| OsStr::from_bytes(last).into())
     }
@@ -155,11 +154,6 @@ impl Place {
             Self::Stdio => host::pour(tar, tokio::io::stdout()).await,
         }
     }
-}
-
-fn reader(chunks: impl futures_util::Stream<Item = Result<bytes::Bytes>> + Send + 'static) -> Reader {
-    use futures_util::TryStreamExt;
-    Box::new(StreamReader::new(Box::pin(chunks.map_err(io::Error::other))))
 }
 
 impl fmt::Display for Place {

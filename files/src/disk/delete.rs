@@ -100,3 +100,19 @@ fn remove_if_empty(parent: BorrowedFd<'_>, name: &OsStr) -> Result<bool, Errno> 
         Err(errno) => Err(errno),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_delete_that_runs_out_of_time_fails_and_a_second_goes_on() {
+        let root = tempfile::tempdir().unwrap();
+        std::fs::create_dir_all(root.path().join("a/b")).unwrap();
+        let parent = std::fs::File::open(root.path()).unwrap();
+        let late = Deadline::after(std::time::Duration::ZERO);
+        assert!(is_timeout(&remove_tree(parent.as_fd(), OsStr::new("a"), late).unwrap_err()));
+        delete(&root.path().join("a")).unwrap();
+        assert!(!root.path().join("a").exists());
+    }
+}

@@ -18,7 +18,10 @@ use crate::{Entry, Error, ErrorKind, Listing, Result};
 /// Lists the directory at `path`, which may be a link to one. Links among the entries are not
 /// followed.
 pub fn ls(path: &Path) -> Result<Listing> {
-    let deadline = Deadline::after(LIST_TIME);
+    ls_until(path, Deadline::after(LIST_TIME))
+}
+
+fn ls_until(path: &Path, deadline: Deadline) -> Result<Listing> {
     let directory = open_directory(CWD, path, OFlags::RDONLY).at(path)?;
     let batch = match Batch::read(directory.as_fd(), deadline, |name, _| Some(name.to_vec())) {
         Err(error) if is_timeout(&error) => {
@@ -66,5 +69,17 @@ impl Entries {
     pub(super) fn into_sorted(mut self) -> Vec<Entry> {
         self.entries.sort_by(|a, b| a.path.cmp(&b.path));
         self.entries
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listing_that_runs_out_of_time_says_so() {
+        let root = tempfile::tempdir().unwrap();
+        let error = ls_until(root.path(), Deadline::after(std::time::Duration::ZERO)).unwrap_err();
+        assert!(error.kind() == ErrorKind::TooLarge && error.to_string().contains("5 s"), "{error}");
     }
 }

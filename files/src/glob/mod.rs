@@ -26,7 +26,10 @@ impl Glob {
             return Err(Error::pattern(pattern, detail));
         }
         let Some(expansions) = braces::expand(pattern) else {
-            return Err(Error::pattern(pattern, "its braces expand to too much; use fewer alternatives"));
+            return Err(Error::pattern(
+                pattern,
+                "its braces expand to too much, over 1,000 patterns or 64 KiB; use fewer alternatives",
+            ));
         };
         if expansions.iter().flat_map(|each| each.split('/')).any(|segment| segment == "..") {
             return Err(Error::pattern(pattern, "'..' is not allowed; search from a higher directory"));

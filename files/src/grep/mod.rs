@@ -202,3 +202,16 @@ impl Sink for FileSink<'_> {
         Ok(false)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_grep_that_runs_out_of_time_says_so() {
+        let mut grep = Grep::new("x", None, None).unwrap();
+        grep.deadline = Deadline::after(std::time::Duration::ZERO);
+        grep.search("/a", "a", b"x\n");
+        assert_eq!(grep.finish().truncation, Some(Truncation::Time));
+    }
+}

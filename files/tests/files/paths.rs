@@ -127,3 +127,14 @@ fn errno_becomes_a_kind() {
         assert_fails::<()>(Err(error), kind, r"'/a\u{1b}'");
     }
 }
+
+#[test]
+fn forty_links_are_followed_and_no_more() {
+    let scratch = Scratch::new();
+    scratch.file("0", "a");
+    for n in 1..=41 {
+        scratch.link(n.to_string(), (n - 1).to_string());
+    }
+    disk::edit(&scratch.path("40"), "a", "b", false).unwrap();
+    assert_fails(disk::edit(&scratch.path("41"), "b", "c", false), InvalidPath, "loop");
+}

@@ -134,7 +134,7 @@ pub(crate) fn text(path: &Path) -> String {
 pub(crate) fn page(content: Result<Content>) -> Page {
     match content.unwrap() {
         Content::Text(page) => page,
-        Content::Binary(bytes) => panic!("got {} binary bytes", bytes.len()),
+        _ => panic!("got no text"),
     }
 }
 

@@ -152,8 +152,7 @@ fn effective(stored: &StoredTenant, defaults: &config::Quota) -> Quota {
     }
 }
 
-/// The default changes nothing.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct QuotaChange {
     set: Vec<(String, Option<f64>)>,
     reset: Vec<String>,

@@ -8,10 +8,14 @@ use berth_proto::{
 };
 use tonic::{Request, Response, Status};
 
-use super::{Api, Reply, call::Call, check, page::Page};
+use super::{
+    Api, Reply,
+    call::{Call, finish},
+    check,
+    page::Page,
+};
 use crate::{
     access::{Grant, QuotaChange, hash},
-    audit::Pending,
     config::DEFAULT_TEMPLATE,
     identity::new_token,
     new_id, store, words,
@@ -91,11 +95,12 @@ impl AdminService for Api {
         call.need(Role::Admin, "remove a tenant")?;
         let audit = call.record("tenant.delete", "", &tenant, "")?;
         finish(audit, async move {
-            call.sandboxes
-                .access
-                .remove_tenant(&tenant)
-                .await
-                .map(|()| call.sandboxes.network.secrets.forget_tenant(&tenant))
+            let removed = call.sandboxes.access.remove_tenant(&tenant).await;
+            // It may have gone though another replica could not be told.
+            if call.sandboxes.access.tenant(&tenant).is_err() {
+                call.sandboxes.network.secrets.forget_tenant(&tenant);
+            }
+            removed
         })
         .await?;
         Ok(Response::new(DeleteTenantResponse {}))
@@ -188,15 +193,6 @@ impl Call {
             &finish(audit, async move { self.sandboxes.access.end_token(&grant, at, revoked).await }).await?,
         ))
     }
-}
-
-/// Runs `change` to its end even if the caller hangs up.
-pub(super) async fn finish<T: Send + 'static>(
-    audit: Pending,
-    change: impl Future<Output = Result<T, Status>> + Send + 'static,
-) -> Result<T, Status> {
-    let task = tokio::spawn(async { audit.end_with(change.await) });
-    task.await.unwrap_or_else(|_| Err(super::shutting_down()))
 }
 
 fn summary(token: &store::Token) -> String {

@@ -214,6 +214,15 @@ impl Call {
     }
 }
 
+/// Runs `change` to its end even if the caller hangs up.
+pub(super) async fn finish<T: Send + 'static>(
+    audit: Pending,
+    change: impl Future<Output = Result<T, Status>> + Send + 'static,
+) -> Result<T, Status> {
+    let task = tokio::spawn(async { audit.end_with(change.await) });
+    task.await.unwrap_or_else(|_| Err(super::shutting_down()))
+}
+
 /// Keeps `held` for as long as the stream lives.
 pub(super) fn holding<T: 'static>(held: impl Send + 'static, replies: Replies<T>) -> Replies<T> {
     replies

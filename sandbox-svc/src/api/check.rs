@@ -263,3 +263,7 @@ pub(super) fn command(
     }
     Ok(())
 }
+
+pub(super) fn no_header() -> Status {
+    invalid("an upload's first message must be its `header`")
+}

@@ -6,11 +6,12 @@ use berth_proto::{
     v1::{file_service_server::FileService, *},
 };
 use futures_util::StreamExt;
+use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Reply, check};
+use super::{Api, Reply, call::Call, check};
 use crate::{
-    lifecycle::Use,
+    lifecycle::{Target, Use},
     link::{Bounds, GUEST_PATIENCE, Method, Replies, misbehaved},
 };
 
@@ -24,42 +25,34 @@ macro_rules! method {
     };
 }
 
+impl Call {
+    async fn file<Q, R>(&self, target: &Target, method: Method, request: Q) -> Reply<R>
+    where
+        Q: Message + Clone + 'static,
+        R: Message + Default + 'static,
+    {
+        self.forward(target, Use::Work, method, GUEST_PATIENCE, request).await.map(Response::new)
+    }
+}
+
 #[tonic::async_trait]
 impl FileService for Api {
     async fn stat(&self, request: Request<StatRequest>) -> Reply<StatResponse> {
         let (call, mut request) = self.begin(request)?;
         check::path(&request.path)?;
-        call.forward(
-            &call.target(request.sandbox.take())?,
-            Use::Work,
-            method!("Stat"),
-            GUEST_PATIENCE,
-            request,
-        )
-        .await
-        .map(Response::new)
+        call.file(&call.target(request.sandbox.take())?, method!("Stat"), request).await
     }
 
     async fn ls(&self, request: Request<LsRequest>) -> Reply<LsResponse> {
         let (call, mut request) = self.begin(request)?;
         check::folder(&request.path)?;
-        call.forward(&call.target(request.sandbox.take())?, Use::Work, method!("Ls"), GUEST_PATIENCE, request)
-            .await
-            .map(Response::new)
+        call.file(&call.target(request.sandbox.take())?, method!("Ls"), request).await
     }
 
     async fn read(&self, request: Request<ReadRequest>) -> Reply<ReadResponse> {
         let (call, mut request) = self.begin(request)?;
         check::path(&request.path)?;
-        call.forward(
-            &call.target(request.sandbox.take())?,
-            Use::Work,
-            method!("Read"),
-            GUEST_PATIENCE,
-            request,
-        )
-        .await
-        .map(Response::new)
+        call.file(&call.target(request.sandbox.take())?, method!("Read"), request).await
     }
 
     async fn write(&self, request: Request<WriteRequest>) -> Reply<WriteResponse> {
@@ -69,9 +62,7 @@ impl FileService for Api {
         check::size("the content", request.content.len(), CONTENT_BYTES, "upload it instead")?;
         let target = call.target(request.sandbox.take())?;
         let record = call.record("file.write", &target.owner.key, "", &request.path)?;
-        record
-            .end_with(call.forward(&target, Use::Work, method!("Write"), GUEST_PATIENCE, request).await)
-            .map(Response::new)
+        record.end_with(call.file(&target, method!("Write"), request).await)
     }
 
     async fn edit(&self, request: Request<EditRequest>) -> Reply<EditResponse> {
@@ -82,9 +73,7 @@ impl FileService for Api {
         check::size("a text of the edit", longest, CONTENT_BYTES, "upload the new file instead")?;
         let target = call.target(request.sandbox.take())?;
         let record = call.record("file.edit", &target.owner.key, "", &request.path)?;
-        record
-            .end_with(call.forward(&target, Use::Work, method!("Edit"), GUEST_PATIENCE, request).await)
-            .map(Response::new)
+        record.end_with(call.file(&target, method!("Edit"), request).await)
     }
 
     async fn delete(&self, request: Request<DeleteRequest>) -> Reply<DeleteResponse> {
@@ -93,24 +82,14 @@ impl FileService for Api {
         check::id_or_new(&mut request.request_id)?;
         let target = call.target(request.sandbox.take())?;
         let record = call.record("file.delete", &target.owner.key, "", &request.path)?;
-        record
-            .end_with(call.forward(&target, Use::Work, method!("Delete"), GUEST_PATIENCE, request).await)
-            .map(Response::new)
+        record.end_with(call.file(&target, method!("Delete"), request).await)
     }
 
     async fn glob(&self, request: Request<GlobRequest>) -> Reply<GlobResponse> {
         let (call, mut request) = self.begin(request)?;
         check::folder(&request.path)?;
         check::pattern(&request.pattern)?;
-        call.forward(
-            &call.target(request.sandbox.take())?,
-            Use::Work,
-            method!("Glob"),
-            GUEST_PATIENCE,
-            request,
-        )
-        .await
-        .map(Response::new)
+        call.file(&call.target(request.sandbox.take())?, method!("Glob"), request).await
     }
 
     async fn grep(&self, request: Request<GrepRequest>) -> Reply<GrepResponse> {
@@ -118,15 +97,7 @@ impl FileService for Api {
         check::folder(&request.path)?;
         check::pattern(&request.pattern)?;
         check::pattern(&request.glob)?;
-        call.forward(
-            &call.target(request.sandbox.take())?,
-            Use::Work,
-            method!("Grep"),
-            GUEST_PATIENCE,
-            request,
-        )
-        .await
-        .map(Response::new)
+        call.file(&call.target(request.sandbox.take())?, method!("Grep"), request).await
     }
 
     async fn upload(&self, request: Request<Streaming<UploadRequest>>) -> Reply<UploadResponse> {
@@ -134,7 +105,7 @@ impl FileService for Api {
         let (call, mut messages) = self.begin(request)?;
         let Some(Part::Header(mut header)) = messages.message().await?.and_then(|message| message.part)
         else {
-            return Err(no_header());
+            return Err(check::no_header());
         };
         check::path(&header.path)?;
         if header.mode.is_some_and(|mode| mode > 0o7777) {
@@ -169,7 +140,7 @@ impl FileService for Api {
         let (call, mut messages) = self.begin(request)?;
         let Some(Part::Header(mut header)) = messages.message().await?.and_then(|message| message.part)
         else {
-            return Err(no_header());
+            return Err(check::no_header());
         };
         check::folder(&header.path)?;
         let target = call.target(header.sandbox.take())?;
@@ -194,10 +165,6 @@ impl FileService for Api {
             )
             .map(Response::new)
     }
-}
-
-pub(super) fn no_header() -> Status {
-    check::invalid("an upload's first message must be its `header`")
 }
 
 /// Holds a download to the size that its header announced.

@@ -5,6 +5,7 @@ mod call;
 pub(crate) mod check;
 mod files;
 mod gate;
+mod metrics;
 mod monitor;
 mod network;
 mod page;
@@ -19,6 +20,7 @@ use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status};
 
 pub(crate) use gate::Gate;
+pub(crate) use metrics::serve_metrics;
 
 use self::{call::Call, gate::Caller};
 use crate::{

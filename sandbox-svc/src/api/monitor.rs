@@ -115,25 +115,6 @@ impl MonitorService for Api {
     }
 }
 
-impl Api {
-    pub(crate) async fn metrics(&self) -> Result<String, Status> {
-        let Sandboxes { metrics, store, config, pool, .. } = &*self.sandboxes;
-        let usage = store.host_usage().await?;
-        for (_, name, _) in State::ALL {
-            let count = usage.by_state.iter().find(|(state, _)| state == name).map_or(0, |(_, count)| *count);
-            metrics.sandboxes.get_or_create(&[("state", name.into())]).set(count);
-        }
-        for name in config.templates.keys() {
-            metrics.pool_ready.get_or_create(&[("template", name.clone())]).set(pool.ready(name) as i64);
-        }
-        metrics.commands_running.set(self.commands.count() as i64);
-        metrics.held_memory.set(usage.memory);
-        metrics.held_cpus.set(usage.cpus);
-        metrics.snapshot_bytes.set(usage.snapshot_bytes);
-        Ok(metrics.text())
-    }
-}
-
 impl Call {
     /// Whose past the call reads, and from when. A tenant does not see that of an earlier one of its name.
     fn history(

@@ -15,7 +15,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{
     Api, Reply,
-    admin::finish,
+    call::finish,
     call::{Call, holding},
     check,
     page::Page,

@@ -12,7 +12,6 @@ use super::{
     Api, Reply,
     call::{Call, holding},
     check,
-    files::no_header,
     page::Page,
     sandboxes,
 };
@@ -132,7 +131,7 @@ impl SnapshotService for Api {
         use import_snapshot_request::Part;
         let (call, mut messages) = self.begin(request)?;
         let Some(Part::Header(header)) = messages.message().await?.and_then(|message| message.part) else {
-            return Err(no_header());
+            return Err(check::no_header());
         };
         check::note(&header.name)?;
         let draft = call.draft(new_id(), call.key_filter(header.key)?, header.name);

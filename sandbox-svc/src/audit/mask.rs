@@ -46,7 +46,10 @@ pub(crate) fn command_detail<'a>(
     if !with_text {
         return format!("sha256:{:x}", Sha256::digest(text.as_bytes()));
     }
-    mask(&text, command.env.values().chain(known))
+    let known: Vec<_> = command.env.values().chain(known).collect();
+    let as_quoted: Vec<_> =
+        known.iter().filter(|value| value.contains('\'')).map(|value| escaped(value)).collect();
+    mask(&text, known.into_iter().chain(&as_quoted))
 }
 
 pub(crate) fn mask<'a>(text: &str, known: impl Iterator<Item = &'a String>) -> String {
@@ -70,7 +73,11 @@ fn quoted(arg: &str) -> Cow<'_, str> {
     if !arg.is_empty() && arg.chars().all(|c| c.is_alphanumeric() || "-_./=:,@%+".contains(c)) {
         return arg.into();
     }
-    format!("'{}'", arg.replace('\'', r"'\''")).into()
+    format!("'{}'", escaped(arg)).into()
+}
+
+fn escaped(text: &str) -> String {
+    text.replace('\'', r"'\''")
 }
 
 #[cfg(test)]
@@ -96,6 +103,13 @@ mod tests {
         for (text, masked) in cases {
             assert_eq!(mask(text, known.iter()), masked);
         }
+    }
+
+    #[test]
+    fn quoting_an_argument_does_not_unmask_it() {
+        let argv = berth_proto::v1::Argv { args: vec!["mysql".into(), "-pit's-mine".into()] };
+        let command = Command { program: Some(Program::Argv(argv)), ..Default::default() };
+        assert_eq!(command_detail(&command, ["it's-mine".to_owned()].iter(), true), "mysql '-p***'");
     }
 
     #[test]

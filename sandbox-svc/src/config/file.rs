@@ -101,6 +101,8 @@ mod tests {
             ("memory = 1GiB", "memory", "quoted"),
             ("cpus = 0", "templates.default.cpus", "0.01"),
             ("cpus = nan", "templates.default.cpus", "0.01"),
+            ("connections = 513", "templates.default.connections", "1 to 512"),
+            ("disk = \"7MiB\"", "templates.default.disk", "at least 8MiB"),
             ("pids = 3", "templates.default.pids", "at least"),
             ("stop_after = \"0s\"", "templates.default.stop_after", "never"),
             ("pause_after = 300", "templates.default.pause_after", "\"5m\""),

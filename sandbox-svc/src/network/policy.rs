@@ -27,7 +27,7 @@ impl Policy {
         is_public(address) || self.template.iter().any(|rule| rule.opens(address, port))
     }
 
-    /// Follows "is blocked:".
+    /// Follows "Berth blocked the connection to HOST:".
     pub(super) fn explain(&self) -> String {
         let rules = self.narrowed.as_ref().unwrap_or(&self.template);
         let shown: Vec<_> = rules.iter().take(SHOWN_RULES).map(Rule::to_string).collect();

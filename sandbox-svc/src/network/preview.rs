@@ -161,8 +161,9 @@ fn keep_to_origin(headers: &mut HeaderMap, public: &str, port: u16) {
     let location = headers.get(LOCATION).and_then(|location| location.to_str().ok()).unwrap_or_default();
     let path = ["localhost", "127.0.0.1"]
         .iter()
-        .find_map(|host| location.strip_prefix(&format!("http://{host}:{port}/")));
-    if let Some(Ok(location)) = path.map(|path| HeaderValue::try_from(format!("{public}/{path}"))) {
+        .find_map(|host| location.strip_prefix(&format!("http://{host}:{port}")))
+        .filter(|rest| rest.is_empty() || rest.starts_with(['/', '?', '#']));
+    if let Some(Ok(location)) = path.map(|path| HeaderValue::try_from(format!("{public}{path}"))) {
         headers.insert(LOCATION, location);
     }
 }

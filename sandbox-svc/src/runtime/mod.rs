@@ -99,6 +99,17 @@ pub(crate) struct Stored {
     pub(crate) other_instances: BTreeSet<String>,
 }
 
+impl Stored {
+    /// Sorts a volume by its labels, and so decides what the reconciler may destroy.
+    fn note<'a>(&mut self, own_instance: &str, label: impl Fn(&str) -> Option<&'a String>) {
+        match label(INSTANCE_LABEL).zip(label(UNIT_LABEL).filter(|unit| is_unit(unit))) {
+            Some((instance, unit)) if instance == own_instance => self.units.insert(unit.clone()),
+            Some((other, _)) => self.other_instances.insert(other.clone()),
+            None => false,
+        };
+    }
+}
+
 /// Each method may be called twice, or after one that never finished. Calls for one unit never
 /// overlap, except those that destroy it.
 #[async_trait]

@@ -1,4 +1,5 @@
 //! A database that no service has written for long may be a backup, whose rows are out of date.
+//! The same row keeps the result of the last test of isolation.
 
 use std::time::{Duration, SystemTime};
 

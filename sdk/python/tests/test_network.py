@@ -46,6 +46,8 @@ def test_allowed_hosts_and_secrets(client):
         )
         assert (client.secrets(), secret.header) == ([secret], "x-key")
         assert sandbox.run("printf %s $API_KEY").text == secret.placeholder
+        with pytest.raises(errors.InvalidRequestError, match="empty"):
+            client.delete_secret("API_KEY", key="")
         assert [client.delete_secret("API_KEY", key=sandbox.key) for _ in range(2)] == [True, False]
 
 

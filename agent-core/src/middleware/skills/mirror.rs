@@ -20,11 +20,7 @@ pub(super) async fn mirror(
     while let Some(next) = ahead.pop() {
         for entry in files.ls(&next, context).await?.entries {
             entries += 1;
-            if entries > MOST_ENTRIES || bytes > MOST_BYTES {
-                let message =
-                    format!("it has over {MOST_ENTRIES} files or {} MiB; make it smaller", MOST_BYTES >> 20);
-                return Err(BackendError::new(BackendErrorKind::Other, message));
-            }
+            check_size(entries, bytes)?;
             match entry.kind {
                 EntryKind::Directory if path::name(&entry.path) != ".git" => ahead.push(entry.path),
                 EntryKind::File | EntryKind::Symlink => {
@@ -36,6 +32,7 @@ pub(super) async fn mirror(
                         scripts += &format!(" '{}'", target.replace('\'', r"'\''"));
                     }
                     bytes += content.len();
+                    check_size(entries, bytes)?;
                     sandbox.write(&target, content, context).await?;
                 }
                 _ => {}
@@ -47,4 +44,13 @@ pub(super) async fn mirror(
         sandbox.execute(&command, context).await?;
     }
     Ok(copy)
+}
+
+fn check_size(entries: usize, bytes: usize) -> Result<(), BackendError> {
+    if entries > MOST_ENTRIES || bytes > MOST_BYTES {
+        let message =
+            format!("it has over {MOST_ENTRIES} files or {} MiB; make it smaller", MOST_BYTES >> 20);
+        return Err(BackendError::new(BackendErrorKind::Other, message));
+    }
+    Ok(())
 }

@@ -134,11 +134,8 @@ impl Compaction<'_> {
             for block in &mut short.blocks {
                 let Block::ToolResult(result) = block else { continue };
                 if is_long(&result.blocks) {
-                    let calls = self.messages[..index].iter().rev().flat_map(Message::tool_calls);
-                    let tool = calls
-                        .into_iter()
-                        .find(|call| call.id == result.call_id)
-                        .map(|call| call.name.as_str());
+                    let mut calls = self.messages[..index].iter().rev().flat_map(Message::tool_calls);
+                    let tool = calls.find(|call| call.id == result.call_id).map(|call| call.name.as_str());
                     let is_copy = tool.is_some_and(|name| READING_TOOLS.contains(&name));
                     let path = (!is_copy).then(|| result_path(&result.call_id, self.context));
                     let text = self.shorten("Tool result", path, &result.text()).await?;

@@ -137,12 +137,18 @@ impl Middleware for Summarization {
         let (info, messages) = (next.model.info(), request.messages());
         let (budget, summarizer) =
             (Budget::new(&info, self.trigger, self.keep), self.model.as_deref().unwrap_or(next.model));
-        let view = Some(context.slot::<View>()?).filter(|view| view.fits(messages)).unwrap_or_default();
+        let mut view = context.slot::<View>()?;
+        if !view.fits(messages) {
+            // For good, or it could seem to fit again once the thread has grown.
+            view = view.emptied();
+            context.set_slot(&view)?;
+            context.set_slot(&Measure::default())?;
+        }
         let has_files = request.tools().iter().any(|tool| tool.name == "read_file");
         let mut compaction = Compaction { view, messages, budget, has_files, context };
         let shown = |view: &View| match view.changed_at {
             0 => request.clone(),
-            _ => ModelRequest { messages: Arc::new(view.apply(messages)), ..request.clone() },
+            _ => request.with_messages(view.apply(messages)),
         };
         let new_from =
             messages.iter().rposition(|message| message.role == Role::Assistant).map_or(0, |last| last + 1);
@@ -154,7 +160,8 @@ impl Middleware for Summarization {
         let measured = messages.get(measure.messages..).filter(|_| measure.tokens > 0);
         let measured =
             measured.map_or(0, |since| measure.tokens.saturating_add(budget.scale.messages(since)));
-        if measure.is_wanted || measured.max(budget.scale.request(&sent)) > budget.trigger {
+        let mut size = budget.scale.request(&sent);
+        if measure.is_wanted || measured.max(size) > budget.trigger {
             compaction.summarize(summarizer, measure.is_wanted).await?;
             if budget.scale.request(&shown(&compaction.view)) > budget.trigger {
                 compaction.clip(0, budget.clip_chars(), &[Role::Tool]).await?;
@@ -163,9 +170,9 @@ impl Middleware for Summarization {
                 compaction.summarize(summarizer, true).await?;
             }
             sent = shown(&compaction.view);
+            size = budget.scale.request(&sent);
         }
 
-        let mut size = budget.scale.request(&sent);
         let reply = match next.run(sent, context).await {
             Err(error) if error.kind() == ErrorKind::ContextOverflow => {
                 compaction.summarize(summarizer, true).await?;

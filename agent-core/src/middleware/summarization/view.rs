@@ -36,6 +36,11 @@ impl View {
             && self.clipped.iter().all(|(index, short)| has_role(*index, &|role| role == short.role))
     }
 
+    /// Shows everything again. The history's files stay, and none is written over.
+    pub(super) fn emptied(self) -> Self {
+        Self { folder: self.folder, files: self.files, ..Self::default() }
+    }
+
     pub(super) fn message<'a>(&'a self, messages: &'a [Message], index: usize) -> &'a Message {
         self.clipped.get(&index).unwrap_or(&messages[index])
     }

@@ -1,9 +1,11 @@
 //! The Chat Completions dialect, as OpenAI and the servers compatible with it speak it.
 
 mod calls;
+mod encoded;
 mod reply;
 mod request;
 
-pub(super) use self::{reply::read, request::encode};
+pub(crate) use self::encoded::Encoded;
+pub(super) use self::{encoded::add_messages, reply::read, request::encode};
 
 const DIALECT: &str = "openai-chat";

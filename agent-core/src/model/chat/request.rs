@@ -13,6 +13,7 @@ use crate::{
 
 const REASONING_CONTENT: &str = "reasoning_content";
 
+/// All but the messages.
 pub(in crate::model) fn encode(settings: &Settings, request: &ModelRequest, context: &Context) -> Value {
     let (provider, options) = (settings.provider.name, &settings.options);
     let is_openai = settings.is_official && provider == "openai-chat";
@@ -35,7 +36,6 @@ pub(in crate::model) fn encode(settings: &Settings, request: &ModelRequest, cont
     if !request.tools().is_empty() {
         body["tools"] = request.tools().iter().map(tool).collect();
     }
-    body["messages"] = messages(request, provider).into();
     body
 }
 
@@ -43,12 +43,10 @@ fn tool(spec: &ToolSpec) -> Value {
     json!({"type": "function", "function": {"name": spec.name, "description": spec.description, "parameters": spec.parameters}})
 }
 
-fn messages(request: &ModelRequest, provider: &str) -> Vec<Value> {
+/// `thinks` is whether earlier messages use `reasoning_content`, and becomes true if one of these does.
+pub(super) fn messages(messages: &[Message], provider: &str, thinks: &mut bool) -> Vec<Value> {
     let mut wire = Vec::new();
-    if !request.system().is_empty() {
-        wire.push(json!({"role": "system", "content": request.system().join("\n\n")}));
-    }
-    for group in request.messages().chunk_by(|a, b| a.role == Role::Tool && b.role == Role::Tool) {
+    for group in messages.chunk_by(|a, b| a.role == Role::Tool && b.role == Role::Tool) {
         match group[0].role {
             Role::User => wire.push(user(&group[0].blocks)),
             Role::Assistant => wire.push(assistant(&group[0])),
@@ -56,15 +54,14 @@ fn messages(request: &ModelRequest, provider: &str) -> Vec<Value> {
         }
     }
     // A server that uses this field refuses a history in which any of its turns lacks it.
-    let thinks =
-        provider == "deepseek" || wire.iter().any(|message| message.get(REASONING_CONTENT).is_some());
+    *thinks |= provider == "deepseek" || wire.iter().any(|message| message.get(REASONING_CONTENT).is_some());
     for message in wire.iter_mut().filter(|message| message["role"] == "assistant") {
-        if thinks && message.get(REASONING_CONTENT).is_none() {
+        if *thinks && message.get(REASONING_CONTENT).is_none() {
             message[REASONING_CONTENT] = "".into();
         }
         // Gemini signs the first call of each reply, and wants this mark on one that it did not make.
-        if let Some(first) = message.pointer_mut("/tool_calls/0")
-            && provider == "gemini"
+        if provider == "gemini"
+            && let Some(first) = message.pointer_mut("/tool_calls/0")
             && first.get("extra_content").is_none()
         {
             first["extra_content"] =

@@ -11,6 +11,7 @@ use super::AsyncSubagent;
 use crate::{
     Context, User,
     service::{Hosting, Refusal},
+    subagents::task::seen_so_far,
 };
 
 pub(super) struct Host<'a> {
@@ -40,11 +41,9 @@ impl<'a> Host<'a> {
     }
 
     pub(super) async fn create(&self) -> Told<String> {
-        let earlier = self.context.history.as_ref().filter(|_| self.subagent.is_fork);
-        // Without the reply that makes this call.
-        let earlier = earlier.and_then(|history| history.split_last()).map(|(_, earlier)| earlier);
-        let history: Vec<_> =
-            earlier.into_iter().flatten().map(|message| json!(message).to_string()).collect();
+        let earlier = self.subagent.is_fork.then(|| seen_so_far(self.context)).transpose();
+        let earlier = earlier.map_err(|error| error.to_string())?;
+        let history: Vec<_> = earlier.iter().flatten().map(|message| json!(message).to_string()).collect();
         let (agent, request_id) = (self.subagent.agent.clone(), self.request_id());
         match self.place {
             Place::Own(Hosting { core, caller, thread_id, .. }) => {

@@ -1,23 +1,23 @@
 //! Async subagents: tasks that are threads of an agent service, and run on while their parent does.
 
 mod host;
+mod tasks;
 mod tools;
 
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use berth_client::{AgentClient, ThreadInfo, ThreadStatus};
+use berth_client::AgentClient;
 use futures_util::future::{join_all, select_all};
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
-use self::host::Host;
+pub(crate) use self::tasks::{forget, set_woken};
+use self::{
+    host::Host,
+    tasks::{Report, Task, Tasks},
+};
 use crate::{
-    Context, Error, Message, Middleware, Result, Role, Slot, State, Tool,
+    Context, Error, Message, Middleware, Result, State, Tool,
+    middleware::Structured,
     service::{Hosting, Vigil},
     state::Phase,
     tools::check_name,
@@ -25,7 +25,6 @@ use crate::{
 
 const POLL_WAIT: Duration = Duration::from_secs(5);
 const REMOTE_POLL_EVERY: Duration = Duration::from_secs(2);
-const RESULT_CHARS: usize = 80_000;
 
 /// An agent of an agent service, to which the model can hand tasks that run in the background.
 #[derive(Clone, Debug)]
@@ -175,7 +174,7 @@ impl Middleware for AsyncSubagents {
         let news = self.news(context).await?;
         match (news, context.update_slot(|tasks: &mut Tasks| std::mem::take(&mut tasks.is_woken))?) {
             (Some(news), true) => state.prompt(news),
-            (Some(news), false) => state.push(news),
+            (Some(news), false) => deliver(news, state),
             (None, true) => state.phase = Phase::Done,
             (None, false) => {}
         }
@@ -183,103 +182,18 @@ impl Middleware for AsyncSubagents {
     }
 
     async fn after_model(&self, state: &mut State, context: &Context) -> Result<()> {
-        let is_answer = |last: &Message| last.role == Role::Assistant && last.tool_calls().next().is_none();
-        if state.messages().last().is_some_and(is_answer)
+        if state.messages().last().is_some_and(Message::is_answer)
             && let Some(news) = self.news(context).await?
         {
-            state.push(news);
+            deliver(news, state);
             state.phase = Phase::Model;
         }
         Ok(())
     }
 }
 
-/// A woken state looks at its tasks, and runs only if there is news.
-pub(crate) fn set_woken(state: &mut State, is_woken: bool) -> Result<()> {
-    let tasks = state.slot::<Tasks>()?;
-    if tasks.all.is_empty() || (is_woken && !state.is_finished()) {
-        return Ok(());
-    } else if is_woken {
-        state.phase = Phase::Model;
-    }
-    state.set_slot(&Tasks { is_woken, ..tasks })
-}
-
-/// For a copy of a thread, whose tasks stay the original's.
-pub(crate) fn forget(state: &mut State) {
-    state.slots.lock().remove::<Tasks>();
-}
-
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-struct Tasks {
-    all: BTreeMap<String, Task>,
-    is_woken: bool,
-}
-
-impl Slot for Tasks {
-    const KEY: &'static str = "berth.async_tasks";
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct Task {
-    agent_name: String,
-    /// As the model last heard it.
-    status: String,
-    /// The length of its thread then, which tells one wait from the next.
-    messages: u64,
-    created_at: SystemTime,
-}
-
-impl Task {
-    fn is_open(&self) -> bool {
-        matches!(&*self.status, "running" | "waiting")
-    }
-}
-
-struct Report {
-    id: String,
-    status: &'static str,
-    messages: u64,
-    json: Value,
-}
-
-impl Report {
-    fn new(id: &str, thread: Option<ThreadInfo>) -> Self {
-        let messages = thread.as_ref().map_or(0, |thread| thread.messages);
-        let (status, mut json) = match thread {
-            None => ("error", json!({"error": "its thread was deleted"})),
-            Some(thread) => match thread.status {
-                ThreadStatus::Running => ("running", json!({})),
-                ThreadStatus::Waiting => {
-                    let calls: Vec<_> = thread.approvals.iter().map(|approval| &approval.tool).collect();
-                    ("waiting", json!({"interrupts": calls, "note": "A person must decide; you cannot."}))
-                }
-                ThreadStatus::Finished => {
-                    let result: String =
-                        thread.answer.unwrap_or_default().chars().take(RESULT_CHARS).collect();
-                    ("success", json!({"result": result}))
-                }
-                ThreadStatus::Cancelled | ThreadStatus::Idle => ("cancelled", json!({})),
-                ThreadStatus::TimedOut => ("timeout", json!({"error": thread.error})),
-                _ => ("error", json!({"error": thread.error})),
-            },
-        };
-        (json["status"], json["thread_id"]) = (status.into(), id.into());
-        Self { id: id.into(), status, messages, json }
-    }
-
-    fn is_news(&self, task: &Task) -> bool {
-        self.status != "running" && (&*task.status, task.messages) != (self.status, self.messages)
-    }
-
-    /// Notes that the model gets it, and says whether it is news.
-    fn tell(&self, context: &Context) -> Result<bool> {
-        context.update_slot(|tasks: &mut Tasks| {
-            let Some(task) = tasks.all.get_mut(&self.id) else { return false };
-            let is_news = self.is_news(task);
-            (task.status, task.messages) = (self.status.into(), self.messages);
-            is_news
-        })
-    }
+/// A structured answer from before the news would end the run with the news unheard.
+fn deliver(news: Message, state: &mut State) {
+    state.slots.lock().remove::<Structured>();
+    state.push(news);
 }

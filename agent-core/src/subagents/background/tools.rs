@@ -32,7 +32,7 @@ struct Update {
 
 #[derive(Deserialize, JsonSchema)]
 struct List {
-    /// running, waiting, success, error, cancelled or all.
+    /// running, waiting, success, error, timeout, cancelled or all.
     status_filter: Option<String>,
 }
 
@@ -93,13 +93,15 @@ async fn start(
 ) -> Output<String> {
     let host = subagents.host(&subagent_type, &context).map_err(ToolError::new)?;
     let id = host.create().await.map_err(ToolError::new)?;
+    let task =
+        Task { agent_name: subagent_type, status: String::new(), messages: 0, created_at: SystemTime::now() };
+    // First, since the task may begin even if this call is cancelled.
+    track(&id, task, &context)?;
     if let Err(cause) = host.send(&id, description).await {
+        context.update_slot(|tasks: &mut Tasks| drop(tasks.all.remove(&id)))?;
         host.discard(&id).await;
         return Err(ToolError::new(cause));
     }
-    let task =
-        Task { agent_name: subagent_type, status: String::new(), messages: 0, created_at: SystemTime::now() };
-    track(&id, task, &context)?;
     Ok(format!("task_id: {id}"))
 }
 

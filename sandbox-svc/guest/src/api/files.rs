@@ -76,6 +76,7 @@ impl FileService for Api {
                 next_offset,
                 truncated,
             })),
+            _ => None,
         };
         Ok(Response::new(ReadResponse { content }))
     }
@@ -169,7 +170,7 @@ pub(super) fn entry(entry: files::Entry) -> Entry {
         files::EntryKind::File => EntryKind::File,
         files::EntryKind::Directory => EntryKind::Directory,
         files::EntryKind::Symlink => EntryKind::Symlink,
-        files::EntryKind::Other => EntryKind::Other,
+        _ => EntryKind::Other,
     };
     Entry {
         path: entry.path,
@@ -185,6 +186,6 @@ fn truncation(truncation: Option<files::Truncation>) -> Truncation {
         None => Truncation::Unspecified,
         Some(files::Truncation::Time) => Truncation::Time,
         Some(files::Truncation::Unreadable) => Truncation::Unreadable,
-        Some(files::Truncation::Limit) => Truncation::Limit,
+        Some(_) => Truncation::Limit,
     }
 }

@@ -74,11 +74,7 @@ impl DockerRuntime {
         for volume in
             listed.volumes.iter().flatten().filter(|volume| !volume.labels.contains_key(THROWAWAY_LABEL))
         {
-            match volume.labels.get(INSTANCE_LABEL).zip(unit_in(&volume.labels)) {
-                Some((instance, unit)) if *instance == self.instance => stored.units.insert(unit.clone()),
-                Some((other, _)) => stored.other_instances.insert(other.clone()),
-                None => false,
-            };
+            stored.note(&self.instance, |name| volume.labels.get(name));
         }
         Ok(stored)
     }

@@ -26,7 +26,7 @@ use self::{
     standing::{Phase, Standing},
     watch::Pods,
 };
-use super::{Condition, INSTANCE_LABEL, Result, Runtime, RuntimeError, Stored, Stream, UNIT_LABEL, is_unit};
+use super::{Condition, INSTANCE_LABEL, Result, Runtime, RuntimeError, Stored, Stream, UNIT_LABEL};
 use crate::{
     Finding, Verdict,
     config::{DiskPolicy, Kubernetes, Template},
@@ -261,15 +261,7 @@ impl Runtime for KubernetesRuntime {
             let page =
                 self.cluster.call("list volume claims", self.cluster.claims.list_metadata(&options)).await?;
             for claim in page.items.into_iter().filter(|claim| claim.metadata.deletion_timestamp.is_none()) {
-                let mut labels = claim.metadata.labels.unwrap_or_default();
-                match labels
-                    .remove(INSTANCE_LABEL)
-                    .zip(labels.remove(UNIT_LABEL).filter(|unit| is_unit(unit)))
-                {
-                    Some((instance, unit)) if instance == self.instance => stored.units.insert(unit),
-                    Some((other, _)) => stored.other_instances.insert(other),
-                    None => false,
-                };
+                stored.note(&self.instance, |name| claim.metadata.labels.as_ref()?.get(name));
             }
             options.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if options.continue_token.is_none() {

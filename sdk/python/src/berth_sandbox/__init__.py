@@ -8,10 +8,10 @@ resume from the byte where they were cut. Results are in `types`, and exceptions
 """
 
 from . import errors, types
-from ._agents import AgentClient, AsyncAgentClient
-from ._client import AsyncClient
+from ._agents import AgentClient, AsyncAgentClient, Decision
+from ._client import AsyncClient, ClientOptions, SandboxOptions
 from ._forward import PortForward
-from ._process import AsyncProcess
+from ._process import AsyncProcess, CommandOptions
 from ._sandbox import AsyncSandbox
 from ._sync import Client, Process, Sandbox
 from .errors import BerthError
@@ -26,11 +26,15 @@ __all__ = [
     "BerthError",
     "Capture",
     "Client",
+    "ClientOptions",
+    "CommandOptions",
+    "Decision",
     "Limits",
     "PortForward",
     "Process",
     "Quota",
     "Sandbox",
+    "SandboxOptions",
     "errors",
     "types",
 ]

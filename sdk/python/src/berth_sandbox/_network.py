@@ -9,6 +9,7 @@ from ._files import Files
 from ._forward import PortForward
 from ._proto import network_pb2 as pb
 from ._wire import Seconds, allow_list, convert, duration
+from .errors import InvalidRequestError
 from .types import Preview, SandboxInfo, Secret
 
 
@@ -36,19 +37,27 @@ class Network(Files):
         return int((await self._call("RevokePreviews", pb.RevokePreviewsRequest, id=id)).revoked)
 
 
+def _scope(key: str | None) -> str:
+    """On the wire an empty key is the whole tenant, which an unset variable must not come to mean."""
+    if key == "":
+        message = "the secret's key is empty; name one, or give none for the whole tenant"
+        raise InvalidRequestError(message, "invalid_key")
+    return key or ""
+
+
 class Secrets:
     """The calls for a tenant's secrets."""
 
     _connection: Connection
 
     async def set_secret(
-        self, name: str, value: str, *, host: str, header: str = "authorization", key: str = ""
+        self, name: str, value: str, *, host: str, header: str = "authorization", key: str | None = None
     ) -> Secret:
         """Gives the tenant's sandboxes, or one key's, a placeholder in the variable `name`.
 
         The service replaces it with `value` in that header of HTTPS requests to `host`.
         """
-        secret = pb.Secret(name=name, key=key, host=host, header=header)
+        secret = pb.Secret(name=name, key=_scope(key), host=host, header=header)
         reply = await self._connection.call("SetSecret", pb.SetSecretRequest(secret=secret, value=value))
         return convert(Secret, reply.secret)
 
@@ -57,7 +66,7 @@ class Secrets:
         pages = self._connection.pages("ListSecrets", pb.ListSecretsRequest(), "secrets")
         return [convert(Secret, secret) async for secret in pages]
 
-    async def delete_secret(self, name: str, *, key: str = "") -> bool:
+    async def delete_secret(self, name: str, *, key: str | None = None) -> bool:
         """Removes a secret, and says whether there was one."""
-        reply = await self._connection.call("DeleteSecret", pb.DeleteSecretRequest(name=name, key=key))
+        reply = await self._connection.call("DeleteSecret", pb.DeleteSecretRequest(name=name, key=_scope(key)))
         return bool(reply.existed)

@@ -4,6 +4,29 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+__all__ = [
+    "BerthError",
+    "ConfigError",
+    "ConflictError",
+    "DiskFullError",
+    "EditError",
+    "FileError",
+    "FileMissingError",
+    "FilePermissionError",
+    "ForbiddenError",
+    "InvalidRequestError",
+    "NotFoundError",
+    "PortClosedError",
+    "ProcessError",
+    "QuotaError",
+    "SandboxDestroyedError",
+    "SandboxError",
+    "SandboxNotFoundError",
+    "ServiceError",
+    "UnauthenticatedError",
+    "UnavailableError",
+]
+
 
 class BerthError(Exception):
     """A failed call.

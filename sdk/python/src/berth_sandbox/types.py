@@ -9,6 +9,43 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
+__all__ = [
+    "Approval",
+    "AuditRecord",
+    "Capture",
+    "Captured",
+    "End",
+    "Entry",
+    "FoundFiles",
+    "FoundLines",
+    "Limits",
+    "Listing",
+    "Match",
+    "Notice",
+    "Output",
+    "Page",
+    "Preview",
+    "ProcessInfo",
+    "Quota",
+    "Recovered",
+    "Recovery",
+    "RestorePoint",
+    "RunResult",
+    "SandboxEvent",
+    "SandboxInfo",
+    "SandboxUsage",
+    "Secret",
+    "Snapshot",
+    "Template",
+    "Tenant",
+    "TenantUsage",
+    "Thread",
+    "ThreadEvent",
+    "Token",
+    "TokenUsage",
+    "Totals",
+]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
