@@ -44,5 +44,5 @@ def _buffered(bed: Bed, mib: int) -> dict[str, Samples]:
         return is_whole and result.stdout.startswith(_BLOCK[:1024]) and result.stdout.endswith(_BLOCK[-1024:])
 
     return {
-        "Buffered output": sample(lambda _: bed.sandbox.run(_script(mib)), is_head_and_tail, 0, warm_up=0)
+        "Buffered output": sample(lambda _: bed.sandbox.run(_script(mib)), is_head_and_tail, 3)
     }

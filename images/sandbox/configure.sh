@@ -12,6 +12,10 @@ install --directory --owner=sandbox --group=sandbox /home/sandbox /workspace
 # Every shell loads the locale, and from an archive that takes one file in place of twelve.
 localedef --add-to-archive /usr/lib/locale/C.utf8
 
+# The guest runs scripts in this one, which has no libraries to load.
+mkdir -p /usr/libexec/berth
+ln "$(command -v bash-static)" /usr/libexec/berth/bash
+
 # A login shell resets PATH.
 cat >/etc/profile.d/local-bin.sh <<'END'
 PATH="$HOME/.local/bin:$PATH"

@@ -147,3 +147,22 @@ pub(crate) fn replace(path: &Path, content: &str, mode: u32) -> io::Result<()> {
         });
     written.inspect_err(|_| drop(fs::remove_file(&draft)))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn local_clients_find_the_token_of_whichever_identity_is_in_use() {
+        let root = tempfile::tempdir().unwrap();
+        let (data, shared) =
+            (DataDir::new(root.path().join("data")), Identity::new(root.path().join("shared")));
+        data.create().unwrap();
+        for identity in [&data.identity(), &data.identity(), &shared, &shared] {
+            identity.complete().unwrap();
+            let token = identity.token().unwrap();
+            data.point_to_token(identity).unwrap();
+            assert_eq!(data.identity().token().unwrap(), token);
+        }
+    }
+}

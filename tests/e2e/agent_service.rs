@@ -286,3 +286,26 @@ async fn tasks_go_three_deep() {
     .await;
     assert_eq!(client.threads(None).await.unwrap().len(), 4);
 }
+
+#[tokio::test]
+async fn sixteen_prompts_wait_and_a_cancel_drops_those_behind_a_failure() {
+    let (service, model) = (Service::with(BUSYBOX).await, ScriptedModel::start("127.0.0.1").await);
+    let agents = Listening::agents(&service, &model, "a", "max_steps = 2").await;
+    let client = agents.client(&service.token);
+    let id = new_thread(&client, "ada").await;
+    client.start(&id, json!([held("first"), execute("true"), execute("true")]).to_string()).await.unwrap();
+    let queue = || client.start(&id, Prompt::new(r#"["queued"]"#).enqueue());
+    for _ in 0..16 {
+        queue().await.unwrap();
+    }
+    assert_fails(queue().await, ErrorKind::ThreadBusy, "16 prompts");
+    until_file(&client, &id, "first").await;
+    let sandbox = service.client().get("ada").await.unwrap();
+    sh(&sandbox, "truncate -s 16777217 big; touch go").await;
+    assert_eq!(client.wait(&id).await.unwrap().status, ThreadStatus::Failed);
+    assert_fails(client.file(&id, "big").await, ErrorKind::TooLarge, "16 MiB");
+
+    client.cancel(&id).await.unwrap();
+    turn(&client, &id, json!([])).await;
+    assert!(!model.requests().iter().any(|request| request.to_string().contains("queued")));
+}

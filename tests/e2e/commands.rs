@@ -205,3 +205,29 @@ async fn stdin_takes_each_byte_once() {
         .unwrap();
     assert_fails(deaf.stdin().write(data).await, ErrorKind::StdinClosed, "no more input");
 }
+
+#[tokio::test]
+async fn the_images_static_bash_is_bash_to_a_script() {
+    let service = Service::start().await;
+    let sandbox = service.sandbox("default").await;
+    let program = "readlink /proc/$$/exe; true";
+    assert_eq!(sh(&sandbox, program).await, "/usr/libexec/berth/bash\n");
+    let preloading = sandbox.run(Command::shell(program).env("LD_PRELOAD", "libm.so.6")).await.unwrap();
+    assert_eq!(preloading.text(), "/usr/bin/bash\n");
+
+    // The child that becomes the shell shares its supervisor's memory, but must not share its score.
+    let scores = sh(&sandbox, "cat /proc/{1,$PPID,$$}/oom_score_adj").await;
+    assert!(
+        matches!(Vec::from_iter(scores.lines())[..], [guest, parent, "1000"] if guest == parent),
+        "{scores}"
+    );
+
+    let probe = "exec 2>&1; echo $0 $BASH $BASH_VERSION ~ ~root; ps -o comm= $$; x=漢é; echo ${#x} ${x^^}; \
+        shopt; set -o; enable -a; trap; grep -E '^Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd; nothing; true";
+    let ordinary = sandbox.run(Command::argv(["/usr/bin/bash", "-c", probe])).await.unwrap();
+    assert_eq!(sh(&sandbox, probe).await, ordinary.text());
+    assert_has(
+        &ordinary.text(),
+        "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n0\n1\n2\n3\n/usr/bin/bash: line 1",
+    );
+}

@@ -163,3 +163,21 @@ async fn dangling_calls_and_stray_results_are_repaired() {
         ["user", "assistant", "tool", "tool", "user"]
     );
 }
+
+#[tokio::test]
+async fn a_summary_of_messages_that_were_removed_never_comes_back() {
+    let server = Server::answering(|request| says(if is_summary(request) { "THE GIST" } else { "ok" })).await;
+    let agent = Agent::builder(server.model().context_window(6000).build().unwrap()).build().unwrap();
+    let mut state = State::default();
+    let turn = async |state: &mut State, text: &str| {
+        state.prompt(Message::user(text));
+        agent.run(state, &Context::new()).await.unwrap();
+        server.requests().last().unwrap().to_string().contains("THE GIST")
+    };
+    while !turn(&mut state, &"long ".repeat(500)).await {}
+    let length = state.messages().len();
+    state.messages_mut().truncate(2);
+    while state.messages().len() < length + 4 {
+        assert!(!turn(&mut state, "short").await);
+    }
+}

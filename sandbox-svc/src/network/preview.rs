@@ -167,3 +167,24 @@ fn keep_to_origin(headers: &mut HeaderMap, public: &str, port: u16) {
         headers.insert(LOCATION, location);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_redirect_to_the_servers_own_origin_stays_in_the_preview() {
+        let cases = [
+            ("http://localhost:80", "https://p"),
+            ("http://localhost:80?x", "https://p?x"),
+            ("http://127.0.0.1:80/a", "https://p/a"),
+            ("http://localhost:8080/", "http://localhost:8080/"),
+            ("http://localhost:80@other/", "http://localhost:80@other/"),
+        ];
+        for (given, wanted) in cases {
+            let mut headers = HeaderMap::from_iter([(LOCATION, HeaderValue::from_static(given))]);
+            keep_to_origin(&mut headers, "https://p", 80);
+            assert_eq!(headers[LOCATION], wanted);
+        }
+    }
+}

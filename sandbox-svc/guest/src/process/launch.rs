@@ -5,12 +5,8 @@ use std::{
     env,
     fs::File,
     io::{self, Seek, Write},
-    os::{
-        fd::OwnedFd,
-        unix::{ffi::OsStringExt, process::CommandExt},
-    },
-    path::{Path, PathBuf},
-    process::Stdio,
+    os::{fd::OwnedFd, unix::ffi::OsStringExt},
+    path::Path,
     sync::Mutex,
 };
 
@@ -22,15 +18,15 @@ use berth_proto::{
     v1::{Command, Reason, command::Program},
 };
 use rustix::fs::{MemfdFlags, memfd_create};
-use tokio::{io::AsyncReadExt, net::unix::pipe};
 use tonic::Status;
 
+use super::shell::Shell;
 use crate::{api::paths::resolve, lock, supervisor::SCRIPT_FD};
 
 const SUMMARY_BYTES: usize = 200;
 
 pub(super) struct Launcher {
-    shell: String,
+    pub(super) shell: Shell,
     image_env: BTreeMap<Vec<u8>, Vec<u8>>,
     sandbox_env: Mutex<BTreeMap<String, String>>,
 }
@@ -48,9 +44,9 @@ impl Launcher {
         for (name, value) in [("HOME", HOME), ("USER", user), ("LOGNAME", user)] {
             image_env.insert(name.into(), value.into());
         }
-        let shell = find_shell();
+        let shell = Shell::find();
         // Without it, every bash looks its user up as it starts.
-        image_env.entry("SHELL".into()).or_insert_with(|| shell.clone().into());
+        image_env.entry("SHELL".into()).or_insert_with(|| shell.name.clone().into());
         Self { shell, image_env, sandbox_env: Mutex::default() }
     }
 
@@ -58,24 +54,9 @@ impl Launcher {
         *lock(&self.sandbox_env) = env;
     }
 
-    /// Runs the shell once, so that the first command finds its files in memory.
-    pub(super) async fn warm_up(&self) -> io::Result<()> {
-        let (mut shell, user) = (std::process::Command::new(&self.shell), crate::user::id());
-        shell
-            .args(["-c", ":"])
-            .uid(user)
-            .gid(user)
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null());
-        // PID 1's loop reaps it, so its end shows only as that of its output.
-        let output = shell.spawn()?.stdout.ok_or(io::ErrorKind::BrokenPipe)?;
-        pipe::Receiver::from_owned_fd(output.into())?.read(&mut [0]).await.map(drop)
-    }
-
     /// Also returns the script as a file, if it is too long to be an argument.
     pub(super) fn prepare(&self, command: Command) -> Result<(Spawn, Option<OwnedFd>), Status> {
-        let mut file = None;
+        let (mut file, is_script) = (None, matches!(command.program, Some(Program::Script(_))));
         let argv = match command.program {
             Some(Program::Argv(argv)) => argv.args,
             Some(Program::Script(mut script)) => {
@@ -85,7 +66,7 @@ impl Launcher {
                 }
                 // The space keeps a script that starts with `-` or `+` from being read as an option.
                 let guard = if script.starts_with(['-', '+']) { " " } else { "" };
-                vec![self.shell.clone(), "-c".into(), format!("{guard}{script}")]
+                vec![self.shell.name.clone(), "-c".into(), format!("{guard}{script}")]
             }
             None => return Err(error(Reason::InvalidArgument, "the command needs a `script` or an `argv`")),
         };
@@ -100,23 +81,21 @@ impl Launcher {
         env.extend(
             sandbox_env.iter().chain(&command.env).map(|(name, value)| (name.as_bytes(), value.as_bytes())),
         );
+        // Nothing can be preloaded into a static program.
+        let quick_shell = self.shell.quick.filter(|_| is_script && !env.contains_key(&b"LD_PRELOAD"[..]));
         let env = env.into_iter().map(|(name, value)| [name, b"=", value].concat()).collect();
-        Ok((Spawn { argv, env, working_dir, max_file_bytes: 0, user: crate::user::id(), terminal }, file))
+        let user = crate::user::id();
+        let spawn = Spawn {
+            argv,
+            env,
+            working_dir,
+            max_file_bytes: 0,
+            user,
+            terminal,
+            file: quick_shell.map(Into::into),
+        };
+        Ok((spawn, file))
     }
-}
-
-/// Looks only where commands cannot write, so that the choice is the same after every restart.
-fn find_shell() -> String {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let folders: Vec<PathBuf> = env::split_paths(&path)
-        .filter(|folder| folder.is_absolute() && !crate::api::paths::is_writable(folder))
-        .chain(["/bin".into(), "/usr/bin".into()])
-        .collect();
-    let candidates =
-        ["bash", "sh"].into_iter().flat_map(|name| folders.iter().map(move |folder| folder.join(name)));
-    let found =
-        candidates.filter(|path| path.is_file()).find_map(|path| path.into_os_string().into_string().ok());
-    found.unwrap_or_else(|| "/bin/sh".into())
 }
 
 fn script_file(script: &str) -> io::Result<OwnedFd> {

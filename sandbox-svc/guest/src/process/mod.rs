@@ -9,6 +9,7 @@ mod launch;
 mod output;
 mod pipes;
 mod relief;
+mod shell;
 mod stdin;
 mod table;
 mod terminal;
@@ -110,7 +111,7 @@ impl Processes {
 
     /// For a sandbox that waits in the pool. It only saves time, so it may fail.
     pub(crate) async fn warm_up(&self) {
-        let _ = tokio::time::timeout(Duration::from_secs(2), self.launcher.warm_up()).await;
+        let _ = tokio::time::timeout(Duration::from_secs(2), self.launcher.shell.warm_up()).await;
     }
 
     /// Starts the command, or finds the run that its id already has, and says whether it found one.

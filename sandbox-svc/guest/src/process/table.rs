@@ -102,3 +102,47 @@ fn may_drop(process: &Process, needed: bool) -> bool {
     state.supervisor.is_none()
         && if unread { needed && at.elapsed() > UNREAD_FOR } else { needed || at.elapsed() > NEW_FOR }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Instant, SystemTime};
+
+    use berth_proto::v1::{End, OutputMode};
+
+    use super::*;
+    use crate::{
+        ledger::Record,
+        process::output::{OutputLog, Stream},
+    };
+
+    /// A table of the least budget, which holds one ended command with 5 MiB of output.
+    fn table_with(mode: OutputMode, ended_seconds_ago: u64) -> Table {
+        let record = Record { id: [0; 16], request: [0; 16], began: SystemTime::now(), result: None };
+        let (mut table, process) = (Table::new(0), Process::recalled("old", record));
+        process.state.send_modify(|state| {
+            state.log = OutputLog::new(mode, limits::OUTPUT_BYTES);
+            state.log.append(Stream::Stdout, &vec![0; 5 << 20]);
+            state.phase =
+                Phase::Ended(End::default(), Instant::now() - Duration::from_secs(ended_seconds_ago));
+        });
+        table.add(process.clone(), 0);
+        table.settle(&process, 0);
+        table
+    }
+
+    #[test]
+    fn output_beyond_4_mib_goes_after_a_minute_or_when_room_is_needed() {
+        for (seconds, wanted, is_kept) in [(50, 0, true), (61, 0, false), (0, 12 << 20, false)] {
+            let mut table = table_with(OutputMode::Buffered, seconds);
+            table.make_room(wanted).unwrap();
+            assert_eq!(table.get("old").is_some(), is_kept, "after {seconds} s");
+        }
+    }
+
+    #[test]
+    fn unread_output_is_kept_for_ten_minutes_even_if_room_is_needed() {
+        let refusal = table_with(OutputMode::Streamed, 590).make_room(12 << 20).unwrap_err();
+        assert_eq!(berth_proto::reason_of(&refusal), Some(Reason::SandboxBusy));
+        table_with(OutputMode::Streamed, 601).make_room(12 << 20).unwrap();
+    }
+}

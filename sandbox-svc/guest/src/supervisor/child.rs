@@ -1,13 +1,11 @@
 //! Starts a command as the sandbox user.
 
 use std::{
-    ffi::{CString, OsStr},
+    convert::Infallible,
+    ffi::{CStr, CString, c_char},
     io,
-    os::{
-        fd::{AsRawFd, OwnedFd, RawFd},
-        unix::{ffi::OsStrExt, process::CommandExt},
-    },
-    process::Command,
+    os::fd::{AsRawFd, OwnedFd, RawFd},
+    ptr::null,
 };
 
 use berth_proto::guest::{Spawn, report::Report};
@@ -16,6 +14,8 @@ use rustix::{
     process::{self, Gid, Resource, Rlimit, Uid},
     thread,
 };
+
+use super::vfork::Forker;
 
 /// Where a shell finds a script too long for an argument. dash cannot name a higher descriptor.
 pub(crate) const SCRIPT_FD: RawFd = 9;
@@ -26,51 +26,70 @@ const NICENESS: i32 = 10;
 /// Added to an errno to say that it came from entering the working directory.
 const FROM_CHDIR: i32 = 1 << 16;
 
+unsafe extern "C" {
+    static mut environ: *const *const c_char;
+}
+
 /// `fds` are stdin, stdout, stderr and perhaps a script.
-pub(super) fn spawn(spawn: Spawn, fds: Vec<OwnedFd>) -> Report {
-    match start(spawn, fds) {
-        Ok(pid) => Report::Started(pid as i32),
-        Err(error) => match error.raw_os_error().unwrap_or(libc::EINVAL) {
-            errno if errno >= FROM_CHDIR => Report::BadDirectory(errno - FROM_CHDIR),
-            errno => Report::NotStarted(errno),
-        },
+pub(super) fn spawn(forker: &mut Forker, spawn: &Spawn, fds: &[OwnedFd]) -> Report {
+    match start(forker, spawn, fds) {
+        Ok(pid) => Report::Started(pid),
+        Err(errno) if errno >= FROM_CHDIR => Report::BadDirectory(errno - FROM_CHDIR),
+        Err(errno) => Report::NotStarted(errno),
     }
 }
 
-fn start(spawn: Spawn, fds: Vec<OwnedFd>) -> io::Result<u32> {
-    let (program, args) = spawn.argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-    let mut fds = fds.into_iter();
-    let mut next = || fds.next().ok_or(io::ErrorKind::InvalidInput);
-    let mut command = Command::new(program);
-    command.args(args).env_clear().stdin(next()?).stdout(next()?).stderr(next()?);
-    for pair in &spawn.env {
-        let mut halves = pair.splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
-        command.env(halves.next().unwrap_or_default(), halves.next().unwrap_or_default());
-    }
-    let script = next().ok();
-    let working_dir = CString::new(spawn.working_dir)?;
-    let prepare = move || {
-        limit(spawn.max_file_bytes)?;
-        if spawn.terminal {
-            process::ioctl_tiocsctty(rustix::stdio::stdin())?;
-        }
-        become_user(spawn.user)?;
-        process::chdir(&working_dir)
-            .map_err(|errno| io::Error::from_raw_os_error(errno.raw_os_error() + FROM_CHDIR))?;
-        // SAFETY: the set is initialised before use, and the descriptor replaced is only a placeholder.
-        unsafe {
-            let mut none = std::mem::zeroed();
-            libc::sigemptyset(&mut none);
-            libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
-            if script.as_ref().is_some_and(|script| libc::dup2(script.as_raw_fd(), SCRIPT_FD) < 0) {
-                return Err(io::Error::last_os_error());
-            }
-        }
-        Ok(())
+fn start(forker: &mut Forker, spawn: &Spawn, fds: &[OwnedFd]) -> Result<i32, i32> {
+    let file = spawn.file.as_ref().or(spawn.argv.first()).filter(|_| fds.len() >= 3).ok_or(libc::EINVAL)?;
+    let (file, working_dir) = (c_string(file)?, c_string(&spawn.working_dir)?);
+    let argv = spawn.argv.iter().map(c_string).collect::<Result<Vec<_>, _>>()?;
+    let env = spawn.env.iter().map(c_string).collect::<Result<Vec<_>, _>>()?;
+    let [argv, env] =
+        [&argv, &env].map(|list| Vec::from_iter(list.iter().map(|text| text.as_ptr()).chain([null()])));
+    let exec = || {
+        let Err(cause) = prepare(spawn, &working_dir, fds).and_then(|()| {
+            // SAFETY: the list ends in a null pointer, and its strings outlive the call.
+            unsafe { libc::execvp(file.as_ptr(), argv.as_ptr()) };
+            Err::<Infallible, _>(io::Error::last_os_error())
+        });
+        cause.raw_os_error().unwrap_or(libc::EINVAL)
     };
-    // SAFETY: this process has one thread, and the closure makes only system calls.
-    unsafe { command.pre_exec(prepare) };
-    Ok(command.spawn()?.id())
+    // SAFETY: this process has one thread, and `exec` makes only system calls. `execvp` takes both
+    // `PATH` and the program's variables from `environ`, which is put back before `env` is freed.
+    unsafe {
+        let own = (&raw mut environ).replace(env.as_ptr());
+        let started = forker.start(&exec);
+        environ = own;
+        started
+    }
+}
+
+fn c_string(text: impl AsRef<[u8]>) -> Result<CString, i32> {
+    CString::new(text.as_ref()).map_err(|_| libc::EINVAL)
+}
+
+fn prepare(spawn: &Spawn, working_dir: &CStr, fds: &[OwnedFd]) -> io::Result<()> {
+    for (fd, number) in fds.iter().zip([0, 1, 2, SCRIPT_FD]) {
+        // SAFETY: the descriptors that are replaced are the child's own copies, which it does not use.
+        if unsafe { libc::dup2(fd.as_raw_fd(), number) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+    }
+    limit(spawn.max_file_bytes)?;
+    if spawn.terminal {
+        process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+    }
+    become_user(spawn.user)?;
+    process::chdir(working_dir)
+        .map_err(|errno| io::Error::from_raw_os_error(errno.raw_os_error() + FROM_CHDIR))?;
+    // SAFETY: the set is initialised before use. Rust's runtime ignores SIGPIPE, and programs would inherit that.
+    unsafe {
+        let mut none = std::mem::zeroed();
+        libc::sigemptyset(&mut none);
+        libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+    }
+    Ok(())
 }
 
 fn limit(max_file_bytes: u64) -> io::Result<()> {

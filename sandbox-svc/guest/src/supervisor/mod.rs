@@ -6,6 +6,7 @@
 mod child;
 pub(crate) mod descendants;
 mod handle;
+mod vfork;
 
 use std::{
     io::{self, Read, Write},
@@ -27,10 +28,12 @@ use rustix::{
 pub(crate) use child::SCRIPT_FD;
 pub(crate) use handle::{Pool, Supervisor};
 
+use self::vfork::Forker;
 use crate::frames;
 
 struct Parent {
     guest: UnixStream,
+    forker: Forker,
     /// The command itself, until it is reaped. Its pid is also its process group's.
     command: Option<Pid>,
     has_children: bool,
@@ -43,7 +46,7 @@ pub(crate) fn main() -> io::Result<()> {
     let _reserved = rustix::io::fcntl_dupfd_cloexec(&guest, SCRIPT_FD)?;
     restore_reserved_signals();
     let child_ended = child_signals()?;
-    let mut parent = Parent { guest, command: None, has_children: false };
+    let mut parent = Parent { guest, forker: Forker::new()?, command: None, has_children: false };
     loop {
         let mut watched =
             [PollFd::new(&child_ended, PollFlags::IN), PollFd::new(&parent.guest, PollFlags::IN)];
@@ -73,7 +76,8 @@ impl Parent {
         self.guest.read_exact(&mut body)?;
         match Order::decode(body.as_slice())?.order {
             Some(order::Order::Spawn(spawn)) => {
-                let report = child::spawn(spawn, fds);
+                let report = child::spawn(&mut self.forker, &spawn, &fds);
+                drop(fds);
                 if let report::Report::Started(pid) = report {
                     (self.command, self.has_children) = (Pid::from_raw(pid), true);
                 }

@@ -1,0 +1,78 @@
+//! The shell in which scripts run.
+
+use std::{
+    env,
+    fs::File,
+    io,
+    num::NonZero,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use rustix::fs::{Advice, fadvise};
+use tokio::{io::AsyncReadExt, net::unix::pipe};
+
+use crate::api::paths::is_writable;
+
+/// Where an image may have a static build of its bash, which starts in half the time.
+const QUICK_BASH: &str = "/usr/libexec/berth/bash";
+/// The kernel reads no further ahead than this for one piece of advice.
+const READ_AHEAD_BYTES: u64 = 128 << 10;
+/// An archive of every locale has hundreds of megabytes.
+const MOST_READ_AHEAD: u64 = 4 << 20;
+
+pub(super) struct Shell {
+    /// What a script sees as `$0`.
+    pub(super) name: String,
+    pub(super) quick: Option<&'static str>,
+}
+
+impl Shell {
+    /// Looks only where commands cannot write, so that the choice is the same after every restart.
+    pub(super) fn find() -> Self {
+        let path = env::var_os("PATH").unwrap_or_default();
+        let folders: Vec<PathBuf> = env::split_paths(&path)
+            .filter(|folder| folder.is_absolute() && !is_writable(folder))
+            .chain(["/bin".into(), "/usr/bin".into()])
+            .collect();
+        let candidates =
+            ["bash", "sh"].into_iter().flat_map(|name| folders.iter().map(move |folder| folder.join(name)));
+        let found = candidates
+            .filter(|path| path.is_file())
+            .find_map(|path| path.into_os_string().into_string().ok());
+        let name = found.unwrap_or_else(|| "/bin/sh".into());
+        // A derived image may have put another bash in front of the system's.
+        let is_systems = matches!(&*name, "/bin/bash" | "/usr/bin/bash");
+        Self { name, quick: Some(QUICK_BASH).filter(|quick| is_systems && Path::new(quick).is_file()) }
+    }
+
+    /// Brings its files into memory for the first command.
+    pub(super) async fn warm_up(&self) -> io::Result<()> {
+        if let Some(quick) = self.quick {
+            // glibc opens these two as it sets up UTF-8.
+            let charsets = format!("/usr/lib/{}-linux-gnu/gconv/gconv-modules.cache", env::consts::ARCH);
+            return [quick, "/usr/lib/locale/locale-archive", &charsets].into_iter().try_for_each(read_ahead);
+        }
+        // Only running it tells which libraries it needs.
+        let (mut shell, user) = (Command::new(&self.name), crate::user::id());
+        shell
+            .args(["-c", ":"])
+            .uid(user)
+            .gid(user)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null());
+        // PID 1's loop reaps it, so its end shows only as that of its output.
+        let output = shell.spawn()?.stdout.ok_or(io::ErrorKind::BrokenPipe)?;
+        pipe::Receiver::from_owned_fd(output.into())?.read(&mut [0]).await.map(drop)
+    }
+}
+
+fn read_ahead(path: &str) -> io::Result<()> {
+    let file = File::open(path)?;
+    for offset in (0..file.metadata()?.len().min(MOST_READ_AHEAD)).step_by(READ_AHEAD_BYTES as usize) {
+        fadvise(&file, offset, NonZero::new(READ_AHEAD_BYTES), Advice::WillNeed)?;
+    }
+    Ok(())
+}
