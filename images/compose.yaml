@@ -42,7 +42,7 @@ services:
       - --listen=0.0.0.0:7420
       # Only this file's own network and the host's loopback reach the port.
       - --allow-plaintext
-      - --token-file=/run/berth/token
+      - --write-token=/run/berth/token
     # For the health check, and for `docker compose exec service berth ...`.
     environment:
       BERTH_URL: http://127.0.0.1:7420

@@ -38,6 +38,7 @@ pub enum Event {
 #[non_exhaustive]
 pub struct Retry {
     /// The wait before the next attempt.
+    #[serde(rename = "delay_seconds", with = "seconds")]
     pub delay: Duration,
     /// What went wrong.
     pub reason: String,
@@ -70,4 +71,18 @@ pub struct SubagentEvent {
     pub id: String,
     /// What happened.
     pub event: Event,
+}
+
+mod seconds {
+    use std::time::Duration;
+
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub(super) fn serialize<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_f64(time.as_secs_f64())
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+        Duration::try_from_secs_f64(f64::deserialize(deserializer)?).map_err(D::Error::custom)
+    }
 }

@@ -43,6 +43,4 @@ def _buffered(bed: Bed, mib: int) -> dict[str, Samples]:
         is_whole = result.exit_code == 0 and sum(piece.size for piece in result.output) == mib * MIB
         return is_whole and result.stdout.startswith(_BLOCK[:1024]) and result.stdout.endswith(_BLOCK[-1024:])
 
-    return {
-        "Buffered output": sample(lambda _: bed.sandbox.run(_script(mib)), is_head_and_tail, 3)
-    }
+    return {"Buffered output": sample(lambda _: bed.sandbox.run(_script(mib)), is_head_and_tail, 3)}

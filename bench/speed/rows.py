@@ -32,8 +32,9 @@ _TITLES = {
     "download": "Download {blob_mib} MiB",
     "fleet": "Commands a second, {fleet} sandboxes",
     "memory": "Idle memory in the container",
+    "used": "The same after ten commands",
 }
-_UNITS = {"fleet": "", "memory": "MiB"}
+_UNITS = {"fleet": "", "memory": "MiB", "used": "MiB"}
 
 # The row, the peer, and how many times as fast as that peer Berth must be.
 _TIMES_AS_FAST = [

@@ -58,12 +58,18 @@ def _measure(
 
         if "memory" in rows:
             yield "memory", in_parallel(engine.memory_mib, peer.containers(), count)
+            in_parallel(_nine_commands, fleet, 4)
+            yield "used", in_parallel(engine.memory_mib, peer.containers(), count)
         # Before the transfers, whose data the kernel goes on writing for a while.
         if "fleet" in rows:
             yield "fleet", [_commands_a_second(fleet, 2 * options.seconds)]
         for row, work in Workloads(fleet[0], options.seconds, sizes.files, sizes.blob_mib).by_row().items():
             if row in rows:
                 yield row, work()
+
+
+def _nine_commands(place: Place) -> None:
+    sample(lambda _: place.backend.execute("true"), is_silent_success, 0, least=9, warm_up=0)
 
 
 def _commands_a_second(fleet: list[Place], seconds: float) -> float:

@@ -26,7 +26,7 @@ pub(crate) struct Args {
     allow_plaintext: bool,
     /// Also write the token here, readable by all, for a volume shared with a client's container
     #[arg(long, value_name = "FILE")]
-    token_file: Option<PathBuf>,
+    write_token: Option<PathBuf>,
     /// Take any free port if the address is in use. For a service that a client command starts.
     #[arg(long, hide = true)]
     any_port: bool,
@@ -49,7 +49,7 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
     let addresses: Vec<&str> =
         [address.as_str()].into_iter().chain(args.any_port.then_some("127.0.0.1:0")).collect();
     let server = Server::bind(config, data, &addresses).await?;
-    if let Some(path) = &args.token_file {
+    if let Some(path) = &args.write_token {
         server.share_token(path)?;
     }
     server.run(async { _ = interrupts.next().await }).await?;

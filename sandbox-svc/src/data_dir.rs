@@ -72,6 +72,16 @@ impl DataDir {
         point().map_err(|cause| self.unusable(cause))
     }
 
+    /// Undoes [`Self::point_to_token`], for a config that no longer names another folder.
+    pub(crate) fn take_back_token(&self) -> Result<(), Error> {
+        let own = self.identity().token_path();
+        let old = own.with_extension("old");
+        if own.is_symlink() && old.exists() {
+            fs::rename(old, own).map_err(|cause| self.unusable(cause))?;
+        }
+        Ok(())
+    }
+
     /// Takes the folder for as long as the returned file is open.
     pub(crate) async fn hold(&self) -> Result<File, Error> {
         self.create()?;
@@ -158,11 +168,15 @@ mod tests {
         let (data, shared) =
             (DataDir::new(root.path().join("data")), Identity::new(root.path().join("shared")));
         data.create().unwrap();
+        data.identity().complete().unwrap();
+        let first = data.identity().token().unwrap();
         for identity in [&data.identity(), &data.identity(), &shared, &shared] {
             identity.complete().unwrap();
             let token = identity.token().unwrap();
             data.point_to_token(identity).unwrap();
             assert_eq!(data.identity().token().unwrap(), token);
         }
+        data.take_back_token().unwrap();
+        assert_eq!(data.identity().token().unwrap(), first);
     }
 }

@@ -71,6 +71,9 @@ impl Server {
     pub async fn bind(config: Config, data: DataDir, addresses: &[&str]) -> Result<Self, Error> {
         config.check_sharing()?;
         let lock = data.hold().await?;
+        if config.identity_dir.is_none() {
+            data.take_back_token()?;
+        }
         let identity = config.identity_dir.as_ref().map_or_else(|| data.identity(), Identity::new);
         identity.complete()?;
         data.point_to_token(&identity)?;

@@ -17,7 +17,7 @@ routes = { "/memories" = "store", "/docs" = { dir = "skills", read_only = true }
 interrupt_on = { delete = { allowed_decisions = ["approve", "reject", "edit"], description = "Really?" }, ls = false }
 permissions = [{ mode = "deny", paths = ["/secret"] }]
 pii = [{ kind = "email" }]
-call_limits = [{ tool = "glob", most = 0 }]
+call_limits = [{ tool = "glob", max_calls = 0 }]
 profiles.openai-chat.prompt_suffix = "SUFFIX"
 
 [[subagents]]

@@ -207,7 +207,7 @@ async fn a_task_on_another_service_is_checked_updated_and_cancelled() {
     let remote = format!("agent = 'default'\nfork = true\nurl = '{}'\ntoken = '${{BERTH_TOKEN}}'", far.url);
     let table =
         |name: &str| format!("[[async_subagents]]\nname = '{name}'\ndescription = 'Works.'\n{remote}\n");
-    let config = format!("serve.sandbox = false\n{}{}notify_parent = false", table("waking"), table("far"));
+    let config = format!("serve.sandbox = false\n{}{}wake_parent = false", table("waking"), table("far"));
     let mut near = Listening::agents(&service, &model, "near", &config).await;
     let (client, far) = (near.client(&service.token), far.client(&service.token));
     let id = new_thread(&client, "ada").await;
@@ -290,10 +290,13 @@ async fn tasks_go_three_deep() {
 #[tokio::test]
 async fn sixteen_prompts_wait_and_a_cancel_drops_those_behind_a_failure() {
     let (service, model) = (Service::with(BUSYBOX).await, ScriptedModel::start("127.0.0.1").await);
-    let agents = Listening::agents(&service, &model, "a", "max_steps = 2").await;
+    let config = "pii = [{ kind = 'email', strategy = 'block', in_replies = true }]";
+    let agents = Listening::agents(&service, &model, "a", config).await;
     let client = agents.client(&service.token);
     let id = new_thread(&client, "ada").await;
-    client.start(&id, json!([held("first"), execute("true"), execute("true")]).to_string()).await.unwrap();
+    // The answer has an address, which fails the run, and the prompt has none.
+    let script = json!([held("first"), "ada@berth.test"]).to_string().replace('@', r"\u0040");
+    client.start(&id, script).await.unwrap();
     let queue = || client.start(&id, Prompt::new(r#"["queued"]"#).enqueue());
     for _ in 0..16 {
         queue().await.unwrap();
@@ -308,4 +311,14 @@ async fn sixteen_prompts_wait_and_a_cancel_drops_those_behind_a_failure() {
     client.cancel(&id).await.unwrap();
     turn(&client, &id, json!([])).await;
     assert!(!model.requests().iter().any(|request| request.to_string().contains("queued")));
+}
+
+#[tokio::test]
+async fn a_further_agents_file_cannot_set_up_the_service() {
+    let (service, model) = (Service::with(BUSYBOX).await, ScriptedModel::start("127.0.0.1").await);
+    std::fs::write(service.path("main.toml"), "serve.agents.other = 'other.toml'").unwrap();
+    std::fs::write(service.path("other.toml"), "serve.runs_per_user = 1").unwrap();
+    let args =
+        ["serve", "--config=main.toml", "--data-dir=a", "--listen=127.0.0.1:0", "--model=openai-chat:m"];
+    finish(&mut model.agent(&service, &args)).await.assert_fails(1, &["other.toml", "main config"]);
 }

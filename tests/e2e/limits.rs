@@ -103,7 +103,8 @@ async fn secrets_are_counted_and_measured_and_list_in_pages() {
     let mut service = Service::with(BUSYBOX).await;
     let client = service.client();
     let set = |n: usize, key: &str, value: &str| {
-        client.set_secret(NewSecret::new(format!("S{n}"), value, "api.berth.test").key(key))
+        let secret = NewSecret::new(format!("S{n}"), value, "api.berth.test");
+        client.set_secret(if key.is_empty() { secret } else { secret.key(key) })
     };
     for value in [text(7), text(8193), "é".repeat(8)] {
         assert_fails(set(0, "", &value).await, ErrorKind::InvalidArgument, "8 to 8192");

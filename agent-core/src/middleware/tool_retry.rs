@@ -26,7 +26,7 @@ impl ToolRetry {
     }
 
     /// How many times to try again.
-    pub fn retries(mut self, retries: u32) -> Self {
+    pub fn max_retries(mut self, retries: u32) -> Self {
         self.retries = retries;
         self
     }

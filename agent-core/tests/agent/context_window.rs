@@ -171,7 +171,7 @@ async fn a_summary_of_messages_that_were_removed_never_comes_back() {
     let mut state = State::default();
     let turn = async |state: &mut State, text: &str| {
         state.prompt(Message::user(text));
-        agent.run(state, &Context::new()).await.unwrap();
+        assert_eq!(agent.run(state, &Context::new()).await.unwrap(), Status::Finished);
         server.requests().last().unwrap().to_string().contains("THE GIST")
     };
     while !turn(&mut state, &"long ".repeat(500)).await {}

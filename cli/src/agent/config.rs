@@ -57,7 +57,6 @@ pub(super) struct Config {
     pub(super) serve: Serve,
 }
 
-/// Only `sandbox` and `snapshots` count in the file of a further agent.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Serve {
@@ -71,6 +70,16 @@ pub(super) struct Serve {
     pub(super) snapshots: usize,
 }
 
+impl Serve {
+    /// Whether it has settings that are the service's, and not one agent's.
+    pub(super) fn sets_up_service(&self) -> bool {
+        let Self { listen, database, allow_plaintext, tls, runs_per_user, agents, sandbox: _, snapshots: _ } =
+            self;
+        let given = [listen.is_some(), database.is_some(), tls.is_some(), runs_per_user.is_some()];
+        given.contains(&true) || *allow_plaintext || !agents.is_empty()
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct AsyncSubagent {
@@ -80,7 +89,7 @@ pub(super) struct AsyncSubagent {
     pub(super) url: Option<String>,
     pub(super) token: Option<String>,
     pub(super) update_strategy: Option<UpdateStrategy>,
-    pub(super) notify_parent: Option<bool>,
+    pub(super) wake_parent: Option<bool>,
     #[serde(default)]
     pub(super) fork: bool,
 }
@@ -215,7 +224,7 @@ pub(super) struct Pii {
 #[serde(deny_unknown_fields)]
 pub(super) struct CallLimit {
     pub(super) tool: Option<String>,
-    pub(super) most: u32,
+    pub(super) max_calls: u32,
     #[serde(default)]
     pub(super) per_thread: bool,
 }
@@ -224,7 +233,7 @@ pub(super) struct CallLimit {
 #[serde(deny_unknown_fields)]
 pub(super) struct ToolRetry {
     pub(super) tools: Vec<String>,
-    pub(super) retries: Option<u32>,
+    pub(super) max_retries: Option<u32>,
     pub(super) first_delay: Option<Period>,
 }
 

@@ -141,14 +141,16 @@ pub(super) fn pii(table: &config::Pii) -> Result<Pii> {
 }
 
 pub(super) fn call_limit(table: &config::CallLimit) -> CallLimit {
-    let limit =
-        table.tool.as_ref().map_or(CallLimit::tools(table.most), |tool| CallLimit::tool(tool, table.most));
+    let limit = table
+        .tool
+        .as_ref()
+        .map_or(CallLimit::tools(table.max_calls), |tool| CallLimit::tool(tool, table.max_calls));
     limit.with(table.per_thread.then_some(()), |limit, ()| limit.per_thread())
 }
 
 pub(super) fn tool_retry(table: &config::ToolRetry) -> ToolRetry {
     ToolRetry::new(&table.tools)
-        .with(table.retries, ToolRetry::retries)
+        .with(table.max_retries, ToolRetry::max_retries)
         .with(table.first_delay, |retry, period| retry.first_delay(period.0))
 }
 
@@ -167,7 +169,7 @@ pub(super) fn async_subagents(tables: &[config::AsyncSubagent]) -> Result<Option
             .with(&table.agent, AsyncSubagent::agent)
             .with(remote, AsyncSubagent::remote)
             .with(enqueues.then_some(()), |subagent, ()| subagent.enqueue_updates())
-            .with(table.notify_parent.filter(|notifies| !notifies), |subagent, _| subagent.without_waking())
+            .with(table.wake_parent.filter(|wakes| !wakes), |subagent, _| subagent.without_waking())
             .with(table.fork.then_some(()), |subagent, ()| subagent.fork()))
     };
     let all = tables.iter().map(subagent).collect::<Result<Vec<_>>>()?;

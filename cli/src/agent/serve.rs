@@ -48,6 +48,12 @@ pub(super) async fn serve(args: Serve) -> Result<ExitCode> {
     let mut others = Vec::new();
     for (name, file) in &main.serve.agents {
         let mut config = Config::load(Some(&main.folder.join(file)))?;
+        if config.serve.sets_up_service() {
+            bail!(
+                "in {}, [serve] may have only `sandbox` and `snapshots`; move the rest to the main config",
+                file.display()
+            );
+        }
         config.model = config.model.or(main.model.clone());
         others.push((name.as_str(), config));
     }

@@ -52,6 +52,7 @@ pub(crate) enum Message {
         tenant: String,
         on_host: bool,
         /// The fingerprints of those that have been tried.
+        #[serde(default)]
         asked: HashSet<u32>,
     },
     /// Answered with whether a warm sandbox was given up.

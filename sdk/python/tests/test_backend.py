@@ -124,7 +124,7 @@ def test_execute(backend):
     )
     assert backend.execute("seq 1000000 | cmp - /large_tool_results/r").exit_code == 0
     assert offload("seq 1000000", max_capture_bytes=1000).response.truncated
-    assert offload("head -c 11M /dev/zero").response.truncated
+    assert offload("head -c 11000000 /dev/zero").response.truncated
     assert backend.execute("wc -c < /large_tool_results/r").output.strip() == str(10 << 20)
     unwritable = backend.execute_with_offload("seq 100", "/bin/r", max_inline_bytes=99)
     assert not unwritable.offloaded and "99\n100\n" in unwritable.response.output

@@ -44,7 +44,7 @@ pub(crate) fn main() -> io::Result<()> {
     let guest = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     // Taken now, so that no descriptor that a spawn needs can have the script's number.
     let _reserved = rustix::io::fcntl_dupfd_cloexec(&guest, SCRIPT_FD)?;
-    restore_reserved_signals();
+    restore_default_signals();
     let child_ended = child_signals()?;
     let mut parent = Parent { guest, forker: Forker::new()?, command: None, has_children: false };
     loop {
@@ -151,10 +151,11 @@ fn has_children() -> bool {
 }
 
 /// glibc's posix_spawn leaves its two reserved signals ignored, and commands would inherit that.
-fn restore_reserved_signals() {
+/// Rust's two handlers must not run in a child that shares this process's memory.
+fn restore_default_signals() {
     let default_action = [0u64; 4];
-    for signal in [32, 33] {
-        // SAFETY: zeros are a valid kernel sigaction, meaning SIG_DFL. glibc's wrapper refuses these signals.
+    for signal in [32, 33, libc::SIGSEGV, libc::SIGBUS] {
+        // SAFETY: zeros are a valid kernel sigaction, meaning SIG_DFL. glibc's wrapper refuses its own signals.
         unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &default_action, 0usize, size_of::<u64>()) };
     }
 }

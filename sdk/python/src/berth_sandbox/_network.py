@@ -68,5 +68,7 @@ class Secrets:
 
     async def delete_secret(self, name: str, *, key: str | None = None) -> bool:
         """Removes a secret, and says whether there was one."""
-        reply = await self._connection.call("DeleteSecret", pb.DeleteSecretRequest(name=name, key=_scope(key)))
+        reply = await self._connection.call(
+            "DeleteSecret", pb.DeleteSecretRequest(name=name, key=_scope(key))
+        )
         return bool(reply.existed)
