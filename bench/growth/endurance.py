@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from dataclasses import dataclass
+from itertools import chain
 from statistics import median
 
 from .. import procfs
@@ -17,6 +18,7 @@ from .bed import Bed, new_bed
 # Enough to keep two cores busy.
 _WIDTH = 4
 _BATCH = 10_000
+_TURNS = 10
 # What "where they began" allows. The service's database cache fills slowly, as does the guest's index of ids.
 _RISE_MIB = {"service": at_most(4), "guest": at_most(1)}
 _SLOWDOWN = at_most(1.2)
@@ -24,7 +26,6 @@ _SLOWDOWN = at_most(1.2)
 
 @dataclass(frozen=True)
 class _Vitals:
-    latency_ms: float
     memory_mib: dict[str, float]
     descriptors: dict[str, int]
 
@@ -34,14 +35,17 @@ def commands(options: Options, report: Report) -> None:
     with new_bed(options) as bed:
         # The guest keeps its latest 1,024 commands, so the beginning is when that table is full.
         _run(bed, range(warm_up))
-        before = _vitals(bed, options.seconds)
+        before = _vitals(bed)
         for done in range(0, count, _BATCH):
             progress(f"{done:,} of {count:,} commands")
             _run(bed, range(done, min(done + _BATCH, count)))
-        after = _vitals(bed, options.seconds)
+        after = _vitals(bed)
+        with new_bed(options) as control:
+            _run(control, range(warm_up))
+            worn_ms, new_ms = _latencies_in_turns([bed, control], options.seconds)
 
     title = f"After {count:,} commands"
-    report.ratio(f"{title}: latency", after.latency_ms, before.latency_ms, "ms", _SLOWDOWN)
+    report.ratio(f"{title}: latency, against a new service", worn_ms, new_ms, "ms", _SLOWDOWN)
     for process, mib in before.memory_mib.items():
         report.rise(
             f"{title}: rise in memory, {process}", mib, after.memory_mib[process], "MiB", _RISE_MIB[process]
@@ -62,15 +66,19 @@ def _run(bed: Bed, numbers: range) -> None:
     in_parallel(echo, numbers, _WIDTH)
 
 
-def _vitals(bed: Bed, seconds: float) -> _Vitals:
-    latency_ms = median(latency([bed.sandbox], seconds))
+def _latencies_in_turns(beds: list[Bed], seconds: float) -> list[float]:
+    """The machine's own speed drifts too much to compare with a time from minutes before."""
+    turns = [[latency([bed.sandbox], seconds / 4) for bed in beds] for _ in range(_TURNS)]
+    return [median(chain.from_iterable(own)) for own in zip(*turns, strict=True)]
+
+
+def _vitals(bed: Bed) -> _Vitals:
     # Lets the audit log's last batch through.
     time.sleep(1)
     # The guest's children are its idle supervisors.
     families = {"service": [bed.service.pid], "guest": procfs.with_children(bed.guest_pid)}
     visible = [name for name in families if name == "service" or os.geteuid() == 0]
     return _Vitals(
-        latency_ms,
         {name: sum(map(procfs.resident_mib, pids)) for name, pids in families.items()},
         {name: sum(map(procfs.descriptors, families[name])) for name in visible},
     )

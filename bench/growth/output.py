@@ -43,4 +43,5 @@ def _buffered(bed: Bed, mib: int) -> dict[str, Samples]:
         is_whole = result.exit_code == 0 and sum(piece.size for piece in result.output) == mib * MIB
         return is_whole and result.stdout.startswith(_BLOCK[:1024]) and result.stdout.endswith(_BLOCK[-1024:])
 
-    return {"Buffered output": sample(lambda _: bed.sandbox.run(_script(mib)), is_head_and_tail, 3)}
+    # As many at each size, since the guest keeps each one's output for a minute.
+    return {"Buffered output": sample(lambda _: bed.sandbox.run(_script(mib)), is_head_and_tail, 0, least=7)}

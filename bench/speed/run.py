@@ -1,4 +1,4 @@
-"""Takes each contestant through the chosen rows, one contestant at a time."""
+"""Takes each contestant through the chosen rows."""
 
 from __future__ import annotations
 
@@ -18,26 +18,49 @@ from .rows import Results, Sizes, add_tables
 from .workloads import Workloads, is_silent_success
 
 _STARTS = {"warm", "cold"}
+_FLEET_ROWS = {*_STARTS, "fleet", "memory"}
+_TURNS = 10
 
 
 def run(options: Options, report: Report) -> None:
     logging.disable(logging.INFO)  # SWE-ReX logs to stdout, where the tables go.
     sizes = options.size(Sizes(fleet=16, files=2000, blob_mib=64), Sizes(fleet=2, files=200, blob_mib=2))
-    results: Results = {}
-    for kind in CONTESTANTS:
-        rows = [row for row in options.chosen(SPEED_ROWS) if row in kind.rows]
-        if rows and kind.name in options.peers:
+    kinds = [kind for kind in CONTESTANTS if kind.name in options.peers]
+    chosen = list(options.chosen(SPEED_ROWS))
+    results: Results = {kind.name: {} for kind in kinds}
+    for kind in kinds:
+        if rows := [row for row in chosen if row in _FLEET_ROWS and row in kind.rows]:
             with report.attempt(f"{kind.name}: {', '.join(rows)}"):
-                for row, samples in _measure(kind, rows, options, sizes):
-                    results.setdefault(kind.name, {})[row] = samples
+                results[kind.name].update(_measure_fleet(kind, rows, options, sizes))
+    if rows := [row for row in chosen if row not in _FLEET_ROWS]:
+        with report.attempt(", ".join(rows)):
+            for name, row, samples in _measure_in_turns(kinds, rows, options, sizes):
+                results[name].setdefault(row, []).extend(samples)
     add_tables(report, results, sizes)
 
 
-def _measure(
+def _measure_in_turns(
+    kinds: list[type[Peer]], rows: list[str], options: Options, sizes: Sizes
+) -> Iterator[tuple[str, str, Samples]]:
+    """A shared machine's speed drifts from one minute to the next, so all do one row before any does the next."""
+    with ExitStack() as stack:
+        workloads = {}
+        for kind in [kind for kind in kinds if "true" in kind.rows]:
+            peer = kind(options, 1, stack)
+            workloads[kind.name] = Workloads(peer.open(), options.seconds, sizes.files, sizes.blob_mib)
+            peer.settle()
+        for row in rows:
+            # The other rows make files that a second turn would meet.
+            for _ in range(_TURNS if row == "true" else 1):
+                for name, work in workloads.items():
+                    yield name, row, work.by_row()[row]()
+
+
+def _measure_fleet(
     kind: type[Peer], rows: list[str], options: Options, sizes: Sizes
 ) -> Iterator[tuple[str, Samples]]:
     wants_fleet = "fleet" in rows or "memory" in rows
-    count = sizes.fleet if wants_fleet or _STARTS.intersection(rows) else 1
+    count = sizes.fleet
     with ExitStack() as stack:
         peer = kind(options, count, stack)
         peer.settle()
@@ -60,12 +83,8 @@ def _measure(
             yield "memory", in_parallel(engine.memory_mib, peer.containers(), count)
             in_parallel(_nine_commands, fleet, 4)
             yield "used", in_parallel(engine.memory_mib, peer.containers(), count)
-        # Before the transfers, whose data the kernel goes on writing for a while.
         if "fleet" in rows:
             yield "fleet", [_commands_a_second(fleet, 2 * options.seconds)]
-        for row, work in Workloads(fleet[0], options.seconds, sizes.files, sizes.blob_mib).by_row().items():
-            if row in rows:
-                yield row, work()
 
 
 def _nine_commands(place: Place) -> None:

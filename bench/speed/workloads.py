@@ -51,7 +51,7 @@ class Workloads:
         return tree
 
     def true(self) -> Samples:
-        return sample(lambda _: self._backend.execute("true"), is_silent_success, self._seconds)
+        return sample(lambda _: self._backend.execute("true"), is_silent_success, self._seconds / 4)
 
     def write(self) -> Samples:
         self._shell("mkdir new")
