@@ -11,6 +11,7 @@ use crate::{
         agents::{postgres::Postgres, *},
         cli::finish,
         model::*,
+        proxy::Proxy,
         *,
     },
 };
@@ -92,6 +93,34 @@ async fn any_replica_serves_any_request_and_the_quota_is_exact() {
     assert_eq!(b.thread(&id).await.unwrap().status, ThreadStatus::Finished);
     a.delete_thread(&id).await.unwrap();
     assert_eq!(b.threads(None).await.unwrap().len(), 8);
+}
+
+#[tokio::test]
+async fn a_commit_counts_if_only_its_reply_is_lost() {
+    let site = Site::new().await;
+    let address = site.postgres.url.split(['@', '/']).nth(3).unwrap();
+    let proxy = Proxy::to_service(address);
+    let url = site.postgres.url.replace(address, proxy.url.trim_start_matches("http://"));
+    let config = format!("serve.database = '{url}?sslmode=disable'");
+    let replica = Listening::agents(&site.service, &site.model, "a", &config).await;
+    let client = replica.client(&site.service.token);
+
+    // Postgres's message that a COMMIT is done.
+    proxy.cut_each_at("C\0\0\0\x0bCOMMIT");
+    let id = new_thread(&client, "ada").await;
+    client.start(&id, json!([held("once")]).to_string()).await.unwrap();
+    client.start(&id, Prompt::new(json!([execute("cat once")]).to_string()).enqueue()).await.unwrap();
+    until_file(&client, &id, "once").await;
+    site.release_commands().await;
+    assert_eq!(causes(&client, &id).await, ["prompt"; 2]);
+    let finished = client.thread(&id).await.unwrap();
+    assert!(results(finished.answer.as_ref().unwrap())[0].starts_with("ran\n["));
+    assert!(proxy.snared() > 5);
+
+    // The client's message that asks for one.
+    proxy.cut_each_at("Q\0\0\0\x0bCOMMIT");
+    assert_fails(client.start(&id, "[]").await, ErrorKind::Internal, "database");
+    assert_eq!(client.thread(&id).await.unwrap(), finished);
 }
 
 #[tokio::test]

@@ -31,6 +31,9 @@ struct State {
     trap: Option<Vec<u8>>,
     /// The trap only swallows the data, and cuts nothing.
     holds: bool,
+    /// Each connection that carries these bytes is cut instead, and the others are left.
+    snare: Option<Vec<u8>>,
+    snared: usize,
 }
 
 impl State {
@@ -111,6 +114,14 @@ impl Proxy {
         self.cut_at(bytes);
     }
 
+    pub(crate) fn cut_each_at(&self, bytes: &str) {
+        self.state.lock().unwrap().snare = Some(bytes.into());
+    }
+
+    pub(crate) fn snared(&self) -> usize {
+        self.state.lock().unwrap().snared
+    }
+
     pub(crate) fn has_cut(&self) -> bool {
         self.state.lock().unwrap().trap.is_none()
     }
@@ -120,7 +131,12 @@ fn pump(mut from: &std::fs::File, mut to: &std::fs::File, state: &Mutex<State>) 
     let mut buffer = vec![0; 256 << 10];
     while let Ok(length @ 1..) = from.read(&mut buffer) {
         let (data, mut state) = (&buffer[..length], state.lock().unwrap());
-        if state.trap.take_if(|trap| data.windows(trap.len()).any(|window| window == trap)).is_some() {
+        let has = |bytes: &[u8]| data.windows(bytes.len()).any(|window| window == bytes);
+        if state.snare.as_deref().is_some_and(has) {
+            state.snared += 1;
+            break;
+        }
+        if state.trap.take_if(|trap| has(trap)).is_some() {
             if std::mem::take(&mut state.holds) {
                 continue;
             }

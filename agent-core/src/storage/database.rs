@@ -51,8 +51,9 @@ macro_rules! in_transaction {
                     $crate::storage::Pool::Postgres(pool) => {
                         let mut $transaction = pool.begin().await?;
                         let value = $body;
-                        $crate::storage::session::seal(&mut $transaction, $database.replica, $news).await?;
-                        $transaction.commit().await.map(|()| value)
+                        $crate::storage::commit(pool, $transaction, $database.replica, $news)
+                            .await
+                            .map(|()| value)
                     }
                 }
             })

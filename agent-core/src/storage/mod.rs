@@ -1,5 +1,6 @@
 //! Where threads and the store are kept.
 
+mod commit;
 mod copy;
 mod database;
 mod memory;
@@ -13,7 +14,10 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 use bytes::Bytes;
 
-pub(crate) use self::database::{Pool, in_transaction, on_pool};
+pub(crate) use self::{
+    commit::commit,
+    database::{Pool, in_transaction, on_pool},
+};
 pub use self::{database::Database, memory::InMemory};
 use crate::{Error, ErrorKind, Result};
 

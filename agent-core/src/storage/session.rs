@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use sqlx::{
-    Executor, PgConnection, PgPool,
+    Executor, PgPool,
     postgres::{PgListener, PgPoolOptions},
     query, query_scalar,
 };
@@ -19,8 +19,8 @@ use super::{Database, Pool};
 use crate::{Error, ErrorKind, Result};
 
 /// The first half of the advisory lock whose second is a living replica's id.
-const LIFE_LOCK: i32 = 0x4246_0001;
-const CHANNEL: &str = "berth_agent";
+pub(super) const LIFE_LOCK: i32 = 0x4246_0001;
+pub(super) const CHANNEL: &str = "berth_agent";
 const PING_EVERY: Duration = Duration::from_secs(1);
 /// Less than the server waits, so a replica that is cut off stops before its runs are taken.
 const ANSWER_WAIT: Duration = Duration::from_secs(8);
@@ -166,21 +166,4 @@ impl Database {
         );
         self.checked(select.bind(LIFE_LOCK).fetch_all(pool)).await
     }
-}
-
-/// The last step of a replica's transaction. It fails if the replica's work may be another's by now.
-pub(crate) async fn seal(
-    transaction: &mut PgConnection,
-    replica: Option<i32>,
-    news: Option<News>,
-) -> sqlx::Result<()> {
-    let Some(replica) = replica else { return Ok(()) };
-    let select = query_scalar(
-        "SELECT pg_try_advisory_xact_lock_shared($1, $2), CASE WHEN $4 IS NOT NULL THEN pg_notify($3, $4)::TEXT END",
-    );
-    let news = news.map(|news| serde_json::json!([replica, news]).to_string());
-    if select.bind(LIFE_LOCK).bind(replica).bind(CHANNEL).bind(news).fetch_one(transaction).await? {
-        return Err(sqlx::Error::Io(std::io::Error::other("this replica has lost its session")));
-    }
-    Ok(())
 }
