@@ -26,12 +26,20 @@ enum Subject {
     Tool(String),
 }
 
-/// The ids of the calls that each limit has let through, so that a resumed call counts once.
+/// The ids of the tool calls that each limit has let through in this step, so that a resumed call counts once.
 #[derive(Default, Serialize, Deserialize)]
-struct Counted(BTreeMap<String, Vec<String>>);
+struct Open(BTreeMap<String, Vec<String>>);
 
-impl Slot for Counted {
+impl Slot for Open {
     const KEY: &'static str = "berth.calls";
+}
+
+/// How many earlier calls each has. A checkpoint holds a changed slot whole, so their ids are not kept.
+#[derive(Default, Serialize, Deserialize)]
+struct Settled(BTreeMap<String, usize>);
+
+impl Slot for Settled {
+    const KEY: &'static str = "berth.call_counts";
 }
 
 impl CallLimit {
@@ -64,8 +72,17 @@ impl CallLimit {
         }
     }
 
-    fn with_calls<R>(&self, context: &Context, change: impl FnOnce(&mut Vec<String>) -> R) -> Result<R> {
-        context.update_slot(|Counted(all)| change(all.entry(self.key()).or_default()))
+    fn with_open<R>(&self, context: &Context, change: impl FnOnce(&mut Vec<String>) -> R) -> Result<R> {
+        context.update_slot(|Open(all)| change(all.entry(self.key()).or_default()))
+    }
+
+    /// Counts `calls` more, and returns how many may still be made.
+    fn settle(&self, context: &Context, calls: usize) -> Result<usize> {
+        context.update_slot(|Settled(all)| {
+            let count = all.entry(self.key()).or_default();
+            *count += calls;
+            (self.most as usize).saturating_sub(*count)
+        })
     }
 }
 
@@ -76,13 +93,16 @@ impl Middleware for CallLimit {
     }
 
     async fn before_agent(&self, _: &mut State, context: &Context) -> Result<()> {
-        if self.per_thread { Ok(()) } else { self.with_calls(context, Vec::clear) }
+        if !self.per_thread {
+            self.with_open(context, Vec::clear)?;
+            context.update_slot(|Settled(all)| all.remove(&self.key()))?;
+        }
+        Ok(())
     }
 
     async fn before_model(&self, state: &mut State, context: &Context) -> Result<()> {
-        if self.subject == Subject::Model
-            && self.with_calls(context, |calls| calls.len() >= self.most as usize)?
-        {
+        let left = self.settle(context, self.with_open(context, std::mem::take)?.len())?;
+        if self.subject == Subject::Model && left == 0 {
             let text =
                 format!("I stopped before the work was done, at the limit of {} model calls.", self.most);
             state.push(Message::new(Role::Assistant, vec![Block::text(text)]));
@@ -99,22 +119,23 @@ impl Middleware for CallLimit {
     ) -> Result<Reply> {
         let reply = next.run(request, context).await?;
         if self.subject == Subject::Model {
-            self.with_calls(context, |calls| calls.push(String::new()))?;
+            self.settle(context, 1)?;
         }
         Ok(reply)
     }
 
     async fn wrap_tool_call(&self, invocation: Invocation, context: &Context, next: NextTool<'_>) -> Output {
         let (name, id) = (&invocation.call.name, format!("{:.8}", invocation.execution_id));
+        let left = self.settle(context, 0)?;
         let admit = |calls: &mut Vec<String>| {
-            if !calls.contains(&id) && calls.len() < self.most as usize {
+            if !calls.contains(&id) && calls.len() < left {
                 calls.push(id.clone());
             }
             calls.contains(&id)
         };
         let applies = self.subject == Subject::Tools
             || matches!(&self.subject, Subject::Tool(limited) if limited == name);
-        if applies && !self.with_calls(context, admit)? {
+        if applies && !self.with_open(context, admit)? {
             return Err(ToolError::new(format!(
                 "the limit of {} calls is reached, so {name} was not run; go on without it",
                 self.most

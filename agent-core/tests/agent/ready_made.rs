@@ -104,6 +104,19 @@ async fn calls_are_limited_by_prompt_or_by_thread() {
 }
 
 #[tokio::test]
+async fn a_state_that_lists_each_counted_call_keeps_its_count() {
+    let server = Server::answering(|_| calls(&[write("/a")])).await;
+    let mut saved = json!(State::new("go"));
+    saved["slots"]["berth.calls"] = json!({"thread 4 model": ["", ""], "thread 3 tools": ["1", "2"]});
+    let agent = server
+        .agent()
+        .middleware(CallLimit::model(4).per_thread())
+        .middleware(CallLimit::tools(3).per_thread());
+    let state = run_to_end(agent, serde_json::from_value(saved).unwrap()).await;
+    assert_eq!(Vec::from_iter(results(&state).iter().map(|result| result.is_error)), [false, true]);
+}
+
+#[tokio::test]
 async fn personal_data_is_found_in_its_usual_forms() {
     let cases = [
         ("email", PiiStrategy::Redact, "写给ada.l+x@mail.example.org。", "写给[REDACTED_EMAIL]。"),

@@ -6,8 +6,8 @@ use std::sync::{
 };
 
 use agent_core::{
-    Checkpoints, Context, Database, Error, ErrorKind, InMemory, Message, Result, Standing, Status, Thread,
-    ThreadInfo, async_trait, tool,
+    CallLimit, Checkpoints, Context, Database, Error, ErrorKind, InMemory, Message, Result, Standing, Status,
+    Thread, ThreadInfo, async_trait, tool,
 };
 use serde_json::json;
 
@@ -92,11 +92,10 @@ async fn a_long_thread_grows_in_step_with_its_length() {
     })
     .await;
     let store = InMemory::new();
-    let _ = prompted(store.clone(), "t", "go")
-        .await
-        .run(&server.agent().build().unwrap(), &Context::new())
-        .await
-        .unwrap();
+    let agent =
+        server.agent().middleware(CallLimit::model(500)).middleware(CallLimit::tools(500).per_thread());
+    let _ =
+        prompted(store.clone(), "t", "go").await.run(&agent.build().unwrap(), &Context::new()).await.unwrap();
     let records = store.records("t").await.unwrap();
     let (early, late) = records.split_at(records.len() / 2);
     assert!(late.concat().len() < early.concat().len() * 11 / 10);
