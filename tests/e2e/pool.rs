@@ -1,6 +1,6 @@
 //! The warm pool.
 
-use berth_client::Acquire;
+use berth_client::{Acquire, ErrorKind, QuotaChange, QuotaField};
 
 use crate::support::{engine::*, *};
 
@@ -36,6 +36,26 @@ async fn a_new_key_takes_a_warm_container_and_never_gives_it_back() {
     .await;
     assert!(service.terminate().await.success());
     assert_eq!((service.made.containers(), service.made.volumes()), (vec![], vec![]));
+}
+
+#[tokio::test]
+async fn claims_that_are_refused_do_not_keep_the_pool_from_refilling() {
+    let service = Service::with("[templates.default]\nimage = 'berth-test-busybox'\nwarm = 2").await;
+    let client = service.client();
+    client.set_quota("full", QuotaChange::new().limit(QuotaField::Sandboxes, 0.0)).await.unwrap();
+    let full = service.tenant("full").await;
+    until_warm(&service, 2).await;
+    let refused = async {
+        loop {
+            assert_fails(full.sandbox("more").await, ErrorKind::QuotaExceeded, "0 sandboxes");
+        }
+    };
+    client.sandbox("ada").await.unwrap();
+    let refilled = until("it refills", async || client.templates().await.unwrap()[0].warm_ready >= 2);
+    tokio::select! {
+        () = refused => {}
+        () = refilled => {}
+    }
 }
 
 #[tokio::test]

@@ -22,7 +22,7 @@ use crate::{config::Template, link::Link, lock, new_id, replicas::Message, runti
 /// How soon a rebuilt image, a dead spare or free room is noticed.
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 /// Starting a replacement waits for this long a lull in claims, so that it slows no new owner's first
-/// command. An empty pool gives a lull.
+/// command. Claims that are refused may never let up, so it waits at most until the next check.
 const REFILL_DELAY: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
@@ -86,9 +86,9 @@ impl Sandboxes {
                 }
             }
             let rest = async {
-                let mut wait = CHECK_EVERY * failures.clamp(1, 5);
-                while timeout(wait, taken.changed()).await.is_ok() {
-                    wait = REFILL_DELAY;
+                if timeout(CHECK_EVERY * failures.clamp(1, 5), taken.changed()).await.is_ok() {
+                    let lull = async { while timeout(REFILL_DELAY, taken.changed()).await.is_ok() {} };
+                    let _ = timeout(CHECK_EVERY, lull).await;
                 }
             };
             self.closing.run_until_cancelled(rest).await;

@@ -31,6 +31,8 @@ use crate::{
 /// How idle a sandbox must be to make way for a tenant that has fewer.
 const FAIR_SHARE_IDLE: Duration = Duration::from_secs(1);
 const EVICT_PATIENCE: Duration = Duration::from_mins(1);
+/// Their fingerprints must fit in one message between replicas, which Postgres keeps under 8,000 bytes.
+const MOST_ASKED_ELSEWHERE: usize = 500;
 const RETRY_HINT: Duration = Duration::from_secs(5);
 
 pub(super) struct Queue {
@@ -73,6 +75,13 @@ impl Drop for Wanting<'_> {
     }
 }
 
+/// The fingerprints of the sandboxes that have been asked to make way.
+#[derive(Default)]
+struct Asked {
+    here: HashSet<u32>,
+    elsewhere: HashSet<u32>,
+}
+
 impl Driver {
     /// Saves a record that holds more room than before, if that fits or can be made to.
     pub(super) async fn admit(&mut self, record: Record) -> Result<Record, Status> {
@@ -80,7 +89,7 @@ impl Driver {
         let tenant = shared.access.tenant(&self.owner.tenant)?;
         // So that no two drivers can be waiting for each other to stop.
         self.slot.set_evictable(None);
-        let (mut asked, mut wanting) = (HashSet::new(), None);
+        let (mut asked, mut wanting) = (Asked::default(), None);
         loop {
             let room = Room { quota: tenant.quota(), capacity: &shared.config.capacity };
             let shortage = match shared.store.save(self.record.as_ref(), &record, Some(&room)).await? {
@@ -98,13 +107,14 @@ impl Driver {
 }
 
 impl Sandboxes {
-    /// False if nothing is left to try. `asked` are those that have been tried.
-    async fn make_room(self: &Arc<Self>, tenant: &str, on_host: bool, asked: &mut HashSet<u32>) -> bool {
+    /// False if nothing is left to try.
+    async fn make_room(self: &Arc<Self>, tenant: &str, on_host: bool, asked: &mut Asked) -> bool {
         if on_host && self.shrink_pool().await {
             return true;
         }
-        let mut victim = self.reserve_victim(tenant, on_host, asked);
-        if victim.is_none() {
+        let mut victim = self.reserve_victim(tenant, on_host, &asked.here);
+        let asked = if victim.is_some() { &mut asked.here } else { &mut asked.elsewhere };
+        if victim.is_none() && asked.len() < MOST_ASKED_ELSEWHERE {
             let question = Message::Victim { tenant: tenant.into(), on_host, asked: asked.clone() };
             victim = self.replicas.ask::<(Owner, Duration)>(question).await.into_iter().flatten().next();
         }
