@@ -43,8 +43,14 @@ pub(crate) struct Sessions(Mutex<HashMap<Key, Stored>>);
 struct Stored {
     token: String,
     token_id: String,
-    began: Instant,
+    ends: Instant,
     ended: CancellationToken,
+}
+
+impl Stored {
+    fn is_live(&self) -> bool {
+        Instant::now() < self.ends
+    }
 }
 
 impl Drop for Stored {
@@ -56,6 +62,25 @@ impl Drop for Stored {
 impl Sessions {
     fn lock(&self) -> MutexGuard<'_, HashMap<Key, Stored>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn open(&self, key: Key, token: String, token_id: String, lifetime: Duration) {
+        let mut sessions = self.lock();
+        sessions.retain(|_, each| each.is_live());
+        let own = || sessions.iter().filter(|(_, each)| each.token_id == token_id);
+        let oldest = own().min_by_key(|(_, each)| each.ends).map(|(key, _)| *key);
+        if let Some(oldest) = oldest.filter(|_| own().count() >= MOST_SESSIONS) {
+            sessions.remove(&oldest);
+        }
+        let stored =
+            Stored { token, token_id, ends: Instant::now() + lifetime, ended: CancellationToken::new() };
+        // Streams that are open then must end too.
+        let expiry = stored.ended.clone().drop_guard();
+        tokio::spawn(stored.ended.clone().run_until_cancelled_owned(async move {
+            tokio::time::sleep(lifetime).await;
+            drop(expiry);
+        }));
+        sessions.insert(key, stored);
     }
 }
 
@@ -77,9 +102,7 @@ impl FromRequestParts<Arc<Console>> for Session {
         let cookies = cookies.flat_map(|line| line.split(';')).filter_map(|pair| pair.trim().split_once('='));
         let proof = text(headers, PROOF_HEADER).unwrap_or_default();
         let found = cookies.filter(|(name, _)| *name == COOKIE_NAME).find_map(|(_, cookie)| {
-            sessions
-                .get_key_value(&key(cookie, proof))
-                .filter(|(_, stored)| stored.began.elapsed() < LIFETIME)
+            sessions.get_key_value(&key(cookie, proof)).filter(|(_, stored)| stored.is_live())
         });
         let (key, stored) = found.ok_or_else(|| Failure::new(Reason::Unauthenticated, "sign in first"))?;
         // The services let only an admin act in another tenant.
@@ -108,23 +131,7 @@ pub(crate) async fn sign_in(
     let token_id = client.who_am_i().await?.id;
 
     let [cookie, proof] = [(); 2].map(|()| uuid::Uuid::new_v4().simple().to_string());
-    let mut sessions = console.sessions.lock();
-    let mut own: Vec<_> =
-        sessions.values().filter(|each| each.token_id == token_id).map(|each| each.began).collect();
-    own.sort();
-    let oldest = own.first().filter(|_| own.len() >= MOST_SESSIONS);
-    sessions.retain(|_, each| {
-        each.began.elapsed() < LIFETIME && !(each.token_id == token_id && oldest == Some(&each.began))
-    });
-    let stored =
-        Stored { token: token.into(), token_id, began: Instant::now(), ended: CancellationToken::new() };
-    // Streams that are open then must end too.
-    let expiry = stored.ended.clone().drop_guard();
-    tokio::spawn(stored.ended.clone().run_until_cancelled_owned(async move {
-        tokio::time::sleep(LIFETIME).await;
-        drop(expiry);
-    }));
-    sessions.insert(key(&cookie, &proof), stored);
+    console.sessions.open(key(&cookie, &proof), token.into(), token_id, LIFETIME);
     let secure = if text(&headers, ORIGIN.as_str()).is_some_and(|origin| origin.starts_with("https:")) {
         "; Secure"
     } else {
@@ -152,5 +159,23 @@ fn check_site(headers: &HeaderMap) -> Result<(), Failure> {
     match text(headers, "sec-fetch-site") {
         None | Some("same-origin") => Ok(()),
         Some(_) => Err(Failure::new(Reason::Forbidden, "only the console's own pages may ask this")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_session_and_its_streams_end_with_its_lifetime() {
+        let sessions = Sessions::default();
+        let open = |number, lifetime| sessions.open([number; 32], String::new(), "id".into(), lifetime);
+        open(1, LIFETIME);
+        open(2, Duration::from_millis(1));
+        let ended = sessions.lock()[&[2; 32]].ended.clone();
+        tokio::time::timeout(Duration::from_secs(60), ended.cancelled()).await.unwrap();
+        assert_eq!([1, 2].map(|number| sessions.lock()[&[number; 32]].is_live()), [true, false]);
+        open(3, LIFETIME);
+        assert_eq!(sessions.lock().len(), 2);
     }
 }

@@ -273,6 +273,19 @@ async fn a_users_threads_branches_and_prompts_are_limited() {
 }
 
 #[tokio::test]
+async fn a_thread_keeps_its_last_two_hundred_points() {
+    let (service, model) = (Service::with(BUSYBOX).await, ScriptedModel::start("127.0.0.1").await);
+    let agents = Listening::agents(&service, &model, "a", "serve.sandbox = false").await;
+    let client = agents.client(&service.token);
+    let id = new_thread(&client, "ada").await;
+    for _ in 0..201 {
+        turn(&client, &id, json!([])).await;
+    }
+    assert!(client.thread(&id).await.unwrap().points.iter().map(|point| point.number).eq(2..=201));
+    assert_fails(client.rewind(&id, 1, false).await, ErrorKind::InvalidArgument, "no point 1");
+}
+
+#[tokio::test]
 async fn tasks_go_three_deep() {
     let (service, model) = (Service::with(BUSYBOX).await, ScriptedModel::start("127.0.0.1").await);
     let config = "serve.sandbox = false\n[[async_subagents]]\nname = 'default'\ndescription = 'Works.'";

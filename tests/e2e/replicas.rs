@@ -56,8 +56,15 @@ async fn a_change_through_one_holds_in_the_other_when_the_call_returns() {
     assert_eq!(b.client_with(&secret).who_am_i().await.unwrap().tenant, "acme");
     b.client().revoke_token(&token.id).await.unwrap();
     assert_fails(a.client_with(&secret).who_am_i().await, ErrorKind::Unauthenticated, "revoked");
+    let in_acme = [&a, &b].map(|service| service.client().in_tenant("acme").unwrap());
+    in_acme[0].set_secret(NewSecret::new("API_KEY", "quince-and-fig", "api.test")).await.unwrap();
     a.client().delete_tenant("acme").await.unwrap();
     assert_eq!(b.client().tenants().await.unwrap().len(), 1);
+    // A new tenant of the same name inherits nothing.
+    b.client().set_quota("acme", QuotaChange::new()).await.unwrap();
+    for client in in_acme {
+        assert!(client.secrets().await.unwrap().is_empty());
+    }
 
     // Each must let go of the link that the other has outdated.
     kept.write("note", "before").await.unwrap();

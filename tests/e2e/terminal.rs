@@ -61,3 +61,16 @@ async fn a_shell_resizes_interrupts_detaches_and_reattaches() {
     terminal.send("exit 7\r").await;
     assert_eq!(terminal.wait().await, 7);
 }
+
+#[tokio::test]
+async fn each_name_has_its_own_shell_which_ends_at_its_timeout() {
+    let service = Service::start().await;
+    let mut lasting = Terminal::spawn(service.command(&["shell", "ada", "--name", "a/b"]));
+    lasting.expect("$ ").await;
+    assert_eq!(
+        Terminal::spawn(service.command(&["shell", "ada", "--name", "a", "--timeout", "1s"])).wait().await,
+        124
+    );
+    lasting.send("exit 7\r").await;
+    assert_eq!(lasting.wait().await, 7);
+}

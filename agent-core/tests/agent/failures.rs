@@ -175,6 +175,19 @@ async fn an_unreachable_server_is_named_with_the_remedy() {
 }
 
 #[tokio::test]
+async fn a_server_that_never_accepts_is_given_up_on() {
+    // With its queue full, a listener lets further attempts go unanswered, for two minutes.
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let listener = socket.listen(0).unwrap();
+    let address = listener.local_addr().unwrap();
+    let _queued = tokio::net::TcpStream::connect(address).await.unwrap();
+    let model = ApiModel::builder("openai-chat:m").base_url(format!("http://{address}")).max_retries(0);
+    let (reply, _) = tokio::time::timeout(Duration::from_secs(90), ask(model)).await.unwrap();
+    assert_has(reply.unwrap_err(), "cannot be reached");
+}
+
+#[tokio::test]
 async fn the_key_goes_to_the_server_and_nowhere_else() {
     let quoted = format!("wrong key {KEY}");
     let server = Server::start([at_once(error(500, &quoted)), error(401, &quoted)]).await;
