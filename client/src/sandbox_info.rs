@@ -205,7 +205,8 @@ wire_enum! {
     ProcessLimit {
         /// By the kernel, at the template's limit.
         Own,
-        /// By the kernel, at the limit that its Kubernetes node sets for every pod.
+        /// By the kernel, at the limit that its Kubernetes node sets for every pod. A command that
+        /// alone passes the template's limit is killed.
         Node,
     }
 }

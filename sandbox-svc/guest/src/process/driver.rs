@@ -84,6 +84,7 @@ pub(super) async fn drive(shared: Arc<Processes>, process: Arc<Process>, job: Jo
         }
     };
     process.state.send_modify(|state| (state.phase, state.supervisor) = (Phase::Running, supervisor.pid()));
+    shared.launched.notify_one();
 
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let mut driver = Driver {
@@ -250,6 +251,7 @@ impl Driver {
         end.notices.extend(freed.into_iter().chain(self.shared.blocked.since(before.at)));
         if end.kind() != EndKind::Lost {
             end.notices.extend(self.shared.background.take_notice());
+            end.notices.extend(lock(&self.shared.untold_kill).take());
         }
 
         let settings = &self.shared.settings;
@@ -260,7 +262,13 @@ impl Driver {
             );
             end.notices.push(notice(NoticeKind::MemoryLimit, message));
         }
-        if after.refused_forks > before.refused_forks {
+        if self.killed == Some(Cause::ProcessLimit) {
+            let message = format!(
+                "The command passed the sandbox's limit of {} processes and threads, and was killed.",
+                settings.pids
+            );
+            end.notices.push(notice(NoticeKind::ProcessLimit, message));
+        } else if after.refused_forks > before.refused_forks {
             let limit = if settings.in_pod {
                 "node's limit on".into()
             } else {

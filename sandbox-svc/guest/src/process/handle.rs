@@ -60,6 +60,7 @@ pub(super) enum Cause {
     Cancel,
     Shutdown,
     DiskLimit,
+    ProcessLimit,
 }
 
 impl State {

@@ -32,7 +32,7 @@ use berth_proto::{
 };
 use bytes::Bytes;
 use prost::Message;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tonic::Status;
 
 pub(crate) use handle::Process;
@@ -71,6 +71,9 @@ pub(crate) struct Processes {
     pub(crate) clock: IdleClock,
     pub(crate) blocked: Blocked,
     background: Background,
+    launched: Notify,
+    /// For the next command to end.
+    untold_kill: Mutex<Option<Notice>>,
     ledger: Arc<Ledger>,
     threads: UserThreads,
     disk: DiskWatch,
@@ -93,6 +96,8 @@ impl Processes {
             clock: IdleClock::new(),
             blocked: Blocked::default(),
             background: Background::new(),
+            launched: Notify::new(),
+            untold_kill: Mutex::default(),
             ledger,
             threads,
             disk,
@@ -102,6 +107,9 @@ impl Processes {
             processes.supervisors.give_back(first);
         }
         tokio::spawn(processes.clone().stop_disk_overruns());
+        if settings.in_pod {
+            tokio::spawn(processes.clone().stop_process_overruns());
+        }
         processes
     }
 

@@ -1,17 +1,18 @@
-//! What the guest kills of its own accord, to keep a sandbox usable and within its disk limit.
+//! What the guest kills of its own accord, to keep a sandbox usable and within the limits that are watched.
 
 use std::{sync::Arc, time::Duration};
 
 use berth_proto::v1::{Notice, NoticeKind};
 
 use super::{Process, Processes, handle::Cause, notice};
-use crate::supervisor::descendants::Table;
+use crate::{lock, supervisor::descendants::Table};
 
 /// A supervisor, a shell, and a program for it to run.
 const PIDS_FOR_A_COMMAND: u64 = 3;
 /// The count of a fork bomb wavers just under the limit, so it counts as full this far below.
 const NEARLY_FULL_PERCENT: u64 = 90;
 const KILL_WAIT: Duration = Duration::from_secs(5);
+const COUNT_EVERY: Duration = Duration::from_millis(100);
 
 impl Processes {
     /// Background children that hold every pid would make the sandbox useless for good, since not
@@ -24,18 +25,49 @@ impl Processes {
         if used + PIDS_FOR_A_COMMAND <= limit && !self.forks_are_being_refused().await {
             return None;
         }
-        let mut table = Table::read();
-        let sized = self.list().into_iter().filter(|process| in_background(process)).filter_map(|process| {
-            let supervisor = process.state().supervisor?;
-            Some((table.below(supervisor).iter().map(|member| member.threads).sum::<u64>(), process))
-        });
+        let sized = self.families().filter(|(_, process)| in_background(process));
         let (_, largest) = sized.max_by_key(|(size, _)| *size)?;
         let _ = tokio::time::timeout(KILL_WAIT, largest.cancel()).await;
+        Some(self.background_was_killed(&largest))
+    }
+
+    /// For a pod, whose node allows more processes than its template. So many can take all of its
+    /// memory and processor, and leave the guest too slow to answer.
+    pub(super) async fn stop_process_overruns(self: Arc<Self>) {
+        let limit = self.settings.pids;
+        loop {
+            self.launched.notified().await;
+            while self.list().iter().any(|process| process.state().supervisor.is_some()) {
+                tokio::time::sleep(COUNT_EVERY).await;
+                if self.cgroup.pids() <= limit {
+                    continue;
+                }
+                for (_, process) in self.families().filter(|(size, _)| *size > limit) {
+                    if in_background(&process) {
+                        *lock(&self.untold_kill) = Some(self.background_was_killed(&process));
+                    }
+                    process.kill(Cause::ProcessLimit);
+                    let _ = tokio::time::timeout(KILL_WAIT, process.gone()).await;
+                }
+            }
+        }
+    }
+
+    /// Each command that has live descendants, after the count of their threads.
+    fn families(&self) -> impl Iterator<Item = (u64, Arc<Process>)> + use<> {
+        let mut table = Table::read();
+        self.list().into_iter().filter_map(move |process| {
+            let supervisor = process.state().supervisor?;
+            Some((table.below(supervisor).iter().map(|member| member.threads).sum(), process))
+        })
+    }
+
+    fn background_was_killed(&self, process: &Process) -> Notice {
         let message = format!(
-            "The sandbox was at its limit of {limit} processes, so those left in the background by `{}` were killed.",
-            largest.summary,
+            "The sandbox was at its limit of {} processes, so those left in the background by `{}` were killed.",
+            self.settings.pids, process.summary,
         );
-        Some(notice(NoticeKind::ProcessLimit, message))
+        notice(NoticeKind::ProcessLimit, message)
     }
 
     async fn forks_are_being_refused(&self) -> bool {
