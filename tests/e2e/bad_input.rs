@@ -8,7 +8,7 @@ use crate::support::{cli::*, *};
 
 #[tokio::test]
 async fn a_wrong_config_names_its_file_line_and_key_and_a_windows_one_works() {
-    let mut service = Service::prepare("[templates.default]\nmemory = \"plenty\"\n");
+    let mut service = Service::on_sqlite("[templates.default]\nmemory = \"plenty\"\n");
     finish(&mut service.serve_command())
         .await
         .assert_fails(1, &["berth.toml", "line 3", "templates.default.memory", "512MiB"]);

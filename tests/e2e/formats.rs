@@ -60,7 +60,7 @@ async fn assert_has_the_snapshot(client: &Client) -> Sandbox {
 
 #[tokio::test]
 async fn a_data_folder_opens_with_its_database_keys_journal_and_snapshot() {
-    let service = Service::prepare(SERVICE);
+    let service = Service::on_sqlite(SERVICE);
     for name in ["berth.db", "audit-a.v1", "audit-b.v1"] {
         copy(name, &service.path("data").join(name));
     }
@@ -69,7 +69,7 @@ async fn a_data_folder_opens_with_its_database_keys_journal_and_snapshot() {
 
 #[tokio::test]
 async fn a_postgres_database_opens() {
-    let mut service = Service::prepare(SERVICE).on_postgres();
+    let mut service = Service::on_sqlite(SERVICE).on_postgres();
     service.stores().query(&format!("\\i {}", fixture("postgres.sql").display()));
     service.env.push(("BERTH_SNAPSHOTS", "data/snapshots".into()));
     let (database, model) = (service.stores().url(), ScriptedModel::start("127.0.0.1").await);
@@ -136,7 +136,7 @@ fn plant(service: &Service, archive: &str) {
 
 #[tokio::test]
 async fn both_kinds_of_workspace_open_with_their_owners_and_ledgers() {
-    let service = Service::prepare(SERVICE);
+    let service = Service::on_sqlite(SERVICE);
     plant(&service, "volumes.tar.gz");
     plant(&service, "disk.tar.gz");
     copy_snapshots(&service);

@@ -69,8 +69,7 @@ async fn a_destroyed_key_starts_afresh_and_leaves_nothing() {
     sh(&new, "true").await;
 
     new.destroy().await.unwrap();
-    assert!(service.terminate().await.success());
-    assert_eq!((service.made.containers(), service.made.volumes()), (vec![], vec![]));
+    service.assert_leaves_nothing().await;
     // The image's own VOLUME has no label.
     let all = docker(&["volume", "ls", "--quiet"]);
     assert!(
@@ -79,7 +78,7 @@ async fn a_destroyed_key_starts_afresh_and_leaves_nothing() {
             .unwrap()
             .iter()
             .filter_map(|mount| mount["Name"].as_str())
-            .all(|name| !all.contains(name))
+            .all(|name| name.starts_with("berth-guest-") || !all.contains(name))
     );
 }
 

@@ -100,7 +100,7 @@ async fn a_request_at_its_limit_is_taken_and_one_over_it_is_refused() {
 
 #[tokio::test]
 async fn secrets_are_counted_and_measured_and_list_in_pages() {
-    let mut service = Service::with(BUSYBOX).await;
+    let mut service = Service::on_sqlite(BUSYBOX).started().await;
     let client = service.client();
     let set = |n: usize, key: &str, value: &str| {
         let secret = NewSecret::new(format!("S{n}"), value, "api.berth.test");

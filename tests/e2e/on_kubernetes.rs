@@ -6,8 +6,8 @@ use std::{
 };
 
 use berth_client::{
-    Acquire, Cause, Client, Command, End, ErrorKind, Event, NewThread, Output, OutputMode, ProcessLimit,
-    QuotaChange, QuotaField, Sandbox, SandboxState, ThreadStatus,
+    Acquire, Cause, Client, Command, DiskLimit, End, ErrorKind, Event, NewThread, NoticeKind, Output,
+    OutputMode, ProcessLimit, QuotaChange, QuotaField, Sandbox, SandboxState, ThreadStatus,
 };
 use futures_util::future::join_all;
 use serde_json::{Value, json};
@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use crate::support::{
     cluster::{self, SANDBOXES, kubectl},
     model::ScriptedModel,
+    stores::Stores,
     *,
 };
 
@@ -49,7 +50,10 @@ async fn a_pod_is_confined_and_the_api_says_what_differs() {
         "1000\n0000000000000000\n1\n2\n0\n3\n/conversation_history /home/sandbox /large_tool_results /tmp /workspace\n2\n"
     );
     let template = service.client().templates().await.unwrap().remove(0);
-    assert_eq!((template.pauses, template.process_limit), (false, ProcessLimit::Node));
+    assert_eq!(
+        (template.pauses, template.process_limit, template.disk_limit),
+        (false, ProcessLimit::Node, DiskLimit::Watched)
+    );
     assert_eq!(
         kubectl(&["get", "networkpolicy", SANDBOXES, "--output=jsonpath={..policyTypes}"]),
         r#"["Ingress","Egress"]"#
@@ -127,6 +131,78 @@ async fn files_outlive_a_deleted_pod_an_eviction_a_stop_and_a_restore() {
     sandbox.restore(&snapshot.id).await.unwrap();
     assert_eq!(sh(&sandbox, "cat note").await, "kept\n");
     service.client().delete_snapshot(&snapshot.id).await.unwrap();
+
+    sandbox.stop().await.unwrap();
+    kubectl(&["delete", "pvc", SANDBOXES, &pod_name(&sandbox).await]);
+    assert_eq!(sh(&sandbox, "ls -A").await, "");
+}
+
+#[tokio::test]
+async fn a_fork_bomb_is_killed_at_the_templates_limit() {
+    let service = Service::deployed().await;
+    let sandbox = service.sandbox("small").await;
+    sh(&sandbox, "tail -f /dev/null &").await;
+    let bomb = "python -c 'import os\nwhile True:\n try: os.fork() or os.setsid()\n except OSError: pass'";
+    let outcome = run(&sandbox, bomb).await.outcome;
+    assert_eq!(outcome.end, End::Signalled(9));
+    assert!(
+        outcome.notices.iter().any(|notice| notice.message.contains("limit of 64 processes")),
+        "{outcome:?}"
+    );
+
+    sh(&sandbox, &format!("(until [ -e go ]; do sleep .02; done; {bomb}) &")).await;
+    sandbox.write("go", "").await.unwrap();
+    until("a later command is told", async || {
+        run(&sandbox, "true")
+            .await
+            .outcome
+            .notices
+            .iter()
+            .any(|notice| notice.kind == NoticeKind::ProcessLimit && notice.message.contains("were killed"))
+    })
+    .await;
+    until("they are gone", async || count_processes(&sandbox, "python").await == 0).await;
+    assert_eq!((count_processes(&sandbox, "tail").await, sandbox.info().await.unwrap().starts), (1, 1));
+}
+
+#[tokio::test]
+async fn a_full_resource_quota_is_named() {
+    let service = Service::with("[templates.default]\nimage = 'berth-test-busybox'").await;
+    kubectl(&["create", "quota", "full", SANDBOXES, "--hard=pods=0"]);
+    kubectl(&["wait", "quota/full", SANDBOXES, "--for=jsonpath={.status.used.pods}"]);
+    let refused = service.client().sandbox("ada").await;
+    kubectl(&["delete", "quota", "full", SANDBOXES]);
+    assert_fails(refused, ErrorKind::HostFull, "ResourceQuota");
+    until("there is room", async || service.client().sandbox("ada").await.is_ok()).await;
+}
+
+#[tokio::test]
+async fn a_workspace_moves_from_docker_as_a_snapshot() {
+    let template = "[templates.default]\nimage = 'berth-test-busybox'";
+    let mut service = Service::on_sqlite(template);
+    std::fs::write(service.path("berth.toml"), format!("instance = '{}'\n{template}", service.instance()))
+        .unwrap();
+    service.launch().await;
+    let sandbox = service.client().acquire(Acquire::new("Zoë").label("plan", "pro")).await.unwrap();
+    sh(&sandbox, "echo kept > note; echo home > ~/note").await;
+    assert_eq!(service.made.running().len(), 1);
+    let snapshot = sandbox.snapshot("moving").await.unwrap();
+    assert!(service.terminate().await.success());
+
+    let stores = Stores::new();
+    std::fs::write(service.path("new.toml"), "identity_dir = 'identity'").unwrap();
+    cli::finish(service.command(&["migrate", "--config=new.toml", "--data-dir=data"]).envs(stores.env()))
+        .await
+        .ok();
+    std::fs::remove_dir_all(service.path("data")).unwrap();
+    service.env = stores.env();
+    service.configure(template);
+    service.use_identity(&service.path("identity"));
+    service.launch().await;
+    sandbox.restore(&snapshot.id).await.unwrap();
+    assert_eq!(sh(&sandbox, "cat note ~/note").await, "kept\nhome\n");
+    assert_eq!(pod_of(&sandbox).await["status"]["phase"], "Running");
+    assert_eq!(service.client().list_labelled([("plan", "pro")]).await.unwrap()[0].id, sandbox.id());
 }
 
 #[tokio::test]
@@ -190,12 +266,13 @@ async fn a_template_places_its_pods_and_one_that_cannot_start_says_why() {
     let templates = r#"
         [templates.default]
         kubernetes.node_selector = { "kubernetes.io/hostname" = "n2" }
-        kubernetes.storage_class = "local"
         kubernetes.tolerations = [{ key = "spot", operator = "Exists", effect = "NoExecute", seconds = 9 }]
         [templates.nowhere]
         kubernetes.node_selector = { zone = "moon" }
         [templates.classless]
         runtime = "kata"
+        [templates.diskless]
+        kubernetes.storage_class = "granite"
     "#;
     let mut service = Service::with(templates).await;
     let pod = pod_of(&service.sandbox("default").await).await;
@@ -210,6 +287,7 @@ async fn a_template_places_its_pods_and_one_that_cannot_start_says_why() {
     let acquire = async |template| service.client().acquire(Acquire::new(template).template(template)).await;
     assert_fails(acquire("nowhere").await, ErrorKind::HostFull, "didn't match Pod's node affinity/selector");
     assert_fails(acquire("classless").await, ErrorKind::SandboxFailed, "RuntimeClass \"kata\" not found");
+    assert_fails(acquire("diskless").await, ErrorKind::HostFull, "unbound immediate PersistentVolumeClaims");
     assert_eq!(
         cluster::list(&["pods,pvc", SANDBOXES, &format!("--selector=berth.instance={}", service.instance())])
             .len(),

@@ -34,8 +34,7 @@ async fn a_new_key_takes_a_warm_container_and_never_gives_it_back() {
         service.made.running().len() == 2 && service.made.containers().len() == 2
     })
     .await;
-    assert!(service.terminate().await.success());
-    assert_eq!((service.made.containers(), service.made.volumes()), (vec![], vec![]));
+    service.assert_leaves_nothing().await;
 }
 
 #[tokio::test]

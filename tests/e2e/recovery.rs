@@ -8,13 +8,6 @@ use crate::support::{engine::*, *};
 
 const BUSY: &str = "reconcile_every = \"300ms\"\n[templates.default]\nimage = \"berth-test-busybox\"\n";
 
-fn lose_database(service: &mut Service) {
-    service.kill();
-    for ending in ["", "-wal", "-shm"] {
-        let _ = fs::remove_file(service.path(&format!("data/berth.db{ending}")));
-    }
-}
-
 #[tokio::test]
 async fn a_lost_database_deletes_no_workspace_and_recover_finds_the_owners() {
     for policy in ["auto", "watched"] {
@@ -30,7 +23,7 @@ async fn a_lost_database_deletes_no_workspace_and_recover_finds_the_owners() {
         let snapshot = removed.snapshot("saved").await.unwrap();
         retaken.stop().await.unwrap();
         until("the pool is full", async || client.templates().await.unwrap()[0].warm_ready == 1).await;
-        lose_database(&mut service);
+        service.lose_database();
         docker(&["rm", "--force", &container_of(&removed)]);
         service.configure(BUSY);
         service.launch().await;
@@ -59,13 +52,13 @@ async fn a_lost_database_deletes_no_workspace_and_recover_finds_the_owners() {
 
 #[tokio::test]
 async fn the_default_instance_outlives_the_database() {
-    let mut service = Service::prepare("");
+    let mut service = Service::on_sqlite("");
     fs::write(service.path("berth.toml"), BUSY).unwrap();
     service.launch().await;
     service.made = Labelled::instance(fs::read_to_string(service.path("data/instance")).unwrap().trim());
     let sandbox = service.sandbox("default").await;
     sandbox.write("f", "kept").await.unwrap();
-    lose_database(&mut service);
+    service.lose_database();
     fs::write(service.path("data/berth.db"), "").unwrap();
     service.launch().await;
     service.berth(&["recover"]).await.ok();
@@ -155,7 +148,7 @@ async fn calls_fail_while_the_engine_is_away_and_work_when_it_returns() {
 
 #[tokio::test]
 async fn an_old_backup_of_the_database_deletes_no_workspace() {
-    let mut service = Service::with(&format!("{BUSY}warm = 1")).await;
+    let mut service = Service::on_sqlite(&format!("{BUSY}warm = 1")).started().await;
     let client = service.client();
     let renewed = client.acquire(Acquire::new("renewed").lifetime(Duration::from_hours(1))).await.unwrap();
     until("the pool is full", async || client.templates().await.unwrap()[0].warm_ready == 1).await;
@@ -174,7 +167,7 @@ async fn an_old_backup_of_the_database_deletes_no_workspace() {
     for sandbox in [&renewed, &from_the_pool] {
         sandbox.write("f", "kept").await.unwrap();
     }
-    lose_database(&mut service);
+    service.lose_database();
     fs::rename(service.path("backup.db"), service.path("data/berth.db")).unwrap();
     service.launch().await;
     until("it is recovered", async || {

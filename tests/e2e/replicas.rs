@@ -195,7 +195,7 @@ async fn a_replica_that_loses_its_session_ends_and_one_with_other_keys_does_not_
 
 #[tokio::test]
 async fn a_service_moves_from_sqlite_with_all_that_it_has() {
-    let mut service = Service::with(SMALL).await;
+    let mut service = Service::on_sqlite(SMALL).started().await;
     let (_, token) = service.client().create_token(NewToken::new().tenant("acme")).await.unwrap();
     let client = service.client_with(&token);
     client.set_secret(NewSecret::new("API_KEY", "quince-and-fig", "api.test")).await.unwrap();

@@ -74,7 +74,7 @@ fn tar_of(members: &[(&str, &[u8])]) -> Vec<u8> {
 
 #[tokio::test]
 async fn a_failed_restore_leaves_the_workspace_as_it_was() {
-    let mut service = Service::behind_proxy().await;
+    let mut service = Service::on_sqlite(TEMPLATES).proxied().started().await;
     let (client, sandbox) = (service.client(), service.sandbox("small").await);
     let import = async |tar: Vec<u8>| client.import_snapshot("", "", &tar[..]).await.unwrap().id;
     let good = import(tar_of(&[("new", b"new")])).await;
@@ -119,7 +119,7 @@ async fn a_failed_restore_leaves_the_workspace_as_it_was() {
 
 #[tokio::test]
 async fn a_bad_import_is_refused_with_its_remedy_and_stores_nothing() {
-    let service = Service::start().await;
+    let service = Service::on_sqlite(TEMPLATES).started().await;
     let whole = tar_of(&[("f", &[1; 2000])]);
     let bad: [(&[u8], &str); 6] = [
         (&[0x1f, 0x8b, 8, 0], "decompress"),

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use berth_client::{Command, Error, ErrorKind, RunResult, Sandbox, SandboxState};
 
-pub(crate) use service::Service;
+pub(crate) use service::{Service, TEMPLATES};
 
 /// Only a failing test waits this long.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);

@@ -2,7 +2,7 @@
 //!
 //! The same tests run elsewhere too. Under `scripts/cluster run` sandboxes are pods, and
 //! `Service::start` gives a tenant of the deployed service. With `BERTH_TEST_ON_POSTGRES` set, the
-//! database is Postgres.
+//! database is Postgres and snapshots go to S3.
 
 use std::{
     fs::{self, File},
@@ -25,7 +25,7 @@ use super::{
     until,
 };
 
-const TEMPLATES: &str = r#"
+pub(crate) const TEMPLATES: &str = r#"
 [templates.default]
 [templates.small]
 memory = "128MiB"
@@ -86,10 +86,16 @@ impl Service {
     }
 
     pub(crate) fn prepare(config: &str) -> Self {
+        let service = Self::on_sqlite(config);
+        if std::env::var_os("BERTH_TEST_ON_POSTGRES").is_some() { service.on_postgres() } else { service }
+    }
+
+    /// For a test that reads or changes the files of the data folder. It is not yet started.
+    pub(crate) fn on_sqlite(config: &str) -> Self {
         engine::ensure_images();
         let service = Self::named(format!("test-{}", uuid::Uuid::new_v4().simple()));
         service.configure(config);
-        if std::env::var_os("BERTH_TEST_ON_POSTGRES").is_some() { service.on_postgres() } else { service }
+        service
     }
 
     fn named(instance: String) -> Self {
@@ -138,6 +144,14 @@ impl Service {
 
     pub(crate) fn stores(&self) -> &Stores {
         self.stores.as_ref().unwrap()
+    }
+
+    pub(crate) fn lose_database(&mut self) {
+        self.kill();
+        self.stores.as_ref().inspect(|stores| drop(stores.query("DROP SCHEMA berth CASCADE")));
+        for ending in ["", "-wal", "-shm"] {
+            let _ = fs::remove_file(self.path(&format!("data/berth.db{ending}")));
+        }
     }
 
     pub(crate) fn snapshot_files(&self) -> usize {
@@ -268,6 +282,7 @@ impl Service {
             .chain([self.path("log")]);
         files
             .filter_map(|file| fs::read(file).ok())
+            .chain(self.stores.as_ref().map(|stores| stores.dump()))
             .any(|bytes| String::from_utf8_lossy(&bytes).contains(text))
     }
 
@@ -298,6 +313,13 @@ impl Service {
             self.made.containers().is_empty() && self.made.sandbox_volumes().is_empty()
         })
         .await;
+    }
+
+    /// Ends it, and checks that the engine has nothing of it. A replica leaves the guest's volume to the others.
+    pub(crate) async fn assert_leaves_nothing(&mut self) {
+        assert!(self.terminate().await.success());
+        let volumes = if self.stores.is_some() { self.made.sandbox_volumes() } else { self.made.volumes() };
+        assert_eq!((self.made.containers(), volumes), (vec![], vec![]));
     }
 
     /// The sandbox whose key is its template's name.

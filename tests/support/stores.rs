@@ -47,6 +47,12 @@ impl Stores {
         String::from_utf8(output.stdout).unwrap().trim().into()
     }
 
+    pub(crate) fn dump(&self) -> Vec<u8> {
+        let output = Command::new("pg_dump").arg(self.url()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        output.stdout
+    }
+
     /// How many objects the bucket has for this test.
     pub(crate) fn objects(&self) -> usize {
         let url = format!("{}/berth?list-type=2&prefix={}", server("BERTH_TEST_S3"), self.name);
