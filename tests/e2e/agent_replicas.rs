@@ -6,7 +6,8 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::{
-    agent_service::{BUSYBOX, execute, held, start_task, until_file},
+    agent_service::{BUSYBOX, execute, held, until_file},
+    agent_tasks::start_task,
     support::{
         agents::{postgres::Postgres, *},
         cli::finish,

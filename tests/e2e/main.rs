@@ -7,6 +7,7 @@ mod agent_examples;
 mod agent_replicas;
 mod agent_service;
 mod agent_strangers;
+mod agent_tasks;
 mod api;
 mod bad_input;
 mod cli;
