@@ -140,7 +140,8 @@ async fn files_outlive_a_deleted_pod_an_eviction_a_stop_and_a_restore() {
 #[tokio::test]
 async fn a_fork_bomb_is_killed_at_the_templates_limit() {
     let service = Service::deployed().await;
-    let sandbox = service.sandbox("small").await;
+    // With memory for all that the node allows: at the memory limit the guest cannot promise to be quick.
+    let sandbox = service.client().acquire(Acquire::new("bomb").pids(64)).await.unwrap();
     sh(&sandbox, "tail -f /dev/null &").await;
     let bomb = "python -c 'import os\nwhile True:\n try: os.fork() or os.setsid()\n except OSError: pass'";
     let outcome = run(&sandbox, bomb).await.outcome;
@@ -152,13 +153,17 @@ async fn a_fork_bomb_is_killed_at_the_templates_limit() {
 
     sh(&sandbox, &format!("(until [ -e go ]; do sleep .02; done; {bomb}) &")).await;
     sandbox.write("go", "").await.unwrap();
-    until("a later command is told", async || {
-        run(&sandbox, "true")
-            .await
-            .outcome
-            .notices
-            .iter()
-            .any(|notice| notice.kind == NoticeKind::ProcessLimit && notice.message.contains("were killed"))
+    until("a later command is told", async || match sandbox.run(Command::shell("true")).await {
+        Ok(later) => {
+            later.outcome.notices.iter().any(|notice| {
+                notice.kind == NoticeKind::ProcessLimit && notice.message.contains("were killed")
+            })
+        }
+        // Until it is killed, the bomb may hold every process that the node allows.
+        Err(error) => {
+            assert_eq!(error.kind(), ErrorKind::SandboxBusy, "{error}");
+            false
+        }
     })
     .await;
     until("they are gone", async || count_processes(&sandbox, "python").await == 0).await;

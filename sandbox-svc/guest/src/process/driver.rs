@@ -28,11 +28,21 @@ use super::{
     launch, notice,
     output::Stream,
     pipes::Pipes,
+    standstill::Standstill,
 };
-use crate::{idle::Busy, ledger, lock, size, supervisor::Supervisor};
+use crate::{
+    idle::Busy,
+    ledger, lock, size,
+    supervisor::{
+        Supervisor,
+        descendants::{self, Table},
+    },
+};
 
 /// A process stuck in the kernel cannot be killed, and its caller must still get an answer.
 const KILL_WAIT: Duration = Duration::from_secs(10);
+/// A supervisor that takes longer to kill may be starved by those that it is to kill.
+const HELP_AFTER: Duration = Duration::from_millis(500);
 
 pub(super) struct Job {
     pub(super) busy: Busy,
@@ -54,9 +64,10 @@ struct Driver {
     pipes: Pipes,
     controls: mpsc::UnboundedReceiver<Control>,
     capture: Option<Capture>,
-    /// When to kill the command or, once that has been ordered, when to stop waiting for it.
+    /// When to kill the command or, once that has been ordered, when to help, and then when to give up.
     deadline: Option<Instant>,
     killed: Option<Cause>,
+    helped: bool,
     family: Family,
 }
 
@@ -96,6 +107,7 @@ pub(super) async fn drive(shared: Arc<Processes>, process: Arc<Process>, job: Jo
         capture,
         deadline,
         killed: None,
+        helped: false,
         family: Family::Alive,
     };
     let status = driver.follow_command().await;
@@ -161,6 +173,10 @@ impl Driver {
             tokio::select! {
                 biased;
                 report = self.supervisor.report() => if let Some(status) = self.note(report) {
+                    // Where the guest has sent the signal itself, its cause may still be queued.
+                    while status.signal() == Some(libc::SIGKILL) && let Ok(control) = self.controls.try_recv() {
+                        self.obey(control).await;
+                    }
                     return Some(status);
                 },
                 Some(control) = self.controls.recv() => self.obey(control).await,
@@ -213,7 +229,7 @@ impl Driver {
             }
             Control::Kill(_) if self.killed.is_some() => return,
             Control::Kill(cause) => {
-                (self.killed, self.deadline) = (Some(cause), Some(Instant::now() + KILL_WAIT));
+                (self.killed, self.deadline) = (Some(cause), Some(Instant::now() + HELP_AFTER));
                 Order::Kill(true)
             }
         };
@@ -224,7 +240,19 @@ impl Driver {
     async fn expire(&mut self) {
         match self.killed {
             None => self.obey(Control::Kill(Cause::Timeout)).await,
-            Some(_) => self.family = Family::OutOfReach,
+            Some(_) if self.helped => self.family = Family::OutOfReach,
+            Some(_) => {
+                self.help_to_kill();
+                (self.helped, self.deadline) = (true, Some(Instant::now() + KILL_WAIT));
+            }
+        }
+    }
+
+    fn help_to_kill(&self) {
+        if let Some(supervisor) = self.supervisor.pid()
+            && let Some(_standstill) = Standstill::if_crowded(self.shared.cgroup.pids())
+        {
+            descendants::kill(&Table::read().below(supervisor));
         }
     }
 

@@ -10,6 +10,7 @@ mod output;
 mod pipes;
 mod relief;
 mod shell;
+mod standstill;
 mod stdin;
 mod table;
 mod terminal;

@@ -4,15 +4,18 @@ use std::{sync::Arc, time::Duration};
 
 use berth_proto::v1::{Notice, NoticeKind};
 
-use super::{Process, Processes, handle::Cause, notice};
-use crate::{lock, supervisor::descendants::Table};
+use super::{Process, Processes, handle::Cause, notice, standstill::Standstill};
+use crate::{
+    lock,
+    supervisor::descendants::{self, Member, Table},
+};
 
 /// A supervisor, a shell, and a program for it to run.
 const PIDS_FOR_A_COMMAND: u64 = 3;
 /// The count of a fork bomb wavers just under the limit, so it counts as full this far below.
 const NEARLY_FULL_PERCENT: u64 = 90;
 const KILL_WAIT: Duration = Duration::from_secs(5);
-const COUNT_EVERY: Duration = Duration::from_millis(100);
+const COUNT_EVERY: Duration = Duration::from_millis(50);
 
 impl Processes {
     /// Background children that hold every pid would make the sandbox useless for good, since not
@@ -25,8 +28,11 @@ impl Processes {
         if used + PIDS_FOR_A_COMMAND <= limit && !self.forks_are_being_refused().await {
             return None;
         }
-        let sized = self.families().filter(|(_, process)| in_background(process));
-        let (_, largest) = sized.max_by_key(|(size, _)| *size)?;
+        self.list().iter().find(|process| in_background(process) && process.state().supervisor.is_some())?;
+        let standstill = Standstill::if_crowded(used);
+        let left_behind = self.families().filter(|(process, _)| in_background(process));
+        let (largest, _) = left_behind.max_by_key(|(_, members)| threads(members))?;
+        drop(standstill);
         let _ = tokio::time::timeout(KILL_WAIT, largest.cancel()).await;
         Some(self.background_was_killed(&largest))
     }
@@ -34,31 +40,48 @@ impl Processes {
     /// For a pod, whose node allows more processes than its template. So many can take all of its
     /// memory and processor, and leave the guest too slow to answer.
     pub(super) async fn stop_process_overruns(self: Arc<Self>) {
-        let limit = self.settings.pids;
         loop {
             self.launched.notified().await;
+            let mut used = 0;
             while self.list().iter().any(|process| process.state().supervisor.is_some()) {
                 tokio::time::sleep(COUNT_EVERY).await;
-                if self.cgroup.pids() <= limit {
+                let before = std::mem::replace(&mut used, self.cgroup.pids());
+                if used <= self.settings.pids {
                     continue;
                 }
-                for (_, process) in self.families().filter(|(size, _)| *size > limit) {
-                    if in_background(&process) {
-                        *lock(&self.untold_kill) = Some(self.background_was_killed(&process));
-                    }
-                    process.kill(Cause::ProcessLimit);
+                // A fork bomb would outrun the search. Small commands that together stay past the limit would not.
+                let standstill = if used > before { Standstill::if_crowded(used) } else { None };
+                let killed = self.kill_overruns();
+                drop(standstill);
+                for process in killed {
                     let _ = tokio::time::timeout(KILL_WAIT, process.gone()).await;
+                    used = 0;
                 }
             }
         }
     }
 
-    /// Each command that has live descendants, after the count of their threads.
-    fn families(&self) -> impl Iterator<Item = (u64, Arc<Process>)> + use<> {
+    /// It does not wait for the supervisor: a fork bomb fills the memory in less time than that takes.
+    fn kill_overruns(&self) -> Vec<Arc<Process>> {
+        let mut killed = Vec::new();
+        for (process, members) in self.families().filter(|(_, members)| threads(members) > self.settings.pids)
+        {
+            if in_background(&process) {
+                *lock(&self.untold_kill) = Some(self.background_was_killed(&process));
+            }
+            process.kill(Cause::ProcessLimit);
+            descendants::kill(&members);
+            killed.push(process);
+        }
+        killed
+    }
+
+    /// Each command that has live descendants, with them.
+    fn families(&self) -> impl Iterator<Item = (Arc<Process>, Vec<Member>)> + use<> {
         let mut table = Table::read();
         self.list().into_iter().filter_map(move |process| {
             let supervisor = process.state().supervisor?;
-            Some((table.below(supervisor).iter().map(|member| member.threads).sum(), process))
+            Some((process, table.below(supervisor)))
         })
     }
 
@@ -91,4 +114,8 @@ impl Processes {
 
 fn in_background(process: &Process) -> bool {
     process.state().end().is_some()
+}
+
+fn threads(members: &[Member]) -> u64 {
+    members.iter().map(|member| member.threads).sum()
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, fs};
 
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal, kill_process};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Member {
@@ -35,6 +35,12 @@ impl Table {
             visited += 1;
         }
         found
+    }
+}
+
+pub(crate) fn kill(members: &[Member]) {
+    for member in members {
+        let _ = kill_process(member.pid, Signal::KILL);
     }
 }
 

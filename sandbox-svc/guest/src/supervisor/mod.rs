@@ -22,7 +22,7 @@ use prost::Message;
 use rustix::{
     event::{PollFd, PollFlags, poll},
     io::Errno,
-    process::{self, Pid, Signal, WaitOptions},
+    process::{self, Pid, WaitOptions},
 };
 
 pub(crate) use child::SCRIPT_FD;
@@ -106,9 +106,7 @@ impl Parent {
         let mut status = None;
         while has_children() {
             let tree = descendants::Table::read().below(process::getpid());
-            for member in &tree {
-                let _ = process::kill_process(member.pid, Signal::KILL);
-            }
+            descendants::kill(&tree);
             // Reaping frees pids for a fork loop to refill, so it waits until none is alive.
             if tree.iter().any(|member| member.alive) {
                 std::thread::sleep(Duration::from_millis(1));
