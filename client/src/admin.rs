@@ -6,14 +6,21 @@ use berth_proto::v1;
 
 use crate::{
     Client, Error, Result,
-    connection::{call, list_all},
+    connection::{call, list_all, new_id},
     wire::{certain_time, system_time, unless_empty, wire_duration, wire_enum},
 };
 
 impl Client {
     /// Describes this client's own token.
     pub async fn who_am_i(&self) -> Result<Token> {
-        Token::of(call!(self.connection, admin.who_am_i(v1::WhoAmIRequest {}))?.token)
+        Ok(self.identify().await?.token)
+    }
+
+    /// Like [`Self::who_am_i`], and also describes the tenant that this client acts in.
+    pub async fn identify(&self) -> Result<Identity> {
+        let reply = call!(self.connection, admin.who_am_i(v1::WhoAmIRequest {}))?;
+        let v1::WhoAmIResponse { token, tenant_id, tenant_name, last_erasure } = reply;
+        Ok(Identity { token: Token::of(token)?, tenant_id, tenant_name, last_erasure })
     }
 
     /// Makes a token, and its tenant if need be. Returns it with its secret, which is not shown again.
@@ -58,9 +65,35 @@ impl Client {
             .collect()
     }
 
-    /// Removes a tenant that has no sandbox or snapshot, and ends its tokens.
+    /// Removes a tenant that has no sandbox, and erases its data in this service and in every agent service.
     pub async fn delete_tenant(&self, name: &str) -> Result<()> {
-        call!(self.connection, admin.delete_tenant(v1::DeleteTenantRequest { tenant: name.into() })).map(drop)
+        let request = v1::DeleteTenantRequest { tenant: name.into(), force: false };
+        call!(self.connection, admin.delete_tenant(request)).map(drop)
+    }
+
+    /// Like [`Self::delete_tenant`], and destroys the tenant's sandboxes too.
+    pub async fn force_delete_tenant(&self, name: &str) -> Result<()> {
+        let request = v1::DeleteTenantRequest { tenant: name.into(), force: true };
+        call!(self.connection, admin.delete_tenant(request)).map(drop)
+    }
+
+    /// Erases a user: the key's sandbox, snapshots, secrets and tokens and, in every agent service, the
+    /// user's threads and memory.
+    pub async fn erase_user(&self, key: &str) -> Result<()> {
+        let request = v1::EraseUserRequest { key: key.into(), request_id: new_id() };
+        call!(self.connection, admin.erase_user(request)).map(drop)
+    }
+
+    /// The next page of erasures after the one with this sequence number, oldest first. It is empty at the end.
+    pub async fn erasures(&self, after: u64) -> Result<Vec<Erasure>> {
+        let request = v1::ListErasuresRequest { page_size: 1000, after };
+        let page = call!(self.connection, admin.list_erasures(request))?.erasures;
+        let erasures = page.into_iter().map(|erasure| Erasure {
+            sequence: erasure.sequence,
+            tenant_id: erasure.tenant_id,
+            user_digest: unless_empty(erasure.user_digest),
+        });
+        Ok(erasures.collect())
     }
 
     /// Gives workspaces and snapshots that the service's database does not know back to their owners.
@@ -182,10 +215,51 @@ impl Token {
     }
 }
 
+/// Who a client is to the service.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Identity {
+    /// Its token.
+    pub token: Token,
+    /// The id of the tenant that it acts in, which for an admin can differ from the token's.
+    pub tenant_id: String,
+    /// The name of that tenant.
+    pub tenant_name: String,
+    /// The sequence number of the latest erasure of a user of that tenant, or 0 if there has been none.
+    pub last_erasure: u64,
+}
+
+/// The record that a tenant or a user was erased.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Erasure {
+    /// Greater than that of every earlier erasure. It is the time in microseconds since 1970, made unique.
+    pub sequence: u64,
+    /// The tenant's id.
+    pub tenant_id: String,
+    user_digest: Option<String>,
+}
+
+impl Erasure {
+    /// Whether the tenant was erased with all its users.
+    pub fn is_whole_tenant(&self) -> bool {
+        self.user_digest.is_none()
+    }
+
+    /// Whether it erased this user of its tenant. The record holds a hash, and not the user's key.
+    pub fn covers(&self, key: &str) -> bool {
+        self.user_digest
+            .as_ref()
+            .is_none_or(|digest| *digest == berth_proto::user_digest(&self.tenant_id, key))
+    }
+}
+
 /// A customer or team, whose sandboxes no other can see.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Tenant {
+    /// Opaque, and never reused.
+    pub id: String,
     /// Its name.
     pub name: String,
     /// What it may use.
@@ -196,11 +270,11 @@ pub struct Tenant {
 
 impl Tenant {
     pub(crate) fn of(tenant: Option<v1::Tenant>) -> Result<Self> {
-        let v1::Tenant { name, quota, created_at } = tenant.ok_or_else(|| Error::malformed("tenant"))?;
+        let v1::Tenant { id, name, quota, created_at } = tenant.ok_or_else(|| Error::malformed("tenant"))?;
         let v1::Quota { sandboxes, memory_bytes, cpus, commands, snapshot_bytes, requests_per_second } =
             quota.unwrap_or_default();
         let quota = Quota { sandboxes, memory_bytes, cpus, commands, snapshot_bytes, requests_per_second };
-        Ok(Self { name, quota, created_at: certain_time(created_at) })
+        Ok(Self { id, name, quota, created_at: certain_time(created_at) })
     }
 }
 

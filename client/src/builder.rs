@@ -96,7 +96,8 @@ impl ClientBuilder {
         let tenant = tenant.map(|name| header(name.trim(), "the tenant's name")).transpose()?;
         let inherited =
             || variable("TRACEPARENT").map(|parent| Arc::new(move || Some(parent.clone())) as TraceSource);
-        let headers = Headers { bearer, tenant, traceparent: self.traceparent.or_else(inherited) };
+        let headers =
+            Headers { bearer, tenant, tenant_id: None, traceparent: self.traceparent.or_else(inherited) };
         let tls = tls(self.ca, self.identity)?;
         let connection = Connection::new(url.trim(), headers, tls, self.retry_for.unwrap_or(DEFAULT_RETRY))?;
         Ok(Arc::new(connection))
@@ -106,14 +107,27 @@ impl ClientBuilder {
 impl Client {
     /// A client with another token, in that token's own tenant, on the same connection.
     pub fn with_token(&self, token: &str) -> Result<Self> {
-        let headers = Headers { bearer: bearer(token)?, tenant: None, ..self.connection.headers.clone() };
+        let headers = Headers {
+            bearer: bearer(token)?,
+            tenant: None,
+            tenant_id: None,
+            ..self.connection.headers.clone()
+        };
         Ok(Self { connection: Arc::new(self.connection.with_headers(headers)) })
     }
 
     /// For an admin: a client that acts in this tenant, on the same connection.
     pub fn in_tenant(&self, name: &str) -> Result<Self> {
-        let headers =
-            Headers { tenant: Some(header(name, "the tenant's name")?), ..self.connection.headers.clone() };
+        let tenant = Some(header(name, "the tenant's name")?);
+        let headers = Headers { tenant, tenant_id: None, ..self.connection.headers.clone() };
+        Ok(Self { connection: Arc::new(self.connection.with_headers(headers)) })
+    }
+
+    /// Like [`Self::in_tenant`], by the tenant's id. Once that tenant is removed, its calls fail and never
+    /// reach a later tenant of the same name.
+    pub fn in_tenant_with_id(&self, id: &str) -> Result<Self> {
+        let tenant_id = Some(header(id, "the tenant's id")?);
+        let headers = Headers { tenant: None, tenant_id, ..self.connection.headers.clone() };
         Ok(Self { connection: Arc::new(self.connection.with_headers(headers)) })
     }
 }

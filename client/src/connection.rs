@@ -56,6 +56,7 @@ pub(crate) type TraceSource = Arc<dyn Fn() -> Option<String> + Send + Sync>;
 pub(crate) struct Headers {
     pub(crate) bearer: AsciiMetadataValue,
     pub(crate) tenant: Option<AsciiMetadataValue>,
+    pub(crate) tenant_id: Option<AsciiMetadataValue>,
     pub(crate) traceparent: Option<TraceSource>,
 }
 
@@ -65,6 +66,7 @@ impl Interceptor for Headers {
         let all = [
             ("authorization", Some(self.bearer.clone())),
             ("berth-tenant", self.tenant.clone()),
+            ("berth-tenant-id", self.tenant_id.clone()),
             ("traceparent", traceparent),
         ];
         for (name, value) in all.into_iter().filter_map(|(name, value)| Some((name, value?))) {

@@ -2,7 +2,7 @@
 
 use std::{error::Error as _, time::Duration};
 
-use berth_proto::{reason_of, retry_hint, says_destroyed, v1::Reason};
+use berth_proto::{reason_of, removed_tenant_of, retry_hint, says_destroyed, v1::Reason};
 use tonic::{Code, Status};
 
 /// The result of a call.
@@ -16,6 +16,7 @@ pub struct Error {
     message: String,
     retry_after: Option<Duration>,
     destroyed: bool,
+    removed_tenant_id: Option<String>,
 }
 
 /// Declares [`ErrorKind`] with one variant for each [`Reason`] of the same name.
@@ -82,16 +83,20 @@ error_kinds! {
     HostFull,
     /// There is no such tenant.
     TenantNotFound,
-    /// The tenant still has sandboxes or snapshots.
+    /// The tenant still has sandboxes.
     TenantNotEmpty,
     /// There is no such token.
     TokenNotFound,
+    /// The disk that holds the service's own data is full, or nearly so.
+    DataFolderFull,
     /// The key of a fork has a sandbox already.
     SandboxExists,
     /// There is no such snapshot.
     SnapshotNotFound,
     /// The snapshot's file is missing or has changed.
     SnapshotDamaged,
+    /// The sandbox's storage is gone or damaged. Restore a snapshot, or call [`crate::Sandbox::reset`].
+    StorageLost,
     /// The key is empty, too long or holds a NUL.
     InvalidKey,
     /// There is no such sandbox.
@@ -175,6 +180,11 @@ impl Error {
         self.destroyed
     }
 
+    /// With [`ErrorKind::Unauthenticated`]: the id of the token's tenant, if that has been removed.
+    pub fn removed_tenant_id(&self) -> Option<&str> {
+        self.removed_tenant_id.as_deref()
+    }
+
     /// For Berth's own crates, which pass it on.
     #[doc(hidden)]
     pub fn to_status(&self) -> Status {
@@ -185,7 +195,7 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), retry_after: None, destroyed: false }
+        Self { kind, message: message.into(), retry_after: None, destroyed: false, removed_tenant_id: None }
     }
 
     pub(crate) fn malformed(what: &str) -> Self {
@@ -201,6 +211,7 @@ impl Error {
             return Self {
                 retry_after: retry_hint(status),
                 destroyed: says_destroyed(status),
+                removed_tenant_id: removed_tenant_of(status),
                 ..Self::new(ErrorKind::of(reason), status.message())
             };
         }

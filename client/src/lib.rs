@@ -38,7 +38,9 @@ mod thread_info;
 mod transfer;
 mod wire;
 
-pub use admin::{NewToken, Quota, QuotaChange, QuotaField, Recovered, Recovery, Role, Tenant, Token};
+pub use admin::{
+    Erasure, Identity, NewToken, Quota, QuotaChange, QuotaField, Recovered, Recovery, Role, Tenant, Token,
+};
 pub use agents::{AgentClient, Decision, NewThread, Prompt, ThreadEvent, ThreadEvents};
 pub use builder::ClientBuilder;
 pub use bytes::Bytes;

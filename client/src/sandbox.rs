@@ -79,6 +79,12 @@ impl Sandbox {
         call!(self.connection, sandboxes.stop(v1::StopRequest { sandbox: self.reference() })).map(drop)
     }
 
+    /// After [`ErrorKind::StorageLost`], gives it a fresh start with no files. If it has lost nothing, this
+    /// returns false and leaves its files as they are.
+    pub async fn reset(&self) -> Result<bool> {
+        Ok(call!(self.connection, sandboxes.reset(v1::ResetRequest { sandbox: self.reference() }))?.was_lost)
+    }
+
     /// Removes it and its files for good. It succeeds if that has happened already.
     pub async fn destroy(&self) -> Result<()> {
         match call!(self.connection, sandboxes.destroy(v1::DestroyRequest { sandbox: self.reference() })) {

@@ -43,6 +43,8 @@ pub struct SandboxInfo {
     pub unit: String,
     /// The hosts that it has been narrowed to. `None` if it may reach all that its template allows.
     pub allow: Option<Vec<String>>,
+    /// Whether its storage is gone or damaged, so that it must be restored or reset before it can run.
+    pub storage_lost: bool,
 }
 
 impl SandboxInfo {
@@ -67,6 +69,7 @@ impl SandboxInfo {
             stop_detail: unless_empty(sandbox.stop_detail),
             unit: sandbox.unit,
             allow: sandbox.allow.map(|list| list.hosts),
+            storage_lost: sandbox.storage_lost,
         }
     }
 }
@@ -187,6 +190,10 @@ wire_enum! {
         Restored,
         /// [`crate::Client::recover`] found its storage.
         Recovered,
+        /// Its storage was found to be gone or damaged.
+        StorageLost,
+        /// [`crate::Sandbox::reset`] gave it new, empty storage.
+        Reset,
     }
 }
 

@@ -8,7 +8,11 @@ pub mod sandbox;
 mod status;
 pub mod tunnel;
 
-pub use status::{destroyed, error, error_with_hint, reason_of, retry_hint, says_destroyed};
+use sha2::{Digest, Sha256};
+pub use status::{
+    destroyed, error, error_with_hint, reason_of, removed_tenant_of, retry_hint, says_destroyed,
+    tenant_removed,
+};
 
 /// The public API.
 #[allow(missing_docs)]
@@ -31,6 +35,11 @@ mod private {
 pub const DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berth.v1.bin"));
 /// Those of the agent service.
 pub const AGENT_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agents.bin"));
+
+/// What stands for a user in a [`v1::Erasure`].
+pub fn user_digest(tenant_id: &str, key: &str) -> String {
+    format!("{:x}", Sha256::digest(format!("{tenant_id}\0{key}")))
+}
 
 impl v1::Output {
     /// The offset of whatever follows this piece.

@@ -22,12 +22,21 @@ pub fn error(reason: Reason, message: impl Into<String>) -> Status {
 
 /// Like [`error`], and says how long to wait before trying again.
 pub fn error_with_hint(reason: Reason, message: impl Into<String>, wait: Option<Duration>) -> Status {
-    status(ErrorDetail { reason: reason.into(), destroyed: false }, message.into(), wait)
+    status(ErrorDetail { reason: reason.into(), ..Default::default() }, message.into(), wait)
 }
 
 /// [`Reason::SandboxNotFound`], for a sandbox that was there and is gone.
 pub fn destroyed(message: impl Into<String>) -> Status {
-    status(ErrorDetail { reason: Reason::SandboxNotFound.into(), destroyed: true }, message.into(), None)
+    let detail =
+        ErrorDetail { reason: Reason::SandboxNotFound.into(), destroyed: true, ..Default::default() };
+    status(detail, message.into(), None)
+}
+
+/// [`Reason::Unauthenticated`], for a token that ended because its tenant was removed.
+pub fn tenant_removed(tenant_id: &str, message: impl Into<String>) -> Status {
+    let reason = Reason::Unauthenticated.into();
+    let detail = ErrorDetail { reason, removed_tenant_id: tenant_id.into(), ..Default::default() };
+    status(detail, message.into(), None)
 }
 
 fn status(detail: ErrorDetail, message: String, wait: Option<Duration>) -> Status {
@@ -49,6 +58,12 @@ pub fn reason_of(status: &Status) -> Option<Reason> {
 /// Whether [`destroyed`] made `status`.
 pub fn says_destroyed(status: &Status) -> bool {
     detail::<ErrorDetail>(status, DETAIL_TYPE).is_some_and(|detail| detail.destroyed)
+}
+
+/// The tenant's id, if [`tenant_removed`] made `status`.
+pub fn removed_tenant_of(status: &Status) -> Option<String> {
+    let id = detail::<ErrorDetail>(status, DETAIL_TYPE)?.removed_tenant_id;
+    (!id.is_empty()).then_some(id)
 }
 
 /// How long `status` says to wait before trying again.
@@ -83,7 +98,7 @@ fn code_of(reason: Reason) -> Code {
         }
         IdReused | SandboxExists => Code::AlreadyExists,
         Forbidden => Code::PermissionDenied,
-        SnapshotDamaged => Code::DataLoss,
+        SnapshotDamaged | StorageLost => Code::DataLoss,
         Unsupported => Code::Unimplemented,
         SandboxNotFound | TemplateNotFound | ProcessNotFound | ProgramNotFound | FileNotFound
         | TenantNotFound | TokenNotFound | SnapshotNotFound | ThreadNotFound => Code::NotFound,
@@ -93,7 +108,9 @@ fn code_of(reason: Reason) -> Code {
             Code::FailedPrecondition
         }
         SandboxStopped | FileChanged => Code::Aborted,
-        SandboxBusy | DiskFull | RateLimited | QuotaExceeded | HostFull => Code::ResourceExhausted,
+        SandboxBusy | DiskFull | RateLimited | QuotaExceeded | HostFull | DataFolderFull => {
+            Code::ResourceExhausted
+        }
         OffsetPastEnd => Code::OutOfRange,
     }
 }

@@ -84,10 +84,8 @@ impl Commands {
         tenant: &Tenant,
         command: Option<&Identity>,
     ) -> Result<(u64, bool), Status> {
-        let question = Message::Commands {
-            tenant: tenant.name.clone(),
-            digest: command.map(digest).unwrap_or_default(),
-        };
+        let question =
+            Message::Commands { tenant: tenant.id.clone(), digest: command.map(digest).unwrap_or_default() };
         let reports: Vec<(u64, bool)> = self.sandboxes.replicas.ask(question).await?;
         Ok((reports.iter().map(|report| report.0).sum(), reports.iter().any(|report| report.1)))
     }
@@ -119,7 +117,7 @@ impl Commands {
         let (replicas, identity) = (&self.sandboxes.replicas, identity(entry));
         let (mut _turn, (mut elsewhere, mut is_retry)) = (None, (0, false));
         if replicas.has_others() && tenant.quota().commands.is_some() {
-            _turn = Some(replicas.turn(&format!("commands {}", tenant.name)).await?);
+            _turn = Some(replicas.turn(&format!("commands {}", tenant.id)).await?);
             (elsewhere, is_retry) = self.elsewhere(tenant, Some(&identity)).await?;
         }
         let mut all = lock(&self.open);

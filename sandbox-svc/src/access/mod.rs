@@ -187,6 +187,23 @@ impl Access {
         })
     }
 
+    /// The tenant that a call acts in: the token's own, unless an admin names another.
+    pub(crate) fn acting_tenant(
+        &self,
+        grant: &Grant,
+        name: Option<&str>,
+        id: Option<&str>,
+    ) -> Result<Arc<Tenant>, Status> {
+        let (role, own) = (grant.token().role, grant.token().tenant.clone());
+        match id.or(name) {
+            Some(other) if other != own && role != Role::Admin => Err(error(
+                Reason::Forbidden,
+                "only an admin's token may act in another tenant; unset BERTH_TENANT",
+            )),
+            named => self.tenant(named.unwrap_or(&own)),
+        }
+    }
+
     pub(crate) fn tenants(&self, after: &str, count: u32) -> Vec<Arc<Tenant>> {
         let known = lock(&self.known);
         let following = known.tenants.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));

@@ -20,6 +20,8 @@ const FIELDS: [&str; 6] =
 const LARGEST: f64 = (1_u64 << 53) as f64;
 
 pub(crate) struct Tenant {
+    /// What all of its data is stored under. It is never reused.
+    pub(crate) id: String,
     pub(crate) name: String,
     pub(crate) created_at: SystemTime,
     /// How many of its starts may be in the host's queue at once.
@@ -48,7 +50,13 @@ impl Tenant {
         let (name, created_at, quota) =
             (stored.name.clone(), stored.created_at, effective(&stored, defaults));
         let state = State { stored, quota, commands: 0, bucket: Bucket { spent: 0.0, at: Instant::now() } };
-        Self { name, created_at, starts: Semaphore::new(starts_at_once), state: Mutex::new(state) }
+        Self {
+            id: name.clone(),
+            name,
+            created_at,
+            starts: Semaphore::new(starts_at_once),
+            state: Mutex::new(state),
+        }
     }
 
     pub(super) fn stored(&self) -> StoredTenant {
@@ -66,6 +74,7 @@ impl Tenant {
 
     pub(crate) fn describe(&self) -> v1::Tenant {
         v1::Tenant {
+            id: self.id.clone(),
             name: self.name.clone(),
             quota: Some(self.quota()),
             created_at: Some(self.created_at.into()),

@@ -26,7 +26,8 @@ impl AdminService for Api {
     async fn who_am_i(&self, request: Request<WhoAmIRequest>) -> Reply<WhoAmIResponse> {
         let (call, _) = self.begin(request)?;
         let token = Some(describe(&call.grant.token()));
-        Ok(Response::new(WhoAmIResponse { token }))
+        let (tenant_id, tenant_name) = (call.tenant.id.clone(), call.tenant.name.clone());
+        Ok(Response::new(WhoAmIResponse { token, tenant_id, tenant_name, last_erasure: 0 }))
     }
 
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
@@ -91,7 +92,7 @@ impl AdminService for Api {
     }
 
     async fn delete_tenant(&self, request: Request<DeleteTenantRequest>) -> Reply<DeleteTenantResponse> {
-        let (call, DeleteTenantRequest { tenant }) = self.begin(request)?;
+        let (call, DeleteTenantRequest { tenant, .. }) = self.begin(request)?;
         call.need(Role::Admin, "remove a tenant")?;
         let audit = call.record("tenant.delete", "", &tenant, "")?;
         finish(audit, async move {
@@ -104,6 +105,14 @@ impl AdminService for Api {
         })
         .await?;
         Ok(Response::new(DeleteTenantResponse {}))
+    }
+
+    async fn erase_user(&self, _: Request<EraseUserRequest>) -> Reply<EraseUserResponse> {
+        Err(error(Reason::Unsupported, "this service cannot erase users"))
+    }
+
+    async fn list_erasures(&self, _: Request<ListErasuresRequest>) -> Reply<ListErasuresResponse> {
+        Ok(Response::new(ListErasuresResponse::default()))
     }
 
     async fn recover(&self, request: Request<RecoverRequest>) -> Reply<RecoverResponse> {

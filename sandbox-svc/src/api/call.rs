@@ -70,7 +70,7 @@ impl Call {
         if self.only_key().is_some_and(|own| own != key) {
             return Err(self.forbid(&key, "reach another key", "that key's or a tenant's"));
         }
-        Ok(Owner { tenant: self.tenant.name.clone(), key })
+        Ok(Owner { tenant: self.tenant.id.clone(), key })
     }
 
     /// For a listing. Empty stands for every key, which is more than a key's token gets.
@@ -85,7 +85,7 @@ impl Call {
 
     pub(super) fn entry(&self, action: &str, key: &str, id: &str, detail: String) -> AuditEntry {
         AuditEntry {
-            tenant: self.tenant.name.clone(),
+            tenant: self.tenant.id.clone(),
             token: self.grant.token().id.clone(),
             peer: self.peer.map(|peer| peer.to_string()).unwrap_or_default(),
             action: action.into(),

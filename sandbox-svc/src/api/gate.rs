@@ -123,19 +123,12 @@ fn identify(access: &Access, headers: &HeaderMap) -> Result<Caller, Status> {
     let grant =
         access.grant(secret.trim()).ok_or_else(|| refusal("the service does not accept this token"))?;
     grant.check()?;
-    let (role, own) = {
-        let token = grant.token();
-        (token.role, token.tenant.clone())
-    };
-    let tenant = match headers.get("berth-tenant").map(|name| String::from_utf8_lossy(name.as_bytes())) {
-        Some(other) if other != own && role != Role::Admin => {
-            return Err(error(
-                Reason::Forbidden,
-                "only an admin's token may act in another tenant; unset BERTH_TENANT",
-            ));
-        }
-        named => access.tenant(named.as_deref().unwrap_or(&own))?,
-    };
+    let header = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
+    let tenant = access.acting_tenant(
+        &grant,
+        header("berth-tenant").as_deref(),
+        header("berth-tenant-id").as_deref(),
+    )?;
     Ok(Caller { grant, tenant })
 }
 

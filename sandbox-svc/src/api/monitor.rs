@@ -100,7 +100,7 @@ impl MonitorService for Api {
         let (call, _) = self.begin(request)?;
         call.need(Role::Tenant, "read its tenant's usage")?;
         self.audit.flush_all().await?;
-        let usage = call.sandboxes.store.tenant_usage(&call.tenant.name).await?;
+        let usage = call.sandboxes.store.tenant_usage(&call.tenant.id).await?;
         let (tenant, commands) = (
             Some(call.tenant.describe()),
             call.tenant.commands() + self.commands.elsewhere(&call.tenant, None).await?.0,
@@ -126,7 +126,7 @@ impl Call {
         if all_tenants {
             return self.need(Role::Admin, "read about other tenants").map(|()| (None, since));
         }
-        Ok((Some(self.tenant.name.clone()), since.max(self.tenant.created_at)))
+        Ok((Some(self.tenant.id.clone()), since.max(self.tenant.created_at)))
     }
 }
 

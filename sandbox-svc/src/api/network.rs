@@ -56,7 +56,7 @@ impl NetworkService for Api {
             crate::audit::mask(&format!("{} for {}", secret.name, secret.host), [&value].into_iter());
         let audit = call.record("secret.set", &key, "", &format!("{detail:.400}"))?;
         let setting =
-            async move { call.sandboxes.network.secrets.set(&call.tenant.name, secret, &value).await };
+            async move { call.sandboxes.network.secrets.set(&call.tenant.id, secret, &value).await };
         Ok(Response::new(SetSecretResponse { secret: Some(finish(audit, setting).await?.describe()) }))
     }
 
@@ -64,7 +64,7 @@ impl NetworkService for Api {
         let (call, ListSecretsRequest { page_size, page_token }) = self.begin(request)?;
         call.need(Role::Tenant, "list secrets")?;
         let page = Page::new(page_size, &page_token)?;
-        let found = call.sandboxes.network.secrets.list(&call.tenant.name, page.after, page.to_fetch());
+        let found = call.sandboxes.network.secrets.list(&call.tenant.id, page.after, page.to_fetch());
         let (secrets, next_page_token) =
             page.cut(&found, |secret| secret.position(), |secret| secret.describe());
         Ok(Response::new(ListSecretsResponse { secrets, next_page_token }))
@@ -76,7 +76,7 @@ impl NetworkService for Api {
         let key = call.key_filter(key)?;
         let audit = call.record("secret.delete", &key, "", &format!("{name:.128}"))?;
         let removing =
-            async move { call.sandboxes.network.secrets.remove(&call.tenant.name, &name, &key).await };
+            async move { call.sandboxes.network.secrets.remove(&call.tenant.id, &name, &key).await };
         Ok(Response::new(DeleteSecretResponse { existed: finish(audit, removing).await? }))
     }
 

@@ -59,7 +59,7 @@ impl SandboxService for Api {
         let (page, store) = (Page::new(page_size, &page_token)?, &call.sandboxes.store);
         check::labels(&labels)?;
         let records = match call.only_key() {
-            None => store.list(&call.tenant.name, page.after, &labels, page.to_fetch()).await?,
+            None => store.list(&call.tenant.id, page.after, &labels, page.to_fetch()).await?,
             Some(key) => {
                 let has_labels = |record: &Record| {
                     labels.iter().all(|(name, value)| record.labels.get(name) == Some(value))
@@ -85,6 +85,10 @@ impl SandboxService for Api {
         let audit = call.record("sandbox.destroy", &target.owner.key, "", "")?;
         audit.end_with(call.sandboxes.destroy(target).await)?;
         Ok(Response::new(DestroyResponse {}))
+    }
+
+    async fn reset(&self, _: Request<ResetRequest>) -> Reply<ResetResponse> {
+        Err(berth_proto::error(Reason::Unsupported, "this service cannot reset sandboxes"))
     }
 
     async fn renew(&self, request: Request<RenewRequest>) -> Reply<RenewResponse> {
@@ -196,6 +200,7 @@ pub(super) fn describe(record: &Record) -> Sandbox {
         stop_cause: details.stop_cause,
         stop_detail: details.stop_detail.clone(),
         unit: record.unit.clone(),
+        storage_lost: false,
         allow: details
             .allow
             .as_ref()

@@ -55,7 +55,7 @@ impl SnapshotService for Api {
         let (call, ListSnapshotsRequest { page_size, page_token, key }) = self.begin(request)?;
         let (page, key) = (Page::new(page_size, &page_token)?, call.key_filter(key)?);
         let found =
-            call.sandboxes.store.snapshots(&call.tenant.name, &key, page.after, page.to_fetch()).await?;
+            call.sandboxes.store.snapshots(&call.tenant.id, &key, page.after, page.to_fetch()).await?;
         let (snapshots, next_page_token) = page.cut(&found, store::Snapshot::position, describe);
         Ok(Response::new(ListSnapshotsResponse { snapshots, next_page_token }))
     }
@@ -188,11 +188,11 @@ impl Scope {
 
 impl Call {
     fn scope(&self) -> Scope {
-        Scope { tenant: self.tenant.name.clone(), key: self.only_key() }
+        Scope { tenant: self.tenant.id.clone(), key: self.only_key() }
     }
 
     fn draft(&self, id: String, key: String, name: String) -> store::Snapshot {
-        let (tenant, created_at) = (self.tenant.name.clone(), store::stored_now());
+        let (tenant, created_at) = (self.tenant.id.clone(), store::stored_now());
         store::Snapshot { id, tenant, key, name, size: 0, sha256: String::new(), plain: false, created_at }
     }
 }

@@ -23,6 +23,7 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_TENANT_NOT_FOUND: _ClassVar[Reason]
     REASON_TENANT_NOT_EMPTY: _ClassVar[Reason]
     REASON_TOKEN_NOT_FOUND: _ClassVar[Reason]
+    REASON_DATA_FOLDER_FULL: _ClassVar[Reason]
     REASON_INVALID_KEY: _ClassVar[Reason]
     REASON_SANDBOX_NOT_FOUND: _ClassVar[Reason]
     REASON_TEMPLATE_NOT_FOUND: _ClassVar[Reason]
@@ -35,6 +36,7 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_SANDBOX_EXISTS: _ClassVar[Reason]
     REASON_SNAPSHOT_NOT_FOUND: _ClassVar[Reason]
     REASON_SNAPSHOT_DAMAGED: _ClassVar[Reason]
+    REASON_STORAGE_LOST: _ClassVar[Reason]
     REASON_PROCESS_NOT_FOUND: _ClassVar[Reason]
     REASON_PROGRAM_NOT_FOUND: _ClassVar[Reason]
     REASON_PROGRAM_NOT_EXECUTABLE: _ClassVar[Reason]
@@ -74,6 +76,7 @@ REASON_HOST_FULL: Reason
 REASON_TENANT_NOT_FOUND: Reason
 REASON_TENANT_NOT_EMPTY: Reason
 REASON_TOKEN_NOT_FOUND: Reason
+REASON_DATA_FOLDER_FULL: Reason
 REASON_INVALID_KEY: Reason
 REASON_SANDBOX_NOT_FOUND: Reason
 REASON_TEMPLATE_NOT_FOUND: Reason
@@ -86,6 +89,7 @@ REASON_SANDBOX_BUSY: Reason
 REASON_SANDBOX_EXISTS: Reason
 REASON_SNAPSHOT_NOT_FOUND: Reason
 REASON_SNAPSHOT_DAMAGED: Reason
+REASON_STORAGE_LOST: Reason
 REASON_PROCESS_NOT_FOUND: Reason
 REASON_PROGRAM_NOT_FOUND: Reason
 REASON_PROGRAM_NOT_EXECUTABLE: Reason
@@ -111,9 +115,11 @@ REASON_THREAD_NOT_FOUND: Reason
 REASON_THREAD_BUSY: Reason
 
 class ErrorDetail(_message.Message):
-    __slots__ = ("reason", "destroyed")
+    __slots__ = ("reason", "destroyed", "removed_tenant_id")
     REASON_FIELD_NUMBER: _ClassVar[int]
     DESTROYED_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_TENANT_ID_FIELD_NUMBER: _ClassVar[int]
     reason: Reason
     destroyed: bool
-    def __init__(self, reason: _Optional[_Union[Reason, str]] = ..., destroyed: _Optional[bool] = ...) -> None: ...
+    removed_tenant_id: str
+    def __init__(self, reason: _Optional[_Union[Reason, str]] = ..., destroyed: _Optional[bool] = ..., removed_tenant_id: _Optional[str] = ...) -> None: ...

@@ -29,6 +29,8 @@ class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CAUSE_FAILED: _ClassVar[Cause]
     CAUSE_RESTORED: _ClassVar[Cause]
     CAUSE_RECOVERED: _ClassVar[Cause]
+    CAUSE_STORAGE_LOST: _ClassVar[Cause]
+    CAUSE_RESET: _ClassVar[Cause]
 
 class SandboxState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -61,6 +63,8 @@ CAUSE_DIED: Cause
 CAUSE_FAILED: Cause
 CAUSE_RESTORED: Cause
 CAUSE_RECOVERED: Cause
+CAUSE_STORAGE_LOST: Cause
+CAUSE_RESET: Cause
 SANDBOX_STATE_UNSPECIFIED: SandboxState
 SANDBOX_STATE_CREATING: SandboxState
 SANDBOX_STATE_RUNNING: SandboxState
@@ -84,7 +88,7 @@ class SandboxRef(_message.Message):
     def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Sandbox(_message.Message):
-    __slots__ = ("key", "id", "state", "template", "created_at", "tenant", "labels", "limits", "disk_limit", "expires_at", "starts", "stopped_at", "stop_cause", "unit", "allow", "stop_detail")
+    __slots__ = ("key", "id", "state", "template", "created_at", "tenant", "labels", "limits", "disk_limit", "expires_at", "starts", "stopped_at", "stop_cause", "unit", "allow", "stop_detail", "storage_lost")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -108,6 +112,7 @@ class Sandbox(_message.Message):
     UNIT_FIELD_NUMBER: _ClassVar[int]
     ALLOW_FIELD_NUMBER: _ClassVar[int]
     STOP_DETAIL_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_LOST_FIELD_NUMBER: _ClassVar[int]
     key: str
     id: str
     state: SandboxState
@@ -124,7 +129,8 @@ class Sandbox(_message.Message):
     unit: str
     allow: AllowList
     stop_detail: str
-    def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., template: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tenant: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., expires_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., starts: _Optional[int] = ..., stopped_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., stop_cause: _Optional[_Union[Cause, str]] = ..., unit: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., stop_detail: _Optional[str] = ...) -> None: ...
+    storage_lost: bool
+    def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., template: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tenant: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., expires_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., starts: _Optional[int] = ..., stopped_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., stop_cause: _Optional[_Union[Cause, str]] = ..., unit: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., stop_detail: _Optional[str] = ..., storage_lost: _Optional[bool] = ...) -> None: ...
 
 class AllowList(_message.Message):
     __slots__ = ("hosts",)
@@ -272,6 +278,20 @@ class DestroyRequest(_message.Message):
 class DestroyResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class ResetRequest(_message.Message):
+    __slots__ = ("sandbox",)
+    SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    sandbox: SandboxRef
+    def __init__(self, sandbox: _Optional[_Union[SandboxRef, _Mapping]] = ...) -> None: ...
+
+class ResetResponse(_message.Message):
+    __slots__ = ("sandbox", "was_lost")
+    SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    WAS_LOST_FIELD_NUMBER: _ClassVar[int]
+    sandbox: Sandbox
+    was_lost: bool
+    def __init__(self, sandbox: _Optional[_Union[Sandbox, _Mapping]] = ..., was_lost: _Optional[bool] = ...) -> None: ...
 
 class RenewRequest(_message.Message):
     __slots__ = ("sandbox", "lifetime")
