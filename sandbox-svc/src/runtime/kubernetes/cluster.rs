@@ -10,16 +10,18 @@ use hyper_util::{
 use k8s_openapi::api::core::v1::{Event, PersistentVolumeClaim, Pod};
 use kube::{
     Api, Client, Config,
-    api::{AttachParams, ListParams},
+    api::{AttachParams, ListParams, PostParams},
     client::ConfigExt,
+    core::response::reason,
 };
 use tokio::time::timeout;
 use tokio_util::io::InspectReader;
 
-use super::pod::CONTAINER;
+use super::{pod::CONTAINER, retry};
 use crate::runtime::{Result, RuntimeError, Stream};
 
 const CALL_PATIENCE: Duration = Duration::from_secs(30);
+const QUEUED_REQUESTS: usize = 1024;
 
 pub(super) struct Cluster {
     pub(super) pods: Api<Pod>,
@@ -31,13 +33,11 @@ pub(super) struct Cluster {
 impl Cluster {
     /// As the pod's service account, or else as `KUBECONFIG` says.
     pub(super) async fn connect(namespace: &str) -> Result<Self> {
-        let unusable = |cause: &dyn std::fmt::Display| {
-            RuntimeError::Unavailable(format!(
-                "cannot find a Kubernetes cluster ({cause}); run the service in a pod with a service account, or set KUBECONFIG"
-            ))
-        };
-        let config = Config::infer().await.map_err(|cause| unusable(&cause))?;
-        let client = client(&config).map_err(|cause| unusable(&cause))?;
+        Self::connect_with(&Config::infer().await.map_err(no_cluster)?, namespace).await
+    }
+
+    async fn connect_with(config: &Config, namespace: &str) -> Result<Self> {
+        let client = client(config).map_err(no_cluster)?;
         let (pods, claims) =
             (Api::namespaced(client.clone(), namespace), Api::namespaced(client.clone(), namespace));
         let mut cluster =
@@ -61,13 +61,27 @@ impl Cluster {
                     status.message
                 )))
             }
-            Err(kube::Error::Api(status)) if (400..500).contains(&status.code) && status.code != 429 => {
+            Err(kube::Error::Api(status))
+                if (400..500).contains(&status.code) && !matches!(status.code, 409 | 429) =>
+            {
                 Err(RuntimeError::Refused(format!(
                     "Kubernetes refused to {deed}: {}; check the template, the namespace and the service's Role",
                     status.message
                 )))
             }
             Err(cause) => Err(away(&cause)),
+        }
+    }
+
+    /// The caller has made sure that no pod has this name. So if one exists now, an attempt that
+    /// was answered with a server error has made it after all.
+    pub(super) async fn create_pod(&self, pod: &Pod) -> Result<Pod> {
+        let options = PostParams::default();
+        match self.call("make a pod", unless_exists(self.pods.create(&options, pod))).await? {
+            Some(made) => Ok(made),
+            None => {
+                self.call("read a pod", self.pods.get(pod.metadata.name.as_deref().unwrap_or_default())).await
+            }
         }
     }
 
@@ -94,6 +108,12 @@ impl Cluster {
     }
 }
 
+fn no_cluster(cause: impl std::fmt::Display) -> RuntimeError {
+    RuntimeError::Unavailable(format!(
+        "cannot find a Kubernetes cluster ({cause}); run the service in a pod with a service account, or set KUBECONFIG"
+    ))
+}
+
 /// kube's own client leaves Nagle's algorithm on, which would hold a link's small writes for 40 ms.
 fn client(config: &Config) -> kube::Result<Client> {
     let mut tcp = HttpConnector::new();
@@ -109,16 +129,138 @@ fn client(config: &Config) -> kube::Result<Client> {
         .layer(config.extra_headers_layer()?)
         .map_err(tower::BoxError::from)
         .service(https);
-    Ok(Client::new(service, &config.default_namespace))
+    // The buffer makes the service one that each request can clone, to call it again.
+    let service = tower::buffer::Buffer::new(service, QUEUED_REQUESTS);
+    let retrying = tower::service_fn(move |request| retry::send(service.clone(), request));
+    Ok(Client::new(retrying, &config.default_namespace))
 }
 
-/// Takes one status code as "there was nothing to do".
-pub(super) async fn unless<T>(
-    code: u16,
+/// Gives `None` if the object to be deleted is not there.
+pub(super) async fn unless_missing<T>(
     call: impl Future<Output = kube::Result<T>>,
 ) -> kube::Result<Option<T>> {
     match call.await {
-        Err(kube::Error::Api(status)) if status.code == code => Ok(None),
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
         answer => answer.map(Some),
+    }
+}
+
+/// Gives `None` if the object to be made is there already. A 409 with another reason made nothing.
+pub(super) async fn unless_exists<T>(call: impl Future<Output = kube::Result<T>>) -> kube::Result<Option<T>> {
+    match call.await {
+        Err(kube::Error::Api(status)) if status.reason == reason::ALREADY_EXISTS => Ok(None),
+        answer => answer.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        collections::VecDeque,
+        sync::{Arc, Mutex},
+        time::Instant,
+    };
+
+    use axum::{Json, Router, http::StatusCode, response::IntoResponse};
+    use k8s_openapi::apimachinery::pkg::version::Info;
+    use kube::api::DeleteParams;
+    use serde_json::json;
+
+    use super::*;
+    use crate::lock;
+
+    /// A status code, the reason in the body, and the seconds of `Retry-After`.
+    type Failure = (u16, &'static str, u64);
+
+    /// An API server that answers with the queued failures, and then with success.
+    #[derive(Default)]
+    struct FakeServer {
+        failures: Mutex<VecDeque<Failure>>,
+        /// The method and body of each request.
+        requests: Mutex<Vec<(String, String)>>,
+    }
+
+    impl FakeServer {
+        async fn start() -> (Arc<Self>, Cluster) {
+            let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+            let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let url = format!("http://{}", listener.local_addr().unwrap());
+            let server = Arc::new(Self::default());
+            let shared = server.clone();
+            let answer = move |method: http::Method, uri: http::Uri, body: String| {
+                std::future::ready(shared.answer(&method, &uri, body))
+            };
+            tokio::spawn(axum::serve(listener, Router::new().fallback(answer)).into_future());
+            let cluster = Cluster::connect_with(&Config::new(url.parse().unwrap()), "berth").await.unwrap();
+            (server, cluster)
+        }
+
+        fn answer(&self, method: &http::Method, uri: &http::Uri, body: String) -> axum::response::Response {
+            if uri.path() == "/version" {
+                return Json(Info::default()).into_response();
+            }
+            lock(&self.requests).push((method.to_string(), body));
+            let Some((code, reason, seconds)) = lock(&self.failures).pop_front() else {
+                return Json(json!({"metadata": {"name": "one", "uid": "made"}})).into_response();
+            };
+            let status = json!({"kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": reason});
+            (StatusCode::from_u16(code).unwrap(), [("retry-after", seconds.to_string())], Json(status))
+                .into_response()
+        }
+
+        fn fail_with(&self, failures: &[Failure]) {
+            lock(&self.requests).clear();
+            *lock(&self.failures) = failures.iter().copied().collect();
+        }
+
+        fn methods(&self) -> Vec<String> {
+            lock(&self.requests).iter().map(|(method, _)| method.clone()).collect()
+        }
+    }
+
+    async fn make_claim(cluster: &Cluster) -> Result<Option<PersistentVolumeClaim>> {
+        let claim = serde_json::from_value(json!({"metadata": {"name": "one"}})).unwrap();
+        cluster
+            .call("make a claim", unless_exists(cluster.claims.create(&PostParams::default(), &claim)))
+            .await
+    }
+
+    #[tokio::test]
+    async fn a_conflict_is_retried_and_never_taken_for_an_object_that_exists() {
+        let (server, cluster) = FakeServer::start().await;
+        server.fail_with(&[(409, "Conflict", 0), (409, "Conflict", 0)]);
+        assert!(make_claim(&cluster).await.unwrap().is_some());
+        assert_eq!(server.methods(), ["POST"; 3]);
+        assert!(lock(&server.requests).iter().all(|(_, body)| body.contains("one")));
+
+        server.fail_with(&[(409, "AlreadyExists", 0)]);
+        assert!(make_claim(&cluster).await.unwrap().is_none());
+
+        // This wait is longer than the call may take, so the answer goes to the caller.
+        server.fail_with(&[(409, "Conflict", 3600)]);
+        assert!(matches!(make_claim(&cluster).await, Err(RuntimeError::Unavailable(_))));
+    }
+
+    #[tokio::test]
+    async fn throttling_and_server_errors_are_retried_and_refusals_are_not() {
+        let (server, cluster) = FakeServer::start().await;
+        server.fail_with(&[(429, "TooManyRequests", 1), (503, "ServiceUnavailable", 0), (500, "", 0)]);
+        let began = Instant::now();
+        cluster.call("delete a pod", cluster.pods.delete("one", &DeleteParams::default())).await.unwrap();
+        assert!(began.elapsed() >= Duration::from_secs(1));
+        assert_eq!(server.methods(), ["DELETE"; 4]);
+
+        server.fail_with(&[(403, "Forbidden", 0)]);
+        assert!(matches!(make_claim(&cluster).await, Err(RuntimeError::Refused(_))));
+        assert_eq!(server.methods(), ["POST"]);
+    }
+
+    #[tokio::test]
+    async fn a_pod_that_was_made_despite_a_server_error_is_used() {
+        let (server, cluster) = FakeServer::start().await;
+        server.fail_with(&[(504, "Timeout", 0), (409, "AlreadyExists", 0)]);
+        let pod = serde_json::from_value(json!({"metadata": {"name": "one"}})).unwrap();
+        assert_eq!(cluster.create_pod(&pod).await.unwrap().metadata.uid.as_deref(), Some("made"));
+        assert_eq!(server.methods(), ["POST", "POST", "GET"]);
     }
 }

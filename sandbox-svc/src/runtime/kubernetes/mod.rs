@@ -4,6 +4,7 @@ mod cluster;
 pub(crate) mod inside;
 mod isolation;
 mod pod;
+mod retry;
 mod standing;
 mod watch;
 
@@ -22,7 +23,7 @@ use kube::api::{DeleteParams, ListParams, LogParams, PostParams};
 use tokio::time::timeout;
 
 use self::{
-    cluster::{Cluster, unless},
+    cluster::{Cluster, unless_exists, unless_missing},
     standing::{Phase, Standing},
     watch::Pods,
 };
@@ -76,8 +77,7 @@ impl KubernetesRuntime {
     /// Makes the pod, and waits until its containers run.
     async fn launch(&self, pod: serde_json::Value) -> Result<Standing> {
         let (pod, began) = (pod::typed(pod)?, Instant::now());
-        let made =
-            self.cluster.call("make a pod", self.cluster.pods.create(&PostParams::default(), &pod)).await?;
+        let made = self.cluster.create_pod(&pod).await?;
         let (name, made) = (made.metadata.name.clone().unwrap_or_default(), Standing::of(&made));
         let mut last = made.clone();
         let settled = self.pods.until(&name, |seen| {
@@ -107,8 +107,10 @@ impl KubernetesRuntime {
 
     async fn delete_pod(&self, name: &str, grace: u32) -> Result<Option<Standing>> {
         let options = DeleteParams::default().grace_period(grace);
-        let deleted =
-            self.cluster.call("delete a pod", unless(404, self.cluster.pods.delete(name, &options))).await?;
+        let deleted = self
+            .cluster
+            .call("delete a pod", unless_missing(self.cluster.pods.delete(name, &options)))
+            .await?;
         Ok(deleted.and_then(|deleted| deleted.left()).as_ref().map(Standing::of))
     }
 }
@@ -171,7 +173,7 @@ impl Runtime for KubernetesRuntime {
         self.stop(unit).await?;
         let (claim, options) = (pod::typed(self.describe_claim(unit, template))?, PostParams::default());
         self.cluster
-            .call("make a volume claim", unless(409, self.cluster.claims.create(&options, &claim)))
+            .call("make a volume claim", unless_exists(self.cluster.claims.create(&options, &claim)))
             .await?;
         self.launch(self.describe_pod(unit, template)).await.map(|_| DiskLimit::Watched)
     }
@@ -240,7 +242,7 @@ impl Runtime for KubernetesRuntime {
         let (name, options) = (pod::name(unit), DeleteParams::default());
         self.delete_pod(&name, 1).await?;
         self.cluster
-            .call("delete a volume claim", unless(404, self.cluster.claims.delete(&name, &options)))
+            .call("delete a volume claim", unless_missing(self.cluster.claims.delete(&name, &options)))
             .await
             .map(drop)
     }
