@@ -11,8 +11,11 @@ async fn the_audit_log_says_who_ran_what_and_how_it_ended_and_holds_no_secret() 
     let mut service = Service::with("[templates.default]\nenv = { T = \"template-secret\" }").await;
     let (token, secret) =
         service.client().create_token(NewToken::new().tenant("acme").key("ada")).await.unwrap();
-    let sandbox =
-        service.client_with(&secret).acquire(Acquire::new("ada").env("S", "sandbox-value")).await.unwrap();
+    let sandbox = service
+        .client_with(&secret)
+        .acquire(Acquire::new("ada").env("API_KEY", "sandbox-value"))
+        .await
+        .unwrap();
     let leaky = Command::shell(format!(": template-secret sandbox-value call-secret {secret}; cat; exit 3"));
     let leaky = leaky.env("C", "call-secret").input("stdin-secret").id("first");
     for _ in 0..2 {

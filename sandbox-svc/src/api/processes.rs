@@ -53,8 +53,8 @@ impl Api {
             details.map(|details| &details.env).into_iter().chain(template.map(|template| &template.env));
         // Without the sandbox's variables, the text could not be masked.
         let with_text = config.audit.command_text && details.is_some();
-        let detail =
-            command.map(|command| command_detail(command, variables.flat_map(|env| env.values()), with_text));
+        let stored = call.sandboxes.network.secrets.values(&target.owner);
+        let detail = command.map(|command| command_detail(command, variables.flatten(), &stored, with_text));
         let mut entry = call.entry(audit::COMMAND, &target.owner.key, id, detail.unwrap_or_default());
         let admitted = async {
             let lease = leased?;

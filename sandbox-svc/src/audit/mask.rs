@@ -4,8 +4,10 @@
 use std::{borrow::Cow, sync::LazyLock};
 
 use berth_proto::v1::{Command, command::Program};
-use regex::Regex;
+use regex::{Captures, Regex};
 use sha2::{Digest, Sha256};
+
+use super::secret::{is_path, is_secret};
 
 const DETAIL_BYTES: usize = 4096;
 /// Only this much is searched: enough for a secret that begins within the part that is kept.
@@ -14,7 +16,7 @@ const SEARCHED_BYTES: usize = DETAIL_BYTES + berth_proto::limits::ARGUMENT_BYTES
 const SHORTEST_SECRET: usize = 6;
 const MASK: &str = "***";
 
-/// The group that matched, if one did, is kept.
+/// Each group that matched is kept. The fifth comes after the secret, and the others before it.
 static SECRETS: LazyLock<Regex> = LazyLock::new(|| {
     let name = "(?:password|passwd|secret|token|api[_-]?key|access[_-]?key|private[_-]?key)";
     let value = r#"(?:"[^"]*"|'[^']*'|[^ \t\r\n"';&|]+)"#;
@@ -30,10 +32,16 @@ static SECRETS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&patterns.join("|")).expect("the patterns are fixed, and a test compiles them")
 });
 
-/// `known` are the values of the sandbox's and the template's variables.
+/// A use of a variable, such as `"$API_KEY"`, which shows nothing of its value.
+static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"^"?\$\{?[A-Z_]+\}?"?$"#).expect("the pattern is fixed, and a test compiles it")
+});
+
+/// `variables` are the sandbox's and the template's, and `stored` are the values of its secrets.
 pub(crate) fn command_detail<'a>(
     command: &'a Command,
-    known: impl Iterator<Item = &'a String>,
+    variables: impl Iterator<Item = (&'a String, &'a String)>,
+    stored: &'a [String],
     with_text: bool,
 ) -> String {
     let text: Cow<str> = match &command.program {
@@ -46,14 +54,19 @@ pub(crate) fn command_detail<'a>(
     if !with_text {
         return format!("sha256:{:x}", Sha256::digest(text.as_bytes()));
     }
-    let known: Vec<_> = command.env.values().chain(known).collect();
+    let variables = command.env.iter().chain(variables);
+    // Most commands hold the value of no variable, and finding that out is cheaper than judging it.
+    let present =
+        variables.filter(|(_, value)| value.contains('\'') || searched(&text).contains(value.as_str()));
+    let secrets = present.filter(|(name, value)| is_secret(name, value) || SECRETS.is_match(value));
+    let known: Vec<_> = secrets.map(|(_, value)| value).chain(stored).collect();
     let as_quoted: Vec<_> =
         known.iter().filter(|value| value.contains('\'')).map(|value| escaped(value)).collect();
     mask(&text, known.into_iter().chain(&as_quoted))
 }
 
 pub(crate) fn mask<'a>(text: &str, known: impl Iterator<Item = &'a String>) -> String {
-    let mut kept = Cow::from(&text[..text.floor_char_boundary(SEARCHED_BYTES)]);
+    let mut kept = Cow::from(searched(text));
     let mut known: Vec<_> = known.filter(|value| value.len() >= SHORTEST_SECRET).collect();
     // One secret may be part of another.
     known.sort_by_key(|value| std::cmp::Reverse(value.len()));
@@ -62,11 +75,26 @@ pub(crate) fn mask<'a>(text: &str, known: impl Iterator<Item = &'a String>) -> S
             kept = kept.replace(value, MASK).into();
         }
     }
-    let kept = SECRETS.replace_all(&kept, format!("${{1}}${{2}}${{3}}${{4}}{MASK}${{5}}"));
+    let kept = SECRETS.replace_all(&kept, mask_match);
     if kept.len() <= DETAIL_BYTES && text.len() <= SEARCHED_BYTES {
         return kept.into();
     }
     format!("{}... ({} bytes)", &kept[..kept.floor_char_boundary(DETAIL_BYTES)], text.len())
+}
+
+fn searched(text: &str) -> &str {
+    &text[..text.floor_char_boundary(SEARCHED_BYTES)]
+}
+
+/// Masks what [`SECRETS`] found, unless it only says where a secret is.
+fn mask_match(found: &Captures<'_>) -> String {
+    let before = (1..=4).find_map(|group| found.get(group)).map_or("", |group| group.as_str());
+    let after = found.get(5).map_or("", |group| group.as_str());
+    let value = &found[0][before.len()..found[0].len() - after.len()];
+    if is_path(value.trim_matches(['"', '\''])) || REFERENCE.is_match(value) {
+        return found[0].into();
+    }
+    format!("{before}{MASK}{after}")
 }
 
 fn quoted(arg: &str) -> Cow<'_, str> {
@@ -94,6 +122,10 @@ mod tests {
             (r#"{"api_key": "abc", "n": 2}"#, r#"{"api_key": ***, "n": 2}"#),
             ("curl -H 'Authorization: Bearer abc.def' u", "curl -H 'Authorization: Bearer ***' u"),
             ("git clone https://ada:pw@host/r", "git clone https://ada:***@host/r"),
+            (
+                "TOKEN_FILE=/workspace/t go --token \"$TOKEN\"",
+                "TOKEN_FILE=/workspace/t go --token \"$TOKEN\"",
+            ),
             ("x berth_0123456789abcdef0123456789abcdef y", "x *** y"),
             (
                 "grep -c token notes.txt; tokenizer=2 http://h:80/a",
@@ -106,10 +138,44 @@ mod tests {
     }
 
     #[test]
+    fn only_variables_that_hold_secrets_are_masked() {
+        let variables = [
+            ("DIR", "/workspace", false),
+            ("PWD", "/workspace/run20261229", false),
+            ("GOOGLE_APPLICATION_CREDENTIALS", "/home/sandbox/key.json", false),
+            ("STAGE", "production", false),
+            ("REGION", "us-east-1", false),
+            ("BASE_URL", "https://api.example.com/v1", false),
+            ("GIT_AUTHOR_NAME", "Ada Lovelace", false),
+            ("GIT_COMMIT", "21ab2ec97f0d4c1b8a3e", false),
+            ("PGPASSWORD", "correct horse", true),
+            ("apiKey", "letmein", true),
+            ("GITHUB_PAT", "letmein", true),
+            ("AWS_SECRET_ACCESS_KEY", "/JalrXUtnFEMI/K7MDENG", true),
+            ("DATABASE", "postgres://ada:pw@host/db", true),
+            ("HOOK", "https://hooks.example.com/T024BE7LD/x9Kq2mZp", true),
+            ("X", "my-secret", true),
+            ("X", "hunter22", true),
+            ("X", "tr0ub&dor!", true),
+        ];
+        for (name, value, is_masked) in variables {
+            let script = format!("use {value}/old");
+            let program = Some(Program::Script(script.clone()));
+            let command =
+                Command { program, env: [(name.into(), value.into())].into(), ..Default::default() };
+            let expected = if is_masked { "use ***/old" } else { &script };
+            assert_eq!(command_detail(&command, std::iter::empty(), &[], true), expected, "{name}");
+        }
+    }
+
+    #[test]
     fn quoting_an_argument_does_not_unmask_it() {
         let argv = berth_proto::v1::Argv { args: vec!["mysql".into(), "-pit's-mine".into()] };
         let command = Command { program: Some(Program::Argv(argv)), ..Default::default() };
-        assert_eq!(command_detail(&command, ["it's-mine".to_owned()].iter(), true), "mysql '-p***'");
+        assert_eq!(
+            command_detail(&command, std::iter::empty(), &["it's-mine".to_owned()], true),
+            "mysql '-p***'"
+        );
     }
 
     #[test]

@@ -3,6 +3,7 @@
 
 mod journal;
 mod mask;
+mod secret;
 
 use std::{
     path::Path,

@@ -138,6 +138,11 @@ impl Secrets {
         scopes.flatten().collect::<BTreeMap<_, _>>().into_values().cloned().collect()
     }
 
+    /// The values that the audit log must mask in this owner's commands.
+    pub(crate) fn values(&self, owner: &Owner) -> Vec<String> {
+        self.of(owner).iter().filter_map(|secret| Some(secret.usable.as_ref()?.value.clone())).collect()
+    }
+
     pub(super) fn bound_to(&self, destination: &Destination, owner: &Owner) -> Vec<Arc<Secret>> {
         let mut secrets = self.of(owner);
         secrets
