@@ -9,6 +9,7 @@ mod agent_service;
 mod agent_strangers;
 mod agent_tasks;
 mod api;
+mod audit_masking;
 mod bad_input;
 mod cli;
 mod commands;
@@ -38,6 +39,7 @@ mod runaway;
 mod secrets;
 mod snapshots;
 mod state_machine;
+mod store_providers;
 #[path = "../support/mod.rs"]
 mod support;
 mod templates;

@@ -18,8 +18,7 @@ const MIGRATION_LOCK: i32 = 0x4246_0000;
 const CONNECTIONS: u32 = 8;
 const CONNECT_WAIT: Duration = Duration::from_secs(15);
 /// A frozen replica's open transaction ends before its session does, so it cannot commit after a takeover.
-const SETTINGS: [(&str, &str); 2] =
-    [("search_path", "berth_agent"), ("idle_in_transaction_session_timeout", "8s")];
+const SETTINGS: &str = "SET search_path = berth_agent; SET idle_in_transaction_session_timeout = '8s'";
 
 impl Database {
     /// Connects to Postgres 14 or later, and makes its tables in the schema `berth_agent`. A newer
@@ -34,10 +33,14 @@ impl Database {
             return Err(invalid("it is not one of Postgres".into()));
         }
         let options = url.parse::<PgConnectOptions>().map_err(|cause| invalid(cause.to_string()))?;
-        let options = options.options(SETTINGS);
+        // sqlx would send `extra_float_digits` at startup, which PgBouncer refuses.
+        let options = options.extra_float_digits(None);
         let database = options.get_database().unwrap_or(options.get_username());
         let name = format!("{database} at {}:{}", options.get_host(), options.get_port());
-        let pool = PgPoolOptions::new().max_connections(CONNECTIONS).connect_lazy_with(options.clone());
+        let pool = PgPoolOptions::new()
+            .max_connections(CONNECTIONS)
+            .after_connect(|connection, _| Box::pin(configure(connection)))
+            .connect_lazy_with(options.clone());
         let this = Self::new(Pool::Postgres(pool), name);
 
         // Not from the pool, which would hide the cause behind its retries.
@@ -55,8 +58,14 @@ impl Database {
     }
 }
 
+/// Gives a new connection its settings. They are not startup options, since a pooler refuses those.
+async fn configure(connection: &mut PgConnection) -> sqlx::Result<()> {
+    connection.execute(SETTINGS).await.map(drop)
+}
+
 /// Returns the format that it found.
 async fn migrate(mut connection: PgConnection) -> sqlx::Result<usize> {
+    configure(&mut connection).await?;
     // Before the transaction, so that it sees the tables of whoever had the lock first.
     query("SELECT pg_advisory_lock($1, 0)").bind(MIGRATION_LOCK).execute(&mut connection).await?;
     let mut transaction = connection.begin().await?;

@@ -51,7 +51,8 @@ impl Shelf {
         };
         // A download lasts as long as its reader takes.
         let client = ClientOptions::new().with_timeout_disabled().with_read_timeout(BUCKET_PATIENCE);
-        let builder = AmazonS3Builder::new().with_client_options(client);
+        // Objects are deleted one at a time anyway, and not every store has `DeleteObjects`.
+        let builder = AmazonS3Builder::new().with_client_options(client).with_disable_bulk_delete(true);
         let variables = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let settings = variables.filter(|(name, _)| name.starts_with("AWS_"));

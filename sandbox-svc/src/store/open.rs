@@ -3,7 +3,7 @@
 use std::{fmt::Display, path::Path, str::FromStr, time::Duration};
 
 use sqlx::{
-    Connection, PgConnection, SqlSafeStr,
+    Connection, Executor, PgConnection, SqlSafeStr,
     migrate::{MigrateError, Migration, MigrationType, Migrator},
     postgres::{PgConnectOptions, PgPoolOptions},
     sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
@@ -73,18 +73,14 @@ impl Store {
                 "cannot open the database {name}: {cause}; check that Postgres 14 or later runs there, and that the user may make the schema `berth`"
             ))
         };
-        // A replica that is cut off in mid-transaction must not keep the write lock.
-        let settings = [
-            ("search_path", "berth"),
-            ("idle_in_transaction_session_timeout", "15s"),
-            ("client_min_messages", "warning"),
-        ];
-        let options = options.application_name("berth").options(settings);
+        // sqlx would send `extra_float_digits` at startup, which PgBouncer refuses.
+        let options = options.application_name("berth").extra_float_digits(None);
         let first = timeout(CONNECT_PATIENCE, PgConnection::connect_with(&options)).await;
         let mut first = first.map_err(|cause| unusable(&cause))?.map_err(|cause| unusable(&cause))?;
         make_schema(&mut first).await.map_err(|cause| unusable(&cause))?;
         let pool = |size| {
             let pool = PgPoolOptions::new().max_connections(size).test_before_acquire(false);
+            let pool = pool.after_connect(|connection, _| Box::pin(configure(connection)));
             // A firewall may have forgotten one that was idle.
             let pool = pool.before_acquire(|connection, state| {
                 Box::pin(async move {
@@ -106,6 +102,15 @@ impl Store {
     fn on(pool: Pool, readers: Pool) -> Self {
         Self { pool, readers, new_events: watch::Sender::new(()) }
     }
+}
+
+/// Gives a new connection its settings. They are not startup options, since a pooler refuses those.
+pub(super) async fn configure(connection: &mut PgConnection) -> sqlx::Result<()> {
+    // A replica that is cut off in mid-transaction must not keep the write lock.
+    let settings = "SET search_path = berth; \
+        SET idle_in_transaction_session_timeout = '15s'; \
+        SET client_min_messages = warning";
+    connection.execute(settings).await.map(drop)
 }
 
 /// It is no failure if the operator or another replica has made it.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use sqlx::{
-    Connection, PgConnection,
+    Connection, Executor, PgConnection,
     postgres::{PgListener, PgPoolOptions},
 };
 use tokio::{
@@ -13,6 +13,7 @@ use tokio::{
 
 use super::{
     Result, Store,
+    open::configure,
     sql::{Pool, sql},
 };
 
@@ -57,8 +58,9 @@ impl Store {
     /// `None` for SQLite, which one process has to itself.
     pub(crate) async fn session(&self) -> Result<Option<Session>> {
         let Pool::Postgres(pool) = &self.pool else { return Ok(None) };
-        let options = (*pool.connect_options()).clone().options([("idle_session_timeout", "15s")]);
-        let mut connection = PgConnection::connect_with(&options).await?;
+        let mut connection = PgConnection::connect_with(&pool.connect_options()).await?;
+        configure(&mut connection).await?;
+        connection.execute("SET idle_session_timeout = '15s'").await?;
         let seat = "SELECT id FROM (SELECT nextval('replicas') AS id) AS next WHERE pg_try_advisory_lock($1, (id % $2)::int)";
         for _ in 0..SEATS * 2 {
             let seat = sqlx::query_scalar(seat).bind(SEAT_LOCKS).bind(SEATS);
@@ -77,11 +79,12 @@ impl Store {
     pub(crate) async fn listen(&self, replica: i64) -> Result<mpsc::UnboundedReceiver<String>> {
         let (sender, received) = mpsc::unbounded_channel();
         let Pool::Postgres(pool) = &self.pool else { return Ok(received) };
-        let options = (*pool.connect_options()).clone().options([("idle_session_timeout", "0")]);
+        let options = (*pool.connect_options()).clone();
         let own = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
         let mut listener = PgListener::connect_with(&own.connect_lazy_with(options)).await?;
         // What was sent between two connections would be lost.
         listener.eager_reconnect(false);
+        (&mut listener).execute("SET idle_session_timeout = 0").await?;
         listener.listen_all([EVERYONE, &channel(Some(replica))]).await?;
         tokio::spawn(async move {
             loop {
