@@ -50,7 +50,7 @@ pub(crate) async fn follow(
     let command = build(args, with_input).id(process.id());
     let attended = async {
         if let Err(error) = sandbox.start(command, OutputMode::Streamed).await {
-            return not_started(error);
+            return not_started(error, &process);
         }
         tokio::select! {
             Err(error) = pass_input(&process), if with_input => Ok(Ending::Abandoned(Err(error))),
@@ -87,10 +87,16 @@ fn build(args: CommandArgs, with_input: bool) -> Command {
 }
 
 /// 126 and 127 are what a shell, `env` and `timeout` give.
-fn not_started(error: berth_client::Error) -> Result<Ending> {
+fn not_started(error: berth_client::Error, process: &Process) -> Result<Ending> {
     let code = match error.kind() {
         ErrorKind::ProgramNotExecutable => 126,
         ErrorKind::ProgramNotFound => 127,
+        _ if error.may_have_run() => {
+            let id = terminal::shell_word(process.id());
+            let doubt =
+                format!("the command may have run; repeat it with `--id {id}`, which never runs it twice");
+            return Err(error).context(doubt);
+        }
         _ => return Err(error.into()),
     };
     terminal::say(error);
@@ -125,10 +131,10 @@ async fn pass_output(process: &Process) -> Result<Ending> {
             format!("lost touch with process {}; the same command with `--id` attaches to it", process.id())
         };
         let event = match events.next().await {
-            Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Unreachable) => {
-                Err(error).with_context(resumable)?
+            Err(error) if matches!(error.kind(), ErrorKind::SandboxNotFound | ErrorKind::StorageLost) => {
+                Err(error).context("the command had started, and may have done any part of its work")?
             }
-            event => event?,
+            event => event.with_context(resumable)?,
         };
         let written = match event {
             Event::Output(Output::Stdout(data)) => write(&mut stdout, &data).await,

@@ -167,8 +167,16 @@ async fn read_keys(typed: mpsc::UnboundedSender<Vec<u8>>) -> Result<()> {
 }
 
 async fn send_keys(process: &Process, mut typed: mpsc::UnboundedReceiver<Vec<u8>>) -> Result<()> {
+    let mut was_in_doubt = false;
     while let Some(keys) = typed.recv().await {
-        unless_passing(process.send_keys(keys).await)?;
+        let sent = process.send_keys(keys).await;
+        let is_in_doubt = sent.as_ref().is_err_and(berth_client::Error::may_have_run);
+        if is_in_doubt && !was_in_doubt {
+            // The terminal is raw, so each line end needs its carriage return.
+            eprint!("\r\nberth: some keys may not have arrived; check the line before you go on\r\n");
+        }
+        was_in_doubt = is_in_doubt;
+        unless_passing(sent)?;
     }
     Ok(())
 }

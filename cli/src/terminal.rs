@@ -25,6 +25,15 @@ pub(crate) fn printable_text(text: &str) -> String {
     text.replace("\r\n", "\n").split_inclusive(['\n', '\t']).map(piece).collect()
 }
 
+/// Quotes `text` for a command that the user may paste into a shell. A key is its user's to choose.
+pub(crate) fn shell_word(text: &str) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "@_-.:/+".contains(c);
+    if text.chars().all(is_plain) {
+        return text.into();
+    }
+    format!("'{}'", printable(text).replace('\'', r"'\''"))
+}
+
 /// A message on stderr.
 pub(crate) fn say(message: impl Display) {
     let lines: Vec<String> = message.to_string().lines().map(printable).collect();

@@ -28,6 +28,9 @@ impl Client {
     }
 
     /// The key's sandbox, running. It is made from the default template if there is none.
+    ///
+    /// One that has lost its storage is returned stopped, and its calls fail with
+    /// [`StorageLost`](crate::ErrorKind::StorageLost).
     pub async fn sandbox(&self, key: impl Into<String>) -> Result<Sandbox> {
         self.acquire(Acquire::new(key)).await
     }

@@ -28,8 +28,8 @@ use crate::{Error, ErrorKind, Result, retry::Retry};
 
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) const PING_AFTER: Duration = Duration::from_secs(15);
-/// One message of a conversation can hold many images.
-const THREAD_REPLY_BYTES: usize = 256 << 20;
+/// The service bounds what it stores and what a guest sends. A limit here would only make stored data unreadable.
+const REPLY_BYTES: usize = usize::MAX;
 
 type Transport = InterceptedService<Channel, Headers>;
 
@@ -97,39 +97,39 @@ impl Connection {
     }
 
     pub(crate) fn untyped(&self) -> tonic::client::Grpc<Transport> {
-        tonic::client::Grpc::new(self.transport.clone()).max_decoding_message_size(THREAD_REPLY_BYTES)
+        tonic::client::Grpc::new(self.transport.clone()).max_decoding_message_size(REPLY_BYTES)
     }
 
     pub(crate) fn agents(&self) -> AgentServiceClient<Transport> {
-        AgentServiceClient::new(self.transport.clone()).max_decoding_message_size(THREAD_REPLY_BYTES)
+        AgentServiceClient::new(self.transport.clone()).max_decoding_message_size(REPLY_BYTES)
     }
 
     pub(crate) fn admin(&self) -> AdminServiceClient<Transport> {
-        AdminServiceClient::new(self.transport.clone()).max_decoding_message_size(limits::MESSAGE_BYTES)
+        AdminServiceClient::new(self.transport.clone()).max_decoding_message_size(REPLY_BYTES)
     }
 
     pub(crate) fn monitor(&self) -> MonitorServiceClient<Transport> {
-        MonitorServiceClient::new(self.transport.clone())
+        MonitorServiceClient::new(self.transport.clone()).max_decoding_message_size(REPLY_BYTES)
     }
 
     pub(crate) fn network(&self) -> NetworkServiceClient<Transport> {
-        NetworkServiceClient::new(self.transport.clone())
+        NetworkServiceClient::new(self.transport.clone()).max_decoding_message_size(REPLY_BYTES)
     }
 
     pub(crate) fn snapshots(&self) -> SnapshotServiceClient<Transport> {
-        SnapshotServiceClient::new(self.transport.clone())
+        SnapshotServiceClient::new(self.transport.clone()).max_decoding_message_size(REPLY_BYTES)
     }
 
     pub(crate) fn sandboxes(&self) -> SandboxServiceClient<Transport> {
-        SandboxServiceClient::new(self.transport.clone())
+        SandboxServiceClient::new(self.transport.clone()).max_decoding_message_size(REPLY_BYTES)
     }
 
     pub(crate) fn processes(&self) -> ProcessServiceClient<Transport> {
-        ProcessServiceClient::new(self.transport.clone()).max_decoding_message_size(limits::MESSAGE_BYTES)
+        ProcessServiceClient::new(self.transport.clone()).max_decoding_message_size(REPLY_BYTES)
     }
 
     pub(crate) fn files(&self) -> FileServiceClient<Transport> {
-        FileServiceClient::new(self.transport.clone()).max_decoding_message_size(limits::MESSAGE_BYTES)
+        FileServiceClient::new(self.transport.clone()).max_decoding_message_size(REPLY_BYTES)
     }
 
     /// Makes a call that is safe to repeat, and repeats it through passing faults.
@@ -142,6 +142,20 @@ impl Connection {
             match self.once(attempt()).await {
                 Ok(reply) => return Ok(reply),
                 Err(error) => retry.pause(self, error).await?,
+            }
+        }
+    }
+
+    /// Makes a call that is not safe to repeat. It only waits out a rate limit, which has done nothing.
+    pub(crate) async fn at_most_once<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let mut retry = Retry::default();
+        loop {
+            match self.once(attempt()).await {
+                Err(error) if error.kind() == ErrorKind::RateLimited => retry.pause(self, error).await?,
+                reply => return reply,
             }
         }
     }

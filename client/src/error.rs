@@ -2,7 +2,7 @@
 
 use std::{error::Error as _, time::Duration};
 
-use berth_proto::{reason_of, removed_tenant_of, retry_hint, says_destroyed, v1::Reason};
+use berth_proto::{may_have_run, reason_of, removed_tenant_of, retry_hint, says_destroyed, v1::Reason};
 use tonic::{Code, Status};
 
 /// The result of a call.
@@ -16,6 +16,7 @@ pub struct Error {
     message: String,
     retry_after: Option<Duration>,
     destroyed: bool,
+    may_have_run: bool,
     removed_tenant_id: Option<String>,
 }
 
@@ -174,6 +175,12 @@ impl Error {
         self.retry_after
     }
 
+    /// Whether the call may have run, in any of its attempts. If so, repeat a command only under the same
+    /// id, and look at a file before changing it again.
+    pub fn may_have_run(&self) -> bool {
+        self.may_have_run
+    }
+
     /// With [`ErrorKind::SandboxNotFound`]: the sandbox was there and is gone, perhaps with part of the
     /// call's work done. Otherwise the key has none.
     pub fn is_destroyed(&self) -> bool {
@@ -195,7 +202,20 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), retry_after: None, destroyed: false, removed_tenant_id: None }
+        let is_local = matches!(kind, ErrorKind::Config | ErrorKind::Source);
+        Self {
+            kind,
+            message: message.into(),
+            retry_after: None,
+            destroyed: false,
+            may_have_run: !is_local && kind.reason().may_have_run(),
+            removed_tenant_id: None,
+        }
+    }
+
+    /// This error, as the end of a call of which an earlier attempt may have run.
+    pub(crate) fn after_doubt(self) -> Self {
+        Self { may_have_run: true, ..self }
     }
 
     pub(crate) fn malformed(what: &str) -> Self {
@@ -211,6 +231,7 @@ impl Error {
             return Self {
                 retry_after: retry_hint(status),
                 destroyed: says_destroyed(status),
+                may_have_run: may_have_run(status),
                 removed_tenant_id: removed_tenant_of(status),
                 ..Self::new(ErrorKind::of(reason), status.message())
             };

@@ -36,6 +36,7 @@ mod sandbox_info;
 mod snapshots;
 mod thread_info;
 mod transfer;
+mod upload;
 mod wire;
 
 pub use admin::{

@@ -5,11 +5,7 @@ use std::collections::VecDeque;
 use berth_proto::{limits, v1};
 use bytes::Bytes;
 
-use crate::{
-    ErrorKind, Outcome, Output, Result, Sandbox,
-    connection::call,
-    retry::{Resuming, Retry},
-};
+use crate::{Outcome, Output, Result, Sandbox, connection::call, retry::Resuming};
 
 /// A handle to a command in a sandbox.
 #[derive(Clone, Debug)]
@@ -73,15 +69,9 @@ impl Process {
             append: true,
             ..Default::default()
         };
-        let (connection, mut retry) = (&self.sandbox.connection, Retry::default());
-        loop {
-            match connection.once(connection.processes().write_stdin(request.clone())).await {
-                Err(error) if error.kind() == ErrorKind::RateLimited => {
-                    retry.pause(connection, error).await?
-                }
-                sent => return sent.map(drop),
-            }
-        }
+        let connection = &self.sandbox.connection;
+        let attempt = || async { connection.processes().write_stdin(request.clone()).await };
+        connection.at_most_once(attempt).await.map(drop)
     }
 
     /// Changes the size of its terminal.
@@ -97,7 +87,8 @@ impl Process {
         let request =
             v1::SignalRequest { sandbox: self.sandbox.reference(), process_id: self.id.clone(), signal };
         let connection = &self.sandbox.connection;
-        connection.once(connection.processes().signal(request)).await.map(drop)
+        let attempt = || async { connection.processes().signal(request.clone()).await };
+        connection.at_most_once(attempt).await.map(drop)
     }
 
     /// Kills it and every descendant. If it has not started yet, it never will.

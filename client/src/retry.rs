@@ -15,6 +15,8 @@ use crate::{
 #[derive(Debug, Default)]
 pub(crate) struct Retry {
     outage: Option<Outage>,
+    /// Some attempt so far may have run, which a later refusal does not undo.
+    may_have_run: bool,
 }
 
 #[derive(Debug)]
@@ -27,6 +29,8 @@ struct Outage {
 impl Retry {
     /// Waits before the next attempt, or gives `error` back if there should be none.
     pub(crate) async fn pause(&mut self, connection: &Connection, error: Error) -> Result<()> {
+        let error = if self.may_have_run { error.after_doubt() } else { error };
+        self.may_have_run = error.may_have_run();
         let passing =
             matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Unreachable | ErrorKind::RateLimited);
         if !passing || !connection.has_answered() {

@@ -10,7 +10,7 @@ use crate::{
     Client, Error, Result, Sandbox,
     connection::{call, list_all, new_id},
     retry::Resuming,
-    transfer::{Frame, while_feeding},
+    upload::Frame,
     wire::certain_time,
 };
 
@@ -108,14 +108,11 @@ impl Client {
         let message = |part| v1::ImportSnapshotRequest { part: Some(part) };
         let frame = Frame {
             first: message(Part::Header(v1::ImportSnapshotHeader { key: key.into(), name: name.into() })),
-            data: |data| message(Part::Data(data)),
+            data: |data| v1::ImportSnapshotRequest { part: Some(Part::Data(data)) },
             last: Some(message(Part::Commit(v1::Commit {}))),
         };
-        let (messages, feeding) = frame.around(tar);
-        let mut snapshots = self.connection.snapshots();
-        Snapshot::of(
-            while_feeding(self.connection.once(snapshots.import_snapshot(messages)), feeding).await?.snapshot,
-        )
+        let call = |messages| async { self.connection.snapshots().import_snapshot(messages).await };
+        Snapshot::of(frame.send(&self.connection, tar, call).await?.snapshot)
     }
 }
 

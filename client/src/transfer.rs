@@ -1,36 +1,31 @@
 //! Streaming files and trees in and out.
 
-use berth_proto::{
-    limits::CHUNK_BYTES,
-    v1::{self, download_response, upload_request, upload_tree_request},
-};
-use bytes::{Bytes, BytesMut};
-use futures_util::{Stream, stream};
-use tokio::{
-    io::{AsyncRead, AsyncReadExt},
-    sync::mpsc,
-};
+use berth_proto::v1::{self, download_response, upload_request, upload_tree_request};
+use bytes::Bytes;
+use tokio::io::AsyncRead;
 use tonic::Streaming;
 
-use crate::{Entry, Error, ErrorKind, Result, Sandbox, connection::call, retry::Resuming};
+use crate::{Entry, Error, ErrorKind, Result, Sandbox, connection::call, retry::Resuming, upload::Frame};
+
+/// A sandbox can make a sparse file of any size, which must not take all of the caller's memory.
+const IN_MEMORY_BYTES: u64 = 1 << 30;
 
 impl Sandbox {
     /// Streams `source` to a file, and returns its size. `mode` defaults to the old file's, or 0644.
     ///
-    /// If the call fails or is dropped, the old file stays whole. It is not repeated after a fault,
-    /// since `source` cannot be read again.
+    /// If the call fails or is dropped, the old file stays whole. It waits out a rate limit, but is not
+    /// repeated after a fault, since `source` cannot be read again.
     pub async fn upload(&self, path: &str, mode: Option<u32>, source: impl AsyncRead + Unpin) -> Result<u64> {
         use upload_request::Part;
         let message = |part| v1::UploadRequest { part: Some(part) };
         let header = v1::UploadHeader { sandbox: self.reference(), path: path.into(), mode };
         let frame = Frame {
             first: message(Part::Header(header)),
-            data: |data| message(Part::Data(data)),
+            data: |data| v1::UploadRequest { part: Some(Part::Data(data)) },
             last: Some(message(Part::Commit(v1::Commit {}))),
         };
-        let (messages, feeding) = frame.around(source);
-        let mut files = self.connection.files();
-        Ok(while_feeding(self.connection.once(files.upload(messages)), feeding).await?.size_bytes)
+        let call = |messages| async { self.connection.files().upload(messages).await };
+        Ok(frame.send(&self.connection, source, call).await?.size_bytes)
     }
 
     /// Unpacks an uncompressed tar over a directory, and returns the size of its files together.
@@ -40,12 +35,11 @@ impl Sandbox {
         let header = v1::UploadTreeHeader { sandbox: self.reference(), path: path.into() };
         let frame = Frame {
             first: message(Part::Header(header)),
-            data: |data| message(Part::Data(data)),
+            data: |data| v1::UploadTreeRequest { part: Some(Part::Data(data)) },
             last: None,
         };
-        let (messages, feeding) = frame.around(tar);
-        let mut files = self.connection.files();
-        Ok(while_feeding(self.connection.once(files.upload_tree(messages)), feeding).await?.size_bytes)
+        let call = |messages| async { self.connection.files().upload_tree(messages).await };
+        Ok(frame.send(&self.connection, tar, call).await?.size_bytes)
     }
 
     /// Opens a file for streaming out.
@@ -64,53 +58,6 @@ impl Sandbox {
         let request = v1::DownloadTreeRequest { sandbox: self.reference(), path: path.into() };
         let stream = call!(self.connection, files.download_tree(request))?;
         Ok(TreeDownload { sandbox: self.clone(), stream })
-    }
-}
-
-/// The messages that go around an upload's data.
-pub(crate) struct Frame<M, F> {
-    pub(crate) first: M,
-    pub(crate) data: F,
-    pub(crate) last: Option<M>,
-}
-
-impl<M: Send + 'static, F: Fn(Bytes) -> M> Frame<M, F> {
-    /// The request stream, and the future that feeds it. Kept apart so that `source` may be borrowed.
-    pub(crate) fn around(
-        self,
-        mut source: impl AsyncRead + Unpin,
-    ) -> (impl Stream<Item = M> + Send + 'static, impl Future<Output = Result<()>>) {
-        let (sender, mut receiver) = mpsc::channel(4);
-        let feeding = async move {
-            let mut next = Some(self.first);
-            while let Some(message) = next {
-                if sender.send(message).await.is_err() {
-                    return Ok(());
-                }
-                let mut chunk = BytesMut::with_capacity(CHUNK_BYTES);
-                let read = source.read_buf(&mut chunk).await.map_err(|error| {
-                    Error::new(ErrorKind::Source, format!("cannot read the data to upload: {error}"))
-                })?;
-                next = (read > 0).then(|| (self.data)(chunk.freeze()));
-            }
-            if let Some(last) = self.last {
-                // If the call is over, its own result says why.
-                let _ = sender.send(last).await;
-            }
-            Ok(())
-        };
-        (stream::poll_fn(move |context| receiver.poll_recv(context)), feeding)
-    }
-}
-
-pub(crate) async fn while_feeding<T>(
-    call: impl Future<Output = Result<T>>,
-    feeding: impl Future<Output = Result<()>>,
-) -> Result<T> {
-    tokio::select! {
-        biased;
-        Err(error) = feeding => Err(error),
-        reply = call => reply,
     }
 }
 
@@ -149,11 +96,16 @@ impl Download {
         }
     }
 
-    /// All the rest, in memory.
+    /// All the rest, in memory. More than 1 GiB is refused; read such a file with [`Self::chunk`].
     pub async fn bytes(mut self) -> Result<Vec<u8>> {
         let mut all = Vec::new();
         while let Some(chunk) = self.chunk().await? {
             all.extend_from_slice(&chunk);
+            let to_come = self.entry.size.saturating_sub(self.request.offset);
+            if to_come.saturating_add(all.len() as u64) > IN_MEMORY_BYTES {
+                let message = format!("{:?} is over 1 GiB; read it in chunks", self.request.path);
+                return Err(Error::new(ErrorKind::TooLarge, message));
+            }
         }
         Ok(all)
     }

@@ -3,11 +3,13 @@
 //! The `.proto` files of `berth.v1` are the stable interface. This crate is internal: its structs
 //! gain fields as the API does, so Rust programs should use `berth-client`.
 
+mod effect;
 pub mod limits;
 pub mod sandbox;
 mod status;
 pub mod tunnel;
 
+pub use effect::may_have_run;
 use sha2::{Digest, Sha256};
 pub use status::{
     destroyed, error, error_with_hint, reason_of, removed_tenant_of, retry_hint, says_destroyed,

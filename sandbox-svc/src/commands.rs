@@ -8,7 +8,7 @@ use std::{
 };
 
 use berth_proto::{
-    reason_of,
+    may_have_run, reason_of,
     v1::{End, EndKind, Process, Reason},
 };
 use sha2::{Digest, Sha256};
@@ -113,6 +113,16 @@ impl Commands {
         self.try_admit(tenant, entry).await
     }
 
+    /// For an id that the guest knows. Its request only attaches, so the quota has nothing to refuse.
+    pub(crate) fn readmit(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        entry: &AuditEntry,
+    ) -> Result<Ticket, Status> {
+        let record = self.audit.begin(entry.clone())?;
+        Ok(Ticket(Some(self.open_with(record, Some(tenant.readmit_command())))))
+    }
+
     async fn try_admit(self: &Arc<Self>, tenant: &Arc<Tenant>, entry: &AuditEntry) -> Result<Ticket, Status> {
         let (replicas, identity) = (&self.sandboxes.replicas, identity(entry));
         let (mut _turn, (mut elsewhere, mut is_retry)) = (None, (0, false));
@@ -184,18 +194,7 @@ impl Drop for Ticket {
 
 /// Whether the guest said that nothing ran.
 fn is_refusal(status: &Status) -> bool {
-    use Reason::*;
-    let unsure = [
-        Unavailable,
-        RuntimeUnavailable,
-        SandboxFailed,
-        SandboxStopped,
-        SandboxNotFound,
-        Internal,
-        QuotaExceeded,
-        HostFull,
-    ];
-    reason_of(status).is_some_and(|reason| !unsure.contains(&reason))
+    !may_have_run(status)
 }
 
 impl Open {

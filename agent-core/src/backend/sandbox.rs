@@ -4,13 +4,13 @@ use async_trait::async_trait;
 use berth_client::{self as client, ErrorKind, Outcome, Output};
 
 use super::{
-    BackendError, BackendErrorKind, Bytes, Command, Content, DOWNLOAD_BYTES, Edit, Entry, EntryKind,
+    BackendError, BackendErrorKind, Bytes, Command, Content, DOWNLOAD_BYTES, Edit, End, Entry, EntryKind,
     Execution, Files, Found, Listing, Match, Page, Result, Sandbox, Search, Truncation, path, too_large,
 };
 use crate::Context;
 
 /// More than any buffered command keeps. The guest is not trusted to end a stream.
-const CANCELLED_OUTPUT_BYTES: usize = 16 << 20;
+const ENDED_OUTPUT_BYTES: usize = 16 << 20;
 
 // Inherent methods win over trait methods, so `self.ls` and the like are the client's.
 #[async_trait]
@@ -80,15 +80,15 @@ impl Files for client::Sandbox {
     }
 
     async fn write(&self, path: &str, content: Bytes, _: &Context) -> Result<()> {
-        Ok(self.write(path, content).await?)
+        self.write(path, content).await.map_err(failed_change)
     }
 
     async fn edit(&self, path: &str, edit: &Edit, _: &Context) -> Result<u64> {
-        Ok(self.edit(path, &edit.old, &edit.new, edit.replace_all).await?)
+        self.edit(path, &edit.old, &edit.new, edit.replace_all).await.map_err(failed_change)
     }
 
     async fn delete(&self, path: &str, _: &Context) -> Result<()> {
-        Ok(self.delete(path).await?)
+        self.delete(path).await.map_err(failed_change)
     }
 
     async fn glob(&self, pattern: &str, path: Option<&str>, _: &Context) -> Result<Found<Entry>> {
@@ -107,39 +107,77 @@ impl Files for client::Sandbox {
 #[async_trait]
 impl Sandbox for client::Sandbox {
     async fn execute(&self, command: &Command, _: &Context) -> Result<Execution> {
-        let command = client::Command::shell(&command.script)
+        let request = client::Command::shell(&command.script)
             .id(&command.id)
             .timeout(command.timeout)
             .max_output_bytes(command.max_output_bytes)
             .merge_stderr();
-        let result = self.run(command).await.map_err(|error| match error.kind() {
-            // These do not prove that it never started, so the model must not try it under a new id.
-            ErrorKind::RateLimited | ErrorKind::Internal | ErrorKind::Other => {
-                BackendError::new(BackendErrorKind::Unavailable, error.to_string())
-            }
-            _ => error.into(),
-        })?;
-        Ok(execution(&result.output, result.outcome))
+        match self.run(request).await {
+            Ok(result) => Ok(execution(&result.output, result.outcome)),
+            Err(error) => after_failed_run(&self.process(&command.id), error).await,
+        }
     }
 
     async fn cancel(&self, id: &str, _: &Context) -> Result<Execution> {
         let process = self.process(id);
         let outcome = process.cancel().await?;
-        // The command has stopped, which is what matters: output that cannot be had counts as dropped.
-        let (mut events, mut output) = (process.watch(0), Vec::new());
-        let mut room = CANCELLED_OUTPUT_BYTES;
-        while events.offset() < outcome.output_bytes
-            && room > 0
-            && let Ok(client::Event::Output(piece)) = events.next().await
-        {
-            room = room.saturating_sub(size_of::<Output>() + data(&piece).len());
-            output.push(piece);
-        }
-        if events.offset() < outcome.output_bytes {
-            output.push(Output::Gap(outcome.output_bytes - events.offset()));
-        }
-        Ok(execution(&output, outcome))
+        Ok(with_output(&process, outcome).await)
     }
+}
+
+/// The model reads a failure only if the command never started, since it would try again under a new id.
+/// Otherwise it gets the command's end, or the run ends and a resume asks again under the same id.
+async fn after_failed_run(process: &client::Process, error: client::Error) -> Result<Execution> {
+    if matches!(error.kind(), ErrorKind::SandboxStopped | ErrorKind::OutcomeUnknown) {
+        // Asking again would tell no more.
+        return Ok(Execution { notices: vec![error.to_string()], ..Execution::new("", End::Lost) });
+    }
+    if error.may_have_run() {
+        return Err(in_doubt(&error));
+    }
+    if ends_the_run(error.kind()) || error.kind() == ErrorKind::IdReused {
+        return Err(error.into());
+    }
+    // This call was refused, but an agent that died before it may have started the command.
+    let mut events = process.watch(0);
+    loop {
+        match events.next().await {
+            Ok(client::Event::Ended(outcome)) => return Ok(with_output(process, outcome).await),
+            Ok(_) => {}
+            Err(unknown) if unknown.kind() == ErrorKind::ProcessNotFound => return Err(error.into()),
+            Err(_) => return Err(in_doubt(&error)),
+        }
+    }
+}
+
+/// The command has ended, which is what matters: output that cannot be had counts as dropped.
+async fn with_output(process: &client::Process, outcome: Outcome) -> Execution {
+    let (mut events, mut output) = (process.watch(0), Vec::new());
+    let mut room = ENDED_OUTPUT_BYTES;
+    while events.offset() < outcome.output_bytes
+        && room > 0
+        && let Ok(client::Event::Output(piece)) = events.next().await
+    {
+        room = room.saturating_sub(size_of::<Output>() + data(&piece).len());
+        output.push(piece);
+    }
+    if events.offset() < outcome.output_bytes {
+        output.push(Output::Gap(outcome.output_bytes - events.offset()));
+    }
+    execution(&output, outcome)
+}
+
+fn in_doubt(error: &client::Error) -> BackendError {
+    let message = format!("{error}. The command may have run, so look at its effects before repeating it");
+    BackendError::new(BackendErrorKind::Unavailable, message)
+}
+
+fn failed_change(error: client::Error) -> BackendError {
+    if !error.may_have_run() {
+        return error.into();
+    }
+    let message = format!("{error}. The change may have been made, so look at the file before repeating it");
+    BackendError::new(BackendError::from(error).kind(), message)
 }
 
 fn execution(output: &[Output], outcome: Outcome) -> Execution {
@@ -187,17 +225,28 @@ impl From<client::Error> for BackendError {
         let kind = match error.kind() {
             ErrorKind::FileNotFound => BackendErrorKind::NotFound,
             ErrorKind::NotADirectory => BackendErrorKind::NotADirectory,
-            ErrorKind::Config
-            | ErrorKind::Unreachable
-            | ErrorKind::Unavailable
-            | ErrorKind::Unauthenticated
-            | ErrorKind::SandboxNotFound
-            | ErrorKind::TemplateNotFound
-            | ErrorKind::ImageNotFound
-            | ErrorKind::RuntimeUnavailable
-            | ErrorKind::SandboxFailed => BackendErrorKind::Unavailable,
+            kind if ends_the_run(kind) => BackendErrorKind::Unavailable,
             _ => BackendErrorKind::Other,
         };
         Self::new(kind, error.to_string())
     }
+}
+
+/// Whether the sandbox cannot be used at all, so that the remedy is a person's and not the model's.
+fn ends_the_run(kind: ErrorKind) -> bool {
+    matches!(
+        kind,
+        ErrorKind::Config
+            | ErrorKind::Unreachable
+            | ErrorKind::Unavailable
+            | ErrorKind::Unauthenticated
+            | ErrorKind::TenantNotFound
+            | ErrorKind::SandboxNotFound
+            | ErrorKind::TemplateNotFound
+            | ErrorKind::ImageNotFound
+            | ErrorKind::RuntimeUnavailable
+            | ErrorKind::SandboxFailed
+            | ErrorKind::StorageLost
+            | ErrorKind::DataFolderFull
+    )
 }

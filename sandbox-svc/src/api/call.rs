@@ -7,7 +7,7 @@ use std::{
 };
 
 use berth_proto::{
-    error, limits, reason_of,
+    error, limits, may_have_run, reason_of,
     v1::{Reason, Role, SandboxRef},
 };
 use futures_util::{StreamExt, stream};
@@ -205,7 +205,9 @@ impl Call {
                 Err(status) if attempts < ATTEMPTS && reason_of(&status) == Some(Reason::Unavailable) => {
                     // The call can fail a moment before the link knows that it is closed.
                     let _ = timeout(Duration::from_millis(100), lease.link().closed()).await;
-                    lease = self.sandboxes.lease(&Target::exactly(lease.record()), lease.purpose()).await?;
+                    let again = self.sandboxes.lease(&Target::exactly(lease.record()), lease.purpose()).await;
+                    // A refusal would tell the caller that nothing ran, though the cut attempt may have.
+                    lease = again.map_err(|refusal| if may_have_run(&refusal) { refusal } else { status })?;
                     attempts += 1;
                 }
                 result => return result.map(|reply| (lease, reply)),

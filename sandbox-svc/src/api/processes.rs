@@ -1,7 +1,7 @@
 //! `berth.v1.ProcessService`: checks each request and passes it to the guest, which owns processes.
 
 use berth_proto::{
-    limits,
+    limits, reason_of,
     sandbox::capability,
     v1::{process_service_server::ProcessService, *},
 };
@@ -35,6 +35,14 @@ fn has_terminal(command: &Option<Command>) -> bool {
     command.as_ref().is_some_and(|command| command.terminal.is_some())
 }
 
+/// The guest opens a stream only for an id that it knows.
+async fn knows_process(lease: &Lease, id: &str) -> bool {
+    let request = AttachRequest { process_id: id.into(), ..Default::default() };
+    let attached =
+        lease.link().replies::<_, AttachResponse>(method!("Attach", ATTACH), request, GUEST_PATIENCE);
+    attached.await.is_ok()
+}
+
 impl Api {
     /// Wakes the sandbox, and counts and records the command. One that is refused is recorded too.
     async fn admit(
@@ -60,7 +68,16 @@ impl Api {
             let lease = leased?;
             call.sandboxes.tell_secrets(&lease).await;
             entry.sandbox = lease.record().id.clone();
-            Ok((lease, self.commands.admit(&call.tenant, &entry).await?))
+            let ticket = match self.commands.admit(&call.tenant, &entry).await {
+                Err(refusal) if reason_of(&refusal) == Some(Reason::QuotaExceeded) => {
+                    if !knows_process(&lease, id).await {
+                        return Err(refusal);
+                    }
+                    self.commands.readmit(&call.tenant, &entry)?
+                }
+                admitted => admitted?,
+            };
+            Ok((lease, ticket))
         };
         admitted.await.or_else(|refusal| self.audit.begin(entry)?.end_with(Err(refusal)))
     }
