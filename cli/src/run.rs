@@ -9,11 +9,12 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     OWN_ERROR, connect,
-    copy::{Place, copy},
+    copy::{Place, copy, copy_at_most},
     follow::{CommandArgs, follow},
     interrupt::Interrupts,
     local,
     terminal::{say, with_spinner},
+    values,
 };
 
 /// If this program is killed, the service removes the sandbox after this long.
@@ -33,6 +34,9 @@ pub(crate) struct Args {
     /// Copy a file or folder into the current folder afterwards
     #[arg(long, value_name = "PATH")]
     get: Vec<String>,
+    /// The most that one --get copies [default: twice the sandbox's disk and memory, and 1GiB more]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    max_size: Option<u64>,
     #[command(flatten)]
     command: CommandArgs,
 }
@@ -103,7 +107,7 @@ async fn work(sandbox: &Sandbox, args: Args, interrupts: &mut Interrupts) -> Res
     for path in args.get {
         tokio::select! {
             code = interrupts.next() => return Ok(code),
-            copied = copy(Place::Sandbox(sandbox.clone(), path.clone()), Place::Local("./".into())) => if let Err(error) = copied {
+            copied = copy_at_most(Place::Sandbox(sandbox.clone(), path.clone()), Place::Local("./".into()), args.max_size) => if let Err(error) = copied {
                 say(format!("cannot get {path}: {error:#}"));
                 code = if code == 0 { OWN_ERROR } else { code };
             },

@@ -17,7 +17,7 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use super::Reader;
 
-const CHUNK_BYTES: usize = 256 << 10;
+pub(super) const CHUNK_BYTES: usize = 256 << 10;
 
 pub(super) fn pack(folder: PathBuf) -> impl Stream<Item = Result<Bytes>> {
     let (reader, writer) = tokio::io::duplex(2 * CHUNK_BYTES);

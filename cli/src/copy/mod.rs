@@ -1,6 +1,7 @@
 //! `berth cp`: decides what goes where, as `cp -r` would, and streams it.
 
 pub(crate) mod host;
+mod limit;
 mod place;
 
 use std::process::ExitCode;
@@ -13,8 +14,11 @@ use tokio_util::io::{InspectReader, StreamReader};
 
 pub(crate) use place::Place;
 
-use self::place::{Kind, split_key};
-use crate::{connect, interrupt::Interrupts, terminal};
+use self::{
+    limit::Limit,
+    place::{Kind, split_key},
+};
+use crate::{connect, interrupt::Interrupts, terminal, values};
 
 pub(crate) type Reader = Box<dyn AsyncRead + Send + Unpin>;
 
@@ -34,6 +38,9 @@ pub(crate) struct Args {
     /// A local path, KEY:PATH, or - for stdout. The key's sandbox is made if there is none
     #[arg(value_name = "DST")]
     destination: String,
+    /// The most to copy from a sandbox to this machine [default: twice its disk and memory, and 1GiB more]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    max_size: Option<u64>,
 }
 
 pub(crate) async fn main(args: Args) -> Result<ExitCode> {
@@ -57,11 +64,16 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
     let mut interrupts = Interrupts::new()?;
     tokio::select! {
         code = interrupts.next() => Ok(code.into()),
-        copied = copy(source, destination) => copied.map(|()| ExitCode::SUCCESS),
+        copied = copy_at_most(source, destination, args.max_size) => copied.map(|()| ExitCode::SUCCESS),
     }
 }
 
-pub(crate) async fn copy(source: Place, mut destination: Place) -> Result<()> {
+pub(crate) async fn copy(source: Place, destination: Place) -> Result<()> {
+    copy_at_most(source, destination, None).await
+}
+
+pub(crate) async fn copy_at_most(source: Place, mut destination: Place, max_size: Option<u64>) -> Result<()> {
+    let limit = Limit::between(&source, &destination, max_size).await?;
     let kind = source.existing_kind().await?;
     let mut existing = destination.kind().await?;
     if existing == Some(Kind::Folder) || destination.ends_with_slash() {
@@ -78,11 +90,14 @@ pub(crate) async fn copy(source: Place, mut destination: Place) -> Result<()> {
         (Kind::Folder, Some(Kind::File { .. })) => {
             bail!("{source} is a folder and {destination} is a file; choose another name")
         }
-        (Kind::Folder, _) => destination.put_tree(counted(source.tree().await?, &source, None)).await,
+        (Kind::Folder, _) => {
+            destination.put_tree(counted(limit.bound(source.tree().await?), &source, None)).await
+        }
         (Kind::File { size, mode }, _) => {
+            limit.check(size)?;
             // As with `cp`, a file that is replaced keeps its own mode.
             let mode = existing.is_none().then_some(mode & 0o777);
-            destination.put_file(counted(source.file().await?, &source, Some(size)), mode).await
+            destination.put_file(counted(limit.bound(source.file().await?), &source, Some(size)), mode).await
         }
         (Kind::Stream, _) => destination.put_file(counted(source.file().await?, &source, None), None).await,
     }
