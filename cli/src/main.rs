@@ -26,6 +26,7 @@ mod telemetry;
 mod tenant;
 mod terminal;
 mod token;
+mod user;
 mod values;
 mod web;
 
@@ -72,9 +73,12 @@ enum Command {
     /// Make, list and end tokens
     #[command(subcommand)]
     Token(token::TokenCommand),
-    /// List tenants and set their quotas
+    /// List and remove tenants, and set their quotas
     #[command(subcommand)]
     Tenant(tenant::TenantCommand),
+    /// Erase a user's data
+    #[command(subcommand)]
+    User(user::UserCommand),
     /// Give workspaces and snapshots back to their owners after the database was lost
     Recover(recover::Args),
     /// Serve a sandbox's tools to an MCP client, over stdio
@@ -149,6 +153,7 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Monitor(command) => monitor::main(command).await,
         Command::Token(command) => token::main(command).await,
         Command::Tenant(command) => tenant::main(command).await,
+        Command::User(command) => user::main(command).await,
         Command::Recover(args) => recover::main(args).await,
         Command::Mcp(args) => mcp::main(args).await,
         Command::Agent(command) => agent::main(*command).await,

@@ -29,6 +29,8 @@ pub(crate) enum SandboxCommand {
     Stop(Keys),
     /// Remove a sandbox and its files
     Rm(Keys),
+    /// Give a sandbox that has lost its storage a fresh start, with no files
+    Reset(One),
     /// Copy a sandbox to a new key
     Fork {
         #[command(flatten)]
@@ -123,8 +125,7 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
     let (format, info) = match command {
         SandboxCommand::Ls { label, format } => {
             let sandboxes = client.list_labelled(label).await?;
-            return format
-                .list(sandboxes.iter().map(describe), &["key", "state", "template", "created_at", "labels"]);
+            return list(&sandboxes, format);
         }
         SandboxCommand::Templates(format) => {
             let templates = client.templates().await?.into_iter().map(|template| {
@@ -143,6 +144,13 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
         }
         SandboxCommand::Rm(keys) => {
             return for_each(&client, keys, async |sandbox| sandbox.destroy().await).await;
+        }
+        SandboxCommand::Reset(One { key, format }) => {
+            let sandbox = client.get(&key).await?;
+            if !with_spinner("resetting the sandbox", sandbox.reset()).await? {
+                terminal::say(format!("the sandbox of {key:?} has its storage, so it was left as it is"));
+            }
+            (format, sandbox.info().await?)
         }
         SandboxCommand::Create(args) => {
             let (format, key) = (args.sandbox.format, args.sandbox.key.clone());
@@ -178,6 +186,27 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
     format.either(&describe(&info), "")
 }
 
+fn list(sandboxes: &[SandboxInfo], format: Format) -> Result<ExitCode> {
+    let row = |sandbox: &SandboxInfo| {
+        let mut object = describe(sandbox);
+        // The table has no column for a loss, and "stopped" would say that the files are kept.
+        if sandbox.storage_lost && !format.json {
+            object["state"] = "storage_lost".into();
+        }
+        object
+    };
+    let code =
+        format.list(sandboxes.iter().map(row), &["key", "state", "template", "created_at", "labels"])?;
+    for sandbox in sandboxes.iter().filter(|sandbox| sandbox.storage_lost) {
+        let key = terminal::shell_word(&sandbox.key);
+        terminal::say(format!(
+            "{key} has lost its storage; find a snapshot with `berth snapshot ls {key}` and run \
+             `berth snapshot restore {key} ID`, or start with no files with `berth reset {key}`"
+        ));
+    }
+    Ok(code)
+}
+
 impl From<CreateArgs> for Acquire {
     fn from(args: CreateArgs) -> Self {
         let mut acquire = Self::new(args.sandbox.key)
@@ -198,6 +227,7 @@ pub(crate) fn describe(sandbox: &SandboxInfo) -> Value {
     json!({
         "key": sandbox.key,
         "state": sandbox.state.to_string(),
+        "storage_lost": sandbox.storage_lost,
         "template": sandbox.template,
         "id": sandbox.id,
         "tenant": sandbox.tenant,

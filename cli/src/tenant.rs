@@ -19,10 +19,13 @@ pub(crate) enum TenantCommand {
     /// Change a tenant's quota, and make the tenant if need be
     #[command(after_help = "Each limit may also be `unlimited`, or `default` to follow the config.")]
     Set(SetArgs),
-    /// Remove a tenant that has no sandbox or snapshot, and end its tokens
+    /// Remove a tenant, and erase its snapshots, secrets, tokens, threads and memory for good
     Rm {
         /// The tenant
         name: String,
+        /// Destroy its sandboxes too. Otherwise a tenant that has any is not removed
+        #[arg(long)]
+        force: bool,
     },
 }
 
@@ -112,12 +115,19 @@ pub(crate) async fn main(command: TenantCommand) -> Result<ExitCode> {
                 });
             args.format.object(&describe(&client.set_quota(&args.name, change).await?))
         }
-        TenantCommand::Rm { name } => Ok(client.delete_tenant(&name).await.map(|()| ExitCode::SUCCESS)?),
+        TenantCommand::Rm { name, force } => {
+            if force {
+                client.force_delete_tenant(&name).await?;
+            } else {
+                client.delete_tenant(&name).await?;
+            }
+            Ok(ExitCode::SUCCESS)
+        }
     }
 }
 
 fn describe(tenant: &Tenant) -> Value {
-    let mut object = json!({ "name": tenant.name, "created_at": time(tenant.created_at) });
+    let mut object = json!({ "name": tenant.name, "id": tenant.id, "created_at": time(tenant.created_at) });
     for (name, limit) in quota(tenant.quota).as_object().into_iter().flatten() {
         object[name] = limit.clone();
     }

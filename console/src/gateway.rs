@@ -16,7 +16,7 @@ use prost_reflect::{DescriptorPool, DynamicMessage, MethodDescriptor, SerializeO
 use crate::{failure::Failure, session::Session};
 
 /// Only what the pages use: a session can make no token and set no secret.
-const SANDBOX_METHODS: &str = "WhoAmI List ListTemplates Stop Destroy GetSandboxUsage GetTenantUsage ListTenants ListAudit \
+const SANDBOX_METHODS: &str = "WhoAmI List ListTemplates Stop Destroy Reset GetSandboxUsage GetTenantUsage ListTenants ListAudit \
     ListProcesses Attach Cancel Ls Read Delete ListSnapshots CreateSnapshot Restore DeleteSnapshot";
 const AGENT_METHODS: &str = "CreateThread GetThread ListThreads DeleteThread StartRun ResumeRun CancelRun WatchThread \
     GetThreadFile RewindThread BranchThread";

@@ -1,7 +1,7 @@
 // The list of sandboxes, and one sandbox with what it uses.
 
 import { call } from "./api.js";
-import { badge, empty, go, h, heading, link, live, meter, paged, risky, table } from "./dom.js";
+import { badge, empty, go, h, heading, link, live, meter, paged, problem, redraw, risky, table } from "./dom.js";
 import { filesTab } from "./files.js";
 import { size, when } from "./format.js";
 import { processesTab } from "./processes.js";
@@ -9,13 +9,21 @@ import { snapshotsTab } from "./snapshots.js";
 
 const TABS = new Map([["processes", processesTab], ["files", filesTab], ["snapshots", snapshotsTab]]);
 
+const stateBadge = ({ state, storage_lost }) => badge(storage_lost ? "storage lost" : state);
+
+function lossNotice(sandbox) {
+  const reset = risky("Reset", "The sandbox starts afresh, with no files.", () => call("Reset", { sandbox }));
+  const notice = problem("This sandbox's files are gone, and it runs nothing until you restore a snapshot or reset it.");
+  return h("section.card.stack", {}, notice, h("div.actions", {}, link("Restore a snapshot", "sandboxes", sandbox.key, "snapshots"), reset));
+}
+
 export const sandboxesPage = ({ path: [key, tab, ...rest], signal }) => (key ? sandboxPage(key, tab, rest, signal) : listPage(signal));
 
 function listPage(signal) {
   const load = (page_token) => call("List", { page_token }).then((page) => [page.sandboxes, page.next_page_token]);
-  const row = ({ key, state, template, limits, created_at }) => [
+  const row = ({ key, state, storage_lost, template, limits, created_at }) => [
     link(key, "sandboxes", key),
-    badge(state),
+    stateBadge({ state, storage_lost }),
     template,
     `${limits.cpus} CPU · ${size(limits.memory_bytes)} · ${size(limits.disk_bytes)} disk`,
     when(created_at),
@@ -29,16 +37,19 @@ function listPage(signal) {
 
 function sandboxPage(key, tab = "processes", rest, signal) {
   const sandbox = { key };
+  const loss = h("div", { hidden: true });
   let last = null;
   const load = async () => {
     const usage = await call("GetSandboxUsage", { sandbox });
+    loss.hidden = !usage.sandbox.storage_lost;
+    redraw(loss, usage.sandbox.storage_lost, (isLost) => isLost && lossNotice(sandbox));
     const now = { at: performance.now() / 1000, cpu: parseFloat(usage.totals?.cpu_time ?? "0") };
     const cores = last ? Math.max(now.cpu - last.cpu, 0) / (now.at - last.at) : 0;
     last = now;
     return { ...usage, totals: null, cores: Number(cores.toFixed(2)) };
   };
-  const draw = ({ sandbox: { state, template, limits }, cores, memory_bytes, disk_bytes, pids }) => [
-    h("div.meter", {}, h("span.muted", {}, `Template ${template}`), badge(state)),
+  const draw = ({ sandbox: { state, storage_lost, template, limits }, cores, memory_bytes, disk_bytes, pids }) => [
+    h("div.meter", {}, h("span.muted", {}, `Template ${template}`), stateBadge({ state, storage_lost })),
     meter("CPU", cores, limits.cpus),
     meter("Memory", memory_bytes, limits.memory_bytes, size),
     meter("Disk", disk_bytes, limits.disk_bytes, size),
@@ -53,5 +64,5 @@ function sandboxPage(key, tab = "processes", rest, signal) {
     return element;
   });
   const content = (TABS.get(tab) ?? processesTab)(sandbox, rest, signal);
-  return [heading(key, h("div.actions", {}, stop, destroy)), usage, h("div.tabs", {}, tabs), content];
+  return [heading(key, h("div.actions", {}, stop, destroy)), loss, usage, h("div.tabs", {}, tabs), content];
 }
