@@ -56,7 +56,7 @@ pub use builder::AgentBuilder;
 pub use context::Context;
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Compacted, Event, Retry, SubagentEvent};
-pub use mcp::McpServer;
+pub use mcp::{McpServer, McpSessions};
 pub use message::{Block, Message, Native, Role, ToolCall, ToolResult};
 pub use middleware::{
     CallLimit, InterruptOn, Middleware, NextModel, NextTool, Pii, PiiStrategy, ResponseFormat, Summarization,

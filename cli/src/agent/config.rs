@@ -167,6 +167,10 @@ pub(super) struct Mcp {
     pub(super) on_demand: bool,
     pub(super) subagents_only: bool,
     pub(super) timeout: Option<Period>,
+    pub(super) shared: bool,
+    pub(super) idle_timeout: Option<Period>,
+    pub(super) max_sessions: Option<usize>,
+    pub(super) max_sessions_per_tenant: Option<usize>,
 }
 
 #[derive(Deserialize)]

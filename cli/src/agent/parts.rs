@@ -97,7 +97,11 @@ impl Config {
             .prefix(&mcp.prefix)
             .with(expand_all(&mcp.env)?, |server, (name, value)| server.env(name, value))
             .with(expand_all(&mcp.headers)?, |server, (name, value)| server.header(name, value))
-            .with(mcp.timeout, |server, period| server.timeout(period.0));
+            .with(mcp.timeout, |server, period| server.timeout(period.0))
+            .with(mcp.shared.then_some(()), |server, ()| server.shared())
+            .with(mcp.idle_timeout, |server, period| server.idle_timeout(period.0))
+            .with(mcp.max_sessions, McpServer::max_sessions)
+            .with(mcp.max_sessions_per_tenant, McpServer::max_sessions_per_tenant);
         server.connect().await.with_context(|| format!("[mcp.{name}]"))
     }
 }

@@ -1,9 +1,13 @@
 import json
 import os
+import re
+import socket
 import subprocess
+import sys
 import threading
 import time
 import uuid
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -12,6 +16,7 @@ from berth_sandbox import Client
 
 ROOT = Path(__file__).resolve().parents[3]
 BERTH = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"), "debug/berth")
+MCP_SERVER = str(Path(__file__).with_name("mcp_server.py"))
 CONFIG = """
 [templates.default]
 [templates.busybox]
@@ -145,3 +150,46 @@ def model_server():
 
 def sleepers(sandbox):
     return len(sandbox.run("pgrep -x sleep").stdout.split())
+
+
+def lose_storage(sandbox):
+    """Stops the sandbox, and removes its container and volumes behind the service's back."""
+    sandbox.stop()
+    unit = sandbox.info().unit
+    assert unit, "an empty name would match every sandbox on the engine"
+    name = f"name=berth-{unit}"
+    if containers := docker("ps", "-aq", "--filter", name):
+        docker("rm", "--force", "--volumes", *containers)
+    docker("volume", "rm", *docker("volume", "ls", "-q", "--filter", name))
+
+
+@contextmanager
+def listening(service, folder, args, env):
+    """Runs `berth ARGS` on a free port, with `folder` as its home, and gives its URL."""
+    env = {**service.env, "HOME": str(folder), "XDG_DATA_HOME": str(folder), **env}
+    command = [BERTH, *args, "--listen=127.0.0.1:0"]
+    with subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
+        finally:
+            process.kill()
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def http_mcp_server():
+    """Runs mcp_server.py on a free port, and gives its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with subprocess.Popen(
+        [sys.executable, MCP_SERVER, str(port)], env={"PATH": os.environ["PATH"]}
+    ) as server:
+        try:
+            until(lambda: is_listening(port))
+            yield f"http://127.0.0.1:{port}/mcp"
+        finally:
+            server.kill()

@@ -1,12 +1,17 @@
 """A server made with the official MCP SDK, for the agent's tests: `stdio`, or a port for HTTP."""
 
+import asyncio
 import os
 import sys
+import time
+from collections import defaultdict
+from pathlib import Path
 
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 server = MCPServer("shop")
+carts = defaultdict(list)
 
 
 @server.tool(name="stock.count")
@@ -29,6 +34,28 @@ def whoami(context: Context) -> str:
     request = context.request_context.request
     token = request.headers.get("authorization") if request else os.environ.get("SHOP_TOKEN")
     return f"{token} {os.environ.get('OPENAI_API_KEY')}"
+
+
+@server.tool()
+def add_to_cart(item: str, context: Context) -> str:
+    """Adds to the session's cart, and lists it."""
+    request = context.request_context.request
+    cart = carts[request.headers["mcp-session-id"] if request else "stdio"]
+    cart.append(item)
+    return " ".join(cart)
+
+
+@server.tool()
+async def queue(ticket: str) -> str:
+    """Makes the file `ticket`, waits for as long as that is a regular file, and gives the server's pid."""
+    await asyncio.to_thread(wait_with, Path(ticket))
+    return str(os.getpid())
+
+
+def wait_with(ticket: Path) -> None:
+    ticket.write_text("")
+    while ticket.is_file():
+        time.sleep(0.02)
 
 
 @server.tool()

@@ -1,37 +1,21 @@
 """`berth agent` as the client of a server made with the official MCP SDK. The model is scripted."""
 
 import json
-import os
-import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from conftest import BERTH, until
-
-SERVER = str(Path(__file__).with_name("mcp_server.py"))
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+from conftest import BERTH, MCP_SERVER, http_mcp_server
 
 
 @pytest.fixture(params=["stdio", "http"])
 def shop(request):
     """The config's table for the server."""
     if request.param == "stdio":
-        yield f'command = "{sys.executable}"\nargs = ["{SERVER}", "stdio"]\nenv.SHOP_TOKEN = "${{TOKEN}}"'
+        yield f'command = "{sys.executable}"\nargs = ["{MCP_SERVER}", "stdio"]\nenv.SHOP_TOKEN = "${{TOKEN}}"'
         return
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with subprocess.Popen([sys.executable, SERVER, str(port)], env={"PATH": os.environ["PATH"]}) as server:
-        try:
-            until(lambda: is_listening(port))
-            yield f'url = "http://127.0.0.1:{port}/mcp"\nheaders.authorization = "${{TOKEN}}"\ntimeout = "5s"'
-        finally:
-            server.kill()
+    with http_mcp_server() as url:
+        yield f'url = "{url}"\nheaders.authorization = "${{TOKEN}}"\ntimeout = "5s"'
 
 
 @pytest.mark.parametrize("on_demand", [False, True])

@@ -1,0 +1,172 @@
+//! One tool of an MCP server, which is called in the session of the run's user.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use async_trait::async_trait;
+use rmcp::{
+    model::{CallToolRequestParams, CallToolResult, ContentBlock, ResourceContents},
+    service::ServiceError,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::{
+    McpSessions,
+    connection::Connection,
+    pool::{Owner, Pool},
+};
+use crate::{
+    Block, Context, Event, Invocation, Result, Slot, Tool, ToolCall, ToolError, ToolSpec, User,
+    tools::{NAME_BYTES, Output, is_name_character},
+};
+
+const IMAGE_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
+const NEW_SESSION: &str = "[This call began a new session with the tool's server. Anything that only the earlier session held is gone.]";
+
+/// What a conversation remembers of its sessions.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Used {
+    /// Stands for the user in a run that has neither a user nor a thread.
+    conversation_id: Option<String>,
+    /// The id of the last session with each server.
+    sessions: BTreeMap<String, String>,
+}
+
+impl Slot for Used {
+    const KEY: &'static str = "berth.mcp";
+}
+
+pub(super) struct McpTool {
+    spec: ToolSpec,
+    own_name: String,
+    repeatable: bool,
+    /// Names the server in a saved state, where its address must not go.
+    server_key: String,
+    pool: Arc<Pool>,
+}
+
+impl McpTool {
+    pub(super) fn new(tool: rmcp::model::Tool, server_key: String, pool: Arc<Pool>) -> Self {
+        let name = pool.server.prefix.chars().chain(tool.name.chars()).take(NAME_BYTES);
+        let name: String = name.map(|c| if is_name_character(c) { c } else { '_' }).collect();
+        let mut parameters = (*tool.input_schema).clone();
+        parameters.shift_remove("$schema");
+        parameters.insert("type".into(), "object".into());
+        parameters.entry("properties").or_insert_with(|| Value::Object(Default::default()));
+        let hints = tool.annotations.iter().flat_map(|hints| [hints.read_only_hint, hints.idempotent_hint]);
+        Self {
+            repeatable: hints.flatten().any(|hint| hint),
+            spec: ToolSpec::new(name, tool.description.unwrap_or_default(), parameters.into()),
+            own_name: tool.name.into(),
+            server_key,
+            pool,
+        }
+    }
+
+    /// Without a user, two conversations may be two people's, so they share nothing either.
+    fn owner(&self, context: &Context) -> Result<Owner> {
+        if self.pool.server.is_shared {
+            return Ok(Owner::Everyone);
+        }
+        if let Some(user) = context.get::<User>() {
+            return Ok(Owner::User(user.clone()));
+        }
+        if let Some(id) = context.thread_id() {
+            return Ok(Owner::Thread(id.into()));
+        }
+        context.update_slot(|used: &mut Used| {
+            let id = used.conversation_id.get_or_insert_with(|| uuid::Uuid::new_v4().to_string());
+            Owner::Conversation(id.clone())
+        })
+    }
+
+    async fn send(
+        &self,
+        connection: &Connection,
+        request: CallToolRequestParams,
+        context: &Context,
+    ) -> Output {
+        let limit = self.pool.server.timeout;
+        let unknown = |cause: &str| {
+            Err(ToolError::new(format!("the tool's server {cause}, so what the call did is unknown")))
+        };
+        match timeout(limit, connection.service.call_tool(request)).await {
+            Ok(Ok(result)) => output(result),
+            Ok(Err(ServiceError::McpError(refusal))) => Err(ToolError::new(refusal.message)),
+            Ok(Err(_)) => {
+                let (name, words) = (&self.spec.name, connection.last_words());
+                context.emit(Event::Warning(format!("the MCP server of {name} failed{words}")));
+                unknown("failed or went away")
+            }
+            Err(_) => unknown(&format!("gave no answer in {limit:?}")),
+        }
+    }
+}
+
+#[async_trait]
+impl Tool for McpTool {
+    fn spec(&self) -> ToolSpec {
+        self.spec.clone()
+    }
+
+    fn is_repeatable(&self, _: &ToolCall) -> bool {
+        self.repeatable
+    }
+
+    async fn call(&self, invocation: &Invocation, context: &Context) -> Output {
+        let request =
+            CallToolRequestParams::new(self.own_name.clone()).with_arguments(invocation.call.parse()?);
+        if let Some(sessions) = context.get::<McpSessions>() {
+            sessions.add(&self.pool);
+        }
+        let lease = self.pool.lease(self.owner(context)?).await.map_err(ToolError::new)?;
+        let connection = lease.connect(&self.pool.server).await.map_err(|cause| {
+            context.emit(Event::Warning(format!("cannot use the MCP server of {}: {cause}", self.spec.name)));
+            ToolError::new("the tool's server cannot be reached, so the call was not made")
+        })?;
+        let output = self.send(connection, request, context).await;
+
+        let earlier = context.update_slot(|used: &mut Used| {
+            used.sessions.insert(self.server_key.clone(), lease.id().into())
+        })?;
+        if earlier.is_none_or(|id| id == lease.id()) {
+            return output;
+        }
+        match output {
+            Ok(blocks) => Ok([blocks, vec![Block::text(NEW_SESSION)]].concat()),
+            Err(error) => Err(ToolError::new(format!("{error}\n{NEW_SESSION}"))),
+        }
+    }
+}
+
+fn output(result: CallToolResult) -> Output {
+    let mut blocks: Vec<_> = result.content.into_iter().map(block).collect();
+    if blocks.is_empty() {
+        blocks.push(Block::text(result.structured_content.map_or("Done".into(), |value| value.to_string())));
+    }
+    match result.is_error {
+        Some(true) => Err(ToolError::new(crate::message::text_of(&blocks))),
+        _ => Ok(blocks),
+    }
+}
+
+fn block(content: ContentBlock) -> Block {
+    match content {
+        ContentBlock::Text(text) => return Block::text(text.text),
+        ContentBlock::Image(image) if IMAGE_TYPES.contains(&image.mime_type.as_str()) => {
+            return Block::Image { media_type: image.mime_type, base64: image.data };
+        }
+        ContentBlock::ResourceLink(link) => {
+            return Block::text(format!("[Resource {}: {}]", link.name, link.uri));
+        }
+        ContentBlock::Resource(embedded) => {
+            if let ResourceContents::TextResourceContents { uri, text, .. } = embedded.resource {
+                return Block::text(format!("[Resource {uri}]\n{text}"));
+            }
+        }
+        _ => {}
+    }
+    Block::text("[The result has binary content that cannot be shown.]")
+}
