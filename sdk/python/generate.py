@@ -27,6 +27,15 @@ def generate(folder: Path) -> None:
             text = re.sub(VERSION_CHECK, "", made.read_text())
             text = text.replace("from berth.v1 import", "from berth_sandbox._proto import")
             (folder / made.name).write_text(text.replace(f"'berth.v1.{made.stem}'", "__name__"))
+    (folder / "effects.py").write_text(effects())
+
+
+def effects() -> str:
+    """The reasons after which a call may have run, as errors.proto marks them."""
+    marked = re.findall(r"It may have run\.\n\s*REASON_(\w+)", (PROTO / "berth/v1/errors.proto").read_text())
+    # The client calls a reason that it does not know "unknown".
+    reasons = sorted(name.lower().replace("unspecified", "unknown") for name in marked)
+    return f'"""Written by generate.py, from errors.proto."""\n\nMAY_HAVE_RUN = frozenset({reasons})\n'
 
 
 if __name__ == "__main__":

@@ -1,15 +1,12 @@
 """The agent service from Python, and its console in a real browser. The model is scripted."""
 
 import os
-import re
 import shutil
-import subprocess
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 from berth_sandbox import AgentClient, errors
-from conftest import BERTH, ROOT
+from conftest import ROOT, listening, lose_storage
 from playwright.sync_api import expect, sync_playwright
 
 CONFIG = """
@@ -52,25 +49,32 @@ def script(request):
 @pytest.fixture
 def stack(service, model_server, tmp_path):
     (tmp_path / "agent.toml").write_text(CONFIG)
-    env = {
-        **service.env,
-        "OPENAI_BASE_URL": model_server(script),
-        "HOME": str(tmp_path),
-        "XDG_DATA_HOME": str(tmp_path),
-    }
-    with ExitStack() as running:
+    env = {"OPENAI_BASE_URL": model_server(script)}
+    with (
+        listening(service, tmp_path, ["agent", "serve", "--config=agent.toml"], env) as url,
+        listening(service, tmp_path, ["console"], {"BERTH_AGENT_URL": url}) as console,
+        AgentClient(url, service.token) as agents,
+    ):
+        yield SimpleNamespace(agents=agents, console=console)
 
-        def launch(*args):
-            command = [BERTH, *args, "--listen=127.0.0.1:0"]
-            process = running.enter_context(
-                subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True)
-            )
-            running.callback(process.kill)
-            return next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
 
-        env["BERTH_AGENT_URL"] = launch("agent", "serve", "--config=agent.toml")
-        agents = running.enter_context(AgentClient(env["BERTH_AGENT_URL"], service.token))
-        yield SimpleNamespace(agents=agents, console=launch("console"))
+def test_a_reply_of_40_mib_can_be_read(service, model_server, tmp_path):
+    reply = "plum " * (8 << 20)
+    (tmp_path / "agent.toml").write_text('model = "openai-chat:scripted"\nserve.sandbox = false')
+    env = {"OPENAI_BASE_URL": model_server(lambda _: reply)}
+    with (
+        listening(service, tmp_path, ["agent", "serve", "--config=agent.toml"], env) as url,
+        AgentClient(url, service.token) as agents,
+    ):
+        id = agents.create_thread("ada").id
+        agents.start(id, "go")
+        last_event = list(agents.events(id))[-1]
+        texts = [
+            last_event.data["answer"],
+            agents.thread(id).answer,
+            agents.messages(id)[1]["blocks"][0]["text"],
+        ]
+        assert [text == reply for text in texts] == [True] * 3, last_event.data["error"]
 
 
 def test_the_client_drives_a_thread(stack, sandbox):
@@ -249,3 +253,19 @@ def test_a_user_edits_rewinds_and_manages_their_own_sandbox_in_the_console(stack
     expect(page.get_by_role("table")).to_contain_text("stopped")
     client.revoke_token(token.id)
     expect(page.get_by_label("Token")).to_be_visible()
+
+
+def test_the_console_shows_a_loss_of_storage_and_offers_a_reset(stack, service, sandbox, page):
+    lose_storage(sandbox)
+    with pytest.raises(errors.StorageLostError):
+        sandbox.ls()
+    page.goto(f"{stack.console}/#/sandboxes")
+    page.get_by_label("Token").fill(service.token)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("row", name=sandbox.key)).to_contain_text("storage lost")
+    page.get_by_role("link", name=sandbox.key).click()
+    expect(page.get_by_role("link", name="Restore a snapshot")).to_be_visible()
+    page.get_by_role("button", name="Reset").click()
+    page.get_by_role("dialog").get_by_role("button", name="Reset").click()
+    expect(page.get_by_role("link", name="Restore a snapshot")).to_have_count(0)
+    assert sandbox.ls().entries == []

@@ -9,9 +9,9 @@ from datetime import datetime
 from ._connection import Connection
 from ._proto import admin_pb2 as pb
 from ._proto import monitor_pb2
-from ._wire import Seconds, convert, duration, timestamp
+from ._wire import Seconds, convert, duration, new_id, timestamp
 from .errors import InvalidRequestError
-from .types import AuditRecord, Quota, Recovery, SandboxEvent, Tenant, TenantUsage, Token
+from .types import AuditRecord, Erasure, Identity, Quota, Recovery, SandboxEvent, Tenant, TenantUsage, Token
 
 
 class Admin:
@@ -19,7 +19,11 @@ class Admin:
 
     async def who_am_i(self) -> Token:
         """Describes this client's own token."""
-        return convert(Token, (await self._connection.call("WhoAmI", pb.WhoAmIRequest())).token)
+        return (await self.identify()).token
+
+    async def identify(self) -> Identity:
+        """Like `who_am_i`, and also describes the tenant that this client acts in."""
+        return convert(Identity, await self._connection.call("WhoAmI", pb.WhoAmIRequest()))
 
     async def create_token(
         self,
@@ -83,9 +87,25 @@ class Admin:
             async for tenant in self._connection.pages("ListTenants", pb.ListTenantsRequest(), "tenants")
         ]
 
-    async def delete_tenant(self, name: str) -> None:
-        """Removes a tenant that has no sandbox or snapshot, and ends its tokens."""
-        await self._connection.call("DeleteTenant", pb.DeleteTenantRequest(tenant=name))
+    async def delete_tenant(self, name: str, *, force: bool = False) -> None:
+        """Removes a tenant, and erases its data in this service and in every agent service.
+
+        A tenant that has sandboxes is removed only with `force`, which destroys them.
+        """
+        await self._connection.call("DeleteTenant", pb.DeleteTenantRequest(tenant=name, force=force))
+
+    async def erase_user(self, key: str) -> None:
+        """Erases the key's sandbox, snapshots, secrets and tokens, and its user's threads and memory."""
+        await self._connection.call("EraseUser", pb.EraseUserRequest(key=key, request_id=new_id()))
+
+    async def erasures(self, after: int = 0) -> list[Erasure]:
+        """The tenants and users that were erased after the erasure with this sequence number, oldest first."""
+        found: list[Erasure] = []
+        request = pb.ListErasuresRequest(page_size=1000, after=after)
+        while page := (await self._connection.call("ListErasures", request)).erasures:
+            found.extend(convert(Erasure, erasure) for erasure in page)
+            request.after = found[-1].sequence
+        return found
 
     async def recover(self, *, dry_run: bool = False) -> Recovery:
         """Gives workspaces and snapshots that the service's database does not know back to their owners."""

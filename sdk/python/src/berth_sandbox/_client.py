@@ -89,7 +89,10 @@ class AsyncClient(Admin, Secrets):
         self._connection = connect(url, token, options)
 
     async def sandbox(self, key: str, **options: Unpack[SandboxOptions]) -> AsyncSandbox:
-        """The key's sandbox, running. It is made if there is none."""
+        """The key's sandbox, running. It is made if there is none.
+
+        One that has lost its storage is returned stopped, and its calls raise `StorageLostError`.
+        """
         reply = await self._connection.call("Acquire", acquire_request(key, options))
         return AsyncSandbox(self._connection, key, reply.sandbox.id)
 

@@ -61,6 +61,17 @@ class Connection:
                 outage = outage or Outage(self)
                 await outage.wait_or_raise(error)
 
+    async def at_most_once(self, name: str, request: Any) -> Any:
+        """For a request that is not safe to repeat. It only waits out a rate limit, which has done nothing."""
+        outage = Outage(self)
+        while True:
+            try:
+                return await self.once(name, request)
+            except errors.BerthError as error:
+                if error.may_have_run:
+                    raise
+                await outage.wait_or_raise(error)
+
     async def replies(self, name: str, request: Callable[[], Any]) -> AsyncGenerator[Any, None]:
         """Streams replies. After a cut, `request` is asked again for what has not arrived yet."""
         outage = None
@@ -123,8 +134,15 @@ class Outage:
         self._connection = connection
         self._began = self._last_attempt = time.monotonic()
         self._pause = 0.01
+        self._may_have_run = False
+
+    def note(self, error: errors.BerthError) -> None:
+        """Carries doubt from one attempt to the next, since a refusal does not undo an earlier attempt."""
+        self._may_have_run = self._may_have_run or error.may_have_run
+        error.may_have_run = self._may_have_run
 
     async def wait_or_raise(self, error: errors.BerthError) -> None:
+        self.note(error)
         connection, now = self._connection, time.monotonic()
         if now - self._last_attempt > _SAME_OUTAGE:
             self._began, self._pause = now, 0.01

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import tempfile
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -10,14 +11,17 @@ from typing import Any
 from . import _streams
 from ._connection import Connection
 from ._proto import files_pb2 as pb
-from ._proto.sandboxes_pb2 import SandboxRef
+from ._proto.sandboxes_pb2 import GetRequest, SandboxRef
 from ._settings import StrPath
 from ._streams import Sink, Source
 from ._wire import convert, new_id
+from .errors import InvalidRequestError
 from .types import Entry, FoundFiles, FoundLines, Listing, Page
 
 # Larger content is streamed, which needs less of the sandbox's memory.
 _ONE_CALL_BYTES = 1 << 20
+_IN_MEMORY_BYTES = 1 << 30
+_ALWAYS_ALLOWED_BYTES = 1 << 30
 
 
 class Files:
@@ -75,23 +79,38 @@ class Files:
 
     async def chunks(self, path: str) -> AsyncGenerator[bytes, None]:
         """Yields a file's bytes, resuming after any cut."""
+        async with aclosing(self._download(path, None)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def _download(self, path: str, limit: _SizeLimit | None) -> AsyncGenerator[bytes, None]:
         request = pb.DownloadRequest(sandbox=self._ref, path=path)
         async with aclosing(self._connection.replies("Download", lambda: request)) as replies:
             async for reply in replies:
-                if data := reply.data:
-                    request.offset += len(data)
+                data = reply.data
+                request.offset += len(data)
+                if limit:
+                    # The header's size refuses a file at once, and the count binds a guest that lies.
+                    await limit.check(max(reply.header.entry.size_bytes, request.offset))
+                if data:
                     yield data
                 else:
                     request.version = reply.header.version
 
-    async def download(self, path: str) -> bytes:
-        """A whole file, in memory."""
-        return b"".join([chunk async for chunk in self.chunks(path)])
+    async def download(self, path: str, *, max_bytes: int = _IN_MEMORY_BYTES) -> bytes:
+        """A whole file of up to `max_bytes`, in memory."""
+        content = io.BytesIO()
+        await self.download_to(path, content, max_bytes=max_bytes)
+        return content.getvalue()
 
-    async def download_to(self, path: str, sink: Sink) -> None:
-        """Streams a file to a local path or an open binary file."""
+    async def download_to(self, path: str, sink: Sink, *, max_bytes: int | None = None) -> None:
+        """Streams a file to a local path or an open binary file.
+
+        `max_bytes` defaults to twice the sandbox's limits on disk and memory, and 1 GiB more.
+        """
+        limit = _SizeLimit(self, path, max_bytes)
         with _streams.writer(sink) as write:
-            async with aclosing(self.chunks(path)) as chunks:
+            async with aclosing(self._download(path, limit)) as chunks:
                 async for chunk in chunks:
                     write(chunk)
 
@@ -102,8 +121,12 @@ class Files:
             first = pb.UploadTreeRequest(header=pb.UploadTreeHeader(sandbox=self._ref, path=path))
             await _streams.send(self._connection, "UploadTree", first, tar, commit=False)
 
-    async def download_tree(self, path: str, folder: StrPath) -> None:
-        """Copies a directory's contents into a local folder, by way of a temporary tar."""
+    async def download_tree(self, path: str, folder: StrPath, *, max_bytes: int | None = None) -> None:
+        """Copies a directory's contents into a local folder, by way of a temporary tar.
+
+        `max_bytes` bounds that tar, and has the default of `download_to`.
+        """
+        limit = _SizeLimit(self, path, max_bytes)
         with tempfile.TemporaryFile() as tar:
 
             def from_the_start() -> pb.DownloadTreeRequest:
@@ -113,4 +136,27 @@ class Files:
             async with aclosing(self._connection.replies("DownloadTree", from_the_start)) as replies:
                 async for reply in replies:
                     tar.write(reply.data)
+                    await limit.check(tar.tell())
             await self._connection.transport.offload(lambda: _streams.unpack(tar, folder))
+
+
+class _SizeLimit:
+    """A sandbox can make a sparse file of any size, which must not fill the caller's disk or memory."""
+
+    def __init__(self, files: Files, path: str, max_bytes: int | None) -> None:
+        self._files = files
+        self._path = path
+        self._max_bytes = max_bytes
+
+    async def check(self, size: int) -> None:
+        if self._max_bytes is None:
+            # Nearly every download is smaller than this, and so needs no further call.
+            if size <= _ALWAYS_ALLOWED_BYTES:
+                return
+            limits = (await self._files._call("Get", GetRequest)).sandbox.limits
+            self._max_bytes = 2 * (limits.disk_bytes + limits.memory_bytes) + _ALWAYS_ALLOWED_BYTES
+        if size > self._max_bytes:
+            raise InvalidRequestError(
+                f"{self._path!r} is over the limit of {self._max_bytes} bytes; pass a larger `max_bytes`",
+                "too_large",
+            )

@@ -128,7 +128,9 @@ class AsyncProcess:
     async def send_keys(self, keys: bytes | str) -> None:
         """Types at its terminal, after whatever anyone typed before. The call is not repeated after a fault."""
         data = keys.encode() if isinstance(keys, str) else keys
-        await self._connection.once("WriteStdin", pb.WriteStdinRequest(**self._names, data=data, append=True))
+        await self._connection.at_most_once(
+            "WriteStdin", pb.WriteStdinRequest(**self._names, data=data, append=True)
+        )
 
     async def resize(self, rows: int, columns: int) -> None:
         """Changes the size of its terminal."""
@@ -137,7 +139,7 @@ class AsyncProcess:
 
     async def signal(self, signal: int) -> None:
         """Sends a Linux signal to its process group. The call is not repeated after a fault."""
-        await self._connection.once("Signal", pb.SignalRequest(**self._names, signal=signal))
+        await self._connection.at_most_once("Signal", pb.SignalRequest(**self._names, signal=signal))
 
     async def cancel(self) -> End:
         """Kills it and every descendant. If it has not started yet, it never will."""

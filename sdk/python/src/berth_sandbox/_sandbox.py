@@ -102,6 +102,13 @@ class AsyncSandbox(Network):
         """Ends every process and keeps the files."""
         await self._call("Stop", pb.StopRequest)
 
+    async def reset(self) -> bool:
+        """After `StorageLostError`, gives it a fresh start with no files.
+
+        If it has lost nothing, this returns False and leaves its files as they are.
+        """
+        return bool((await self._call("Reset", pb.ResetRequest)).was_lost)
+
     async def destroy(self) -> None:
         """Removes it and its files for good. It succeeds if that has happened already."""
         with suppress(SandboxNotFoundError):

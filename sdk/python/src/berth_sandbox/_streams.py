@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tarfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,12 +13,14 @@ from typing import IO, Any
 from ._connection import Connection, Outage
 from ._settings import StrPath
 from ._wire import new_id
-from .errors import BerthError, ConfigError, InvalidRequestError
+from .errors import BerthError, ConfigError, InvalidRequestError, UnavailableError
 
 Source = bytes | bytearray | memoryview | os.PathLike[str] | IO[bytes]
 Sink = StrPath | IO[bytes]
 
 _CHUNK_BYTES = 512 << 10
+# A rate limit refuses an upload before the service reads any data, when much less than this has been sent.
+_KEPT_BYTES = 8 << 20
 
 
 async def send(connection: Connection, name: str, first: Any, source: Source, *, commit: bool) -> Any:
@@ -25,47 +28,88 @@ async def send(connection: Connection, name: str, first: Any, source: Source, *,
     if isinstance(source, str):
         raise TypeError("a str could be content or a file's name; pass bytes, or a pathlib.Path")
     message, outage = type(first), Outage(connection)
-    start = (
-        source.tell()
-        if not isinstance(source, bytes | bytearray | memoryview | os.PathLike) and source.seekable()
-        else None
-    )
-    may_repeat = start is not None or isinstance(source, bytes | bytearray | memoryview | os.PathLike)
 
-    def messages(failures: list[Exception]) -> Iterator[Any]:
+    def messages(chunks: Iterator[bytes], failures: list[Exception]) -> Iterator[Any]:
         # gRPC would log an exception and hide it. With no commit, the service changes nothing.
         try:
             yield first
-            yield from (message(data=chunk) for chunk in _chunks(source, start))
+            yield from (message(data=chunk) for chunk in chunks)
             if commit:
                 yield message(commit={})
         except Exception as failure:  # noqa: BLE001
             failures.append(failure)
 
-    while True:
-        failures: list[Exception] = []
-        try:
-            return await connection.once(name, messages(failures))
-        except BerthError as error:
-            if failures:
-                raise failures[0] from None
-            if not may_repeat:
-                raise
-            await outage.wait_or_raise(error)
+    with _opened(source) as reader:
+        while True:
+            failures: list[Exception] = []
+            try:
+                return await connection.once(name, messages(reader.from_the_start(), failures))
+            except BerthError as error:
+                if failures:
+                    raise failures[0] from None
+                if not reader.can_start_again():
+                    # An earlier attempt that was cut may have had all of the data.
+                    outage.note(error)
+                    raise
+                await outage.wait_or_raise(error)
 
 
-def _chunks(source: Source, start: int | None) -> Iterator[bytes]:
+@contextmanager
+def _opened(source: Source) -> Iterator[_Bytes | _File]:
     if isinstance(source, bytes | bytearray | memoryview):
-        view = memoryview(source).cast("B")
-        yield from (bytes(view[at : at + _CHUNK_BYTES]) for at in range(0, len(view), _CHUNK_BYTES))
+        yield _Bytes(memoryview(source).cast("B"))
     elif isinstance(source, os.PathLike):
         with open(source, "rb") as file:
-            yield from _chunks(file, None)
+            yield _File(file)
     else:
-        if start is not None:
-            source.seek(start)
-        while chunk := source.read(_CHUNK_BYTES):
+        yield _File(source)
+
+
+class _Bytes:
+    def __init__(self, view: memoryview) -> None:
+        self._view = view
+
+    def can_start_again(self) -> bool:
+        return True
+
+    def from_the_start(self) -> Iterator[bytes]:
+        return (bytes(self._view[at : at + _CHUNK_BYTES]) for at in range(0, len(self._view), _CHUNK_BYTES))
+
+
+class _File:
+    """Gives each attempt the same bytes. Of a file that cannot seek, such as a pipe, it keeps the start."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._start = file.tell() if file.seekable() else None
+        self._kept = bytearray()
+        self._read_bytes = 0
+        # gRPC reads in a thread of its own, which can outlive its attempt.
+        self._lock = threading.Lock()
+
+    def can_start_again(self) -> bool:
+        return self._start is not None or self._read_bytes == len(self._kept)
+
+    def from_the_start(self) -> Iterator[bytes]:
+        offset = 0
+        while chunk := self._read_at(offset):
+            offset += len(chunk)
             yield chunk
+
+    def _read_at(self, offset: int) -> bytes:
+        with self._lock:
+            if self._start is not None:
+                self._file.seek(self._start + offset)
+                return self._file.read(_CHUNK_BYTES)
+            if offset < len(self._kept):
+                return bytes(self._kept[offset : offset + _CHUNK_BYTES])
+            if offset != self._read_bytes:
+                raise UnavailableError("the upload was cut, and its source cannot be read again; repeat it")
+            chunk = self._file.read(_CHUNK_BYTES)
+            self._read_bytes += len(chunk)
+            if self._read_bytes <= _KEPT_BYTES:
+                self._kept += chunk
+            return chunk
 
 
 @contextmanager

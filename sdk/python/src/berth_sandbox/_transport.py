@@ -51,7 +51,8 @@ METHODS: dict[str, tuple[Any, Any]] = {
 }
 
 _OPTIONS = [
-    ("grpc.max_receive_message_length", 33 << 20),
+    # The service bounds what it stores and what a guest sends. A limit here would only make data unreadable.
+    ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.keepalive_time_ms", 15_000),

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from ._proto.effects import MAY_HAVE_RUN
+
 __all__ = [
     "BerthError",
     "ConfigError",
     "ConflictError",
+    "DataFolderFullError",
     "DiskFullError",
     "EditError",
     "FileError",
@@ -23,6 +26,7 @@ __all__ = [
     "SandboxError",
     "SandboxNotFoundError",
     "ServiceError",
+    "StorageLostError",
     "UnauthenticatedError",
     "UnavailableError",
 ]
@@ -33,6 +37,8 @@ class BerthError(Exception):
 
     `reason` is the exact cause, as `errors.proto` names it but in lower case, such as "disk_full".
     `retry_after` is how many seconds to wait, if the service thinks that waiting may help.
+    `may_have_run` says whether the call may have run, in any of its attempts. If so, repeat a command only
+    under the same id, and look at a file before changing it again.
     """
 
     _reasons: ClassVar[tuple[str, ...]] = ()
@@ -41,6 +47,7 @@ class BerthError(Exception):
         super().__init__(message)
         self.reason = reason or next(iter(self._reasons), "unknown")
         self.retry_after = retry_after
+        self.may_have_run = self.reason in MAY_HAVE_RUN
 
 
 class ConfigError(BerthError):
@@ -84,7 +91,13 @@ class InvalidRequestError(BerthError):
 class QuotaError(BerthError):
     """The tenant, the host or the sandbox has no room for this now."""
 
-    _reasons = ("quota_exceeded", "rate_limited", "host_full", "sandbox_busy")
+    _reasons: ClassVar[tuple[str, ...]] = ("quota_exceeded", "rate_limited", "host_full", "sandbox_busy")
+
+
+class DataFolderFullError(QuotaError):
+    """The disk that holds the service's own data is full, or nearly so. Calls that free room still work."""
+
+    _reasons = ("data_folder_full",)
 
 
 class NotFoundError(BerthError):
@@ -108,6 +121,16 @@ class SandboxNotFoundError(NotFoundError):
 
 class SandboxDestroyedError(SandboxNotFoundError):
     """The sandbox was there and is gone, perhaps with part of the call's work done."""
+
+    def __init__(self, message: str, reason: str = "", retry_after: float | None = None) -> None:
+        super().__init__(message, reason, retry_after)
+        self.may_have_run = True
+
+
+class StorageLostError(BerthError):
+    """The sandbox's files are gone or damaged. It runs nothing until its `restore` or `reset` is called."""
+
+    _reasons = ("storage_lost",)
 
 
 class ConflictError(BerthError):

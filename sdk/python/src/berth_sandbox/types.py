@@ -5,6 +5,7 @@ States, causes and kinds are lower-case strings, and later releases add more.
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Literal
@@ -16,8 +17,10 @@ __all__ = [
     "Captured",
     "End",
     "Entry",
+    "Erasure",
     "FoundFiles",
     "FoundLines",
+    "Identity",
     "Limits",
     "Listing",
     "Match",
@@ -78,6 +81,8 @@ class SandboxInfo:
     unit: str
     allow: list[str] | None
     """The hosts that it has been narrowed to. None means all that its template allows."""
+    storage_lost: bool
+    """Its files are gone or damaged, so it must be restored or reset before it can run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,7 +298,33 @@ class Quota:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Identity:
+    """`tenant_id` and `tenant_name` are those of the tenant that the client acts in."""
+
+    token: Token
+    tenant_id: str
+    tenant_name: str
+    last_erasure: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Erasure:
+    """The record that a user was erased or, if `user_digest` is empty, a whole tenant."""
+
+    sequence: int
+    tenant_id: str
+    user_digest: str
+
+    def covers(self, key: str) -> bool:
+        """Whether it erased this user of its tenant. The record holds a hash, and not the user's key."""
+        return self.user_digest in ("", hashlib.sha256(f"{self.tenant_id}\0{key}".encode()).hexdigest())
+
+
+@dataclass(frozen=True, kw_only=True)
 class Tenant:
+    """A tenant that is removed and made again gets a new `id`."""
+
+    id: str
     name: str
     quota: Quota
     created_at: datetime | None

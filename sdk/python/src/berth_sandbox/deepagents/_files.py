@@ -58,7 +58,11 @@ _MOST_LINES = 1 << 62
 
 
 async def ls(sandbox: AsyncSandbox, path: str) -> LsResult:
-    entries = (await sandbox._call("Ls", pb.LsRequest, path=path)).entries
+    reply = await sandbox._call("Ls", pb.LsRequest, path=path)
+    entries = reply.entries
+    if reply.truncated:
+        # The protocol cannot mark a listing as partial, and a partial one would pass for the whole.
+        return LsResult(error=f"Path '{path}': it has over {len(entries)} entries; use glob with a pattern")
     return LsResult(
         entries=[{"path": entry.path, "is_dir": entry.kind == pb.ENTRY_KIND_DIRECTORY} for entry in entries]
     )
@@ -105,9 +109,8 @@ async def write(sandbox: AsyncSandbox, path: str, content: str) -> WriteResult:
 
 def write_error(path: str, error: BerthError) -> WriteResult:
     code = _TRANSFER_CODES.get(error.reason)
-    return WriteResult(
-        error=f"Failed to write file '{path}': " + (f"{code} ({error})" if code else str(error))
-    )
+    cause = f"{code} ({error})" if code else str(error)
+    return WriteResult(error=f"Failed to write file '{path}': {cause}{_doubt(error)}")
 
 
 async def edit(sandbox: AsyncSandbox, path: str, old: str, new: str, replace_all: bool) -> EditResult:
@@ -118,7 +121,7 @@ async def edit(sandbox: AsyncSandbox, path: str, old: str, new: str, replace_all
 
 def edit_error(path: str, error: BerthError) -> EditResult:
     phrase = _EDIT_PHRASES.get(error.reason, "Cannot edit '{path}'")
-    return EditResult(error=f"Error: {phrase.format(path=path)} ({error})")
+    return EditResult(error=f"Error: {phrase.format(path=path)} ({error}){_doubt(error)}")
 
 
 async def delete(sandbox: AsyncSandbox, path: str) -> DeleteResult:
@@ -128,9 +131,14 @@ async def delete(sandbox: AsyncSandbox, path: str) -> DeleteResult:
 
 def delete_error(path: str, error: BerthError) -> DeleteResult:
     is_missing = error.reason == "file_not_found"
-    return DeleteResult(
-        error=f"Error: '{path}' not found" if is_missing else f"Error deleting file '{path}': {error}"
-    )
+    failure = f"Error: '{path}' not found" if is_missing else f"Error deleting file '{path}': {error}"
+    return DeleteResult(error=failure + _doubt(error))
+
+
+def _doubt(error: BerthError) -> str:
+    if not error.may_have_run:
+        return ""
+    return ". The change may have been made; look at the file before repeating it."
 
 
 async def glob(sandbox: AsyncSandbox, pattern: str, path: str) -> GlobResult:
@@ -165,7 +173,7 @@ async def upload(sandbox: AsyncSandbox, path: str, content: bytes) -> FileUpload
 
 
 def upload_error(path: str, error: BerthError) -> FileUploadResponse:
-    return FileUploadResponse(path=path, error=_TRANSFER_CODES.get(error.reason, str(error)))
+    return FileUploadResponse(path=path, error=_TRANSFER_CODES.get(error.reason, f"{error}{_doubt(error)}"))
 
 
 async def download(sandbox: AsyncSandbox, path: str) -> FileDownloadResponse:

@@ -22,7 +22,7 @@ from deepagents.backends.protocol import (
 )
 
 from .._sandbox import AsyncSandbox
-from ..errors import BerthError, InvalidRequestError, SandboxError, UnavailableError
+from ..errors import BerthError, InvalidRequestError, StorageLostError
 from . import _execute, _files
 
 T = TypeVar("T")
@@ -42,6 +42,11 @@ class Operations(ABC):
     ) -> T:
         try:
             return await self.in_sandbox(lambda sandbox: work(sandbox, *args))
+        except StorageLostError as loss:
+            # Only a person can choose between a restore and a fresh start, so the model must pass it on.
+            error = StorageLostError(f"storage_lost: {loss}. Tell the user; no tool works until then")
+            error.may_have_run = loss.may_have_run
+            return failed(error)
         except BerthError as error:
             return failed(error)
         except UnicodeError:
@@ -51,7 +56,7 @@ class Operations(ABC):
 
     async def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         return await self._attempt(
-            _not_run, _execute.execute, command, self._timeout if timeout is None else timeout
+            _failed_command, _execute.execute, command, self._timeout if timeout is None else timeout
         )
 
     async def execute_with_offload(
@@ -64,7 +69,7 @@ class Operations(ABC):
         timeout: int | None = None,
     ) -> ExecuteOffloadResult:
         return await self._attempt(
-            lambda error: ExecuteOffloadResult(offloaded=False, response=_not_run(error)),
+            lambda error: ExecuteOffloadResult(offloaded=False, response=_failed_command(error)),
             _execute.execute_with_offload,
             *(
                 command,
@@ -130,10 +135,8 @@ class Operations(ABC):
         ]
 
 
-def _not_run(error: BerthError) -> ExecuteResponse:
+def _failed_command(error: BerthError) -> ExecuteResponse:
     doubt = (
-        " The command may have run; look at its effects before repeating it."
-        if isinstance(error, UnavailableError | SandboxError)
-        else ""
+        " The command may have run; look at its effects before repeating it." if error.may_have_run else ""
     )
     return ExecuteResponse(output=f"Error: {error}.{doubt}", exit_code=None)

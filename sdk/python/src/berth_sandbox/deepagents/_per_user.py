@@ -13,7 +13,7 @@ from .._client import AsyncClient, SandboxOptions, acquire_request
 from .._connection import Connection
 from .._sandbox import AsyncSandbox
 from .._sync import Client
-from ..errors import SandboxDestroyedError, SandboxNotFoundError
+from ..errors import SandboxNotFoundError
 from ._backend import DEFAULT_TIMEOUT, NativeBackend
 from ._operations import Operations
 
@@ -67,10 +67,10 @@ class _UsersSandbox(Operations):
         sandbox = AsyncSandbox(self._connection, self._user(), "")
         try:
             return await work(sandbox)
-        except SandboxDestroyedError:
-            # It may have begun the work, which must not be done twice.
-            raise
-        except SandboxNotFoundError:
+        except SandboxNotFoundError as missing:
+            if missing.may_have_run:
+                # A sandbox that is now gone may have begun the work, which must not be done twice.
+                raise
             await self._connection.call("Acquire", acquire_request(sandbox.key, self._options))
         return await work(sandbox)
 
