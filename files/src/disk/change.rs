@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+use super::access::{Access, Links};
 use super::staged::Staged;
 use super::target::Target;
 use crate::edit::{check_old, check_size};
@@ -13,18 +14,34 @@ use crate::{Error, Result, edit_bytes};
 
 /// Makes or replaces the file at `path`. It follows links, makes parents and keeps the mode.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    let mut replacement = Replacement::begin(path, None)?;
-    replacement.write(bytes)?;
-    replacement.commit().map(drop)
+    Access::OPEN.write(path, bytes)
 }
 
 /// Replaces `old` by `new` in the file at `path`, and returns how many places changed.
 pub fn edit(path: &Path, old: &str, new: &str, replace_all: bool) -> Result<u64> {
+    Access::OPEN.edit(path, old, new, replace_all)
+}
+
+impl Access<'_> {
+    /// Like [`write`].
+    pub fn write(self, path: &Path, bytes: &[u8]) -> Result<()> {
+        let mut replacement = Replacement::begin_with(self.links, path, None)?;
+        replacement.write(bytes)?;
+        replacement.commit().map(drop)
+    }
+
+    /// Like [`edit`].
+    pub fn edit(self, path: &Path, old: &str, new: &str, replace_all: bool) -> Result<u64> {
+        replace_text(self.links, path, old, new, replace_all)
+    }
+}
+
+fn replace_text(links: Links, path: &Path, old: &str, new: &str, replace_all: bool) -> Result<u64> {
     /// An edit holds its file in memory twice, so large ones take turns.
     static LARGE_EDIT: Mutex<()> = Mutex::new(());
 
     check_old(path, old)?;
-    let target = Target::find(path)?.lock()?;
+    let target = Target::find(path, links)?.lock()?;
     let (file, size) = target.open_old()?;
     check_size(path, size)?;
     let _turn = (size > MIB as u64).then(|| LARGE_EDIT.lock().unwrap_or_else(PoisonError::into_inner));
@@ -44,6 +61,7 @@ pub fn edit(path: &Path, old: &str, new: &str, replace_all: bool) -> Result<u64>
 #[derive(Debug)]
 pub struct Replacement {
     path: PathBuf,
+    links: Links,
     mode: Option<u32>,
     staged: Staged,
     size: u64,
@@ -54,8 +72,12 @@ pub struct Replacement {
 impl Replacement {
     /// Starts new content for `path`. With no `mode`, an old file's is kept and a new file gets 0644.
     pub fn begin(path: &Path, mode: Option<u32>) -> Result<Self> {
-        let staged = Target::find(path)?.stage()?;
-        Ok(Self { path: path.to_owned(), mode, staged, size: 0, failure: None })
+        Self::begin_with(Links::Follow, path, mode)
+    }
+
+    fn begin_with(links: Links, path: &Path, mode: Option<u32>) -> Result<Self> {
+        let staged = Target::find(path, links)?.stage()?;
+        Ok(Self { path: path.to_owned(), links, mode, staged, size: 0, failure: None })
     }
 
     /// Appends `bytes`. After one failure, every later call fails the same way.
@@ -73,7 +95,7 @@ impl Replacement {
             return Err(failure);
         }
         // Found afresh, as links and directories may have changed during a long upload.
-        let target = Target::find(&self.path)?;
+        let target = Target::find(&self.path, self.links)?;
         target.create_parents()?;
         target.lock()?.install(self.staged, self.mode)?;
         Ok(self.size)

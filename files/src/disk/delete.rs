@@ -6,9 +6,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, Dir, OFlags};
+use rustix::fs::{AtFlags, Dir, OFlags};
 use rustix::io::Errno;
 
+use super::access::{Access, Links};
 use super::children::open_directory;
 use super::lock::NameLock;
 use super::staged::temporary_name;
@@ -24,13 +25,26 @@ const OPEN_DEPTH: usize = 32;
 ///
 /// A failure may leave a tree partly removed.
 pub fn delete(path: &Path) -> Result<()> {
+    Access::OPEN.delete(path)
+}
+
+impl Access<'_> {
+    /// Like [`delete`]. The last part of the path may always be a link.
+    pub fn delete(self, path: &Path) -> Result<()> {
+        remove(self.links, path)
+    }
+}
+
+fn remove(links: Links, path: &Path) -> Result<()> {
     let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
         let detail = "this path has no name to remove; name a file or directory inside it";
         return Err(Error::at(ErrorKind::InvalidPath, path, detail));
     };
-    // Also refuses `file/`, whose slash the name no longer has.
-    rustix::fs::lstat(path).at(path)?;
-    let parent = open_directory(CWD, Path::new(".").join(parent), OFlags::PATH).at(path)?;
+    let parent = links.open_directory(&Path::new(".").join(parent), OFlags::PATH).at(path)?;
+    if links == Links::Follow {
+        // This refuses `file/`, whose slash the name no longer has.
+        rustix::fs::lstat(path).at(path)?;
+    }
     let _lock = NameLock::acquire(&parent, name).at(path)?;
     let removed = match rustix::fs::unlinkat(&parent, name, AtFlags::empty()) {
         Err(Errno::ISDIR) => remove_tree(parent.as_fd(), name, Deadline::after(DELETE_TIME)),

@@ -5,9 +5,10 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use rustix::fs::{CWD, FileType, Mode, OFlags, Stat};
+use rustix::fs::{FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
+use super::Access;
 use crate::error::AtPath;
 use crate::read::Request;
 use crate::{Content, Entry, EntryKind, Error, ErrorKind, Result};
@@ -19,18 +20,30 @@ pub fn stat(path: &Path) -> Result<Entry> {
 
 /// Opens a regular file for reading, following links, and describes it as it is now.
 pub fn open(path: &Path) -> Result<(File, Entry)> {
-    // Looked at first, as merely opening a pipe or a device has effects.
-    require_regular(&rustix::fs::stat(path).at(path)?, path)?;
-    let file = open_at(CWD, path, OFlags::RDONLY).at(path)?;
-    let stat = rustix::fs::fstat(&file).at(path)?;
-    require_regular(&stat, path)?;
-    Ok((file, entry(path, &stat)))
+    Access::OPEN.open(path)
 }
 
 /// Reads up to `limit` lines after skipping `offset` lines, or the whole of a small binary file.
 pub fn read(path: &Path, offset: u64, limit: u64) -> Result<Content> {
-    let (file, entry) = open(path)?;
-    Request { path: &entry.path, size: entry.size, offset, limit }.read(file)
+    Access::OPEN.read(path, offset, limit)
+}
+
+impl Access<'_> {
+    /// Like [`open`].
+    pub fn open(self, path: &Path) -> Result<(File, Entry)> {
+        // Looked at first, as merely opening a pipe or a device has effects.
+        require_regular(&self.links.stat(path).at(path)?, path)?;
+        let file = self.links.open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY).at(path)?;
+        let stat = rustix::fs::fstat(&file).at(path)?;
+        require_regular(&stat, path)?;
+        Ok((file.into(), entry(path, &stat)))
+    }
+
+    /// Like [`read`].
+    pub fn read(self, path: &Path, offset: u64, limit: u64) -> Result<Content> {
+        let (file, entry) = self.open(path)?;
+        Request { path: &entry.path, size: entry.size, offset, limit }.read(file)
+    }
 }
 
 /// Opens what should be a regular file. Neither this nor a read blocks if it has become a pipe.

@@ -5,10 +5,11 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, OFlags};
+use rustix::fs::{AtFlags, OFlags};
 use rustix::io::Errno;
 
-use super::children::{Batch, open_directory};
+use super::Access;
+use super::children::Batch;
 use super::inspect::entry;
 use crate::deadline::{Deadline, is_timeout};
 use crate::error::AtPath;
@@ -18,12 +19,21 @@ use crate::{Entry, Error, ErrorKind, Listing, Result};
 /// Lists the directory at `path`, which may be a link to one. Links among the entries are not
 /// followed.
 pub fn ls(path: &Path) -> Result<Listing> {
-    ls_until(path, Deadline::after(LIST_TIME))
+    Access::OPEN.ls(path)
 }
 
-fn ls_until(path: &Path, deadline: Deadline) -> Result<Listing> {
-    let directory = open_directory(CWD, path, OFlags::RDONLY).at(path)?;
-    let batch = match Batch::read(directory.as_fd(), deadline, |name, _| Some(name.to_vec())) {
+impl Access<'_> {
+    /// Like [`ls`].
+    pub fn ls(self, path: &Path) -> Result<Listing> {
+        ls_until(self, path, Deadline::after(LIST_TIME))
+    }
+}
+
+fn ls_until(access: Access<'_>, path: &Path, deadline: Deadline) -> Result<Listing> {
+    let directory = access.links.open_directory(path, OFlags::RDONLY).at(path)?;
+    let shown =
+        |name: &[u8], _| (!(access.hides)(&path.join(OsStr::from_bytes(name)))).then(|| name.to_vec());
+    let batch = match Batch::read(directory.as_fd(), deadline, shown) {
         Err(error) if is_timeout(&error) => {
             let detail = format!(
                 "the directory could not be read in {} s; use a command such as `ls -f | head`",
@@ -79,7 +89,8 @@ mod tests {
     #[test]
     fn a_listing_that_runs_out_of_time_says_so() {
         let root = tempfile::tempdir().unwrap();
-        let error = ls_until(root.path(), Deadline::after(std::time::Duration::ZERO)).unwrap_err();
+        let error =
+            ls_until(Access::OPEN, root.path(), Deadline::after(std::time::Duration::ZERO)).unwrap_err();
         assert!(error.kind() == ErrorKind::TooLarge && error.to_string().contains("5 s"), "{error}");
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Paths are absolute, as [`resolve`] makes them.
 
+mod access;
 mod change;
 pub(crate) mod children;
 mod delete;
@@ -14,6 +15,7 @@ pub(crate) mod staged;
 mod target;
 pub(crate) mod walk;
 
+pub use access::Access;
 pub use change::{Replacement, edit, write};
 pub use delete::delete;
 pub use inspect::{open, read, stat};

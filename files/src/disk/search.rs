@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Stat;
 use rustix::io::Errno;
 
-use super::inspect::{entry, kind, open, stat};
+use super::access::{Access, Links};
+use super::inspect::{entry, kind};
 use super::list::Entries;
 use super::walk::{Visit, Walk};
 use crate::deadline::{Deadline, is_timeout};
@@ -17,13 +18,53 @@ use crate::{Entry, EntryKind, Found, Glob, Grep, Match, Result, Truncation};
 
 /// Finds the regular files below `root` that match `pattern`.
 pub fn glob(root: &Path, pattern: &str) -> Result<Found<Entry>> {
-    glob_until(root, pattern, Deadline::after(LIST_TIME))
+    Access::OPEN.glob(root, pattern)
 }
 
-fn glob_until(root: &Path, pattern: &str, deadline: Deadline) -> Result<Found<Entry>> {
+/// Finds the lines that hold `pattern` in the file or tree at `root`. See [`Grep::new`].
+pub fn grep(root: &Path, pattern: &str, glob: Option<&str>, max_count: Option<u64>) -> Result<Found<Match>> {
+    Access::OPEN.grep(root, pattern, glob, max_count)
+}
+
+impl Access<'_> {
+    /// Like [`glob`].
+    pub fn glob(self, root: &Path, pattern: &str) -> Result<Found<Entry>> {
+        glob_until(self, root, pattern, Deadline::after(LIST_TIME))
+    }
+
+    /// Like [`grep`].
+    pub fn grep(
+        self,
+        root: &Path,
+        pattern: &str,
+        glob: Option<&str>,
+        max_count: Option<u64>,
+    ) -> Result<Found<Match>> {
+        let mut grep = Grep::new(pattern, glob, max_count)?;
+        if kind(&self.links.stat(root).at(root)?) == EntryKind::Directory {
+            grep_tree(self, &mut grep, root)?;
+        } else {
+            let (file, entry) = self.open(root)?;
+            let name = root.file_name().unwrap_or_default().to_string_lossy();
+            if grep.scope().includes_file(&name) {
+                grep.scan(&entry.path, file).at(root)?;
+            }
+        }
+        Ok(grep.finish())
+    }
+
+    fn real_root(self, root: &Path) -> Result<PathBuf> {
+        match self.links {
+            Links::Follow => fs::canonicalize(root).at(root),
+            Links::Refuse => Ok(root.to_owned()),
+        }
+    }
+}
+
+fn glob_until(access: Access<'_>, root: &Path, pattern: &str, deadline: Deadline) -> Result<Found<Entry>> {
     let glob = Glob::new(pattern)?;
-    let real_root = fs::canonicalize(root).at(root)?;
-    let mut walk = Walk::new(root, deadline, |path, kind| {
+    let real_root = access.real_root(root)?;
+    let mut walk = Walk::start(access.links, root, deadline, |path, kind| {
         let path = String::from_utf8_lossy(path);
         match kind {
             EntryKind::Directory => !is_kernel_tree(&real_root, &path) && glob.may_match_below(&path),
@@ -34,7 +75,7 @@ fn glob_until(root: &Path, pattern: &str, deadline: Deadline) -> Result<Found<En
     let mut entries = Entries::default();
     let mut truncation = None;
     while let Some(visit) = walk.next() {
-        let reason = match visit.and_then(|visit| describe_file(root, &real_root, &visit)) {
+        let reason = match visit.and_then(|visit| describe_file(access, root, &real_root, &visit)) {
             Ok(None) => continue,
             Ok(Some((path, stat))) => {
                 if entries.admit(entry(&path, &stat)) {
@@ -53,9 +94,15 @@ fn glob_until(root: &Path, pattern: &str, deadline: Deadline) -> Result<Found<En
 }
 
 /// Describes a regular file, or the regular file inside the root that a link leads to.
-fn describe_file(root: &Path, real_root: &Path, visit: &Visit<'_>) -> io::Result<Option<(PathBuf, Stat)>> {
+fn describe_file(
+    access: Access<'_>,
+    root: &Path,
+    real_root: &Path,
+    visit: &Visit<'_>,
+) -> io::Result<Option<(PathBuf, Stat)>> {
     let path = root.join(visit.relative_path);
     let stat = match visit.kind {
+        _ if (access.hides)(&path) => None,
         EntryKind::File => match visit.stat() {
             Err(Errno::NOENT) => None,
             stat => Some(stat?),
@@ -63,31 +110,16 @@ fn describe_file(root: &Path, real_root: &Path, visit: &Visit<'_>) -> io::Result
         EntryKind::Symlink => fs::canonicalize(&path)
             .ok()
             .filter(|target| target.starts_with(real_root))
-            .and_then(|target| rustix::fs::stat(target).ok()),
+            .and_then(|target| access.links.stat(&target).ok()),
         EntryKind::Directory | EntryKind::Other => None,
     };
     Ok(stat.filter(|stat| kind(stat) == EntryKind::File).map(|stat| (path, stat)))
 }
 
-/// Finds the lines that hold `pattern` in the file or tree at `root`. See [`Grep::new`].
-pub fn grep(root: &Path, pattern: &str, glob: Option<&str>, max_count: Option<u64>) -> Result<Found<Match>> {
-    let mut grep = Grep::new(pattern, glob, max_count)?;
-    if stat(root)?.kind == EntryKind::Directory {
-        grep_tree(&mut grep, root)?;
-    } else {
-        let (file, entry) = open(root)?;
-        let name = root.file_name().unwrap_or_default().to_string_lossy();
-        if grep.scope().includes_file(&name) {
-            grep.scan(&entry.path, file).at(root)?;
-        }
-    }
-    Ok(grep.finish())
-}
-
-fn grep_tree(grep: &mut Grep, root: &Path) -> Result<()> {
+fn grep_tree(access: Access<'_>, grep: &mut Grep, root: &Path) -> Result<()> {
     let scope = grep.scope().clone();
-    let real_root = fs::canonicalize(root).at(root)?;
-    let mut walk = Walk::new(root, grep.deadline(), |path, kind| {
+    let real_root = access.real_root(root)?;
+    let mut walk = Walk::start(access.links, root, grep.deadline(), |path, kind| {
         let path = String::from_utf8_lossy(path);
         match kind {
             EntryKind::Directory => !is_kernel_tree(&real_root, &path) && scope.includes_directory(&path),
@@ -98,7 +130,7 @@ fn grep_tree(grep: &mut Grep, root: &Path) -> Result<()> {
     while !grep.is_full()
         && let Some(visit) = walk.next()
     {
-        if let Err(error) = visit.and_then(|visit| grep_file(grep, root, &visit)) {
+        if let Err(error) = visit.and_then(|visit| grep_file(access, grep, root, &visit)) {
             grep.note(reason_for(&error));
             if is_timeout(&error) {
                 break;
@@ -108,13 +140,14 @@ fn grep_tree(grep: &mut Grep, root: &Path) -> Result<()> {
     Ok(())
 }
 
-fn grep_file(grep: &mut Grep, root: &Path, visit: &Visit<'_>) -> io::Result<()> {
-    if visit.kind != EntryKind::File {
+fn grep_file(access: Access<'_>, grep: &mut Grep, root: &Path, visit: &Visit<'_>) -> io::Result<()> {
+    let path = root.join(visit.relative_path);
+    if visit.kind != EntryKind::File || (access.hides)(&path) {
         return Ok(());
     }
     match visit.open() {
         Err(Errno::NOENT) => Ok(()),
-        file => grep.scan(&root.join(visit.relative_path).to_string_lossy(), file?),
+        file => grep.scan(&path.to_string_lossy(), file?),
     }
 }
 
@@ -135,7 +168,7 @@ mod tests {
     fn a_glob_that_runs_out_of_time_says_so() {
         let root = tempfile::tempdir().unwrap();
         fs::write(root.path().join("a"), "").unwrap();
-        let found = glob_until(root.path(), "*", Deadline::after(std::time::Duration::ZERO));
+        let found = glob_until(Access::OPEN, root.path(), "*", Deadline::after(std::time::Duration::ZERO));
         assert_eq!(found, Ok(Found::new(vec![], Some(Truncation::Time))));
     }
 }

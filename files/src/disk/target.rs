@@ -6,10 +6,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Stat, Uid};
+use rustix::fs::{AtFlags, Gid, Mode, OFlags, Stat, Uid};
 use rustix::io::Errno;
 
-use super::children::open_directory;
+use super::access::Links;
 use super::inspect::{open_at, require_regular};
 use super::lock::NameLock;
 use super::staged::Staged;
@@ -25,12 +25,13 @@ pub(super) struct Target<'a> {
     path: &'a Path,
     parent: PathBuf,
     name: OsString,
+    links: Links,
 }
 
 impl<'a> Target<'a> {
-    pub(super) fn find(path: &'a Path) -> Result<Self> {
+    pub(super) fn find(path: &'a Path, links: Links) -> Result<Self> {
         // The kernel goes first, as it has rules of its own about which links may be followed.
-        match rustix::fs::stat(path) {
+        match links.stat(path) {
             Err(Errno::NOENT) => {}
             stat => require_regular(&stat.at(path)?, path)?,
         }
@@ -42,9 +43,14 @@ impl<'a> Target<'a> {
                 return Err(Errno::ISDIR).at(path);
             };
             match fs::read_link(&current) {
-                Ok(destination) => current = parent.join(destination),
-                Err(_) => {
-                    return Ok(Self { path, parent: Path::new(".").join(parent), name: name.to_owned() });
+                Ok(destination) if links == Links::Follow => current = parent.join(destination),
+                _ => {
+                    return Ok(Self {
+                        path,
+                        parent: Path::new(".").join(parent),
+                        name: name.to_owned(),
+                        links,
+                    });
                 }
             }
         }
@@ -54,7 +60,7 @@ impl<'a> Target<'a> {
     /// Starts the new content without making any parent, so that giving up changes nothing.
     pub(super) fn stage(&self) -> Result<Staged> {
         for (height, ancestor) in self.parent.ancestors().enumerate() {
-            let directory = match open_directory(CWD, ancestor, OFlags::PATH) {
+            let directory = match self.links.open_directory(ancestor, OFlags::PATH) {
                 Err(Errno::NOENT) => continue,
                 opened => opened.at(self.path)?,
             };
@@ -68,11 +74,13 @@ impl<'a> Target<'a> {
     }
 
     pub(super) fn create_parents(&self) -> Result<()> {
-        let missing =
-            |ancestor: &&Path| rustix::fs::stat(*ancestor).is_err_and(|errno| errno == Errno::NOENT);
+        let missing = |ancestor: &&Path| self.links.stat(ancestor).is_err_and(|errno| errno == Errno::NOENT);
         let ancestors: Vec<_> = self.parent.ancestors().take_while(missing).collect();
         for ancestor in ancestors.into_iter().rev() {
-            match rustix::fs::mkdir(ancestor, Mode::from_raw_mode(0o777)) {
+            // A path that ends in `..` exists once the directories before it do.
+            let (Some(parent), Some(name)) = (ancestor.parent(), ancestor.file_name()) else { continue };
+            let parent = self.links.open_directory(parent, OFlags::PATH).at(self.path)?;
+            match rustix::fs::mkdirat(parent, name, Mode::from_raw_mode(0o777)) {
                 Err(Errno::EXIST) => {}
                 created => created.at(self.path)?,
             }
@@ -82,7 +90,7 @@ impl<'a> Target<'a> {
 
     /// Waits for any other change to the file to end.
     pub(super) fn lock(self) -> Result<Locked<'a>> {
-        let directory = open_directory(CWD, &self.parent, OFlags::PATH).at(self.path)?;
+        let directory = self.links.open_directory(&self.parent, OFlags::PATH).at(self.path)?;
         let lock = NameLock::acquire(&directory, &self.name).at(self.path)?;
         let old = self.check_writable(directory.as_fd())?;
         Ok(Locked { target: self, directory, old, _lock: lock })

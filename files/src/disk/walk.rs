@@ -10,9 +10,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, Stat};
+use rustix::fs::{AtFlags, OFlags, Stat};
 use rustix::io::Errno;
 
+use super::access::{Links, open_without_links};
 use super::children::{BATCH_BYTES, Batch, open_directory};
 use super::inspect::open_at;
 use crate::deadline::Deadline;
@@ -54,7 +55,12 @@ pub(crate) struct Visit<'a> {
 
 impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
     pub(crate) fn new(root: &Path, deadline: Deadline, wanted: F) -> Result<Self> {
-        let opened = open_directory(CWD, root, OFlags::RDONLY).at(root)?;
+        Self::start(Links::Follow, root, deadline, wanted)
+    }
+
+    /// `links` is about the path to the root.
+    pub(super) fn start(links: Links, root: &Path, deadline: Deadline, wanted: F) -> Result<Self> {
+        let opened = links.open_directory(root, OFlags::RDONLY).at(root)?;
         // Opening "." in it proves the right to search it, as well as to list it.
         let root = open_directory(opened, ".", OFlags::PATH).at(root)?;
         Ok(Self { root, wanted, deadline, path: Vec::new(), levels: vec![Level::default()], directory: None })
@@ -103,7 +109,8 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
         if needs_batch || self.directory.is_none() {
             self.directory = None;
             let path = self.path.strip_suffix(b"/").unwrap_or(b".");
-            let directory = open_without_links(self.root.as_fd(), path)?;
+            // Any directory on the way may have been swapped for a link since the walk passed it.
+            let directory = open_without_links(&self.root, path, OFlags::RDONLY | OFlags::DIRECTORY)?;
             if needs_batch {
                 release_memory(outer);
                 let mut path = self.path.clone();
@@ -139,20 +146,6 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
             parent: self.directory.as_ref()?.as_fd(),
             name: &path[prefix..],
         })
-    }
-}
-
-/// Any directory on the way may have been swapped for a link since the walk passed it.
-fn open_without_links(root: BorrowedFd<'_>, path: &[u8]) -> Result<OwnedFd, Errno> {
-    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    match rustix::fs::openat2(root, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
-        // An old kernel or an old seccomp profile.
-        Err(Errno::NOSYS | Errno::PERM) if path.len() > crate::limits::PATH_BYTES => Err(Errno::NAMETOOLONG),
-        Err(Errno::NOSYS | Errno::PERM) => {
-            let step = |parent, name| open_directory(parent, name, OFlags::RDONLY | OFlags::NOFOLLOW);
-            path.split(|&byte| byte == b'/').try_fold(open_directory(root, ".", OFlags::PATH)?, step)
-        }
-        opened => opened,
     }
 }
 
