@@ -1,12 +1,14 @@
 """The agent service from Python, and its console in a real browser. The model is scripted."""
 
+import json
 import os
 import shutil
+import subprocess
 from types import SimpleNamespace
 
 import pytest
 from berth_sandbox import AgentClient, errors
-from conftest import ROOT, listening, lose_storage
+from conftest import BERTH, ROOT, listening, lose_storage
 from playwright.sync_api import expect, sync_playwright
 
 CONFIG = """
@@ -75,6 +77,13 @@ def test_a_reply_of_40_mib_can_be_read(service, model_server, tmp_path):
             agents.messages(id)[1]["blocks"][0]["text"],
         ]
         assert [text == reply for text in texts] == [True] * 3, last_event.data["error"]
+
+        # The command line reads it through the Rust client.
+        env = {**service.env, "BERTH_AGENT_URL": url}
+        shown = subprocess.run(
+            [BERTH, "thread", "show", id, "--json"], env=env, capture_output=True, check=True
+        )
+        assert len(json.loads(shown.stdout)["messages"][1]["blocks"][0]["text"]) == len(reply)
 
 
 def test_the_client_drives_a_thread(stack, sandbox):
