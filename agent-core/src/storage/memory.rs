@@ -16,8 +16,15 @@ type Namespace = BTreeMap<String, (Bytes, SystemTime)>;
 /// [`Checkpoints`] and a [`Store`] in memory. Clones share their contents.
 #[derive(Clone, Debug, Default)]
 pub struct InMemory {
-    threads: Handle<HashMap<String, (ThreadInfo, Vec<String>)>>,
+    threads: Handle<HashMap<String, KeptThread>>,
     namespaces: Handle<HashMap<Vec<String>, Namespace>>,
+}
+
+#[derive(Debug)]
+struct KeptThread {
+    info: ThreadInfo,
+    records: Vec<String>,
+    cached_state: Option<String>,
 }
 
 impl InMemory {
@@ -31,22 +38,40 @@ impl InMemory {
 impl Checkpoints for InMemory {
     async fn append(&self, info: &ThreadInfo, records: Vec<String>) -> Result<()> {
         let mut threads = self.threads.lock();
-        let known = threads.get(&info.id).map_or(0, |(_, known)| known.len());
+        let known = threads.get(&info.id).map_or(0, |kept| kept.records.len());
         if (known + records.len()) as u64 != info.checkpoints {
             return Err(conflict(&info.id));
         }
-        let (kept, known) = threads.entry(info.id.clone()).or_insert_with(|| (info.clone(), Vec::new()));
-        kept.clone_from(info);
-        known.extend(records);
+        let new = || KeptThread { info: info.clone(), records: Vec::new(), cached_state: None };
+        let kept = threads.entry(info.id.clone()).or_insert_with(new);
+        kept.info.clone_from(info);
+        kept.records.extend(records);
         Ok(())
     }
 
     async fn records(&self, id: &str) -> Result<Vec<String>> {
-        Ok(self.threads.lock().get(id).map(|(_, records)| records.clone()).unwrap_or_default())
+        self.records_from(id, 1).await
+    }
+
+    async fn records_from(&self, id: &str, first: u64) -> Result<Vec<String>> {
+        let threads = self.threads.lock();
+        let records = threads.get(id).and_then(|kept| kept.records.get(first.saturating_sub(1) as usize..));
+        Ok(records.unwrap_or_default().to_vec())
+    }
+
+    async fn cache_state(&self, id: &str, state: String) -> Result<()> {
+        if let Some(kept) = self.threads.lock().get_mut(id) {
+            kept.cached_state = Some(state);
+        }
+        Ok(())
+    }
+
+    async fn cached_state(&self, id: &str) -> Result<Option<String>> {
+        Ok(self.threads.lock().get(id).and_then(|kept| kept.cached_state.clone()))
     }
 
     async fn threads(&self) -> Result<Vec<ThreadInfo>> {
-        let mut threads: Vec<_> = self.threads.lock().values().map(|(info, _)| info.clone()).collect();
+        let mut threads: Vec<_> = self.threads.lock().values().map(|kept| kept.info.clone()).collect();
         threads.sort_by_key(|info| std::cmp::Reverse(info.updated));
         Ok(threads)
     }

@@ -47,31 +47,41 @@ struct Change<'a> {
 
 impl<'a> Record<'a> {
     /// What turns `saved`, a whole thread, into one with `live` at `lane` and with these files.
-    /// `saved` is brought up to date.
-    pub(super) fn between(saved: &mut State, lane: &[String], live: &'a State, files: &FileTable) -> Self {
+    /// `saved` is brought up to date. It also returns about how many bytes that removed from it.
+    pub(super) fn between(
+        saved: &mut State,
+        lane: &[String],
+        live: &'a State,
+        files: &FileTable,
+    ) -> (Self, usize) {
         let mut record = Self::default();
+        let mut removed_bytes = 0;
         let mut old = saved.files.lock();
         let same = |a: &bytes::Bytes, b: &bytes::Bytes| std::ptr::eq(&a[..], &b[..]) || a == b;
         for (path, content) in differences(&old.0, &files.0, same) {
-            record.files.insert(path.clone(), content.map(SavedFile));
-            set(&mut old.0, path.clone(), files.0.get(&path).cloned());
+            record.files.insert(path.clone(), content.clone().map(SavedFile));
+            removed_bytes += set(&mut old.0, path, content).map_or(0, |old| old.len());
         }
         drop(old);
-        at_lane(saved, lane, &mut |saved| compare(saved, lane, live, &mut record.states));
-        record
+        at_lane(saved, lane, &mut |saved| removed_bytes += compare(saved, lane, live, &mut record.states));
+        (record, removed_bytes)
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.states.is_empty() && self.files.is_empty()
     }
 
-    pub(super) fn apply(self, state: &mut State) {
+    /// Returns about how many bytes it removed from `state`.
+    pub(super) fn apply(self, state: &mut State) -> usize {
+        let mut removed_bytes = 0;
         for (path, content) in self.files {
-            set(&mut state.files.lock().0, path, content.map(|content| content.0));
+            let old = set(&mut state.files.lock().0, path, content.map(|content| content.0));
+            removed_bytes += old.map_or(0, |old| old.len());
         }
         for change in self.states {
-            at_lane(state, &change.lane, &mut |state| change.apply(state));
+            at_lane(state, &change.lane, &mut |state| removed_bytes += change.apply(state));
         }
+        removed_bytes
     }
 }
 
@@ -82,18 +92,21 @@ fn at_lane(state: &mut State, lane: &[String], visit: &mut dyn FnMut(&mut State)
     }
 }
 
-fn compare<'a>(saved: &mut State, lane: &[String], live: &'a State, changes: &mut Vec<Change<'a>>) {
+fn compare<'a>(saved: &mut State, lane: &[String], live: &'a State, changes: &mut Vec<Change<'a>>) -> usize {
     let change = Change::between(saved, live);
+    let mut removed_bytes = 0;
     if change != Change::default() {
-        change.apply(saved);
+        removed_bytes += change.apply(saved);
         changes.push(Change { lane: lane.to_vec(), ..change });
     }
     saved.revision = Revision(live.revision.0);
     for (key, child) in live.children.lock().iter() {
         let (lane, mut own) = ([lane, std::slice::from_ref(key)].concat(), Vec::new());
-        compare(saved.children.lock().entry(key.clone()).or_default(), &lane, child, &mut own);
+        removed_bytes +=
+            compare(saved.children.lock().entry(key.clone()).or_default(), &lane, child, &mut own);
         own.into_iter().for_each(|change| changes.push(change.into_owned()));
     }
+    removed_bytes
 }
 
 impl<'a> Change<'a> {
@@ -126,9 +139,10 @@ impl<'a> Change<'a> {
         change
     }
 
-    fn apply(&self, state: &mut State) {
+    fn apply(&self, state: &mut State) -> usize {
         let messages = Arc::make_mut(&mut state.messages);
-        messages.truncate(self.keep.unwrap_or(usize::MAX));
+        let keep = self.keep.unwrap_or(usize::MAX).min(messages.len());
+        let removed_messages: usize = messages.drain(keep..).map(|message| json_bytes(&message)).sum();
         messages.extend_from_slice(&self.append);
         if let Some(phase) = &self.phase {
             state.phase = phase.clone();
@@ -145,7 +159,8 @@ impl<'a> Change<'a> {
             (state.model_calls, *state.usage.lock(), state.tokens_before_prompt) =
                 (model_calls, usage, before);
         }
-        state.take_ended_children();
+        let removed_children: usize = state.take_ended_children().iter().map(json_bytes).sum();
+        removed_messages + removed_children
     }
 
     fn into_owned(self) -> Change<'static> {
@@ -164,9 +179,14 @@ fn differences<V: Clone>(
     removed.chain(changed.map(|(key, value)| (key.clone(), Some(value.clone())))).collect()
 }
 
-fn set<V>(map: &mut BTreeMap<String, V>, key: String, value: Option<V>) {
+/// Returns the old value.
+fn set<V>(map: &mut BTreeMap<String, V>, key: String, value: Option<V>) -> Option<V> {
     match value {
         Some(value) => map.insert(key, value),
         None => map.remove(&key),
-    };
+    }
+}
+
+fn json_bytes(value: &impl Serialize) -> usize {
+    serde_json::to_vec(value).map_or(0, |json| json.len())
 }

@@ -7,20 +7,22 @@ use std::{
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Checkpoints, Standing, ThreadInfo, change::Record};
+use super::{Checkpoints, Standing, ThreadInfo, cache, change::Record, replay::Replay};
 use crate::{Error, ErrorKind, Result, Role, State, backend::FileTable, shared::Handle};
 
 #[derive(Clone)]
 pub(crate) struct Journal {
     thread_id: Arc<str>,
     /// The thread as its checkpoints have it, once all that are queued are written.
-    saved: Handle<State>,
+    saved: Handle<Replay>,
     queue: mpsc::UnboundedSender<Entry>,
 }
 
 struct Entry {
     /// `None` only waits for the entries before it.
     record: Option<String>,
+    /// The state after `record`, if the cache is due for it.
+    copy: Option<String>,
     title: String,
     standing: Standing,
     written: oneshot::Sender<Result<()>>,
@@ -29,14 +31,9 @@ struct Entry {
 impl Journal {
     /// The writer is a task of its own, so a run that is dropped leaves no write half done, and
     /// no subagent holds a lock while its parent is not polling it.
-    pub(super) fn start(
-        store: Arc<dyn Checkpoints>,
-        thread_id: &str,
-        saved: State,
-        checkpoints: u64,
-    ) -> Self {
+    pub(super) fn start(store: Arc<dyn Checkpoints>, thread_id: &str, saved: Replay) -> Self {
         let (queue, entries) = mpsc::unbounded_channel();
-        tokio::spawn(write(store, thread_id.to_owned(), checkpoints, entries));
+        tokio::spawn(write(store, thread_id.to_owned(), saved.checkpoints, entries));
         Self { thread_id: thread_id.into(), saved: Handle::new(saved), queue }
     }
 
@@ -48,15 +45,21 @@ impl Journal {
         let (written, outcome) = oneshot::channel();
         {
             let mut saved = self.saved.lock();
-            let mut record = Record::between(&mut saved, lane, state, &files.lock());
+            let (mut record, removed_bytes) = Record::between(&mut saved.state, lane, state, &files.lock());
             record.at_millis =
                 SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64;
             let record = (!record.is_empty()).then(|| serde_json::to_string(&record)).transpose();
             let record = record.map_err(|error| Error::new(ErrorKind::Storage, error.to_string()))?;
+            let copy = record.as_deref().and_then(|record| {
+                saved.checkpoints += 1;
+                saved.backlog.add(record, removed_bytes);
+                saved.take_copy(record)
+            });
             let _ = self.queue.send(Entry {
                 record,
-                title: title(&saved),
-                standing: Standing::of(&saved),
+                copy,
+                title: title(&saved.state),
+                standing: Standing::of(&saved.state),
                 written,
             });
         }
@@ -87,6 +90,10 @@ async fn write(
             checkpoints += records.len() as u64;
             let info = ThreadInfo::new(&id, &last.title, last.standing, checkpoints, SystemTime::now());
             outcome = store.append(&info, records).await;
+        }
+        let copy = batch.iter_mut().rev().find_map(|entry| entry.copy.take());
+        if let (Ok(()), Some(copy)) = (&outcome, copy) {
+            cache::store(&*store, &id, copy).await;
         }
         batch.drain(..).for_each(|entry| drop(entry.written.send(outcome.clone())));
     }

@@ -1,20 +1,18 @@
 //! A conversation that is saved as it runs, and can go on in another process.
 
+mod cache;
 mod change;
 mod journal;
+mod replay;
 
-use std::{
-    fmt,
-    sync::Arc,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::{fmt, sync::Arc, time::SystemTime};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use self::change::Record;
 pub(crate) use self::journal::Journal;
-use crate::{Agent, Context, Error, ErrorKind, Invocation, Result, State, Status, context::Place};
+use self::replay::Replay;
+use crate::{Agent, Context, Error, Invocation, Result, State, Status, context::Place};
 
 const ID_BYTES: usize = 256;
 const TITLE_CHARS: usize = 80;
@@ -27,11 +25,27 @@ pub(crate) fn title_of(prompt: &str) -> String {
 #[async_trait]
 pub trait Checkpoints: Send + Sync {
     /// Adds records to the thread `info.id`, all or none, and keeps `info`. If the thread would
-    /// then not have exactly `info.checkpoints` records, it fails with [`ErrorKind::Conflict`].
+    /// then not have exactly `info.checkpoints` records, it fails with [`Conflict`](crate::ErrorKind::Conflict).
     async fn append(&self, info: &ThreadInfo, records: Vec<String>) -> Result<()>;
 
     /// The records of a thread, oldest first. An unknown thread has none.
     async fn records(&self, id: &str) -> Result<Vec<String>>;
+
+    /// Like [`Self::records`], from the record with the number `first`. Numbers start at 1.
+    async fn records_from(&self, id: &str, first: u64) -> Result<Vec<String>> {
+        Ok(self.records(id).await?.into_iter().skip(first.saturating_sub(1) as usize).collect())
+    }
+
+    /// Keeps one text for a thread, in place of the last, until the thread is deleted. If there is no
+    /// such thread, it keeps nothing. A store that leaves this out has every record replayed at each open.
+    async fn cache_state(&self, _id: &str, _state: String) -> Result<()> {
+        Ok(())
+    }
+
+    /// The text that [`Self::cache_state`] last kept.
+    async fn cached_state(&self, _id: &str) -> Result<Option<String>> {
+        Ok(None)
+    }
 
     /// Every thread, the most recently changed first.
     async fn threads(&self) -> Result<Vec<ThreadInfo>>;
@@ -103,7 +117,7 @@ pub struct Checkpoint {
 
 /// A [`State`] that is saved after each step, and before any call that must not be repeated.
 ///
-/// If two processes run one thread, the one that saves second fails with [`ErrorKind::Conflict`].
+/// If two processes run one thread, the one that saves second fails with [`Conflict`](crate::ErrorKind::Conflict).
 /// After that or any other failure to save, open the thread again.
 pub struct Thread {
     store: Arc<dyn Checkpoints>,
@@ -120,9 +134,16 @@ impl Thread {
             )));
         }
         let store: Arc<dyn Checkpoints> = Arc::new(store);
-        let records = store.records(id).await?;
-        let state = replay(id, &records, |_, _| {})?;
-        let journal = Journal::start(store.clone(), id, state.clone(), records.len() as u64);
+        let (mut replay, records) = Replay::start(&*store, id, u64::MAX).await?;
+        for record in &records {
+            replay.apply(id, record)?;
+        }
+        // A thread that is only read must not stay slow for want of a copy.
+        if let Some(copy) = records.last().and_then(|last| replay.take_copy(last)) {
+            cache::store(&*store, id, copy).await;
+        }
+        let state = replay.state.clone();
+        let journal = Journal::start(store.clone(), id, replay);
         Ok(Self { store, journal, state })
     }
 
@@ -160,22 +181,27 @@ impl Thread {
 
     /// Its checkpoints, oldest first.
     pub async fn history(&self) -> Result<Vec<Checkpoint>> {
-        let mut history = Vec::new();
-        replay(self.id(), &self.store.records(self.id()).await?, |at, state| {
-            let (number, messages) = (history.len() as u64 + 1, state.messages().len());
-            history.push(Checkpoint { number, at, messages, standing: Standing::of(state) });
-        })?;
+        let (mut replay, mut history) = (Replay::default(), Vec::new());
+        for record in self.store.records(self.id()).await? {
+            let at = replay.apply(self.id(), &record)?;
+            let (number, messages) = (replay.checkpoints, replay.state.messages().len());
+            history.push(Checkpoint { number, at, messages, standing: Standing::of(&replay.state) });
+        }
         Ok(history)
     }
 
     /// The state at a checkpoint, ready to be run on: its pending calls are new ones, so they run
     /// again. To go back to it, assign it to [`Self::state_mut`]; the history keeps what it replaces.
     pub async fn state_at(&self, number: u64) -> Result<State> {
-        let records = self.store.records(self.id()).await?;
-        let wanted = records.get(..number as usize).filter(|wanted| !wanted.is_empty()).ok_or_else(|| {
-            Error::config(format!("the thread has no checkpoint {number}; it has {}", records.len()))
-        })?;
-        let mut state = replay(self.id(), wanted, |_, _| {})?;
+        let (mut replay, records) = Replay::start(&*self.store, self.id(), number).await?;
+        let count = replay.checkpoints + records.len() as u64;
+        if !(1..=count).contains(&number) {
+            return Err(Error::config(format!("the thread has no checkpoint {number}; it has {count}")));
+        }
+        for record in &records[..(number - replay.checkpoints) as usize] {
+            replay.apply(self.id(), record)?;
+        }
+        let mut state = replay.state;
         for pending in state.phase.calls_mut() {
             pending.invocation = Invocation::new(pending.invocation.call.clone());
             pending.progress.started = false;
@@ -183,22 +209,6 @@ impl Thread {
         state.retire_children();
         Ok(state)
     }
-}
-
-fn replay(id: &str, records: &[String], mut visit: impl FnMut(SystemTime, &State)) -> Result<State> {
-    let mut state = State::default();
-    for (number, record) in (1..).zip(records) {
-        let record: Record = serde_json::from_str(record).map_err(|error| {
-            Error::new(
-                ErrorKind::Storage,
-                format!("cannot read checkpoint {number} of the thread {id:?}: {error}"),
-            )
-        })?;
-        let at = UNIX_EPOCH + Duration::from_millis(record.at_millis);
-        record.apply(&mut state);
-        visit(at, &state);
-    }
-    Ok(state)
 }
 
 impl fmt::Debug for Thread {

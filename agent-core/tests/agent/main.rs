@@ -8,6 +8,7 @@ mod dialects;
 mod execute;
 mod failures;
 mod file_tools;
+mod long_threads;
 mod middleware;
 mod permissions;
 mod postgres;
