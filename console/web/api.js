@@ -54,7 +54,10 @@ export async function stream(method, request, signal, onReply) {
       const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
       let rest = "";
       for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
-        const lines = (rest + piece.value).split("\n");
+        rest += piece.value;
+        // One reply can come in thousands of pieces, and splitting after each would take quadratic time.
+        if (!piece.value.includes("\n")) continue;
+        const lines = rest.split("\n");
         rest = lines.pop();
         for (const reply of lines.map((line) => JSON.parse(line))) {
           if (reply.error) throw new Failure(reply.error);
