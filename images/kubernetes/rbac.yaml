@@ -19,7 +19,11 @@ rules:
     verbs: [get, create]
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
-    verbs: [list, create, delete]
+    verbs: [get, list, create, delete]
+  # The lock that keeps a service with another database away from these pods.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, delete]
   # These two say why a pod did not start.
   - apiGroups: [""]
     resources: [pods/log]

@@ -44,7 +44,7 @@ pub mod capability {
     pub const FILES: &str = "files";
     /// `Look` and `AwaitEnd`.
     pub const WATCH: &str = "watch";
-    /// `Pack`, `Seal`, `Inherit` and `Fill`.
+    /// `Pack`, `Seal`, `Inherit`, `Recall` and `Fill`.
     pub const SNAPSHOTS: &str = "snapshots";
     /// `Accept`, `Connect` and `Tell`.
     pub const NETWORK: &str = "network";

@@ -11,10 +11,13 @@ use tracing::{info, warn};
 use crate::{
     api::Api,
     lifecycle::Used,
-    replicas::{Message, Question},
+    replicas::{CHANGE_TURN, Message, Question},
 };
 
 const RETRY_AFTER: Duration = Duration::from_secs(2);
+const READ_OUTBOX_EVERY: Duration = Duration::from_secs(1);
+/// A replica that fails to read it this many times in a row leaves.
+const OUTBOX_ATTEMPTS: u32 = 30;
 
 impl Api {
     /// Goes on while the service drains, since the others wait for its answers until it has gone.
@@ -37,23 +40,44 @@ impl Api {
         }
     }
 
+    /// Acts on the changes whose notifications have not reached every replica.
+    pub(crate) async fn keep_reading_outbox(self: Arc<Self>) {
+        let mut failures = 0;
+        while failures < OUTBOX_ATTEMPTS {
+            tokio::time::sleep(READ_OUTBOX_EVERY).await;
+            failures = if self.read_outbox().await.is_ok() { 0 } else { failures + 1 };
+        }
+        // It might go on with a token or a secret that no longer holds.
+        self.sandboxes.replicas.leave();
+    }
+
+    async fn read_outbox(&self) -> Result<(), Status> {
+        let replicas = &self.sandboxes.replicas;
+        let messages = replicas.unconfirmed().await?;
+        if messages.is_empty() {
+            return Ok(());
+        }
+        // Without the turn, what is read here could undo a later change in memory.
+        let _turn = replicas.turn(CHANGE_TURN).await?;
+        for message in &messages {
+            self.act_on(message).await?;
+        }
+        Ok(self.sandboxes.store.expire_outbox().await?)
+    }
+
     async fn act_on(&self, message: &Message) -> Result<Value, Status> {
         let sandboxes = &self.sandboxes;
         Ok(match message {
             Message::Sandbox { owner } => json!(sandboxes.note_change(owner).await?),
             Message::Token { id } => json!(sandboxes.access.reload_token(id).await?),
-            Message::Tenant { name } => {
-                if !sandboxes.access.reload_tenant(name).await? {
-                    sandboxes.network.secrets.forget_tenant(name);
-                }
-                Value::Null
-            }
+            Message::Tenant { id } => json!(sandboxes.access.reload_tenant(id).await?),
+            Message::Erased { tenant, key } => json!(self.note_erasure(tenant, key.as_deref()).await?),
             Message::Secret { tenant, name, key } => {
                 json!(sandboxes.network.secrets.reload(tenant, name, key).await?)
             }
             Message::Use { owner, idle_since } => json!(sandboxes.report_use(owner, *idle_since)),
             &Message::Left { ref owner, last_call, last_work } => {
-                json!(sandboxes.note_use(owner, Used { last_call, last_work }))
+                json!(sandboxes.note_use(owner, Used { last_call, last_work, copying: false }))
             }
             Message::Victim { tenant, on_host, asked } => json!(sandboxes.victim(tenant, *on_host, asked)),
             Message::ShrinkPool => json!(sandboxes.give_up_spare().await),
@@ -72,6 +96,8 @@ impl Api {
             self.commands.inherit(self.audit.inherit(gone).await?);
         }
         self.sandboxes.adopt_unkept().await?;
+        // What fails here is logged by the store, and done at the next removal or start.
+        let _ = store.blank_removed_history().await;
         if let Err(status) = self.snapshots.remove_abandoned().await {
             warn!("some unfinished snapshots are left until the next start: {}", status.message());
         }

@@ -29,6 +29,7 @@ use crate::{
     config::{DEFAULT_TEMPLATE, PreviewUrl},
     data_dir,
     identity::new_token,
+    instance_lock::InstanceLock,
     lifecycle::Sandboxes,
     listener,
     network::{Keys, Network, Previews},
@@ -140,6 +141,13 @@ impl Server {
             ("another instance name", instance.clone()),
             ("another runtime", runtime.place()),
         ];
+        let instance_lock = match &data {
+            Some(_) => {
+                let database = store.fingerprint().await.map_err(Status::from)?;
+                Some(InstanceLock::take(&*runtime, &instance, &database).await?)
+            }
+            None => None,
+        };
         let questions = replicas.join(setting).await?;
         let access =
             Access::load(store.clone(), replicas.clone(), config.quota.clone(), runtime.starts_at_once())
@@ -149,7 +157,17 @@ impl Server {
         let snapshots = Snapshots::new(store.clone(), replicas.clone(), shelf);
         let network =
             Network::new(&config.egress, keys, store.clone(), replicas.clone(), audit.clone()).await?;
-        let sandboxes = Sandboxes::new(config, store, replicas.clone(), runtime, access, network).await?;
+        let sandboxes = Sandboxes::new(
+            config,
+            store,
+            replicas.clone(),
+            runtime,
+            instance_lock,
+            access,
+            network,
+            audit.clone(),
+        )
+        .await?;
         let commands = Commands::new(sandboxes.clone(), audit.clone());
         let previews = Arc::new(Previews { sandboxes: sandboxes.clone(), url: preview_url });
         let (calls, roll) = (Default::default(), replicas.roll());
@@ -170,6 +188,7 @@ impl Server {
         }
         if let Some(roll) = roll {
             api.sandboxes.spawn(api.clone().keep_taking_over(roll));
+            api.sandboxes.spawn(api.clone().keep_reading_outbox());
         }
         api.sandboxes.spawn(previews.serve(preview_listener));
         api.sandboxes.spawn(async move { audit.keep_flushing().await });
@@ -276,6 +295,7 @@ impl Server {
                     is_served = true;
                 }
                 () = &mut draining => break,
+                conflict = api.sandboxes.displaced() => return Err(conflict),
                 // Others take over its work, so it must do no more, not even tidy up.
                 () = replicas.lost() => {
                     return Err(Error("this replica has lost its session with the database; start it again".into()));

@@ -153,6 +153,9 @@ fn cases(snapshot_id: String, token_id: String) -> Vec<Case> {
         case!("ListTenants", admins, ListTenantsRequest {}),
         case!("DeleteTenant", admins, DeleteTenantRequest { tenant: "intruder".into() }),
         case!("Recover", admins, RecoverRequest {}),
+        case!("ListErasures", open, ListErasuresRequest {}),
+        case!("EraseUser", not_for_keys, EraseUserRequest { key: "nobody".into() }),
+        case!("Reset", hidden, ResetRequest { sandbox }),
         case!("Stop", hidden, StopRequest { sandbox }),
         case!("Destroy", hidden, DestroyRequest { sandbox }),
     ]
@@ -200,7 +203,7 @@ async fn no_rpc_serves_a_stranger() {
         |result: &Result<String, Status>| result.as_ref().err().map(|status| reason_of(status).unwrap());
     let [admin_bearer, other_tenant, other_key] =
         [&service.token, &other_tenant, &other_key].map(|token| format!("Bearer {token}"));
-    let mut refusals = Vec::new();
+    let (mut refusals, victim_id) = (Vec::new(), victim.identify().await.unwrap().tenant_id);
     for case in &cases {
         for headers in [
             &[][..],
@@ -210,8 +213,10 @@ async fn no_rpc_serves_a_stranger() {
         ] {
             assert_eq!(reason(&send(case, headers).await), Some(Reason::Unauthenticated), "{}", case.name);
         }
-        let posing = send(case, &[("authorization", &other_tenant), ("berth-tenant", "victim")]).await;
-        assert_eq!(reason(&posing), Some(Reason::Forbidden), "{}", case.name);
+        for disguise in [("berth-tenant", "victim"), ("berth-tenant-id", &victim_id)] {
+            let posing = send(case, &[("authorization", &other_tenant), disguise]).await;
+            assert_eq!(reason(&posing), Some(Reason::Forbidden), "{}", case.name);
+        }
         for (bearer, refusal) in [&other_tenant, &other_key].into_iter().zip(case.refusals) {
             let result = send(case, &[("authorization", bearer)]).await;
             assert_eq!(reason(&result), refusal, "{}: {result:?}", case.name);

@@ -151,3 +151,32 @@ async fn a_renewal_at_the_last_moment_is_refused_or_honoured_and_never_for_ever(
     assert!(sandbox.info().await.unwrap().expires_at.is_some());
     assert_fails(sandbox.renew(Some(Duration::MAX)).await, ErrorKind::InvalidArgument, "1h");
 }
+
+#[tokio::test]
+async fn a_snapshot_is_not_use() {
+    let image = "image = 'berth-test-busybox'";
+    let config = format!(
+        "[templates.default]\n{image}\n[templates.drowsy]\n{image}\npause_after = '1s'\n\
+         [templates.brief]\n{image}\ndelete_after = '3s'"
+    );
+    let service = Service::with(&config).await;
+    let (stopped, paused) = (service.sandbox("default").await, service.sandbox("drowsy").await);
+    stopped.stop().await.unwrap();
+    until_state(&paused, Paused).await;
+    for sandbox in [&stopped, &paused] {
+        let before = sandbox.info().await.unwrap();
+        sandbox.snapshot("").await.unwrap();
+        let after = sandbox.info().await.unwrap();
+        assert_eq!((after.state, after.last_stop), (before.state, before.last_stop));
+    }
+    stopped.fork("copy").await.unwrap();
+    assert_eq!(state(&stopped).await, Stopped);
+    sh(&stopped, "true").await;
+    stopped.snapshot("").await.unwrap();
+    assert_eq!(state(&stopped).await, Running);
+
+    let brief = service.sandbox("brief").await;
+    brief.stop().await.unwrap();
+    let is_gone = async || brief.snapshot("").await.is_err_and(|error| error.is_destroyed());
+    until("it is deleted in spite of the snapshots", is_gone).await;
+}

@@ -134,6 +134,8 @@ async fn files_outlive_a_deleted_pod_an_eviction_a_stop_and_a_restore() {
 
     sandbox.stop().await.unwrap();
     kubectl(&["delete", "pvc", SANDBOXES, &pod_name(&sandbox).await]);
+    assert_fails(sandbox.ls("").await, ErrorKind::StorageLost, "claim");
+    assert!(sandbox.reset().await.unwrap());
     assert_eq!(sh(&sandbox, "ls -A").await, "");
 }
 

@@ -274,3 +274,25 @@ async fn a_frozen_replica_loses_its_session() {
     cli::signal(a.pid(), Signal::CONT);
     assert_eq!(a.exit().await.code(), Some(1));
 }
+
+#[tokio::test]
+async fn a_deleted_secret_is_used_by_no_replica_though_its_notification_fails() {
+    let b = Service::prepare(SMALL).on_postgres().started().await;
+    let url = b.stores().url();
+    let address = url.split(['@', '/']).nth(3).unwrap();
+    let proxy = proxy::Proxy::to_service(address);
+    let mut a = b.replica();
+    a.env.push(("BERTH_DATABASE", url.replace(address, proxy.url.trim_start_matches("http://"))));
+    let a = a.started().await;
+    a.client().set_secret(NewSecret::new("API_KEY", "quince-and-fig", "api.test")).await.unwrap();
+    assert_eq!(b.client().secrets().await.unwrap().len(), 1);
+
+    proxy.cut_each_at(r#"{"question":"#);
+    let client = a.client();
+    tokio::select! {
+        deleted = client.delete_secret("API_KEY", None) => panic!("no replica has confirmed it: {deleted:?}"),
+        () = until("a notification has failed", async || proxy.snared() > 0) => {}
+    }
+    drop(a);
+    until("the other has let go of it", async || b.client().secrets().await.unwrap().is_empty()).await;
+}

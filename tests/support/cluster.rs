@@ -64,7 +64,7 @@ pub(crate) fn log() -> String {
 /// Never panics, since it also runs after a failure.
 pub(crate) fn remove_instance(name: &str) {
     let selector = format!("--selector=berth.instance={name}");
-    let _ = command(&["delete", "pods,pvc", SANDBOXES, &selector, "--wait=false"]).output();
+    let _ = command(&["delete", "pods,pvc,leases", SANDBOXES, &selector, "--wait=false"]).output();
 }
 
 fn container_status(replica: &str, field: &str) -> String {

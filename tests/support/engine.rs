@@ -30,6 +30,21 @@ pub(crate) fn container_of(sandbox: &berth_client::Sandbox) -> String {
     format!("berth-{}", sandbox.id())
 }
 
+pub(crate) fn volumes_of(unit: &str) -> Vec<String> {
+    let filter = format!("label=berth.unit={unit}");
+    docker(&["volume", "ls", "--quiet", "--filter", &filter]).lines().map(String::from).collect()
+}
+
+/// Stops the sandbox, and removes its container and its volumes as a prune would.
+pub(crate) async fn remove_storage(sandbox: &berth_client::Sandbox) {
+    sandbox.stop().await.unwrap();
+    let unit = sandbox.info().await.unwrap().unit;
+    docker(&["rm", "--force", &format!("berth-{unit}")]);
+    for volume in volumes_of(&unit) {
+        docker(&["volume", "rm", &volume]);
+    }
+}
+
 /// How many loop devices are attached to the unit's disk.
 pub(crate) fn loop_devices(unit: &str) -> usize {
     let devices = std::fs::read_dir("/sys/block").unwrap().flatten();
@@ -88,9 +103,10 @@ impl Labelled {
         docker(&["ps", "--format", "{{.Names}}", "--filter", &self.0]).lines().map(String::from).collect()
     }
 
-    /// Leaves out the guest's volume, which a running service keeps for the next sandbox.
+    /// Leaves out the instance's lock, and the guest's volume, which a running service keeps for the next sandbox.
     pub(crate) fn sandbox_volumes(&self) -> Vec<String> {
-        self.volumes().into_iter().filter(|name| !name.starts_with("berth-guest-")).collect()
+        let is_shared = |name: &str| name.starts_with("berth-guest-") || name.starts_with("berth-lock-");
+        self.volumes().into_iter().filter(|name| !is_shared(name)).collect()
     }
 }
 

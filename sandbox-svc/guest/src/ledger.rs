@@ -28,6 +28,17 @@ const SLOTS: usize = 65_536;
 
 pub(crate) type Digest = [u8; 16];
 
+/// The request of an id that was used, for something that is not known. It stands for any request.
+pub(crate) const ANY_REQUEST: Digest = [0; 16];
+
+pub(crate) fn of_process(id: &str) -> Digest {
+    digest(&[b"process", id.as_bytes()])
+}
+
+pub(crate) fn of_file_change(id: &str) -> Digest {
+    digest(&[b"file", id.as_bytes()])
+}
+
 /// Hashes the parts so that no two different lists of them are alike.
 pub(crate) fn digest(parts: &[&[u8]]) -> Digest {
     let mut hasher = Sha256::new();
@@ -166,6 +177,16 @@ impl Ledger {
             .and_then(|()| ring.prepare())
             .and_then(|()| ring.load())
             .map_err(unusable)
+    }
+
+    /// Records the ids as begun and never finished, which reads as lost.
+    pub(crate) fn recall(&self, ids: impl Iterator<Item = Digest>) -> Result<(), Status> {
+        let mut ring = lock(&self.0);
+        for id in ids {
+            let record = Record { id, request: ANY_REQUEST, began: SystemTime::now(), result: None };
+            ring.append(&record).map_err(unusable)?;
+        }
+        ring.file.sync_data().map_err(unusable)
     }
 
     /// For a request that turned out to have no effect, so that its id may be used again.

@@ -19,6 +19,12 @@ impl Grant {
         self.0.borrow()
     }
 
+    /// Whether the stored token differs from this one in nothing but its end.
+    pub(super) fn is_for(&self, stored: &Token) -> bool {
+        let own = self.token();
+        (&own.hash, &own.tenant) == (&stored.hash, &stored.tenant)
+    }
+
     /// An end is only ever brought forward.
     pub(super) fn end_at(&self, at: SystemTime, revoked: bool) {
         self.0.send_modify(|token| {

@@ -1,6 +1,7 @@
 //! Tenants and tokens. All are held in memory, so a call, good or bad, costs no query.
 
 mod grant;
+mod recover;
 mod tenant;
 
 use std::{
@@ -11,7 +12,7 @@ use std::{
 };
 
 use berth_proto::{
-    error,
+    error, tenant_removed,
     v1::{Reason, Role},
 };
 use sha2::{Digest, Sha256};
@@ -23,14 +24,12 @@ pub(crate) use self::{
 };
 use crate::{
     config::{Name, Quota},
-    lock,
-    replicas::{Message, Replicas},
-    store::{Store, StoredTenant, Token, stored_now},
+    lock, new_id,
+    replicas::{CHANGE_TURN, Message, Replicas},
+    store::{Store, StoredTenant, Token},
 };
 
 pub(crate) const DEFAULT_TENANT: &str = "default";
-/// Held across a change to the store and to every replica's memory, which callers must not cancel.
-const TURN: &str = "access";
 /// The id of the token in the data folder.
 const INITIAL_TOKEN: &str = "initial";
 /// In seconds, for a rate of almost nothing.
@@ -46,7 +45,11 @@ pub(crate) struct Access {
 
 #[derive(Default)]
 struct Known {
-    tenants: BTreeMap<String, Arc<Tenant>>,
+    /// By id.
+    tenants: HashMap<String, Arc<Tenant>>,
+    by_name: BTreeMap<String, Arc<Tenant>>,
+    /// The names of the removed tenants, by id.
+    removed: HashMap<String, String>,
     by_id: BTreeMap<String, Arc<Grant>>,
     by_hash: HashMap<Vec<u8>, Arc<Grant>>,
 }
@@ -80,7 +83,7 @@ impl Access {
         starts_at_once: usize,
     ) -> Result<Self, Status> {
         let access = Self { store, defaults, known: Mutex::default(), replicas, starts_at_once };
-        access.store.tenants(None).await?.into_iter().for_each(|stored| drop(access.remember(stored)));
+        access.store.tenants().await?.into_iter().for_each(|stored| access.remember(stored));
         access.store.tokens().await?.into_iter().for_each(|token| lock(&access.known).add(token));
         Ok(access)
     }
@@ -88,6 +91,7 @@ impl Access {
     /// The token becomes the admin's, in place of whatever the data folder held before.
     pub(crate) async fn accept_initial(&self, initial: &str) -> Result<(), Status> {
         if self.grant(initial).is_none() {
+            self.ensure_tenant(DEFAULT_TENANT).await?;
             let token = Token {
                 id: INITIAL_TOKEN.into(),
                 hash: hash(initial),
@@ -112,6 +116,20 @@ impl Access {
         lock(&self.known).by_hash.get(&hash).cloned()
     }
 
+    /// Says so if the token has ended, and why.
+    pub(crate) fn check(&self, grant: &Grant) -> Result<(), Status> {
+        grant.check().map_err(|refusal| {
+            let id = grant.token().tenant.clone();
+            match lock(&self.known).removed.get(&id) {
+                Some(name) => tenant_removed(
+                    &id,
+                    format!("tenant {name:?} has been removed, with its tokens; ask for a new token"),
+                ),
+                None => refusal,
+            }
+        })
+    }
+
     pub(crate) fn grant_by_id(&self, id: &str) -> Option<Arc<Grant>> {
         lock(&self.known).by_id.get(id).cloned()
     }
@@ -119,25 +137,28 @@ impl Access {
     pub(crate) fn tokens(&self, after: &str, count: u32, wanted: impl Fn(&Token) -> bool) -> Vec<Token> {
         let known = lock(&self.known);
         let following = known.by_id.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
-        let following = following.map(|(_, grant)| grant.token()).filter(|token| wanted(token));
+        let following = following.map(|(_, grant)| grant.token());
+        let following = following.filter(|token| known.tenants.contains_key(&token.tenant) && wanted(token));
         following.take(count as usize).map(|token| token.clone()).collect()
     }
 
-    /// Makes its tenant if need be.
     pub(crate) async fn add_token(&self, token: Token) -> Result<(), Status> {
-        let _turn = self.replicas.turn(TURN).await?;
-        self.find_or_make(&token.tenant).await?;
-        self.store.save_token(&token).await?;
-        let id = token.id.clone();
-        lock(&self.known).add(token);
-        self.replicas.tell(Message::Token { id }).await
+        let _turn = self.replicas.turn(CHANGE_TURN).await?;
+        self.tenant(&token.tenant)?;
+        let message = Message::Token { id: token.id.clone() };
+        let add = async {
+            self.store.save_token(&token).await?;
+            lock(&self.known).add(token.clone());
+            Ok(())
+        };
+        self.replicas.publish(message, add).await
     }
 
     /// Another replica has changed it.
     pub(crate) async fn reload_token(&self, id: &str) -> Result<(), Status> {
         match (self.store.token(id).await?, self.grant_by_id(id)) {
             (None, _) => lock(&self.known).remove(id),
-            (Some(token), Some(grant)) if grant.token().hash == token.hash => {
+            (Some(token), Some(grant)) if grant.is_for(&token) => {
                 token.expires_at.inspect(|&at| grant.end_at(at, token.revoked));
             }
             (Some(token), _) => lock(&self.known).add(token),
@@ -145,10 +166,24 @@ impl Access {
         Ok(())
     }
 
-    /// Likewise. False if it has been removed.
-    pub(crate) async fn reload_tenant(&self, name: &str) -> Result<bool, Status> {
-        let stored = self.store.tenants(Some(name)).await?.pop();
-        Ok(stored.map(|stored| self.remember(stored)).ok_or_else(|| self.forget(name)).is_ok())
+    /// Likewise.
+    pub(crate) async fn reload_tenant(&self, id: &str) -> Result<(), Status> {
+        let Some(stored) = self.store.tenant(id).await? else { return Ok(()) };
+        let is_removed = stored.removed;
+        self.remember(stored);
+        if is_removed { self.reload_tokens(id, None).await } else { Ok(()) }
+    }
+
+    /// Those of one key, or of the whole tenant.
+    pub(crate) async fn reload_tokens(&self, tenant: &str, key: Option<&str>) -> Result<(), Status> {
+        let is_meant = |token: &Token| token.tenant == tenant && key.is_none_or(|key| key == token.key);
+        let grants: Vec<_> =
+            lock(&self.known).by_id.values().filter(|grant| is_meant(&grant.token())).cloned().collect();
+        for grant in grants {
+            let id = grant.token().id.clone();
+            self.reload_token(&id).await?;
+        }
+        Ok(())
     }
 
     pub(crate) async fn end_token(
@@ -157,20 +192,20 @@ impl Access {
         at: SystemTime,
         revoked: bool,
     ) -> Result<Token, Status> {
-        let _turn = self.replicas.turn(TURN).await?;
+        let _turn = self.replicas.turn(CHANGE_TURN).await?;
         // First in memory, so that a failing disk cannot keep a leaked token alive.
         grant.end_at(at, revoked);
         let token = grant.token().clone();
         if self.grant_by_id(&token.id).is_some() {
-            self.store.save_token(&token).await?;
-            self.replicas.tell(Message::Token { id: token.id.clone() }).await?;
+            let save = async { Ok(self.store.save_token(&token).await?) };
+            self.replicas.publish(Message::Token { id: token.id.clone() }, save).await?;
         }
         Ok(token)
     }
 
     /// The data folder's token is remembered for good, or a restart would accept it again.
     pub(crate) async fn forget_tokens(&self, ended_before: SystemTime) -> Result<(), Status> {
-        let _turn = self.replicas.turn(TURN).await?;
+        let _turn = self.replicas.turn(CHANGE_TURN).await?;
         for id in self.store.forget_tokens(ended_before, INITIAL_TOKEN).await? {
             lock(&self.known).remove(&id);
             self.replicas.tell(Message::Token { id }).await?;
@@ -178,13 +213,20 @@ impl Access {
         Ok(())
     }
 
-    pub(crate) fn tenant(&self, name: &str) -> Result<Arc<Tenant>, Status> {
-        lock(&self.known).tenants.get(name).cloned().ok_or_else(|| {
-            error(
-                Reason::TenantNotFound,
-                format!("there is no tenant {name:?}; `berth tenant ls` lists them"),
-            )
-        })
+    pub(crate) fn tenant(&self, id: &str) -> Result<Arc<Tenant>, Status> {
+        let found = lock(&self.known).tenants.get(id).cloned();
+        found.ok_or_else(|| no_tenant(&self.name_of(id)))
+    }
+
+    pub(crate) fn tenant_named(&self, name: &str) -> Result<Arc<Tenant>, Status> {
+        lock(&self.known).by_name.get(name).cloned().ok_or_else(|| no_tenant(name))
+    }
+
+    /// It also knows the names of removed tenants.
+    pub(crate) fn name_of(&self, id: &str) -> String {
+        let known = lock(&self.known);
+        let name = known.tenants.get(id).map(|tenant| &tenant.name).or(known.removed.get(id));
+        name.map_or(id, String::as_str).into()
     }
 
     /// The tenant that a call acts in: the token's own, unless an admin names another.
@@ -194,80 +236,78 @@ impl Access {
         name: Option<&str>,
         id: Option<&str>,
     ) -> Result<Arc<Tenant>, Status> {
-        let (role, own) = (grant.token().role, grant.token().tenant.clone());
-        match id.or(name) {
-            Some(other) if other != own && role != Role::Admin => Err(error(
+        let (role, own) = {
+            let token = grant.token();
+            (token.role, token.tenant.clone())
+        };
+        let own = self.tenant(&own)?;
+        let other = match (id, name) {
+            (Some(id), _) if id != own.id => self.tenant(id),
+            (None, Some(name)) if name != own.name => self.tenant_named(name),
+            _ => return Ok(own),
+        };
+        if role != Role::Admin {
+            return Err(error(
                 Reason::Forbidden,
                 "only an admin's token may act in another tenant; unset BERTH_TENANT",
-            )),
-            named => self.tenant(named.unwrap_or(&own)),
+            ));
         }
+        other
     }
 
+    /// In the order of their names.
     pub(crate) fn tenants(&self, after: &str, count: u32) -> Vec<Arc<Tenant>> {
         let known = lock(&self.known);
-        let following = known.tenants.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        let following = known.by_name.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
         following.take(count as usize).map(|(_, tenant)| tenant.clone()).collect()
     }
 
     /// Makes the tenant if need be.
     pub(crate) async fn change_quota(&self, name: &str, change: QuotaChange) -> Result<Arc<Tenant>, Status> {
-        let _turn = self.replicas.turn(TURN).await?;
+        let _turn = self.replicas.turn(CHANGE_TURN).await?;
         self.save(change.applied_to(self.find_or_make(name).await?.stored())).await
     }
 
-    pub(crate) async fn ensure_tenant(&self, name: &str) -> Result<(), Status> {
-        let _turn = self.replicas.turn(TURN).await?;
-        self.find_or_make(name).await.map(drop)
-    }
-
-    pub(crate) async fn remove_tenant(&self, name: &str) -> Result<(), Status> {
-        let _turn = self.replicas.turn(TURN).await?;
-        self.tenant(name)?;
-        if name == DEFAULT_TENANT {
-            return Err(error(
-                Reason::InvalidArgument,
-                "the default tenant holds the admin's token, and cannot be removed",
-            ));
-        }
-        if !self.store.remove_tenant(name).await? {
-            let message = format!(
-                "tenant {name:?} still has sandboxes or snapshots; remove them first, with BERTH_TENANT={name}"
-            );
-            return Err(error(Reason::TenantNotEmpty, message));
-        }
-        self.forget(name);
-        self.replicas.tell(Message::Tenant { name: name.into() }).await
-    }
-
-    fn forget(&self, name: &str) {
-        let tokens = self.tokens("", u32::MAX, |token| token.tenant == name);
-        let mut known = lock(&self.known);
-        known.tenants.remove(name);
-        tokens.iter().for_each(|token| known.remove(&token.id));
+    pub(crate) async fn ensure_tenant(&self, name: &str) -> Result<Arc<Tenant>, Status> {
+        let _turn = self.replicas.turn(CHANGE_TURN).await?;
+        self.find_or_make(name).await
     }
 
     async fn find_or_make(&self, name: &str) -> Result<Arc<Tenant>, Status> {
-        if let Ok(tenant) = self.tenant(name) {
+        if let Ok(tenant) = self.tenant_named(name) {
             return Ok(tenant);
         }
         Name::try_from(name.to_owned()).map_err(|mistake| error(Reason::InvalidArgument, mistake))?;
-        self.save(StoredTenant { name: name.into(), quota: BTreeMap::new(), created_at: stored_now() }).await
+        // Older tenants have their names as ids, and no name starts with an underscore.
+        let id = if name == DEFAULT_TENANT { name.into() } else { format!("_{}", new_id()) };
+        self.save(StoredTenant::new(id, name.into())).await
     }
 
     async fn save(&self, stored: StoredTenant) -> Result<Arc<Tenant>, Status> {
-        self.store.save_tenant(&stored).await?;
-        let tenant = self.remember(stored);
-        self.replicas.tell(Message::Tenant { name: tenant.name.clone() }).await?;
-        Ok(tenant)
+        let id = stored.id.clone();
+        let save = async {
+            self.store.save_tenant(&stored).await?;
+            self.remember(stored.clone());
+            Ok(())
+        };
+        self.replicas.publish(Message::Tenant { id: id.clone() }, save).await?;
+        self.tenant(&id)
     }
 
-    fn remember(&self, stored: StoredTenant) -> Arc<Tenant> {
+    fn remember(&self, stored: StoredTenant) {
         let mut known = lock(&self.known);
+        if stored.removed {
+            known.tenants.remove(&stored.id);
+            if known.by_name.get(&stored.name).is_some_and(|holder| holder.id == stored.id) {
+                known.by_name.remove(&stored.name);
+            }
+            known.removed.insert(stored.id, stored.name);
+            return;
+        }
         let new = || Arc::new(Tenant::new(stored.clone(), &self.defaults, self.starts_at_once));
-        let tenant = known.tenants.entry(stored.name.clone()).or_insert_with(new);
+        let tenant = known.tenants.entry(stored.id.clone()).or_insert_with(new).clone();
         tenant.replace(stored, &self.defaults);
-        tenant.clone()
+        known.by_name.insert(tenant.name.clone(), tenant);
     }
 
     /// Counts a call against the tenant's rate. This replica's own count comes first, so that a flood
@@ -278,10 +318,14 @@ impl Access {
             return Ok(());
         };
         let step = Duration::from_secs_f64(rate.recip().min(LONGEST_STEP));
-        if self.store.pace(&tenant.name, step, step.mul_f64(rate.max(1.0))).await? {
+        if self.store.pace(&tenant.id, step, step.mul_f64(rate.max(1.0))).await? {
             Ok(())
         } else {
             Err(tenant.too_fast(rate, step))
         }
     }
+}
+
+fn no_tenant(name: &str) -> Status {
+    error(Reason::TenantNotFound, format!("there is no tenant {name:?}; `berth tenant ls` lists them"))
 }

@@ -47,16 +47,10 @@ impl Drop for CommandPermit {
 
 impl Tenant {
     pub(super) fn new(stored: StoredTenant, defaults: &config::Quota, starts_at_once: usize) -> Self {
-        let (name, created_at, quota) =
-            (stored.name.clone(), stored.created_at, effective(&stored, defaults));
+        let StoredTenant { id, name, created_at, .. } = stored.clone();
+        let quota = effective(&stored, defaults);
         let state = State { stored, quota, commands: 0, bucket: Bucket { spent: 0.0, at: Instant::now() } };
-        Self {
-            id: name.clone(),
-            name,
-            created_at,
-            starts: Semaphore::new(starts_at_once),
-            state: Mutex::new(state),
-        }
+        Self { id, name, created_at, starts: Semaphore::new(starts_at_once), state: Mutex::new(state) }
     }
 
     pub(super) fn stored(&self) -> StoredTenant {
@@ -66,6 +60,10 @@ impl Tenant {
     pub(super) fn replace(&self, stored: StoredTenant, defaults: &config::Quota) {
         let mut state = lock(&self.state);
         (state.quota, state.stored) = (effective(&stored, defaults), stored);
+    }
+
+    pub(crate) fn last_erasure(&self) -> u64 {
+        lock(&self.state).stored.last_erasure
     }
 
     pub(crate) fn quota(&self) -> Quota {

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::SystemTime};
 
 use berth_proto::{
-    error,
+    error, user_digest,
     v1::{admin_service_server::AdminService, *},
 };
 use tonic::{Request, Response, Status};
@@ -18,30 +18,40 @@ use crate::{
     access::{Grant, QuotaChange, hash},
     config::DEFAULT_TEMPLATE,
     identity::new_token,
-    new_id, store, words,
+    new_id,
+    store::{self, ErasureFilter},
+    words,
 };
 
 #[tonic::async_trait]
 impl AdminService for Api {
     async fn who_am_i(&self, request: Request<WhoAmIRequest>) -> Reply<WhoAmIResponse> {
         let (call, _) = self.begin(request)?;
-        let token = Some(describe(&call.grant.token()));
+        let token = Some(call.describe_token(&call.grant.token().clone()));
         let (tenant_id, tenant_name) = (call.tenant.id.clone(), call.tenant.name.clone());
-        Ok(Response::new(WhoAmIResponse { token, tenant_id, tenant_name, last_erasure: 0 }))
+        let last_erasure = call.tenant.last_erasure();
+        Ok(Response::new(WhoAmIResponse { token, tenant_id, tenant_name, last_erasure }))
     }
 
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
         let (call, request) = self.begin(request)?;
         call.need(Role::Tenant, "make tokens")?;
         let secret = new_token();
-        let token = call.new_token(request, &secret)?;
-        if !call.manages(&token) {
+        let tenant =
+            if request.tenant.is_empty() { call.tenant.name.clone() } else { request.tenant.clone() };
+        let mut token = call.new_token(request, &secret)?;
+        if call.role() != Role::Admin && (token.role != Role::Key || tenant != call.tenant.name) {
             return Err(call.forbid("", "make any token but a key's in its own tenant", "an admin's"));
         }
-        let reply = CreateTokenResponse { token: Some(describe(&token)), secret };
-        let audit = call.record("token.create", &token.key, &token.id, &summary(&token))?;
-        finish(audit, async move { call.sandboxes.access.add_token(token).await }).await?;
-        Ok(Response::new(reply))
+        let audit = call.record("token.create", &token.key, &token.id, &summary(token.role, &tenant))?;
+        let add = async move {
+            if tenant != call.tenant.name {
+                token.tenant = call.sandboxes.access.ensure_tenant(&tenant).await?.id.clone();
+            }
+            let described = call.describe_token(&token);
+            call.sandboxes.access.add_token(token).await.map(|()| described)
+        };
+        Ok(Response::new(CreateTokenResponse { token: Some(finish(audit, add).await?), secret }))
     }
 
     async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
@@ -49,11 +59,14 @@ impl AdminService for Api {
         call.need(Role::Tenant, "list tokens")?;
         let page = Page::new(page_size, &page_token)?;
         let is_admin = call.role() == Role::Admin;
+        let named =
+            call.sandboxes.access.tenant_named(&tenant).map(|named| named.id.clone()).unwrap_or_default();
         let wanted = |token: &store::Token| {
-            (is_admin || call.is_own_key_token(token)) && (tenant.is_empty() || token.tenant == tenant)
+            (is_admin || call.is_own_key_token(token)) && (tenant.is_empty() || token.tenant == named)
         };
         let found = call.sandboxes.access.tokens(page.after, page.to_fetch(), wanted);
-        let (tokens, next_page_token) = page.cut(&found, |token| token.id.clone(), describe);
+        let (tokens, next_page_token) =
+            page.cut(&found, |token| token.id.clone(), |token| call.describe_token(token));
         Ok(Response::new(ListTokensResponse { tokens, next_page_token }))
     }
 
@@ -92,27 +105,37 @@ impl AdminService for Api {
     }
 
     async fn delete_tenant(&self, request: Request<DeleteTenantRequest>) -> Reply<DeleteTenantResponse> {
-        let (call, DeleteTenantRequest { tenant, .. }) = self.begin(request)?;
+        let (call, DeleteTenantRequest { tenant, force }) = self.begin(request)?;
         call.need(Role::Admin, "remove a tenant")?;
-        let audit = call.record("tenant.delete", "", &tenant, "")?;
-        finish(audit, async move {
-            let removed = call.sandboxes.access.remove_tenant(&tenant).await;
-            // It may have gone though another replica could not be told.
-            if call.sandboxes.access.tenant(&tenant).is_err() {
-                call.sandboxes.network.secrets.forget_tenant(&tenant);
-            }
-            removed
-        })
-        .await?;
+        let (audit, api) = (call.record("tenant.delete", "", &tenant, "")?, self.clone());
+        finish(audit, async move { api.erase_tenant(&tenant, force).await }).await?;
         Ok(Response::new(DeleteTenantResponse {}))
     }
 
-    async fn erase_user(&self, _: Request<EraseUserRequest>) -> Reply<EraseUserResponse> {
-        Err(error(Reason::Unsupported, "this service cannot erase users"))
+    async fn erase_user(&self, request: Request<EraseUserRequest>) -> Reply<EraseUserResponse> {
+        let (call, EraseUserRequest { key, mut request_id }) = self.begin(request)?;
+        call.need(Role::Tenant, "erase a user")?;
+        check::id_or_new(&mut request_id)?;
+        let owner = call.owner(key)?;
+        // The record outlives the erasure, so it does not name the user.
+        let audit = call.record("user.erase", "", &user_digest(&owner.tenant, &owner.key), "")?;
+        let api = self.clone();
+        finish(audit, async move { api.erase_owner(&owner, &request_id).await }).await?;
+        Ok(Response::new(EraseUserResponse {}))
     }
 
-    async fn list_erasures(&self, _: Request<ListErasuresRequest>) -> Reply<ListErasuresResponse> {
-        Ok(Response::new(ListErasuresResponse::default()))
+    async fn list_erasures(&self, request: Request<ListErasuresRequest>) -> Reply<ListErasuresResponse> {
+        let (call, ListErasuresRequest { page_size, after }) = self.begin(request)?;
+        let user = call.only_key().map(|key| call.owner(key)).transpose()?;
+        let filter = match &user {
+            Some(user) => ErasureFilter::User(user),
+            None if call.role() == Role::Admin => ErasureFilter::All,
+            None => ErasureFilter::Tenant { id: &call.tenant.id, name: &call.tenant.name },
+        };
+        // A page fetches one more than it returns.
+        let count = Page::new(page_size, "")?.to_fetch() - 1;
+        let erasures = call.sandboxes.store.erasures(filter, after, count).await?;
+        Ok(Response::new(ListErasuresResponse { erasures }))
     }
 
     async fn recover(&self, request: Request<RecoverRequest>) -> Reply<RecoverResponse> {
@@ -131,7 +154,7 @@ impl AdminService for Api {
 
 impl Call {
     fn is_own_key_token(&self, token: &store::Token) -> bool {
-        token.role == Role::Key && token.tenant == self.tenant.name
+        token.role == Role::Key && token.tenant == self.tenant.id
     }
 
     /// A tenant's token cannot make its equal, so revoking it leaves its holder no more than keys.
@@ -140,7 +163,7 @@ impl Call {
     }
 
     fn new_token(&self, request: CreateTokenRequest, secret: &str) -> Result<store::Token, Status> {
-        let CreateTokenRequest { tenant, role, key, mut template, name, expires_after } = request;
+        let CreateTokenRequest { role, key, mut template, name, expires_after, .. } = request;
         let role = match Role::try_from(role)
             .map_err(|_| check::invalid("this service does not know that `role`"))?
         {
@@ -163,7 +186,7 @@ impl Call {
         Ok(store::Token {
             id: format!("{:.12}{}", new_id(), &new_id()[..4]),
             hash: hash(secret),
-            tenant: if tenant.is_empty() { self.tenant.name.clone() } else { tenant },
+            tenant: self.tenant.id.clone(),
             role,
             key,
             template,
@@ -191,37 +214,24 @@ impl Call {
 
     async fn end_token(self, id: &str, at: SystemTime, revoked: bool) -> Result<Token, Status> {
         let grant = self.managed_grant(id)?;
-        let token = grant.token().clone();
-        let audit = self.record(
-            if revoked { "token.revoke" } else { "token.expire" },
-            &token.key,
-            id,
-            &summary(&token),
-        )?;
-        Ok(describe(
-            &finish(audit, async move { self.sandboxes.access.end_token(&grant, at, revoked).await }).await?,
-        ))
+        let token = self.describe_token(&grant.token().clone());
+        let action = if revoked { "token.revoke" } else { "token.expire" };
+        let audit = self.record(action, &token.key, id, &summary(token.role(), &token.tenant))?;
+        let end = async move {
+            let ended = self.sandboxes.access.end_token(&grant, at, revoked).await?;
+            Ok(self.describe_token(&ended))
+        };
+        finish(audit, end).await
+    }
+
+    fn describe_token(&self, token: &store::Token) -> Token {
+        let store::Token { id, role, key, template, name, created_by, revoked, .. } = token.clone();
+        let (tenant, role) = (self.sandboxes.access.name_of(&token.tenant), role.into());
+        let (created_at, expires_at) = (Some(token.created_at.into()), token.expires_at.map(Into::into));
+        Token { id, tenant, role, key, template, name, created_at, created_by, expires_at, revoked }
     }
 }
 
-fn summary(token: &store::Token) -> String {
-    format!("role {}, in tenant {}", words(token.role), token.tenant)
-}
-
-fn describe(token: &store::Token) -> Token {
-    let store::Token {
-        id,
-        tenant,
-        role,
-        key,
-        template,
-        name,
-        created_at,
-        created_by,
-        expires_at,
-        revoked,
-        ..
-    } = token.clone();
-    let (created_at, expires_at) = (Some(created_at.into()), expires_at.map(Into::into));
-    Token { id, tenant, role: role.into(), key, template, name, created_at, created_by, expires_at, revoked }
+fn summary(role: Role, tenant: &str) -> String {
+    format!("role {}, in tenant {tenant}", words(role))
 }

@@ -61,7 +61,7 @@ impl FileService for Api {
         check::id_or_new(&mut request.request_id)?;
         check::size("the content", request.content.len(), CONTENT_BYTES, "upload it instead")?;
         let target = call.target(request.sandbox.take())?;
-        let record = call.record("file.write", &target.owner.key, "", &request.path)?;
+        let record = call.record("file.write", &target.owner.key, &request.request_id, &request.path)?;
         record.end_with(call.file(&target, method!("Write"), request).await)
     }
 
@@ -72,7 +72,7 @@ impl FileService for Api {
         let longest = request.old_text.len().max(request.new_text.len());
         check::size("a text of the edit", longest, CONTENT_BYTES, "upload the new file instead")?;
         let target = call.target(request.sandbox.take())?;
-        let record = call.record("file.edit", &target.owner.key, "", &request.path)?;
+        let record = call.record("file.edit", &target.owner.key, &request.request_id, &request.path)?;
         record.end_with(call.file(&target, method!("Edit"), request).await)
     }
 
@@ -81,7 +81,7 @@ impl FileService for Api {
         check::path(&request.path)?;
         check::id_or_new(&mut request.request_id)?;
         let target = call.target(request.sandbox.take())?;
-        let record = call.record("file.delete", &target.owner.key, "", &request.path)?;
+        let record = call.record("file.delete", &target.owner.key, &request.request_id, &request.path)?;
         record.end_with(call.file(&target, method!("Delete"), request).await)
     }
 

@@ -122,7 +122,7 @@ fn identify(access: &Access, headers: &HeaderMap) -> Result<Caller, Status> {
         token.ok_or_else(|| refusal("the call has no `authorization: Bearer TOKEN` metadata"))?;
     let grant =
         access.grant(secret.trim()).ok_or_else(|| refusal("the service does not accept this token"))?;
-    grant.check()?;
+    access.check(&grant)?;
     let header = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
     let tenant = access.acting_tenant(
         &grant,

@@ -29,6 +29,7 @@ use crate::{
 
 type Reply<T> = Result<Response<T>, Status>;
 
+#[derive(Clone)]
 pub(crate) struct Api {
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) snapshots: Arc<Snapshots>,

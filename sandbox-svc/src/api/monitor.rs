@@ -12,7 +12,6 @@ use super::{
     call::Call,
     check,
     page::{Page, bad_token},
-    sandboxes::describe,
 };
 use crate::{
     lifecycle::Sandboxes,
@@ -41,7 +40,9 @@ impl MonitorService for Api {
         };
         self.audit.flush_all().await?;
         let found = call.sandboxes.store.search_audit(&filter, page.to_fetch()).await?;
-        let (records, next_page_token) = page.cut(&found, |entry| entry.at.to_string(), describe_audit);
+        let describe =
+            |entry: &AuditEntry| describe_audit(entry, call.sandboxes.access.name_of(&entry.tenant));
+        let (records, next_page_token) = page.cut(&found, |entry| entry.at.to_string(), describe);
         Ok(Response::new(ListAuditResponse { records, next_page_token }))
     }
 
@@ -90,7 +91,11 @@ impl MonitorService for Api {
         }
         self.audit.flush_all().await?;
         let usage = store.sandbox_usage(&record.id).await?;
-        Ok(Response::new(GetSandboxUsageResponse { sandbox: Some(describe(&record)), commands, ..usage }))
+        Ok(Response::new(GetSandboxUsageResponse {
+            sandbox: Some(call.describe(&record)),
+            commands,
+            ..usage
+        }))
     }
 
     async fn get_tenant_usage(
@@ -116,7 +121,7 @@ impl MonitorService for Api {
 }
 
 impl Call {
-    /// Whose past the call reads, and from when. A tenant does not see that of an earlier one of its name.
+    /// Whose past the call reads, and from when. Where the id is a name, an earlier tenant may have had it.
     fn history(
         &self,
         all_tenants: bool,
@@ -143,8 +148,11 @@ impl Watcher {
     async fn next(mut self) -> Result<Option<(WatchEventsResponse, Self)>, Status> {
         loop {
             self.changes.mark_unchanged();
-            let events;
+            let mut events;
             (events, self.cursor) = self.sandboxes.store.events(&self.filter, self.cursor).await?;
+            for event in &mut events {
+                event.tenant = self.sandboxes.access.name_of(&event.tenant);
+            }
             if std::mem::take(&mut self.is_first) || !events.is_empty() {
                 return Ok(Some((WatchEventsResponse { events, cursor: self.cursor.to_string() }, self)));
             }
@@ -157,10 +165,9 @@ impl Watcher {
     }
 }
 
-fn describe_audit(entry: &AuditEntry) -> AuditRecord {
+fn describe_audit(entry: &AuditEntry, tenant: String) -> AuditRecord {
     let time = |micros: i64| (SystemTime::UNIX_EPOCH + Duration::from_micros(micros.max(0) as u64)).into();
-    let AuditEntry { at, tenant, token, peer, action, key, id, detail, outcome, ended_at, .. } =
-        entry.clone();
+    let AuditEntry { at, token, peer, action, key, id, detail, outcome, ended_at, .. } = entry.clone();
     let (at, ended_at, outcome) = (Some(time(at)), ended_at.map(time), outcome.unwrap_or_default());
     AuditRecord { at, tenant, token_id: token, peer, action, key, id, detail, outcome, ended_at }
 }

@@ -37,6 +37,7 @@ impl SandboxService for Api {
             audit: Some((call.audit.clone(), entry)),
             env: request.env,
             allow: check::allow(request.allow)?,
+            may_widen: call.role() != Role::Key,
             labels: request.labels,
             limits: request.limits.unwrap_or_default().into(),
             lifetime: check::duration("lifetime", request.lifetime)?,
@@ -44,14 +45,14 @@ impl SandboxService for Api {
             seed,
             fork_id: None,
         };
-        let (lease, created) = call.sandboxes.acquire(owner, wish).await?;
-        Ok(Response::new(AcquireResponse { sandbox: Some(describe(lease.record())), created }))
+        let (record, created) = call.sandboxes.acquire(owner, wish).await?;
+        Ok(Response::new(AcquireResponse { sandbox: Some(call.describe(&record)), created }))
     }
 
     async fn get(&self, request: Request<GetRequest>) -> Reply<GetResponse> {
         let (call, request) = self.begin(request)?;
         let record = call.sandboxes.get(&call.target(request.sandbox)?).await?;
-        Ok(Response::new(GetResponse { sandbox: Some(describe(&record)) }))
+        Ok(Response::new(GetResponse { sandbox: Some(call.describe(&record)) }))
     }
 
     async fn list(&self, request: Request<ListRequest>) -> Reply<ListResponse> {
@@ -67,7 +68,8 @@ impl SandboxService for Api {
                 Vec::from_iter(store.find(&call.owner(key)?).await?.filter(has_labels))
             }
         };
-        let (sandboxes, next_page_token) = page.cut(&records, |record| record.owner.key.clone(), describe);
+        let (sandboxes, next_page_token) =
+            page.cut(&records, |record| record.owner.key.clone(), |record| call.describe(record));
         Ok(Response::new(ListResponse { sandboxes, next_page_token }))
     }
 
@@ -76,7 +78,7 @@ impl SandboxService for Api {
         let target = call.target(request.sandbox)?;
         let audit = call.record("sandbox.stop", &target.owner.key, "", "")?;
         let record = audit.end_with(call.sandboxes.stop(target).await)?;
-        Ok(Response::new(StopResponse { sandbox: Some(describe(&record)) }))
+        Ok(Response::new(StopResponse { sandbox: Some(call.describe(&record)) }))
     }
 
     async fn destroy(&self, request: Request<DestroyRequest>) -> Reply<DestroyResponse> {
@@ -87,8 +89,12 @@ impl SandboxService for Api {
         Ok(Response::new(DestroyResponse {}))
     }
 
-    async fn reset(&self, _: Request<ResetRequest>) -> Reply<ResetResponse> {
-        Err(berth_proto::error(Reason::Unsupported, "this service cannot reset sandboxes"))
+    async fn reset(&self, request: Request<ResetRequest>) -> Reply<ResetResponse> {
+        let (call, request) = self.begin(request)?;
+        let target = call.target(request.sandbox)?;
+        let audit = call.record("sandbox.reset", &target.owner.key, "", "")?;
+        let (record, was_lost) = audit.end_with(call.sandboxes.reset(target).await)?;
+        Ok(Response::new(ResetResponse { sandbox: Some(call.describe(&record)), was_lost }))
     }
 
     async fn renew(&self, request: Request<RenewRequest>) -> Reply<RenewResponse> {
@@ -178,32 +184,32 @@ impl Call {
         change: Change,
     ) -> Result<Option<Sandbox>, Status> {
         let audit = self.record(action, &target.owner.key, "", detail)?;
-        Ok(Some(describe(&audit.end_with(self.sandboxes.change(target, change).await)?)))
+        Ok(Some(self.describe(&audit.end_with(self.sandboxes.change(target, change).await)?)))
     }
-}
 
-pub(super) fn describe(record: &Record) -> Sandbox {
-    let details = &record.details;
-    Sandbox {
-        key: record.owner.key.clone(),
-        id: record.id.clone(),
-        state: record.state.public().into(),
-        template: details.template.clone(),
-        created_at: details.created_at.map(Into::into),
-        tenant: record.owner.tenant.clone(),
-        labels: record.labels.clone(),
-        limits: Some(details.limits.into()),
-        disk_limit: if details.hard_disk { DiskLimit::Hard } else { DiskLimit::Watched }.into(),
-        expires_at: details.expires_at.map(Into::into),
-        starts: details.starts,
-        stopped_at: details.stopped_at.map(Into::into),
-        stop_cause: details.stop_cause,
-        stop_detail: details.stop_detail.clone(),
-        unit: record.unit.clone(),
-        storage_lost: false,
-        allow: details
-            .allow
-            .as_ref()
-            .map(|rules| AllowList { hosts: rules.iter().map(ToString::to_string).collect() }),
+    pub(super) fn describe(&self, record: &Record) -> Sandbox {
+        let details = &record.details;
+        Sandbox {
+            key: record.owner.key.clone(),
+            id: record.id.clone(),
+            state: record.state.public().into(),
+            template: details.template.clone(),
+            created_at: details.created_at.map(Into::into),
+            tenant: self.tenant.name.clone(),
+            labels: record.labels.clone(),
+            limits: Some(details.limits.into()),
+            disk_limit: if details.hard_disk { DiskLimit::Hard } else { DiskLimit::Watched }.into(),
+            expires_at: details.expires_at.map(Into::into),
+            starts: details.starts,
+            stopped_at: details.stopped_at.map(Into::into),
+            stop_cause: details.stop_cause,
+            stop_detail: details.stop_detail.clone(),
+            unit: record.unit.clone(),
+            storage_lost: details.storage_lost,
+            allow: details
+                .allow
+                .as_ref()
+                .map(|rules| AllowList { hosts: rules.iter().map(ToString::to_string).collect() }),
+        }
     }
 }

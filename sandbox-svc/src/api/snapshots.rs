@@ -13,7 +13,6 @@ use super::{
     call::{Call, holding},
     check,
     page::Page,
-    sandboxes,
 };
 use crate::{
     lifecycle::{Files, Seed, Use, Wish},
@@ -32,17 +31,18 @@ impl SnapshotService for Api {
         let (call, CreateSnapshotRequest { sandbox, name, mut request_id }) = self.begin(request)?;
         let target = call.target(sandbox)?;
         check::note(&name).and(check::id_or_new(&mut request_id))?;
-        // A retry arrives at the same id. No tenant's name or key holds a NUL.
+        // A retry arrives at the same id. No tenant's id or key holds a NUL.
         let id = Sha256::digest(format!("{}\0{}\0{request_id}", target.owner.tenant, target.owner.key));
         let draft = call.draft(format!("{id:.32x}"), target.owner.key.clone(), name);
         let audit = call.record("snapshot.create", &draft.key, &draft.id, &draft.name)?;
         let tar = async {
-            let lease = call.sandboxes.lease(&target, Use::Work).await?;
+            let lease = call.sandboxes.lease(&target, Use::Copy).await?;
             let tar = lease.link().pack(lease.record().details.limits.disk).await?;
             Ok(holding(lease, tar))
         };
-        let saved = audit.end_with(self.snapshots.save(draft, &call.tenant, tar).await)?;
-        Ok(Response::new(CreateSnapshotResponse { snapshot: Some(describe(&saved)) }))
+        let saved = audit.end_with(self.snapshots.save(draft, &call.tenant, tar).await);
+        call.sandboxes.rest_again(&target).await;
+        Ok(Response::new(CreateSnapshotResponse { snapshot: Some(describe(&saved?)) }))
     }
 
     async fn get_snapshot(&self, request: Request<GetSnapshotRequest>) -> Reply<GetSnapshotResponse> {
@@ -79,7 +79,7 @@ impl SnapshotService for Api {
         let seed = self.seed(&call, &snapshot_id);
         let record =
             audit.end_with(call.sandboxes.restore(target, seed, format!("restore {request_id}")).await)?;
-        Ok(Response::new(RestoreResponse { sandbox: Some(sandboxes::describe(&record)) }))
+        Ok(Response::new(RestoreResponse { sandbox: Some(call.describe(&record)) }))
     }
 
     async fn fork(&self, request: Request<ForkRequest>) -> Reply<ForkResponse> {
@@ -89,7 +89,7 @@ impl SnapshotService for Api {
         let audit = call.record("sandbox.fork", &owner.key, "", &target.owner.key)?;
         let forked = async {
             // Taken first, so that two forks of each other's keys cannot wait for each other.
-            let original = call.sandboxes.lease(&target, Use::Work).await?;
+            let original = call.sandboxes.lease(&target, Use::Copy).await?;
             let store::Record { labels, details, .. } = original.record().clone();
             let seed = async move {
                 let tar = original.link().pack(details.limits.disk).await?;
@@ -107,8 +107,9 @@ impl SnapshotService for Api {
             };
             call.sandboxes.acquire(owner, wish).await
         };
-        let (lease, _) = audit.end_with(forked.await)?;
-        Ok(Response::new(ForkResponse { sandbox: Some(sandboxes::describe(lease.record())) }))
+        let forked = audit.end_with(forked.await);
+        call.sandboxes.rest_again(&target).await;
+        Ok(Response::new(ForkResponse { sandbox: Some(call.describe(&forked?.0)) }))
     }
 
     type ExportSnapshotStream = Replies<ExportSnapshotResponse>;

@@ -20,7 +20,7 @@ use std::{
 };
 
 use berth_proto::{
-    error,
+    error, reason_of,
     v1::{Cause, Reason},
 };
 use futures_util::future::OptionFuture;
@@ -28,11 +28,11 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 use tracing::{Instrument, Span, info, info_span, warn};
 
-use super::{Change, Lease, Sandboxes, Seed, Target, Use, Wish, rest::Clocks, slot::Slot};
+use super::{Change, Lease, Sandboxes, Seed, Target, Use, Wish, loss::is_loss, rest::Clocks, slot::Slot};
 use crate::{
     link::Link,
     lock,
-    replicas::Turn,
+    replicas::{Message, Turn},
     runtime::Condition,
     sleep_until,
     store::{Owner, Record, Saved, State},
@@ -47,13 +47,16 @@ const EVICT_TURN_PATIENCE: Duration = Duration::from_secs(5);
 type Reply<T> = oneshot::Sender<Result<T, Status>>;
 
 pub(super) enum Request {
-    Acquire(Box<Wish>, Reply<(Lease, bool)>),
+    Acquire(Box<Wish>, Reply<(Record, bool)>),
     Connect(Target, Use, Reply<Lease>),
     Follow(Target, Reply<Option<Lease>>),
     Stop(Target, Reply<Record>),
     Destroy(Target, Reply<()>),
     Change(Target, Change, Reply<Record>),
     Restore(Target, Seed, String, Reply<Record>),
+    Reset(Target, Reply<(Record, bool)>),
+    /// Go back to the state that it was woken from for a copy.
+    Rest(Reply<()>),
     /// Stop if idle for this long.
     Evict(Duration, Reply<()>),
     /// Compare the record with the runtime, and do whatever is due.
@@ -67,14 +70,14 @@ pub(super) enum Request {
 impl Request {
     fn refuse(self, status: Status) {
         match self {
-            Self::Acquire(_, reply) => answer(reply, Err(status)),
+            Self::Acquire(_, reply) | Self::Reset(_, reply) => answer(reply, Err(status)),
             Self::Connect(.., reply) => answer(reply, Err(status)),
             Self::Follow(_, reply) => answer(reply, Err(status)),
             Self::Link(reply) => answer(reply, Err(status)),
             Self::Stop(_, reply) | Self::Change(.., reply) | Self::Restore(.., reply) => {
                 answer(reply, Err(status))
             }
-            Self::Destroy(_, reply) | Self::Evict(_, reply) | Self::Check(reply) => {
+            Self::Destroy(_, reply) | Self::Evict(_, reply) | Self::Check(reply) | Self::Rest(reply) => {
                 answer(reply, Err(status))
             }
             Self::Reload => {}
@@ -90,6 +93,8 @@ pub(super) struct Driver {
     pub(super) record: Option<Record>,
     /// The link of a paused sandbox, kept so that waking needs no new one.
     pub(super) parked: Option<Link>,
+    /// The unit that it last had a link to, whose storage therefore names its owner.
+    pub(super) linked_unit: String,
     pub(super) clocks: Clocks,
     /// It has passed on calls that the keeper does not know of.
     pub(super) is_visiting: bool,
@@ -111,6 +116,7 @@ pub(super) async fn drive(
         slot,
         record: None,
         parked: None,
+        linked_unit: String::new(),
         clocks: Clocks::new(),
         is_visiting: false,
         is_failing: false,
@@ -139,8 +145,8 @@ pub(super) async fn drive(
             () = sleep_until(due) => (None, Span::none()),
         };
         drop(link);
-        let span =
-            info_span!(parent: &parent, "sandbox", tenant = driver.owner.tenant, key = ?driver.owner.key);
+        let tenant = shared.access.name_of(&driver.owner.tenant);
+        let span = info_span!(parent: &parent, "sandbox", tenant, key = ?driver.owner.key);
         // Boxed, so that a driver which only waits is small.
         Box::pin(driver.handle(request).instrument(span)).await;
     }
@@ -182,6 +188,8 @@ impl Driver {
             Some(Request::Restore(target, seed, id, reply)) => {
                 answer(reply, self.restore(&target, seed, id).await)
             }
+            Some(Request::Reset(target, reply)) => answer(reply, self.reset(&target).await),
+            Some(Request::Rest(reply)) => answer(reply, self.rest_again().await),
             Some(Request::Evict(idle, reply)) => answer(reply, self.evict(idle).await),
             Some(Request::Check(reply)) => {
                 self.attend(true).await;
@@ -195,6 +203,11 @@ impl Driver {
     /// Whatever is half done while this is held was left by a replica that failed or has gone.
     /// Whoever evicts holds a turn already, so two that waited for each other would wait for ever.
     async fn turn(&self, to_evict: bool) -> Result<Turn, Status> {
+        match self.shared.confirm_instance().await {
+            Err(status) if reason_of(&status) == Some(Reason::Unavailable) => return Err(status),
+            // While the runtime is away nothing in it can be changed, and a renewal must still work.
+            _ => {}
+        }
         let (replicas, name) =
             (&self.shared.replicas, format!("sandbox {} {}", self.owner.tenant, self.owner.key));
         if to_evict {
@@ -248,7 +261,10 @@ impl Driver {
             (State::Stopped, Condition::Running | Condition::Paused) => runtime.stop(&unit).await?,
             _ => {}
         }
-        Ok(())
+        if self.record.as_ref().is_none_or(|record| record.state != State::Stopped) {
+            return Ok(());
+        }
+        self.check_storage().await.or_else(|status| if is_loss(&status) { Ok(()) } else { Err(status) })
     }
 
     pub(super) async fn died(&mut self) -> Result<(), Status> {
@@ -261,16 +277,27 @@ impl Driver {
         self.settle().await.map(drop)
     }
 
-    async fn acquire(&mut self, mut wish: Wish) -> Result<(Lease, bool), Status> {
+    async fn acquire(&mut self, mut wish: Wish) -> Result<(Record, bool), Status> {
         let found = self.settled().await?;
         match &found {
-            Some(record) => wish.accepts(record)?,
+            Some(record) => {
+                wish.accepts(record)?;
+                if wish.narrows(record) {
+                    let change = Change::Allow { rules: wish.allow, may_widen: true };
+                    self.change(&Target::exactly(record), change).await?;
+                }
+            }
             None => match wish.audit.take() {
                 Some((audit, entry)) => audit.begin(entry)?.end_with(self.create(wish).await)?,
                 None => self.create(wish).await?,
             },
         }
-        Ok((self.wake(Use::Work).await?, found.is_none()))
+        match self.wake(Use::Work).await {
+            Ok(lease) => Ok((lease.record().clone(), found.is_none())),
+            // The caller needs the sandbox in order to restore or reset it.
+            Err(status) if is_loss(&status) => Ok((self.current()?, false)),
+            Err(status) => Err(status),
+        }
     }
 
     async fn connect(&mut self, target: &Target, purpose: Use) -> Result<Lease, Status> {
@@ -306,15 +333,28 @@ impl Driver {
 
     async fn change(&mut self, target: &Target, change: Change) -> Result<Record, Status> {
         let mut record = target.pick(self.settled().await?)?;
-        let is_keepsake = matches!(change, Change::Labels { .. } | Change::Allow { .. });
+        let (sets_labels, sets_hosts) =
+            (matches!(change, Change::Labels { .. }), matches!(change, Change::Allow { .. }));
         change.apply(&mut record, self.shared.timers(&self.current()?))?;
-        let record = self.save(record).await?;
-        if let Some(link) = self.slot.link() {
-            self.slot.update(record.clone(), self.shared.policy(&record));
-            if is_keepsake {
-                // Only for recovery, and every new link says it again.
-                let _ = link.hello(self.shared.hello(&record)).await;
-            }
+        let shared = self.shared.clone();
+        let record = if sets_hosts {
+            // The replica that takes its connections must not miss this.
+            shared.replicas.publish(Message::Sandbox { owner: self.owner.clone() }, self.save(record)).await?
+        } else {
+            self.save(record).await?
+        };
+        self.slot.update(record.clone(), shared.policy(&record));
+        if sets_hosts {
+            self.write_keepsake().await.map_err(|cause| {
+                let message = format!(
+                    "the new list holds, but `berth recover` would not know of it, so set it again: {}",
+                    cause.message()
+                );
+                error(reason_of(&cause).unwrap_or(Reason::Unavailable), message)
+            })?;
+        } else if let Some(link) = self.slot.link().filter(|_| sets_labels) {
+            // Only for recovery, and every new link says it again.
+            let _ = link.hello(shared.hello(&record)).await;
         }
         Ok(record)
     }
@@ -363,10 +403,13 @@ impl Driver {
                     let _open_for_last_replies = self.take_link().inspect(Link::retire);
                     self.shared.runtime.stop(&record.unit).await?;
                     (record.state, record.awake) = (State::Stopped, false);
-                    (record.details.stopped_at, record.details.stop_cause) =
-                        (Some(SystemTime::now()), record.cause.into());
-                    if record.cause != Cause::Died {
-                        record.details.stop_detail.clear();
+                    // A start for a copy, or one that found the storage still lost, ended no process.
+                    if !std::mem::take(&mut record.details.stop_after_copy) && !record.details.storage_lost {
+                        (record.details.stopped_at, record.details.stop_cause) =
+                            (Some(SystemTime::now()), record.cause.into());
+                        if record.cause != Cause::Died {
+                            record.details.stop_detail.clear();
+                        }
                     }
                     record.details.idle_since.get_or_insert_with(SystemTime::now);
                     self.save(record).await?;

@@ -2,7 +2,11 @@
 //! so a caller who hangs up leaves nothing half made. A call to a running sandbox takes its link
 //! from the slot, and touches neither the driver, the store nor the engine.
 
+mod copy;
 mod driver;
+mod keepsake;
+mod loss;
+mod narrow;
 mod pool;
 mod reconcile;
 mod recover;
@@ -32,8 +36,11 @@ pub(crate) use self::{
     wish::{Change, Files, Seed, Target, Wish},
 };
 use crate::{
+    Error,
     access::Access,
+    audit::Audit,
     config::{Config, Template},
+    instance_lock::InstanceLock,
     lock,
     metrics::Metrics,
     network::Network,
@@ -54,6 +61,9 @@ pub(crate) struct Sandboxes {
     pub(crate) metrics: Metrics,
     pub(crate) pool: Pool,
     pub(crate) closing: CancellationToken,
+    /// A throwaway service has none, since it touches only what it has made itself.
+    instance_lock: Option<InstanceLock>,
+    audit: Arc<Audit>,
     /// Only the sandboxes that have a driver: those awake, or with work to do.
     slots: Mutex<HashMap<Owner, Arc<Slot>>>,
     queue: Queue,
@@ -65,19 +75,22 @@ pub(crate) struct Sandboxes {
 }
 
 impl Sandboxes {
+    #[allow(clippy::too_many_arguments, reason = "these are the parts of the service")]
     pub(crate) async fn new(
         config: Config,
         store: Store,
         replicas: Arc<Replicas>,
         runtime: Box<dyn Runtime>,
+        instance_lock: Option<InstanceLock>,
         access: Access,
         network: Arc<Network>,
+        audit: Arc<Audit>,
     ) -> Result<Arc<Self>, Status> {
         let hold_until = store.allow_for_silence(config.reconcile_every + USUAL_DOWNTIME).await?;
         if hold_until > SystemTime::now() {
             let until = humantime::format_rfc3339_seconds(hold_until);
             warn!(
-                "the database was out of use for long, and may be a backup; no lifetime or idle time destroys a sandbox before {until}"
+                "the database is a copy or was out of use for long, so it may be out of date; no lifetime or idle time destroys a sandbox before {until}"
             );
         }
         let (pool, closing, slots, unknown, tasks) = Default::default();
@@ -92,6 +105,8 @@ impl Sandboxes {
             metrics,
             pool,
             closing,
+            instance_lock,
+            audit,
             slots,
             queue,
             hold_until,
@@ -105,12 +120,18 @@ impl Sandboxes {
         self.tasks.spawn(self.closing.clone().run_until_cancelled_owned(work));
     }
 
-    /// The owner's sandbox, running, and whether this call made it.
-    pub(crate) async fn acquire(self: &Arc<Self>, owner: Owner, wish: Wish) -> Result<(Lease, bool), Status> {
+    /// The owner's sandbox, and whether this call made it. It is running, unless its storage is lost.
+    pub(crate) async fn acquire(
+        self: &Arc<Self>,
+        owner: Owner,
+        wish: Wish,
+    ) -> Result<(Record, bool), Status> {
         let target = Target { owner, id: None };
         match self.linked(&target, Use::Work) {
-            Some(lease) => wish.accepts(lease.record()).map(|()| (lease, false)),
-            None => self.ask(&target.owner, |reply| Request::Acquire(Box::new(wish), reply)).await,
+            Some(lease) if !wish.narrows(lease.record()) => {
+                wish.accepts(lease.record()).map(|()| (lease.record().clone(), false))
+            }
+            _ => self.ask(&target.owner, |reply| Request::Acquire(Box::new(wish), reply)).await,
         }
     }
 
@@ -151,6 +172,11 @@ impl Sandboxes {
         self.ask(&target.owner.clone(), |reply| Request::Restore(target, seed, request_id, reply)).await
     }
 
+    /// Gives a sandbox that has lost its storage new storage. Also says whether it had lost any.
+    pub(crate) async fn reset(self: &Arc<Self>, target: Target) -> Result<(Record, bool), Status> {
+        self.ask(&target.owner.clone(), |reply| Request::Reset(target, reply)).await
+    }
+
     pub(crate) async fn get(&self, target: &Target) -> Result<Record, Status> {
         target.pick(self.store.find(&target.owner).await?)
     }
@@ -173,8 +199,28 @@ impl Sandboxes {
         self.closing.cancel();
         self.tasks.close();
         self.tasks.wait().await;
+        if self.confirm_instance().await.is_err() {
+            return;
+        }
         self.empty_pool().await;
         self.runtime.tidy(!self.replicas.is_shared()).await;
+        if let Some(instance_lock) = self.instance_lock.as_ref().filter(|_| !self.replicas.has_others()) {
+            instance_lock.release(&*self.runtime).await;
+        }
+    }
+
+    /// Resolves if a service with another database has taken this one's containers.
+    pub(crate) async fn displaced(&self) -> Error {
+        match &self.instance_lock {
+            Some(instance_lock) => instance_lock.lost().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Fails unless the containers are still this service's to change.
+    async fn confirm_instance(&self) -> Result<(), Status> {
+        let Some(instance_lock) = &self.instance_lock else { return Ok(()) };
+        instance_lock.confirm(&*self.runtime).await
     }
 
     pub(crate) fn template(&self, name: &str) -> Result<&Template, Status> {
@@ -194,7 +240,9 @@ impl Sandboxes {
 
     fn linked(&self, target: &Target, purpose: Use) -> Option<Lease> {
         let slot = lock(&self.slots).get(&target.owner)?.clone();
-        slot.lease(purpose, |record| target.accepts(record) && !self.has_expired(record))
+        // Work must pass through the driver, which starts the idle clock again.
+        let is_ready = |record: &Record| purpose != Use::Work || !record.is_awake_only_for_copy();
+        slot.lease(purpose, |record| target.accepts(record) && !self.has_expired(record) && is_ready(record))
     }
 
     async fn ask<T>(

@@ -205,6 +205,7 @@ impl Sandboxes {
     /// Destroys a unit that is no sandbox's. What fails here, the reconciler does later.
     pub(super) async fn discard(&self, unit: &str) {
         let discarded = async {
+            self.confirm_instance().await?;
             if self.store.retire(unit).await? {
                 self.runtime.destroy(unit).await?;
                 self.store.release(unit).await?;

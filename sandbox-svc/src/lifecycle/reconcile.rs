@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use berth_proto::{error, v1::Reason};
 use futures_util::{StreamExt, stream};
 use tonic::Status;
 use tracing::{info, warn};
@@ -24,6 +25,12 @@ const STORAGE_EVERY: u32 = 10;
 
 impl Sandboxes {
     pub(crate) fn start_background_work(self: &Arc<Self>) {
+        let own = self.clone();
+        self.spawn(async move {
+            if let Some(instance_lock) = &own.instance_lock {
+                instance_lock.defend(&*own.runtime).await;
+            }
+        });
         self.spawn(self.clone().keep_reconciling());
         self.keep_pools_filled();
     }
@@ -51,6 +58,20 @@ impl Sandboxes {
     async fn check(self: &Arc<Self>, owners: Vec<Owner>) {
         let check = |owner: Owner| async move { drop(self.ask(&owner, Request::Check).await) };
         stream::iter(owners).for_each_concurrent(self.runtime.starts_at_once(), check).await;
+    }
+
+    /// For sandboxes whose destroy is in the store already. Their drivers go on trying if this fails.
+    pub(crate) async fn finish_destroying(self: &Arc<Self>, owners: Vec<Owner>) -> Result<(), Status> {
+        self.check(owners.clone()).await;
+        for owner in owners {
+            if self.store.find(&owner).await?.is_some_and(|record| record.state == State::Destroying) {
+                return Err(error(
+                    Reason::RuntimeUnavailable,
+                    "the erasure is recorded, but a workspace cannot be removed yet; it goes as soon as the runtime allows",
+                ));
+            }
+        }
+        Ok(())
     }
 
     async fn keep_reconciling(self: Arc<Self>) {
@@ -82,7 +103,11 @@ impl Sandboxes {
 
     async fn reconcile(self: &Arc<Self>, with_storage: bool) -> Result<(), Status> {
         let (_turn, mut unknown) = (self.replicas.turn(UNKNOWN).await?, self.unknown.lock().await);
-        let guests = self.runtime.survey().await;
+        let guests = async {
+            self.confirm_instance().await?;
+            Ok::<_, Status>(self.runtime.survey().await?)
+        };
+        let guests = guests.await;
         self.metrics.engine_up.set(guests.is_ok().into());
         let guests = guests?;
         let stored = if with_storage { self.runtime.stored().await?.units } else { BTreeSet::new() };
@@ -90,8 +115,11 @@ impl Sandboxes {
         let holders = self.store.holders().await?;
 
         for (unit, holder) in &holders {
+            let lacks_storage = with_storage && !stored.contains(unit);
             match (holder, guests.get(unit).unwrap_or(&Condition::Stopped)) {
-                (Holder::Sandbox(owner, state), condition) if *state != state_of(*condition) => {
+                (Holder::Sandbox(owner, state), condition)
+                    if *state != state_of(*condition) || lacks_storage =>
+                {
                     self.send(owner, Request::Check(tokio::sync::oneshot::channel().0));
                 }
                 (Holder::Retired { holds_room }, _)

@@ -1,7 +1,7 @@
 //! Units that the store does not know. One is deleted only if its guest says that it was never
 //! claimed and holds no file; the rest wait until an admin has them given back to their owners.
 
-use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
+use std::{sync::Arc, time::SystemTime};
 
 use berth_proto::{
     error,
@@ -10,15 +10,13 @@ use berth_proto::{
     v1::{Cause, Reason, RecoverResponse, Recovered},
 };
 use futures_util::{StreamExt, stream};
-use serde::{Deserialize, Serialize};
 use tonic::Status;
 use tracing::info;
 
-use super::{Sandboxes, driver::Request};
+use super::{Sandboxes, driver::Request, keepsake::Keepsake};
 use crate::{
     api::check,
-    config::{Limits, MIN_DISK, Template},
-    network::Rule,
+    config::{MIN_DISK, Template},
     new_id,
     runtime::Condition,
     store::{Details, Owner, Record, Saved, State},
@@ -26,33 +24,6 @@ use crate::{
 
 /// The turn for looking at such units.
 pub(super) const UNKNOWN: &str = "unknown units";
-
-/// What a guest keeps for the service. It has no lifetime, which may have been renewed since.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(super) struct Keepsake {
-    id: String,
-    labels: BTreeMap<String, String>,
-    env: BTreeMap<String, String>,
-    allow: Option<Vec<Rule>>,
-    lowered: Limits,
-    created_at: Option<SystemTime>,
-}
-
-impl Keepsake {
-    pub(super) fn of(record: &Record) -> String {
-        let Details { env, allow, lowered, created_at, .. } = record.details.clone();
-        serde_json::json!(Self {
-            id: record.id.clone(),
-            labels: record.labels.clone(),
-            env,
-            allow,
-            lowered,
-            created_at
-        })
-        .to_string()
-    }
-}
 
 impl Sandboxes {
     /// For an unknown unit whose guest runs, outside every quota.
@@ -75,23 +46,25 @@ impl Sandboxes {
         // Of two that claim one key, the newer gets it.
         answers.sort_by_cached_key(|(answer, _)| {
             std::cmp::Reverse(
-                answer.as_ref().ok().and_then(|answer| keepsake(answer.owner.as_ref()?).created_at),
+                answer.as_ref().ok().and_then(|answer| Keepsake::read(answer.owner.as_ref()?).created_at),
             )
         });
         let mut found = Vec::new();
         for (answer, unit) in answers {
             let mut report = Recovered { unit: unit.clone(), ..Default::default() };
-            let adopted = match answer {
-                Ok(HelloResponse { pristine: true, .. }) => {
-                    if !dry_run {
-                        self.runtime.destroy(&unit).await?;
-                        unknown.remove(&unit);
-                    }
-                    continue;
+            if let Ok(answer) = &answer
+                && (answer.pristine || self.was_erased(answer).await?)
+            {
+                if !dry_run {
+                    self.runtime.destroy(&unit).await?;
+                    unknown.remove(&unit);
                 }
+                continue;
+            }
+            let adopted = match answer {
                 Ok(HelloResponse { owner: Some(owner), .. }) => {
-                    (report.tenant, report.key) = (owner.tenant.clone(), owner.key.clone());
-                    self.adopt(&unit, &owner, dry_run).await
+                    report.key = owner.key.clone();
+                    self.adopt(&unit, &owner, &mut report.tenant, dry_run).await
                 }
                 Ok(_) => Err(error(
                     Reason::SandboxFailed,
@@ -112,8 +85,24 @@ impl Sandboxes {
         Ok(RecoverResponse { found, other_instances: stored.other_instances.into_iter().collect() })
     }
 
+    /// Its owner may have been erased while the database did not know of it.
+    async fn was_erased(&self, answer: &HelloResponse) -> Result<bool, Status> {
+        let Some(claim) = &answer.owner else { return Ok(false) };
+        let Keepsake { tenant_name, created_at, .. } = Keepsake::read(claim);
+        let made_at = created_at.unwrap_or(SystemTime::UNIX_EPOCH);
+        let successor =
+            self.access.successor(&claim.tenant, tenant_name.as_ref().unwrap_or(&claim.tenant), made_at);
+        for tenant in [claim.tenant.clone()].into_iter().chain(successor.map(|tenant| tenant.id.clone())) {
+            if self.store.is_erased(&Owner { tenant, key: claim.key.clone() }, made_at).await? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Asks the unit's guest whose it is, and leaves it stopped.
     pub(super) async fn question(&self, unit: &str) -> Result<HelloResponse, Status> {
+        self.confirm_instance().await?;
         let asked = async {
             let _turn = self.queue.turn(None).await;
             match self.runtime.condition(unit).await? {
@@ -140,16 +129,41 @@ impl Sandboxes {
         Err(failure)
     }
 
-    /// Returns the key that it has now. No quota applies, since the files exist either way.
+    /// Returns the key that it has now, and sets the name of its tenant. No quota applies, since the
+    /// files exist either way.
     async fn adopt(
         self: &Arc<Self>,
         unit: &str,
         claim: &guest::Owner,
+        reported_tenant: &mut String,
         dry_run: bool,
     ) -> Result<String, Status> {
-        let Keepsake { mut id, labels, env, allow, lowered, created_at } = keepsake(claim);
+        let Keepsake {
+            mut id,
+            tenant_name,
+            labels,
+            env,
+            allow,
+            narrowed_by_key,
+            granted,
+            lowered,
+            created_at,
+        } = Keepsake::read(claim);
+        let (name, made_at) = (
+            tenant_name.unwrap_or_else(|| claim.tenant.clone()),
+            created_at.unwrap_or(SystemTime::UNIX_EPOCH),
+        );
+        reported_tenant.clone_from(&name);
         check::key(&claim.key).and(check::labels(&labels)).and(check::env(&env))?;
+        let tenant = if dry_run {
+            self.access.successor(&claim.tenant, &name, made_at)
+        } else {
+            Some(self.access.recover_tenant(&claim.tenant, &name, made_at).await?)
+        };
         let mut owner = Owner { tenant: claim.tenant.clone(), key: claim.key.clone() };
+        if let Some(tenant) = tenant {
+            (owner.tenant, *reported_tenant) = (tenant.id.clone(), tenant.name.clone());
+        }
         if self.store.find(&owner).await?.is_some() {
             let suffix = format!(".recovered-{unit:.8}");
             owner.key =
@@ -159,7 +173,6 @@ impl Sandboxes {
         if dry_run {
             return Ok(owner.key);
         }
-        self.access.ensure_tenant(&owner.tenant).await?;
         let template = self.template(&claim.template).cloned().unwrap_or_default().lowered(lowered);
         let record = Record {
             id: if id.len() == unit.len() { id } else { new_id() },
@@ -174,11 +187,14 @@ impl Sandboxes {
                 template: claim.template.clone(),
                 env,
                 allow,
+                narrowed_by_key,
+                granted,
                 lowered,
                 limits: template.limits(),
                 created_at,
                 idle_since: Some(SystemTime::now()),
                 claimed_key: Some(claim.key.clone()).filter(|key| *key != owner.key),
+                claimed_tenant: Some(claim.tenant.clone()).filter(|tenant| *tenant != owner.tenant),
                 ..Details::default()
             },
         };
@@ -190,8 +206,4 @@ impl Sandboxes {
         };
         self.ask(&owner, Request::Check).await.map(|()| owner.key)
     }
-}
-
-fn keepsake(owner: &guest::Owner) -> Keepsake {
-    serde_json::from_str(&owner.details).unwrap_or_default()
 }

@@ -25,6 +25,8 @@ const LOOK_PATIENCE: Duration = Duration::from_secs(5);
 const LAST_LOOK_PATIENCE: Duration = Duration::from_secs(1);
 /// A watcher leaves the idle clock running, and must still get its answer before the next pause.
 const WAKE_GRACE: Duration = Duration::from_secs(5);
+/// How soon the end of a copy is noticed, where it holds up a step.
+const COPY_WAIT: Duration = Duration::from_secs(1);
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
 
 /// For a sandbox whose template has left the config.
@@ -36,6 +38,8 @@ pub(super) struct Clocks {
     linked_at: SystemTime,
     looked_at: SystemTime,
     attended_at: SystemTime,
+    /// When a step was last put off for a copy.
+    copying_at: SystemTime,
     stored_look: LookResponse,
 }
 
@@ -47,6 +51,7 @@ impl Clocks {
             linked_at: never,
             looked_at: now,
             attended_at: never,
+            copying_at: never,
             stored_look: Default::default(),
         }
     }
@@ -64,7 +69,7 @@ impl Sandboxes {
 
 impl Driver {
     /// Never earlier than the truth, as far as the service's own calls go.
-    fn idle_since(&self, record: &Record) -> SystemTime {
+    pub(super) fn idle_since(&self, record: &Record) -> SystemTime {
         let known = record.details.idle_since.unwrap_or(self.clocks.guest_idle_since);
         known.max(record.details.awake_until.unwrap_or(known)).max(self.slot.used().last_work)
     }
@@ -74,12 +79,16 @@ impl Driver {
         let (template, hold_until) = (self.shared.timers(record), self.shared.hold_until);
         let (since, linked_at) = (self.idle_since(record), self.clocks.linked_at);
         let can_pause = record.state == State::Running && self.shared.runtime.can_pause();
+        let stop_after =
+            if record.details.stop_after_copy { Some(Duration::ZERO) } else { template.stop_after };
         let steps = [
             (State::Destroying, template.delete_after),
-            (State::Stopping, template.stop_after.filter(|_| record.awake)),
+            (State::Stopping, stop_after.filter(|_| record.awake)),
             (State::Paused, template.pause_after.filter(|_| can_pause)),
         ];
-        let due = move |after: Duration| (since + after).max(linked_at + after.min(WAKE_GRACE));
+        let after_copy = self.clocks.copying_at + COPY_WAIT;
+        let due =
+            move |after: Duration| (since + after).max(linked_at + after.min(WAKE_GRACE)).max(after_copy);
         let held = move |state, time: SystemTime| {
             if state == State::Destroying { time.max(hold_until) } else { time }
         };
@@ -123,7 +132,7 @@ impl Driver {
         }
         let record = self.current()?;
         let is_abandoned = || self.abandoned_at(&record).is_some_and(|time| time <= SystemTime::now());
-        if is_abandoned() && self.gather_use(None).await.map(|()| is_abandoned())? {
+        if is_abandoned() && self.gather_use(None).await.map(|_| is_abandoned())? {
             return self.end(State::Destroying, Cause::Abandoned).await.map(drop);
         }
         let looked = self.read_idle_clock().await;
@@ -150,10 +159,21 @@ impl Driver {
         Ok(())
     }
 
-    /// Does nothing if work has come after `since`.
-    async fn go_idle(&mut self, state: State, cause: Cause, since: SystemTime) -> Result<(), Status> {
-        self.last_look().await;
-        self.gather_use(Some(since)).await?;
+    /// Does nothing if work has come after `since`, or while its files are being copied.
+    pub(super) async fn go_idle(
+        &mut self,
+        state: State,
+        cause: Cause,
+        since: SystemTime,
+    ) -> Result<(), Status> {
+        let is_copying = self.slot.used().copying || {
+            self.last_look().await;
+            self.gather_use(Some(since)).await?
+        };
+        if is_copying {
+            self.clocks.copying_at = SystemTime::now();
+            return Ok(());
+        }
         let link = self.slot.link();
         if !self.slot.withdraw_if_idle(since) {
             return Ok(());

@@ -1,18 +1,27 @@
 //! A restore fills a new unit and then swaps it in, in one write to the store. Until that write the
 //! old files are untouched, so no failure or crash can leave a mixture, and the disk limit need not
-//! have room for both.
+//! have room for both. It works without the old unit, which may be the very thing that is broken.
 
 use std::time::SystemTime;
 
-use berth_proto::v1::Cause;
+use berth_proto::{
+    guest::RecallRequest,
+    reason_of,
+    v1::{Cause, Reason},
+};
+use futures_util::future::OptionFuture;
 use tonic::Status;
 
 use super::{Files, Seed, Target, Use, driver::Driver};
 use crate::{
+    audit,
     link::Link,
     new_id,
     store::{Record, State},
 };
+
+/// As many as a guest's ledger holds.
+const REMEMBERED_IDS: u32 = 65_536;
 
 impl Driver {
     pub(super) async fn restore(
@@ -28,41 +37,82 @@ impl Driver {
         // What can be found wrong beforehand costs the sandbox none of its processes.
         self.shared.runtime.check(&self.template_of(&record)?).await?;
         let files = seed.await?;
-        let lease = self.wake(Use::Work).await?;
-        let old = self.current()?;
-        let mut restoring = Record { state: State::Restoring, cause: Cause::Restored, ..old.clone() };
-        restoring.details.limits = self.template_of(&old)?.limits();
-        if restoring.details.limits == old.details.limits {
+        let old = match self.wake(Use::Work).await {
+            Ok(lease) => Some(lease.link().clone()),
+            // A pod whose volume is on a dead node finds no place, which looks like a full host.
+            Err(status) => match reason_of(&status) {
+                Some(Reason::StorageLost | Reason::SandboxFailed | Reason::HostFull) => None,
+                _ => return Err(status),
+            },
+        };
+        self.replace_unit(old, Cause::Restored, Some(files), request_id).await?;
+        target.pick(self.record.clone())
+    }
+
+    /// `old` is the link to the present guest, if that runs.
+    pub(super) async fn replace_unit(
+        &mut self,
+        old: Option<Link>,
+        cause: Cause,
+        files: Option<Files>,
+        request_id: String,
+    ) -> Result<(), Status> {
+        let before = self.current()?;
+        let mut restoring = Record { state: State::Restoring, cause, awake: true, ..before.clone() };
+        restoring.details.limits = self.template_of(&before)?.limits();
+        if before.awake && restoring.details.limits == before.details.limits {
             self.save(restoring).await?;
         } else {
             self.admit(restoring).await?;
         }
 
         let unit = new_id();
-        let swapped = self.swap(lease.link(), &unit, files, request_id).await;
-        self.shared.discard(if swapped.is_ok() { &old.unit } else { &unit }).await;
+        let swapped = self.swap(old, &unit, files, request_id).await;
+        self.shared.discard(if swapped.is_ok() { &before.unit } else { &unit }).await;
         let settled = self.settled().await;
-        swapped.and(target.pick(settled?))
+        swapped.and(settled.map(drop))
     }
 
-    async fn swap(&mut self, old: &Link, unit: &str, files: Files, request_id: String) -> Result<(), Status> {
+    async fn swap(
+        &mut self,
+        old: Option<Link>,
+        unit: &str,
+        files: Option<Files>,
+        request_id: String,
+    ) -> Result<(), Status> {
         let mut record = self.current()?;
         self.last_look().await;
         self.take_link().inspect(Link::retire);
         // The ledger moves across, so that no command of the old unit can run again in the new one.
-        let ledger = old.seal().await?;
+        let ledger = OptionFuture::from(old.as_ref().map(Link::seal)).await.and_then(Result::ok);
         // One at a time, so the two never hold more memory than the quota knows of.
         self.shared.runtime.stop(&record.unit).await?;
         self.shared.store.add_spare(unit, self.shared.replicas.id, None).await?;
-        (record.unit, record.details.request_id, record.details.claimed_key) =
-            (unit.into(), request_id, None);
-        (record.details.stopped_at, record.details.stop_cause) =
-            (Some(SystemTime::now()), Cause::Restored.into());
-        record.details.stop_detail.clear();
+        record.unit = unit.into();
+        let details = &mut record.details;
+        (details.request_id, details.claimed_key, details.claimed_tenant) = (request_id, None, None);
+        (details.stopped_at, details.stop_cause) = (Some(SystemTime::now()), record.cause.into());
+        (details.idle_since, details.stop_after_copy, details.storage_lost) = (None, false, false);
+        details.stop_detail.clear();
         let template = self.template_of(&record)?;
         let new = self.start_unit(&mut record, &template).await?;
-        new.inherit(ledger).await?;
-        new.fill(files.tar, files.plain).await?;
+        match ledger {
+            Some(ledger) => _ = new.inherit(ledger).await?,
+            None => _ = new.recall(self.used_ids(&record).await?).await?,
+        }
+        if let Some(files) = files {
+            new.fill(files.tar, files.plain).await?;
+        }
         self.run_on(record, new).await
+    }
+
+    /// The audit log stands in for a ledger that cannot be read: it has each id before the guest does.
+    async fn used_ids(&self, record: &Record) -> Result<RecallRequest, Status> {
+        self.shared.audit.flush_all().await?;
+        let mut ids = RecallRequest::default();
+        for (action, id) in self.shared.store.used_ids(record, REMEMBERED_IDS).await?.into_iter().rev() {
+            if action == audit::COMMAND { ids.process_ids.push(id) } else { ids.request_ids.push(id) }
+        }
+        Ok(ids)
     }
 }

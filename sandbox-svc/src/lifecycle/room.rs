@@ -99,7 +99,7 @@ impl Driver {
             };
             wanting.get_or_insert_with(|| Wanting::new(&shared.queue));
             let may_pass = may_pass(shortage, record.details.limits);
-            if !may_pass || !shared.make_room(&tenant.name, shortage.of_host, &mut asked).await {
+            if !may_pass || !shared.make_room(&tenant.id, shortage.of_host, &mut asked).await {
                 return Err(refusal(&tenant.name, shortage, may_pass));
             }
         }

@@ -48,6 +48,11 @@ impl Sandboxes {
         lock(&self.slots).get(owner).cloned()
     }
 
+    /// Those of the wanted sandboxes that have a driver here.
+    pub(crate) fn driven(&self, wanted: impl Fn(&Owner) -> bool) -> Vec<Owner> {
+        lock(&self.slots).keys().filter(|owner| wanted(owner)).cloned().collect()
+    }
+
     /// Another replica has changed the record. The driver may be waiting for that replica's turn to
     /// end, so what calls see is put right from here.
     pub(crate) async fn note_change(&self, owner: &Owner) -> Result<(), Status> {
@@ -86,7 +91,7 @@ impl Sandboxes {
 
     /// A replica that has gone may have been in a call to any of them until just now.
     pub(crate) fn doubt_abandonment(&self) {
-        let used = Used { last_call: SystemTime::now(), last_work: SystemTime::UNIX_EPOCH };
+        let used = Used { last_call: SystemTime::now(), last_work: SystemTime::UNIX_EPOCH, copying: false };
         lock(&self.slots).values().for_each(|slot| slot.note(used));
     }
 
@@ -107,6 +112,7 @@ impl Driver {
         if self.shared.replicas.is_shared() && !keeps_keeper {
             record.details.keeper = self.shared.replicas.id;
         }
+        record.details.maybe_unclaimed &= record.unit != self.linked_unit;
         record
     }
 
@@ -118,15 +124,16 @@ impl Driver {
     }
 
     /// Counts the other replicas' calls as its own. With `idle_since`, those that have had no work
-    /// since then pass no more calls on without a turn.
-    pub(super) async fn gather_use(&self, idle_since: Option<SystemTime>) -> Result<(), Status> {
+    /// since then pass no more calls on without a turn. Returns whether any is copying its files.
+    pub(super) async fn gather_use(&self, idle_since: Option<SystemTime>) -> Result<bool, Status> {
         let question = Message::Use { owner: self.owner.clone(), idle_since };
-        self.shared.replicas.ask(question).await?.into_iter().for_each(|used| self.slot.note(used));
-        Ok(())
+        let answers: Vec<Used> = self.shared.replicas.ask(question).await?;
+        answers.iter().for_each(|&used| self.slot.note(used));
+        Ok(answers.iter().any(|used| used.copying))
     }
 
     pub(super) fn visit_ends(&self) -> Option<SystemTime> {
-        let Used { last_call, last_work } = self.slot.used();
+        let Used { last_call, last_work, .. } = self.slot.used();
         self.slot.link().map(|_| last_call.max(last_work) + VISIT)
     }
 
@@ -138,7 +145,7 @@ impl Driver {
 
     /// Tells the keeper of the calls that only this replica knows of.
     pub(super) async fn end_visit(&self) {
-        let Used { last_call, last_work } = self.slot.used();
+        let Used { last_call, last_work, .. } = self.slot.used();
         let _ = self
             .shared
             .replicas

@@ -26,6 +26,8 @@ pub(crate) enum Use {
     Watch,
     /// The service waits for a command's end. The sandbox may be abandoned.
     Follow,
+    /// A snapshot or a fork reads the files. The sandbox stays awake meanwhile, but its idle clock runs on.
+    Copy,
 }
 
 /// When the last call of each kind ended, or now if one is open.
@@ -33,6 +35,9 @@ pub(crate) enum Use {
 pub(crate) struct Used {
     pub(crate) last_call: SystemTime,
     pub(crate) last_work: SystemTime,
+    /// Its files are being copied.
+    #[serde(default)]
+    pub(crate) copying: bool,
 }
 
 pub(super) struct Slot {
@@ -47,6 +52,7 @@ struct Inner {
     calls: Tally,
     work: Tally,
     watchers: usize,
+    copies: usize,
     /// Since when the driver knows it to be idle, while it may be evicted.
     evictable: Option<SystemTime>,
 }
@@ -93,7 +99,15 @@ impl Slot {
         );
         Self {
             requests,
-            inner: Mutex::new(Inner { live: None, door: None, calls, work, watchers: 0, evictable: None }),
+            inner: Mutex::new(Inner {
+                live: None,
+                door: None,
+                calls,
+                work,
+                watchers: 0,
+                copies: 0,
+                evictable: None,
+            }),
         }
     }
 
@@ -105,7 +119,8 @@ impl Slot {
         let mut inner = lock(&self.inner);
         let live = inner.live.clone().filter(|live| live.link.is_open() && accepts(&live.record))?;
         inner.calls.open += usize::from(purpose != Use::Follow);
-        inner.work.open += usize::from(purpose != Use::Watch);
+        inner.work.open += usize::from(matches!(purpose, Use::Work | Use::Follow));
+        inner.copies += usize::from(purpose == Use::Copy);
         inner.watchers += usize::from(purpose == Use::Watch);
         Some(Lease { slot: self.clone(), live, purpose })
     }
@@ -147,7 +162,7 @@ impl Slot {
     /// guest, so the link is closed if there is one, and its client then wakes the sandbox.
     pub(super) fn withdraw_if_idle(&self, since: SystemTime) -> bool {
         let mut inner = lock(&self.inner);
-        let idle = inner.work.open == 0 && inner.work.last_closed <= since;
+        let idle = inner.work.open == 0 && inner.copies == 0 && inner.work.last_closed <= since;
         if idle
             && let Some(link) = inner.withdraw()
             && inner.watchers > 0
@@ -159,7 +174,11 @@ impl Slot {
 
     pub(super) fn used(&self) -> Used {
         let inner = lock(&self.inner);
-        Used { last_call: inner.calls.last_used(), last_work: inner.work.last_used() }
+        Used {
+            last_call: inner.calls.last_used(),
+            last_work: inner.work.last_used(),
+            copying: inner.copies > 0,
+        }
     }
 
     /// Counts calls that went through another replica.
@@ -181,7 +200,7 @@ impl Slot {
     /// Since when it has been idle, if it holds room that it could give up.
     pub(super) fn evictable(&self) -> Option<SystemTime> {
         let inner = lock(&self.inner);
-        Some(inner.evictable?.max(inner.work.last_used()))
+        Some(inner.evictable.filter(|_| inner.copies == 0)?.max(inner.work.last_used()))
     }
 }
 
@@ -207,7 +226,8 @@ impl Drop for Lease {
         }
         match self.purpose {
             Use::Watch => inner.watchers -= 1,
-            _ => inner.work.close(),
+            Use::Copy => inner.copies -= 1,
+            Use::Work | Use::Follow => inner.work.close(),
         }
     }
 }

@@ -16,9 +16,10 @@ use tracing::warn;
 
 use super::{
     Files, Lease, Sandboxes, Use, Wish,
+    copy::note_wake,
     driver::{Driver, raced},
-    recover::Keepsake,
-    wish::{check_within, expiry},
+    keepsake::Keepsake,
+    wish::expiry,
 };
 use crate::{
     config::Template,
@@ -41,12 +42,10 @@ impl Sandboxes {
         env.extend(template.map(|template| template.env.clone()).unwrap_or_default());
         env.extend(record.details.env.clone());
         let key = record.details.claimed_key.as_ref().unwrap_or(&record.owner.key).clone();
-        let (tenant, template) = (record.owner.tenant.clone(), record.details.template.clone());
-        HelloRequest {
-            owner: Some(guest::Owner { tenant, key, template, details: Keepsake::of(record) }),
-            env,
-            certificates,
-        }
+        let tenant = record.details.claimed_tenant.as_ref().unwrap_or(&record.owner.tenant).clone();
+        let details = Keepsake::of(record, self.access.name_of(&record.owner.tenant));
+        let template = record.details.template.clone();
+        HelloRequest { owner: Some(guest::Owner { tenant, key, template, details }), env, certificates }
     }
 
     pub(super) fn policy(&self, record: &Record) -> Policy {
@@ -81,10 +80,14 @@ impl Driver {
     pub(super) async fn create(&mut self, mut wish: Wish) -> Result<(), Status> {
         let (shared, began) = (self.shared.clone(), Instant::now());
         let offered = shared.template(&wish.template)?;
+        let mut details = Details::default();
         // A fork's limits were checked when they were asked for.
-        if wish.fork_id.is_none() {
+        if wish.fork_id.is_some() {
+            self.narrow_fork(&mut details, wish.allow).await?;
+        } else {
             offered.check_lowering(wish.limits).map_err(|mistake| error(Reason::InvalidArgument, mistake))?;
-            check_within(wish.allow.as_deref(), &offered.allow)?;
+            self.narrow_new(&mut details, wish.allow, wish.may_widen, &offered.allow).await?;
+            details.made_by_key = !wish.may_widen;
         }
         let (template, expires_at) = (offered.lowered(wish.limits), expiry(wish.lifetime, offered)?);
         let files = OptionFuture::from(wish.seed.take()).await.transpose()?;
@@ -108,7 +111,6 @@ impl Driver {
             details: Details {
                 template: wish.template,
                 env: wish.env,
-                allow: wish.allow,
                 lowered: wish.limits,
                 limits: template.limits(),
                 hard_disk: shared.runtime.disk_limit(&template) == DiskLimit::Hard,
@@ -117,7 +119,8 @@ impl Driver {
                 expires_at,
                 starts: is_ready.into(),
                 request_id: wish.fork_id.unwrap_or_default(),
-                ..Details::default()
+                maybe_unclaimed: is_ready,
+                ..details
             },
         };
         let name = record.details.template.clone();
@@ -148,8 +151,14 @@ impl Driver {
         if purpose == Use::Work {
             self.slot.note_work();
         }
-        if record.state == State::Paused {
-            let details = Details { idle_since: None, ..record.details };
+        if record.is_awake_only_for_copy() && purpose == Use::Work {
+            let mut record = record;
+            note_wake(&mut record.details, State::Running, purpose);
+            let record = self.save(record).await?;
+            self.slot.update(record.clone(), self.shared.policy(&record));
+        } else if record.state == State::Paused {
+            let mut details = record.details;
+            note_wake(&mut details, State::Paused, purpose);
             let record = self
                 .save(Record { state: State::Running, cause: Cause::Requested, details, ..record })
                 .await?;
@@ -165,10 +174,14 @@ impl Driver {
             let template = self.template_of(&record)?;
             // Before anything is evicted for it.
             self.shared.runtime.condition(&record.unit).await?;
+            self.check_storage().await?;
             (record.state, record.cause, record.awake) = (State::Starting, Cause::Requested, true);
             record.details.limits = template.limits();
+            note_wake(&mut record.details, State::Stopped, purpose);
             self.admit(record).await?;
-            self.bring_up(&template, None, None).await?;
+            if let Err(failure) = self.bring_up(&template, None, None).await {
+                return Err(self.note_if_lost(failure).await);
+            }
             self.shared.metrics.start("stopped", began.elapsed());
         }
         self.slot.lease(purpose, |_| true).ok_or_else(raced)
@@ -222,6 +235,7 @@ impl Driver {
         let started = async {
             let link = match link {
                 Some(link) => link,
+                None if record.state == State::Starting => self.resume_unit(&mut record, template).await?,
                 None => self.start_unit(&mut record, template).await?,
             };
             if let Some(files) = files {
@@ -249,14 +263,20 @@ impl Driver {
     /// Records that a new guest runs.
     pub(super) async fn run_on(&mut self, mut record: Record, link: Link) -> Result<(), Status> {
         record.state = State::Running;
-        (record.details.starts, record.details.idle_since) = (record.details.starts + 1, None);
+        record.details.starts += 1;
+        if std::mem::take(&mut record.details.storage_lost) {
+            record.details.stop_detail.clear();
+        }
         let record = self.save(record).await?;
         self.publish(record, link);
         Ok(())
     }
 
     fn publish(&mut self, record: Record, link: Link) {
-        self.clocks.linked();
+        if !record.is_awake_only_for_copy() {
+            self.clocks.linked();
+        }
+        self.linked_unit.clone_from(&record.unit);
         let (network, connections) = (self.shared.network.clone(), self.shared.timers(&record).connections);
         let open = || Door::open(network, &record, link.clone(), self.shared.policy(&record), connections);
         let door = self.shared.keeps(&record).then(open);

@@ -10,6 +10,7 @@ use berth_proto::{destroyed, error, limits, v1::Reason};
 use futures_util::future::BoxFuture;
 use tonic::Status;
 
+use super::narrow;
 use crate::{
     audit::Audit,
     config::{Limits, Template},
@@ -68,6 +69,8 @@ pub(crate) struct Wish {
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) allow: Option<Vec<Rule>>,
+    /// The caller is the tenant or an admin, and not the key's own token.
+    pub(crate) may_widen: bool,
     pub(crate) limits: Limits,
     pub(crate) lifetime: Option<Duration>,
     pub(crate) abandon_after: Option<Duration>,
@@ -79,6 +82,15 @@ pub(crate) struct Wish {
 }
 
 impl Wish {
+    /// Whether its list applies to a sandbox that exists. Otherwise a key's token could escape the list
+    /// by making the sandbox before its tenant does.
+    pub(super) fn narrows(&self, record: &Record) -> bool {
+        self.may_widen
+            && self.allow.is_some()
+            && record.details.made_by_key
+            && record.details.granted_hosts().is_none()
+    }
+
     pub(super) fn accepts(&self, record: &Record) -> Result<(), Status> {
         let (key, template) = (&record.owner.key, &record.details.template);
         if self.fork_id.as_ref().is_some_and(|id| *id != record.details.request_id) {
@@ -112,17 +124,7 @@ impl Change {
             Self::Renew(lifetime) => record.details.expires_at = expiry(lifetime, template)?,
             Self::KeepAwake(duration) => record.details.awake_until = Some(SystemTime::now() + duration),
             Self::Allow { rules, may_widen } => {
-                check_within(rules.as_deref(), &template.allow)?;
-                let is_narrower = |old: &Vec<Rule>| {
-                    rules.as_ref().unwrap_or(&template.allow).iter().all(|rule| rule.is_within(old))
-                };
-                if !may_widen && !record.details.allow.as_ref().is_none_or(is_narrower) {
-                    return Err(error(
-                        Reason::Forbidden,
-                        "this token may only narrow the list further; use a tenant's token",
-                    ));
-                }
-                record.details.allow = rules;
+                narrow::apply(&mut record.details, rules, may_widen, &template.allow)?;
             }
             Self::Labels { set, remove } => {
                 record.labels.retain(|name, _| !remove.contains(name));
@@ -150,14 +152,4 @@ pub(super) fn expiry(asked: Option<Duration>, template: &Template) -> Result<Opt
         }
         _ => Ok(asked.or(template.lifetime).map(|lifetime| SystemTime::now() + lifetime)),
     }
-}
-
-pub(super) fn check_within(rules: Option<&[Rule]>, template: &[Rule]) -> Result<(), Status> {
-    let Some(wider) = rules.into_iter().flatten().find(|rule| !rule.is_within(template)) else {
-        return Ok(());
-    };
-    let message = format!(
-        "the template does not allow {wider}; `berth templates` shows what it does, and the operator can add more"
-    );
-    Err(error(Reason::InvalidArgument, message))
 }

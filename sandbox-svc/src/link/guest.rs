@@ -70,6 +70,10 @@ impl Link {
         self.feed(method!("Inherit", SNAPSHOTS, SMALL), stream::iter(ledger).map(Ok), GUEST_PATIENCE).await
     }
 
+    pub(crate) async fn recall(&self, ids: RecallRequest) -> Result<RecallResponse, Status> {
+        within(GUEST_PATIENCE, self.unary(method!("Recall", SNAPSHOTS, SMALL), ids)).await
+    }
+
     pub(crate) async fn fill(&self, tar: Chunks, plain: bool) -> Result<FillResponse, Status> {
         self.feed(
             method!("Fill", SNAPSHOTS, SMALL),

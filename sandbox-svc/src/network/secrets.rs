@@ -18,12 +18,10 @@ use tonic::Status;
 use super::{Destination, Keys};
 use crate::{
     lock,
-    replicas::{Message, Replicas},
+    replicas::{CHANGE_TURN, Message, Replicas},
     store::{Owner, Store, StoredSecret, stored_now},
 };
 
-/// Held across a change to the store and to every replica's memory, which callers must not cancel.
-const TURN: &str = "secrets";
 /// For the whole tenant, and for each key.
 const MOST_SECRETS: usize = 64;
 /// Of a tenant and all its keys together.
@@ -178,7 +176,7 @@ impl Secrets {
             .keys
             .seal(value, &binding(&stored))
             .ok_or_else(|| error(Reason::Internal, "cannot seal the secret"))?;
-        let _turn = self.replicas.turn(TURN).await?;
+        let _turn = self.replicas.turn(CHANGE_TURN).await?;
         let is_full = |all: &OfTenant| {
             let own = all.get(&stored.key);
             !own.is_some_and(|own| own.contains_key(&stored.name))
@@ -193,26 +191,24 @@ impl Secrets {
                 ),
             ));
         }
-        self.store.save_secret(&stored).await?;
-        let secret = self.remember(stored);
-        self.announce(tenant, &secret.stored.name, &secret.stored.key).await.map(|()| secret)
+        let message = changed(tenant, &stored.name, &stored.key);
+        let save = async {
+            self.store.save_secret(&stored).await?;
+            Ok(self.remember(stored.clone()))
+        };
+        self.replicas.publish(message, save).await
     }
 
     pub(crate) async fn remove(&self, tenant: &str, name: &str, key: &str) -> Result<bool, Status> {
-        let _turn = self.replicas.turn(TURN).await?;
+        let _turn = self.replicas.turn(CHANGE_TURN).await?;
         // First in memory, so that a failing disk cannot keep a leaked secret in use.
         self.forget(tenant, name, key);
-        let existed = self.store.remove_secret(tenant, name, key).await?;
-        if existed {
-            self.announce(tenant, name, key).await?;
+        // No such secret was ever stored, and the name may be too long for a message.
+        if name.len() > NAME_BYTES {
+            return Ok(false);
         }
-        Ok(existed)
-    }
-
-    async fn announce(&self, tenant: &str, name: &str, key: &str) -> Result<(), Status> {
-        self.replicas
-            .tell(Message::Secret { tenant: tenant.into(), name: name.into(), key: key.into() })
-            .await
+        let remove = async { Ok(self.store.remove_secret(tenant, name, key).await?) };
+        self.replicas.publish(changed(tenant, name, key), remove).await
     }
 
     /// Another replica has changed it.
@@ -232,10 +228,21 @@ impl Secrets {
         self.generation.fetch_add(1, Ordering::Release);
     }
 
-    /// The store has removed them with the tenant.
-    pub(crate) fn forget_tenant(&self, tenant: &str) {
-        lock(&self.by_tenant).remove(tenant);
+    /// Drops those that the store has erased: one key's, or with no key the whole tenant's.
+    pub(crate) async fn reload_erased(&self, tenant: &str, key: Option<&str>) -> Result<(), Status> {
+        for secret in self.list(tenant, "", u32::MAX) {
+            match key {
+                Some(key) if key == secret.stored.key => self.reload(tenant, secret.name(), key).await?,
+                Some(_) => {}
+                None => self.forget(tenant, secret.name(), &secret.stored.key),
+            }
+        }
+        Ok(())
     }
+}
+
+fn changed(tenant: &str, name: &str, key: &str) -> Message {
+    Message::Secret { tenant: tenant.into(), name: name.into(), key: key.into() }
 }
 
 /// No message quotes a field: the value may have been put in the wrong one.

@@ -16,7 +16,7 @@ pub(super) enum Envelope {
 }
 
 /// One that says that something has changed names it, and the hearer reads it from the store.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub(crate) enum Message {
     /// Answered with what replicas must agree on.
@@ -28,7 +28,12 @@ pub(crate) enum Message {
         id: String,
     },
     Tenant {
-        name: String,
+        id: String,
+    },
+    /// With no key, the whole tenant has been erased.
+    Erased {
+        tenant: String,
+        key: Option<String>,
     },
     Secret {
         tenant: String,

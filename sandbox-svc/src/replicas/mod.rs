@@ -35,6 +35,10 @@ use crate::{
 /// Longer than Postgres takes to end the session of a replica that is frozen or cut off.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(25);
 
+/// Held across a change to the tenants, tokens or secrets in the store and in every replica's memory,
+/// which callers must not cancel.
+pub(crate) const CHANGE_TURN: &str = "access";
+
 pub(crate) struct Replicas {
     /// Never used again, not even by the same program after a restart.
     pub(crate) id: i64,
@@ -113,6 +117,31 @@ impl Replicas {
                 _ => {}
             }
         }
+    }
+
+    /// Makes a change that no replica may miss, and tells them. The message is stored first, so they
+    /// find it even if the notification fails or this replica dies.
+    pub(crate) async fn publish<T>(
+        &self,
+        message: Message,
+        change: impl Future<Output = Result<T, Status>>,
+    ) -> Result<T, Status> {
+        if !self.is_shared() {
+            return change.await;
+        }
+        let stored = self.store.add_to_outbox(json!(message).to_string()).await?;
+        let changed = change.await;
+        // A change that was reported as failed may have been committed all the same.
+        self.tell(message).await?;
+        // If this fails, the message is only acted on again until it expires.
+        let _ = self.store.remove_from_outbox(stored).await;
+        changed
+    }
+
+    /// The messages of [`Self::publish`] that not every replica has confirmed.
+    pub(crate) async fn unconfirmed(&self) -> Result<Vec<Message>, Status> {
+        let stored = self.store.outbox().await?;
+        Ok(stored.iter().filter_map(|text| serde_json::from_str(text).ok()).collect())
     }
 
     /// Returns once every other replica has acted on the message, or has gone.

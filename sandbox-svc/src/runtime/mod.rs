@@ -69,6 +69,9 @@ pub(crate) enum RuntimeError {
     Refused(String),
     #[error("{0}")]
     Full(String),
+    /// The unit's storage is gone or damaged. The text says how.
+    #[error("{0}")]
+    Lost(String),
 }
 
 impl From<RuntimeError> for Status {
@@ -78,6 +81,7 @@ impl From<RuntimeError> for Status {
             RuntimeError::ImageNotFound(message) => error(Reason::ImageNotFound, message),
             RuntimeError::Refused(message) => error(Reason::SandboxFailed, message),
             RuntimeError::Full(message) => error(Reason::HostFull, message),
+            RuntimeError::Lost(message) => error(Reason::StorageLost, message),
         }
     }
 }
@@ -145,8 +149,14 @@ pub(crate) trait Runtime: Send + Sync {
     /// What a new unit would get.
     fn disk_limit(&self, template: &Template) -> DiskLimit;
 
-    /// Makes the guest run, on the unit's storage, making whatever is missing.
+    /// Makes the guest of a new unit run, making whatever is missing.
     async fn start(&self, unit: &str, template: &Template) -> Result<DiskLimit>;
+
+    /// Makes the guest run on the storage that the unit had, or fails with [`RuntimeError::Lost`].
+    async fn resume(&self, unit: &str, template: &Template) -> Result<DiskLimit>;
+
+    /// Fails with [`RuntimeError::Lost`] if the unit's storage is missing. Only a start finds damage.
+    async fn check_storage(&self, unit: &str) -> Result<()>;
 
     /// Makes the guest of a unit whose template is not known run, changing as little as it can.
     async fn revive(&self, unit: &str, fallback: &Template) -> Result<()>;
@@ -181,4 +191,12 @@ pub(crate) trait Runtime: Send + Sync {
     /// Removes what was shared between sandboxes and is no longer used. With `all`, also what the
     /// next sandbox would use.
     async fn tidy(&self, all: bool);
+
+    /// The holder of one of this instance's locks, which are small named objects in the runtime.
+    async fn lock_holder(&self, name: &str) -> Result<Option<String>>;
+
+    /// Makes the lock unless it exists, in one step. Returns its holder either way.
+    async fn make_lock(&self, name: &str, holder: &str) -> Result<String>;
+
+    async fn remove_lock(&self, name: &str) -> Result<()>;
 }

@@ -1,14 +1,12 @@
 //! Snapshots: tar files, each beside a description from which its row can be rebuilt.
 
 mod archive;
+mod description;
 mod shelf;
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
-use berth_proto::{
-    error,
-    v1::{Reason, Recovered},
-};
+use berth_proto::{destroyed, error, v1::Reason};
 use bytesize::ByteSize;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sha2::{Digest, Sha256};
@@ -17,7 +15,7 @@ use tonic::Status;
 pub(crate) use self::shelf::Shelf;
 use self::{archive::Examiner, shelf::unwritable};
 use crate::{
-    access::{Access, Tenant},
+    access::Tenant,
     lifecycle::Files,
     link::Chunks,
     replicas::{Replicas, Turn},
@@ -26,6 +24,8 @@ use crate::{
 
 /// How much is written between checks of the quota.
 const QUOTA_STEP: u64 = 1 << 20;
+/// How long an erasure waits for a snapshot that is being written.
+const WRITER_PATIENCE: Duration = Duration::from_secs(10);
 const TAR: &str = "tar";
 /// The name carries the format's version.
 const DESCRIPTION: &str = "v1.json";
@@ -74,6 +74,16 @@ impl Snapshots {
         Ok(())
     }
 
+    /// For those of an erasure. One that is still being written is removed by its writer.
+    pub(crate) async fn remove_condemned(&self, ids: Vec<String>) -> Result<(), Status> {
+        for id in ids {
+            if let Some(_turn) = self.replicas.turn_within(&turn_name(&id), WRITER_PATIENCE).await? {
+                self.remove_if_unready(&id).await?;
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) async fn find(&self, id: &str) -> Result<Option<Snapshot>, Status> {
         Ok(self.store.snapshot(id).await?.filter(|(_, ready)| *ready).map(|(snapshot, _)| snapshot))
     }
@@ -96,7 +106,11 @@ impl Snapshots {
         self.store.save_snapshot(&draft, false).await?;
         let written = async {
             self.write(&mut draft, tenant, tar.await?).await?;
-            self.describe(&draft).await
+            self.describe(&draft, &tenant.name).await?;
+            if self.store.save_snapshot(&draft, true).await? {
+                return Ok(());
+            }
+            Err(destroyed("the snapshot's owner was erased while it was written, so it is not kept"))
         };
         if let Err(status) = written.await {
             // Before the reply, so that the caller's next try has the quota back.
@@ -104,7 +118,6 @@ impl Snapshots {
             hold.release();
             return Err(status);
         }
-        self.store.save_snapshot(&draft, true).await?;
         hold.release();
         Ok(draft)
     }
@@ -135,13 +148,6 @@ impl Snapshots {
         let message =
             format!("tenant {} would pass its quota of {quota} of snapshots; delete some", tenant.name);
         Err(error(Reason::QuotaExceeded, message))
-    }
-
-    async fn describe(&self, snapshot: &Snapshot) -> Result<(), Status> {
-        let mut file =
-            self.shelf()?.create(&format!("{}.{DESCRIPTION}", snapshot.id)).await.map_err(unwritable)?;
-        file.write(serde_json::json!(snapshot).to_string().into()).await.map_err(unwritable)?;
-        file.finish().await.map_err(unwritable)
     }
 
     pub(crate) async fn delete(self: &Arc<Self>, snapshot: &Snapshot) -> Result<(), Status> {
@@ -181,49 +187,8 @@ impl Snapshots {
         }
     }
 
-    /// Gives each described file that has no row its row again.
-    pub(crate) async fn recover(
-        self: &Arc<Self>,
-        access: &Access,
-        dry_run: bool,
-    ) -> Result<Vec<Recovered>, Status> {
-        let mut found = Vec::new();
-        let Some(shelf) = &self.shelf else { return Ok(found) };
-        for name in shelf.names().await.map_err(unwritable)? {
-            let Some((id, DESCRIPTION)) = name.split_once('.') else { continue };
-            let Ok(_hold) = self.hold(id).await else { continue };
-            if self.store.snapshot(id).await?.is_some() {
-                continue;
-            }
-            let mut report = Recovered { snapshot_id: id.into(), ..Default::default() };
-            let described = async {
-                let text: Vec<_> = shelf.open(&name, 0).await?.1.try_collect().await?;
-                io::Result::Ok(serde_json::from_slice::<Snapshot>(&text.concat())?)
-            };
-            match described.await {
-                Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,
-                Ok(snapshot) => {
-                    if !dry_run {
-                        access.ensure_tenant(&snapshot.tenant).await?;
-                        self.store
-                            .save_snapshot(&Snapshot { id: id.into(), ..snapshot.clone() }, true)
-                            .await?;
-                    }
-                    (report.tenant, report.key, report.recovered_key) =
-                        (snapshot.tenant, snapshot.key.clone(), snapshot.key);
-                }
-                Err(cause) => {
-                    report.problem =
-                        format!("{name} cannot be read ({cause}); import the tar beside it by hand")
-                }
-            }
-            found.push(report);
-        }
-        Ok(found)
-    }
-
     async fn hold(self: &Arc<Self>, id: &str) -> Result<Hold, Status> {
-        match self.replicas.try_turn(&format!("snapshot {id}")).await? {
+        match self.replicas.try_turn(&turn_name(id)).await? {
             None => Err(error(Reason::Unavailable, "another call is working on that snapshot; try again")),
             turn => Ok(Hold(self.clone(), id.into(), turn)),
         }
@@ -245,6 +210,10 @@ impl Snapshots {
             .as_ref()
             .ok_or_else(|| error(Reason::Unsupported, "a throwaway service keeps no snapshots"))
     }
+}
+
+fn turn_name(id: &str) -> String {
+    format!("snapshot {id}")
 }
 
 /// A bucket that does not answer says nothing of the file.

@@ -7,12 +7,16 @@ use berth_proto::v1::Role;
 use super::{
     Result, Store, epoch_millis, from_json, json,
     sql::{FromRow, Row, sql},
-    time,
+    stored_now, time,
 };
 
 #[derive(Clone, Debug)]
 pub(crate) struct StoredTenant {
+    pub(crate) id: String,
     pub(crate) name: String,
+    pub(crate) removed: bool,
+    /// The sequence number of the latest erasure of one of its users.
+    pub(crate) last_erasure: u64,
     /// By the field names of `berth.v1.Quota`. `None` is no limit; a field left out follows the config.
     pub(crate) quota: BTreeMap<String, Option<f64>>,
     pub(crate) created_at: SystemTime,
@@ -22,6 +26,7 @@ pub(crate) struct StoredTenant {
 pub(crate) struct Token {
     pub(crate) id: String,
     pub(crate) hash: Vec<u8>,
+    /// The tenant's id.
     pub(crate) tenant: String,
     pub(crate) role: Role,
     pub(crate) key: String,
@@ -33,10 +38,22 @@ pub(crate) struct Token {
     pub(crate) revoked: bool,
 }
 
+impl StoredTenant {
+    pub(crate) fn new(id: String, name: String) -> Self {
+        Self { id, name, removed: false, last_erasure: 0, quota: BTreeMap::new(), created_at: stored_now() }
+    }
+}
+
 impl FromRow for StoredTenant {
     fn from_row(row: &Row) -> sqlx::Result<Self> {
-        let (quota, created_at) = (from_json(&row.get::<String>("quota")?)?, time(row.get("created_at")?));
-        Ok(Self { name: row.get("name")?, quota, created_at })
+        Ok(Self {
+            id: row.get("id")?,
+            name: row.get("name")?,
+            removed: row.get("removed")?,
+            last_erasure: row.get::<i64>("last_erasure")? as u64,
+            quota: from_json(&row.get::<String>("quota")?)?,
+            created_at: time(row.get("created_at")?),
+        })
     }
 }
 
@@ -59,31 +76,41 @@ impl FromRow for Token {
 }
 
 impl Store {
-    /// With a name, only that one.
-    pub(crate) async fn tenants(&self, name: Option<&str>) -> Result<Vec<StoredTenant>> {
-        let select = match name {
-            Some(name) => sql!("SELECT * FROM tenants WHERE name = $1", name),
-            None => sql!("SELECT * FROM tenants"),
-        };
-        Ok(select.all(&self.pool).await?)
+    /// The removed ones too.
+    pub(crate) async fn tenants(&self) -> Result<Vec<StoredTenant>> {
+        Ok(sql!("SELECT * FROM tenants").all(&self.pool).await?)
+    }
+
+    pub(crate) async fn tenant(&self, id: &str) -> Result<Option<StoredTenant>> {
+        Ok(sql!("SELECT * FROM tenants WHERE id = $1", id).first(&self.pool).await?)
     }
 
     pub(crate) async fn save_tenant(&self, tenant: &StoredTenant) -> Result<()> {
-        let upsert = "INSERT INTO tenants (name, quota, created_at) VALUES ($1, $2, $3) ON CONFLICT (name) DO UPDATE SET quota = $2";
-        sql!(upsert, &tenant.name, json(&tenant.quota), epoch_millis(tenant.created_at))
+        let upsert = "INSERT INTO tenants (id, name, quota, created_at) VALUES ($1, $2, $3, $4) \
+            ON CONFLICT (id) DO UPDATE SET quota = $3";
+        sql!(upsert, &tenant.id, &tenant.name, json(&tenant.quota), epoch_millis(tenant.created_at))
             .run(&self.pool)
             .await?;
         Ok(())
     }
 
-    /// Also removes its tokens. False if it has sandboxes or snapshots.
-    pub(crate) async fn remove_tenant(&self, name: &str) -> Result<bool> {
+    /// Hands the name, quota and tokens of the tenant `from` to a new one with the id `to`. False if
+    /// `from` has made use of its id.
+    pub(crate) async fn change_tenant_id(&self, from: &str, to: &str) -> Result<bool> {
         let mut work = self.begin().await?;
-        match sql!("DELETE FROM tenants WHERE name = $1", name).run(&mut work).await {
-            Err(sqlx::Error::Database(cause)) if cause.is_foreign_key_violation() => return Ok(false),
-            deleted => deleted?,
-        };
-        sql!("DELETE FROM tokens WHERE tenant = $1", name).run(&mut work).await?;
+        let retire = "UPDATE tenants SET removed = TRUE WHERE id = $1 \
+            AND NOT EXISTS (SELECT 1 FROM events WHERE tenant = $1) \
+            AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE tenant = $1) \
+            AND NOT EXISTS (SELECT 1 FROM snapshots WHERE tenant = $1) \
+            AND NOT EXISTS (SELECT 1 FROM secrets WHERE tenant = $1) \
+            AND NOT EXISTS (SELECT 1 FROM erasures WHERE tenant = $1)";
+        if sql!(retire, from).run(&mut work).await? == 0 {
+            return Ok(false);
+        }
+        let insert = "INSERT INTO tenants (id, name, quota, created_at) \
+            SELECT $2, name, quota, created_at FROM tenants WHERE id = $1";
+        sql!(insert, from, to).run(&mut work).await?;
+        sql!("UPDATE tokens SET tenant = $2 WHERE tenant = $1", from, to).run(&mut work).await?;
         work.commit().await?;
         Ok(true)
     }

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Result, Store,
+    Record, Result, Store,
     sql::{FromRow, Row, sql},
 };
 
@@ -98,7 +98,7 @@ const ADD_TO_POSTGRES: &str = "WITH written AS (INSERT INTO audit \
         ON CONFLICT (at) DO UPDATE SET id = excluded.id, outcome = excluded.outcome, ended_at = excluded.ended_at, \
         ran = excluded.ran WHERE audit.outcome IS NULL RETURNING tenant, sandbox, ran), \
     by_tenant AS (UPDATE tenants SET commands = commands + ended.count \
-        FROM (SELECT tenant, count(*) FROM written WHERE ran GROUP BY tenant) AS ended WHERE name = ended.tenant) \
+        FROM (SELECT tenant, count(*) FROM written WHERE ran GROUP BY tenant) AS ended WHERE id = ended.tenant) \
     UPDATE sandboxes SET commands = commands + ended.count \
         FROM (SELECT sandbox, count(*) FROM written WHERE ran GROUP BY sandbox) AS ended WHERE id = ended.sandbox";
 
@@ -139,6 +139,18 @@ impl Store {
         Ok(sql!(query, tenant.as_deref(), at.start, at.end, key, token, action, contains, count)
             .all(&self.readers)
             .await?)
+    }
+
+    /// The latest commands and changes to files that may have run in the sandbox, newest first, as
+    /// their actions and ids.
+    pub(crate) async fn used_ids(&self, record: &Record, count: u32) -> Result<Vec<(String, String)>> {
+        let select = "SELECT action, id FROM audit WHERE tenant = $1 AND key = $2 AND at >= $3 \
+            AND (action = 'command' AND sandbox = $4 OR action IN ('file.write', 'file.edit', 'file.delete')) \
+            AND id != '' AND (outcome IS NULL OR outcome NOT LIKE 'failed:%' OR outcome = 'failed: unavailable') \
+            ORDER BY at DESC LIMIT $5";
+        let since = record.details.created_at.map_or(0, AuditEntry::micros);
+        let owner = &record.owner;
+        Ok(sql!(select, &owner.tenant, &owner.key, since, &record.id, count).all(&self.readers).await?)
     }
 
     /// The record of a command that ended later stays.

@@ -8,7 +8,7 @@ use super::{
 };
 
 /// Each after those that it refers to.
-const TABLES: [&str; 10] = [
+const TABLES: [&str; 12] = [
     "heartbeat",
     "tenants",
     "tokens",
@@ -19,6 +19,8 @@ const TABLES: [&str; 10] = [
     "audit",
     "secrets",
     "previews",
+    "erasures",
+    "narrowings",
 ];
 const BATCH: u32 = 500;
 

@@ -1,9 +1,17 @@
 //! A database that no service has written for long may be a backup, whose rows are out of date.
 //! The same row keeps the result of the last test of isolation.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    time::{Duration, SystemTime},
+};
 
-use super::{Result, Store, millis, now, sql::sql, time};
+use super::{
+    Result, Store, millis, now,
+    sql::{Pool, sql},
+    time,
+};
 
 /// Enough for owners to renew, and for daily users to come back.
 const LONGEST_HOLD: Duration = Duration::from_hours(24);
@@ -26,17 +34,58 @@ impl Store {
 
     /// Returns the time before which no timer may destroy a sandbox. After a silence of more than
     /// `usual`, that is as far ahead as the silence was long, and what was half made is forgotten
-    /// rather than undone, since it may have been finished and used.
+    /// rather than undone, since it may have been finished and used. A copy may be out of date however
+    /// young it is, so it gets the longest time.
     pub(crate) async fn allow_for_silence(&self, usual: Duration) -> Result<SystemTime> {
+        let medium = self.medium().await?;
         let (mut work, now) = (self.begin().await?, now());
         let [at, mut until]: [i64; 2] = sql!("SELECT at, hold_until FROM heartbeat").one(&mut work).await?;
-        if now - at > millis(usual) {
-            until = until.max(now + (now - at).min(millis(LONGEST_HOLD)));
+        let is_copy = sql!("SELECT medium NOT IN ('', $1) FROM heartbeat", &medium).one(&mut work).await?;
+        let silence = if is_copy { i64::MAX } else { now - at };
+        if silence > millis(usual) {
+            until = until.max(now + silence.min(millis(LONGEST_HOLD)));
             sql!("DELETE FROM sandboxes WHERE state = 'creating'").run(&mut work).await?;
             sql!("DELETE FROM spare_units WHERE retired_at IS NULL AND NOT awake").run(&mut work).await?;
         }
-        sql!("UPDATE heartbeat SET at = $1, hold_until = $2", now, until).run(&mut work).await?;
+        sql!("UPDATE heartbeat SET at = $1, hold_until = $2, medium = $3", now, until, medium)
+            .run(&mut work)
+            .await?;
         work.commit().await?;
         Ok(time(until))
+    }
+
+    /// A text that a copy of the database does not share with the original.
+    pub(crate) async fn medium(&self) -> Result<String> {
+        match &self.pool {
+            Pool::Sqlite(pool) => {
+                // A database in memory has no file.
+                let file = fs::metadata(pool.connect_options().get_filename());
+                Ok(file.map(|file| format!("inode {}", file.ino())).unwrap_or_default())
+            }
+            Pool::Postgres(_) => {
+                let select = "SELECT 'tables ' || oid || ' ' || 'heartbeat'::regclass::oid FROM pg_database \
+                    WHERE datname = current_database()";
+                Ok(sql!(select).one(&self.pool).await?)
+            }
+        }
+    }
+
+    /// The same for the replicas that use this very database now, and for no service that uses a copy.
+    pub(crate) async fn fingerprint(&self) -> Result<String> {
+        match &self.pool {
+            Pool::Sqlite(pool) => {
+                // Two machines made from one disk image have the same devices and inodes.
+                let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+                // Whoever holds the data folder's lock knows that its last holder has ended.
+                let lock = pool.connect_options().get_filename().with_file_name("lock");
+                let lock = fs::metadata(lock).map_err(sqlx::Error::Io)?;
+                Ok(format!("{} {} {}", boot.trim(), lock.dev(), lock.ino()))
+            }
+            Pool::Postgres(_) => {
+                let select = "SELECT extract(epoch FROM pg_postmaster_start_time()) || ' ' || oid FROM pg_database \
+                    WHERE datname = current_database()";
+                Ok(sql!(select).one(&self.pool).await?)
+            }
+        }
     }
 }

@@ -3,10 +3,13 @@
 mod access;
 mod audit;
 mod copy;
+mod erasures;
 mod events;
 mod heartbeat;
+mod narrowings;
 mod network;
 mod open;
+mod outbox;
 mod room;
 mod sandboxes;
 mod session;
@@ -27,6 +30,7 @@ use self::sql::{Pool, Work, sql};
 pub(crate) use self::{
     access::{StoredTenant, Token},
     audit::{AuditEntry, AuditFilter},
+    erasures::{Erased, ErasureFilter},
     events::EventFilter,
     network::{Preview, StoredSecret},
     room::{Resource, Room, Shortage},

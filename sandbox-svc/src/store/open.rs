@@ -14,12 +14,16 @@ use super::{Store, sql::Pool};
 use crate::Error;
 
 /// A released migration never changes; the last one's number is the database's format.
-pub(super) const SQLITE: [&str; 3] = [
+pub(super) const SQLITE: [&str; 4] = [
     include_str!("../../migrations/sqlite/0001_tables.sql"),
     include_str!("../../migrations/sqlite/0002_network.sql"),
     include_str!("../../migrations/sqlite/0003_replicas.sql"),
+    include_str!("../../migrations/sqlite/0004_owners.sql"),
 ];
-const POSTGRES: [&str; 1] = [include_str!("../../migrations/postgres/0001_tables.sql")];
+const POSTGRES: [&str; 2] = [
+    include_str!("../../migrations/postgres/0001_tables.sql"),
+    include_str!("../../migrations/postgres/0002_owners.sql"),
+];
 
 const PING_AFTER: Duration = Duration::from_secs(5);
 const CONNECT_PATIENCE: Duration = Duration::from_secs(15);
@@ -37,6 +41,8 @@ impl Store {
             Some(path) => SqliteConnectOptions::new()
                 .filename(path)
                 .create_if_missing(true)
+                // What is erased must not stay behind in free pages.
+                .pragma("secure_delete", "ON")
                 .journal_mode(SqliteJournalMode::Wal),
             None => SqliteConnectOptions::new().in_memory(true),
         };

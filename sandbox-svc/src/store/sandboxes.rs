@@ -9,7 +9,7 @@ use berth_proto::v1::{Cause, SandboxState};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Result, Room, Shortage, Store, events, from_json, json, now,
+    Result, Room, Shortage, Store, events, from_json, json, narrowings, now,
     room::millicpus,
     sql::{FromRow, Row, sql},
     units, usage,
@@ -19,6 +19,7 @@ use crate::{config::Limits, network::Rule};
 /// A sandbox's identity.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Owner {
+    /// The tenant's id.
     pub(crate) tenant: String,
     pub(crate) key: String,
 }
@@ -92,6 +93,11 @@ pub(crate) struct Details {
     pub(crate) env: BTreeMap<String, String>,
     /// The hosts that it has been narrowed to.
     pub(crate) allow: Option<Vec<Rule>>,
+    /// The key's own token made it, and its tenant has not set its hosts since.
+    pub(crate) made_by_key: bool,
+    /// The key's own token has narrowed `allow`, from `granted`.
+    pub(crate) narrowed_by_key: bool,
+    pub(crate) granted: Option<Vec<Rule>>,
     /// What the client asked for.
     pub(crate) lowered: Limits,
     /// What it was last started with.
@@ -101,8 +107,11 @@ pub(crate) struct Details {
     pub(crate) created_at: Option<SystemTime>,
     pub(crate) expires_at: Option<SystemTime>,
     pub(crate) awake_until: Option<SystemTime>,
-    /// The guest's idle clock, for while the guest cannot be asked.
+    /// The guest's idle clock, for while the guest cannot be asked. A running sandbox has this only
+    /// while it is awake for nothing but a copy of its files.
     pub(crate) idle_since: Option<SystemTime>,
+    /// It was started only so that its files could be copied, and stops again afterwards.
+    pub(crate) stop_after_copy: bool,
     pub(crate) starts: u64,
     pub(crate) stopped_at: Option<SystemTime>,
     /// A `berth.v1.Cause`.
@@ -113,8 +122,27 @@ pub(crate) struct Details {
     pub(crate) keeper: i64,
     /// The key in its storage, if it was recovered under another.
     pub(crate) claimed_key: Option<String>,
+    /// Likewise, the tenant's id.
+    pub(crate) claimed_tenant: Option<String>,
+    /// It came from the pool, and its storage may not name its owner yet.
+    pub(crate) maybe_unclaimed: bool,
+    /// Its storage is gone or damaged, as `stop_detail` says.
+    pub(crate) storage_lost: bool,
     /// Of the fork that made it, or its latest restore.
     pub(crate) request_id: String,
+}
+
+impl Details {
+    /// The hosts that its tenant has narrowed it to.
+    pub(crate) fn granted_hosts(&self) -> Option<&Vec<Rule>> {
+        if self.narrowed_by_key { self.granted.as_ref() } else { self.allow.as_ref() }
+    }
+}
+
+impl Record {
+    pub(crate) fn is_awake_only_for_copy(&self) -> bool {
+        self.state == State::Running && self.details.idle_since.is_some()
+    }
 }
 
 impl FromRow for Record {
@@ -143,7 +171,7 @@ pub(crate) enum Saved {
 
 const INSERT: &str = "INSERT INTO sandboxes \
     (id, version, unit, state, cause, changed_at, awake, memory, millicpus, labels, details, tenant, key) \
-    SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, name, $13 FROM tenants WHERE name = $12 ON CONFLICT DO NOTHING";
+    SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, id, $13 FROM tenants WHERE id = $12 AND NOT removed ON CONFLICT DO NOTHING";
 const UPDATE: &str = "UPDATE sandboxes SET version = $2, unit = $3, state = $4, cause = $5, changed_at = $6, \
     awake = $7, memory = $8, millicpus = $9, labels = $10, details = $11 \
     WHERE id = $1 AND version = $2 - 1 AND tenant = $12 AND key = $13";
@@ -190,7 +218,8 @@ impl Store {
         {
             return Ok(Saved::Short(shortage));
         }
-        if old.is_none_or(|old| old.state != new.state) {
+        let is_newly_lost = |old: &Record| new.details.storage_lost && !old.details.storage_lost;
+        if old.is_none_or(|old| old.state != new.state || is_newly_lost(old)) {
             events::add(&mut work, &new, new.state.public()).await?;
         }
         work.commit().await?;
@@ -232,6 +261,7 @@ impl Store {
         let delete = "DELETE FROM sandboxes WHERE id = $1 AND state = 'destroying'";
         if sql!(delete, &record.id).run(&mut work).await? == 1 {
             units::retire(&mut work, &record.unit).await?;
+            narrowings::keep(&mut work, record).await?;
             events::add(&mut work, record, SandboxState::Destroyed).await?;
         }
         work.commit().await?;

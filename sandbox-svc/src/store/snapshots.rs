@@ -5,15 +5,16 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Result, Store, epoch_millis,
+    Owner, Result, Store, epoch_millis, erasures,
     sql::{FromRow, Row, sql},
     time,
 };
 
-/// Also the file beside each tar, from which a lost database is rebuilt.
+/// Also in the file beside each tar, from which a lost database is rebuilt.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Snapshot {
     pub(crate) id: String,
+    /// The tenant's id.
     pub(crate) tenant: String,
     pub(crate) key: String,
     pub(crate) name: String,
@@ -25,6 +26,10 @@ pub(crate) struct Snapshot {
 }
 
 impl Snapshot {
+    pub(crate) fn owner(&self) -> Owner {
+        Owner { tenant: self.tenant.clone(), key: self.key.clone() }
+    }
+
     /// Its place in a listing.
     pub(crate) fn position(&self) -> String {
         format!("{:016}{}", epoch_millis(self.created_at), self.id)
@@ -56,7 +61,12 @@ impl FromRow for Stored {
 }
 
 impl Store {
-    pub(crate) async fn save_snapshot(&self, snapshot: &Snapshot, ready: bool) -> Result<()> {
+    /// False, and nothing is saved, if it is to be ready and its owner was erased after it was begun.
+    pub(crate) async fn save_snapshot(&self, snapshot: &Snapshot, ready: bool) -> Result<bool> {
+        let mut work = self.begin().await?;
+        if ready && erasures::is_erased((&mut work).into(), &snapshot.owner(), snapshot.created_at).await? {
+            return Ok(false);
+        }
         let Snapshot { id, tenant, key, name, size, sha256, plain, created_at } = snapshot;
         let upsert = "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) \
             ON CONFLICT (id) DO UPDATE SET name = $4, ready = $5, size = $6, sha256 = $7, plain = $8, created_at = $9";
@@ -72,8 +82,9 @@ impl Store {
             *plain,
             epoch_millis(*created_at)
         );
-        upsert.run(&self.pool).await?;
-        Ok(())
+        upsert.run(&mut work).await?;
+        work.commit().await?;
+        Ok(true)
     }
 
     /// Sets the size of one being written. False if that takes its tenant over `quota`.

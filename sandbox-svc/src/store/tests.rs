@@ -15,11 +15,8 @@ async fn on_both(test: impl AsyncFn(&Store)) {
         (PgConnection::connect(&format!("{server}/postgres")).await.unwrap(), crate::new_id());
     sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE test_{name}"))).execute(&mut admin).await.unwrap();
     for store in [Store::open(None).await, Store::connect(&format!("{server}/test_{name}")).await] {
-        let (store, created_at) = (store.unwrap(), stored_now());
-        store
-            .save_tenant(&StoredTenant { name: "t".into(), quota: Default::default(), created_at })
-            .await
-            .unwrap();
+        let store = store.unwrap();
+        store.save_tenant(&StoredTenant::new("t".into(), "team".into())).await.unwrap();
         test(&store).await;
     }
     sqlx::raw_sql(AssertSqlSafe(format!("DROP DATABASE test_{name} WITH (FORCE)")))

@@ -25,7 +25,7 @@ pub(crate) struct HostUsage {
 pub(super) async fn add_running_time(work: &mut Work, record: &Record, now: i64) -> Result<()> {
     for update in [
         "UPDATE tenants SET running = running + $2 - own.changed_at \
-         FROM (SELECT tenant, changed_at FROM sandboxes WHERE id = $1 AND changed_at < $2) AS own WHERE name = own.tenant",
+         FROM (SELECT tenant, changed_at FROM sandboxes WHERE id = $1 AND changed_at < $2) AS own WHERE id = own.tenant",
         "UPDATE sandboxes SET running = running + $2 - changed_at WHERE id = $1 AND changed_at < $2",
     ] {
         sql!(update, &record.id, now).run(&mut *work).await?;
@@ -51,7 +51,7 @@ impl Store {
                       seen_pids = $6, seen_disk = $7 WHERE id = $1";
         let (memory, disk) = (bounded(look.memory_bytes), bounded(look.disk_bytes));
         sql!(update, &record.id, added, start, seen + added, memory, look.pids, disk).run(&mut work).await?;
-        sql!("UPDATE tenants SET cpu = cpu + $1 WHERE name = $2", added, &record.owner.tenant)
+        sql!("UPDATE tenants SET cpu = cpu + $1 WHERE id = $2", added, &record.owner.tenant)
             .run(&mut work)
             .await?;
         Ok(work.commit().await?)
@@ -77,7 +77,7 @@ impl Store {
         let query = "SELECT running + (SELECT CAST(coalesce(sum($2 - changed_at), 0) AS BIGINT) FROM sandboxes \
                 WHERE tenant = $1 AND state = 'running' AND changed_at < $2), cpu, commands, \
             (SELECT CAST(coalesce(sum(seen_disk), 0) AS BIGINT) FROM sandboxes WHERE tenant = $1), \
-            (SELECT CAST(coalesce(sum(size), 0) AS BIGINT) FROM snapshots WHERE tenant = $1) FROM tenants WHERE name = $1";
+            (SELECT CAST(coalesce(sum(size), 0) AS BIGINT) FROM snapshots WHERE tenant = $1) FROM tenants WHERE id = $1";
         let row = sql!(query, tenant, now()).first(&self.readers).await?;
         let [running, cpu, commands, disk, snapshots]: [i64; 5] = row.unwrap_or_default();
         Ok(GetTenantUsageResponse {

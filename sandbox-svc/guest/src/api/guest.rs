@@ -9,6 +9,7 @@ use berth_proto::{
 use tonic::{Request, Response, Streaming};
 
 use super::{Api, Replies, Reply, owner};
+use crate::ledger;
 
 const CAPABILITIES: [&str; 6] = [
     capability::PROCESSES,
@@ -93,6 +94,14 @@ impl GuestService for Api {
 
     async fn inherit(&self, request: Request<Streaming<Chunk>>) -> Reply<InheritResponse> {
         self.receive_ledger(request.into_inner()).await.map(|()| Response::new(InheritResponse {}))
+    }
+
+    async fn recall(&self, request: Request<RecallRequest>) -> Reply<RecallResponse> {
+        let RecallRequest { process_ids, request_ids } = request.into_inner();
+        // Commands come last, so they are the last to leave the ring.
+        let changes = request_ids.iter().map(|id| ledger::of_file_change(id));
+        self.ledger.recall(changes.chain(process_ids.iter().map(|id| ledger::of_process(id))))?;
+        Ok(Response::new(RecallResponse {}))
     }
 
     async fn fill(&self, request: Request<Streaming<FillRequest>>) -> Reply<FillResponse> {

@@ -6,7 +6,7 @@ use berth_proto::{error, v1::Reason};
 use tonic::Status;
 
 use crate::{
-    ledger::{Finished, Ledger, digest},
+    ledger::{self, Finished, Ledger, digest},
     lock,
 };
 
@@ -23,7 +23,7 @@ impl Once {
 
     /// A retry must get the first result even when the change would now be refused.
     pub(super) fn is_known(&self, id: &str) -> bool {
-        matches!(self.ledger.find(&digest(&[b"file", id.as_bytes()])), Ok(Some(_)))
+        matches!(self.ledger.find(&ledger::of_file_change(id)), Ok(Some(_)))
     }
 
     /// Blocks. `request` tells this change from others; a `change` that fails may be tried again.
@@ -33,10 +33,10 @@ impl Once {
         request: &[&[u8]],
         change: impl FnOnce() -> Result<u64, Status>,
     ) -> Result<u64, Status> {
-        let (key, request) = (digest(&[b"file", id.as_bytes()]), digest(request));
+        let (key, request) = (ledger::of_file_change(id), digest(request));
         let _turn = lock(&self.turns[usize::from(key[0]) % self.turns.len()]);
         if let Some(first) = self.ledger.find(&key)? {
-            if first.request != request {
+            if first.request != request && first.request != ledger::ANY_REQUEST {
                 return Err(error(
                     Reason::IdReused,
                     format!("request id {id:?} was used for a different change; choose a new id"),
@@ -45,7 +45,7 @@ impl Once {
             return first.result.map(|result| result.count).ok_or_else(|| {
                 error(
                     Reason::OutcomeUnknown,
-                    "the sandbox restarted during this change; read the file to see whether it was made",
+                    "the sandbox restarted or lost its storage after this change began; read the file to see whether it was made",
                 )
             });
         }

@@ -1,7 +1,9 @@
 //! The record of whose sandbox this is, from which a lost database is rebuilt.
 
 use std::{
-    fs, io,
+    fs::{self, File},
+    io,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
@@ -10,6 +12,7 @@ use berth_proto::{
     sandbox::{DURABLE_FOLDERS, PRIVATE_FOLDER},
 };
 use prost::Message;
+use rustix::fs::{FallocateFlags, fallocate};
 
 /// The name carries the format's version.
 fn path() -> PathBuf {
@@ -27,21 +30,36 @@ pub(super) fn stored() -> io::Result<Option<Owner>> {
 
 /// Returns whether the sandbox had no owner before.
 pub(super) fn claim(owner: &Owner) -> io::Result<bool> {
-    let Some(stored) = stored()? else { return store(owner).map(|()| true) };
+    let Some(stored) = stored()? else { return store(owner, false).map(|()| true) };
     if (&stored.tenant, &stored.key) != (&owner.tenant, &owner.key) {
         return Err(io::Error::other("its storage belongs to another key"));
     }
     if stored != *owner {
         // A full disk must not lock the user out, and the old record still names the owner.
-        let _ = store(owner);
+        let _ = store(owner, true).or_else(|_| overwrite(owner));
     }
     Ok(false)
 }
 
-fn store(owner: &Owner) -> io::Result<()> {
+/// A first claim is not synced, since a new owner waits for it.
+fn store(owner: &Owner, sync: bool) -> io::Result<()> {
     let draft = path().with_extension("new");
     fs::write(&draft, owner.encode_to_vec())?;
-    fs::rename(draft, path())
+    if sync {
+        File::open(&draft)?.sync_all()?;
+    }
+    fs::rename(draft, path())?;
+    if sync { File::open(PRIVATE_FOLDER)?.sync_all() } else { Ok(()) }
+}
+
+/// Needs no new block as long as the record fits in those that it has. Without this, filling the disk
+/// would keep a narrowing of the sandbox's hosts out of the record.
+fn overwrite(owner: &Owner) -> io::Result<()> {
+    let (file, bytes) = (File::options().write(true).open(path())?, owner.encode_to_vec());
+    fallocate(&file, FallocateFlags::KEEP_SIZE, 0, bytes.len() as u64)?;
+    file.write_all_at(&bytes, 0)?;
+    file.set_len(bytes.len() as u64)?;
+    file.sync_all()
 }
 
 pub(super) fn folders_are_empty() -> bool {

@@ -54,14 +54,11 @@ use crate::{
     cgroup::Cgroup,
     disk::DiskWatch,
     idle::IdleClock,
-    ledger::{Digest, Ledger, digest},
+    ledger::{self, Ledger, digest},
     lock,
     supervisor::Pool,
     user::UserThreads,
 };
-
-/// The request of an id that was cancelled before it was started. It stands for any command.
-const FORESTALLED: Digest = [0; 16];
 
 pub(crate) struct Processes {
     settings: GuestSettings,
@@ -144,7 +141,7 @@ impl Processes {
         command.terminal = terminal.map(|_| Default::default());
         let asked = digest(&[&command.encode_to_vec(), &input]);
         if let Some(first) = self.find(&id)? {
-            if first.request == asked || first.request == FORESTALLED {
+            if first.request == asked || first.request == ledger::ANY_REQUEST {
                 return Ok((first, true));
             }
             return Err(error(
@@ -170,7 +167,7 @@ impl Processes {
         let stdio = open_stdio(terminal, request.open_stdin || !input.is_empty(), merged);
         let (stdin, pipes, ends) = stdio.map_err(launch::no_resources)?;
         let fds = ends.into_iter().chain(script).collect();
-        let record = self.ledger.begin(ledger_id(&id), asked)?;
+        let record = self.ledger.begin(ledger::of_process(&id), asked)?;
 
         let (controls, controls_received) = mpsc::unbounded_channel();
         let state = State { log: OutputLog::new(mode, room), phase: Phase::Starting, supervisor: None };
@@ -212,8 +209,10 @@ impl Processes {
     pub(crate) fn forestall(&self, id: &str) -> Result<(), Status> {
         if self.find(id)?.is_none() {
             let cancelled = End { kind: EndKind::Cancelled.into(), ..End::default() };
-            self.ledger
-                .finish(self.ledger.begin(ledger_id(id), FORESTALLED)?, handle::to_ledger(&cancelled, 0));
+            self.ledger.finish(
+                self.ledger.begin(ledger::of_process(id), ledger::ANY_REQUEST)?,
+                handle::to_ledger(&cancelled, 0),
+            );
         }
         Ok(())
     }
@@ -239,7 +238,7 @@ impl Processes {
         if let Some(process) = lock(&self.table).get(id) {
             return Ok(Some(process));
         }
-        Ok(self.ledger.find(&ledger_id(id))?.map(|record| Process::recalled(id, record)))
+        Ok(self.ledger.find(&ledger::of_process(id))?.map(|record| Process::recalled(id, record)))
     }
 }
 
@@ -259,10 +258,6 @@ fn open_stdio(
     }
     let ((stdin, input), (pipes, [output, errors])) = (Stdin::new(has_input)?, Pipes::open(merged)?);
     Ok((stdin, pipes, [input, output, errors]))
-}
-
-fn ledger_id(id: &str) -> Digest {
-    digest(&[b"process", id.as_bytes()])
 }
 
 fn notice(kind: NoticeKind, message: String) -> Notice {

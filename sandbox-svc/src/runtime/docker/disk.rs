@@ -93,13 +93,28 @@ impl HardDisks {
         options.map(|(name, value)| (name.into(), value.into())).into()
     }
 
-    /// Makes the image, or grows it, if need be.
-    pub(super) async fn attach(&self, volume: &str, limit: u64) -> io::Result<Attached> {
-        let (disks, folder) = (self.clone(), self.volumes.join(volume));
-        tokio::task::spawn_blocking(move || disks.attach_in(&folder, limit)).await?
+    pub(super) fn lacks_image(&self, volume: &str) -> bool {
+        matches!(self.volumes.join(volume).join(IMAGE).try_exists(), Ok(false))
     }
 
-    fn attach_in(&self, folder: &Path, limit: u64) -> io::Result<Attached> {
+    /// Whether e2fsck finds more wrong with the image than it can safely mend by itself.
+    pub(super) async fn is_damaged(&self, volume: &str) -> bool {
+        let (e2fsck, path) = (self.tools.join("e2fsck"), self.volumes.join(volume).join(IMAGE));
+        let check = move || {
+            let image = loop_device::lock_detached(&path).ok()?;
+            Command::new(e2fsck).arg("-fp").arg(&path).stdin(image).output().ok()?.status.code()
+        };
+        // 4 stands for errors that are left, and 8 for an image that is no file system.
+        matches!(tokio::task::spawn_blocking(check).await, Ok(Some(code)) if code & (4 | 8) != 0)
+    }
+
+    /// Grows the image if need be. With `may_format`, it makes one that is missing.
+    pub(super) async fn attach(&self, volume: &str, limit: u64, may_format: bool) -> io::Result<Attached> {
+        let (disks, folder) = (self.clone(), self.volumes.join(volume));
+        tokio::task::spawn_blocking(move || disks.attach_in(&folder, limit, may_format)).await?
+    }
+
+    fn attach_in(&self, folder: &Path, limit: u64, may_format: bool) -> io::Result<Attached> {
         let (path, mount_point, link) = (folder.join(IMAGE), folder.join(DATA), folder.join(DEVICE_LINK));
         // The engine wants the bind mounts' sources to exist before the disk is mounted over them.
         for (part, _) in DURABLE_FOLDERS {
@@ -108,7 +123,7 @@ impl HardDisks {
                 _ => {}
             }
         }
-        if !path.try_exists()? {
+        if may_format && !path.try_exists()? {
             self.format(&path, &mount_point, limit)?;
         }
         let device = loop_device::attach(&path, |image| self.grow(image, &path, limit))?;

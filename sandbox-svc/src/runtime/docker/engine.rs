@@ -9,7 +9,7 @@ use std::{
 use bollard::{
     Docker,
     errors::Error,
-    models::{ContainerCreateBody, ContainerInspectResponse, SystemInfo},
+    models::{ContainerCreateBody, ContainerInspectResponse, SystemInfo, Volume},
     query_parameters::{CreateContainerOptions, RemoveContainerOptions, RemoveVolumeOptions},
 };
 use tokio::time::{Instant, sleep, timeout};
@@ -158,7 +158,11 @@ impl Engine {
     }
 
     pub(super) async fn has_volume(&self, name: &str) -> Result<bool> {
-        Ok(found(self.api.inspect_volume(name).await).map_err(self.failed("look up a volume"))?.is_some())
+        Ok(self.volume(name).await?.is_some())
+    }
+
+    pub(super) async fn volume(&self, name: &str) -> Result<Option<Volume>> {
+        found(self.api.inspect_volume(name).await).map_err(self.failed("look up a volume"))
     }
 
     /// Describes a failure to do `step`.

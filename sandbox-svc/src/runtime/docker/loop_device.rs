@@ -53,6 +53,19 @@ pub(super) fn attach(path: &Path, prepare: impl FnOnce(&File) -> io::Result<()>)
     }
 }
 
+/// The image, open and locked. It fails if the image stays attached to a device.
+pub(super) fn lock_detached(path: &Path) -> io::Result<File> {
+    let (image, began) = (open(path)?, Instant::now());
+    loop {
+        match image.try_lock() {
+            Err(TryLockError::WouldBlock) if began.elapsed() < DETACH_TIME => {
+                sleep(Duration::from_millis(10))
+            }
+            locked => return Ok(locked.map(|()| image)?),
+        }
+    }
+}
+
 fn attach_new(image: &File) -> io::Result<File> {
     // SAFETY: the structure is plain integers, for which zero is valid.
     let mut config: loop_config = unsafe { std::mem::zeroed() };

@@ -5,6 +5,7 @@ mod direct;
 mod disk;
 mod engine;
 mod guest;
+mod lock;
 mod loop_device;
 mod relay;
 mod storage;
@@ -34,6 +35,15 @@ use crate::{
 
 /// The guest needs about a second at worst; after this the engine kills it.
 const STOP_SECONDS: i32 = 5;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Launch {
+    New,
+    /// Its storage must be there, and its container is replaced if that is out of date.
+    Resume,
+    /// As little as possible is changed.
+    Revive,
+}
 
 pub(crate) struct DockerRuntime {
     engine: Engine,
@@ -78,8 +88,8 @@ impl DockerRuntime {
         }
     }
 
-    /// The container is only a shell around the storage, and with `renew` is replaced when out of date.
-    async fn launch(&self, unit: &str, template: &Template, renew: bool) -> Result<DiskLimit> {
+    /// The container is only a shell around the storage.
+    async fn launch(&self, unit: &str, template: &Template, kind: Launch) -> Result<DiskLimit> {
         let name = container::name(unit);
         let existing = self.inspect(unit).await?;
         if existing.as_ref().is_some_and(|existing| condition_of(existing) != Condition::Stopped) {
@@ -87,12 +97,18 @@ impl DockerRuntime {
         }
         let image = self.image_for(template, existing.as_ref()).await?;
         // Holds the loop device until the engine has mounted it.
-        let storage = self.prepare_storage(unit, template).await?;
-        let wanted = self.describe(unit, template, &image, &storage);
+        let storage = self.prepare_storage(unit, template, kind).await?;
+        let mut wanted = self.describe(unit, template, &image, &storage);
+        if kind != Launch::New {
+            storage::label_substitutes(&mut wanted);
+        }
         if !self.throwaway {
             self.deliver_guest(&image.id).await?;
         }
-        if !existing.as_ref().is_some_and(|existing| !renew || container::is_current(existing, &wanted)) {
+        if !existing
+            .as_ref()
+            .is_some_and(|existing| kind == Launch::Revive || container::is_current(existing, &wanted))
+        {
             if existing.is_some() {
                 info!(unit, "replacing an outdated container");
                 self.engine.remove_container(&name).await?;
@@ -102,6 +118,9 @@ impl DockerRuntime {
         }
         if self.throwaway {
             self.copy_guest_into(&name).await?;
+        } else if kind == Launch::Resume {
+            // Until a container held them, the volumes could still be removed.
+            self.find_storage(unit).await?;
         }
         self.engine
             .api
@@ -169,11 +188,26 @@ impl Runtime for DockerRuntime {
     }
 
     async fn start(&self, unit: &str, template: &Template) -> Result<DiskLimit> {
-        self.engine.guard(self.launch(unit, template, true)).await
+        self.engine.guard(self.launch(unit, template, Launch::New)).await
+    }
+
+    async fn resume(&self, unit: &str, template: &Template) -> Result<DiskLimit> {
+        match self.engine.guard(self.launch(unit, template, Launch::Resume)).await {
+            Err(RuntimeError::Refused(cause)) => {
+                self.check_storage(unit).await?;
+                self.check_disk(unit).await?;
+                Err(RuntimeError::Refused(cause))
+            }
+            started => started,
+        }
+    }
+
+    async fn check_storage(&self, unit: &str) -> Result<()> {
+        self.engine.guard(self.find_storage(unit)).await
     }
 
     async fn revive(&self, unit: &str, fallback: &Template) -> Result<()> {
-        self.engine.guard(self.launch(unit, fallback, false)).await.map(drop)
+        self.engine.guard(self.launch(unit, fallback, Launch::Revive)).await.map(drop)
     }
 
     async fn condition(&self, unit: &str) -> Result<Condition> {
@@ -254,6 +288,18 @@ impl Runtime for DockerRuntime {
         if !self.throwaway {
             let _ = self.engine.guard(self.remove_unused_guests(all)).await;
         }
+    }
+
+    async fn lock_holder(&self, name: &str) -> Result<Option<String>> {
+        self.engine.guard(self.read_lock(name)).await
+    }
+
+    async fn make_lock(&self, name: &str, holder: &str) -> Result<String> {
+        self.engine.guard(self.create_lock(name, holder)).await
+    }
+
+    async fn remove_lock(&self, name: &str) -> Result<()> {
+        self.engine.guard(self.engine.remove_volume(name)).await
     }
 }
 

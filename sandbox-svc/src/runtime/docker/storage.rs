@@ -6,17 +6,19 @@ use berth_proto::{
     sandbox::{DURABLE_FOLDERS, PRIVATE_FOLDER},
     v1::DiskLimit,
 };
-use bollard::models::{Mount, MountType, VolumeCreateRequest};
+use bollard::models::{ContainerCreateBody, Mount, MountType, VolumeCreateRequest};
 use futures_util::future::try_join_all;
 
-use super::{DockerRuntime, container::mount, disk::Attached, engine::Image};
+use super::{DockerRuntime, Launch, container::mount, disk::Attached, engine::Image};
 use crate::{
     config::Template,
-    runtime::{Result, Runtime, RuntimeError},
+    runtime::{Result, Runtime, RuntimeError, UNIT_LABEL},
 };
 
 const DISK: &str = "disk";
 const PRIVATE: &str = "private";
+/// On an empty volume that the engine made in place of one that had gone.
+const SUBSTITUTE_LABEL: &str = "berth.substitute";
 
 pub(super) enum Storage {
     /// A volume for each folder.
@@ -43,15 +45,83 @@ fn image_volume(unit: &str, index: usize) -> String {
     volume(unit, &format!("image-{index}"))
 }
 
+/// The engine makes any volume that a container names, and only then uses the labels given here.
+pub(super) fn label_substitutes(container: &mut ContainerCreateBody) {
+    let mounts = container.host_config.iter_mut().flat_map(|host| host.mounts.iter_mut().flatten());
+    for labels in mounts.filter_map(|mount| mount.volume_options.as_mut()?.labels.as_mut()) {
+        if labels.contains_key(UNIT_LABEL) {
+            labels.insert(SUBSTITUTE_LABEL.into(), String::new());
+        }
+    }
+}
+
 impl DockerRuntime {
-    pub(super) async fn prepare_storage(&self, unit: &str, template: &Template) -> Result<Storage> {
+    /// Fails with [`RuntimeError::Lost`] unless every part of the unit's storage is there.
+    pub(super) async fn find_storage(&self, unit: &str) -> Result<()> {
+        let lost = |how: String| Err(RuntimeError::Lost(how));
+        if self.throwaway {
+            // Its volumes go when its container stops.
+            let is_there = self.inspect(unit).await?.is_some();
+            return if is_there { Ok(()) } else { lost("its container has ended".into()) };
+        }
+        let disk = volume(unit, DISK);
+        if self.engine.has_volume(&disk).await? {
+            return match &self.hard_disks {
+                Ok(disks) if disks.lacks_image(&disk) => {
+                    lost(format!("the Docker volume {disk} has no disk in it"))
+                }
+                _ => Ok(()),
+            };
+        }
+        let parts: Vec<_> = DURABLE_FOLDERS.iter().map(|(part, _)| *part).chain([PRIVATE]).collect();
+        let mut missing = Vec::new();
+        for name in parts.iter().map(|part| volume(unit, part)) {
+            if self
+                .engine
+                .volume(&name)
+                .await?
+                .is_none_or(|found| found.labels.contains_key(SUBSTITUTE_LABEL))
+            {
+                missing.push(name);
+            }
+        }
+        match missing.len() {
+            0 => Ok(()),
+            all if all == parts.len() => {
+                lost(format!("Docker has none of its volumes, named {}", volume(unit, "*")))
+            }
+            _ => lost(format!("Docker no longer has the volumes {}", missing.join(", "))),
+        }
+    }
+
+    /// For a unit that did not start. Fails with [`RuntimeError::Lost`] if its disk is past repair.
+    pub(super) async fn check_disk(&self, unit: &str) -> Result<()> {
+        let (Ok(disks), name) = (&self.hard_disks, volume(unit, DISK)) else { return Ok(()) };
+        if disks.is_damaged(&name).await {
+            return Err(RuntimeError::Lost(format!(
+                "the file system in the Docker volume {name} is damaged"
+            )));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn prepare_storage(
+        &self,
+        unit: &str,
+        template: &Template,
+        kind: Launch,
+    ) -> Result<Storage> {
         let name = volume(unit, DISK);
+        if kind == Launch::Resume {
+            self.find_storage(unit).await?;
+        }
         if self.throwaway {
             return Ok(Storage::Volumes);
         }
         let exists = self.engine.has_volume(&name).await?;
         if !exists
-            && (self.disk_limit(template) == DiskLimit::Watched
+            && (kind != Launch::New
+                || self.disk_limit(template) == DiskLimit::Watched
                 || self.engine.has_volume(&volume(unit, DURABLE_FOLDERS[0].0)).await?)
         {
             return Ok(Storage::Volumes);
@@ -70,7 +140,7 @@ impl DockerRuntime {
             };
             self.engine.api.create_volume(request).await.map_err(self.engine.failed("create a volume"))?;
         }
-        let attached = disks.attach(&name, template.disk).await;
+        let attached = disks.attach(&name, template.disk, kind != Launch::Resume).await;
         attached.map(Storage::Disk).map_err(|cause| {
             RuntimeError::Refused(format!("cannot prepare the sandbox's disk ({cause}); check the free space and loop devices of Docker's host"))
         })

@@ -3,6 +3,7 @@
 mod cluster;
 pub(crate) mod inside;
 mod isolation;
+mod lock;
 mod pod;
 mod retry;
 mod standing;
@@ -178,6 +179,30 @@ impl Runtime for KubernetesRuntime {
         self.launch(self.describe_pod(unit, template)).await.map(|_| DiskLimit::Watched)
     }
 
+    async fn resume(&self, unit: &str, template: &Template) -> Result<DiskLimit> {
+        self.stop(unit).await?;
+        self.check_storage(unit).await?;
+        match self.launch(self.describe_pod(unit, template)).await {
+            Ok(_) => Ok(DiskLimit::Watched),
+            // The claim may have gone while the pod waited for it.
+            Err(cause) => self.check_storage(unit).await.and(Err(cause)),
+        }
+    }
+
+    async fn check_storage(&self, unit: &str) -> Result<()> {
+        let name = pod::name(unit);
+        let claim = self.cluster.call("read a volume claim", self.cluster.claims.get_opt(&name)).await?;
+        match claim.filter(|claim| claim.metadata.deletion_timestamp.is_none()) {
+            None => Err(RuntimeError::Lost(format!("its volume claim {name} has been deleted"))),
+            Some(claim)
+                if claim.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Lost") =>
+            {
+                Err(RuntimeError::Lost(format!("the volume of its claim {name} has been deleted")))
+            }
+            Some(_) => Ok(()),
+        }
+    }
+
     async fn revive(&self, unit: &str, fallback: &Template) -> Result<()> {
         self.start(unit, fallback).await.map(drop)
     }
@@ -274,5 +299,17 @@ impl Runtime for KubernetesRuntime {
 
     async fn tidy(&self, _: bool) {
         self.remove_ended_probes().await;
+    }
+
+    async fn lock_holder(&self, name: &str) -> Result<Option<String>> {
+        self.read_lock(name).await
+    }
+
+    async fn make_lock(&self, name: &str, holder: &str) -> Result<String> {
+        self.create_lock(name, holder).await
+    }
+
+    async fn remove_lock(&self, name: &str) -> Result<()> {
+        self.delete_lock(name).await
     }
 }

@@ -1,0 +1,96 @@
+//! What a guest keeps in its storage for the service, so that a lost database can be rebuilt.
+
+use std::{collections::BTreeMap, time::SystemTime};
+
+use berth_proto::{
+    error,
+    guest::{self, HelloRequest},
+    v1::Reason,
+};
+use serde::{Deserialize, Serialize};
+use tonic::Status;
+
+use super::{driver::Driver, loss::is_loss};
+use crate::{
+    config::Limits,
+    link::Link,
+    network::Rule,
+    store::{Record, State},
+};
+
+/// It has no lifetime, which may have been renewed since.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Keepsake {
+    pub(super) id: String,
+    /// Missing where the name is the id.
+    pub(super) tenant_name: Option<String>,
+    pub(super) labels: BTreeMap<String, String>,
+    pub(super) env: BTreeMap<String, String>,
+    pub(super) allow: Option<Vec<Rule>>,
+    pub(super) narrowed_by_key: bool,
+    pub(super) granted: Option<Vec<Rule>>,
+    pub(super) lowered: Limits,
+    pub(super) created_at: Option<SystemTime>,
+}
+
+impl Keepsake {
+    pub(super) fn of(record: &Record, tenant_name: String) -> String {
+        let details = record.details.clone();
+        let keepsake = Self {
+            id: record.id.clone(),
+            tenant_name: Some(tenant_name),
+            labels: record.labels.clone(),
+            env: details.env,
+            allow: details.allow,
+            narrowed_by_key: details.narrowed_by_key,
+            granted: details.granted,
+            lowered: details.lowered,
+            created_at: details.created_at,
+        };
+        serde_json::json!(keepsake).to_string()
+    }
+
+    pub(super) fn read(owner: &guest::Owner) -> Self {
+        serde_json::from_str(&owner.details).unwrap_or_default()
+    }
+}
+
+impl Driver {
+    /// Brings the keepsake up to date, whatever the sandbox's state, and leaves it in that state. The
+    /// guest of a stopped sandbox runs for a moment, outside every quota, and takes no call.
+    pub(super) async fn write_keepsake(&mut self) -> Result<(), Status> {
+        if self.current()?.state == State::Running {
+            self.relink().await?;
+        }
+        let (mut record, shared) = (self.current()?, self.shared.clone());
+        let written = match (record.state, self.slot.link()) {
+            (State::Running, Some(link)) => self.tell(&link, &record).await,
+            (State::Paused, _) => {
+                shared.runtime.set_paused(&record.unit, false).await?;
+                let link = shared.open_link(&record.unit, HelloRequest::default()).await;
+                let written = async { self.tell(&link?, &record).await }.await;
+                shared.runtime.set_paused(&record.unit, true).await?;
+                written
+            }
+            _ => {
+                let template = self.template_of(&record)?;
+                let link = self.resume_unit(&mut record, &template).await;
+                let written = async { self.tell(&link?, &record).await }.await;
+                shared.runtime.stop(&record.unit).await?;
+                written
+            }
+        };
+        // What has no storage cannot be recovered with the old list either.
+        written.or_else(|status| if is_loss(&status) { Ok(()) } else { Err(status) })
+    }
+
+    async fn tell(&self, link: &Link, record: &Record) -> Result<(), Status> {
+        let hello = self.shared.hello(record);
+        link.hello(hello.clone()).await?;
+        if link.hello(HelloRequest::default()).await?.owner == hello.owner {
+            return Ok(());
+        }
+        Err(error(Reason::DiskFull, "the sandbox's disk has no room for it; free some"))
+    }
+}

@@ -1,0 +1,92 @@
+//! A sandbox that had storage and has lost it stays stopped, and says so to every call, until it is
+//! restored or reset. Each call looks again, so storage that was only out of reach is used once it is back.
+
+use berth_proto::{
+    error,
+    guest::HelloRequest,
+    reason_of,
+    v1::{Cause, DiskLimit, Reason},
+};
+use tonic::Status;
+use tracing::error;
+
+use super::{Target, Use, driver::Driver};
+use crate::{
+    config::Template,
+    link::Link,
+    runtime::RuntimeError,
+    store::{Record, State},
+};
+
+pub(super) fn is_loss(status: &Status) -> bool {
+    reason_of(status) == Some(Reason::StorageLost)
+}
+
+impl Driver {
+    /// Starts the guest on the storage that the sandbox had.
+    pub(super) async fn resume_unit(&self, record: &mut Record, template: &Template) -> Result<Link, Status> {
+        let shared = &self.shared;
+        let tenant = shared.access.tenant(&self.owner.tenant)?;
+        let _turn = shared.queue.turn(Some(&tenant)).await;
+        record.details.hard_disk = shared.runtime.resume(&record.unit, template).await? == DiskLimit::Hard;
+        // The runtime cannot tell a volume that was emptied, or made again under its old name.
+        let link = shared.open_link(&record.unit, HelloRequest::default()).await?;
+        if link.greeting().pristine && !record.details.maybe_unclaimed {
+            return Err(
+                RuntimeError::Lost("its volume is empty, and no longer names its owner".into()).into()
+            );
+        }
+        link.hello(shared.hello(record)).await?;
+        Ok(link)
+    }
+
+    /// Fails if the storage of a stopped sandbox is missing.
+    pub(super) async fn check_storage(&mut self) -> Result<(), Status> {
+        match self.shared.runtime.check_storage(&self.current()?.unit).await {
+            Ok(()) => Ok(()),
+            Err(cause) => Err(self.note_if_lost(cause.into()).await),
+        }
+    }
+
+    /// Records a loss, with its event, and returns the error for the caller. Any other failure is
+    /// returned as it is.
+    pub(super) async fn note_if_lost(&mut self, failure: Status) -> Status {
+        if !is_loss(&failure) {
+            return failure;
+        }
+        let how = failure.message();
+        if let Some(mut record) = self.record.clone().filter(|record| record.state == State::Stopped)
+            && !record.details.storage_lost
+        {
+            error!(id = record.id, "the sandbox has lost its storage: {how}");
+            (record.cause, record.details.stop_cause) = (Cause::StorageLost, Cause::StorageLost.into());
+            (record.details.storage_lost, record.details.stop_detail) = (true, how.into());
+            // If this fails, the next call finds the loss again.
+            let _ = self.save(record).await;
+        }
+        let message = format!(
+            "the sandbox of key {:?} has lost its storage: {how}. Bring back a snapshot with \
+             `berth snapshot restore KEY ID`, or start with no files with `berth reset KEY`",
+            self.owner.key
+        );
+        error(Reason::StorageLost, message)
+    }
+
+    pub(super) async fn reset(&mut self, target: &Target) -> Result<(Record, bool), Status> {
+        let record = target.pick(self.settled().await?)?;
+        let is_suspect = record.state == State::Stopped
+            && (record.details.storage_lost || self.check_storage().await.is_err());
+        if !is_suspect {
+            return Ok((record, false));
+        }
+        // Storage that has come back must not be thrown away.
+        match self.wake(Use::Work).await {
+            Ok(lease) => Ok((lease.record().clone(), false)),
+            Err(status) if is_loss(&status) => {
+                self.replace_unit(None, Cause::Reset, None, String::new()).await?;
+                Ok((target.pick(self.record.clone())?, true))
+            }
+            Err(status) => Err(status),
+        }
+    }
+}

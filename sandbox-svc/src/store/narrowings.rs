@@ -1,0 +1,35 @@
+//! The hosts that a tenant has narrowed a key to, kept for the key's next sandbox. Otherwise the key's
+//! own token could get the template's list back by destroying its sandbox.
+
+use std::time::SystemTime;
+
+use super::{
+    Owner, Record, Result, Store, erasures, from_json, json,
+    sql::{Work, sql},
+};
+use crate::network::Rule;
+
+/// For a sandbox that has been destroyed.
+pub(super) async fn keep(work: &mut Work, record: &Record) -> Result<()> {
+    let Owner { tenant, key } = &record.owner;
+    sql!("DELETE FROM narrowings WHERE tenant = $1 AND key = $2", tenant, key).run(&mut *work).await?;
+    let made_at = record.details.created_at.unwrap_or(SystemTime::UNIX_EPOCH);
+    if let Some(hosts) = record.details.granted_hosts()
+        && !erasures::is_erased((&mut *work).into(), &record.owner, made_at).await?
+    {
+        sql!("INSERT INTO narrowings VALUES ($1, $2, $3)", tenant, key, json(hosts)).run(work).await?;
+    }
+    Ok(())
+}
+
+impl Store {
+    pub(crate) async fn narrowing(&self, owner: &Owner) -> Result<Option<Vec<Rule>>> {
+        let select = "SELECT hosts FROM narrowings WHERE tenant = $1 AND key = $2";
+        let hosts: Option<String> = sql!(select, &owner.tenant, &owner.key).first(&self.pool).await?;
+        Ok(hosts.as_deref().map(from_json).transpose()?)
+    }
+
+    pub(crate) async fn count_narrowings(&self, tenant: &str) -> Result<i64> {
+        Ok(sql!("SELECT count(*) FROM narrowings WHERE tenant = $1", tenant).one(&self.readers).await?)
+    }
+}
