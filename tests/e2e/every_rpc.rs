@@ -151,7 +151,7 @@ fn cases(snapshot_id: String, token_id: String) -> Vec<Case> {
         case!("RevokeToken", [Some(TokenNotFound), Some(Forbidden)], RevokeTokenRequest { token_id }),
         case!("SetQuota", admins, SetQuotaRequest { tenant }),
         case!("ListTenants", admins, ListTenantsRequest {}),
-        case!("DeleteTenant", admins, DeleteTenantRequest { tenant: "intruder".into() }),
+        case!("DeleteTenant", admins, DeleteTenantRequest { tenant }),
         case!("Recover", admins, RecoverRequest {}),
         case!("ListErasures", open, ListErasuresRequest {}),
         case!("EraseUser", not_for_keys, EraseUserRequest { key: "nobody".into() }),

@@ -15,10 +15,7 @@ use crate::store::{Details, State};
 impl Sandboxes {
     /// For a caller whose copy has ended. A timer does the same a moment later, if this fails.
     pub(crate) async fn rest_again(self: &Arc<Self>, target: &Target) {
-        let lease = self.linked(target, Use::Watch);
-        if lease.is_some_and(|lease| lease.record().is_awake_only_for_copy()) {
-            let _ = self.ask(&target.owner, Request::Rest).await;
-        }
+        let _ = self.ask(&target.owner, Request::Rest).await;
     }
 }
 
