@@ -49,6 +49,8 @@ pub enum ErrorKind {
     BackendUnavailable,
     /// Checkpoints or the store cannot be read or written.
     Storage,
+    /// The disk that holds checkpoints or the store is full.
+    StorageFull,
     /// Another run has changed the thread.
     Conflict,
     /// A decision does not fit the calls that wait.

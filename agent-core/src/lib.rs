@@ -34,6 +34,7 @@ mod mcp;
 mod message;
 mod middleware;
 mod model;
+mod offloaded;
 mod permissions;
 mod preview;
 mod profile;
@@ -63,9 +64,10 @@ pub use middleware::{
     ToolRetry,
 };
 pub use model::{ApiModel, ApiModelBuilder, Model, ModelInfo, ModelRequest, Reply, StopReason, Usage};
+pub use offloaded::Offloaded;
 pub use permissions::Permission;
 pub use profile::Profile;
-pub use service::{AgentService, HostedAgent, User};
+pub use service::{AgentService, HostedAgent, ServiceLimits, User};
 pub use state::{Slot, State};
 pub use storage::{Database, InMemory, Store, StoreItem};
 pub use subagents::{

@@ -198,7 +198,8 @@ async fn a_users_threads_branches_and_prompts_are_limited() {
     let copies = "WITH RECURSIVE counter(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM counter WHERE n < 9998) \
         INSERT INTO served (id, tenant, user, sandbox_key, status, has_work, record) \
         SELECT 'copy' || n, tenant, user, iif(n <= 10, 'branch' || n, sandbox_key), status, 0, record \
-        FROM counter, (SELECT * FROM served LIMIT 1)";
+        FROM counter, (SELECT * FROM served LIMIT 1); \
+        INSERT OR IGNORE INTO sizes SELECT id, tenant, user, 0, 0 FROM served";
     sqlx::raw_sql(copies).execute(&database).await.unwrap();
     database.close().await;
 
@@ -249,6 +250,15 @@ async fn sixteen_prompts_wait_and_a_cancel_drops_those_behind_a_failure() {
     client.cancel(&id).await.unwrap();
     turn(&client, &id, json!([])).await;
     assert!(!model.requests().iter().any(|request| request.to_string().contains("queued")));
+}
+
+#[tokio::test]
+async fn it_starts_no_sandbox_service_that_would_take_its_database() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = cli::berth_in(folder.path(), &["agent", "serve", "--model=openai-chat:m"]);
+    finish(command.env("BERTH_DATABASE", "postgres://"))
+        .await
+        .assert_fails(1, &["start `berth serve` first"]);
 }
 
 #[tokio::test]

@@ -22,18 +22,18 @@ use crate::support::{
 };
 
 /// The records only grow older.
-const SERVICE: &str = "audit.delete_after = '36500d'\n\
+pub(crate) const SERVICE: &str = "audit.delete_after = '36500d'\n\
     [templates.default]\nimage = 'berth-test-busybox'\ndisk = '8MiB'\nallow = ['*.berth.test']\n";
-const AGENT: &str = "routes = { '/memories' = 'store' }\ninterrupt_on = { delete = true }\n";
+pub(crate) const AGENT: &str = "routes = { '/memories' = 'store' }\ninterrupt_on = { delete = true }\n";
 /// The command that made each workspace, under the id `first`.
 const FILES: &str =
     "printf plum > fruit; chmod 750 fruit; ln -s fruit link; printf pear > ~/note; echo ran >> runs; exit 3";
 
-fn fixture(name: &str) -> PathBuf {
+pub(crate) fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/0.1.0").join(name)
 }
 
-fn copy(name: &str, to: &Path) {
+pub(crate) fn copy(name: &str, to: &Path) {
     fs::create_dir_all(to.parent().unwrap()).unwrap();
     fs::copy(fixture(name), to).unwrap();
 }
@@ -174,11 +174,11 @@ async fn threads_open_and_go_on_with_their_files_and_their_store() {
     assert_serves(&service, &model, "").await;
 }
 
-fn reads() -> serde_json::Value {
+pub(crate) fn reads() -> serde_json::Value {
     json!([["read_file", {"file_path": "/notes.txt"}], ["read_file", {"file_path": "/memories/likes"}]])
 }
 
-fn assert_read(answer: &str) {
+pub(crate) fn assert_read(answer: &str) {
     let results = results(answer);
     assert!(results[0].contains("quince") && results[1].contains("figs"), "{results:?}");
 }

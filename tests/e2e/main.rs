@@ -3,11 +3,15 @@
 mod agent;
 mod agent_cli;
 mod agent_crashes;
+mod agent_deletion;
+mod agent_erasure;
 mod agent_examples;
+mod agent_limits;
 mod agent_replicas;
 mod agent_service;
 mod agent_strangers;
 mod agent_tasks;
+mod agent_upgrade;
 mod api;
 mod audit_masking;
 mod bad_input;

@@ -32,7 +32,7 @@ pub(super) enum Owner {
 impl Owner {
     fn tenant(&self) -> Option<&str> {
         match self {
-            Self::User(user) => Some(&user.tenant),
+            Self::User(user) => Some(&user.tenant_id),
             _ => None,
         }
     }

@@ -6,6 +6,8 @@ use crate::{
     Block, Context, Invocation, Middleware, NextTool, Result,
     backend::BackendErrorKind,
     message::text_of,
+    offloaded,
+    service::Hosting,
     tools::{Output, READING_TOOLS, bound, is_name_character},
 };
 
@@ -41,10 +43,7 @@ impl Middleware for Offload {
 /// A call's id alone is not unique among turns, or among the threads that share a sandbox.
 pub(super) fn result_path(call_id: &str, context: &Context) -> String {
     let id: String = call_id.chars().take(64).map(|c| if is_name_character(c) { c } else { '_' }).collect();
-    context
-        .scope
-        .backend
-        .artifact(&format!("large_tool_results/{id}-{:.8}", uuid::Uuid::new_v4().to_string()))
+    offloaded::new_path(offloaded::RESULTS, &format!("{id}-"), context)
 }
 
 pub(crate) fn replace_text(blocks: &mut Vec<Block>, text: String) {
@@ -54,6 +53,9 @@ pub(crate) fn replace_text(blocks: &mut Vec<Block>, text: String) {
 
 /// Whether the file was written. A full disk is no reason to end a run.
 pub(super) async fn keep(path: &str, content: Vec<u8>, context: &Context) -> Result<bool> {
+    if let Some(hosting) = context.get::<Hosting>() {
+        hosting.note_offloading().await?;
+    }
     match context.files().write(path, content.into(), context).await {
         Err(error) if error.kind() != BackendErrorKind::Unavailable => {
             context.emit(crate::Event::Warning(format!(

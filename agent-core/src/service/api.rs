@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use berth_proto::v1::{agent_service_server::AgentService, *};
+use berth_proto::{
+    limits,
+    v1::{agent_service_server::AgentService, *},
+};
 use futures_util::stream::BoxStream;
 use tonic::{Request, Response, Status};
 
-use super::{Answer, Caller, Core, Refusal};
+use super::{Answer, Caller, Core, Refusal, gate::Share, threads::PAGE_BYTES};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -35,10 +38,22 @@ impl Api {
     where
         F: Future<Output = Answer<T>> + Send + 'static,
     {
-        let (headers, _, request) = request.into_parts();
-        let caller = self.0.authenticate(&headers).await?;
-        Ok(Response::new(self.0.detached(work(self.0.clone(), caller, request)).await?))
+        let (_, mut extensions, request) = request.into_parts();
+        let caller =
+            extensions.remove().ok_or_else(|| Status::internal("the call has not passed the gate"))?;
+        let work = work(self.0.clone(), caller, request);
+        // The extensions hold the call's share of memory, which the work needs even if its caller hangs up.
+        let work = async move {
+            let _share = extensions;
+            work.await
+        };
+        Ok(Response::new(self.0.detached(work).await?))
     }
+}
+
+/// Counts a reply that can be large toward its caller's bytes in flight, before it is made.
+fn reserve_reply<R>(request: &Request<R>, bytes: usize) -> Result<(), Status> {
+    request.extensions().get::<Arc<Share>>().map_or(Ok(()), |share| share.add(bytes as u64))
 }
 
 #[tonic::async_trait]
@@ -51,6 +66,9 @@ impl AgentService for Api {
     }
 
     async fn get_thread(&self, request: Request<GetThreadRequest>) -> Reply<GetThreadResponse> {
+        if request.get_ref().first_message.is_some() {
+            reserve_reply(&request, PAGE_BYTES)?;
+        }
         self.answer(request, |core, caller, request| async move { core.get(&caller, request).await }).await
     }
 
@@ -98,6 +116,7 @@ impl AgentService for Api {
     }
 
     async fn get_thread_file(&self, request: Request<GetThreadFileRequest>) -> Reply<GetThreadFileResponse> {
+        reserve_reply(&request, limits::CONTENT_BYTES)?;
         self.answer(request, |core, caller, request| async move {
             Ok(GetThreadFileResponse { content: core.file(&caller, request).await? })
         })

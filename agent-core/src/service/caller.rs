@@ -1,5 +1,7 @@
 //! Who is asking. The sandbox service is the one authority on tokens, and is asked at each call.
 
+use std::sync::Arc;
+
 use berth_client::Role;
 use berth_proto::{limits, v1::Reason};
 use tonic::metadata::MetadataMap;
@@ -11,35 +13,51 @@ use super::{Answer, Core, Record, Refusal};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct User {
-    /// Two tenants can have users of one name, so a namespace needs both.
+    /// The tenant's name. Once the tenant is removed, a new one can have the same name.
     pub tenant: String,
+    /// The tenant's id, which is never reused. Two tenants can have users of one name, so keep a user's
+    /// data under this and `name`.
+    pub tenant_id: String,
     /// The user's name, which is the key of their sandbox.
     pub name: String,
 }
 
 impl User {
-    /// A user with these fields.
+    /// A user of a tenant whose id is its name.
     pub fn new(tenant: impl Into<String>, name: impl Into<String>) -> Self {
-        Self { tenant: tenant.into(), name: name.into() }
+        let tenant = tenant.into();
+        Self { tenant_id: tenant.clone(), tenant, name: name.into() }
     }
 }
 
 #[derive(Clone)]
 pub(crate) struct Caller {
+    /// The tenant's id.
     pub(super) tenant: String,
+    pub(super) tenant_name: Option<String>,
     /// `None` may act for every user of the tenant.
     pub(super) user: Option<String>,
     pub(super) template: Option<String>,
+    /// The sequence number of the tenant's last erasure when the caller's token was checked.
+    pub(super) last_erasure: u64,
+}
+
+/// What the service knows of its own token.
+pub(super) struct Own {
+    /// The id of the one tenant that it serves, unless the token is an admin's.
+    pub(super) only_tenant: Option<String>,
 }
 
 impl Caller {
     pub(super) fn owner_of(record: &Record) -> Self {
-        let Record { tenant, user, token_template: template, .. } = record.clone();
-        Self { tenant, user: Some(user), template }
+        let Record { tenant, tenant_name, user, token_template: template, .. } = record.clone();
+        // An erasure of this user stops the run, and then looks again for tasks that it has started.
+        Self { tenant, tenant_name, user: Some(user), template, last_erasure: u64::MAX }
     }
 
     pub(super) fn sees(&self, record: &Record) -> bool {
-        self.tenant == record.tenant && self.user.as_ref().is_none_or(|user| *user == record.user)
+        let is_theirs = self.user.as_ref().is_none_or(|user| *user == record.user);
+        self.tenant == record.tenant && is_theirs && !record.removing
     }
 
     /// The user that a request means, if it means one.
@@ -60,7 +78,7 @@ impl Caller {
 }
 
 impl Core {
-    pub(super) async fn authenticate(&self, headers: &MetadataMap) -> Answer<Caller> {
+    pub(super) async fn authenticate(self: &Arc<Self>, headers: &MetadataMap) -> Answer<Caller> {
         let header =
             |name| headers.get(name).and_then(|value| value.to_str().ok()).filter(|text| !text.is_empty());
         let secret =
@@ -70,21 +88,44 @@ impl Core {
                     "the call has no token; send one of the sandbox service's",
                 )
             })?;
-        let (mut client, named) = (self.sandboxes.with_token(secret)?, header("berth-tenant"));
-        if let Some(tenant) = named {
-            client = client.in_tenant(tenant)?;
+        let mut client = self.sandboxes.with_token(secret)?;
+        if let Some(id) = header("berth-tenant-id") {
+            client = client.in_tenant_with_id(id)?;
+        } else if let Some(name) = header("berth-tenant") {
+            client = client.in_tenant(name)?;
         }
-        let token = client.who_am_i().await?;
-        let tenant = named.filter(|_| token.role == Role::Admin).map_or(token.tenant, String::from);
-        let own = self.own_token.get_or_try_init(|| self.sandboxes.who_am_i()).await.map_err(|error| {
+        let identity = client.identify().await?;
+        let (token, tenant) = (identity.token, identity.tenant_id);
+        let is_known = matches!(token.role, Role::Admin | Role::Tenant) || token.key.is_some();
+        if !is_known || self.own().await?.only_tenant.as_ref().is_some_and(|own| *own != tenant) {
+            return Err(Refusal::new(Reason::Forbidden, "this agent service is for another tenant"));
+        }
+        let last_erasure = self.catch_up(&tenant, identity.last_erasure).await?;
+        let tenant_name = Some(identity.tenant_name);
+        Ok(Caller { tenant, tenant_name, user: token.key, template: token.template, last_erasure })
+    }
+
+    /// Every call, run and erasure waits for this, so it is also where an upgrade is finished.
+    pub(super) async fn own(&self) -> Answer<&Own> {
+        // The callers of an outage do not wait for each other's attempts to reach the sandbox service.
+        if let Some(own) = self.own.get() {
+            return Ok(own);
+        }
+        let identity = self.sandboxes.identify().await.map_err(|error| {
             let is_refused = error.kind() == berth_client::ErrorKind::Unauthenticated;
             let message = "the agent service's own token is refused; the operator must give it another";
             if is_refused { Refusal::new(Reason::Internal, message) } else { error.into() }
         })?;
-        let is_known = matches!(token.role, Role::Admin | Role::Tenant) || token.key.is_some();
-        if !is_known || (own.role != Role::Admin && own.tenant != tenant) {
-            return Err(Refusal::new(Reason::Forbidden, "this agent service is for another tenant"));
+        if identity.tenant_id.is_empty() {
+            let message =
+                "the sandbox service is older than this agent service; the operator must upgrade it";
+            return Err(Refusal::new(Reason::Unsupported, message));
         }
-        Ok(Caller { tenant, user: token.key, template: token.template })
+        let is_admin = identity.token.role == Role::Admin;
+        let finishing = || async {
+            self.move_names_to_ids(is_admin).await?;
+            Ok(Own { only_tenant: (!is_admin).then_some(identity.tenant_id) })
+        };
+        self.own.get_or_try_init(finishing).await
     }
 }

@@ -3,7 +3,7 @@
 use berth_proto::{error_with_hint, v1::Reason};
 use serde_json::json;
 
-use super::{Answer, Core, Record, Refusal, held::Turn};
+use super::{Answer, Core, Record, Refusal, held::Turn, limits::over_limit};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Need {
@@ -32,12 +32,23 @@ impl Core {
             Need::Run(_) if sharing.any(|(_, restores)| *restores) => {
                 busy("another thread is rewinding this sandbox; try again in a moment")
             }
-            Need::Run(most) if others.len() >= most => {
-                let message = format!("the user has {most} runs already; wait for one, or cancel it");
-                let hint = Some(std::time::Duration::from_secs(1));
-                Err(Refusal(error_with_hint(Reason::QuotaExceeded, message, hint)))
+            Need::Run(most) if others.len() >= most => Err(too_many_runs(format!(
+                "the user has {most} runs already; wait for one, or have the operator raise `runs_per_user` in [serve]"
+            ))),
+            Need::Run(_) if need != Need::OWED_RUN => {
+                // Users of one tenant do not wait for each other here, so runs that begin at once can pass it.
+                let most = self.limits.runs_per_tenant;
+                if self.table.runs_of_tenant(&record.tenant).await? >= most {
+                    let problem = format!("the tenant has {most} runs already");
+                    return Err(too_many_runs(over_limit(&problem, "wait for one", "runs_per_tenant")));
+                }
+                Ok(turn)
             }
             _ => Ok(turn),
         }
     }
+}
+
+fn too_many_runs(message: String) -> Refusal {
+    Refusal(error_with_hint(Reason::QuotaExceeded, message, Some(std::time::Duration::from_secs(1))))
 }

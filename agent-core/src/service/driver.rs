@@ -6,21 +6,23 @@ use std::{
     time::Duration,
 };
 
-use berth_client::{ErrorKind, Sandbox};
+use berth_client::Sandbox;
+use berth_proto::v1::Reason;
 use futures_util::{FutureExt, future::BoxFuture};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::{
-    Answer, Caller, Core, Record, User, Vigil,
+    Answer, Caller, Core, Record, Refusal, Vigil,
     claims::Need,
     held::{Held, Live},
     lock,
     record::{Prompt, Standing},
     table::Entry,
 };
-use crate::{Context, Event, Message, Slot, State, Status, Thread, subagents::background};
+use crate::{Context, Error, ErrorKind, Event, Message, Slot, State, Status, Thread, subagents::background};
 
 pub(super) const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// How many times a run asks a sandbox service that is out of reach, as just after a reboot.
@@ -47,6 +49,24 @@ impl Hosting {
     /// The last one that a run sets is kept once it has finished.
     pub(crate) fn set_vigil(&self, vigil: Option<Vigil>) {
         *lock(&self.vigil) = vigil;
+    }
+
+    pub(crate) fn bytes_per_store(&self) -> u64 {
+        self.core.limits.bytes_per_store
+    }
+
+    /// Call it before text is offloaded. Only then does deleting the thread wake its sandbox to look for text.
+    pub(crate) async fn note_offloading(&self) -> crate::Result<()> {
+        let (core, id) = (self.core.clone(), self.thread_id.clone());
+        let noting = self.core.detached(async move {
+            let mut held = core.hold(&id).await?;
+            if held.exists() && !held.record.offloaded.contains(&id) {
+                held.record.offloaded.push(id);
+                held.commit(&[]).await?;
+            }
+            Ok(())
+        });
+        noting.await.map_err(|refusal| Error::new(ErrorKind::Storage, refusal.message()))
     }
 }
 
@@ -89,19 +109,33 @@ impl Held {
             context.cancel();
         }
         *lock(&self.live.context) = context.clone();
-        self.core.spawn(self.core.clone().drive(self.live.clone(), self.record.clone(), context));
+        let abort = CancellationToken::new();
+        *lock(&self.live.abort) = abort.clone();
+        self.core.spawn(self.core.clone().drive(self.live.clone(), self.record.clone(), context, abort));
         Ok(())
     }
 }
 
 impl Core {
-    fn drive(self: Arc<Self>, live: Arc<Live>, record: Record, context: Context) -> BoxFuture<'static, ()> {
+    fn drive(
+        self: Arc<Self>,
+        live: Arc<Live>,
+        record: Record,
+        context: Context,
+        abort: CancellationToken,
+    ) -> BoxFuture<'static, ()> {
         Box::pin(async move {
             let (caller, thread_id, vigil) = (Caller::owner_of(&record), record.id.clone(), Arc::default());
             let hosting = Hosting { core: self.clone(), caller, thread_id, vigil: Arc::clone(&vigil) };
-            let context = context.with(User::new(&record.tenant, &record.user)).with(hosting);
-            let outcome =
-                self.recording(&record.id, &live, context, |context| self.run(&record, context)).await;
+            let context = context.with(record.owner()).with(hosting).with(self.mcp_sessions.clone());
+            let running = self.recording(&record.id, &live, context, |context| self.run(&record, context));
+            let outcome = match abort.run_until_cancelled(running).await {
+                Some((Outcome { ended: Ok(Status::Cancelled), state }, Some(over_limit))) => {
+                    Outcome { ended: Err(over_limit.message().into()), state }
+                }
+                Some((outcome, _)) => outcome,
+                None => Outcome { ended: Ok(Status::Cancelled), state: None },
+            };
             let vigil = lock(&vigil).take();
             let has_remote_tasks = vigil.is_some();
             persist(&record.id, || self.conclude(&record.id, &outcome, has_remote_tasks)).await;
@@ -131,7 +165,13 @@ impl Core {
         thread: &mut Thread,
         context: &Context,
     ) -> Answer<Status> {
+        if !context.is_cancelled() {
+            self.check_size(self.table.size(&record.id).await?).await?;
+        }
         let (hosted, sandbox) = (self.hosted(&record.agent)?, self.await_sandbox(record, context).await?);
+        if let Some(sandbox) = &sandbox {
+            self.check_storage(record, sandbox, context).await?;
+        }
         let (agent, mut taken) = (hosted.build(sandbox.clone())?, thread.state().slot::<Taken>()?);
         let sandbox_id = sandbox.as_ref().map(|sandbox| sandbox.id().to_owned());
         if std::mem::replace(&mut taken.sandbox_id, sandbox_id) != taken.sandbox_id {
@@ -172,27 +212,55 @@ impl Core {
         Ok(thread.run(&agent, context).await?)
     }
 
-    async fn await_sandbox(&self, record: &Record, context: &Context) -> Answer<Option<Sandbox>> {
+    async fn await_sandbox(self: &Arc<Self>, record: &Record, context: &Context) -> Answer<Option<Sandbox>> {
         for _ in 1..SANDBOX_ATTEMPTS {
             match self.sandbox(record).await {
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        ErrorKind::Unreachable | ErrorKind::Unavailable | ErrorKind::RuntimeUnavailable
-                    ) =>
-                {
+                Err(refusal) if refusal.is_outage() || refusal.has_reason(Reason::RuntimeUnavailable) => {
                     if context.unless_cancelled(tokio::time::sleep(RETRY_AFTER)).await.is_none() {
                         break;
                     }
                 }
-                acquired => return Ok(acquired?),
+                acquired => return acquired,
             }
         }
-        Ok(self.sandbox(record).await?)
+        self.sandbox(record).await
+    }
+
+    /// The model's messages speak of files, so the user must hear it if those are gone.
+    async fn check_storage(
+        self: &Arc<Self>,
+        record: &Record,
+        sandbox: &Sandbox,
+        context: &Context,
+    ) -> Answer<()> {
+        let key = sandbox.key();
+        if !context.is_cancelled() && sandbox.info().await?.storage_lost {
+            let message = format!(
+                "the sandbox {key:?} has lost its storage; rewind the thread to a point that has files, restore a \
+                 snapshot, or start with no files by `berth reset`, and then resume the thread"
+            );
+            return Err(Refusal::new(Reason::StorageLost, message));
+        }
+        if record.sandbox_id.as_deref() != Some(sandbox.id()) {
+            if record.sandbox_id.is_some() {
+                context.emit(Event::Warning(format!(
+                    "the sandbox {key:?} was deleted since this thread's last run, so its files are gone; this run \
+                     has a new one"
+                )));
+            }
+            let mut held = self.hold(&record.id).await?;
+            held.record.sandbox_id = Some(sandbox.id().into());
+            held.commit(&[]).await?;
+        }
+        Ok(())
     }
 
     async fn conclude(self: &Arc<Self>, id: &str, outcome: &Outcome, has_remote_tasks: bool) -> Answer<()> {
         let mut held = self.hold(id).await?;
+        if held.record.removing {
+            held.record.status = Standing::Cancelled;
+            return held.commit(&[]).await;
+        }
         let record = &mut held.record;
         record.has_remote_tasks = has_remote_tasks;
         outcome.state.iter().for_each(|state| record.note(state));

@@ -12,7 +12,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, metadata::MetadataMap};
 
-use super::{Answer, Caller, Core, Refusal, held::Live, record::Standing, table::Entry};
+use super::{
+    Answer, Caller, Core, Refusal, driver::RETRY_AFTER, gate::Share, held::Live, record::Standing,
+    table::Entry,
+};
 use crate::{Context, Event};
 
 /// Each batch is synced to disk, so a run writes no more often than this.
@@ -21,35 +24,49 @@ const BATCH_EVERY: Duration = Duration::from_millis(40);
 const RECHECK_EVERY: Duration = Duration::from_secs(5);
 
 impl Core {
-    /// Returns once every event of `work` is stored.
+    /// Returns once every event of `work` is stored. It cancels work that takes the thread over a limit,
+    /// and then also returns the refusal.
     pub(super) async fn recording<F: Future>(
         &self,
         id: &str,
         live: &Live,
         context: Context,
         work: impl FnOnce(Context) -> F,
-    ) -> F::Output {
+    ) -> (F::Output, Option<Refusal>) {
         let ((sender, mut queue), over) = (mpsc::unbounded_channel(), CancellationToken::new());
+        let cancellation = context.cancellation.clone();
         let working = async {
             let _over = over.clone().drop_guard();
             work(context.on_event(move |event| drop(sender.send(event)))).await
         };
         let writing = async {
+            let mut refusal = None;
             loop {
                 let mut batch = Vec::new();
                 tokio::select! {
                     biased;
                     1.. = queue.recv_many(&mut batch, usize::MAX) => {}
-                    () = over.cancelled() => break,
+                    () = over.cancelled() => return refusal,
                 }
-                if let Err(error) = self.table.append(id, &entries(batch)).await {
-                    tracing::warn!(thread = id, "some events are lost: {error}");
-                }
+                let entries = entries(batch);
+                let size = loop {
+                    match self.table.append(id, &entries).await {
+                        Ok(size) => break size,
+                        Err(error) => tracing::warn!(thread = id, "cannot store events yet: {error}"),
+                    }
+                    tokio::time::sleep(RETRY_AFTER).await;
+                };
                 live.changed.send_replace(());
+                if !cancellation.is_cancelled()
+                    && let Err(over_limit) = self.check_size(size).await
+                {
+                    refusal = Some(over_limit);
+                    cancellation.cancel();
+                }
                 let _ = timeout(BATCH_EVERY, over.cancelled()).await;
             }
         };
-        tokio::join!(working, writing).0
+        tokio::join!(working, writing)
     }
 
     pub(super) async fn watch(
@@ -67,6 +84,7 @@ impl Core {
         }
         let live = self.live(&request.thread_id);
         let watcher = Watcher {
+            _place: self.streams.take(&caller, 1).map_err(Refusal)?,
             core: self.clone(),
             caller,
             headers,
@@ -94,6 +112,7 @@ struct Watcher {
     request: v1::WatchThreadRequest,
     changes: watch::Receiver<()>,
     _live: Arc<Live>,
+    _place: Share,
     ready: VecDeque<v1::WatchThreadResponse>,
     recheck_at: Instant,
 }

@@ -7,8 +7,9 @@ use std::{
 
 use berth_proto::v1::Reason;
 use tokio::sync::{OwnedMutexGuard, watch};
+use tokio_util::sync::CancellationToken;
 
-use super::{Answer, Caller, Core, Record, Refusal, lock, table::Entry};
+use super::{Answer, Caller, Core, Record, Refusal, cleanup::Cleanup, lock, table::Entry};
 use crate::{Context, storage::session::Lock};
 
 /// What exists of a thread in memory, for as long as anything runs, watches or changes it.
@@ -18,6 +19,8 @@ pub(super) struct Live {
     pub(super) changed: watch::Sender<()>,
     /// That of its last run, by which it is cancelled.
     pub(super) context: Mutex<Context>,
+    /// Ends its last run at once, with nothing more saved.
+    pub(super) abort: Mutex<CancellationToken>,
 }
 
 /// A lock that no other task has, on any replica.
@@ -38,8 +41,12 @@ pub(super) struct Held {
 
 impl Held {
     pub(super) async fn commit(&mut self, events: &[Entry]) -> Answer<()> {
+        self.commit_with(events, &[]).await
+    }
+
+    pub(super) async fn commit_with(&mut self, events: &[Entry], cleanups: &[Cleanup]) -> Answer<()> {
         self.record.updated_at = Some(SystemTime::now());
-        self.core.table.save(&self.record, events).await?;
+        self.core.table.save(&self.record, events, cleanups).await?;
         self.live.changed.send_replace(());
         Ok(())
     }
@@ -84,7 +91,10 @@ impl Core {
     pub(super) async fn hold_for(self: &Arc<Self>, caller: &Caller, id: &str) -> Answer<Held> {
         // Before the lock, so that a stranger neither waits for it nor learns of it.
         self.find(caller, id).await?;
-        let mut held = Some(self.hold(id).await?).filter(Held::exists).ok_or_else(not_found)?;
+        let mut held = self.hold(id).await?;
+        if !caller.sees(&held.record) {
+            return Err(not_found());
+        }
         held.finish_rewind().await?;
         Ok(held)
     }
@@ -94,6 +104,6 @@ impl Core {
     }
 }
 
-fn not_found() -> Refusal {
+pub(super) fn not_found() -> Refusal {
     Refusal::new(Reason::ThreadNotFound, "there is no such thread; `berth thread ls` lists them")
 }

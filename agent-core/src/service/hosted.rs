@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use berth_client::{Acquire, ErrorKind, Sandbox};
 use berth_proto::v1::Reason;
 
-use super::{Answer, Core, Record, Refusal};
+use super::{Answer, Core, Record, Refusal, held::not_found};
 use crate::{Agent, AgentBuilder, Result};
 
 /// An agent as an [`AgentService`](crate::AgentService) offers it. Its tools and backends find
@@ -25,8 +25,8 @@ impl HostedAgent {
         Self::with(move |sandbox| sandbox.into_iter().fold(builder.clone(), AgentBuilder::sandbox).build())
     }
 
-    /// For another backend, such as the sandbox with routes. `make` is called for each run, and
-    /// once at the start with no sandbox, as a check.
+    /// For another backend, such as the sandbox with routes. `make` is called for each run, to remove
+    /// a deleted thread's offloaded text, and once at the start with no sandbox, as a check.
     pub fn with(make: impl Fn(Option<Sandbox>) -> Result<Agent> + Send + Sync + 'static) -> Self {
         Self { make: Arc::new(make), has_sandbox: true, template: None, snapshots: 0 }
     }
@@ -65,16 +65,38 @@ impl Core {
         })
     }
 
-    pub(super) async fn sandbox(&self, record: &Record) -> berth_client::Result<Option<Sandbox>> {
-        let Some(key) = &record.sandbox_key else { return Ok(None) };
+    /// The thread's sandbox, which is made if there is none, but never for a user who has been erased.
+    pub(super) async fn sandbox(self: &Arc<Self>, record: &Record) -> Answer<Option<Sandbox>> {
+        let Some(key) = record.sandbox_key.clone() else { return Ok(None) };
+        let after = self.erased_up_to(&record.tenant).await?;
+        let (core, record) = (self.clone(), record.clone());
+        // An erasure stops the run, and must not stop it between making a sandbox and the second check.
+        self.detached(async move {
+            if !core.is_erased(&record, after).await? {
+                let sandbox = core.acquire(&record, &key).await?;
+                if !core.is_erased(&record, after).await? {
+                    return Ok(Some(sandbox));
+                }
+                sandbox.destroy().await?;
+            }
+            Err(not_found())
+        })
+        .await
+    }
+
+    async fn is_erased(&self, record: &Record, after: u64) -> Answer<bool> {
+        Ok(self.erasures_of(&record.tenant, after).await?.iter().any(|erasure| erasure.covers(&record.user)))
+    }
+
+    async fn acquire(&self, record: &Record, key: &str) -> berth_client::Result<Sandbox> {
         let template = record.template.as_ref().or(record.token_template.as_ref());
         let client = self.sandboxes_of(record)?;
         match client.acquire(Acquire::new(key).template(template.cloned().unwrap_or_default())).await {
             // A token's template binds only the making of a sandbox.
             Err(error) if error.kind() == ErrorKind::TemplateMismatch && record.template.is_none() => {
-                client.get(key).await.map(Some)
+                client.get(key).await
             }
-            acquired => acquired.map(Some),
+            acquired => acquired,
         }
     }
 }

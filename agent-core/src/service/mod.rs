@@ -7,39 +7,54 @@
 mod api;
 mod caller;
 mod claims;
+mod cleanup;
 mod driver;
+mod erasure;
 mod events;
+mod gate;
 mod held;
 mod hosted;
+mod limits;
 mod points;
 mod record;
+mod removal;
 mod replicas;
 mod runs;
 mod table;
 mod threads;
+mod upgrade;
 mod waking;
 
 use std::{
     collections::{BTreeMap, HashMap},
     fmt,
     sync::{Arc, Mutex, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use berth_client::{Client, Token};
+use berth_client::Client;
 use berth_proto::{
-    limits,
-    v1::agent_service_server::{AgentServiceServer, SERVICE_NAME},
+    limits::CONTENT_BYTES,
+    v1::{
+        Reason,
+        agent_service_server::{AgentServiceServer, SERVICE_NAME},
+    },
 };
 use tokio::{net::TcpListener, sync::OnceCell};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig, server::TcpIncoming};
 
 pub(crate) use self::{caller::Caller, driver::Hosting, waking::Vigil};
-pub use self::{caller::User, hosted::HostedAgent};
-use self::{held::Live, record::Record, table::Table};
+use self::{
+    caller::Own,
+    gate::{Budget, Gate},
+    held::Live,
+    record::Record,
+    table::{Stored, Table},
+};
+pub use self::{caller::User, hosted::HostedAgent, limits::ServiceLimits};
 use crate::{
-    Database, Error, ErrorKind, Result,
+    Database, Error, ErrorKind, McpSessions, Result,
     storage::session::{Locks, Session},
 };
 
@@ -72,9 +87,17 @@ pub(crate) struct Core {
     store: Database,
     table: Table,
     sandboxes: Client,
-    own_token: OnceCell<Token>,
+    own: OnceCell<Own>,
     agents: BTreeMap<String, HostedAgent>,
     runs_per_user: usize,
+    limits: ServiceLimits,
+    bytes_in_flight: Arc<Budget>,
+    streams: Arc<Budget>,
+    /// What each tenant with many rows had stored when it was last counted, and until when that will do.
+    large_tenants: Mutex<HashMap<String, (Stored, Instant)>>,
+    mcp_sessions: McpSessions,
+    /// For each tenant, the last erasure for which this process has ended its MCP sessions.
+    sessions_ended: Mutex<HashMap<String, u64>>,
     /// Never 0, which is nobody.
     replica: i32,
     /// `None` with SQLite.
@@ -90,13 +113,20 @@ impl AgentService {
     pub fn new(mut store: Database, sandboxes: Client) -> Self {
         let replica = ((uuid::Uuid::new_v4().as_fields().0 >> 1) as i32).max(1);
         store.replica = Some(replica);
+        let limits = ServiceLimits::default();
         let core = Core {
             table: Table(store.clone()),
             store,
             sandboxes,
-            own_token: OnceCell::new(),
+            own: OnceCell::new(),
             agents: BTreeMap::new(),
             runs_per_user: DEFAULT_RUNS_PER_USER,
+            bytes_in_flight: Budget::of_bytes(&limits),
+            streams: Budget::of_streams(&limits),
+            limits,
+            large_tenants: Mutex::default(),
+            mcp_sessions: McpSessions::new(),
+            sessions_ended: Mutex::default(),
             replica,
             locks: None,
             live: Mutex::default(),
@@ -114,6 +144,14 @@ impl AgentService {
     /// How many threads of one user may run at once, background tasks included. The default is 8.
     pub fn runs_per_user(mut self, count: usize) -> Self {
         self.core.runs_per_user = count;
+        self
+    }
+
+    /// How much one user and one tenant may store and run, if not the defaults.
+    pub fn limits(mut self, limits: ServiceLimits) -> Self {
+        self.core.bytes_in_flight = Budget::of_bytes(&limits);
+        self.core.streams = Budget::of_streams(&limits);
+        self.core.limits = limits;
         self
     }
 
@@ -135,6 +173,15 @@ impl AgentService {
         let _alone = (!store.is_postgres()).then(|| store.hold_file()).transpose()?;
         for (name, agent) in &self.core.agents {
             agent.build(None).map_err(|error| Error::config(format!("in the agent {name}: {error}")))?;
+        }
+        // A crash can have come between deleting some rows and clearing their text.
+        if let Err(error) = store.scrub().await {
+            tracing::warn!("cannot clear the text of deleted rows yet: {error}");
+        }
+        if !store.has_room().await? {
+            tracing::warn!(
+                "the data folder's disk is nearly full, so no thread can grow until there is room"
+            );
         }
         let session = Session::open(store).await?;
         self.core.locks = session.as_ref().map(Session::locks);
@@ -158,15 +205,18 @@ impl AgentService {
             .add_service(health_service)
             .add_service(reflection().build_v1().map_err(failed)?)
             .add_service(reflection().build_v1alpha().map_err(failed)?)
-            .add_service(
-                AgentServiceServer::new(api::Api(core.clone()))
-                    .max_decoding_message_size(limits::CONTENT_BYTES),
-            )
+            .add_service(Gate {
+                service: AgentServiceServer::new(api::Api(core.clone()))
+                    .max_decoding_message_size(CONTENT_BYTES),
+                core: core.clone(),
+            })
             .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
         tokio::select! {
             served = serving => served.map_err(failed),
             error = lost => Err(error),
             never = core.adopt_orphans() => match never {},
+            never = core.sweep_erasures() => match never {},
+            never = core.work_through_cleanups() => match never {},
             () = shutdown => Ok(()),
         }
     }
@@ -193,7 +243,7 @@ impl Core {
     }
 
     fn sandboxes_of(&self, record: &Record) -> berth_client::Result<Client> {
-        self.sandboxes.in_tenant(&record.tenant)
+        self.sandboxes.in_tenant_with_id(&record.tenant)
     }
 }
 
@@ -222,12 +272,21 @@ pub(crate) struct Refusal(pub(crate) tonic::Status);
 pub(crate) type Answer<T> = Result<T, Refusal>;
 
 impl Refusal {
-    fn new(reason: berth_proto::v1::Reason, message: impl Into<String>) -> Self {
+    fn new(reason: Reason, message: impl Into<String>) -> Self {
         Self(berth_proto::error(reason, message))
     }
 
     pub(crate) fn message(&self) -> &str {
         self.0.message()
+    }
+
+    fn has_reason(&self, reason: Reason) -> bool {
+        berth_proto::reason_of(&self.0) == Some(reason)
+    }
+
+    /// Whether the sandbox service is out of reach for now.
+    fn is_outage(&self) -> bool {
+        self.has_reason(Reason::Unavailable)
     }
 }
 
@@ -239,9 +298,12 @@ impl From<berth_client::Error> for Refusal {
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        use berth_proto::v1::Reason;
-        let is_callers = error.kind() == ErrorKind::InvalidDecision;
-        Self::new(if is_callers { Reason::InvalidArgument } else { Reason::Internal }, error.to_string())
+        let reason = match error.kind() {
+            ErrorKind::InvalidDecision => Reason::InvalidArgument,
+            ErrorKind::StorageFull => Reason::DataFolderFull,
+            _ => Reason::Internal,
+        };
+        Self::new(reason, error.to_string())
     }
 }
 

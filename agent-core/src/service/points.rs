@@ -9,8 +9,9 @@ use serde_json::json;
 use super::{
     Answer, Caller, Core, Record, Refusal,
     claims::Need,
+    cleanup::{Cleanup, Job, unless},
     driver::RETRY_AFTER,
-    held::Held,
+    held::{Held, Turn},
     record::{Point, Prompt},
     threads::thread_id,
 };
@@ -20,6 +21,16 @@ use crate::{State, Thread, subagents::background};
 pub(super) const BRANCH_PREFIX: &str = "berth-branch-";
 const MOST_POINTS: usize = 200;
 const MOST_BRANCHES: usize = 10;
+
+pub(super) fn snapshot_name(thread: &str) -> String {
+    format!("thread {thread}")
+}
+
+/// A snapshot, and the cleanup that deletes it unless it gets a point.
+struct SavedFiles {
+    snapshot: String,
+    cleanup: Cleanup,
+}
 
 impl Core {
     /// Makes the point before a prompt. Returns why the files could not be saved, if they could not.
@@ -34,13 +45,22 @@ impl Core {
         if last.is_some_and(|(id, _)| *id == prompt.id) {
             return Ok(None);
         }
-        let snapshot = save_files(record, sandbox).await;
-        let problem = snapshot.as_ref().err().map(ToString::to_string);
+        let saved = self.save_files(record, sandbox).await;
+        let problem = saved.as_ref().err().map(|refusal| refusal.message().to_owned());
+        let saved = saved.unwrap_or_default();
         let mut held = self.hold(&record.id).await?;
-        held.add_point(Some(prompt), state.messages().len() as u64, snapshot.unwrap_or_default()).await?;
-        held.commit(&[]).await?;
+        held.commit_point(Some(prompt), state.messages().len() as u64, saved).await?;
         held.prune().await?;
         Ok(problem)
+    }
+
+    async fn save_files(&self, record: &Record, sandbox: Option<&Sandbox>) -> Answer<Option<SavedFiles>> {
+        let Some(sandbox) = sandbox else { return Ok(None) };
+        let job = Job::Snapshots { thread: record.id.clone(), key: sandbox.key().into() };
+        let cleanup = Cleanup::precaution(record, job);
+        self.table.add_cleanups(std::slice::from_ref(&cleanup)).await?;
+        let snapshot = sandbox.snapshot(&snapshot_name(&record.id)).await?.id;
+        Ok(Some(SavedFiles { snapshot, cleanup }))
     }
 
     pub(super) async fn rewind(
@@ -54,15 +74,19 @@ impl Core {
         if !held.record.repeats(&request_id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string()))? {
             held.record.check_not_running()?;
             let point = point(&held.record, request.point, request.keep_files)?;
+            self.check_growth(&held.record).await?;
             let (mut claim, mut sandbox) = (None, None);
             if point.snapshot.is_some() {
                 claim = Some(self.claim(&held.record, Need::Sandbox).await?);
                 sandbox = self.sandbox(&held.record).await?;
             }
-            let replaced = save_files(&held.record, sandbox.as_ref()).await?;
-            held.add_point(None, held.record.messages, replaced).await?;
+            let replaced = match self.save_files(&held.record, sandbox.as_ref()).await {
+                // There are no files to replace, and the rewind is what brings some back.
+                Err(refusal) if refusal.has_reason(Reason::StorageLost) => None,
+                saved => saved?,
+            };
             held.record.rewinding = Some(point);
-            held.commit(&[]).await?;
+            held.commit_point(None, held.record.messages, replaced).await?;
             drop(claim);
             held.finish_rewind().await?;
         }
@@ -77,7 +101,7 @@ impl Core {
         let held = self.hold_for(caller, &request.thread_id).await?;
         let source = held.record.clone();
         let id = thread_id(&source.tenant, &source.user, &request.request_id)?;
-        if let Some(made) = self.table.record(&id).await? {
+        if let Some(made) = self.table.record(&id).await?.filter(|made| !made.removing) {
             return Ok(made.describe());
         }
         let (checkpoint, snapshot) = if request.point == 0 {
@@ -87,79 +111,112 @@ impl Core {
             point(&source, request.point, request.keep_files)
                 .map(|point| (point.checkpoint, point.snapshot))?
         };
-        let (_room, branches) = self.check_room(&source).await?;
-        if branches >= MOST_BRANCHES && source.sandbox_key.is_some() {
-            let message = format!("a user has at most {MOST_BRANCHES} branches with a sandbox; delete one");
-            return Err(Refusal::new(Reason::QuotaExceeded, message));
-        }
         let mut state = state_at(&Thread::open(self.store.clone(), &source.id).await?, checkpoint).await?;
         background::forget(&mut state);
-        let Record { tenant, user, agent, title, template, token_template, updated_at, .. } = source.clone();
         let mut record = Record {
-            tenant,
-            user,
-            agent,
-            title,
-            template,
-            token_template,
-            updated_at,
             sandbox_key: source.sandbox_key.as_ref().map(|_| format!("{BRANCH_PREFIX}{id}")),
             id,
+            tenant: source.tenant.clone(),
+            tenant_name: source.tenant_name.clone(),
+            user: source.user.clone(),
+            agent: source.agent.clone(),
+            title: source.title.clone(),
+            template: source.template.clone(),
+            token_template: source.token_template.clone(),
+            offloaded: source.offloaded.clone(),
+            tags_all_text: source.tags_all_text,
             created_at: Some(SystemTime::now()),
+            removing: true,
             ..Record::default()
         };
         record.adopt(&state);
 
-        let fork = match self.sandbox(&source).await?.zip(record.sandbox_key.as_ref()) {
-            Some((sandbox, key)) => Some(match sandbox.fork(key).await {
-                // An attempt that a crash cut short made it.
-                Err(error) if error.kind() == ErrorKind::SandboxExists => {
-                    self.sandboxes_of(&source)?.get(key).await?
-                }
-                forked => forked?,
-            }),
-            None => None,
-        };
-        let stored = async {
-            if let Some((fork, snapshot)) = fork.as_ref().zip(snapshot) {
-                fork.restore(&snapshot).await?;
-            }
-            let mut thread = Thread::open(self.store.clone(), &record.id).await?;
-            *thread.state_mut() = state;
-            thread.save().await?;
-            Ok(self.table.save(&record, &[]).await?)
-        };
-        let stored: Answer<()> = stored.await;
-        if let (Err(_), Some(fork)) = (&stored, fork) {
-            let _ = fork.destroy().await;
+        // Whoever holds the lock of a thread that is not yet whole waits for no other thread's.
+        let mut branch = self.hold_settled(&record.id).await?;
+        if branch.exists() {
+            return Ok(branch.record.describe());
         }
-        stored.map(|()| record.describe())
+        let Some(key) = record.sandbox_key.clone() else {
+            branch.add(caller, record, &[]).await?;
+            branch.complete(state).await?;
+            return Ok(branch.record.describe());
+        };
+        let cleanup =
+            Cleanup::precaution(&record, Job::Branch { thread: record.id.clone(), key: key.clone() });
+        let counted = self.check_branches(&record).await?;
+        branch.add(caller, record, std::slice::from_ref(&cleanup)).await?;
+        drop(counted);
+        let made = async {
+            branch.record.sandbox_id = self.fork(&source, &key, snapshot).await?;
+            branch.complete(state).await
+        };
+        if let Err(refusal) = made.await {
+            drop(branch);
+            self.clean_up(vec![cleanup]).await;
+            return Err(refusal);
+        }
+        self.table.finish_cleanup(&cleanup.id).await?;
+        self.table.unshelve_cleanups(&source.tenant, &source.user).await?;
+        Ok(branch.record.describe())
     }
 
-    pub(super) async fn delete_snapshot(&self, record: &Record, id: &str) -> berth_client::Result<()> {
-        match self.sandboxes_of(record)?.delete_snapshot(id).await {
-            Err(error) if error.kind() != ErrorKind::SnapshotNotFound => Err(error),
-            _ => Ok(()),
+    /// Keep the turn until the new branch is stored.
+    async fn check_branches(&self, record: &Record) -> Answer<Turn> {
+        let turn = self.turn(&json!(["branches", record.tenant, record.user]).to_string()).await?;
+        let keys = self.table.sandbox_keys(&record.tenant, &record.user).await?;
+        if keys.iter().filter(|key| **key != record.user).count() >= MOST_BRANCHES {
+            let message = format!("a user has at most {MOST_BRANCHES} branches with a sandbox; delete one");
+            return Err(Refusal::new(Reason::QuotaExceeded, message));
         }
+        Ok(turn)
+    }
+
+    /// Returns the id of the new sandbox.
+    async fn fork(
+        self: &Arc<Self>,
+        source: &Record,
+        key: &str,
+        snapshot: Option<String>,
+    ) -> Answer<Option<String>> {
+        let Some(sandbox) = self.sandbox(source).await? else { return Ok(None) };
+        let fork = match sandbox.fork(key).await {
+            // An attempt that a crash cut short made it.
+            Err(error) if error.kind() == ErrorKind::SandboxExists => {
+                self.sandboxes_of(source)?.get(key).await?
+            }
+            forked => forked?,
+        };
+        if let Some(snapshot) = snapshot {
+            fork.restore(&snapshot).await?;
+        }
+        Ok(Some(fork.id().into()))
+    }
+
+    async fn delete_snapshot(&self, record: &Record, id: &str) -> berth_client::Result<()> {
+        unless(ErrorKind::SnapshotNotFound, self.sandboxes_of(record)?.delete_snapshot(id).await).map(drop)
     }
 }
 
 impl Held {
-    async fn add_point(
+    async fn commit_point(
         &mut self,
         prompt: Option<&Prompt>,
         messages: u64,
-        snapshot: Option<String>,
+        saved: Option<SavedFiles>,
     ) -> Answer<()> {
         let point = Point {
             number: self.record.points.last().map_or(0, |last| last.number) + 1,
             prompt: prompt.map(|prompt| (prompt.id.clone(), prompt.title())),
             checkpoint: self.core.table.checkpoints(&self.record.id).await?,
             messages,
-            snapshot,
+            snapshot: saved.as_ref().map(|saved| saved.snapshot.clone()),
             at: SystemTime::now(),
         };
         self.record.points.push(point);
+        self.commit(&[]).await?;
+        if let Some(saved) = saved {
+            self.core.table.finish_cleanup(&saved.cleanup.id).await?;
+        }
         Ok(())
     }
 
@@ -194,18 +251,21 @@ impl Held {
         if let Some(snapshot) = &point.snapshot {
             let restored = loop {
                 let restoring = async {
-                    let Some(sandbox) = self.core.sandbox(&self.record).await? else { return Ok(()) };
-                    sandbox.restore(snapshot).await
+                    let Some(sandbox) = self.core.sandbox(&self.record).await? else { return Ok(None) };
+                    sandbox.restore(snapshot).await?;
+                    Ok::<_, Refusal>(Some(sandbox.id().to_owned()))
                 };
                 match restoring.await {
-                    Err(error) if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Unavailable) => {
-                        tokio::time::sleep(RETRY_AFTER).await;
-                    }
+                    Err(refusal) if refusal.is_outage() => tokio::time::sleep(RETRY_AFTER).await,
                     restored => break restored,
                 }
             };
             self.record.rewinding = restored.is_ok().then(|| Point { snapshot: None, ..point.clone() });
-            if restored.is_err() {
+            if let Ok(sandbox_id) = &restored {
+                self.record.sandbox_id.clone_from(sandbox_id);
+                // The snapshot can hold the text of threads that have been deleted since.
+                self.core.table.unshelve_cleanups(&self.record.tenant, &self.record.user).await?;
+            } else {
                 // So that the same request fails again, and does not pass for done.
                 self.record.requests.pop_front();
             }
@@ -221,11 +281,6 @@ impl Held {
         self.commit(&[("rewound".into(), json!({"point": point.number}))]).await?;
         self.prune().await
     }
-}
-
-async fn save_files(record: &Record, sandbox: Option<&Sandbox>) -> berth_client::Result<Option<String>> {
-    let Some(sandbox) = sandbox else { return Ok(None) };
-    Ok(Some(sandbox.snapshot(&format!("thread {}", record.id)).await?.id))
 }
 
 async fn state_at(thread: &Thread, checkpoint: u64) -> crate::Result<State> {

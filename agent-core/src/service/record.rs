@@ -8,7 +8,7 @@ use berth_proto::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Refusal};
+use super::{Answer, Refusal, User};
 use crate::{Approval, Decision, State, Usage};
 
 const REMEMBERED_REQUESTS: usize = 64;
@@ -17,11 +17,16 @@ const REMEMBERED_REQUESTS: usize = 64;
 #[serde(default)]
 pub(super) struct Record {
     pub(super) id: String,
+    /// The tenant's id.
     pub(super) tenant: String,
+    /// With `None`, its name is its id.
+    pub(super) tenant_name: Option<String>,
     pub(super) user: String,
     pub(super) agent: String,
     pub(super) title: String,
     pub(super) sandbox_key: Option<String>,
+    /// The id of the sandbox that its last run had.
+    pub(super) sandbox_id: Option<String>,
     /// The agent's, and that of the key's token which made the thread.
     pub(super) template: Option<String>,
     pub(super) token_template: Option<String>,
@@ -37,6 +42,10 @@ pub(super) struct Record {
     pub(super) messages: u64,
     pub(super) run_offset: u64,
     pub(super) points: Vec<Point>,
+    /// The threads whose offloaded text its messages refer to: itself, and those that it was copied from.
+    pub(super) offloaded: Vec<String>,
+    /// Whether `offloaded` is all of it. It is not for a thread that began in format 3 or earlier.
+    pub(super) tags_all_text: bool,
 
     /// The one that began the last run, and sees to what follows it.
     pub(super) replica: i32,
@@ -54,6 +63,9 @@ pub(super) struct Record {
     /// With no snapshot if the files are to stay.
     pub(super) rewinding: Option<Point>,
     pub(super) requests: VecDeque<String>,
+    /// No caller sees it, and whoever gets its lock deletes it once no run is left. A new thread is
+    /// also stored this way until it is whole, so that a crash leaves no part of one.
+    pub(super) removing: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -108,7 +120,19 @@ pub(super) struct Point {
 
 impl Record {
     pub(super) fn has_work(&self) -> bool {
-        self.status == Standing::Running || self.owes_parent || self.rewinding.is_some() || self.keeps_vigil()
+        let is_unfinished = self.owes_parent || self.rewinding.is_some() || self.removing;
+        self.status == Standing::Running || is_unfinished || self.keeps_vigil()
+    }
+
+    /// The replica that does its work, or 0 for work that is finished by whoever gets the thread's lock.
+    pub(super) fn worker(&self) -> i32 {
+        let is_anyones = self.rewinding.is_some() || (self.removing && self.status != Standing::Running);
+        if is_anyones { 0 } else { self.replica }
+    }
+
+    pub(super) fn owner(&self) -> User {
+        let tenant = self.tenant_name.as_ref().unwrap_or(&self.tenant);
+        User { tenant_id: self.tenant.clone(), ..User::new(tenant, &self.user) }
     }
 
     pub(super) fn keeps_vigil(&self) -> bool {

@@ -34,7 +34,9 @@ impl Core {
     /// The record decides, since the run that the news meant may have given way to the next.
     async fn obey_cancel(self: &Arc<Self>, id: &str) -> Answer<()> {
         let held = self.hold(id).await?;
-        if held.record.cancelling {
+        if held.record.removing {
+            lock(&held.live.abort).cancel();
+        } else if held.record.cancelling {
             lock(&held.live.context).cancel();
         }
         Ok(())
@@ -80,7 +82,14 @@ impl Core {
 
     /// Says whether the thread kept a vigil, if it is now this replica's and has no run to go on with.
     async fn take_over(self: &Arc<Self>, id: &str) -> Answer<Option<bool>> {
-        let mut held = self.hold(id).await?;
+        // Its owner may have been erased while no service was running.
+        self.own().await?;
+        let Some(found) = self.table.record(id).await? else { return Ok(None) };
+        self.catch_up_unasked(&found.tenant).await?;
+        let mut held = self.hold_settled(id).await?;
+        if held.record.removing {
+            return Ok(None);
+        }
         held.finish_rewind().await?;
         // Asked again under the lock, as another replica may have been first.
         if !held.record.has_work() || self.store.replicas().await?.contains(&held.record.replica) {

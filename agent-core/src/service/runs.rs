@@ -34,6 +34,7 @@ impl Core {
         } else if held.record.repeats(&request.request_id)? {
             return Ok(held.record.describe());
         }
+        self.check_growth(&held.record).await?;
         let prompt = Prompt::new(Some(request.prompt));
         if held.record.title.is_empty() {
             held.record.title = prompt.title();
@@ -68,6 +69,7 @@ impl Core {
             return Ok(held.record.describe());
         }
         held.record.check_not_running()?;
+        self.check_growth(&held.record).await?;
         // Tried on a state that is not saved: the run applies them.
         let mut trial = Thread::open(self.store.clone(), &held.record.id).await?;
         for v1::Decision { approval_id, choice } in request.decisions {

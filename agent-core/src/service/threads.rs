@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use berth_client::ErrorKind;
 use berth_proto::v1::{self, Reason};
 use bytes::Bytes;
 use serde_json::json;
@@ -10,15 +9,15 @@ use sha2::{Digest, Sha256};
 
 use super::{
     Answer, Caller, Core, Record, Refusal,
-    held::Turn,
+    cleanup::Cleanup,
+    held::Held,
     points::BRANCH_PREFIX,
     record::{Parent, check_request_id},
     table::Filter,
 };
-use crate::{Context, Message, Thread, Todos, backend::Files};
+use crate::{Context, Message, State, Thread, Todos, backend::Files};
 
-const MOST_THREADS: u32 = 10_000;
-const PAGE_BYTES: usize = 4 << 20;
+pub(super) const PAGE_BYTES: usize = 4 << 20;
 /// Tasks may start tasks, but not without end.
 const DEEPEST_TASK: u32 = 3;
 
@@ -55,6 +54,8 @@ impl Core {
         let mut record = Record {
             id: thread_id(&caller.tenant, &user, &request.request_id)?,
             tenant: caller.tenant.clone(),
+            tenant_name: caller.tenant_name.clone(),
+            tags_all_text: true,
             sandbox_key: hosted.has_sandbox.then(|| user.clone()),
             user,
             agent,
@@ -76,33 +77,26 @@ impl Core {
                 return Err(invalid(format!("tasks go at most {DEEPEST_TASK} deep; do this one yourself")));
             }
             record.parent = Some(Parent { id: id.into(), is_woken, depth });
+            if !history.is_empty() {
+                record.offloaded = above.offloaded;
+            }
             if hosted.has_sandbox && above.sandbox_key.is_some() {
                 (record.sandbox_key, record.template) = (above.sandbox_key, above.template);
             }
         }
 
-        let mut held = self.hold(&record.id).await?;
+        let mut held = self.hold_settled(&record.id).await?;
         if !held.exists() {
-            let _room = self.check_room(&record).await?;
-            let mut thread = Thread::open(self.store.clone(), &record.id).await?;
-            *thread.state_mut().messages_mut() = history;
-            thread.save().await?;
-            record.note(thread.state());
-            held.record = record;
-            held.commit(&[]).await?;
+            record.removing = !history.is_empty();
+            held.add(caller, record, &[]).await?;
+            if !history.is_empty() {
+                let mut state = State::default();
+                *state.messages_mut() = history;
+                held.record.note(&state);
+                held.complete(state).await?;
+            }
         }
         Ok(held.record.describe())
-    }
-
-    /// Returns how many branches with a sandbox the user has. Keep the turn until the new thread is stored.
-    pub(super) async fn check_room(&self, record: &Record) -> Answer<(Turn, usize)> {
-        let turn = self.turn(&json!(["room", record.tenant, record.user]).to_string()).await?;
-        let keys = self.table.sandbox_keys(&record.tenant, &record.user).await?;
-        if keys.iter().map(|(_, threads)| threads).sum::<u32>() >= MOST_THREADS {
-            let message = format!("a user has at most {MOST_THREADS} threads; delete some");
-            return Err(Refusal::new(Reason::QuotaExceeded, message));
-        }
-        Ok((turn, keys.iter().filter(|(key, _)| !key.is_empty() && *key != record.user).count()))
     }
 
     pub(crate) async fn get(
@@ -139,19 +133,10 @@ impl Core {
             Refusal::new(Reason::InvalidArgument, "the page token is not one of this call's; start with none")
         })?;
         let (tenant, user) = (&caller.tenant, caller.user(request.user)?);
-        let mut found =
-            self.table.list(Filter { tenant, user, status: request.status, before, count: size + 1 }).await?;
-        let has_more = found.len() > size as usize;
-        found.truncate(size as usize);
-        let brief = |record| Record { answer: String::new(), points: Vec::new(), ..record }.describe();
-        Ok(v1::ListThreadsResponse {
-            next_page_token: found
-                .last()
-                .filter(|_| has_more)
-                .map(|last| last.0.to_string())
-                .unwrap_or_default(),
-            threads: found.into_iter().map(|(_, record)| brief(record)).collect(),
-        })
+        let (threads, next) =
+            self.table.list(Filter { tenant, user, status: request.status, before, count: size }).await?;
+        let next_page_token = next.map(|before| before.to_string()).unwrap_or_default();
+        Ok(v1::ListThreadsResponse { threads, next_page_token })
     }
 
     pub(super) async fn file(&self, caller: &Caller, request: v1::GetThreadFileRequest) -> Answer<Bytes> {
@@ -173,26 +158,22 @@ impl Core {
         let content = Files::download(&sandbox, &path, &Context::new()).await;
         content.map_err(|cause| Refusal::new(Reason::FileIo, cause.to_string()))
     }
+}
 
-    pub(crate) async fn delete(self: &Arc<Self>, caller: &Caller, id: &str) -> Answer<()> {
-        let held = self.hold_for(caller, id).await?;
-        let record = &held.record;
-        record.check_not_running()?;
-        // The record goes last, so that after a failure the same call finishes the job.
-        for snapshot in record.points.iter().filter_map(|point| point.snapshot.as_ref()) {
-            self.delete_snapshot(record, snapshot).await?;
-        }
-        let keys = self.table.sandbox_keys(&record.tenant, &record.user).await?;
-        if let Some(key) = record.sandbox_key.as_ref().filter(|key| **key != record.user)
-            && keys.contains(&(key.clone(), 1))
-        {
-            match async { self.sandboxes_of(record)?.get(key).await?.destroy().await }.await {
-                Err(error) if error.kind() != ErrorKind::SandboxNotFound => return Err(error.into()),
-                _ => {}
-            }
-        }
-        self.table.delete(id).await?;
-        held.live.changed.send_replace(());
-        Ok(())
+impl Held {
+    /// Stores a new thread's record, if its owner has room for it.
+    pub(super) async fn add(&mut self, caller: &Caller, record: Record, cleanups: &[Cleanup]) -> Answer<()> {
+        let _turn = self.core.check_room(caller, &record).await?;
+        self.record = record;
+        self.commit_with(&[], cleanups).await
+    }
+
+    /// Gives a thread that was added as `removing` its first state, and then shows it to callers.
+    pub(super) async fn complete(&mut self, state: State) -> Answer<()> {
+        let mut thread = Thread::open(self.core.store.clone(), &self.record.id).await?;
+        *thread.state_mut() = state;
+        thread.save().await?;
+        self.record.removing = false;
+        self.commit(&[]).await
     }
 }

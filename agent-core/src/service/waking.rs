@@ -19,6 +19,7 @@ impl Core {
     pub(super) async fn wake(self: &Arc<Self>, id: &str) -> Answer<()> {
         let mut held = self.hold(id).await?;
         match held.record.status {
+            _ if held.record.removing => Ok(()),
             Standing::Running => {
                 held.record.has_news = true;
                 held.commit(&[]).await

@@ -18,12 +18,16 @@ enum Kind {
 }
 
 /// Both databases have the columns in this order.
-const TABLES: [(&str, &[Kind]); 5] = [
+const TABLES: [(&str, &[Kind]); 9] = [
     ("threads", &[Text, Text, Text, Number, Number]),
     ("checkpoints", &[Text, Number, Text]),
     ("store", &[Text, Text, Blob, Number]),
     ("served", &[Number, Text, Text, Text, Text, Number, Flag, Text, Number, Flag]),
     ("events", &[Text, Number, Text, Text]),
+    ("sizes", &[Text, Text, Text, Number, Number]),
+    ("erasure_cursors", &[Text, Number, Number]),
+    ("cleanups", &[Text, Text, Text, Number, Number, Text]),
+    ("tenant_names", &[Text, Number]),
 ];
 
 impl Database {

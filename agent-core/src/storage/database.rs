@@ -4,6 +4,7 @@ use std::{fmt, sync::Arc};
 
 use sqlx::{PgPool, SqlitePool};
 
+use super::reserve::Reserve;
 use crate::{Error, ErrorKind, Result};
 
 /// [`Checkpoints`](crate::Checkpoints) and a [`Store`](crate::Store) in SQLite or Postgres. A
@@ -15,6 +16,8 @@ pub struct Database {
     pub(super) name: Arc<str>,
     /// The replica that writes through this handle. Once it counts as dead, its transactions fail.
     pub(crate) replica: Option<i32>,
+    /// Only a SQLite file has one.
+    pub(super) reserve: Option<Arc<Reserve>>,
 }
 
 #[derive(Clone)]
@@ -44,6 +47,7 @@ macro_rules! in_transaction {
             .checked(async {
                 match &$database.pool {
                     $crate::storage::Pool::Sqlite(pool) => {
+                        $database.make_room(0);
                         let mut $transaction = pool.begin_with("BEGIN IMMEDIATE").await?;
                         let value = $body;
                         $transaction.commit().await.map(|()| value)
@@ -65,7 +69,7 @@ pub(crate) use {in_transaction, on_pool};
 
 impl Database {
     pub(super) fn new(pool: Pool, name: String) -> Self {
-        Self { pool, name: name.into(), replica: None }
+        Self { pool, name: name.into(), replica: None, reserve: None }
     }
 
     pub(crate) fn is_postgres(&self) -> bool {
@@ -89,7 +93,16 @@ impl Database {
     }
 
     pub(crate) async fn checked<T>(&self, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
-        work.await.map_err(|cause| self.failure(cause))
+        work.await.map_err(|cause| {
+            // These are SQLite's and Postgres's codes for a full disk.
+            let code = cause.as_database_error().and_then(|cause| cause.code());
+            if !matches!(code.as_deref(), Some("13" | "53100")) {
+                return self.failure(cause);
+            }
+            let message =
+                format!("the disk of the database {} is full; delete threads, or free some room", self.name);
+            Error::new(ErrorKind::StorageFull, message)
+        })
     }
 
     pub(super) fn failure(&self, cause: impl fmt::Display) -> Error {

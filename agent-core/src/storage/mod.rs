@@ -4,8 +4,10 @@ mod commit;
 mod copy;
 mod database;
 mod memory;
+mod namespaces;
 mod postgres;
 mod queries;
+mod reserve;
 pub(crate) mod session;
 mod sqlite;
 
@@ -17,6 +19,7 @@ use bytes::Bytes;
 pub(crate) use self::{
     commit::commit,
     database::{Pool, in_transaction, on_pool},
+    queries::{GROW, micros, time},
 };
 pub use self::{database::Database, memory::InMemory};
 use crate::{Error, ErrorKind, Result};

@@ -12,7 +12,10 @@ use super::{Database, Pool};
 use crate::{Error, Result};
 
 /// A released migration never changes; their count is the database's format.
-const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/postgres/0001_tables.sql")];
+const MIGRATIONS: [&str; 2] = [
+    include_str!("../../migrations/postgres/0001_tables.sql"),
+    include_str!("../../migrations/postgres/0002_owners.sql"),
+];
 /// The first half of an advisory lock's key. The sandbox service has 0x4245____.
 const MIGRATION_LOCK: i32 = 0x4246_0000;
 const CONNECTIONS: u32 = 8;

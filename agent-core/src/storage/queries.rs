@@ -10,6 +10,10 @@ use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 use super::{Database, Store, StoreItem, conflict, in_transaction, on_pool};
 use crate::{Checkpoints, Result, Standing, ThreadInfo};
 
+/// Adds `$2` bytes to the size of the served thread `$1`. It changes no row once that thread is deleted.
+pub(crate) const GROW: &str = "UPDATE sizes SET history_bytes = history_bytes + $2 WHERE thread = $1 \
+    RETURNING history_bytes + record_bytes";
+
 #[async_trait]
 impl Checkpoints for Database {
     async fn append(&self, info: &ThreadInfo, records: Vec<String>) -> Result<()> {
@@ -25,7 +29,14 @@ impl Checkpoints for Database {
              WHERE id = $1 AND checkpoints = $6"
         };
         let id = self.escape(&info.id);
+        let bytes = records.iter().map(String::len).sum::<usize>() as i64;
         let is_next = in_transaction!(self, None, |transaction| {
+            // A run that was stopped by an erasure may still have a checkpoint on its way.
+            if self.replica.is_some()
+                && query(GROW).bind(&id).bind(bytes).fetch_all(&mut *transaction).await?.is_empty()
+            {
+                return Ok(false);
+            }
             let advanced = query(advance)
                 .bind(&id)
                 .bind(self.escape(&info.title))
@@ -80,7 +91,7 @@ impl Checkpoints for Database {
 
     async fn delete_thread(&self, id: &str) -> Result<bool> {
         let id = self.escape(id);
-        in_transaction!(self, None, |transaction| {
+        let existed = in_transaction!(self, None, |transaction| {
             // First, since its lock keeps out new checkpoints.
             let deleted =
                 query("DELETE FROM threads WHERE id = $1").bind(&id).execute(&mut *transaction).await?;
@@ -92,13 +103,15 @@ impl Checkpoints for Database {
                     .await?;
             }
             existed
-        })
+        })?;
+        self.scrub().await?;
+        Ok(existed)
     }
 }
 
 impl Database {
     /// `start`, for the row of the namespace `$1` and the key `$2`.
-    fn at_key(&self, start: &str) -> AssertSqlSafe<String> {
+    pub(super) fn at_key(&self, start: &str) -> AssertSqlSafe<String> {
         let key = if self.is_postgres() { "hashed(key) = hashed($2)" } else { "key = $2" };
         AssertSqlSafe(format!("{start} namespace = $1 AND {key}"))
     }
@@ -164,10 +177,10 @@ fn name(namespace: &[String]) -> String {
     json!(namespace).to_string()
 }
 
-fn micros(time: SystemTime) -> i64 {
+pub(crate) fn micros(time: SystemTime) -> i64 {
     time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64
 }
 
-fn time(micros: i64) -> SystemTime {
+pub(crate) fn time(micros: i64) -> SystemTime {
     UNIX_EPOCH + Duration::from_micros(micros.max(0) as u64)
 }

@@ -94,6 +94,28 @@ async fn a_summary_replaces_old_messages_in_requests_only() {
 }
 
 #[tokio::test]
+async fn deleting_a_thread_removes_its_offloaded_text_and_no_others() {
+    let server = Server::start([call_lines("a"), says("done"), call_lines("b"), says("done")]).await;
+    let (folder, store, context) =
+        (tempfile::tempdir().unwrap(), agent_core::InMemory::new(), Context::new());
+    let files = DiskFiles::new(folder.path()).unwrap();
+    let agent = server.agent().tool(lines(10_000)).files(files).artifacts_root("/kept").build().unwrap();
+    for id in ["first", "second"] {
+        let mut thread = agent_core::Thread::open(store.clone(), id).await.unwrap();
+        thread.state_mut().prompt(Message::user("go\n".repeat(100_000)));
+        assert_eq!(thread.run(&agent, &context).await.unwrap(), Status::Finished);
+    }
+    let count = || {
+        ["large_tool_results", "conversation_history"]
+            .map(|name| std::fs::read_dir(folder.path().join("kept").join(name)).unwrap().count())
+    };
+    assert_eq!(count(), [2, 2]);
+    assert!(agent.delete_thread(&store, "first", &context).await.unwrap());
+    assert!(!agent.delete_thread(&store, "first", &context).await.unwrap());
+    assert_eq!(count(), [1, 1]);
+}
+
+#[tokio::test]
 async fn an_overflow_is_met_once_with_less() {
     let server =
         Server::start([call_lines("a"), call_lines("b"), overflow(), overflow(), says("GIST"), says("done")])

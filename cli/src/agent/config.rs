@@ -65,6 +65,7 @@ pub(super) struct Serve {
     pub(super) allow_plaintext: bool,
     pub(super) tls: Option<sandbox_svc::Tls>,
     pub(super) runs_per_user: Option<NonZeroUsize>,
+    pub(super) limits: Option<super::limits::Limits>,
     pub(super) agents: BTreeMap<String, PathBuf>,
     pub(super) sandbox: Option<bool>,
     pub(super) snapshots: usize,
@@ -73,10 +74,19 @@ pub(super) struct Serve {
 impl Serve {
     /// Whether it has settings that are the service's, and not one agent's.
     pub(super) fn sets_up_service(&self) -> bool {
-        let Self { listen, database, allow_plaintext, tls, runs_per_user, agents, sandbox: _, snapshots: _ } =
-            self;
+        let Self {
+            listen,
+            database,
+            allow_plaintext,
+            tls,
+            runs_per_user,
+            limits,
+            agents,
+            sandbox: _,
+            snapshots: _,
+        } = self;
         let given = [listen.is_some(), database.is_some(), tls.is_some(), runs_per_user.is_some()];
-        given.contains(&true) || *allow_plaintext || !agents.is_empty()
+        given.contains(&true) || *allow_plaintext || limits.is_some() || !agents.is_empty()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{process::ExitCode, sync::Arc};
 
 use agent_core::{Block, Checkpoints, Message, Role, Standing};
-use anyhow::{Result, bail};
+use anyhow::Result;
 use serde_json::json;
 
 use super::{
@@ -50,9 +50,9 @@ pub(crate) struct Show {
 pub(crate) struct One {
     /// The thread
     #[arg(long, value_name = "ID")]
-    thread: String,
+    pub(super) thread: String,
     #[command(flatten)]
-    data: Data,
+    pub(super) data: Data,
 }
 
 #[derive(clap::Args)]
@@ -140,14 +140,6 @@ pub(super) async fn get(Get { of, paths }: Get) -> Result<ExitCode> {
     };
     for path in paths {
         transfer::get(&path, sandbox.as_ref(), thread.state()).await?;
-    }
-    Ok(ExitCode::SUCCESS)
-}
-
-pub(super) async fn remove(One { thread, data }: One) -> Result<ExitCode> {
-    let _held = data.hold(&thread)?;
-    if !data.open().await?.delete_thread(&thread).await? {
-        bail!("there is no thread {thread:?}; `berth agent threads` lists them");
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -25,7 +25,8 @@ pub(super) async fn migrate(args: Migrate) -> Result<ExitCode> {
     let target = Database::connect(&args.database).await?;
     let threads = Database::open(&file).await?.copy_to(&target).await?;
     say(format!(
-        "copied the store and every thread ({threads}); now start `berth agent serve` with --database"
+        "copied the store and every thread ({threads}); now start `berth agent serve` with --database, and delete {}, which no erasure will reach",
+        file.display()
     ));
     Ok(ExitCode::SUCCESS)
 }

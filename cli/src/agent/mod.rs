@@ -6,10 +6,12 @@ mod config;
 mod data;
 mod inspect;
 mod launch;
+mod limits;
 mod migrate;
 mod parts;
 mod plan;
 mod remote;
+mod removal;
 mod run;
 mod screen;
 mod serve;
@@ -55,7 +57,7 @@ pub(crate) async fn main(command: AgentCommand) -> anyhow::Result<ExitCode> {
         AgentCommand::Threads(args) => inspect::threads(args).await,
         AgentCommand::Show(args) => inspect::show(args).await,
         AgentCommand::Get(args) => inspect::get(args).await,
-        AgentCommand::Rm(args) => inspect::remove(args).await,
+        AgentCommand::Rm(args) => removal::remove(args).await,
         AgentCommand::Serve(args) => serve::serve(args).await,
         AgentCommand::Migrate(args) => migrate::migrate(args).await,
     };

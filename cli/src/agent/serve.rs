@@ -12,7 +12,7 @@ use super::{
     parts::{With, expand},
     plan::Plan,
 };
-use crate::{connect, interrupt::Interrupts, terminal::say};
+use crate::{connect, interrupt::Interrupts, local, terminal::say};
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:7422";
 
@@ -40,6 +40,7 @@ pub(crate) struct Serve {
 pub(super) async fn serve(args: Serve) -> Result<ExitCode> {
     let mut interrupts = Interrupts::new()?;
     let main = Launch::of_file(args.config, args.tuning).config()?;
+    check_local_start()?;
     let given = args.database.filter(|url| !url.is_empty()).map(Ok);
     let store = match given.or_else(|| main.serve.database.as_deref().map(expand)) {
         Some(url) => Database::connect(&url?).await?,
@@ -81,12 +82,26 @@ pub(super) async fn serve(args: Serve) -> Result<ExitCode> {
     let service = AgentService::new(store, connect::client().await?)
         .with(agents, |service, (name, agent)| service.agent(name, agent))
         .with(main.serve.runs_per_user, |service, count| service.runs_per_user(count.get()))
+        .with(&main.serve.limits, |service, limits| service.limits(limits.over_defaults()))
         .with(tls, |service, pems| {
             service.tls(pems.cert, pems.key).with(pems.client_ca, AgentService::client_ca)
         });
     say(format!("serving agents at {url}"));
     service.serve(listener, async { _ = interrupts.next().await }).await?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// A sandbox service that was started from here would take `BERTH_DATABASE` for its own, and so would not
+/// know the sandboxes in its data folder.
+fn check_local_start() -> Result<()> {
+    let would_start = !connect::is_remote() && local::data_dir(None)?.service_url().is_none();
+    if would_start && local::variable("BERTH_DATABASE").is_some() {
+        bail!(
+            "BERTH_DATABASE is set and no sandbox service is running; start `berth serve` first, set BERTH_URL, \
+             or pass --database instead"
+        );
+    }
+    Ok(())
 }
 
 async fn hosted(config: &Config, store: &Database) -> Result<HostedAgent> {

@@ -87,6 +87,10 @@ impl Session {
     ) -> Result<Self> {
         let mut launch = flags.over(thread.state().slot()?)?;
         let ready = Ready::new(&launch, data, store).await?;
+        if let Some(sandbox) = &ready.sandbox {
+            // What cannot be removed now stays in the queue, and is no reason not to run.
+            let _ = super::removal::remove_leftovers(store, Some(sandbox)).await;
+        }
         let sandbox =
             ready.sandbox.as_ref().map(|sandbox| (sandbox.key().to_owned(), sandbox.id().to_owned()));
         let has_moved = std::mem::replace(&mut launch.last_sandbox, sandbox) != launch.last_sandbox;

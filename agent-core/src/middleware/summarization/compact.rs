@@ -5,6 +5,7 @@ use crate::{
     Block, Compacted, Context, Error, ErrorKind, Event, Message, Model, ModelRequest, NextModel, Result,
     Role, Todos,
     middleware::offload::{replace_text, result_path, stub},
+    offloaded,
     tools::{READING_TOOLS, bound},
 };
 
@@ -160,8 +161,7 @@ impl Compaction<'_> {
 
     fn folder(&mut self) -> &str {
         if self.view.folder.is_empty() {
-            let name = format!("conversation_history/session_{}", uuid::Uuid::new_v4().simple());
-            self.view.folder = self.context.scope.backend.artifact(&name);
+            self.view.folder = offloaded::new_path(offloaded::HISTORY, "session_", self.context);
         }
         &self.view.folder
     }

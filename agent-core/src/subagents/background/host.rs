@@ -52,7 +52,7 @@ impl<'a> Host<'a> {
                 made.map(|thread| thread.id).map_err(words)
             }
             Place::Other(service) => {
-                let user = self.context.get::<User>().map(|user| format!("{}/{}", user.tenant, user.name));
+                let user = self.context.get::<User>().map(|user| format!("{}/{}", user.tenant_id, user.name));
                 let new = NewThread::new().user(user.unwrap_or_default()).agent(agent).history(history);
                 let made = service.create_thread(new.request_id(request_id)).await;
                 made.map(|thread| thread.id).map_err(|error| error.to_string())

@@ -59,7 +59,7 @@ impl AsyncSubagent {
         Self { agent: name.into(), ..self }
     }
 
-    /// Runs tasks on another service, as the user `TENANT/NAME` of the context's [`User`](crate::User).
+    /// Runs tasks on another service, as the user `TENANT_ID/NAME` of the context's [`User`](crate::User).
     pub fn remote(self, service: AgentClient) -> Self {
         Self { remote: Some(service), ..self }
     }

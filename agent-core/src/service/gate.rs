@@ -1,0 +1,171 @@
+//! What each call passes before its body is read: a check of its token, and a budget of memory.
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    sync::{Arc, Mutex},
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use berth_proto::{error, error_with_hint, v1::Reason};
+use futures_util::{StreamExt, future::BoxFuture};
+use http_body_util::{BodyExt, BodyStream, StreamBody};
+use tonic::{
+    Status,
+    body::Body,
+    codegen::{Service, http},
+    metadata::MetadataMap,
+    server::NamedService,
+};
+
+use super::{Caller, Core, ServiceLimits, limits::over_limit, lock};
+
+/// What a call counts for before its messages, so that the budget also limits the number of calls.
+const CALL_BYTES: u64 = 256 << 10;
+const RETRY_AFTER: Duration = Duration::from_millis(200);
+
+/// A tenant, or one of its users.
+type Holder = (String, Option<String>);
+
+/// An amount that each user and each tenant can hold at once.
+pub(super) struct Budget {
+    per_user: u64,
+    per_tenant: u64,
+    refuse: fn(holder: &str, most: u64) -> Status,
+    held: Mutex<HashMap<Holder, u64>>,
+}
+
+impl Budget {
+    pub(super) fn of_bytes(limits: &ServiceLimits) -> Arc<Self> {
+        // Clients repeat a call that is refused for this reason.
+        Self::new(limits.bytes_in_flight_per_user, limits.bytes_in_flight_per_tenant, |holder, most| {
+            let problem = format!("the {holder}'s calls would have over {most} bytes in flight");
+            let message =
+                over_limit(&problem, "make fewer at once", &format!("bytes_in_flight_per_{holder}"));
+            error_with_hint(Reason::RateLimited, message, Some(RETRY_AFTER))
+        })
+    }
+
+    pub(super) fn of_streams(limits: &ServiceLimits) -> Arc<Self> {
+        Self::new(limits.streams_per_user, limits.streams_per_tenant, |holder, most| {
+            let problem = format!("the {holder} has {most} streams of events open");
+            error(Reason::QuotaExceeded, over_limit(&problem, "close one", &format!("streams_per_{holder}")))
+        })
+    }
+
+    fn new(per_user: u64, per_tenant: u64, refuse: fn(&str, u64) -> Status) -> Arc<Self> {
+        Arc::new(Self { per_user, per_tenant, refuse, held: Mutex::default() })
+    }
+
+    pub(super) fn take(self: &Arc<Self>, caller: &Caller, amount: u64) -> Result<Share, Status> {
+        let user = caller.user.clone().map(|user| (caller.tenant.clone(), Some(user)));
+        let holders = user.into_iter().chain([(caller.tenant.clone(), None)]).collect();
+        let share = Share { budget: self.clone(), holders, amount: Mutex::new(0) };
+        share.add(amount)?;
+        Ok(share)
+    }
+}
+
+/// A part of a [`Budget`], which is given back when this is dropped.
+pub(super) struct Share {
+    budget: Arc<Budget>,
+    holders: Vec<Holder>,
+    amount: Mutex<u64>,
+}
+
+impl Share {
+    pub(super) fn add(&self, amount: u64) -> Result<(), Status> {
+        let budget = &self.budget;
+        let mut held = lock(&budget.held);
+        for holder in &self.holders {
+            let (name, most) =
+                if holder.1.is_some() { ("user", budget.per_user) } else { ("tenant", budget.per_tenant) };
+            if held.get(holder).unwrap_or(&0) + amount > most {
+                return Err((budget.refuse)(name, most));
+            }
+        }
+        for holder in &self.holders {
+            *held.entry(holder.clone()).or_default() += amount;
+        }
+        *lock(&self.amount) += amount;
+        Ok(())
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        let mut held = lock(&self.budget.held);
+        for holder in &self.holders {
+            let left = held.remove(holder).unwrap_or(0) - *lock(&self.amount);
+            if left > 0 {
+                held.insert(holder.clone(), left);
+            }
+        }
+    }
+}
+
+/// Puts the [`Caller`] and the call's [`Share`] of bytes in each request's extensions.
+#[derive(Clone)]
+pub(super) struct Gate<S> {
+    pub(super) service: S,
+    pub(super) core: Arc<Core>,
+}
+
+impl<S: NamedService> NamedService for Gate<S> {
+    const NAME: &'static str = S::NAME;
+}
+
+impl<S> Service<http::Request<Body>> for Gate<S>
+where
+    S: Service<http::Request<Body>, Response = http::Response<Body>, Error = Infallible, Future: Send>,
+    S: Clone + Send + 'static,
+{
+    type Response = http::Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        self.service.poll_ready(context)
+    }
+
+    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
+        let Self { mut service, core } = self.clone();
+        Box::pin(async move {
+            // A stream can last for days, and has a budget of its own.
+            let is_stream = request.uri().path().ends_with("/WatchThread");
+            let (request, share) = match admit(&core, request).await {
+                Ok(admitted) => admitted,
+                Err(refusal) => return Ok(refusal.into_http()),
+            };
+            let response = service.call(request).await?;
+            Ok(if is_stream { response } else { response.map(|body| holding(body, share)) })
+        })
+    }
+}
+
+async fn admit(
+    core: &Arc<Core>,
+    request: http::Request<Body>,
+) -> Result<(http::Request<Body>, Arc<Share>), Status> {
+    let (mut head, body) = request.into_parts();
+    let caller = core.authenticate(&MetadataMap::from_headers(head.headers.clone())).await?;
+    let share = Arc::new(core.bytes_in_flight.take(&caller, CALL_BYTES)?);
+    head.extensions.insert(caller);
+    head.extensions.insert(share.clone());
+    let paying = share.clone();
+    let frames = BodyStream::new(body).map(move |frame| {
+        let frame = frame?;
+        paying.add(frame.data_ref().map_or(0, |data| data.len() as u64))?;
+        Ok::<_, Status>(frame)
+    });
+    Ok((http::Request::from_parts(head, Body::new(StreamBody::new(frames))), share))
+}
+
+/// Keeps the share until the reply has been sent, which a caller who does not read can put off.
+fn holding(body: Body, share: Arc<Share>) -> Body {
+    Body::new(body.map_frame(move |frame| {
+        let _held = &share;
+        frame
+    }))
+}
