@@ -16,9 +16,11 @@ use serde::{Deserialize, Serialize};
 use tracing::Instrument;
 
 use crate::{
-    AgentBuilder, Context, Error, ErrorKind, Event, Invocation, Message, Middleware, Model, ModelRequest,
-    NextModel, NextTool, Result, State, StopReason, ToolSpec,
+    AgentBuilder, Block, Context, Error, ErrorKind, Event, Invocation, Message, Middleware, Model,
+    ModelRequest, NextModel, NextTool, Reply, Result, Role, State, StopReason, ToolSpec,
     backend::{Backend, StateFiles},
+    guards::{Admission, Call, Guards},
+    redaction::{RedactedDeltas, Redactor},
     state::{PendingCall, Phase, Progress},
     tools::Registry,
     trace, turn,
@@ -36,6 +38,9 @@ pub(crate) struct Parts {
     pub(crate) tools: Registry,
     pub(crate) middleware: Vec<Arc<dyn Middleware>>,
     pub(crate) limits: Limits,
+    pub(crate) guards: Arc<Guards>,
+    /// The tools whose arguments are only words for a model or a person, and so are cleaned as replies are.
+    pub(crate) prose_tools: Vec<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -99,6 +104,19 @@ impl Agent {
         self.0.tools.specs()
     }
 
+    /// Takes the data that its [`Pii`](crate::Pii) middleware finds out of the state's messages and
+    /// decisions. A run does this first, so it is needed only to store or show a state before one.
+    ///
+    /// It fails if it finds data of a blocked kind, and has then still cleaned the state.
+    pub fn redact(&self, state: &mut State) -> Result<()> {
+        self.redactor(&Context::new()).state(state)
+    }
+
+    /// What cleans a run of this agent in `context`.
+    pub(crate) fn redactor(&self, context: &Context) -> Redactor {
+        context.redactor().and(Redactor::of([&*self.0.guards]))
+    }
+
     /// Runs a new conversation to its answer, as one step of the caller's own workflow. Any other
     /// end is an error. Inside a tool, use [`Self::delegate`].
     pub async fn ask(&self, prompt: impl Into<String>, context: &Context) -> Result<State> {
@@ -150,9 +168,16 @@ impl Agent {
     /// them again. [`Context::cancel`] stops them.
     pub async fn step(&self, state: &mut State, context: &Context) -> Result<Status> {
         let context = &context.bound_to(self, state);
-        let status = self.advance(state, context).await;
+        let redactor = context.redactor();
+        let status = match redactor.latest(state) {
+            Ok(()) => self.advance(state, context).await,
+            Err(blocked) => Err(blocked),
+        };
+        // Middleware may have added messages.
+        let cleaned = redactor.latest(state);
         let saved = context.save(state).await;
-        status.and_then(|status| saved.map(|()| status))
+        let status = status.and_then(|status| cleaned.and(saved).map(|()| status));
+        status.map_err(|error| Error::new(error.kind(), redactor.text(error.to_string())))
     }
 
     async fn advance(&self, state: &mut State, context: &Context) -> Result<Status> {
@@ -217,9 +242,11 @@ impl Agent {
 
     pub(crate) async fn start(&self, state: &mut State, context: &Context) -> Result<()> {
         state.repair();
+        context.scope.guards.begin_prompt()?;
         for middleware in &self.0.middleware {
             middleware.before_agent(state, context).await?;
         }
+        context.redactor().state(state)?;
         if state.phase == Phase::Start {
             state.phase = Phase::Model;
         }
@@ -230,7 +257,7 @@ impl Agent {
         for middleware in &self.0.middleware {
             middleware.before_model(state, context).await?;
         }
-        Ok(())
+        context.redactor().latest(state)
     }
 
     pub(crate) fn request(&self, state: &State, context: &Context) -> Result<ModelRequest> {
@@ -249,8 +276,22 @@ impl Agent {
     }
 
     async fn call_model(&self, state: &mut State, context: &Context) -> Result<()> {
-        let next = NextModel { middleware: &self.0.middleware, model: &*self.0.model };
-        let reply = next.run(self.request(state, context)?, context).await?;
+        let (guards, request) = (&context.scope.guards, self.request(state, context)?);
+        guards.end_turn()?;
+        if let Admission::Refused(limit) = guards.admit(&Call::Model).await? {
+            let text =
+                format!("I stopped before the work was done, at the limit of {} model calls.", limit.most());
+            state.push(Message::new(Role::Assistant, vec![Block::text(text)]));
+            state.finish();
+            return Ok(());
+        }
+        let reply = match self.cleaned_reply(request, context).await {
+            Ok(reply) => reply,
+            Err(error) => {
+                guards.give_back(&Call::Model).await?;
+                return Err(error);
+            }
+        };
         state.model_calls += 1;
         state.push(reply.message.clone());
         if reply.stop != StopReason::Unfinished || reply.message.tool_calls().next().is_some() {
@@ -260,6 +301,19 @@ impl Agent {
         Ok(())
     }
 
+    async fn cleaned_reply(&self, request: ModelRequest, context: &Context) -> Result<Reply> {
+        let next = NextModel { middleware: &self.0.middleware, model: &*self.0.model };
+        let redactor = context.redactor();
+        if redactor.is_empty() {
+            return next.run(request, context).await;
+        }
+        let deltas = RedactedDeltas::new(&redactor, context);
+        let mut reply = next.run(request, &deltas.context()).await?;
+        redactor.reply(&mut reply.message, &self.0.prose_tools)?;
+        deltas.finish();
+        Ok(reply)
+    }
+
     async fn phase_after_reply(&self, state: &State, context: &Context) -> Result<Phase> {
         if state.messages().last().is_none_or(Message::is_answer) {
             return Ok(Phase::Finish);
@@ -267,10 +321,8 @@ impl Agent {
         let mut calls = Vec::new();
         for call in state.open_calls() {
             let (call, mut progress) = (self.0.tools.resolve(call), Progress::default());
-            for middleware in self.0.middleware.iter().filter(|_| call.malformed.is_none()) {
-                if progress.gate.is_none() {
-                    progress.gate = middleware.gate(&call, context).await?;
-                }
+            if call.malformed.is_none() {
+                progress.gate = context.scope.guards.gate(&call, context).await?;
             }
             calls.push(PendingCall { invocation: Invocation::new(call), progress });
         }

@@ -200,7 +200,7 @@ impl State {
         let call = &mut invocation.call;
         progress.gate = None;
         match decision {
-            Decision::Approve => {}
+            Decision::Approve => progress.approved = true,
             Decision::Edit { name, arguments } => {
                 *call = ToolCall::new(&call.id, name.as_ref().unwrap_or(&call.name), &arguments.to_string());
                 progress.edited = true;

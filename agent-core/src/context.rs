@@ -14,8 +14,11 @@ use futures_util::{Stream, stream};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Agent, Event, Message, Result, Slot, State, SubagentEvent, Usage,
+    Agent, Event, Message, Result, Retry, Slot, State, SubagentEvent, Usage,
     backend::{Backend, FileTable, Files, Sandbox},
+    guards::{Counter, Lineage},
+    permissions::CheckedPath,
+    redaction::Redactor,
     shared::Handle,
     state::{Children, Slots},
     thread::Journal,
@@ -35,7 +38,13 @@ pub struct Context {
     /// For the state that is run next. A tool's context has none, so a state of the tool's own
     /// is never saved over its caller's.
     pub(crate) place: Option<Place>,
+    /// Likewise: where the calls under that state's limits are counted, if not in the state itself.
+    counter: Option<Counter>,
     pub(crate) execution_id: Option<Arc<str>>,
+    /// This is the context of a tool call that no person has approved.
+    pub(crate) is_unapproved: bool,
+    /// What the permissions found, while the backend works on a path that they let through.
+    pub(crate) checked: Option<Arc<CheckedPath>>,
     /// Where a composite has put the backend that is being called. Empty for the root.
     pub(crate) mount: String,
     /// The conversation, while its tools run.
@@ -49,6 +58,7 @@ pub(crate) struct Scope {
     pub(crate) place: Place,
     pub(crate) slots: Handle<Slots>,
     pub(crate) children: Handle<Children>,
+    pub(crate) guards: Lineage,
     usage: Handle<Usage>,
     /// The tokens left to this agent and to each one above it that has a limit.
     budgets: Vec<Arc<AtomicU64>>,
@@ -99,10 +109,12 @@ impl Context {
     }
 
     /// Reports an event.
-    pub fn emit(&self, event: Event) {
-        if let Some(listener) = &self.listener {
-            listener(event);
+    pub fn emit(&self, mut event: Event) {
+        let Some(listener) = &self.listener else { return };
+        if let Event::Warning(text) | Event::Retry(Retry { reason: text, .. }) = &mut event {
+            *text = self.redactor().text(std::mem::take(text));
         }
+        listener(event);
     }
 
     /// Asks the run to stop. Go on awaiting it: it still has commands to end and calls to answer.
@@ -165,18 +177,39 @@ impl Context {
             let spent = state.usage().total().saturating_sub(state.tokens_before_prompt);
             Arc::new(AtomicU64::new(limit.saturating_sub(spent)))
         };
+        let place =
+            self.place.clone().unwrap_or_else(|| Place { files: state.files.share(), ..Place::default() });
+        let in_state = || Counter::InState { slots: state.slots.share(), place: place.clone() };
+        let counter = self.counter.clone().unwrap_or_else(in_state);
         let scope = Scope {
             backend: agent.0.backend.clone(),
-            place: self
-                .place
-                .clone()
-                .unwrap_or_else(|| Place { files: state.files.share(), ..Place::default() }),
+            guards: self.scope.guards.with(agent.0.guards.clone(), counter),
+            place,
             slots: state.slots.share(),
             children: state.children.share(),
             usage: state.usage.share(),
             budgets: self.scope.budgets.iter().cloned().chain(agent.0.limits.tokens.map(left)).collect(),
         };
-        Self { scope: Arc::new(scope), place: None, execution_id: None, history: None, ..self.clone() }
+        Self {
+            scope: Arc::new(scope),
+            place: None,
+            counter: None,
+            execution_id: None,
+            is_unapproved: false,
+            checked: None,
+            history: None,
+            ..self.clone()
+        }
+    }
+
+    /// This context, for a thread that is bound by the guards `above` and counts its calls in `counter`.
+    pub(crate) fn below(&self, above: Lineage, counter: Counter) -> Self {
+        let scope = Scope { guards: above, ..Scope::default() };
+        Self { scope: Arc::new(scope), counter: Some(counter), ..self.clone() }
+    }
+
+    pub(crate) fn redactor(&self) -> Redactor {
+        self.scope.guards.redactor()
     }
 
     /// This context without the pieces of replies, for a model call that the user is not to watch.
@@ -211,6 +244,7 @@ impl Context {
 
     /// Returns once the state is durable, if it belongs to a thread.
     pub(crate) async fn save(&self, state: &State) -> Result<()> {
+        self.scope.guards.save_counts().await?;
         let Place { files, journal, lane } = &self.scope.place;
         match journal {
             Some(journal) => journal.save(lane, state, files).await,

@@ -6,8 +6,12 @@ use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use tracing::Instrument;
 
 use crate::{
-    Block, Context, Event, Invocation, NextTool, Result, State, ToolCall, ToolError, ToolResult, subagents,
-    tools::{Output, Registry, bound},
+    Block, Context, Event, Invocation, NextTool, Result, State, ToolCall, ToolError, ToolResult,
+    guards::{Admission, Call},
+    permissions,
+    state::Progress,
+    subagents,
+    tools::{EXECUTE, Output, Registry, bound},
     trace,
 };
 
@@ -56,33 +60,34 @@ async fn dispatch_all(state: &mut State, next: NextTool<'_>, context: &Context) 
         // The rest of a group ends before a failure or a pause is raised, so that no finished work is lost.
         let (mut early_end, mut finished) = (None, Vec::new());
         loop {
-            let mut starting = Vec::new();
-            while running.len() + starting.len() < CONCURRENT_CALLS
-                && let Some((index, invocation)) = waiting.next()
-            {
-                let repeatable = next.tools.is_repeatable(&invocation.call);
-                let was_started =
-                    std::mem::replace(&mut state.phase.calls_mut()[*index].progress.started, true);
-                unsaved |= !repeatable;
-                starting.push(dispatch(
-                    *index,
-                    invocation,
-                    NextTool { is_lost: was_started && !repeatable, ..next },
-                    context,
-                ));
-            }
-            if running.len() + starting.len() > 0 && std::mem::take(&mut unsaved) {
-                let mut saving = pin!(context.save(state));
+            let batch: Vec<_> = waiting.by_ref().take(CONCURRENT_CALLS - running.len()).collect();
+            let is_busy = !running.is_empty() || !batch.is_empty();
+            let starts = {
+                let mut preparing = pin!(async {
+                    let mut starts = Vec::new();
+                    for (index, invocation) in &batch {
+                        let progress = &mut state.phase.calls_mut()[*index].progress;
+                        let start = prepare(invocation, progress, next.tools, context).await?;
+                        unsaved |= progress.counted || !next.tools.is_repeatable(&invocation.call);
+                        starts.push(start);
+                    }
+                    if is_busy && std::mem::take(&mut unsaved) {
+                        context.save(state).await?;
+                    }
+                    Result::<_>::Ok(starts)
+                });
                 // Calls under way go on meanwhile: one may hold something that the save needs.
                 loop {
                     tokio::select! {
                         biased;
-                        saved = &mut saving => break saved?,
+                        starts = &mut preparing => break starts?,
                         Some(call) = running.next() => finished.push(call),
                     }
                 }
+            };
+            for ((index, invocation), start) in batch.into_iter().zip(starts) {
+                running.push(dispatch(*index, invocation, start, next, context));
             }
-            running.extend(starting);
             if finished.is_empty() {
                 finished.extend(running.next().await);
             }
@@ -108,9 +113,54 @@ async fn dispatch_all(state: &mut State, next: NextTool<'_>, context: &Context) 
     Ok(())
 }
 
+/// How a call begins.
+enum Start {
+    Run {
+        is_approved: bool,
+    },
+    /// An earlier run began it, and it cannot be repeated.
+    Lost,
+    Refused(ToolError),
+}
+
+/// Has the guards admit a call, and marks it as started if they do.
+async fn prepare(
+    invocation: &Invocation,
+    progress: &mut Progress,
+    tools: &Registry,
+    context: &Context,
+) -> Result<Start> {
+    let name = &invocation.call.name;
+    if name == EXECUTE
+        && !progress.started
+        && let Err(refusal) = permissions::check_shell(context)
+    {
+        return Ok(Start::Refused(refusal));
+    }
+    if !progress.counted {
+        match context.scope.guards.admit(&Call::tool(invocation)).await? {
+            Admission::Counted => progress.counted = true,
+            Admission::Refused(limit) if !progress.started => {
+                let most = limit.most();
+                let message =
+                    format!("the limit of {most} calls is reached, so {name} was not run; go on without it");
+                return Ok(Start::Refused(ToolError::new(message)));
+            }
+            // A call that began before its limit was set may have run, so it cannot be refused now.
+            Admission::Refused(_) | Admission::Unlimited => {}
+        }
+    }
+    let was_started = std::mem::replace(&mut progress.started, true);
+    if was_started && !tools.is_repeatable(&invocation.call) {
+        return Ok(Start::Lost);
+    }
+    Ok(Start::Run { is_approved: progress.approved || progress.edited })
+}
+
 async fn dispatch(
     index: usize,
     invocation: &Invocation,
+    start: Start,
     next: NextTool<'_>,
     context: &Context,
 ) -> (usize, Output) {
@@ -118,10 +168,17 @@ async fn dispatch(
         // Calls that never wait would otherwise all run before the cancellation is noticed.
         return std::future::pending().await;
     }
-    if !next.is_lost {
-        context.emit(Event::ToolStarted(invocation.call.clone()));
+    let mut context = for_call(context, invocation);
+    let next = NextTool { is_lost: matches!(start, Start::Lost), ..next };
+    match start {
+        Start::Run { is_approved } => {
+            context.is_unapproved = !is_approved;
+            context.emit(Event::ToolStarted(invocation.call.clone()));
+        }
+        Start::Lost => {}
+        Start::Refused(refusal) => return (index, Err(refusal)),
     }
-    let (span, context) = (trace::tool(&invocation.call), for_call(context, invocation));
+    let span = trace::tool(&invocation.call);
     let output = next.run(invocation.clone(), &context).instrument(span.clone()).await;
     trace::end_tool(&span, output.as_ref().err());
     (index, output)
@@ -149,7 +206,8 @@ pub(crate) async fn stop(tools: &Registry, invocation: &Invocation, context: &Co
 fn record(state: &mut State, index: usize, output: Output, context: &Context) {
     let pending = &mut state.phase.calls_mut()[index];
     let call = &pending.invocation.call;
-    let mut result = result_of(call, output);
+    // Middleware and cancelled calls give results that no tool call has cleaned.
+    let mut result = result_of(call, context.redactor().output(output));
     if pending.progress.edited {
         let notice =
             format!("[The user edited this call. What ran instead: {} {}]", call.name, call.arguments);

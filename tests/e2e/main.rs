@@ -6,6 +6,7 @@ mod agent_crashes;
 mod agent_deletion;
 mod agent_erasure;
 mod agent_examples;
+mod agent_guards;
 mod agent_limits;
 mod agent_replicas;
 mod agent_service;

@@ -10,7 +10,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use berth_files::disk;
+use berth_files::disk::Access;
 
 use super::{
     BackendError, BackendErrorKind, Bytes, Content, DOWNLOAD_BYTES, Edit, Entry, Files, Found, Listing,
@@ -23,13 +23,15 @@ const LINK_HOPS: usize = 40;
 
 /// The files below one folder of this machine, which the model sees as `/`.
 ///
-/// No path or link leads out of the folder. Links are checked just before each operation, so do
-/// not share the folder with a program that you distrust.
+/// No path or link leads out of the folder, even if another program changes links meanwhile: a
+/// path's links are resolved and checked first, and the operation itself then follows none.
 #[derive(Clone, Debug)]
 pub struct DiskFiles {
     root: Arc<Path>,
     /// What no change may touch.
     fixed: Vec<PathBuf>,
+    /// What no operation may reach or report.
+    hidden: Vec<PathBuf>,
 }
 
 impl DiskFiles {
@@ -42,7 +44,7 @@ impl DiskFiles {
                 root.as_ref().display()
             ))
         };
-        Ok(Self { root: real.map_err(unusable)?.into(), fixed: Vec::new() })
+        Ok(Self { root: real.map_err(unusable)?.into(), fixed: Vec::new(), hidden: Vec::new() })
     }
 
     /// Refuses every change.
@@ -65,20 +67,29 @@ impl DiskFiles {
         self
     }
 
+    /// Like [`Self::protect`], and also keeps it from being read or listed, if it is in this folder.
+    #[must_use]
+    pub fn hide(mut self, path: impl AsRef<Path>) -> Self {
+        let real = fs::canonicalize(&path).ok();
+        self.hidden.extend(real.filter(|real| real.starts_with(&self.root)));
+        self.protect(path)
+    }
+
     /// Like [`Self::at`], for work that changes the path `below` the place.
     async fn change<T: Send + 'static>(
         &self,
         path: &str,
         below: Option<String>,
-        work: impl FnOnce(&Path) -> berth_files::Result<T> + Send + 'static,
+        context: &Context,
+        work: impl FnOnce(Access<'_>, &Path) -> berth_files::Result<T> + Send + 'static,
     ) -> Result<T> {
         let fixed = self.fixed.clone();
-        self.at(path, move |place| {
+        self.at(path, context, move |access, place| {
             let target = below.map_or(place.real.clone(), |name| place.real.join(name));
             if fixed.iter().any(|fixed| target.starts_with(fixed) || fixed.starts_with(&target)) {
                 return Err(berth_files::Error::io(Io::ReadOnlyFilesystem.into(), &target));
             }
-            work(&target)
+            work(access, &target)
         })
         .await
     }
@@ -87,12 +98,22 @@ impl DiskFiles {
     async fn at<T: Send + 'static>(
         &self,
         path: &str,
-        work: impl FnOnce(&Place) -> berth_files::Result<T> + Send + 'static,
+        context: &Context,
+        work: impl FnOnce(Access<'_>, &Place) -> berth_files::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (root, shown) = (self.root.clone(), path::absolute("/", path)?);
+        let (root, shown, context) = (self.root.clone(), path::absolute("/", path)?, context.clone());
+        let hidden = self.hidden.clone();
         let blocking = tokio::task::spawn_blocking(move || {
             let place = Place { real: follow(&root, &shown)?, shown };
-            work(&place).map_err(|error| {
+            context.check_destination(&place.shown, &below_root(&root, &place.real))?;
+            let is_hidden = |path: &Path| hidden.iter().any(|hidden| path.starts_with(hidden));
+            if is_hidden(&place.real) {
+                let message = format!("{:?} is private to the agent's host; use another path", place.shown);
+                return Err(BackendError::new(BackendErrorKind::Other, message));
+            }
+            let hides =
+                |found: &Path| is_hidden(found) || context.hides(&place.name_of(&found.to_string_lossy()));
+            work(Access::without_links(&hides), &place).map_err(|error| {
                 // The model knows the path by another name, and has no business with this machine's.
                 let root = format!("'{}", root.to_string_lossy().trim_end_matches('/'));
                 let message = error.to_string().replacen(&root, "'", 1).replacen("''", "'/'", 1);
@@ -103,15 +124,23 @@ impl DiskFiles {
     }
 }
 
+fn below_root(root: &Path, real: &Path) -> String {
+    path::join("/", &real.strip_prefix(root).unwrap_or(real).to_string_lossy())
+}
+
 struct Place {
     real: PathBuf,
     shown: String,
 }
 
 impl Place {
+    /// The model's name for a path at or below this place.
+    fn name_of(&self, found: &str) -> String {
+        path::join(&self.shown, path::inside(&self.real.to_string_lossy(), found).unwrap_or_default())
+    }
+
     fn show(&self, found: &mut String) {
-        *found =
-            path::join(&self.shown, path::inside(&self.real.to_string_lossy(), found).unwrap_or_default());
+        *found = self.name_of(found);
     }
 }
 
@@ -151,28 +180,28 @@ fn follow(root: &Path, shown: &str) -> Result<PathBuf> {
 
 #[async_trait]
 impl Files for DiskFiles {
-    async fn real_path(&self, path: &str, _: &Context) -> Result<String> {
-        let real = self.at(path, |place| Ok(place.real.clone())).await?;
-        Ok(path::join("/", &real.strip_prefix(&self.root).unwrap_or(&real).to_string_lossy()))
+    async fn real_path(&self, path: &str, context: &Context) -> Result<String> {
+        let real = self.at(path, context, |_, place| Ok(place.real.clone())).await?;
+        Ok(below_root(&self.root, &real))
     }
 
-    async fn ls(&self, path: &str, _: &Context) -> Result<Listing> {
-        self.at(path, |place| {
-            let mut listing = disk::ls(&place.real)?;
+    async fn ls(&self, path: &str, context: &Context) -> Result<Listing> {
+        self.at(path, context, |access, place| {
+            let mut listing = access.ls(&place.real)?;
             listing.entries.iter_mut().for_each(|entry| place.show(&mut entry.path));
             Ok(listing)
         })
         .await
     }
 
-    async fn read(&self, path: &str, offset: u64, limit: u64, _: &Context) -> Result<Content> {
-        self.at(path, move |place| disk::read(&place.real, offset, limit)).await
+    async fn read(&self, path: &str, offset: u64, limit: u64, context: &Context) -> Result<Content> {
+        self.at(path, context, move |access, place| access.read(&place.real, offset, limit)).await
     }
 
-    async fn download(&self, path: &str, _: &Context) -> Result<Bytes> {
-        let bytes = self.at(path, |place| {
+    async fn download(&self, path: &str, context: &Context) -> Result<Bytes> {
+        let bytes = self.at(path, context, |access, place| {
             let mut bytes = Vec::new();
-            let read = disk::open(&place.real)?.0.take(DOWNLOAD_BYTES as u64 + 1).read_to_end(&mut bytes);
+            let read = access.open(&place.real)?.0.take(DOWNLOAD_BYTES as u64 + 1).read_to_end(&mut bytes);
             read.map(|_| bytes).map_err(|error| berth_files::Error::io(error, &place.real))
         });
         Some(bytes.await?)
@@ -181,19 +210,22 @@ impl Files for DiskFiles {
             .ok_or_else(|| too_large(path))
     }
 
-    async fn write(&self, path: &str, content: Bytes, _: &Context) -> Result<()> {
+    async fn write(&self, path: &str, content: Bytes, context: &Context) -> Result<()> {
         if path.ends_with('/') {
             return Err(failure(Io::IsADirectory, path));
         }
-        self.change(path, None, move |real| disk::write(real, &content)).await
+        self.change(path, None, context, move |access, real| access.write(real, &content)).await
     }
 
-    async fn edit(&self, path: &str, edit: &Edit, _: &Context) -> Result<u64> {
+    async fn edit(&self, path: &str, edit: &Edit, context: &Context) -> Result<u64> {
         let edit = edit.clone();
-        self.change(path, None, move |real| disk::edit(real, &edit.old, &edit.new, edit.replace_all)).await
+        self.change(path, None, context, move |access, real| {
+            access.edit(real, &edit.old, &edit.new, edit.replace_all)
+        })
+        .await
     }
 
-    async fn delete(&self, path: &str, _: &Context) -> Result<()> {
+    async fn delete(&self, path: &str, context: &Context) -> Result<()> {
         // A link is removed itself, so only its directory is followed.
         let path = path::absolute("/", path)?;
         let name = path::name(&path).to_owned();
@@ -203,23 +235,24 @@ impl Files for DiskFiles {
                 "the root cannot be deleted; name something inside it",
             ));
         }
-        self.change(&path[..path.len() - name.len()], Some(name), disk::delete).await
+        self.change(&path[..path.len() - name.len()], Some(name), context, |access, real| access.delete(real))
+            .await
     }
 
-    async fn glob(&self, pattern: &str, path: Option<&str>, _: &Context) -> Result<Found<Entry>> {
+    async fn glob(&self, pattern: &str, path: Option<&str>, context: &Context) -> Result<Found<Entry>> {
         let pattern = pattern.to_owned();
-        self.at(path.unwrap_or("/"), move |place| {
-            let mut found = disk::glob(&place.real, &pattern)?;
+        self.at(path.unwrap_or("/"), context, move |access, place| {
+            let mut found = access.glob(&place.real, &pattern)?;
             found.items.iter_mut().for_each(|entry| place.show(&mut entry.path));
             Ok(found)
         })
         .await
     }
 
-    async fn grep(&self, search: &Search, _: &Context) -> Result<Found<Match>> {
+    async fn grep(&self, search: &Search, context: &Context) -> Result<Found<Match>> {
         let Search { pattern, path, glob, max_count } = search.clone();
-        self.at(path.as_deref().unwrap_or("/"), move |place| {
-            let mut found = disk::grep(&place.real, &pattern, glob.as_deref(), Some(max_count))?;
+        self.at(path.as_deref().unwrap_or("/"), context, move |access, place| {
+            let mut found = access.grep(&place.real, &pattern, glob.as_deref(), Some(max_count))?;
             found.items.iter_mut().for_each(|line| place.show(&mut line.path));
             Ok(found)
         })

@@ -5,7 +5,7 @@ use std::io::ErrorKind as Io;
 use berth_files::{Glob, Grep, edit_bytes, read_bytes};
 
 use super::{Bytes, Content, Edit, Entry, EntryKind, Found, Listing, Match, Result, Search, failure, path};
-use crate::StoreItem;
+use crate::{Context, StoreItem};
 
 /// Whole files by absolute path.
 pub(super) trait Table: Sync {
@@ -89,14 +89,14 @@ impl<T: Table> Flat<T> {
         ))
     }
 
-    pub(super) async fn grep(&self, search: &Search) -> Result<Found<Match>> {
+    pub(super) async fn grep(&self, search: &Search, context: &Context) -> Result<Found<Match>> {
         let mut grep = Grep::new(&search.pattern, search.glob.as_deref(), Some(search.max_count))?;
         let root = path::absolute("/", search.path.as_deref().unwrap_or("/"))?;
         if let Some(content) = self.0.get(&root).await? {
             grep.search(&root, path::name(&root), &content);
         } else {
             let (prefix, files) = self.tree(&root).await?;
-            for StoreItem { key, .. } in files {
+            for StoreItem { key, .. } in files.into_iter().filter(|file| !context.hides(&file.key)) {
                 grep.search(&key, &key[prefix..], &self.0.get(&key).await?.unwrap_or_default());
             }
         }
@@ -172,7 +172,7 @@ macro_rules! flat_files {
                 }
 
                 async fn grep(&self, search: &Search, context: &Context) -> Result<Found<Match>> {
-                    self.flat(context)?.grep(search).await
+                    self.flat(context)?.grep(search, context).await
                 }
             }
         };

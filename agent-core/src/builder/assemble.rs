@@ -7,14 +7,16 @@ use crate::{
     Agent, Error, Middleware, Profile, Result, Summarization, Tool,
     agent::Parts,
     backend::Files,
+    guards::Guards,
     middleware::{interrupt, memory, offload, skills, summarization},
-    permissions::Guard,
+    permissions::{GuardedFiles, Rules},
     tools::{self, Entry, Registry},
 };
 
 /// The built-in middleware outside the caller's, and inside it.
 pub(super) const OUTER: [&str; 2] = [offload::NAME, summarization::NAME];
 pub(super) const INNER: [&str; 3] = [skills::NAME, memory::NAME, interrupt::NAME];
+const PROSE_TOOLS: [&str; 4] = ["task", "start_async_task", "update_async_task", "write_todos"];
 /// How much of a command's output is kept when it can be offloaded.
 const OFFLOADED_OUTPUT_BYTES: u32 = 1 << 20;
 
@@ -25,16 +27,20 @@ impl AgentBuilder {
         let is_excluded = |name: &str| {
             profile.excluded_tools.contains(name) || self.excluded_tools.iter().any(|each| each == name)
         };
-        let guard = match self.permissions.is_empty() {
+        let rules = match self.permissions.is_empty() {
             true => None,
-            false => Some(Arc::new(Guard::new(&self.permissions, self.backend.clone())?)),
+            false => Some(Rules::new(&self.permissions, &self.backend)?),
         };
-        let files = guard.clone().map_or(self.backend.files.clone(), |guard| guard as _);
+        // An agent with no rules of its own may be run by one that has some.
+        let files: Arc<dyn Files> = Arc::new(GuardedFiles::new(self.backend.clone()));
         let mut middleware = self.stack(&profile, files.clone(), !is_excluded("read_file"))?;
-        middleware.extend(guard.map(|guard| guard as _));
-        middleware.extend(
-            self.response_format.as_ref().map(|format| format.middleware(&self.model.info())).transpose()?,
-        );
+        let guards = Arc::new(Guards::new(&middleware, rules));
+        let mut prose_tools = PROSE_TOOLS.map(String::from).to_vec();
+        if let Some(format) = &self.response_format {
+            let respond = format.middleware(&self.model.info())?;
+            prose_tools.extend(respond.tools().iter().map(|tool| tool.spec().name));
+            middleware.push(respond);
+        }
 
         let mut built_in = if self.has_file_tools { tools::file_tools(files) } else { Vec::new() };
         let offloads = middleware.iter().any(|each| each.name() == Some(offload::NAME));
@@ -58,6 +64,8 @@ impl AgentBuilder {
             tools,
             middleware,
             limits: self.limits,
+            guards,
+            prose_tools,
         })))
     }
 

@@ -63,18 +63,22 @@ pub(super) fn build(parent: AgentBuilder) -> Result<Agent> {
             }
         });
     }
-    check_names(&settings)?;
+    check_names(&settings, &runners)?;
     parent.assemble((!runners.is_empty()).then(|| Arc::new(Task { offered, runners }) as _))
 }
 
+/// The parent's guards are left out: they reach a subagent through its context.
 fn derive(parent: &AgentBuilder, name: &str, own: Own) -> AgentBuilder {
     let (is_general, is_fork, parent) = (name == GENERAL_PURPOSE, own.is_fork, parent.clone());
     let inherited = parent.middleware.into_iter().filter(|each| {
         let is_replaced =
             each.name().is_some() && own.middleware.iter().any(|other| other.name() == each.name());
-        let guards = each.name() == Some(interrupt::NAME) && own.interrupts.is_none();
-        !is_replaced
-            && (is_fork || guards || each.covers_subagents() || (is_general && replaces_built_in(each)))
+        let is_wanted = match each.name() {
+            // It would take the place of the subagent's own approvals. Its gate binds in any case.
+            Some(interrupt::NAME) => own.interrupts.is_none(),
+            _ => is_fork || each.covers_subagents() || (is_general && replaces_built_in(each)),
+        };
+        is_wanted && !is_replaced && each.guard().is_none()
     });
     let middleware = inherited.collect::<Vec<_>>().into_iter().chain(own.middleware).collect();
     AgentBuilder {
@@ -87,8 +91,8 @@ fn derive(parent: &AgentBuilder, name: &str, own: Own) -> AgentBuilder {
         middleware,
         skills: parent.skills.into_iter().filter(|_| is_general || is_fork).chain(own.skills).collect(),
         memory: if is_fork { parent.memory } else { Vec::new() },
-        permissions: own.permissions.unwrap_or(parent.permissions),
-        interrupts: own.interrupts.unwrap_or(parent.interrupts),
+        permissions: own.permissions.unwrap_or_default(),
+        interrupts: own.interrupts.unwrap_or_default(),
         response_format: own.response_format,
         // The parent's limits on tokens and time already hold its subagents.
         limits: Limits { tokens: None, time: None, ..parent.limits },
@@ -97,10 +101,15 @@ fn derive(parent: &AgentBuilder, name: &str, own: Own) -> AgentBuilder {
 }
 
 /// A misspelt name would silently leave a tool unguarded or in place.
-fn check_names(family: &[AgentBuilder]) -> Result<()> {
+fn check_names(family: &[AgentBuilder], runners: &[Runner]) -> Result<()> {
     let (mut tools, mut middleware) = (Vec::new(), Vec::new());
     tools.extend(BUILT_IN_NAMES.into_iter().chain([task::NAME]).map(String::from));
     middleware.extend(OUTER.into_iter().chain(INNER).map(String::from));
+    for runner in runners {
+        if let Runner::Isolated(agent) = runner {
+            tools.extend(agent.0.tools.names().cloned());
+        }
+    }
     for agent in family {
         let added =
             agent.middleware.iter().chain(agent.profiles.iter().flat_map(|(_, profile)| &profile.middleware));

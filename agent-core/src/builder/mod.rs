@@ -170,12 +170,12 @@ impl AgentBuilder {
         self.set(|this| this.memory.push(memory::Source { path: title.into(), text: Some(text.into()) }))
     }
 
-    /// Adds a rule for the file tools, after those added before.
+    /// Adds a rule for the file tools, after those added before. It binds subagents and background tasks too.
     pub fn permission(self, rule: Permission) -> Self {
         self.set(|this| this.permissions.push(rule))
     }
 
-    /// Makes a tool's calls wait for approval.
+    /// Makes a tool's calls wait for approval, also in subagents and background tasks.
     pub fn interrupt_on(self, rule: impl Into<InterruptOn>) -> Self {
         self.set(|this| this.interrupts.push(rule.into()))
     }

@@ -1,16 +1,12 @@
 //! Limits on how often the model or a tool is called.
 
-use std::collections::BTreeMap;
+use super::Guard;
+use crate::{Middleware, guards::Call};
 
-use async_trait::async_trait;
-use serde::{Deserialize, Serialize};
+const PER_THREAD: &str = "thread";
 
-use crate::{
-    Block, Context, Invocation, Message, Middleware, ModelRequest, NextModel, NextTool, Reply, Result, Role,
-    Slot, State, ToolError, tools::Output,
-};
-
-/// A limit on calls for each prompt, or for a whole thread. Subagents' calls do not count.
+/// A limit on calls for each prompt, or for a whole thread. The calls of subagents and background
+/// tasks count too.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CallLimit {
@@ -24,22 +20,6 @@ enum Subject {
     Model,
     Tools,
     Tool(String),
-}
-
-/// The ids of the tool calls that each limit has let through in this step, so that a resumed call counts once.
-#[derive(Default, Serialize, Deserialize)]
-struct Open(BTreeMap<String, Vec<String>>);
-
-impl Slot for Open {
-    const KEY: &'static str = "berth.calls";
-}
-
-/// How many earlier calls each has. A checkpoint holds a changed slot whole, so their ids are not kept.
-#[derive(Default, Serialize, Deserialize)]
-struct Settled(BTreeMap<String, usize>);
-
-impl Slot for Settled {
-    const KEY: &'static str = "berth.call_counts";
 }
 
 impl CallLimit {
@@ -63,8 +43,9 @@ impl CallLimit {
         Self { per_thread: true, ..self }
     }
 
-    fn key(&self) -> String {
-        let scope = if self.per_thread { "thread" } else { "prompt" };
+    /// Names its count in a saved state.
+    pub(crate) fn key(&self) -> String {
+        let scope = if self.per_thread { PER_THREAD } else { "prompt" };
         match &self.subject {
             Subject::Model => format!("{scope} {} model", self.most),
             Subject::Tools => format!("{scope} {} tools", self.most),
@@ -72,75 +53,29 @@ impl CallLimit {
         }
     }
 
-    fn with_open<R>(&self, context: &Context, change: impl FnOnce(&mut Vec<String>) -> R) -> Result<R> {
-        context.update_slot(|Open(all)| change(all.entry(self.key()).or_default()))
+    pub(crate) fn is_per_thread(key: &str) -> bool {
+        key.starts_with(PER_THREAD)
     }
 
-    /// Counts `calls` more, and returns how many may still be made.
-    fn settle(&self, context: &Context, calls: usize) -> Result<usize> {
-        context.update_slot(|Settled(all)| {
-            let count = all.entry(self.key()).or_default();
-            *count += calls;
-            (self.most as usize).saturating_sub(*count)
-        })
+    pub(crate) fn most(&self) -> usize {
+        self.most as usize
+    }
+
+    pub(crate) fn covers(&self, call: &Call) -> bool {
+        match (&self.subject, call) {
+            (Subject::Model, Call::Model) | (Subject::Tools, Call::Tool { .. }) => true,
+            (Subject::Tool(limited), Call::Tool { name, .. }) => limited == name,
+            _ => false,
+        }
     }
 }
 
-#[async_trait]
 impl Middleware for CallLimit {
+    fn guard(&self) -> Option<Guard> {
+        Some(Guard::Limit(self.clone()))
+    }
+
     fn concerns(&self) -> Vec<String> {
         if let Subject::Tool(name) = &self.subject { vec![name.clone()] } else { Vec::new() }
-    }
-
-    async fn before_agent(&self, _: &mut State, context: &Context) -> Result<()> {
-        if !self.per_thread {
-            self.with_open(context, Vec::clear)?;
-            context.update_slot(|Settled(all)| all.remove(&self.key()))?;
-        }
-        Ok(())
-    }
-
-    async fn before_model(&self, state: &mut State, context: &Context) -> Result<()> {
-        let left = self.settle(context, self.with_open(context, std::mem::take)?.len())?;
-        if self.subject == Subject::Model && left == 0 {
-            let text =
-                format!("I stopped before the work was done, at the limit of {} model calls.", self.most);
-            state.push(Message::new(Role::Assistant, vec![Block::text(text)]));
-            state.finish();
-        }
-        Ok(())
-    }
-
-    async fn wrap_model_call(
-        &self,
-        request: ModelRequest,
-        context: &Context,
-        next: NextModel<'_>,
-    ) -> Result<Reply> {
-        let reply = next.run(request, context).await?;
-        if self.subject == Subject::Model {
-            self.settle(context, 1)?;
-        }
-        Ok(reply)
-    }
-
-    async fn wrap_tool_call(&self, invocation: Invocation, context: &Context, next: NextTool<'_>) -> Output {
-        let (name, id) = (&invocation.call.name, format!("{:.8}", invocation.execution_id));
-        let left = self.settle(context, 0)?;
-        let admit = |calls: &mut Vec<String>| {
-            if !calls.contains(&id) && calls.len() < left {
-                calls.push(id.clone());
-            }
-            calls.contains(&id)
-        };
-        let applies = self.subject == Subject::Tools
-            || matches!(&self.subject, Subject::Tool(limited) if limited == name);
-        if applies && !self.with_open(context, admit)? {
-            return Err(ToolError::new(format!(
-                "the limit of {} calls is reached, so {name} was not run; go on without it",
-                self.most
-            )));
-        }
-        next.run(invocation, context).await
     }
 }

@@ -47,7 +47,7 @@ impl Middleware for Memory {
                 Some(text) => text.clone(),
                 None => match read_text(context.files(), path, context).await {
                     Err(error) if error.kind() == BackendErrorKind::NotFound => continue,
-                    text => text?,
+                    text => context.redactor().text(text?),
                 },
             };
             let text = without_comments(&text).replace("</agent_memory", "<\\/agent_memory");

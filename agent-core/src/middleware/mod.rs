@@ -43,9 +43,16 @@ pub trait Middleware: Send + Sync {
         None
     }
 
-    /// Whether subagents get it too. Prebuilt ones never do.
+    /// Whether subagents get it too. Prebuilt ones never do. Its [gate](Self::gate) binds every
+    /// subagent in any case.
     fn covers_subagents(&self) -> bool {
         false
+    }
+
+    /// The guard that it stands for. The loop applies those itself, so their place in the stack does not matter.
+    #[doc(hidden)]
+    fn guard(&self) -> Option<Guard> {
+        None
     }
 
     /// Tools that come with it. They are asked for when the agent is built.
@@ -89,7 +96,8 @@ pub trait Middleware: Send + Sync {
         Ok(())
     }
 
-    /// Says whether a call must wait for a person. The first gate counts.
+    /// Says whether a call must wait for a person. Of one agent's gates, the first counts. It is also
+    /// asked about the calls of subagents and background tasks, with their context.
     async fn gate(&self, _call: &ToolCall, _context: &Context) -> Result<Option<Gate>> {
         Ok(None)
     }
@@ -108,6 +116,13 @@ pub trait Middleware: Send + Sync {
     async fn after_agent(&self, _state: &mut State, _context: &Context) -> Result<()> {
         Ok(())
     }
+}
+
+/// The ready-made middleware that binds a whole run.
+#[doc(hidden)]
+pub enum Guard {
+    Limit(CallLimit),
+    Pii(Pii),
 }
 
 /// The later middleware, then the model. It may be run any number of times.
@@ -140,7 +155,7 @@ impl NextModel<'_> {
 pub struct NextTool<'a> {
     pub(crate) middleware: &'a [Arc<dyn Middleware>],
     pub(crate) tools: &'a Registry,
-    /// An earlier run began the call and saw no result. Middleware still sees it, so limits count it.
+    /// An earlier run began the call and saw no result. Middleware still sees it.
     pub(crate) is_lost: bool,
 }
 
@@ -155,7 +170,8 @@ impl NextTool<'_> {
                 "the agent stopped while this call was in flight, so its outcome is unknown: it may have done all, part or \
                  none of its work. Check before you repeat it",
             )),
-            [] => self.tools.dispatch(&invocation, context).await,
+            // The result is cleaned here, before any middleware can keep it.
+            [] => context.redactor().output(self.tools.dispatch(&invocation, context).await),
         }
     }
 }

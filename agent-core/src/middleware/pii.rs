@@ -1,28 +1,45 @@
-//! Keeping personal data from the model.
+//! The kinds of personal data, and what takes the place of each. `redaction` applies them.
 
-use std::net::IpAddr;
-
-use async_trait::async_trait;
-use regex::Regex;
-use sha2::{Digest, Sha256};
-
-use crate::{
-    Block, Context, Error, ErrorKind, Invocation, Middleware, ModelRequest, NextModel, NextTool, Reply,
-    Result, Role, State, ToolError, tools::Output,
+use std::{
+    net::IpAddr,
+    ops::Range,
+    sync::{Arc, Mutex, PoisonError},
 };
 
-/// Finds one kind of personal data in the user's messages and in tool results, before the model or
-/// a subagent sees them. It goes by patterns, so data in another spelling or in an image gets through.
-/// Add it after any middleware that adds messages, such as [`AsyncSubagents`](crate::AsyncSubagents).
+use regex::Regex;
+use regex_automata::{
+    Anchored, Input,
+    hybrid::dfa::{Cache, DFA},
+};
+use sha2::{Digest, Sha256};
+
+use super::Guard;
+use crate::{Error, Middleware, Result};
+
+const HASH_DIGITS: usize = 8;
+
+/// Takes one kind of personal data out of prompts, decisions, tool results and replies, before they
+/// are stored, shown or sent to a model. It binds subagents and background tasks too. It goes by
+/// patterns, so data in another spelling or in an image gets through.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Pii {
     kind: String,
     pattern: Regex,
+    /// The same pattern, in a form that can tell whether more text could complete a match.
+    automaton: Option<Arc<(DFA, Mutex<Cache>)>>,
     /// The length of the part of a match that really is of the kind, if any is.
     confirm: fn(&str) -> Option<usize>,
     strategy: PiiStrategy,
-    in_replies: bool,
+    replies: Replies,
+}
+
+/// What happens to the model's own words.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Replies {
+    Kept,
+    CleanedAsTheyStream,
+    CheckedWhole,
 }
 
 /// What [`Pii`] does with a find.
@@ -37,7 +54,7 @@ pub enum PiiStrategy {
     Mask,
     /// `<email:1a2b3c4d>`, so that equal values stay equal. A short value can be guessed from it.
     Hash,
-    /// A message ends the run with [`ErrorKind::Blocked`]; a result becomes an error.
+    /// A message ends the run with [`ErrorKind::Blocked`](crate::ErrorKind::Blocked); a result becomes an error.
     Block,
 }
 
@@ -66,10 +83,22 @@ impl Pii {
 
     /// A kind of the caller's own, by a regular expression.
     pub fn custom(kind: &str, pattern: &str) -> Result<Self> {
+        let automaton = DFA::builder().configure(DFA::config().unicode_word_boundary(true)).build(pattern);
+        let automaton = automaton.ok().map(|automaton| {
+            let cache = Mutex::new(automaton.create_cache());
+            Arc::new((automaton, cache))
+        });
         let pattern = Regex::new(pattern)
             .map_err(|error| Error::config(format!("the pattern for {kind} is wrong: {error}")))?;
         let confirm = |found: &str| Some(found.len()).filter(|length| *length > 0);
-        Ok(Self { kind: kind.into(), pattern, confirm, strategy: PiiStrategy::default(), in_replies: false })
+        Ok(Self {
+            kind: kind.into(),
+            pattern,
+            automaton,
+            confirm,
+            strategy: PiiStrategy::default(),
+            replies: Replies::CleanedAsTheyStream,
+        })
     }
 
     /// What to do with a find.
@@ -77,32 +106,74 @@ impl Pii {
         Self { strategy, ..self }
     }
 
-    /// Also cleans the text of the model's replies, which are then not streamed.
+    /// Holds each of the model's replies back until it is whole, so that [`PiiStrategy::Block`]
+    /// refuses replies too. Otherwise they are cleaned as they stream.
     pub fn in_replies(self) -> Self {
-        Self { in_replies: true, ..self }
+        Self { replies: Replies::CheckedWhole, ..self }
     }
 
-    /// The text without the data, if it had any.
-    fn cleaned(&self, text: &str) -> Option<String> {
-        let (mut cleaned, mut copied, mut at) = (String::new(), 0, 0);
+    /// Leaves the model's replies as they are, as when it is to give out an address from its system prompt.
+    pub fn not_in_replies(self) -> Self {
+        Self { replies: Replies::Kept, ..self }
+    }
+
+    pub(crate) fn kind(&self) -> &str {
+        &self.kind
+    }
+
+    pub(crate) fn blocks(&self) -> bool {
+        self.strategy == PiiStrategy::Block
+    }
+
+    pub(crate) fn covers_replies(&self) -> bool {
+        self.replies != Replies::Kept
+    }
+
+    pub(crate) fn checks_whole_replies(&self) -> bool {
+        self.replies == Replies::CheckedWhole
+    }
+
+    pub(crate) fn acts_as(&self, other: &Self) -> bool {
+        self.kind == other.kind && self.strategy == other.strategy
+    }
+
+    /// Where the data is, from the byte `from` on.
+    pub(crate) fn finds(&self, text: &str, from: usize) -> Vec<Range<usize>> {
+        let (mut finds, mut at) = (Vec::new(), from);
         while let Some(found) = (at < text.len()).then(|| self.pattern.find_at(text, at)).flatten() {
             let (start, found) = (found.start(), found.as_str());
             if let Some(length) = (self.confirm)(found) {
-                cleaned += &text[copied..start];
-                cleaned += &self.replacement(&found[..length]);
-                (copied, at) = (start + length, start + length);
+                at = start + length;
+                finds.push(start..at);
             } else {
                 // A card's number may begin at any group of digits.
                 at = text.ceil_char_boundary(start + found.find([' ', '-']).unwrap_or(found.len()).max(1));
             }
         }
-        (copied > 0).then(|| cleaned + &text[copied..])
+        finds
     }
 
-    fn replacement(&self, value: &str) -> String {
+    /// The first place, from the byte `from` on, at which more text could make or change a match.
+    pub(crate) fn first_open_match(&self, text: &str, from: usize) -> usize {
+        let Some((automaton, cache)) = self.automaton.as_deref().filter(|_| !self.checks_whole_replies())
+        else {
+            return from;
+        };
+        let mut cache = cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut starts = (from..text.len()).filter(|start| text.is_char_boundary(*start));
+        // Where the automaton cannot tell, the text is held back.
+        let open = starts.find(|start| is_open(automaton, &mut cache, text, *start).unwrap_or(true));
+        open.unwrap_or(text.len())
+    }
+
+    pub(crate) fn label(&self) -> String {
+        format!("[REDACTED_{}]", self.kind.to_uppercase())
+    }
+
+    pub(crate) fn replacement(&self, value: &str) -> String {
         match self.strategy {
-            PiiStrategy::Redact | PiiStrategy::Block => format!("[REDACTED_{}]", self.kind.to_uppercase()),
-            PiiStrategy::Hash => format!("<{}:{:.8x}>", self.kind, Sha256::digest(value)),
+            PiiStrategy::Redact | PiiStrategy::Block => self.label(),
+            PiiStrategy::Hash => format!("<{}:{:.HASH_DIGITS$x}>", self.kind, Sha256::digest(value)),
             PiiStrategy::Mask => {
                 let count = value.chars().count();
                 let hidden = count - (count / 2).min(4);
@@ -111,37 +182,30 @@ impl Pii {
         }
     }
 
-    /// Whether there was anything to clean.
-    fn clean(&self, blocks: &mut [Block]) -> bool {
-        let clean_one = |block: &mut Block| match block {
-            Block::Text { text } => self.cleaned(text).map(|cleaned| *text = cleaned).is_some(),
-            Block::ToolResult(result) => self.clean(&mut result.blocks),
-            _ => false,
-        };
-        blocks.iter_mut().map(clean_one).filter(|changed| *changed).count() > 0
-    }
-
-    fn refusal(&self, found: bool, what: &str) -> Result<()> {
-        if found && self.strategy == PiiStrategy::Block {
-            return Err(Error::new(
-                ErrorKind::Blocked,
-                format!("{what} holds personal data ({}), which is blocked", self.kind),
-            ));
+    /// Where the text has this kind's labels and hashes, in which a pattern must find nothing more.
+    pub(crate) fn placeholders(&self, text: &str) -> Vec<Range<usize>> {
+        let label = self.label();
+        let mut all: Vec<_> = text.match_indices(&label).map(|(at, _)| at..at + label.len()).collect();
+        if self.strategy == PiiStrategy::Hash {
+            let opening = format!("<{}:", self.kind);
+            let hashes = text.match_indices(&opening).map(|(at, _)| at..at + opening.len() + HASH_DIGITS + 1);
+            all.extend(hashes.filter(|hash| text.get(hash.clone()).is_some_and(|hash| hash.ends_with('>'))));
         }
-        Ok(())
+        all
     }
+}
 
-    fn clean_from(&self, first: usize, state: &mut State) -> Result<()> {
-        let mut found = false;
-        for index in first..state.messages().len() {
-            let mut message = state.messages()[index].clone();
-            if message.role != Role::Assistant && self.clean(&mut message.blocks) {
-                state.messages_mut()[index] = message;
-                found = true;
-            }
+/// Whether a match that begins at `start` could go on past the end of the text.
+fn is_open(automaton: &DFA, cache: &mut Cache, text: &str, start: usize) -> Option<bool> {
+    let input = Input::new(text).range(start..).anchored(Anchored::Yes);
+    let mut state = automaton.start_state_forward(cache, &input).ok()?;
+    for byte in text[start..].bytes() {
+        state = automaton.next_state(cache, state, byte).ok().filter(|state| !state.is_quit())?;
+        if state.is_dead() {
+            return Some(false);
         }
-        self.refusal(found, "the message")
     }
+    Some(true)
 }
 
 /// The longest start that passes the Luhn check and ends a group, as an expiry date may follow.
@@ -162,45 +226,8 @@ fn address_length(found: &str) -> Option<usize> {
     [found, found.trim_end_matches(':')].into_iter().find(is_address).map(str::len)
 }
 
-#[async_trait]
 impl Middleware for Pii {
-    fn covers_subagents(&self) -> bool {
-        true
-    }
-
-    async fn before_model(&self, state: &mut State, _: &Context) -> Result<()> {
-        // A history that the caller supplied has not been through here before.
-        let is_first = state.model_calls == 0 && state.usage().total() == 0;
-        let reply = state.messages().iter().rposition(|message| message.role == Role::Assistant);
-        self.clean_from(reply.filter(|_| !is_first).unwrap_or(0), state)
-    }
-
-    async fn wrap_model_call(
-        &self,
-        request: ModelRequest,
-        context: &Context,
-        next: NextModel<'_>,
-    ) -> Result<Reply> {
-        if !self.in_replies {
-            return next.run(request, context).await;
-        }
-        let mut reply = next.run(request, &context.without_deltas()).await?;
-        self.refusal(self.clean(&mut reply.message.blocks), "the model's reply")?;
-        context.emit(crate::Event::TextDelta(reply.message.text()));
-        Ok(reply)
-    }
-
-    /// Here as well as before the model, so that a result is clean before it is offloaded.
-    async fn wrap_tool_call(&self, invocation: Invocation, context: &Context, next: NextTool<'_>) -> Output {
-        match next.run(invocation, context).await {
-            Ok(mut blocks) => {
-                let refusal = self.refusal(self.clean(&mut blocks), "the call ran, but its result");
-                refusal.map(|()| blocks).map_err(|error| ToolError::new(error.to_string()))
-            }
-            Err(ToolError::Correctable(message)) => {
-                Err(ToolError::new(self.cleaned(&message).unwrap_or(message)))
-            }
-            other => other,
-        }
+    fn guard(&self) -> Option<Guard> {
+        Some(Guard::Pii(self.clone()))
     }
 }

@@ -1,15 +1,17 @@
-//! Applying the rules: denials around the backend, and approvals as middleware.
+//! Applying the rules of a running agent, and of each one above it, to the built-in file tools.
+
+use std::{borrow::Cow, sync::Arc};
 
 use async_trait::async_trait;
 use serde_json::Value;
 
 use super::{
-    Mode,
+    CheckedPath, Mode,
     Operation::{self, Read, Write},
-    Permission, Rules, rebase,
+    Rules,
 };
 use crate::{
-    Context, Gate, Middleware, ToolCall,
+    Context, Gate, ToolCall,
     backend::{
         Backend, BackendError, BackendErrorKind, Bytes, Content, Edit, Entry, Files, Found, Listing, Match,
         Search, path,
@@ -18,48 +20,48 @@ use crate::{
 
 type Result<T> = std::result::Result<T, BackendError>;
 
-pub(crate) struct Guard {
-    rules: Rules,
+/// An agent's backend, behind whatever rules the context of each call has.
+pub(crate) struct GuardedFiles {
     backend: Backend,
 }
 
-/// A path as it was asked for, and where its links lead. Both must pass.
-struct Names([String; 2]);
+/// What the backend is given for an operation that the rules allow.
+struct Allowed<'a> {
+    path: String,
+    context: Cow<'a, Context>,
+}
 
-impl Guard {
-    pub(crate) fn new(permissions: &[Permission], backend: Backend) -> crate::Result<Self> {
-        Ok(Self { rules: Rules::new(permissions, &backend)?, backend })
+impl GuardedFiles {
+    pub(crate) fn new(backend: Backend) -> Self {
+        Self { backend }
     }
 
-    async fn names(&self, path: &str, context: &Context) -> Result<Names> {
+    async fn resolve(&self, path: &str, context: &Context) -> Result<CheckedPath> {
+        let rules = context.scope.guards.rules();
         let asked = path::absolute(self.working_directory(), path)?;
         // No rule is about such a path, and no link there leads into a route.
-        let real = match self.backend.shell_reaches(&asked) {
+        let real = match self.backend.shell_reaches(&asked) && rules.iter().all(|rules| rules.are_in_routes) {
             true => asked.clone(),
             false => self.backend.files.real_path(&asked, context).await?,
         };
-        Ok(Names([asked, real]))
-    }
-
-    fn verdict(&self, operation: Operation, Names(names): &Names) -> Mode {
-        names.iter().map(|name| self.rules.at(operation, name)).max().unwrap_or_default()
-    }
-
-    fn may_give(&self, mode: Mode, operation: Operation, Names(names): &Names) -> bool {
-        names.iter().any(|name| self.rules.may_give(mode, operation, name))
+        let refuses_from = if context.is_unapproved { Mode::Interrupt } else { Mode::Deny };
+        Ok(CheckedPath { asked, real, rules, refuses_from })
     }
 
     /// The backend gets the path that was checked, so that it cannot read `..` in another way.
-    async fn check(&self, operations: &[Operation], path: &str, context: &Context) -> Result<Names> {
-        let names = self.names(path, context).await?;
-        match operations.iter().find(|operation| self.verdict(**operation, &names) == Mode::Deny) {
-            Some(operation) => Err(denied(*operation, &names.0[0])),
-            None => Ok(names),
+    async fn check<'a>(
+        &self,
+        operations: &[Operation],
+        path: &str,
+        context: &'a Context,
+    ) -> Result<Allowed<'a>> {
+        if context.scope.guards.rules().is_empty() {
+            return Ok(Allowed { path: path.into(), context: Cow::Borrowed(context) });
         }
-    }
-
-    fn is_visible(&self, Names([asked, real]): &Names, found: &str) -> bool {
-        self.verdict(Read, &Names([found.into(), rebase(found, asked, real)])) != Mode::Deny
+        let checked = self.resolve(path, context).await?;
+        operations.iter().try_for_each(|operation| require(*operation, &checked))?;
+        let slash = if path.ends_with('/') && operations == [Write] { "/" } else { "" };
+        Ok(Allowed { context: Cow::Owned(checked.attached_to(context)), path: checked.asked + slash })
     }
 
     async fn is_file(&self, path: &str, context: &Context) -> bool {
@@ -69,9 +71,23 @@ impl Guard {
         })
     }
 
+    /// The gate that one agent's `rules` put before a call.
+    pub(crate) async fn gate(
+        &self,
+        rules: &Arc<Rules>,
+        call: &ToolCall,
+        context: &Context,
+    ) -> crate::Result<Option<Gate>> {
+        let needed = match self.needs_approval(rules, call, context).await {
+            Err(error) if error.kind() == BackendErrorKind::Unavailable => return Err(error.into()),
+            // If it cannot be told where a path leads, a person decides.
+            needed => needed.unwrap_or(true),
+        };
+        Ok(needed.then(|| Gate::new("This path needs approval.")))
+    }
+
     /// Whether a call could touch a path that needs approval.
-    async fn needs_approval(&self, call: &ToolCall, context: &Context) -> Result<bool> {
-        let arguments: Value = serde_json::from_str(&call.arguments).unwrap_or_default();
+    async fn needs_approval(&self, rules: &Arc<Rules>, call: &ToolCall, context: &Context) -> Result<bool> {
         let (operations, field, default, deep): (&[_], _, _, _) = match call.name.as_str() {
             "read_file" => (&[Read], "file_path", "", false),
             "write_file" => (&[Write], "file_path", "", false),
@@ -81,25 +97,36 @@ impl Guard {
             "ls" | "glob" | "grep" => (&[Read], "path", ".", true),
             _ => return Ok(false),
         };
+        let arguments: Value = serde_json::from_str(&call.arguments).unwrap_or_default();
         let given = arguments[field].as_str().filter(|path| !path.is_empty());
-        let asks = |path: &str| {
-            operations.iter().any(|operation| self.rules.may_give(Mode::Interrupt, *operation, path))
-        };
-        if !asks("/") || (given.is_none() && default.is_empty()) {
+        let may_ask = operations.iter().any(|operation| rules.may_give(Mode::Interrupt, *operation, "/"));
+        if !may_ask || (given.is_none() && default.is_empty()) {
             return Ok(false);
         }
-        let names = self.names(given.unwrap_or(default), context).await?;
-        if operations.iter().any(|operation| self.verdict(*operation, &names) == Mode::Deny) {
+        let checked = self.resolve(given.unwrap_or(default), context).await?;
+        if operations.iter().any(|operation| checked.verdict(*operation) == Mode::Deny) {
             return Ok(false);
         } else if given.is_none() && call.name != "ls" {
             // Such a search also covers every route.
             return Ok(true);
         }
-        let deep = deep && !self.is_file(&names.0[0], context).await;
+        let checked = CheckedPath { rules: vec![rules.clone()], ..checked };
+        let deep = deep && !self.is_file(&checked.asked, context).await;
         Ok(operations.iter().any(|&operation| match deep {
-            true => self.may_give(Mode::Interrupt, operation, &names),
-            false => self.verdict(operation, &names) == Mode::Interrupt,
+            true => checked.may_give(Mode::Interrupt, operation),
+            false => checked.verdict(operation) == Mode::Interrupt,
         }))
+    }
+}
+
+fn require(operation: Operation, checked: &CheckedPath) -> Result<()> {
+    match checked.verdict(operation) {
+        verdict if verdict < checked.refuses_from => Ok(()),
+        Mode::Deny => Err(denied(operation, &checked.asked)),
+        _ => {
+            let message = format!("{} now needs approval; make the call again to ask for it", checked.asked);
+            Err(BackendError::new(BackendErrorKind::Other, message))
+        }
     }
 }
 
@@ -109,81 +136,79 @@ fn denied(operation: Operation, path: &str) -> BackendError {
 }
 
 #[async_trait]
-impl Middleware for Guard {
-    async fn gate(&self, call: &ToolCall, context: &Context) -> crate::Result<Option<Gate>> {
-        let needed = match self.needs_approval(call, context).await {
-            Err(error) if error.kind() == BackendErrorKind::Unavailable => return Err(error.into()),
-            // If it cannot be told where a path leads, a person decides.
-            needed => needed.unwrap_or(true),
-        };
-        Ok(needed.then(|| Gate::new("This path needs approval.")))
-    }
-}
-
-#[async_trait]
-impl Files for Guard {
+impl Files for GuardedFiles {
     fn working_directory(&self) -> &str {
         self.backend.files.working_directory()
     }
 
     async fn ls(&self, path: &str, context: &Context) -> Result<Listing> {
-        let names = self.check(&[Read], path, context).await?;
-        let mut listing = self.backend.files.ls(&names.0[0], context).await?;
-        listing.entries.retain(|entry| self.is_visible(&names, &entry.path));
+        let Allowed { path, context } = self.check(&[Read], path, context).await?;
+        let mut listing = self.backend.files.ls(&path, &context).await?;
+        listing.entries.retain(|entry| !context.hides(&entry.path));
         Ok(listing)
     }
 
     async fn read(&self, path: &str, offset: u64, limit: u64, context: &Context) -> Result<Content> {
-        let Names([path, _]) = self.check(&[Read], path, context).await?;
-        self.backend.files.read(&path, offset, limit, context).await
+        let Allowed { path, context } = self.check(&[Read], path, context).await?;
+        self.backend.files.read(&path, offset, limit, &context).await
     }
 
     async fn download(&self, path: &str, context: &Context) -> Result<Bytes> {
-        let Names([path, _]) = self.check(&[Read], path, context).await?;
-        self.backend.files.download(&path, context).await
+        let Allowed { path, context } = self.check(&[Read], path, context).await?;
+        self.backend.files.download(&path, &context).await
     }
 
     async fn write(&self, path: &str, content: Bytes, context: &Context) -> Result<()> {
-        let Names([checked, _]) = self.check(&[Write], path, context).await?;
-        self.backend
-            .files
-            .write(&(checked + if path.ends_with('/') { "/" } else { "" }), content, context)
-            .await
+        let Allowed { path, context } = self.check(&[Write], path, context).await?;
+        self.backend.files.write(&path, content, &context).await
     }
 
     /// Whether an edit matches tells what the file holds, so it is a read too.
     async fn edit(&self, path: &str, edit: &Edit, context: &Context) -> Result<u64> {
-        let Names([path, _]) = self.check(&[Write, Read], path, context).await?;
-        self.backend.files.edit(&path, edit, context).await
+        let Allowed { path, context } = self.check(&[Write, Read], path, context).await?;
+        self.backend.files.edit(&path, edit, &context).await
     }
 
     async fn delete(&self, path: &str, context: &Context) -> Result<()> {
-        let names = self.check(&[Write], path, context).await?;
-        let path = &names.0[0];
-        // A link is removed from the directory that really holds it, wherever it leads itself.
-        let name = path::name(path);
-        let Names([_, holder]) = self.names(&path[..path.len() - name.len()], context).await?;
-        let holds_denied = self.may_give(Mode::Deny, Write, &names) && !self.is_file(path, context).await;
-        if holds_denied || self.rules.at(Write, &path::join(&holder, name)) == Mode::Deny {
-            return Err(denied(Write, &format!("{path} or on something that it may hold")));
+        if context.scope.guards.rules().is_empty() {
+            return self.backend.files.delete(path, context).await;
         }
-        self.backend.files.delete(path, context).await
+        let followed = self.resolve(path, context).await?;
+        require(Write, &followed)?;
+        // A link is removed from the directory that really holds it, wherever it leads itself.
+        let path = &followed.asked;
+        let name = path::name(path);
+        let holder = self.resolve(&path[..path.len() - name.len()], context).await?;
+        let removed = CheckedPath { real: path::join(&holder.real, name), ..followed.clone() };
+        require(Write, &removed)?;
+        if followed.may_hold_refused(Write) || removed.may_hold_refused(Write) {
+            let context = &followed.attached_to(context);
+            if !(self.is_file(path, context).await && self.is_file(&removed.real, context).await) {
+                return Err(denied(Write, &format!("{path} or on something that it may hold")));
+            }
+        }
+        self.backend.files.delete(path, &holder.attached_to(context)).await
     }
 
     async fn glob(&self, pattern: &str, path: Option<&str>, context: &Context) -> Result<Found<Entry>> {
-        let names = self.check(&[Read], path.unwrap_or("."), context).await?;
-        let mut found = self.backend.files.glob(pattern, path.and(Some(&names.0[0])), context).await?;
-        found.items.retain(|entry| self.is_visible(&names, &entry.path));
+        let Allowed { path: root, context } = self.check(&[Read], path.unwrap_or("."), context).await?;
+        let mut found = self.backend.files.glob(pattern, path.and(Some(&root)), &context).await?;
+        found.items.retain(|entry| !context.hides(&entry.path));
         Ok(found)
     }
 
     async fn grep(&self, search: &Search, context: &Context) -> Result<Found<Match>> {
-        let names = self.check(&[Read], search.path.as_deref().unwrap_or("."), context).await?;
-        // Hidden lines must not count, or "there are more" would tell what a denied file holds.
-        let path = search.path.as_ref().map(|_| names.0[0].clone());
-        let mut found =
-            self.backend.files.grep(&Search { path, max_count: u64::MAX, ..search.clone() }, context).await?;
-        found.items.retain(|line| self.is_visible(&names, &line.path));
+        if context.scope.guards.rules().is_empty() {
+            return self.backend.files.grep(search, context).await;
+        }
+        let Allowed { path, context } =
+            self.check(&[Read], search.path.as_deref().unwrap_or("."), context).await?;
+        // A backend may not skip hidden files. Their lines must not count, or "there are more" would
+        // tell what a denied file holds.
+        let unlimited =
+            Search { path: search.path.as_ref().map(|_| path), max_count: u64::MAX, ..search.clone() };
+        let mut found = self.backend.files.grep(&unlimited, &context).await?;
+        found.items.retain(|line| !context.hides(&line.path));
         search.cap(&mut found);
         Ok(found)
     }

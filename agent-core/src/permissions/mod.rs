@@ -1,14 +1,15 @@
 //! Rules for the built-in file tools, by path.
 
+mod checked;
 mod guard;
 mod pattern;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::guard::Guard;
 use self::pattern::Pattern;
+pub(crate) use self::{checked::CheckedPath, guard::GuardedFiles};
 use crate::{
-    Error, Result,
+    Context, Error, Result, ToolError,
     backend::{Backend, path},
 };
 
@@ -73,11 +74,16 @@ impl Permission {
     }
 }
 
-/// One entry for each path of each rule, in order.
-struct Rules(Vec<(Mode, Vec<Operation>, Pattern)>);
+/// One agent's permissions.
+pub(crate) struct Rules {
+    /// One entry for each path of each rule, in order.
+    entries: Vec<(Mode, Vec<Operation>, Pattern)>,
+    /// The agent has a sandbox, so its rules are all about routes, whose files no shell sees.
+    are_in_routes: bool,
+}
 
 impl Rules {
-    fn new(permissions: &[Permission], backend: &Backend) -> Result<Self> {
+    pub(crate) fn new(permissions: &[Permission], backend: &Backend) -> Result<Self> {
         let mut rules = Vec::new();
         for Permission { mode, operations, paths } in permissions {
             if paths.is_empty() || operations.is_empty() {
@@ -96,11 +102,11 @@ impl Rules {
                 rules.push((*mode, operations.clone(), pattern));
             }
         }
-        Ok(Self(rules))
+        Ok(Self { entries: rules, are_in_routes: backend.sandbox.is_some() })
     }
 
     fn on(&self, operation: Operation) -> impl Iterator<Item = (Mode, &Pattern)> {
-        self.0.iter().filter(move |rule| rule.1.contains(&operation)).map(|rule| (rule.0, &rule.2))
+        self.entries.iter().filter(move |rule| rule.1.contains(&operation)).map(|rule| (rule.0, &rule.2))
     }
 
     fn at(&self, operation: Operation, path: &str) -> Mode {
@@ -116,6 +122,21 @@ impl Rules {
         }
         false
     }
+}
+
+/// Refuses `execute` to a subagent whose shell could get round a rule of an agent above it.
+pub(crate) fn check_shell(context: &Context) -> Result<(), ToolError> {
+    for rules in context.scope.guards.rules().iter().filter(|rules| !rules.are_in_routes) {
+        for (mode, _, pattern) in &rules.entries {
+            if *mode != Mode::Allow && context.scope.backend.shell_reaches(pattern.base()) {
+                return Err(ToolError::new(format!(
+                    "the command was not run, as it could get round a permission for {}; use the file tools",
+                    pattern.base()
+                )));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// `found`, which is at or below `from`, as seen from `to`.

@@ -173,6 +173,7 @@ impl Core {
             self.check_storage(record, sandbox, context).await?;
         }
         let (agent, mut taken) = (hosted.build(sandbox.clone())?, thread.state().slot::<Taken>()?);
+        let context = &self.guarded(record, sandbox.as_ref(), context).await?;
         let sandbox_id = sandbox.as_ref().map(|sandbox| sandbox.id().to_owned());
         if std::mem::replace(&mut taken.sandbox_id, sandbox_id) != taken.sandbox_id {
             let state = thread.state_mut();
@@ -201,6 +202,7 @@ impl Core {
                         "the files before this prompt were not saved: {problem}"
                     )));
                 }
+                self.renew_counts(&record.id, &agent, prompt).await?;
                 background::set_woken(thread.state_mut(), false)?;
                 thread.state_mut().prompt(Message::user(text));
             } else {

@@ -1,12 +1,15 @@
 //! An agent that the service offers, and the sandbox that a thread gives it.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+};
 
 use berth_client::{Acquire, ErrorKind, Sandbox};
 use berth_proto::v1::Reason;
 
 use super::{Answer, Core, Record, Refusal, held::not_found};
-use crate::{Agent, AgentBuilder, Result};
+use crate::{Agent, AgentBuilder, Result, guards::Guards};
 
 /// An agent as an [`AgentService`](crate::AgentService) offers it. Its tools and backends find
 /// the [`User`](crate::User) in each run's context.
@@ -14,6 +17,7 @@ use crate::{Agent, AgentBuilder, Result};
 #[must_use]
 pub struct HostedAgent {
     make: Arc<dyn Fn(Option<Sandbox>) -> Result<Agent> + Send + Sync>,
+    guards: OnceLock<Arc<Guards>>,
     pub(super) has_sandbox: bool,
     pub(super) template: Option<String>,
     pub(super) snapshots: usize,
@@ -25,10 +29,17 @@ impl HostedAgent {
         Self::with(move |sandbox| sandbox.into_iter().fold(builder.clone(), AgentBuilder::sandbox).build())
     }
 
-    /// For another backend, such as the sandbox with routes. `make` is called for each run, to remove
-    /// a deleted thread's offloaded text, and once at the start with no sandbox, as a check.
+    /// For another backend, such as the sandbox with routes. `make` is called for each run of the agent
+    /// or of its tasks, to remove a deleted thread's offloaded text, and once at the start with no
+    /// sandbox. That last agent's [`Pii`](crate::Pii) middleware cleans requests as they arrive.
     pub fn with(make: impl Fn(Option<Sandbox>) -> Result<Agent> + Send + Sync + 'static) -> Self {
-        Self { make: Arc::new(make), has_sandbox: true, template: None, snapshots: 0 }
+        Self {
+            make: Arc::new(make),
+            guards: OnceLock::new(),
+            has_sandbox: true,
+            template: None,
+            snapshots: 0,
+        }
     }
 
     /// Gives it no sandbox, and so no `execute`.
@@ -48,6 +59,15 @@ impl HostedAgent {
 
     pub(super) fn build(&self, sandbox: Option<Sandbox>) -> Result<Agent> {
         (self.make)(sandbox)
+    }
+
+    /// The guards of the agent as it is made with no sandbox, for requests that start no run yet.
+    pub(super) fn guards(&self) -> Result<Arc<Guards>> {
+        if let Some(guards) = self.guards.get() {
+            return Ok(guards.clone());
+        }
+        let agent = self.build(None)?;
+        Ok(self.guards.get_or_init(|| agent.0.guards.clone()).clone())
     }
 }
 

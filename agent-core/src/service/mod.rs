@@ -12,6 +12,7 @@ mod driver;
 mod erasure;
 mod events;
 mod gate;
+mod guards;
 mod held;
 mod hosted;
 mod limits;
@@ -172,7 +173,7 @@ impl AgentService {
         let (server, store) = (self.server()?, &self.core.store);
         let _alone = (!store.is_postgres()).then(|| store.hold_file()).transpose()?;
         for (name, agent) in &self.core.agents {
-            agent.build(None).map_err(|error| Error::config(format!("in the agent {name}: {error}")))?;
+            agent.guards().map_err(|error| Error::config(format!("in the agent {name}: {error}")))?;
         }
         // A crash can have come between deleting some rows and clearing their text.
         if let Err(error) = store.scrub().await {
@@ -299,7 +300,7 @@ impl From<berth_client::Error> for Refusal {
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         let reason = match error.kind() {
-            ErrorKind::InvalidDecision => Reason::InvalidArgument,
+            ErrorKind::InvalidDecision | ErrorKind::Blocked => Reason::InvalidArgument,
             ErrorKind::StorageFull => Reason::DataFolderFull,
             _ => Reason::Internal,
         };

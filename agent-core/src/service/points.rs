@@ -126,6 +126,7 @@ impl Core {
             offloaded: source.offloaded.clone(),
             tags_all_text: source.tags_all_text,
             created_at: Some(SystemTime::now()),
+            counts: source.counts.clone(),
             removing: true,
             ..Record::default()
         };

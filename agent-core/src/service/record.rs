@@ -8,7 +8,10 @@ use berth_proto::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Refusal, User};
+use super::{
+    Answer, Refusal, User,
+    guards::{Ancestor, ThreadCounts},
+};
 use crate::{Approval, Decision, State, Usage};
 
 const REMEMBERED_REQUESTS: usize = 64;
@@ -46,6 +49,7 @@ pub(super) struct Record {
     pub(super) offloaded: Vec<String>,
     /// Whether `offloaded` is all of it. It is not for a thread that began in format 3 or earlier.
     pub(super) tags_all_text: bool,
+    pub(super) counts: Option<ThreadCounts>,
 
     /// The one that began the last run, and sees to what follows it.
     pub(super) replica: i32,
@@ -87,6 +91,9 @@ pub(super) struct Parent {
     pub(super) is_woken: bool,
     /// How many threads are above this one.
     pub(super) depth: u32,
+    /// Those threads, outermost first. Their agents' guards bind this one.
+    #[serde(default)]
+    pub(super) ancestors: Vec<Ancestor>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

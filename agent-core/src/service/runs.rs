@@ -35,7 +35,9 @@ impl Core {
             return Ok(held.record.describe());
         }
         self.check_growth(&held.record).await?;
-        let prompt = Prompt::new(Some(request.prompt));
+        let mut text = request.prompt;
+        self.redactor(&held.record).await?.prompt(&mut text)?;
+        let prompt = Prompt::new(Some(text));
         if held.record.title.is_empty() {
             held.record.title = prompt.title();
         }
@@ -72,8 +74,10 @@ impl Core {
         self.check_growth(&held.record).await?;
         // Tried on a state that is not saved: the run applies them.
         let mut trial = Thread::open(self.store.clone(), &held.record.id).await?;
+        let redactor = self.redactor(&held.record).await?;
         for v1::Decision { approval_id, choice } in request.decisions {
-            let decision = decision(choice)?;
+            let mut decision = decision(choice)?;
+            redactor.decision(&mut decision)?;
             trial.state_mut().decide(&approval_id, decision.clone())?;
             held.record.decisions.retain(|(earlier, _)| *earlier != approval_id);
             held.record.decisions.push((approval_id, decision));

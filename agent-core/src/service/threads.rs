@@ -48,7 +48,7 @@ impl Core {
         let agent = if request.agent.is_empty() { "default".into() } else { request.agent };
         let hosted = self.hosted(&agent)?;
         let history = request.history.iter().map(|json| serde_json::from_str(json));
-        let history: Vec<Message> = history
+        let mut history: Vec<Message> = history
             .collect::<Result<_, _>>()
             .map_err(|cause| invalid(format!("the history has something that is not a message: {cause}")))?;
         let mut record = Record {
@@ -72,11 +72,12 @@ impl Core {
         }
         if let Some((id, is_woken)) = parent {
             let above = self.find(caller, id).await?;
+            let ancestors = self.ancestors_of_task(&above).await?;
             let depth = above.parent.map_or(0, |parent| parent.depth) + 1;
             if depth > DEEPEST_TASK {
                 return Err(invalid(format!("tasks go at most {DEEPEST_TASK} deep; do this one yourself")));
             }
-            record.parent = Some(Parent { id: id.into(), is_woken, depth });
+            record.parent = Some(Parent { id: id.into(), is_woken, depth, ancestors });
             if !history.is_empty() {
                 record.offloaded = above.offloaded;
             }
@@ -84,6 +85,7 @@ impl Core {
                 (record.sandbox_key, record.template) = (above.sandbox_key, above.template);
             }
         }
+        self.redactor(&record).await?.history(&mut history)?;
 
         let mut held = self.hold_settled(&record.id).await?;
         if !held.exists() {

@@ -56,6 +56,12 @@ pub(crate) struct Progress {
     /// A person put this call in the place of the model's.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) edited: bool,
+    /// A person let it run as it was.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) approved: bool,
+    /// The call limits have counted it, so it does not count again when it is resumed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) counted: bool,
     /// Saved before the tool is called, so that after a crash it is known to have been in flight.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) started: bool,

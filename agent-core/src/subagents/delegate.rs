@@ -13,7 +13,7 @@ use crate::{
 impl Agent {
     /// Runs this agent on `prompt` as a subagent, from inside a tool, and returns its finished state.
     ///
-    /// It shares the caller's state files, checkpoints, limit on tokens and events. If it pauses,
+    /// It shares the caller's state files, checkpoints, guards, limit on tokens and events. If it pauses,
     /// return the error from the tool: the call is made again after the decision, and `delegate`
     /// with the same `name` then goes on where it was, or returns at once if it had finished. So
     /// give each use within one call a name of its own.

@@ -45,15 +45,18 @@ pub(crate) struct Own {
 }
 
 impl Subagent {
-    /// A subagent with its parent's backend and limits. It also has its parent's model, tools,
-    /// permissions and approvals, unless it is given its own. It cannot start subagents.
+    /// A subagent with its parent's backend and limits. It also has its parent's model and tools,
+    /// unless it is given its own. It cannot start subagents.
+    ///
+    /// Like every subagent, it is bound by its parent's approvals, permissions, call limits and redaction.
     ///
     /// The parent's model chooses it by `description`.
     pub fn new(name: impl Into<String>, description: impl Into<String>) -> Self {
         Self { name: name.into(), description: description.into(), prebuilt: None, own: None }
     }
 
-    /// An agent that is already built. It takes no settings from its parent, or from this type's methods.
+    /// An agent that is already built. Its parent's guards bind it, but it takes no other settings from
+    /// its parent, or from this type's methods.
     pub fn prebuilt(name: impl Into<String>, description: impl Into<String>, agent: Agent) -> Self {
         Self { prebuilt: Some(task::Runner::Isolated(agent)), ..Self::new(name, description) }
     }
@@ -125,12 +128,12 @@ impl Subagent {
         self.set(|own| own.skills.push(directory.into()))
     }
 
-    /// Replaces its parent's permissions.
+    /// Its own permissions. A path must pass these and its parent's.
     pub fn permissions(self, rules: impl IntoIterator<Item = Permission>) -> Self {
         self.set(|own| own.permissions = Some(rules.into_iter().collect()))
     }
 
-    /// Replaces its parent's approvals.
+    /// Its own approvals, which add to its parent's.
     pub fn interrupt_on(self, rules: impl IntoIterator<Item = impl Into<InterruptOn>>) -> Self {
         self.set(|own| own.interrupts = Some(rules.into_iter().map(Into::into).collect()))
     }

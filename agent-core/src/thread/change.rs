@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::{
     Message, State, Usage,
     backend::{FileTable, SavedFile},
-    state::{Phase, Progress, Revision, Version},
+    state::{Phase, Progress, Revision, Slots, Version},
 };
 
 #[derive(Default, Serialize, Deserialize)]
@@ -67,6 +67,22 @@ impl<'a> Record<'a> {
         (record, removed_bytes)
     }
 
+    /// What gives the state at `lane` these slots, if `saved` has such a state. `saved` is brought up to date.
+    pub(super) fn of_slots(saved: &mut State, lane: &[String], live: &Slots) -> Self {
+        let mut record = Self::default();
+        if has_lane(saved, lane) {
+            at_lane(saved, lane, &mut |saved| {
+                let slots = differences(&saved.slots.lock().0, &live.0, |a, b| Arc::ptr_eq(a, b) || a == b);
+                if !slots.is_empty() {
+                    let change = Change { lane: lane.to_vec(), slots, ..Change::default() };
+                    change.apply(saved);
+                    record.states.push(change);
+                }
+            });
+        }
+        record
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.states.is_empty() && self.files.is_empty()
     }
@@ -83,6 +99,11 @@ impl<'a> Record<'a> {
         }
         removed_bytes
     }
+}
+
+fn has_lane(state: &State, lane: &[String]) -> bool {
+    let [key, rest @ ..] = lane else { return true };
+    state.children.lock().get(key).is_some_and(|child| has_lane(child, rest))
 }
 
 fn at_lane(state: &mut State, lane: &[String], visit: &mut dyn FnMut(&mut State)) {

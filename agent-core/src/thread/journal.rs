@@ -8,7 +8,7 @@ use std::{
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Checkpoints, Standing, ThreadInfo, cache, change::Record, replay::Replay};
-use crate::{Error, ErrorKind, Result, Role, State, backend::FileTable, shared::Handle};
+use crate::{Error, ErrorKind, Result, Role, State, backend::FileTable, shared::Handle, state::Slots};
 
 #[derive(Clone)]
 pub(crate) struct Journal {
@@ -42,10 +42,20 @@ impl Journal {
     }
 
     pub(crate) async fn save(&self, lane: &[String], state: &State, files: &Handle<FileTable>) -> Result<()> {
+        self.append(|saved| Record::between(saved, lane, state, &files.lock())).await
+    }
+
+    /// Saves only the slots of the state at `lane`, which is in the middle of a step.
+    pub(crate) async fn save_slots(&self, lane: &[String], slots: &Handle<Slots>) -> Result<()> {
+        self.append(|saved| (Record::of_slots(saved, lane, &slots.lock()), 0)).await
+    }
+
+    /// `record` brings the saved state up to date, and also says how many bytes that removed from it.
+    async fn append<'a>(&self, record: impl FnOnce(&mut State) -> (Record<'a>, usize)) -> Result<()> {
         let (written, outcome) = oneshot::channel();
         {
             let mut saved = self.saved.lock();
-            let (mut record, removed_bytes) = Record::between(&mut saved.state, lane, state, &files.lock());
+            let (mut record, removed_bytes) = record(&mut saved.state);
             record.at_millis =
                 SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64;
             let record = (!record.is_empty()).then(|| serde_json::to_string(&record)).transpose();

@@ -162,14 +162,17 @@ impl Thread {
         &mut self.state
     }
 
-    /// Makes a checkpoint, if anything has changed.
+    /// Makes a checkpoint, if anything has changed. It knows no agent, so call [`Agent::redact`] first
+    /// if a new prompt or decision may hold personal data. [`Self::run`] does that itself.
     pub async fn save(&self) -> Result<()> {
         self.journal.save(&[], &self.state, &self.state.files).await
     }
 
     /// Like [`Agent::run`], with checkpoints.
     pub async fn run(&mut self, agent: &Agent, context: &Context) -> Result<Status> {
+        let cleaned = agent.redactor(context).state(&mut self.state);
         self.save().await?;
+        cleaned?;
         let mut context = context.clone();
         context.place = Some(Place {
             files: self.state.files.share(),

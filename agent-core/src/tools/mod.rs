@@ -30,6 +30,7 @@ use crate::{
     backend::{BackendError, BackendErrorKind, Files, Sandbox},
 };
 
+pub(crate) const EXECUTE: &str = execute::NAME;
 pub(crate) const READING_TOOLS: [&str; 4] = ["ls", "read_file", "glob", "grep"];
 pub(crate) const BUILT_IN_NAMES: [&str; 9] =
     ["ls", "read_file", "write_file", "edit_file", "delete", "glob", "grep", execute::NAME, todos::NAME];

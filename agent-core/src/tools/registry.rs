@@ -70,6 +70,10 @@ impl Registry {
         &self.specs
     }
 
+    pub(crate) fn names(&self) -> impl Iterator<Item = &String> {
+        self.by_name.keys()
+    }
+
     /// The call that is really meant.
     pub(crate) fn resolve(&self, call: ToolCall) -> ToolCall {
         on_demand::unwrapped(&call).filter(|inner| self.on_demand.contains(&inner.name)).unwrap_or(call)

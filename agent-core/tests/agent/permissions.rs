@@ -129,3 +129,20 @@ async fn rules_that_cannot_hold_are_refused() {
         assert_has(build(path).unwrap_err(), "is wrong");
     }
 }
+
+#[tokio::test]
+async fn a_denied_file_neither_fills_a_search_nor_shows_through_its_limit() {
+    let denied = [("/a/many", "plum\n".repeat(50_000)), ("/a/long", "plum".repeat(50_000))];
+    let (folder, mut state) = (tempfile::tempdir().unwrap(), State::new("go"));
+    fs::create_dir(folder.path().join("a")).unwrap();
+    for (path, content) in denied.into_iter().chain([("/open", "plum".into())]) {
+        fs::write(folder.path().join(&path[1..]), &content).unwrap();
+        state.write_file(path, content).unwrap();
+    }
+    let grep = || [calls(&[("grep", json!({"pattern": "plum"}))]), says("done")];
+    let server = Server::start([grep(), grep()].concat()).await;
+    for agent in [server.agent(), on_disk(&server, &folder, Vec::new())] {
+        let state = run_to_end(agent.permission(Permission::deny(["/a"])), state.clone()).await;
+        assert_eq!(result_texts(&state), ["/open"]);
+    }
+}

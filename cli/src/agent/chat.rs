@@ -53,7 +53,7 @@ async fn obey(line: &str, session: &mut Session) -> Result<Option<u8>> {
         ("/put", path) if !path.is_empty() => {
             session.put(&[path.into()]).await?;
             if !session.thread.state().messages().is_empty() && session.check_resumable().is_ok() {
-                session.thread.save().await?;
+                session.save().await?;
             }
         }
         ("/get", path) if !path.is_empty() => {

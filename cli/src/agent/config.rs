@@ -23,9 +23,12 @@ pub(super) struct Config {
     /// Where relative paths start.
     #[serde(skip)]
     pub(super) folder: PathBuf,
-    /// The file itself and the data folder. A model that changed those could run programs here.
+    /// The file itself. A model that changed it could run programs here.
     #[serde(skip)]
-    pub(super) protected: Vec<PathBuf>,
+    pub(super) file: Option<PathBuf>,
+    /// It holds tokens and other threads, so no model may see it.
+    #[serde(skip)]
+    pub(super) data_folder: Option<PathBuf>,
     pub(super) model: Option<Either<String, Model>>,
     pub(super) system: Option<String>,
     pub(super) system_file: Option<PathBuf>,
@@ -98,6 +101,8 @@ pub(super) struct AsyncSubagent {
     pub(super) agent: Option<String>,
     pub(super) url: Option<String>,
     pub(super) token: Option<String>,
+    #[serde(default)]
+    pub(super) own_guards: bool,
     pub(super) update_strategy: Option<UpdateStrategy>,
     pub(super) wake_parent: Option<bool>,
     #[serde(default)]
@@ -116,7 +121,7 @@ impl Config {
         let Some(path) = path else { return Ok(Self::default()) };
         Ok(Self {
             folder: path.parent().unwrap_or(path).into(),
-            protected: vec![path.into()],
+            file: Some(path.into()),
             ..sandbox_svc::read_toml(path)?
         })
     }
@@ -230,14 +235,15 @@ pub(super) struct Pii {
     pub(super) pattern: Option<String>,
     #[serde(default)]
     pub(super) strategy: PiiStrategy,
-    #[serde(default)]
-    pub(super) in_replies: bool,
+    pub(super) in_replies: Option<bool>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct CallLimit {
     pub(super) tool: Option<String>,
+    #[serde(default)]
+    pub(super) model: bool,
     pub(super) max_calls: u32,
     #[serde(default)]
     pub(super) per_thread: bool,

@@ -141,15 +141,22 @@ pub(super) fn pii(table: &config::Pii) -> Result<Pii> {
         .pattern
         .as_ref()
         .map_or_else(|| Pii::new(&table.kind), |pattern| Pii::custom(&table.kind, pattern))?;
-    Ok(pii.strategy(table.strategy).with(table.in_replies.then_some(()), |pii, ()| pii.in_replies()))
+    let pii = pii.strategy(table.strategy);
+    Ok(match table.in_replies {
+        None => pii,
+        Some(true) => pii.in_replies(),
+        Some(false) => pii.not_in_replies(),
+    })
 }
 
-pub(super) fn call_limit(table: &config::CallLimit) -> CallLimit {
-    let limit = table
-        .tool
-        .as_ref()
-        .map_or(CallLimit::tools(table.max_calls), |tool| CallLimit::tool(tool, table.max_calls));
-    limit.with(table.per_thread.then_some(()), |limit, ()| limit.per_thread())
+pub(super) fn call_limit(table: &config::CallLimit) -> Result<CallLimit> {
+    let limit = match (&table.tool, table.model) {
+        (None, false) => CallLimit::tools(table.max_calls),
+        (None, true) => CallLimit::model(table.max_calls),
+        (Some(tool), false) => CallLimit::tool(tool, table.max_calls),
+        (Some(_), true) => bail!("a call limit has both `tool` and `model`; make it two limits"),
+    };
+    Ok(limit.with(table.per_thread.then_some(()), |limit, ()| limit.per_thread()))
 }
 
 pub(super) fn tool_retry(table: &config::ToolRetry) -> ToolRetry {
@@ -172,6 +179,7 @@ pub(super) fn async_subagents(tables: &[config::AsyncSubagent]) -> Result<Option
         Ok(AsyncSubagent::new(&table.name, &table.description)
             .with(&table.agent, AsyncSubagent::agent)
             .with(remote, AsyncSubagent::remote)
+            .with(table.own_guards.then_some(()), |subagent, ()| subagent.with_own_guards())
             .with(enqueues.then_some(()), |subagent, ()| subagent.enqueue_updates())
             .with(table.wake_parent.filter(|wakes| !wakes), |subagent, _| subagent.without_waking())
             .with(table.fork.then_some(()), |subagent, ()| subagent.fork()))

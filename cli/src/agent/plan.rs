@@ -1,6 +1,10 @@
 //! From a config to an agent. All that can be checked comes before the sandbox is attached.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use agent_core::{
     Agent, AgentBuilder, ApiModel, Context, Database, Subagent, Tool, User,
@@ -106,13 +110,34 @@ fn settings(config: &Config, model: ApiModel) -> Result<AgentBuilder> {
         .with(&config.profiles, |agent, (key, table)| agent.profile(key, parts::profile(table)))
         .with(parts::async_subagents(&config.async_subagents)?, AgentBuilder::middleware)
         .with(config.summarization.as_ref().map(parts::summarization).transpose()?, AgentBuilder::middleware)
-        .with(config.call_limits.iter().map(parts::call_limit), AgentBuilder::middleware)
+        .with(
+            config.call_limits.iter().map(parts::call_limit).collect::<Result<Vec<_>>>()?,
+            AgentBuilder::middleware,
+        )
         .with(config.pii.iter().map(parts::pii).collect::<Result<Vec<_>>>()?, AgentBuilder::middleware)
         .with(config.tool_retry.as_ref().map(parts::tool_retry), AgentBuilder::middleware))
 }
 
 fn disk(config: &Config, dir: &Path) -> Result<DiskFiles> {
-    Ok(DiskFiles::new(config.folder.join(dir))?.with(&config.protected, DiskFiles::protect))
+    let files = DiskFiles::new(config.folder.join(dir))?;
+    Ok(files.with(own_files(config)?, DiskFiles::protect).with(&config.data_folder, DiskFiles::hide))
+}
+
+/// The files that make the agent what it is. A model that changed one could shed its guards, or
+/// run programs on this machine.
+fn own_files(config: &Config) -> Result<Vec<PathBuf>> {
+    let mut named = vec![config.system_file.clone(), config.response_format.clone()];
+    for subagent in &config.subagents {
+        named.extend([subagent.system_file.clone(), subagent.response_format.clone()]);
+    }
+    for mcp in config.mcp.values() {
+        named.push(mcp.command.as_ref().map(PathBuf::from));
+        for argument in &mcp.args {
+            named.push(Some(parts::expand(argument)?.into()));
+        }
+    }
+    let named = named.into_iter().flatten().map(|path| config.folder.join(path));
+    Ok(named.filter(|path| path.is_file()).chain(config.file.clone()).collect())
 }
 
 fn route_files(
@@ -154,10 +179,8 @@ impl<'a> Mounts<'a> {
             let known = self.skill_folders.iter().position(|known| known == source);
             let prefix = format!("/skills/{}", known.unwrap_or(self.skill_folders.len()) + 1);
             if known.is_none() {
-                self.routes.push((
-                    prefix.clone(),
-                    Arc::new(DiskFiles::new(self.config.folder.join(source))?.read_only()),
-                ));
+                self.routes
+                    .push((prefix.clone(), Arc::new(disk(self.config, Path::new(source))?.read_only())));
                 self.skill_folders.push(source);
             }
             Ok(prefix)

@@ -35,7 +35,7 @@ pub(super) struct Ready {
 impl Ready {
     pub(super) async fn new(launch: &Launch, data: &Data, store: &Database) -> Result<Self> {
         let mut config = launch.config()?;
-        config.protected.push(data.folder()?);
+        config.data_folder = Some(data.folder()?);
         let plan = Plan::new(&config, store).await?;
         let mut sandbox = None;
         if let Some(key) = &config.sandbox {
@@ -169,17 +169,27 @@ impl Session {
     pub(super) async fn run(&mut self) -> Result<Ending> {
         loop {
             let ending = self.run_until_signal().await?;
-            let (Status::Paused, Some(keyboard)) = (ending.0, &mut self.keyboard) else { return Ok(ending) };
+            if ending.0 != Status::Paused || self.keyboard.is_none() {
+                return Ok(ending);
+            }
             for approval in self.thread.state().approvals() {
+                let Some(keyboard) = &mut self.keyboard else { return Ok(ending) };
                 let decision = tokio::select! {
                     decision = keyboard.decide(&approval) => decision?,
                     code = self.interrupts.next() => return Ok(Ending(Status::Paused, Some(code))),
                 };
                 let Some(decision) = decision else { return Ok(ending) };
                 self.thread.state_mut().decide(&approval.id, decision)?;
-                self.thread.save().await?;
+                self.save().await?;
             }
         }
+    }
+
+    /// Saves the thread between runs, with no personal data that its agent redacts.
+    pub(super) async fn save(&mut self) -> Result<()> {
+        let cleaned = self.ready.agent.redact(self.thread.state_mut());
+        self.thread.save().await?;
+        Ok(cleaned?)
     }
 
     async fn run_until_signal(&mut self) -> Result<Ending> {

@@ -106,7 +106,7 @@ impl Compaction<'_> {
                 reply => break reply?,
             }
         };
-        match reply.message.text().trim() {
+        match self.context.redactor().text(reply.message.text()).trim() {
             "" => Err(Error::new(
                 ErrorKind::InvalidResponse,
                 "the model gave an empty summary of the conversation; run it again",

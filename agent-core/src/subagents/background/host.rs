@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::AsyncSubagent;
 use crate::{
-    Context, User,
+    Context, Event, User,
     service::{Hosting, Refusal},
     subagents::task::seen_so_far,
 };
@@ -40,7 +40,28 @@ impl<'a> Host<'a> {
         self.context.execution_id().unwrap_or_default().into()
     }
 
+    /// Refuses to hand work to a task that the guards of this run would not bind.
+    fn check_guards(&self) -> Told<()> {
+        let (guards, name) = (&self.context.scope.guards, &self.subagent.name);
+        match self.place {
+            Place::Own(_) if guards.has_guarded_subagent() => {
+                Err("a subagent with guards of its own cannot use background tasks; do the task yourself"
+                    .into())
+            }
+            Place::Other(_) if guards.restricts_calls() && !self.subagent.has_own_guards => {
+                let cause = format!(
+                    "{name} runs on another service, where this agent's approvals, permissions and call limits would not hold"
+                );
+                let remedy = "set `own_guards = true` for it if that service's guards are enough";
+                self.context.emit(Event::Warning(format!("{cause}; {remedy}")));
+                Err(format!("{cause}; do the task yourself"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub(super) async fn create(&self) -> Told<String> {
+        self.check_guards()?;
         let earlier = self.subagent.is_fork.then(|| seen_so_far(self.context)).transpose();
         let earlier = earlier.map_err(|error| error.to_string())?;
         let history: Vec<_> = earlier.iter().flatten().map(|message| json!(message).to_string()).collect();
@@ -61,6 +82,8 @@ impl<'a> Host<'a> {
     }
 
     pub(super) async fn send(&self, id: &str, prompt: String) -> Told<()> {
+        self.check_guards()?;
+        let prompt = self.context.redactor().text(prompt);
         let (request_id, enqueues) = (self.request_id(), self.subagent.enqueues);
         match self.place {
             Place::Own(Hosting { core, caller, .. }) => {

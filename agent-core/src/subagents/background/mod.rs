@@ -34,6 +34,7 @@ pub struct AsyncSubagent {
     description: String,
     agent: String,
     remote: Option<AgentClient>,
+    has_own_guards: bool,
     enqueues: bool,
     wakes_parent: bool,
     is_fork: bool,
@@ -48,6 +49,7 @@ impl AsyncSubagent {
             name,
             description,
             remote: None,
+            has_own_guards: false,
             enqueues: false,
             wakes_parent: true,
             is_fork: false,
@@ -62,6 +64,12 @@ impl AsyncSubagent {
     /// Runs tasks on another service, as the user `TENANT_ID/NAME` of the context's [`User`](crate::User).
     pub fn remote(self, service: AgentClient) -> Self {
         Self { remote: Some(service), ..self }
+    }
+
+    /// Says that the [remote](Self::remote) agent's own guards are enough. Another service cannot apply
+    /// the parent's approvals, permissions or call limits, so a parent that has any starts no task there otherwise.
+    pub fn with_own_guards(self) -> Self {
+        Self { has_own_guards: true, ..self }
     }
 
     /// Has an update wait for the task's run, and not interrupt it.
