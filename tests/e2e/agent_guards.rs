@@ -189,6 +189,17 @@ async fn the_command_line_stores_no_personal_data_and_limits_model_calls() {
 }
 
 #[tokio::test]
+async fn a_route_shows_no_user_the_services_database() {
+    let (service, model) = (Service::with(BUSYBOX).await, ScriptedModel::start("127.0.0.1").await);
+    let config = "serve.sandbox = false\nroutes.'/docs' = { dir = '.', read_only = true }";
+    let agents = Listening::agents(&service, &model, "a", config).await;
+    let client = agents.client(&service.token);
+    let script = json!([["ls", {"path": "/docs/a"}]]);
+    let answer = turn(&client, &new_thread(&client, "ada").await, script).await.answer.unwrap();
+    assert_has(&answer, "is private");
+}
+
+#[tokio::test]
 async fn a_folder_gives_the_model_neither_the_data_folder_nor_the_agents_own_files() {
     let (service, model) = (Service::with(BUSYBOX).await, ScriptedModel::start("127.0.0.1").await);
     fs::create_dir_all(service.path("project/data")).unwrap();

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::journal::Journal;
 use self::replay::Replay;
-use crate::{Agent, Context, Error, Invocation, Result, State, Status, context::Place};
+use crate::{Agent, Context, Error, Invocation, Result, State, Status, context::Place, redaction::Redactor};
 
 const ID_BYTES: usize = 256;
 const TITLE_CHARS: usize = 80;
@@ -123,6 +123,8 @@ pub struct Thread {
     store: Arc<dyn Checkpoints>,
     journal: Journal,
     state: State,
+    /// That of its last run.
+    redactor: Redactor,
 }
 
 impl Thread {
@@ -144,7 +146,7 @@ impl Thread {
         }
         let state = replay.state.clone();
         let journal = Journal::start(store.clone(), id, replay);
-        Ok(Self { store, journal, state })
+        Ok(Self { store, journal, state, redactor: Redactor::default() })
     }
 
     /// Its id.
@@ -162,16 +164,23 @@ impl Thread {
         &mut self.state
     }
 
-    /// Makes a checkpoint, if anything has changed. It knows no agent, so call [`Agent::redact`] first
-    /// if a new prompt or decision may hold personal data. [`Self::run`] does that itself.
+    /// Makes a checkpoint, if anything has changed. It leaves out the personal data that the agent of
+    /// this value's last run redacts. Before the first run it knows no agent, so call [`Agent::redact`].
     pub async fn save(&self) -> Result<()> {
-        self.journal.save(&[], &self.state, &self.state.files).await
+        if self.redactor.is_empty() {
+            return self.journal.save(&[], &self.state, &self.state.files).await;
+        }
+        let mut cleaned = self.state.clone();
+        // Blocked data is for the next run to report.
+        let _ = self.redactor.state(&mut cleaned);
+        self.journal.save(&[], &cleaned, &self.state.files).await
     }
 
     /// Like [`Agent::run`], with checkpoints.
     pub async fn run(&mut self, agent: &Agent, context: &Context) -> Result<Status> {
-        let cleaned = agent.redactor(context).state(&mut self.state);
-        self.save().await?;
+        self.redactor = agent.redactor(context);
+        let cleaned = self.redactor.state(&mut self.state);
+        self.journal.save(&[], &self.state, &self.state.files).await?;
         cleaned?;
         let mut context = context.clone();
         context.place = Some(Place {

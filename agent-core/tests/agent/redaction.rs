@@ -53,6 +53,7 @@ async fn nothing_that_enters_a_thread_is_stored_shown_or_sent_as_it_came() {
     assert_eq!(thread.run(&agent, &context).await.unwrap(), Status::Paused);
     let edit = Decision::edit(json!({"file_path": "/edited", "content": format!("to\n{ADDRESS}")}));
     thread.state_mut().decide_all([edit, Decision::reject(ADDRESS), Decision::respond(ADDRESS)]).unwrap();
+    thread.save().await.unwrap();
     assert_eq!(thread.run(&agent, &context).await.unwrap(), Status::Finished);
 
     let state = thread.state();
@@ -142,4 +143,23 @@ async fn what_stands_for_the_data_is_not_cleaned_again() {
     let state = run_to_end(agent, State::new("ABCD")).await;
     assert_eq!(state.messages()[0].text(), "<code:e12e115a>");
     assert_eq!(result_texts(&state), [r#"{"rows":"card\n[REDACTED_CREDIT_CARD]"}"#]);
+}
+
+#[tokio::test]
+async fn signed_reasoning_is_sent_back_only_if_nothing_in_it_was_replaced() {
+    let thinking = |text: &str| {
+        let blocks = [
+            json!({"type": "thinking", "thinking": text, "signature": "SIGNED"}),
+            json!({"type": "tool_use", "id": "c", "name": "ls", "input": {}}),
+        ];
+        Scripted::json(200, json!({"type": "message", "content": blocks, "stop_reason": "tool_use"}))
+    };
+    let answer =
+        json!({"type": "message", "content": [{"type": "text", "text": "done"}], "stop_reason": "end_turn"});
+    let server = Server::start([thinking("Harmless"), thinking(ADDRESS), Scripted::json(200, answer)]).await;
+    let agent = agent_core::Agent::builder(server.of("anthropic").api_key("key").build().unwrap());
+    let state = run_to_end(agent.middleware(Pii::new("email").unwrap()), State::new("go")).await;
+    let sent = server.requests()[2]["messages"].to_string();
+    assert!(sent.contains("Harmless") && sent.matches("SIGNED").count() == 1, "{sent}");
+    assert!(!json!(state).to_string().contains(ADDRESS));
 }

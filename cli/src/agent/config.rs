@@ -26,9 +26,9 @@ pub(super) struct Config {
     /// The file itself. A model that changed it could run programs here.
     #[serde(skip)]
     pub(super) file: Option<PathBuf>,
-    /// It holds tokens and other threads, so no model may see it.
+    /// They hold tokens and other threads, so no model may see them.
     #[serde(skip)]
-    pub(super) data_folder: Option<PathBuf>,
+    pub(super) private_folders: Vec<PathBuf>,
     pub(super) model: Option<Either<String, Model>>,
     pub(super) system: Option<String>,
     pub(super) system_file: Option<PathBuf>,

@@ -23,6 +23,12 @@ impl Data {
         Ok(folder.path().into())
     }
 
+    /// This folder and the usual one, which has the local sandbox service's token.
+    pub(super) fn private_folders(&self) -> Vec<PathBuf> {
+        let folders = [self.data_dir.clone(), None].into_iter().flat_map(crate::local::data_dir);
+        folders.map(|folder| folder.path().into()).collect()
+    }
+
     pub(super) async fn open(&self) -> Result<Database> {
         Ok(Database::open(self.folder()?.join("agent.db")).await?)
     }

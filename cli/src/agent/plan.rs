@@ -120,7 +120,7 @@ fn settings(config: &Config, model: ApiModel) -> Result<AgentBuilder> {
 
 fn disk(config: &Config, dir: &Path) -> Result<DiskFiles> {
     let files = DiskFiles::new(config.folder.join(dir))?;
-    Ok(files.with(own_files(config)?, DiskFiles::protect).with(&config.data_folder, DiskFiles::hide))
+    Ok(files.with(own_files(config)?, DiskFiles::protect).with(&config.private_folders, DiskFiles::hide))
 }
 
 /// The files that make the agent what it is. A model that changed one could shed its guards, or

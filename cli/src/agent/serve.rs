@@ -39,7 +39,8 @@ pub(crate) struct Serve {
 
 pub(super) async fn serve(args: Serve) -> Result<ExitCode> {
     let mut interrupts = Interrupts::new()?;
-    let main = Launch::of_file(args.config, args.tuning).config()?;
+    let mut main = Launch::of_file(args.config, args.tuning).config()?;
+    main.private_folders = args.data.private_folders();
     check_local_start()?;
     let given = args.database.filter(|url| !url.is_empty()).map(Ok);
     let store = match given.or_else(|| main.serve.database.as_deref().map(expand)) {
@@ -56,6 +57,7 @@ pub(super) async fn serve(args: Serve) -> Result<ExitCode> {
             );
         }
         config.model = config.model.or(main.model.clone());
+        config.private_folders.clone_from(&main.private_folders);
         others.push((name.as_str(), config));
     }
     let configs =

@@ -35,7 +35,7 @@ pub(super) struct Ready {
 impl Ready {
     pub(super) async fn new(launch: &Launch, data: &Data, store: &Database) -> Result<Self> {
         let mut config = launch.config()?;
-        config.data_folder = Some(data.folder()?);
+        config.private_folders = data.private_folders();
         let plan = Plan::new(&config, store).await?;
         let mut sandbox = None;
         if let Some(key) = &config.sandbox {
