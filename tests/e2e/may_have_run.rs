@@ -8,7 +8,7 @@ use berth_client::{Client, Command, ErrorKind, OutputMode, QuotaChange, QuotaFie
 use futures_util::future::join_all;
 use serde_json::json;
 
-use crate::support::{cli::*, engine::*, model::*, proxy::Proxy, *};
+use crate::support::{agents::*, cli::*, engine::*, model::*, proxy::Proxy, *};
 
 const SMALL: &str =
     "[templates.default]\nimage = \"berth-test-busybox\"\nmemory = \"64MiB\"\ndisk = \"64MiB\"\n";
@@ -117,6 +117,34 @@ async fn a_sandbox_that_dies_under_a_command_and_cannot_wake_leaves_doubt() {
     let (result, ()) = tokio::join!(sandbox.run(Command::shell("touch begun; sleep 600")), kill);
     let error = result.unwrap_err();
     assert!(error.may_have_run(), "{error}");
+}
+
+#[tokio::test]
+async fn a_background_task_that_may_have_started_stays_tracked() {
+    let (service, model) = (Service::with(SMALL).await, ScriptedModel::start("127.0.0.1").await);
+    let far = Listening::agents(&service, &model, "far", "serve.sandbox = false").await;
+    let proxy = Proxy::to_service(far.url.trim_start_matches("http://"));
+    let remote = format!("agent = 'default'\nurl = '{}'\ntoken = '${{BERTH_TOKEN}}'", proxy.url);
+    let config =
+        format!("serve.sandbox = false\n[[async_subagents]]\nname = 'far'\ndescription = 'Works.'\n{remote}");
+    let near = Listening::agents(&service, &model, "near", &config).await;
+    let (near, far) = (near.client(&service.token), far.client(&service.token));
+    let id = new_thread(&near, "ada").await;
+
+    proxy.hold_at("held-back");
+    let start = json!(["start_async_task", {"subagent_type": "far", "description": "held-back"}]);
+    near.start(&id, json!([start, ["list_async_tasks", {}]]).to_string()).await.unwrap();
+    until("the prompt is on its way", async || proxy.has_cut()).await;
+    // The retry is then refused, which does not say what became of the first attempt.
+    let task = far.threads(None).await.unwrap().remove(0).id;
+    far.delete_thread(&task).await.unwrap();
+    proxy.cut();
+
+    near.wait(&id).await.unwrap();
+    let requests = model.requests();
+    let results = requests.iter().map(results_in).find(|results| results.len() == 2).unwrap();
+    assert_has(results[0], "may have got this");
+    assert_has(results[1], &task);
 }
 
 #[tokio::test]

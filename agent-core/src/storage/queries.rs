@@ -65,10 +65,40 @@ impl Checkpoints for Database {
     }
 
     async fn records(&self, id: &str) -> Result<Vec<String>> {
-        let select = "SELECT record FROM checkpoints WHERE thread = $1 ORDER BY number";
-        let records: Vec<String> =
-            on_pool!(self, |pool| query_scalar(select).bind(self.escape(id)).fetch_all(pool).await)?;
+        self.records_from(id, 1).await
+    }
+
+    async fn records_from(&self, id: &str, first: u64) -> Result<Vec<String>> {
+        let select = "SELECT record FROM checkpoints WHERE thread = $1 AND number >= $2 ORDER BY number";
+        let first = first.max(1) as i64;
+        let records: Vec<String> = on_pool!(self, |pool| {
+            query_scalar(select).bind(self.escape(id)).bind(first).fetch_all(pool).await
+        })?;
         Ok(records.into_iter().map(|record| self.unescape(record)).collect())
+    }
+
+    /// The copy is the checkpoint with the number 0, so whatever deletes or migrates a thread takes it along.
+    async fn cache_state(&self, id: &str, state: String) -> Result<()> {
+        if !self.has_room().await? {
+            return Ok(());
+        }
+        let upsert = "INSERT INTO checkpoints (thread, number, record) VALUES ($1, 0, $2) \
+            ON CONFLICT (thread, number) DO UPDATE SET record = excluded.record";
+        let (id, state) = (self.escape(id), self.escape(&state));
+        in_transaction!(self, None, |transaction| {
+            // The lock on the thread's row keeps the copy from outliving a deletion.
+            let lock = query("UPDATE threads SET checkpoints = checkpoints WHERE id = $1");
+            if lock.bind(&id).execute(&mut *transaction).await?.rows_affected() > 0 {
+                query(upsert).bind(&id).bind(&state).execute(&mut *transaction).await?;
+            }
+        })
+    }
+
+    async fn cached_state(&self, id: &str) -> Result<Option<String>> {
+        let select = "SELECT record FROM checkpoints WHERE thread = $1 AND number = 0";
+        let state: Option<String> =
+            on_pool!(self, |pool| query_scalar(select).bind(self.escape(id)).fetch_optional(pool).await)?;
+        Ok(state.map(|state| self.unescape(state)))
     }
 
     async fn threads(&self) -> Result<Vec<ThreadInfo>> {

@@ -9,11 +9,12 @@ use std::{
 };
 
 use agent_core::{
-    Checkpoints, Context, InMemory, Message, Result, Standing, State, Status, Thread, ThreadInfo, async_trait,
+    Checkpoints, Context, Database, InMemory, Message, Result, Standing, State, Status, Thread, ThreadInfo,
+    async_trait,
 };
 use serde_json::json;
 
-use crate::server::*;
+use crate::{postgres::Postgres, server::*};
 
 /// Counts the bytes that pass.
 #[derive(Clone)]
@@ -125,7 +126,10 @@ async fn caches_a_state(store: impl Checkpoints + Clone + 'static) {
 
 #[tokio::test]
 async fn every_store_caches_a_state() {
+    let (folder, postgres) = (tempfile::tempdir().unwrap(), Postgres::new().await);
     caches_a_state(InMemory::new()).await;
+    caches_a_state(Database::open(folder.path().join("agent.db")).await.unwrap()).await;
+    caches_a_state(Database::connect(&postgres.url).await.unwrap()).await;
 }
 
 #[tokio::test]

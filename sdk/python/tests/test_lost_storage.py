@@ -44,9 +44,7 @@ async def test_a_reset_starts_afresh_and_runs_no_old_id(service, lost):
         with pytest.raises(errors.StorageLostError):
             await sandbox.read("tally")
         assert await sandbox.reset()
-        with pytest.raises(errors.BerthError) as refusal:
-            await sandbox.run("echo ran >> tally", id="once")
-        assert refusal.value.may_have_run
+        assert (await sandbox.run("echo ran >> tally", id="once")).end.kind == "lost"
         assert (await sandbox.run("ls")).text == ""
 
 

@@ -2,7 +2,7 @@
 
 use berth_client::{AgentClient, ErrorKind, NewThread, Prompt, ThreadInfo};
 use berth_proto::{
-    reason_of,
+    may_have_run, reason_of,
     v1::{self, Reason, WhenBusy},
 };
 use serde_json::json;
@@ -27,6 +27,29 @@ enum Place<'a> {
 
 /// In words for the model.
 type Told<T> = Result<T, String>;
+
+/// A prompt that was not confirmed.
+pub(super) struct Unsent {
+    pub(super) may_have_arrived: bool,
+    cause: String,
+}
+
+impl Unsent {
+    fn new(may_have_arrived: bool, cause: String) -> Self {
+        Self { may_have_arrived, cause }
+    }
+
+    /// In words for the model, which must not have the task done twice.
+    pub(super) fn tell(self, task_id: &str) -> String {
+        if !self.may_have_arrived {
+            return self.cause;
+        }
+        format!(
+            "{}. The task may have got this all the same, so check it before you repeat it. task_id: {task_id}",
+            self.cause
+        )
+    }
+}
 
 impl<'a> Host<'a> {
     pub(super) fn new(subagent: &'a AsyncSubagent, context: &'a Context) -> Told<Self> {
@@ -81,8 +104,8 @@ impl<'a> Host<'a> {
         }
     }
 
-    pub(super) async fn send(&self, id: &str, prompt: String) -> Told<()> {
-        self.check_guards()?;
+    pub(super) async fn send(&self, id: &str, prompt: String) -> Result<(), Unsent> {
+        self.check_guards().map_err(|cause| Unsent::new(false, cause))?;
         let prompt = self.context.redactor().text(prompt);
         let (request_id, enqueues) = (self.request_id(), self.subagent.enqueues);
         match self.place {
@@ -90,13 +113,14 @@ impl<'a> Host<'a> {
                 let when_busy = if enqueues { WhenBusy::Enqueue } else { WhenBusy::Interrupt }.into();
                 let request = v1::StartRunRequest { thread_id: id.into(), prompt, request_id, when_busy };
                 let (own, caller) = (core.clone(), caller.clone());
-                core.detached(async move { own.start(&caller, request).await }).await.map(drop).map_err(words)
+                let started = core.detached(async move { own.start(&caller, request).await }).await;
+                started.map(drop).map_err(|refusal| Unsent::new(may_have_run(&refusal.0), words(refusal)))
             }
             Place::Other(service) => {
                 let prompt = Prompt::new(prompt).request_id(request_id);
                 let started =
                     service.start(id, if enqueues { prompt.enqueue() } else { prompt.interrupt() }).await;
-                started.map(drop).map_err(|error| error.to_string())
+                started.map(drop).map_err(|error| Unsent::new(error.may_have_run(), error.to_string()))
             }
         }
     }

@@ -97,10 +97,12 @@ async fn start(
         Task { agent_name: subagent_type, status: String::new(), messages: 0, created_at: SystemTime::now() };
     // First, since the task may begin even if this call is cancelled.
     track(&id, task, &context)?;
-    if let Err(cause) = host.send(&id, description).await {
-        context.update_slot(|tasks: &mut Tasks| drop(tasks.all.remove(&id)))?;
-        host.discard(&id).await;
-        return Err(ToolError::new(cause));
+    if let Err(unsent) = host.send(&id, description).await {
+        if !unsent.may_have_arrived {
+            context.update_slot(|tasks: &mut Tasks| drop(tasks.all.remove(&id)))?;
+            host.discard(&id).await;
+        }
+        return Err(ToolError::new(unsent.tell(&id)));
     }
     Ok(format!("task_id: {id}"))
 }
@@ -118,10 +120,12 @@ async fn update(
     context: Context,
 ) -> Output<String> {
     let task = tracked(&task_id, &context)?;
-    async { subagents.host(&task.agent_name, &context)?.send(&task_id, message).await }
-        .await
-        .map_err(ToolError::new)?;
-    track(&task_id, task, &context)?;
+    let host = subagents.host(&task.agent_name, &context).map_err(ToolError::new)?;
+    let sent = host.send(&task_id, message).await;
+    if sent.as_ref().err().is_none_or(|unsent| unsent.may_have_arrived) {
+        track(&task_id, task, &context)?;
+    }
+    sent.map_err(|unsent| ToolError::new(unsent.tell(&task_id)))?;
     Ok(format!("Sent. task_id: {task_id}"))
 }
 
