@@ -12,7 +12,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 IMAGE = "berth-sandbox"
-PARTS = ("speed", "harness", "scale", "growth")
+PARTS = ("speed", "harness", "scale", "overload", "growth")
 PEERS = ("local", "docker-exec", "swe-rex", "llm-sandbox", "berth")
 SPEED_ROWS = (
     *("warm", "cold", "true", "write", "read", "edit"),

@@ -18,10 +18,12 @@ from .options import IMAGE, Options
 from .sampling import wait_until
 
 # Quotas are set so that every call pays for their checks, and high enough to refuse none.
+# The sandboxes use little of their memory limits, so those may add up to more than the host has.
 # No sandbox pauses in the middle of a measurement.
 _CONFIG = """\
 instance = "{instance}"
 capacity.sandboxes = 1000
+capacity.memory = "4000GiB"
 
 [quota]
 sandboxes = 10000
@@ -40,7 +42,8 @@ cpus = {cpus:.1f}
 
 
 class Service:
-    def __init__(self, binary: Path, folder: Path) -> None:
+    def __init__(self, binary: Path, folder: Path, memory_cap: int | None = None) -> None:
+        self._launcher = ["prlimit", f"--data={memory_cap}"] if memory_cap else []
         self.binary, self.folder, self.data = binary, folder, folder / "data"
         self._process: subprocess.Popen[bytes] | None = None
         with socket.socket() as probe:
@@ -66,7 +69,7 @@ class Service:
         arguments = ["--config", "berth.toml", "--data-dir", "data", "--listen", f"127.0.0.1:{self._port}"]
         with (self.folder / "log").open("ab") as log, uninterrupted():
             self._process = subprocess.Popen(
-                [self.binary, "serve", *arguments],
+                [*self._launcher, self.binary, "serve", *arguments],
                 cwd=self.folder,
                 stdout=log,
                 stderr=log,
@@ -91,11 +94,13 @@ class Service:
 
 
 @contextmanager
-def serve(options: Options, *, warm: int = 0, cpus: float = 1) -> Iterator[tuple[Service, Client]]:
+def serve(
+    options: Options, *, warm: int = 0, cpus: float = 1, memory_cap: int | None = None
+) -> Iterator[tuple[Service, Client]]:
     """On leaving, its sandboxes and its folder are removed too."""
     instance = f"bench-{uuid.uuid4().hex[:12]}"
     with ExitStack() as stack:
-        service = Service(options.binary, stack.enter_context(scratch(options.folder)))
+        service = Service(options.binary, stack.enter_context(scratch(options.folder)), memory_cap)
         config = _CONFIG.format(instance=instance, image=IMAGE, warm=warm, cpus=cpus)
         (service.folder / "berth.toml").write_text(config)
         stack.callback(engine.remove_labelled, f"berth.instance={instance}")

@@ -4,7 +4,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use berth_client::Client;
-use sandbox_svc::{Config, Finding, Verdict, examine_host};
+use sandbox_svc::{Config, Finding, Verdict, examine_host, examine_metrics};
 
 use crate::{connect, local, terminal};
 
@@ -23,7 +23,9 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
     if !args.service_only && (args.config.is_some() || !connect::is_remote()) {
         let (config, finding) = examine_config(args.config);
         findings.push(finding);
-        findings.extend(examine_host(&config).await);
+        // A service at BERTH_URL reports on its own data folder, which may be another.
+        let data = local::data_dir(None).ok().filter(|_| !connect::is_remote());
+        findings.extend(examine_host(&config, data.as_ref()).await);
     }
     match examine_service(args.service_only).await {
         Ok(found) => findings.extend(found),
@@ -70,6 +72,8 @@ async fn examine_service(required: bool) -> Result<Vec<Finding>> {
     let mut findings =
         vec![Finding::new(Verdict::Fine, format!("the service {place} answers, and accepts the token"))];
     if !required && connect::is_remote() {
+        // Only an admin's token may read the metrics.
+        findings.extend(client.metrics().await.iter().flat_map(|text| examine_metrics(text)));
         findings.extend(templates.into_iter().map(|template| match template.problem {
             Some(problem) => {
                 Finding::new(Verdict::Broken, format!("its template {}: {problem}", template.name))

@@ -134,7 +134,9 @@ impl Commands {
         if let Some(first) = all.get(&identity).and_then(Weak::upgrade) {
             return Ok(Ticket(Some(first)));
         }
-        let permit = (!is_retry).then(|| tenant.admit_command(elsewhere)).transpose()?;
+        // A command that runs is followed by a call to its guest, so it costs what an open call does.
+        let fallback = self.sandboxes.network.budget.calls.tenant;
+        let permit = (!is_retry).then(|| tenant.admit_command(elsewhere, fallback)).transpose()?;
         let open = self.open_with(self.audit.begin(entry.clone())?, permit);
         all.insert(open.identity.clone(), Arc::downgrade(&open));
         Ok(Ticket(Some(open)))

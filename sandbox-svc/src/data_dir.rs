@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Error, Identity, new_id};
+use crate::{Error, Identity, new_id, reserve::is_for_want_of_room};
 
 /// A client that only asks whether a service runs holds the lock for a moment.
 const LOCK_PATIENCE: Duration = Duration::from_millis(300);
@@ -111,9 +111,8 @@ impl DataDir {
             }
         }
         self.withdraw_url();
-        lock.set_len(0)
-            .and_then(|()| writeln!(lock, "{}", std::process::id()))
-            .map_err(|cause| self.unusable(cause))?;
+        // The pid is only for the message above, and a full disk must not keep the service from starting.
+        let _ = lock.set_len(0).and_then(|()| writeln!(lock, "{}", std::process::id()));
         Ok(lock)
     }
 
@@ -129,13 +128,27 @@ impl DataDir {
         replace(&self.0.join("url"), url, 0o644).map_err(|cause| self.unusable(cause))
     }
 
+    /// Where previews were last served, if the config named no address.
+    pub(crate) fn preview_address(&self) -> Option<String> {
+        fs::read_to_string(self.0.join("preview-address")).ok()
+    }
+
+    /// A failure, such as on a full disk, only means that the next start picks a new port.
+    pub(crate) fn remember_preview_address(&self, address: &str) {
+        if self.preview_address().as_deref() != Some(address) {
+            let _ = replace(&self.0.join("preview-address"), address, 0o644);
+        }
+    }
+
     pub(crate) fn withdraw_url(&self) {
         let _ = fs::remove_file(self.0.join("url"));
     }
 
     fn unusable(&self, cause: io::Error) -> Error {
+        let remedy =
+            if is_for_want_of_room(&cause) { "free some room on its disk" } else { "mend its rights" };
         Error(format!(
-            "cannot use the data folder {}: {cause}; mend its rights, or choose another with --data-dir",
+            "cannot use the data folder {}: {cause}; {remedy}, or choose another with --data-dir",
             self.0.display()
         ))
     }

@@ -1,6 +1,11 @@
 //! Checks that this host can run sandboxes, and says how to mend what it lacks.
 
-use crate::{Config, runtime, words};
+use crate::{
+    Config, DataDir,
+    host::Disk,
+    reserve::{Disks, Role},
+    runtime, words,
+};
 
 /// The result of one check.
 #[derive(Clone, Debug)]
@@ -16,7 +21,7 @@ pub struct Finding {
 pub enum Verdict {
     /// Nothing to do.
     Fine,
-    /// Sandboxes run, with less protection than they could have.
+    /// Sandboxes run, with less protection or less room than they should have.
     Warning,
     /// Sandboxes cannot run.
     Broken,
@@ -29,13 +34,17 @@ impl Finding {
     }
 }
 
-/// Looks at the engine and at each template's image. It changes nothing.
-pub async fn examine_host(config: &Config) -> Vec<Finding> {
+/// Looks at the engine, the disks and each template's image. It changes nothing.
+pub async fn examine_host(config: &Config, data: Option<&DataDir>) -> Vec<Finding> {
+    let examine_disks = |runtime: Option<&dyn runtime::Runtime>| {
+        Disks::new(config, data, runtime).measure().map(|(role, disk)| role.examine(disk)).collect::<Vec<_>>()
+    };
     let runtime = match runtime::connect(config, "doctor", false, None).await {
         Ok(runtime) => runtime,
-        Err(error) => return vec![Finding::new(Verdict::Broken, error)],
+        Err(error) => return [vec![Finding::new(Verdict::Broken, error)], examine_disks(None)].concat(),
     };
     let mut findings = runtime.findings();
+    findings.extend(examine_disks(Some(&*runtime)));
     findings.extend(crate::listener::tls(config).err().map(|error| Finding::new(Verdict::Broken, error)));
     findings.extend(config.check_sharing().err().map(|error| Finding::new(Verdict::Broken, error)));
     // Only a node can tell whether it can have an image.
@@ -55,4 +64,16 @@ pub async fn examine_host(config: &Config) -> Vec<Finding> {
         });
     }
     findings
+}
+
+/// Looks at the disks of a service that may run elsewhere, as its metrics show them.
+pub fn examine_metrics(text: &str) -> Vec<Finding> {
+    let examine = |role: Role| {
+        let value = |name| {
+            let start = format!("berth_disk_{name}_bytes{{disk=\"{}\"}} ", role.name());
+            text.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok())
+        };
+        Some(role.examine(Disk { free: value("free")?, size: value("size")? }))
+    };
+    Role::ALL.into_iter().filter_map(examine).collect()
 }

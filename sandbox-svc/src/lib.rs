@@ -5,12 +5,14 @@
 mod access;
 mod api;
 mod audit;
+mod budget;
 mod commands;
 mod config;
 mod data_dir;
 mod doctor;
 mod duties;
 mod erase;
+mod host;
 mod identity;
 mod instance_lock;
 mod lifecycle;
@@ -20,16 +22,18 @@ mod metrics;
 mod migrate;
 mod network;
 mod replicas;
+mod reserve;
 mod runtime;
 mod server;
 mod snapshots;
 mod store;
+mod transport;
 
 use std::time::{Duration, SystemTime};
 
 pub use config::{Config, Tls, read_toml};
 pub use data_dir::DataDir;
-pub use doctor::{Finding, Verdict, examine_host};
+pub use doctor::{Finding, Verdict, examine_host, examine_metrics};
 pub use identity::Identity;
 pub use listener::{Pems, listen, local_url};
 pub use migrate::migrate;

@@ -32,6 +32,8 @@ pub(crate) struct Metrics {
     pub(crate) held_memory: Gauge,
     pub(crate) held_cpus: Gauge<f64, AtomicU64>,
     pub(crate) snapshot_bytes: Gauge,
+    pub(crate) disk_free: Family<Labels<1>, Gauge>,
+    pub(crate) disk_size: Family<Labels<1>, Gauge>,
 }
 
 impl Metrics {
@@ -60,6 +62,8 @@ impl Metrics {
             held_memory: add!("held_memory_bytes", "The memory limits that count toward the host's capacity"),
             held_cpus: add!("held_cpus", "The CPU limits that count toward the host's capacity"),
             snapshot_bytes: add!("snapshot_bytes", "All snapshots together"),
+            disk_free: add!("disk_free_bytes", "The free room on the disks that the service fills, by role"),
+            disk_size: add!("disk_size_bytes", "The size of those disks"),
             registry,
         }
     }

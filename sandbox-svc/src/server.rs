@@ -15,33 +15,36 @@ use berth_proto::{
     },
 };
 use tokio::{net::TcpListener, time::timeout};
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
-use tonic::{Status, transport::server::TcpIncoming};
+use tonic::{Status, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
 use tracing::{info, warn};
 
 use crate::{
     Config, DataDir, Error, Finding, Identity, Verdict,
     access::Access,
-    api::{Api, Gate, serve_metrics},
-    audit::Audit,
+    api::{Api, Gate, Metered, serve_metrics},
+    audit::{Admission, Audit},
+    budget::Budget,
     commands::Commands,
     config::{DEFAULT_TEMPLATE, PreviewUrl},
-    data_dir,
+    data_dir, host,
     identity::new_token,
     instance_lock::InstanceLock,
     lifecycle::Sandboxes,
     listener,
     network::{Keys, Network, Previews},
     replicas::Replicas,
+    reserve::{Disks, Reserve},
     runtime::{self, Runtime},
-    snapshots::{Shelf, Snapshots},
+    snapshots::{Shelf, SnapshotLimits, Snapshots},
     store::Store,
+    transport::Transport,
 };
 
-/// With no capacity in the config, the host holds one awake sandbox for each this much of its memory.
-const MEMORY_PER_SANDBOX: u64 = 32 << 20;
-const PING_AFTER: Duration = Duration::from_secs(30);
+/// Health checks and reflection need no token, and their requests are only names.
+const ANONYMOUS_MESSAGE_BYTES: usize = 4 << 10;
 /// After the drain, the time for drivers to finish their steps and for the pool to go.
 const TIDY_TIMEOUT: Duration = Duration::from_secs(15);
 /// After that, the time for last replies to leave.
@@ -50,7 +53,9 @@ const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 /// A service that is listening, and answers once [`Server::run`] is awaited.
 pub struct Server {
     listener: TcpListener,
-    builder: tonic::transport::Server,
+    tls: Option<TlsAcceptor>,
+    budget: Arc<Budget>,
+    snapshot_buffer_bytes: usize,
     url: String,
     token: String,
     api: Arc<Api>,
@@ -65,6 +70,7 @@ struct Kept {
     keys: Keys,
     instance: String,
     shelf: Option<Shelf>,
+    reserve: Option<Arc<Reserve>>,
 }
 
 impl Server {
@@ -72,6 +78,7 @@ impl Server {
     pub async fn bind(config: Config, data: DataDir, addresses: &[&str]) -> Result<Self, Error> {
         config.check_sharing()?;
         let lock = data.hold().await?;
+        let reserve = Reserve::open(&data);
         if config.identity_dir.is_none() {
             data.take_back_token()?;
         }
@@ -82,11 +89,19 @@ impl Server {
             Some(url) => Store::connect(&url.0).await?,
             None => Store::open(Some(&data.database())).await?,
         };
+        store.fit_log_in(reserve.bytes).await.map_err(Status::from)?;
+        reserve.fill();
         let shelf = config.snapshots.as_ref().map_or_else(|| Shelf::folder(data.snapshots()), Shelf::at)?;
         shelf.check().await?;
         let instance = config.instance.clone().map_or_else(|| identity.instance(), Ok)?.as_str().into();
-        let kept =
-            Kept { store, token: identity.token()?, keys: identity.keys()?, instance, shelf: Some(shelf) };
+        let kept = Kept {
+            store,
+            token: identity.token()?,
+            keys: identity.keys()?,
+            instance,
+            shelf: Some(shelf),
+            reserve: Some(reserve),
+        };
         Self::assemble(config, kept, addresses, Some((data, lock))).await
     }
 
@@ -98,7 +113,7 @@ impl Server {
         let (store, keys) = (Store::open(None).await?, Keys::load(None)?);
         Self::assemble(
             config,
-            Kept { store, token: new_token(), keys, instance, shelf: None },
+            Kept { store, token: new_token(), keys, instance, shelf: None, reserve: None },
             &["127.0.0.1:0"],
             None,
         )
@@ -111,13 +126,17 @@ impl Server {
         addresses: &[&str],
         data: Option<(DataDir, File)>,
     ) -> Result<Self, Error> {
-        let (Kept { store, token, keys, instance, shelf }, builder) = (kept, listener::tls(&config)?);
+        let Kept { store, token, keys, instance, shelf, reserve } = kept;
+        let tls = listener::tls(&config)?;
         let replicas = Replicas::connect(store.clone()).await?;
         let runtime = runtime::connect(&config, &instance, data.is_none(), Some(replicas.clone())).await;
         let runtime = runtime.map_err(|error| Error(error.to_string()))?;
         check_runtime(&*runtime, &config, &store).await?;
-        config.capacity.sandboxes =
-            config.capacity.sandboxes.or(runtime.host_memory().map(|bytes| bytes / MEMORY_PER_SANDBOX));
+        let folder = data.as_ref().map(|(data, _)| data);
+        config.derive_limits(runtime.host_memory(), folder);
+        let disks = Arc::new(Disks::new(&config, folder, Some(&*runtime)));
+        host::tame_allocator();
+        let budget = Budget::new(config.in_flight.calls(), config.in_flight.memory());
         let has_tls = config.tls.is_some();
         let (listener, address) =
             listener::listen(addresses, has_tls || config.allow_plaintext, "--listen HOST:PORT").await?;
@@ -128,9 +147,7 @@ impl Server {
             None => None,
         };
 
-        let preview_address = config.preview.listen.as_deref().unwrap_or("127.0.0.1:0");
-        let (preview_listener, preview_address) =
-            listener::listen(&[preview_address], config.allow_plaintext, "`preview.listen`").await?;
+        let (preview_listener, preview_address) = listener::listen_for_previews(&config, folder).await?;
         // Browsers and curl take every name below localhost for this machine.
         let local =
             || PreviewUrl { scheme: "http".into(), domain: format!("localhost:{}", preview_address.port()) };
@@ -152,11 +169,20 @@ impl Server {
         let access =
             Access::load(store.clone(), replicas.clone(), config.quota.clone(), runtime.starts_at_once())
                 .await?;
+        let admission = Admission::new(&config, reserve.clone());
         let audit =
-            Audit::open(store.clone(), replicas.clone(), data.as_ref().map(|(data, _)| data.path())).await?;
-        let snapshots = Snapshots::new(store.clone(), replicas.clone(), shelf);
-        let network =
-            Network::new(&config.egress, keys, store.clone(), replicas.clone(), audit.clone()).await?;
+            Audit::open(store.clone(), replicas.clone(), folder.map(DataDir::path), admission).await?;
+        let snapshot_buffer_bytes = shelf.as_ref().map_or(0, Shelf::buffer_bytes);
+        let snapshots = Snapshots::new(store.clone(), replicas.clone(), shelf, SnapshotLimits::of(&config));
+        let network = Network::new(
+            &config.egress,
+            keys,
+            store.clone(),
+            replicas.clone(),
+            audit.clone(),
+            budget.clone(),
+        )
+        .await?;
         let sandboxes = Sandboxes::new(
             config,
             store,
@@ -177,6 +203,7 @@ impl Server {
             commands,
             audit: audit.clone(),
             previews: previews.clone(),
+            disks,
             calls,
         });
         tokio::spawn(api.clone().keep_answering(questions));
@@ -191,13 +218,18 @@ impl Server {
             api.sandboxes.spawn(api.clone().keep_reading_outbox());
         }
         api.sandboxes.spawn(previews.serve(preview_listener));
+        if let Some(reserve) = reserve {
+            api.sandboxes.spawn(reserve.keep_filled());
+        }
+        api.sandboxes.spawn(audit.clone().keep_measuring());
         api.sandboxes.spawn(async move { audit.keep_flushing().await });
         if let Some((listener, address)) = metrics {
             info!(%address, "serving metrics");
             api.sandboxes.spawn(serve_metrics(listener, api.clone()));
         }
         info!(%address, instance, "listening");
-        Ok(Self { listener, builder, url: listener::local_url(address, has_tls), token, api, data })
+        let url = listener::local_url(address, has_tls);
+        Ok(Self { listener, tls, budget, snapshot_buffer_bytes, url, token, api, data })
     }
 
     /// Where a client on this machine reaches it.
@@ -224,10 +256,20 @@ impl Server {
     /// the drain timeout, and returns. Sandboxes and their commands run on.
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let api = self.api;
+        macro_rules! metered {
+            ($service:expr, $message_bytes:expr) => {
+                Metered {
+                    service: $service.max_decoding_message_size($message_bytes),
+                    budget: self.budget.clone(),
+                    message_bytes: $message_bytes,
+                    snapshot_bytes: self.snapshot_buffer_bytes,
+                }
+            };
+        }
         macro_rules! gated {
             ($server:ident, $message_bytes:expr) => {
                 Gate {
-                    service: $server::from_arc(api.clone()).max_decoding_message_size($message_bytes),
+                    service: metered!($server::from_arc(api.clone()), $message_bytes),
                     sandboxes: api.sandboxes.clone(),
                 }
             };
@@ -242,15 +284,9 @@ impl Server {
         let broken =
             |cause: tonic_reflection::server::Error| Error(format!("cannot set up reflection: {cause}"));
         let (replicas, go_away) = (&api.sandboxes.replicas, CancellationToken::new());
-        let serving = self
-            .builder
-            .initial_stream_window_size(limits::STREAM_WINDOW)
-            .initial_connection_window_size(limits::CONNECTION_WINDOW)
-            .max_frame_size(limits::FRAME_BYTES)
-            .http2_keepalive_interval(Some(PING_AFTER))
-            .add_service(health_service)
-            .add_service(reflection().build_v1().map_err(broken)?)
-            .add_service(reflection().build_v1alpha().map_err(broken)?)
+        let routes = Routes::new(metered!(health_service, ANONYMOUS_MESSAGE_BYTES))
+            .add_service(metered!(reflection().build_v1().map_err(broken)?, ANONYMOUS_MESSAGE_BYTES))
+            .add_service(metered!(reflection().build_v1alpha().map_err(broken)?, ANONYMOUS_MESSAGE_BYTES))
             .add_service(gated!(SandboxServiceServer, limits::DATA_BYTES))
             .add_service(gated!(ProcessServiceServer, limits::MESSAGE_BYTES))
             .add_service(gated!(FileServiceServer, limits::MESSAGE_BYTES))
@@ -258,10 +294,9 @@ impl Server {
             .add_service(gated!(NetworkServiceServer, limits::CHUNK_BYTES + 1024))
             .add_service(gated!(AdminServiceServer, limits::DATA_BYTES))
             .add_service(gated!(MonitorServiceServer, limits::DATA_BYTES))
-            .serve_with_incoming_shutdown(
-                TcpIncoming::from(self.listener).with_nodelay(Some(true)),
-                go_away.cancelled(),
-            );
+            .prepare();
+        let transport = Transport { tls: self.tls, routes, budget: self.budget, go_away: go_away.clone() };
+        let serving = transport.serve(self.listener);
         if let Some((data, _)) = &self.data {
             data.publish_url(&self.url)?;
         }
@@ -290,10 +325,7 @@ impl Server {
         let mut draining = pin!(draining);
         loop {
             tokio::select! {
-                served = &mut serving, if !is_served => {
-                    served.map_err(|cause| Error(format!("the server failed: {cause}")))?;
-                    is_served = true;
-                }
+                () = &mut serving, if !is_served => is_served = true,
                 () = &mut draining => break,
                 conflict = api.sandboxes.displaced() => return Err(conflict),
                 // Others take over its work, so it must do no more, not even tidy up.

@@ -133,3 +133,11 @@ async fn a_visitor_who_has_left_does_not_keep_the_sandbox_awake() {
     drop(visitor);
     until_state(&sandbox, SandboxState::Paused).await;
 }
+
+#[tokio::test]
+async fn a_preview_url_outlives_a_restart() {
+    let mut service = Service::alone().await;
+    let url = serving(&service, "ada").await.preview(8000, None).await.unwrap().url;
+    service.restart().await;
+    assert_has(&fetch(&url).await, "page of ada");
+}

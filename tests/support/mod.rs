@@ -10,6 +10,7 @@ pub(crate) mod pty;
 pub(crate) mod raw;
 mod service;
 pub(crate) mod site;
+pub(crate) mod small_disk;
 pub(crate) mod stores;
 
 use std::time::{Duration, Instant};

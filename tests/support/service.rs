@@ -12,7 +12,7 @@ use std::{
 };
 
 use berth_client::{Acquire, Client, NewToken, Sandbox};
-use rustix::process::Signal;
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use tempfile::TempDir;
 use tokio::process::Command;
 
@@ -44,6 +44,8 @@ pub(crate) struct Service {
     pub(crate) made: Labelled,
     /// For the next launch.
     pub(crate) env: Vec<(&'static str, String)>,
+    /// Resource limits for the next launch.
+    pub(crate) limits: Vec<(Resource, u64)>,
     /// Further keys of the config's `[kubernetes]` table, on the cluster.
     pub(crate) kubernetes: String,
     /// Between the service and Docker or the API server, if the test asked for one.
@@ -105,6 +107,7 @@ impl Service {
             token: String::new(),
             made: Labelled::instance(&instance),
             env: Vec::new(),
+            limits: Vec::new(),
             kubernetes: "allow_open_network = true\n".into(),
             engine: None,
             process: None,
@@ -215,6 +218,11 @@ impl Service {
             &["serve", "--config", "berth.toml", "--data-dir", "data", "--listen", self.address()],
         );
         command.envs(self.env.clone());
+        for &(resource, limit) in &self.limits {
+            let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
+            // SAFETY: The closure makes one system call and allocates nothing, which is safe after a fork.
+            unsafe { command.pre_exec(move || Ok(setrlimit(resource, limit)?)) };
+        }
         if self.engine.is_some() {
             command.env("DOCKER_HOST", format!("unix://{}", self.path("docker.sock").display()));
         }

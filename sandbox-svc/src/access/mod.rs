@@ -3,6 +3,7 @@
 mod grant;
 mod recover;
 mod tenant;
+mod token_quota;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -145,6 +146,7 @@ impl Access {
     pub(crate) async fn add_token(&self, token: Token) -> Result<(), Status> {
         let _turn = self.replicas.turn(CHANGE_TURN).await?;
         self.tenant(&token.tenant)?;
+        self.make_room_for(&token).await?;
         let message = Message::Token { id: token.id.clone() };
         let add = async {
             self.store.save_token(&token).await?;

@@ -83,12 +83,17 @@ impl Tenant {
         lock(&self.state).commands
     }
 
-    /// `elsewhere` run through other replicas.
-    pub(crate) fn admit_command(self: &Arc<Self>, elsewhere: u64) -> Result<CommandPermit, Status> {
+    /// `elsewhere` run through other replicas. `fallback` is the limit of a tenant with no quota.
+    pub(crate) fn admit_command(
+        self: &Arc<Self>,
+        elsewhere: u64,
+        fallback: u64,
+    ) -> Result<CommandPermit, Status> {
         let mut state = lock(&self.state);
-        if let Some(most) = state.quota.commands.filter(|&most| state.commands + elsewhere >= most) {
+        let most = state.quota.commands.unwrap_or(fallback);
+        if state.commands + elsewhere >= most {
             let message = format!(
-                "tenant {} is at its quota of {most} commands at once; wait for one to end, or cancel one",
+                "tenant {} is at its quota of {most} commands at once (`quota.commands`); wait for one to end, or cancel one",
                 self.name
             );
             return Err(error_with_hint(Reason::QuotaExceeded, message, Some(Duration::from_secs(1))));
@@ -116,7 +121,7 @@ impl Tenant {
 
     pub(super) fn too_fast(&self, rate: f64, wait: Duration) -> Status {
         let message = format!(
-            "tenant {} is over its {rate} calls a second; try again in {} ms",
+            "tenant {} is over its {rate} calls a second (`quota.requests_per_second`); try again in {} ms",
             self.name,
             wait.as_millis() + 1
         );

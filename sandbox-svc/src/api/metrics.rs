@@ -25,6 +25,11 @@ impl Api {
         metrics.held_memory.set(usage.memory);
         metrics.held_cpus.set(usage.cpus);
         metrics.snapshot_bytes.set(usage.snapshot_bytes);
+        for (role, disk) in self.disks.measure() {
+            let label = [("disk", role.name().into())];
+            metrics.disk_free.get_or_create(&label).set(disk.free as i64);
+            metrics.disk_size.get_or_create(&label).set(disk.size as i64);
+        }
         Ok(metrics.text())
     }
 }

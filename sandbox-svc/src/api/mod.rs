@@ -5,6 +5,7 @@ mod call;
 pub(crate) mod check;
 mod files;
 mod gate;
+mod metered;
 mod metrics;
 mod monitor;
 mod network;
@@ -20,11 +21,13 @@ use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status};
 
 pub(crate) use gate::Gate;
+pub(crate) use metered::Metered;
 pub(crate) use metrics::serve_metrics;
 
 use self::{call::Call, gate::Caller};
 use crate::{
-    audit::Audit, commands::Commands, lifecycle::Sandboxes, network::Previews, snapshots::Snapshots,
+    audit::Audit, commands::Commands, lifecycle::Sandboxes, network::Previews, reserve::Disks,
+    snapshots::Snapshots,
 };
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -36,6 +39,7 @@ pub(crate) struct Api {
     pub(crate) commands: Arc<Commands>,
     pub(crate) audit: Arc<Audit>,
     pub(crate) previews: Arc<Previews>,
+    pub(crate) disks: Arc<Disks>,
     /// Closed while draining.
     pub(crate) calls: TaskTracker,
 }

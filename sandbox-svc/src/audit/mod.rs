@@ -1,6 +1,7 @@
 //! The audit log. A record is in the journal before its action begins, and reaches the database
 //! in a batch a moment later, so it costs a call microseconds and still outlives SIGKILL.
 
+mod admission;
 mod journal;
 mod mask;
 mod secret;
@@ -18,10 +19,12 @@ use tracing::error;
 
 pub(crate) use mask::{command_detail, mask};
 
-use self::journal::Journal;
+pub(crate) use self::admission::Admission;
+use self::{admission::is_essential, journal::Journal};
 use crate::{
     lock,
     replicas::{Message, Replicas},
+    reserve,
     store::{AuditEntry, SEATS, Store, without_nul},
 };
 
@@ -33,6 +36,7 @@ const BACKLOG_BYTES: usize = 64 << 20;
 pub(crate) struct Audit {
     store: Store,
     replicas: Arc<Replicas>,
+    admission: Admission,
     recent: Mutex<Recent>,
     /// The batch on its way to the database, kept until it is there.
     leaving: tokio::sync::Mutex<String>,
@@ -57,6 +61,7 @@ impl Audit {
         store: Store,
         replicas: Arc<Replicas>,
         folder: Option<&Path>,
+        admission: Admission,
     ) -> Result<Arc<Self>, Status> {
         if let Some(folder) = folder {
             Self::replay(&store, folder).await?;
@@ -64,7 +69,14 @@ impl Audit {
         let journal = folder.map(Journal::open).transpose().map_err(unwritable)?;
         let recent =
             Mutex::new(Recent { journal, batch: String::new(), latest: store.latest_audit().await? });
-        Ok(Arc::new(Self { store, replicas, recent, leaving: Default::default(), written: Notify::new() }))
+        Ok(Arc::new(Self {
+            store,
+            replicas,
+            admission,
+            recent,
+            leaving: Default::default(),
+            written: Notify::new(),
+        }))
     }
 
     /// Moves what the last service left in the folder's journal to the database.
@@ -82,6 +94,7 @@ impl Audit {
     }
 
     pub(crate) fn begin(self: &Arc<Self>, mut entry: AuditEntry) -> Result<Pending, Status> {
+        self.admission.admit(&entry)?;
         let mut recent = lock(&self.recent);
         if recent.batch.len() > BACKLOG_BYTES {
             return Err(unwritable(std::io::Error::other("the database takes no records")));
@@ -104,6 +117,9 @@ impl Audit {
             line = serde_json::to_string(&AuditEntry { key, id, detail, outcome, ..entry.clone() })?;
         }
         let journalled = recent.journal.as_mut().map_or(Ok(()), |journal| journal.append(&line));
+        // An essential action goes ahead, and its record still reaches the database, which has room of its own in reserve.
+        let journalled =
+            journalled.or_else(|cause| if is_essential(&entry.action) { Ok(()) } else { Err(cause) });
         // An action that is refused for want of a journal never began, but an end has happened.
         if journalled.is_ok() || entry.outcome.is_some() {
             if recent.batch.is_empty() {
@@ -143,6 +159,11 @@ impl Audit {
             }
         }
         Ok(())
+    }
+
+    /// Never returns.
+    pub(crate) async fn keep_measuring(self: Arc<Self>) {
+        self.admission.keep_measuring(&self.store).await;
     }
 
     /// Never returns.
@@ -190,6 +211,11 @@ pub(crate) fn failure(status: &Status) -> String {
 }
 
 fn unwritable(cause: std::io::Error) -> Status {
+    if reserve::is_for_want_of_room(&cause) {
+        return reserve::full(
+            "the disk of the service's data folder is full, so the audit log cannot be written",
+        );
+    }
     let message =
         format!("cannot write the audit log ({cause}); check the disk that holds the service's data folder");
     error(Reason::Internal, message)

@@ -1,5 +1,6 @@
 //! The operator's settings. `docs/configuration.md` describes each key.
 
+mod bounds;
 mod cluster;
 mod file;
 mod network;
@@ -11,6 +12,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::Deserialize;
 
 pub use self::file::read_toml;
+pub(crate) use bounds::{Capacity, Quota};
 pub(crate) use cluster::{Kubernetes, Place};
 pub(crate) use network::{Egress, PreviewUrl, UpstreamProxy};
 pub(crate) use template::{Limits, MIN_DISK, Template};
@@ -40,6 +42,7 @@ pub struct Config {
     pub(crate) kubernetes: Option<Kubernetes>,
     pub(crate) capacity: Capacity,
     pub(crate) quota: Quota,
+    pub(crate) in_flight: bounds::InFlight,
     pub(crate) audit: Audit,
     pub(crate) egress: Egress,
     pub(crate) preview: network::Preview,
@@ -62,35 +65,6 @@ pub(crate) enum DiskPolicy {
     Auto,
     Hard,
     Watched,
-}
-
-/// What the running and paused sandboxes of all tenants may hold together.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Capacity {
-    pub(crate) sandboxes: Option<u64>,
-    #[serde(deserialize_with = "values::some_size")]
-    pub(crate) memory: Option<u64>,
-    #[serde(deserialize_with = "values::some_amount")]
-    pub(crate) cpus: Option<f64>,
-    #[serde(deserialize_with = "values::period_or_never")]
-    pub(crate) evict_after: Option<Duration>,
-}
-
-/// For each tenant that has no setting of its own.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Quota {
-    pub(crate) sandboxes: Option<u64>,
-    #[serde(deserialize_with = "values::some_size")]
-    pub(crate) memory: Option<u64>,
-    #[serde(deserialize_with = "values::some_amount")]
-    pub(crate) cpus: Option<f64>,
-    pub(crate) commands: Option<u64>,
-    #[serde(deserialize_with = "values::some_size")]
-    pub(crate) snapshots: Option<u64>,
-    #[serde(deserialize_with = "values::some_amount")]
-    pub(crate) requests_per_second: Option<f64>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -119,17 +93,12 @@ impl Default for Config {
             kubernetes: None,
             capacity: Capacity::default(),
             quota: Quota::default(),
+            in_flight: bounds::InFlight::default(),
             audit: Audit::default(),
             egress: Egress::default(),
             preview: network::Preview::default(),
             templates: [(DEFAULT_TEMPLATE.into(), Template::default())].into(),
         }
-    }
-}
-
-impl Default for Capacity {
-    fn default() -> Self {
-        Self { sandboxes: None, memory: None, cpus: None, evict_after: Some(Duration::from_secs(30)) }
     }
 }
 

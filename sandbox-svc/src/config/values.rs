@@ -98,6 +98,11 @@ pub(super) fn some_size<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u6
     size(input, 0).map(Some)
 }
 
+/// Less than this would not hold one transfer.
+pub(super) fn some_buffer<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    size(input, 8 << 20).map(Some)
+}
+
 pub(super) fn some_amount<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
     match f64::deserialize(input)? {
         amount @ 0.0..=1e9 => Ok(Some(amount)),

@@ -9,7 +9,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use berth_proto::{error_with_hint, v1::Reason};
+use berth_proto::{
+    error, error_with_hint,
+    v1::{Quota, Reason},
+};
 use bytesize::ByteSize;
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
@@ -23,8 +26,10 @@ use super::{
 use crate::{
     access::Tenant,
     config::Limits,
+    host::Disk,
     lock,
     replicas::Message,
+    reserve::Pressure,
     store::{Owner, Record, Resource, Room, Saved, Shortage},
 };
 
@@ -87,11 +92,14 @@ impl Driver {
     pub(super) async fn admit(&mut self, record: Record) -> Result<Record, Status> {
         let (shared, record) = (self.shared.clone(), self.signed(record));
         let tenant = shared.access.tenant(&self.owner.tenant)?;
+        if self.record.is_none() {
+            shared.check_storage()?;
+        }
         // So that no two drivers can be waiting for each other to stop.
         self.slot.set_evictable(None);
         let (mut asked, mut wanting) = (Asked::default(), None);
         loop {
-            let room = Room { quota: tenant.quota(), capacity: &shared.config.capacity };
+            let room = Room { quota: shared.quota_of(&tenant), capacity: &shared.config.capacity };
             let shortage = match shared.store.save(self.record.as_ref(), &record, Some(&room)).await? {
                 Saved::Done(saved) => return Ok(self.note_saved(*saved).await),
                 Saved::Raced => return Err(raced()),
@@ -107,6 +115,26 @@ impl Driver {
 }
 
 impl Sandboxes {
+    /// While there are other tenants, one with no quota of memory must leave part of the host to them.
+    fn quota_of(&self, tenant: &Tenant) -> Quota {
+        let quota = tenant.quota();
+        let share = self.config.capacity.memory_share.filter(|_| self.access.tenants("", 2).len() > 1);
+        Quota { memory_bytes: quota.memory_bytes.or(share), ..quota }
+    }
+
+    /// Disk limits are not reservations, so the last of the engine's disk is left to the sandboxes
+    /// that exist.
+    fn check_storage(&self) -> Result<(), Status> {
+        let disk = self.runtime.storage_folder().and_then(|folder| Disk::of(&folder));
+        let Some(disk) = disk.filter(|disk| disk.pressure() >= Pressure::NoGrowth) else { return Ok(()) };
+        let message = format!(
+            "the disk of the sandboxes' files (Docker's `data-root`) has {} free, and the service keeps {} in reserve; remove sandboxes, or ask the operator for more room",
+            ByteSize(disk.free),
+            ByteSize(disk.threshold(Pressure::NoGrowth)),
+        );
+        Err(error(Reason::HostFull, message))
+    }
+
     /// False if nothing is left to try.
     async fn make_room(self: &Arc<Self>, tenant: &str, on_host: bool, asked: &mut Asked) -> bool {
         if on_host && self.shrink_pool().await {
@@ -193,10 +221,10 @@ fn may_pass(shortage: Shortage, wanted: Limits) -> bool {
 }
 
 fn refusal(tenant: &str, shortage: Shortage, may_pass: bool) -> Status {
-    let limit = match shortage.resource {
-        Resource::Sandboxes(most) => format!("{most} sandboxes"),
-        Resource::Memory(most) => format!("{} of memory", ByteSize(most)),
-        Resource::Cpus(most) => format!("{most} cores"),
+    let (limit, setting) = match shortage.resource {
+        Resource::Sandboxes(most) => (format!("{most} sandboxes"), "sandboxes"),
+        Resource::Memory(most) => (format!("{} of memory", ByteSize(most)), "memory"),
+        Resource::Cpus(most) => (format!("{most} cores"), "cpus"),
     };
     let remedy = match (may_pass, shortage.resource) {
         (true, _) => format!("stop a sandbox, or try again in {} s", RETRY_HINT.as_secs()),
@@ -206,9 +234,12 @@ fn refusal(tenant: &str, shortage: Shortage, may_pass: bool) -> Status {
         }
     };
     let (reason, cause) = if shortage.of_host {
-        (Reason::HostFull, format!("the host is full, at its capacity of {limit}"))
+        (Reason::HostFull, format!("the host is full, at its capacity of {limit} (`capacity.{setting}`)"))
     } else {
-        (Reason::QuotaExceeded, format!("tenant {tenant} would pass its quota of {limit}"))
+        (
+            Reason::QuotaExceeded,
+            format!("tenant {tenant} would pass its quota of {limit} (`quota.{setting}`)"),
+        )
     };
     error_with_hint(reason, format!("{cause}; {remedy}"), may_pass.then_some(RETRY_HINT))
 }

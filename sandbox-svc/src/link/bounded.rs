@@ -83,7 +83,8 @@ fn decode<R: Message + Default>(bytes: Bytes, bounds: Bounds) -> Result<R, Statu
     }
 }
 
-fn count_fields(mut message: &[u8], nested: &[u32]) -> Option<usize> {
+/// The fields of `message`, with those of the messages to which the tags in `nested` lead.
+pub(crate) fn count_fields(mut message: &[u8], nested: &[u32]) -> Option<usize> {
     let mut count = 0;
     while !message.is_empty() {
         count += 1;

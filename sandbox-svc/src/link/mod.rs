@@ -2,6 +2,7 @@
 
 mod bounded;
 mod guest;
+mod metered;
 mod streams;
 mod tunnel;
 
@@ -22,7 +23,7 @@ use berth_proto::{
 };
 use futures_util::Stream;
 use http::uri::PathAndQuery;
-use hyper::{body::Incoming, client::conn::http2};
+use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use prost::Message;
 use tokio::{sync::Semaphore, time::timeout};
@@ -35,14 +36,14 @@ use tonic::{
 };
 
 pub(crate) use self::{
-    bounded::Bounds,
+    bounded::{Bounds, count_fields},
     guest::snapshot_bytes,
     streams::{Chunks, GUEST_PATIENCE, Replies, UNLIMITED, at_most, within},
     tunnel::Tunnel,
 };
 
 use self::bounded::BoundedCodec;
-use crate::runtime;
+use crate::{budget::Meter, runtime};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(20);
 /// A guest that is silent for this long is pinged. These pings are most of what an idle sandbox costs.
@@ -83,7 +84,8 @@ impl Link {
             let transport = Transport::start(stream, closed.clone()).await?;
             let (path, codec) =
                 (PathAndQuery::from_static(guest::HELLO.path), BoundedCodec::new(guest::HELLO.bounds));
-            let reply = transport.grpc(guest::HELLO.bounds).unary(Request::new(hello), path, codec).await?;
+            let reply =
+                transport.grpc(guest::HELLO.bounds, None).unary(Request::new(hello), path, codec).await?;
             Ok::<_, Status>((transport, reply.into_inner()))
         };
         let greeted =
@@ -154,7 +156,7 @@ impl Link {
         Q: Message + 'static,
         R: Message + Default + 'static,
     {
-        let (mut grpc, path) = self.prepare(method)?;
+        let (mut grpc, path) = self.prepare(method, Meter::current())?;
         let reply =
             grpc.client_streaming(Request::new(requests), path, BoundedCodec::new(method.bounds)).await;
         reply.map(tonic::Response::into_inner).map_err(|status| self.vet(&status))
@@ -166,17 +168,22 @@ impl Link {
         Q: Message + 'static,
         R: Message + Default + 'static,
     {
-        let (mut grpc, path) = self.prepare(method)?;
+        let (mut grpc, path) = self.prepare(method, None)?;
         let reply =
             grpc.server_streaming(Request::new(request), path, BoundedCodec::new(method.bounds)).await;
         reply.map(tonic::Response::into_inner).map_err(|status| self.vet(&status))
     }
 
-    fn prepare(&self, method: Method) -> Result<(Grpc<Transport>, PathAndQuery), Status> {
+    /// A single reply is charged to `meter`. Whoever reads a stream has a share for it already.
+    fn prepare(
+        &self,
+        method: Method,
+        meter: Option<Arc<Meter>>,
+    ) -> Result<(Grpc<Transport>, PathAndQuery), Status> {
         if !self.0.greeting.capabilities.iter().any(|listed| listed == method.capability) {
             return Err(outdated());
         }
-        Ok((self.0.transport.grpc(method.bounds), PathAndQuery::from_static(method.path)))
+        Ok((self.0.transport.grpc(method.bounds, meter), PathAndQuery::from_static(method.path)))
     }
 
     /// Makes a guest's or the transport's status fit to pass on.
@@ -221,7 +228,11 @@ fn outdated() -> Status {
 
 /// The connection as a service, with no queue or task in between.
 #[derive(Clone)]
-struct Transport(http2::SendRequest<Body>);
+struct Transport {
+    sender: http2::SendRequest<Body>,
+    /// Whom the reply is charged to, and how large it may be.
+    charge: Option<(Arc<Meter>, usize)>,
+}
 
 impl Transport {
     async fn start(stream: Box<dyn runtime::Stream>, closed: CancellationToken) -> Result<Self, Status> {
@@ -241,26 +252,36 @@ impl Transport {
             closed.run_until_cancelled(connection).await;
             closed.cancel();
         });
-        Ok(Self(sender))
+        Ok(Self { sender, charge: None })
     }
 
-    fn grpc(&self, bounds: Bounds) -> Grpc<Self> {
-        Grpc::with_origin(self.clone(), http::Uri::from_static("http://guest"))
+    fn grpc(&self, bounds: Bounds, meter: Option<Arc<Meter>>) -> Grpc<Self> {
+        let transport =
+            Self { sender: self.sender.clone(), charge: meter.map(|meter| (meter, bounds.bytes)) };
+        Grpc::with_origin(transport, http::Uri::from_static("http://guest"))
             .max_decoding_message_size(bounds.bytes)
     }
 }
 
 impl Service<http::Request<Body>> for Transport {
-    type Response = http::Response<Incoming>;
+    type Response = http::Response<Body>;
     type Error = hyper::Error;
     type Future = BoxFuture<Self::Response, Self::Error>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
-        self.0.poll_ready(context)
+        self.sender.poll_ready(context)
     }
 
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        Box::pin(self.0.send_request(request))
+        let responding = self.sender.send_request(request);
+        let charge = self.charge.take();
+        Box::pin(async move {
+            let response = responding.await?.map(Body::new);
+            Ok(match charge {
+                Some((meter, most)) => response.map(|body| metered::charged(body, meter, most)),
+                None => response,
+            })
+        })
     }
 }
 

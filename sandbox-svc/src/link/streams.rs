@@ -53,7 +53,7 @@ impl Link {
         Q: Message + 'static,
         R: Message + Default + 'static,
     {
-        let (sender, receiver) = mpsc::channel(2);
+        let (sender, receiver) = mpsc::channel(1);
         let feed = async move {
             while let Some(request) = requests.try_next().await? {
                 if within(GUEST_PATIENCE, async { Ok(sender.send(request).await) }).await?.is_err() {

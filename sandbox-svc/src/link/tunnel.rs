@@ -1,6 +1,8 @@
 //! TCP connections of the sandbox, each a call on its link with a window of its own, so that one
 //! which stalls holds up no other call.
 
+use std::sync::Arc;
+
 use berth_proto::{
     guest::{TellRequest, TellResponse},
     sandbox::capability,
@@ -14,7 +16,7 @@ use tokio_util::{io::InspectReader, sync::CancellationToken};
 use tonic::{Request, Status};
 
 use super::{BoundedCodec, Bounds, GUEST_PATIENCE, Link, Method, Replies, guest::method, misbehaved, within};
-use crate::runtime::Stream;
+use crate::{budget::Meter, runtime::Stream};
 
 pub(crate) struct Tunnel {
     pub(crate) requests: mpsc::Sender<ForwardRequest>,
@@ -37,7 +39,7 @@ impl Link {
     }
 
     async fn tunnel(&self, method: Method, first: Option<ForwardRequest>) -> Result<Tunnel, Status> {
-        let (mut grpc, path) = self.prepare(method)?;
+        let (mut grpc, path) = self.prepare(method, None)?;
         let (requests, queued) = mpsc::channel(1);
         let messages = Request::new(tokio_stream::iter(first).chain(ReceiverStream::new(queued)));
         let replies = grpc
@@ -52,6 +54,11 @@ impl Link {
 }
 
 impl Tunnel {
+    /// Charges to `meter` what the sandbox has sent and the other side has not taken.
+    pub(crate) fn metered(self, meter: &Arc<Meter>) -> Self {
+        Self { replies: meter.read_ahead(self.replies, |reply| reply.data.len()), ..self }
+    }
+
     /// The connection as a stream, which lasts no longer than `scope` and cancels it if it breaks.
     /// `held` is kept for as long.
     pub(crate) fn into_stream<H: Send + 'static>(

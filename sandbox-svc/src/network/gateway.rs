@@ -93,7 +93,14 @@ impl Gateway {
             match self.link.accept().await {
                 Ok(tunnel) => {
                     let place = places.clone().try_acquire_owned().map_err(|_| seat);
-                    proxy::spawn(self.clone(), tunnel, place, scope.child_token());
+                    let scope = scope.child_token();
+                    match self.network.budget.open_connection(&self.owner, &scope) {
+                        Ok(meter) => proxy::spawn(self.clone(), tunnel.metered(&meter), place, scope),
+                        Err(refusal) => {
+                            let why = refusal.at_start();
+                            self.block(StatusCode::SERVICE_UNAVAILABLE, "the proxy", why.message()).await;
+                        }
+                    }
                 }
                 Err(status) if !self.link.is_open() || reason_of(&status) == Some(Reason::Unsupported) => {
                     return;
@@ -139,7 +146,10 @@ impl Gateway {
         if destination.is_loopback()
             && let Ok(tunnel) = self.link.connect(destination.port).await
         {
-            return Ok(Box::new(tunnel.into_stream(scope.clone(), ())));
+            let meter = self.network.budget.open_connection(&self.owner, scope);
+            let meter =
+                meter.map_err(|refusal| Refusal::unreachable(destination, refusal.at_start().message()))?;
+            return Ok(Box::new(tunnel.metered(&meter).into_stream(scope.clone(), ())));
         }
         Err(self.block(StatusCode::FORBIDDEN, &destination.to_string(), &why).await)
     }

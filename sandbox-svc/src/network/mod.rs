@@ -36,6 +36,7 @@ pub(crate) use self::{
 use crate::{
     Error,
     audit::Audit,
+    budget::Budget,
     config::Egress,
     replicas::Replicas,
     store::{Owner, Store},
@@ -46,6 +47,7 @@ pub(crate) struct Network {
     dialler: Dialler,
     keys: Arc<Keys>,
     audit: Arc<Audit>,
+    pub(crate) budget: Arc<Budget>,
 }
 
 /// Named outright, since a program that links two providers has no default.
@@ -60,6 +62,7 @@ impl Network {
         store: Store,
         replicas: Arc<Replicas>,
         audit: Arc<Audit>,
+        budget: Arc<Budget>,
     ) -> Result<Arc<Self>, Error> {
         let keys = Arc::new(keys);
         Ok(Arc::new(Self {
@@ -67,6 +70,7 @@ impl Network {
             dialler: Dialler::new(config)?,
             keys,
             audit,
+            budget,
         }))
     }
 

@@ -19,6 +19,7 @@ use tonic::Status;
 use super::relay::{self, Body, Peer, spawn_in};
 use crate::{
     access::hash,
+    budget::Refusal,
     config::PreviewUrl,
     lifecycle::{Sandboxes, Target, Use},
     new_id,
@@ -52,7 +53,9 @@ impl Previews {
     }
 
     pub(crate) async fn serve(self: Arc<Self>, listener: TcpListener) {
-        let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+        // A connection buffers its request's head before anyone knows whose it is.
+        let most = MOST_CONNECTIONS.min(self.sandboxes.network.budget.calls.service.div_ceil(2) as usize);
+        let places = Arc::new(Semaphore::new(most));
         while let Ok(place) = places.clone().acquire_owned().await {
             let Ok((socket, _)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -95,12 +98,12 @@ impl Previews {
         let preview = self.find(&label).await?.filter(|_| request.method() != Method::CONNECT);
         let Preview { owner, sandbox, port, expires_at, .. } =
             preview.ok_or_else(|| error(Reason::SandboxNotFound, UNKNOWN))?;
+        let scope = self.sandboxes.closing.child_token();
+        let meter =
+            self.sandboxes.network.budget.open_connection(&owner, &scope).map_err(Refusal::at_start)?;
         let lease = self.sandboxes.lease(&Target { owner, id: Some(sandbox) }, Use::Work).await?;
-        let (tunnel, scope, over) = (
-            lease.link().connect(port).await?,
-            self.sandboxes.closing.child_token(),
-            CancellationToken::new(),
-        );
+        let tunnel = lease.link().connect(port).await?.metered(&meter);
+        let over = CancellationToken::new();
         let stream = tunnel.into_stream(scope.clone(), (lease, over.clone().drop_guard()));
         spawn_in(&over, self.clone().cut_at_end(label.clone(), expires_at, scope.clone()));
 

@@ -135,6 +135,11 @@ pub(crate) trait Runtime: Send + Sync {
         None
     }
 
+    /// A folder on the disk that holds the sandboxes' files, if that is on this machine.
+    fn storage_folder(&self) -> Option<std::path::PathBuf> {
+        None
+    }
+
     /// More starts at once than this only make each of them slower.
     fn starts_at_once(&self) -> usize;
 

@@ -2,18 +2,18 @@
 
 mod archive;
 mod description;
+mod quota;
 mod shelf;
 
 use std::{io, sync::Arc, time::Duration};
 
 use berth_proto::{destroyed, error, v1::Reason};
-use bytesize::ByteSize;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sha2::{Digest, Sha256};
 use tonic::Status;
 
-pub(crate) use self::shelf::Shelf;
 use self::{archive::Examiner, shelf::unwritable};
+pub(crate) use self::{quota::SnapshotLimits, shelf::Shelf};
 use crate::{
     access::Tenant,
     lifecycle::Files,
@@ -22,8 +22,6 @@ use crate::{
     store::{Snapshot, Store},
 };
 
-/// How much is written between checks of the quota.
-const QUOTA_STEP: u64 = 1 << 20;
 /// How long an erasure waits for a snapshot that is being written.
 const WRITER_PATIENCE: Duration = Duration::from_secs(10);
 const TAR: &str = "tar";
@@ -35,6 +33,7 @@ pub(crate) struct Snapshots {
     replicas: Arc<Replicas>,
     /// A throwaway service has none.
     shelf: Option<Shelf>,
+    limits: SnapshotLimits,
 }
 
 /// The right to change one snapshot. Unless that ends up ready, it is removed when this is dropped.
@@ -60,8 +59,13 @@ impl Drop for Hold {
 }
 
 impl Snapshots {
-    pub(crate) fn new(store: Store, replicas: Arc<Replicas>, shelf: Option<Shelf>) -> Arc<Self> {
-        Arc::new(Self { store, replicas, shelf })
+    pub(crate) fn new(
+        store: Store,
+        replicas: Arc<Replicas>,
+        shelf: Option<Shelf>,
+        limits: SnapshotLimits,
+    ) -> Arc<Self> {
+        Arc::new(Self { store, replicas, shelf, limits })
     }
 
     /// Those that nobody is writing or deleting any more.
@@ -102,9 +106,10 @@ impl Snapshots {
         if let Some(first) = self.find(&draft.id).await? {
             return Ok(first);
         }
-        self.shelf()?;
+        self.check_disk()?;
         self.store.save_snapshot(&draft, false).await?;
         let written = async {
+            self.admit(&draft, tenant).await?;
             self.write(&mut draft, tenant, tar.await?).await?;
             self.describe(&draft, &tenant.name).await?;
             if self.store.save_snapshot(&draft, true).await? {
@@ -127,7 +132,8 @@ impl Snapshots {
         let (mut hash, mut examiner, mut counted) = (Sha256::new(), Examiner::default(), 0);
         while let Some(data) = tar.try_next().await? {
             draft.size += data.len() as u64;
-            if draft.size - counted >= QUOTA_STEP && tenant.quota().snapshot_bytes.is_some() {
+            self.check_disk()?;
+            if draft.size - counted >= self.step(tenant) {
                 counted = self.count(draft, tenant).await?;
             }
             hash.update(&data);
@@ -137,17 +143,6 @@ impl Snapshots {
         self.count(draft, tenant).await?;
         (draft.sha256, draft.plain) = (format!("{:x}", hash.finalize()), examiner.finish()?);
         file.finish().await.map_err(unwritable)
-    }
-
-    async fn count(&self, draft: &Snapshot, tenant: &Tenant) -> Result<u64, Status> {
-        let quota = tenant.quota().snapshot_bytes;
-        if self.store.grow_snapshot(draft, quota).await? {
-            return Ok(draft.size);
-        }
-        let quota = ByteSize(quota.unwrap_or_default());
-        let message =
-            format!("tenant {} would pass its quota of {quota} of snapshots; delete some", tenant.name);
-        Err(error(Reason::QuotaExceeded, message))
     }
 
     pub(crate) async fn delete(self: &Arc<Self>, snapshot: &Snapshot) -> Result<(), Status> {

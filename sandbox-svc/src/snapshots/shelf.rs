@@ -76,6 +76,11 @@ impl Shelf {
         bucket.list(None).try_next().await.map(drop).map_err(|cause| unwritable(cause.into()))
     }
 
+    /// How much writing one file holds in memory.
+    pub(crate) fn buffer_bytes(&self) -> usize {
+        if matches!(self, Self::Folder(_)) { 0 } else { 2 * PART_BYTES }
+    }
+
     pub(super) async fn create(&self, name: &str) -> io::Result<Draft> {
         Ok(match self {
             Self::Folder(folder) => {
@@ -200,6 +205,9 @@ impl Drop for Draft {
 }
 
 pub(super) fn unwritable(cause: io::Error) -> Status {
+    if crate::reserve::is_for_want_of_room(&cause) {
+        return crate::reserve::full("the disk of the service's snapshots is full");
+    }
     let remedy = "check the disk that holds them, or their bucket and the AWS_ variables";
     error(Reason::Internal, format!("cannot store snapshots ({cause}); {remedy}"))
 }

@@ -13,6 +13,7 @@ mod outbox;
 mod room;
 mod sandboxes;
 mod session;
+mod sizes;
 mod snapshots;
 mod sql;
 #[cfg(test)]
@@ -47,6 +48,11 @@ pub(crate) struct StoreError(#[from] sqlx::Error);
 impl From<StoreError> for Status {
     fn from(error: StoreError) -> Self {
         tracing::error!("{error}");
+        // SQLite's code for a full disk, and Postgres's.
+        let code = error.0.as_database_error().and_then(|cause| cause.code());
+        if matches!(code.as_deref(), Some("13" | "53100")) {
+            return crate::reserve::full("the disk of the service's database is full");
+        }
         berth_proto::error(Reason::Internal, error.to_string())
     }
 }

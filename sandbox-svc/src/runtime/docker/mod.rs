@@ -160,6 +160,13 @@ impl Runtime for DockerRuntime {
         self.engine.info.mem_total?.try_into().ok()
     }
 
+    fn storage_folder(&self) -> Option<std::path::PathBuf> {
+        let info = &self.engine.info;
+        let is_local = info.name.as_deref() == rustix::system::uname().nodename().to_str().ok();
+        let root = std::path::Path::new(info.docker_root_dir.as_deref()?);
+        (is_local && root.exists()).then(|| root.join("volumes"))
+    }
+
     fn place(&self) -> String {
         format!("engine {}", self.engine.info.id.as_deref().unwrap_or_default())
     }

@@ -1,0 +1,98 @@
+//! A reply's body, which keeps the call's shares until its last byte has left the service.
+//!
+//! HTTP/2 would buffer whatever it is handed, out of the budget's sight. So it gets one piece at a
+//! time, and the next only when it has written that one.
+
+use std::sync::Arc;
+
+use berth_proto::limits::CHUNK_BYTES;
+use bytes::Bytes;
+use futures_util::{StreamExt, stream, stream::BoxStream};
+use http::HeaderMap;
+use http_body::Frame;
+use http_body_util::{BodyStream, StreamBody};
+use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
+use tonic::{Status, body::Body};
+
+use super::Flow;
+use crate::budget::{Meter, PEER_PATIENCE, SMALL_BYTES, WORK_PATIENCE};
+
+/// A message that holds one chunk fits in one piece.
+const PIECE_BYTES: usize = CHUNK_BYTES + 1024;
+
+pub(super) fn paced(body: Body, meter: Arc<Meter>, flow: Flow) -> Body {
+    let frames = BodyStream::new(body);
+    let frames = match flow {
+        Flow::Watch | Flow::Duplex => {
+            meter.read_ahead(frames, |frame| frame.data_ref().map_or(0, Bytes::len))
+        }
+        _ => frames.boxed(),
+    };
+    let unsent = TaskTracker::new();
+    unsent.close();
+    let reply = Reply { frames, meter, flow, rest: Bytes::new(), unsent, is_paced: flow.streams_out() };
+    let frames = stream::unfold(reply, async |mut reply| {
+        let frame = reply.next().await.transpose()?;
+        Some((frame.or_else(trailers), reply))
+    });
+    Body::new(StreamBody::new(frames.fuse()))
+}
+
+struct Reply {
+    frames: BoxStream<'static, Result<Frame<Bytes>, Status>>,
+    meter: Arc<Meter>,
+    flow: Flow,
+    /// What is left of the latest frame.
+    rest: Bytes,
+    unsent: TaskTracker,
+    /// A small single reply is not paced, so that it leaves in one write with its trailers.
+    is_paced: bool,
+}
+
+impl Reply {
+    async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Status> {
+        if self.is_paced {
+            self.unsent.wait().await;
+            self.meter.renew(WORK_PATIENCE);
+        }
+        if self.rest.is_empty() {
+            let Some(frame) = self.frames.next().await.transpose()? else { return Ok(None) };
+            let data = match frame.into_data() {
+                Ok(data) => data,
+                Err(trailers) => return Ok(Some(trailers)),
+            };
+            if !self.flow.streams_out() && data.len() > SMALL_BYTES {
+                self.is_paced = true;
+                // A guest's reply was given its share as it arrived.
+                if !self.meter.holds_bytes() {
+                    self.meter.hold_reply(data.len(), data.len()).await?;
+                }
+            }
+            self.rest = data;
+        }
+        self.meter.renew(PEER_PATIENCE);
+        let data = self.rest.split_to(self.rest.len().min(PIECE_BYTES));
+        let piece = Piece { data, _meter: self.meter.clone(), _unsent: self.unsent.token() };
+        Ok(Some(Frame::data(Bytes::from_owner(piece))))
+    }
+}
+
+/// HTTP/2 drops this once it has written the data, or given up on the stream.
+struct Piece {
+    data: Bytes,
+    _meter: Arc<Meter>,
+    _unsent: TaskTrackerToken,
+}
+
+impl AsRef<[u8]> for Piece {
+    fn as_ref(&self) -> &[u8] {
+        &self.data
+    }
+}
+
+/// A body's error would reset the stream, and the caller would not learn the reason.
+fn trailers(status: Status) -> Result<Frame<Bytes>, Status> {
+    let mut trailers = HeaderMap::new();
+    status.add_header(&mut trailers)?;
+    Ok(Frame::trailers(trailers))
+}

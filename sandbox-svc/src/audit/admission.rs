@@ -1,0 +1,150 @@
+//! Decides whether the audit log has room for another action. Records are never dropped to make
+//! room, since a caller could then push its own past out of the log.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use berth_proto::{error, error_with_hint, v1::Reason};
+use bytesize::ByteSize;
+use tonic::Status;
+
+use crate::{
+    Config, lock,
+    reserve::{Pressure, Reserve},
+    store::{AuditEntry, Store, StoreError},
+};
+
+/// Where there is no room, a token may still free some, but so slowly that those records use little.
+const PACE: Duration = Duration::from_millis(100);
+/// It may get this far ahead of that pace, which is 500 calls.
+const BURST: Duration = Duration::from_secs(50);
+/// Measuring a large log is slow, so it gets at most one part in this many of the time.
+const REST_FACTOR: u32 = 50;
+
+/// A tenant's id, and one of its keys or `None` for the whole tenant.
+type Holder = (String, Option<String>);
+
+pub(crate) struct Admission {
+    /// A throwaway service has none.
+    reserve: Option<Arc<Reserve>>,
+    per_tenant: u64,
+    per_key: u64,
+    measure_every: Duration,
+    /// Those that were over their quota when the log was last measured.
+    over_quota: Mutex<HashSet<Holder>>,
+    /// For each token that is being slowed, when its calls so far will have been paid for.
+    paid_until: Mutex<HashMap<String, Instant>>,
+}
+
+/// Whether the action must work on a full disk: it frees room, ends something or takes away a right.
+pub(super) fn is_essential(action: &str) -> bool {
+    matches!(
+        action,
+        "file.delete"
+            | "preview.revoke"
+            | "process.cancel"
+            | "process.signal"
+            | "sandbox.allow"
+            | "sandbox.destroy"
+            | "sandbox.stop"
+            | "secret.delete"
+            | "snapshot.delete"
+            | "snapshot.export"
+            | "tenant.delete"
+            | "tenant.quota"
+            | "token.expire"
+            | "token.revoke"
+            | "user.erase"
+    )
+}
+
+impl Admission {
+    pub(crate) fn new(config: &Config, reserve: Option<Arc<Reserve>>) -> Self {
+        Self {
+            reserve,
+            per_tenant: config.quota.audit.unwrap_or(u64::MAX),
+            per_key: config.quota.audit_per_key.unwrap_or(u64::MAX),
+            measure_every: config.reconcile_every,
+            over_quota: Mutex::default(),
+            paid_until: Mutex::default(),
+        }
+    }
+
+    pub(super) fn admit(&self, entry: &AuditEntry) -> Result<(), Status> {
+        let action = entry.action.as_str();
+        let level = match action {
+            "sandbox.create" | "sandbox.fork" => Pressure::NoGrowth,
+            _ => Pressure::Full,
+        };
+        let has_room = self.reserve.as_ref().map_or(Ok(()), |reserve| reserve.check(level));
+        match has_room.and_then(|()| self.check_quota(entry)) {
+            Err(lack) if is_essential(action) => self.pace(&entry.token, &lack)?,
+            verdict => return verdict,
+        }
+        if let Some(reserve) = &self.reserve {
+            reserve.make_room(matches!(action, "tenant.delete" | "user.erase"));
+        }
+        Ok(())
+    }
+
+    fn check_quota(&self, entry: &AuditEntry) -> Result<(), Status> {
+        let over_quota = lock(&self.over_quota);
+        let is_over = |key| over_quota.contains(&(entry.tenant.clone(), key));
+        let (holder, limit, setting) = if is_over(Some(entry.key.clone())) {
+            ("this key", self.per_key, "quota.audit_per_key")
+        } else if is_over(None) {
+            ("this tenant", self.per_tenant, "quota.audit")
+        } else {
+            return Ok(());
+        };
+        let remedy = "ask the operator to raise it, or to shorten `audit.delete_after`";
+        let cause = format!("{holder} is at its quota of {} of audit records (`{setting}`)", ByteSize(limit));
+        Err(error(Reason::QuotaExceeded, format!("{cause}; {remedy}")))
+    }
+
+    fn pace(&self, token: &str, lack: &Status) -> Result<(), Status> {
+        let now = Instant::now();
+        let mut paid_until = lock(&self.paid_until);
+        let paid_until = paid_until.entry(token.into()).or_insert(now);
+        if *paid_until > now + BURST {
+            let message =
+                format!("this token's calls are slowed to ten a second, because {}", lack.message());
+            return Err(error_with_hint(Reason::RateLimited, message, Some(PACE)));
+        }
+        *paid_until = now.max(*paid_until) + PACE;
+        Ok(())
+    }
+
+    /// Never returns.
+    pub(super) async fn keep_measuring(&self, store: &Store) {
+        loop {
+            let began = Instant::now();
+            lock(&self.paid_until).retain(|_, until| *until > began);
+            match self.find_over_quota(store).await {
+                Ok(found) => *lock(&self.over_quota) = found.into_iter().collect(),
+                Err(cause) => tracing::warn!("cannot measure the audit log: {cause}"),
+            }
+            tokio::time::sleep(self.measure_every.max(began.elapsed() * REST_FACTOR)).await;
+        }
+    }
+
+    async fn find_over_quota(&self, store: &Store) -> Result<Vec<Holder>, StoreError> {
+        let mut found = Vec::new();
+        let lowest = self.per_key.min(self.per_tenant);
+        // This is cheap to learn, and usually rules out every tenant.
+        if store.audit_bytes_at_most().await? < lowest {
+            return Ok(found);
+        }
+        for (tenant, bytes) in store.audit_bytes_by_tenant(lowest).await? {
+            if bytes as u64 >= self.per_tenant {
+                found.push((tenant.clone(), None));
+            }
+            let keys = store.keys_with_audit_bytes(&tenant, self.per_key).await?;
+            found.extend(keys.into_iter().map(|key| (tenant.clone(), Some(key))));
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,132 @@
+//! One call's or one connection's part of the budget.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures_util::{Stream, StreamExt, stream, stream::BoxStream};
+use tokio::sync::mpsc;
+use tokio_util::{
+    sync::CancellationToken,
+    task::{AbortOnDropHandle, TaskTracker},
+};
+use tonic::Status;
+
+use super::{
+    Account, Budget, Claim, PEER_PATIENCE, Pool, Refusal, SMALL_BYTES, Share, WINDOW_BYTES, WORK_PATIENCE,
+};
+use crate::lock;
+
+/// What an item in a backlog takes besides its data.
+const ITEM_BYTES: usize = 128;
+
+tokio::task_local! {
+    static CURRENT: Arc<Meter>;
+}
+
+pub(crate) struct Meter {
+    budget: Arc<Budget>,
+    account: Arc<Account>,
+    cut: CancellationToken,
+    /// The shares that last as long as the call.
+    held: Mutex<Vec<Share>>,
+    _call: Share,
+}
+
+impl Meter {
+    /// `call` is from [`Budget::open_call`]. Cancelling `cut` must end the call.
+    pub(crate) fn new(call: Share, account: Arc<Account>, cut: CancellationToken) -> Arc<Self> {
+        Arc::new(Self { budget: call.budget.clone(), account, cut, held: Mutex::default(), _call: call })
+    }
+
+    /// Runs a call's handler, so that the replies which it fetches from a guest are charged here.
+    pub(crate) async fn scope<T>(self: &Arc<Self>, handler: impl Future<Output = T>) -> T {
+        CURRENT.scope(self.clone(), handler).await
+    }
+
+    /// The meter of the call that this task handles, if it handles one.
+    pub(crate) fn current() -> Option<Arc<Self>> {
+        CURRENT.try_with(Arc::clone).ok()
+    }
+
+    /// Waits for a share of `bytes`. `buffered` is what is in memory meanwhile.
+    pub(crate) async fn take(&self, pool: Pool, bytes: usize, buffered: usize) -> Result<Share, Refusal> {
+        let (account, cut) = (self.account.clone(), self.cut.clone());
+        let claim = Claim { account, amount: bytes as u64, cut, stalls_at: None };
+        self.budget.take(pool, claim, buffered as u64).await
+    }
+
+    /// Like [`Self::take`], and keeps the share until the call ends.
+    pub(crate) async fn hold(&self, pool: Pool, bytes: usize, buffered: usize) -> Result<(), Refusal> {
+        let share = self.take(pool, bytes, buffered).await?;
+        lock(&self.held).push(share);
+        Ok(())
+    }
+
+    /// Makes room for a reply, which is in memory once as it arrived and once as it leaves.
+    pub(crate) async fn hold_reply(&self, bytes: usize, buffered: usize) -> Result<(), Status> {
+        // The request has done its work. Calls that kept its share here could wait for each other.
+        lock(&self.held).clear();
+        self.hold(Pool::Messages, 2 * bytes, buffered).await.map_err(Refusal::midway)?;
+        self.renew(WORK_PATIENCE);
+        Ok(())
+    }
+
+    /// Ends the call, and resets its stream.
+    pub(crate) fn cut(&self) {
+        self.cut.cancel();
+    }
+
+    /// Whether the call holds any share of bytes.
+    pub(crate) fn holds_bytes(&self) -> bool {
+        !lock(&self.held).is_empty()
+    }
+
+    /// The call's shares stall unless this is called again within `patience`.
+    pub(crate) fn renew(&self, patience: Duration) {
+        lock(&self.held).iter().for_each(|share| share.renew(patience));
+    }
+
+    /// Passes on a stream that may be idle for hours, and charges for it only while it is backed up.
+    ///
+    /// Data that the service leaves unread fills the stream's window unseen. So a task reads ahead,
+    /// and takes a share for the window before it stops reading. An item counts as consumed once the
+    /// next is asked for.
+    pub(crate) fn read_ahead<T: Send + 'static>(
+        self: &Arc<Self>,
+        mut source: impl Stream<Item = Result<T, Status>> + Send + Unpin + 'static,
+        size_of: fn(&T) -> usize,
+    ) -> BoxStream<'static, Result<T, Status>> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let meter = self.clone();
+        let reader = AbortOnDropHandle::new(tokio::spawn(async move {
+            let unconsumed = TaskTracker::new();
+            unconsumed.close();
+            let mut backlog = 0;
+            while let Some(item) = source.next().await {
+                let size = ITEM_BYTES + item.as_ref().map_or(0, size_of);
+                backlog = if unconsumed.is_empty() { size } else { backlog + size };
+                if backlog <= SMALL_BYTES {
+                    let _ = sender.send((item, unconsumed.token()));
+                    continue;
+                }
+                match meter.take(Pool::Messages, WINDOW_BYTES + 3 * size, WINDOW_BYTES + size).await {
+                    Ok(share) => {
+                        share.renew(PEER_PATIENCE);
+                        let _ = sender.send((item, unconsumed.token()));
+                        unconsumed.wait().await;
+                    }
+                    Err(refusal) => return drop(sender.send((Err(refusal.midway()), unconsumed.token()))),
+                }
+            }
+        }));
+        let kept = (reader, self.clone());
+        let items = stream::unfold((receiver, None, kept), async |(mut receiver, previous, kept)| {
+            drop(previous);
+            let (item, token) = receiver.recv().await?;
+            Some((item, (receiver, Some(token), kept)))
+        });
+        items.fuse().boxed()
+    }
+}

@@ -1,0 +1,100 @@
+//! How much memory and disk this process has, from which the defaults of its limits follow.
+
+use std::{fs, path::Path};
+
+use rustix::process::{Resource, getrlimit};
+
+/// This stands in for the host's memory where `/proc` does not tell it.
+const ASSUMED_MEMORY: u64 = 8 << 30;
+
+/// How much of the service's memory may go to data in flight.
+pub(crate) fn memory_for_data_in_flight() -> u64 {
+    let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let limits = [
+        cgroup_limit(Path::new("/sys/fs/cgroup"), &membership).map(|bytes| bytes / 2),
+        getrlimit(Resource::Data).current.map(|bytes| bytes / 2),
+        // The program itself, the stacks and the allocator's reservations take address space too.
+        getrlimit(Resource::As).current.map(|bytes| bytes / 4),
+    ];
+    // Most of the host's memory is for the sandboxes.
+    limits.into_iter().flatten().fold(memory().unwrap_or(ASSUMED_MEMORY) / 8, u64::min)
+}
+
+fn memory() -> Option<u64> {
+    let text = fs::read_to_string("/proc/meminfo").ok()?;
+    let line = text.lines().find_map(|line| line.strip_prefix("MemTotal:"))?;
+    let kibibytes: u64 = line.trim().trim_end_matches(" kB").parse().ok()?;
+    Some(kibibytes << 10)
+}
+
+/// The lowest limit of the process's cgroup and those above it. In a container the mount's root is
+/// the container's own cgroup, whatever path `membership` gives.
+fn cgroup_limit(mount: &Path, membership: &str) -> Option<u64> {
+    let mut files = Vec::new();
+    for line in membership.lines() {
+        let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
+        for folder in Path::new(path.trim_start_matches('/')).ancestors() {
+            if controllers.is_empty() {
+                files.extend(["memory.max", "memory.high"].map(|name| mount.join(folder).join(name)));
+            } else if controllers.split(',').any(|name| name == "memory") {
+                files.push(mount.join("memory").join(folder).join("memory.limit_in_bytes"));
+            }
+        }
+    }
+    files.into_iter().filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
+}
+
+/// By default glibc keeps freed buffers of up to 32 MiB in a heap for each thread, and reserves 64 MiB
+/// of address space for each heap. The process could then hold many times its budget.
+pub(crate) fn tame_allocator() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `mallopt` takes no pointers, and locks the allocator while it changes a setting.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 8 << 20);
+        if getrlimit(Resource::As).current.is_some() {
+            libc::mallopt(libc::M_ARENA_MAX, 1);
+        }
+    }
+}
+
+/// The room on one file system, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Disk {
+    pub(crate) free: u64,
+    pub(crate) size: u64,
+}
+
+impl Disk {
+    /// The one that holds `path`, or would hold it. Some network file systems report no size.
+    pub(crate) fn of(path: &Path) -> Option<Self> {
+        let path = std::path::absolute(path).ok()?;
+        let status = path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+        // Blocks that are reserved for root count as neither used nor free, as `df` has it.
+        let used = status.f_blocks.saturating_sub(status.f_bfree).saturating_mul(status.f_frsize);
+        let free = status.f_bavail.saturating_mul(status.f_frsize);
+        (status.f_blocks > 0).then_some(Self { free, size: used.saturating_add(free) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_limit_above_the_process_counts_in_either_version_of_cgroups() {
+        let mount = tempfile::tempdir().unwrap();
+        for (file, content) in [
+            ("system.slice/memory.max", "700\n"),
+            ("system.slice/berth.service/memory.max", "max\n"),
+            ("memory/memory.limit_in_bytes", "500\n"),
+        ] {
+            let file = mount.path().join(file);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, content).unwrap();
+        }
+        assert_eq!(cgroup_limit(mount.path(), "0::/system.slice/berth.service\n"), Some(700));
+        assert_eq!(cgroup_limit(mount.path(), "5:pids:/\n4:memory:/docker/abc\n0::/\n"), Some(500));
+        assert_eq!(cgroup_limit(mount.path(), "0::/user.slice\n"), None);
+    }
+}

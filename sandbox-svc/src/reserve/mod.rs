@@ -1,0 +1,205 @@
+//! Keeps room on the data folder's disk, so that what frees room works however full that gets.
+//!
+//! The service stops its own growth early: first snapshots and new sandboxes, and then every call
+//! that would add to the audit log. Against other programs, it holds blocks in advance. Those of
+//! SQLite's write-ahead log let commits go on, and a ballast file is given up slice by slice.
+
+mod disks;
+
+use std::{
+    fs::{File, OpenOptions},
+    io,
+    os::unix::fs::{FileExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use berth_proto::{error, v1::Reason};
+use bytesize::ByteSize;
+use rustix::fs::{FallocateFlags, fallocate};
+use tonic::Status;
+use tracing::{info, warn};
+
+pub(crate) use self::disks::{Disks, Role};
+use crate::{DataDir, host::Disk, lock};
+
+const LARGEST_BALLAST: u64 = 32 << 20;
+const SLICES: u64 = 8;
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+
+/// How short of room a disk is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Pressure {
+    None,
+    /// Everything still works.
+    Low,
+    /// Snapshots and new sandboxes are refused.
+    NoGrowth,
+    /// Only reading, and what frees room, still work.
+    Full,
+}
+
+impl Disk {
+    pub(crate) fn pressure(self) -> Pressure {
+        let levels = [Pressure::Full, Pressure::NoGrowth, Pressure::Low];
+        levels.into_iter().find(|&level| self.free < self.threshold(level)).unwrap_or(Pressure::None)
+    }
+
+    /// The free room below which `level` begins.
+    pub(crate) fn threshold(self, level: Pressure) -> u64 {
+        match level {
+            Pressure::None => self.size,
+            Pressure::Low => (self.size / 10).min(10 << 30).max(2 * self.threshold(Pressure::NoGrowth)),
+            Pressure::NoGrowth => (self.size / 20).min(1 << 30).max(3 * self.ballast()),
+            // Giving up the whole ballast must not let other calls in again.
+            Pressure::Full => 2 * self.ballast(),
+        }
+    }
+
+    fn ballast(self) -> u64 {
+        (self.size / 16).min(LARGEST_BALLAST)
+    }
+}
+
+/// Refuses if the disk of `folder` is at `level` or worse. `setting` says how the folder is chosen.
+pub(crate) fn check(folder: &Path, level: Pressure, setting: &str) -> Result<(), Status> {
+    match Disk::of(folder) {
+        Some(disk) if disk.pressure() >= level => Err(full(format!(
+            "the disk of {setting} has {} free, and the service keeps {} in reserve",
+            ByteSize(disk.free),
+            ByteSize(disk.threshold(level)),
+        ))),
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn full(cause: impl std::fmt::Display) -> Status {
+    let remedy = "delete snapshots or sandboxes, or ask the operator for more room";
+    error(Reason::DataFolderFull, format!("{cause}; {remedy}"))
+}
+
+pub(crate) fn is_for_want_of_room(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+/// The blocks that the service holds in its data folder.
+pub(crate) struct Reserve {
+    data: DataDir,
+    ballast: Mutex<Option<File>>,
+    /// The ballast's full size. The write-ahead log is given as much.
+    pub(crate) bytes: u64,
+}
+
+impl Reserve {
+    /// Gives up some of the ballast if the service could not start otherwise.
+    pub(crate) fn open(data: &DataDir) -> Arc<Self> {
+        let bytes = Disk::of(data.path()).map_or(LARGEST_BALLAST, Disk::ballast);
+        let reserve = Self { data: data.clone(), ballast: Mutex::default(), bytes };
+        reserve.with_ballast(|ballast| reserve.release(ballast, 1, 0));
+        Arc::new(reserve)
+    }
+
+    fn disk(&self) -> Option<Disk> {
+        Disk::of(self.data.path())
+    }
+
+    pub(crate) fn check(&self, level: Pressure) -> Result<(), Status> {
+        check(self.data.path(), level, "the service's data folder (`--data-dir`)")
+    }
+
+    /// Makes room for the records of a call that frees room. The last slice is kept for a restart.
+    pub(crate) fn make_room(&self, is_large: bool) {
+        if self.disk().is_none_or(|disk| disk.pressure() == Pressure::Full) {
+            let slices = if is_large { SLICES / 2 } else { 1 };
+            self.with_ballast(|ballast| self.release(ballast, slices, 1));
+        }
+    }
+
+    /// Takes the blocks again whenever there is room, and logs each change. It never returns.
+    pub(crate) async fn keep_filled(self: Arc<Self>) {
+        let mut reported = Pressure::None;
+        loop {
+            tokio::time::sleep(CHECK_EVERY).await;
+            let reserve = self.clone();
+            let Ok(Some(disk)) = tokio::task::spawn_blocking(move || reserve.fill()).await else { continue };
+            match disk.pressure() {
+                same if same == reported => {}
+                Pressure::None => info!("the data folder's disk has enough room again"),
+                _ => warn!("{}", Role::Data.examine(disk).text),
+            }
+            reported = disk.pressure();
+        }
+    }
+
+    /// Takes whatever blocks are missing, if there is room. Returns how the disk stood before.
+    pub(crate) fn fill(&self) -> Option<Disk> {
+        let disk = self.disk();
+        // Even on a full disk the log takes what it can, since timers and audit records commit through it.
+        // This is only a precaution, and not every file system can do it.
+        let _ = self.fill_log(self.bytes).or_else(|_| self.fill_log(self.bytes / 4));
+        if disk.is_none_or(|disk| disk.pressure() < Pressure::Full) {
+            self.with_ballast(|ballast| grow(ballast, self.bytes));
+        }
+        disk
+    }
+
+    /// SQLite keeps its locks on other files, so closing this one releases none of them.
+    #[cfg(target_os = "linux")]
+    fn fill_log(&self, bytes: u64) -> io::Result<()> {
+        use std::os::unix::fs::MetadataExt;
+        let path = self.data.database().with_extension("db-wal");
+        if path.metadata()?.blocks() * 512 < bytes {
+            fallocate(OpenOptions::new().write(true).open(path)?, FallocateFlags::KEEP_SIZE, 0, bytes)?;
+        }
+        Ok(())
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn fill_log(&self, _: u64) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Gives up `slices` of the ballast, and keeps at least `kept`, unless the disk has that room.
+    fn release(&self, ballast: &File, slices: u64, kept: u64) -> io::Result<()> {
+        let slice = self.bytes / SLICES;
+        let length = ballast.metadata()?.len();
+        if self.disk().is_some_and(|disk| disk.free >= slices * slice) {
+            return Ok(());
+        }
+        // Root may use blocks that do not count as free, so only an attempt shows whether there is room.
+        if grow(ballast, length + slices * slice).is_ok() {
+            return ballast.set_len(length);
+        }
+        ballast.set_len(length.saturating_sub(slices * slice).max(kept * slice).min(length))
+    }
+
+    /// The service goes on without a ballast if it cannot have one.
+    fn with_ballast(&self, work: impl FnOnce(&File) -> io::Result<()>) {
+        let mut ballast = lock(&self.ballast);
+        if ballast.is_none() {
+            let mut options = OpenOptions::new();
+            *ballast = options.write(true).create(true).truncate(false).mode(0o600).open(self.path()).ok();
+        }
+        if let Some(Err(cause)) = ballast.as_ref().map(work) {
+            tracing::debug!("cannot resize {}: {cause}", self.path().display());
+        }
+    }
+
+    fn path(&self) -> PathBuf {
+        self.data.path().join("reserve")
+    }
+}
+
+/// Lengthens a file with blocks that are really allocated. A failure leaves it as it was.
+fn grow(file: &File, length: u64) -> io::Result<()> {
+    let old = file.metadata()?.len();
+    if old >= length {
+        return Ok(());
+    }
+    let grown = match fallocate(file, FallocateFlags::empty(), old, length - old) {
+        Err(rustix::io::Errno::OPNOTSUPP) => file.write_all_at(&vec![0; (length - old) as usize], old),
+        allocated => allocated.map_err(io::Error::from),
+    };
+    grown.inspect_err(|_| drop(file.set_len(old)))
+}

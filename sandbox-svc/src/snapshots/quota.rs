@@ -1,0 +1,98 @@
+//! The limits on snapshots: their number and size for each key, each tenant and in all, and the
+//! room that must stay free on their disk.
+
+use berth_proto::{error, v1::Reason};
+use bytesize::ByteSize;
+use tonic::Status;
+
+use super::{Shelf, Snapshots};
+use crate::{
+    Config,
+    access::Tenant,
+    reserve::{self, Pressure},
+    store::Snapshot,
+};
+
+const SMALLEST_STEP: u64 = 1 << 20;
+/// Each count is a commit, so a snapshot that fills its quota is counted only this often.
+const STEPS: u64 = 256;
+
+pub(crate) struct SnapshotLimits {
+    count_per_key: u64,
+    count_per_tenant: u64,
+    count: u64,
+    bytes_per_key: u64,
+    bytes: u64,
+}
+
+impl SnapshotLimits {
+    pub(crate) fn of(Config { quota, capacity, .. }: &Config) -> Self {
+        Self {
+            count_per_key: quota.snapshot_count_per_key,
+            count_per_tenant: quota.snapshot_count,
+            count: capacity.snapshot_count,
+            bytes_per_key: quota.snapshots_per_key.unwrap_or(u64::MAX),
+            bytes: capacity.snapshots.unwrap_or(u64::MAX),
+        }
+    }
+}
+
+impl Snapshots {
+    /// Refuses a new snapshot, whose row exists already, before any of it is read.
+    pub(super) async fn admit(&self, draft: &Snapshot, tenant: &Tenant) -> Result<(), Status> {
+        let (totals, limits) = (self.store.snapshot_totals(draft).await?, &self.limits);
+        let refuse =
+            |holder: &str, most: u64, setting| Err(over(holder, &format!("{most} snapshots"), setting));
+        if !draft.key.is_empty() && totals.count_of_key > limits.count_per_key {
+            refuse("this key", limits.count_per_key, "quota.snapshot_count_per_key")
+        } else if totals.count_of_tenant > limits.count_per_tenant {
+            refuse(&format!("tenant {}", tenant.name), limits.count_per_tenant, "quota.snapshot_count")
+        } else if totals.count > limits.count {
+            refuse("the service", limits.count, "capacity.snapshot_count")
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn check_disk(&self) -> Result<(), Status> {
+        match self.shelf()? {
+            Shelf::Folder(folder) => reserve::check(
+                folder,
+                Pressure::NoGrowth,
+                "the service's snapshots (`snapshots`, or the data folder)",
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// How much may be written between two calls of [`Self::count`].
+    pub(super) fn step(&self, tenant: &Tenant) -> u64 {
+        let of_tenant = tenant.quota().snapshot_bytes.unwrap_or(u64::MAX);
+        (of_tenant.min(self.limits.bytes_per_key).min(self.limits.bytes) / STEPS).max(SMALLEST_STEP)
+    }
+
+    /// Counts what has been written so far, and returns that size. Each writer stores its size before
+    /// it reads the others', so racing ones cannot all pass a limit.
+    pub(super) async fn count(&self, draft: &Snapshot, tenant: &Tenant) -> Result<u64, Status> {
+        let refuse = |holder: &str, most, setting| {
+            Err(over(holder, &format!("{} of snapshots", ByteSize(most)), setting))
+        };
+        let quota = tenant.quota().snapshot_bytes;
+        if !self.store.grow_snapshot(draft, quota).await? {
+            return refuse(&format!("tenant {}", tenant.name), quota.unwrap_or_default(), "quota.snapshots");
+        }
+        let (totals, limits) = (self.store.snapshot_totals(draft).await?, &self.limits);
+        if !draft.key.is_empty() && totals.bytes_of_key > limits.bytes_per_key {
+            refuse("this key", limits.bytes_per_key, "quota.snapshots_per_key")
+        } else if totals.bytes > limits.bytes {
+            refuse("the service", limits.bytes, "capacity.snapshots")
+        } else {
+            Ok(draft.size)
+        }
+    }
+}
+
+fn over(holder: &str, limit: &str, setting: &str) -> Status {
+    let remedy = "delete some, or ask the operator for more";
+    error(Reason::QuotaExceeded, format!("{holder} would pass its quota of {limit} (`{setting}`); {remedy}"))
+}
