@@ -33,8 +33,10 @@ pub const GUEST_PROGRAM: &str = "/.berth/bin/berth-guest";
 /// The member of a snapshot that holds its format's number. Beside it is a directory for each
 /// durable folder, named as the last part of that folder's path is, except that `$HOME` is `home`.
 pub const SNAPSHOT_MARKER: &str = ".berth-snapshot";
-/// The content of that member.
-pub const SNAPSHOT_FORMAT: &str = "1\n";
+/// The number in that member. Format 2 adds sparse members, and paths longer than Linux names.
+pub const SNAPSHOT_FORMAT: u32 = 2;
+/// The group that may use a hard disk's reserved blocks. Only the guest joins it, for a restore.
+pub const RESERVE_GROUP_ID: u32 = 65_533;
 
 /// What a guest can list in its hello.
 pub mod capability {

@@ -93,6 +93,24 @@ async fn a_disk_outlives_its_device_and_grows_with_its_template() {
 }
 
 #[tokio::test]
+async fn a_write_is_refused_before_the_first_measurement_and_right_after_a_command() {
+    let service = Service::with(&config("watched", "16MiB")).await;
+    let sandbox = service.sandbox("default").await;
+    // So many names take a while to measure, and little room.
+    let names = "import os; open('0', 'w'); [os.link('0', str(n)) for n in range(1, 60000)]";
+    sh(&sandbox, &format!("python -c \"{names}\"; ln -s /workspace /tmp/link")).await;
+    run(&sandbox, "fallocate -l 9M a & fallocate -l 9M b; wait").await;
+    for path in ["more", "/tmp/link/more"] {
+        assert_fails(sandbox.write(path, "x").await, ErrorKind::DiskFull, "16 MiB");
+    }
+    sandbox.write("/tmp/fine", "x").await.unwrap();
+    for _ in 0..3 {
+        sandbox.stop().await.unwrap();
+        assert_fails(sandbox.write("more", "x").await, ErrorKind::DiskFull, "16 MiB");
+    }
+}
+
+#[tokio::test]
 async fn a_crash_between_attaching_and_mounting_leaves_no_device() {
     let mut service = Service::behind_proxy().await;
     let sandbox = service.sandbox("busybox").await;

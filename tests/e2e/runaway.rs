@@ -108,6 +108,36 @@ async fn a_fork_bomb_in_the_background_gives_way_to_the_next_command() {
 }
 
 #[tokio::test]
+async fn a_shells_fork_bomb_gives_way_while_it_sleeps_between_its_attempts() {
+    let service = Service::start().await;
+    let sandbox = service.sandbox("small").await;
+    // The pids of the first pipeline are freed as the script ends, while the bomb waits to try again.
+    let bomb = "sleep 6 | cat | cat | cat | cat & sleep 0.2; b() { b | b & }; b; wait";
+    for script in ["b() { b | b & }; b; sleep 6", bomb] {
+        run(&sandbox, script).await;
+        let next = run(&sandbox, "ls / | wc -l").await;
+        assert!(next.text().trim().parse::<u32>().is_ok(), "{}", next.text());
+        assert_notice(&next, NoticeKind::ProcessLimit, "were killed");
+    }
+    assert_unharmed(&service, &sandbox).await;
+}
+
+#[tokio::test]
+async fn a_workspace_that_its_user_has_locked_can_be_unlocked() {
+    let service = Service::start().await;
+    let sandbox = service.sandbox("default").await;
+    for (lock, stops) in [("chmod -R 644 .", false), ("chmod -R 644 .", true), ("chmod 0 . ~", true)] {
+        run(&sandbox, &format!("echo kept > f; {lock}")).await;
+        if stops {
+            sandbox.stop().await.unwrap();
+        }
+        assert_eq!(sh(&sandbox, "chmod 755 /workspace ~; cat f").await, "kept\n");
+    }
+    let private = sandbox.run(Command::shell("true").working_dir("/.berth/private")).await;
+    assert_fails(private, ErrorKind::FilePermissionDenied, "working directory");
+}
+
+#[tokio::test]
 async fn no_signal_or_limit_reaches_the_guest() {
     let service = Service::start().await;
     let sandbox = service.sandbox("default").await;

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use super::inspect::{kind, kind_of};
 use crate::EntryKind;
 use crate::deadline::Deadline;
-use crate::limits::{ITEM_OVERHEAD, KIB, MIB};
+use crate::limits::{ITEM_OVERHEAD, KIB, MIB, PATH_BYTES};
 
 /// The memory that one batch of names may take.
 pub(super) const BATCH_BYTES: usize = 4 * MIB;
@@ -94,8 +94,20 @@ impl Batch {
         }
         let mut children = least.into_vec();
         children.sort_unstable();
+        // A name that is replaced while the directory is read can be listed twice.
+        children.dedup_by(|next, kept| next.key == kept.key);
         Ok(Self { children: children.into_iter(), bytes, is_last: first_dropped.is_none() })
     }
+}
+
+/// Splits a relative path at slashes into pieces that are short enough for the kernel.
+pub(crate) fn nameable_pieces(mut path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let slash = path.get(..=PATH_BYTES).and_then(|start| memchr::memrchr(b'/', start));
+        let piece = &path[..slash.unwrap_or(path.len())];
+        path = path.get(piece.len() + 1..).unwrap_or_default();
+        (!piece.is_empty()).then_some(piece)
+    })
 }
 
 pub(crate) fn open_directory(

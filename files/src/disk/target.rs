@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Gid, Mode, OFlags, Stat, Uid};
+use rustix::fs::{AtFlags, Gid, Mode, OFlags, Stat, Uid, XattrFlags};
 use rustix::io::Errno;
 
 use super::access::Links;
@@ -18,6 +18,8 @@ use crate::error::AtPath;
 use crate::limits::LINK_HOPS;
 
 const NEW_FILE_MODE: u32 = 0o644;
+/// The longest value of an extended attribute that Linux allows.
+const ATTRIBUTE_BYTES: usize = 64 << 10;
 
 /// A name in a directory. Neither need exist yet.
 pub(super) struct Target<'a> {
@@ -137,6 +139,11 @@ impl Locked<'_> {
     pub(super) fn install(self, staged: Staged, mode: Option<u32>) -> Result<()> {
         let Target { path, name, .. } = &self.target;
         let mode = mode.or(self.old.map(|old| old.st_mode)).unwrap_or(NEW_FILE_MODE);
+        if self.old.is_some()
+            && let Ok((old, _)) = self.open_old()
+        {
+            copy_attributes(&old, staged.file());
+        }
         rustix::fs::fchmod(staged.file(), Mode::from_raw_mode(mode & 0o777)).at(path)?;
         if let Some(old) = self.old {
             // Only root can give a file away. For anyone else, the file becomes their own.
@@ -144,5 +151,20 @@ impl Locked<'_> {
             let _ = rustix::fs::fchown(staged.file(), Some(owner), Some(group));
         }
         staged.install(self.directory.as_fd(), name).at(path)
+    }
+}
+
+/// Carries over the user's extended attributes and the access control list. Not every file system
+/// has them, so a failure is ignored.
+fn copy_attributes(old: &File, new: &File) {
+    let Ok(length @ 1..) = rustix::fs::flistxattr(old, &mut [0_u8; 0][..]) else { return };
+    let mut names = vec![0_u8; length];
+    let Ok(length) = rustix::fs::flistxattr(old, &mut names[..]) else { return };
+    let is_carried = |name: &&[u8]| name.starts_with(b"user.") || *name == b"system.posix_acl_access";
+    for name in names[..length].split(|&byte| byte == 0).filter(is_carried) {
+        let mut value = vec![0_u8; ATTRIBUTE_BYTES];
+        if let Ok(length) = rustix::fs::fgetxattr(old, name, &mut value[..]) {
+            let _ = rustix::fs::fsetxattr(new, name, &value[..length], XattrFlags::empty());
+        }
     }
 }

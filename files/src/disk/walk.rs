@@ -14,11 +14,13 @@ use rustix::fs::{AtFlags, OFlags, Stat};
 use rustix::io::Errno;
 
 use super::access::{Links, open_without_links};
-use super::children::{BATCH_BYTES, Batch, open_directory};
+use super::children::{BATCH_BYTES, Batch, nameable_pieces, open_directory};
 use super::inspect::open_at;
 use crate::deadline::Deadline;
 use crate::error::AtPath;
 use crate::{EntryKind, Result};
+
+const LISTING: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY);
 
 /// A walk that follows no link below its root. A directory whose relative path is too long for
 /// the kernel is a failure, which also bounds the depth.
@@ -33,6 +35,7 @@ pub(crate) struct Walk<F> {
     levels: Vec<Level>,
     /// The innermost level's directory. The outer ones are closed, and opened again on return.
     directory: Option<OwnedFd>,
+    has_long_paths: bool,
 }
 
 /// A directory that the walk is inside.
@@ -63,7 +66,20 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
         let opened = links.open_directory(root, OFlags::RDONLY).at(root)?;
         // Opening "." in it proves the right to search it, as well as to list it.
         let root = open_directory(opened, ".", OFlags::PATH).at(root)?;
-        Ok(Self { root, wanted, deadline, path: Vec::new(), levels: vec![Level::default()], directory: None })
+        Ok(Self {
+            root,
+            wanted,
+            deadline,
+            path: Vec::new(),
+            levels: vec![Level::default()],
+            directory: None,
+            has_long_paths: false,
+        })
+    }
+
+    /// Also enters directories whose paths are too long for the kernel. The caller must then bound the depth.
+    pub(crate) fn allow_long_paths(&mut self) {
+        self.has_long_paths = true;
     }
 
     /// The next entry. After a failure, the walk can go on past the directory that caused it.
@@ -110,7 +126,11 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
             self.directory = None;
             let path = self.path.strip_suffix(b"/").unwrap_or(b".");
             // Any directory on the way may have been swapped for a link since the walk passed it.
-            let directory = open_without_links(&self.root, path, OFlags::RDONLY | OFlags::DIRECTORY)?;
+            let directory = if self.has_long_paths {
+                open_in_pieces(self.root.as_fd(), path)?
+            } else {
+                open_without_links(&self.root, path, LISTING)?
+            };
             if needs_batch {
                 release_memory(outer);
                 let mut path = self.path.clone();
@@ -147,6 +167,12 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
             name: &path[prefix..],
         })
     }
+}
+
+fn open_in_pieces(root: BorrowedFd<'_>, path: &[u8]) -> Result<OwnedFd, Errno> {
+    let mut pieces = nameable_pieces(path);
+    let first = open_without_links(root, pieces.next().unwrap_or(b"."), LISTING)?;
+    pieces.try_fold(first, |parent, piece| open_without_links(parent, piece, LISTING))
 }
 
 /// Forgets the outer levels' batches if together they are too large. They are read again on return.

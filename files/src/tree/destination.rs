@@ -8,8 +8,8 @@ use std::path::{Component, Path, PathBuf};
 use cap_std::fs::Dir;
 use rustix::fs::{Timespec, Timestamps, UTIME_OMIT};
 
+use crate::disk::children::nameable_pieces;
 use crate::error::{AtPath, quote};
-use crate::limits::PATH_BYTES;
 use crate::{Error, ErrorKind, Result};
 
 /// Every lookup of a directory goes through cap-std. What is done inside one takes a single name
@@ -17,17 +17,18 @@ use crate::{Error, ErrorKind, Result};
 pub(super) struct Destination<'a> {
     path: &'a Path,
     root: Dir,
+    longest_name: usize,
 }
 
 impl<'a> Destination<'a> {
-    pub(super) fn create(path: &'a Path) -> Result<Self> {
+    pub(super) fn create(path: &'a Path, longest_name: usize) -> Result<Self> {
         match std::fs::create_dir_all(path) {
             // Opening it says better what is in the way.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             created => created.at(path)?,
         }
         let root = Dir::open_ambient_dir(path, cap_std::ambient_authority()).at(path)?;
-        Ok(Self { path, root })
+        Ok(Self { path, root, longest_name })
     }
 
     /// A member's name as a path of plain names. It is empty for the destination itself.
@@ -42,14 +43,16 @@ impl<'a> Destination<'a> {
             }
         }
         let bytes = path.as_os_str().as_bytes();
-        if bytes.len() > PATH_BYTES || bytes.contains(&0) {
+        if bytes.len() > self.longest_name || bytes.contains(&0) {
             return Err(self.refuse(name, "has a name that is too long or holds a NUL"));
         }
         Ok(path)
     }
 
     pub(super) fn open_directory(&self, path: &Path) -> io::Result<Dir> {
-        if path.as_os_str().is_empty() { self.root.try_clone() } else { self.root.open_dir(path) }
+        let mut pieces = nameable_pieces(path.as_os_str().as_bytes()).map(OsStr::from_bytes);
+        let Some(first) = pieces.next() else { return self.root.try_clone() };
+        pieces.try_fold(self.root.open_dir(first)?, |directory, piece| directory.open_dir(piece))
     }
 
     /// The directory that holds `path`, and the name in it.
@@ -69,7 +72,8 @@ impl<'a> Destination<'a> {
         };
         let missing: Vec<_> = path.ancestors().skip(1).take_while(is_missing).collect();
         for parent in missing.into_iter().rev() {
-            match self.root.create_dir(parent) {
+            let (directory, name) = self.locate(parent)?;
+            match directory.create_dir(name) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 created => created?,
             }

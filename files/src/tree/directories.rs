@@ -2,7 +2,9 @@
 //! and filling one changes its time.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
@@ -14,12 +16,16 @@ use crate::Result;
 use crate::disk::children::open_directory;
 use crate::limits::{ITEM_OVERHEAD, MIB};
 
-/// The memory for unfinished directories. One path's ancestors always fit in it.
+/// The memory for unfinished directories, besides the latest and its ancestors.
 const PENDING_BYTES: usize = 8 * MIB;
 
 #[derive(Default)]
 pub(super) struct Directories {
-    /// Sorted, so in reverse each comes before its parent.
+    latest: PathBuf,
+    /// The latest directory and its ancestors, each by the length of its path. Paths of their own
+    /// would take memory by the square of the depth.
+    open: Vec<(usize, Attributes)>,
+    /// The others. They are sorted, so in reverse each comes before its parent.
     pending: BTreeMap<PathBuf, Attributes>,
     bytes: usize,
 }
@@ -40,19 +46,40 @@ impl Directories {
         if !make_writable(destination, path).map_err(|error| destination.failure(error, path))? {
             return Ok(());
         }
-        let attributes = Attributes { mode: member.mode, modified: member.modified };
-        if self.pending.insert(path.to_owned(), attributes).is_none() {
-            self.bytes += cost(path);
-        }
-        if self.bytes > PENDING_BYTES {
-            // A tar in the usual order is done with all but this path's ancestors.
-            self.finish(destination, |other| !path.starts_with(other))?;
+        self.close_unless(destination, |other| other != path && path.starts_with(other))?;
+        path.clone_into(&mut self.latest);
+        self.open.push((path.as_os_str().len(), Attributes { mode: member.mode, modified: member.modified }));
+        Ok(())
+    }
+
+    /// Gives every directory its final mode and time.
+    pub(super) fn finish(&mut self, destination: &Destination<'_>) -> Result<()> {
+        self.close_unless(destination, |_| false)?;
+        self.apply_pending(destination, |_| true)
+    }
+
+    /// Moves open directories to the pending ones, from the innermost up to one that `stays_open`.
+    fn close_unless(
+        &mut self,
+        destination: &Destination<'_>,
+        stays_open: impl Fn(&Path) -> bool,
+    ) -> Result<()> {
+        let latest = self.latest.clone();
+        let path_of = |length: usize| Path::new(OsStr::from_bytes(&latest.as_os_str().as_bytes()[..length]));
+        while let Some((length, attributes)) = self.open.pop_if(|(length, _)| !stays_open(path_of(*length))) {
+            let path = path_of(length);
+            if self.pending.insert(path.to_owned(), attributes).is_none() {
+                self.bytes += cost(path);
+            }
+            if self.bytes > PENDING_BYTES {
+                // A tar in the usual order is done with all but the directories that it is still in.
+                self.apply_pending(destination, |other| !stays_open(other))?;
+            }
         }
         Ok(())
     }
 
-    /// Gives the directories that `is_done` picks their final mode and time.
-    pub(super) fn finish(
+    fn apply_pending(
         &mut self,
         destination: &Destination<'_>,
         is_done: impl Fn(&Path) -> bool,

@@ -5,7 +5,10 @@ mod directories;
 mod links;
 mod pack;
 mod reader;
+mod sparse;
+mod taken;
 mod unpack;
+mod writer;
 
 pub use pack::{pack, pack_snapshot};
 pub use unpack::{unpack, unpack_snapshot};
@@ -14,6 +17,8 @@ pub use unpack::{unpack, unpack_snapshot};
 const BLOCK_BYTES: usize = 512;
 /// How much is moved at a time.
 const BUFFER_BYTES: usize = 128 * crate::limits::KIB;
+/// The longest name in a snapshot. With its NUL and a final slash, it fits in a long-name record.
+const SNAPSHOT_PATH_BYTES: usize = crate::limits::TAR_RECORD_BYTES as usize - 2;
 
 /// One directory of a snapshot.
 #[derive(Debug, Clone, Copy)]
@@ -38,6 +43,22 @@ impl Totals {
     /// Totals with these fields.
     pub fn new(entries: u64, bytes: u64) -> Self {
         Self { entries, bytes }
+    }
+}
+
+/// The room that a snapshot's files took on their disk, and so will need when it is restored.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Footprint {
+    /// How many files, directories and symbolic links. The further names of a file need none.
+    pub inodes: u64,
+    /// Their blocks together.
+    pub bytes: u64,
+}
+
+impl Footprint {
+    fn add(&mut self, stat: &rustix::fs::Stat) {
+        self.inodes += 1;
+        self.bytes += stat.st_blocks as u64 * 512;
     }
 }
 

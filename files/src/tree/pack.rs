@@ -1,22 +1,29 @@
-//! From a directory to a tar.
-//!
-//! `tar::Builder` does not fit: it writes the end marker when dropped, which would pass off a
-//! failed pack as a whole one.
+//! From a directory to a tar. Commands may change the directory meanwhile, and the tar is still one
+//! that can be unpacked.
 
-use std::io::{self, BufWriter, Read, Write};
+use std::fs::File;
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rustix::fs::{FileType, Stat};
 use rustix::io::Errno;
-use tar::{EntryType, Header};
+use tar::EntryType;
 
 use super::links::HardLinks;
-use super::{BLOCK_BYTES, BUFFER_BYTES, Part, Totals, padding};
+use super::sparse::{Extent, find_extents};
+use super::taken::TakenNames;
+use super::writer::{Writer, header_for, new_header, stored_bytes};
+use super::{BUFFER_BYTES, Footprint, Part, SNAPSHOT_PATH_BYTES, Totals};
 use crate::deadline::Deadline;
 use crate::disk::walk::{Visit, Walk};
 use crate::error::AtPath;
+use crate::limits::MIB;
 use crate::{EntryKind, Error, ErrorKind, Result};
+
+/// How often a file is packed if it is cut each time while it is read.
+const ATTEMPTS: usize = 3;
 
 /// Writes the contents of `dir` to `out` as a tar, in order of path.
 ///
@@ -25,162 +32,209 @@ use crate::{EntryKind, Error, ErrorKind, Result};
 pub fn pack(dir: &Path, out: impl Write) -> Result<Totals> {
     let mut packer = Packer::new(dir, out);
     packer.add_contents(b"")?;
-    packer.finish()
+    packer.out.finish().map_err(cannot_send(dir))?;
+    Ok(packer.totals)
 }
 
-/// Like [`pack`], for several directories, with hard links kept. The first member is a file of
-/// the name and content in `marker`.
-pub fn pack_snapshot(marker: (&str, &str), parts: &[Part<'_>], out: impl Write) -> Result<Totals> {
+/// Like [`pack`], for several directories, with hard links and holes kept. The first member is a
+/// file of the name and content in `marker`. It fails if the names of the files that have several
+/// take over `link_memory` bytes.
+pub fn pack_snapshot(
+    marker: (&str, &str),
+    parts: &[Part<'_>],
+    link_memory: u32,
+    out: impl Write,
+) -> Result<Footprint> {
     let mut packer = Packer::new(Path::new("/"), out);
-    let mut header = new_header(EntryType::Regular, marker.1.len() as u64);
-    header.set_mode(0o644);
-    packer.send_named(header, marker.0.as_bytes(), b"")?;
-    packer.send_content(marker.1.as_bytes(), marker.1.len() as u64, packer.dir)?;
+    packer.add_marker(marker.0, marker.1).map_err(cannot_send(packer.dir))?;
     for part in parts {
+        packer.dir = part.dir;
+        packer.snapshot = Some(Snapshot { links: HardLinks::default(), link_memory: link_memory as usize });
         let prefix = format!("{}/", part.name);
-        (packer.dir, packer.links) = (part.dir, Some(HardLinks::default()));
         let stat = rustix::fs::stat(part.dir).at(part.dir)?;
-        packer.send_header(EntryType::Directory, prefix.as_bytes(), b"", &stat)?;
+        packer.add_header(EntryType::Directory, prefix.as_bytes(), b"", &stat)?;
         packer.add_contents(prefix.as_bytes())?;
     }
-    packer.finish()
+    packer.out.finish().map_err(cannot_send(packer.dir))?;
+    Ok(packer.footprint)
 }
 
 struct Packer<'a, W: Write> {
     dir: &'a Path,
-    out: BufWriter<W>,
+    out: Writer<W>,
     buffer: Vec<u8>,
-    /// Without this, each name of a file is packed as a copy.
-    links: Option<HardLinks>,
+    /// Without this, each name of a file is packed as a copy, and holes as zeros.
+    snapshot: Option<Snapshot>,
+    taken: TakenNames,
     totals: Totals,
+    footprint: Footprint,
+}
+
+struct Snapshot {
+    links: HardLinks,
+    link_memory: usize,
 }
 
 impl<'a, W: Write> Packer<'a, W> {
     fn new(dir: &'a Path, out: W) -> Self {
-        let out = BufWriter::with_capacity(BUFFER_BYTES, out);
-        Self { dir, out, buffer: vec![0; BUFFER_BYTES], links: None, totals: Totals::default() }
+        Self {
+            dir,
+            out: Writer::new(out),
+            buffer: vec![0; BUFFER_BYTES],
+            snapshot: None,
+            taken: TakenNames::default(),
+            totals: Totals::default(),
+            footprint: Footprint::default(),
+        }
+    }
+
+    fn add_marker(&mut self, name: &str, content: &str) -> io::Result<()> {
+        let mut header = new_header(EntryType::Regular, content.len() as u64);
+        header.set_mode(0o644);
+        self.out.header(header, name.as_bytes(), b"")?;
+        self.out.content(content.as_bytes())?;
+        self.out.pad(content.len() as u64)
     }
 
     fn add_contents(&mut self, prefix: &[u8]) -> Result<()> {
         let mut walk = Walk::new(self.dir, Deadline::NEVER, |_, kind| kind != EntryKind::Other)?;
+        if self.snapshot.is_some() {
+            walk.allow_long_paths();
+        }
         while let Some(visit) = walk.next() {
             match visit {
                 Ok(visit) => self.add(prefix, &visit)?,
+                Err(error) if Errno::from_io_error(&error).is_some_and(is_gone) => {}
                 Err(error) => return Err(Error::io(error, &self.dir.join(walk.position()))),
             }
         }
         Ok(())
     }
 
-    fn finish(mut self) -> Result<Totals> {
-        self.send(&[0; 2 * BLOCK_BYTES])?;
-        self.out.flush().map_err(|error| cannot_send(self.dir, error))?;
-        Ok(self.totals)
-    }
-
+    /// Packs what has the name now, which may not be what the walk saw there.
     fn add(&mut self, prefix: &[u8], visit: &Visit<'_>) -> Result<()> {
         let path = self.dir.join(visit.relative_path);
         let name = &[prefix, visit.relative_path.as_os_str().as_bytes()].concat()[..];
-        match visit.kind {
-            EntryKind::File => {
-                let Some(file) = unless_gone(visit.open(), &path)? else {
-                    return Ok(());
-                };
-                let stat = rustix::fs::fstat(&file).at(&path)?;
-                if let Some(first) = self.links.as_mut().and_then(|links| links.earlier_name(name, &stat)) {
-                    self.send_header(EntryType::Link, name, &first, &stat)?;
-                } else if FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile {
-                    self.send_header(EntryType::Regular, name, b"", &stat)?;
-                    self.send_content(file, stat.st_size as u64, &path)?;
-                }
+        if name.len() > SNAPSHOT_PATH_BYTES {
+            let detail = format!("the path is over {SNAPSHOT_PATH_BYTES} bytes; move it up, or delete it");
+            return Err(Error::at(ErrorKind::InvalidPath, path, detail));
+        }
+        if self.taken.is_taken(name) {
+            return Ok(());
+        }
+        let Some(stat) = unless_gone(visit.stat(), &path)? else { return Ok(()) };
+        let earlier_name = self.snapshot.as_ref().and_then(|snapshot| snapshot.links.earlier_name(&stat));
+        match (FileType::from_raw_mode(stat.st_mode), earlier_name) {
+            (FileType::Directory, _) if visit.kind == EntryKind::Directory => {
+                self.footprint.add(&stat);
+                self.add_header(EntryType::Directory, &[name, b"/"].concat(), b"", &stat)
             }
-            EntryKind::Directory => {
-                if let Some(stat) = unless_gone(visit.stat(), &path)? {
-                    self.send_header(EntryType::Directory, &[name, b"/"].concat(), b"", &stat)?;
-                }
+            (FileType::RegularFile | FileType::Symlink, Some(first)) => {
+                self.taken.take(name);
+                self.add_header(EntryType::Link, name, &first, &stat)
             }
-            EntryKind::Symlink => {
-                if let Some(stat) = unless_gone(visit.stat(), &path)?
-                    && let Some(target) = unless_gone(visit.link_target(), &path)?
-                {
-                    self.send_header(EntryType::Symlink, name, &target, &stat)?;
-                }
+            (FileType::RegularFile, None) => match unless_gone(visit.open(), &path)? {
+                Some(file) => self.add_file(name, &file, &path),
+                None => Ok(()),
+            },
+            (FileType::Symlink, None) => {
+                let Some(target) = unless_gone(visit.link_target(), &path)? else { return Ok(()) };
+                self.add_header(EntryType::Symlink, name, &target, &stat)?;
+                self.footprint.add(&stat);
+                self.note_packed(name, &stat)
             }
-            EntryKind::Other => {}
+            // This includes a directory that is newer than the listing, like any other new entry.
+            _ => Ok(()),
+        }
+    }
+
+    /// A file that is cut while it is read has to be padded to the size in its header. It is then
+    /// packed again, and the later member replaces the padded one.
+    fn add_file(&mut self, name: &[u8], file: &File, path: &Path) -> Result<()> {
+        let mut stat = rustix::fs::fstat(file).at(path)?;
+        if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
+            return Ok(());
+        }
+        let mut attempts = 1;
+        while !self.add_version(name, file, &stat, path)? && attempts < ATTEMPTS {
+            stat = rustix::fs::fstat(file).at(path)?;
+            attempts += 1;
+        }
+        self.totals.entries += 1;
+        self.totals.bytes += stat.st_size as u64;
+        self.note_packed(name, &stat)
+    }
+
+    /// Returns whether the file still had all that `stat` promised.
+    fn add_version(&mut self, name: &[u8], file: &File, stat: &Stat, path: &Path) -> Result<bool> {
+        let size = stat.st_size as u64;
+        let sparse = if self.snapshot.is_some() { find_extents(file, stat).at(path)? } else { None };
+        let begun = match &sparse {
+            Some(extents) => self.out.sparse_header(name, stat, extents),
+            None => self.out.header(header_for(EntryType::Regular, size, stat), name, b""),
+        };
+        begun.map_err(cannot_send(self.dir))?;
+        let whole = 0..size;
+        let extents = sparse.as_deref().unwrap_or(std::slice::from_ref(&whole));
+        let mut is_whole = true;
+        for extent in extents {
+            is_whole &= self.add_extent(file, extent, path)?;
+        }
+        self.out.pad(stored_bytes(extents)).map_err(cannot_send(self.dir))?;
+        self.footprint.add(stat);
+        Ok(is_whole)
+    }
+
+    fn add_extent(&mut self, file: &File, extent: &Extent, path: &Path) -> Result<bool> {
+        let mut is_whole = true;
+        let mut offset = extent.start;
+        while offset < extent.end {
+            let chunk = &mut self.buffer[..(extent.end - offset).min(BUFFER_BYTES as u64) as usize];
+            let mut length = if is_whole { file.read_at(chunk, offset).at(path)? } else { 0 };
+            if length == 0 {
+                is_whole = false;
+                chunk.fill(0);
+                length = chunk.len();
+            }
+            self.out.content(&chunk[..length]).map_err(cannot_send(self.dir))?;
+            offset += length as u64;
+        }
+        Ok(is_whole)
+    }
+
+    fn add_header(&mut self, kind: EntryType, name: &[u8], target: &[u8], stat: &Stat) -> Result<()> {
+        self.totals.entries += 1;
+        self.out.header(header_for(kind, 0, stat), name, target).map_err(cannot_send(self.dir))
+    }
+
+    fn note_packed(&mut self, name: &[u8], stat: &Stat) -> Result<()> {
+        self.taken.take(name);
+        let Some(Snapshot { links, link_memory }) = &mut self.snapshot else { return Ok(()) };
+        links.remember(name, stat);
+        if links.memory() > *link_memory {
+            let detail = format!(
+                "the names of its files with hard links take over {} MiB; delete some, or use a template with more `memory`",
+                *link_memory / MIB
+            );
+            return Err(Error::at(ErrorKind::TooLarge, self.dir, detail));
         }
         Ok(())
     }
-
-    fn send_header(&mut self, kind: EntryType, name: &[u8], target: &[u8], stat: &Stat) -> Result<()> {
-        let mut header = new_header(kind, if kind.is_file() { stat.st_size as u64 } else { 0 });
-        header.set_mode(stat.st_mode & 0o7777);
-        header.set_mtime(stat.st_mtime.max(0) as u64);
-        self.send_named(header, name, target)
-    }
-
-    fn send_named(&mut self, mut header: Header, name: &[u8], target: &[u8]) -> Result<()> {
-        let fields = header.as_old_mut();
-        self.fill_name(&mut fields.name, name, EntryType::GNULongName)?;
-        self.fill_name(&mut fields.linkname, target, EntryType::GNULongLink)?;
-        header.set_cksum();
-        self.totals.entries += 1;
-        self.send(header.as_bytes())
-    }
-
-    /// Puts `name` in a header's `field`, and sends all of it ahead in a `record` if it is too long.
-    fn fill_name(&mut self, field: &mut [u8], name: &[u8], record: EntryType) -> Result<()> {
-        let fitting = name.len().min(field.len());
-        field[..fitting].copy_from_slice(&name[..fitting]);
-        if fitting == name.len() {
-            return Ok(());
-        }
-        const RECORD_NAME: &[u8] = b"././@LongLink";
-        let size_with_nul = name.len() as u64 + 1;
-        let mut header = new_header(record, size_with_nul);
-        header.as_old_mut().name[..RECORD_NAME.len()].copy_from_slice(RECORD_NAME);
-        header.set_cksum();
-        self.send(header.as_bytes())?;
-        self.send(name)?;
-        self.send(&[0; BLOCK_BYTES][..1 + padding(size_with_nul)])
-    }
-
-    /// Sends exactly the `size` that the header promised, however the file changes meanwhile.
-    fn send_content(&mut self, file: impl Read, size: u64, path: &Path) -> Result<()> {
-        let mut content = file.chain(io::repeat(0));
-        let mut left = size;
-        while left > 0 {
-            let chunk = &mut self.buffer[..left.min(BUFFER_BYTES as u64) as usize];
-            content.read_exact(chunk).at(path)?;
-            self.out.write_all(chunk).map_err(|error| cannot_send(self.dir, error))?;
-            left -= chunk.len() as u64;
-        }
-        self.totals.bytes += size;
-        self.send(&[0; BLOCK_BYTES][..padding(size)])
-    }
-
-    fn send(&mut self, bytes: &[u8]) -> Result<()> {
-        self.out.write_all(bytes).map_err(|error| cannot_send(self.dir, error))
-    }
 }
 
-fn new_header(kind: EntryType, size: u64) -> Header {
-    let mut header = Header::new_gnu();
-    header.set_entry_type(kind);
-    header.set_size(size);
-    header.set_mode(0);
-    header.set_uid(0);
-    header.set_gid(0);
-    header
-}
-
-/// An entry that was deleted after the walk saw it is simply left out.
+/// An entry that was deleted or replaced after it was seen is left out.
 fn unless_gone<T>(result: Result<T, Errno>, path: &Path) -> Result<Option<T>> {
     match result {
-        Err(Errno::NOENT) => Ok(None),
+        Err(errno) if is_gone(errno) => Ok(None),
         result => result.map(Some).at(path),
     }
 }
 
-fn cannot_send(dir: &Path, error: io::Error) -> Error {
-    Error::at(ErrorKind::Io, dir, format!("its tar could not be sent ({error}); try again"))
+/// Besides "not found", these say that a directory, a file or a link has become something else.
+fn is_gone(errno: Errno) -> bool {
+    matches!(errno, Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NXIO | Errno::INVAL)
+}
+
+fn cannot_send(dir: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| Error::at(ErrorKind::Io, dir, format!("its tar could not be sent ({error}); try again"))
 }

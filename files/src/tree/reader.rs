@@ -7,8 +7,10 @@ use std::fmt::Display;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use tar::{EntryType, Header, PaxExtensions};
+use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header, PaxExtensions};
 
+use super::sparse::{Extent, MOST_EXTENTS};
+use super::writer::stored_bytes;
 use super::{BLOCK_BYTES, BUFFER_BYTES, padding};
 use crate::limits::TAR_RECORD_BYTES;
 use crate::{Error, ErrorKind, Result};
@@ -18,7 +20,12 @@ pub(super) struct Member {
     pub(super) kind: EntryType,
     pub(super) name: Vec<u8>,
     pub(super) link_target: Vec<u8>,
+    /// The length of its content in the tar.
     pub(super) size: u64,
+    /// The length of its file, which is greater if that has holes.
+    pub(super) file_size: u64,
+    /// Where in the file the content goes, in order.
+    pub(super) extents: Vec<Extent>,
     pub(super) mode: u32,
     /// In seconds since 1970.
     pub(super) modified: i64,
@@ -63,28 +70,62 @@ impl<'a, R: Read> Reader<'a, R> {
                 }
                 EntryType::XGlobalHeader => _ = self.record(&header)?,
                 _ => {
-                    return member(&header, overrides).map(Some).map_err(|_| self.malformed());
+                    let mut member = member(&header, overrides).map_err(|_| self.malformed())?;
+                    if member.kind == EntryType::GNUSparse {
+                        self.read_extents(&header, &mut member)?;
+                    }
+                    return Ok(Some(member));
                 }
             }
         }
     }
 
-    /// Gives `sink` the content of the latest member, which is `size` long.
-    pub(super) fn content(&mut self, size: u64, mut sink: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        let mut left = size;
-        while left > 0 {
+    /// Gives `sink` each piece of the latest member's content, with its offset in the file.
+    pub(super) fn content(
+        &mut self,
+        member: &Member,
+        mut sink: impl FnMut(&[u8], u64) -> Result<()>,
+    ) -> Result<()> {
+        for extent in &member.extents {
+            self.extent(extent, &mut sink)?;
+        }
+        self.fill(&mut [0; BLOCK_BYTES][..padding(member.size)])
+    }
+
+    fn extent(&mut self, extent: &Extent, mut sink: impl FnMut(&[u8], u64) -> Result<()>) -> Result<()> {
+        let mut offset = extent.start;
+        while offset < extent.end {
             let buffer = match self.input.fill_buf() {
                 Ok([]) => return Err(self.cut_short()),
                 Ok(buffer) => buffer,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) => return Err(self.cannot_receive(error)),
             };
-            let length = left.min(buffer.len() as u64) as usize;
-            sink(&buffer[..length])?;
+            let length = (extent.end - offset).min(buffer.len() as u64) as usize;
+            sink(&buffer[..length], offset)?;
             self.input.consume(length);
-            left -= length as u64;
+            offset += length as u64;
         }
-        self.fill(&mut [0; BLOCK_BYTES][..padding(size)])
+        Ok(())
+    }
+
+    /// Reads a sparse member's list of extents, which begins in its header and may go on after it.
+    fn read_extents(&mut self, header: &Header, member: &mut Member) -> Result<()> {
+        let fields = header.as_gnu().ok_or_else(|| self.bad_extents())?;
+        member.file_size = fields.real_size().map_err(|_| self.bad_extents())?;
+        member.extents.clear();
+        add_extents(&fields.sparse, member).ok_or_else(|| self.bad_extents())?;
+        let mut is_extended = fields.is_extended();
+        while is_extended {
+            let mut block = GnuExtSparseHeader::new();
+            self.fill(block.as_mut_bytes())?;
+            add_extents(block.sparse(), member).ok_or_else(|| self.bad_extents())?;
+            is_extended = block.is_extended();
+        }
+        if stored_bytes(&member.extents) != member.size || i64::try_from(member.file_size).is_err() {
+            return Err(self.bad_extents());
+        }
+        Ok(())
     }
 
     /// `None` for a block of zeros.
@@ -134,7 +175,9 @@ impl<'a, R: Read> Reader<'a, R> {
                 }
                 b"mtime" => overrides.modified = whole_part().and_then(|digits| digits.parse().ok()),
                 key if key.starts_with(b"GNU.sparse.") => {
-                    return Err(self.invalid("has a sparse member, which is not supported"));
+                    return Err(
+                        self.invalid("has a sparse member in pax format, and only GNU's is supported")
+                    );
                 }
                 _ => {}
             }
@@ -157,6 +200,10 @@ impl<'a, R: Read> Reader<'a, R> {
         self.invalid("stops before its end marker")
     }
 
+    fn bad_extents(&self) -> Error {
+        self.invalid(format!("has a sparse member that is malformed, or has over {MOST_EXTENTS} parts"))
+    }
+
     fn malformed(&self) -> Error {
         self.invalid("has a malformed header")
     }
@@ -167,7 +214,22 @@ impl<'a, R: Read> Reader<'a, R> {
     }
 }
 
+/// Gives `None` unless the extents are in order, inside the file, and not too many.
+fn add_extents(fields: &[GnuSparseHeader], member: &mut Member) -> Option<()> {
+    for field in fields.iter().filter(|field| !field.is_empty()) {
+        let start = field.offset().ok()?;
+        let end = start.checked_add(field.length().ok()?)?;
+        let previous_end = member.extents.last().map_or(0, |previous| previous.end);
+        if start < previous_end || end > member.file_size || member.extents.len() >= MOST_EXTENTS {
+            return None;
+        }
+        member.extents.push(start..end);
+    }
+    Some(())
+}
+
 fn member(header: &Header, overrides: Overrides) -> io::Result<Member> {
+    let size = overrides.size.map_or_else(|| header.entry_size(), Ok)?;
     Ok(Member {
         kind: header.entry_type(),
         name: overrides.name.unwrap_or_else(|| header.path_bytes().into_owned()),
@@ -175,7 +237,9 @@ fn member(header: &Header, overrides: Overrides) -> io::Result<Member> {
             .link_target
             .or_else(|| header.link_name_bytes().map(Into::into))
             .unwrap_or_default(),
-        size: overrides.size.map_or_else(|| header.entry_size(), Ok)?,
+        size,
+        file_size: size,
+        extents: std::iter::once(0..size).collect(),
         mode: header.mode()? & 0o7777,
         // The cast restores a time before 1970, which GNU tar stores in two's complement.
         modified: overrides.modified.map_or_else(|| header.mtime().map(|time| time as i64), Ok)?,

@@ -14,9 +14,11 @@ use tar::EntryType;
 use super::destination::{Destination, modified_at};
 use super::directories::Directories;
 use super::reader::{Member, Reader};
-use super::{Part, Totals};
+use super::sparse::write_unless_zero;
+use super::{Part, SNAPSHOT_PATH_BYTES, Totals};
 use crate::disk::lock::NameLock;
 use crate::disk::staged::{Staged, place};
+use crate::limits::PATH_BYTES;
 use crate::{Error, Result};
 
 /// Unpacks the tar in `input` over `dir`, which is made if need be. No member can reach outside it.
@@ -28,14 +30,15 @@ pub fn unpack(input: impl Read, dir: &Path) -> Result<Totals> {
 }
 
 /// Like [`unpack`], for what [`super::pack_snapshot`] wrote, less the member named `marker`.
-/// Setuid and setgid are kept, and runs of zeros become holes.
+/// Setuid and setgid are kept, blocks of zeros become holes, and paths may be longer than Linux names.
 pub fn unpack_snapshot(input: impl Read, marker: &str, parts: &[Part<'_>]) -> Result<Totals> {
     unpack_parts(input, marker, parts, true)
 }
 
 fn unpack_parts(input: impl Read, marker: &str, parts: &[Part<'_>], is_snapshot: bool) -> Result<Totals> {
+    let longest_name = if is_snapshot { SNAPSHOT_PATH_BYTES } else { PATH_BYTES };
     let unpackers = parts.iter().map(|part| {
-        let destination = Destination::create(part.dir)?;
+        let destination = Destination::create(part.dir, longest_name)?;
         let (directories, totals) = Default::default();
         Ok(Unpacker { name: part.name, is_snapshot, destination, directories, totals })
     });
@@ -44,8 +47,11 @@ fn unpack_parts(input: impl Read, marker: &str, parts: &[Part<'_>], is_snapshot:
     let mut outcome = distribute(Reader::new(input, first.dir), marker, &mut unpackers);
     let mut totals = Totals::default();
     for mut unpacker in unpackers {
-        outcome = outcome.and(unpacker.directories.finish(&unpacker.destination, |_| true));
-        totals = Totals::new(totals.entries + unpacker.totals.entries, totals.bytes + unpacker.totals.bytes);
+        outcome = outcome.and(unpacker.directories.finish(&unpacker.destination));
+        totals = Totals::new(
+            totals.entries + unpacker.totals.entries,
+            totals.bytes.saturating_add(unpacker.totals.bytes),
+        );
     }
     outcome.map(|()| totals)
 }
@@ -57,7 +63,7 @@ fn distribute(mut reader: Reader<'_, impl Read>, marker: &str, unpackers: &mut [
         if let Some(unpacker) = unpackers.iter_mut().find(|unpacker| path.starts_with(unpacker.name)) {
             unpacker.unpack_member(member, &mut reader)?;
         } else if path == Path::new(marker) || path.as_os_str().is_empty() {
-            reader.content(member.size, |_| Ok(()))?;
+            reader.content(&member, |_, _| Ok(()))?;
         } else {
             return Err(unpackers[0].outsider(&path));
         }
@@ -97,7 +103,9 @@ impl Unpacker<'_> {
             // The destination's own mode is not the tar's to set.
             EntryType::Directory if is_destination => return Ok(()),
             _ if is_destination => return refuse("has no name"),
-            EntryType::Regular | EntryType::Continuous => self.unpack_file(&path, member, reader)?,
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                self.unpack_file(&path, member, reader)?
+            }
             EntryType::Directory => self.directories.begin(&self.destination, &path, member)?,
             EntryType::Symlink | EntryType::Link
                 if member.link_target.is_empty() || member.link_target.contains(&0) =>
@@ -112,7 +120,7 @@ impl Unpacker<'_> {
                 self.unpack_hard_link(&path, &original)
                     .map_err(|error| self.destination.failure(error, &path))?;
             }
-            _ => return refuse("is of a kind that is not supported, such as a sparse file"),
+            _ => return refuse("is of a kind that is not supported"),
         }
         self.totals.entries += 1;
         Ok(())
@@ -127,16 +135,22 @@ impl Unpacker<'_> {
         let failed = |error| self.destination.failure(error, path);
         let (parent, name) = self.destination.prepare(path).map_err(failed)?;
         let staged = Staged::create(parent.as_fd()).map_err(failed)?;
-        let mut offset = 0;
-        reader.content(member.size, |chunk| {
-            let (start, end) = (offset, offset + chunk.len() as u64);
-            offset = end;
-            // A sparse file must fit in the room that it took before.
-            let is_hole = self.is_snapshot && end < member.size && chunk.iter().all(|&byte| byte == 0);
-            if is_hole { Ok(()) } else { staged.file().write_all_at(chunk, start).map_err(failed) }
+        let file = staged.file();
+        reader.content(member, |data, offset| {
+            // A snapshot of format 1 has zeros for holes, and must fit in the room that it took before.
+            let written = if self.is_snapshot {
+                write_unless_zero(file, data, offset)
+            } else {
+                file.write_all_at(data, offset)
+            };
+            written.map_err(failed)
         })?;
+        // It is still too short if it ends in a hole.
+        if file.metadata().map_err(failed)?.len() < member.file_size {
+            file.set_len(member.file_size).map_err(failed)?;
+        }
         install(staged, &parent, name, member).map_err(failed)?;
-        self.totals.bytes += member.size;
+        self.totals.bytes = self.totals.bytes.saturating_add(member.file_size);
         Ok(())
     }
 

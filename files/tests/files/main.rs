@@ -8,6 +8,7 @@ mod grep;
 mod paths;
 mod properties;
 mod read;
+mod snapshot;
 mod support;
 mod tree;
 mod untrusted_tar;

@@ -116,7 +116,9 @@ fn a_file_that_changes_size_does_not_corrupt_the_tar() {
         source.file("b", "after");
         let mut out = Resizing { file, length, tar: Vec::new() };
         pack(source.root(), &mut out).unwrap();
-        assert_eq!(unpack(&out.tar[..], copy.root()), Ok(Totals::new(2, MIB as u64 + 5)));
+        unpack(&out.tar[..], copy.root()).unwrap();
+        // It is as it was before or after the change, and never padded.
+        assert!(fs::read(copy.path("a")).unwrap() == vec![1; MIB.min(length as usize)]);
         assert_eq!(text(&copy.path("b")), "after");
     }
 }

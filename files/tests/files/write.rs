@@ -124,3 +124,14 @@ fn a_reader_sees_the_old_file_or_the_new_one() {
         }
     });
 }
+
+#[test]
+fn a_write_keeps_extended_attributes() {
+    let scratch = Scratch::new();
+    let path = scratch.file("tagged", "old");
+    rustix::fs::setxattr(&path, "user.origin", b"orchard", rustix::fs::XattrFlags::empty()).unwrap();
+    berth_files::disk::write(&path, b"new").unwrap();
+    let mut value = [0_u8; 7];
+    rustix::fs::getxattr(&path, "user.origin", &mut value[..]).unwrap();
+    assert_eq!(&value, b"orchard");
+}

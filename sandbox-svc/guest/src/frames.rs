@@ -1,7 +1,7 @@
-//! Length-prefixed messages and file descriptors over a Unix socket.
+//! Length-prefixed messages, and file descriptors that go with them over a Unix socket.
 
 use std::{
-    io::{self, IoSlice, IoSliceMut},
+    io::{self, IoSlice, IoSliceMut, Read},
     mem::MaybeUninit,
     os::fd::{BorrowedFd, OwnedFd},
 };
@@ -28,6 +28,18 @@ pub(crate) fn take<M: Message + Default>(buffer: &mut Vec<u8>) -> io::Result<Opt
     let (message, length) = (M::decode(body)?, HEADER_BYTES + body.len());
     buffer.drain(..length);
     Ok(Some(message))
+}
+
+/// Reads the next message of a file.
+pub(crate) fn read<M: Message + Default>(file: &mut impl Read) -> io::Result<M> {
+    let mut header = [0; HEADER_BYTES];
+    file.read_exact(&mut header)?;
+    let length = u64::from(u32::from_le_bytes(header));
+    let mut body = Vec::new();
+    if (file.take(length).read_to_end(&mut body)? as u64) < length {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(M::decode(body.as_slice())?)
 }
 
 /// Sends all the descriptors with some of `data`, and returns how much.

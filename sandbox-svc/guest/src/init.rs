@@ -25,6 +25,7 @@ use tokio::{
 
 use crate::{
     api::{Api, Tunnels},
+    budget::Budget,
     disk::DiskWatch,
     ledger::Ledger,
     link,
@@ -58,8 +59,9 @@ pub(crate) fn main(settings: GuestSettings) -> io::Result<()> {
         let threads = UserThreads::start()?;
         let disk = DiskWatch::start(&settings)?;
         let processes = Processes::start(&settings, ledger.clone(), threads.clone(), disk.clone());
-        serve(Api::new(processes, ledger, threads, disk, Tunnels::listen().await?), settings.exit_unlinked)
-            .await
+        let budget = Budget::new(settings.memory_bytes);
+        let tunnels = Tunnels::listen(budget.connections.clone()).await?;
+        serve(Api::new(processes, ledger, threads, disk, tunnels, budget), settings.exit_unlinked).await
     })
 }
 
@@ -114,5 +116,8 @@ async fn serve(api: Api, exit_unlinked: Option<Duration>) -> io::Result<()> {
     let _ = timeout(SHUTDOWN_STEP, api.processes.shut_down()).await;
     closing.send_replace(true);
     let _ = timeout(SHUTDOWN_STEP, async { while links.join_next().await.is_some() {} }).await;
+    if let Err(cause) = api.processes.save_unread_output() {
+        eprintln!("berth-guest: cannot save the output that is unread: {cause}");
+    }
     Ok(())
 }

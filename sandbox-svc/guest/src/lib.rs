@@ -7,6 +7,7 @@
 //! All three are uid 0, out of reach of the commands, which are uid 1000.
 
 mod api;
+mod budget;
 mod cgroup;
 mod disk;
 mod frames;

@@ -29,6 +29,8 @@ use crate::{api::Api, frames};
 /// The relay can be started before PID 1 listens.
 const BOOT_WAIT: Duration = Duration::from_secs(10);
 const MAX_CALLS: u32 = 4096;
+/// A stream queues its next piece of data only once the one before has shrunk to this.
+const SEND_BUFFER_BYTES: usize = 64 << 10;
 
 fn socket_path() -> PathBuf {
     Path::new(RUN_FOLDER).join("link")
@@ -92,10 +94,11 @@ pub(crate) async fn serve(
         .initial_stream_window_size(limits::STREAM_WINDOW)
         .initial_connection_window_size(limits::CONNECTION_WINDOW)
         .max_frame_size(limits::FRAME_BYTES)
+        .max_send_buf_size(SEND_BUFFER_BYTES)
         .max_concurrent_streams(MAX_CALLS)
         .max_pending_accept_reset_streams(MAX_CALLS as usize)
         .auto_date_header(false)
-        .serve_connection(TokioIo::new(stream), service_fn(move |request| api.route(request)));
+        .serve_connection(TokioIo::new(stream), service_fn(move |request| api.clone().route(request)));
     tokio::pin!(connection);
     tokio::select! {
         served = connection.as_mut() => served.map_err(io::Error::other),

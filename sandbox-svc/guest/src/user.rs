@@ -10,7 +10,15 @@ use std::{
     thread,
 };
 
-use berth_proto::{error, sandbox::USER_ID, v1::Reason};
+use berth_proto::{
+    error,
+    sandbox::{RESERVE_GROUP_ID, USER_ID},
+    v1::Reason,
+};
+use rustix::{
+    process::Gid,
+    thread::{CapabilitySet, capabilities, set_capabilities, set_thread_groups},
+};
 use tokio::sync::oneshot;
 use tonic::Status;
 
@@ -96,6 +104,17 @@ where
     let (reply, result) = oneshot::channel();
     let panicked = |_| Err(error(Reason::Internal, "the guest failed during a file operation"));
     (Box::new(move || drop(reply.send(work()))), async move { result.await.unwrap_or_else(panicked) })
+}
+
+/// Lets this thread, which must end afterwards, restore whatever a snapshot could save: files in
+/// folders that their owner has locked, and a disk that was full to its last block. A runtime that
+/// refuses these rights can still restore all other snapshots.
+pub(crate) fn gain_rights_to_restore() {
+    let _ = set_thread_groups(&[Gid::from_raw(RESERVE_GROUP_ID)]);
+    if let Ok(mut sets) = capabilities(None) {
+        sets.effective |= CapabilitySet::DAC_OVERRIDE;
+        let _ = set_capabilities(None, sets);
+    }
 }
 
 /// Affects this thread alone. The kernel suspends its file capabilities while the id is not 0.

@@ -10,13 +10,13 @@ use berth_proto::{
     error, limits, may_have_run, reason_of,
     v1::{Reason, Role, SandboxRef},
 };
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 use tonic::{Status, Streaming};
 
-use super::check;
+use super::{check, slices::Sliced};
 use crate::{
     access::{Grant, Tenant},
     audit::{Audit, Pending, failure, mask},
@@ -183,11 +183,14 @@ impl Call {
         rest: Streaming<Q>,
     ) -> Result<R, Status>
     where
-        Q: Message + 'static,
+        Q: Message + Sliced + 'static,
         R: Message + Default + 'static,
     {
         let lease = self.sandboxes.lease(target, Use::Work).await?;
-        let messages = stream::iter([Ok(first)]).chain(rest.map(check::piece));
+        let rest = rest
+            .map(check::piece)
+            .map_ok(|message| stream::iter(message.sliced().into_iter().map(Ok::<Q, Status>)));
+        let messages = stream::iter([Ok(first)]).chain(rest.try_flatten().boxed());
         lease.link().feed(method, messages, GUEST_PATIENCE).await
     }
 

@@ -12,6 +12,7 @@ mod network;
 mod page;
 mod processes;
 mod sandboxes;
+mod slices;
 mod snapshots;
 
 use std::sync::Arc;

@@ -33,6 +33,8 @@ enum Wanted {
     /// Each with the size of the member.
     PaxRecords(u64),
     Format(u64),
+    /// A block of a sparse member's extents, with the size of the content that follows the last.
+    Extents(u64),
     SecondEndBlock,
     Ended,
     Broken,
@@ -45,7 +47,7 @@ impl Examiner {
             let skipped = self.skip.min(data.len() as u64);
             (self.skip, data) = (self.skip - skipped, &data[skipped as usize..]);
             let length = match self.wanted {
-                Wanted::Header | Wanted::SecondEndBlock => BLOCK,
+                Wanted::Header | Wanted::Extents(_) | Wanted::SecondEndBlock => BLOCK,
                 Wanted::PaxRecords(size) => size.min(PAX_BYTES as u64) as usize,
                 Wanted::Format(size) => size.min(FORMAT_BYTES as u64) as usize,
                 Wanted::Ended | Wanted::Broken => return,
@@ -74,6 +76,11 @@ impl Examiner {
                 self.format = Some(str::from_utf8(bytes).ok()?.trim().into());
                 size
             }
+            Wanted::Extents(size) => {
+                let mut block = tar::GnuExtSparseHeader::new();
+                block.as_mut_bytes().copy_from_slice(bytes);
+                return Some(if block.is_extended() { self.wanted } else { self.skip_content(size) });
+            }
             _ => return Some(Wanted::Ended),
         };
         self.skip = size.next_multiple_of(BLOCK as u64) - bytes.len() as u64;
@@ -94,23 +101,30 @@ impl Examiner {
         let name = header.path_bytes();
         Some(if header.entry_type().is_pax_local_extensions() {
             Wanted::PaxRecords(size)
+        } else if header.entry_type().is_gnu_sparse() && header.as_gnu()?.is_extended() {
+            Wanted::Extents(size)
         } else if name.strip_prefix(b"./").unwrap_or(&name) == SNAPSHOT_MARKER.as_bytes() {
             Wanted::Format(size)
         } else {
-            self.skip = size.next_multiple_of(BLOCK as u64);
-            Wanted::Header
+            self.skip_content(size)
         })
+    }
+
+    fn skip_content(&mut self, size: u64) -> Wanted {
+        self.skip = size.next_multiple_of(BLOCK as u64);
+        Wanted::Header
     }
 
     /// Returns whether it is a plain tar, and not an export.
     pub(super) fn finish(self) -> Result<bool, Status> {
-        let known = SNAPSHOT_FORMAT.trim();
+        let is_known =
+            |format: &str| format.parse().is_ok_and(|format| (1..=SNAPSHOT_FORMAT).contains(&format));
         let fault = match (self.wanted, self.format, &self.start[..]) {
             (Wanted::Ended, None, _) => return Ok(true),
-            (Wanted::Ended, Some(format), _) if format == known => return Ok(false),
+            (Wanted::Ended, Some(format), _) if is_known(&format) => return Ok(false),
             (Wanted::Ended, Some(format), _) => {
                 let message = format!(
-                    "the snapshot has format {format:?}, and this Berth reads {known}; upgrade Berth"
+                    "the snapshot has format {format:?}, and this Berth reads up to {SNAPSHOT_FORMAT}; upgrade Berth"
                 );
                 return Err(error(Reason::InvalidArchive, message));
             }
@@ -137,8 +151,7 @@ mod tests {
     fn export() -> Vec<u8> {
         let mut archive = tar::Builder::new(Vec::new());
         archive.append_pax_extensions([("size", &b"700"[..])]).unwrap();
-        for (name, content) in [("workspace/a", &[7; 700][..]), (SNAPSHOT_MARKER, SNAPSHOT_FORMAT.as_bytes())]
-        {
+        for (name, content) in [("workspace/a", &[7; 700][..]), (SNAPSHOT_MARKER, b"1\n")] {
             let mut header = tar::Header::new_ustar();
             header.set_size(content.len() as u64);
             archive.append_data(&mut header, name, content).unwrap();

@@ -8,7 +8,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{
     Api, Replies, Reply,
-    paths::{failed, failed_change, resolve},
+    paths::{failed, failed_change, is_in_tmp, resolve},
 };
 
 const DEFAULT_READ_LINES: u64 = 2000;
@@ -30,8 +30,15 @@ impl Api {
         bytes: usize,
         request_id: Option<&str>,
     ) -> Result<(), Status> {
-        if bytes == 0 || path.starts_with("/tmp/") && !path.contains("..") {
+        if bytes == 0 {
             return Ok(());
+        }
+        if path.starts_with("/tmp/") {
+            // A link there may lead to the disk.
+            let path = path.to_owned();
+            if self.threads.run(move || Ok(is_in_tmp(&resolve(&path)?))).await? {
+                return Ok(());
+            }
         }
         let reserved = self.disk.reserve(bytes as u64).await;
         reserved.or_else(

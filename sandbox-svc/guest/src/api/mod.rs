@@ -23,14 +23,10 @@ use berth_proto::{
 };
 use futures_util::stream::BoxStream;
 use hyper::body::Incoming;
-use tonic::{
-    Response, Status,
-    body::Body,
-    codegen::{BoxFuture, Service},
-};
+use tonic::{Response, Status, body::Body, codegen::Service};
 
 pub(crate) use self::tunnel::Tunnels;
-use crate::{disk::DiskWatch, ledger::Ledger, process::Processes, user::UserThreads};
+use crate::{budget::Budget, disk::DiskWatch, ledger::Ledger, process::Processes, user::UserThreads};
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
@@ -43,6 +39,7 @@ pub(crate) struct Api {
     threads: UserThreads,
     disk: DiskWatch,
     tunnels: Arc<Tunnels>,
+    budget: Arc<Budget>,
 }
 
 impl Api {
@@ -52,6 +49,7 @@ impl Api {
         threads: UserThreads,
         disk: DiskWatch,
         tunnels: Tunnels,
+        budget: Budget,
     ) -> Self {
         Self {
             processes,
@@ -60,23 +58,30 @@ impl Api {
             threads,
             disk,
             tunnels: Arc::new(tunnels),
+            budget: Arc::new(budget),
         }
     }
 
-    pub(crate) fn route(
-        &self,
+    pub(crate) async fn route(
+        self,
         request: http::Request<Incoming>,
-    ) -> BoxFuture<http::Response<Body>, Infallible> {
-        let api = self.clone();
-        match request.uri().path().split('/').nth(1) {
+    ) -> Result<http::Response<Body>, Infallible> {
+        let budget = self.budget.clone();
+        Ok(budget.serve(request, |request| self.dispatch(request)).await)
+    }
+
+    async fn dispatch(self, request: http::Request<Body>) -> http::Response<Body> {
+        let call = match request.uri().path().split('/').nth(1) {
             Some(process_service_server::SERVICE_NAME) => {
-                ProcessServiceServer::new(api).max_decoding_message_size(MESSAGE_BYTES).call(request)
+                ProcessServiceServer::new(self).max_decoding_message_size(MESSAGE_BYTES).call(request)
             }
             Some(file_service_server::SERVICE_NAME) => {
                 self.processes.clock.touch();
-                FileServiceServer::new(api).max_decoding_message_size(MESSAGE_BYTES).call(request)
+                FileServiceServer::new(self).max_decoding_message_size(MESSAGE_BYTES).call(request)
             }
-            _ => GuestServiceServer::new(api).max_decoding_message_size(MESSAGE_BYTES).call(request),
-        }
+            _ => GuestServiceServer::new(self).max_decoding_message_size(MESSAGE_BYTES).call(request),
+        };
+        let Ok(response) = call.await;
+        response
     }
 }

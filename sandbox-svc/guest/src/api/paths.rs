@@ -25,6 +25,12 @@ pub(crate) fn is_writable(path: &Path) -> bool {
         && !path.components().any(|part| part == Component::ParentDir)
 }
 
+/// Whether a file at `path` would be in `/tmp`, once links are followed.
+pub(super) fn is_in_tmp(path: &Path) -> bool {
+    let existing = path.ancestors().find(|ancestor| ancestor.symlink_metadata().is_ok());
+    existing.and_then(|existing| existing.canonicalize().ok()).is_some_and(|real| real.starts_with("/tmp"))
+}
+
 pub(crate) fn failed(cause: Error) -> Status {
     error(reason(&cause), cause.to_string())
 }

@@ -12,7 +12,12 @@ use futures_util::{StreamExt, stream};
 use tonic::{Request, Response, Status};
 
 use super::{Api, Replies, Reply};
-use crate::process::Process;
+use crate::{budget::Share, process::Process};
+
+/// What a reader is sent at a time once there are many. A `Run` with less output is not counted.
+const SMALL_CHUNK_BYTES: usize = 32 << 10;
+/// A reader that has stalled holds this many chunks, in the buffers of gRPC and HTTP/2.
+const CHUNKS_HELD: usize = 4;
 
 #[tonic::async_trait]
 impl ProcessService for Api {
@@ -29,8 +34,12 @@ impl ProcessService for Api {
         };
         let (process, repeated) = self.processes.admit(start, stdin)?;
         process.ended().await?;
+        // The reply is one copy of the output, and its encoding another.
+        let bytes = process.state().log.memory();
+        let share =
+            if bytes > SMALL_CHUNK_BYTES { Some(self.budget.calls.wait_for(2 * bytes).await?) } else { None };
         let output = process.state().log.read(0, usize::MAX);
-        Ok(Response::new(RunResponse { process: Some(process.describe()), output, repeated }))
+        Ok(holding(share, RunResponse { process: Some(process.describe()), output, repeated }))
     }
 
     async fn start(&self, request: Request<StartRequest>) -> Reply<StartResponse> {
@@ -44,6 +53,8 @@ impl ProcessService for Api {
     async fn attach(&self, request: Request<AttachRequest>) -> Reply<Self::AttachStream> {
         let AttachRequest { process_id, offset, .. } = request.into_inner();
         let process = self.processes.get(&process_id)?;
+        let chunk_bytes = if self.budget.output.is_half_free() { CHUNK_BYTES } else { SMALL_CHUNK_BYTES };
+        let share = self.budget.output.take(CHUNKS_HELD * chunk_bytes).await?;
         let state = process.state();
         // The length of a lost command's output is not known.
         let lost = state.end().is_some_and(|end| end.kind() == EndKind::Lost);
@@ -54,8 +65,8 @@ impl ProcessService for Api {
             );
             return Err(error(Reason::OffsetPastEnd, message));
         }
-        let reader = Reader { process: process.clone(), offset, first: true };
-        Ok(Response::new(stream::try_unfold(Some(reader), Reader::next).boxed()))
+        let reader = Reader { process: process.clone(), offset, chunk_bytes, first: true };
+        Ok(holding(Some(share), stream::try_unfold(Some(reader), Reader::next).boxed()))
     }
 
     async fn acknowledge(&self, request: Request<AcknowledgeRequest>) -> Reply<AcknowledgeResponse> {
@@ -99,24 +110,34 @@ impl ProcessService for Api {
     }
 }
 
+/// The budget keeps `share` taken until the reply has been sent.
+fn holding<T>(share: Option<Share>, reply: T) -> Response<T> {
+    let mut response = Response::new(reply);
+    if let Some(share) = share {
+        response.extensions_mut().insert(Arc::new(share));
+    }
+    response
+}
+
 struct Reader {
     process: Arc<Process>,
     offset: u64,
+    chunk_bytes: usize,
     first: bool,
 }
 
 impl Reader {
     async fn next(reader: Option<Self>) -> Result<Option<(AttachResponse, Option<Self>)>, Status> {
-        let Some(Self { process, offset, first }) = reader else { return Ok(None) };
+        let Some(Self { process, offset, chunk_bytes, first }) = reader else { return Ok(None) };
         process.until(|state| first || state.log.length() > offset || state.end().is_some()).await?;
-        let output = process.state().log.read(offset, CHUNK_BYTES);
+        let output = process.state().log.read(offset, chunk_bytes);
         let offset = output.last().map_or(offset, Output::next_offset);
         let last = process.state().end().is_some() && offset >= process.state().log.length();
         let described = (first || last).then(|| process.describe()).map(|mut described| {
             described.end = described.end.filter(|_| last);
             described
         });
-        let rest = (!last).then_some(Self { process, offset, first: false });
+        let rest = (!last).then_some(Self { process, offset, chunk_bytes, first: false });
         Ok(Some((AttachResponse { output, process: described }, rest)))
     }
 }

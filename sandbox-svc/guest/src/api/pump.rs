@@ -32,11 +32,11 @@ pub(super) async fn produce<T>(
 }
 
 impl Api {
-    /// Has `work` read `chunks`, which it will store at `path`, within the disk limit.
-    pub(super) async fn consume<T: Send + 'static>(
+    /// Has `work` read `chunks`, once `reserve` has found room on the disk for each.
+    pub(super) async fn consume<T: Send + 'static, F: Future<Output = Result<(), Status>>>(
         &self,
-        path: &str,
         mut chunks: impl Stream<Item = Result<Bytes, Status>> + Unpin,
+        reserve: impl Fn(usize) -> F,
         work: impl FnOnce(ChunkReader) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
         let _active = self.disk.activity();
@@ -44,7 +44,7 @@ impl Api {
         let done = run_alone(move || work(ChunkReader { receiver, chunk: Bytes::new() }))?;
         let feed = async move {
             while let Some(data) = chunks.try_next().await? {
-                self.reserve(path, data.len(), None).await?;
+                reserve(data.len()).await?;
                 if sender.send(data).await.is_err() {
                     break;
                 }

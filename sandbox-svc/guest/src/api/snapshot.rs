@@ -14,7 +14,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tonic::{Status, Streaming};
 
 use super::{Api, Replies, paths::failed, pump};
-use crate::user::set_file_ids;
+use crate::user::{gain_rights_to_restore, set_file_ids};
 
 fn parts() -> Vec<Part<'static>> {
     let name = |folder: &'static str| if folder == HOME { "home" } else { &folder[1..] };
@@ -23,10 +23,13 @@ fn parts() -> Vec<Part<'static>> {
 
 impl Api {
     pub(super) async fn send_snapshot(&self) -> Result<Replies<Chunk>, Status> {
-        let chunks = pump::produce(|out| {
+        let (disk, link_memory) = (self.disk.clone(), self.budget.link_memory);
+        let chunks = pump::produce(move |out| {
             // A file that its owner may not read is saved too. The walk follows no link.
             set_file_ids(0);
-            tree::pack_snapshot((SNAPSHOT_MARKER, SNAPSHOT_FORMAT), &parts(), out).map_err(failed)
+            let marker = (SNAPSHOT_MARKER, &*format!("{SNAPSHOT_FORMAT}\n"));
+            let footprint = tree::pack_snapshot(marker, &parts(), link_memory, out).map_err(failed)?;
+            disk.check_restorable(footprint)
         });
         Ok(chunks.await?.map_ok(|data| Chunk { data }).boxed())
     }
@@ -36,12 +39,15 @@ impl Api {
         let parts = if first.plain { vec![Part { name: "", dir: Path::new(WORKSPACE) }] } else { parts() };
         let chunks = stream::iter([Ok(first.data)]).chain(messages.map_ok(|message| message.data));
         let unpack = move |tar| {
+            gain_rights_to_restore();
             tree::unpack_snapshot(tar, SNAPSHOT_MARKER, &parts).map_err(failed)?;
             // The files that these replace are about to be deleted.
             let synced = std::fs::File::open(WORKSPACE).and_then(|folder| Ok(rustix::fs::syncfs(folder)?));
             synced.map_err(|cause| error(Reason::FileIo, format!("cannot sync the restored files: {cause}")))
         };
-        self.consume(WORKSPACE, chunks, unpack).await
+        // A watched sandbox can be saved while it is over its limit, and must then come back so.
+        let limit = if first.plain { self.disk.limit() } else { self.disk.restore_limit() };
+        self.consume(chunks, |bytes| self.disk.reserve_within(limit, bytes as u64), unpack).await
     }
 
     pub(super) fn send_ledger(&self) -> Replies<Chunk> {

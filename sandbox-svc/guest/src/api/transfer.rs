@@ -24,6 +24,8 @@ use crate::user::UserThreads;
 
 /// Files in /proc claim to be empty, and some of them never end.
 const UNSIZED_FILE_BYTES: u64 = 4 << 20;
+/// Files in /sys claim the length of a page. A longer one with no blocks is all holes.
+const PAGE_BYTES: u64 = 64 << 10;
 
 impl Api {
     pub(super) async fn receive_file(
@@ -95,7 +97,8 @@ impl Api {
             _ => Err(out_of_order()),
         });
         let unpack = move |tar| tree::unpack(tar, &folder).map_err(failed_change(&folder));
-        let totals = self.consume(&header.path, chunks, unpack).await?;
+        let reserve = |bytes| self.reserve(&header.path, bytes, None);
+        let totals = self.consume(chunks, reserve, unpack).await?;
         Ok(UploadTreeResponse { entries: totals.entries, size_bytes: totals.bytes })
     }
 
@@ -136,7 +139,7 @@ impl Source {
             return Err(changed(&path));
         }
         let mut entry = entry(found);
-        let source = if metadata.blocks() == 0 && metadata.len() <= UNSIZED_FILE_BYTES {
+        let source = if metadata.blocks() == 0 && metadata.len() <= PAGE_BYTES {
             let mut content = Vec::new();
             (&file).take(UNSIZED_FILE_BYTES + 8).read_to_end(&mut content).map_err(io_failed)?;
             if content.len() as u64 > UNSIZED_FILE_BYTES {

@@ -16,26 +16,34 @@ use berth_proto::{
 use futures_util::{StreamExt, stream};
 use tokio::{
     io::AsyncWriteExt,
-    net::{TcpListener, TcpStream, tcp::OwnedReadHalf},
+    net::{
+        TcpListener, TcpStream,
+        tcp::{OwnedReadHalf, OwnedWriteHalf},
+    },
     sync::{OwnedSemaphorePermit, Semaphore},
     task::JoinSet,
 };
 use tonic::{Status, Streaming};
 
 use super::Replies;
+use crate::budget::Pool;
 
 const CONNECT_WAIT: Duration = Duration::from_secs(10);
+/// A program that takes longer to read a piece of data counts as having stalled.
+const STALL_AFTER: Duration = Duration::from_millis(100);
 
 pub(crate) struct Tunnels {
     proxy: TcpListener,
     inward: Arc<Semaphore>,
+    /// Memory for the connections that have stalled.
+    unread: Arc<Pool>,
 }
 
 impl Tunnels {
     /// Takes the proxy's port before any command can.
-    pub(crate) async fn listen() -> io::Result<Self> {
+    pub(crate) async fn listen(unread: Arc<Pool>) -> io::Result<Self> {
         let proxy = TcpListener::bind((Ipv4Addr::LOCALHOST, PROXY_PORT)).await?;
-        Ok(Self { proxy, inward: Arc::new(Semaphore::new(limits::INWARD_CONNECTIONS)) })
+        Ok(Self { proxy, inward: Arc::new(Semaphore::new(limits::INWARD_CONNECTIONS)), unread })
     }
 
     /// Waits for a program to connect to the proxy. Until a service asks, the kernel queues them.
@@ -45,7 +53,7 @@ impl Tunnels {
     ) -> Result<Replies<ForwardResponse>, Status> {
         let (socket, _) =
             self.proxy.accept().await.map_err(|cause| error(Reason::SandboxBusy, cause.to_string()))?;
-        Ok(carry(socket, requests, None))
+        Ok(carry(socket, requests, self.unread.clone(), None))
     }
 
     pub(super) async fn connect(
@@ -68,7 +76,7 @@ impl Tunnels {
             if let Ok(Ok(socket)) =
                 tokio::time::timeout(CONNECT_WAIT, TcpStream::connect((address, port))).await
             {
-                return Ok(carry(socket, requests, Some(place)));
+                return Ok(carry(socket, requests, self.unread.clone(), Some(place)));
             }
         }
         Err(error(
@@ -80,18 +88,15 @@ impl Tunnels {
 
 fn carry(
     socket: TcpStream,
-    mut requests: Streaming<ForwardRequest>,
+    requests: Streaming<ForwardRequest>,
+    unread: Arc<Pool>,
     place: Option<OwnedSemaphorePermit>,
 ) -> Replies<ForwardResponse> {
     let _ = socket.set_nodelay(true);
-    let (reader, mut writer) = socket.into_split();
+    let (reader, writer) = socket.into_split();
     // A task, so that it goes on while the replies wait for their reader. It ends with them.
     let mut writing = JoinSet::new();
-    writing.spawn(async move {
-        while let Ok(Some(request)) = requests.message().await
-            && writer.write_all(&request.data).await.is_ok()
-        {}
-    });
+    writing.spawn(write(writer, requests, unread));
     let pieces = stream::try_unfold(Some(reader), async |reader| {
         let Some(reader) = reader else { return Ok(None) };
         let data =
@@ -101,13 +106,41 @@ fn carry(
     });
     // This empty message says that ending the call would lose nothing that was sent.
     let written = stream::once(async move {
-        writing.join_next().await;
+        if let Some(Ok(Err(refusal))) = writing.join_next().await {
+            return Err(refusal);
+        }
         Ok(ForwardResponse::default())
     });
     let replies = stream::select(pieces, written).inspect(move |_| {
         let _held = &place;
     });
     stream::iter([Ok(ForwardResponse::default())]).chain(replies).boxed()
+}
+
+/// While the program does not read, a window of data piles up in the guest. HTTP/2 cannot hold that
+/// back, so a connection for which there is no room is reset.
+async fn write(
+    mut writer: OwnedWriteHalf,
+    mut requests: Streaming<ForwardRequest>,
+    unread: Arc<Pool>,
+) -> Result<(), Status> {
+    while let Ok(Some(request)) = requests.message().await {
+        let stall = async {
+            tokio::time::sleep(STALL_AFTER).await;
+            let _share = unread.try_take(limits::STREAM_WINDOW as usize)?;
+            std::future::pending::<Result<(), Status>>().await
+        };
+        let refusal = tokio::select! {
+            biased;
+            written = writer.write_all(&request.data) => if written.is_ok() { continue } else { break },
+            Err(refusal) = stall => refusal,
+        };
+        // An orderly close would pass off what the program has got as all that was sent.
+        let _ = rustix::net::sockopt::set_socket_linger(writer.as_ref(), Some(Duration::ZERO));
+        writer.forget();
+        return Err(refusal);
+    }
+    Ok(())
 }
 
 /// An idle connection holds no buffer.

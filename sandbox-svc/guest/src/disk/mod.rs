@@ -11,12 +11,16 @@ use std::{
     io,
     sync::{
         Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{
+            AtomicBool, AtomicU64, AtomicUsize,
+            Ordering::{Relaxed, SeqCst},
+        },
         mpsc,
     },
     time::{Duration, Instant},
 };
 
+use berth_files::tree::Footprint;
 use berth_proto::{error, sandbox::GuestSettings, v1::Reason};
 use tokio::sync::{Notify, oneshot};
 use tonic::Status;
@@ -28,6 +32,10 @@ const MEASURE_AT_LEAST_EVERY: Duration = Duration::from_secs(10);
 const REST_FACTOR: u32 = 4;
 /// What a sandbox over its limit may still add, and in one file: enough for a shell to tidy up.
 const SLACK_BYTES: u64 = 1 << 20;
+/// A snapshot may hold twice a watched limit and this much more, since that limit can be passed.
+const SNAPSHOT_EXCESS_BYTES: u64 = 64 << 20;
+/// A command waits no longer than this to learn whether a sandbox has started over its limit.
+const FIRST_MEASURE_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub(crate) struct DiskWatch {
@@ -40,11 +48,16 @@ pub(crate) struct DiskWatch {
 struct Shared {
     limit: u64,
     hard: bool,
+    /// Until this is set, the sandbox may be over its limit whatever `measured` says.
+    is_measured: AtomicBool,
     measured: AtomicU64,
+    /// How full the whole file system was when the last measurement began.
+    file_system_used: AtomicU64,
     /// Written through the API since the last measurement.
     promised: AtomicU64,
     writers: AtomicUsize,
     overrun: Notify,
+    measurement: Notify,
 }
 
 /// While one of these exists, the disk is watched. An idle sandbox costs nothing.
@@ -104,26 +117,73 @@ impl DiskWatch {
         if self.shared.hard {
             return libc::RLIM_INFINITY;
         }
-        if self.is_over() {
+        if !self.shared.is_measured.load(Relaxed) {
+            let _ = tokio::time::timeout(FIRST_MEASURE_WAIT, self.shared.first_measurement()).await;
+        } else if self.is_over() {
             self.measure().await;
         }
         if self.is_over() { SLACK_BYTES } else { self.shared.limit }
     }
 
+    pub(crate) fn limit(&self) -> u64 {
+        self.shared.limit
+    }
+
+    /// How much a restore may bring into a watched sandbox.
+    pub(crate) fn restore_limit(&self) -> u64 {
+        // The same files can take a little more room than where they were saved.
+        self.watched_snapshot_limit() + self.watched_snapshot_limit() / 16
+    }
+
+    fn watched_snapshot_limit(&self) -> u64 {
+        2 * self.shared.limit + SNAPSHOT_EXCESS_BYTES
+    }
+
+    /// Fails for a snapshot that would not fit in storage like this sandbox's. Files that are moved
+    /// or rewritten while it is taken can make it larger than the disk that they are on.
+    pub(crate) fn check_restorable(&self, footprint: Footprint) -> Result<(), Status> {
+        let fits = if self.shared.hard {
+            usage::could_hold(footprint)
+        } else {
+            footprint.bytes + footprint.inodes * usage::INODE_BYTES <= self.watched_snapshot_limit()
+        };
+        if fits {
+            return Ok(());
+        }
+        let message = format!(
+            "the snapshot would hold {}, and could not be restored under the disk limit of {}; \
+             delete files, or try again while no command moves or rewrites them",
+            crate::size(footprint.bytes),
+            crate::size(self.shared.limit),
+        );
+        Err(error(Reason::TooLarge, message))
+    }
+
     /// Fails unless `bytes` more would fit.
     pub(crate) async fn reserve(&self, bytes: u64) -> Result<(), Status> {
-        let Shared { limit, hard, measured, promised, .. } = &*self.shared;
-        if !hard && measured.load(Relaxed) + promised.load(Relaxed) + bytes > *limit {
+        self.reserve_within(self.shared.limit, bytes).await
+    }
+
+    pub(crate) async fn reserve_within(&self, limit: u64, bytes: u64) -> Result<(), Status> {
+        let shared = &self.shared;
+        if shared.hard {
+            return Ok(());
+        }
+        shared.first_measurement().await;
+        let needed = || shared.measured.load(Relaxed) + shared.promised.load(Relaxed) + bytes;
+        // A command may have written since the last measurement, but no more than this.
+        let growth = usage::file_system_used().saturating_sub(shared.file_system_used.load(Relaxed));
+        if needed() + growth > limit {
             self.measure().await;
-            if measured.load(Relaxed) + bytes > *limit {
+            if needed() > limit {
                 let message = format!(
                     "this would take the sandbox over its disk limit of {}; delete files, or use a template with more `disk`",
-                    crate::size(*limit)
+                    crate::size(shared.limit)
                 );
                 return Err(error(Reason::DiskFull, message));
             }
         }
-        promised.fetch_add(bytes, Relaxed);
+        shared.promised.fetch_add(bytes, Relaxed);
         Ok(())
     }
 
@@ -135,6 +195,13 @@ impl DiskWatch {
 }
 
 impl Shared {
+    async fn first_measurement(&self) {
+        let measurement = self.measurement.notified();
+        if !self.is_measured.load(SeqCst) {
+            measurement.await;
+        }
+    }
+
     fn watch(&self, places: &usage::Places, woken: &mpsc::Receiver<Option<oneshot::Sender<()>>>) {
         let mut growth = usage::Growth::new();
         let mut waiting = Vec::new();
@@ -142,10 +209,16 @@ impl Shared {
         let mut over_at: Option<u64> = None;
         loop {
             let began = Instant::now();
-            self.promised.store(0, Relaxed);
+            let promised = self.promised.load(Relaxed);
+            let file_system_used = usage::file_system_used();
             growth.reset();
             let used = places.measure();
             self.measured.store(used, Relaxed);
+            self.file_system_used.store(file_system_used, Relaxed);
+            // Only now, or writes during the measurement would be judged by the figure before it.
+            self.promised.fetch_sub(promised, SeqCst);
+            self.is_measured.store(true, SeqCst);
+            self.measurement.notify_waiters();
             waiting.drain(..).for_each(|done: oneshot::Sender<()>| _ = done.send(()));
             // The first sight of an overrun kills nothing: whoever caused it may have ended already.
             over_at = (used > self.limit).then(|| match over_at {

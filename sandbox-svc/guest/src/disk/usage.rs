@@ -2,6 +2,7 @@
 
 use std::{collections::HashSet, fs, os::unix::fs::MetadataExt, time::SystemTime};
 
+use berth_files::tree::Footprint;
 use berth_proto::sandbox::{DURABLE_FOLDERS, PRIVATE_FOLDER, WORKSPACE};
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, openat, statat, statvfs};
 
@@ -11,7 +12,7 @@ use crate::{
 };
 
 /// What an inode itself takes, so that empty files count.
-const INODE_BYTES: u64 = 256;
+pub(super) const INODE_BYTES: u64 = 256;
 /// Each level holds a descriptor and a buffer. Whatever is deeper counts as too much.
 const MAX_DEPTH: usize = 4096;
 const TOO_MUCH: u64 = 1 << 50;
@@ -145,7 +146,7 @@ impl Growth {
     }
 }
 
-fn file_system_used() -> u64 {
+pub(super) fn file_system_used() -> u64 {
     statvfs(WORKSPACE).map_or(0, |system| {
         system.f_blocks.saturating_sub(system.f_bfree) * system.f_frsize
             + system.f_files.saturating_sub(system.f_ffree) * INODE_BYTES
@@ -158,9 +159,20 @@ pub(super) fn room() -> u64 {
         .map_or(0, |system| if system.f_favail == 0 { 0 } else { system.f_bavail * system.f_frsize })
 }
 
+/// Whether files with this footprint would fit in the sandbox's own file system, were it empty.
+pub(super) fn could_hold(footprint: Footprint) -> bool {
+    statvfs(WORKSPACE).is_ok_and(|system| {
+        let capacity = (system.f_blocks - system.f_bfree + system.f_bavail) * system.f_frsize;
+        footprint.bytes <= capacity.saturating_sub(ledger_bytes()) && footprint.inodes <= system.f_files
+    })
+}
+
+fn ledger_bytes() -> u64 {
+    fs::metadata(format!("{PRIVATE_FOLDER}/ledger")).map_or(0, |ledger| ledger.blocks() * 512)
+}
+
 /// What a sandbox with a file system of its own has written.
 pub(super) fn taken() -> u64 {
-    let ledger = fs::metadata(format!("{PRIVATE_FOLDER}/ledger")).map_or(0, |ledger| ledger.blocks() * 512);
     let used = statvfs(WORKSPACE).map_or(0, |system| (system.f_blocks - system.f_bfree) * system.f_frsize);
-    used.saturating_sub(ledger)
+    used.saturating_sub(ledger_bytes())
 }

@@ -14,6 +14,7 @@ mod standstill;
 mod stdin;
 mod table;
 mod terminal;
+mod unread;
 
 use std::{
     collections::BTreeMap,
@@ -21,7 +22,7 @@ use std::{
     os::fd::OwnedFd,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::{Duration, SystemTime},
 };
@@ -72,6 +73,8 @@ pub(crate) struct Processes {
     launched: Notify,
     /// For the next command to end.
     untold_kill: Mutex<Option<Notice>>,
+    /// The count of refused forks when a command last started with pids to spare.
+    refused_forks_when_calm: AtomicU64,
     ledger: Arc<Ledger>,
     threads: UserThreads,
     disk: DiskWatch,
@@ -96,11 +99,13 @@ impl Processes {
             background: Background::new(),
             launched: Notify::new(),
             untold_kill: Mutex::default(),
+            refused_forks_when_calm: AtomicU64::new(0),
             ledger,
             threads,
             disk,
             stopping: AtomicBool::new(false),
         });
+        processes.load_unread_output();
         if let Ok(first) = processes.supervisors.take() {
             processes.supervisors.give_back(first);
         }

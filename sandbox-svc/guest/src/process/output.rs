@@ -2,7 +2,10 @@
 
 use std::collections::VecDeque;
 
-use berth_proto::v1::{Output, OutputMode, output::Piece};
+use berth_proto::{
+    limits::OUTPUT_BYTES,
+    v1::{Output, OutputMode, output::Piece},
+};
 
 /// Each change of stream costs memory here and in replies, so there is room for one per this many bytes.
 const BYTES_PER_RUN: usize = 8;
@@ -40,6 +43,16 @@ impl OutputLog {
     /// For output of which only the length is remembered.
     pub(crate) fn forgotten(length: u64) -> Self {
         Self { head: Span::new(0), tail: Span { start: length, ..Span::new(0) }, unacknowledged: None }
+    }
+
+    /// For streamed output that a stop interrupted, of which all before `offset` had been read.
+    pub(crate) fn unread_from(offset: u64) -> Self {
+        let tail = Span { start: offset, ..Span::new(OUTPUT_BYTES) };
+        Self { head: Span::new(0), tail, unacknowledged: Some(offset) }
+    }
+
+    pub(crate) fn first_unread(&self) -> u64 {
+        self.unacknowledged.unwrap_or(self.length())
     }
 
     /// How much has been written, kept or not.

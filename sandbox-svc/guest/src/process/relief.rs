@@ -1,6 +1,9 @@
 //! What the guest kills of its own accord, to keep a sandbox usable and within the limits that are watched.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use berth_proto::v1::{Notice, NoticeKind};
 
@@ -12,6 +15,10 @@ use crate::{
 
 /// A supervisor, a shell, and a program for it to run.
 const PIDS_FOR_A_COMMAND: u64 = 3;
+/// What an ordinary script needs. Only background processes that hold most pids give way for this.
+const PIDS_FOR_A_PIPELINE: u64 = 8;
+/// Below this, no background process is killed to make room.
+const CROWDED_PERCENT: u64 = 75;
 /// The count of a fork bomb wavers just under the limit, so it counts as full this far below.
 const NEARLY_FULL_PERCENT: u64 = 90;
 const KILL_WAIT: Duration = Duration::from_secs(5);
@@ -22,16 +29,30 @@ impl Processes {
     /// even `kill` could start. So the largest group that an ended command left gives way.
     pub(super) async fn free_pids(&self) -> Option<Notice> {
         let (limit, used) = (self.settings.pids, self.cgroup.pids());
-        if used * 100 < limit * NEARLY_FULL_PERCENT {
-            return None;
-        }
-        if used + PIDS_FOR_A_COMMAND <= limit && !self.forks_are_being_refused().await {
+        let refused_forks = self.cgroup.refused_forks();
+        if used * 100 < limit * CROWDED_PERCENT {
+            self.refused_forks_when_calm.store(refused_forks, Relaxed);
             return None;
         }
         self.list().iter().find(|process| in_background(process) && process.state().supervisor.is_some())?;
+        let is_nearly_full = used * 100 >= limit * NEARLY_FULL_PERCENT;
+        let is_full =
+            used + PIDS_FOR_A_COMMAND > limit || (is_nearly_full && self.forks_are_being_refused().await);
+        // A shell sleeps for seconds before it tries a fork again, and then takes whatever is free.
+        let has_been_full = refused_forks > self.refused_forks_when_calm.load(Relaxed);
+        if !is_full && !has_been_full && used + PIDS_FOR_A_PIPELINE <= limit {
+            return None;
+        }
         let standstill = Standstill::if_crowded(used);
         let left_behind = self.families().filter(|(process, _)| in_background(process));
-        let (largest, _) = left_behind.max_by_key(|(_, members)| threads(members))?;
+        let sizes: Vec<_> = left_behind.map(|(process, members)| (process, threads(&members))).collect();
+        let is_their_doing = sizes.iter().map(|(_, size)| size).sum::<u64>() > used / 2;
+        if !is_full && !is_their_doing {
+            // Running commands hold the pids, so there is no need to look again until more are refused.
+            self.refused_forks_when_calm.store(refused_forks, Relaxed);
+            return None;
+        }
+        let (largest, _) = sizes.into_iter().max_by_key(|(_, size)| *size)?;
         drop(standstill);
         let _ = tokio::time::timeout(KILL_WAIT, largest.cancel()).await;
         Some(self.background_was_killed(&largest))

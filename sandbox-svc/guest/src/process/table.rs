@@ -12,7 +12,7 @@ use berth_proto::{
 };
 use tonic::Status;
 
-use super::handle::{Phase, Process};
+use super::handle::{Phase, Process, State};
 
 /// Old output beyond this is dropped even when the budget has room, as it is the user's memory.
 const OLD_OUTPUT_BYTES: usize = 4 << 20;
@@ -96,11 +96,19 @@ impl Table {
 
 fn may_drop(process: &Process, needed: bool) -> bool {
     let state = process.state();
-    let Phase::Ended(end, at) = &state.phase else { return false };
-    let unread = state.log.awaits_reader() && end.kind() != EndKind::Cancelled;
+    let Phase::Ended(_, at) = &state.phase else { return false };
+    let is_old = at.elapsed() > NEW_FOR && !is_unread(&state);
     // One with background children stays, so that they can still be cancelled.
-    state.supervisor.is_none()
-        && if unread { needed && at.elapsed() > UNREAD_FOR } else { needed || at.elapsed() > NEW_FOR }
+    state.supervisor.is_none() && !is_promised_to_a_reader(&state) && (needed || is_old)
+}
+
+fn is_unread(state: &State) -> bool {
+    state.log.awaits_reader() && state.end().is_some_and(|end| end.kind() != EndKind::Cancelled)
+}
+
+/// Whether this is an ended command whose output neither the budget nor a stop may drop yet.
+pub(super) fn is_promised_to_a_reader(state: &State) -> bool {
+    is_unread(state) && matches!(&state.phase, Phase::Ended(_, at) if at.elapsed() <= UNREAD_FOR)
 }
 
 #[cfg(test)]

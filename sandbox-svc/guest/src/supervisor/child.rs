@@ -8,7 +8,10 @@ use std::{
     ptr::null,
 };
 
-use berth_proto::guest::{Spawn, report::Report};
+use berth_proto::{
+    guest::{Spawn, report::Report},
+    sandbox::WORKSPACE,
+};
 use rustix::{
     fs::{Mode, OFlags},
     process::{self, Gid, Resource, Rlimit, Uid},
@@ -79,9 +82,14 @@ fn prepare(spawn: &Spawn, working_dir: &CStr, fds: &[OwnedFd]) -> io::Result<()>
     if spawn.terminal {
         process::ioctl_tiocsctty(rustix::stdio::stdin())?;
     }
+    // The workspace is entered with root's rights, so that a user who has locked it can still run
+    // the command that unlocks it. It is a mount point, so it cannot be a link to somewhere else.
+    let is_in_workspace = spawn.working_dir == WORKSPACE && process::chdir(working_dir).is_ok();
     become_user(spawn.user)?;
-    process::chdir(working_dir)
-        .map_err(|errno| io::Error::from_raw_os_error(errno.raw_os_error() + FROM_CHDIR))?;
+    if !is_in_workspace {
+        process::chdir(working_dir)
+            .map_err(|errno| io::Error::from_raw_os_error(errno.raw_os_error() + FROM_CHDIR))?;
+    }
     // SAFETY: the set is initialised before use. Rust's runtime ignores SIGPIPE, and programs would inherit that.
     unsafe {
         let mut none = std::mem::zeroed();

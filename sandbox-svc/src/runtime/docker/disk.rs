@@ -17,7 +17,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use berth_proto::sandbox::DURABLE_FOLDERS;
+use berth_proto::sandbox::{DURABLE_FOLDERS, RESERVE_GROUP_ID};
 use bollard::models::SystemInfo;
 
 use super::loop_device;
@@ -32,6 +32,9 @@ const BYTES_PER_INODE: u64 = 8192;
 const INODE_BYTES: u64 = 256;
 /// The guest's ledger, and the file system's own small tables.
 const FIXED_BYTES: u64 = 4 * MIB + MIB / 2;
+/// The same files take a few more or fewer blocks in each file system, so a full disk can be restored
+/// only with room to spare. Commands cannot use these blocks.
+const RESERVED_PERCENT: u64 = 2;
 
 #[derive(Clone)]
 pub(super) struct HardDisks {
@@ -89,7 +92,8 @@ impl HardDisks {
     pub(super) fn volume_options(&self, volume: &str) -> HashMap<String, String> {
         let device = self.volumes.join(volume).join(DEVICE_LINK).display().to_string();
         // With `discard`, the image gives back to the host what the sandbox deletes.
-        let options = [("type", "ext4"), ("device", &device), ("o", "nosuid,nodev,discard")];
+        let flags = format!("nosuid,nodev,discard,resgid={RESERVE_GROUP_ID}");
+        let options = [("type", "ext4"), ("device", &device), ("o", &flags)];
         options.map(|(name, value)| (name.into(), value.into())).into()
     }
 
@@ -131,7 +135,7 @@ impl HardDisks {
         symlink(format!("/proc/{}/fd/{}", std::process::id(), device.as_raw_fd()), &link)?;
         Ok(Attached {
             mount_point,
-            fits_limit: fs::metadata(&path)?.len() <= image_bytes(limit),
+            fits_limit: fs::metadata(&path)?.len() <= with_reserve(image_bytes(limit)),
             link,
             _device: device,
         })
@@ -148,7 +152,7 @@ impl HardDisks {
             "-t",
             "ext4",
             "-m",
-            "0",
+            &RESERVED_PERCENT.to_string(),
             "-O",
             "^resize_inode",
             "-E",
@@ -156,7 +160,7 @@ impl HardDisks {
         ]);
         mke2fs.args([format!("-b{BLOCK}"), format!("-i{BYTES_PER_INODE}"), format!("-I{INODE_BYTES}")]);
         mke2fs.arg(format!("-Jsize={}", journal_bytes(limit) / MIB)).arg("-d").args([skeleton, &draft]);
-        let made = file.set_len(image_bytes(limit)).and_then(|()| run(&mut mke2fs, 0));
+        let made = file.set_len(with_reserve(image_bytes(limit))).and_then(|()| run(&mut mke2fs, 0));
         made.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))
     }
 
@@ -167,7 +171,7 @@ impl HardDisks {
         if image.metadata()?.len() >= image_bytes(limit) && is_grown {
             return Ok(());
         }
-        let length = image_bytes(limit).max(image.metadata()?.len());
+        let length = with_reserve(image_bytes(limit)).max(image.metadata()?.len());
         image.set_len(length)?;
         // e2fsck exits with 1 when it has mended something.
         run(Command::new(self.tools.join("e2fsck")).arg("-fp").arg(path).stdin(image.try_clone()?), 1)?;
@@ -185,6 +189,10 @@ fn image_bytes(limit: u64) -> u64 {
     let rest = limit + journal_bytes(limit) + FIXED_BYTES;
     let rest = rest + (rest / 48).min(16 * MIB);
     (rest + rest / (BYTES_PER_INODE / INODE_BYTES - 1)).next_multiple_of(BLOCK)
+}
+
+fn with_reserve(image_bytes: u64) -> u64 {
+    (image_bytes + image_bytes / (100 / RESERVED_PERCENT - 1)).next_multiple_of(BLOCK)
 }
 
 /// From the superblock, which has the two halves of the count of blocks at these offsets.

@@ -1,0 +1,125 @@
+//! A fixed amount of memory, lent out in order of asking.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use berth_proto::{error, v1::Reason};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Instant, timeout_at},
+};
+use tonic::Status;
+
+use crate::lock;
+
+/// This is less than the service waits for an answer, so that the caller learns of the limit.
+pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(50);
+
+pub(crate) struct Pool {
+    /// What it is for, in a refusal.
+    purpose: &'static str,
+    bytes: usize,
+    free: Arc<Semaphore>,
+    /// Once none of its holders has made progress for this long, nobody waits for them.
+    stall_patience: Duration,
+    progress_at: Mutex<Instant>,
+}
+
+/// Memory that goes back to its pool when this is dropped.
+pub(crate) struct Share {
+    pool: Arc<Pool>,
+    permit: OwnedSemaphorePermit,
+}
+
+impl Pool {
+    pub(super) fn new(purpose: &'static str, bytes: usize, stall_patience: Duration) -> Arc<Self> {
+        let free = Arc::new(Semaphore::new(bytes));
+        Arc::new(Self { purpose, bytes, free, stall_patience, progress_at: Mutex::new(Instant::now()) })
+    }
+
+    pub(crate) fn is_half_free(&self) -> bool {
+        self.free.available_permits() > self.bytes / 2
+    }
+
+    pub(crate) fn try_take(self: &Arc<Self>, bytes: usize) -> Result<Share, Status> {
+        self.share(self.free.clone().try_acquire_many_owned(self.clamp(bytes)).ok())
+    }
+
+    /// Waits for as long as the holders make progress, and is refused at once if they have stalled.
+    pub(crate) async fn take(self: &Arc<Self>, bytes: usize) -> Result<Share, Status> {
+        if let Ok(share) = self.try_take(bytes) {
+            return Ok(share);
+        }
+        let latest = Instant::now() + LONGEST_WAIT;
+        let mut share = std::pin::pin!(self.wait_for(bytes));
+        loop {
+            let deadline = latest.min(*lock(&self.progress_at) + self.stall_patience);
+            if deadline <= Instant::now() {
+                return Err(self.refusal());
+            }
+            if let Ok(share) = timeout_at(deadline, &mut share).await {
+                return share;
+            }
+        }
+    }
+
+    /// Waits without a limit, for work that must not be refused any more.
+    pub(crate) async fn wait_for(self: &Arc<Self>, bytes: usize) -> Result<Share, Status> {
+        self.share(self.free.clone().acquire_many_owned(self.clamp(bytes)).await.ok())
+    }
+
+    /// Something that is larger than the whole pool can still go alone.
+    fn clamp(&self, bytes: usize) -> u32 {
+        u32::try_from(bytes.min(self.bytes)).unwrap_or(u32::MAX)
+    }
+
+    fn share(self: &Arc<Self>, permit: Option<OwnedSemaphorePermit>) -> Result<Share, Status> {
+        let share = Share { pool: self.clone(), permit: permit.ok_or_else(|| self.refusal())? };
+        share.note_progress();
+        Ok(share)
+    }
+
+    fn refusal(&self) -> Status {
+        let message = format!(
+            "the sandbox's {} for {} are in use; finish or close some, or use a template with more `memory`",
+            crate::size(self.bytes as u64),
+            self.purpose,
+        );
+        error(Reason::SandboxBusy, message)
+    }
+}
+
+impl Share {
+    pub(super) fn note_progress(&self) {
+        *lock(&self.pool.progress_at) = Instant::now();
+    }
+
+    pub(super) fn try_grow(&mut self, bytes: usize) -> Result<(), Status> {
+        self.permit.merge(self.pool.try_take(bytes)?.permit);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_caller_waits_for_a_share_unless_its_holders_have_stalled() {
+        let moving = Pool::new("tests", 10, LONGEST_WAIT);
+        let larger_than_all = moving.take(99).await.unwrap();
+        let mut next = std::pin::pin!(moving.take(1));
+        assert!(next.as_mut().now_or_never().is_none());
+        drop(larger_than_all);
+        assert!(next.await.is_ok());
+
+        let stalled = Pool::new("tests", 10, Duration::ZERO);
+        let _all = stalled.take(10).await.unwrap();
+        let refused = stalled.take(1).now_or_never().unwrap();
+        assert!(refused.is_err_and(|refusal| refusal.message().contains("`memory`")));
+    }
+}
