@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::{
     agent_erasure::{database_holds, tenant_token},
-    formats::{AGENT, SERVICE, assert_read, copy, fixture, reads},
+    formats::{AGENT, FIRST, SERVICE, assert_read, reads},
     support::{agents::*, model::*, *},
 };
 
@@ -29,7 +29,7 @@ fn copies() -> String {
 
 async fn plant(service: &Service, folder: &str, sql: String) {
     let file = service.path(&format!("{folder}/agent-service.db"));
-    copy("agent-service.db", &file);
+    FIRST.copy("agent-service.db", &file);
     let database = sqlx::SqlitePool::connect(file.to_str().unwrap()).await.unwrap();
     sqlx::raw_sql(sqlx::AssertSqlSafe(sql)).execute(&database).await.unwrap();
     database.close().await;
@@ -63,8 +63,8 @@ async fn assert_owners(service: &Service, model: &ScriptedModel, config: &str) {
 #[tokio::test]
 async fn each_thread_and_memory_of_a_file_goes_to_the_tenant_that_had_its_name() {
     let (service, model) = (Service::on_sqlite(SERVICE), ScriptedModel::start("127.0.0.1").await);
-    copy("berth.db", &service.path("data/berth.db"));
-    copy("keys.TEST-ONLY.json", &service.path("data/keys.json"));
+    FIRST.copy("berth.db", &service.path("data/berth.db"));
+    FIRST.copy("keys.TEST-ONLY.json", &service.path("data/keys.json"));
     let service = service.started().await;
     plant(&service, "a", copies()).await;
     assert_owners(&service, &model, "").await;
@@ -83,9 +83,9 @@ async fn each_thread_and_memory_of_a_file_goes_to_the_tenant_that_had_its_name()
 async fn each_thread_and_memory_on_postgres_goes_to_the_tenant_that_had_its_name() {
     let (service, model) =
         (Service::on_sqlite(SERVICE).on_postgres(), ScriptedModel::start("127.0.0.1").await);
-    service.stores().query(&format!("\\i {}", fixture("postgres.sql").display()));
+    service.stores().query(&format!("\\i {}", FIRST.file("postgres.sql").display()));
     service.stores().query(&format!("SET search_path = berth_agent; {}", copies()));
-    copy("keys.TEST-ONLY.json", &service.path("data/keys.json"));
+    FIRST.copy("keys.TEST-ONLY.json", &service.path("data/keys.json"));
     let service = service.started().await;
     assert_owners(&service, &model, &format!("serve.database = '{}'", service.stores().url())).await;
 }

@@ -29,19 +29,28 @@ pub(crate) const AGENT: &str = "routes = { '/memories' = 'store' }\ninterrupt_on
 const FILES: &str =
     "printf plum > fruit; chmod 750 fruit; ln -s fruit link; printf pear > ~/note; echo ran >> runs; exit 3";
 
-pub(crate) fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/0.1.0").join(name)
-}
+/// A folder of `tests/fixtures`.
+#[derive(Clone, Copy)]
+pub(crate) struct Release(&'static str);
 
-pub(crate) fn copy(name: &str, to: &Path) {
-    fs::create_dir_all(to.parent().unwrap()).unwrap();
-    fs::copy(fixture(name), to).unwrap();
-}
+pub(crate) const FIRST: Release = Release("0.1.0");
+const RELEASES: [Release; 2] = [FIRST, Release("0.2.0")];
 
-fn copy_snapshots(service: &Service) {
-    for entry in fs::read_dir(fixture("snapshots")).unwrap() {
-        let name = format!("snapshots/{}", entry.unwrap().file_name().display());
-        copy(&name, &service.path("data").join(&name));
+impl Release {
+    pub(crate) fn file(self, name: &str) -> PathBuf {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(self.0).join(name)
+    }
+
+    pub(crate) fn copy(self, name: &str, to: &Path) {
+        fs::create_dir_all(to.parent().unwrap()).unwrap();
+        fs::copy(self.file(name), to).unwrap();
+    }
+
+    fn copy_snapshots(self, service: &Service) {
+        for entry in fs::read_dir(self.file("snapshots")).unwrap() {
+            let name = format!("snapshots/{}", entry.unwrap().file_name().display());
+            self.copy(&name, &service.path("data").join(&name));
+        }
     }
 }
 
@@ -60,28 +69,32 @@ async fn assert_has_the_snapshot(client: &Client) -> Sandbox {
 
 #[tokio::test]
 async fn a_data_folder_opens_with_its_database_keys_journal_and_snapshot() {
-    let service = Service::on_sqlite(SERVICE);
-    for name in ["berth.db", "audit-a.v1", "audit-b.v1"] {
-        copy(name, &service.path("data").join(name));
+    for release in RELEASES {
+        let service = Service::on_sqlite(SERVICE);
+        for name in ["berth.db", "audit-a.v1", "audit-b.v1"] {
+            release.copy(name, &service.path("data").join(name));
+        }
+        assert_opens(release, service).await;
     }
-    assert_opens(service).await;
 }
 
 #[tokio::test]
 async fn a_postgres_database_opens() {
-    let mut service = Service::on_sqlite(SERVICE).on_postgres();
-    service.stores().query(&format!("\\i {}", fixture("postgres.sql").display()));
-    service.env.push(("BERTH_SNAPSHOTS", "data/snapshots".into()));
-    let (database, model) = (service.stores().url(), ScriptedModel::start("127.0.0.1").await);
-    let service = assert_opens(service).await;
-    assert_serves(&service, &model, &format!("serve.database = '{database}'")).await;
+    for release in RELEASES {
+        let mut service = Service::on_sqlite(SERVICE).on_postgres();
+        service.stores().query(&format!("\\i {}", release.file("postgres.sql").display()));
+        service.env.push(("BERTH_SNAPSHOTS", "data/snapshots".into()));
+        let (database, model) = (service.stores().url(), ScriptedModel::start("127.0.0.1").await);
+        let service = assert_opens(release, service).await;
+        assert_serves(&service, &model, &format!("serve.database = '{database}'")).await;
+    }
 }
 
-async fn assert_opens(service: Service) -> Service {
-    copy("keys.TEST-ONLY.json", &service.path("data/keys.json"));
-    copy_snapshots(&service);
+async fn assert_opens(release: Release, service: Service) -> Service {
+    release.copy("keys.TEST-ONLY.json", &service.path("data/keys.json"));
+    release.copy_snapshots(&service);
     let service = service.started().await;
-    let client = service.client_with(&fs::read_to_string(fixture("token.TEST-ONLY")).unwrap());
+    let client = service.client_with(&fs::read_to_string(release.file("token.TEST-ONLY")).unwrap());
 
     let tenant = client.usage().await.unwrap().tenant;
     assert_eq!((&*tenant.name, tenant.quota.sandboxes), ("acme", Some(7)));
@@ -105,7 +118,7 @@ async fn assert_opens(service: Service) -> Service {
 
     let sandbox = assert_has_the_snapshot(&client).await;
     let keys: serde_json::Value =
-        serde_json::from_slice(&fs::read(fixture("keys.TEST-ONLY.json")).unwrap()).unwrap();
+        serde_json::from_slice(&fs::read(release.file("keys.TEST-ONLY.json")).unwrap()).unwrap();
     let ca = KeyPair::from_pem(keys["ca_key"].as_str().unwrap()).unwrap();
     let (trusted, key) = (sh(&sandbox, "cat $NODE_EXTRA_CA_CERTS").await, ca.public_key_raw());
     let mut certificates = CertificateDer::pem_slice_iter(trusted.as_bytes()).map(Result::unwrap);
@@ -114,11 +127,11 @@ async fn assert_opens(service: Service) -> Service {
 }
 
 /// Makes the volumes that the engine would have kept. The unit is new, so that tests can run side by side.
-fn plant(service: &Service, archive: &str) {
+fn plant(release: Release, service: &Service, archive: &str) {
     let (unit, unpacked) = (uuid::Uuid::new_v4().simple(), tempfile::tempdir().unwrap());
     let succeed =
         |command: &mut std::process::Command| assert!(command.status().unwrap().success(), "this needs root");
-    succeed(std::process::Command::new("tar").arg("-xpzf").arg(fixture(archive)).current_dir(&unpacked));
+    succeed(std::process::Command::new("tar").arg("-xpzf").arg(release.file(archive)).current_dir(&unpacked));
     let volumes = Path::new(docker(&["info", "--format", "{{.DockerRootDir}}"]).trim()).join("volumes");
     for part in fs::read_dir(&unpacked).unwrap().map(Result::unwrap) {
         let name = format!("berth-{unit}-{}", part.file_name().display());
@@ -136,42 +149,56 @@ fn plant(service: &Service, archive: &str) {
 
 #[tokio::test]
 async fn both_kinds_of_workspace_open_with_their_owners_and_ledgers() {
-    let service = Service::on_sqlite(SERVICE);
-    plant(&service, "volumes.tar.gz");
-    plant(&service, "disk.tar.gz");
-    copy_snapshots(&service);
-    let service = service.started().await;
-    // With no database, all that is known comes from the owner files and the snapshot's description.
-    assert_eq!(service.client().recover(false).await.unwrap().found.len(), 3);
-    let client = service.tenant("acme").await;
-    assert_eq!(client.list_labelled([("plan", "paid")]).await.unwrap().len(), 2);
-    for (key, kind) in [("ada", DiskLimit::Watched), ("bob", DiskLimit::Hard)] {
-        let sandbox = client.get(key).await.unwrap();
-        // The ledger gives the first run's end, and `runs` shows that there was no second.
-        assert_eq!(sandbox.run(Command::shell(FILES).id("first")).await.unwrap().outcome.end, End::Exited(3));
-        assert_has_the_files(&sandbox).await;
-        assert_eq!(
-            (&*sh(&sandbox, "echo $OWN").await, sandbox.info().await.unwrap().disk_limit),
-            ("kept\n", kind)
-        );
+    for release in RELEASES {
+        let service = Service::on_sqlite(SERVICE);
+        plant(release, &service, "volumes.tar.gz");
+        plant(release, &service, "disk.tar.gz");
+        release.copy_snapshots(&service);
+        let service = service.started().await;
+        // With no database, all that is known comes from the owner files and the snapshot's description.
+        assert_eq!(service.client().recover(false).await.unwrap().found.len(), 3);
+        let client = service.tenant("acme").await;
+        assert_eq!(client.list_labelled([("plan", "paid")]).await.unwrap().len(), 2);
+        for (key, kind) in [("ada", DiskLimit::Watched), ("bob", DiskLimit::Hard)] {
+            let sandbox = client.get(key).await.unwrap();
+            // The ledger gives the first run's end, and `runs` shows that there was no second.
+            assert_eq!(
+                sandbox.run(Command::shell(FILES).id("first")).await.unwrap().outcome.end,
+                End::Exited(3)
+            );
+            assert_has_the_files(&sandbox).await;
+            assert_eq!(
+                (&*sh(&sandbox, "echo $OWN").await, sandbox.info().await.unwrap().disk_limit),
+                ("kept\n", kind)
+            );
+        }
+        assert_has_the_snapshot(&client).await;
     }
-    assert_has_the_snapshot(&client).await;
 }
 
 #[tokio::test]
 async fn threads_open_and_go_on_with_their_files_and_their_store() {
-    let (service, model) = (Service::with(SERVICE).await, ScriptedModel::start("127.0.0.1").await);
-    copy("agent.db", &service.path("cli/agent.db"));
-    fs::write(service.path("cli.toml"), format!("model = 'openai-chat:scripted'\n{AGENT}")).unwrap();
-    let agent = async |args: &[&str]| {
-        finish(model.agent(&service, args).args(["--thread", "old", "--data-dir", "cli"])).await.ok()
-    };
-    let shown = agent(&["show"]).await;
-    assert!(shown.contains("User: Take notes.") && shown.contains("Waits for approval: delete"), "{shown}");
-    assert_read(&agent(&["run", "--config", "cli.toml", &reads().to_string()]).await);
+    for release in RELEASES {
+        let (service, model) = (Service::on_sqlite(SERVICE), ScriptedModel::start("127.0.0.1").await);
+        // The threads belong to a tenant of this database.
+        release.copy("berth.db", &service.path("data/berth.db"));
+        release.copy("keys.TEST-ONLY.json", &service.path("data/keys.json"));
+        let service = service.started().await;
+        release.copy("agent.db", &service.path("cli/agent.db"));
+        fs::write(service.path("cli.toml"), format!("model = 'openai-chat:scripted'\n{AGENT}")).unwrap();
+        let agent = async |args: &[&str]| {
+            finish(model.agent(&service, args).args(["--thread", "old", "--data-dir", "cli"])).await.ok()
+        };
+        let shown = agent(&["show"]).await;
+        assert!(
+            shown.contains("User: Take notes.") && shown.contains("Waits for approval: delete"),
+            "{shown}"
+        );
+        assert_read(&agent(&["run", "--config", "cli.toml", &reads().to_string()]).await);
 
-    copy("agent-service.db", &service.path("served/agent-service.db"));
-    assert_serves(&service, &model, "").await;
+        release.copy("agent-service.db", &service.path("served/agent-service.db"));
+        assert_serves(&service, &model, "").await;
+    }
 }
 
 pub(crate) fn reads() -> serde_json::Value {
@@ -201,7 +228,8 @@ async fn assert_serves(service: &Service, model: &ScriptedModel, config: &str) {
 
 #[test]
 fn a_serialized_state_opens() {
-    let state: agent_core::State = serde_json::from_slice(&fs::read(fixture("state.json")).unwrap()).unwrap();
+    let state: agent_core::State =
+        serde_json::from_slice(&fs::read(FIRST.file("state.json")).unwrap()).unwrap();
     assert_eq!((state.messages()[0].text(), state.usage().input_tokens), ("Take notes.".into(), 30));
     assert_eq!(state.approvals()[0].call.name, "delete");
     assert_eq!(state.file_paths(), ["/notes.txt"]);
