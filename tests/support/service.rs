@@ -88,8 +88,11 @@ impl Service {
     }
 
     pub(crate) fn prepare(config: &str) -> Self {
-        let service = Self::on_sqlite(config);
-        if std::env::var_os("BERTH_TEST_ON_POSTGRES").is_some() { service.on_postgres() } else { service }
+        Self::on_sqlite(config).on_chosen_database()
+    }
+
+    pub(crate) fn on_chosen_database(self) -> Self {
+        if std::env::var_os("BERTH_TEST_ON_POSTGRES").is_some() { self.on_postgres() } else { self }
     }
 
     /// For a test that reads or changes the files of the data folder. It is not yet started.
