@@ -173,7 +173,7 @@ impl Ticket {
                     None => open.follow(&mut state),
                 }
             }
-            Err(status) if is_refusal(status) => {
+            Err(status) if !may_have_run(status) => {
                 _ = state.verdict.get_or_insert(Verdict::Refused(audit::failure(status)))
             }
             Err(_) => {
@@ -192,11 +192,6 @@ impl Drop for Ticket {
             open.follow(&mut state);
         }
     }
-}
-
-/// Whether the guest said that nothing ran.
-fn is_refusal(status: &Status) -> bool {
-    !may_have_run(status)
 }
 
 impl Open {
@@ -232,7 +227,10 @@ impl Open {
                 Err((Some(Reason::ProcessNotFound), _)) => {
                     return Verdict::Refused("failed: never started".into());
                 }
-                Err((_, status)) if is_refusal(&status) => return Verdict::Refused(audit::failure(&status)),
+                Err((Some(Reason::Unsupported | Reason::InvalidArgument), status)) => {
+                    return Verdict::Refused(audit::failure(&status));
+                }
+                // A busy guest or a full disk refuses the question, which says nothing of the command.
                 Err(_) => {}
             }
             sleep(FOLLOW_PAUSE).await;
