@@ -1,8 +1,14 @@
 //! A sandbox that has lost its storage says so, until it is restored or reset.
 
-use std::{fs, os::unix::fs::FileExt, path::PathBuf};
+use std::{
+    fs,
+    os::unix::fs::FileExt,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
-use berth_client::{Cause, Client, Command, End, ErrorKind, EventQuery, Sandbox, SandboxState};
+use berth_client::{Cause, Client, Command, End, ErrorKind, EventQuery, OutputMode, Sandbox, SandboxState};
+use sha2::{Digest, Sha256};
 
 use crate::support::{engine::*, *};
 
@@ -131,4 +137,29 @@ async fn a_restore_needs_no_old_disk() {
         assert_eq!(sh(&sandbox, "cat tally").await, "ran\n");
         assert_eq!(volumes_of(&unit), Vec::<String>::new());
     }
+}
+
+/// A copy of a hard disk's image holds what a power loss would leave: nothing that was only in memory.
+#[tokio::test]
+async fn a_command_that_a_power_loss_cuts_does_not_run_again() {
+    let service = service_with("hard").await;
+    let sandbox = service.sandbox("default").await;
+    let image = volume_folder(&sandbox, "disk").await.join("disk.v1.ext4");
+    sh(&sandbox, "sync -f .").await;
+    let command = Command::shell("sleep 600").id("cut");
+    sandbox.start(command.clone(), OutputMode::Detached).await.unwrap();
+    // The ledger holds the start of this digest. Left alone, the kernel would write it after 30 seconds.
+    let digest = Sha256::digest(b"\x07\0\0\0\0\0\0\0process\x03\0\0\0\0\0\0\0cut");
+    let (began, mut left) = (Instant::now(), Vec::new());
+    until("the id is on the disk", async || {
+        assert!(began.elapsed() < Duration::from_secs(25), "the guest did not sync the id");
+        left = fs::read(&image).unwrap();
+        left.chunks(64).any(|record| record[8..24] == digest[..16])
+    })
+    .await;
+
+    sandbox.stop().await.unwrap();
+    until("the disk is detached", async || loop_devices(sandbox.id()) == 0).await;
+    fs::write(&image, left).unwrap();
+    assert_eq!(sandbox.run(command).await.unwrap().outcome.end, End::Lost);
 }

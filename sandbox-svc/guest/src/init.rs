@@ -53,10 +53,12 @@ pub(crate) fn main(settings: GuestSettings) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let ledger = Arc::new(Ledger::open(&Path::new(PRIVATE_FOLDER).join("ledger"))?);
+        let threads = UserThreads::start()?;
         if settings.in_pod {
             ledger.keep_synced(Path::new(PRIVATE_FOLDER))?;
+        } else {
+            ledger.sync_in_background(threads.clone())?;
         }
-        let threads = UserThreads::start()?;
         let disk = DiskWatch::start(&settings)?;
         let processes = Processes::start(&settings, ledger.clone(), threads.clone(), disk.clone());
         let budget = Budget::new(settings.memory_bytes);

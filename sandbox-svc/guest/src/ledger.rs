@@ -4,27 +4,30 @@
 //! disk cannot stop a write. A record never crosses a sector, so it is written whole or not at all.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     fs::{File, OpenOptions},
     io,
     os::unix::fs::{FileExt, OpenOptionsExt},
     path::Path,
-    sync::Mutex,
-    time::{Duration, SystemTime},
+    sync::{Arc, Mutex},
+    time::{Duration, Instant, SystemTime},
 };
 
 use berth_proto::{error, v1::Reason};
 use bytes::{Buf, BufMut};
 use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
 use sha2::{Digest as _, Sha256};
+use tokio::sync::Notify;
 use tonic::Status;
 
-use crate::lock;
+use crate::{lock, user::UserThreads};
 
 const MAGIC: &[u8; 12] = b"berth-ledger";
 const FORMAT: u32 = 1;
 const RECORD_BYTES: usize = 64;
 const SLOTS: usize = 65_536;
+/// Most calls have been answered by then, and nobody repeats those, so they never pay for a sync.
+const SYNC_AFTER: Duration = Duration::from_millis(20);
 
 pub(crate) type Digest = [u8; 16];
 
@@ -74,7 +77,10 @@ pub(crate) struct Open {
     record: Record,
 }
 
-pub(crate) struct Ledger(Mutex<Ring>);
+pub(crate) struct Ledger {
+    ring: Mutex<Ring>,
+    began: Notify,
+}
 
 struct Ring {
     file: File,
@@ -82,6 +88,8 @@ struct Ring {
     /// Four bytes of each used slot's id. Scanning these takes less memory than a map would.
     tags: Vec<u32>,
     open: HashSet<usize>,
+    /// The open slots that may not have reached the disk, and when each began.
+    unsynced: HashMap<usize, Instant>,
     next_slot: usize,
     sequence: u64,
     syncs: bool,
@@ -100,6 +108,7 @@ impl Ledger {
             slots,
             tags: Vec::new(),
             open: HashSet::new(),
+            unsynced: HashMap::new(),
             next_slot: 0,
             sequence: 0,
             syncs: false,
@@ -108,18 +117,37 @@ impl Ledger {
         let _ = fadvise(&ring.file, 0, None, Advice::Random);
         ring.prepare()?;
         ring.load()?;
-        Ok(Self(Mutex::new(ring)))
+        Ok(Self { ring: Mutex::new(ring), began: Notify::new() })
     }
 
     /// Makes each beginning outlive the machine, for a volume that moves on when its node dies.
     pub(crate) fn keep_synced(&self, folder: &Path) -> io::Result<()> {
-        let mut ring = lock(&self.0);
+        let mut ring = lock(&self.ring);
         ring.syncs = true;
         ring.file.sync_all().and_then(|()| File::open(folder)?.sync_all())
     }
 
+    /// Syncs the ids of calls that are still at work, since a client repeats those after a power loss.
+    /// No call waits for it.
+    pub(crate) fn sync_in_background(self: &Arc<Self>, threads: UserThreads) -> io::Result<()> {
+        let (ledger, file) = (self.clone(), Arc::new(lock(&self.ring).file.try_clone()?));
+        tokio::spawn(async move {
+            loop {
+                ledger.began.notified().await;
+                tokio::time::sleep(SYNC_AFTER).await;
+                // A call that is younger gets its turn in the next round.
+                let is_due = lock(&ledger.ring).take_unsynced();
+                if is_due {
+                    let file = file.clone();
+                    let _ = threads.run(move || file.sync_data().map_err(unusable)).await;
+                }
+            }
+        });
+        Ok(())
+    }
+
     pub(crate) fn find(&self, id: &Digest) -> Result<Option<Record>, Status> {
-        let ring = lock(&self.0);
+        let ring = lock(&self.ring);
         let wanted = tag(id);
         let mut newest = None;
         // `contains` is vectorised, and nearly every id is new.
@@ -135,11 +163,14 @@ impl Ledger {
     }
 
     pub(crate) fn begin(&self, id: Digest, request: Digest) -> Result<Open, Status> {
-        let mut ring = lock(&self.0);
+        let mut ring = lock(&self.ring);
         let record = Record { id, request, began: SystemTime::now(), result: None };
         let slot = ring.append(&record).map_err(unusable)?;
         if ring.syncs {
             ring.file.sync_data().map_err(unusable)?;
+        } else {
+            ring.unsynced.insert(slot, Instant::now());
+            self.began.notify_one();
         }
         ring.open.insert(slot);
         Ok(Open { slot, sequence: ring.sequence, record })
@@ -147,7 +178,7 @@ impl Ledger {
 
     /// If the write fails the record stays begun, which reads as lost: safe, so not reported.
     pub(crate) fn finish(&self, open: Open, result: Finished) {
-        let mut ring = lock(&self.0);
+        let mut ring = lock(&self.ring);
         let record = Record { result: Some(result), ..open.record };
         // The slot of a long run may be next in line for reuse, so its result goes in a fresh one.
         let _ = if ring.sequence - open.sequence > ring.slots as u64 / 8 {
@@ -155,12 +186,12 @@ impl Ledger {
         } else {
             ring.write(open.slot, open.sequence, &record)
         };
-        ring.open.remove(&open.slot);
+        ring.close(open.slot);
     }
 
     /// The bytes at `offset`, for another guest to [`Self::inherit`]. Empty after the last used slot.
     pub(crate) fn bequeath(&self, offset: u64, most: usize) -> Result<Vec<u8>, Status> {
-        let ring = lock(&self.0);
+        let ring = lock(&self.ring);
         let mut bytes = vec![0; position(ring.tags.len()).saturating_sub(offset).min(most as u64) as usize];
         ring.file.read_exact_at(&mut bytes, offset).map_err(unusable)?;
         Ok(bytes)
@@ -168,7 +199,7 @@ impl Ledger {
 
     /// Takes another guest's records in place of its own, of which there must be none.
     pub(crate) fn inherit(&self, bytes: &[u8]) -> Result<(), Status> {
-        let mut ring = lock(&self.0);
+        let mut ring = lock(&self.ring);
         if ring.sequence > 0 || bytes.len() as u64 > position(ring.slots) {
             return Err(unusable(io::ErrorKind::InvalidInput.into()));
         }
@@ -181,7 +212,7 @@ impl Ledger {
 
     /// Records the ids as begun and never finished, which reads as lost.
     pub(crate) fn recall(&self, ids: impl Iterator<Item = Digest>) -> Result<(), Status> {
-        let mut ring = lock(&self.0);
+        let mut ring = lock(&self.ring);
         for id in ids {
             let record = Record { id, request: ANY_REQUEST, began: SystemTime::now(), result: None };
             ring.append(&record).map_err(unusable)?;
@@ -191,9 +222,9 @@ impl Ledger {
 
     /// For a request that turned out to have no effect, so that its id may be used again.
     pub(crate) fn forget(&self, open: Open) {
-        let mut ring = lock(&self.0);
+        let mut ring = lock(&self.ring);
         let _ = ring.write(open.slot, open.sequence, &Record { id: Digest::default(), ..open.record });
-        ring.open.remove(&open.slot);
+        ring.close(open.slot);
     }
 }
 
@@ -246,6 +277,20 @@ impl Ring {
         self.write(slot, self.sequence + 1, record)?;
         (self.sequence, self.next_slot) = (self.sequence + 1, slot + 1);
         Ok(slot)
+    }
+
+    /// Says whether a sync is due, and if so counts on one.
+    fn take_unsynced(&mut self) -> bool {
+        let is_due = self.unsynced.values().any(|began| began.elapsed() >= SYNC_AFTER);
+        if is_due {
+            self.unsynced.clear();
+        }
+        is_due
+    }
+
+    fn close(&mut self, slot: usize) {
+        self.open.remove(&slot);
+        self.unsynced.remove(&slot);
     }
 
     fn read(&self, slot: usize) -> io::Result<(u64, Record)> {
