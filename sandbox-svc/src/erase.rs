@@ -18,7 +18,7 @@ impl Api {
         let condemn = async { Ok(store.erase_user(owner, request_id).await?) };
         self.erase(&owner.tenant, Some(&owner.key), condemn).await?;
         store.blank_user_history(owner).await?;
-        Ok(store.drop_old_pages().await?)
+        self.drop_old_pages().await
     }
 
     pub(crate) async fn erase_tenant(&self, name: &str, force: bool) -> Result<(), Status> {
@@ -39,7 +39,17 @@ impl Api {
         };
         self.erase(&tenant.id, None, condemn).await?;
         store.blank_removed_history().await?;
-        Ok(store.drop_old_pages().await?)
+        self.drop_old_pages().await
+    }
+
+    /// Emptying SQLite's log frees the blocks that were reserved for it. They are taken again at once,
+    /// or on a full disk another program would get them and no later commit could be made.
+    async fn drop_old_pages(&self) -> Result<(), Status> {
+        self.sandboxes.store.drop_old_pages().await?;
+        if let Some(reserve) = &self.reserve {
+            reserve.fill();
+        }
+        Ok(())
     }
 
     async fn erase(

@@ -204,6 +204,7 @@ impl Server {
             audit: audit.clone(),
             previews: previews.clone(),
             disks,
+            reserve: reserve.clone(),
             calls,
         });
         tokio::spawn(api.clone().keep_answering(questions));

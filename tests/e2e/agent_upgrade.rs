@@ -31,6 +31,9 @@ async fn plant(service: &Service, folder: &str, sql: String) {
     let file = service.path(&format!("{folder}/agent-service.db"));
     FIRST.copy("agent-service.db", &file);
     let database = sqlx::SqlitePool::connect(file.to_str().unwrap()).await.unwrap();
+    // The fixture has format 2, and the release stored format 3.
+    let third = include_str!("../../agent-core/migrations/sqlite/0003_replicas.sql");
+    let sql = format!("{third} PRAGMA user_version = 3; {sql}");
     sqlx::raw_sql(sqlx::AssertSqlSafe(sql)).execute(&database).await.unwrap();
     database.close().await;
 }

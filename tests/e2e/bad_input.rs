@@ -66,7 +66,7 @@ async fn a_wrong_image_template_key_token_or_address_names_the_remedy() {
         .assert_fails(1, &["no token", "BERTH_TOKEN"]);
     finish(service.command(&["ls"]).env("BERTH_URL", service.address())).await.assert_fails(1, &["http://"]);
     assert_eq!(service.berth(&["ls", "--json"]).await.ok(), "[]\n");
-    assert_eq!((service.made.containers(), service.made.volumes()), (vec![], vec![]));
+    assert_eq!((service.made.containers(), service.made.sandbox_volumes()), (vec![], vec![]));
     service.kill();
     service.berth(&["ls"]).await.assert_fails(1, &["no Berth service answers", "berth serve"]);
 }

@@ -27,7 +27,11 @@ pub(crate) use metrics::serve_metrics;
 
 use self::{call::Call, gate::Caller};
 use crate::{
-    audit::Audit, commands::Commands, lifecycle::Sandboxes, network::Previews, reserve::Disks,
+    audit::Audit,
+    commands::Commands,
+    lifecycle::Sandboxes,
+    network::Previews,
+    reserve::{Disks, Reserve},
     snapshots::Snapshots,
 };
 
@@ -41,6 +45,8 @@ pub(crate) struct Api {
     pub(crate) audit: Arc<Audit>,
     pub(crate) previews: Arc<Previews>,
     pub(crate) disks: Arc<Disks>,
+    /// A throwaway service has none.
+    pub(crate) reserve: Option<Arc<Reserve>>,
     /// Closed while draining.
     pub(crate) calls: TaskTracker,
 }
