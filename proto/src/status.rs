@@ -40,7 +40,7 @@ pub fn tenant_removed(tenant_id: &str, message: impl Into<String>) -> Status {
 }
 
 fn status(detail: ErrorDetail, message: String, wait: Option<Duration>) -> Status {
-    let (code, message) = (code_of(detail.reason()), shorten(message));
+    let (code, message) = (code_of(detail.reason()), shorten_message(message));
     let mut details = vec![Any { type_url: DETAIL_TYPE.into(), value: detail.encode_to_vec() }];
     details.extend(wait.map(|wait| Any {
         type_url: RETRY_TYPE.into(),
@@ -76,8 +76,8 @@ fn detail<T: Message + Default>(status: &Status, type_url: &str) -> Option<T> {
     T::decode(details.iter().find(|any| any.type_url == type_url)?.value.as_slice()).ok()
 }
 
-/// Cuts the middle, since the remedy comes last.
-fn shorten(message: String) -> String {
+/// Makes a message fit in a status. It cuts the middle, since the remedy comes last.
+pub fn shorten_message(message: String) -> String {
     if message.len() <= MESSAGE_BYTES {
         return message;
     }

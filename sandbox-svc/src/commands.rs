@@ -7,23 +7,11 @@ use std::{
     time::Duration,
 };
 
-use berth_proto::{
-    may_have_run, reason_of,
-    v1::{End, EndKind, Process, Reason},
-};
+use berth_proto::v1::{End, EndKind, Process, Reason};
 use sha2::{Digest, Sha256};
 use tokio::time::sleep;
-use tonic::Status;
 
-use crate::{
-    access::{CommandPermit, Tenant},
-    audit::{self, Audit, Pending},
-    lifecycle::{Sandboxes, Target},
-    lock,
-    replicas::Message,
-    store::{AuditEntry, Owner},
-    words,
-};
+use crate::{access::{CommandPermit, Tenant}, audit::{self, Audit, Pending}, domain::{CallError, Label, Owner}, lifecycle::{Sandboxes, Target}, lock, replicas::Message, store::AuditEntry};
 
 /// A client can hear of one command's end a moment before the service does.
 const QUOTA_GRACE: Duration = Duration::from_millis(50);
@@ -83,7 +71,7 @@ impl Commands {
         &self,
         tenant: &Tenant,
         command: Option<&Identity>,
-    ) -> Result<(u64, bool), Status> {
+    ) -> Result<(u64, bool), CallError> {
         let question =
             Message::Commands { tenant: tenant.id.clone(), digest: command.map(digest).unwrap_or_default() };
         let reports: Vec<(u64, bool)> = self.sandboxes.replicas.ask(question).await?;
@@ -105,7 +93,7 @@ impl Commands {
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
         entry: &AuditEntry,
-    ) -> Result<Ticket, Status> {
+    ) -> Result<Ticket, CallError> {
         match self.try_admit(tenant, entry).await {
             Err(_) => sleep(QUOTA_GRACE).await,
             admitted => return admitted,
@@ -118,12 +106,12 @@ impl Commands {
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
         entry: &AuditEntry,
-    ) -> Result<Ticket, Status> {
+    ) -> Result<Ticket, CallError> {
         let record = self.audit.begin(entry.clone())?;
         Ok(Ticket(Some(self.open_with(record, Some(tenant.readmit_command())))))
     }
 
-    async fn try_admit(self: &Arc<Self>, tenant: &Arc<Tenant>, entry: &AuditEntry) -> Result<Ticket, Status> {
+    async fn try_admit(self: &Arc<Self>, tenant: &Arc<Tenant>, entry: &AuditEntry) -> Result<Ticket, CallError> {
         let (replicas, identity) = (&self.sandboxes.replicas, identity(entry));
         let (mut _turn, (mut elsewhere, mut is_retry)) = (None, (0, false));
         if replicas.has_others() && tenant.quota().commands.is_some() {
@@ -162,7 +150,7 @@ fn digest(command: &Identity) -> String {
 
 impl Ticket {
     /// Takes the guest's answer: the process, and whether it was started before this request came.
-    pub(crate) fn settle(mut self, answer: Result<(Option<&Process>, bool), &Status>) {
+    pub(crate) fn settle(mut self, answer: Result<(Option<&Process>, bool), &CallError>) {
         let Some(open) = self.0.take() else { return };
         let mut state = lock(&open.state);
         match answer {
@@ -173,8 +161,8 @@ impl Ticket {
                     None => open.follow(&mut state),
                 }
             }
-            Err(status) if !may_have_run(status) => {
-                _ = state.verdict.get_or_insert(Verdict::Refused(audit::failure(status)))
+            Err(error) if !error.may_have_run() => {
+                _ = state.verdict.get_or_insert(Verdict::Refused(audit::failure(error)))
             }
             Err(_) => {
                 state.maybe_started = true;
@@ -217,9 +205,9 @@ impl Open {
             let ended = match self.commands.sandboxes.follow(&self.target).await {
                 Ok(Some(lease)) => lease.link().await_end(self.identity.1.clone()).await,
                 Ok(None) => return lost(),
-                Err(status) => Err(status),
+                Err(error) => Err(error),
             };
-            match ended.map_err(|status| (reason_of(&status), status)) {
+            match ended.map_err(|error| (reason_of(&error), error)) {
                 Ok(process) => return Verdict::Ended(process.end.unwrap_or_default()),
                 Err((Some(Reason::SandboxNotFound), _)) => return lost(),
                 // The request itself may still be on its way to the guest.
@@ -227,8 +215,8 @@ impl Open {
                 Err((Some(Reason::ProcessNotFound), _)) => {
                     return Verdict::Refused("failed: never started".into());
                 }
-                Err((Some(Reason::Unsupported | Reason::InvalidArgument), status)) => {
-                    return Verdict::Refused(audit::failure(&status));
+                Err((Some(Reason::Unsupported | Reason::InvalidArgument), error)) => {
+                    return Verdict::Refused(audit::failure(&error));
                 }
                 // A busy guest or a full disk refuses the question, which says nothing of the command.
                 Err(_) => {}
@@ -250,7 +238,7 @@ impl Drop for Open {
         match state.verdict.take() {
             Some(Verdict::Ended(_)) if !state.maybe_started => state.record.end("repeat".into(), false),
             Some(Verdict::Ended(end)) => {
-                let kind = words(end.kind());
+                let kind = end.kind().label();
                 let number =
                     end.exit_code.or(end.signal).map(|number| format!(" {number}")).unwrap_or_default();
                 state.record.end(format!("{kind}{number}"), true);

@@ -1,14 +1,8 @@
 //! The service's data folder: its lock, token, instance name, database and current address.
 
-use std::{
-    fs::{self, DirBuilder, File, OpenOptions, TryLockError},
-    io::{self, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt, symlink},
-    path::{Path, PathBuf},
-    time::{Duration, Instant},
-};
+use std::{fs::{self, DirBuilder, File, OpenOptions, TryLockError}, io::{self, Write}, os::unix::fs::{DirBuilderExt, symlink}, path::{Path, PathBuf}, time::{Duration, Instant}};
 
-use crate::{Error, Identity, new_id, reserve::is_for_want_of_room};
+use crate::{Error, Identity, host::{is_disk_full, replace_file}, new_id};
 
 /// A client that only asks whether a service runs holds the lock for a moment.
 const LOCK_PATIENCE: Duration = Duration::from_millis(300);
@@ -125,7 +119,7 @@ impl DataDir {
     }
 
     pub(crate) fn publish_url(&self, url: &str) -> Result<(), Error> {
-        replace(&self.0.join("url"), url, 0o644).map_err(|cause| self.unusable(cause))
+        replace_file(&self.0.join("url"), url, 0o644).map_err(|cause| self.unusable(cause))
     }
 
     /// Where previews were last served, if the config named no address.
@@ -136,7 +130,7 @@ impl DataDir {
     /// A failure, such as on a full disk, only means that the next start picks a new port.
     pub(crate) fn remember_preview_address(&self, address: &str) {
         if self.preview_address().as_deref() != Some(address) {
-            let _ = replace(&self.0.join("preview-address"), address, 0o644);
+            let _ = replace_file(&self.0.join("preview-address"), address, 0o644);
         }
     }
 
@@ -146,29 +140,12 @@ impl DataDir {
 
     fn unusable(&self, cause: io::Error) -> Error {
         let remedy =
-            if is_for_want_of_room(&cause) { "free some room on its disk" } else { "mend its rights" };
+            if is_disk_full(&cause) { "free some room on its disk" } else { "mend its rights" };
         Error(format!(
             "cannot use the data folder {}: {cause}; {remedy}, or choose another with --data-dir",
             self.0.display()
         ))
     }
-}
-
-/// A reader sees all of the old content or all of the new.
-pub(crate) fn replace(path: &Path, content: &str, mode: u32) -> io::Result<()> {
-    let draft = path.with_added_extension(new_id());
-    let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&draft)?;
-    let written = (file.set_permissions(fs::Permissions::from_mode(mode)))
-        .and_then(|()| file.write_all(content.as_bytes()))
-        .and_then(|()| file.sync_all())
-        .and_then(|()| fs::rename(&draft, path))
-        .and_then(|()| {
-            File::open(
-                path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new(".")),
-            )?
-            .sync_all()
-        });
-    written.inspect_err(|_| drop(fs::remove_file(&draft)))
 }
 
 #[cfg(test)]

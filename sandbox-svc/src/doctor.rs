@@ -1,38 +1,6 @@
 //! Checks that this host can run sandboxes, and says how to mend what it lacks.
 
-use crate::{
-    Config, DataDir,
-    host::Disk,
-    reserve::{Disks, Role},
-    runtime, words,
-};
-
-/// The result of one check.
-#[derive(Clone, Debug)]
-pub struct Finding {
-    /// How it went.
-    pub verdict: Verdict,
-    /// What was found and, unless it is fine, the remedy.
-    pub text: String,
-}
-
-/// How a check went.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    /// Nothing to do.
-    Fine,
-    /// Sandboxes run, with less protection or less room than they should have.
-    Warning,
-    /// Sandboxes cannot run.
-    Broken,
-}
-
-impl Finding {
-    /// A finding.
-    pub fn new(verdict: Verdict, text: impl ToString) -> Self {
-        Self { verdict, text: text.to_string() }
-    }
-}
+use crate::{Config, DataDir, Finding, Verdict, domain::Label, host::Disk, reserve::{Disks, Role}, runtime};
 
 /// Looks at the engine, the disks and each template's image. It changes nothing.
 pub async fn examine_host(config: &Config, data: Option<&DataDir>) -> Vec<Finding> {
@@ -51,7 +19,7 @@ pub async fn examine_host(config: &Config, data: Option<&DataDir>) -> Vec<Findin
     for (name, template) in config.templates.iter().filter(|_| config.kubernetes.is_none()) {
         findings.push(match runtime.check(template).await {
             Ok(_) => {
-                let limit = words(runtime.disk_limit(template));
+                let limit = runtime.disk_limit(template).label();
                 Finding::new(
                     Verdict::Fine,
                     format!(

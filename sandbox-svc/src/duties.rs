@@ -5,14 +5,9 @@ use std::{sync::Arc, time::Duration};
 
 use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedReceiver;
-use tonic::Status;
 use tracing::{info, warn};
 
-use crate::{
-    api::Api,
-    lifecycle::Used,
-    replicas::{CHANGE_TURN, Message, Question},
-};
+use crate::{api::Api, domain::CallError, lifecycle::Used, replicas::{CHANGE_TURN, Message, Question}};
 
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 const READ_OUTBOX_EVERY: Duration = Duration::from_secs(1);
@@ -51,7 +46,7 @@ impl Api {
         self.sandboxes.replicas.leave();
     }
 
-    async fn read_outbox(&self) -> Result<(), Status> {
+    async fn read_outbox(&self) -> Result<(), CallError> {
         let replicas = &self.sandboxes.replicas;
         let messages = replicas.unconfirmed().await?;
         if messages.is_empty() {
@@ -65,7 +60,7 @@ impl Api {
         Ok(self.sandboxes.store.expire_outbox().await?)
     }
 
-    async fn act_on(&self, message: &Message) -> Result<Value, Status> {
+    async fn act_on(&self, message: &Message) -> Result<Value, CallError> {
         let sandboxes = &self.sandboxes;
         Ok(match message {
             Message::Sandbox { owner } => json!(sandboxes.note_change(owner).await?),
@@ -87,7 +82,7 @@ impl Api {
         })
     }
 
-    pub(crate) async fn take_over(&self) -> Result<(), Status> {
+    pub(crate) async fn take_over(&self) -> Result<(), CallError> {
         let (store, replicas) = (&self.sandboxes.store, &self.sandboxes.replicas);
         // Read first: a replica is known to all before it writes anything.
         let (with_duties, live) = (store.replicas_with_duties().await?, replicas.live());
@@ -98,8 +93,8 @@ impl Api {
         self.sandboxes.adopt_unkept().await?;
         // What fails here is logged by the store, and done at the next removal or start.
         let _ = store.blank_removed_history().await;
-        if let Err(status) = self.snapshots.remove_abandoned().await {
-            warn!("some unfinished snapshots are left until the next start: {}", status.message());
+        if let Err(error) = self.snapshots.remove_abandoned().await {
+            warn!("some unfinished snapshots are left until the next start: {}", error.message());
         }
         Ok(())
     }

@@ -1,17 +1,11 @@
 //! Erasing a user or a tenant. The store condemns their data in one step, and this removes it.
 
-use berth_proto::{error, v1::Reason};
-use tonic::Status;
+use berth_proto::v1::Reason;
 
-use crate::{
-    access::DEFAULT_TENANT,
-    api::Api,
-    replicas::{CHANGE_TURN, Message},
-    store::{Erased, Owner},
-};
+use crate::{access::DEFAULT_TENANT, api::Api, domain::{CallError, Owner}, replicas::{CHANGE_TURN, Message}, store::Erased};
 
 impl Api {
-    pub(crate) async fn erase_owner(&self, owner: &Owner, request_id: &str) -> Result<(), Status> {
+    pub(crate) async fn erase_owner(&self, owner: &Owner, request_id: &str) -> Result<(), CallError> {
         let store = &self.sandboxes.store;
         // So that no record with the user's text is still on its way.
         self.audit.flush_all().await?;
@@ -21,10 +15,10 @@ impl Api {
         self.drop_old_pages().await
     }
 
-    pub(crate) async fn erase_tenant(&self, name: &str, force: bool) -> Result<(), Status> {
+    pub(crate) async fn erase_tenant(&self, name: &str, force: bool) -> Result<(), CallError> {
         let (store, tenant) = (&self.sandboxes.store, self.sandboxes.access.tenant_named(name)?);
         if tenant.id == DEFAULT_TENANT {
-            return Err(error(
+            return Err(CallError::new(
                 Reason::InvalidArgument,
                 "the default tenant holds the admin's token, and cannot be removed",
             ));
@@ -34,7 +28,7 @@ impl Api {
                 let message = format!(
                     "tenant {name:?} still has sandboxes; remove them first, with BERTH_TENANT={name}, or use --force"
                 );
-                error(Reason::TenantNotEmpty, message)
+                CallError::new(Reason::TenantNotEmpty, message)
             })
         };
         self.erase(&tenant.id, None, condemn).await?;
@@ -44,7 +38,7 @@ impl Api {
 
     /// Emptying SQLite's log frees the blocks that were reserved for it. They are taken again at once,
     /// or on a full disk another program would get them and no later commit could be made.
-    async fn drop_old_pages(&self) -> Result<(), Status> {
+    async fn drop_old_pages(&self) -> Result<(), CallError> {
         self.sandboxes.store.drop_old_pages().await?;
         if let Some(reserve) = &self.reserve {
             reserve.fill();
@@ -56,8 +50,8 @@ impl Api {
         &self,
         tenant: &str,
         key: Option<&str>,
-        condemn: impl Future<Output = Result<Erased, Status>>,
-    ) -> Result<(), Status> {
+        condemn: impl Future<Output = Result<Erased, CallError>>,
+    ) -> Result<(), CallError> {
         let replicas = &self.sandboxes.replicas;
         let turn = replicas.turn(CHANGE_TURN).await?;
         let change = async {
@@ -78,7 +72,7 @@ impl Api {
     }
 
     /// Brings this replica's memory up to date with an erasure in the store.
-    pub(crate) async fn note_erasure(&self, tenant: &str, key: Option<&str>) -> Result<(), Status> {
+    pub(crate) async fn note_erasure(&self, tenant: &str, key: Option<&str>) -> Result<(), CallError> {
         let sandboxes = &self.sandboxes;
         sandboxes.access.reload_tenant(tenant).await?;
         if key.is_some() {

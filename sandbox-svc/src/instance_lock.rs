@@ -10,17 +10,13 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use berth_proto::{error, v1::Reason};
+use berth_proto::v1::Reason;
 use sha2::{Digest, Sha256};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
 use tracing::info;
 
-use crate::{
-    Error, lock,
-    runtime::{Result, Runtime},
-};
+use crate::{Error, domain::CallError, lock, runtime::{Result, Runtime}};
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// How long a challenge must stand.
@@ -52,7 +48,7 @@ impl InstanceLock {
             checked_at: Mutex::new(SystemTime::now()),
             lost: CancellationToken::new(),
         };
-        let is_own = own.contest(runtime).await.map_err(Status::from)?;
+        let is_own = own.contest(runtime).await.map_err(CallError::from)?;
         if is_own { Ok(own) } else { Err(Error(own.conflict("is running"))) }
     }
 
@@ -88,11 +84,11 @@ impl InstanceLock {
     }
 
     /// Call this before changing anything in the runtime.
-    pub(crate) async fn confirm(&self, runtime: &dyn Runtime) -> Result<(), Status> {
+    pub(crate) async fn confirm(&self, runtime: &dyn Runtime) -> Result<(), CallError> {
         let is_fresh = lock(&self.checked_at).elapsed().is_ok_and(|age| age < TRUST_TIME);
         let checked = if is_fresh { Ok(()) } else { self.check(runtime).await };
         if self.lost.is_cancelled() {
-            return Err(error(Reason::Unavailable, self.conflict("has taken over")));
+            return Err(CallError::new(Reason::Unavailable, self.conflict("has taken over")));
         }
         Ok(checked?)
     }

@@ -1,8 +1,7 @@
 //! Moving a service from its data folder to Postgres and shared storage.
 
-use tonic::Status;
 
-use crate::{Config, DataDir, Error, Identity, audit::Audit, snapshots::Shelf, store::Store};
+use crate::{Config, DataDir, Error, Identity, audit::Audit, domain::CallError, snapshots::Shelf, store::Store};
 
 /// Copies all that `data` holds to the places that `config` names, and leaves `data` usable.
 /// Returns how many rows each table has.
@@ -22,7 +21,7 @@ pub async fn migrate(data: &DataDir, config: &Config) -> Result<Vec<(&'static st
     }
     let _lock = data.hold().await?;
     let (source, target) = (Store::open(Some(&data.database())).await?, Store::connect(&url.0).await?);
-    if !target.is_unused().await.map_err(Status::from)? {
+    if !target.is_unused().await.map_err(CallError::from)? {
         return Err(Error("a service has used that Postgres database already; name an empty one".into()));
     }
     // New keys would open none of its secrets.
@@ -38,8 +37,8 @@ pub async fn migrate(data: &DataDir, config: &Config) -> Result<Vec<(&'static st
 
     // The rows go last, so that after a failure the same command can run again.
     let (from, to) = (Shelf::folder(data.snapshots())?, Shelf::at(place)?);
-    for id in source.snapshot_ids(true).await.map_err(Status::from)? {
+    for id in source.snapshot_ids(true).await.map_err(CallError::from)? {
         to.copy_from(&from, &id).await?;
     }
-    Ok(target.copy_from(&source).await.map_err(Status::from)?)
+    Ok(target.copy_from(&source).await.map_err(CallError::from)?)
 }

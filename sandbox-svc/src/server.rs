@@ -2,18 +2,7 @@
 
 use std::{fs::File, path::Path, pin::pin, sync::Arc, time::Duration};
 
-use berth_proto::{
-    limits,
-    v1::{
-        admin_service_server::{self, AdminServiceServer},
-        file_service_server::{self, FileServiceServer},
-        monitor_service_server::{self, MonitorServiceServer},
-        network_service_server::{self, NetworkServiceServer},
-        process_service_server::{self, ProcessServiceServer},
-        sandbox_service_server::{self, SandboxServiceServer},
-        snapshot_service_server::{self, SnapshotServiceServer},
-    },
-};
+use berth_proto::{limits, v1::{admin_service_server::{self, AdminServiceServer}, file_service_server::{self, FileServiceServer}, monitor_service_server::{self, MonitorServiceServer}, network_service_server::{self, NetworkServiceServer}, process_service_server::{self, ProcessServiceServer}, sandbox_service_server::{self, SandboxServiceServer}, snapshot_service_server::{self, SnapshotServiceServer}}};
 use tokio::{net::TcpListener, time::timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
@@ -21,27 +10,7 @@ use tonic::{Status, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
 use tracing::{info, warn};
 
-use crate::{
-    Config, DataDir, Error, Finding, Identity, Verdict,
-    access::Access,
-    api::{Api, Gate, Metered, serve_metrics},
-    audit::{Admission, Audit},
-    budget::Budget,
-    commands::Commands,
-    config::{DEFAULT_TEMPLATE, PreviewUrl},
-    data_dir, host,
-    identity::new_token,
-    instance_lock::InstanceLock,
-    lifecycle::Sandboxes,
-    listener,
-    network::{Keys, Network, Previews},
-    replicas::Replicas,
-    reserve::{Disks, Reserve},
-    runtime::{self, Runtime},
-    snapshots::{Shelf, SnapshotLimits, Snapshots},
-    store::Store,
-    transport::Transport,
-};
+use crate::{Config, DataDir, Error, Finding, Identity, Verdict, access::Access, api::{Api, Gate, Metered, serve_metrics}, audit::{Admission, Audit}, budget::Budget, commands::Commands, config::{DEFAULT_TEMPLATE, PreviewUrl}, data_dir, egress::Network, host, identity::{Keys, new_token}, instance_lock::InstanceLock, lifecycle::Sandboxes, listener, previews::Previews, replicas::Replicas, reserve::{Disks, Reserve}, runtime::{self, Runtime}, snapshots::{Shelf, SnapshotLimits, Snapshots}, store::Store, transport::Transport};
 
 /// Health checks and reflection need no token, and their requests are only names.
 const ANONYMOUS_MESSAGE_BYTES: usize = 4 << 10;
@@ -245,7 +214,7 @@ impl Server {
 
     /// Copies the token to a file that anyone who can reach `path` may read.
     pub fn share_token(&self, path: &Path) -> Result<(), Error> {
-        data_dir::replace(path, &format!("{}\n", self.token), 0o644).map_err(|cause| {
+        replace_file(path, &format!("{}\n", self.token), 0o644).map_err(|cause| {
             let path = path.display();
             Error(format!(
                 "cannot write the token to {path}: {cause}; check that its folder exists and is writable"

@@ -2,11 +2,10 @@
 
 use std::time::SystemTime;
 
-use berth_proto::{error, v1::Reason};
+use berth_proto::v1::Reason;
 use tokio::sync::watch;
-use tonic::Status;
 
-use crate::{sleep_until, store::Token};
+use crate::{domain::CallError, sleep_until, store::Token};
 
 pub(crate) struct Grant(watch::Sender<Token>);
 
@@ -33,7 +32,7 @@ impl Grant {
         });
     }
 
-    pub(crate) fn check(&self) -> Result<(), Status> {
+    pub(crate) fn check(&self) -> Result<(), CallError> {
         let token = self.token();
         let fate = match token.expires_at {
             _ if token.revoked => "been revoked",
@@ -45,11 +44,11 @@ impl Grant {
         } else {
             "ask for a new one, which `berth token create` makes"
         };
-        Err(error(Reason::Unauthenticated, format!("token {} has {fate}; {remedy}", token.id)))
+        Err(CallError::new(Reason::Unauthenticated, format!("token {} has {fate}; {remedy}", token.id)))
     }
 
     /// Resolves when the token stops being accepted.
-    pub(crate) async fn ended(&self) -> Status {
+    pub(crate) async fn ended(&self) -> CallError {
         let mut changes = self.0.subscribe();
         loop {
             if let Err(refusal) = self.check() {

@@ -12,23 +12,14 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use berth_proto::{
-    error, tenant_removed,
-    v1::{Reason, Role},
-};
+use berth_proto::v1::{Reason, Role};
 use sha2::{Digest, Sha256};
-use tonic::Status;
 
 pub(crate) use self::{
     grant::Grant,
     tenant::{CommandPermit, QuotaChange, Tenant},
 };
-use crate::{
-    config::{Name, Quota},
-    lock, new_id,
-    replicas::{CHANGE_TURN, Message, Replicas},
-    store::{Store, StoredTenant, Token},
-};
+use crate::{config::Quota, domain::{CallError, Name}, lock, new_id, replicas::{CHANGE_TURN, Message, Replicas}, store::{Store, StoredTenant, Token}};
 
 pub(crate) const DEFAULT_TENANT: &str = "default";
 /// The id of the token in the data folder.
@@ -82,7 +73,7 @@ impl Access {
         replicas: Arc<Replicas>,
         defaults: Quota,
         starts_at_once: usize,
-    ) -> Result<Self, Status> {
+    ) -> Result<Self, CallError> {
         let access = Self { store, defaults, known: Mutex::default(), replicas, starts_at_once };
         access.store.tenants().await?.into_iter().for_each(|stored| access.remember(stored));
         access.store.tokens().await?.into_iter().for_each(|token| lock(&access.known).add(token));
@@ -90,7 +81,7 @@ impl Access {
     }
 
     /// The token becomes the admin's, in place of whatever the data folder held before.
-    pub(crate) async fn accept_initial(&self, initial: &str) -> Result<(), Status> {
+    pub(crate) async fn accept_initial(&self, initial: &str) -> Result<(), CallError> {
         if self.grant(initial).is_none() {
             self.ensure_tenant(DEFAULT_TENANT).await?;
             let token = Token {
@@ -118,11 +109,11 @@ impl Access {
     }
 
     /// Says so if the token has ended, and why.
-    pub(crate) fn check(&self, grant: &Grant) -> Result<(), Status> {
+    pub(crate) fn check(&self, grant: &Grant) -> Result<(), CallError> {
         grant.check().map_err(|refusal| {
             let id = grant.token().tenant.clone();
             match lock(&self.known).removed.get(&id) {
-                Some(name) => tenant_removed(
+                Some(name) => CallError::tenant_removed(
                     &id,
                     format!("tenant {name:?} has been removed, with its tokens; ask for a new token"),
                 ),
@@ -143,7 +134,7 @@ impl Access {
         following.take(count as usize).map(|token| token.clone()).collect()
     }
 
-    pub(crate) async fn add_token(&self, token: Token) -> Result<(), Status> {
+    pub(crate) async fn add_token(&self, token: Token) -> Result<(), CallError> {
         let _turn = self.replicas.turn(CHANGE_TURN).await?;
         self.tenant(&token.tenant)?;
         self.make_room_for(&token).await?;
@@ -157,7 +148,7 @@ impl Access {
     }
 
     /// Another replica has changed it.
-    pub(crate) async fn reload_token(&self, id: &str) -> Result<(), Status> {
+    pub(crate) async fn reload_token(&self, id: &str) -> Result<(), CallError> {
         match (self.store.token(id).await?, self.grant_by_id(id)) {
             (None, _) => lock(&self.known).remove(id),
             (Some(token), Some(grant)) if grant.is_for(&token) => {
@@ -169,7 +160,7 @@ impl Access {
     }
 
     /// Likewise.
-    pub(crate) async fn reload_tenant(&self, id: &str) -> Result<(), Status> {
+    pub(crate) async fn reload_tenant(&self, id: &str) -> Result<(), CallError> {
         let Some(stored) = self.store.tenant(id).await? else { return Ok(()) };
         let is_removed = stored.removed;
         self.remember(stored);
@@ -177,7 +168,7 @@ impl Access {
     }
 
     /// Those of one key, or of the whole tenant.
-    pub(crate) async fn reload_tokens(&self, tenant: &str, key: Option<&str>) -> Result<(), Status> {
+    pub(crate) async fn reload_tokens(&self, tenant: &str, key: Option<&str>) -> Result<(), CallError> {
         let is_meant = |token: &Token| token.tenant == tenant && key.is_none_or(|key| key == token.key);
         let grants: Vec<_> =
             lock(&self.known).by_id.values().filter(|grant| is_meant(&grant.token())).cloned().collect();
@@ -193,7 +184,7 @@ impl Access {
         grant: &Grant,
         at: SystemTime,
         revoked: bool,
-    ) -> Result<Token, Status> {
+    ) -> Result<Token, CallError> {
         let _turn = self.replicas.turn(CHANGE_TURN).await?;
         // First in memory, so that a failing disk cannot keep a leaked token alive.
         grant.end_at(at, revoked);
@@ -206,7 +197,7 @@ impl Access {
     }
 
     /// The data folder's token is remembered for good, or a restart would accept it again.
-    pub(crate) async fn forget_tokens(&self, ended_before: SystemTime) -> Result<(), Status> {
+    pub(crate) async fn forget_tokens(&self, ended_before: SystemTime) -> Result<(), CallError> {
         let _turn = self.replicas.turn(CHANGE_TURN).await?;
         for id in self.store.forget_tokens(ended_before, INITIAL_TOKEN).await? {
             lock(&self.known).remove(&id);
@@ -215,12 +206,12 @@ impl Access {
         Ok(())
     }
 
-    pub(crate) fn tenant(&self, id: &str) -> Result<Arc<Tenant>, Status> {
+    pub(crate) fn tenant(&self, id: &str) -> Result<Arc<Tenant>, CallError> {
         let found = lock(&self.known).tenants.get(id).cloned();
         found.ok_or_else(|| no_tenant(&self.name_of(id)))
     }
 
-    pub(crate) fn tenant_named(&self, name: &str) -> Result<Arc<Tenant>, Status> {
+    pub(crate) fn tenant_named(&self, name: &str) -> Result<Arc<Tenant>, CallError> {
         lock(&self.known).by_name.get(name).cloned().ok_or_else(|| no_tenant(name))
     }
 
@@ -237,7 +228,7 @@ impl Access {
         grant: &Grant,
         name: Option<&str>,
         id: Option<&str>,
-    ) -> Result<Arc<Tenant>, Status> {
+    ) -> Result<Arc<Tenant>, CallError> {
         let (role, own) = {
             let token = grant.token();
             (token.role, token.tenant.clone())
@@ -249,7 +240,7 @@ impl Access {
             _ => return Ok(own),
         };
         if role != Role::Admin {
-            return Err(error(
+            return Err(CallError::new(
                 Reason::Forbidden,
                 "only an admin's token may act in another tenant; unset BERTH_TENANT",
             ));
@@ -265,27 +256,27 @@ impl Access {
     }
 
     /// Makes the tenant if need be.
-    pub(crate) async fn change_quota(&self, name: &str, change: QuotaChange) -> Result<Arc<Tenant>, Status> {
+    pub(crate) async fn change_quota(&self, name: &str, change: QuotaChange) -> Result<Arc<Tenant>, CallError> {
         let _turn = self.replicas.turn(CHANGE_TURN).await?;
         self.save(change.applied_to(self.find_or_make(name).await?.stored())).await
     }
 
-    pub(crate) async fn ensure_tenant(&self, name: &str) -> Result<Arc<Tenant>, Status> {
+    pub(crate) async fn ensure_tenant(&self, name: &str) -> Result<Arc<Tenant>, CallError> {
         let _turn = self.replicas.turn(CHANGE_TURN).await?;
         self.find_or_make(name).await
     }
 
-    async fn find_or_make(&self, name: &str) -> Result<Arc<Tenant>, Status> {
+    async fn find_or_make(&self, name: &str) -> Result<Arc<Tenant>, CallError> {
         if let Ok(tenant) = self.tenant_named(name) {
             return Ok(tenant);
         }
-        Name::try_from(name.to_owned()).map_err(|mistake| error(Reason::InvalidArgument, mistake))?;
+        Name::try_from(name.to_owned()).map_err(|mistake| CallError::new(Reason::InvalidArgument, mistake))?;
         // Older tenants have their names as ids, and no name starts with an underscore.
         let id = if name == DEFAULT_TENANT { name.into() } else { format!("_{}", new_id()) };
         self.save(StoredTenant::new(id, name.into())).await
     }
 
-    async fn save(&self, stored: StoredTenant) -> Result<Arc<Tenant>, Status> {
+    async fn save(&self, stored: StoredTenant) -> Result<Arc<Tenant>, CallError> {
         let id = stored.id.clone();
         let save = async {
             self.store.save_tenant(&stored).await?;
@@ -314,7 +305,7 @@ impl Access {
 
     /// Counts a call against the tenant's rate. This replica's own count comes first, so that a flood
     /// does not reach the database.
-    pub(crate) async fn admit_call(&self, tenant: &Tenant) -> Result<(), Status> {
+    pub(crate) async fn admit_call(&self, tenant: &Tenant) -> Result<(), CallError> {
         tenant.admit_call()?;
         let Some(rate) = tenant.quota().requests_per_second.filter(|_| self.replicas.has_others()) else {
             return Ok(());
@@ -328,6 +319,6 @@ impl Access {
     }
 }
 
-fn no_tenant(name: &str) -> Status {
-    error(Reason::TenantNotFound, format!("there is no tenant {name:?}; `berth tenant ls` lists them"))
+fn no_tenant(name: &str) -> CallError {
+    CallError::new(Reason::TenantNotFound, format!("there is no tenant {name:?}; `berth tenant ls` lists them"))
 }

@@ -2,15 +2,10 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use berth_proto::{error, v1::Reason};
-use tonic::Status;
+use berth_proto::v1::Reason;
 
 use super::{Access, Tenant};
-use crate::{
-    config::Name,
-    replicas::{CHANGE_TURN, Message},
-    store::StoredTenant,
-};
+use crate::{domain::{CallError, Name}, replicas::{CHANGE_TURN, Message}, store::StoredTenant};
 
 impl Access {
     /// Returns the tenant that is to have what the tenant with this id and name made at `made_at`.
@@ -23,12 +18,12 @@ impl Access {
         id: &str,
         name: &str,
         made_at: SystemTime,
-    ) -> Result<Arc<Tenant>, Status> {
+    ) -> Result<Arc<Tenant>, CallError> {
         let _turn = self.replicas.turn(CHANGE_TURN).await?;
         let is_id = |text: &str| Name::try_from(text.strip_prefix('_').unwrap_or(text).to_owned());
         is_id(id)
             .and(Name::try_from(name.to_owned()))
-            .map_err(|mistake| error(Reason::InvalidArgument, mistake))?;
+            .map_err(|mistake| CallError::new(Reason::InvalidArgument, mistake))?;
         let (holder, successor) = (self.tenant_named(name).ok(), self.successor(id, name, made_at));
         if self.store.tenant(id).await?.is_none() {
             if let Some(successor) = &successor
@@ -51,7 +46,7 @@ impl Access {
     }
 
     /// False if the tenant has made use of its present id.
-    async fn change_id(&self, from: &str, to: &str) -> Result<bool, Status> {
+    async fn change_id(&self, from: &str, to: &str) -> Result<bool, CallError> {
         let change = async {
             let is_changed = self.store.change_tenant_id(from, to).await?;
             self.reload_tenant(to).await?;

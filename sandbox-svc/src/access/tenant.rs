@@ -5,14 +5,10 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use berth_proto::{
-    error, error_with_hint,
-    v1::{self, Quota, Reason},
-};
+use berth_proto::v1::{self, Quota, Reason};
 use tokio::sync::Semaphore;
-use tonic::Status;
 
-use crate::{config, lock, store::StoredTenant};
+use crate::{config, domain::CallError, lock, store::StoredTenant};
 
 const FIELDS: [&str; 6] =
     ["sandboxes", "memory_bytes", "cpus", "commands", "snapshot_bytes", "requests_per_second"];
@@ -88,7 +84,7 @@ impl Tenant {
         self: &Arc<Self>,
         elsewhere: u64,
         fallback: u64,
-    ) -> Result<CommandPermit, Status> {
+    ) -> Result<CommandPermit, CallError> {
         let mut state = lock(&self.state);
         let most = state.quota.commands.unwrap_or(fallback);
         if state.commands + elsewhere >= most {
@@ -96,7 +92,7 @@ impl Tenant {
                 "tenant {} is at its quota of {most} commands at once (`quota.commands`); wait for one to end, or cancel one",
                 self.name
             );
-            return Err(error_with_hint(Reason::QuotaExceeded, message, Some(Duration::from_secs(1))));
+            return Err(CallError::with_retry(Reason::QuotaExceeded, message, Some(Duration::from_secs(1))));
         }
         state.commands += 1;
         Ok(CommandPermit(self.clone()))
@@ -108,24 +104,24 @@ impl Tenant {
         CommandPermit(self.clone())
     }
 
-    pub(super) fn admit_call(&self) -> Result<(), Status> {
+    pub(super) fn admit_call(&self) -> Result<(), CallError> {
         let mut state = lock(&self.state);
         let Some(rate) = state.quota.requests_per_second else { return Ok(()) };
         if rate == 0.0 {
             let message =
                 format!("tenant {} may make no calls; ask the operator to raise its request rate", self.name);
-            return Err(error(Reason::QuotaExceeded, message));
+            return Err(CallError::new(Reason::QuotaExceeded, message));
         }
         state.bucket.take(rate, Instant::now()).map_err(|wait| self.too_fast(rate, wait))
     }
 
-    pub(super) fn too_fast(&self, rate: f64, wait: Duration) -> Status {
+    pub(super) fn too_fast(&self, rate: f64, wait: Duration) -> CallError {
         let message = format!(
             "tenant {} is over its {rate} calls a second (`quota.requests_per_second`); try again in {} ms",
             self.name,
             wait.as_millis() + 1
         );
-        error_with_hint(Reason::RateLimited, message, Some(wait))
+        CallError::with_retry(Reason::RateLimited, message, Some(wait))
     }
 }
 
@@ -171,10 +167,10 @@ pub(crate) struct QuotaChange {
 }
 
 impl QuotaChange {
-    pub(crate) fn new(quota: Quota, unlimited: Vec<String>, reset: Vec<String>) -> Result<Self, Status> {
+    pub(crate) fn new(quota: Quota, unlimited: Vec<String>, reset: Vec<String>) -> Result<Self, CallError> {
         if let Some(name) = unlimited.iter().chain(&reset).find(|name| !FIELDS.contains(&name.as_str())) {
             let message = format!("a quota has no field {name:?}; choose from: {}", FIELDS.join(", "));
-            return Err(error(Reason::InvalidArgument, message));
+            return Err(CallError::new(Reason::InvalidArgument, message));
         }
         let count = |count: Option<u64>| count.map(|count| count as f64);
         let Quota { sandboxes, memory_bytes, cpus, commands, snapshot_bytes, requests_per_second } = quota;
@@ -191,7 +187,7 @@ impl QuotaChange {
             FIELDS.into_iter().zip(amounts).filter_map(|(name, amount)| Some((name, amount?)))
         {
             if !(0.0..=LARGEST).contains(&amount) {
-                return Err(error(
+                return Err(CallError::new(
                     Reason::InvalidArgument,
                     format!("`{name}` cannot be {amount}; use 0 or more, or name it as unlimited"),
                 ));

@@ -2,26 +2,11 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use berth_proto::{
-    error, user_digest,
-    v1::{admin_service_server::AdminService, *},
-};
+use berth_proto::{user_digest, v1::{*, admin_service_server::AdminService}};
 use tonic::{Request, Response, Status};
 
-use super::{
-    Api, Reply,
-    call::{Call, finish},
-    check,
-    page::Page,
-};
-use crate::{
-    access::{Grant, QuotaChange, hash},
-    config::DEFAULT_TEMPLATE,
-    identity::new_token,
-    new_id,
-    store::{self, ErasureFilter},
-    words,
-};
+use super::{Api, Reply, call::{Call, finish}, page::Page};
+use crate::{access::{Grant, QuotaChange, hash}, config::DEFAULT_TEMPLATE, domain::{CallError, Label, validate}, identity::new_token, new_id, store::{self, ErasureFilter}};
 
 #[tonic::async_trait]
 impl AdminService for Api {
@@ -72,7 +57,7 @@ impl AdminService for Api {
 
     async fn expire_token(&self, request: Request<ExpireTokenRequest>) -> Reply<ExpireTokenResponse> {
         let (call, request) = self.begin(request)?;
-        let at = SystemTime::now() + check::delay("time to expire after", request.after)?;
+        let at = SystemTime::now() + validate::delay("time to expire after", request.after)?;
         Ok(Response::new(ExpireTokenResponse {
             token: Some(call.end_token(&request.token_id, at, false).await?),
         }))
@@ -115,7 +100,7 @@ impl AdminService for Api {
     async fn erase_user(&self, request: Request<EraseUserRequest>) -> Reply<EraseUserResponse> {
         let (call, EraseUserRequest { key, mut request_id }) = self.begin(request)?;
         call.need(Role::Tenant, "erase a user")?;
-        check::id_or_new(&mut request_id)?;
+        validate::id_or_new(&mut request_id)?;
         let owner = call.owner(key)?;
         // The record outlives the erasure, so it does not name the user.
         let audit = call.record("user.erase", "", &user_digest(&owner.tenant, &owner.key), "")?;
@@ -165,7 +150,7 @@ impl Call {
     fn new_token(&self, request: CreateTokenRequest, secret: &str) -> Result<store::Token, Status> {
         let CreateTokenRequest { role, key, mut template, name, expires_after, .. } = request;
         let role = match Role::try_from(role)
-            .map_err(|_| check::invalid("this service does not know that `role`"))?
+            .map_err(|_| validate::invalid("this service does not know that `role`"))?
         {
             Role::Unspecified if key.is_empty() => Role::Tenant,
             Role::Unspecified => Role::Key,
@@ -175,13 +160,13 @@ impl Call {
             if template.is_empty() {
                 template = DEFAULT_TEMPLATE.into();
             }
-            check::key(&key).and(self.sandboxes.template(&template))?;
+            validate::key(&key).and(self.sandboxes.template(&template))?;
         } else if !key.is_empty() || !template.is_empty() {
-            return Err(check::invalid(
+            return Err(validate::invalid(
                 "only a key's token has a key or a template; give a key and no other role, or neither",
             ));
         }
-        check::note(&name)?;
+        validate::note(&name)?;
         let created_at = store::stored_now();
         Ok(store::Token {
             id: format!("{:.12}{}", new_id(), &new_id()[..4]),
@@ -193,7 +178,7 @@ impl Call {
             name,
             created_at,
             created_by: self.grant.token().id.clone(),
-            expires_at: check::duration("time to expire after", expires_after)?
+            expires_at: validate::duration("time to expire after", expires_after)?
                 .map(|after| created_at + after),
             revoked: false,
         })
@@ -205,7 +190,7 @@ impl Call {
             self.sandboxes.access.grant_by_id(id).filter(|grant| self.manages(&grant.token().clone()));
         // The id is not repeated, as it may be a secret that was given by mistake.
         found.ok_or_else(|| {
-            error(
+            CallError::new(
                 Reason::TokenNotFound,
                 "no token that you may manage has that id; `berth token ls` lists the ids",
             )
@@ -233,5 +218,5 @@ impl Call {
 }
 
 fn summary(role: Role, tenant: &str) -> String {
-    format!("role {}, in tenant {tenant}", words(role))
+    format!("role {}, in tenant {tenant}", role.label())
 }

@@ -6,25 +6,15 @@ use std::{
     time::Duration,
 };
 
-use berth_proto::{
-    error, limits, may_have_run, reason_of,
-    v1::{Reason, Role, SandboxRef},
-};
+use berth_proto::{limits, v1::{Reason, Role, SandboxRef}};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 use tonic::{Status, Streaming};
 
-use super::{check, slices::Sliced};
-use crate::{
-    access::{Grant, Tenant},
-    audit::{Audit, Pending, failure, mask},
-    lifecycle::{Lease, Sandboxes, Target, Use},
-    link::{GUEST_PATIENCE, Link, Method, Replies, within},
-    lock,
-    store::{AuditEntry, Owner},
-};
+use super::slices::Sliced;
+use crate::{access::{Grant, Tenant}, audit::{Audit, Pending, failure, mask}, domain::{CallError, Owner, validate}, lifecycle::{Lease, Sandboxes, Target, Use}, link::{GUEST_PATIENCE, Link, Method, Replies, within}, lock, store::AuditEntry};
 
 const ATTEMPTS: usize = 3;
 
@@ -57,7 +47,7 @@ impl Call {
     }
 
     pub(super) fn forbid(&self, key: &str, deed: &str, whose: &str) -> Status {
-        let refusal = error(Reason::Forbidden, format!("this token may not {deed}; use {whose} token"));
+        let refusal = CallError::new(Reason::Forbidden, format!("this token may not {deed}; use {whose} token"));
         if let Ok(mut record) = self.record("denied", key, "", deed) {
             record.end(failure(&refusal), false);
         }
@@ -66,7 +56,7 @@ impl Call {
 
     /// Whether the other key has a sandbox makes no difference to a refusal.
     pub(super) fn owner(&self, key: String) -> Result<Owner, Status> {
-        check::key(&key)?;
+        validate::key(&key)?;
         if self.only_key().is_some_and(|own| own != key) {
             return Err(self.forbid(&key, "reach another key", "that key's or a tenant's"));
         }
@@ -188,7 +178,7 @@ impl Call {
     {
         let lease = self.sandboxes.lease(target, Use::Work).await?;
         let rest = rest
-            .map(check::piece)
+            .map(validate::piece)
             .map_ok(|message| stream::iter(message.sliced().into_iter().map(Ok::<Q, Status>)));
         let messages = stream::iter([Ok(first)]).chain(rest.try_flatten().boxed());
         lease.link().feed(method, messages, GUEST_PATIENCE).await
@@ -205,12 +195,12 @@ impl Call {
         let mut attempts = 1;
         loop {
             match attempt(lease.link().clone(), attempts == 1).await {
-                Err(status) if attempts < ATTEMPTS && reason_of(&status) == Some(Reason::Unavailable) => {
+                Err(status) if attempts < ATTEMPTS && status.reason() == Reason::Unavailable => {
                     // The call can fail a moment before the link knows that it is closed.
                     let _ = timeout(Duration::from_millis(100), lease.link().closed()).await;
                     let again = self.sandboxes.lease(&Target::exactly(lease.record()), lease.purpose()).await;
                     // A refusal would tell the caller that nothing ran, though the cut attempt may have.
-                    lease = again.map_err(|refusal| if may_have_run(&refusal) { refusal } else { status })?;
+                    lease = again.map_err(|refusal| if refusal.may_have_run() { refusal } else { status })?;
                     attempts += 1;
                 }
                 result => return result.map(|reply| (lease, reply)),

@@ -1,19 +1,12 @@
 //! `berth.v1.FileService`: checks each request and passes it to the guest. No path is opened here.
 
-use berth_proto::{
-    limits::CONTENT_BYTES,
-    sandbox::capability,
-    v1::{file_service_server::FileService, *},
-};
+use berth_proto::{limits::CONTENT_BYTES, sandbox::capability, v1::{*, file_service_server::FileService}};
 use futures_util::StreamExt;
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Api, Reply, call::Call, check};
-use crate::{
-    lifecycle::{Target, Use},
-    link::{Bounds, GUEST_PATIENCE, Method, Replies, misbehaved},
-};
+use super::{Api, Reply, call::Call};
+use crate::{domain::validate, lifecycle::{Target, Use}, link::{Bounds, GUEST_PATIENCE, Method, Replies, misbehaved}};
 
 macro_rules! method {
     ($name:literal) => {
@@ -39,27 +32,27 @@ impl Call {
 impl FileService for Api {
     async fn stat(&self, request: Request<StatRequest>) -> Reply<StatResponse> {
         let (call, mut request) = self.begin(request)?;
-        check::path(&request.path)?;
+        validate::path(&request.path)?;
         call.file(&call.target(request.sandbox.take())?, method!("Stat"), request).await
     }
 
     async fn ls(&self, request: Request<LsRequest>) -> Reply<LsResponse> {
         let (call, mut request) = self.begin(request)?;
-        check::folder(&request.path)?;
+        validate::folder(&request.path)?;
         call.file(&call.target(request.sandbox.take())?, method!("Ls"), request).await
     }
 
     async fn read(&self, request: Request<ReadRequest>) -> Reply<ReadResponse> {
         let (call, mut request) = self.begin(request)?;
-        check::path(&request.path)?;
+        validate::path(&request.path)?;
         call.file(&call.target(request.sandbox.take())?, method!("Read"), request).await
     }
 
     async fn write(&self, request: Request<WriteRequest>) -> Reply<WriteResponse> {
         let (call, mut request) = self.begin(request)?;
-        check::path(&request.path)?;
-        check::id_or_new(&mut request.request_id)?;
-        check::size("the content", request.content.len(), CONTENT_BYTES, "upload it instead")?;
+        validate::path(&request.path)?;
+        validate::id_or_new(&mut request.request_id)?;
+        validate::size("the content", request.content.len(), CONTENT_BYTES, "upload it instead")?;
         let target = call.target(request.sandbox.take())?;
         let record = call.record("file.write", &target.owner.key, &request.request_id, &request.path)?;
         record.end_with(call.file(&target, method!("Write"), request).await)
@@ -67,10 +60,10 @@ impl FileService for Api {
 
     async fn edit(&self, request: Request<EditRequest>) -> Reply<EditResponse> {
         let (call, mut request) = self.begin(request)?;
-        check::path(&request.path)?;
-        check::id_or_new(&mut request.request_id)?;
+        validate::path(&request.path)?;
+        validate::id_or_new(&mut request.request_id)?;
         let longest = request.old_text.len().max(request.new_text.len());
-        check::size("a text of the edit", longest, CONTENT_BYTES, "upload the new file instead")?;
+        validate::size("a text of the edit", longest, CONTENT_BYTES, "upload the new file instead")?;
         let target = call.target(request.sandbox.take())?;
         let record = call.record("file.edit", &target.owner.key, &request.request_id, &request.path)?;
         record.end_with(call.file(&target, method!("Edit"), request).await)
@@ -78,8 +71,8 @@ impl FileService for Api {
 
     async fn delete(&self, request: Request<DeleteRequest>) -> Reply<DeleteResponse> {
         let (call, mut request) = self.begin(request)?;
-        check::path(&request.path)?;
-        check::id_or_new(&mut request.request_id)?;
+        validate::path(&request.path)?;
+        validate::id_or_new(&mut request.request_id)?;
         let target = call.target(request.sandbox.take())?;
         let record = call.record("file.delete", &target.owner.key, &request.request_id, &request.path)?;
         record.end_with(call.file(&target, method!("Delete"), request).await)
@@ -87,16 +80,16 @@ impl FileService for Api {
 
     async fn glob(&self, request: Request<GlobRequest>) -> Reply<GlobResponse> {
         let (call, mut request) = self.begin(request)?;
-        check::folder(&request.path)?;
-        check::pattern(&request.pattern)?;
+        validate::folder(&request.path)?;
+        validate::pattern(&request.pattern)?;
         call.file(&call.target(request.sandbox.take())?, method!("Glob"), request).await
     }
 
     async fn grep(&self, request: Request<GrepRequest>) -> Reply<GrepResponse> {
         let (call, mut request) = self.begin(request)?;
-        check::folder(&request.path)?;
-        check::pattern(&request.pattern)?;
-        check::pattern(&request.glob)?;
+        validate::folder(&request.path)?;
+        validate::pattern(&request.pattern)?;
+        validate::pattern(&request.glob)?;
         call.file(&call.target(request.sandbox.take())?, method!("Grep"), request).await
     }
 
@@ -105,11 +98,11 @@ impl FileService for Api {
         let (call, mut messages) = self.begin(request)?;
         let Some(Part::Header(mut header)) = messages.message().await?.and_then(|message| message.part)
         else {
-            return Err(check::no_header());
+            return Err(validate::no_header());
         };
-        check::path(&header.path)?;
+        validate::path(&header.path)?;
         if header.mode.is_some_and(|mode| mode > 0o7777) {
-            return Err(check::invalid(
+            return Err(validate::invalid(
                 "`mode` holds more than permission bits; use a value such as 0o644, which is 420",
             ));
         }
@@ -125,7 +118,7 @@ impl FileService for Api {
 
     async fn download(&self, request: Request<DownloadRequest>) -> Reply<Self::DownloadStream> {
         let (call, mut request) = self.begin(request)?;
-        check::path(&request.path)?;
+        validate::path(&request.path)?;
         let mut expected = Expected { offset: request.offset, left: None };
         let target = call.target(request.sandbox.take())?;
         let record = call.record("file.download", &target.owner.key, "", &request.path)?;
@@ -140,9 +133,9 @@ impl FileService for Api {
         let (call, mut messages) = self.begin(request)?;
         let Some(Part::Header(mut header)) = messages.message().await?.and_then(|message| message.part)
         else {
-            return Err(check::no_header());
+            return Err(validate::no_header());
         };
-        check::folder(&header.path)?;
+        validate::folder(&header.path)?;
         let target = call.target(header.sandbox.take())?;
         let record = call.record("file.upload", &target.owner.key, "", &header.path)?;
         let first = UploadTreeRequest { part: Some(Part::Header(header)) };
@@ -155,7 +148,7 @@ impl FileService for Api {
 
     async fn download_tree(&self, request: Request<DownloadTreeRequest>) -> Reply<Self::DownloadTreeStream> {
         let (call, mut request) = self.begin(request)?;
-        check::folder(&request.path)?;
+        validate::folder(&request.path)?;
         let target = call.target(request.sandbox.take())?;
         let record = call.record("file.download", &target.owner.key, "", &request.path)?;
         record

@@ -25,12 +25,7 @@ use tonic::{Code, Status, body::Body, codegen::Service, server::NamedService};
 use tracing::{Instrument, Span, field::Empty, info_span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use crate::{
-    TRACE_TARGET,
-    access::{Access, Grant, Tenant},
-    lifecycle::Sandboxes,
-    words,
-};
+use crate::{TRACE_TARGET, access::{Access, Grant, Tenant}, domain::Label, lifecycle::Sandboxes};
 
 /// So that a made-up path cannot become a metric's label.
 static PATHS: LazyLock<HashSet<String>> = LazyLock::new(|| {

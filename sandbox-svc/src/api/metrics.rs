@@ -8,7 +8,7 @@ use tonic::Status;
 use tracing::warn;
 
 use super::Api;
-use crate::{lifecycle::Sandboxes, store::State};
+use crate::{domain::State, lifecycle::Sandboxes};
 
 impl Api {
     pub(super) async fn metrics(&self) -> Result<String, Status> {

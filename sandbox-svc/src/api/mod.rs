@@ -2,7 +2,6 @@
 
 mod admin;
 mod call;
-pub(crate) mod check;
 mod files;
 mod gate;
 mod metered;
@@ -17,7 +16,7 @@ mod snapshots;
 
 use std::sync::Arc;
 
-use berth_proto::{error, v1::Reason};
+use berth_proto::v1::Reason;
 use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status};
 
@@ -26,14 +25,7 @@ pub(crate) use metered::Metered;
 pub(crate) use metrics::serve_metrics;
 
 use self::{call::Call, gate::Caller};
-use crate::{
-    audit::Audit,
-    commands::Commands,
-    lifecycle::Sandboxes,
-    network::Previews,
-    reserve::{Disks, Reserve},
-    snapshots::Snapshots,
-};
+use crate::{audit::Audit, commands::Commands, domain::CallError, lifecycle::Sandboxes, previews::Previews, reserve::{Disks, Reserve}, snapshots::Snapshots};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -79,5 +71,5 @@ impl Api {
 }
 
 fn shutting_down() -> Status {
-    error(Reason::Unavailable, "the service is shutting down; try again when it is back")
+    CallError::new(Reason::Unavailable, "the service is shutting down; try again when it is back")
 }

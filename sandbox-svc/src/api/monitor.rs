@@ -2,22 +2,13 @@
 
 use std::time::{Duration, SystemTime};
 
-use berth_proto::v1::{monitor_service_server::MonitorService, *};
+use berth_proto::v1::{*, monitor_service_server::MonitorService};
 use futures_util::{StreamExt, stream};
 use tokio::sync::watch;
 use tonic::{Request, Response, Status};
 
-use super::{
-    Api, Reply,
-    call::Call,
-    check,
-    page::{Page, bad_token},
-};
-use crate::{
-    lifecycle::Sandboxes,
-    link::{GUEST_PATIENCE, Replies},
-    store::{AuditEntry, AuditFilter, EventFilter, State},
-};
+use super::{Api, Reply, call::Call, page::{Page, bad_token}};
+use crate::{domain::{State, validate}, lifecycle::Sandboxes, link::{GUEST_PATIENCE, Replies}, store::{AuditEntry, AuditFilter, EventFilter}};
 
 #[tonic::async_trait]
 impl MonitorService for Api {
@@ -27,9 +18,9 @@ impl MonitorService for Api {
         let page = Page::new(request.page_size, &request.page_token)?;
         let before =
             if page.after.is_empty() { i64::MAX } else { page.after.parse().map_err(|_| bad_token())? };
-        let (tenant, since) = call.history(request.all_tenants, check::time("since", request.since)?)?;
-        let until = check::time("until", request.until)?.map_or(i64::MAX, AuditEntry::micros);
-        check::pattern(&request.contains)?;
+        let (tenant, since) = call.history(request.all_tenants, validate::time("since", request.since)?)?;
+        let until = validate::time("until", request.until)?.map_or(i64::MAX, AuditEntry::micros);
+        validate::pattern(&request.contains)?;
         let filter = AuditFilter {
             tenant,
             key: request.key,
@@ -50,14 +41,14 @@ impl MonitorService for Api {
 
     async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Self::WatchEventsStream> {
         let (call, request) = self.begin(request)?;
-        let since = check::time("since", request.since)?;
+        let since = validate::time("since", request.since)?;
         let (sandboxes, changes) = (call.sandboxes.clone(), call.sandboxes.store.subscribe());
         let latest = sandboxes.store.latest_event().await?;
         let cursor = match (request.cursor.as_str(), since) {
             ("", None) if !request.stored_only => latest,
             ("", _) => 0,
             (cursor, _) => cursor.parse().ok().filter(|&cursor| cursor <= latest).ok_or_else(|| {
-                check::invalid(
+                validate::invalid(
                     "`cursor` is not one that this service's database gave; leave it empty, and set `since`",
                 )
             })?,

@@ -5,29 +5,13 @@ use std::{
     time::Duration,
 };
 
-use berth_proto::{
-    error,
-    v1::{network_service_server::NetworkService, *},
-};
+use berth_proto::v1::{*, network_service_server::NetworkService};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{
-    Api, Reply,
-    call::finish,
-    call::{Call, holding},
-    check,
-    page::Page,
-};
-use crate::{
-    lifecycle::{Change, Use},
-    link::{GUEST_PATIENCE, Replies, Tunnel, within},
-    lock,
-    network::Traffic,
-    new_id,
-    store::{Preview, stored_now},
-};
+use super::{Api, Reply, call::{Call, finish, holding}, page::Page};
+use crate::{domain::{CallError, validate}, egress::Traffic, lifecycle::{Change, Use}, link::{GUEST_PATIENCE, Replies, Tunnel, within}, lock, new_id, store::{Preview, stored_now}};
 
 const PREVIEW_LIFETIME: Duration = Duration::from_hours(1);
 const LONGEST_PREVIEW: Duration = Duration::from_hours(30 * 24);
@@ -40,7 +24,7 @@ impl NetworkService for Api {
             call.target(sandbox)?,
             allow.as_ref().map_or("the template's".into(), |allow| allow.hosts.join(" ")),
         );
-        let change = Change::Allow { rules: check::allow(allow)?, may_widen: call.role() != Role::Key };
+        let change = Change::Allow { rules: validate::allow(allow)?, may_widen: call.role() != Role::Key };
         Ok(Response::new(SetAllowResponse {
             sandbox: call.change(target, "sandbox.allow", &detail, change).await?,
         }))
@@ -86,7 +70,7 @@ impl NetworkService for Api {
         let (call, mut incoming) = self.begin(request)?;
         let ForwardRequest { sandbox, port, data } =
             within(GUEST_PATIENCE, incoming.message()).await?.unwrap_or_default();
-        let (target, port) = (call.target(sandbox)?, check::port(port)?);
+        let (target, port) = (call.target(sandbox)?, validate::port(port)?);
         let record = call.record("port.forward", &target.owner.key, "", &port.to_string())?;
         let connected = async {
             let lease = call.sandboxes.lease(&target, Use::Work).await?;
@@ -117,10 +101,10 @@ impl NetworkService for Api {
 
     async fn create_preview(&self, request: Request<CreatePreviewRequest>) -> Reply<CreatePreviewResponse> {
         let (call, CreatePreviewRequest { sandbox, port, lifetime }) = self.begin(request)?;
-        let (target, port) = (call.target(sandbox)?, check::port(port)?);
-        let lifetime = check::duration("lifetime", lifetime)?.unwrap_or(PREVIEW_LIFETIME);
+        let (target, port) = (call.target(sandbox)?, validate::port(port)?);
+        let lifetime = validate::duration("lifetime", lifetime)?.unwrap_or(PREVIEW_LIFETIME);
         if lifetime > LONGEST_PREVIEW {
-            return Err(error(Reason::InvalidArgument, "a preview URL lasts at most 30 days; ask for less"));
+            return Err(CallError::new(Reason::InvalidArgument, "a preview URL lasts at most 30 days; ask for less"));
         }
         let (record, token) = (call.sandboxes.get(&target).await?, call.grant.token().id.clone());
         let (id, expires_at) = (format!("{:.12}", new_id()), stored_now() + lifetime);

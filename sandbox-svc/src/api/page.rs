@@ -2,7 +2,8 @@
 
 use tonic::Status;
 
-use super::check;
+use crate::domain::validate;
+
 
 const DEFAULT_SIZE: u32 = 100;
 const LARGEST_SIZE: u32 = 1000;
@@ -47,5 +48,5 @@ impl<'a> Page<'a> {
 }
 
 pub(super) fn bad_token() -> Status {
-    check::invalid("`page_token` is not one that this call returned; leave it empty for the first page")
+    validate::invalid("`page_token` is not one that this call returned; leave it empty for the first page")
 }

@@ -1,20 +1,10 @@
 //! `berth.v1.ProcessService`: checks each request and passes it to the guest, which owns processes.
 
-use berth_proto::{
-    limits, reason_of,
-    sandbox::capability,
-    v1::{process_service_server::ProcessService, *},
-};
+use berth_proto::{limits, sandbox::capability, v1::{*, process_service_server::ProcessService}};
 use tonic::{Request, Response, Status};
 
-use super::{Api, Reply, call::Call, check};
-use crate::{
-    audit::{self, command_detail},
-    commands::Ticket,
-    lifecycle::{Lease, Use},
-    link::{Bounds, GUEST_PATIENCE, Method, Replies, UNLIMITED, within},
-    store::State,
-};
+use super::{Api, Reply, call::Call};
+use crate::{audit::{self, command_detail}, commands::Ticket, domain::{State, validate}, lifecycle::{Lease, Use}, link::{Bounds, GUEST_PATIENCE, Method, Replies, UNLIMITED, within}};
 
 macro_rules! method {
     ($name:literal, $bounds:ident) => {
@@ -69,7 +59,7 @@ impl Api {
             call.sandboxes.tell_secrets(&lease).await;
             entry.sandbox = lease.record().id.clone();
             let ticket = match self.commands.admit(&call.tenant, &entry).await {
-                Err(refusal) if reason_of(&refusal) == Some(Reason::QuotaExceeded) => {
+                Err(refusal) if refusal.reason() == Reason::QuotaExceeded => {
                     if !knows_process(&lease, id).await {
                         return Err(refusal);
                     }
@@ -87,16 +77,16 @@ impl Api {
 impl ProcessService for Api {
     async fn run(&self, request: Request<RunRequest>) -> Reply<RunResponse> {
         let (call, mut request) = self.begin(request)?;
-        check::id_or_new(&mut request.process_id)?;
-        check::command(request.command.as_ref(), request.max_output_bytes, request.capture.as_ref())?;
-        check::size(
+        validate::id_or_new(&mut request.process_id)?;
+        validate::command(request.command.as_ref(), request.max_output_bytes, request.capture.as_ref())?;
+        validate::size(
             "the input",
             request.stdin.len(),
             limits::DATA_BYTES,
             "start the command and stream its input",
         )?;
         let timeout =
-            check::duration("timeout", request.command.as_ref().and_then(|command| command.timeout))?;
+            validate::duration("timeout", request.command.as_ref().and_then(|command| command.timeout))?;
         let patience = timeout.map_or(UNLIMITED, |timeout| timeout.saturating_add(GUEST_PATIENCE));
         let (lease, ticket) =
             self.admit(&call, request.sandbox.take(), &request.process_id, request.command.as_ref()).await?;
@@ -110,10 +100,10 @@ impl ProcessService for Api {
 
     async fn start(&self, request: Request<StartRequest>) -> Reply<StartResponse> {
         let (call, mut request) = self.begin(request)?;
-        check::id_or_new(&mut request.process_id)?;
-        check::command(request.command.as_ref(), request.max_output_bytes, request.capture.as_ref())?;
+        validate::id_or_new(&mut request.process_id)?;
+        validate::command(request.command.as_ref(), request.max_output_bytes, request.capture.as_ref())?;
         if OutputMode::try_from(request.output_mode).is_err() {
-            return Err(check::invalid(
+            return Err(validate::invalid(
                 "this service does not know that `output_mode`; upgrade it, or choose another",
             ));
         }
@@ -131,7 +121,7 @@ impl ProcessService for Api {
 
     async fn attach(&self, request: Request<AttachRequest>) -> Reply<Self::AttachStream> {
         let (call, mut request) = self.resume(request)?;
-        check::process_id(&request.process_id)?;
+        validate::process_id(&request.process_id)?;
         let target = call.target(request.sandbox.take())?;
         call.forward_stream(&target, Use::Watch, method!("Attach", ATTACH), UNLIMITED, request)
             .await
@@ -140,7 +130,7 @@ impl ProcessService for Api {
 
     async fn acknowledge(&self, request: Request<AcknowledgeRequest>) -> Reply<AcknowledgeResponse> {
         let (call, mut request) = self.resume(request)?;
-        check::process_id(&request.process_id)?;
+        validate::process_id(&request.process_id)?;
         let target = call.target(request.sandbox.take())?;
         // It is free of the request rate only while it costs no more than a message on an open link.
         if call.sandboxes.peek(&target).is_none() {
@@ -156,8 +146,8 @@ impl ProcessService for Api {
 
     async fn write_stdin(&self, request: Request<WriteStdinRequest>) -> Reply<WriteStdinResponse> {
         let (call, mut request) = self.resume(request)?;
-        check::process_id(&request.process_id)?;
-        check::size("the input", request.data.len(), limits::DATA_BYTES, "send it in smaller pieces")?;
+        validate::process_id(&request.process_id)?;
+        validate::size("the input", request.data.len(), limits::DATA_BYTES, "send it in smaller pieces")?;
         let (target, method) = (
             call.target(request.sandbox.take())?,
             for_terminal(method!("WriteStdin", SMALL), request.append),
@@ -172,7 +162,7 @@ impl ProcessService for Api {
 
     async fn resize(&self, request: Request<ResizeRequest>) -> Reply<ResizeResponse> {
         let (call, mut request) = self.resume(request)?;
-        check::process_id(&request.process_id).and(check::terminal(request.size.unwrap_or_default()))?;
+        validate::process_id(&request.process_id).and(validate::terminal(request.size.unwrap_or_default()))?;
         let (target, method) =
             (call.target(request.sandbox.take())?, for_terminal(method!("Resize", SMALL), true));
         call.forward(&target, Use::Watch, method, GUEST_PATIENCE, request).await.map(Response::new)
@@ -180,9 +170,9 @@ impl ProcessService for Api {
 
     async fn signal(&self, request: Request<SignalRequest>) -> Reply<SignalResponse> {
         let (call, mut request) = self.resume(request)?;
-        check::process_id(&request.process_id)?;
+        validate::process_id(&request.process_id)?;
         if !(1..=64).contains(&request.signal) {
-            return Err(check::invalid(format!(
+            return Err(validate::invalid(format!(
                 "{} is not a signal; use a Linux signal number from 1 to 64",
                 request.signal
             )));
@@ -204,7 +194,7 @@ impl ProcessService for Api {
 
     async fn cancel(&self, request: Request<CancelRequest>) -> Reply<CancelResponse> {
         let (call, mut request) = self.resume(request)?;
-        check::process_id(&request.process_id)?;
+        validate::process_id(&request.process_id)?;
         let target = call.target(request.sandbox.take())?;
         let record = call.record("process.cancel", &target.owner.key, &request.process_id, "")?;
         record

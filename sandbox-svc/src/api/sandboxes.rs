@@ -2,16 +2,12 @@
 
 use std::time::Duration;
 
-use berth_proto::v1::{sandbox_service_server::SandboxService, *};
+use berth_proto::v1::{*, sandbox_service_server::SandboxService};
 use futures_util::future::join_all;
 use tonic::{Request, Response, Status};
 
-use super::{Api, Reply, call::Call, check, page::Page};
-use crate::{
-    config::DEFAULT_TEMPLATE,
-    lifecycle::{Change, Target, Use, Wish},
-    store::Record,
-};
+use super::{Api, Reply, call::Call, page::Page};
+use crate::{config::DEFAULT_TEMPLATE, domain::{Record, validate}, lifecycle::{Change, Target, Use, Wish}};
 
 const LONGEST_KEEP_AWAKE: Duration = Duration::from_hours(24);
 
@@ -20,7 +16,7 @@ impl SandboxService for Api {
     async fn acquire(&self, request: Request<AcquireRequest>) -> Reply<AcquireResponse> {
         let (call, request) = self.begin(request)?;
         let owner = call.owner(request.key)?;
-        check::env(&request.env).and(check::labels(&request.labels))?;
+        validate::env(&request.env).and(validate::labels(&request.labels))?;
         if !request.labels.is_empty() {
             call.need(Role::Tenant, "set labels")?;
         }
@@ -36,12 +32,12 @@ impl SandboxService for Api {
             template,
             audit: Some((call.audit.clone(), entry)),
             env: request.env,
-            allow: check::allow(request.allow)?,
+            allow: validate::allow(request.allow)?,
             may_widen: call.role() != Role::Key,
             labels: request.labels,
             limits: request.limits.unwrap_or_default().into(),
-            lifetime: check::duration("lifetime", request.lifetime)?,
-            abandon_after: check::duration("time to abandon after", request.abandon_after)?,
+            lifetime: validate::duration("lifetime", request.lifetime)?,
+            abandon_after: validate::duration("time to abandon after", request.abandon_after)?,
             seed,
             fork_id: None,
         };
@@ -58,7 +54,7 @@ impl SandboxService for Api {
     async fn list(&self, request: Request<ListRequest>) -> Reply<ListResponse> {
         let (call, ListRequest { page_size, page_token, labels }) = self.begin(request)?;
         let (page, store) = (Page::new(page_size, &page_token)?, &call.sandboxes.store);
-        check::labels(&labels)?;
+        validate::labels(&labels)?;
         let records = match call.only_key() {
             None => store.list(&call.tenant.id, page.after, &labels, page.to_fetch()).await?,
             Some(key) => {
@@ -101,7 +97,7 @@ impl SandboxService for Api {
         let (call, request) = self.begin(request)?;
         call.need(Role::Tenant, "renew a lifetime")?;
         let (target, lifetime) =
-            (call.target(request.sandbox)?, check::duration("lifetime", request.lifetime)?);
+            (call.target(request.sandbox)?, validate::duration("lifetime", request.lifetime)?);
         let detail = lifetime.map(|lifetime| humantime::format_duration(lifetime).to_string());
         let sandbox = call
             .change(target, "sandbox.renew", &detail.unwrap_or_default(), Change::Renew(lifetime))
@@ -111,9 +107,9 @@ impl SandboxService for Api {
 
     async fn keep_awake(&self, request: Request<KeepAwakeRequest>) -> Reply<KeepAwakeResponse> {
         let (call, request) = self.begin(request)?;
-        let (target, duration) = (call.target(request.sandbox)?, check::delay("duration", request.duration)?);
+        let (target, duration) = (call.target(request.sandbox)?, validate::delay("duration", request.duration)?);
         if duration > LONGEST_KEEP_AWAKE {
-            return Err(check::invalid(
+            return Err(validate::invalid(
                 "a sandbox is kept awake for at most 24 hours at a time; ask again before they end",
             ));
         }
@@ -126,7 +122,7 @@ impl SandboxService for Api {
     async fn set_labels(&self, request: Request<SetLabelsRequest>) -> Reply<SetLabelsResponse> {
         let (call, SetLabelsRequest { sandbox, labels, remove }) = self.begin(request)?;
         call.need(Role::Tenant, "set labels")?;
-        check::labels(&labels)?;
+        validate::labels(&labels)?;
         let names = remove.iter().chain(labels.keys()).map(String::as_str).collect::<Vec<_>>().join(" ");
         let sandbox = call
             .change(call.target(sandbox)?, "sandbox.label", &names, Change::Labels { set: labels, remove })

@@ -1,26 +1,12 @@
 //! `berth.v1.SnapshotService`.
 
-use berth_proto::{
-    error,
-    v1::{snapshot_service_server::SnapshotService, *},
-};
+use berth_proto::v1::{*, snapshot_service_server::SnapshotService};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use sha2::{Digest, Sha256};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{
-    Api, Reply,
-    call::{Call, holding},
-    check,
-    page::Page,
-};
-use crate::{
-    lifecycle::{Files, Seed, Use, Wish},
-    link::{Chunks, Replies, at_most, snapshot_bytes},
-    new_id,
-    snapshots::Snapshots,
-    store,
-};
+use super::{Api, Reply, call::{Call, holding}, page::Page};
+use crate::{domain::{CallError, snapshot_bytes, validate}, lifecycle::{Seed, Use, Wish}, link::{Chunks, Replies, at_most}, new_id, snapshots::{Files, Snapshots}, store};
 
 #[tonic::async_trait]
 impl SnapshotService for Api {
@@ -30,7 +16,7 @@ impl SnapshotService for Api {
     ) -> Reply<CreateSnapshotResponse> {
         let (call, CreateSnapshotRequest { sandbox, name, mut request_id }) = self.begin(request)?;
         let target = call.target(sandbox)?;
-        check::note(&name).and(check::id_or_new(&mut request_id))?;
+        validate::note(&name).and(validate::id_or_new(&mut request_id))?;
         // A retry arrives at the same id. No tenant's id or key holds a NUL.
         let id = Sha256::digest(format!("{}\0{}\0{request_id}", target.owner.tenant, target.owner.key));
         let draft = call.draft(format!("{id:.32x}"), target.owner.key.clone(), name);
@@ -74,7 +60,7 @@ impl SnapshotService for Api {
     async fn restore(&self, request: Request<RestoreRequest>) -> Reply<RestoreResponse> {
         let (call, RestoreRequest { sandbox, snapshot_id, mut request_id }) = self.begin(request)?;
         let target = call.target(sandbox)?;
-        check::id_or_new(&mut request_id)?;
+        validate::id_or_new(&mut request_id)?;
         let audit = call.record("snapshot.restore", &target.owner.key, &snapshot_id, "")?;
         let seed = self.seed(&call, &snapshot_id);
         let record =
@@ -85,12 +71,12 @@ impl SnapshotService for Api {
     async fn fork(&self, request: Request<ForkRequest>) -> Reply<ForkResponse> {
         let (call, ForkRequest { sandbox, new_key, mut request_id }) = self.begin(request)?;
         let (target, owner) = (call.target(sandbox)?, call.owner(new_key)?);
-        check::id_or_new(&mut request_id)?;
+        validate::id_or_new(&mut request_id)?;
         let audit = call.record("sandbox.fork", &owner.key, "", &target.owner.key)?;
         let forked = async {
             // Taken first, so that two forks of each other's keys cannot wait for each other.
             let original = call.sandboxes.lease(&target, Use::Copy).await?;
-            let store::Record { labels, details, .. } = original.record().clone();
+            let domain::Record { labels, details, .. } = original.record().clone();
             let seed = async move {
                 let tar = original.link().pack(details.limits.disk).await?;
                 Ok(Files { tar: holding(original, tar), plain: false })
@@ -132,23 +118,23 @@ impl SnapshotService for Api {
         use import_snapshot_request::Part;
         let (call, mut messages) = self.begin(request)?;
         let Some(Part::Header(header)) = messages.message().await?.and_then(|message| message.part) else {
-            return Err(check::no_header());
+            return Err(validate::no_header());
         };
-        check::note(&header.name)?;
+        validate::note(&header.name)?;
         let draft = call.draft(new_id(), call.key_filter(header.key)?, header.name);
         let audit = call.record("snapshot.import", &draft.key, &draft.id, &draft.name)?;
         let tar: Chunks = Box::pin(stream::try_unfold(messages, async |mut messages| {
-            match messages.next().await.map(check::piece).transpose()?.map(|message| message.part) {
+            match messages.next().await.map(validate::piece).transpose()?.map(|message| message.part) {
                 Some(Some(Part::Data(data))) => Ok(Some((data, messages))),
                 Some(Some(Part::Commit(_))) => Ok(None),
-                _ => Err(check::invalid(
+                _ => Err(validate::invalid(
                     "an import is a `header`, its `data` and then a `commit`; nothing was stored",
                 )),
             }
         }));
         let largest_disk = call.sandboxes.config.templates.values().map(|template| template.disk).max();
         let too_large = || {
-            error(
+            CallError::new(
                 Reason::TooLarge,
                 "the tar is over twice the largest template's disk limit; leave files out of it",
             )
@@ -179,7 +165,7 @@ impl Scope {
             found.tenant == self.tenant && self.key.as_ref().is_none_or(|key| *key == found.key)
         };
         snapshots.find(id).await?.filter(allowed).ok_or_else(|| {
-            error(
+            CallError::new(
                 Reason::SnapshotNotFound,
                 format!("no snapshot has the id {id:?}; `berth snapshot ls` lists them"),
             )

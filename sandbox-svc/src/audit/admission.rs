@@ -7,15 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use berth_proto::{error, error_with_hint, v1::Reason};
+use berth_proto::v1::Reason;
 use bytesize::ByteSize;
-use tonic::Status;
 
-use crate::{
-    Config, lock,
-    reserve::{Pressure, Reserve},
-    store::{AuditEntry, Store, StoreError},
-};
+use crate::{Config, domain::CallError, host::Pressure, lock, reserve::Reserve, store::{AuditEntry, Store, StoreError}};
 
 /// Where there is no room, a token may still free some, but so slowly that those records use little.
 const PACE: Duration = Duration::from_millis(100);
@@ -73,7 +68,7 @@ impl Admission {
         }
     }
 
-    pub(super) fn admit(&self, entry: &AuditEntry) -> Result<(), Status> {
+    pub(super) fn admit(&self, entry: &AuditEntry) -> Result<(), CallError> {
         let action = entry.action.as_str();
         let level = match action {
             "sandbox.create" | "sandbox.fork" => Pressure::NoGrowth,
@@ -90,7 +85,7 @@ impl Admission {
         Ok(())
     }
 
-    fn check_quota(&self, entry: &AuditEntry) -> Result<(), Status> {
+    fn check_quota(&self, entry: &AuditEntry) -> Result<(), CallError> {
         let over_quota = lock(&self.over_quota);
         let is_over = |key| over_quota.contains(&(entry.tenant.clone(), key));
         let (holder, limit, setting) = if is_over(Some(entry.key.clone())) {
@@ -102,17 +97,17 @@ impl Admission {
         };
         let remedy = "ask the operator to raise it, or to shorten `audit.delete_after`";
         let cause = format!("{holder} is at its quota of {} of audit records (`{setting}`)", ByteSize(limit));
-        Err(error(Reason::QuotaExceeded, format!("{cause}; {remedy}")))
+        Err(CallError::new(Reason::QuotaExceeded, format!("{cause}; {remedy}")))
     }
 
-    fn pace(&self, token: &str, lack: &Status) -> Result<(), Status> {
+    fn pace(&self, token: &str, lack: &CallError) -> Result<(), CallError> {
         let now = Instant::now();
         let mut paid_until = lock(&self.paid_until);
         let paid_until = paid_until.entry(token.into()).or_insert(now);
         if *paid_until > now + BURST {
             let message =
                 format!("this token's calls are slowed to ten a second, because {}", lack.message());
-            return Err(error_with_hint(Reason::RateLimited, message, Some(PACE)));
+            return Err(CallError::with_retry(Reason::RateLimited, message, Some(PACE)));
         }
         *paid_until = now.max(*paid_until) + PACE;
         Ok(())

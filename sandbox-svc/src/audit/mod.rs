@@ -12,21 +12,15 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use berth_proto::{error, reason_of, v1::Reason};
+use berth_proto::v1::Reason;
 use tokio::sync::Notify;
-use tonic::Status;
 use tracing::error;
 
 pub(crate) use mask::{command_detail, mask};
 
 pub(crate) use self::admission::Admission;
 use self::{admission::is_essential, journal::Journal};
-use crate::{
-    lock,
-    replicas::{Message, Replicas},
-    reserve,
-    store::{AuditEntry, SEATS, Store, without_nul},
-};
+use crate::{domain::CallError, host::is_disk_full, lock, replicas::{Message, Replicas}, reserve, store::{AuditEntry, SEATS, Store, without_nul}};
 
 pub(crate) const COMMAND: &str = "command";
 const BATCH_TIME: Duration = Duration::from_millis(200);
@@ -62,7 +56,7 @@ impl Audit {
         replicas: Arc<Replicas>,
         folder: Option<&Path>,
         admission: Admission,
-    ) -> Result<Arc<Self>, Status> {
+    ) -> Result<Arc<Self>, CallError> {
         if let Some(folder) = folder {
             Self::replay(&store, folder).await?;
         }
@@ -80,20 +74,20 @@ impl Audit {
     }
 
     /// Moves what the last service left in the folder's journal to the database.
-    pub(crate) async fn replay(store: &Store, folder: &Path) -> Result<(), Status> {
+    pub(crate) async fn replay(store: &Store, folder: &Path) -> Result<(), CallError> {
         let mut journal = Journal::open(folder).map_err(unwritable)?;
         store.add_audit(serde_json::json!(journal.read().map_err(unwritable)?).to_string()).await?;
         journal.clear().map_err(unwritable)
     }
 
     /// Returns the commands that a replica left running. Its other open records end as unknown.
-    pub(crate) async fn inherit(self: &Arc<Self>, replica: i64) -> Result<Vec<Pending>, Status> {
+    pub(crate) async fn inherit(self: &Arc<Self>, replica: i64) -> Result<Vec<Pending>, CallError> {
         let open = self.store.inherit_audit(replica, self.replicas.id).await?;
         let open = open.into_iter().map(|entry| Pending { audit: self.clone(), entry });
         Ok(open.filter(|pending| pending.entry.action == COMMAND).collect())
     }
 
-    pub(crate) fn begin(self: &Arc<Self>, mut entry: AuditEntry) -> Result<Pending, Status> {
+    pub(crate) fn begin(self: &Arc<Self>, mut entry: AuditEntry) -> Result<Pending, CallError> {
         self.admission.admit(&entry)?;
         let mut recent = lock(&self.recent);
         if recent.batch.len() > BACKLOG_BYTES {
@@ -132,7 +126,7 @@ impl Audit {
     }
 
     /// Returns once the database has everything written so far.
-    pub(crate) async fn flush(&self) -> Result<(), Status> {
+    pub(crate) async fn flush(&self) -> Result<(), CallError> {
         let mut leaving = self.leaving.lock().await;
         self.send(&mut leaving).await?;
         {
@@ -146,11 +140,11 @@ impl Audit {
     }
 
     /// Likewise, for every replica.
-    pub(crate) async fn flush_all(&self) -> Result<(), Status> {
+    pub(crate) async fn flush_all(&self) -> Result<(), CallError> {
         tokio::try_join!(self.flush(), self.replicas.tell(Message::FlushAudit)).map(drop)
     }
 
-    async fn send(&self, leaving: &mut String) -> Result<(), Status> {
+    async fn send(&self, leaving: &mut String) -> Result<(), CallError> {
         if let Some(objects) = leaving.strip_prefix(',') {
             self.store.add_audit(format!("[{objects}]")).await?;
             *leaving = String::new();
@@ -190,7 +184,7 @@ impl Pending {
         }
     }
 
-    pub(crate) fn end_with<T>(mut self, result: Result<T, Status>) -> Result<T, Status> {
+    pub(crate) fn end_with<T>(mut self, result: Result<T, CallError>) -> Result<T, CallError> {
         self.end(result.as_ref().map_or_else(failure, |_| "ok".into()), false);
         result
     }
@@ -206,17 +200,17 @@ impl Drop for Pending {
 }
 
 /// The reason alone: a message may quote a file or a value.
-pub(crate) fn failure(status: &Status) -> String {
-    format!("failed: {}", crate::words(reason_of(status).unwrap_or(Reason::Unavailable)))
+pub(crate) fn failure(status: &CallError) -> String {
+    format!("failed: {}", crate::words(reason_of(error).unwrap_or(Reason::Unavailable)))
 }
 
-fn unwritable(cause: std::io::Error) -> Status {
-    if reserve::is_for_want_of_room(&cause) {
-        return reserve::full(
+fn unwritable(cause: std::io::Error) -> CallError {
+    if is_disk_full(&cause) {
+        return CallError::data_folder_full(
             "the disk of the service's data folder is full, so the audit log cannot be written",
         );
     }
     let message =
         format!("cannot write the audit log ({cause}); check the disk that holds the service's data folder");
-    error(Reason::Internal, message)
+    CallError::new(Reason::Internal, message)
 }

@@ -11,12 +11,9 @@ use tokio_util::{
     sync::CancellationToken,
     task::{AbortOnDropHandle, TaskTracker},
 };
-use tonic::Status;
 
-use super::{
-    Account, Budget, Claim, PEER_PATIENCE, Pool, Refusal, SMALL_BYTES, Share, WINDOW_BYTES, WORK_PATIENCE,
-};
-use crate::lock;
+use super::{Account, Budget, Claim, PEER_PATIENCE, Pool, Refusal, SMALL_BYTES, Share, WINDOW_BYTES, WORK_PATIENCE};
+use crate::{domain::CallError, lock};
 
 /// What an item in a backlog takes besides its data.
 const ITEM_BYTES: usize = 128;
@@ -65,7 +62,7 @@ impl Meter {
     }
 
     /// Makes room for a reply, which is in memory once as it arrived and once as it leaves.
-    pub(crate) async fn hold_reply(&self, bytes: usize, buffered: usize) -> Result<(), Status> {
+    pub(crate) async fn hold_reply(&self, bytes: usize, buffered: usize) -> Result<(), CallError> {
         // The request has done its work. Calls that kept its share here could wait for each other.
         lock(&self.held).clear();
         self.hold(Pool::Messages, 2 * bytes, buffered).await.map_err(Refusal::midway)?;
@@ -95,9 +92,9 @@ impl Meter {
     /// next is asked for.
     pub(crate) fn read_ahead<T: Send + 'static>(
         self: &Arc<Self>,
-        mut source: impl Stream<Item = Result<T, Status>> + Send + Unpin + 'static,
+        mut source: impl Stream<Item = Result<T, CallError>> + Send + Unpin + 'static,
         size_of: fn(&T) -> usize,
-    ) -> BoxStream<'static, Result<T, Status>> {
+    ) -> BoxStream<'static, Result<T, CallError>> {
         let (sender, receiver) = mpsc::unbounded_channel();
         let meter = self.clone();
         let reader = AbortOnDropHandle::new(tokio::spawn(async move {

@@ -14,10 +14,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use berth_proto::{error_with_hint, v1::Reason};
+use berth_proto::v1::Reason;
 use bytesize::ByteSize;
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
 
 use self::ledger::{Claim, Ledger, Level, OwnStalls};
 pub(crate) use self::{
@@ -25,7 +24,7 @@ pub(crate) use self::{
     ledger::{Account, Limits},
     meter::Meter,
 };
-use crate::{lock, store::Owner};
+use crate::{domain::{CallError, Owner}, lock};
 
 /// A message of up to this size needs no share besides its call's.
 pub(crate) const SMALL_BYTES: usize = 16 << 10;
@@ -195,12 +194,12 @@ impl Drop for Share {
 
 impl Refusal {
     /// The answer to a call that has done nothing yet.
-    pub(crate) fn at_start(self) -> Status {
-        error_with_hint(Reason::RateLimited, self.0, Some(RETRY_HINT))
+    pub(crate) fn at_start(self) -> CallError {
+        CallError::with_retry(Reason::RateLimited, self.0, Some(RETRY_HINT))
     }
 
     /// The answer to a call that may have had an effect, which `RATE_LIMITED` would deny.
-    pub(crate) fn midway(self) -> Status {
-        error_with_hint(Reason::Unavailable, self.0, Some(RETRY_HINT))
+    pub(crate) fn midway(self) -> CallError {
+        CallError::with_retry(Reason::Unavailable, self.0, Some(RETRY_HINT))
     }
 }

@@ -5,7 +5,7 @@ use std::{num::NonZeroU32, path::Path, time::Duration};
 use serde::Deserialize;
 
 use super::{Config, Place, values};
-use crate::{DataDir, budget::Limits, host, host::Disk, link::snapshot_bytes};
+use crate::{DataDir, budget::Limits, domain::snapshot_bytes, host::{self, Disk}};
 
 const GIB: u64 = 1 << 30;
 const TIB: u64 = 1 << 40;

@@ -15,8 +15,9 @@ pub use self::file::read_toml;
 pub(crate) use bounds::{Capacity, Quota};
 pub(crate) use cluster::{Kubernetes, Place};
 pub(crate) use network::{Egress, PreviewUrl, UpstreamProxy};
-pub(crate) use template::{Limits, MIN_DISK, Template};
-pub(crate) use values::Name;
+pub(crate) use template::{MIN_DISK, Template};
+
+use crate::domain::Name;
 
 pub(crate) const DEFAULT_TEMPLATE: &str = "default";
 

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use url::Url;
 
 use super::values;
-use crate::network::{Destination, Rule};
+use crate::domain::{Destination, Rule};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

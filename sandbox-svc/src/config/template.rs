@@ -2,12 +2,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use berth_proto::v1;
 use bytesize::ByteSize;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::{cluster::Placement, values};
-use crate::network::Rule;
+use crate::domain::{Limits, Rule};
 
 /// The guest takes about eight pids and a few megabytes; below these nothing useful is left.
 pub(super) const MIN_MEMORY: u64 = 32 << 20;
@@ -70,15 +69,6 @@ impl Default for Template {
     }
 }
 
-/// In what a client asks for, a field that is 0 stands for the template's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Limits {
-    pub(crate) memory: u64,
-    pub(crate) cpus: f64,
-    pub(crate) pids: u32,
-    pub(crate) disk: u64,
-}
-
 impl Template {
     pub(crate) fn limits(&self) -> Limits {
         Limits { memory: self.memory, cpus: self.cpus, pids: self.pids, disk: self.disk }
@@ -118,14 +108,3 @@ impl Template {
     }
 }
 
-impl From<v1::Limits> for Limits {
-    fn from(limits: v1::Limits) -> Self {
-        Self { memory: limits.memory_bytes, cpus: limits.cpus, pids: limits.pids, disk: limits.disk_bytes }
-    }
-}
-
-impl From<Limits> for v1::Limits {
-    fn from(Limits { memory, cpus, pids, disk }: Limits) -> Self {
-        Self { memory_bytes: memory, cpus, pids, disk_bytes: disk }
-    }
-}

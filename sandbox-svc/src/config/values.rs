@@ -5,46 +5,15 @@ use std::{collections::BTreeMap, time::Duration};
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{
-    Config, Template,
-    template::{MIN_CPUS, MIN_DISK, MIN_MEMORY, MIN_PIDS},
-};
-use crate::FOREVER;
-
-/// A name that is safe in a label, a volume's name and a log line.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(try_from = "String")]
-pub(crate) struct Name(String);
-
-impl Name {
-    pub(crate) fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl TryFrom<String> for Name {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-        if name.len() <= 63
-            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && name.chars().all(allowed)
-        {
-            return Ok(Self(name));
-        }
-        Err(format!(
-            "{name:?} is not a name; use 1 to 63 letters, digits, `-`, `_` and `.`, starting with a letter or digit"
-        ))
-    }
-}
+use super::{Config, Template, template::{MIN_CPUS, MIN_DISK, MIN_MEMORY, MIN_PIDS}};
+use crate::{FOREVER, domain::{Name, validate}};
 
 pub(super) fn templates<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, Template>, D::Error> {
     let named = BTreeMap::<Name, Template>::deserialize(input)?;
     if named.is_empty() {
         return Ok(Config::default().templates);
     }
-    Ok(named.into_iter().map(|(name, template)| (name.0, template)).collect())
+    Ok(named.into_iter().map(|(name, template)| (name.as_str().into(), template)).collect())
 }
 
 pub(super) fn address<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
@@ -173,6 +142,6 @@ pub(super) fn pids<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error>
 
 pub(super) fn env<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, String>, D::Error> {
     let env = BTreeMap::deserialize(input)?;
-    crate::api::check::env(&env).map_err(|status| Error::custom(status.message()))?;
+    validate::env(&env).map_err(|status| Error::custom(status.message()))?;
     Ok(env)
 }

@@ -4,13 +4,9 @@
 use std::sync::Arc;
 
 use berth_proto::v1::Cause;
-use tonic::Status;
 
-use super::{
-    Sandboxes, Target, Use,
-    driver::{Driver, Request},
-};
-use crate::store::{Details, State};
+use super::{Sandboxes, Target, Use, driver::{Driver, Request}};
+use crate::domain::{CallError, Details, State};
 
 impl Sandboxes {
     /// For a caller whose copy has ended. A timer does the same a moment later, if this fails.
@@ -29,7 +25,7 @@ pub(super) fn note_wake(details: &mut Details, from: State, purpose: Use) {
 }
 
 impl Driver {
-    pub(super) async fn rest_again(&mut self) -> Result<(), Status> {
+    pub(super) async fn rest_again(&mut self) -> Result<(), CallError> {
         let Some(record) = self.settled().await?.filter(|record| record.is_awake_only_for_copy()) else {
             return Ok(());
         };

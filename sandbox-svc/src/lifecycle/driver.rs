@@ -19,32 +19,20 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use berth_proto::{
-    error, reason_of,
-    v1::{Cause, Reason},
-};
+use berth_proto::v1::{Cause, Reason};
 use futures_util::future::OptionFuture;
 use tokio::sync::{mpsc, oneshot};
-use tonic::Status;
 use tracing::{Instrument, Span, info, info_span, warn};
 
 use super::{Change, Lease, Sandboxes, Seed, Target, Use, Wish, loss::is_loss, rest::Clocks, slot::Slot};
-use crate::{
-    link::Link,
-    lock,
-    replicas::{Message, Turn},
-    runtime::Condition,
-    sleep_until,
-    store::{Owner, Record, Saved, State},
-    words,
-};
+use crate::{domain::{CallError, Label, Owner, Record, State}, link::Link, lock, replicas::{Message, Turn}, runtime::Condition, sleep_until, store::Saved};
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const SLOWEST_RETRY: Duration = Duration::from_secs(5);
 /// Long enough for another replica to finish pausing the sandbox.
 const EVICT_TURN_PATIENCE: Duration = Duration::from_secs(5);
 
-type Reply<T> = oneshot::Sender<Result<T, Status>>;
+type Reply<T> = oneshot::Sender<Result<T, CallError>>;
 
 pub(super) enum Request {
     Acquire(Box<Wish>, Reply<(Record, bool)>),
@@ -68,17 +56,17 @@ pub(super) enum Request {
 }
 
 impl Request {
-    fn refuse(self, status: Status) {
+    fn refuse(self, status: CallError) {
         match self {
-            Self::Acquire(_, reply) | Self::Reset(_, reply) => answer(reply, Err(status)),
-            Self::Connect(.., reply) => answer(reply, Err(status)),
-            Self::Follow(_, reply) => answer(reply, Err(status)),
-            Self::Link(reply) => answer(reply, Err(status)),
+            Self::Acquire(_, reply) | Self::Reset(_, reply) => answer(reply, Err(error)),
+            Self::Connect(.., reply) => answer(reply, Err(error)),
+            Self::Follow(_, reply) => answer(reply, Err(error)),
+            Self::Link(reply) => answer(reply, Err(error)),
             Self::Stop(_, reply) | Self::Change(.., reply) | Self::Restore(.., reply) => {
-                answer(reply, Err(status))
+                answer(reply, Err(error))
             }
             Self::Destroy(_, reply) | Self::Evict(_, reply) | Self::Check(reply) | Self::Rest(reply) => {
-                answer(reply, Err(status))
+                answer(reply, Err(error))
             }
             Self::Reload => {}
         }
@@ -160,10 +148,10 @@ impl Driver {
         }
         let _turn = match self.turn(matches!(request, Some(Request::Evict(..)))).await {
             Ok(turn) => turn,
-            Err(status) => {
+            Err(error) => {
                 self.drop_cut_link();
                 self.retry = Some((SystemTime::now() + FIRST_RETRY, FIRST_RETRY));
-                return request.into_iter().for_each(|request| request.refuse(status.clone()));
+                return request.into_iter().for_each(|request| request.refuse(error.clone()));
             }
         };
         let was_cut = self.drop_cut_link();
@@ -202,9 +190,9 @@ impl Driver {
 
     /// Whatever is half done while this is held was left by a replica that failed or has gone.
     /// Whoever evicts holds a turn already, so two that waited for each other would wait for ever.
-    async fn turn(&self, to_evict: bool) -> Result<Turn, Status> {
+    async fn turn(&self, to_evict: bool) -> Result<Turn, CallError> {
         match self.shared.confirm_instance().await {
-            Err(status) if reason_of(&status) == Some(Reason::Unavailable) => return Err(status),
+            Err(error) if error.reason() == Reason::Unavailable => return Err(error),
             // While the runtime is away nothing in it can be changed, and a renewal must still work.
             _ => {}
         }
@@ -238,12 +226,12 @@ impl Driver {
                 }
                 self.keep_time().await?;
             }
-            Ok::<_, Status>(())
+            Ok::<_, CallError>(())
         };
-        self.retry = attended.await.err().map(|status| {
+        self.retry = attended.await.err().map(|error| {
             let wait = self.retry.map(|(_, wait)| (wait * 2).min(SLOWEST_RETRY));
             if wait.is_none() {
-                warn!("{}", status.message());
+                warn!("{}", error.message());
             }
             let wait = wait.unwrap_or(FIRST_RETRY);
             (SystemTime::now() + wait, wait)
@@ -251,7 +239,7 @@ impl Driver {
     }
 
     /// Mends what was changed behind the service's back, or by a call that outlived an earlier service.
-    async fn compare(&mut self) -> Result<(), Status> {
+    async fn compare(&mut self) -> Result<(), CallError> {
         let Record { unit, state, awake, .. } = self.current()?;
         let runtime = &self.shared.runtime;
         match (state, runtime.condition(&unit).await?) {
@@ -264,10 +252,10 @@ impl Driver {
         if self.record.as_ref().is_none_or(|record| record.state != State::Stopped) {
             return Ok(());
         }
-        self.check_storage().await.or_else(|status| if is_loss(&status) { Ok(()) } else { Err(status) })
+        self.check_storage().await.or_else(|error| if is_loss(&error) { Ok(()) } else { Err(error) })
     }
 
-    pub(super) async fn died(&mut self) -> Result<(), Status> {
+    pub(super) async fn died(&mut self) -> Result<(), CallError> {
         let mut record = Record { state: State::Stopping, cause: Cause::Died, ..self.current()? };
         record.details.stop_detail = self.shared.runtime.cause_of_death(&record.unit).await;
         warn!(cause = record.details.stop_detail, "the guest has died; the next call restarts it");
@@ -277,7 +265,7 @@ impl Driver {
         self.settle().await.map(drop)
     }
 
-    async fn acquire(&mut self, mut wish: Wish) -> Result<(Record, bool), Status> {
+    async fn acquire(&mut self, mut wish: Wish) -> Result<(Record, bool), CallError> {
         let found = self.settled().await?;
         match &found {
             Some(record) => {
@@ -295,43 +283,43 @@ impl Driver {
         match self.wake(Use::Work).await {
             Ok(lease) => Ok((lease.record().clone(), found.is_none())),
             // The caller needs the sandbox in order to restore or reset it.
-            Err(status) if is_loss(&status) => Ok((self.current()?, false)),
-            Err(status) => Err(status),
+            Err(error) if is_loss(&error) => Ok((self.current()?, false)),
+            Err(error) => Err(error),
         }
     }
 
-    async fn connect(&mut self, target: &Target, purpose: Use) -> Result<Lease, Status> {
+    async fn connect(&mut self, target: &Target, purpose: Use) -> Result<Lease, CallError> {
         target.pick(self.settled().await?)?;
         self.wake(purpose).await
     }
 
-    async fn follow(&mut self, target: &Target) -> Result<Option<Lease>, Status> {
+    async fn follow(&mut self, target: &Target) -> Result<Option<Lease>, CallError> {
         if target.pick(self.settled().await?)?.state != State::Running || !self.relink().await? {
             return Ok(None);
         }
         self.slot.lease(Use::Follow, |_| true).map(Some).ok_or_else(raced)
     }
 
-    async fn running_link(&mut self) -> Result<Option<Link>, Status> {
+    async fn running_link(&mut self) -> Result<Option<Link>, CallError> {
         let runs = self.settled().await?.is_some_and(|record| record.state == State::Running)
             && self.relink().await?;
         Ok(self.slot.link().filter(|_| runs))
     }
 
-    async fn stop(&mut self, target: &Target) -> Result<Record, Status> {
+    async fn stop(&mut self, target: &Target) -> Result<Record, CallError> {
         match target.pick(self.settled().await?)? {
             record if record.state == State::Stopped => Ok(record),
             _ => target.pick(self.end(State::Stopping, Cause::Requested).await?),
         }
     }
 
-    async fn destroy(&mut self, target: &Target) -> Result<(), Status> {
+    async fn destroy(&mut self, target: &Target) -> Result<(), CallError> {
         self.load().await?;
         target.pick(self.record.clone())?;
         self.end(State::Destroying, Cause::Requested).await.map(drop)
     }
 
-    async fn change(&mut self, target: &Target, change: Change) -> Result<Record, Status> {
+    async fn change(&mut self, target: &Target, change: Change) -> Result<Record, CallError> {
         let mut record = target.pick(self.settled().await?)?;
         let (sets_labels, sets_hosts) =
             (matches!(change, Change::Labels { .. }), matches!(change, Change::Allow { .. }));
@@ -350,7 +338,7 @@ impl Driver {
                     "the new list holds, but `berth recover` would not know of it, so set it again: {}",
                     cause.message()
                 );
-                error(reason_of(&cause).unwrap_or(Reason::Unavailable), message)
+                CallError::new(reason_of(&cause).unwrap_or(Reason::Unavailable), message)
             })?;
         } else if let Some(link) = self.slot.link().filter(|_| sets_labels) {
             // Only for recovery, and every new link says it again.
@@ -360,12 +348,12 @@ impl Driver {
     }
 
     /// Records a stop or a destroy, and carries it out.
-    pub(super) async fn end(&mut self, state: State, cause: Cause) -> Result<Option<Record>, Status> {
+    pub(super) async fn end(&mut self, state: State, cause: Cause) -> Result<Option<Record>, CallError> {
         self.enter(state, cause).await?;
         self.settle().await
     }
 
-    async fn load(&mut self) -> Result<(), Status> {
+    async fn load(&mut self) -> Result<(), CallError> {
         self.record = self.shared.store.find(&self.owner).await?;
         self.shared.follow_record(&self.slot, self.record.as_ref());
         self.parked.take_if(|_| self.record.as_ref().is_none_or(|record| !self.shared.keeps(record)));
@@ -373,7 +361,7 @@ impl Driver {
     }
 
     /// Reads the record afresh, and settles it. No request ever sees one that has expired.
-    pub(super) async fn settled(&mut self) -> Result<Option<Record>, Status> {
+    pub(super) async fn settled(&mut self) -> Result<Option<Record>, CallError> {
         self.load().await?;
         if self
             .record
@@ -391,7 +379,7 @@ impl Driver {
     }
 
     /// Goes on until the sandbox is running, paused, stopped or gone.
-    pub(super) async fn settle(&mut self) -> Result<Option<Record>, Status> {
+    pub(super) async fn settle(&mut self) -> Result<Option<Record>, CallError> {
         while let Some(mut record) = self.record.clone() {
             match record.state {
                 State::Running | State::Paused | State::Stopped => break,
@@ -421,22 +409,22 @@ impl Driver {
                     self.shared.store.remove(&record).await?;
                     self.record = None;
                     self.announce().await;
-                    info!(id = record.id, cause = words(record.cause), "destroyed");
+                    info!(id = record.id, cause = record.cause.label(), "destroyed");
                 }
             }
         }
         Ok(self.record.clone())
     }
 
-    pub(super) fn current(&self) -> Result<Record, Status> {
+    pub(super) fn current(&self) -> Result<Record, CallError> {
         self.record.clone().ok_or_else(raced)
     }
 
-    pub(super) async fn enter(&mut self, state: State, cause: Cause) -> Result<Record, Status> {
+    pub(super) async fn enter(&mut self, state: State, cause: Cause) -> Result<Record, CallError> {
         self.save(Record { state, cause, ..self.current()? }).await
     }
 
-    pub(super) async fn save(&mut self, record: Record) -> Result<Record, Status> {
+    pub(super) async fn save(&mut self, record: Record) -> Result<Record, CallError> {
         match self.shared.store.save(self.record.as_ref(), &self.signed(record), None).await? {
             Saved::Done(saved) => Ok(self.note_saved(*saved).await),
             _ => Err(raced()),
@@ -449,9 +437,9 @@ impl Driver {
             if record.state != State::Paused {
                 self.slot.set_evictable(None);
             }
-            self.shared.metrics.transition(record.state.name(), words(record.cause));
+            self.shared.metrics.transition(record.state.name(), record.cause.label());
             if record.state.is_settled() {
-                info!(id = record.id, cause = words(record.cause), "{}", record.state.name());
+                info!(id = record.id, cause = record.cause.label(), "{}", record.state.name());
             }
         }
         self.announce().await;
@@ -460,10 +448,10 @@ impl Driver {
 }
 
 /// A caller who has hung up needs no answer, and the work is done either way.
-fn answer<T>(reply: Reply<T>, result: Result<T, Status>) {
+fn answer<T>(reply: Reply<T>, result: Result<T, CallError>) {
     let _ = reply.send(result);
 }
 
-pub(super) fn raced() -> Status {
-    error(Reason::Unavailable, "the sandbox changed meanwhile; try again")
+pub(super) fn raced() -> CallError {
+    CallError::new(Reason::Unavailable, "the sandbox changed meanwhile; try again")
 }

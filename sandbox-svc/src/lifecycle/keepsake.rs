@@ -2,21 +2,11 @@
 
 use std::{collections::BTreeMap, time::SystemTime};
 
-use berth_proto::{
-    error,
-    guest::{self, HelloRequest},
-    v1::Reason,
-};
+use berth_proto::{guest::{self, HelloRequest}, v1::Reason};
 use serde::{Deserialize, Serialize};
-use tonic::Status;
 
 use super::{driver::Driver, loss::is_loss};
-use crate::{
-    config::Limits,
-    link::Link,
-    network::Rule,
-    store::{Record, State},
-};
+use crate::{domain::{CallError, Limits, Record, Rule, State}, link::Link};
 
 /// It has no lifetime, which may have been renewed since.
 #[derive(Default, Serialize, Deserialize)]
@@ -59,7 +49,7 @@ impl Keepsake {
 impl Driver {
     /// Brings the keepsake up to date, whatever the sandbox's state, and leaves it in that state. The
     /// guest of a stopped sandbox runs for a moment, outside every quota, and takes no call.
-    pub(super) async fn write_keepsake(&mut self) -> Result<(), Status> {
+    pub(super) async fn write_keepsake(&mut self) -> Result<(), CallError> {
         if self.current()?.state == State::Running {
             self.relink().await?;
         }
@@ -82,15 +72,15 @@ impl Driver {
             }
         };
         // What has no storage cannot be recovered with the old list either.
-        written.or_else(|status| if is_loss(&status) { Ok(()) } else { Err(status) })
+        written.or_else(|error| if is_loss(&error) { Ok(()) } else { Err(error) })
     }
 
-    async fn tell(&self, link: &Link, record: &Record) -> Result<(), Status> {
+    async fn tell(&self, link: &Link, record: &Record) -> Result<(), CallError> {
         let hello = self.shared.hello(record);
         link.hello(hello.clone()).await?;
         if link.hello(HelloRequest::default()).await?.owner == hello.owner {
             return Ok(());
         }
-        Err(error(Reason::DiskFull, "the sandbox's disk has no room for it; free some"))
+        Err(CallError::new(Reason::DiskFull, "the sandbox's disk has no room for it; free some"))
     }
 }

@@ -1,30 +1,19 @@
 //! A sandbox that had storage and has lost it stays stopped, and says so to every call, until it is
 //! restored or reset. Each call looks again, so storage that was only out of reach is used once it is back.
 
-use berth_proto::{
-    error,
-    guest::HelloRequest,
-    reason_of,
-    v1::{Cause, DiskLimit, Reason},
-};
-use tonic::Status;
+use berth_proto::{guest::HelloRequest, v1::{Cause, DiskLimit, Reason}};
 use tracing::error;
 
 use super::{Target, Use, driver::Driver};
-use crate::{
-    config::Template,
-    link::Link,
-    runtime::RuntimeError,
-    store::{Record, State},
-};
+use crate::{config::Template, domain::{CallError, Record, State}, link::Link, runtime::RuntimeError};
 
-pub(super) fn is_loss(status: &Status) -> bool {
-    reason_of(status) == Some(Reason::StorageLost)
+pub(super) fn is_loss(status: &CallError) -> bool {
+    error.reason() == Reason::StorageLost
 }
 
 impl Driver {
     /// Starts the guest on the storage that the sandbox had.
-    pub(super) async fn resume_unit(&self, record: &mut Record, template: &Template) -> Result<Link, Status> {
+    pub(super) async fn resume_unit(&self, record: &mut Record, template: &Template) -> Result<Link, CallError> {
         let shared = &self.shared;
         let tenant = shared.access.tenant(&self.owner.tenant)?;
         let _turn = shared.queue.turn(Some(&tenant)).await;
@@ -41,7 +30,7 @@ impl Driver {
     }
 
     /// Fails if the storage of a stopped sandbox is missing.
-    pub(super) async fn check_storage(&mut self) -> Result<(), Status> {
+    pub(super) async fn check_storage(&mut self) -> Result<(), CallError> {
         match self.shared.runtime.check_storage(&self.current()?.unit).await {
             Ok(()) => Ok(()),
             Err(cause) => Err(self.note_if_lost(cause.into()).await),
@@ -50,7 +39,7 @@ impl Driver {
 
     /// Records a loss, with its event, and returns the error for the caller. Any other failure is
     /// returned as it is.
-    pub(super) async fn note_if_lost(&mut self, failure: Status) -> Status {
+    pub(super) async fn note_if_lost(&mut self, failure: CallError) -> CallError {
         if !is_loss(&failure) {
             return failure;
         }
@@ -69,10 +58,10 @@ impl Driver {
              `berth snapshot restore KEY ID`, or start with no files with `berth reset KEY`",
             self.owner.key
         );
-        error(Reason::StorageLost, message)
+        CallError::new(Reason::StorageLost, message)
     }
 
-    pub(super) async fn reset(&mut self, target: &Target) -> Result<(Record, bool), Status> {
+    pub(super) async fn reset(&mut self, target: &Target) -> Result<(Record, bool), CallError> {
         let record = target.pick(self.settled().await?)?;
         let is_suspect = record.state == State::Stopped
             && (record.details.storage_lost || self.check_storage().await.is_err());
@@ -82,11 +71,11 @@ impl Driver {
         // Storage that has come back must not be thrown away.
         match self.wake(Use::Work).await {
             Ok(lease) => Ok((lease.record().clone(), false)),
-            Err(status) if is_loss(&status) => {
+            Err(error) if is_loss(&error) => {
                 self.replace_unit(None, Cause::Reset, None, String::new()).await?;
                 Ok((target.pick(self.record.clone())?, true))
             }
-            Err(status) => Err(status),
+            Err(error) => Err(error),
         }
     }
 }

@@ -24,30 +24,17 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use berth_proto::{error, v1::Reason};
+use berth_proto::v1::Reason;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tonic::Status;
 use tracing::{Span, warn};
 
 use self::{driver::Request, pool::Pool, room::Queue, slot::Slot};
 pub(crate) use self::{
     slot::{Lease, Use, Used},
-    wish::{Change, Files, Seed, Target, Wish},
+    wish::{Change, Seed, Target, Wish},
 };
-use crate::{
-    Error,
-    access::Access,
-    audit::Audit,
-    config::{Config, Template},
-    instance_lock::InstanceLock,
-    lock,
-    metrics::Metrics,
-    network::Network,
-    replicas::Replicas,
-    runtime::Runtime,
-    store::{Owner, Record, Store},
-};
+use crate::{Error, access::Access, audit::Audit, config::{Config, Template}, domain::{CallError, Owner, Record}, egress::Network, instance_lock::InstanceLock, lock, metrics::Metrics, replicas::Replicas, runtime::Runtime, store::Store};
 
 const USUAL_DOWNTIME: Duration = Duration::from_mins(10);
 
@@ -85,7 +72,7 @@ impl Sandboxes {
         access: Access,
         network: Arc<Network>,
         audit: Arc<Audit>,
-    ) -> Result<Arc<Self>, Status> {
+    ) -> Result<Arc<Self>, CallError> {
         let hold_until = store.allow_for_silence(config.reconcile_every + USUAL_DOWNTIME).await?;
         if hold_until > SystemTime::now() {
             let until = humantime::format_rfc3339_seconds(hold_until);
@@ -125,7 +112,7 @@ impl Sandboxes {
         self: &Arc<Self>,
         owner: Owner,
         wish: Wish,
-    ) -> Result<(Record, bool), Status> {
+    ) -> Result<(Record, bool), CallError> {
         let target = Target { owner, id: None };
         match self.linked(&target, Use::Work) {
             Some(lease) if !wish.narrows(lease.record()) => {
@@ -136,7 +123,7 @@ impl Sandboxes {
     }
 
     /// A link to the sandbox, which is woken if need be.
-    pub(crate) async fn lease(self: &Arc<Self>, target: &Target, purpose: Use) -> Result<Lease, Status> {
+    pub(crate) async fn lease(self: &Arc<Self>, target: &Target, purpose: Use) -> Result<Lease, CallError> {
         match self.linked(target, purpose) {
             Some(lease) => Ok(lease),
             None => self.ask(&target.owner, |reply| Request::Connect(target.clone(), purpose, reply)).await,
@@ -144,22 +131,22 @@ impl Sandboxes {
     }
 
     /// A link to the sandbox if it is running.
-    pub(crate) async fn follow(self: &Arc<Self>, target: &Target) -> Result<Option<Lease>, Status> {
+    pub(crate) async fn follow(self: &Arc<Self>, target: &Target) -> Result<Option<Lease>, CallError> {
         match self.linked(target, Use::Follow) {
             Some(lease) => Ok(Some(lease)),
             None => self.ask(&target.owner, |reply| Request::Follow(target.clone(), reply)).await,
         }
     }
 
-    pub(crate) async fn stop(self: &Arc<Self>, target: Target) -> Result<Record, Status> {
+    pub(crate) async fn stop(self: &Arc<Self>, target: Target) -> Result<Record, CallError> {
         self.ask(&target.owner.clone(), |reply| Request::Stop(target, reply)).await
     }
 
-    pub(crate) async fn destroy(self: &Arc<Self>, target: Target) -> Result<(), Status> {
+    pub(crate) async fn destroy(self: &Arc<Self>, target: Target) -> Result<(), CallError> {
         self.ask(&target.owner.clone(), |reply| Request::Destroy(target, reply)).await
     }
 
-    pub(crate) async fn change(self: &Arc<Self>, target: Target, change: Change) -> Result<Record, Status> {
+    pub(crate) async fn change(self: &Arc<Self>, target: Target, change: Change) -> Result<Record, CallError> {
         self.ask(&target.owner.clone(), |reply| Request::Change(target, change, reply)).await
     }
 
@@ -168,16 +155,16 @@ impl Sandboxes {
         target: Target,
         seed: Seed,
         request_id: String,
-    ) -> Result<Record, Status> {
+    ) -> Result<Record, CallError> {
         self.ask(&target.owner.clone(), |reply| Request::Restore(target, seed, request_id, reply)).await
     }
 
     /// Gives a sandbox that has lost its storage new storage. Also says whether it had lost any.
-    pub(crate) async fn reset(self: &Arc<Self>, target: Target) -> Result<(Record, bool), Status> {
+    pub(crate) async fn reset(self: &Arc<Self>, target: Target) -> Result<(Record, bool), CallError> {
         self.ask(&target.owner.clone(), |reply| Request::Reset(target, reply)).await
     }
 
-    pub(crate) async fn get(&self, target: &Target) -> Result<Record, Status> {
+    pub(crate) async fn get(&self, target: &Target) -> Result<Record, CallError> {
         target.pick(self.store.find(&target.owner).await?)
     }
 
@@ -218,19 +205,19 @@ impl Sandboxes {
     }
 
     /// Fails unless the containers are still this service's to change.
-    async fn confirm_instance(&self) -> Result<(), Status> {
+    async fn confirm_instance(&self) -> Result<(), CallError> {
         let Some(instance_lock) = &self.instance_lock else { return Ok(()) };
         instance_lock.confirm(&*self.runtime).await
     }
 
-    pub(crate) fn template(&self, name: &str) -> Result<&Template, Status> {
+    pub(crate) fn template(&self, name: &str) -> Result<&Template, CallError> {
         self.config.templates.get(name).ok_or_else(|| {
             let offered: Vec<&str> = self.config.templates.keys().map(String::as_str).collect();
             let message = format!(
                 "the service's config has no template {name:?}; add it, or choose from: {}",
                 offered.join(", ")
             );
-            error(Reason::TemplateNotFound, message)
+            CallError::new(Reason::TemplateNotFound, message)
         })
     }
 
@@ -248,13 +235,13 @@ impl Sandboxes {
     async fn ask<T>(
         self: &Arc<Self>,
         owner: &Owner,
-        request: impl FnOnce(oneshot::Sender<Result<T, Status>>) -> Request,
-    ) -> Result<T, Status> {
+        request: impl FnOnce(oneshot::Sender<Result<T, CallError>>) -> Request,
+    ) -> Result<T, CallError> {
         let (reply, replied) = oneshot::channel();
         self.send(owner, request(reply));
         replied
             .await
-            .unwrap_or_else(|_| Err(error(Reason::Unavailable, "the service is shutting down; try again")))
+            .unwrap_or_else(|_| Err(CallError::new(Reason::Unavailable, "the service is shutting down; try again")))
     }
 
     /// Sends under the map's lock, under which a driver also leaves, so no request is stranded.

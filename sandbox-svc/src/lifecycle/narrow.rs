@@ -1,11 +1,10 @@
 //! The hosts that a sandbox is narrowed to. What its tenant has set, the key's own token can narrow
 //! further, but never shed: not by widening, by destroying the sandbox or by outliving the database.
 
-use berth_proto::{error, v1::Reason};
-use tonic::Status;
+use berth_proto::v1::Reason;
 
 use super::driver::Driver;
-use crate::{network::Rule, store::Details};
+use crate::domain::{CallError, Details, Rule};
 
 /// Of one tenant's keys that have no sandbox.
 const MOST_KEPT: i64 = 1_000_000;
@@ -16,17 +15,17 @@ pub(super) fn apply(
     rules: Option<Vec<Rule>>,
     may_widen: bool,
     template: &[Rule],
-) -> Result<(), Status> {
+) -> Result<(), CallError> {
     if let Some(wider) = rules.iter().flatten().find(|rule| !rule.is_within(template)) {
         let message = format!(
             "the template does not allow {wider}; `berth templates` shows what it does, and the operator can add more"
         );
-        return Err(error(Reason::InvalidArgument, message));
+        return Err(CallError::new(Reason::InvalidArgument, message));
     }
     let is_narrower =
         |old: &Vec<Rule>| rules.as_deref().unwrap_or(template).iter().all(|rule| rule.is_within(old));
     if !may_widen && !details.allow.as_ref().is_none_or(is_narrower) {
-        return Err(error(
+        return Err(CallError::new(
             Reason::Forbidden,
             "this token may only narrow the list further; use a tenant's token",
         ));
@@ -45,7 +44,7 @@ impl Driver {
         asked: Option<Vec<Rule>>,
         may_widen: bool,
         template: &[Rule],
-    ) -> Result<(), Status> {
+    ) -> Result<(), CallError> {
         let store = &self.shared.store;
         details.allow = store.narrowing(&self.owner).await?;
         if asked.is_none() {
@@ -58,7 +57,7 @@ impl Driver {
             let message = format!(
                 "the tenant has {MOST_KEPT} narrowed keys with no sandbox, which is the most; erase some with `berth user erase`, or use a template with fewer hosts"
             );
-            return Err(error(Reason::QuotaExceeded, message));
+            return Err(CallError::new(Reason::QuotaExceeded, message));
         }
         apply(details, asked, may_widen, template)
     }
@@ -68,7 +67,7 @@ impl Driver {
         &self,
         details: &mut Details,
         original: Option<Vec<Rule>>,
-    ) -> Result<(), Status> {
+    ) -> Result<(), CallError> {
         details.allow = match (original, self.shared.store.narrowing(&self.owner).await?) {
             (Some(original), Some(kept)) => {
                 let of_original = original.iter().filter(|rule| rule.is_within(&kept));

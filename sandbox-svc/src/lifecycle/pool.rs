@@ -7,17 +7,16 @@ use std::{
     time::Duration,
 };
 
-use berth_proto::{guest::HelloRequest, reason_of, v1::Reason};
+use berth_proto::{guest::HelloRequest, v1::Reason};
 use futures_util::future::join_all;
 use tokio::{
     sync::{RwLock, watch},
     time::{sleep, timeout},
 };
-use tonic::Status;
 use tracing::{info, warn};
 
 use super::Sandboxes;
-use crate::{config::Template, link::Link, lock, new_id, replicas::Message, runtime::Condition};
+use crate::{config::Template, domain::CallError, link::Link, lock, new_id, replicas::Message, runtime::Condition};
 
 /// How soon a rebuilt image, a dead spare or free room is noticed.
 const CHECK_EVERY: Duration = Duration::from_secs(2);
@@ -78,9 +77,9 @@ impl Sandboxes {
             match self.tend_pool(&name, &self.config.templates[&name]).await {
                 Ok(true) => continue,
                 Ok(false) => failures = 0,
-                Err(status) => {
+                Err(error) => {
                     if failures == 0 {
-                        warn!(template = name, "cannot fill the pool: {}", status.message());
+                        warn!(template = name, "cannot fill the pool: {}", error.message());
                     }
                     failures += 1;
                 }
@@ -96,7 +95,7 @@ impl Sandboxes {
     }
 
     /// Takes one step, and says whether there may be another.
-    async fn tend_pool(&self, name: &str, template: &Template) -> Result<bool, Status> {
+    async fn tend_pool(&self, name: &str, template: &Template) -> Result<bool, CallError> {
         let image = self.runtime.check(template).await?;
         let _in_flux = self.pool.in_flux.read().await;
         if let Some(stale) =
@@ -124,16 +123,16 @@ impl Sandboxes {
         };
         match started.await {
             Ok(link) => self.pool.add(name, Spare { unit, link, image }),
-            Err(status) => {
+            Err(error) => {
                 self.discard(&unit).await;
-                return Err(status);
+                return Err(error);
             }
         }
         Ok(true)
     }
 
     /// For a spare whose claim was refused. After any other failure the claim may have been stored.
-    pub(super) async fn put_back(&self, template: &str, spare: Option<Spare>, failure: &Status) {
+    pub(super) async fn put_back(&self, template: &str, spare: Option<Spare>, failure: &CallError) {
         match (spare, reason_of(failure)) {
             (Some(spare), Some(Reason::QuotaExceeded | Reason::HostFull)) => self.pool.add(template, spare),
             (Some(spare), _) => self.discard(&spare.unit).await,
@@ -165,7 +164,7 @@ impl Sandboxes {
     }
 
     /// Removes the pool of a replica that has gone.
-    pub(crate) async fn inherit_pool(self: &Arc<Self>, replica: i64) -> Result<(), Status> {
+    pub(crate) async fn inherit_pool(self: &Arc<Self>, replica: i64) -> Result<(), CallError> {
         let units = self.store.inherit_spares(replica, self.replicas.id).await?;
         self.spawn(self.clone().clear_inherited(units));
         Ok(())
@@ -175,10 +174,10 @@ impl Sandboxes {
     async fn clear_inherited(self: Arc<Self>, units: Vec<String>) {
         for unit in units {
             let mut refusals = 0;
-            while let Err(status) = self.clear_one(&unit).await {
-                refusals += u32::from(reason_of(&status) != Some(Reason::RuntimeUnavailable));
+            while let Err(error) = self.clear_one(&unit).await {
+                refusals += u32::from(error.reason() != Reason::RuntimeUnavailable);
                 if refusals >= 5 && self.store.forget_spare(&unit).await.is_ok() {
-                    warn!(unit, "an old warm sandbox cannot be examined, and is kept: {}", status.message());
+                    warn!(unit, "an old warm sandbox cannot be examined, and is kept: {}", error.message());
                     break;
                 }
                 sleep(CHECK_EVERY / 2).await;
@@ -186,7 +185,7 @@ impl Sandboxes {
         }
     }
 
-    async fn clear_one(&self, unit: &str) -> Result<(), Status> {
+    async fn clear_one(&self, unit: &str) -> Result<(), CallError> {
         let _in_flux = self.pool.in_flux.read().await;
         let is_there = self.runtime.condition(unit).await? != Condition::Stopped
             || self.runtime.stored().await?.units.contains(unit);
@@ -210,10 +209,10 @@ impl Sandboxes {
                 self.runtime.destroy(unit).await?;
                 self.store.release(unit).await?;
             }
-            Ok::<_, Status>(())
+            Ok::<_, CallError>(())
         };
-        if let Err(status) = discarded.await {
-            warn!(unit, "could not be removed yet: {}", status.message());
+        if let Err(error) = discarded.await {
+            warn!(unit, "could not be removed yet: {}", error.message());
         }
     }
 }

@@ -6,17 +6,12 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use berth_proto::{error, v1::Reason};
+use berth_proto::v1::Reason;
 use futures_util::{StreamExt, stream};
-use tonic::Status;
 use tracing::{info, warn};
 
 use super::{Sandboxes, driver::Request, recover::UNKNOWN};
-use crate::{
-    lock,
-    runtime::Condition,
-    store::{Holder, Owner, State},
-};
+use crate::{domain::{CallError, Owner, State}, lock, runtime::Condition, store::Holder};
 
 /// Far longer than the engine can take over a call that outlived the service which made it.
 const REMEMBER_RETIRED: Duration = Duration::from_hours(1);
@@ -37,7 +32,7 @@ impl Sandboxes {
 
     /// Gives a driver to this replica's share of the sandboxes whose keeper has gone. That resumes
     /// whatever was left half done.
-    pub(crate) async fn adopt_unkept(self: &Arc<Self>) -> Result<(), Status> {
+    pub(crate) async fn adopt_unkept(self: &Arc<Self>) -> Result<(), CallError> {
         let (mut records, live) = (self.store.all_sandboxes().await?, Vec::from_iter(self.replicas.live()));
         records.retain(|record| {
             let share = record.id.bytes().map(usize::from).sum::<usize>() % live.len();
@@ -61,11 +56,11 @@ impl Sandboxes {
     }
 
     /// For sandboxes whose destroy is in the store already. Their drivers go on trying if this fails.
-    pub(crate) async fn finish_destroying(self: &Arc<Self>, owners: Vec<Owner>) -> Result<(), Status> {
+    pub(crate) async fn finish_destroying(self: &Arc<Self>, owners: Vec<Owner>) -> Result<(), CallError> {
         self.check(owners.clone()).await;
         for owner in owners {
             if self.store.find(&owner).await?.is_some_and(|record| record.state == State::Destroying) {
-                return Err(error(
+                return Err(CallError::new(
                     Reason::RuntimeUnavailable,
                     "the erasure is recorded, but a workspace cannot be removed yet; it goes as soon as the runtime allows",
                 ));
@@ -85,7 +80,7 @@ impl Sandboxes {
             let began = Instant::now();
             let reconciled = self.reconcile(passes < 2 || passes % STORAGE_EVERY == 0).await;
             match (&reconciled, std::mem::replace(&mut failing, reconciled.is_err())) {
-                (Err(status), false) => warn!("cannot reconcile: {}", status.message()),
+                (Err(error), false) => warn!("cannot reconcile: {}", error.message()),
                 (Ok(()), true) => info!("reconciled again"),
                 _ => {}
             }
@@ -101,11 +96,11 @@ impl Sandboxes {
         }
     }
 
-    async fn reconcile(self: &Arc<Self>, with_storage: bool) -> Result<(), Status> {
+    async fn reconcile(self: &Arc<Self>, with_storage: bool) -> Result<(), CallError> {
         let (_turn, mut unknown) = (self.replicas.turn(UNKNOWN).await?, self.unknown.lock().await);
         let guests = async {
             self.confirm_instance().await?;
-            Ok::<_, Status>(self.runtime.survey().await?)
+            Ok::<_, CallError>(self.runtime.survey().await?)
         };
         let guests = guests.await;
         self.metrics.engine_up.set(guests.is_ok().into());
@@ -160,7 +155,7 @@ impl Sandboxes {
         Ok(())
     }
 
-    async fn forget_the_old(&self) -> Result<(), Status> {
+    async fn forget_the_old(&self) -> Result<(), CallError> {
         self.store.beat().await?;
         if let Some(before) =
             self.config.audit.delete_after.and_then(|age| SystemTime::now().checked_sub(age))

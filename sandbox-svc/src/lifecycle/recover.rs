@@ -3,31 +3,19 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use berth_proto::{
-    error,
-    guest::{self, HelloRequest, HelloResponse},
-    limits::KEY_BYTES,
-    v1::{Cause, Reason, RecoverResponse, Recovered},
-};
+use berth_proto::{guest::{self, HelloRequest, HelloResponse}, limits::KEY_BYTES, v1::{Cause, Reason, RecoverResponse, Recovered}};
 use futures_util::{StreamExt, stream};
-use tonic::Status;
 use tracing::info;
 
 use super::{Sandboxes, driver::Request, keepsake::Keepsake};
-use crate::{
-    api::check,
-    config::{MIN_DISK, Template},
-    new_id,
-    runtime::Condition,
-    store::{Details, Owner, Record, Saved, State},
-};
+use crate::{config::{MIN_DISK, Template}, domain::{CallError, Details, Owner, Record, State, validate}, new_id, runtime::Condition, store::Saved};
 
 /// The turn for looking at such units.
 pub(super) const UNKNOWN: &str = "unknown units";
 
 impl Sandboxes {
     /// For an unknown unit whose guest runs, outside every quota.
-    pub(super) async fn quieten(&self, unit: &str) -> Result<(), Status> {
+    pub(super) async fn quieten(&self, unit: &str) -> Result<(), CallError> {
         if self.question(unit).await.is_ok_and(|answer| answer.pristine) {
             info!(unit, "removing an orphan that never had an owner");
             self.runtime.destroy(unit).await?;
@@ -35,7 +23,7 @@ impl Sandboxes {
         Ok(())
     }
 
-    pub(crate) async fn recover(self: &Arc<Self>, dry_run: bool) -> Result<RecoverResponse, Status> {
+    pub(crate) async fn recover(self: &Arc<Self>, dry_run: bool) -> Result<RecoverResponse, CallError> {
         let (_turn, mut unknown) = (self.replicas.turn(UNKNOWN).await?, self.unknown.lock().await);
         let stored = self.runtime.stored().await?;
         let holders = self.store.holders().await?;
@@ -66,18 +54,18 @@ impl Sandboxes {
                     report.key = owner.key.clone();
                     self.adopt(&unit, &owner, &mut report.tenant, dry_run).await
                 }
-                Ok(_) => Err(error(
+                Ok(_) => Err(CallError::new(
                     Reason::SandboxFailed,
                     "it has files but names no owner; look into its volumes by hand",
                 )),
-                Err(status) => Err(status),
+                Err(error) => Err(error),
             };
             match adopted {
                 Ok(key) => {
                     report.recovered_key = key;
                     unknown.retain(|other| dry_run || *other != unit);
                 }
-                Err(status) => report.problem = status.message().into(),
+                Err(error) => report.problem = error.message().into(),
             }
             found.push(report);
         }
@@ -86,7 +74,7 @@ impl Sandboxes {
     }
 
     /// Its owner may have been erased while the database did not know of it.
-    async fn was_erased(&self, answer: &HelloResponse) -> Result<bool, Status> {
+    async fn was_erased(&self, answer: &HelloResponse) -> Result<bool, CallError> {
         let Some(claim) = &answer.owner else { return Ok(false) };
         let Keepsake { tenant_name, created_at, .. } = Keepsake::read(claim);
         let made_at = created_at.unwrap_or(SystemTime::UNIX_EPOCH);
@@ -101,7 +89,7 @@ impl Sandboxes {
     }
 
     /// Asks the unit's guest whose it is, and leaves it stopped.
-    pub(super) async fn question(&self, unit: &str) -> Result<HelloResponse, Status> {
+    pub(super) async fn question(&self, unit: &str) -> Result<HelloResponse, CallError> {
         self.confirm_instance().await?;
         let asked = async {
             let _turn = self.queue.turn(None).await;
@@ -110,7 +98,7 @@ impl Sandboxes {
                 Condition::Paused => self.runtime.set_paused(unit, false).await?,
                 Condition::Stopped => self.runtime.revive(unit, &self.any_template().await?).await?,
             }
-            Ok::<_, Status>(self.open_link(unit, HelloRequest::default()).await?.greeting().clone())
+            Ok::<_, CallError>(self.open_link(unit, HelloRequest::default()).await?.greeting().clone())
         };
         let answer = asked.await;
         self.runtime.stop(unit).await?;
@@ -118,8 +106,8 @@ impl Sandboxes {
     }
 
     /// The guest runs in any image. The least disk limit makes sure that no disk is grown.
-    async fn any_template(&self) -> Result<Template, Status> {
-        let mut failure = error(Reason::TemplateNotFound, "the config has no template");
+    async fn any_template(&self) -> Result<Template, CallError> {
+        let mut failure = CallError::new(Reason::TemplateNotFound, "the config has no template");
         for template in self.config.templates.values() {
             match self.runtime.check(template).await {
                 Ok(_) => return Ok(Template { disk: MIN_DISK, root: false, ..template.clone() }),
@@ -137,7 +125,7 @@ impl Sandboxes {
         claim: &guest::Owner,
         reported_tenant: &mut String,
         dry_run: bool,
-    ) -> Result<String, Status> {
+    ) -> Result<String, CallError> {
         let Keepsake {
             mut id,
             tenant_name,
@@ -154,7 +142,7 @@ impl Sandboxes {
             created_at.unwrap_or(SystemTime::UNIX_EPOCH),
         );
         reported_tenant.clone_from(&name);
-        check::key(&claim.key).and(check::labels(&labels)).and(check::env(&env))?;
+        validate::key(&claim.key).and(validate::labels(&labels)).and(validate::env(&env))?;
         let tenant = if dry_run {
             self.access.successor(&claim.tenant, &name, made_at)
         } else {
@@ -199,7 +187,7 @@ impl Sandboxes {
             },
         };
         let Saved::Done(_) = self.store.save(None, &record, None).await? else {
-            return Err(error(
+            return Err(CallError::new(
                 Reason::Unavailable,
                 "its key or id was taken meanwhile; run `berth recover` again",
             ));

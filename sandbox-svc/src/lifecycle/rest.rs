@@ -5,18 +5,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use berth_proto::{
-    guest::LookResponse,
-    reason_of,
-    v1::{Cause, Reason},
-};
-use tonic::Status;
+use berth_proto::{guest::LookResponse, v1::{Cause, Reason}};
 
 use super::{Sandboxes, driver::Driver};
-use crate::{
-    config::Template,
-    store::{Record, State},
-};
+use crate::{config::Template, domain::{CallError, Record, State}};
 
 /// How often the usage of a running sandbox is read.
 const LOOK_EVERY: Duration = Duration::from_mins(1);
@@ -124,7 +116,7 @@ impl Driver {
     }
 
     /// Does whatever is due to a settled sandbox.
-    pub(super) async fn keep_time(&mut self) -> Result<(), Status> {
+    pub(super) async fn keep_time(&mut self) -> Result<(), CallError> {
         self.clocks.attended_at = SystemTime::now();
         if !self.is_keeper() {
             self.leave_if_done();
@@ -140,7 +132,7 @@ impl Driver {
         // guest that is at fault, and not the engine, it is still stopped in the end.
         let allowed = |state| match &looked {
             Ok(()) => true,
-            Err(status) => state == State::Stopping && reason_of(status) == Some(Reason::SandboxFailed),
+            Err(error) => state == State::Stopping && error.reason() == Reason::SandboxFailed,
         };
         let record = self.current()?;
         match self.idle_steps(&record).find(|&(state, time)| time <= SystemTime::now() && allowed(state)) {
@@ -149,7 +141,7 @@ impl Driver {
         }
     }
 
-    pub(super) async fn evict(&mut self, idle: Duration) -> Result<(), Status> {
+    pub(super) async fn evict(&mut self, idle: Duration) -> Result<(), CallError> {
         if self.settled().await?.is_some() {
             self.read_idle_clock().await?;
             if let Some(since) = self.evictable().filter(|&since| since + idle <= SystemTime::now()) {
@@ -165,7 +157,7 @@ impl Driver {
         state: State,
         cause: Cause,
         since: SystemTime,
-    ) -> Result<(), Status> {
+    ) -> Result<(), CallError> {
         let is_copying = self.slot.used().copying || {
             self.last_look().await;
             self.gather_use(Some(since)).await?
@@ -188,7 +180,7 @@ impl Driver {
         Ok(self.shared.runtime.set_paused(&record.unit, true).await?)
     }
 
-    async fn read_idle_clock(&mut self) -> Result<(), Status> {
+    async fn read_idle_clock(&mut self) -> Result<(), CallError> {
         if self.current()?.state != State::Running {
             return Ok(());
         }
@@ -198,9 +190,9 @@ impl Driver {
             }
             Ok(())
         };
-        looked.await.inspect_err(|status| {
+        looked.await.inspect_err(|error| {
             // Time in which the engine was away must not count against a command that ran through it.
-            if reason_of(status) != Some(Reason::SandboxFailed) {
+            if error.reason() != Reason::SandboxFailed {
                 self.clocks.guest_idle_since = SystemTime::now();
             }
         })
@@ -211,7 +203,7 @@ impl Driver {
         let _ = self.look(true, LAST_LOOK_PATIENCE).await;
     }
 
-    async fn look(&mut self, is_last: bool, patience: Duration) -> Result<(), Status> {
+    async fn look(&mut self, is_last: bool, patience: Duration) -> Result<(), CallError> {
         let Some(link) = self.slot.link() else { return Ok(()) };
         let look = link.look(is_last, patience).await?;
         let idle_for = look.idle_for.and_then(|idle| idle.try_into().ok()).unwrap_or_default();

@@ -4,21 +4,11 @@
 
 use std::time::SystemTime;
 
-use berth_proto::{
-    guest::RecallRequest,
-    reason_of,
-    v1::{Cause, Reason},
-};
+use berth_proto::{guest::RecallRequest, v1::{Cause, Reason}};
 use futures_util::future::OptionFuture;
-use tonic::Status;
 
-use super::{Files, Seed, Target, Use, driver::Driver};
-use crate::{
-    audit,
-    link::Link,
-    new_id,
-    store::{Record, State},
-};
+use super::{Seed, Target, Use, driver::Driver};
+use crate::{audit, domain::{CallError, Record, State}, link::Link, new_id, snapshots::Files};
 
 /// As many as a guest's ledger holds.
 const REMEMBERED_IDS: u32 = 65_536;
@@ -29,7 +19,7 @@ impl Driver {
         target: &Target,
         seed: Seed,
         request_id: String,
-    ) -> Result<Record, Status> {
+    ) -> Result<Record, CallError> {
         let record = target.pick(self.settled().await?)?;
         if record.details.request_id == request_id {
             return Ok(record);
@@ -40,9 +30,9 @@ impl Driver {
         let old = match self.wake(Use::Work).await {
             Ok(lease) => Some(lease.link().clone()),
             // A pod whose volume is on a dead node finds no place, which looks like a full host.
-            Err(status) => match reason_of(&status) {
+            Err(error) => match reason_of(&error) {
                 Some(Reason::StorageLost | Reason::SandboxFailed | Reason::HostFull) => None,
-                _ => return Err(status),
+                _ => return Err(error),
             },
         };
         self.replace_unit(old, Cause::Restored, Some(files), request_id).await?;
@@ -56,7 +46,7 @@ impl Driver {
         cause: Cause,
         files: Option<Files>,
         request_id: String,
-    ) -> Result<(), Status> {
+    ) -> Result<(), CallError> {
         let before = self.current()?;
         let mut restoring = Record { state: State::Restoring, cause, awake: true, ..before.clone() };
         restoring.details.limits = self.template_of(&before)?.limits();
@@ -79,7 +69,7 @@ impl Driver {
         unit: &str,
         files: Option<Files>,
         request_id: String,
-    ) -> Result<(), Status> {
+    ) -> Result<(), CallError> {
         let mut record = self.current()?;
         self.last_look().await;
         self.take_link().inspect(Link::retire);
@@ -107,7 +97,7 @@ impl Driver {
     }
 
     /// The audit log stands in for a ledger that cannot be read: it has each id before the guest does.
-    async fn used_ids(&self, record: &Record) -> Result<RecallRequest, Status> {
+    async fn used_ids(&self, record: &Record) -> Result<RecallRequest, CallError> {
         self.shared.audit.flush_all().await?;
         let mut ids = RecallRequest::default();
         for (action, id) in self.shared.store.used_ids(record, REMEMBERED_IDS).await?.into_iter().rev() {

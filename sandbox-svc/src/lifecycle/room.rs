@@ -9,29 +9,13 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use berth_proto::{
-    error, error_with_hint,
-    v1::{Quota, Reason},
-};
+use berth_proto::v1::{Quota, Reason};
 use bytesize::ByteSize;
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
-use tonic::Status;
 
-use super::{
-    Sandboxes,
-    driver::{Driver, Request, raced},
-    slot::Slot,
-};
-use crate::{
-    access::Tenant,
-    config::Limits,
-    host::Disk,
-    lock,
-    replicas::Message,
-    reserve::Pressure,
-    store::{Owner, Record, Resource, Room, Saved, Shortage},
-};
+use super::{Sandboxes, driver::{Driver, Request, raced}, slot::Slot};
+use crate::{access::Tenant, domain::{CallError, Limits, Owner, Record}, host::{Disk, Pressure}, lock, replicas::Message, store::{Resource, Room, Saved, Shortage}};
 
 /// How idle a sandbox must be to make way for a tenant that has fewer.
 const FAIR_SHARE_IDLE: Duration = Duration::from_secs(1);
@@ -89,7 +73,7 @@ struct Asked {
 
 impl Driver {
     /// Saves a record that holds more room than before, if that fits or can be made to.
-    pub(super) async fn admit(&mut self, record: Record) -> Result<Record, Status> {
+    pub(super) async fn admit(&mut self, record: Record) -> Result<Record, CallError> {
         let (shared, record) = (self.shared.clone(), self.signed(record));
         let tenant = shared.access.tenant(&self.owner.tenant)?;
         if self.record.is_none() {
@@ -124,7 +108,7 @@ impl Sandboxes {
 
     /// Disk limits are not reservations, so the last of the engine's disk is left to the sandboxes
     /// that exist.
-    fn check_storage(&self) -> Result<(), Status> {
+    fn check_storage(&self) -> Result<(), CallError> {
         let disk = self.runtime.storage_folder().and_then(|folder| Disk::of(&folder));
         let Some(disk) = disk.filter(|disk| disk.pressure() >= Pressure::NoGrowth) else { return Ok(()) };
         let message = format!(
@@ -132,7 +116,7 @@ impl Sandboxes {
             ByteSize(disk.free),
             ByteSize(disk.threshold(Pressure::NoGrowth)),
         );
-        Err(error(Reason::HostFull, message))
+        Err(CallError::new(Reason::HostFull, message))
     }
 
     /// False if nothing is left to try.
@@ -220,7 +204,7 @@ fn may_pass(shortage: Shortage, wanted: Limits) -> bool {
     }
 }
 
-fn refusal(tenant: &str, shortage: Shortage, may_pass: bool) -> Status {
+fn refusal(tenant: &str, shortage: Shortage, may_pass: bool) -> CallError {
     let (limit, setting) = match shortage.resource {
         Resource::Sandboxes(most) => (format!("{most} sandboxes"), "sandboxes"),
         Resource::Memory(most) => (format!("{} of memory", ByteSize(most)), "memory"),
@@ -241,7 +225,7 @@ fn refusal(tenant: &str, shortage: Shortage, may_pass: bool) -> Status {
             format!("tenant {tenant} would pass its quota of {limit} (`quota.{setting}`)"),
         )
     };
-    error_with_hint(reason, format!("{cause}; {remedy}"), may_pass.then_some(RETRY_HINT))
+    CallError::with_retry(reason, format!("{cause}; {remedy}"), may_pass.then_some(RETRY_HINT))
 }
 
 #[cfg(test)]

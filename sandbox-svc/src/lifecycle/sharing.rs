@@ -10,19 +10,9 @@ use std::{
 };
 
 use berth_proto::v1::Cause;
-use tonic::Status;
 
-use super::{
-    Sandboxes,
-    driver::{Driver, Request},
-    slot::{Slot, Used},
-};
-use crate::{
-    link::Link,
-    lock,
-    replicas::Message,
-    store::{Owner, Record, State},
-};
+use super::{Sandboxes, driver::{Driver, Request}, slot::{Slot, Used}};
+use crate::{domain::{CallError, Owner, Record, State}, link::Link, lock, replicas::Message};
 
 const VISIT: Duration = Duration::from_mins(1);
 
@@ -55,7 +45,7 @@ impl Sandboxes {
 
     /// Another replica has changed the record. The driver may be waiting for that replica's turn to
     /// end, so what calls see is put right from here.
-    pub(crate) async fn note_change(&self, owner: &Owner) -> Result<(), Status> {
+    pub(crate) async fn note_change(&self, owner: &Owner) -> Result<(), CallError> {
         self.store.wake_watchers();
         if let Some(slot) = self.slot(owner) {
             self.follow_record(&slot, self.store.find(owner).await?.as_ref());
@@ -118,14 +108,14 @@ impl Driver {
 
     /// The change is stored either way. This fails only if one of the two is about to lose its session.
     pub(super) async fn announce(&self) {
-        if let Err(status) = self.shared.replicas.tell(Message::Sandbox { owner: self.owner.clone() }).await {
-            tracing::warn!("{}", status.message());
+        if let Err(error) = self.shared.replicas.tell(Message::Sandbox { owner: self.owner.clone() }).await {
+            tracing::warn!("{}", error.message());
         }
     }
 
     /// Counts the other replicas' calls as its own. With `idle_since`, those that have had no work
     /// since then pass no more calls on without a turn. Returns whether any is copying its files.
-    pub(super) async fn gather_use(&self, idle_since: Option<SystemTime>) -> Result<bool, Status> {
+    pub(super) async fn gather_use(&self, idle_since: Option<SystemTime>) -> Result<bool, CallError> {
         let question = Message::Use { owner: self.owner.clone(), idle_since };
         let answers: Vec<Used> = self.shared.replicas.ask(question).await?;
         answers.iter().for_each(|&used| self.slot.note(used));

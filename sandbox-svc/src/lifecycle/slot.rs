@@ -10,12 +10,7 @@ use tokio::sync::mpsc;
 use tracing::Span;
 
 use super::driver::Request;
-use crate::{
-    link::Link,
-    lock,
-    network::{Door, Policy},
-    store::Record,
-};
+use crate::{domain::Record, egress::{Door, Policy}, link::Link, lock};
 
 /// What a lease is for, which decides what it holds off.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -5,30 +5,12 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use berth_proto::{
-    error,
-    guest::{self, HelloRequest},
-    v1::{Cause, DiskLimit, Reason},
-};
+use berth_proto::{guest::{self, HelloRequest}, v1::{Cause, DiskLimit, Reason}};
 use futures_util::future::OptionFuture;
-use tonic::Status;
 use tracing::warn;
 
-use super::{
-    Files, Lease, Sandboxes, Use, Wish,
-    copy::note_wake,
-    driver::{Driver, raced},
-    keepsake::Keepsake,
-    wish::expiry,
-};
-use crate::{
-    config::Template,
-    link::Link,
-    network::{Door, Policy},
-    new_id,
-    runtime::Condition,
-    store::{Details, Record, State},
-};
+use super::{Lease, Sandboxes, Use, Wish, copy::note_wake, driver::{Driver, raced}, keepsake::Keepsake, wish::expiry};
+use crate::{config::Template, domain::{CallError, Details, Record, State}, egress::{Door, Policy}, link::Link, new_id, runtime::Condition, snapshots::Files};
 
 /// The engine takes a moment to learn that a container has died, and until then links to it fail.
 const LINK_ATTEMPTS: u32 = 4;
@@ -63,21 +45,21 @@ impl Sandboxes {
         }
     }
 
-    pub(super) async fn open_link(&self, unit: &str, hello: HelloRequest) -> Result<Link, Status> {
+    pub(super) async fn open_link(&self, unit: &str, hello: HelloRequest) -> Result<Link, CallError> {
         let opened = async { Link::open(self.runtime.connect(unit).await?, hello).await };
-        let status = match opened.await {
+        let error = match opened.await {
             Ok(link) => return Ok(link),
-            Err(status) => status,
+            Err(error) => error,
         };
         match self.runtime.last_words(unit).await {
-            words if words.is_empty() => Err(status),
-            words => Err(error(Reason::SandboxFailed, format!("the sandbox did not start: {words}"))),
+            words if words.is_empty() => Err(error),
+            words => Err(CallError::new(Reason::SandboxFailed, format!("the sandbox did not start: {words}"))),
         }
     }
 }
 
 impl Driver {
-    pub(super) async fn create(&mut self, mut wish: Wish) -> Result<(), Status> {
+    pub(super) async fn create(&mut self, mut wish: Wish) -> Result<(), CallError> {
         let (shared, began) = (self.shared.clone(), Instant::now());
         let offered = shared.template(&wish.template)?;
         let mut details = Details::default();
@@ -85,7 +67,7 @@ impl Driver {
         if wish.fork_id.is_some() {
             self.narrow_fork(&mut details, wish.allow).await?;
         } else {
-            offered.check_lowering(wish.limits).map_err(|mistake| error(Reason::InvalidArgument, mistake))?;
+            offered.check_lowering(wish.limits).map_err(|mistake| CallError::new(Reason::InvalidArgument, mistake))?;
             self.narrow_new(&mut details, wish.allow, wish.may_widen, &offered.allow).await?;
             details.made_by_key = !wish.may_widen;
         }
@@ -146,7 +128,7 @@ impl Driver {
         Ok(())
     }
 
-    pub(super) async fn wake(&mut self, purpose: Use) -> Result<Lease, Status> {
+    pub(super) async fn wake(&mut self, purpose: Use) -> Result<Lease, CallError> {
         let (record, began) = (self.current()?, Instant::now());
         if purpose == Use::Work {
             self.slot.note_work();
@@ -188,7 +170,7 @@ impl Driver {
     }
 
     /// Gives a `Running` sandbox a link if it has none. False if it turns out to have died.
-    pub(super) async fn relink(&mut self) -> Result<bool, Status> {
+    pub(super) async fn relink(&mut self) -> Result<bool, CallError> {
         let (record, mut failure) = (self.current()?, None);
         if let Some(link) = self.slot.link().filter(Link::is_open) {
             if self.is_keeper() && !self.slot.has_door() {
@@ -213,7 +195,7 @@ impl Driver {
                     self.publish(record, link);
                     return Ok(true);
                 }
-                Err(status) => failure = Some(status),
+                Err(error) => failure = Some(error),
             }
             if began.elapsed() > Duration::from_secs(10) {
                 break;
@@ -230,7 +212,7 @@ impl Driver {
         template: &Template,
         link: Option<Link>,
         files: Option<Files>,
-    ) -> Result<(), Status> {
+    ) -> Result<(), CallError> {
         let mut record = self.current()?;
         let started = async {
             let link = match link {
@@ -244,15 +226,15 @@ impl Driver {
             self.run_on(record, link).await
         };
         let result = started.await;
-        if let Err(status) = &result {
-            warn!("did not start: {}", status.message());
+        if let Err(error) = &result {
+            warn!("did not start: {}", error.message());
             // If undoing fails too, the state stays unfinished and is retried on a timer.
             let _ = self.settled().await;
         }
         result
     }
 
-    pub(super) async fn start_unit(&self, record: &mut Record, template: &Template) -> Result<Link, Status> {
+    pub(super) async fn start_unit(&self, record: &mut Record, template: &Template) -> Result<Link, CallError> {
         let tenant = self.shared.access.tenant(&self.owner.tenant)?;
         let _turn = self.shared.queue.turn(Some(&tenant)).await;
         record.details.hard_disk =
@@ -261,7 +243,7 @@ impl Driver {
     }
 
     /// Records that a new guest runs.
-    pub(super) async fn run_on(&mut self, mut record: Record, link: Link) -> Result<(), Status> {
+    pub(super) async fn run_on(&mut self, mut record: Record, link: Link) -> Result<(), CallError> {
         record.state = State::Running;
         record.details.starts += 1;
         if std::mem::take(&mut record.details.storage_lost) {
@@ -284,7 +266,7 @@ impl Driver {
         self.slot.publish(record, link, door);
     }
 
-    pub(super) fn template_of(&self, record: &Record) -> Result<Template, Status> {
+    pub(super) fn template_of(&self, record: &Record) -> Result<Template, CallError> {
         Ok(self.shared.template(&record.details.template)?.lowered(record.details.lowered))
     }
 }

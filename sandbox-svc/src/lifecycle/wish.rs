@@ -6,18 +6,11 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use berth_proto::{destroyed, error, limits, v1::Reason};
+use berth_proto::{limits, v1::Reason};
 use futures_util::future::BoxFuture;
-use tonic::Status;
 
 use super::narrow;
-use crate::{
-    audit::Audit,
-    config::{Limits, Template},
-    link::Chunks,
-    network::Rule,
-    store::{AuditEntry, Owner, Record},
-};
+use crate::{audit::Audit, config::Template, domain::{CallError, Limits, Owner, Record, Rule}, snapshots::Files, store::AuditEntry};
 
 /// The sandbox that a call is for.
 #[derive(Clone, Debug)]
@@ -36,29 +29,23 @@ impl Target {
         self.id.as_ref().is_none_or(|id| *id == record.id)
     }
 
-    pub(super) fn pick(&self, found: Option<Record>) -> Result<Record, Status> {
+    pub(super) fn pick(&self, found: Option<Record>) -> Result<Record, CallError> {
         found.filter(|record| self.accepts(record)).ok_or_else(|| {
             let key = &self.owner.key;
             if self.id.is_some() {
-                return destroyed(format!(
+                return CallError::destroyed(format!(
                     "the sandbox of key {key:?} has been destroyed; acquire the key for a new one"
                 ));
             }
             let message =
                 format!("no sandbox has the key {key:?}; `berth ls` lists them, and `berth exec` makes one");
-            error(Reason::SandboxNotFound, message)
+            CallError::new(Reason::SandboxNotFound, message)
         })
     }
 }
 
 /// The files for new storage. Nothing is read until it is awaited.
-pub(crate) type Seed = BoxFuture<'static, Result<Files, Status>>;
-
-pub(crate) struct Files {
-    pub(crate) tar: Chunks,
-    /// The tar is not an export, and stands for `/workspace`.
-    pub(crate) plain: bool,
-}
+pub(crate) type Seed = BoxFuture<'static, Result<Files, CallError>>;
 
 /// How to make a sandbox if there is none.
 #[derive(Default)]
@@ -91,20 +78,20 @@ impl Wish {
             && record.details.granted_hosts().is_none()
     }
 
-    pub(super) fn accepts(&self, record: &Record) -> Result<(), Status> {
+    pub(super) fn accepts(&self, record: &Record) -> Result<(), CallError> {
         let (key, template) = (&record.owner.key, &record.details.template);
         if self.fork_id.as_ref().is_some_and(|id| *id != record.details.request_id) {
             let message = format!(
                 "key {key:?} has a sandbox already; fork to another key, or remove that sandbox first"
             );
-            return Err(error(Reason::SandboxExists, message));
+            return Err(CallError::new(Reason::SandboxExists, message));
         }
         if self.insists && self.template != *template {
             let message = format!(
                 "the sandbox of key {key:?} has template {template:?}, not {:?}; use another key, or remove it first",
                 self.template
             );
-            return Err(error(Reason::TemplateMismatch, message));
+            return Err(CallError::new(Reason::TemplateMismatch, message));
         }
         Ok(())
     }
@@ -119,7 +106,7 @@ pub(crate) enum Change {
 }
 
 impl Change {
-    pub(super) fn apply(self, record: &mut Record, template: &Template) -> Result<(), Status> {
+    pub(super) fn apply(self, record: &mut Record, template: &Template) -> Result<(), CallError> {
         match self {
             Self::Renew(lifetime) => record.details.expires_at = expiry(lifetime, template)?,
             Self::KeepAwake(duration) => record.details.awake_until = Some(SystemTime::now() + duration),
@@ -130,7 +117,7 @@ impl Change {
                 record.labels.retain(|name, _| !remove.contains(name));
                 record.labels.extend(set);
                 if record.labels.len() > limits::LABELS {
-                    return Err(error(
+                    return Err(CallError::new(
                         Reason::TooLarge,
                         format!("a sandbox has at most {} labels; remove some", limits::LABELS),
                     ));
@@ -141,11 +128,11 @@ impl Change {
     }
 }
 
-pub(super) fn expiry(asked: Option<Duration>, template: &Template) -> Result<Option<SystemTime>, Status> {
+pub(super) fn expiry(asked: Option<Duration>, template: &Template) -> Result<Option<SystemTime>, CallError> {
     match (asked, template.lifetime) {
         (Some(asked), Some(most)) if asked > most => {
             let most = humantime::format_duration(most);
-            Err(error(
+            Err(CallError::new(
                 Reason::InvalidArgument,
                 format!("the template's lifetime is {most}; ask for no more, and renew it in time"),
             ))

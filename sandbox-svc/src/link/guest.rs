@@ -2,12 +2,7 @@
 
 use std::time::Duration;
 
-use berth_proto::{
-    error,
-    guest::*,
-    sandbox::capability,
-    v1::{Process, Reason},
-};
+use berth_proto::{guest::*, sandbox::capability, v1::{Process, Reason}};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tonic::Status;
 
@@ -24,6 +19,8 @@ macro_rules! method {
 }
 
 pub(super) use method;
+
+use crate::domain::{CallError, snapshot_bytes};
 
 pub(super) const HELLO: Method = method!("Hello", PROCESSES, FILES);
 const LEDGER_BYTES: u64 = 8 << 20;
@@ -53,7 +50,7 @@ impl Link {
         let too_large = || {
             let message =
                 "the snapshot would be over twice the sandbox's disk limit; delete its large sparse files";
-            error(Reason::TooLarge, message)
+            CallError::new(Reason::TooLarge, message)
         };
         self.chunks(method!("Pack", SNAPSHOTS, FILES), PackRequest {}, snapshot_bytes(disk), too_large).await
     }
@@ -95,7 +92,3 @@ impl Link {
     }
 }
 
-/// The largest snapshot of a disk of this size. Headers and padding can double the size of small files.
-pub(crate) fn snapshot_bytes(disk: u64) -> u64 {
-    2 * disk + (64 << 20)
-}

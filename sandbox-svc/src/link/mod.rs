@@ -37,7 +37,6 @@ use tonic::{
 
 pub(crate) use self::{
     bounded::{Bounds, count_fields},
-    guest::snapshot_bytes,
     streams::{Chunks, GUEST_PATIENCE, Replies, UNLIMITED, at_most, within},
     tunnel::Tunnel,
 };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use berth_proto::{error, v1::Reason};
+use berth_proto::v1::Reason;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
 use prost::Message;
@@ -11,6 +11,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
 use super::{Link, Method};
+use crate::domain::CallError;
 
 /// How long a guest may take over anything but a command's own running time.
 pub(crate) const GUEST_PATIENCE: Duration = Duration::from_secs(60);
@@ -80,7 +81,7 @@ pub(crate) async fn within<T>(
             "the sandbox did not answer within {} s; try again, or stop it to restart it",
             patience.as_secs()
         );
-        Err(error(Reason::SandboxFailed, message))
+        Err(CallError::new(Reason::SandboxFailed, message))
     })
 }
 

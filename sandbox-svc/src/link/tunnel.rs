@@ -3,12 +3,7 @@
 
 use std::sync::Arc;
 
-use berth_proto::{
-    guest::{TellRequest, TellResponse},
-    sandbox::capability,
-    tunnel::{LINGER, PIECE_BYTES, carry},
-    v1::{ForwardRequest, ForwardResponse},
-};
+use berth_proto::{guest::{TellRequest, TellResponse}, sandbox::capability, tunnel::{LINGER, PIECE_BYTES, carry}, v1::{ForwardRequest, ForwardResponse}};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;

@@ -6,7 +6,7 @@ use std::{collections::HashSet, time::SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::store::Owner;
+use crate::domain::Owner;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -15,7 +15,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use berth_proto::{error, v1::Reason};
+use berth_proto::v1::Reason;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::{
@@ -23,14 +23,10 @@ use tokio::{
     time::timeout,
 };
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
 
 use self::message::Envelope;
 pub(crate) use self::{message::Message, turns::Turn};
-use crate::{
-    Error, lock,
-    store::{AuditEntry, Session, Store},
-};
+use crate::{Error, domain::CallError, lock, store::{AuditEntry, Session, Store}};
 
 /// Longer than Postgres takes to end the session of a replica that is frozen or cut off.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(25);
@@ -59,7 +55,7 @@ pub(crate) struct Question {
 }
 
 impl Replicas {
-    pub(crate) async fn connect(store: Store) -> Result<Arc<Self>, Status> {
+    pub(crate) async fn connect(store: Store) -> Result<Arc<Self>, CallError> {
         let session = store.session().await?;
         let id =
             session.as_ref().map_or_else(|| AuditEntry::micros(SystemTime::now()), |session| session.replica);
@@ -75,7 +71,7 @@ impl Replicas {
     ) -> Result<mpsc::UnboundedReceiver<Question>, Error> {
         let (questions, asked) = mpsc::unbounded_channel();
         let Some(session) = &self.session else { return Ok(asked) };
-        let heard = self.store.listen(self.id).await.map_err(Status::from)?;
+        let heard = self.store.listen(self.id).await.map_err(CallError::from)?;
         let own = json!(setting.iter().cloned().collect::<HashMap<_, _>>());
         tokio::spawn(self.clone().hear(heard, questions, own));
         session.join();
@@ -124,8 +120,8 @@ impl Replicas {
     pub(crate) async fn publish<T>(
         &self,
         message: Message,
-        change: impl Future<Output = Result<T, Status>>,
-    ) -> Result<T, Status> {
+        change: impl Future<Output = Result<T, CallError>>,
+    ) -> Result<T, CallError> {
         if !self.is_shared() {
             return change.await;
         }
@@ -139,18 +135,18 @@ impl Replicas {
     }
 
     /// The messages of [`Self::publish`] that not every replica has confirmed.
-    pub(crate) async fn unconfirmed(&self) -> Result<Vec<Message>, Status> {
+    pub(crate) async fn unconfirmed(&self) -> Result<Vec<Message>, CallError> {
         let stored = self.store.outbox().await?;
         Ok(stored.iter().filter_map(|text| serde_json::from_str(text).ok()).collect())
     }
 
     /// Returns once every other replica has acted on the message, or has gone.
-    pub(crate) async fn tell(&self, message: Message) -> Result<(), Status> {
+    pub(crate) async fn tell(&self, message: Message) -> Result<(), CallError> {
         self.ask::<()>(message).await.map(drop)
     }
 
     /// One that is too old to know the message gives no answer.
-    pub(crate) async fn ask<T: DeserializeOwned>(&self, message: Message) -> Result<Vec<T>, Status> {
+    pub(crate) async fn ask<T: DeserializeOwned>(&self, message: Message) -> Result<Vec<T>, CallError> {
         let Some(mut live) = self.roll().filter(|_| self.has_others()) else { return Ok(Vec::new()) };
         let mut silent = live.borrow_and_update().clone();
         silent.remove(&self.id);
@@ -180,7 +176,7 @@ impl Replicas {
         };
         match timeout(ANSWER_PATIENCE, gathered).await {
             Ok(Some(())) => Ok(answers),
-            _ => Err(error(Reason::Unavailable, "another replica of the service does not answer; try again")),
+            _ => Err(CallError::new(Reason::Unavailable, "another replica of the service does not answer; try again")),
         }
     }
 

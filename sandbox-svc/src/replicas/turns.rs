@@ -6,16 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use berth_proto::{error, v1::Reason};
+use berth_proto::v1::Reason;
 use sha2::{Digest, Sha256};
 use tokio::sync::OwnedMutexGuard;
-use tonic::Status;
 
 use super::Replicas;
-use crate::{
-    lock,
-    store::{Session, SessionLock},
-};
+use crate::{domain::CallError, lock, store::{Session, SessionLock}};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
@@ -45,7 +41,7 @@ impl Local {
 }
 
 impl Replicas {
-    pub(crate) async fn turn(&self, name: &str) -> Result<Turn, Status> {
+    pub(crate) async fn turn(&self, name: &str) -> Result<Turn, CallError> {
         let _local = self.turns.of(name).lock_owned().await;
         let Some(session) = &self.session else { return Ok(Turn { _shared: None, _local }) };
         // Whoever waits holds the gate, so a busy replica cannot take turn after turn.
@@ -54,7 +50,7 @@ impl Replicas {
     }
 
     /// `None` if it stays taken for that long.
-    pub(crate) async fn turn_within(&self, name: &str, patience: Duration) -> Result<Option<Turn>, Status> {
+    pub(crate) async fn turn_within(&self, name: &str, patience: Duration) -> Result<Option<Turn>, CallError> {
         let began = Instant::now();
         loop {
             match self.try_turn(name).await? {
@@ -65,7 +61,7 @@ impl Replicas {
     }
 
     /// `None` if it is taken.
-    pub(crate) async fn try_turn(&self, name: &str) -> Result<Option<Turn>, Status> {
+    pub(crate) async fn try_turn(&self, name: &str) -> Result<Option<Turn>, CallError> {
         let Ok(_local) = self.turns.of(name).try_lock_owned() else { return Ok(None) };
         let Some(session) = &self.session else { return Ok(Some(Turn { _shared: None, _local })) };
         Ok(try_for(session, name).await?.map(|held| Turn { _shared: Some(held), _local }))
@@ -73,7 +69,7 @@ impl Replicas {
 }
 
 /// Never waits inside Postgres, which would hold up the session's other locks.
-async fn wait_for(session: &Session, name: &str) -> Result<SessionLock, Status> {
+async fn wait_for(session: &Session, name: &str) -> Result<SessionLock, CallError> {
     let mut pause = FIRST_PAUSE;
     loop {
         if let Some(held) = try_for(session, name).await? {
@@ -84,8 +80,8 @@ async fn wait_for(session: &Session, name: &str) -> Result<SessionLock, Status> 
     }
 }
 
-async fn try_for(session: &Session, name: &str) -> Result<Option<SessionLock>, Status> {
+async fn try_for(session: &Session, name: &str) -> Result<Option<SessionLock>, CallError> {
     let key = Sha256::digest(name).iter().take(8).fold(0, |key, &byte| key << 8 | i64::from(byte));
-    let ended = || error(Reason::Unavailable, "this replica has lost its database; try again");
+    let ended = || CallError::new(Reason::Unavailable, "this replica has lost its database; try again");
     session.try_lock(key).await.ok_or_else(ended)
 }

@@ -4,8 +4,7 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 
-use super::Pressure;
-use crate::{Config, DataDir, Finding, Verdict, config::Place, host::Disk, runtime::Runtime};
+use crate::{Config, DataDir, Finding, Verdict, config::Place, host::{Disk, Pressure}, runtime::Runtime};
 
 /// What a disk holds. One disk can have several roles.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -15,72 +15,27 @@ use std::{
     time::Duration,
 };
 
-use berth_proto::{error, v1::Reason};
+use berth_proto::v1::Reason;
 use bytesize::ByteSize;
 use rustix::fs::{FallocateFlags, fallocate};
-use tonic::Status;
 use tracing::{info, warn};
 
 pub(crate) use self::disks::{Disks, Role};
-use crate::{DataDir, host::Disk, lock};
+use crate::{DataDir, domain::CallError, host::{Disk, LARGEST_BALLAST, Pressure}, lock};
 
-const LARGEST_BALLAST: u64 = 32 << 20;
 const SLICES: u64 = 8;
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 
-/// How short of room a disk is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Pressure {
-    None,
-    /// Everything still works.
-    Low,
-    /// Snapshots and new sandboxes are refused.
-    NoGrowth,
-    /// Only reading, and what frees room, still work.
-    Full,
-}
-
-impl Disk {
-    pub(crate) fn pressure(self) -> Pressure {
-        let levels = [Pressure::Full, Pressure::NoGrowth, Pressure::Low];
-        levels.into_iter().find(|&level| self.free < self.threshold(level)).unwrap_or(Pressure::None)
-    }
-
-    /// The free room below which `level` begins.
-    pub(crate) fn threshold(self, level: Pressure) -> u64 {
-        match level {
-            Pressure::None => self.size,
-            Pressure::Low => (self.size / 10).min(10 << 30).max(2 * self.threshold(Pressure::NoGrowth)),
-            Pressure::NoGrowth => (self.size / 20).min(1 << 30).max(3 * self.ballast()),
-            // Giving up the whole ballast must not let other calls in again.
-            Pressure::Full => 2 * self.ballast(),
-        }
-    }
-
-    fn ballast(self) -> u64 {
-        (self.size / 16).min(LARGEST_BALLAST)
-    }
-}
-
 /// Refuses if the disk of `folder` is at `level` or worse. `setting` says how the folder is chosen.
-pub(crate) fn check(folder: &Path, level: Pressure, setting: &str) -> Result<(), Status> {
+pub(crate) fn check(folder: &Path, level: Pressure, setting: &str) -> Result<(), CallError> {
     match Disk::of(folder) {
-        Some(disk) if disk.pressure() >= level => Err(full(format!(
+        Some(disk) if disk.pressure() >= level => Err(CallError::data_folder_full(format!(
             "the disk of {setting} has {} free, and the service keeps {} in reserve",
             ByteSize(disk.free),
             ByteSize(disk.threshold(level)),
         ))),
         _ => Ok(()),
     }
-}
-
-pub(crate) fn full(cause: impl std::fmt::Display) -> Status {
-    let remedy = "delete snapshots or sandboxes, or ask the operator for more room";
-    error(Reason::DataFolderFull, format!("{cause}; {remedy}"))
-}
-
-pub(crate) fn is_for_want_of_room(cause: &io::Error) -> bool {
-    matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 /// The blocks that the service holds in its data folder.
@@ -104,7 +59,7 @@ impl Reserve {
         Disk::of(self.data.path())
     }
 
-    pub(crate) fn check(&self, level: Pressure) -> Result<(), Status> {
+    pub(crate) fn check(&self, level: Pressure) -> Result<(), CallError> {
         check(self.data.path(), level, "the service's data folder (`--data-dir`)")
     }
 

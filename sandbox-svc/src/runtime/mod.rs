@@ -10,15 +10,11 @@ use std::{
 };
 
 use async_trait::async_trait;
-use berth_proto::{
-    error,
-    v1::{DiskLimit, ProcessLimit, Reason},
-};
+use berth_proto::v1::{DiskLimit, ProcessLimit, Reason};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tonic::Status;
 
 use self::{docker::DockerRuntime, kubernetes::KubernetesRuntime};
-use crate::{Config, Finding, config::Template, replicas::Replicas};
+use crate::{Config, Finding, config::Template, domain::CallError, replicas::Replicas};
 
 static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berth-guest"));
 
@@ -74,14 +70,14 @@ pub(crate) enum RuntimeError {
     Lost(String),
 }
 
-impl From<RuntimeError> for Status {
+impl From<RuntimeError> for CallError {
     fn from(cause: RuntimeError) -> Self {
         match cause {
-            RuntimeError::Unavailable(message) => error(Reason::RuntimeUnavailable, message),
-            RuntimeError::ImageNotFound(message) => error(Reason::ImageNotFound, message),
-            RuntimeError::Refused(message) => error(Reason::SandboxFailed, message),
-            RuntimeError::Full(message) => error(Reason::HostFull, message),
-            RuntimeError::Lost(message) => error(Reason::StorageLost, message),
+            RuntimeError::Unavailable(message) => CallError::new(Reason::RuntimeUnavailable, message),
+            RuntimeError::ImageNotFound(message) => CallError::new(Reason::ImageNotFound, message),
+            RuntimeError::Refused(message) => CallError::new(Reason::SandboxFailed, message),
+            RuntimeError::Full(message) => CallError::new(Reason::HostFull, message),
+            RuntimeError::Lost(message) => CallError::new(Reason::StorageLost, message),
         }
     }
 }

@@ -2,12 +2,9 @@
 //!
 //! `tar::Archive` does not fit: it reads long names of any size, and takes a cut tar for a whole one.
 
-use berth_proto::{
-    error,
-    sandbox::{SNAPSHOT_FORMAT, SNAPSHOT_MARKER},
-    v1::Reason,
-};
-use tonic::Status;
+use berth_proto::{sandbox::{SNAPSHOT_FORMAT, SNAPSHOT_MARKER}, v1::Reason};
+
+use crate::domain::CallError;
 
 const BLOCK: usize = 512;
 const PAX_BYTES: usize = 64 << 10;
@@ -116,7 +113,7 @@ impl Examiner {
     }
 
     /// Returns whether it is a plain tar, and not an export.
-    pub(super) fn finish(self) -> Result<bool, Status> {
+    pub(super) fn finish(self) -> Result<bool, CallError> {
         let is_known =
             |format: &str| format.parse().is_ok_and(|format| (1..=SNAPSHOT_FORMAT).contains(&format));
         let fault = match (self.wanted, self.format, &self.start[..]) {
@@ -126,7 +123,7 @@ impl Examiner {
                 let message = format!(
                     "the snapshot has format {format:?}, and this Berth reads up to {SNAPSHOT_FORMAT}; upgrade Berth"
                 );
-                return Err(error(Reason::InvalidArchive, message));
+                return Err(CallError::new(Reason::InvalidArchive, message));
             }
             (
                 _,
@@ -140,7 +137,7 @@ impl Examiner {
             (Wanted::Broken, ..) => "is not a tar, or is damaged; send a plain, uncompressed tar",
             _ => "stops before a tar's end marker; send the whole of a tar",
         };
-        Err(error(Reason::InvalidArchive, format!("the file {fault}")))
+        Err(CallError::new(Reason::InvalidArchive, format!("the file {fault}")))
     }
 }
 
@@ -165,7 +162,7 @@ mod tests {
             examiner.feed(piece);
             assert!(examiner.gathered.len() < PAX_BYTES);
         }
-        examiner.finish().map_err(|status| status.message().into())
+        examiner.finish().map_err(|error| error.message().into())
     }
 
     #[test]

@@ -5,10 +5,9 @@ use std::{io, sync::Arc};
 use berth_proto::v1::Recovered;
 use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
-use tonic::Status;
 
 use super::{DESCRIPTION, Snapshots, shelf::unwritable};
-use crate::{access::Access, store::Snapshot};
+use crate::{access::Access, domain::CallError, store::Snapshot};
 
 #[derive(Serialize, Deserialize)]
 struct Description {
@@ -19,7 +18,7 @@ struct Description {
 }
 
 impl Snapshots {
-    pub(super) async fn describe(&self, snapshot: &Snapshot, tenant_name: &str) -> Result<(), Status> {
+    pub(super) async fn describe(&self, snapshot: &Snapshot, tenant_name: &str) -> Result<(), CallError> {
         let description = Description { snapshot: snapshot.clone(), tenant_name: Some(tenant_name.into()) };
         let mut file =
             self.shelf()?.create(&format!("{}.{DESCRIPTION}", snapshot.id)).await.map_err(unwritable)?;
@@ -32,7 +31,7 @@ impl Snapshots {
         self: &Arc<Self>,
         access: &Access,
         dry_run: bool,
-    ) -> Result<Vec<Recovered>, Status> {
+    ) -> Result<Vec<Recovered>, CallError> {
         let mut found = Vec::new();
         let Some(shelf) = &self.shelf else { return Ok(found) };
         for name in shelf.names().await.map_err(unwritable)? {
@@ -71,7 +70,7 @@ impl Snapshots {
         description: Description,
         access: &Access,
         dry_run: bool,
-    ) -> Result<Option<String>, Status> {
+    ) -> Result<Option<String>, CallError> {
         let Description { mut snapshot, tenant_name } = description;
         let name = tenant_name.unwrap_or_else(|| snapshot.tenant.clone());
         let was_erased = self.store.is_erased(&snapshot.owner(), snapshot.created_at).await?;

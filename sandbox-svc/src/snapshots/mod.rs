@@ -7,26 +7,26 @@ mod shelf;
 
 use std::{io, sync::Arc, time::Duration};
 
-use berth_proto::{destroyed, error, v1::Reason};
+use berth_proto::v1::Reason;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sha2::{Digest, Sha256};
-use tonic::Status;
 
 use self::{archive::Examiner, shelf::unwritable};
 pub(crate) use self::{quota::SnapshotLimits, shelf::Shelf};
-use crate::{
-    access::Tenant,
-    lifecycle::Files,
-    link::Chunks,
-    replicas::{Replicas, Turn},
-    store::{Snapshot, Store},
-};
+use crate::{access::Tenant, domain::CallError, link::Chunks, replicas::{Replicas, Turn}, store::{Snapshot, Store}};
 
 /// How long an erasure waits for a snapshot that is being written.
 const WRITER_PATIENCE: Duration = Duration::from_secs(10);
 const TAR: &str = "tar";
 /// The name carries the format's version.
 const DESCRIPTION: &str = "v1.json";
+
+/// The files with which a new sandbox, or a restored one, begins.
+pub(crate) struct Files {
+    pub(crate) tar: Chunks,
+    /// The tar is not an export, and stands for `/workspace`.
+    pub(crate) plain: bool,
+}
 
 pub(crate) struct Snapshots {
     store: Store,
@@ -69,7 +69,7 @@ impl Snapshots {
     }
 
     /// Those that nobody is writing or deleting any more.
-    pub(crate) async fn remove_abandoned(self: &Arc<Self>) -> Result<(), Status> {
+    pub(crate) async fn remove_abandoned(self: &Arc<Self>) -> Result<(), CallError> {
         for id in self.store.snapshot_ids(false).await? {
             if let Ok(hold) = self.hold(&id).await {
                 self.remove_if_unready(&id).await.map(|()| hold.release())?;
@@ -79,7 +79,7 @@ impl Snapshots {
     }
 
     /// For those of an erasure. One that is still being written is removed by its writer.
-    pub(crate) async fn remove_condemned(&self, ids: Vec<String>) -> Result<(), Status> {
+    pub(crate) async fn remove_condemned(&self, ids: Vec<String>) -> Result<(), CallError> {
         for id in ids {
             if let Some(_turn) = self.replicas.turn_within(&turn_name(&id), WRITER_PATIENCE).await? {
                 self.remove_if_unready(&id).await?;
@@ -88,7 +88,7 @@ impl Snapshots {
         Ok(())
     }
 
-    pub(crate) async fn find(&self, id: &str) -> Result<Option<Snapshot>, Status> {
+    pub(crate) async fn find(&self, id: &str) -> Result<Option<Snapshot>, CallError> {
         Ok(self.store.snapshot(id).await?.filter(|(_, ready)| *ready).map(|(snapshot, _)| snapshot))
     }
 
@@ -97,8 +97,8 @@ impl Snapshots {
         self: &Arc<Self>,
         mut draft: Snapshot,
         tenant: &Tenant,
-        tar: impl Future<Output = Result<Chunks, Status>>,
-    ) -> Result<Snapshot, Status> {
+        tar: impl Future<Output = Result<Chunks, CallError>>,
+    ) -> Result<Snapshot, CallError> {
         if let Some(first) = self.find(&draft.id).await? {
             return Ok(first);
         }
@@ -115,19 +115,19 @@ impl Snapshots {
             if self.store.save_snapshot(&draft, true).await? {
                 return Ok(());
             }
-            Err(destroyed("the snapshot's owner was erased while it was written, so it is not kept"))
+            Err(CallError::destroyed("the snapshot's owner was erased while it was written, so it is not kept"))
         };
-        if let Err(status) = written.await {
+        if let Err(error) = written.await {
             // Before the reply, so that the caller's next try has the quota back.
             self.remove_if_unready(&draft.id).await?;
             hold.release();
-            return Err(status);
+            return Err(error);
         }
         hold.release();
         Ok(draft)
     }
 
-    async fn write(&self, draft: &mut Snapshot, tenant: &Tenant, mut tar: Chunks) -> Result<(), Status> {
+    async fn write(&self, draft: &mut Snapshot, tenant: &Tenant, mut tar: Chunks) -> Result<(), CallError> {
         let mut file = self.shelf()?.create(&format!("{}.{TAR}", draft.id)).await.map_err(unwritable)?;
         let (mut hash, mut examiner, mut counted) = (Sha256::new(), Examiner::default(), 0);
         while let Some(data) = tar.try_next().await? {
@@ -145,14 +145,14 @@ impl Snapshots {
         file.finish().await.map_err(unwritable)
     }
 
-    pub(crate) async fn delete(self: &Arc<Self>, snapshot: &Snapshot) -> Result<(), Status> {
+    pub(crate) async fn delete(self: &Arc<Self>, snapshot: &Snapshot) -> Result<(), CallError> {
         let hold = self.hold(&snapshot.id).await?;
         self.store.save_snapshot(snapshot, false).await?;
         self.remove_if_unready(&snapshot.id).await.map(|()| hold.release())
     }
 
     /// Reads the whole file once before it hands out any, so that damage is found while nothing has changed.
-    pub(crate) async fn files(self: &Arc<Self>, snapshot: Snapshot) -> Result<Files, Status> {
+    pub(crate) async fn files(self: &Arc<Self>, snapshot: Snapshot) -> Result<Files, CallError> {
         let (mut tar, mut hash) = (self.read(&snapshot, 0).await?, Sha256::new());
         while let Some(data) = tar.try_next().await? {
             hash.update(data);
@@ -168,9 +168,9 @@ impl Snapshots {
         })
     }
 
-    pub(crate) async fn read(&self, snapshot: &Snapshot, offset: u64) -> Result<Chunks, Status> {
+    pub(crate) async fn read(&self, snapshot: &Snapshot, offset: u64) -> Result<Chunks, CallError> {
         if offset > snapshot.size {
-            return Err(error(
+            return Err(CallError::new(
                 Reason::OffsetPastEnd,
                 format!("offset {offset} is past the snapshot's {} bytes", snapshot.size),
             ));
@@ -182,15 +182,15 @@ impl Snapshots {
         }
     }
 
-    async fn hold(self: &Arc<Self>, id: &str) -> Result<Hold, Status> {
+    async fn hold(self: &Arc<Self>, id: &str) -> Result<Hold, CallError> {
         match self.replicas.try_turn(&turn_name(id)).await? {
-            None => Err(error(Reason::Unavailable, "another call is working on that snapshot; try again")),
+            None => Err(CallError::new(Reason::Unavailable, "another call is working on that snapshot; try again")),
             turn => Ok(Hold(self.clone(), id.into(), turn)),
         }
     }
 
     /// Ids are made by the service, never by a caller.
-    async fn remove_if_unready(&self, id: &str) -> Result<(), Status> {
+    async fn remove_if_unready(&self, id: &str) -> Result<(), CallError> {
         if self.store.snapshot(id).await?.is_some_and(|(_, ready)| !ready) {
             for kind in [DESCRIPTION, TAR] {
                 self.shelf()?.remove(&format!("{id}.{kind}")).await.map_err(unwritable)?;
@@ -200,10 +200,10 @@ impl Snapshots {
         Ok(())
     }
 
-    fn shelf(&self) -> Result<&Shelf, Status> {
+    fn shelf(&self) -> Result<&Shelf, CallError> {
         self.shelf
             .as_ref()
-            .ok_or_else(|| error(Reason::Unsupported, "a throwaway service keeps no snapshots"))
+            .ok_or_else(|| CallError::new(Reason::Unsupported, "a throwaway service keeps no snapshots"))
     }
 }
 
@@ -212,10 +212,10 @@ fn turn_name(id: &str) -> String {
 }
 
 /// A bucket that does not answer says nothing of the file.
-fn unreadable(id: &str) -> impl Fn(io::Error) -> Status + use<> {
+fn unreadable(id: &str) -> impl Fn(io::Error) -> CallError + use<> {
     let id = id.to_owned();
     move |cause| match cause.kind() {
-        io::ErrorKind::Other => error(
+        io::ErrorKind::Other => CallError::new(
             Reason::Unavailable,
             format!("cannot read snapshot {id} ({cause}); check its bucket, and try again"),
         ),
@@ -223,8 +223,8 @@ fn unreadable(id: &str) -> impl Fn(io::Error) -> Status + use<> {
     }
 }
 
-fn damaged(id: &str, cause: impl std::fmt::Display) -> Status {
+fn damaged(id: &str, cause: impl std::fmt::Display) -> CallError {
     let message =
         format!("the file of snapshot {id} is damaged ({cause}); restore it from a backup, or use another");
-    error(Reason::SnapshotDamaged, message)
+    CallError::new(Reason::SnapshotDamaged, message)
 }

@@ -1,17 +1,11 @@
 //! The limits on snapshots: their number and size for each key, each tenant and in all, and the
 //! room that must stay free on their disk.
 
-use berth_proto::{error, v1::Reason};
+use berth_proto::v1::Reason;
 use bytesize::ByteSize;
-use tonic::Status;
 
 use super::{Shelf, Snapshots};
-use crate::{
-    Config,
-    access::Tenant,
-    reserve::{self, Pressure},
-    store::Snapshot,
-};
+use crate::{Config, access::Tenant, domain::CallError, host::Pressure, reserve, store::Snapshot};
 
 const SMALLEST_STEP: u64 = 1 << 20;
 /// Each count is a commit, so a snapshot that fills its quota is counted only this often.
@@ -39,7 +33,7 @@ impl SnapshotLimits {
 
 impl Snapshots {
     /// Refuses a new snapshot, whose row exists already, before any of it is read.
-    pub(super) async fn admit(&self, draft: &Snapshot, tenant: &Tenant) -> Result<(), Status> {
+    pub(super) async fn admit(&self, draft: &Snapshot, tenant: &Tenant) -> Result<(), CallError> {
         let (totals, limits) = (self.store.snapshot_totals(draft).await?, &self.limits);
         let refuse =
             |holder: &str, most: u64, setting| Err(over(holder, &format!("{most} snapshots"), setting));
@@ -54,7 +48,7 @@ impl Snapshots {
         }
     }
 
-    pub(super) fn check_disk(&self) -> Result<(), Status> {
+    pub(super) fn check_disk(&self) -> Result<(), CallError> {
         match self.shelf()? {
             Shelf::Folder(folder) => reserve::check(
                 folder,
@@ -73,7 +67,7 @@ impl Snapshots {
 
     /// Counts what has been written so far, and returns that size. Each writer stores its size before
     /// it reads the others', so racing ones cannot all pass a limit.
-    pub(super) async fn count(&self, draft: &Snapshot, tenant: &Tenant) -> Result<u64, Status> {
+    pub(super) async fn count(&self, draft: &Snapshot, tenant: &Tenant) -> Result<u64, CallError> {
         let refuse = |holder: &str, most, setting| {
             Err(over(holder, &format!("{} of snapshots", ByteSize(most)), setting))
         };
@@ -92,7 +86,7 @@ impl Snapshots {
     }
 }
 
-fn over(holder: &str, limit: &str, setting: &str) -> Status {
+fn over(holder: &str, limit: &str, setting: &str) -> CallError {
     let remedy = "delete some, or ask the operator for more";
-    error(Reason::QuotaExceeded, format!("{holder} would pass its quota of {limit} (`{setting}`); {remedy}"))
+    CallError::new(Reason::QuotaExceeded, format!("{holder} would pass its quota of {limit} (`{setting}`); {remedy}"))
 }

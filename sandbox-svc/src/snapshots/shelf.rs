@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use berth_proto::{error, limits::CHUNK_BYTES, v1::Reason};
+use berth_proto::{limits::CHUNK_BYTES, v1::Reason};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use object_store::{
@@ -17,10 +17,9 @@ use object_store::{
 };
 use tokio::io::{AsyncSeekExt, AsyncWriteExt};
 use tokio_util::io::ReaderStream;
-use tonic::Status;
 
 use super::{DESCRIPTION, TAR};
-use crate::{Error, config::Place};
+use crate::{Error, config::Place, domain::CallError, host::is_disk_full};
 
 /// S3 takes 10,000 parts, so this allows 156 GiB. One is filled while the one before is sent.
 const PART_BYTES: usize = 16 << 20;
@@ -71,7 +70,7 @@ impl Shelf {
     }
 
     /// Finds wrong credentials or a missing bucket before a user does.
-    pub(crate) async fn check(&self) -> Result<(), Status> {
+    pub(crate) async fn check(&self) -> Result<(), CallError> {
         let Self::Bucket(bucket) = self else { return Ok(()) };
         bucket.list(None).try_next().await.map(drop).map_err(|cause| unwritable(cause.into()))
     }
@@ -153,7 +152,7 @@ impl Shelf {
     }
 
     /// Copies both files of one snapshot, unless they are here. The description is written last.
-    pub(crate) async fn copy_from(&self, source: &Self, id: &str) -> Result<(), Status> {
+    pub(crate) async fn copy_from(&self, source: &Self, id: &str) -> Result<(), CallError> {
         if self.open(&format!("{id}.{DESCRIPTION}"), 0).await.is_ok_and(|(size, _)| size > 0) {
             return Ok(());
         }
@@ -204,10 +203,10 @@ impl Drop for Draft {
     }
 }
 
-pub(super) fn unwritable(cause: io::Error) -> Status {
-    if crate::reserve::is_for_want_of_room(&cause) {
-        return crate::reserve::full("the disk of the service's snapshots is full");
+pub(super) fn unwritable(cause: io::Error) -> CallError {
+    if is_disk_full(&cause) {
+        return CallError::data_folder_full("the disk of the service's snapshots is full");
     }
     let remedy = "check the disk that holds them, or their bucket and the AWS_ variables";
-    error(Reason::Internal, format!("cannot store snapshots ({cause}); {remedy}"))
+    CallError::new(Reason::Internal, format!("cannot store snapshots ({cause}); {remedy}"))
 }

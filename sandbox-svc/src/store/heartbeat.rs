@@ -7,11 +7,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{
-    Result, Store, millis, now,
-    sql::{Pool, sql},
-    time,
-};
+use super::{Result, Store, millis, now, sql::{Pool, sql}, time};
 
 /// Enough for owners to renew, and for daily users to come back.
 const LONGEST_HOLD: Duration = Duration::from_hours(24);

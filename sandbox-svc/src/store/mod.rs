@@ -25,7 +25,6 @@ use std::time::{Duration, SystemTime};
 
 use berth_proto::v1::Reason;
 use tokio::sync::watch;
-use tonic::Status;
 
 use self::sql::{Pool, Work, sql};
 pub(crate) use self::{
@@ -35,25 +34,26 @@ pub(crate) use self::{
     events::EventFilter,
     network::{Preview, StoredSecret},
     room::{Resource, Room, Shortage},
-    sandboxes::{Details, Owner, Record, Saved, State},
+    sandboxes::Saved,
     session::{SEATS, Session, SessionLock},
     snapshots::Snapshot,
     units::Holder,
 };
+use crate::domain::{CallError, Owner, Record, State};
 
 #[derive(Debug, thiserror::Error)]
 #[error("the service's database failed: {0}; check its server, or the disk that holds it")]
 pub(crate) struct StoreError(#[from] sqlx::Error);
 
-impl From<StoreError> for Status {
+impl From<StoreError> for CallError {
     fn from(error: StoreError) -> Self {
         tracing::error!("{error}");
         // SQLite's code for a full disk, and Postgres's.
         let code = error.0.as_database_error().and_then(|cause| cause.code());
         if matches!(code.as_deref(), Some("13" | "53100")) {
-            return crate::reserve::full("the disk of the service's database is full");
+            return CallError::data_folder_full("the disk of the service's database is full");
         }
-        berth_proto::error(Reason::Internal, error.to_string())
+        CallError::new(Reason::Internal, error.to_string())
     }
 }
 

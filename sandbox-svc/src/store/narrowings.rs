@@ -3,11 +3,8 @@
 
 use std::time::SystemTime;
 
-use super::{
-    Owner, Record, Result, Store, erasures, from_json, json,
-    sql::{Work, sql},
-};
-use crate::network::Rule;
+use super::{Owner, Record, Result, Store, erasures, from_json, json, sql::{Work, sql}};
+use crate::domain::Rule;
 
 /// For a sandbox that has been destroyed.
 pub(super) async fn keep(work: &mut Work, record: &Record) -> Result<()> {

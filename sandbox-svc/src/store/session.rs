@@ -11,11 +11,7 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 
-use super::{
-    Result, Store,
-    open::configure,
-    sql::{Pool, sql},
-};
+use super::{Result, Store, open::configure, sql::{Pool, sql}};
 
 /// The first halves of advisory locks.
 pub(super) const WRITE_LOCK: i32 = 0x4245_0000;

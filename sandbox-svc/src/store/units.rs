@@ -3,12 +3,8 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use super::{
-    Owner, Result, State, Store, millis, now,
-    room::{check_host, millicpus},
-    sql::{FromRow, Row, Work, sql},
-};
-use crate::config::{Capacity, Limits};
+use super::{Owner, Result, State, Store, millis, now, room::{check_host, millicpus}, sql::{FromRow, Row, Work, sql}};
+use crate::{config::Capacity, domain::Limits};
 
 /// What the store knows a unit to be.
 pub(crate) enum Holder {
@@ -29,7 +25,7 @@ impl FromRow for Known {
             "retired" => Holder::Retired { holds_room: row.get("awake")? },
             state => Holder::Sandbox(
                 Owner { tenant: row.get("tenant")?, key: row.get("key")? },
-                State::named(state)?,
+                super::sandboxes::state_named(state)?,
             ),
         };
         Ok(Self(row.get("unit")?, holder))

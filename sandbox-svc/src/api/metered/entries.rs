@@ -1,10 +1,10 @@
 //! Refuses a request with too many entries before it is decoded. A limit on bytes is not enough,
 //! since two bytes on the wire can be an entry that takes dozens in memory.
 
-use berth_proto::{error, limits, v1::Reason};
+use berth_proto::{limits, v1::Reason};
 use tonic::Status;
 
-use crate::link::count_fields;
+use crate::{domain::CallError, link::count_fields};
 
 /// This is well above every limit on labels, variables and hosts, whose checks give better messages.
 const MOST_ENTRIES: usize = 16 << 10;
@@ -29,12 +29,12 @@ pub(super) fn check(method: &str, message: &[u8]) -> Result<(), Status> {
     }
     for (nested, most) in limits {
         let count = count_fields(message, nested).ok_or_else(|| {
-            crate::api::check::invalid("the request is not a valid message; check the client's .proto files")
+            crate::api::validate::invalid("the request is not a valid message; check the client's .proto files")
         })?;
         if count > most {
             let message =
                 format!("the request has {count} entries in its lists, and the limit is {most}; send fewer");
-            return Err(error(Reason::TooLarge, message));
+            return Err(CallError::new(Reason::TooLarge, message));
         }
     }
     Ok(())

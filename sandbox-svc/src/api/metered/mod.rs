@@ -19,10 +19,7 @@ use tower::ServiceExt;
 
 use self::request::Incoming;
 use super::gate::Caller;
-use crate::{
-    budget::{Account, Budget, Meter, PREFIX_BYTES, Pool, Refusal, SMALL_BYTES, WINDOW_BYTES, WORK_PATIENCE},
-    transport::{self, Connection},
-};
+use crate::{budget::{Account, Budget, Meter, PREFIX_BYTES, Pool, Refusal, SMALL_BYTES, WINDOW_BYTES, WORK_PATIENCE}, transport::{self, Connection}};
 
 /// A download holds the window of the guest's stream, and a chunk at each step on its way out.
 const DOWNLOAD_BYTES: usize = WINDOW_BYTES + 4 * CHUNK_BYTES;

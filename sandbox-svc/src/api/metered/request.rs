@@ -14,13 +14,7 @@ use prost::encoding::{WireType, decode_key, decode_varint};
 use tonic::{Status, body::Body};
 
 use super::Flow;
-use crate::{
-    api::check,
-    budget::{
-        Framing, Meter, PEER_PATIENCE, PREFIX_BYTES, Pool, Refusal, SMALL_BYTES, Share, WINDOW_BYTES,
-        WORK_PATIENCE,
-    },
-};
+use crate::{budget::{Framing, Meter, PEER_PATIENCE, PREFIX_BYTES, Pool, Refusal, SMALL_BYTES, Share, WINDOW_BYTES, WORK_PATIENCE}, domain::validate};
 
 /// An upload's share covers messages of up to this size, which is what Berth's clients send.
 pub(super) const USUAL_MESSAGE_BYTES: usize = 513 << 10;
@@ -174,7 +168,7 @@ fn message_length(start: &[u8]) -> Option<usize> {
 }
 
 fn only_one_message() -> Status {
-    check::invalid("this method takes one message, and the call sent more; check the client's .proto files")
+    validate::invalid("this method takes one message, and the call sent more; check the client's .proto files")
 }
 
 #[cfg(test)]

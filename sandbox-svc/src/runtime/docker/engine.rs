@@ -14,10 +14,7 @@ use bollard::{
 };
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{
-    Finding, Verdict,
-    runtime::{Result, RuntimeError},
-};
+use crate::{Finding, Verdict, runtime::{Result, RuntimeError}};
 
 const USUAL_HOST: &str = "unix:///var/run/docker.sock";
 const OLDEST_API: (u32, u32) = (1, 41);

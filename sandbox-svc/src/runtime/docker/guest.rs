@@ -8,10 +8,7 @@ use bollard::{
 };
 
 use super::{DockerRuntime, container::mount, survey::with_labels};
-use crate::{
-    replicas::Turn,
-    runtime::{GUEST, INSTANCE_LABEL, Result, RuntimeError},
-};
+use crate::{replicas::Turn, runtime::{GUEST, INSTANCE_LABEL, Result, RuntimeError}};
 
 const GUEST_HASH: &str = env!("BERTH_GUEST_HASH");
 pub(super) const GUEST_LABEL: &str = "berth.guest";

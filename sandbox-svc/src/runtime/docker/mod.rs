@@ -27,11 +27,7 @@ use self::{
     engine::{Engine, Image},
 };
 use super::{Condition, Result, Runtime, RuntimeError, Stored, Stream};
-use crate::{
-    Finding, Verdict,
-    config::{DiskPolicy, Template},
-    replicas::Replicas,
-};
+use crate::{Finding, Verdict, config::{DiskPolicy, Template}, replicas::Replicas};
 
 /// The guest needs about a second at worst; after this the engine kills it.
 const STOP_SECONDS: i32 = 5;

@@ -11,11 +11,7 @@ use bollard::{
 };
 use tracing::info;
 
-use super::{
-    DockerRuntime,
-    container::{THROWAWAY_LABEL, name},
-    guest::GUEST_LABEL,
-};
+use super::{DockerRuntime, container::{THROWAWAY_LABEL, name}, guest::GUEST_LABEL};
 use crate::runtime::{Condition, INSTANCE_LABEL, Result, Stored, UNIT_LABEL, is_unit};
 
 /// A throwaway container that has not started after this long was left by a killed `berth run`.

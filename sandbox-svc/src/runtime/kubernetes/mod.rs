@@ -16,10 +16,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use berth_proto::{
-    sandbox::GUEST_PROGRAM,
-    v1::{DiskLimit, ProcessLimit},
-};
+use berth_proto::{sandbox::GUEST_PROGRAM, v1::{DiskLimit, ProcessLimit}};
 use kube::api::{DeleteParams, ListParams, LogParams, PostParams};
 use tokio::time::timeout;
 
@@ -29,10 +26,7 @@ use self::{
     watch::Pods,
 };
 use super::{Condition, INSTANCE_LABEL, Result, Runtime, RuntimeError, Stored, Stream, UNIT_LABEL};
-use crate::{
-    Finding, Verdict,
-    config::{DiskPolicy, Kubernetes, Template},
-};
+use crate::{Finding, Verdict, config::{DiskPolicy, Kubernetes, Template}};
 
 /// The cluster does the work, so this bounds only the calls to it.
 const STARTS_AT_ONCE: usize = 64;

@@ -2,6 +2,8 @@
 //! keys and the instance's name. They are not in the database, so they outlive its loss, and a copy
 //! of that alone reveals no secret.
 
+mod keys;
+
 use std::{
     fs::{self, DirBuilder},
     io,
@@ -9,7 +11,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Error, config::Name, data_dir::replace, network::Keys, new_id};
+pub(crate) use self::keys::Keys;
+use crate::{Error, domain::Name, host::replace_file, new_id};
 
 const MIN_TOKEN_BYTES: usize = 16;
 const TOKEN: &str = "token";
@@ -33,7 +36,7 @@ impl Identity {
             [(TOKEN, new_token(), 0o600), (INSTANCE, format!("{:.12}", new_id()), 0o644)]
         {
             if !self.0.join(name).exists() {
-                replace(&self.0.join(name), &format!("{content}\n"), mode).map_err(self.unusable(name))?;
+                replace_file(&self.0.join(name), &format!("{content}\n"), mode).map_err(self.unusable(name))?;
             }
         }
         if self.token()?.len() < MIN_TOKEN_BYTES {
@@ -51,7 +54,7 @@ impl Identity {
         for name in [TOKEN, INSTANCE, KEYS] {
             let content = source.read(name)?;
             if !self.0.join(name).exists() {
-                replace(&self.0.join(name), &format!("{content}\n"), 0o600).map_err(self.unusable(name))?;
+                replace_file(&self.0.join(name), &format!("{content}\n"), 0o600).map_err(self.unusable(name))?;
             } else if self.read(name)? != content {
                 return Err(Error(format!(
                     "{} differs from the one in {}; name an empty folder as `identity_dir`",

@@ -33,7 +33,7 @@ impl Host {
     }
 
     /// With no brackets.
-    pub(super) fn bare(&self) -> String {
+    pub(crate) fn bare(&self) -> String {
         match self {
             Self::Name(name) => name.clone(),
             Self::Address(address) => address.to_string(),
@@ -59,7 +59,7 @@ impl Destination {
     }
 
     /// Whether, inside a sandbox, it names the sandbox itself.
-    pub(super) fn is_loopback(&self) -> bool {
+    pub(crate) fn is_loopback(&self) -> bool {
         match &self.host {
             Host::Name(name) => name == "localhost" || name.ends_with(".localhost"),
             Host::Address(address) => address.is_loopback() || address.is_unspecified(),
@@ -147,14 +147,14 @@ impl Rule {
     }
 
     /// Whether it names this address, which is not public, on purpose.
-    pub(super) fn opens(&self, address: IpAddr, port: u16) -> bool {
+    pub(crate) fn opens(&self, address: IpAddr, port: u16) -> bool {
         let lists = |range: &IpNet| {
             super::address::is_special_range(range) && range.contains(&address.to_canonical())
         };
         self.has_port(port) && matches!(&self.hosts, Hosts::Range(range) if lists(range))
     }
 
-    pub(super) fn names_loopback(&self) -> bool {
+    pub(crate) fn names_loopback(&self) -> bool {
         match &self.hosts {
             Hosts::Range(range) => range.addr().is_loopback(),
             _ => false,

@@ -22,14 +22,8 @@ use tokio::{
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Destination,
-    gateway::{Gateway, Refusal},
-    inject::inject,
-    relay::{self, Body, Peer, spawn_in},
-    splice::{Broken, DENIED_ALERT, check_name, splice},
-};
-use crate::{link::Tunnel, runtime::Stream};
+use super::{gateway::{Gateway, Refusal}, inject::inject, relay::{self, Body, Peer, spawn_in}, splice::{Broken, DENIED_ALERT, check_name, splice}};
+use crate::{domain::Destination, link::Tunnel, runtime::Stream};
 
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(30);
 

@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use super::splice::splice;
 use crate::runtime::Stream;
 
-pub(super) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+pub(crate) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
 const BUFFER_BYTES: usize = 128 << 10;
 const HOP_HEADERS: [&str; 7] = [
@@ -35,12 +35,12 @@ const HOP_HEADERS: [&str; 7] = [
 ];
 
 /// Runs `work` until it ends or `scope` does.
-pub(super) fn spawn_in(scope: &CancellationToken, work: impl Future<Output: Send> + Send + 'static) {
+pub(crate) fn spawn_in(scope: &CancellationToken, work: impl Future<Output: Send> + Send + 'static) {
     tokio::spawn(scope.clone().run_until_cancelled_owned(work));
 }
 
 /// Serves one connection. A client that sends no request for 30 seconds is dropped.
-pub(super) async fn serve<F>(stream: impl Stream + 'static, answer: impl Fn(Request<Incoming>) -> F + Send)
+pub(crate) async fn serve<F>(stream: impl Stream + 'static, answer: impl Fn(Request<Incoming>) -> F + Send)
 where
     F: Future<Output = Response<Body>> + Send,
 {
@@ -58,13 +58,13 @@ where
 }
 
 /// A connection to a server, which lasts no longer than `scope`.
-pub(super) struct Peer {
+pub(crate) struct Peer {
     sender: SendRequest<Incoming>,
     scope: CancellationToken,
 }
 
 impl Peer {
-    pub(super) async fn new(stream: impl Stream + 'static, scope: CancellationToken) -> hyper::Result<Self> {
+    pub(crate) async fn new(stream: impl Stream + 'static, scope: CancellationToken) -> hyper::Result<Self> {
         let mut builder = client::Builder::new();
         let (sender, connection) = builder
             .max_buf_size(BUFFER_BYTES)
@@ -75,12 +75,12 @@ impl Peer {
         Ok(Self { sender, scope })
     }
 
-    pub(super) async fn is_usable(&mut self) -> bool {
+    pub(crate) async fn is_usable(&mut self) -> bool {
         self.sender.ready().await.is_ok()
     }
 
     /// After an upgrade, such as to a WebSocket, the two connections are joined.
-    pub(super) async fn send(&mut self, mut request: Request<Incoming>) -> hyper::Result<Response<Body>> {
+    pub(crate) async fn send(&mut self, mut request: Request<Incoming>) -> hyper::Result<Response<Body>> {
         let client_side = hyper::upgrade::on(&mut request);
         strip_hop_headers(request.headers_mut());
         *request.uri_mut() =
@@ -125,7 +125,7 @@ fn strip_hop_headers(headers: &mut HeaderMap) {
 }
 
 /// The text is in the status line too, which is all that some clients show.
-pub(super) fn text(status: StatusCode, message: &str) -> Response<Body> {
+pub(crate) fn text(status: StatusCode, message: &str) -> Response<Body> {
     let mut response =
         Response::new(Full::from(format!("{message}\n")).map_err(|never| match never {}).boxed_unsync());
     *response.status_mut() = status;

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use berth_proto::{reason_of, v1::Reason};
+use berth_proto::v1::Reason;
 use futures_util::FutureExt;
 use http::StatusCode;
 use tokio::{
@@ -14,15 +14,8 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{
-    Destination, Network, Policy, Traffic, dial::Undialled, metered::Metered, proxy, relay::spawn_in,
-};
-use crate::{
-    link::Link,
-    lock,
-    runtime::Stream,
-    store::{AuditEntry, Owner, Record},
-};
+use super::{Network, Policy, Traffic, dial::Undialled, metered::Metered, proxy, relay::spawn_in};
+use crate::{domain::{Destination, Owner, Record}, link::Link, lock, runtime::Stream, store::AuditEntry};
 
 /// Connections over the cap that are taken only to be told so. Further ones wait in the sandbox.
 const REFUSING_AT_ONCE: usize = 8;
@@ -102,7 +95,7 @@ impl Gateway {
                         }
                     }
                 }
-                Err(status) if !self.link.is_open() || reason_of(&status) == Some(Reason::Unsupported) => {
+                Err(status) if !self.link.is_open() || status.reason() == Reason::Unsupported => {
                     return;
                 }
                 Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,

@@ -20,12 +20,8 @@ use tokio::{
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{Destination, Policy, rule::Host};
-use crate::{
-    Error,
-    config::{Egress, UpstreamProxy},
-    runtime::Stream,
-};
+use super::Policy;
+use crate::{Error, config::{Egress, UpstreamProxy}, domain::{Destination, Host}, runtime::Stream};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 /// An address that has not answered by then gets a rival, so that broken IPv6 costs little.

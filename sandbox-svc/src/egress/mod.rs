@@ -9,13 +9,10 @@ mod address;
 mod dial;
 mod gateway;
 mod inject;
-mod keys;
 mod metered;
 mod policy;
-mod preview;
 mod proxy;
-mod relay;
-mod rule;
+pub(crate) mod relay;
 mod secrets;
 mod splice;
 
@@ -27,20 +24,10 @@ use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use self::{dial::Dialler, secrets::Secrets};
 pub(crate) use self::{
     gateway::Door,
-    keys::Keys,
     metered::Traffic,
     policy::Policy,
-    preview::Previews,
-    rule::{Destination, Rule},
 };
-use crate::{
-    Error,
-    audit::Audit,
-    budget::Budget,
-    config::Egress,
-    replicas::Replicas,
-    store::{Owner, Store},
-};
+use crate::{Error, audit::Audit, budget::Budget, config::Egress, domain::{Owner, Rule}, identity::Keys, replicas::Replicas, store::Store};
 
 pub(crate) struct Network {
     pub(crate) secrets: Secrets,

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use berth_proto::{error, reason_of, v1::Reason};
+use berth_proto::v1::Reason;
 use http::{
     HeaderMap, HeaderValue, Method, Request, Response, StatusCode,
     header::{HOST, LOCATION, ORIGIN, REFERRER_POLICY, SET_COOKIE},
@@ -14,17 +14,8 @@ use http::{
 use hyper::body::Incoming;
 use tokio::{net::TcpListener, sync::Semaphore};
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
 
-use super::relay::{self, Body, Peer, spawn_in};
-use crate::{
-    access::hash,
-    budget::Refusal,
-    config::PreviewUrl,
-    lifecycle::{Sandboxes, Target, Use},
-    new_id,
-    store::Preview,
-};
+use crate::{access::hash, budget::Refusal, config::PreviewUrl, domain::CallError, egress::relay::{self, Body, Peer, spawn_in}, lifecycle::{Sandboxes, Target, Use}, new_id, store::Preview};
 
 const MOST_URLS: u32 = 100;
 const MOST_CONNECTIONS: usize = 4096;
@@ -41,10 +32,10 @@ pub(crate) struct Previews {
 }
 
 impl Previews {
-    pub(crate) async fn create(&self, preview: &Preview) -> Result<String, Status> {
+    pub(crate) async fn create(&self, preview: &Preview) -> Result<String, CallError> {
         let label = format!("{:.12}-{}", preview.sandbox, new_id());
         if !self.sandboxes.store.add_preview(&hash(&label), preview, MOST_URLS).await? {
-            return Err(error(
+            return Err(CallError::new(
                 Reason::TooLarge,
                 format!("a sandbox has at most {MOST_URLS} preview URLs; revoke some"),
             ));
@@ -71,7 +62,7 @@ impl Previews {
         }
     }
 
-    async fn find(&self, label: &str) -> Result<Option<Preview>, Status> {
+    async fn find(&self, label: &str) -> Result<Option<Preview>, CallError> {
         let has_maker = |preview: &Preview| {
             self.sandboxes.access.grant_by_id(&preview.token).is_some_and(|grant| grant.check().is_ok())
         };
@@ -80,7 +71,7 @@ impl Previews {
 
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
         // Whoever has the URL is not told of keys, quotas or the engine.
-        self.forward(request).await.unwrap_or_else(|status| match reason_of(&status) {
+        self.forward(request).await.unwrap_or_else(|error| match reason_of(&error) {
             Some(Reason::SandboxNotFound) => relay::text(StatusCode::NOT_FOUND, UNKNOWN),
             Some(Reason::PortClosed) => relay::text(
                 StatusCode::BAD_GATEWAY,
@@ -92,12 +83,12 @@ impl Previews {
         })
     }
 
-    async fn forward(self: &Arc<Self>, mut request: Request<Incoming>) -> Result<Response<Body>, Status> {
+    async fn forward(self: &Arc<Self>, mut request: Request<Incoming>) -> Result<Response<Body>, CallError> {
         let host = request.headers().get(HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
         let label = host.split('.').next().unwrap_or_default().to_ascii_lowercase();
         let preview = self.find(&label).await?.filter(|_| request.method() != Method::CONNECT);
         let Preview { owner, sandbox, port, expires_at, .. } =
-            preview.ok_or_else(|| error(Reason::SandboxNotFound, UNKNOWN))?;
+            preview.ok_or_else(|| CallError::new(Reason::SandboxNotFound, UNKNOWN))?;
         let scope = self.sandboxes.closing.child_token();
         let meter =
             self.sandboxes.network.budget.open_connection(&owner, &scope).map_err(Refusal::at_start)?;
@@ -110,7 +101,7 @@ impl Previews {
         let (public, local) = (self.url.origin(&label), format!("localhost:{port}"));
         present_as_local(request.headers_mut(), &public, &local);
         let sent = async { Peer::new(stream, scope).await?.send(request).await };
-        let mut response = sent.await.map_err(|cause| error(Reason::PortClosed, cause.to_string()))?;
+        let mut response = sent.await.map_err(|cause| CallError::new(Reason::PortClosed, cause.to_string()))?;
         keep_to_origin(response.headers_mut(), &public, port);
         Ok(response)
     }

@@ -1,4 +1,4 @@
-//! How much memory and disk this process has, from which the defaults of its limits follow.
+//! How much memory this process has, from which the defaults of its limits follow.
 
 use std::{fs, path::Path};
 
@@ -55,25 +55,6 @@ pub(crate) fn tame_allocator() {
         if getrlimit(Resource::As).current.is_some() {
             libc::mallopt(libc::M_ARENA_MAX, 1);
         }
-    }
-}
-
-/// The room on one file system, in bytes.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Disk {
-    pub(crate) free: u64,
-    pub(crate) size: u64,
-}
-
-impl Disk {
-    /// The one that holds `path`, or would hold it. Some network file systems report no size.
-    pub(crate) fn of(path: &Path) -> Option<Self> {
-        let path = std::path::absolute(path).ok()?;
-        let status = path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
-        // Blocks that are reserved for root count as neither used nor free, as `df` has it.
-        let used = status.f_blocks.saturating_sub(status.f_bfree).saturating_mul(status.f_frsize);
-        let free = status.f_bavail.saturating_mul(status.f_frsize);
-        (status.f_blocks > 0).then_some(Self { free, size: used.saturating_add(free) })
     }
 }
 

@@ -9,8 +9,7 @@ use tokio::{
     sync::watch,
 };
 
-use super::rule::Host;
-use crate::runtime::Stream;
+use crate::{domain::Host, runtime::Stream};
 
 /// How long one side may be silent once the other has closed. Without it, a server that never
 /// closes would keep one of the sandbox's connections for good.

@@ -8,19 +8,10 @@ use std::{
     },
 };
 
-use berth_proto::{
-    error,
-    v1::{self, Reason},
-};
+use berth_proto::v1::{self, Reason};
 use http::HeaderName;
-use tonic::Status;
 
-use super::{Destination, Keys};
-use crate::{
-    lock,
-    replicas::{CHANGE_TURN, Message, Replicas},
-    store::{Owner, Store, StoredSecret, stored_now},
-};
+use crate::{domain::{CallError, Destination, Owner}, identity::Keys, lock, replicas::{CHANGE_TURN, Message, Replicas}, store::{Store, StoredSecret, stored_now}};
 
 /// For the whole tenant, and for each key.
 const MOST_SECRETS: usize = 64;
@@ -101,7 +92,7 @@ pub(crate) struct Secrets {
 }
 
 impl Secrets {
-    pub(super) async fn load(store: Store, replicas: Arc<Replicas>, keys: Arc<Keys>) -> Result<Self, Status> {
+    pub(super) async fn load(store: Store, replicas: Arc<Replicas>, keys: Arc<Keys>) -> Result<Self, CallError> {
         let (stored, (by_tenant, generation)) = (store.secrets().await?, Default::default());
         let secrets = Self { store, keys, by_tenant, generation, replicas };
         let unusable = stored
@@ -169,13 +160,13 @@ impl Secrets {
         tenant: &str,
         secret: v1::Secret,
         value: &str,
-    ) -> Result<Arc<Secret>, Status> {
+    ) -> Result<Arc<Secret>, CallError> {
         let mut stored =
-            checked(tenant, secret, value).map_err(|mistake| error(Reason::InvalidArgument, mistake))?;
+            checked(tenant, secret, value).map_err(|mistake| CallError::new(Reason::InvalidArgument, mistake))?;
         stored.sealed = self
             .keys
             .seal(value, &binding(&stored))
-            .ok_or_else(|| error(Reason::Internal, "cannot seal the secret"))?;
+            .ok_or_else(|| CallError::new(Reason::Internal, "cannot seal the secret"))?;
         let _turn = self.replicas.turn(CHANGE_TURN).await?;
         let is_full = |all: &OfTenant| {
             let own = all.get(&stored.key);
@@ -184,7 +175,7 @@ impl Secrets {
                     || all.values().map(BTreeMap::len).sum::<usize>() >= MOST_IN_ALL)
         };
         if lock(&self.by_tenant).get(tenant).is_some_and(is_full) {
-            return Err(error(
+            return Err(CallError::new(
                 Reason::TooLarge,
                 format!(
                     "a tenant, and each key, has at most {MOST_SECRETS} secrets, and {MOST_IN_ALL} together; remove some"
@@ -199,7 +190,7 @@ impl Secrets {
         self.replicas.publish(message, save).await
     }
 
-    pub(crate) async fn remove(&self, tenant: &str, name: &str, key: &str) -> Result<bool, Status> {
+    pub(crate) async fn remove(&self, tenant: &str, name: &str, key: &str) -> Result<bool, CallError> {
         let _turn = self.replicas.turn(CHANGE_TURN).await?;
         // First in memory, so that a failing disk cannot keep a leaked secret in use.
         self.forget(tenant, name, key);
@@ -212,7 +203,7 @@ impl Secrets {
     }
 
     /// Another replica has changed it.
-    pub(crate) async fn reload(&self, tenant: &str, name: &str, key: &str) -> Result<(), Status> {
+    pub(crate) async fn reload(&self, tenant: &str, name: &str, key: &str) -> Result<(), CallError> {
         match self.store.secret(tenant, name, key).await? {
             Some(stored) => drop(self.remember(stored)),
             None => self.forget(tenant, name, key),
@@ -229,7 +220,7 @@ impl Secrets {
     }
 
     /// Drops those that the store has erased: one key's, or with no key the whole tenant's.
-    pub(crate) async fn reload_erased(&self, tenant: &str, key: Option<&str>) -> Result<(), Status> {
+    pub(crate) async fn reload_erased(&self, tenant: &str, key: Option<&str>) -> Result<(), CallError> {
         for secret in self.list(tenant, "", u32::MAX) {
             match key {
                 Some(key) if key == secret.stored.key => self.reload(tenant, secret.name(), key).await?,

@@ -2,7 +2,8 @@
 
 use std::net::IpAddr;
 
-use super::{Destination, Rule, address::is_public};
+use super::address::is_public;
+use crate::domain::{Destination, Rule};
 
 const SHOWN_RULES: usize = 12;
 

@@ -13,8 +13,7 @@ use rustls::{ServerConfig, pki_types::PrivateKeyDer};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::rule::Host;
-use crate::{Error, data_dir};
+use crate::{Error, domain::Host, host::replace_file};
 
 const VERSION: u32 = 1;
 
@@ -32,7 +31,7 @@ struct KeyFile {
 pub(crate) struct Keys {
     sealing: RandomizedNonceKey,
     issuer: Issuer<'static, KeyPair>,
-    pub(super) ca_pem: String,
+    pub(crate) ca_pem: String,
     /// Tells two sets of keys apart, and reveals neither.
     pub(crate) digest: String,
 }
@@ -46,7 +45,7 @@ impl Keys {
                 Some(Err(cause)) if cause.kind() != io::ErrorKind::NotFound => return Err(cause.into()),
                 _ => {
                     let file = KeyFile::new()?;
-                    path.map(|path| data_dir::replace(path, &serde_json::to_string(&file)?, 0o600))
+                    path.map(|path| replace_file(path, &serde_json::to_string(&file)?, 0o600))
                         .transpose()?;
                     file
                 }
@@ -78,13 +77,13 @@ impl Keys {
     }
 
     /// It opens only with the same `binding`.
-    pub(super) fn seal(&self, value: &str, binding: &str) -> Option<Vec<u8>> {
+    pub(crate) fn seal(&self, value: &str, binding: &str) -> Option<Vec<u8>> {
         let mut sealed = value.as_bytes().to_vec();
         let nonce = self.sealing.seal_in_place_append_tag(Aad::from(binding), &mut sealed).ok()?;
         Some([nonce.as_ref(), &sealed[..]].concat())
     }
 
-    pub(super) fn open(&self, sealed: &[u8], binding: &str) -> Option<String> {
+    pub(crate) fn open(&self, sealed: &[u8], binding: &str) -> Option<String> {
         let (nonce, sealed) = sealed.split_first_chunk::<NONCE_LEN>()?;
         let mut sealed = sealed.to_vec();
         let value = self.sealing.open_in_place(Nonce::from(nonce), Aad::from(binding), &mut sealed).ok()?;
@@ -92,7 +91,7 @@ impl Keys {
     }
 
     /// What the proxy needs to stand in for `host`.
-    pub(super) fn impersonate(&self, host: &Host) -> Result<Arc<ServerConfig>, Failure> {
+    pub(crate) fn impersonate(&self, host: &Host) -> Result<Arc<ServerConfig>, Failure> {
         let (key, mut params) = (KeyPair::generate()?, CertificateParams::new([host.bare()])?);
         params.distinguished_name = named("A host behind the Berth sandbox proxy");
         params.use_authority_key_identifier_extension = true;

@@ -2,23 +2,19 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use berth_proto::{
-    error, limits,
-    v1::{AllowList, Capture, Command, Reason, TerminalSize, command::Program},
-};
-use tonic::Status;
+use berth_proto::{limits, v1::{AllowList, Capture, Command, Reason, TerminalSize, command::Program}};
 
-use crate::{FOREVER, network::Rule, new_id};
+use crate::{FOREVER, domain::{CallError, Rule}, new_id};
 
-type Checked<T = ()> = Result<T, Status>;
+type Checked<T = ()> = Result<T, CallError>;
 
-pub(super) fn invalid(message: impl Into<String>) -> Status {
-    error(Reason::InvalidArgument, message)
+pub(crate) fn invalid(message: impl Into<String>) -> CallError {
+    CallError::new(Reason::InvalidArgument, message)
 }
 
-pub(super) fn size(what: &str, bytes: usize, limit: usize, remedy: &str) -> Checked {
+pub(crate) fn size(what: &str, bytes: usize, limit: usize, remedy: &str) -> Checked {
     if bytes > limit {
-        return Err(error(
+        return Err(CallError::new(
             Reason::TooLarge,
             format!("{what} is {bytes} bytes, over the limit of {limit}; {remedy}"),
         ));
@@ -33,7 +29,7 @@ pub(crate) fn key(key: &str) -> Checked {
         _ if key.contains('\0') => "holds a NUL".into(),
         _ => return Ok(()),
     };
-    Err(error(
+    Err(CallError::new(
         Reason::InvalidKey,
         format!(
             "the sandbox key {fault}; use any text of 1 to {} bytes, such as a user id",
@@ -42,7 +38,7 @@ pub(crate) fn key(key: &str) -> Checked {
     ))
 }
 
-pub(super) fn process_id(id: &str) -> Checked {
+pub(crate) fn process_id(id: &str) -> Checked {
     if id.is_empty() {
         return Err(invalid("`process_id` is empty; use the id that the process was started with"));
     }
@@ -50,7 +46,7 @@ pub(super) fn process_id(id: &str) -> Checked {
 }
 
 /// Gives a request that has no id one, so that the service itself can repeat it safely.
-pub(super) fn id_or_new(id: &mut String) -> Checked {
+pub(crate) fn id_or_new(id: &mut String) -> Checked {
     if id.is_empty() {
         *id = new_id();
     }
@@ -58,9 +54,9 @@ pub(super) fn id_or_new(id: &mut String) -> Checked {
 }
 
 /// An empty path passes: it means the workspace.
-pub(super) fn folder(path: &str) -> Checked {
+pub(crate) fn folder(path: &str) -> Checked {
     if path.len() > limits::PATH_BYTES || path.contains('\0') {
-        return Err(error(
+        return Err(CallError::new(
             Reason::InvalidPath,
             format!("a path has at most {} bytes and no NUL", limits::PATH_BYTES),
         ));
@@ -68,9 +64,9 @@ pub(super) fn folder(path: &str) -> Checked {
     Ok(())
 }
 
-pub(super) fn path(path: &str) -> Checked {
+pub(crate) fn path(path: &str) -> Checked {
     if path.is_empty() {
-        return Err(error(
+        return Err(CallError::new(
             Reason::InvalidPath,
             "the path is empty; give an absolute one, or one relative to /workspace",
         ));
@@ -78,24 +74,24 @@ pub(super) fn path(path: &str) -> Checked {
     folder(path)
 }
 
-pub(super) fn terminal(TerminalSize { rows, columns }: TerminalSize) -> Checked {
+pub(crate) fn terminal(TerminalSize { rows, columns }: TerminalSize) -> Checked {
     if [rows, columns].iter().all(|count| (1..=65535).contains(count)) {
         return Ok(());
     }
     Err(invalid(format!("a terminal cannot have {rows} rows and {columns} columns; use 1 to 65535 of each")))
 }
 
-pub(super) fn port(port: u32) -> Checked<u16> {
+pub(crate) fn port(port: u32) -> Checked<u16> {
     u16::try_from(port)
         .ok()
         .filter(|port| *port != 0)
         .ok_or_else(|| invalid(format!("{port} is not a port; use 1 to 65535")))
 }
 
-pub(super) fn allow(list: Option<AllowList>) -> Checked<Option<Vec<Rule>>> {
+pub(crate) fn allow(list: Option<AllowList>) -> Checked<Option<Vec<Rule>>> {
     let Some(AllowList { hosts }) = list else { return Ok(None) };
     if hosts.len() > limits::ALLOWED_HOSTS {
-        return Err(error(
+        return Err(CallError::new(
             Reason::TooLarge,
             format!("a list has at most {} hosts; use wildcards", limits::ALLOWED_HOSTS),
         ));
@@ -106,11 +102,11 @@ pub(super) fn allow(list: Option<AllowList>) -> Checked<Option<Vec<Rule>>> {
     hosts.into_iter().map(rule).collect::<Checked<_>>().map(Some)
 }
 
-pub(super) fn pattern(pattern: &str) -> Checked {
+pub(crate) fn pattern(pattern: &str) -> Checked {
     size("the pattern", pattern.len(), limits::PATH_BYTES, "use a shorter one")
 }
 
-pub(super) fn duration(what: &str, duration: Option<prost_types::Duration>) -> Checked<Option<Duration>> {
+pub(crate) fn duration(what: &str, duration: Option<prost_types::Duration>) -> Checked<Option<Duration>> {
     let positive = |duration: prost_types::Duration| {
         let converted = Duration::try_from(duration)
             .ok()
@@ -123,14 +119,14 @@ pub(super) fn duration(what: &str, duration: Option<prost_types::Duration>) -> C
 }
 
 /// Unset is the same as zero.
-pub(super) fn delay(what: &str, duration: Option<prost_types::Duration>) -> Checked<Duration> {
+pub(crate) fn delay(what: &str, duration: Option<prost_types::Duration>) -> Checked<Duration> {
     let converted = Duration::try_from(duration.unwrap_or_default());
     converted
         .map(|duration| duration.min(FOREVER))
         .map_err(|_| invalid(format!("the {what} cannot be negative")))
 }
 
-pub(super) fn time(
+pub(crate) fn time(
     what: &str,
     time: Option<prost_types::Timestamp>,
 ) -> Checked<Option<std::time::SystemTime>> {
@@ -139,7 +135,7 @@ pub(super) fn time(
         .map_err(|_| invalid(format!("`{what}` is not a time that a clock can hold")))
 }
 
-pub(super) fn note(note: &str) -> Checked {
+pub(crate) fn note(note: &str) -> Checked {
     if note.contains('\0') {
         return Err(invalid("the name holds a NUL; use plain text"));
     }
@@ -147,7 +143,7 @@ pub(super) fn note(note: &str) -> Checked {
 }
 
 /// One message of an upload.
-pub(super) fn piece<M: prost::Message>(message: Checked<M>) -> Checked<M> {
+pub(crate) fn piece<M: prost::Message>(message: Checked<M>) -> Checked<M> {
     let message = message?;
     size("one message of the upload", message.encoded_len(), limits::DATA_BYTES + 16, "send smaller pieces")?;
     Ok(message)
@@ -155,7 +151,7 @@ pub(super) fn piece<M: prost::Message>(message: Checked<M>) -> Checked<M> {
 
 pub(crate) fn labels(labels: &BTreeMap<String, String>) -> Checked {
     if labels.len() > limits::LABELS {
-        return Err(error(
+        return Err(CallError::new(
             Reason::TooLarge,
             format!("there are {} labels; use at most {}", labels.len(), limits::LABELS),
         ));
@@ -174,7 +170,7 @@ pub(crate) fn labels(labels: &BTreeMap<String, String>) -> Checked {
 
 pub(crate) fn env(env: &BTreeMap<String, String>) -> Checked {
     if env.len() > limits::VARIABLES {
-        return Err(error(
+        return Err(CallError::new(
             Reason::TooLarge,
             format!("there are {} variables; use at most {}, or a file", env.len(), limits::VARIABLES),
         ));
@@ -196,7 +192,7 @@ pub(crate) fn env(env: &BTreeMap<String, String>) -> Checked {
     size("the environment", total, limits::ARGUMENTS_BYTES, "put the data in a file")
 }
 
-pub(super) fn command(
+pub(crate) fn command(
     command: Option<&Command>,
     max_output_bytes: u32,
     capture: Option<&Capture>,
@@ -264,6 +260,6 @@ pub(super) fn command(
     Ok(())
 }
 
-pub(super) fn no_header() -> Status {
+pub(crate) fn no_header() -> CallError {
     invalid("an upload's first message must be its `header`")
 }

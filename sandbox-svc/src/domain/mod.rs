@@ -1,0 +1,24 @@
+//! The service's own types and rules. Nothing here does I/O, and every other module may use it.
+
+mod error;
+mod finding;
+mod label;
+mod limits;
+mod name;
+mod record;
+mod rule;
+mod state;
+mod transition;
+pub(crate) mod validate;
+
+pub use self::finding::{Finding, Verdict};
+pub(crate) use self::{
+    error::{CallError, Detail},
+    label::Label,
+    limits::{Limits, snapshot_bytes},
+    name::Name,
+    record::{Details, Owner, Record},
+    rule::{Destination, Host, Rule},
+    state::State,
+    transition::{Transition, Wake},
+};
