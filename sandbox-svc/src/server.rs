@@ -37,7 +37,7 @@ use crate::{
     network::{Keys, Network, Previews},
     replicas::Replicas,
     reserve::{Disks, Reserve},
-    runtime::{self, Runtime},
+    runtime::{self, OwnUnits, Runtime},
     snapshots::{Shelf, SnapshotLimits, Snapshots},
     store::Store,
     transport::Transport,
@@ -130,7 +130,7 @@ impl Server {
         let tls = listener::tls(&config)?;
         let replicas = Replicas::connect(store.clone()).await?;
         let runtime = runtime::connect(&config, &instance, data.is_none(), Some(replicas.clone())).await;
-        let runtime = runtime.map_err(|error| Error(error.to_string()))?;
+        let mut runtime = runtime.map_err(|error| Error(error.to_string()))?;
         check_runtime(&*runtime, &config, &store).await?;
         let folder = data.as_ref().map(|(data, _)| data);
         config.derive_limits(runtime.host_memory(), folder);
@@ -161,11 +161,17 @@ impl Server {
         let instance_lock = match &data {
             Some(_) => {
                 let database = store.fingerprint().await.map_err(Status::from)?;
-                Some(InstanceLock::take(&*runtime, &instance, &database).await?)
+                let instance_lock = InstanceLock::take(&*runtime, &instance, &database).await?;
+                runtime = Box::new(OwnUnits::of(runtime).await.map_err(Status::from)?);
+                Some(instance_lock)
             }
             None => None,
         };
         let questions = replicas.join(setting).await?;
+        if let Some(shelf) = shelf.as_ref().filter(|_| config.snapshots.is_some()) {
+            // The data folder's own snapshots need no claim, since a copy of the folder has copies of them.
+            shelf.claim(&instance).await?;
+        }
         let access =
             Access::load(store.clone(), replicas.clone(), config.quota.clone(), runtime.starts_at_once())
                 .await?;

@@ -170,17 +170,20 @@ async fn connections_in_are_capped_and_connections_out_are_paced() {
 
 #[tokio::test]
 async fn a_snapshot_and_the_memory_backed_folders_go_by_the_sandboxs_size() {
-    let service = Service::with(&format!("{BUSYBOX}disk = '8MiB'\nmemory = '128MiB'")).await;
+    let mut service = Service::with(&format!("{BUSYBOX}disk = '128MiB'\nmemory = '128MiB'")).await;
     let (client, sandbox) = (service.client(), service.sandbox("default").await);
     assert_eq!(sh(&sandbox, "df -m /tmp /dev/shm | awk 'NR > 1 { print $2 }'").await, "32\n16\n");
 
-    // Together 8 MiB over the limit of 80, and no one file over the disk's.
-    sh(&sandbox, "for n in $(seq 11); do truncate -s 8M sparse$n; done").await;
+    // Holes do not count, so only a lowered disk limit lets files pass the 80 MiB that a snapshot may have.
+    sh(&sandbox, "for n in $(seq 11); do yes | head -c 8388608 > file$n; done").await;
+    sandbox.stop().await.unwrap();
+    service.configure(&format!("{BUSYBOX}disk = '8MiB'\nmemory = '128MiB'"));
+    service.restart().await;
     assert_fails(sandbox.snapshot("").await, ErrorKind::TooLarge, "twice the sandbox's disk limit");
     let endless = tokio::io::repeat(0);
     assert_fails(client.import_snapshot("", "", endless).await, ErrorKind::TooLarge, "largest template");
     assert_eq!(client.snapshots(None).await.unwrap(), []);
-    sh(&sandbox, "rm sparse1 sparse2").await;
+    sh(&sandbox, "rm file1 file2").await;
     assert!(sandbox.snapshot("").await.unwrap().size > 72 << 20);
 }
 

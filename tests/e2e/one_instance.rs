@@ -1,8 +1,8 @@
-//! Two services with one instance name and different databases never act on the same containers.
+//! Two services with different databases never act on the same containers.
 
 use std::time::Duration;
 
-use berth_client::{Acquire, SandboxState};
+use berth_client::{Acquire, ErrorKind, SandboxState};
 use rustix::process::Signal;
 
 use crate::support::{cli::finish, *};
@@ -58,4 +58,46 @@ async fn a_copy_takes_over_from_a_frozen_original_and_destroys_nothing_that_was_
     let renewed = copy.client().get("renewed").await.unwrap();
     sh(&renewed, "true").await;
     assert_eq!(state(&renewed).await, SandboxState::Running);
+}
+
+#[tokio::test]
+async fn a_copy_under_another_instance_name_leaves_the_originals_sandboxes_alone() {
+    let mut service = Service::on_sqlite(&format!("{SMALL}warm = 1")).started().await;
+    let keys = ["destroyed", "restored", "erased"];
+    for key in keys {
+        let sandbox = service.client().acquire(Acquire::new(key)).await.unwrap();
+        sh(&sandbox, "echo before > f; sleep 600 &").await;
+    }
+    let snapshot = service.client().get("restored").await.unwrap().snapshot("").await.unwrap();
+    until("the pool is full", async || service.made.containers().len() == keys.len() + 1).await;
+    service.kill();
+    let mut copy = copy_of(&service);
+    let _old_name = copy.rename_instance();
+    service.launch().await;
+    copy.launch().await;
+
+    let restored = copy.client().get("restored").await.unwrap();
+    assert_fails(restored.write("f", "copy").await, ErrorKind::StorageLost, service.instance());
+    restored.restore(&snapshot.id).await.unwrap();
+    assert_eq!(sh(&restored, "cat f; echo copy > f").await, "before\n");
+    copy.client().get("destroyed").await.unwrap().destroy().await.unwrap();
+    copy.berth(&["user", "erase", "erased"]).await.ok();
+    let newcomer = copy.client().acquire(Acquire::new("newcomer")).await.unwrap();
+    sh(&newcomer, "true").await;
+    assert!(copy.terminate().await.success());
+
+    for key in keys {
+        let sandbox = service.client().get(key).await.unwrap();
+        assert_eq!(sh(&sandbox, "cat f").await, "before\n");
+        assert_has(&sh(&sandbox, "ps").await, "sleep 600");
+    }
+    assert_eq!(service.made.containers().len(), keys.len() + 1);
+}
+
+#[tokio::test]
+async fn two_instances_never_share_a_place_for_snapshots() {
+    let service = Service::on_sqlite(SMALL).on_postgres().started().await;
+    let mut stranger = Service::on_sqlite(SMALL);
+    stranger.env.extend(service.stores().env().into_iter().filter(|(name, _)| *name != "BERTH_DATABASE"));
+    finish(&mut stranger.serve_command()).await.assert_fails(1, &[service.instance(), "of its own"]);
 }

@@ -141,6 +141,16 @@ impl Service {
         replica
     }
 
+    /// Takes a new instance name, from the next launch on.
+    pub(crate) fn rename_instance(&mut self) -> Labelled {
+        let name = format!("test-{}", uuid::Uuid::new_v4().simple());
+        let config = fs::read_to_string(self.path("berth.toml")).unwrap();
+        fs::write(self.path("berth.toml"), config.replace(&self.instance, &name)).unwrap();
+        self.instance = name;
+        // Whatever has the old name is removed when the caller drops this.
+        std::mem::replace(&mut self.made, Labelled::instance(&self.instance))
+    }
+
     pub(crate) fn use_identity(&mut self, folder: &Path) {
         let config = fs::read_to_string(self.path("berth.toml")).unwrap();
         let rest = &config[config.find("instance =").unwrap()..];

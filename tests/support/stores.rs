@@ -53,7 +53,7 @@ impl Stores {
         output.stdout
     }
 
-    /// How many objects the bucket has for this test.
+    /// How many files of snapshots the bucket has for this test.
     pub(crate) fn objects(&self) -> usize {
         let url = format!("{}/berth?list-type=2&prefix={}", server("BERTH_TEST_S3"), self.name);
         let mut curl = Command::new("curl");
@@ -67,7 +67,8 @@ impl Stores {
         ]);
         let listing = curl.output().unwrap();
         assert!(listing.status.success());
-        String::from_utf8_lossy(&listing.stdout).matches("<Key>").count()
+        let listing = String::from_utf8_lossy(&listing.stdout);
+        listing.matches("<Key>").count() - listing.matches("/instance</Key>").count()
     }
 }
 

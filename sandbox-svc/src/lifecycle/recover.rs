@@ -1,7 +1,7 @@
 //! Units that the store does not know. One is deleted only if its guest says that it was never
 //! claimed and holds no file; the rest wait until an admin has them given back to their owners.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{collections::BTreeSet, sync::Arc, time::SystemTime};
 
 use berth_proto::{
     error,
@@ -82,7 +82,8 @@ impl Sandboxes {
             found.push(report);
         }
         self.metrics.unknown_workspaces.set(unknown.len() as i64);
-        Ok(RecoverResponse { found, other_instances: stored.other_instances.into_iter().collect() })
+        let other_instances: BTreeSet<String> = stored.foreign_units.into_values().collect();
+        Ok(RecoverResponse { found, other_instances: other_instances.into_iter().collect() })
     }
 
     /// Its owner may have been erased while the database did not know of it.

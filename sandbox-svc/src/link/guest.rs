@@ -52,7 +52,7 @@ impl Link {
     pub(crate) async fn pack(&self, disk: u64) -> Result<Chunks, Status> {
         let too_large = || {
             let message =
-                "the snapshot would be over twice the sandbox's disk limit; delete its large sparse files";
+                "the snapshot would be over twice the sandbox's disk limit; delete some of its files";
             error(Reason::TooLarge, message)
         };
         self.chunks(method!("Pack", SNAPSHOTS, FILES), PackRequest {}, snapshot_bytes(disk), too_large).await

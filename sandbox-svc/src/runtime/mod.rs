@@ -3,6 +3,7 @@
 
 mod docker;
 pub(crate) mod kubernetes;
+mod own_units;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -17,6 +18,7 @@ use berth_proto::{
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::Status;
 
+pub(crate) use self::own_units::OwnUnits;
 use self::{docker::DockerRuntime, kubernetes::KubernetesRuntime};
 use crate::{Config, Finding, config::Template, replicas::Replicas};
 
@@ -100,17 +102,20 @@ pub(crate) enum Condition {
 #[derive(Default)]
 pub(crate) struct Stored {
     pub(crate) units: BTreeSet<String>,
-    pub(crate) other_instances: BTreeSet<String>,
+    /// The units of other instances, each with its instance's name.
+    pub(crate) foreign_units: HashMap<String, String>,
 }
 
 impl Stored {
     /// Sorts a volume by its labels, and so decides what the reconciler may destroy.
     fn note<'a>(&mut self, own_instance: &str, label: impl Fn(&str) -> Option<&'a String>) {
-        match label(INSTANCE_LABEL).zip(label(UNIT_LABEL).filter(|unit| is_unit(unit))) {
-            Some((instance, unit)) if instance == own_instance => self.units.insert(unit.clone()),
-            Some((other, _)) => self.other_instances.insert(other.clone()),
-            None => false,
-        };
+        let Some(instance) = label(INSTANCE_LABEL) else { return };
+        let Some(unit) = label(UNIT_LABEL).filter(|unit| is_unit(unit)) else { return };
+        if instance == own_instance {
+            self.units.insert(unit.clone());
+        } else {
+            self.foreign_units.insert(unit.clone(), instance.clone());
+        }
     }
 }
 

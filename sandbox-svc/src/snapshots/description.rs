@@ -3,7 +3,6 @@
 use std::{io, sync::Arc};
 
 use berth_proto::v1::Recovered;
-use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
@@ -21,10 +20,9 @@ struct Description {
 impl Snapshots {
     pub(super) async fn describe(&self, snapshot: &Snapshot, tenant_name: &str) -> Result<(), Status> {
         let description = Description { snapshot: snapshot.clone(), tenant_name: Some(tenant_name.into()) };
-        let mut file =
-            self.shelf()?.create(&format!("{}.{DESCRIPTION}", snapshot.id)).await.map_err(unwritable)?;
-        file.write(serde_json::json!(description).to_string().into()).await.map_err(unwritable)?;
-        file.finish().await.map_err(unwritable)
+        let name = format!("{}.{DESCRIPTION}", snapshot.id);
+        let text = serde_json::json!(description).to_string();
+        self.shelf()?.write_small(&name, text.into()).await.map_err(unwritable)
     }
 
     /// Gives each described file that has no row its row again.
@@ -43,8 +41,8 @@ impl Snapshots {
             }
             let mut report = Recovered { snapshot_id: id.into(), ..Default::default() };
             let described = async {
-                let text: Vec<_> = shelf.open(&name, 0).await?.1.try_collect().await?;
-                io::Result::Ok(serde_json::from_slice::<Description>(&text.concat())?)
+                let text = shelf.read_small(&name).await?;
+                io::Result::Ok(serde_json::from_slice::<Description>(&text)?)
             };
             match described.await {
                 Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,

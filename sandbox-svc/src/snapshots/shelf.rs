@@ -25,6 +25,8 @@ use crate::{Error, config::Place};
 /// S3 takes 10,000 parts, so this allows 156 GiB. One is filled while the one before is sent.
 const PART_BYTES: usize = 16 << 20;
 const BUCKET_PATIENCE: Duration = Duration::from_secs(60);
+/// Holds the name of the instance whose snapshots these are.
+const OWNER_FILE: &str = "instance";
 
 pub(crate) enum Shelf {
     Folder(PathBuf),
@@ -74,6 +76,40 @@ impl Shelf {
     pub(crate) async fn check(&self) -> Result<(), Status> {
         let Self::Bucket(bucket) = self else { return Ok(()) };
         bucket.list(None).try_next().await.map(drop).map_err(|cause| unwritable(cause.into()))
+    }
+
+    /// Fails if the snapshots here are another instance's. A service with a copy of that instance's
+    /// database would delete them, and `berth recover` would adopt them.
+    pub(crate) async fn claim(&self, instance: &str) -> Result<(), Error> {
+        let owner = match self.read_small(OWNER_FILE).await {
+            Ok(owner) => owner,
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Vec::new(),
+            Err(cause) => return Err(unwritable(cause).into()),
+        };
+        if owner.is_empty() {
+            // A full disk must not keep the service from starting, and the next start tries again.
+            let _ = self.write_small(OWNER_FILE, instance.to_owned().into()).await;
+        } else if owner != instance.as_bytes() {
+            return Err(Error(format!(
+                "the place that `snapshots` names belongs to the instance {:?}, and two instances would delete each \
+                 other's snapshots; give this service a folder or prefix of its own, or, if that instance no longer \
+                 uses this one, delete the file `{OWNER_FILE}` in it",
+                String::from_utf8_lossy(&owner)
+            )));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn read_small(&self, name: &str) -> io::Result<Vec<u8>> {
+        let (_, content) = self.open(name, 0).await?;
+        let pieces: Vec<Bytes> = content.try_collect().await?;
+        Ok(pieces.concat())
+    }
+
+    pub(super) async fn write_small(&self, name: &str, content: Bytes) -> io::Result<()> {
+        let mut file = self.create(name).await?;
+        file.write(content).await?;
+        file.finish().await
     }
 
     /// How much writing one file holds in memory.
