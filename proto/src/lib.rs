@@ -13,7 +13,7 @@ pub use effect::may_have_run;
 use sha2::{Digest, Sha256};
 pub use status::{
     destroyed, error, error_with_hint, reason_of, removed_tenant_of, retry_hint, says_destroyed,
-    tenant_removed,
+    shorten_message, tenant_removed,
 };
 
 /// The public API.

@@ -11,7 +11,17 @@ use berth_proto::v1::{End, EndKind, Process, Reason};
 use sha2::{Digest, Sha256};
 use tokio::time::sleep;
 
-use crate::{access::{CommandPermit, Tenant}, audit::{self, Audit, Pending}, domain::{CallError, Label, Owner}, lifecycle::{Sandboxes, Target}, lock, replicas::Message, store::AuditEntry};
+use crate::{
+    access::{Access, CommandPermit, Tenant},
+    audit::{self, Audit, Pending},
+    domain::{CallError, Label, Owner},
+    lifecycle::{Sandboxes, Target},
+    lock,
+    metrics::Metrics,
+    replicas::{Message, Replicas},
+    store::AuditEntry,
+    tasks::Tasks,
+};
 
 /// A client can hear of one command's end a moment before the service does.
 const QUOTA_GRACE: Duration = Duration::from_millis(50);
@@ -20,9 +30,24 @@ const FOLLOW_PAUSE: Duration = Duration::from_millis(500);
 /// The sandbox's id, the process's id and the command's text. Retries share all three.
 type Identity = (String, String, String);
 
+/// The parts of the service that counting and recording commands needs.
+pub(crate) struct Dependencies {
+    pub(crate) audit: Arc<Audit>,
+    pub(crate) access: Arc<Access>,
+    pub(crate) replicas: Arc<Replicas>,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) tasks: Tasks,
+}
+
 pub(crate) struct Commands {
     sandboxes: Arc<Sandboxes>,
     audit: Arc<Audit>,
+    access: Arc<Access>,
+    replicas: Arc<Replicas>,
+    metrics: Arc<Metrics>,
+    tasks: Tasks,
+    /// The limit for a tenant that has no quota of commands.
+    default_limit: u64,
     open: Mutex<HashMap<Identity, Weak<Open>>>,
 }
 
@@ -52,14 +77,24 @@ enum Verdict {
 pub(crate) struct Ticket(Option<Arc<Open>>);
 
 impl Commands {
-    pub(crate) fn new(sandboxes: Arc<Sandboxes>, audit: Arc<Audit>) -> Arc<Self> {
-        Arc::new(Self { sandboxes, audit, open: Mutex::default() })
+    pub(crate) fn new(sandboxes: Arc<Sandboxes>, parts: Dependencies, default_limit: u64) -> Arc<Self> {
+        let Dependencies { audit, access, replicas, metrics, tasks } = parts;
+        Arc::new(Self {
+            sandboxes,
+            audit,
+            access,
+            replicas,
+            metrics,
+            tasks,
+            default_limit,
+            open: Mutex::default(),
+        })
     }
 
     /// Follows those that a replica left running.
     pub(crate) fn inherit(self: &Arc<Self>, running: Vec<Pending>) {
         for record in running {
-            let tenant = self.sandboxes.access.tenant(&record.entry.tenant);
+            let tenant = self.access.tenant(&record.entry.tenant);
             let open = self.open_with(record, tenant.ok().map(|tenant| tenant.readmit_command()));
             lock(&self.open).insert(open.identity.clone(), Arc::downgrade(&open));
             drop(Ticket(Some(open)));
@@ -74,13 +109,13 @@ impl Commands {
     ) -> Result<(u64, bool), CallError> {
         let question =
             Message::Commands { tenant: tenant.id.clone(), digest: command.map(digest).unwrap_or_default() };
-        let reports: Vec<(u64, bool)> = self.sandboxes.replicas.ask(question).await?;
+        let reports: Vec<(u64, bool)> = self.replicas.ask(question).await?;
         Ok((reports.iter().map(|report| report.0).sum(), reports.iter().any(|report| report.1)))
     }
 
     /// This replica's part of [`Self::elsewhere`].
     pub(crate) fn report(&self, tenant: &str, wanted: &str) -> (u64, bool) {
-        let count = self.sandboxes.access.tenant(tenant).map_or(0, |tenant| tenant.commands());
+        let count = self.access.tenant(tenant).map_or(0, |tenant| tenant.commands());
         let is_wanted = |command: &Identity| wanted.starts_with(&command.0) && digest(command) == wanted;
         (count, lock(&self.open).keys().any(is_wanted))
     }
@@ -111,20 +146,22 @@ impl Commands {
         Ok(Ticket(Some(self.open_with(record, Some(tenant.readmit_command())))))
     }
 
-    async fn try_admit(self: &Arc<Self>, tenant: &Arc<Tenant>, entry: &AuditEntry) -> Result<Ticket, CallError> {
-        let (replicas, identity) = (&self.sandboxes.replicas, identity(entry));
+    async fn try_admit(
+        self: &Arc<Self>,
+        tenant: &Arc<Tenant>,
+        entry: &AuditEntry,
+    ) -> Result<Ticket, CallError> {
+        let (replicas, identity) = (&self.replicas, identity(entry));
         let (mut _turn, (mut elsewhere, mut is_retry)) = (None, (0, false));
         if replicas.has_others() && tenant.quota().commands.is_some() {
-            _turn = Some(replicas.turn(&format!("commands {}", tenant.id)).await?);
+            _turn = Some(replicas.lock(&format!("commands {}", tenant.id)).await?);
             (elsewhere, is_retry) = self.elsewhere(tenant, Some(&identity)).await?;
         }
         let mut all = lock(&self.open);
         if let Some(first) = all.get(&identity).and_then(Weak::upgrade) {
             return Ok(Ticket(Some(first)));
         }
-        // A command that runs is followed by a call to its guest, so it costs what an open call does.
-        let fallback = self.sandboxes.network.budget.calls.tenant;
-        let permit = (!is_retry).then(|| tenant.admit_command(elsewhere, fallback)).transpose()?;
+        let permit = (!is_retry).then(|| tenant.admit_command(elsewhere, self.default_limit)).transpose()?;
         let open = self.open_with(self.audit.begin(entry.clone())?, permit);
         all.insert(open.identity.clone(), Arc::downgrade(&open));
         Ok(Ticket(Some(open)))
@@ -188,7 +225,7 @@ impl Open {
             return;
         }
         let open = self.clone();
-        self.commands.sandboxes.spawn(async move {
+        self.commands.tasks.spawn(async move {
             let verdict = open.await_verdict().await;
             let mut state = lock(&open.state);
             state.followed = false;
@@ -207,15 +244,15 @@ impl Open {
                 Ok(None) => return lost(),
                 Err(error) => Err(error),
             };
-            match ended.map_err(|error| (reason_of(&error), error)) {
+            match ended.map_err(|error| (error.reason(), error)) {
                 Ok(process) => return Verdict::Ended(process.end.unwrap_or_default()),
-                Err((Some(Reason::SandboxNotFound), _)) => return lost(),
+                Err((Reason::SandboxNotFound, _)) => return lost(),
                 // The request itself may still be on its way to the guest.
-                Err((Some(Reason::ProcessNotFound), _)) if !missed => missed = true,
-                Err((Some(Reason::ProcessNotFound), _)) => {
+                Err((Reason::ProcessNotFound, _)) if !missed => missed = true,
+                Err((Reason::ProcessNotFound, _)) => {
                     return Verdict::Refused("failed: never started".into());
                 }
-                Err((Some(Reason::Unsupported | Reason::InvalidArgument), error)) => {
+                Err((Reason::Unsupported | Reason::InvalidArgument, error)) => {
                     return Verdict::Refused(audit::failure(&error));
                 }
                 // A busy guest or a full disk refuses the question, which says nothing of the command.
@@ -242,7 +279,7 @@ impl Drop for Open {
                 let number =
                     end.exit_code.or(end.signal).map(|number| format!(" {number}")).unwrap_or_default();
                 state.record.end(format!("{kind}{number}"), true);
-                self.commands.sandboxes.metrics.command(kind);
+                self.commands.metrics.command(kind);
             }
             Some(Verdict::Refused(outcome)) if !state.followed => state.record.end(outcome, false),
             // The service is ending, and the next one follows it.

@@ -1,11 +1,21 @@
 //! The service's data folder: its lock, token, instance name, database and current address.
 
-use std::{fs::{self, DirBuilder, File, OpenOptions, TryLockError}, io::{self, Write}, os::unix::fs::{DirBuilderExt, symlink}, path::{Path, PathBuf}, time::{Duration, Instant}};
+use std::{
+    fs::{self, DirBuilder, File, OpenOptions, TryLockError},
+    io::{self, Write},
+    os::unix::fs::{DirBuilderExt, symlink},
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
 
-use crate::{Error, Identity, host::{is_disk_full, replace_file}, new_id};
+use crate::{
+    Error, Identity,
+    host::{is_disk_full, replace_file},
+    new_id,
+};
 
 /// A client that only asks whether a service runs holds the lock for a moment.
-const LOCK_PATIENCE: Duration = Duration::from_millis(300);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// A data folder, whether or not a service holds it.
 #[derive(Clone, Debug)]
@@ -91,7 +101,7 @@ impl DataDir {
             match lock.try_lock() {
                 Ok(()) => break,
                 Err(TryLockError::Error(cause)) => return Err(self.unusable(cause)),
-                Err(TryLockError::WouldBlock) if began.elapsed() < LOCK_PATIENCE => {
+                Err(TryLockError::WouldBlock) if began.elapsed() < LOCK_TIMEOUT => {
                     tokio::time::sleep(Duration::from_millis(10)).await
                 }
                 Err(TryLockError::WouldBlock) => {
@@ -139,8 +149,7 @@ impl DataDir {
     }
 
     fn unusable(&self, cause: io::Error) -> Error {
-        let remedy =
-            if is_disk_full(&cause) { "free some room on its disk" } else { "mend its rights" };
+        let remedy = if is_disk_full(&cause) { "free some room on its disk" } else { "mend its rights" };
         Error(format!(
             "cannot use the data folder {}: {cause}; {remedy}, or choose another with --data-dir",
             self.0.display()

@@ -1,6 +1,12 @@
 //! Checks that this host can run sandboxes, and says how to mend what it lacks.
 
-use crate::{Config, DataDir, Finding, Verdict, domain::Label, host::Disk, reserve::{Disks, Role}, runtime};
+use crate::{
+    Config, DataDir, Finding, Verdict,
+    domain::Label,
+    host::Disk,
+    reserve::{Disks, Role},
+    runtime,
+};
 
 /// Looks at the engine, the disks and each template's image. It changes nothing.
 pub async fn examine_host(config: &Config, data: Option<&DataDir>) -> Vec<Finding> {

@@ -16,7 +16,12 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-use crate::{Error, domain::CallError, lock, runtime::{Result, Runtime}};
+use crate::{
+    Error,
+    domain::CallError,
+    lock,
+    runtime::{Result, Runtime},
+};
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// How long a challenge must stand.

@@ -1,4 +1,16 @@
-//! Berth's sandbox service: the gRPC API, the lifecycle of sandboxes, their store and their runtime.
+//! Berth's sandbox service.
+//!
+//! The modules form layers that depend on each other in one direction. From the top:
+//!
+//! | Layer | Modules | Job |
+//! | --- | --- | --- |
+//! | Front door | `server`, `api`, `transport` | Speaks gRPC, and only translates |
+//! | Core | `service`, `commands`, `previews` | Decides what a caller may do, records it, and does it |
+//! | Sandboxes | `lifecycle`, `egress`, `snapshots`, `link` | Changes their state, and carries their traffic |
+//! | Resources | `store`, `runtime`, `replicas`, `access`, `audit` | The database, the containers, and who is who |
+//! | Domain | `domain`, `config` | Types and rules, with no I/O |
+//!
+//! `layers.txt` has the full order, which `scripts/check-layers` enforces.
 //!
 //! This crate is internal to the `berth` binary. Programs use the service through `berth-client`.
 
@@ -6,12 +18,14 @@ mod access;
 mod api;
 mod audit;
 mod budget;
+mod clock;
 mod commands;
 mod config;
 mod data_dir;
 mod doctor;
-mod duties;
-mod erase;
+mod domain;
+mod egress;
+mod guest_rpc;
 mod host;
 mod identity;
 mod instance_lock;
@@ -20,20 +34,23 @@ mod link;
 mod listener;
 mod metrics;
 mod migrate;
-mod network;
+mod previews;
 mod replicas;
 mod reserve;
 mod runtime;
 mod server;
+mod service;
 mod snapshots;
 mod store;
+mod tasks;
 mod transport;
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 pub use config::{Config, Tls, read_toml};
 pub use data_dir::DataDir;
-pub use doctor::{Finding, Verdict, examine_host, examine_metrics};
+pub use doctor::{examine_host, examine_metrics};
+pub use domain::{Finding, Verdict};
 pub use identity::Identity;
 pub use listener::{Pems, listen, local_url};
 pub use migrate::migrate;
@@ -58,28 +75,4 @@ fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 
 fn new_id() -> String {
     uuid::Uuid::new_v4().simple().to_string()
-}
-
-/// Waits for a time of day, or for ever. It looks at the clock again each minute, as that can jump.
-async fn sleep_until(time: Option<SystemTime>) {
-    let Some(time) = time else { return std::future::pending().await };
-    while let Ok(left) = time.duration_since(SystemTime::now()) {
-        tokio::time::sleep(left.min(Duration::from_mins(1))).await;
-    }
-}
-
-/// The name of an enum's variant as words: `TimedOut` gives "timed out".
-fn words(variant: impl std::fmt::Debug) -> String {
-    let mut words = String::new();
-    for letter in format!("{variant:?}").chars() {
-        words.extend((letter.is_uppercase() && !words.is_empty()).then_some(' '));
-        words.push(letter.to_ascii_lowercase());
-    }
-    words
-}
-
-impl From<tonic::Status> for Error {
-    fn from(status: tonic::Status) -> Self {
-        Self(status.message().into())
-    }
 }

@@ -1,7 +1,9 @@
 //! Moving a service from its data folder to Postgres and shared storage.
 
-
-use crate::{Config, DataDir, Error, Identity, audit::Audit, domain::CallError, snapshots::Shelf, store::Store};
+use crate::{
+    Config, DataDir, Error, Identity, audit::Audit, domain::CallError, snapshots::SnapshotStorage,
+    store::Store,
+};
 
 /// Copies all that `data` holds to the places that `config` names, and leaves `data` usable.
 /// Returns how many rows each table has.
@@ -36,7 +38,7 @@ pub async fn migrate(data: &DataDir, config: &Config) -> Result<Vec<(&'static st
     Audit::replay(&source, data.path()).await?;
 
     // The rows go last, so that after a failure the same command can run again.
-    let (from, to) = (Shelf::folder(data.snapshots())?, Shelf::at(place)?);
+    let (from, to) = (SnapshotStorage::folder(data.snapshots())?, SnapshotStorage::at(place)?);
     for id in source.snapshot_ids(true).await.map_err(CallError::from)? {
         to.copy_from(&from, &id).await?;
     }

@@ -15,7 +15,17 @@ use hyper::body::Incoming;
 use tokio::{net::TcpListener, sync::Semaphore};
 use tokio_util::sync::CancellationToken;
 
-use crate::{access::hash, budget::Refusal, config::PreviewUrl, domain::CallError, egress::relay::{self, Body, Peer, spawn_in}, lifecycle::{Sandboxes, Target, Use}, new_id, store::Preview};
+use crate::{
+    access::{Access, hash},
+    budget::{Budget, Refusal},
+    config::PreviewUrl,
+    domain::CallError,
+    egress::relay::{self, Body, Peer, spawn_in},
+    lifecycle::{Purpose, Sandboxes, Target},
+    new_id,
+    store::{Preview, Store},
+    tasks::Tasks,
+};
 
 const MOST_URLS: u32 = 100;
 const MOST_CONNECTIONS: usize = 4096;
@@ -28,13 +38,17 @@ const UNKNOWN: &str = "This preview URL has expired, or never worked. Ask for a 
 
 pub(crate) struct Previews {
     pub(crate) sandboxes: Arc<Sandboxes>,
+    pub(crate) store: Store,
+    pub(crate) access: Arc<Access>,
+    pub(crate) budget: Arc<Budget>,
+    pub(crate) tasks: Tasks,
     pub(crate) url: PreviewUrl,
 }
 
 impl Previews {
     pub(crate) async fn create(&self, preview: &Preview) -> Result<String, CallError> {
         let label = format!("{:.12}-{}", preview.sandbox, new_id());
-        if !self.sandboxes.store.add_preview(&hash(&label), preview, MOST_URLS).await? {
+        if !self.store.add_preview(&hash(&label), preview, MOST_URLS).await? {
             return Err(CallError::new(
                 Reason::TooLarge,
                 format!("a sandbox has at most {MOST_URLS} preview URLs; revoke some"),
@@ -45,7 +59,7 @@ impl Previews {
 
     pub(crate) async fn serve(self: Arc<Self>, listener: TcpListener) {
         // A connection buffers its request's head before anyone knows whose it is.
-        let most = MOST_CONNECTIONS.min(self.sandboxes.network.budget.calls.service.div_ceil(2) as usize);
+        let most = MOST_CONNECTIONS.min(self.budget.calls.service.div_ceil(2) as usize);
         let places = Arc::new(Semaphore::new(most));
         while let Ok(place) = places.clone().acquire_owned().await {
             let Ok((socket, _)) = listener.accept().await else {
@@ -55,7 +69,7 @@ impl Previews {
             let (_, previews) = (socket.set_nodelay(true), self.clone());
             #[cfg(target_os = "linux")]
             let _ = rustix::net::sockopt::set_tcp_user_timeout(&socket, STALL_MILLISECONDS);
-            spawn_in(&self.sandboxes.closing, async move {
+            spawn_in(self.tasks.closing(), async move {
                 relay::serve(socket, move |request| previews.clone().answer(request)).await;
                 drop(place);
             });
@@ -64,16 +78,16 @@ impl Previews {
 
     async fn find(&self, label: &str) -> Result<Option<Preview>, CallError> {
         let has_maker = |preview: &Preview| {
-            self.sandboxes.access.grant_by_id(&preview.token).is_some_and(|grant| grant.check().is_ok())
+            self.access.grant_by_id(&preview.token).is_some_and(|grant| grant.check().is_ok())
         };
-        Ok(self.sandboxes.store.preview(&hash(label)).await?.filter(has_maker))
+        Ok(self.store.preview(&hash(label)).await?.filter(has_maker))
     }
 
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
         // Whoever has the URL is not told of keys, quotas or the engine.
-        self.forward(request).await.unwrap_or_else(|error| match reason_of(&error) {
-            Some(Reason::SandboxNotFound) => relay::text(StatusCode::NOT_FOUND, UNKNOWN),
-            Some(Reason::PortClosed) => relay::text(
+        self.forward(request).await.unwrap_or_else(|error| match error.reason() {
+            Reason::SandboxNotFound => relay::text(StatusCode::NOT_FOUND, UNKNOWN),
+            Reason::PortClosed => relay::text(
                 StatusCode::BAD_GATEWAY,
                 "No server in the sandbox answers on this preview's port.",
             ),
@@ -89,10 +103,9 @@ impl Previews {
         let preview = self.find(&label).await?.filter(|_| request.method() != Method::CONNECT);
         let Preview { owner, sandbox, port, expires_at, .. } =
             preview.ok_or_else(|| CallError::new(Reason::SandboxNotFound, UNKNOWN))?;
-        let scope = self.sandboxes.closing.child_token();
-        let meter =
-            self.sandboxes.network.budget.open_connection(&owner, &scope).map_err(Refusal::at_start)?;
-        let lease = self.sandboxes.lease(&Target { owner, id: Some(sandbox) }, Use::Work).await?;
+        let scope = self.tasks.closing().child_token();
+        let meter = self.budget.open_connection(&owner, &scope).map_err(Refusal::at_start)?;
+        let lease = self.sandboxes.lease(&Target { owner, id: Some(sandbox) }, Purpose::Work).await?;
         let tunnel = lease.link().connect(port).await?.metered(&meter);
         let over = CancellationToken::new();
         let stream = tunnel.into_stream(scope.clone(), (lease, over.clone().drop_guard()));
@@ -101,7 +114,8 @@ impl Previews {
         let (public, local) = (self.url.origin(&label), format!("localhost:{port}"));
         present_as_local(request.headers_mut(), &public, &local);
         let sent = async { Peer::new(stream, scope).await?.send(request).await };
-        let mut response = sent.await.map_err(|cause| CallError::new(Reason::PortClosed, cause.to_string()))?;
+        let mut response =
+            sent.await.map_err(|cause| CallError::new(Reason::PortClosed, cause.to_string()))?;
         keep_to_origin(response.headers_mut(), &public, port);
         Ok(response)
     }

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use berth_proto::v1::Reason;
 use tokio::sync::watch;
 
-use crate::{domain::CallError, sleep_until, store::Token};
+use crate::{clock::sleep_until, domain::CallError, store::Token};
 
 pub(crate) struct Grant(watch::Sender<Token>);
 

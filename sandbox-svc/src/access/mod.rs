@@ -19,7 +19,13 @@ pub(crate) use self::{
     grant::Grant,
     tenant::{CommandPermit, QuotaChange, Tenant},
 };
-use crate::{config::Quota, domain::{CallError, Name}, lock, new_id, replicas::{CHANGE_TURN, Message, Replicas}, store::{Store, StoredTenant, Token}};
+use crate::{
+    config::Quota,
+    domain::{CallError, Name},
+    lock, new_id,
+    replicas::{ACCESS_LOCK, Message, Replicas},
+    store::{Store, StoredTenant, Token},
+};
 
 pub(crate) const DEFAULT_TENANT: &str = "default";
 /// The id of the token in the data folder.
@@ -135,7 +141,7 @@ impl Access {
     }
 
     pub(crate) async fn add_token(&self, token: Token) -> Result<(), CallError> {
-        let _turn = self.replicas.turn(CHANGE_TURN).await?;
+        let _turn = self.replicas.lock(ACCESS_LOCK).await?;
         self.tenant(&token.tenant)?;
         self.make_room_for(&token).await?;
         let message = Message::Token { id: token.id.clone() };
@@ -185,7 +191,7 @@ impl Access {
         at: SystemTime,
         revoked: bool,
     ) -> Result<Token, CallError> {
-        let _turn = self.replicas.turn(CHANGE_TURN).await?;
+        let _turn = self.replicas.lock(ACCESS_LOCK).await?;
         // First in memory, so that a failing disk cannot keep a leaked token alive.
         grant.end_at(at, revoked);
         let token = grant.token().clone();
@@ -198,7 +204,7 @@ impl Access {
 
     /// The data folder's token is remembered for good, or a restart would accept it again.
     pub(crate) async fn forget_tokens(&self, ended_before: SystemTime) -> Result<(), CallError> {
-        let _turn = self.replicas.turn(CHANGE_TURN).await?;
+        let _turn = self.replicas.lock(ACCESS_LOCK).await?;
         for id in self.store.forget_tokens(ended_before, INITIAL_TOKEN).await? {
             lock(&self.known).remove(&id);
             self.replicas.tell(Message::Token { id }).await?;
@@ -256,13 +262,17 @@ impl Access {
     }
 
     /// Makes the tenant if need be.
-    pub(crate) async fn change_quota(&self, name: &str, change: QuotaChange) -> Result<Arc<Tenant>, CallError> {
-        let _turn = self.replicas.turn(CHANGE_TURN).await?;
+    pub(crate) async fn change_quota(
+        &self,
+        name: &str,
+        change: QuotaChange,
+    ) -> Result<Arc<Tenant>, CallError> {
+        let _turn = self.replicas.lock(ACCESS_LOCK).await?;
         self.save(change.applied_to(self.find_or_make(name).await?.stored())).await
     }
 
     pub(crate) async fn ensure_tenant(&self, name: &str) -> Result<Arc<Tenant>, CallError> {
-        let _turn = self.replicas.turn(CHANGE_TURN).await?;
+        let _turn = self.replicas.lock(ACCESS_LOCK).await?;
         self.find_or_make(name).await
     }
 
@@ -270,7 +280,8 @@ impl Access {
         if let Ok(tenant) = self.tenant_named(name) {
             return Ok(tenant);
         }
-        Name::try_from(name.to_owned()).map_err(|mistake| CallError::new(Reason::InvalidArgument, mistake))?;
+        Name::try_from(name.to_owned())
+            .map_err(|mistake| CallError::new(Reason::InvalidArgument, mistake))?;
         // Older tenants have their names as ids, and no name starts with an underscore.
         let id = if name == DEFAULT_TENANT { name.into() } else { format!("_{}", new_id()) };
         self.save(StoredTenant::new(id, name.into())).await
@@ -320,5 +331,8 @@ impl Access {
 }
 
 fn no_tenant(name: &str) -> CallError {
-    CallError::new(Reason::TenantNotFound, format!("there is no tenant {name:?}; `berth tenant ls` lists them"))
+    CallError::new(
+        Reason::TenantNotFound,
+        format!("there is no tenant {name:?}; `berth tenant ls` lists them"),
+    )
 }

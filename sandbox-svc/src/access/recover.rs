@@ -5,7 +5,11 @@ use std::{sync::Arc, time::SystemTime};
 use berth_proto::v1::Reason;
 
 use super::{Access, Tenant};
-use crate::{domain::{CallError, Name}, replicas::{CHANGE_TURN, Message}, store::StoredTenant};
+use crate::{
+    domain::{CallError, Name},
+    replicas::{ACCESS_LOCK, Message},
+    store::StoredTenant,
+};
 
 impl Access {
     /// Returns the tenant that is to have what the tenant with this id and name made at `made_at`.
@@ -19,7 +23,7 @@ impl Access {
         name: &str,
         made_at: SystemTime,
     ) -> Result<Arc<Tenant>, CallError> {
-        let _turn = self.replicas.turn(CHANGE_TURN).await?;
+        let _turn = self.replicas.lock(ACCESS_LOCK).await?;
         let is_id = |text: &str| Name::try_from(text.strip_prefix('_').unwrap_or(text).to_owned());
         is_id(id)
             .and(Name::try_from(name.to_owned()))

@@ -11,21 +11,23 @@ use std::{
 };
 
 use berth_proto::{
-    error, reason_of,
-    v1::{Reason, Role, admin_service_server},
+    reason_of,
+    v1::{Role, admin_service_server},
 };
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{HeaderMap, Request, Response};
 use http_body::Frame;
-use opentelemetry::propagation::TextMapPropagator;
-use opentelemetry_sdk::propagation::TraceContextPropagator;
 use prost::Message;
 use tonic::{Code, Status, body::Body, codegen::Service, server::NamedService};
 use tracing::{Instrument, Span, field::Empty, info_span};
-use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use crate::{TRACE_TARGET, access::{Access, Grant, Tenant}, domain::Label, lifecycle::Sandboxes};
+use super::status::code_label;
+use crate::{
+    TRACE_TARGET,
+    domain::{CallError, Label},
+    service::{Caller, Service as Core, unauthenticated},
+};
 
 /// So that a made-up path cannot become a metric's label.
 static PATHS: LazyLock<HashSet<String>> = LazyLock::new(|| {
@@ -37,16 +39,9 @@ static PATHS: LazyLock<HashSet<String>> = LazyLock::new(|| {
 });
 
 #[derive(Clone)]
-pub(super) struct Caller {
-    pub(super) grant: Arc<Grant>,
-    /// The tenant acted in, which only for an admin can differ from the token's.
-    pub(super) tenant: Arc<Tenant>,
-}
-
-#[derive(Clone)]
-pub(crate) struct Gate<S> {
-    pub(crate) service: S,
-    pub(crate) sandboxes: Arc<Sandboxes>,
+pub(super) struct Gate<S> {
+    pub(super) service: S,
+    pub(super) core: Arc<Core>,
 }
 
 impl<S: NamedService> NamedService for Gate<S> {
@@ -67,10 +62,10 @@ where
     }
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
-        let mut report = Report::begin(&request, self.sandboxes.clone());
+        let mut report = Report::begin(&request, self.core.clone());
         // An admin must be able to revoke its own token, and to undo a rate that it has set.
         let is_admin_call = S::NAME == admin_service_server::SERVICE_NAME;
-        let caller = match identify(&self.sandboxes.access, request.headers()) {
+        let caller = match identify(&self.core, request.headers()).map_err(Status::from) {
             Ok(caller) => caller,
             Err(refusal) => {
                 report.note(&refusal);
@@ -82,14 +77,15 @@ where
         let is_free =
             report.method == "Acknowledge" || (is_admin_call && caller.grant.token().role == Role::Admin);
         let (grant, paying) = (caller.grant.clone(), (!is_free).then(|| caller.tenant.clone()));
-        let mut token_ended =
-            async move { if is_admin_call { std::future::pending().await } else { grant.ended().await } }
-                .boxed();
+        let mut token_ended = async move {
+            if is_admin_call { std::future::pending().await } else { Status::from(grant.ended().await) }
+        }
+        .boxed();
         request.extensions_mut().insert(caller);
         let responding = self.service.call(request).instrument(report.span.clone());
         Box::pin(async move {
             if let Some(tenant) = paying
-                && let Err(refusal) = report.sandboxes.access.admit_call(&tenant).await
+                && let Err(refusal) = report.core.admit_call(&tenant).await.map_err(Status::from)
             {
                 report.note(&refusal);
                 return Ok(refusal.into_http());
@@ -108,28 +104,14 @@ where
     }
 }
 
-fn identify(access: &Access, headers: &HeaderMap) -> Result<Caller, Status> {
-    let header = headers.get("authorization").and_then(|value| value.to_str().ok());
-    let token = header
+fn identify(core: &Core, headers: &HeaderMap) -> Result<Caller, CallError> {
+    let authorization = headers.get("authorization").and_then(|value| value.to_str().ok());
+    let (_, secret) = authorization
         .and_then(|header| header.split_once(' '))
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let (_, secret) =
-        token.ok_or_else(|| refusal("the call has no `authorization: Bearer TOKEN` metadata"))?;
-    let grant =
-        access.grant(secret.trim()).ok_or_else(|| refusal("the service does not accept this token"))?;
-    access.check(&grant)?;
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .ok_or_else(|| unauthenticated("the call has no `authorization: Bearer TOKEN` metadata"))?;
     let header = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
-    let tenant = access.acting_tenant(
-        &grant,
-        header("berth-tenant").as_deref(),
-        header("berth-tenant-id").as_deref(),
-    )?;
-    Ok(Caller { grant, tenant })
-}
-
-pub(super) fn refusal(cause: &str) -> Status {
-    let remedy = "set BERTH_TOKEN to one from `berth token create`, or to the content of the `token` file in the service's data folder";
-    error(Reason::Unauthenticated, format!("{cause}; {remedy}"))
+    core.authenticate(secret.trim(), header("berth-tenant").as_deref(), header("berth-tenant-id").as_deref())
 }
 
 /// A reply that gives way to an error when its token ends.
@@ -171,7 +153,7 @@ impl http_body::Body for Guarded {
 
 /// One call in the metrics and the trace. It counts when dropped.
 struct Report {
-    sandboxes: Arc<Sandboxes>,
+    core: Arc<Core>,
     method: &'static str,
     began: Instant,
     span: Span,
@@ -179,7 +161,7 @@ struct Report {
 }
 
 impl Report {
-    fn begin(request: &Request<Body>, sandboxes: Arc<Sandboxes>) -> Self {
+    fn begin(request: &Request<Body>, core: Arc<Core>) -> Self {
         let name = PATHS.get(request.uri().path()).map_or("unknown/unknown", |path| &path[1..]);
         let (service, method) = name.split_once('/').unwrap_or_default();
         let span = info_span!(
@@ -195,18 +177,13 @@ impl Report {
             berth.tenant = Empty,
             berth.result = Empty,
         );
-        if !span.is_disabled() {
-            let text =
-                |name: &str| Some((name.to_owned(), request.headers().get(name)?.to_str().ok()?.to_owned()));
-            let headers: std::collections::HashMap<_, _> =
-                ["traceparent", "tracestate"].into_iter().filter_map(text).collect();
-            let _ = span.set_parent(TraceContextPropagator::new().extract(&headers));
-        }
-        Self { sandboxes, method, began: Instant::now(), span, result: None }
+        #[cfg(feature = "otlp")]
+        continue_trace(&span, request.headers());
+        Self { core, method, began: Instant::now(), span, result: None }
     }
 
     fn note(&mut self, status: &Status) {
-        let result = reason_of(status).map_or_else(|| words(status.code()), words);
+        let result = reason_of(status).map_or_else(|| code_label(status.code()).into(), Label::label);
         self.span.record("rpc.grpc.status_code", status.code() as i32).record("berth.result", &result);
         // The caller's own mistakes are not the server's errors.
         if matches!(status.code(), Code::Unknown | Code::Internal | Code::Unavailable | Code::DataLoss) {
@@ -218,7 +195,23 @@ impl Report {
 
 impl Drop for Report {
     fn drop(&mut self) {
-        let result = self.result.take().unwrap_or_else(|| words(Code::Cancelled));
-        self.sandboxes.metrics.call(self.method, result, self.began.elapsed());
+        let result = self.result.take().unwrap_or_else(|| code_label(Code::Cancelled).into());
+        self.core.metrics().call(self.method, result, self.began.elapsed());
     }
+}
+
+/// Makes the call's span a child of the caller's, if the headers name one.
+#[cfg(feature = "otlp")]
+fn continue_trace(span: &Span, headers: &HeaderMap) {
+    use opentelemetry::propagation::TextMapPropagator;
+    use opentelemetry_sdk::propagation::TraceContextPropagator;
+    use tracing_opentelemetry::OpenTelemetrySpanExt;
+
+    if span.is_disabled() {
+        return;
+    }
+    let header = |name: &str| Some((name.to_owned(), headers.get(name)?.to_str().ok()?.to_owned()));
+    let context: std::collections::HashMap<_, _> =
+        ["traceparent", "tracestate"].into_iter().filter_map(header).collect();
+    let _ = span.set_parent(TraceContextPropagator::new().extract(&context));
 }

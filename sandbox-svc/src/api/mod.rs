@@ -1,75 +1,44 @@
-//! The public gRPC services.
+//! The gRPC front door. It authenticates and meters each call, and passes it to the [`Service`].
 
-mod admin;
-mod call;
-mod files;
 mod gate;
 mod metered;
 mod metrics;
-mod monitor;
-mod network;
-mod page;
-mod processes;
-mod sandboxes;
-mod slices;
-mod snapshots;
+mod routes;
+mod services;
+mod status;
 
 use std::sync::Arc;
 
-use berth_proto::v1::Reason;
-use tokio_util::task::TaskTracker;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Status};
 
-pub(crate) use gate::Gate;
-pub(crate) use metered::Metered;
-pub(crate) use metrics::serve_metrics;
+pub(crate) use self::{
+    metrics::serve_metrics,
+    routes::{Health, routes},
+};
+use crate::{
+    domain::CallError,
+    service::{Call, Caller, Service, unauthenticated},
+};
 
-use self::{call::Call, gate::Caller};
-use crate::{audit::Audit, commands::Commands, domain::CallError, lifecycle::Sandboxes, previews::Previews, reserve::{Disks, Reserve}, snapshots::Snapshots};
-
-type Reply<T> = Result<Response<T>, Status>;
-
-#[derive(Clone)]
-pub(crate) struct Api {
-    pub(crate) sandboxes: Arc<Sandboxes>,
-    pub(crate) snapshots: Arc<Snapshots>,
-    pub(crate) commands: Arc<Commands>,
-    pub(crate) audit: Arc<Audit>,
-    pub(crate) previews: Arc<Previews>,
-    pub(crate) disks: Arc<Disks>,
-    /// A throwaway service has none.
-    pub(crate) reserve: Option<Arc<Reserve>>,
-    /// Closed while draining.
-    pub(crate) calls: TaskTracker,
+struct Api {
+    service: Arc<Service>,
 }
 
 impl Api {
-    /// Refuses new work, and waits for the open calls.
-    pub(crate) async fn drain(&self) {
-        self.calls.close();
-        self.calls.wait().await;
-    }
-
-    /// Accepts a call that begins new work.
+    /// Accepts a call that begins new work, unless the service is draining.
     fn begin<T>(&self, request: Request<T>) -> Result<(Call, T), Status> {
-        if self.calls.is_closed() {
-            return Err(shutting_down());
+        if self.service.is_draining() {
+            return Err(CallError::shutting_down().into());
         }
-        self.resume(request)
+        self.continue_work(request)
     }
 
-    /// Accepts a call that work under way may need in order to finish, even while draining.
-    fn resume<T>(&self, request: Request<T>) -> Result<(Call, T), Status> {
+    /// Accepts a call that work under way may need in order to finish, even while the service drains.
+    fn continue_work<T>(&self, request: Request<T>) -> Result<(Call, T), Status> {
         let peer = request.remote_addr();
         let (_, mut extensions, message) = request.into_parts();
-        let caller = extensions.remove::<Caller>();
-        let Caller { grant, tenant } =
-            caller.ok_or_else(|| gate::refusal("the call was not authenticated"))?;
-        let (sandboxes, audit) = (self.sandboxes.clone(), self.audit.clone());
-        Ok((Call { sandboxes, audit, grant, tenant, peer, _open: self.calls.token() }, message))
+        let caller =
+            extensions.remove::<Caller>().ok_or_else(|| unauthenticated("the call was not authenticated"))?;
+        Ok((self.service.accept(caller, peer), message))
     }
-}
-
-fn shutting_down() -> Status {
-    CallError::new(Reason::Unavailable, "the service is shutting down; try again when it is back")
 }

@@ -10,7 +10,14 @@ use std::{
 use berth_proto::v1::Reason;
 use bytesize::ByteSize;
 
-use crate::{Config, domain::CallError, host::Pressure, lock, reserve::Reserve, store::{AuditEntry, Store, StoreError}};
+use crate::{
+    Config,
+    domain::CallError,
+    host::Pressure,
+    lock,
+    reserve::Reserve,
+    store::{AuditEntry, Store, StoreError},
+};
 
 /// Where there is no room, a token may still free some, but so slowly that those records use little.
 const PACE: Duration = Duration::from_millis(100);

@@ -20,7 +20,14 @@ pub(crate) use mask::{command_detail, mask};
 
 pub(crate) use self::admission::Admission;
 use self::{admission::is_essential, journal::Journal};
-use crate::{domain::CallError, host::is_disk_full, lock, replicas::{Message, Replicas}, reserve, store::{AuditEntry, SEATS, Store, without_nul}};
+use crate::{
+    domain::{CallError, Label},
+    host::is_disk_full,
+    lock,
+    replicas::{Message, Replicas},
+    reserve,
+    store::{AuditEntry, SEATS, Store, without_nul},
+};
 
 pub(crate) const COMMAND: &str = "command";
 const BATCH_TIME: Duration = Duration::from_millis(200);
@@ -200,8 +207,8 @@ impl Drop for Pending {
 }
 
 /// The reason alone: a message may quote a file or a value.
-pub(crate) fn failure(status: &CallError) -> String {
-    format!("failed: {}", crate::words(reason_of(error).unwrap_or(Reason::Unavailable)))
+pub(crate) fn failure(error: &CallError) -> String {
+    format!("failed: {}", error.reason().label())
 }
 
 fn unwritable(cause: std::io::Error) -> CallError {

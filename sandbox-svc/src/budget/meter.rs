@@ -12,7 +12,9 @@ use tokio_util::{
     task::{AbortOnDropHandle, TaskTracker},
 };
 
-use super::{Account, Budget, Claim, PEER_PATIENCE, Pool, Refusal, SMALL_BYTES, Share, WINDOW_BYTES, WORK_PATIENCE};
+use super::{
+    Account, Budget, Claim, PEER_TIMEOUT, Pool, Refusal, SMALL_BYTES, Share, WINDOW_BYTES, WORK_TIMEOUT,
+};
 use crate::{domain::CallError, lock};
 
 /// What an item in a backlog takes besides its data.
@@ -66,7 +68,7 @@ impl Meter {
         // The request has done its work. Calls that kept its share here could wait for each other.
         lock(&self.held).clear();
         self.hold(Pool::Messages, 2 * bytes, buffered).await.map_err(Refusal::midway)?;
-        self.renew(WORK_PATIENCE);
+        self.renew(WORK_TIMEOUT);
         Ok(())
     }
 
@@ -80,9 +82,9 @@ impl Meter {
         !lock(&self.held).is_empty()
     }
 
-    /// The call's shares stall unless this is called again within `patience`.
-    pub(crate) fn renew(&self, patience: Duration) {
-        lock(&self.held).iter().for_each(|share| share.renew(patience));
+    /// The call's shares stall unless this is called again within `time_limit`.
+    pub(crate) fn renew(&self, time_limit: Duration) {
+        lock(&self.held).iter().for_each(|share| share.renew(time_limit));
     }
 
     /// Passes on a stream that may be idle for hours, and charges for it only while it is backed up.
@@ -90,11 +92,11 @@ impl Meter {
     /// Data that the service leaves unread fills the stream's window unseen. So a task reads ahead,
     /// and takes a share for the window before it stops reading. An item counts as consumed once the
     /// next is asked for.
-    pub(crate) fn read_ahead<T: Send + 'static>(
+    pub(crate) fn read_ahead<T: Send + 'static, E: From<CallError> + Send + 'static>(
         self: &Arc<Self>,
-        mut source: impl Stream<Item = Result<T, CallError>> + Send + Unpin + 'static,
+        mut source: impl Stream<Item = Result<T, E>> + Send + Unpin + 'static,
         size_of: fn(&T) -> usize,
-    ) -> BoxStream<'static, Result<T, CallError>> {
+    ) -> BoxStream<'static, Result<T, E>> {
         let (sender, receiver) = mpsc::unbounded_channel();
         let meter = self.clone();
         let reader = AbortOnDropHandle::new(tokio::spawn(async move {
@@ -110,11 +112,13 @@ impl Meter {
                 }
                 match meter.take(Pool::Messages, WINDOW_BYTES + 3 * size, WINDOW_BYTES + size).await {
                     Ok(share) => {
-                        share.renew(PEER_PATIENCE);
+                        share.renew(PEER_TIMEOUT);
                         let _ = sender.send((item, unconsumed.token()));
                         unconsumed.wait().await;
                     }
-                    Err(refusal) => return drop(sender.send((Err(refusal.midway()), unconsumed.token()))),
+                    Err(refusal) => {
+                        return drop(sender.send((Err(refusal.midway().into()), unconsumed.token())));
+                    }
                 }
             }
         }));

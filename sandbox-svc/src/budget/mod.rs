@@ -24,16 +24,19 @@ pub(crate) use self::{
     ledger::{Account, Limits},
     meter::Meter,
 };
-use crate::{domain::{CallError, Owner}, lock};
+use crate::{
+    domain::{CallError, Owner},
+    lock,
+};
 
 /// A message of up to this size needs no share besides its call's.
 pub(crate) const SMALL_BYTES: usize = 16 << 10;
 /// How much the other end of a stream can send while the service reads none of it.
 pub(crate) const WINDOW_BYTES: usize = berth_proto::limits::STREAM_WINDOW as usize;
 /// A share is stalled once it has waited this long for its peer to send or take a piece.
-pub(crate) const PEER_PATIENCE: Duration = Duration::from_secs(2);
+pub(crate) const PEER_TIMEOUT: Duration = Duration::from_secs(2);
 /// A share is stalled once it has waited this long for the sandbox to do its work.
-pub(crate) const WORK_PATIENCE: Duration = Duration::from_secs(15);
+pub(crate) const WORK_TIMEOUT: Duration = Duration::from_secs(15);
 /// Berth's clients keep repeating a call that was held this long, so a moving queue never fails them.
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
 const SWEEP_EVERY: Duration = Duration::from_millis(250);
@@ -180,9 +183,9 @@ impl Budget {
 }
 
 impl Share {
-    /// The share stalls unless this is called again within `patience`.
-    pub(crate) fn renew(&self, patience: Duration) {
-        self.budget.ledger(self.pool).renew(self.id, Some(Instant::now() + patience));
+    /// The share stalls unless this is called again within `time_limit`.
+    pub(crate) fn renew(&self, time_limit: Duration) {
+        self.budget.ledger(self.pool).renew(self.id, Some(Instant::now() + time_limit));
     }
 }
 

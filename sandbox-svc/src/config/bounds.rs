@@ -4,8 +4,13 @@ use std::{num::NonZeroU32, path::Path, time::Duration};
 
 use serde::Deserialize;
 
-use super::{Config, Place, values};
-use crate::{DataDir, budget::Limits, domain::snapshot_bytes, host::{self, Disk}};
+use super::{Config, SnapshotLocation, values};
+use crate::{
+    DataDir,
+    budget::Limits,
+    domain::snapshot_bytes,
+    host::{self, Disk},
+};
 
 const GIB: u64 = 1 << 30;
 const TIB: u64 = 1 << 40;
@@ -142,8 +147,8 @@ impl Config {
         let data_disk = data.and_then(|data| size_of(data.path()));
         let snapshot_disk = match &self.snapshots {
             None => data_disk,
-            Some(Place::Folder(folder)) => size_of(folder),
-            Some(Place::Bucket { .. }) => None,
+            Some(SnapshotLocation::Folder(folder)) => size_of(folder),
+            Some(SnapshotLocation::Bucket { .. }) => None,
         };
         let database_disk = data_disk.filter(|_| self.database.is_none());
         self.derive_storage(

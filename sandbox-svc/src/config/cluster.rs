@@ -19,12 +19,12 @@ impl fmt::Debug for DatabaseUrl {
 /// Where snapshots are kept.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub(crate) enum Place {
+pub(crate) enum SnapshotLocation {
     Folder(PathBuf),
     Bucket { name: String, prefix: String },
 }
 
-impl TryFrom<String> for Place {
+impl TryFrom<String> for SnapshotLocation {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {

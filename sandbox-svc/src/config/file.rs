@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use serde::de::DeserializeOwned;
 
-use super::{Config, Place};
+use super::{Config, SnapshotLocation};
 use crate::Error;
 
 impl Config {
@@ -16,7 +16,7 @@ impl Config {
             .iter_mut()
             .flat_map(|tls| [&mut tls.cert, &mut tls.key].into_iter().chain(&mut tls.client_ca));
         let snapshots = match &mut config.snapshots {
-            Some(Place::Folder(folder)) => Some(folder),
+            Some(SnapshotLocation::Folder(folder)) => Some(folder),
             _ => None,
         };
         for file in tls.chain(&mut config.egress.ca_files).chain(&mut config.identity_dir).chain(snapshots) {

@@ -13,8 +13,8 @@ use serde::Deserialize;
 
 pub use self::file::read_toml;
 pub(crate) use bounds::{Capacity, Quota};
-pub(crate) use cluster::{Kubernetes, Place};
-pub(crate) use network::{Egress, PreviewUrl, UpstreamProxy};
+pub(crate) use cluster::{Kubernetes, SnapshotLocation};
+pub(crate) use network::{EgressConfig, PreviewUrl, UpstreamProxy};
 pub(crate) use template::{MIN_DISK, Template};
 
 use crate::domain::Name;
@@ -39,13 +39,13 @@ pub struct Config {
     pub(crate) disk_limit: DiskPolicy,
     pub(crate) database: Option<cluster::DatabaseUrl>,
     pub(crate) identity_dir: Option<PathBuf>,
-    pub(crate) snapshots: Option<Place>,
+    pub(crate) snapshots: Option<SnapshotLocation>,
     pub(crate) kubernetes: Option<Kubernetes>,
     pub(crate) capacity: Capacity,
     pub(crate) quota: Quota,
     pub(crate) in_flight: bounds::InFlight,
     pub(crate) audit: Audit,
-    pub(crate) egress: Egress,
+    pub(crate) egress: EgressConfig,
     pub(crate) preview: network::Preview,
     #[serde(deserialize_with = "values::templates")]
     pub(crate) templates: BTreeMap<String, Template>,
@@ -96,7 +96,7 @@ impl Default for Config {
             quota: Quota::default(),
             in_flight: bounds::InFlight::default(),
             audit: Audit::default(),
-            egress: Egress::default(),
+            egress: EgressConfig::default(),
             preview: network::Preview::default(),
             templates: [(DEFAULT_TEMPLATE.into(), Template::default())].into(),
         }
@@ -131,7 +131,7 @@ impl Config {
             std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
         };
         self.database = variable("BERTH_DATABASE").map(cluster::DatabaseUrl).or(self.database);
-        let place = variable("BERTH_SNAPSHOTS").map(Place::try_from).transpose();
+        let place = variable("BERTH_SNAPSHOTS").map(SnapshotLocation::try_from).transpose();
         self.snapshots =
             place.map_err(|mistake| crate::Error(format!("BERTH_SNAPSHOTS: {mistake}")))?.or(self.snapshots);
         if let Some(kubernetes) = &mut self.kubernetes {

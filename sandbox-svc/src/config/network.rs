@@ -12,7 +12,7 @@ use crate::domain::{Destination, Rule};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Egress {
+pub(crate) struct EgressConfig {
     pub(crate) proxy: Option<UpstreamProxy>,
     /// The proxy gets names and not addresses, so checking addresses is its job.
     pub(crate) proxy_resolves: bool,

@@ -107,4 +107,3 @@ impl Template {
         within("disk", ByteSize(asked.disk), ByteSize(MIN_DISK), ByteSize(self.disk))
     }
 }
-

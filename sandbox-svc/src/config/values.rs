@@ -5,8 +5,14 @@ use std::{collections::BTreeMap, time::Duration};
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{Config, Template, template::{MIN_CPUS, MIN_DISK, MIN_MEMORY, MIN_PIDS}};
-use crate::{FOREVER, domain::{Name, validate}};
+use super::{
+    Config, Template,
+    template::{MIN_CPUS, MIN_DISK, MIN_MEMORY, MIN_PIDS},
+};
+use crate::{
+    FOREVER,
+    domain::{Name, validate},
+};
 
 pub(super) fn templates<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, Template>, D::Error> {
     let named = BTreeMap::<Name, Template>::deserialize(input)?;

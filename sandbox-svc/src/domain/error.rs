@@ -70,3 +70,9 @@ impl CallError {
         self.detail == Detail::Destroyed || self.reason.may_have_run()
     }
 }
+
+impl From<CallError> for crate::Error {
+    fn from(error: CallError) -> Self {
+        Self(error.message)
+    }
+}

@@ -26,4 +26,3 @@ impl Finding {
         Self { verdict, text: text.to_string() }
     }
 }
-

@@ -64,18 +64,9 @@ mod tests {
             "requested, idle, evicted, expired, abandoned, died, failed, restored, recovered, storage \
              lost, reset"
         );
-        assert_eq!(
-            labels::<DiskLimit>(),
-            "hard, watched"
-        );
-        assert_eq!(
-            labels::<EndKind>(),
-            "exited, signalled, timed out, cancelled, out of memory, lost"
-        );
-        assert_eq!(
-            labels::<Role>(),
-            "admin, tenant, key"
-        );
+        assert_eq!(labels::<DiskLimit>(), "hard, watched");
+        assert_eq!(labels::<EndKind>(), "exited, signalled, timed out, cancelled, out of memory, lost");
+        assert_eq!(labels::<Role>(), "admin, tenant, key");
         assert_eq!(
             labels::<Reason>(),
             "internal, unavailable, unauthenticated, invalid argument, too large, id reused, outcome \

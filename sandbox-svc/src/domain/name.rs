@@ -29,4 +29,3 @@ impl TryFrom<String> for Name {
         ))
     }
 }
-

@@ -94,4 +94,3 @@ impl Record {
         self.state == State::Running && self.details.idle_since.is_some()
     }
 }
-

@@ -2,9 +2,16 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use berth_proto::{limits, v1::{AllowList, Capture, Command, Reason, TerminalSize, command::Program}};
+use berth_proto::{
+    limits,
+    v1::{AllowList, Capture, Command, Reason, TerminalSize, command::Program},
+};
 
-use crate::{FOREVER, domain::{CallError, Rule}, new_id};
+use crate::{
+    FOREVER,
+    domain::{CallError, Rule},
+    new_id,
+};
 
 type Checked<T = ()> = Result<T, CallError>;
 

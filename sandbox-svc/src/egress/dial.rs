@@ -21,9 +21,14 @@ use tokio::{
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::Policy;
-use crate::{Error, config::{Egress, UpstreamProxy}, domain::{Destination, Host}, runtime::Stream};
+use crate::{
+    Error,
+    config::{EgressConfig, UpstreamProxy},
+    domain::{Destination, Host},
+    runtime::Stream,
+};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 /// An address that has not answered by then gets a rival, so that broken IPv6 costs little.
 const HEAD_START: Duration = Duration::from_millis(250);
 const MOST_ADDRESSES: usize = 8;
@@ -44,14 +49,14 @@ impl From<io::Error> for Undialled {
 type Lazy<T> = LazyLock<T, Box<dyn FnOnce() -> T + Send>>;
 
 pub(super) struct Dialler {
-    config: Egress,
+    config: EgressConfig,
     /// Loading the system's certificates is slow, and most services never need them.
     tls: Lazy<TlsConnector>,
     pub(super) extra_ca_pem: String,
 }
 
 impl Dialler {
-    pub(super) fn new(config: &Egress) -> Result<Self, Error> {
+    pub(super) fn new(config: &EgressConfig) -> Result<Self, Error> {
         let (mut roots, mut extra_ca_pem) = (RootCertStore::empty(), String::new());
         for path in &config.ca_files {
             let wrong = |cause: &dyn std::fmt::Display| {
@@ -127,14 +132,14 @@ impl Dialler {
             }
             Ok(select_ok(attempts).await?.0)
         };
-        let socket = timeout(PATIENCE, dialling).await.map_err(io::Error::from)??;
+        let socket = timeout(TIMEOUT, dialling).await.map_err(io::Error::from)??;
         socket.set_nodelay(true)?;
         Ok(socket)
     }
 
     pub(super) async fn secure<S: Stream>(&self, host: &Host, stream: S) -> io::Result<TlsStream<S>> {
         let name = ServerName::try_from(host.bare()).map_err(io::Error::other)?;
-        timeout(PATIENCE, self.tls.connect(name, stream)).await?
+        timeout(TIMEOUT, self.tls.connect(name, stream)).await?
     }
 }
 

@@ -14,22 +14,28 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Network, Policy, Traffic, dial::Undialled, metered::Metered, proxy, relay::spawn_in};
-use crate::{domain::{Destination, Owner, Record}, link::Link, lock, runtime::Stream, store::AuditEntry};
+use super::{Egress, Policy, Traffic, dial::Undialled, metered::Metered, proxy, relay::spawn_in};
+use crate::{
+    domain::{Destination, Owner, Record},
+    link::Link,
+    lock,
+    runtime::Stream,
+    store::AuditEntry,
+};
 
 /// Connections over the cap that are taken only to be told so. Further ones wait in the sandbox.
 const REFUSING_AT_ONCE: usize = 8;
 const LOOKUPS_AT_ONCE: usize = 4;
 
 /// Dropping it cuts the sandbox's connections, and leaves no call open on a guest that is about to be frozen.
-pub(crate) struct Door {
+pub(crate) struct EgressHandle {
     policy: watch::Sender<Policy>,
     _closes: DropGuard,
 }
 
-impl Door {
+impl EgressHandle {
     pub(crate) fn open(
-        network: Arc<Network>,
+        egress: Arc<Egress>,
         record: &Record,
         link: Link,
         policy: Policy,
@@ -37,7 +43,7 @@ impl Door {
     ) -> Self {
         let (policy, scope) = (watch::Sender::new(policy), CancellationToken::new());
         let gateway = Gateway {
-            network,
+            egress,
             owner: record.owner.clone(),
             sandbox: record.id.clone(),
             link,
@@ -66,7 +72,7 @@ impl Refusal {
 }
 
 pub(super) struct Gateway {
-    pub(super) network: Arc<Network>,
+    pub(super) egress: Arc<Egress>,
     pub(super) owner: Owner,
     sandbox: String,
     link: Link,
@@ -87,7 +93,7 @@ impl Gateway {
                 Ok(tunnel) => {
                     let place = places.clone().try_acquire_owned().map_err(|_| seat);
                     let scope = scope.child_token();
-                    match self.network.budget.open_connection(&self.owner, &scope) {
+                    match self.egress.budget.open_connection(&self.owner, &scope) {
                         Ok(meter) => proxy::spawn(self.clone(), tunnel.metered(&meter), place, scope),
                         Err(refusal) => {
                             let why = refusal.at_start();
@@ -116,10 +122,10 @@ impl Gateway {
         let mut why = policy.explain();
         if policy.admits(destination) {
             self.allowed.wait().await;
-            let record = self.network.audit.begin(self.entry("egress.connect", destination.to_string()));
+            let record = self.egress.audit.begin(self.entry("egress.connect", destination.to_string()));
             let mut traffic =
                 Traffic::new(record.map_err(|status| Refusal::unreachable(destination, status.message()))?);
-            match self.network.dialler.dial(destination, &policy, &self.lookups).await {
+            match self.egress.dialler.dial(destination, &policy, &self.lookups).await {
                 Ok(socket) => {
                     return Ok(Box::new(Metered {
                         socket,
@@ -139,7 +145,7 @@ impl Gateway {
         if destination.is_loopback()
             && let Ok(tunnel) = self.link.connect(destination.port).await
         {
-            let meter = self.network.budget.open_connection(&self.owner, scope);
+            let meter = self.egress.budget.open_connection(&self.owner, scope);
             let meter =
                 meter.map_err(|refusal| Refusal::unreachable(destination, refusal.at_start().message()))?;
             return Ok(Box::new(tunnel.metered(&meter).into_stream(scope.clone(), ())));
@@ -155,7 +161,7 @@ impl Gateway {
     /// Records a refusal, and has the guest add it to the end of the commands that are running.
     pub(super) async fn block(&self, status: StatusCode, what: &str, why: &str) -> Refusal {
         self.blocked.wait().await;
-        if let Ok(mut record) = self.network.audit.begin(self.entry("egress.blocked", what.into())) {
+        if let Ok(mut record) = self.egress.audit.begin(self.entry("egress.blocked", what.into())) {
             record.end(format!("blocked: {why:.300}"), false);
         }
         let refusal = Refusal(status, format!("Berth blocked the connection to {what}: {why}."));

@@ -15,7 +15,10 @@ use http_body_util::{BodyExt, StreamBody};
 use memchr::memmem;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{relay::Body, secrets::{Secret, Usable}};
+use super::{
+    relay::Body,
+    secrets::{Secret, Usable},
+};
 
 /// Returns what must not come back.
 pub(super) fn inject(headers: &mut HeaderMap, secrets: &[Arc<Secret>]) -> Blanker {

@@ -22,19 +22,24 @@ use berth_proto::sandbox::PROXY_PORT;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 
 use self::{dial::Dialler, secrets::Secrets};
-pub(crate) use self::{
-    gateway::Door,
-    metered::Traffic,
-    policy::Policy,
+pub(crate) use self::{gateway::EgressHandle, metered::Traffic, policy::Policy};
+use crate::{
+    Error,
+    audit::Audit,
+    budget::Budget,
+    config::EgressConfig,
+    domain::{Owner, Rule},
+    identity::Keys,
+    replicas::Replicas,
+    store::Store,
 };
-use crate::{Error, audit::Audit, budget::Budget, config::Egress, domain::{Owner, Rule}, identity::Keys, replicas::Replicas, store::Store};
 
-pub(crate) struct Network {
+pub(crate) struct Egress {
     pub(crate) secrets: Secrets,
     dialler: Dialler,
     keys: Arc<Keys>,
     audit: Arc<Audit>,
-    pub(crate) budget: Arc<Budget>,
+    budget: Arc<Budget>,
 }
 
 /// Named outright, since a program that links two providers has no default.
@@ -42,9 +47,9 @@ fn crypto() -> Arc<CryptoProvider> {
     Arc::new(aws_lc_rs::default_provider())
 }
 
-impl Network {
+impl Egress {
     pub(crate) async fn new(
-        config: &Egress,
+        config: &EgressConfig,
         keys: Keys,
         store: Store,
         replicas: Arc<Replicas>,
@@ -62,7 +67,11 @@ impl Network {
     }
 
     /// The variables that make a sandbox's tools use the proxy, and the further CAs that they are to trust.
-    pub(crate) fn surroundings(&self, owner: &Owner, allow: &[Rule]) -> (BTreeMap<String, String>, String) {
+    pub(crate) fn sandbox_environment(
+        &self,
+        owner: &Owner,
+        allow: &[Rule],
+    ) -> (BTreeMap<String, String>, String) {
         // Where the host's loopback is allowed, only the proxy can tell it from the sandbox's own.
         let own = if allow.iter().any(Rule::names_loopback) { "" } else { "localhost,127.0.0.1,::1" };
         let proxy = format!("http://127.0.0.1:{PROXY_PORT}");

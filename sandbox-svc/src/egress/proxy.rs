@@ -22,7 +22,12 @@ use tokio::{
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::{gateway::{Gateway, Refusal}, inject::inject, relay::{self, Body, Peer, spawn_in}, splice::{Broken, DENIED_ALERT, check_name, splice}};
+use super::{
+    gateway::{Gateway, Refusal},
+    inject::inject,
+    relay::{self, Body, Peer, spawn_in},
+    splice::{Broken, DENIED_ALERT, check_name, splice},
+};
 use crate::{domain::Destination, link::Tunnel, runtime::Stream};
 
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(30);
@@ -97,9 +102,9 @@ impl Session {
         request: Request<Incoming>,
         destination: Destination,
     ) -> Result<Response<Body>, Refusal> {
-        let Gateway { network, owner, .. } = &*self.gateway;
+        let Gateway { egress, owner, .. } = &*self.gateway;
         let has_secrets =
-            !network.secrets.bound_to(&destination, owner).is_empty() && self.gateway.admits(&destination);
+            !egress.secrets.bound_to(&destination, owner).is_empty() && self.gateway.admits(&destination);
         let route = Route { destination: destination.clone(), tls: has_secrets };
         let server = if has_secrets || destination.port == 80 {
             // Before the answer, so that a bad certificate is told as an error of the CONNECT.
@@ -137,7 +142,7 @@ impl Session {
                 let _ = start.io.write_all(&DENIED_ALERT).await;
                 return Err(refusal);
             }
-            let config = self.gateway.network.keys.impersonate(&destination.host).map_err(|_| Broken::Io)?;
+            let config = self.gateway.egress.keys.impersonate(&destination.host).map_err(|_| Broken::Io)?;
             Ok(start.into_stream(config).await?)
         };
         let stream = timeout(HANDSHAKE_WAIT, handshake).await.map_err(|_| Broken::Io)??;
@@ -173,7 +178,7 @@ impl Session {
             .insert(HOST, host.parse().map_err(|cause| Refusal::unreachable(destination, cause))?);
         let may_have_secrets = route.tls && self.gateway.admits(destination);
         let secrets = if may_have_secrets {
-            self.gateway.network.secrets.bound_to(destination, &self.gateway.owner)
+            self.gateway.egress.secrets.bound_to(destination, &self.gateway.owner)
         } else {
             Vec::new()
         };
@@ -190,7 +195,7 @@ impl Session {
     async fn new_peer(&self, Route { destination, tls }: &Route) -> Result<Peer, Refusal> {
         let mut stream = self.gateway.open(destination, &self.scope).await?;
         if *tls {
-            let secured = self.gateway.network.dialler.secure(&destination.host, stream).await;
+            let secured = self.gateway.egress.dialler.secure(&destination.host, stream).await;
             stream = Box::new(secured.map_err(|cause| Refusal::unreachable(destination, cause))?);
         }
         Peer::new(stream, self.scope.clone()).await.map_err(|cause| Refusal::unreachable(destination, cause))

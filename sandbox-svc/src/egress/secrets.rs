@@ -11,7 +11,13 @@ use std::{
 use berth_proto::v1::{self, Reason};
 use http::HeaderName;
 
-use crate::{domain::{CallError, Destination, Owner}, identity::Keys, lock, replicas::{CHANGE_TURN, Message, Replicas}, store::{Store, StoredSecret, stored_now}};
+use crate::{
+    domain::{CallError, Destination, Owner},
+    identity::Keys,
+    lock,
+    replicas::{ACCESS_LOCK, Message, Replicas},
+    store::{Store, StoredSecret, stored_now},
+};
 
 /// For the whole tenant, and for each key.
 const MOST_SECRETS: usize = 64;
@@ -92,7 +98,11 @@ pub(crate) struct Secrets {
 }
 
 impl Secrets {
-    pub(super) async fn load(store: Store, replicas: Arc<Replicas>, keys: Arc<Keys>) -> Result<Self, CallError> {
+    pub(super) async fn load(
+        store: Store,
+        replicas: Arc<Replicas>,
+        keys: Arc<Keys>,
+    ) -> Result<Self, CallError> {
         let (stored, (by_tenant, generation)) = (store.secrets().await?, Default::default());
         let secrets = Self { store, keys, by_tenant, generation, replicas };
         let unusable = stored
@@ -161,13 +171,13 @@ impl Secrets {
         secret: v1::Secret,
         value: &str,
     ) -> Result<Arc<Secret>, CallError> {
-        let mut stored =
-            checked(tenant, secret, value).map_err(|mistake| CallError::new(Reason::InvalidArgument, mistake))?;
+        let mut stored = checked(tenant, secret, value)
+            .map_err(|mistake| CallError::new(Reason::InvalidArgument, mistake))?;
         stored.sealed = self
             .keys
             .seal(value, &binding(&stored))
             .ok_or_else(|| CallError::new(Reason::Internal, "cannot seal the secret"))?;
-        let _turn = self.replicas.turn(CHANGE_TURN).await?;
+        let _turn = self.replicas.lock(ACCESS_LOCK).await?;
         let is_full = |all: &OfTenant| {
             let own = all.get(&stored.key);
             !own.is_some_and(|own| own.contains_key(&stored.name))
@@ -191,7 +201,7 @@ impl Secrets {
     }
 
     pub(crate) async fn remove(&self, tenant: &str, name: &str, key: &str) -> Result<bool, CallError> {
-        let _turn = self.replicas.turn(CHANGE_TURN).await?;
+        let _turn = self.replicas.lock(ACCESS_LOCK).await?;
         // First in memory, so that a failing disk cannot keep a leaked secret in use.
         self.forget(tenant, name, key);
         // No such secret was ever stored, and the name may be too long for a message.

@@ -46,7 +46,7 @@ fn cgroup_limit(mount: &Path, membership: &str) -> Option<u64> {
 
 /// By default glibc keeps freed buffers of up to 32 MiB in a heap for each thread, and reserves 64 MiB
 /// of address space for each heap. The process could then hold many times its budget.
-pub(crate) fn tame_allocator() {
+pub(crate) fn limit_allocator_cache() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: `mallopt` takes no pointers, and locks the allocator while it changes a setting.
     unsafe {

@@ -45,8 +45,7 @@ impl Keys {
                 Some(Err(cause)) if cause.kind() != io::ErrorKind::NotFound => return Err(cause.into()),
                 _ => {
                     let file = KeyFile::new()?;
-                    path.map(|path| replace_file(path, &serde_json::to_string(&file)?, 0o600))
-                        .transpose()?;
+                    path.map(|path| replace_file(path, &serde_json::to_string(&file)?, 0o600)).transpose()?;
                     file
                 }
             };

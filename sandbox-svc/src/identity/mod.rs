@@ -36,7 +36,8 @@ impl Identity {
             [(TOKEN, new_token(), 0o600), (INSTANCE, format!("{:.12}", new_id()), 0o644)]
         {
             if !self.0.join(name).exists() {
-                replace_file(&self.0.join(name), &format!("{content}\n"), mode).map_err(self.unusable(name))?;
+                replace_file(&self.0.join(name), &format!("{content}\n"), mode)
+                    .map_err(self.unusable(name))?;
             }
         }
         if self.token()?.len() < MIN_TOKEN_BYTES {
@@ -54,7 +55,8 @@ impl Identity {
         for name in [TOKEN, INSTANCE, KEYS] {
             let content = source.read(name)?;
             if !self.0.join(name).exists() {
-                replace_file(&self.0.join(name), &format!("{content}\n"), 0o600).map_err(self.unusable(name))?;
+                replace_file(&self.0.join(name), &format!("{content}\n"), 0o600)
+                    .map_err(self.unusable(name))?;
             } else if self.read(name)? != content {
                 return Err(Error(format!(
                     "{} differs from the one in {}; name an empty folder as `identity_dir`",

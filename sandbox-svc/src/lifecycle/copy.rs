@@ -5,31 +5,26 @@ use std::sync::Arc;
 
 use berth_proto::v1::Cause;
 
-use super::{Sandboxes, Target, Use, driver::{Driver, Request}};
-use crate::domain::{CallError, Details, State};
+use super::{
+    Purpose, Sandboxes, Target,
+    driver::{Driver, Request},
+};
+use crate::domain::{CallError, Transition};
 
 impl Sandboxes {
     /// For a caller whose copy has ended. A timer does the same a moment later, if this fails.
-    pub(crate) async fn rest_again(self: &Arc<Self>, target: &Target) {
+    pub(crate) async fn undo_wake_for_copy(self: &Arc<Self>, target: &Target) {
         let _ = self.ask(&target.owner, Request::Rest).await;
     }
 }
 
-/// Changes the details of a sandbox that is being woken for this purpose.
-pub(super) fn note_wake(details: &mut Details, from: State, purpose: Use) {
-    if purpose == Use::Copy {
-        details.stop_after_copy |= from == State::Stopped;
-    } else {
-        (details.idle_since, details.stop_after_copy) = (None, false);
-    }
-}
-
 impl Driver {
-    pub(super) async fn rest_again(&mut self) -> Result<(), CallError> {
+    pub(super) async fn undo_wake_for_copy(&mut self) -> Result<(), CallError> {
         let Some(record) = self.settled().await?.filter(|record| record.is_awake_only_for_copy()) else {
             return Ok(());
         };
-        let state = if record.details.stop_after_copy { State::Stopping } else { State::Paused };
-        self.go_idle(state, Cause::Idle, self.idle_since(&record)).await
+        let step =
+            if record.details.stop_after_copy { Transition::Stop(Cause::Idle) } else { Transition::Pause };
+        self.go_idle(step, self.idle_since(&record)).await
     }
 }

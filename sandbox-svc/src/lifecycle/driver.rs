@@ -1,15 +1,4 @@
-//! The one task that changes a sandbox's state.
-//!
-//! ```text
-//! Creating ──▶ Running ◀──▶ Paused
-//!     │         ▲ ▲ │         │
-//!     │         │ │ ├─────────┴──▶ Stopping ──▶ Stopped ──▶ Starting ─┐
-//!     │         │ │ ▼                 ▲                        │      │
-//!     │         │ Restoring ──────────┴──────── failed ────────┘      │
-//!     │ failed  └─────────────────────────────────────────────────────┘
-//!     ▼
-//! Destroying (also from any other state) ──▶ no row
-//! ```
+//! The one task that changes a sandbox's state. [`Transition`] lists the changes.
 //!
 //! Each step is stored before the runtime is called, and every runtime call is safe to repeat. So
 //! after a crash or a failure, `settle` finishes or undoes whatever the stored state says was begun.
@@ -24,24 +13,36 @@ use futures_util::future::OptionFuture;
 use tokio::sync::{mpsc, oneshot};
 use tracing::{Instrument, Span, info, info_span, warn};
 
-use super::{Change, Lease, Sandboxes, Seed, Target, Use, Wish, loss::is_loss, rest::Clocks, slot::Slot};
-use crate::{domain::{CallError, Label, Owner, Record, State}, link::Link, lock, replicas::{Message, Turn}, runtime::Condition, sleep_until, store::Saved};
+use super::{
+    Change, FileSource, Lease, Purpose, SandboxSpec, Sandboxes, Target, loss::is_loss, slot::Slot,
+    timers::Clocks,
+};
+use crate::clock;
+use crate::{
+    clock::sleep_until,
+    domain::{CallError, Label, Owner, Record, State, Transition},
+    link::Link,
+    lock,
+    replicas::{Message, NamedLock},
+    runtime::GuestState,
+    store::Saved,
+};
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const SLOWEST_RETRY: Duration = Duration::from_secs(5);
 /// Long enough for another replica to finish pausing the sandbox.
-const EVICT_TURN_PATIENCE: Duration = Duration::from_secs(5);
+const EVICT_LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Reply<T> = oneshot::Sender<Result<T, CallError>>;
 
 pub(super) enum Request {
-    Acquire(Box<Wish>, Reply<(Record, bool)>),
-    Connect(Target, Use, Reply<Lease>),
+    Acquire(Box<SandboxSpec>, Reply<(Record, bool)>),
+    Connect(Target, Purpose, Reply<Lease>),
     Follow(Target, Reply<Option<Lease>>),
     Stop(Target, Reply<Record>),
     Destroy(Target, Reply<()>),
     Change(Target, Change, Reply<Record>),
-    Restore(Target, Seed, String, Reply<Record>),
+    Restore(Target, FileSource, String, Reply<Record>),
     Reset(Target, Reply<(Record, bool)>),
     /// Go back to the state that it was woken from for a copy.
     Rest(Reply<()>),
@@ -127,7 +128,7 @@ pub(super) async fn drive(
         }
         let (request, parent) = tokio::select! {
             biased;
-            () = shared.closing.cancelled() => return drop(driver.slot.withdraw()),
+            () = shared.tasks.closing().cancelled() => return drop(driver.slot.withdraw()),
             Some((request, span)) = requests.recv() => (Some(request), span),
             Some(()) = OptionFuture::from(link.as_ref().map(Link::closed)) => (None, Span::none()),
             () = sleep_until(due) => (None, Span::none()),
@@ -146,11 +147,11 @@ impl Driver {
             // With no turn, so a failure can wait until the next step, which reads the record anyway.
             return drop(self.load().await);
         }
-        let _turn = match self.turn(matches!(request, Some(Request::Evict(..)))).await {
+        let _turn = match self.lock_sandbox(matches!(request, Some(Request::Evict(..)))).await {
             Ok(turn) => turn,
             Err(error) => {
                 self.drop_cut_link();
-                self.retry = Some((SystemTime::now() + FIRST_RETRY, FIRST_RETRY));
+                self.retry = Some((clock::now() + FIRST_RETRY, FIRST_RETRY));
                 return request.into_iter().for_each(|request| request.refuse(error.clone()));
             }
         };
@@ -159,8 +160,8 @@ impl Driver {
             // Or the callers who gave up on a full cluster would queue for hours.
             Some(Request::Acquire(_, reply)) if self.is_failing && reply.is_closed() => {}
             Some(Request::Connect(.., reply)) if self.is_failing && reply.is_closed() => {}
-            Some(Request::Acquire(wish, reply)) => {
-                let acquired = self.acquire(*wish).await;
+            Some(Request::Acquire(spec, reply)) => {
+                let acquired = self.acquire(*spec).await;
                 self.is_failing = acquired.is_err();
                 answer(reply, acquired);
             }
@@ -177,7 +178,7 @@ impl Driver {
                 answer(reply, self.restore(&target, seed, id).await)
             }
             Some(Request::Reset(target, reply)) => answer(reply, self.reset(&target).await),
-            Some(Request::Rest(reply)) => answer(reply, self.rest_again().await),
+            Some(Request::Rest(reply)) => answer(reply, self.undo_wake_for_copy().await),
             Some(Request::Evict(idle, reply)) => answer(reply, self.evict(idle).await),
             Some(Request::Check(reply)) => {
                 self.attend(true).await;
@@ -190,7 +191,7 @@ impl Driver {
 
     /// Whatever is half done while this is held was left by a replica that failed or has gone.
     /// Whoever evicts holds a turn already, so two that waited for each other would wait for ever.
-    async fn turn(&self, to_evict: bool) -> Result<Turn, CallError> {
+    async fn lock_sandbox(&self, to_evict: bool) -> Result<NamedLock, CallError> {
         match self.shared.confirm_instance().await {
             Err(error) if error.reason() == Reason::Unavailable => return Err(error),
             // While the runtime is away nothing in it can be changed, and a renewal must still work.
@@ -199,9 +200,9 @@ impl Driver {
         let (replicas, name) =
             (&self.shared.replicas, format!("sandbox {} {}", self.owner.tenant, self.owner.key));
         if to_evict {
-            replicas.turn_within(&name, EVICT_TURN_PATIENCE).await?.ok_or_else(raced)
+            replicas.lock_within(&name, EVICT_LOCK_TIMEOUT).await?.ok_or_else(raced)
         } else {
-            replicas.turn(&name).await
+            replicas.lock(&name).await
         }
     }
 
@@ -234,7 +235,7 @@ impl Driver {
                 warn!("{}", error.message());
             }
             let wait = wait.unwrap_or(FIRST_RETRY);
-            (SystemTime::now() + wait, wait)
+            (clock::now() + wait, wait)
         });
     }
 
@@ -242,11 +243,11 @@ impl Driver {
     async fn compare(&mut self) -> Result<(), CallError> {
         let Record { unit, state, awake, .. } = self.current()?;
         let runtime = &self.shared.runtime;
-        match (state, runtime.condition(&unit).await?) {
-            (_, Condition::Stopped) if awake => self.died().await?,
-            (State::Running, Condition::Paused) => runtime.set_paused(&unit, false).await?,
-            (State::Paused, Condition::Running) => runtime.set_paused(&unit, true).await?,
-            (State::Stopped, Condition::Running | Condition::Paused) => runtime.stop(&unit).await?,
+        match (state, runtime.guest_state(&unit).await?) {
+            (_, GuestState::Stopped) if awake => self.died().await?,
+            (State::Running, GuestState::Paused) => runtime.set_paused(&unit, false).await?,
+            (State::Paused, GuestState::Running) => runtime.set_paused(&unit, true).await?,
+            (State::Stopped, GuestState::Running | GuestState::Paused) => runtime.stop(&unit).await?,
             _ => {}
         }
         if self.record.as_ref().is_none_or(|record| record.state != State::Stopped) {
@@ -256,31 +257,30 @@ impl Driver {
     }
 
     pub(super) async fn died(&mut self) -> Result<(), CallError> {
-        let mut record = Record { state: State::Stopping, cause: Cause::Died, ..self.current()? };
-        record.details.stop_detail = self.shared.runtime.cause_of_death(&record.unit).await;
-        warn!(cause = record.details.stop_detail, "the guest has died; the next call restarts it");
-        // Calls that it cut are to be repeated, so the link is not retired.
+        let detail = self.shared.runtime.exit_cause(&self.current()?.unit).await;
+        warn!(cause = detail, "the guest has died; the next call restarts it");
+        // The calls that its death cut are to be repeated, so the link is closed and not retired.
         self.take_link().inspect(Link::close);
-        self.save(record).await?;
+        self.apply(Transition::Die { detail }).await?;
         self.settle().await.map(drop)
     }
 
-    async fn acquire(&mut self, mut wish: Wish) -> Result<(Record, bool), CallError> {
+    async fn acquire(&mut self, mut spec: SandboxSpec) -> Result<(Record, bool), CallError> {
         let found = self.settled().await?;
         match &found {
             Some(record) => {
-                wish.accepts(record)?;
-                if wish.narrows(record) {
-                    let change = Change::Allow { rules: wish.allow, may_widen: true };
+                spec.accepts(record)?;
+                if spec.narrows(record) {
+                    let change = Change::Allow { rules: spec.allow, may_widen: true };
                     self.change(&Target::exactly(record), change).await?;
                 }
             }
-            None => match wish.audit.take() {
-                Some((audit, entry)) => audit.begin(entry)?.end_with(self.create(wish).await)?,
-                None => self.create(wish).await?,
+            None => match spec.audit.take() {
+                Some((audit, entry)) => audit.begin(entry)?.end_with(self.create(spec).await)?,
+                None => self.create(spec).await?,
             },
         }
-        match self.wake(Use::Work).await {
+        match self.wake(Purpose::Work).await {
             Ok(lease) => Ok((lease.record().clone(), found.is_none())),
             // The caller needs the sandbox in order to restore or reset it.
             Err(error) if is_loss(&error) => Ok((self.current()?, false)),
@@ -288,7 +288,7 @@ impl Driver {
         }
     }
 
-    async fn connect(&mut self, target: &Target, purpose: Use) -> Result<Lease, CallError> {
+    async fn connect(&mut self, target: &Target, purpose: Purpose) -> Result<Lease, CallError> {
         target.pick(self.settled().await?)?;
         self.wake(purpose).await
     }
@@ -297,7 +297,7 @@ impl Driver {
         if target.pick(self.settled().await?)?.state != State::Running || !self.relink().await? {
             return Ok(None);
         }
-        self.slot.lease(Use::Follow, |_| true).map(Some).ok_or_else(raced)
+        self.slot.lease(Purpose::Follow, |_| true).map(Some).ok_or_else(raced)
     }
 
     async fn running_link(&mut self) -> Result<Option<Link>, CallError> {
@@ -309,14 +309,14 @@ impl Driver {
     async fn stop(&mut self, target: &Target) -> Result<Record, CallError> {
         match target.pick(self.settled().await?)? {
             record if record.state == State::Stopped => Ok(record),
-            _ => target.pick(self.end(State::Stopping, Cause::Requested).await?),
+            _ => target.pick(self.end(Transition::Stop(Cause::Requested)).await?),
         }
     }
 
     async fn destroy(&mut self, target: &Target) -> Result<(), CallError> {
         self.load().await?;
         target.pick(self.record.clone())?;
-        self.end(State::Destroying, Cause::Requested).await.map(drop)
+        self.end(Transition::Destroy(Cause::Requested)).await.map(drop)
     }
 
     async fn change(&mut self, target: &Target, change: Change) -> Result<Record, CallError> {
@@ -333,12 +333,12 @@ impl Driver {
         };
         self.slot.update(record.clone(), shared.policy(&record));
         if sets_hosts {
-            self.write_keepsake().await.map_err(|cause| {
+            self.write_recovery_metadata().await.map_err(|cause| {
                 let message = format!(
                     "the new list holds, but `berth recover` would not know of it, so set it again: {}",
                     cause.message()
                 );
-                CallError::new(reason_of(&cause).unwrap_or(Reason::Unavailable), message)
+                CallError::new(cause.reason(), message)
             })?;
         } else if let Some(link) = self.slot.link().filter(|_| sets_labels) {
             // Only for recovery, and every new link says it again.
@@ -348,8 +348,8 @@ impl Driver {
     }
 
     /// Records a stop or a destroy, and carries it out.
-    pub(super) async fn end(&mut self, state: State, cause: Cause) -> Result<Option<Record>, CallError> {
-        self.enter(state, cause).await?;
+    pub(super) async fn end(&mut self, transition: Transition) -> Result<Option<Record>, CallError> {
+        self.apply(transition).await?;
         self.settle().await
     }
 
@@ -368,7 +368,7 @@ impl Driver {
             .as_ref()
             .is_some_and(|record| self.shared.has_expired(record) && record.state != State::Destroying)
         {
-            self.enter(State::Destroying, Cause::Expired).await?;
+            self.apply(Transition::Destroy(Cause::Expired)).await?;
         }
         match self.settle().await? {
             Some(record) if !self.shared.has_keeper(&record) && self.shared.needs_keeper(&record) => {
@@ -380,27 +380,19 @@ impl Driver {
 
     /// Goes on until the sandbox is running, paused, stopped or gone.
     pub(super) async fn settle(&mut self) -> Result<Option<Record>, CallError> {
-        while let Some(mut record) = self.record.clone() {
+        while let Some(record) = self.record.clone() {
             match record.state {
                 State::Running | State::Paused | State::Stopped => break,
                 // No caller was ever told of it, so it holds nothing.
-                State::Creating => drop(self.enter(State::Destroying, Cause::Failed).await?),
-                State::Starting | State::Restoring => drop(self.enter(State::Stopping, Cause::Failed).await?),
+                State::Creating => drop(self.apply(Transition::Destroy(Cause::Failed)).await?),
+                State::Starting | State::Restoring => {
+                    drop(self.apply(Transition::Stop(Cause::Failed)).await?)
+                }
                 State::Stopping => {
                     self.last_look().await;
                     let _open_for_last_replies = self.take_link().inspect(Link::retire);
                     self.shared.runtime.stop(&record.unit).await?;
-                    (record.state, record.awake) = (State::Stopped, false);
-                    // A start for a copy, or one that found the storage still lost, ended no process.
-                    if !std::mem::take(&mut record.details.stop_after_copy) && !record.details.storage_lost {
-                        (record.details.stopped_at, record.details.stop_cause) =
-                            (Some(SystemTime::now()), record.cause.into());
-                        if record.cause != Cause::Died {
-                            record.details.stop_detail.clear();
-                        }
-                    }
-                    record.details.idle_since.get_or_insert_with(SystemTime::now);
-                    self.save(record).await?;
+                    self.apply(Transition::Stopped).await?;
                 }
                 State::Destroying => {
                     self.last_look().await;
@@ -420,10 +412,17 @@ impl Driver {
         self.record.clone().ok_or_else(raced)
     }
 
-    pub(super) async fn enter(&mut self, state: State, cause: Cause) -> Result<Record, CallError> {
-        self.save(Record { state, cause, ..self.current()? }).await
+    /// The record as it would be after `transition`. Nothing is stored yet.
+    pub(super) fn next(&self, transition: Transition) -> Result<Record, CallError> {
+        self.current()?.after(transition, clock::now())
     }
 
+    /// Checks a transition and stores its result.
+    pub(super) async fn apply(&mut self, transition: Transition) -> Result<Record, CallError> {
+        self.save(self.next(transition)?).await
+    }
+
+    /// Stores a record. If its state differs from the stored one, it must come from a [`Transition`].
     pub(super) async fn save(&mut self, record: Record) -> Result<Record, CallError> {
         match self.shared.store.save(self.record.as_ref(), &self.signed(record), None).await? {
             Saved::Done(saved) => Ok(self.note_saved(*saved).await),

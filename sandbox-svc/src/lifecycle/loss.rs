@@ -1,11 +1,19 @@
 //! A sandbox that had storage and has lost it stays stopped, and says so to every call, until it is
 //! restored or reset. Each call looks again, so storage that was only out of reach is used once it is back.
 
-use berth_proto::{guest::HelloRequest, v1::{Cause, DiskLimit, Reason}};
+use berth_proto::{
+    guest::HelloRequest,
+    v1::{Cause, DiskLimit, Reason},
+};
 use tracing::error;
 
-use super::{Target, Use, driver::Driver};
-use crate::{config::Template, domain::{CallError, Record, State}, link::Link, runtime::RuntimeError};
+use super::{Purpose, Target, driver::Driver};
+use crate::{
+    config::Template,
+    domain::{CallError, Record, State, Transition},
+    link::Link,
+    runtime::RuntimeError,
+};
 
 pub(super) fn is_loss(status: &CallError) -> bool {
     error.reason() == Reason::StorageLost
@@ -13,10 +21,14 @@ pub(super) fn is_loss(status: &CallError) -> bool {
 
 impl Driver {
     /// Starts the guest on the storage that the sandbox had.
-    pub(super) async fn resume_unit(&self, record: &mut Record, template: &Template) -> Result<Link, CallError> {
+    pub(super) async fn resume_unit(
+        &self,
+        record: &mut Record,
+        template: &Template,
+    ) -> Result<Link, CallError> {
         let shared = &self.shared;
         let tenant = shared.access.tenant(&self.owner.tenant)?;
-        let _turn = shared.queue.turn(Some(&tenant)).await;
+        let _turn = shared.queue.start_permit(Some(&tenant)).await;
         record.details.hard_disk = shared.runtime.resume(&record.unit, template).await? == DiskLimit::Hard;
         // The runtime cannot tell a volume that was emptied, or made again under its old name.
         let link = shared.open_link(&record.unit, HelloRequest::default()).await?;
@@ -44,14 +56,12 @@ impl Driver {
             return failure;
         }
         let how = failure.message();
-        if let Some(mut record) = self.record.clone().filter(|record| record.state == State::Stopped)
+        if let Some(record) = self.record.clone().filter(|record| record.state == State::Stopped)
             && !record.details.storage_lost
         {
             error!(id = record.id, "the sandbox has lost its storage: {how}");
-            (record.cause, record.details.stop_cause) = (Cause::StorageLost, Cause::StorageLost.into());
-            (record.details.storage_lost, record.details.stop_detail) = (true, how.into());
             // If this fails, the next call finds the loss again.
-            let _ = self.save(record).await;
+            let _ = self.apply(Transition::LoseStorage { detail: how.into() }).await;
         }
         let message = format!(
             "the sandbox of key {:?} has lost its storage: {how}. Bring back a snapshot with \
@@ -69,7 +79,7 @@ impl Driver {
             return Ok((record, false));
         }
         // Storage that has come back must not be thrown away.
-        match self.wake(Use::Work).await {
+        match self.wake(Purpose::Work).await {
             Ok(lease) => Ok((lease.record().clone(), false)),
             Err(error) if is_loss(&error) => {
                 self.replace_unit(None, Cause::Reset, None, String::new()).await?;

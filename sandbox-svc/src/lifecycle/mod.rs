@@ -2,21 +2,23 @@
 //! so a caller who hangs up leaves nothing half made. A call to a running sandbox takes its link
 //! from the slot, and touches neither the driver, the store nor the engine.
 
+mod admission;
 mod copy;
 mod driver;
-mod keepsake;
+mod hosts;
 mod loss;
-mod narrow;
+mod metadata;
 mod pool;
 mod reconcile;
 mod recover;
-mod rest;
+mod replicas;
 mod restore;
-mod room;
-mod sharing;
 mod slot;
+mod spec;
+#[cfg(test)]
+mod tests;
+mod timers;
 mod wake;
-mod wish;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -26,104 +28,136 @@ use std::{
 
 use berth_proto::v1::Reason;
 use tokio::sync::{mpsc, oneshot};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{Span, warn};
 
-use self::{driver::Request, pool::Pool, room::Queue, slot::Slot};
+use self::{admission::Queue, driver::Request, pool::Pool, slot::Slot};
 pub(crate) use self::{
-    slot::{Lease, Use, Used},
-    wish::{Change, Seed, Target, Wish},
+    slot::{Activity, Lease, Purpose},
+    spec::{Change, FileSource, SandboxSpec, Target},
 };
-use crate::{Error, access::Access, audit::Audit, config::{Config, Template}, domain::{CallError, Owner, Record}, egress::Network, instance_lock::InstanceLock, lock, metrics::Metrics, replicas::Replicas, runtime::Runtime, store::Store};
+use crate::clock;
+use crate::{
+    Error,
+    access::Access,
+    audit::Audit,
+    config::{Config, Template},
+    domain::{CallError, Owner, Record},
+    egress::Egress,
+    instance_lock::InstanceLock,
+    lock,
+    metrics::Metrics,
+    replicas::Replicas,
+    runtime::Runtime,
+    store::Store,
+    tasks::Tasks,
+};
 
 const USUAL_DOWNTIME: Duration = Duration::from_mins(10);
 
-pub(crate) struct Sandboxes {
-    pub(crate) config: Config,
+/// The parts of the service that the lifecycle works with.
+pub(crate) struct Dependencies {
+    pub(crate) config: Arc<Config>,
     pub(crate) store: Store,
     pub(crate) replicas: Arc<Replicas>,
-    pub(crate) runtime: Box<dyn Runtime>,
-    pub(crate) access: Access,
-    pub(crate) network: Arc<Network>,
-    pub(crate) metrics: Metrics,
-    pub(crate) pool: Pool,
-    pub(crate) closing: CancellationToken,
-    /// A throwaway service has none, since it touches only what it has made itself.
-    instance_lock: Option<InstanceLock>,
+    pub(crate) runtime: Arc<dyn Runtime>,
+    pub(crate) access: Arc<Access>,
+    pub(crate) egress: Arc<Egress>,
+    pub(crate) audit: Arc<Audit>,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) tasks: Tasks,
+    pub(crate) instance_lock: Option<InstanceLock>,
+}
+
+/// All the sandboxes of the service: their drivers, the warm pool and the queue for starts.
+pub(crate) struct Sandboxes {
+    config: Arc<Config>,
+    store: Store,
+    replicas: Arc<Replicas>,
+    runtime: Arc<dyn Runtime>,
+    access: Arc<Access>,
+    egress: Arc<Egress>,
     audit: Arc<Audit>,
-    /// Only the sandboxes that have a driver: those awake, or with work to do.
+    metrics: Arc<Metrics>,
+    tasks: Tasks,
+    /// A throwaway service has no such lock, since it touches only what it has made itself.
+    instance_lock: Option<InstanceLock>,
+    /// Only the sandboxes that have a driver are here: those that are awake, or have work to do.
     slots: Mutex<HashMap<Owner, Arc<Slot>>>,
+    pool: Pool,
     queue: Queue,
-    /// No timer destroys a sandbox before this.
+    /// No timer destroys a sandbox before this time.
     hold_until: SystemTime,
-    /// Units that the store does not know. Locked, with a turn, while any of them is looked at.
+    /// The units that the store does not know. The mutex is held while any of them is examined.
     unknown: tokio::sync::Mutex<BTreeSet<String>>,
-    tasks: TaskTracker,
 }
 
 impl Sandboxes {
-    #[allow(clippy::too_many_arguments, reason = "these are the parts of the service")]
-    pub(crate) async fn new(
-        config: Config,
-        store: Store,
-        replicas: Arc<Replicas>,
-        runtime: Box<dyn Runtime>,
-        instance_lock: Option<InstanceLock>,
-        access: Access,
-        network: Arc<Network>,
-        audit: Arc<Audit>,
-    ) -> Result<Arc<Self>, CallError> {
-        let hold_until = store.allow_for_silence(config.reconcile_every + USUAL_DOWNTIME).await?;
-        if hold_until > SystemTime::now() {
-            let until = humantime::format_rfc3339_seconds(hold_until);
-            warn!(
-                "the database is a copy or was out of use for long, so it may be out of date; no lifetime or idle time destroys a sandbox before {until}"
-            );
-        }
-        let (pool, closing, slots, unknown, tasks) = Default::default();
-        let (metrics, queue) = (Metrics::new(), Queue::new(runtime.starts_at_once()));
-        Ok(Arc::new(Self {
+    pub(crate) async fn new(dependencies: Dependencies) -> Result<Arc<Self>, CallError> {
+        let Dependencies {
             config,
             store,
             replicas,
             runtime,
             access,
-            network,
-            metrics,
-            pool,
-            closing,
-            instance_lock,
+            egress,
             audit,
-            slots,
-            queue,
-            hold_until,
-            unknown,
+            metrics,
             tasks,
+            instance_lock,
+        } = dependencies;
+        let hold_until =
+            store.postpone_deletion_after_downtime(config.reconcile_every + USUAL_DOWNTIME).await?;
+        if hold_until > clock::now() {
+            let until = humantime::format_rfc3339_seconds(hold_until);
+            warn!(
+                "the database is a copy or was out of use for long, so it may be out of date; no lifetime or idle time destroys a sandbox before {until}"
+            );
+        }
+        Ok(Arc::new(Self {
+            queue: Queue::new(runtime.starts_at_once()),
+            slots: Mutex::default(),
+            pool: Pool::default(),
+            unknown: Default::default(),
+            hold_until,
+            config,
+            store,
+            replicas,
+            runtime,
+            access,
+            egress,
+            audit,
+            metrics,
+            tasks,
+            instance_lock,
         }))
     }
 
-    /// Runs `work` until it ends or the service does.
-    pub(crate) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.tasks.spawn(self.closing.clone().run_until_cancelled_owned(work));
+    /// How many warm sandboxes of the template wait for an owner.
+    pub(crate) fn warm_count(&self, template: &str) -> usize {
+        self.pool.ready(template)
     }
 
     /// The owner's sandbox, and whether this call made it. It is running, unless its storage is lost.
     pub(crate) async fn acquire(
         self: &Arc<Self>,
         owner: Owner,
-        wish: Wish,
+        spec: SandboxSpec,
     ) -> Result<(Record, bool), CallError> {
         let target = Target { owner, id: None };
-        match self.linked(&target, Use::Work) {
-            Some(lease) if !wish.narrows(lease.record()) => {
-                wish.accepts(lease.record()).map(|()| (lease.record().clone(), false))
+        match self.linked(&target, Purpose::Work) {
+            Some(lease) if !spec.narrows(lease.record()) => {
+                spec.accepts(lease.record()).map(|()| (lease.record().clone(), false))
             }
-            _ => self.ask(&target.owner, |reply| Request::Acquire(Box::new(wish), reply)).await,
+            _ => self.ask(&target.owner, |reply| Request::Acquire(Box::new(spec), reply)).await,
         }
     }
 
     /// A link to the sandbox, which is woken if need be.
-    pub(crate) async fn lease(self: &Arc<Self>, target: &Target, purpose: Use) -> Result<Lease, CallError> {
+    pub(crate) async fn lease(
+        self: &Arc<Self>,
+        target: &Target,
+        purpose: Purpose,
+    ) -> Result<Lease, CallError> {
         match self.linked(target, purpose) {
             Some(lease) => Ok(lease),
             None => self.ask(&target.owner, |reply| Request::Connect(target.clone(), purpose, reply)).await,
@@ -132,7 +166,7 @@ impl Sandboxes {
 
     /// A link to the sandbox if it is running.
     pub(crate) async fn follow(self: &Arc<Self>, target: &Target) -> Result<Option<Lease>, CallError> {
-        match self.linked(target, Use::Follow) {
+        match self.linked(target, Purpose::Follow) {
             Some(lease) => Ok(Some(lease)),
             None => self.ask(&target.owner, |reply| Request::Follow(target.clone(), reply)).await,
         }
@@ -146,14 +180,18 @@ impl Sandboxes {
         self.ask(&target.owner.clone(), |reply| Request::Destroy(target, reply)).await
     }
 
-    pub(crate) async fn change(self: &Arc<Self>, target: Target, change: Change) -> Result<Record, CallError> {
+    pub(crate) async fn change(
+        self: &Arc<Self>,
+        target: Target,
+        change: Change,
+    ) -> Result<Record, CallError> {
         self.ask(&target.owner.clone(), |reply| Request::Change(target, change, reply)).await
     }
 
     pub(crate) async fn restore(
         self: &Arc<Self>,
         target: Target,
-        seed: Seed,
+        seed: FileSource,
         request_id: String,
     ) -> Result<Record, CallError> {
         self.ask(&target.owner.clone(), |reply| Request::Restore(target, seed, request_id, reply)).await
@@ -181,11 +219,8 @@ impl Sandboxes {
         }
     }
 
-    /// Lets each driver finish the step that it is in. Sandboxes stay as they are; the pool goes.
+    /// Removes the pool and releases the instance, once the drivers have ended. Sandboxes stay as they are.
     pub(crate) async fn shut_down(&self) {
-        self.closing.cancel();
-        self.tasks.close();
-        self.tasks.wait().await;
         if self.confirm_instance().await.is_err() {
             return;
         }
@@ -222,13 +257,13 @@ impl Sandboxes {
     }
 
     fn has_expired(&self, record: &Record) -> bool {
-        record.details.expires_at.is_some_and(|end| end.max(self.hold_until) <= SystemTime::now())
+        record.details.expires_at.is_some_and(|end| end.max(self.hold_until) <= clock::now())
     }
 
-    fn linked(&self, target: &Target, purpose: Use) -> Option<Lease> {
+    fn linked(&self, target: &Target, purpose: Purpose) -> Option<Lease> {
         let slot = lock(&self.slots).get(&target.owner)?.clone();
         // Work must pass through the driver, which starts the idle clock again.
-        let is_ready = |record: &Record| purpose != Use::Work || !record.is_awake_only_for_copy();
+        let is_ready = |record: &Record| purpose != Purpose::Work || !record.is_awake_only_for_copy();
         slot.lease(purpose, |record| target.accepts(record) && !self.has_expired(record) && is_ready(record))
     }
 
@@ -239,9 +274,9 @@ impl Sandboxes {
     ) -> Result<T, CallError> {
         let (reply, replied) = oneshot::channel();
         self.send(owner, request(reply));
-        replied
-            .await
-            .unwrap_or_else(|_| Err(CallError::new(Reason::Unavailable, "the service is shutting down; try again")))
+        replied.await.unwrap_or_else(|_| {
+            Err(CallError::new(Reason::Unavailable, "the service is shutting down; try again"))
+        })
     }
 
     /// Sends under the map's lock, under which a driver also leaves, so no request is stranded.
@@ -250,7 +285,7 @@ impl Sandboxes {
         if slots.get(owner).is_none_or(|slot| slot.requests.is_closed()) {
             let (requests, received) = mpsc::unbounded_channel();
             let slot = Arc::new(Slot::new(requests));
-            self.tasks.spawn(driver::drive(self.clone(), owner.clone(), slot.clone(), received));
+            self.tasks.spawn_uncancelled(driver::drive(self.clone(), owner.clone(), slot.clone(), received));
             slots.insert(owner.clone(), slot);
         }
         let _ = slots[owner].requests.send((request, Span::current()));

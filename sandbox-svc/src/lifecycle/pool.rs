@@ -16,7 +16,9 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::Sandboxes;
-use crate::{config::Template, domain::CallError, link::Link, lock, new_id, replicas::Message, runtime::Condition};
+use crate::{
+    config::Template, domain::CallError, link::Link, lock, new_id, replicas::Message, runtime::GuestState,
+};
 
 /// How soon a rebuilt image, a dead spare or free room is noticed.
 const CHECK_EVERY: Duration = Duration::from_secs(2);
@@ -25,7 +27,7 @@ const CHECK_EVERY: Duration = Duration::from_secs(2);
 const REFILL_DELAY: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
-pub(crate) struct Pool {
+pub(super) struct Pool {
     /// By template.
     ready: Mutex<HashMap<String, VecDeque<Spare>>>,
     taken: watch::Sender<()>,
@@ -41,7 +43,7 @@ pub(super) struct Spare {
 }
 
 impl Pool {
-    pub(crate) fn ready(&self, template: &str) -> usize {
+    pub(super) fn ready(&self, template: &str) -> usize {
         lock(&self.ready).get(template).map_or(0, VecDeque::len)
     }
 
@@ -67,13 +69,13 @@ impl Sandboxes {
     pub(super) fn keep_pools_filled(self: &Arc<Self>) {
         for (name, _) in self.config.templates.iter().filter(|(_, template)| template.warm > 0) {
             // Not cancelled at shutdown, so that no half-made spare is left.
-            self.tasks.spawn(self.clone().keep_pool_filled(name.clone()));
+            self.tasks.spawn_uncancelled(self.clone().keep_pool_filled(name.clone()));
         }
     }
 
     async fn keep_pool_filled(self: Arc<Self>, name: String) {
         let (mut taken, mut failures) = (self.pool.taken.subscribe(), 0);
-        while !self.closing.is_cancelled() {
+        while !self.tasks.closing().is_cancelled() {
             match self.tend_pool(&name, &self.config.templates[&name]).await {
                 Ok(true) => continue,
                 Ok(false) => failures = 0,
@@ -90,7 +92,7 @@ impl Sandboxes {
                     let _ = timeout(CHECK_EVERY, lull).await;
                 }
             };
-            self.closing.run_until_cancelled(rest).await;
+            self.tasks.closing().run_until_cancelled(rest).await;
         }
     }
 
@@ -117,7 +119,7 @@ impl Sandboxes {
             return Ok(false);
         }
         let started = async {
-            let _turn = self.queue.turn(None).await;
+            let _turn = self.queue.start_permit(None).await;
             self.runtime.start(&unit, template).await?;
             self.open_link(&unit, HelloRequest::default()).await
         };
@@ -133,8 +135,8 @@ impl Sandboxes {
 
     /// For a spare whose claim was refused. After any other failure the claim may have been stored.
     pub(super) async fn put_back(&self, template: &str, spare: Option<Spare>, failure: &CallError) {
-        match (spare, reason_of(failure)) {
-            (Some(spare), Some(Reason::QuotaExceeded | Reason::HostFull)) => self.pool.add(template, spare),
+        match (spare, failure.reason()) {
+            (Some(spare), Reason::QuotaExceeded | Reason::HostFull) => self.pool.add(template, spare),
             (Some(spare), _) => self.discard(&spare.unit).await,
             (None, _) => {}
         }
@@ -166,7 +168,7 @@ impl Sandboxes {
     /// Removes the pool of a replica that has gone.
     pub(crate) async fn inherit_pool(self: &Arc<Self>, replica: i64) -> Result<(), CallError> {
         let units = self.store.inherit_spares(replica, self.replicas.id).await?;
-        self.spawn(self.clone().clear_inherited(units));
+        self.tasks.spawn(self.clone().clear_inherited(units));
         Ok(())
     }
 
@@ -187,9 +189,9 @@ impl Sandboxes {
 
     async fn clear_one(&self, unit: &str) -> Result<(), CallError> {
         let _in_flux = self.pool.in_flux.read().await;
-        let is_there = self.runtime.condition(unit).await? != Condition::Stopped
+        let is_there = self.runtime.guest_state(unit).await? != GuestState::Stopped
             || self.runtime.stored().await?.units.contains(unit);
-        if is_there && !self.question(unit).await?.pristine {
+        if is_there && !self.read_owner(unit).await?.pristine {
             return Ok(self.store.forget_spare(unit).await?);
         }
         self.discard(unit).await;

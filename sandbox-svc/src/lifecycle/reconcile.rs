@@ -11,7 +11,13 @@ use futures_util::{StreamExt, stream};
 use tracing::{info, warn};
 
 use super::{Sandboxes, driver::Request, recover::UNKNOWN};
-use crate::{domain::{CallError, Owner, State}, lock, runtime::Condition, store::Holder};
+use crate::clock;
+use crate::{
+    domain::{CallError, Owner, State},
+    lock,
+    runtime::GuestState,
+    store::Holder,
+};
 
 /// Far longer than the engine can take over a call that outlived the service which made it.
 const REMEMBER_RETIRED: Duration = Duration::from_hours(1);
@@ -21,18 +27,18 @@ const STORAGE_EVERY: u32 = 10;
 impl Sandboxes {
     pub(crate) fn start_background_work(self: &Arc<Self>) {
         let own = self.clone();
-        self.spawn(async move {
+        self.tasks.spawn(async move {
             if let Some(instance_lock) = &own.instance_lock {
                 instance_lock.defend(&*own.runtime).await;
             }
         });
-        self.spawn(self.clone().keep_reconciling());
+        self.tasks.spawn(self.clone().keep_reconciling());
         self.keep_pools_filled();
     }
 
     /// Gives a driver to this replica's share of the sandboxes whose keeper has gone. That resumes
     /// whatever was left half done.
-    pub(crate) async fn adopt_unkept(self: &Arc<Self>) -> Result<(), CallError> {
+    pub(crate) async fn adopt_orphaned(self: &Arc<Self>) -> Result<(), CallError> {
         let (mut records, live) = (self.store.all_sandboxes().await?, Vec::from_iter(self.replicas.live()));
         records.retain(|record| {
             let share = record.id.bytes().map(usize::from).sum::<usize>() % live.len();
@@ -44,9 +50,9 @@ impl Sandboxes {
             is_own && self.needs_keeper(record)
         });
         let checker = self.clone();
-        self.spawn(
-            async move { checker.check(records.into_iter().map(|record| record.owner).collect()).await },
-        );
+        self.tasks.spawn(async move {
+            checker.check(records.into_iter().map(|record| record.owner).collect()).await
+        });
         Ok(())
     }
 
@@ -97,7 +103,7 @@ impl Sandboxes {
     }
 
     async fn reconcile(self: &Arc<Self>, with_storage: bool) -> Result<(), CallError> {
-        let (_turn, mut unknown) = (self.replicas.turn(UNKNOWN).await?, self.unknown.lock().await);
+        let (_turn, mut unknown) = (self.replicas.lock(UNKNOWN).await?, self.unknown.lock().await);
         let guests = async {
             self.confirm_instance().await?;
             Ok::<_, CallError>(self.runtime.survey().await?)
@@ -111,7 +117,7 @@ impl Sandboxes {
 
         for (unit, holder) in &holders {
             let lacks_storage = with_storage && !stored.contains(unit);
-            match (holder, guests.get(unit).unwrap_or(&Condition::Stopped)) {
+            match (holder, guests.get(unit).unwrap_or(&GuestState::Stopped)) {
                 (Holder::Sandbox(owner, state), condition)
                     if *state != state_of(*condition) || lacks_storage =>
                 {
@@ -133,8 +139,8 @@ impl Sandboxes {
                 if !stored.contains(unit) {
                     info!(unit, "removing an orphan that has no storage");
                     self.runtime.destroy(unit).await?;
-                } else if condition != Condition::Stopped {
-                    self.quieten(unit).await?;
+                } else if condition != GuestState::Stopped {
+                    self.stop_orphan(unit).await?;
                 }
             }
             if stored.iter().any(|unit| !holders.contains_key(unit)) || !unknown.is_empty() {
@@ -157,9 +163,7 @@ impl Sandboxes {
 
     async fn forget_the_old(&self) -> Result<(), CallError> {
         self.store.beat().await?;
-        if let Some(before) =
-            self.config.audit.delete_after.and_then(|age| SystemTime::now().checked_sub(age))
-        {
+        if let Some(before) = self.config.audit.delete_after.and_then(|age| clock::now().checked_sub(age)) {
             self.store.forget_audit(before).await?;
             self.store.forget_events(before).await?;
             self.access.forget_tokens(before).await?;
@@ -168,10 +172,10 @@ impl Sandboxes {
     }
 }
 
-fn state_of(condition: Condition) -> State {
+fn state_of(condition: GuestState) -> State {
     match condition {
-        Condition::Running => State::Running,
-        Condition::Paused => State::Paused,
-        Condition::Stopped => State::Stopped,
+        GuestState::Running => State::Running,
+        GuestState::Paused => State::Paused,
+        GuestState::Stopped => State::Stopped,
     }
 }

@@ -3,20 +3,31 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::SystemTime};
 
-use berth_proto::{guest::{self, HelloRequest, HelloResponse}, limits::KEY_BYTES, v1::{Cause, Reason, RecoverResponse, Recovered}};
+use berth_proto::{
+    guest::{self, HelloRequest, HelloResponse},
+    limits::KEY_BYTES,
+    v1::{Cause, Reason, RecoverResponse, Recovered},
+};
 use futures_util::{StreamExt, stream};
 use tracing::info;
 
-use super::{Sandboxes, driver::Request, keepsake::Keepsake};
-use crate::{config::{MIN_DISK, Template}, domain::{CallError, Details, Owner, Record, State, validate}, new_id, runtime::Condition, store::Saved};
+use super::{Sandboxes, driver::Request, metadata::RecoveryMetadata};
+use crate::clock;
+use crate::{
+    config::{MIN_DISK, Template},
+    domain::{CallError, Details, Owner, Record, State, validate},
+    new_id,
+    runtime::GuestState,
+    store::Saved,
+};
 
 /// The turn for looking at such units.
 pub(super) const UNKNOWN: &str = "unknown units";
 
 impl Sandboxes {
     /// For an unknown unit whose guest runs, outside every quota.
-    pub(super) async fn quieten(&self, unit: &str) -> Result<(), CallError> {
-        if self.question(unit).await.is_ok_and(|answer| answer.pristine) {
+    pub(super) async fn stop_orphan(&self, unit: &str) -> Result<(), CallError> {
+        if self.read_owner(unit).await.is_ok_and(|answer| answer.pristine) {
             info!(unit, "removing an orphan that never had an owner");
             self.runtime.destroy(unit).await?;
         }
@@ -24,17 +35,20 @@ impl Sandboxes {
     }
 
     pub(crate) async fn recover(self: &Arc<Self>, dry_run: bool) -> Result<RecoverResponse, CallError> {
-        let (_turn, mut unknown) = (self.replicas.turn(UNKNOWN).await?, self.unknown.lock().await);
+        let (_turn, mut unknown) = (self.replicas.lock(UNKNOWN).await?, self.unknown.lock().await);
         let stored = self.runtime.stored().await?;
         let holders = self.store.holders().await?;
         *unknown = stored.units.into_iter().filter(|unit| !holders.contains_key(unit)).collect();
         let answers = stream::iter(unknown.clone())
-            .map(|unit: String| async move { (self.question(&unit).await, unit) });
+            .map(|unit: String| async move { (self.read_owner(&unit).await, unit) });
         let mut answers: Vec<_> = answers.buffered(self.runtime.starts_at_once()).collect().await;
         // Of two that claim one key, the newer gets it.
         answers.sort_by_cached_key(|(answer, _)| {
             std::cmp::Reverse(
-                answer.as_ref().ok().and_then(|answer| Keepsake::read(answer.owner.as_ref()?).created_at),
+                answer
+                    .as_ref()
+                    .ok()
+                    .and_then(|answer| RecoveryMetadata::read(answer.owner.as_ref()?).created_at),
             )
         });
         let mut found = Vec::new();
@@ -77,7 +91,7 @@ impl Sandboxes {
     /// Its owner may have been erased while the database did not know of it.
     async fn was_erased(&self, answer: &HelloResponse) -> Result<bool, CallError> {
         let Some(claim) = &answer.owner else { return Ok(false) };
-        let Keepsake { tenant_name, created_at, .. } = Keepsake::read(claim);
+        let RecoveryMetadata { tenant_name, created_at, .. } = RecoveryMetadata::read(claim);
         let made_at = created_at.unwrap_or(SystemTime::UNIX_EPOCH);
         let successor =
             self.access.successor(&claim.tenant, tenant_name.as_ref().unwrap_or(&claim.tenant), made_at);
@@ -90,14 +104,14 @@ impl Sandboxes {
     }
 
     /// Asks the unit's guest whose it is, and leaves it stopped.
-    pub(super) async fn question(&self, unit: &str) -> Result<HelloResponse, CallError> {
+    pub(super) async fn read_owner(&self, unit: &str) -> Result<HelloResponse, CallError> {
         self.confirm_instance().await?;
         let asked = async {
-            let _turn = self.queue.turn(None).await;
-            match self.runtime.condition(unit).await? {
-                Condition::Running => {}
-                Condition::Paused => self.runtime.set_paused(unit, false).await?,
-                Condition::Stopped => self.runtime.revive(unit, &self.any_template().await?).await?,
+            let _turn = self.queue.start_permit(None).await;
+            match self.runtime.guest_state(unit).await? {
+                GuestState::Running => {}
+                GuestState::Paused => self.runtime.set_paused(unit, false).await?,
+                GuestState::Stopped => self.runtime.revive(unit, &self.any_template().await?).await?,
             }
             Ok::<_, CallError>(self.open_link(unit, HelloRequest::default()).await?.greeting().clone())
         };
@@ -127,7 +141,7 @@ impl Sandboxes {
         reported_tenant: &mut String,
         dry_run: bool,
     ) -> Result<String, CallError> {
-        let Keepsake {
+        let RecoveryMetadata {
             mut id,
             tenant_name,
             labels,
@@ -137,7 +151,7 @@ impl Sandboxes {
             granted,
             lowered,
             created_at,
-        } = Keepsake::read(claim);
+        } = RecoveryMetadata::read(claim);
         let (name, made_at) = (
             tenant_name.unwrap_or_else(|| claim.tenant.clone()),
             created_at.unwrap_or(SystemTime::UNIX_EPOCH),
@@ -181,7 +195,7 @@ impl Sandboxes {
                 lowered,
                 limits: template.limits(),
                 created_at,
-                idle_since: Some(SystemTime::now()),
+                idle_since: Some(clock::now()),
                 claimed_key: Some(claim.key.clone()).filter(|key| *key != owner.key),
                 claimed_tenant: Some(claim.tenant.clone()).filter(|tenant| *tenant != owner.tenant),
                 ..Details::default()

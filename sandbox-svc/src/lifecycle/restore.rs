@@ -2,13 +2,20 @@
 //! old files are untouched, so no failure or crash can leave a mixture, and the disk limit need not
 //! have room for both. It works without the old unit, which may be the very thing that is broken.
 
-use std::time::SystemTime;
-
-use berth_proto::{guest::RecallRequest, v1::{Cause, Reason}};
+use berth_proto::{
+    guest::RecallRequest,
+    v1::{Cause, Reason},
+};
 use futures_util::future::OptionFuture;
 
-use super::{Seed, Target, Use, driver::Driver};
-use crate::{audit, domain::{CallError, Record, State}, link::Link, new_id, snapshots::Files};
+use super::{FileSource, Purpose, Target, driver::Driver};
+use crate::{
+    audit,
+    domain::{CallError, Record, State, Transition},
+    link::Link,
+    new_id,
+    snapshots::Files,
+};
 
 /// As many as a guest's ledger holds.
 const REMEMBERED_IDS: u32 = 65_536;
@@ -17,7 +24,7 @@ impl Driver {
     pub(super) async fn restore(
         &mut self,
         target: &Target,
-        seed: Seed,
+        seed: FileSource,
         request_id: String,
     ) -> Result<Record, CallError> {
         let record = target.pick(self.settled().await?)?;
@@ -27,14 +34,16 @@ impl Driver {
         // What can be found wrong beforehand costs the sandbox none of its processes.
         self.shared.runtime.check(&self.template_of(&record)?).await?;
         let files = seed.await?;
-        let old = match self.wake(Use::Work).await {
+        let old = match self.wake(Purpose::Work).await {
             Ok(lease) => Some(lease.link().clone()),
             // A pod whose volume is on a dead node finds no place, which looks like a full host.
-            Err(error) => match reason_of(&error) {
-                Some(Reason::StorageLost | Reason::SandboxFailed | Reason::HostFull) => None,
+            Err(error) => match error.reason() {
+                Reason::StorageLost | Reason::SandboxFailed | Reason::HostFull => None,
                 _ => return Err(error),
             },
         };
+        // A start that failed may not have been undone yet.
+        self.settle().await?;
         self.replace_unit(old, Cause::Restored, Some(files), request_id).await?;
         target.pick(self.record.clone())
     }
@@ -48,8 +57,8 @@ impl Driver {
         request_id: String,
     ) -> Result<(), CallError> {
         let before = self.current()?;
-        let mut restoring = Record { state: State::Restoring, cause, awake: true, ..before.clone() };
-        restoring.details.limits = self.template_of(&before)?.limits();
+        let limits = self.template_of(&before)?.limits();
+        let restoring = self.next(Transition::Restore { cause, limits })?;
         if before.awake && restoring.details.limits == before.details.limits {
             self.save(restoring).await?;
         } else {
@@ -70,20 +79,14 @@ impl Driver {
         files: Option<Files>,
         request_id: String,
     ) -> Result<(), CallError> {
-        let mut record = self.current()?;
         self.last_look().await;
         self.take_link().inspect(Link::retire);
         // The ledger moves across, so that no command of the old unit can run again in the new one.
         let ledger = OptionFuture::from(old.as_ref().map(Link::seal)).await.and_then(Result::ok);
         // One at a time, so the two never hold more memory than the quota knows of.
-        self.shared.runtime.stop(&record.unit).await?;
+        self.shared.runtime.stop(&self.current()?.unit).await?;
         self.shared.store.add_spare(unit, self.shared.replicas.id, None).await?;
-        record.unit = unit.into();
-        let details = &mut record.details;
-        (details.request_id, details.claimed_key, details.claimed_tenant) = (request_id, None, None);
-        (details.stopped_at, details.stop_cause) = (Some(SystemTime::now()), record.cause.into());
-        (details.idle_since, details.stop_after_copy, details.storage_lost) = (None, false, false);
-        details.stop_detail.clear();
+        let mut record = self.next(Transition::Restored { unit: unit.into(), request_id })?;
         let template = self.template_of(&record)?;
         let new = self.start_unit(&mut record, &template).await?;
         match ledger {

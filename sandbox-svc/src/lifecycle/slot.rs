@@ -10,11 +10,17 @@ use tokio::sync::mpsc;
 use tracing::Span;
 
 use super::driver::Request;
-use crate::{domain::Record, egress::{Door, Policy}, link::Link, lock};
+use crate::clock;
+use crate::{
+    domain::Record,
+    egress::{EgressHandle, Policy},
+    link::Link,
+    lock,
+};
 
 /// What a lease is for, which decides what it holds off.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Use {
+pub(crate) enum Purpose {
     /// A call that does something. The sandbox is neither idle nor abandoned.
     Work,
     /// A call that only reads a process's output or the like. The sandbox may be idle.
@@ -27,7 +33,7 @@ pub(crate) enum Use {
 
 /// When the last call of each kind ended, or now if one is open.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Used {
+pub(crate) struct Activity {
     pub(crate) last_call: SystemTime,
     pub(crate) last_work: SystemTime,
     /// Its files are being copied.
@@ -43,7 +49,7 @@ pub(super) struct Slot {
 struct Inner {
     live: Option<Arc<Live>>,
     /// Open for as long as it is live, in the replica that keeps it.
-    door: Option<Door>,
+    egress: Option<EgressHandle>,
     calls: Tally,
     work: Tally,
     watchers: usize,
@@ -54,7 +60,7 @@ struct Inner {
 
 impl Inner {
     fn withdraw(&mut self) -> Option<Link> {
-        self.door = None;
+        self.egress = None;
         self.live.take().map(|live| live.link.clone())
     }
 }
@@ -66,11 +72,11 @@ struct Tally {
 
 impl Tally {
     fn last_used(&self) -> SystemTime {
-        if self.open > 0 { SystemTime::now() } else { self.last_closed }
+        if self.open > 0 { clock::now() } else { self.last_closed }
     }
 
     fn close(&mut self) {
-        (self.open, self.last_closed) = (self.open - 1, SystemTime::now());
+        (self.open, self.last_closed) = (self.open - 1, clock::now());
     }
 }
 
@@ -83,20 +89,20 @@ struct Live {
 pub(crate) struct Lease {
     slot: Arc<Slot>,
     live: Arc<Live>,
-    purpose: Use,
+    purpose: Purpose,
 }
 
 impl Slot {
     pub(super) fn new(requests: mpsc::UnboundedSender<(Request, Span)>) -> Self {
         let (calls, work) = (
-            Tally { open: 0, last_closed: SystemTime::now() },
+            Tally { open: 0, last_closed: clock::now() },
             Tally { open: 0, last_closed: SystemTime::UNIX_EPOCH },
         );
         Self {
             requests,
             inner: Mutex::new(Inner {
                 live: None,
-                door: None,
+                egress: None,
                 calls,
                 work,
                 watchers: 0,
@@ -108,22 +114,22 @@ impl Slot {
 
     pub(super) fn lease(
         self: &Arc<Self>,
-        purpose: Use,
+        purpose: Purpose,
         accepts: impl FnOnce(&Record) -> bool,
     ) -> Option<Lease> {
         let mut inner = lock(&self.inner);
         let live = inner.live.clone().filter(|live| live.link.is_open() && accepts(&live.record))?;
-        inner.calls.open += usize::from(purpose != Use::Follow);
-        inner.work.open += usize::from(matches!(purpose, Use::Work | Use::Follow));
-        inner.copies += usize::from(purpose == Use::Copy);
-        inner.watchers += usize::from(purpose == Use::Watch);
+        inner.calls.open += usize::from(purpose != Purpose::Follow);
+        inner.work.open += usize::from(matches!(purpose, Purpose::Work | Purpose::Follow));
+        inner.copies += usize::from(purpose == Purpose::Copy);
+        inner.watchers += usize::from(purpose == Purpose::Watch);
         Some(Lease { slot: self.clone(), live, purpose })
     }
 
     /// Lets calls reach the sandbox without the driver.
-    pub(super) fn publish(&self, record: Record, link: Link, door: Option<Door>) {
+    pub(super) fn publish(&self, record: Record, link: Link, egress: Option<EgressHandle>) {
         let mut inner = lock(&self.inner);
-        (inner.live, inner.door) = (Some(Arc::new(Live { record, link })), door);
+        (inner.live, inner.egress) = (Some(Arc::new(Live { record, link })), egress);
     }
 
     /// Puts a changed record in force.
@@ -132,7 +138,7 @@ impl Slot {
         if inner.live.as_ref().is_some_and(|live| live.record.version > record.version) {
             return;
         }
-        inner.door.as_ref().inspect(|door| door.set_policy(policy));
+        inner.egress.as_ref().inspect(|egress| egress.set_policy(policy));
         inner.live = inner.live.take().map(|live| Arc::new(Live { record, link: live.link.clone() }));
     }
 
@@ -140,8 +146,8 @@ impl Slot {
         lock(&self.inner).live.as_ref().map(|live| live.record.clone())
     }
 
-    pub(super) fn has_door(&self) -> bool {
-        lock(&self.inner).door.is_some()
+    pub(super) fn has_egress(&self) -> bool {
+        lock(&self.inner).egress.is_some()
     }
 
     pub(super) fn link(&self) -> Option<Link> {
@@ -167,9 +173,9 @@ impl Slot {
         idle
     }
 
-    pub(super) fn used(&self) -> Used {
+    pub(super) fn used(&self) -> Activity {
         let inner = lock(&self.inner);
-        Used {
+        Activity {
             last_call: inner.calls.last_used(),
             last_work: inner.work.last_used(),
             copying: inner.copies > 0,
@@ -177,7 +183,7 @@ impl Slot {
     }
 
     /// Counts calls that went through another replica.
-    pub(super) fn note(&self, used: Used) {
+    pub(super) fn note(&self, used: Activity) {
         let mut inner = lock(&self.inner);
         inner.calls.last_closed = inner.calls.last_closed.max(used.last_call);
         inner.work.last_closed = inner.work.last_closed.max(used.last_work);
@@ -185,7 +191,7 @@ impl Slot {
 
     /// A call that fails to wake it is use all the same.
     pub(super) fn note_work(&self) {
-        lock(&self.inner).work.last_closed = SystemTime::now();
+        lock(&self.inner).work.last_closed = clock::now();
     }
 
     pub(super) fn set_evictable(&self, idle_since: Option<SystemTime>) {
@@ -216,13 +222,13 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let mut inner = lock(&self.slot.inner);
-        if self.purpose != Use::Follow {
+        if self.purpose != Purpose::Follow {
             inner.calls.close();
         }
         match self.purpose {
-            Use::Watch => inner.watchers -= 1,
-            Use::Copy => inner.copies -= 1,
-            Use::Work | Use::Follow => inner.work.close(),
+            Purpose::Watch => inner.watchers -= 1,
+            Purpose::Copy => inner.copies -= 1,
+            Purpose::Work | Purpose::Follow => inner.work.close(),
         }
     }
 }

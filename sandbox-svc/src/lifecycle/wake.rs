@@ -5,12 +5,29 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use berth_proto::{guest::{self, HelloRequest}, v1::{Cause, DiskLimit, Reason}};
+use berth_proto::{
+    guest::{self, HelloRequest},
+    v1::{Cause, DiskLimit, Reason},
+};
 use futures_util::future::OptionFuture;
 use tracing::warn;
 
-use super::{Lease, Sandboxes, Use, Wish, copy::note_wake, driver::{Driver, raced}, keepsake::Keepsake, wish::expiry};
-use crate::{config::Template, domain::{CallError, Details, Record, State}, egress::{Door, Policy}, link::Link, new_id, runtime::Condition, snapshots::Files};
+use super::{
+    Lease, Purpose, SandboxSpec, Sandboxes,
+    driver::{Driver, raced},
+    metadata::RecoveryMetadata,
+    spec::expiry,
+};
+use crate::clock;
+use crate::{
+    config::Template,
+    domain::{CallError, Details, Record, State, Transition, Wake},
+    egress::{EgressHandle, Policy},
+    link::Link,
+    new_id,
+    runtime::GuestState,
+    snapshots::Files,
+};
 
 /// The engine takes a moment to learn that a container has died, and until then links to it fail.
 const LINK_ATTEMPTS: u32 = 4;
@@ -20,12 +37,12 @@ impl Sandboxes {
     pub(super) fn hello(&self, record: &Record) -> HelloRequest {
         let template = self.template(&record.details.template).ok();
         let allow = template.map_or(&[][..], |template| &template.allow);
-        let (mut env, certificates) = self.network.surroundings(&record.owner, allow);
+        let (mut env, certificates) = self.egress.sandbox_environment(&record.owner, allow);
         env.extend(template.map(|template| template.env.clone()).unwrap_or_default());
         env.extend(record.details.env.clone());
         let key = record.details.claimed_key.as_ref().unwrap_or(&record.owner.key).clone();
         let tenant = record.details.claimed_tenant.as_ref().unwrap_or(&record.owner.tenant).clone();
-        let details = Keepsake::of(record, self.access.name_of(&record.owner.tenant));
+        let details = RecoveryMetadata::of(record, self.access.name_of(&record.owner.tenant));
         let template = record.details.template.clone();
         HelloRequest { owner: Some(guest::Owner { tenant, key, template, details }), env, certificates }
     }
@@ -35,8 +52,8 @@ impl Sandboxes {
     }
 
     /// Gives a running guest the variables of secrets that have changed since it was last told.
-    pub(crate) async fn tell_secrets(&self, lease: &Lease) {
-        let (generation, told) = (self.network.secrets.generation(), lease.link().secrets_told());
+    pub(crate) async fn sync_secrets(&self, lease: &Lease) {
+        let (generation, told) = (self.egress.secrets.generation(), lease.link().secrets_generation());
         // If this fails the link is cut, and a new one begins with a hello.
         if told.load(Ordering::Relaxed) != generation
             && lease.link().hello(self.hello(lease.record())).await.is_ok()
@@ -51,30 +68,34 @@ impl Sandboxes {
             Ok(link) => return Ok(link),
             Err(error) => error,
         };
-        match self.runtime.last_words(unit).await {
+        match self.runtime.recent_log(unit).await {
             words if words.is_empty() => Err(error),
-            words => Err(CallError::new(Reason::SandboxFailed, format!("the sandbox did not start: {words}"))),
+            words => {
+                Err(CallError::new(Reason::SandboxFailed, format!("the sandbox did not start: {words}")))
+            }
         }
     }
 }
 
 impl Driver {
-    pub(super) async fn create(&mut self, mut wish: Wish) -> Result<(), CallError> {
+    pub(super) async fn create(&mut self, mut spec: SandboxSpec) -> Result<(), CallError> {
         let (shared, began) = (self.shared.clone(), Instant::now());
-        let offered = shared.template(&wish.template)?;
+        let offered = shared.template(&spec.template)?;
         let mut details = Details::default();
         // A fork's limits were checked when they were asked for.
-        if wish.fork_id.is_some() {
-            self.narrow_fork(&mut details, wish.allow).await?;
+        if spec.fork_id.is_some() {
+            self.narrow_fork(&mut details, spec.allow).await?;
         } else {
-            offered.check_lowering(wish.limits).map_err(|mistake| CallError::new(Reason::InvalidArgument, mistake))?;
-            self.narrow_new(&mut details, wish.allow, wish.may_widen, &offered.allow).await?;
-            details.made_by_key = !wish.may_widen;
+            offered
+                .check_lowering(spec.limits)
+                .map_err(|mistake| CallError::new(Reason::InvalidArgument, mistake))?;
+            self.narrow_new(&mut details, spec.allow, spec.may_widen, &offered.allow).await?;
+            details.made_by_key = !spec.may_widen;
         }
-        let (template, expires_at) = (offered.lowered(wish.limits), expiry(wish.lifetime, offered)?);
-        let files = OptionFuture::from(wish.seed.take()).await.transpose()?;
+        let (template, expires_at) = (offered.lowered(spec.limits), expiry(spec.lifetime, offered)?);
+        let files = OptionFuture::from(spec.seed.take()).await.transpose()?;
         let spare =
-            (template.limits() == offered.limits()).then(|| shared.pool.take(&wish.template)).flatten();
+            (template.limits() == offered.limits()).then(|| shared.pool.take(&spec.template)).flatten();
         if spare.is_none() {
             shared.runtime.check(&template).await?;
         }
@@ -89,18 +110,18 @@ impl Driver {
             state: if is_ready { State::Running } else { State::Creating },
             cause: Cause::Requested,
             awake: true,
-            labels: wish.labels,
+            labels: spec.labels,
             details: Details {
-                template: wish.template,
-                env: wish.env,
-                lowered: wish.limits,
+                template: spec.template,
+                env: spec.env,
+                lowered: spec.limits,
                 limits: template.limits(),
                 hard_disk: shared.runtime.disk_limit(&template) == DiskLimit::Hard,
-                abandon_after: wish.abandon_after,
-                created_at: Some(SystemTime::now()),
+                abandon_after: spec.abandon_after,
+                created_at: Some(clock::now()),
                 expires_at,
                 starts: is_ready.into(),
-                request_id: wish.fork_id.unwrap_or_default(),
+                request_id: spec.fork_id.unwrap_or_default(),
                 maybe_unclaimed: is_ready,
                 ..details
             },
@@ -128,22 +149,17 @@ impl Driver {
         Ok(())
     }
 
-    pub(super) async fn wake(&mut self, purpose: Use) -> Result<Lease, CallError> {
+    pub(super) async fn wake(&mut self, purpose: Purpose) -> Result<Lease, CallError> {
         let (record, began) = (self.current()?, Instant::now());
-        if purpose == Use::Work {
+        let wake = if purpose == Purpose::Copy { Wake::ForCopy } else { Wake::ForUse };
+        if purpose == Purpose::Work {
             self.slot.note_work();
         }
-        if record.is_awake_only_for_copy() && purpose == Use::Work {
-            let mut record = record;
-            note_wake(&mut record.details, State::Running, purpose);
-            let record = self.save(record).await?;
+        if record.is_awake_only_for_copy() && purpose == Purpose::Work {
+            let record = self.apply(Transition::Use).await?;
             self.slot.update(record.clone(), self.shared.policy(&record));
         } else if record.state == State::Paused {
-            let mut details = record.details;
-            note_wake(&mut details, State::Paused, purpose);
-            let record = self
-                .save(Record { state: State::Running, cause: Cause::Requested, details, ..record })
-                .await?;
+            let record = self.apply(Transition::Resume(wake)).await?;
             // If this fails, `relink` finds out why.
             let thawed = self.shared.runtime.set_paused(&record.unit, false).await;
             if let Some(link) = self.parked.take().filter(|link| thawed.is_ok() && link.is_open()) {
@@ -152,15 +168,12 @@ impl Driver {
             }
         }
         if self.current()?.state == State::Stopped || !self.relink().await? {
-            let mut record = self.current()?;
+            let record = self.current()?;
             let template = self.template_of(&record)?;
             // Before anything is evicted for it.
-            self.shared.runtime.condition(&record.unit).await?;
+            self.shared.runtime.guest_state(&record.unit).await?;
             self.check_storage().await?;
-            (record.state, record.cause, record.awake) = (State::Starting, Cause::Requested, true);
-            record.details.limits = template.limits();
-            note_wake(&mut record.details, State::Stopped, purpose);
-            self.admit(record).await?;
+            self.admit(self.next(Transition::Start { limits: template.limits(), wake })?).await?;
             if let Err(failure) = self.bring_up(&template, None, None).await {
                 return Err(self.note_if_lost(failure).await);
             }
@@ -173,19 +186,19 @@ impl Driver {
     pub(super) async fn relink(&mut self) -> Result<bool, CallError> {
         let (record, mut failure) = (self.current()?, None);
         if let Some(link) = self.slot.link().filter(Link::is_open) {
-            if self.is_keeper() && !self.slot.has_door() {
+            if self.is_keeper() && !self.slot.has_egress() {
                 self.publish(record, link);
             }
             return Ok(true);
         }
         for attempt in 1..=LINK_ATTEMPTS {
             let began = Instant::now();
-            let condition = self.shared.runtime.condition(&record.unit).await?;
-            if condition == Condition::Stopped {
+            let condition = self.shared.runtime.guest_state(&record.unit).await?;
+            if condition == GuestState::Stopped {
                 return self.died().await.map(|()| false);
             }
             let opened = async {
-                if condition == Condition::Paused {
+                if condition == GuestState::Paused {
                     self.shared.runtime.set_paused(&record.unit, false).await?;
                 }
                 self.shared.open_link(&record.unit, self.shared.hello(&record)).await
@@ -223,7 +236,7 @@ impl Driver {
             if let Some(files) = files {
                 link.fill(files.tar, files.plain).await?;
             }
-            self.run_on(record, link).await
+            self.run_on(record.after(Transition::Started, clock::now())?, link).await
         };
         let result = started.await;
         if let Err(error) = &result {
@@ -234,21 +247,20 @@ impl Driver {
         result
     }
 
-    pub(super) async fn start_unit(&self, record: &mut Record, template: &Template) -> Result<Link, CallError> {
+    pub(super) async fn start_unit(
+        &self,
+        record: &mut Record,
+        template: &Template,
+    ) -> Result<Link, CallError> {
         let tenant = self.shared.access.tenant(&self.owner.tenant)?;
-        let _turn = self.shared.queue.turn(Some(&tenant)).await;
+        let _turn = self.shared.queue.start_permit(Some(&tenant)).await;
         record.details.hard_disk =
             self.shared.runtime.start(&record.unit, template).await? == DiskLimit::Hard;
         self.shared.open_link(&record.unit, self.shared.hello(record)).await
     }
 
-    /// Records that a new guest runs.
-    pub(super) async fn run_on(&mut self, mut record: Record, link: Link) -> Result<(), CallError> {
-        record.state = State::Running;
-        record.details.starts += 1;
-        if std::mem::take(&mut record.details.storage_lost) {
-            record.details.stop_detail.clear();
-        }
+    /// Stores the record of a sandbox whose new guest runs, and lets calls reach that guest.
+    pub(super) async fn run_on(&mut self, record: Record, link: Link) -> Result<(), CallError> {
         let record = self.save(record).await?;
         self.publish(record, link);
         Ok(())
@@ -259,11 +271,12 @@ impl Driver {
             self.clocks.linked();
         }
         self.linked_unit.clone_from(&record.unit);
-        let (network, connections) = (self.shared.network.clone(), self.shared.timers(&record).connections);
-        let open = || Door::open(network, &record, link.clone(), self.shared.policy(&record), connections);
-        let door = self.shared.keeps(&record).then(open);
-        self.is_visiting = door.is_none();
-        self.slot.publish(record, link, door);
+        let (egress, connections) = (self.shared.egress.clone(), self.shared.timers(&record).connections);
+        let open =
+            || EgressHandle::open(egress, &record, link.clone(), self.shared.policy(&record), connections);
+        let egress = self.shared.keeps(&record).then(open);
+        self.is_visiting = egress.is_none();
+        self.slot.publish(record, link, egress);
     }
 
     pub(super) fn template_of(&self, record: &Record) -> Result<Template, CallError> {

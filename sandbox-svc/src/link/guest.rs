@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
-use berth_proto::{guest::*, sandbox::capability, v1::{Process, Reason}};
+use berth_proto::{
+    guest::*,
+    sandbox::capability,
+    v1::{Process, Reason},
+};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use tonic::Status;
 
-use super::{Bounds, Chunks, GUEST_PATIENCE, Link, Method, at_most, misbehaved, within};
+use super::{Bounds, Chunks, GUEST_TIMEOUT, Link, Method, at_most, misbehaved, within};
 
 macro_rules! method {
     ($name:literal, $capability:ident, $bounds:ident) => {
@@ -25,18 +28,22 @@ use crate::domain::{CallError, snapshot_bytes};
 pub(super) const HELLO: Method = method!("Hello", PROCESSES, FILES);
 const LEDGER_BYTES: u64 = 8 << 20;
 /// Syncing gigabytes of restored files can take this long.
-const SYNC_PATIENCE: Duration = Duration::from_mins(10);
+const SYNC_TIMEOUT: Duration = Duration::from_mins(10);
 
 impl Link {
-    pub(crate) async fn hello(&self, request: HelloRequest) -> Result<HelloResponse, Status> {
+    pub(crate) async fn hello(&self, request: HelloRequest) -> Result<HelloResponse, CallError> {
         within(super::HELLO_TIMEOUT, self.unary(HELLO, request)).await
     }
 
-    pub(crate) async fn look(&self, measure_disk: bool, patience: Duration) -> Result<LookResponse, Status> {
-        within(patience, self.unary(method!("Look", WATCH, SMALL), LookRequest { measure_disk })).await
+    pub(crate) async fn look(
+        &self,
+        measure_disk: bool,
+        time_limit: Duration,
+    ) -> Result<LookResponse, CallError> {
+        within(time_limit, self.unary(method!("Look", WATCH, SMALL), LookRequest { measure_disk })).await
     }
 
-    pub(crate) async fn await_end(&self, process_id: String) -> Result<Process, Status> {
+    pub(crate) async fn await_end(&self, process_id: String) -> Result<Process, CallError> {
         let reply: AwaitEndResponse =
             self.unary(method!("AwaitEnd", WATCH, PROCESSES), AwaitEndRequest { process_id }).await?;
         reply
@@ -46,7 +53,7 @@ impl Link {
     }
 
     /// The snapshot of a sandbox whose disk limit is `disk`.
-    pub(crate) async fn pack(&self, disk: u64) -> Result<Chunks, Status> {
+    pub(crate) async fn pack(&self, disk: u64) -> Result<Chunks, CallError> {
         let too_large = || {
             let message =
                 "the snapshot would be over twice the sandbox's disk limit; delete some of its files";
@@ -56,26 +63,26 @@ impl Link {
     }
 
     /// Ends the guest's commands for good, and returns its ledger.
-    pub(crate) async fn seal(&self) -> Result<Vec<Chunk>, Status> {
+    pub(crate) async fn seal(&self) -> Result<Vec<Chunk>, CallError> {
         let too_large = || misbehaved("a ledger that is too large");
         let chunks =
             self.chunks(method!("Seal", SNAPSHOTS, FILES), SealRequest {}, LEDGER_BYTES, too_large).await?;
-        within(GUEST_PATIENCE, chunks.map_ok(|data| Chunk { data }).try_collect()).await
+        within(GUEST_TIMEOUT, chunks.map_ok(|data| Chunk { data }).try_collect()).await
     }
 
-    pub(crate) async fn inherit(&self, ledger: Vec<Chunk>) -> Result<InheritResponse, Status> {
-        self.feed(method!("Inherit", SNAPSHOTS, SMALL), stream::iter(ledger).map(Ok), GUEST_PATIENCE).await
+    pub(crate) async fn inherit(&self, ledger: Vec<Chunk>) -> Result<InheritResponse, CallError> {
+        self.feed(method!("Inherit", SNAPSHOTS, SMALL), stream::iter(ledger).map(Ok), GUEST_TIMEOUT).await
     }
 
-    pub(crate) async fn recall(&self, ids: RecallRequest) -> Result<RecallResponse, Status> {
-        within(GUEST_PATIENCE, self.unary(method!("Recall", SNAPSHOTS, SMALL), ids)).await
+    pub(crate) async fn recall(&self, ids: RecallRequest) -> Result<RecallResponse, CallError> {
+        within(GUEST_TIMEOUT, self.unary(method!("Recall", SNAPSHOTS, SMALL), ids)).await
     }
 
-    pub(crate) async fn fill(&self, tar: Chunks, plain: bool) -> Result<FillResponse, Status> {
+    pub(crate) async fn fill(&self, tar: Chunks, plain: bool) -> Result<FillResponse, CallError> {
         self.feed(
             method!("Fill", SNAPSHOTS, SMALL),
             tar.map_ok(|data| FillRequest { data, plain }),
-            SYNC_PATIENCE,
+            SYNC_TIMEOUT,
         )
         .await
     }
@@ -85,10 +92,9 @@ impl Link {
         method: Method,
         request: impl prost::Message + 'static,
         most: u64,
-        too_large: fn() -> Status,
-    ) -> Result<Chunks, Status> {
-        let chunks = self.replies(method, request, GUEST_PATIENCE).await?;
+        too_large: fn() -> CallError,
+    ) -> Result<Chunks, CallError> {
+        let chunks = self.replies(method, request, GUEST_TIMEOUT).await?;
         Ok(at_most(chunks.map_ok(|Chunk { data }| data).boxed(), most, too_large))
     }
 }
-

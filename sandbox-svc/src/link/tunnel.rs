@@ -3,15 +3,19 @@
 
 use std::sync::Arc;
 
-use berth_proto::{guest::{TellRequest, TellResponse}, sandbox::capability, tunnel::{LINGER, PIECE_BYTES, carry}, v1::{ForwardRequest, ForwardResponse}};
+use berth_proto::{
+    guest::{TellRequest, TellResponse},
+    sandbox::capability,
+    tunnel::{LINGER, PIECE_BYTES, carry},
+    v1::{ForwardRequest, ForwardResponse},
+};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::{io::InspectReader, sync::CancellationToken};
-use tonic::{Request, Status};
 
-use super::{BoundedCodec, Bounds, GUEST_PATIENCE, Link, Method, Replies, guest::method, misbehaved, within};
-use crate::{budget::Meter, runtime::Stream};
+use super::{Bounds, GUEST_TIMEOUT, Link, Method, Replies, guest::method, misbehaved, within};
+use crate::{budget::Meter, domain::CallError, runtime::Stream};
 
 pub(crate) struct Tunnel {
     pub(crate) requests: mpsc::Sender<ForwardRequest>,
@@ -20,29 +24,23 @@ pub(crate) struct Tunnel {
 
 impl Link {
     /// Waits until a program in the sandbox connects to its proxy port.
-    pub(crate) async fn accept(&self) -> Result<Tunnel, Status> {
+    pub(crate) async fn accept(&self) -> Result<Tunnel, CallError> {
         self.tunnel(method!("Accept", NETWORK, TUNNEL), None).await
     }
 
-    pub(crate) async fn connect(&self, port: u16) -> Result<Tunnel, Status> {
+    pub(crate) async fn connect(&self, port: u16) -> Result<Tunnel, CallError> {
         let first = ForwardRequest { port: port.into(), ..Default::default() };
-        within(GUEST_PATIENCE, self.tunnel(method!("Connect", NETWORK, TUNNEL), Some(first))).await
+        within(GUEST_TIMEOUT, self.tunnel(method!("Connect", NETWORK, TUNNEL), Some(first))).await
     }
 
-    pub(crate) async fn tell_blocked(&self, blocked: String) -> Result<TellResponse, Status> {
-        within(GUEST_PATIENCE, self.unary(method!("Tell", NETWORK, SMALL), TellRequest { blocked })).await
+    pub(crate) async fn tell_blocked(&self, blocked: String) -> Result<TellResponse, CallError> {
+        within(GUEST_TIMEOUT, self.unary(method!("Tell", NETWORK, SMALL), TellRequest { blocked })).await
     }
 
-    async fn tunnel(&self, method: Method, first: Option<ForwardRequest>) -> Result<Tunnel, Status> {
-        let (mut grpc, path) = self.prepare(method, None)?;
+    async fn tunnel(&self, method: Method, first: Option<ForwardRequest>) -> Result<Tunnel, CallError> {
         let (requests, queued) = mpsc::channel(1);
-        let messages = Request::new(tokio_stream::iter(first).chain(ReceiverStream::new(queued)));
-        let replies = grpc
-            .streaming(messages, path, BoundedCodec::new(method.bounds))
-            .await
-            .map_err(|status| self.vet(&status))?;
-        let link = self.clone();
-        let mut replies = replies.into_inner().map_err(move |status| link.vet(&status)).boxed();
+        let messages = tokio_stream::iter(first).chain(ReceiverStream::new(queued));
+        let mut replies = self.stream(method, messages).await?;
         replies.try_next().await?.ok_or_else(|| misbehaved("a connection that never began"))?;
         Ok(Tunnel { requests, replies })
     }

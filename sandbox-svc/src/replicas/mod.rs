@@ -1,10 +1,10 @@
-//! The services that share one database: which of them run, taking turns, and asking each other.
+//! The services that share one database: which of them run, taking locks, and asking each other.
 //!
 //! They talk through Postgres alone, so they need no address of each other. On SQLite there is one,
 //! which waits for nobody.
 
+mod locks;
 mod message;
-mod turns;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -25,15 +25,20 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use self::message::Envelope;
-pub(crate) use self::{message::Message, turns::Turn};
-use crate::{Error, domain::CallError, lock, store::{AuditEntry, Session, Store}};
+pub(crate) use self::{locks::NamedLock, message::Message};
+use crate::{
+    Error,
+    domain::CallError,
+    lock,
+    store::{AuditEntry, Session, Store},
+};
 
 /// Longer than Postgres takes to end the session of a replica that is frozen or cut off.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(25);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(25);
 
 /// Held across a change to the tenants, tokens or secrets in the store and in every replica's memory,
 /// which callers must not cancel.
-pub(crate) const CHANGE_TURN: &str = "access";
+pub(crate) const ACCESS_LOCK: &str = "access";
 
 pub(crate) struct Replicas {
     /// Never used again, not even by the same program after a restart.
@@ -41,7 +46,7 @@ pub(crate) struct Replicas {
     store: Store,
     session: Option<Session>,
     deaf: CancellationToken,
-    turns: turns::Local,
+    locks: locks::Local,
     next_number: AtomicU64,
     /// By the number of the question.
     waiting: Mutex<HashMap<u64, mpsc::UnboundedSender<(i64, Value)>>>,
@@ -59,8 +64,8 @@ impl Replicas {
         let session = store.session().await?;
         let id =
             session.as_ref().map_or_else(|| AuditEntry::micros(SystemTime::now()), |session| session.replica);
-        let (deaf, turns, next_number, waiting) = Default::default();
-        Ok(Arc::new(Self { id, store, session, deaf, turns, next_number, waiting }))
+        let (deaf, locks, next_number, waiting) = Default::default();
+        Ok(Arc::new(Self { id, store, session, deaf, locks, next_number, waiting }))
     }
 
     /// From here on the others wait for its answers, so it misses no change that it does not then load.
@@ -147,7 +152,7 @@ impl Replicas {
 
     /// One that is too old to know the message gives no answer.
     pub(crate) async fn ask<T: DeserializeOwned>(&self, message: Message) -> Result<Vec<T>, CallError> {
-        let Some(mut live) = self.roll().filter(|_| self.has_others()) else { return Ok(Vec::new()) };
+        let Some(mut live) = self.membership().filter(|_| self.has_others()) else { return Ok(Vec::new()) };
         let mut silent = live.borrow_and_update().clone();
         silent.remove(&self.id);
         let (number, (sender, mut received)) =
@@ -174,15 +179,18 @@ impl Replicas {
             }
             Some(())
         };
-        match timeout(ANSWER_PATIENCE, gathered).await {
+        match timeout(ANSWER_TIMEOUT, gathered).await {
             Ok(Some(())) => Ok(answers),
-            _ => Err(CallError::new(Reason::Unavailable, "another replica of the service does not answer; try again")),
+            _ => Err(CallError::new(
+                Reason::Unavailable,
+                "another replica of the service does not answer; try again",
+            )),
         }
     }
 
     pub(crate) async fn answer(&self, question: &Question, answer: Value) {
         let answer = Envelope::Answer { from: self.id, number: question.number, answer };
-        let _ = timeout(ANSWER_PATIENCE, self.send(Some(question.from), json!(answer).to_string())).await;
+        let _ = timeout(ANSWER_TIMEOUT, self.send(Some(question.from), json!(answer).to_string())).await;
     }
 
     /// Tries until it is sent: the change that it tells of has been stored.
@@ -204,7 +212,7 @@ impl Replicas {
 
     /// This one too.
     pub(crate) fn live(&self) -> BTreeSet<i64> {
-        let mut live = self.roll().map(|roll| roll.borrow().clone()).unwrap_or_default();
+        let mut live = self.membership().map(|roll| roll.borrow().clone()).unwrap_or_default();
         live.insert(self.id);
         live
     }
@@ -215,7 +223,7 @@ impl Replicas {
     }
 
     /// Changes when a replica comes or goes.
-    pub(crate) fn roll(&self) -> Option<watch::Receiver<BTreeSet<i64>>> {
+    pub(crate) fn membership(&self) -> Option<watch::Receiver<BTreeSet<i64>>> {
         self.session.as_ref().map(|session| session.live.clone())
     }
 

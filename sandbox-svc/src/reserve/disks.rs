@@ -4,7 +4,12 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 
-use crate::{Config, DataDir, Finding, Verdict, config::Place, host::{Disk, Pressure}, runtime::Runtime};
+use crate::{
+    Config, DataDir, Finding, Verdict,
+    config::SnapshotLocation,
+    host::{Disk, Pressure},
+    runtime::Runtime,
+};
 
 /// What a disk holds. One disk can have several roles.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,7 +60,7 @@ impl Disks {
     pub(crate) fn new(config: &Config, data: Option<&DataDir>, runtime: Option<&dyn Runtime>) -> Self {
         let mut folders = Vec::new();
         folders.extend(data.map(|data| (Role::Data, data.path().into())));
-        if let Some(Place::Folder(folder)) = &config.snapshots {
+        if let Some(SnapshotLocation::Folder(folder)) = &config.snapshots {
             folders.push((Role::Snapshots, folder.clone()));
         }
         folders.extend(runtime.and_then(Runtime::storage_folder).map(|folder| (Role::Sandboxes, folder)));

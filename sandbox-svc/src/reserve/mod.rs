@@ -21,7 +21,12 @@ use rustix::fs::{FallocateFlags, fallocate};
 use tracing::{info, warn};
 
 pub(crate) use self::disks::{Disks, Role};
-use crate::{DataDir, domain::CallError, host::{Disk, LARGEST_BALLAST, Pressure}, lock};
+use crate::{
+    DataDir,
+    domain::CallError,
+    host::{Disk, LARGEST_BALLAST, Pressure},
+    lock,
+};
 
 const SLICES: u64 = 8;
 const CHECK_EVERY: Duration = Duration::from_secs(1);

@@ -87,7 +87,7 @@ impl From<RuntimeError> for CallError {
 pub(crate) type Result<T, E = RuntimeError> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Condition {
+pub(crate) enum GuestState {
     Running,
     Paused,
     /// Or not there at all.
@@ -167,16 +167,16 @@ pub(crate) trait Runtime: Send + Sync {
     /// Makes the guest of a unit whose template is not known run, changing as little as it can.
     async fn revive(&self, unit: &str, fallback: &Template) -> Result<()>;
 
-    async fn condition(&self, unit: &str) -> Result<Condition>;
+    async fn guest_state(&self, unit: &str) -> Result<GuestState>;
 
     /// Opens a new stream to a running guest.
     async fn connect(&self, unit: &str) -> Result<Box<dyn Stream>>;
 
     /// What the guest last logged, to explain why it does not answer.
-    async fn last_words(&self, unit: &str) -> String;
+    async fn recent_log(&self, unit: &str) -> String;
 
     /// Why a guest that was running is not.
-    async fn cause_of_death(&self, unit: &str) -> String;
+    async fn exit_cause(&self, unit: &str) -> String;
 
     /// Freezes or thaws every process. Streams stay open.
     async fn set_paused(&self, unit: &str, paused: bool) -> Result<()>;
@@ -189,7 +189,7 @@ pub(crate) trait Runtime: Send + Sync {
 
     /// This instance's units that have a guest, running or not. Whatever else has this instance's
     /// name, and can hold no workspace, is removed.
-    async fn survey(&self) -> Result<HashMap<String, Condition>>;
+    async fn survey(&self) -> Result<HashMap<String, GuestState>>;
 
     /// Slower than a survey.
     async fn stored(&self) -> Result<Stored>;

@@ -8,7 +8,7 @@ use std::{collections::HashMap, path::PathBuf};
 use async_trait::async_trait;
 use berth_proto::v1::{DiskLimit, ProcessLimit};
 
-use super::{Condition, Result, Runtime, RuntimeError, Stored, Stream};
+use super::{GuestState, Result, Runtime, RuntimeError, Stored, Stream};
 use crate::{Finding, config::Template};
 
 /// A runtime that never changes, or connects to, a unit of another instance.
@@ -71,23 +71,23 @@ impl Runtime for OwnUnits {
         self.runtime_for(unit)?.set_paused(unit, paused).await
     }
 
-    async fn condition(&self, unit: &str) -> Result<Condition> {
+    async fn guest_state(&self, unit: &str) -> Result<GuestState> {
         if self.is_foreign(unit) {
-            return Ok(Condition::Stopped);
+            return Ok(GuestState::Stopped);
         }
-        self.runtime.condition(unit).await
+        self.runtime.guest_state(unit).await
     }
 
-    async fn last_words(&self, unit: &str) -> String {
+    async fn recent_log(&self, unit: &str) -> String {
         if self.is_foreign(unit) {
             return String::new();
         }
-        self.runtime.last_words(unit).await
+        self.runtime.recent_log(unit).await
     }
 
-    async fn cause_of_death(&self, unit: &str) -> String {
+    async fn exit_cause(&self, unit: &str) -> String {
         match self.runtime_for(unit) {
-            Ok(runtime) => runtime.cause_of_death(unit).await,
+            Ok(runtime) => runtime.exit_cause(unit).await,
             Err(cause) => cause.to_string(),
         }
     }
@@ -146,7 +146,7 @@ impl Runtime for OwnUnits {
         self.runtime.disk_limit(template)
     }
 
-    async fn survey(&self) -> Result<HashMap<String, Condition>> {
+    async fn survey(&self) -> Result<HashMap<String, GuestState>> {
         self.runtime.survey().await
     }
 

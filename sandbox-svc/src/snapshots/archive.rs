@@ -2,7 +2,10 @@
 //!
 //! `tar::Archive` does not fit: it reads long names of any size, and takes a cut tar for a whole one.
 
-use berth_proto::{sandbox::{SNAPSHOT_FORMAT, SNAPSHOT_MARKER}, v1::Reason};
+use berth_proto::{
+    sandbox::{SNAPSHOT_FORMAT, SNAPSHOT_MARKER},
+    v1::Reason,
+};
 
 use crate::domain::CallError;
 

@@ -5,7 +5,7 @@ use std::{io, sync::Arc};
 use berth_proto::v1::Recovered;
 use serde::{Deserialize, Serialize};
 
-use super::{DESCRIPTION, Snapshots, shelf::unwritable};
+use super::{DESCRIPTION, Snapshots, storage::unwritable};
 use crate::{access::Access, domain::CallError, store::Snapshot};
 
 #[derive(Serialize, Deserialize)]
@@ -21,7 +21,7 @@ impl Snapshots {
         let description = Description { snapshot: snapshot.clone(), tenant_name: Some(tenant_name.into()) };
         let name = format!("{}.{DESCRIPTION}", snapshot.id);
         let text = serde_json::json!(description).to_string();
-        self.shelf()?.write_small(&name, text.into()).await.map_err(unwritable)
+        self.storage()?.write_small(&name, text.into()).await.map_err(unwritable)
     }
 
     /// Gives each described file that has no row its row again.
@@ -31,8 +31,8 @@ impl Snapshots {
         dry_run: bool,
     ) -> Result<Vec<Recovered>, CallError> {
         let mut found = Vec::new();
-        let Some(shelf) = &self.shelf else { return Ok(found) };
-        for name in shelf.names().await.map_err(unwritable)? {
+        let Some(storage) = &self.storage else { return Ok(found) };
+        for name in storage.names().await.map_err(unwritable)? {
             let Some((id, DESCRIPTION)) = name.split_once('.') else { continue };
             let Ok(_hold) = self.hold(id).await else { continue };
             if self.store.snapshot(id).await?.is_some() {
@@ -40,7 +40,7 @@ impl Snapshots {
             }
             let mut report = Recovered { snapshot_id: id.into(), ..Default::default() };
             let described = async {
-                let text = shelf.read_small(&name).await?;
+                let text = storage.read_small(&name).await?;
                 io::Result::Ok(serde_json::from_slice::<Description>(&text)?)
             };
             match described.await {

@@ -3,7 +3,7 @@
 mod archive;
 mod description;
 mod quota;
-mod shelf;
+mod storage;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -11,12 +11,18 @@ use berth_proto::v1::Reason;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sha2::{Digest, Sha256};
 
-use self::{archive::Examiner, shelf::unwritable};
-pub(crate) use self::{quota::SnapshotLimits, shelf::Shelf};
-use crate::{access::Tenant, domain::CallError, link::Chunks, replicas::{Replicas, Turn}, store::{Snapshot, Store}};
+use self::{archive::Examiner, storage::unwritable};
+pub(crate) use self::{quota::SnapshotLimits, storage::SnapshotStorage};
+use crate::{
+    access::Tenant,
+    domain::CallError,
+    link::Chunks,
+    replicas::{NamedLock, Replicas},
+    store::{Snapshot, Store},
+};
 
 /// How long an erasure waits for a snapshot that is being written.
-const WRITER_PATIENCE: Duration = Duration::from_secs(10);
+const WRITER_TIMEOUT: Duration = Duration::from_secs(10);
 const TAR: &str = "tar";
 /// The name carries the format's version.
 const DESCRIPTION: &str = "v1.json";
@@ -32,12 +38,12 @@ pub(crate) struct Snapshots {
     store: Store,
     replicas: Arc<Replicas>,
     /// A throwaway service has none.
-    shelf: Option<Shelf>,
+    storage: Option<SnapshotStorage>,
     limits: SnapshotLimits,
 }
 
 /// The right to change one snapshot. Unless that ends up ready, it is removed when this is dropped.
-struct Hold(Arc<Snapshots>, String, Option<Turn>);
+struct Hold(Arc<Snapshots>, String, Option<NamedLock>);
 
 impl Hold {
     /// For work that has tidied up after itself.
@@ -62,10 +68,15 @@ impl Snapshots {
     pub(crate) fn new(
         store: Store,
         replicas: Arc<Replicas>,
-        shelf: Option<Shelf>,
+        storage: Option<SnapshotStorage>,
         limits: SnapshotLimits,
     ) -> Arc<Self> {
-        Arc::new(Self { store, replicas, shelf, limits })
+        Arc::new(Self { store, replicas, storage, limits })
+    }
+
+    /// How much writing one snapshot holds in memory.
+    pub(crate) fn buffer_bytes(&self) -> usize {
+        self.storage.as_ref().map_or(0, SnapshotStorage::buffer_bytes)
     }
 
     /// Those that nobody is writing or deleting any more.
@@ -81,7 +92,7 @@ impl Snapshots {
     /// For those of an erasure. One that is still being written is removed by its writer.
     pub(crate) async fn remove_condemned(&self, ids: Vec<String>) -> Result<(), CallError> {
         for id in ids {
-            if let Some(_turn) = self.replicas.turn_within(&turn_name(&id), WRITER_PATIENCE).await? {
+            if let Some(_turn) = self.replicas.lock_within(&lock_name(&id), WRITER_TIMEOUT).await? {
                 self.remove_if_unready(&id).await?;
             }
         }
@@ -115,7 +126,9 @@ impl Snapshots {
             if self.store.save_snapshot(&draft, true).await? {
                 return Ok(());
             }
-            Err(CallError::destroyed("the snapshot's owner was erased while it was written, so it is not kept"))
+            Err(CallError::destroyed(
+                "the snapshot's owner was erased while it was written, so it is not kept",
+            ))
         };
         if let Err(error) = written.await {
             // Before the reply, so that the caller's next try has the quota back.
@@ -128,7 +141,7 @@ impl Snapshots {
     }
 
     async fn write(&self, draft: &mut Snapshot, tenant: &Tenant, mut tar: Chunks) -> Result<(), CallError> {
-        let mut file = self.shelf()?.create(&format!("{}.{TAR}", draft.id)).await.map_err(unwritable)?;
+        let mut file = self.storage()?.create(&format!("{}.{TAR}", draft.id)).await.map_err(unwritable)?;
         let (mut hash, mut examiner, mut counted) = (Sha256::new(), Examiner::default(), 0);
         while let Some(data) = tar.try_next().await? {
             draft.size += data.len() as u64;
@@ -175,7 +188,7 @@ impl Snapshots {
                 format!("offset {offset} is past the snapshot's {} bytes", snapshot.size),
             ));
         }
-        let opened = self.shelf()?.open(&format!("{}.{TAR}", snapshot.id), offset).await;
+        let opened = self.storage()?.open(&format!("{}.{TAR}", snapshot.id), offset).await;
         match opened.map_err(unreadable(&snapshot.id))? {
             (size, tar) if size == snapshot.size => Ok(tar.map_err(unreadable(&snapshot.id)).boxed()),
             _ => Err(damaged(&snapshot.id, "its size is wrong")),
@@ -183,8 +196,11 @@ impl Snapshots {
     }
 
     async fn hold(self: &Arc<Self>, id: &str) -> Result<Hold, CallError> {
-        match self.replicas.try_turn(&turn_name(id)).await? {
-            None => Err(CallError::new(Reason::Unavailable, "another call is working on that snapshot; try again")),
+        match self.replicas.try_lock(&lock_name(id)).await? {
+            None => Err(CallError::new(
+                Reason::Unavailable,
+                "another call is working on that snapshot; try again",
+            )),
             turn => Ok(Hold(self.clone(), id.into(), turn)),
         }
     }
@@ -193,21 +209,21 @@ impl Snapshots {
     async fn remove_if_unready(&self, id: &str) -> Result<(), CallError> {
         if self.store.snapshot(id).await?.is_some_and(|(_, ready)| !ready) {
             for kind in [DESCRIPTION, TAR] {
-                self.shelf()?.remove(&format!("{id}.{kind}")).await.map_err(unwritable)?;
+                self.storage()?.remove(&format!("{id}.{kind}")).await.map_err(unwritable)?;
             }
             self.store.remove_snapshot(id).await?;
         }
         Ok(())
     }
 
-    fn shelf(&self) -> Result<&Shelf, CallError> {
-        self.shelf
+    fn storage(&self) -> Result<&SnapshotStorage, CallError> {
+        self.storage
             .as_ref()
             .ok_or_else(|| CallError::new(Reason::Unsupported, "a throwaway service keeps no snapshots"))
     }
 }
 
-fn turn_name(id: &str) -> String {
+fn lock_name(id: &str) -> String {
     format!("snapshot {id}")
 }
 

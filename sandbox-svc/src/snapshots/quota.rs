@@ -4,7 +4,7 @@
 use berth_proto::v1::Reason;
 use bytesize::ByteSize;
 
-use super::{Shelf, Snapshots};
+use super::{SnapshotStorage, Snapshots};
 use crate::{Config, access::Tenant, domain::CallError, host::Pressure, reserve, store::Snapshot};
 
 const SMALLEST_STEP: u64 = 1 << 20;
@@ -49,8 +49,8 @@ impl Snapshots {
     }
 
     pub(super) fn check_disk(&self) -> Result<(), CallError> {
-        match self.shelf()? {
-            Shelf::Folder(folder) => reserve::check(
+        match self.storage()? {
+            SnapshotStorage::Folder(folder) => reserve::check(
                 folder,
                 Pressure::NoGrowth,
                 "the service's snapshots (`snapshots`, or the data folder)",
@@ -88,5 +88,8 @@ impl Snapshots {
 
 fn over(holder: &str, limit: &str, setting: &str) -> CallError {
     let remedy = "delete some, or ask the operator for more";
-    CallError::new(Reason::QuotaExceeded, format!("{holder} would pass its quota of {limit} (`{setting}`); {remedy}"))
+    CallError::new(
+        Reason::QuotaExceeded,
+        format!("{holder} would pass its quota of {limit} (`{setting}`); {remedy}"),
+    )
 }

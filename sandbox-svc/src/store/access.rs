@@ -4,7 +4,11 @@ use std::{collections::BTreeMap, time::SystemTime};
 
 use berth_proto::v1::Role;
 
-use super::{Result, Store, epoch_millis, from_json, json, sql::{FromRow, Row, sql}, stored_now, time};
+use super::{
+    Result, Store, epoch_millis, from_json, json,
+    sql::{FromRow, Row, sql},
+    stored_now, time,
+};
 
 #[derive(Clone, Debug)]
 pub(crate) struct StoredTenant {

@@ -4,7 +4,10 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Record, Result, Store, sql::{FromRow, Row, sql}};
+use super::{
+    Record, Result, Store,
+    sql::{FromRow, Row, sql},
+};
 
 /// Rows deleted in one statement, so that other writers get their turns.
 const DELETE_BATCH: u32 = 5000;

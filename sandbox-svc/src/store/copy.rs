@@ -2,7 +2,10 @@
 
 use sqlx::AssertSqlSafe;
 
-use super::{Result, Store, sql::{Query, Value, sql}};
+use super::{
+    Result, Store,
+    sql::{Query, Value, sql},
+};
 
 /// Each after those that it refers to.
 const TABLES: [&str; 12] = [

@@ -3,9 +3,15 @@
 
 use std::time::SystemTime;
 
-use berth_proto::{user_digest, v1::{Cause, Erasure}};
+use berth_proto::{
+    user_digest,
+    v1::{Cause, Erasure},
+};
 
-use super::{AuditEntry, Owner, Result, Store, now, sql::{FromRow, On, Pool, Row, Work, sql}};
+use super::{
+    AuditEntry, Owner, Result, Store, now,
+    sql::{FromRow, On, Pool, Row, Work, sql},
+};
 
 /// Audit records changed in one statement, so that other writers get their turns.
 const BATCH: u32 = 5000;

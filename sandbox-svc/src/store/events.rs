@@ -5,7 +5,11 @@ use std::time::SystemTime;
 use berth_proto::v1::{SandboxEvent, SandboxState};
 use tokio::sync::watch;
 
-use super::{Record, Result, Store, epoch_millis, now, sql::{FromRow, Row, Work, sql}, time};
+use super::{
+    Record, Result, Store, epoch_millis, now,
+    sql::{FromRow, Row, Work, sql},
+    time,
+};
 
 const BATCH: u32 = 500;
 

@@ -7,7 +7,11 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{Result, Store, millis, now, sql::{Pool, sql}, time};
+use super::{
+    Result, Store, millis, now,
+    sql::{Pool, sql},
+    time,
+};
 
 /// Enough for owners to renew, and for daily users to come back.
 const LONGEST_HOLD: Duration = Duration::from_hours(24);
@@ -32,7 +36,7 @@ impl Store {
     /// `usual`, that is as far ahead as the silence was long, and what was half made is forgotten
     /// rather than undone, since it may have been finished and used. A copy may be out of date however
     /// young it is, so it gets the longest time.
-    pub(crate) async fn allow_for_silence(&self, usual: Duration) -> Result<SystemTime> {
+    pub(crate) async fn postpone_deletion_after_downtime(&self, usual: Duration) -> Result<SystemTime> {
         let medium = self.medium().await?;
         let (mut work, now) = (self.begin().await?, now());
         let [at, mut until]: [i64; 2] = sql!("SELECT at, hold_until FROM heartbeat").one(&mut work).await?;

@@ -2,6 +2,7 @@
 
 mod access;
 mod audit;
+mod capacity;
 mod copy;
 mod erasures;
 mod events;
@@ -10,7 +11,6 @@ mod narrowings;
 mod network;
 mod open;
 mod outbox;
-mod room;
 mod sandboxes;
 mod session;
 mod sizes;
@@ -30,10 +30,10 @@ use self::sql::{Pool, Work, sql};
 pub(crate) use self::{
     access::{StoredTenant, Token},
     audit::{AuditEntry, AuditFilter},
+    capacity::{Resource, Room, Shortage},
     erasures::{Erased, ErasureFilter},
     events::EventFilter,
     network::{Preview, StoredSecret},
-    room::{Resource, Room, Shortage},
     sandboxes::Saved,
     session::{SEATS, Session, SessionLock},
     snapshots::Snapshot,
@@ -108,7 +108,7 @@ pub(crate) fn stored_now() -> SystemTime {
 }
 
 fn now() -> i64 {
-    epoch_millis(SystemTime::now())
+    epoch_millis(crate::clock::now())
 }
 
 fn millis(duration: Duration) -> i64 {

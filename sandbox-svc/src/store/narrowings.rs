@@ -3,7 +3,10 @@
 
 use std::time::SystemTime;
 
-use super::{Owner, Record, Result, Store, erasures, from_json, json, sql::{Work, sql}};
+use super::{
+    Owner, Record, Result, Store, erasures, from_json, json,
+    sql::{Work, sql},
+};
 use crate::domain::Rule;
 
 /// For a sandbox that has been destroyed.

@@ -2,7 +2,11 @@
 
 use std::time::SystemTime;
 
-use super::{Owner, Result, Store, epoch_millis, now, sql::{FromRow, Row, sql}, time};
+use super::{
+    Owner, Result, Store, epoch_millis, now,
+    sql::{FromRow, Row, sql},
+    time,
+};
 
 #[derive(Clone, Debug)]
 pub(crate) struct StoredSecret {

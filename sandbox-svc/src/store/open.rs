@@ -26,7 +26,7 @@ const POSTGRES: [&str; 2] = [
 ];
 
 const PING_AFTER: Duration = Duration::from_secs(5);
-const CONNECT_PATIENCE: Duration = Duration::from_secs(15);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 impl Store {
     /// With no path, the database lives in memory.
@@ -81,7 +81,7 @@ impl Store {
         };
         // sqlx would send `extra_float_digits` at startup, which PgBouncer refuses.
         let options = options.application_name("berth").extra_float_digits(None);
-        let first = timeout(CONNECT_PATIENCE, PgConnection::connect_with(&options)).await;
+        let first = timeout(CONNECT_TIMEOUT, PgConnection::connect_with(&options)).await;
         let mut first = first.map_err(|cause| unusable(&cause))?.map_err(|cause| unusable(&cause))?;
         make_schema(&mut first).await.map_err(|cause| unusable(&cause))?;
         let pool = |size| {

@@ -4,7 +4,13 @@ use std::collections::BTreeMap;
 
 use berth_proto::v1::SandboxState;
 
-use super::{Result, Room, Shortage, Store, events, from_json, json, narrowings, now, room::millicpus, sql::{FromRow, Row, sql}, units, usage};
+use super::{
+    Result, Room, Shortage, Store,
+    capacity::millicpus,
+    events, from_json, json, narrowings, now,
+    sql::{FromRow, Row, sql},
+    units, usage,
+};
 use crate::domain::{Owner, Record, State};
 
 /// Reads the column `state`.

@@ -11,7 +11,11 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 
-use super::{Result, Store, open::configure, sql::{Pool, sql}};
+use super::{
+    Result, Store,
+    open::configure,
+    sql::{Pool, sql},
+};
 
 /// The first halves of advisory locks.
 pub(super) const WRITE_LOCK: i32 = 0x4245_0000;
@@ -22,8 +26,8 @@ const SEAT_LOCKS: i32 = 0x4245_0002;
 pub(crate) const SEATS: i64 = 64;
 /// How soon a replica learns that another has gone.
 const ROLL_CALL_EVERY: Duration = Duration::from_secs(1);
-/// Shorter than the server's patience, so that a replica which is cut off gives up before it is replaced.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// Shorter than the server's time_limit, so that a replica which is cut off gives up before it is replaced.
+const TIMEOUT: Duration = Duration::from_secs(10);
 const EVERYONE: &str = "berth_svc";
 
 pub(crate) struct Session {
@@ -84,12 +88,12 @@ impl Store {
         listener.listen_all([EVERYONE, &channel(Some(replica))]).await?;
         tokio::spawn(async move {
             loop {
-                let is_well = match timeout(PATIENCE, listener.try_recv()).await {
+                let is_well = match timeout(TIMEOUT, listener.try_recv()).await {
                     Ok(Ok(Some(notice))) => sender.send(notice.payload().into()).is_ok(),
                     Ok(_) => false,
                     // A connection that a firewall has forgotten is silent too.
                     Err(_) => matches!(
-                        timeout(PATIENCE, sqlx::query("SELECT").execute(&mut listener)).await,
+                        timeout(TIMEOUT, sqlx::query("SELECT").execute(&mut listener)).await,
                         Ok(Ok(_))
                     ),
                 };
@@ -169,13 +173,13 @@ impl Holder {
             } else {
                 match timeout_at(roll_call_at, queue.recv()).await {
                     Ok(Some(Order::End) | None) => {
-                        return drop(timeout(PATIENCE, self.connection.close()).await);
+                        return drop(timeout(TIMEOUT, self.connection.close()).await);
                     }
                     Ok(Some(order)) => order,
                     Err(_) => continue,
                 }
             };
-            match timeout(PATIENCE, self.obey(order)).await {
+            match timeout(TIMEOUT, self.obey(order)).await {
                 Ok(Ok(())) => {}
                 Ok(Err(cause)) => return tracing::error!("the session with the database failed: {cause}"),
                 Err(_) => return tracing::error!("the database does not answer"),

@@ -4,7 +4,11 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Owner, Result, Store, epoch_millis, erasures, sql::{FromRow, Row, sql}, time};
+use super::{
+    Owner, Result, Store, epoch_millis, erasures,
+    sql::{FromRow, Row, sql},
+    time,
+};
 
 /// Also in the file beside each tar, from which a lost database is rebuilt.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -163,7 +163,7 @@ async fn a_silence_holds_timers_for_as_long_again_up_to_a_day() {
         for (silent, held) in [(9_i64, 0), (11, 11), (3000, 1440)] {
             let at = now() - silent * 60_000;
             sql!("UPDATE heartbeat SET at = $1, hold_until = 0", at).run(&store.pool).await.unwrap();
-            let until = store.allow_for_silence(Duration::from_mins(10)).await.unwrap();
+            let until = store.postpone_deletion_after_downtime(Duration::from_mins(10)).await.unwrap();
             let left = until.duration_since(SystemTime::now()).unwrap_or_default();
             assert_eq!((left.as_secs() + 30) / 60, held);
         }

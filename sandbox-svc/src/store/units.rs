@@ -3,7 +3,12 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use super::{Owner, Result, State, Store, millis, now, room::{check_host, millicpus}, sql::{FromRow, Row, Work, sql}};
+use super::{
+    Owner, Result, State, Store,
+    capacity::{check_host, millicpus},
+    millis, now,
+    sql::{FromRow, Row, Work, sql},
+};
 use crate::{config::Capacity, domain::Limits};
 
 /// What the store knows a unit to be.

@@ -1,8 +1,16 @@
 //! What sandboxes and tenants use.
 
-use berth_proto::{guest::LookResponse, v1::{GetSandboxUsageResponse, GetTenantUsageResponse, Totals}};
+use berth_proto::{
+    guest::LookResponse,
+    v1::{GetSandboxUsageResponse, GetTenantUsageResponse, Totals},
+};
 
-use super::{Record, Result, Store, duration, now, room::{HELD_BY_TENANT, HELD_ON_HOST, Held}, sql::{Work, sql}};
+use super::{
+    Record, Result, Store,
+    capacity::{HELD_BY_TENANT, HELD_ON_HOST, Held},
+    duration, now,
+    sql::{Work, sql},
+};
 
 /// Far above any true reading, and low enough that a lying guest overflows no sum.
 const LARGEST_READING: u64 = 1 << 45;

@@ -23,7 +23,7 @@ use self::connections::Connections;
 use crate::budget::Budget;
 
 const PING_AFTER: Duration = Duration::from_secs(30);
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A failure to accept, such as for want of descriptors, would otherwise repeat at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// Each connection buffers a frame, so a service with less than this for data in flight uses small ones.
@@ -83,7 +83,7 @@ impl Transport {
         socket.set_nodelay(true)?;
         let addresses = socket.connect_info();
         let stream = match &self.tls {
-            Some(tls) => Either::Left(timeout(HANDSHAKE_PATIENCE, tls.accept(socket)).await??),
+            Some(tls) => Either::Left(timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await??),
             None => Either::Right(socket),
         };
         let (routes, shared) = (self.routes.clone(), connection.clone());

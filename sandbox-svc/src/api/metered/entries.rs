@@ -4,7 +4,7 @@
 use berth_proto::{limits, v1::Reason};
 use tonic::Status;
 
-use crate::{domain::CallError, link::count_fields};
+use crate::{domain::CallError, guest_rpc::count_fields};
 
 /// This is well above every limit on labels, variables and hosts, whose checks give better messages.
 const MOST_ENTRIES: usize = 16 << 10;
@@ -29,7 +29,9 @@ pub(super) fn check(method: &str, message: &[u8]) -> Result<(), Status> {
     }
     for (nested, most) in limits {
         let count = count_fields(message, nested).ok_or_else(|| {
-            crate::api::validate::invalid("the request is not a valid message; check the client's .proto files")
+            crate::api::validate::invalid(
+                "the request is not a valid message; check the client's .proto files",
+            )
         })?;
         if count > most {
             let message =

@@ -18,8 +18,11 @@ use tonic::{Status, body::Body, codegen::Service, server::NamedService};
 use tower::ServiceExt;
 
 use self::request::Incoming;
-use super::gate::Caller;
-use crate::{budget::{Account, Budget, Meter, PREFIX_BYTES, Pool, Refusal, SMALL_BYTES, WINDOW_BYTES, WORK_PATIENCE}, transport::{self, Connection}};
+use crate::{
+    budget::{Account, Budget, Meter, PREFIX_BYTES, Pool, Refusal, SMALL_BYTES, WINDOW_BYTES, WORK_TIMEOUT},
+    service::Caller,
+    transport::{self, Connection},
+};
 
 /// A download holds the window of the guest's stream, and a chunk at each step on its way out.
 const DOWNLOAD_BYTES: usize = WINDOW_BYTES + 4 * CHUNK_BYTES;
@@ -63,13 +66,13 @@ impl Flow {
 }
 
 #[derive(Clone)]
-pub(crate) struct Metered<S> {
-    pub(crate) service: S,
-    pub(crate) budget: Arc<Budget>,
+pub(super) struct Metered<S> {
+    pub(super) service: S,
+    pub(super) budget: Arc<Budget>,
     /// The service refuses a larger message by its length alone.
-    pub(crate) message_bytes: usize,
+    pub(super) message_bytes: usize,
     /// What writing a snapshot buffers besides its stream.
-    pub(crate) snapshot_bytes: usize,
+    pub(super) snapshot_bytes: usize,
 }
 
 impl<S: NamedService> NamedService for Metered<S> {
@@ -135,7 +138,7 @@ where
             meter.hold(pool, bytes, incoming.buffered_bytes()).await.map_err(Refusal::at_start)?;
             // A copy's progress does not show here, and depends on no caller, so it never stalls.
             if flow != Flow::Copy {
-                meter.renew(WORK_PATIENCE);
+                meter.renew(WORK_TIMEOUT);
             }
         }
 

@@ -15,7 +15,7 @@ use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 use tonic::{Status, body::Body};
 
 use super::Flow;
-use crate::budget::{Meter, PEER_PATIENCE, SMALL_BYTES, WORK_PATIENCE};
+use crate::budget::{Meter, PEER_TIMEOUT, SMALL_BYTES, WORK_TIMEOUT};
 
 /// A message that holds one chunk fits in one piece.
 const PIECE_BYTES: usize = CHUNK_BYTES + 1024;
@@ -53,7 +53,7 @@ impl Reply {
     async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Status> {
         if self.is_paced {
             self.unsent.wait().await;
-            self.meter.renew(WORK_PATIENCE);
+            self.meter.renew(WORK_TIMEOUT);
         }
         if self.rest.is_empty() {
             let Some(frame) = self.frames.next().await.transpose()? else { return Ok(None) };
@@ -70,7 +70,7 @@ impl Reply {
             }
             self.rest = data;
         }
-        self.meter.renew(PEER_PATIENCE);
+        self.meter.renew(PEER_TIMEOUT);
         let data = self.rest.split_to(self.rest.len().min(PIECE_BYTES));
         let piece = Piece { data, _meter: self.meter.clone(), _unsent: self.unsent.token() };
         Ok(Some(Frame::data(Bytes::from_owner(piece))))

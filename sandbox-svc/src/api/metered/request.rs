@@ -14,13 +14,19 @@ use prost::encoding::{WireType, decode_key, decode_varint};
 use tonic::{Status, body::Body};
 
 use super::Flow;
-use crate::{budget::{Framing, Meter, PEER_PATIENCE, PREFIX_BYTES, Pool, Refusal, SMALL_BYTES, Share, WINDOW_BYTES, WORK_PATIENCE}, domain::validate};
+use crate::{
+    budget::{
+        Framing, Meter, PEER_TIMEOUT, PREFIX_BYTES, Pool, Refusal, SMALL_BYTES, Share, WINDOW_BYTES,
+        WORK_TIMEOUT,
+    },
+    domain::validate,
+};
 
 /// An upload's share covers messages of up to this size, which is what Berth's clients send.
 pub(super) const USUAL_MESSAGE_BYTES: usize = 513 << 10;
 /// How many of an upload's messages can be between its caller and the guest.
 pub(super) const MESSAGES_UNDER_WAY: usize = 4;
-/// A caller that takes longer than `PEER_PATIENCE` to send this much has stalled.
+/// A caller that takes longer than `PEER_TIMEOUT` to send this much has stalled.
 const PROGRESS_BYTES: usize = 64 << 10;
 
 type Pieces = BoxStream<'static, Result<Bytes, Status>>;
@@ -129,11 +135,11 @@ struct Reader {
 
 impl Reader {
     async fn next(mut self) -> Result<Option<(Bytes, Self)>, Status> {
-        self.renew(PEER_PATIENCE.saturating_sub(self.waited));
+        self.renew(PEER_TIMEOUT.saturating_sub(self.waited));
         let began = Instant::now();
         let piece = self.pieces.try_next().await?;
         self.waited += began.elapsed();
-        self.renew(WORK_PATIENCE);
+        self.renew(WORK_TIMEOUT);
         let Some(piece) = piece else { return Ok(None) };
         self.moved += piece.len();
         if self.moved >= PROGRESS_BYTES {
@@ -149,16 +155,16 @@ impl Reader {
             if length > USUAL_MESSAGE_BYTES && length <= self.message_limit {
                 let share = self.meter.take(Pool::Messages, MESSAGES_UNDER_WAY * length, 0).await;
                 self.large_message = Some(share.map_err(Refusal::midway)?);
-                self.renew(WORK_PATIENCE);
+                self.renew(WORK_TIMEOUT);
             }
         }
         Ok(Some((piece, self)))
     }
 
-    fn renew(&self, patience: Duration) {
-        self.meter.renew(patience);
+    fn renew(&self, time_limit: Duration) {
+        self.meter.renew(time_limit);
         if let Some(share) = &self.large_message {
-            share.renew(patience);
+            share.renew(time_limit);
         }
     }
 }
@@ -168,7 +174,10 @@ fn message_length(start: &[u8]) -> Option<usize> {
 }
 
 fn only_one_message() -> Status {
-    validate::invalid("this method takes one message, and the call sent more; check the client's .proto files")
+    validate::invalid(
+        "this method takes one message, and the call sent more; check the client's .proto files",
+    )
+    .into()
 }
 
 #[cfg(test)]

@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use berth_proto::{sandbox::{GUEST_FOLDER, GUEST_PROGRAM, GuestSettings, RUN_FOLDER, TRUST_FOLDER}, v1::DiskLimit};
+use berth_proto::{
+    sandbox::{GUEST_FOLDER, GUEST_PROGRAM, GuestSettings, RUN_FOLDER, TRUST_FOLDER},
+    v1::DiskLimit,
+};
 use bollard::models::{
     ContainerCreateBody, ContainerInspectResponse, HealthConfig, HostConfig, HostConfigLogConfig, Mount,
     MountType, MountVolumeOptions,
@@ -10,7 +13,10 @@ use bollard::models::{
 use sha2::{Digest, Sha256};
 
 use super::{DockerRuntime, engine::Image, storage::Storage};
-use crate::{config::Template, runtime::{INSTANCE_LABEL, UNIT_LABEL, capabilities}};
+use crate::{
+    config::Template,
+    runtime::{INSTANCE_LABEL, UNIT_LABEL, capabilities},
+};
 
 /// Marks what belongs to a `berth run`, which may share its instance with a service.
 pub(super) const THROWAWAY_LABEL: &str = "berth.throwaway";

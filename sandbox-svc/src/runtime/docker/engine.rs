@@ -14,7 +14,10 @@ use bollard::{
 };
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Finding, Verdict, runtime::{Result, RuntimeError}};
+use crate::{
+    Finding, Verdict,
+    runtime::{Result, RuntimeError},
+};
 
 const USUAL_HOST: &str = "unix:///var/run/docker.sock";
 const OLDEST_API: (u32, u32) = (1, 41);
@@ -148,8 +151,8 @@ impl Engine {
         }
     }
 
-    async fn ping(&self, patience: Duration) -> Result<()> {
-        let answer = timeout(patience, self.api.ping()).await.unwrap_or(Err(Error::RequestTimeoutError));
+    async fn ping(&self, time_limit: Duration) -> Result<()> {
+        let answer = timeout(time_limit, self.api.ping()).await.unwrap_or(Err(Error::RequestTimeoutError));
         self.silent.store(answer.is_err(), Ordering::Relaxed);
         answer.map(drop).map_err(|cause| unavailable(&self.host, &cause))
     }

@@ -8,7 +8,10 @@ use bollard::{
 };
 
 use super::{DockerRuntime, container::mount, survey::with_labels};
-use crate::{replicas::Turn, runtime::{GUEST, INSTANCE_LABEL, Result, RuntimeError}};
+use crate::{
+    replicas::NamedLock,
+    runtime::{GUEST, INSTANCE_LABEL, Result, RuntimeError},
+};
 
 const GUEST_HASH: &str = env!("BERTH_GUEST_HASH");
 pub(super) const GUEST_LABEL: &str = "berth.guest";
@@ -19,7 +22,7 @@ impl DockerRuntime {
         format!("berth-guest-{}-{GUEST_HASH}", self.instance)
     }
 
-    async fn turn_at_guests(&self) -> Result<Option<Turn>> {
+    async fn turn_at_guests(&self) -> Result<Option<NamedLock>> {
         let Some(replicas) = &self.replicas else { return Ok(None) };
         replicas
             .turn("guest volumes")

@@ -17,7 +17,7 @@ use linux_raw_sys::loop_device::{
 const CONTROL: &str = "/dev/loop-control";
 /// How long the device of a container that has just stopped may take to go.
 const DETACH_TIME: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) fn check() -> io::Result<()> {
     let host = rustix::system::uname();
@@ -39,7 +39,7 @@ pub(super) fn attach(path: &Path, prepare: impl FnOnce(&File) -> io::Result<()>)
         match image.try_lock() {
             Ok(()) => return prepare(&image).and_then(|()| attach_new(&image)),
             Err(TryLockError::Error(cause)) => return Err(cause),
-            Err(TryLockError::WouldBlock) if began.elapsed() > PATIENCE => {
+            Err(TryLockError::WouldBlock) if began.elapsed() > TIMEOUT => {
                 return Err(io::Error::other(format!("another program holds {}", path.display())));
             }
             Err(TryLockError::WouldBlock) => {}
@@ -85,7 +85,7 @@ fn attach_new(image: &File) -> io::Result<File> {
             // Someone else took it first, or is letting go of it.
             Err(cause)
                 if matches!(cause.raw_os_error(), Some(libc::EBUSY | libc::ENXIO))
-                    && began.elapsed() < PATIENCE =>
+                    && began.elapsed() < TIMEOUT =>
             {
                 sleep(Duration::from_millis(1))
             }

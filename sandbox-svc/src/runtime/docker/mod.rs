@@ -26,8 +26,12 @@ use self::{
     disk::HardDisks,
     engine::{Engine, Image},
 };
-use super::{Condition, Result, Runtime, RuntimeError, Stored, Stream};
-use crate::{Finding, Verdict, config::{DiskPolicy, Template}, replicas::Replicas};
+use super::{GuestState, Result, Runtime, RuntimeError, Stored, Stream};
+use crate::{
+    Finding, Verdict,
+    config::{DiskPolicy, Template},
+    replicas::Replicas,
+};
 
 /// The guest needs about a second at worst; after this the engine kills it.
 const STOP_SECONDS: i32 = 5;
@@ -88,7 +92,7 @@ impl DockerRuntime {
     async fn launch(&self, unit: &str, template: &Template, kind: Launch) -> Result<DiskLimit> {
         let name = container::name(unit);
         let existing = self.inspect(unit).await?;
-        if existing.as_ref().is_some_and(|existing| condition_of(existing) != Condition::Stopped) {
+        if existing.as_ref().is_some_and(|existing| state_of_container(existing) != GuestState::Stopped) {
             self.stop(unit).await?;
         }
         let image = self.image_for(template, existing.as_ref()).await?;
@@ -213,14 +217,14 @@ impl Runtime for DockerRuntime {
         self.engine.guard(self.launch(unit, fallback, Launch::Revive)).await.map(drop)
     }
 
-    async fn condition(&self, unit: &str) -> Result<Condition> {
+    async fn guest_state(&self, unit: &str) -> Result<GuestState> {
         // Whatever keeps the engine from saying this is no fault of the sandbox.
         let found = self
             .engine
             .guard(self.inspect(unit))
             .await
             .map_err(|cause| RuntimeError::Unavailable(cause.to_string()))?;
-        Ok(found.as_ref().map_or(Condition::Stopped, condition_of))
+        Ok(found.as_ref().map_or(GuestState::Stopped, state_of_container))
     }
 
     async fn connect(&self, unit: &str) -> Result<Box<dyn Stream>> {
@@ -233,14 +237,14 @@ impl Runtime for DockerRuntime {
         self.engine.guard(relay::open(&self.engine, &container::name(unit))).await
     }
 
-    async fn last_words(&self, unit: &str) -> String {
+    async fn recent_log(&self, unit: &str) -> String {
         let options = LogsOptions { stderr: true, tail: "3".into(), ..Default::default() };
         let lines = self.engine.api.logs(&container::name(unit), Some(options)).take(3);
         let text = lines.filter_map(|line| async { Some(line.ok()?.to_string()) }).collect::<String>();
         self.engine.guard(async { Ok(text.await) }).await.unwrap_or_default().trim().to_owned()
     }
 
-    async fn cause_of_death(&self, unit: &str) -> String {
+    async fn exit_cause(&self, unit: &str) -> String {
         match self.engine.guard(self.inspect(unit)).await.map(|found| found?.state?.exit_code) {
             Ok(Some(code)) => format!("its container ended with exit code {code}"),
             Ok(None) => "its container was removed".into(),
@@ -255,9 +259,9 @@ impl Runtime for DockerRuntime {
                 if paused { api.pause_container(&name).await } else { api.unpause_container(&name).await };
             changed.map_err(self.engine.failed("pause or resume the container"))
         };
-        let wanted = if paused { Condition::Paused } else { Condition::Running };
+        let wanted = if paused { GuestState::Paused } else { GuestState::Running };
         match self.engine.guard(change).await {
-            Err(RuntimeError::Refused(_)) if self.condition(unit).await? == wanted => Ok(()),
+            Err(RuntimeError::Refused(_)) if self.guest_state(unit).await? == wanted => Ok(()),
             changed => changed,
         }
     }
@@ -279,7 +283,7 @@ impl Runtime for DockerRuntime {
         self.engine.guard(destroy).await
     }
 
-    async fn survey(&self) -> Result<HashMap<String, Condition>> {
+    async fn survey(&self) -> Result<HashMap<String, GuestState>> {
         self.engine.guard(self.survey_containers()).await
     }
 
@@ -306,10 +310,10 @@ impl Runtime for DockerRuntime {
     }
 }
 
-fn condition_of(container: &ContainerInspectResponse) -> Condition {
+fn state_of_container(container: &ContainerInspectResponse) -> GuestState {
     match container.state.as_ref().map(|state| (state.running, state.paused)) {
-        Some((_, Some(true))) => Condition::Paused,
-        Some((Some(true), _)) => Condition::Running,
-        _ => Condition::Stopped,
+        Some((_, Some(true))) => GuestState::Paused,
+        Some((Some(true), _)) => GuestState::Running,
+        _ => GuestState::Stopped,
     }
 }

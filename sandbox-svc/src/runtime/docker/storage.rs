@@ -2,12 +2,18 @@
 
 use std::{collections::HashMap, path::PathBuf};
 
-use berth_proto::{sandbox::{DURABLE_FOLDERS, PRIVATE_FOLDER}, v1::DiskLimit};
+use berth_proto::{
+    sandbox::{DURABLE_FOLDERS, PRIVATE_FOLDER},
+    v1::DiskLimit,
+};
 use bollard::models::{ContainerCreateBody, Mount, MountType, VolumeCreateRequest};
 use futures_util::future::try_join_all;
 
 use super::{DockerRuntime, Launch, container::mount, disk::Attached, engine::Image};
-use crate::{config::Template, runtime::{Result, Runtime, RuntimeError, UNIT_LABEL}};
+use crate::{
+    config::Template,
+    runtime::{Result, Runtime, RuntimeError, UNIT_LABEL},
+};
 
 const DISK: &str = "disk";
 const PRIVATE: &str = "private";

@@ -11,8 +11,12 @@ use bollard::{
 };
 use tracing::info;
 
-use super::{DockerRuntime, container::{THROWAWAY_LABEL, name}, guest::GUEST_LABEL};
-use crate::runtime::{Condition, INSTANCE_LABEL, Result, Stored, UNIT_LABEL, is_unit};
+use super::{
+    DockerRuntime,
+    container::{THROWAWAY_LABEL, name},
+    guest::GUEST_LABEL,
+};
+use crate::runtime::{GuestState, INSTANCE_LABEL, Result, Stored, UNIT_LABEL, is_unit};
 
 /// A throwaway container that has not started after this long was left by a killed `berth run`.
 const THROWAWAY_AGE: Duration = Duration::from_mins(5);
@@ -26,7 +30,7 @@ fn unit_in(labels: &HashMap<String, String>) -> Option<&String> {
 }
 
 impl DockerRuntime {
-    pub(super) async fn survey_containers(&self) -> Result<HashMap<String, Condition>> {
+    pub(super) async fn survey_containers(&self) -> Result<HashMap<String, GuestState>> {
         let filters = with_labels(vec![format!("{INSTANCE_LABEL}={}", self.instance)]);
         let listed = self.engine.api.list_containers(Some(ListContainersOptions {
             all: true,
@@ -37,14 +41,14 @@ impl DockerRuntime {
         for container in listed.await.map_err(self.engine.failed("list containers"))? {
             let (labels, names) = (container.labels.unwrap_or_default(), container.names.unwrap_or_default());
             let condition = match container.state {
-                Some(State::RUNNING | State::RESTARTING) => Condition::Running,
-                Some(State::PAUSED) => Condition::Paused,
-                _ => Condition::Stopped,
+                Some(State::RUNNING | State::RESTARTING) => GuestState::Running,
+                Some(State::PAUSED) => GuestState::Paused,
+                _ => GuestState::Stopped,
             };
             let created =
                 SystemTime::UNIX_EPOCH + Duration::from_secs(container.created.unwrap_or(0).max(0) as u64);
             let is_stray = if labels.contains_key(THROWAWAY_LABEL) {
-                condition == Condition::Stopped && created.elapsed().is_ok_and(|age| age > THROWAWAY_AGE)
+                condition == GuestState::Stopped && created.elapsed().is_ok_and(|age| age > THROWAWAY_AGE)
             } else if let Some(unit) =
                 unit_in(&labels).filter(|unit| names.contains(&format!("/{}", name(unit))))
             {

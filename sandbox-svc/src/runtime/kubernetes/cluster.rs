@@ -20,7 +20,7 @@ use tokio_util::io::InspectReader;
 use super::{pod::CONTAINER, retry};
 use crate::runtime::{Result, RuntimeError, Stream};
 
-const CALL_PATIENCE: Duration = Duration::from_secs(30);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const QUEUED_REQUESTS: usize = 1024;
 
 pub(super) struct Cluster {
@@ -53,7 +53,7 @@ impl Cluster {
                 "cannot reach Kubernetes to {deed} ({cause}); check its API server, and try again"
             ))
         };
-        match timeout(CALL_PATIENCE, call).await.map_err(|cause| away(&cause))? {
+        match timeout(CALL_TIMEOUT, call).await.map_err(|cause| away(&cause))? {
             Ok(answer) => Ok(answer),
             Err(kube::Error::Api(status)) if status.message.contains("exceeded quota") => {
                 Err(RuntimeError::Full(format!(
@@ -119,7 +119,7 @@ fn client(config: &Config) -> kube::Result<Client> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(CALL_PATIENCE / 3));
+    tcp.set_connect_timeout(Some(CALL_TIMEOUT / 3));
     let mut builder = legacy::Client::builder(TokioExecutor::new());
     let https =
         builder.pool_timer(TokioTimer::new()).build(config.rustls_https_connector_with_connector(tcp)?);

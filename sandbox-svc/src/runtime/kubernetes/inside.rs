@@ -16,7 +16,7 @@ pub(super) const LISTEN_FOR: Duration = Duration::from_mins(5);
 pub(super) const REACHED: &str = "reached";
 pub(super) const BLOCKED: &str = "blocked";
 /// Long enough for one lost packet to be sent again.
-const REACH_PATIENCE: Duration = Duration::from_millis(2500);
+const REACH_TIMEOUT: Duration = Duration::from_millis(2500);
 
 /// Does what `args` name: `install`, `listen` or `reach ADDRESS`.
 pub fn run_in_pod(args: &[String]) -> io::Result<()> {
@@ -32,7 +32,7 @@ pub fn run_in_pod(args: &[String]) -> io::Result<()> {
         }
         ["reach", address] => {
             let address = address.parse().map_err(io::Error::other)?;
-            let is_open = TcpStream::connect_timeout(&address, REACH_PATIENCE).is_ok();
+            let is_open = TcpStream::connect_timeout(&address, REACH_TIMEOUT).is_ok();
             writeln!(io::stdout(), "{}", if is_open { REACHED } else { BLOCKED })
         }
         _ => Err(io::Error::other("this command is run by the Berth service")),

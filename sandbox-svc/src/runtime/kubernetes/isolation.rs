@@ -9,8 +9,18 @@ use berth_proto::sandbox::PROXY_PORT;
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 
-use super::{KubernetesRuntime, inside::{BLOCKED, LISTEN_FOR, REACHED}, pod::CONTAINER, standing::Phase};
-use crate::{Finding, Verdict, config::Template, new_id, runtime::{INSTANCE_LABEL, Result, RuntimeError}};
+use super::{
+    KubernetesRuntime,
+    inside::{BLOCKED, LISTEN_FOR, REACHED},
+    pod::CONTAINER,
+    standing::Phase,
+};
+use crate::{
+    Finding, Verdict,
+    config::Template,
+    new_id,
+    runtime::{INSTANCE_LABEL, Result, RuntimeError},
+};
 
 const PREFIX: &str = "berth-probe-";
 /// Some network plugins take a moment to apply a policy to a new pod.

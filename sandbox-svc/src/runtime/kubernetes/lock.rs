@@ -7,7 +7,11 @@ use kube::{
 };
 use serde_json::json;
 
-use super::{KubernetesRuntime, cluster::{unless_exists, unless_missing}, pod};
+use super::{
+    KubernetesRuntime,
+    cluster::{unless_exists, unless_missing},
+    pod,
+};
 use crate::runtime::{INSTANCE_LABEL, Result};
 
 impl KubernetesRuntime {

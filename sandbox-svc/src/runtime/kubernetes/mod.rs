@@ -16,7 +16,10 @@ use std::{
 };
 
 use async_trait::async_trait;
-use berth_proto::{sandbox::GUEST_PROGRAM, v1::{DiskLimit, ProcessLimit}};
+use berth_proto::{
+    sandbox::GUEST_PROGRAM,
+    v1::{DiskLimit, ProcessLimit},
+};
 use kube::api::{DeleteParams, ListParams, LogParams, PostParams};
 use tokio::time::timeout;
 
@@ -25,13 +28,16 @@ use self::{
     standing::{Phase, Standing},
     watch::Pods,
 };
-use super::{Condition, INSTANCE_LABEL, Result, Runtime, RuntimeError, Stored, Stream, UNIT_LABEL};
-use crate::{Finding, Verdict, config::{DiskPolicy, Kubernetes, Template}};
+use super::{GuestState, INSTANCE_LABEL, Result, Runtime, RuntimeError, Stored, Stream, UNIT_LABEL};
+use crate::{
+    Finding, Verdict,
+    config::{DiskPolicy, Kubernetes, Template},
+};
 
 /// The cluster does the work, so this bounds only the calls to it.
 const STARTS_AT_ONCE: usize = 64;
 const STOP_SECONDS: u32 = 5;
-const STOP_PATIENCE: Duration = Duration::from_secs(60);
+const STOP_TIMEOUT: Duration = Duration::from_secs(60);
 const PAGE: u32 = 500;
 
 pub(crate) struct KubernetesRuntime {
@@ -201,13 +207,13 @@ impl Runtime for KubernetesRuntime {
         self.start(unit, fallback).await.map(drop)
     }
 
-    async fn condition(&self, unit: &str) -> Result<Condition> {
+    async fn guest_state(&self, unit: &str) -> Result<GuestState> {
         let name = pod::name(unit);
         let runs =
             |standing: Option<Standing>| standing.is_some_and(|standing| standing.phase == Phase::Running);
         let is_running = runs(self.pods.get(&name))
             || runs(self.look_up(&name).await.map_err(|cause| RuntimeError::Unavailable(cause.to_string()))?);
-        Ok(if is_running { Condition::Running } else { Condition::Stopped })
+        Ok(if is_running { GuestState::Running } else { GuestState::Stopped })
     }
 
     async fn connect(&self, unit: &str) -> Result<Box<dyn Stream>> {
@@ -221,13 +227,13 @@ impl Runtime for KubernetesRuntime {
         })
     }
 
-    async fn last_words(&self, unit: &str) -> String {
+    async fn recent_log(&self, unit: &str) -> String {
         let options = LogParams { tail_lines: Some(3), limit_bytes: Some(4096), ..Default::default() };
         let words = self.cluster.call("read a log", self.cluster.pods.logs(&pod::name(unit), &options)).await;
         words.unwrap_or_default().trim().into()
     }
 
-    async fn cause_of_death(&self, unit: &str) -> String {
+    async fn exit_cause(&self, unit: &str) -> String {
         let name = pod::name(unit);
         let known = self.look_up(&name).await.ok().flatten().or_else(|| self.pods.get(&name));
         known
@@ -247,7 +253,7 @@ impl Runtime for KubernetesRuntime {
         let gone = self.pods.until(&name, |seen| {
             seen.filter(|seen| seen.uid == leaving.uid && seen.phase == Phase::Gone).map(drop)
         });
-        if timeout(STOP_PATIENCE, gone).await.is_ok() || self.look_up(&name).await?.is_none() {
+        if timeout(STOP_TIMEOUT, gone).await.is_ok() || self.look_up(&name).await?.is_none() {
             return Ok(());
         }
         Err(RuntimeError::Unavailable(format!(
@@ -266,9 +272,9 @@ impl Runtime for KubernetesRuntime {
             .map(drop)
     }
 
-    async fn survey(&self) -> Result<HashMap<String, Condition>> {
+    async fn survey(&self) -> Result<HashMap<String, GuestState>> {
         let unit = |(name, phase): (String, Phase)| {
-            let condition = if phase == Phase::Running { Condition::Running } else { Condition::Stopped };
+            let condition = if phase == Phase::Running { GuestState::Running } else { GuestState::Stopped };
             Some((pod::unit_of(&name)?.to_owned(), condition))
         };
         Ok(self.pods.all()?.into_iter().filter_map(unit).collect())

@@ -1,12 +1,17 @@
 //! What a sandbox's pod and claim look like. Every hardening decision is in this file, and all of it
 //! passes the `baseline` Pod Security Standard.
 
-use berth_proto::sandbox::{DURABLE_FOLDERS, GUEST_FOLDER, GUEST_PROGRAM, GuestSettings, PRIVATE_FOLDER, RUN_FOLDER, TRUST_FOLDER};
+use berth_proto::sandbox::{
+    DURABLE_FOLDERS, GUEST_FOLDER, GUEST_PROGRAM, GuestSettings, PRIVATE_FOLDER, RUN_FOLDER, TRUST_FOLDER,
+};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{KubernetesRuntime, STOP_SECONDS};
-use crate::{config::Template, runtime::{INSTANCE_LABEL, Result, RuntimeError, UNIT_LABEL, capabilities, is_unit}};
+use crate::{
+    config::Template,
+    runtime::{INSTANCE_LABEL, Result, RuntimeError, UNIT_LABEL, capabilities, is_unit},
+};
 
 pub(super) const CONTAINER: &str = "sandbox";
 const PREFIX: &str = "berth-";

@@ -18,9 +18,9 @@ use tokio::time::{Instant, sleep};
 use tower::{BoxError, Service, ServiceExt};
 
 /// This is shorter than the time limit of a call, so that the caller gets the server's last answer.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 /// An exec into a container that has died also gets a 500, and its caller must soon look at the pod.
-const FAILED_EXEC_PATIENCE: Duration = Duration::from_secs(1);
+const FAILED_EXEC_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The body of a failure has been read already, and that of a success may be an endless watch.
 type Answer = Response<Either<Incoming, Full<Bytes>>>;
@@ -49,9 +49,9 @@ where
         let (answer, explanation) = response.into_parts();
         let explanation = explanation.collect().await?.to_bytes();
         let is_failed_exec = is_exec && answer.status == StatusCode::INTERNAL_SERVER_ERROR;
-        let patience = if is_failed_exec { FAILED_EXEC_PATIENCE } else { PATIENCE };
+        let time_limit = if is_failed_exec { FAILED_EXEC_TIMEOUT } else { TIMEOUT };
         let pause = retry_after(&answer.headers).saturating_add(pauses.next().unwrap_or_default());
-        if !will_pass(answer.status, &explanation) || began.elapsed().saturating_add(pause) > patience {
+        if !will_pass(answer.status, &explanation) || began.elapsed().saturating_add(pause) > time_limit {
             return Ok(Response::from_parts(answer, Either::Right(Full::new(explanation))));
         }
         sleep(pause).await;

@@ -15,8 +15,14 @@ use kube::{
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{cluster::Cluster, standing::{Phase, Standing}};
-use crate::{lock, runtime::{Result, RuntimeError}};
+use super::{
+    cluster::Cluster,
+    standing::{Phase, Standing},
+};
+use crate::{
+    lock,
+    runtime::{Result, RuntimeError},
+};
 
 /// For whoever waits for a pod's end, or asks why it ended.
 const REMEMBER_GONE: Duration = Duration::from_mins(5);

@@ -2,11 +2,17 @@
 
 use berth_proto::v1::Reason;
 
-use crate::{access::DEFAULT_TENANT, api::Api, domain::{CallError, Owner}, replicas::{CHANGE_TURN, Message}, store::Erased};
+use super::Service;
+use crate::{
+    access::DEFAULT_TENANT,
+    domain::{CallError, Owner},
+    replicas::{ACCESS_LOCK, Message},
+    store::Erased,
+};
 
-impl Api {
-    pub(crate) async fn erase_owner(&self, owner: &Owner, request_id: &str) -> Result<(), CallError> {
-        let store = &self.sandboxes.store;
+impl Service {
+    pub(super) async fn erase_owner(&self, owner: &Owner, request_id: &str) -> Result<(), CallError> {
+        let store = &self.store;
         // So that no record with the user's text is still on its way.
         self.audit.flush_all().await?;
         let condemn = async { Ok(store.erase_user(owner, request_id).await?) };
@@ -15,8 +21,8 @@ impl Api {
         self.drop_old_pages().await
     }
 
-    pub(crate) async fn erase_tenant(&self, name: &str, force: bool) -> Result<(), CallError> {
-        let (store, tenant) = (&self.sandboxes.store, self.sandboxes.access.tenant_named(name)?);
+    pub(super) async fn erase_tenant(&self, name: &str, force: bool) -> Result<(), CallError> {
+        let (store, tenant) = (&self.store, self.access.tenant_named(name)?);
         if tenant.id == DEFAULT_TENANT {
             return Err(CallError::new(
                 Reason::InvalidArgument,
@@ -39,7 +45,7 @@ impl Api {
     /// Emptying SQLite's log frees the blocks that were reserved for it. They are taken again at once,
     /// or on a full disk another program would get them and no later commit could be made.
     async fn drop_old_pages(&self) -> Result<(), CallError> {
-        self.sandboxes.store.drop_old_pages().await?;
+        self.store.drop_old_pages().await?;
         if let Some(reserve) = &self.reserve {
             reserve.fill();
         }
@@ -52,8 +58,8 @@ impl Api {
         key: Option<&str>,
         condemn: impl Future<Output = Result<Erased, CallError>>,
     ) -> Result<(), CallError> {
-        let replicas = &self.sandboxes.replicas;
-        let turn = replicas.turn(CHANGE_TURN).await?;
+        let replicas = &self.replicas;
+        let turn = replicas.lock(ACCESS_LOCK).await?;
         let change = async {
             let erased = condemn.await?;
             self.note_erasure(tenant, key).await.map(|()| erased)
@@ -72,16 +78,16 @@ impl Api {
     }
 
     /// Brings this replica's memory up to date with an erasure in the store.
-    pub(crate) async fn note_erasure(&self, tenant: &str, key: Option<&str>) -> Result<(), CallError> {
+    pub(super) async fn note_erasure(&self, tenant: &str, key: Option<&str>) -> Result<(), CallError> {
         let sandboxes = &self.sandboxes;
-        sandboxes.access.reload_tenant(tenant).await?;
+        self.access.reload_tenant(tenant).await?;
         if key.is_some() {
-            sandboxes.access.reload_tokens(tenant, key).await?;
-        } else if sandboxes.access.tenant(tenant).is_ok() {
+            self.access.reload_tokens(tenant, key).await?;
+        } else if self.access.tenant(tenant).is_ok() {
             // The removal was refused.
             return Ok(());
         }
-        sandboxes.network.secrets.reload_erased(tenant, key).await?;
+        self.egress.secrets.reload_erased(tenant, key).await?;
         for owner in
             sandboxes.driven(|owner| owner.tenant == tenant && key.is_none_or(|key| key == owner.key))
         {

@@ -5,16 +5,23 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use berth_proto::{guest::LookResponse, v1::{Cause, Reason}};
+use berth_proto::{
+    guest::LookResponse,
+    v1::{Cause, Reason},
+};
 
 use super::{Sandboxes, driver::Driver};
-use crate::{config::Template, domain::{CallError, Record, State}};
+use crate::clock;
+use crate::{
+    config::Template,
+    domain::{CallError, Record, State, Transition},
+};
 
 /// How often the usage of a running sandbox is read.
 const LOOK_EVERY: Duration = Duration::from_mins(1);
-const LOOK_PATIENCE: Duration = Duration::from_secs(5);
+const LOOK_TIMEOUT: Duration = Duration::from_secs(5);
 /// A stop does not wait longer than this for figures.
-const LAST_LOOK_PATIENCE: Duration = Duration::from_secs(1);
+const LAST_LOOK_TIMEOUT: Duration = Duration::from_secs(1);
 /// A watcher leaves the idle clock running, and must still get its answer before the next pause.
 const WAKE_GRACE: Duration = Duration::from_secs(5);
 /// How soon the end of a copy is noticed, where it holds up a step.
@@ -37,7 +44,7 @@ pub(super) struct Clocks {
 
 impl Clocks {
     pub(super) fn new() -> Self {
-        let (now, never) = (SystemTime::now(), SystemTime::UNIX_EPOCH);
+        let (now, never) = (clock::now(), SystemTime::UNIX_EPOCH);
         Self {
             guest_idle_since: now,
             linked_at: never,
@@ -49,7 +56,7 @@ impl Clocks {
     }
 
     pub(super) fn linked(&mut self) {
-        self.linked_at = SystemTime::now();
+        self.linked_at = clock::now();
     }
 }
 
@@ -97,9 +104,9 @@ impl Driver {
             return self.visit_ends().map(|end| end.max(self.clocks.attended_at + SHORTEST_WAIT));
         }
         let running = record.state == State::Running;
-        let unfinished = !record.state.is_settled() || (running && !self.slot.has_door());
+        let unfinished = !record.state.is_settled() || (running && !self.slot.has_egress());
         let times = [
-            unfinished.then(SystemTime::now),
+            unfinished.then(clock::now),
             running.then(|| self.clocks.looked_at + LOOK_EVERY),
             record.details.expires_at.map(|end| end.max(self.shared.hold_until)),
             self.abandoned_at(record),
@@ -117,15 +124,15 @@ impl Driver {
 
     /// Does whatever is due to a settled sandbox.
     pub(super) async fn keep_time(&mut self) -> Result<(), CallError> {
-        self.clocks.attended_at = SystemTime::now();
+        self.clocks.attended_at = clock::now();
         if !self.is_keeper() {
             self.leave_if_done();
             return Ok(());
         }
         let record = self.current()?;
-        let is_abandoned = || self.abandoned_at(&record).is_some_and(|time| time <= SystemTime::now());
+        let is_abandoned = || self.abandoned_at(&record).is_some_and(|time| time <= clock::now());
         if is_abandoned() && self.gather_use(None).await.map(|_| is_abandoned())? {
-            return self.end(State::Destroying, Cause::Abandoned).await.map(drop);
+            return self.end(Transition::Destroy(Cause::Abandoned)).await.map(drop);
         }
         let looked = self.read_idle_clock().await;
         // A guest that cannot be asked may be running a command, so it is not paused. If it is the
@@ -135,8 +142,15 @@ impl Driver {
             Err(error) => state == State::Stopping && error.reason() == Reason::SandboxFailed,
         };
         let record = self.current()?;
-        match self.idle_steps(&record).find(|&(state, time)| time <= SystemTime::now() && allowed(state)) {
-            Some((state, _)) => self.go_idle(state, Cause::Idle, self.idle_since(&record)).await,
+        match self.idle_steps(&record).find(|&(state, time)| time <= clock::now() && allowed(state)) {
+            Some((state, _)) => {
+                let step = match state {
+                    State::Destroying => Transition::Destroy(Cause::Idle),
+                    State::Stopping => Transition::Stop(Cause::Idle),
+                    _ => Transition::Pause,
+                };
+                self.go_idle(step, self.idle_since(&record)).await
+            }
             None => looked,
         }
     }
@@ -144,36 +158,31 @@ impl Driver {
     pub(super) async fn evict(&mut self, idle: Duration) -> Result<(), CallError> {
         if self.settled().await?.is_some() {
             self.read_idle_clock().await?;
-            if let Some(since) = self.evictable().filter(|&since| since + idle <= SystemTime::now()) {
-                self.go_idle(State::Stopping, Cause::Evicted, since).await?;
+            if let Some(since) = self.evictable().filter(|&since| since + idle <= clock::now()) {
+                self.go_idle(Transition::Stop(Cause::Evicted), since).await?;
             }
         }
         Ok(())
     }
 
     /// Does nothing if work has come after `since`, or while its files are being copied.
-    pub(super) async fn go_idle(
-        &mut self,
-        state: State,
-        cause: Cause,
-        since: SystemTime,
-    ) -> Result<(), CallError> {
+    pub(super) async fn go_idle(&mut self, step: Transition, since: SystemTime) -> Result<(), CallError> {
         let is_copying = self.slot.used().copying || {
             self.last_look().await;
             self.gather_use(Some(since)).await?
         };
         if is_copying {
-            self.clocks.copying_at = SystemTime::now();
+            self.clocks.copying_at = clock::now();
             return Ok(());
         }
         let link = self.slot.link();
         if !self.slot.withdraw_if_idle(since) {
             return Ok(());
         }
-        let mut record = Record { state, cause, ..self.current()? };
+        let mut record = self.next(step)?;
         record.details.idle_since = Some(since);
         let record = self.save(record).await?;
-        if state != State::Paused {
+        if record.state != State::Paused {
             return self.settle().await.map(drop);
         }
         self.parked = link;
@@ -186,28 +195,28 @@ impl Driver {
         }
         let looked = async {
             if self.relink().await? {
-                self.look(false, LOOK_PATIENCE).await?;
+                self.look(false, LOOK_TIMEOUT).await?;
             }
             Ok(())
         };
         looked.await.inspect_err(|error| {
             // Time in which the engine was away must not count against a command that ran through it.
             if error.reason() != Reason::SandboxFailed {
-                self.clocks.guest_idle_since = SystemTime::now();
+                self.clocks.guest_idle_since = clock::now();
             }
         })
     }
 
     /// Stores the usage of a guest that is about to be frozen or ended, if it can be had.
     pub(super) async fn last_look(&mut self) {
-        let _ = self.look(true, LAST_LOOK_PATIENCE).await;
+        let _ = self.look(true, LAST_LOOK_TIMEOUT).await;
     }
 
-    async fn look(&mut self, is_last: bool, patience: Duration) -> Result<(), CallError> {
+    async fn look(&mut self, is_last: bool, time_limit: Duration) -> Result<(), CallError> {
         let Some(link) = self.slot.link() else { return Ok(()) };
-        let look = link.look(is_last, patience).await?;
+        let look = link.look(is_last, time_limit).await?;
         let idle_for = look.idle_for.and_then(|idle| idle.try_into().ok()).unwrap_or_default();
-        let now = SystemTime::now();
+        let now = clock::now();
         (self.clocks.looked_at, self.clocks.guest_idle_since) =
             (now, now.checked_sub(idle_for).unwrap_or(now));
         // An idle sandbox costs no write.

@@ -2,7 +2,10 @@
 
 use berth_proto::v1::Quota;
 
-use super::{Result, sql::{Work, sql}};
+use super::{
+    Result,
+    sql::{Work, sql},
+};
 use crate::config::Capacity;
 
 pub(crate) struct Room<'a> {

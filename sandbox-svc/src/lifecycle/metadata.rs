@@ -2,16 +2,22 @@
 
 use std::{collections::BTreeMap, time::SystemTime};
 
-use berth_proto::{guest::{self, HelloRequest}, v1::Reason};
+use berth_proto::{
+    guest::{self, HelloRequest},
+    v1::Reason,
+};
 use serde::{Deserialize, Serialize};
 
 use super::{driver::Driver, loss::is_loss};
-use crate::{domain::{CallError, Limits, Record, Rule, State}, link::Link};
+use crate::{
+    domain::{CallError, Limits, Record, Rule, State},
+    link::Link,
+};
 
 /// It has no lifetime, which may have been renewed since.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Keepsake {
+pub(super) struct RecoveryMetadata {
     pub(super) id: String,
     /// Missing where the name is the id.
     pub(super) tenant_name: Option<String>,
@@ -24,10 +30,10 @@ pub(super) struct Keepsake {
     pub(super) created_at: Option<SystemTime>,
 }
 
-impl Keepsake {
+impl RecoveryMetadata {
     pub(super) fn of(record: &Record, tenant_name: String) -> String {
         let details = record.details.clone();
-        let keepsake = Self {
+        let metadata = Self {
             id: record.id.clone(),
             tenant_name: Some(tenant_name),
             labels: record.labels.clone(),
@@ -38,7 +44,7 @@ impl Keepsake {
             lowered: details.lowered,
             created_at: details.created_at,
         };
-        serde_json::json!(keepsake).to_string()
+        serde_json::json!(metadata).to_string()
     }
 
     pub(super) fn read(owner: &guest::Owner) -> Self {
@@ -47,9 +53,9 @@ impl Keepsake {
 }
 
 impl Driver {
-    /// Brings the keepsake up to date, whatever the sandbox's state, and leaves it in that state. The
+    /// Brings the metadata up to date, whatever the sandbox's state, and leaves it in that state. The
     /// guest of a stopped sandbox runs for a moment, outside every quota, and takes no call.
-    pub(super) async fn write_keepsake(&mut self) -> Result<(), CallError> {
+    pub(super) async fn write_recovery_metadata(&mut self) -> Result<(), CallError> {
         if self.current()?.state == State::Running {
             self.relink().await?;
         }

@@ -14,12 +14,24 @@ use bytesize::ByteSize;
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
-use super::{Sandboxes, driver::{Driver, Request, raced}, slot::Slot};
-use crate::{access::Tenant, domain::{CallError, Limits, Owner, Record}, host::{Disk, Pressure}, lock, replicas::Message, store::{Resource, Room, Saved, Shortage}};
+use super::{
+    Sandboxes,
+    driver::{Driver, Request, raced},
+    slot::Slot,
+};
+use crate::clock;
+use crate::{
+    access::Tenant,
+    domain::{CallError, Limits, Owner, Record},
+    host::{Disk, Pressure},
+    lock,
+    replicas::Message,
+    store::{Resource, Room, Saved, Shortage},
+};
 
 /// How idle a sandbox must be to make way for a tenant that has fewer.
 const FAIR_SHARE_IDLE: Duration = Duration::from_secs(1);
-const EVICT_PATIENCE: Duration = Duration::from_mins(1);
+const EVICT_TIMEOUT: Duration = Duration::from_mins(1);
 /// Their fingerprints must fit in one message between replicas, which Postgres keeps under 8,000 bytes.
 const MOST_ASKED_ELSEWHERE: usize = 500;
 const RETRY_HINT: Duration = Duration::from_secs(5);
@@ -36,7 +48,7 @@ impl Queue {
     }
 
     /// A tenant has only so many places in the queue, so another's start waits behind those alone.
-    pub(super) async fn turn<'a>(&'a self, tenant: Option<&'a Tenant>) -> impl Send + use<'a> {
+    pub(super) async fn start_permit<'a>(&'a self, tenant: Option<&'a Tenant>) -> impl Send + use<'a> {
         let place = match tenant {
             Some(tenant) => tenant.starts.acquire().await.ok(),
             None => None,
@@ -132,8 +144,8 @@ impl Sandboxes {
         }
         let Some((victim, idle)) = victim else { return false };
         // Its driver may be waiting for a replica that is itself waiting to evict.
-        let _ = tokio::time::timeout(EVICT_PATIENCE, self.ask(&victim, |reply| Request::Evict(idle, reply)))
-            .await;
+        let _ =
+            tokio::time::timeout(EVICT_TIMEOUT, self.ask(&victim, |reply| Request::Evict(idle, reply))).await;
         asked.insert(fingerprint(&victim))
     }
 
@@ -189,7 +201,7 @@ fn choose<'a>(
         |&(owner, since)| {
             let has_more = counts[owner.tenant.as_str()] > counts[tenant] + 1;
             let needed = if has_more { evict_after.min(FAIR_SHARE_IDLE) } else { evict_after };
-            (since + needed <= SystemTime::now()).then_some((since, owner, needed))
+            (since + needed <= clock::now()).then_some((since, owner, needed))
         },
     );
     candidates.min_by_key(|&(since, ..)| since).map(|(_, owner, needed)| (owner, needed))

@@ -11,8 +11,18 @@ use std::{
 
 use berth_proto::v1::Cause;
 
-use super::{Sandboxes, driver::{Driver, Request}, slot::{Slot, Used}};
-use crate::{domain::{CallError, Owner, Record, State}, link::Link, lock, replicas::Message};
+use super::{
+    Sandboxes,
+    driver::{Driver, Request},
+    slot::{Activity, Slot},
+};
+use crate::clock;
+use crate::{
+    domain::{CallError, Owner, Record, State},
+    link::Link,
+    lock,
+    replicas::Message,
+};
 
 const VISIT: Duration = Duration::from_mins(1);
 
@@ -73,19 +83,19 @@ impl Sandboxes {
     }
 
     /// For a keeper that is about to act on the sandbox's idleness.
-    pub(crate) fn report_use(&self, owner: &Owner, idle_since: Option<SystemTime>) -> Option<Used> {
+    pub(crate) fn report_use(&self, owner: &Owner, idle_since: Option<SystemTime>) -> Option<Activity> {
         let slot = self.slot(owner)?;
         idle_since.map(|since| slot.withdraw_if_idle(since));
         Some(slot.used())
     }
 
     /// A replica that has gone may have been in a call to any of them until just now.
-    pub(crate) fn doubt_abandonment(&self) {
-        let used = Used { last_call: SystemTime::now(), last_work: SystemTime::UNIX_EPOCH, copying: false };
+    pub(crate) fn reset_abandonment_clocks(&self) {
+        let used = Activity { last_call: clock::now(), last_work: SystemTime::UNIX_EPOCH, copying: false };
         lock(&self.slots).values().for_each(|slot| slot.note(used));
     }
 
-    pub(crate) fn note_use(&self, owner: &Owner, used: Used) {
+    pub(crate) fn note_use(&self, owner: &Owner, used: Activity) {
         self.slot(owner).inspect(|slot| slot.note(used));
     }
 }
@@ -117,25 +127,25 @@ impl Driver {
     /// since then pass no more calls on without a turn. Returns whether any is copying its files.
     pub(super) async fn gather_use(&self, idle_since: Option<SystemTime>) -> Result<bool, CallError> {
         let question = Message::Use { owner: self.owner.clone(), idle_since };
-        let answers: Vec<Used> = self.shared.replicas.ask(question).await?;
+        let answers: Vec<Activity> = self.shared.replicas.ask(question).await?;
         answers.iter().for_each(|&used| self.slot.note(used));
         Ok(answers.iter().any(|used| used.copying))
     }
 
     pub(super) fn visit_ends(&self) -> Option<SystemTime> {
-        let Used { last_call, last_work, .. } = self.slot.used();
+        let Activity { last_call, last_work, .. } = self.slot.used();
         self.slot.link().map(|_| last_call.max(last_work) + VISIT)
     }
 
     pub(super) fn leave_if_done(&self) {
-        if self.visit_ends().is_some_and(|end| end <= SystemTime::now()) {
-            self.slot.withdraw_if_idle(SystemTime::now() - VISIT);
+        if self.visit_ends().is_some_and(|end| end <= clock::now()) {
+            self.slot.withdraw_if_idle(clock::now() - VISIT);
         }
     }
 
     /// Tells the keeper of the calls that only this replica knows of.
     pub(super) async fn end_visit(&self) {
-        let Used { last_call, last_work, .. } = self.slot.used();
+        let Activity { last_call, last_work, .. } = self.slot.used();
         let _ = self
             .shared
             .replicas

@@ -15,7 +15,8 @@ use tonic::{
 };
 use tonic_prost::ProstEncoder;
 
-use super::misbehaved;
+use super::errors::{misbehaved, to_status};
+use crate::domain::CallError;
 
 /// How large one reply may be.
 #[derive(Clone, Copy, Debug)]
@@ -70,11 +71,11 @@ impl<Q, R: Message + Default> Decoder for BoundedCodec<Q, R> {
     type Error = Status;
 
     fn decode(&mut self, source: &mut DecodeBuf<'_>) -> Result<Option<R>, Status> {
-        decode(source.copy_to_bytes(source.remaining()), self.0).map(Some)
+        decode(source.copy_to_bytes(source.remaining()), self.0).map(Some).map_err(to_status)
     }
 }
 
-fn decode<R: Message + Default>(bytes: Bytes, bounds: Bounds) -> Result<R, Status> {
+fn decode<R: Message + Default>(bytes: Bytes, bounds: Bounds) -> Result<R, CallError> {
     match count_fields(&bytes, bounds.nested) {
         Some(count) if count <= bounds.fields => {
             R::decode(bytes).map_err(|_| misbehaved("a malformed reply"))
@@ -113,6 +114,7 @@ mod tests {
     };
 
     use super::*;
+    use crate::guest_rpc::errors::translate;
 
     #[test]
     fn counts_entries_at_every_depth_that_can_repeat() {
@@ -152,7 +154,7 @@ mod tests {
         match decode::<R>(bytes.into(), bounds) {
             Ok(ref reply) => assert!(entries(reply) <= bounds.fields, "{reply:?}"),
             Err(refusal) => {
-                assert_eq!(reason_of(&refusal), Some(Reason::SandboxFailed));
+                assert_eq!(refusal.reason(), Reason::SandboxFailed);
                 return false;
             }
         }
@@ -206,7 +208,7 @@ mod tests {
             let sample = rng.pick(&samples);
             let (message, details) = (rng.mutate_text("漢 €", &["é"]), rng.mutate(sample.details(), WORDS));
             let sent = Status::with_details((rng.below(17) as i32).into(), message, details.into());
-            let passed = super::super::vet(&sent, rng.one_in(2));
+            let passed = Status::from(translate(&sent, rng.one_in(2)));
             let reason = reason_of(&passed).unwrap();
             assert!(!matches!(
                 reason,

@@ -6,6 +6,7 @@ use futures_util::TryStreamExt;
 use http_body_util::{BodyStream, StreamBody};
 use tonic::body::Body;
 
+use super::errors::to_status;
 use crate::budget::{Framing, Meter, SMALL_BYTES, WINDOW_BYTES};
 
 /// A reply of over `most` bytes takes no share, since it is refused unread.
@@ -16,7 +17,7 @@ pub(super) fn charged(body: Body, meter: Arc<Meter>, most: usize) -> Body {
         let meter = meter.clone();
         async move {
             if let Some(length) = length.filter(|&length| length > SMALL_BYTES && length <= most) {
-                meter.hold_reply(length, length.min(WINDOW_BYTES)).await?;
+                meter.hold_reply(length, length.min(WINDOW_BYTES)).await.map_err(to_status)?;
             }
             Ok(frame)
         }

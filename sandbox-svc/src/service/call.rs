@@ -6,24 +6,43 @@ use std::{
     time::Duration,
 };
 
-use berth_proto::{limits, v1::{Reason, Role, SandboxRef}};
+use berth_proto::{
+    limits,
+    v1::{Reason, Role, SandboxRef},
+};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use prost::Message;
 use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
-use tonic::{Status, Streaming};
 
-use super::slices::Sliced;
-use crate::{access::{Grant, Tenant}, audit::{Audit, Pending, failure, mask}, domain::{CallError, Owner, validate}, lifecycle::{Lease, Sandboxes, Target, Use}, link::{GUEST_PATIENCE, Link, Method, Replies, within}, lock, store::AuditEntry};
+use super::{Service, slices::Sliced};
+use crate::{
+    access::{Grant, Tenant},
+    audit::{Pending, failure, mask},
+    domain::{CallError, Owner, validate},
+    lifecycle::{Lease, Purpose, Target},
+    link::{GUEST_TIMEOUT, Link, Method, Replies, holding, within},
+    lock,
+    store::AuditEntry,
+};
 
 const ATTEMPTS: usize = 3;
 
-pub(super) struct Call {
-    pub(super) sandboxes: Arc<Sandboxes>,
-    pub(super) audit: Arc<Audit>,
+/// Who is calling.
+#[derive(Clone)]
+pub(crate) struct Caller {
+    pub(crate) grant: Arc<Grant>,
+    /// The tenant that the caller acts in. Only for an admin can it differ from the token's.
+    pub(crate) tenant: Arc<Tenant>,
+}
+
+/// A call that a front door has accepted. Its public methods are all that the service can do.
+pub(crate) struct Call {
+    pub(super) service: Arc<Service>,
     pub(super) grant: Arc<Grant>,
     pub(super) tenant: Arc<Tenant>,
     pub(super) peer: Option<SocketAddr>,
+    /// A drain waits until this is dropped.
     pub(super) _open: TaskTrackerToken,
 }
 
@@ -38,7 +57,7 @@ impl Call {
     }
 
     /// `deed` follows "may not".
-    pub(super) fn need(&self, least: Role, deed: &str) -> Result<(), Status> {
+    pub(super) fn need(&self, least: Role, deed: &str) -> Result<(), CallError> {
         match (self.role(), least) {
             (Role::Admin, _) | (Role::Tenant, Role::Tenant) => Ok(()),
             (_, Role::Admin) => Err(self.forbid("", deed, "an admin's")),
@@ -46,8 +65,9 @@ impl Call {
         }
     }
 
-    pub(super) fn forbid(&self, key: &str, deed: &str, whose: &str) -> Status {
-        let refusal = CallError::new(Reason::Forbidden, format!("this token may not {deed}; use {whose} token"));
+    pub(super) fn forbid(&self, key: &str, deed: &str, whose: &str) -> CallError {
+        let refusal =
+            CallError::new(Reason::Forbidden, format!("this token may not {deed}; use {whose} token"));
         if let Ok(mut record) = self.record("denied", key, "", deed) {
             record.end(failure(&refusal), false);
         }
@@ -55,7 +75,7 @@ impl Call {
     }
 
     /// Whether the other key has a sandbox makes no difference to a refusal.
-    pub(super) fn owner(&self, key: String) -> Result<Owner, Status> {
+    pub(super) fn owner(&self, key: String) -> Result<Owner, CallError> {
         validate::key(&key)?;
         if self.only_key().is_some_and(|own| own != key) {
             return Err(self.forbid(&key, "reach another key", "that key's or a tenant's"));
@@ -64,11 +84,11 @@ impl Call {
     }
 
     /// For a listing. Empty stands for every key, which is more than a key's token gets.
-    pub(super) fn key_filter(&self, key: String) -> Result<String, Status> {
+    pub(super) fn key_filter(&self, key: String) -> Result<String, CallError> {
         if key.is_empty() { Ok(self.only_key().unwrap_or_default()) } else { Ok(self.owner(key)?.key) }
     }
 
-    pub(super) fn target(&self, reference: Option<SandboxRef>) -> Result<Target, Status> {
+    pub(super) fn target(&self, reference: Option<SandboxRef>) -> Result<Target, CallError> {
         let SandboxRef { key, id } = reference.unwrap_or_default();
         Ok(Target { owner: self.owner(key)?, id: Some(id).filter(|id| !id.is_empty()) })
     }
@@ -87,64 +107,71 @@ impl Call {
     }
 
     /// Begins an audit record, before the deed itself.
-    pub(super) fn record(&self, action: &str, key: &str, id: &str, detail: &str) -> Result<Pending, Status> {
-        self.audit.begin(self.entry(action, key, id, mask(detail, std::iter::empty())))
+    pub(super) fn record(
+        &self,
+        action: &str,
+        key: &str,
+        id: &str,
+        detail: &str,
+    ) -> Result<Pending, CallError> {
+        self.service.audit.begin(self.entry(action, key, id, mask(detail, std::iter::empty())))
     }
 
     /// Passes on a request that is safe to repeat, and repeats it if the link is cut.
-    pub(super) async fn forward<Q, R>(
+    pub(super) async fn call_guest<Q, R>(
         &self,
         target: &Target,
-        purpose: Use,
+        purpose: Purpose,
         method: Method,
-        patience: Duration,
+        time_limit: Duration,
         request: Q,
-    ) -> Result<R, Status>
+    ) -> Result<R, CallError>
     where
         Q: Message + Clone + 'static,
         R: Message + Default + 'static,
     {
-        let lease = self.sandboxes.lease(target, purpose).await?;
-        Ok(self.forward_on(lease, method, patience, request).await?.0)
+        let lease = self.service.sandboxes.lease(target, purpose).await?;
+        Ok(self.call_leased_guest(lease, method, time_limit, request).await?.0)
     }
 
     /// Also says whether the first attempt was the one answered.
-    pub(super) async fn forward_on<Q, R>(
+    pub(super) async fn call_leased_guest<Q, R>(
         &self,
         lease: Lease,
         method: Method,
-        patience: Duration,
+        time_limit: Duration,
         request: Q,
-    ) -> Result<(R, bool), Status>
+    ) -> Result<(R, bool), CallError>
     where
         Q: Message + Clone + 'static,
         R: Message + Default + 'static,
     {
         let attempt = |link: Link, is_first| {
             let request = request.clone();
-            async move { Ok((within(patience, link.unary(method, request)).await?, is_first)) }
+            async move { Ok((within(time_limit, link.unary(method, request)).await?, is_first)) }
         };
         Ok(self.repeat(lease, attempt).await?.1)
     }
 
     /// Passes on a request for a stream. After a cut the client resumes it, since only it knows what arrived.
-    pub(super) async fn forward_stream<Q, R>(
+    pub(super) async fn stream_from_guest<Q, R>(
         self,
         target: &Target,
-        purpose: Use,
+        purpose: Purpose,
         method: Method,
-        patience: Duration,
+        time_limit: Duration,
         request: Q,
-    ) -> Result<Replies<R>, Status>
+    ) -> Result<Replies<R>, CallError>
     where
         Q: Message + Clone + 'static,
         R: Message + Default + 'static,
     {
         let attempt = |link: Link, _| {
             let request = request.clone();
-            async move { link.replies(method, request, patience).await }
+            async move { link.replies(method, request, time_limit).await }
         };
-        let (lease, replies) = self.repeat(self.sandboxes.lease(target, purpose).await?, attempt).await?;
+        let (lease, replies) =
+            self.repeat(self.service.sandboxes.lease(target, purpose).await?, attempt).await?;
         Ok(self.stream(holding(lease, replies)))
     }
 
@@ -165,32 +192,32 @@ impl Call {
 
     /// Passes on a client's stream, whose `first` message has been read. Any failure resets the
     /// guest's stream, which then changes nothing.
-    pub(super) async fn forward_upload<Q, R>(
+    pub(super) async fn upload_to_guest<Q, R>(
         &self,
         target: &Target,
         method: Method,
         first: Q,
-        rest: Streaming<Q>,
-    ) -> Result<R, Status>
+        rest: Replies<Q>,
+    ) -> Result<R, CallError>
     where
         Q: Message + Sliced + 'static,
         R: Message + Default + 'static,
     {
-        let lease = self.sandboxes.lease(target, Use::Work).await?;
+        let lease = self.service.sandboxes.lease(target, Purpose::Work).await?;
         let rest = rest
             .map(validate::piece)
-            .map_ok(|message| stream::iter(message.sliced().into_iter().map(Ok::<Q, Status>)));
+            .map_ok(|message| stream::iter(message.sliced().into_iter().map(Ok::<Q, CallError>)));
         let messages = stream::iter([Ok(first)]).chain(rest.try_flatten().boxed());
-        lease.link().feed(method, messages, GUEST_PATIENCE).await
+        lease.link().feed(method, messages, GUEST_TIMEOUT).await
     }
 
     async fn repeat<T, F>(
         &self,
         mut lease: Lease,
         attempt: impl Fn(Link, bool) -> F,
-    ) -> Result<(Lease, T), Status>
+    ) -> Result<(Lease, T), CallError>
     where
-        F: Future<Output = Result<T, Status>>,
+        F: Future<Output = Result<T, CallError>>,
     {
         let mut attempts = 1;
         loop {
@@ -198,7 +225,8 @@ impl Call {
                 Err(status) if attempts < ATTEMPTS && status.reason() == Reason::Unavailable => {
                     // The call can fail a moment before the link knows that it is closed.
                     let _ = timeout(Duration::from_millis(100), lease.link().closed()).await;
-                    let again = self.sandboxes.lease(&Target::exactly(lease.record()), lease.purpose()).await;
+                    let again =
+                        self.service.sandboxes.lease(&Target::exactly(lease.record()), lease.purpose()).await;
                     // A refusal would tell the caller that nothing ran, though the cut attempt may have.
                     lease = again.map_err(|refusal| if refusal.may_have_run() { refusal } else { status })?;
                     attempts += 1;
@@ -212,17 +240,8 @@ impl Call {
 /// Runs `change` to its end even if the caller hangs up.
 pub(super) async fn finish<T: Send + 'static>(
     audit: Pending,
-    change: impl Future<Output = Result<T, Status>> + Send + 'static,
-) -> Result<T, Status> {
+    change: impl Future<Output = Result<T, CallError>> + Send + 'static,
+) -> Result<T, CallError> {
     let task = tokio::spawn(async { audit.end_with(change.await) });
-    task.await.unwrap_or_else(|_| Err(super::shutting_down()))
-}
-
-/// Keeps `held` for as long as the stream lives.
-pub(super) fn holding<T: 'static>(held: impl Send + 'static, replies: Replies<T>) -> Replies<T> {
-    replies
-        .inspect(move |_| {
-            let _held = &held;
-        })
-        .boxed()
+    task.await.unwrap_or_else(|_| Err(CallError::shutting_down()))
 }

@@ -19,15 +19,15 @@ use tokio::io::{AsyncSeekExt, AsyncWriteExt};
 use tokio_util::io::ReaderStream;
 
 use super::{DESCRIPTION, TAR};
-use crate::{Error, config::Place, domain::CallError, host::is_disk_full};
+use crate::{Error, config::SnapshotLocation, domain::CallError, host::is_disk_full};
 
 /// S3 takes 10,000 parts, so this allows 156 GiB. One is filled while the one before is sent.
 const PART_BYTES: usize = 16 << 20;
-const BUCKET_PATIENCE: Duration = Duration::from_secs(60);
+const BUCKET_TIMEOUT: Duration = Duration::from_secs(60);
 /// Holds the name of the instance whose snapshots these are.
 const OWNER_FILE: &str = "instance";
 
-pub(crate) enum Shelf {
+pub(crate) enum SnapshotStorage {
     Folder(PathBuf),
     Bucket(Arc<dyn ObjectStore>),
 }
@@ -38,20 +38,20 @@ pub(super) enum Draft {
     Object(Option<Box<BufWriter>>),
 }
 
-impl Shelf {
+impl SnapshotStorage {
     pub(crate) fn folder(path: PathBuf) -> Result<Self, Error> {
         fs::create_dir_all(&path).map_err(unwritable)?;
         Ok(Self::Folder(path))
     }
 
     /// A bucket's endpoint and credentials come from the `AWS_` variables.
-    pub(crate) fn at(place: &Place) -> Result<Self, Error> {
+    pub(crate) fn at(place: &SnapshotLocation) -> Result<Self, Error> {
         let (bucket, prefix) = match place {
-            Place::Folder(path) => return Self::folder(path.clone()),
-            Place::Bucket { name, prefix } => (name, prefix),
+            SnapshotLocation::Folder(path) => return Self::folder(path.clone()),
+            SnapshotLocation::Bucket { name, prefix } => (name, prefix),
         };
         // A download lasts as long as its reader takes.
-        let client = ClientOptions::new().with_timeout_disabled().with_read_timeout(BUCKET_PATIENCE);
+        let client = ClientOptions::new().with_timeout_disabled().with_read_timeout(BUCKET_TIMEOUT);
         // Objects are deleted one at a time anyway, and not every store has `DeleteObjects`.
         let builder = AmazonS3Builder::new().with_client_options(client).with_disable_bulk_delete(true);
         let variables = std::env::vars_os()

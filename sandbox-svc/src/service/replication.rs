@@ -7,24 +7,29 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tracing::{info, warn};
 
-use crate::{api::Api, domain::CallError, lifecycle::Used, replicas::{CHANGE_TURN, Message, Question}};
+use super::Service;
+use crate::{
+    domain::CallError,
+    lifecycle::Activity,
+    replicas::{ACCESS_LOCK, Message, Question},
+};
 
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 const READ_OUTBOX_EVERY: Duration = Duration::from_secs(1);
 /// A replica that fails to read it this many times in a row leaves.
 const OUTBOX_ATTEMPTS: u32 = 30;
 
-impl Api {
+impl Service {
     /// Goes on while the service drains, since the others wait for its answers until it has gone.
-    pub(crate) async fn keep_answering(self: Arc<Self>, mut questions: UnboundedReceiver<Question>) {
+    pub(super) async fn keep_answering(self: Arc<Self>, mut questions: UnboundedReceiver<Question>) {
         while let Some(question) = questions.recv().await {
-            let api = self.clone();
+            let service = self.clone();
             tokio::spawn(async move {
-                let replicas = &api.sandboxes.replicas;
-                let mut acted = api.act_on(&question.message).await;
+                let replicas = &service.replicas;
+                let mut acted = service.act_on(&question.message).await;
                 if acted.is_err() {
                     tokio::time::sleep(RETRY_AFTER).await;
-                    acted = api.act_on(&question.message).await;
+                    acted = service.act_on(&question.message).await;
                 }
                 match acted {
                     Ok(answer) => replicas.answer(&question, answer).await,
@@ -36,43 +41,43 @@ impl Api {
     }
 
     /// Acts on the changes whose notifications have not reached every replica.
-    pub(crate) async fn keep_reading_outbox(self: Arc<Self>) {
+    pub(super) async fn keep_reading_outbox(self: Arc<Self>) {
         let mut failures = 0;
         while failures < OUTBOX_ATTEMPTS {
             tokio::time::sleep(READ_OUTBOX_EVERY).await;
             failures = if self.read_outbox().await.is_ok() { 0 } else { failures + 1 };
         }
         // It might go on with a token or a secret that no longer holds.
-        self.sandboxes.replicas.leave();
+        self.replicas.leave();
     }
 
     async fn read_outbox(&self) -> Result<(), CallError> {
-        let replicas = &self.sandboxes.replicas;
+        let replicas = &self.replicas;
         let messages = replicas.unconfirmed().await?;
         if messages.is_empty() {
             return Ok(());
         }
         // Without the turn, what is read here could undo a later change in memory.
-        let _turn = replicas.turn(CHANGE_TURN).await?;
+        let _turn = replicas.lock(ACCESS_LOCK).await?;
         for message in &messages {
             self.act_on(message).await?;
         }
-        Ok(self.sandboxes.store.expire_outbox().await?)
+        Ok(self.store.expire_outbox().await?)
     }
 
     async fn act_on(&self, message: &Message) -> Result<Value, CallError> {
         let sandboxes = &self.sandboxes;
         Ok(match message {
             Message::Sandbox { owner } => json!(sandboxes.note_change(owner).await?),
-            Message::Token { id } => json!(sandboxes.access.reload_token(id).await?),
-            Message::Tenant { id } => json!(sandboxes.access.reload_tenant(id).await?),
+            Message::Token { id } => json!(self.access.reload_token(id).await?),
+            Message::Tenant { id } => json!(self.access.reload_tenant(id).await?),
             Message::Erased { tenant, key } => json!(self.note_erasure(tenant, key.as_deref()).await?),
             Message::Secret { tenant, name, key } => {
-                json!(sandboxes.network.secrets.reload(tenant, name, key).await?)
+                json!(self.egress.secrets.reload(tenant, name, key).await?)
             }
             Message::Use { owner, idle_since } => json!(sandboxes.report_use(owner, *idle_since)),
             &Message::Left { ref owner, last_call, last_work } => {
-                json!(sandboxes.note_use(owner, Used { last_call, last_work, copying: false }))
+                json!(sandboxes.note_use(owner, Activity { last_call, last_work, copying: false }))
             }
             Message::Victim { tenant, on_host, asked } => json!(sandboxes.victim(tenant, *on_host, asked)),
             Message::ShrinkPool => json!(sandboxes.give_up_spare().await),
@@ -82,15 +87,15 @@ impl Api {
         })
     }
 
-    pub(crate) async fn take_over(&self) -> Result<(), CallError> {
-        let (store, replicas) = (&self.sandboxes.store, &self.sandboxes.replicas);
+    pub(super) async fn take_over(&self) -> Result<(), CallError> {
+        let (store, replicas) = (&self.store, &self.replicas);
         // Read first: a replica is known to all before it writes anything.
         let (with_duties, live) = (store.replicas_with_duties().await?, replicas.live());
         for gone in with_duties.into_iter().filter(|replica| !live.contains(replica)) {
             self.sandboxes.inherit_pool(gone).await?;
             self.commands.inherit(self.audit.inherit(gone).await?);
         }
-        self.sandboxes.adopt_unkept().await?;
+        self.sandboxes.adopt_orphaned().await?;
         // What fails here is logged by the store, and done at the next removal or start.
         let _ = store.blank_removed_history().await;
         if let Err(error) = self.snapshots.remove_abandoned().await {
@@ -99,14 +104,14 @@ impl Api {
         Ok(())
     }
 
-    /// `roll` was taken before the first takeover.
-    pub(crate) async fn keep_taking_over(
+    /// `membership` was taken before the first takeover.
+    pub(super) async fn keep_taking_over(
         self: Arc<Self>,
-        mut roll: tokio::sync::watch::Receiver<std::collections::BTreeSet<i64>>,
+        mut membership: tokio::sync::watch::Receiver<std::collections::BTreeSet<i64>>,
     ) {
-        while roll.changed().await.is_ok() {
-            info!(replicas = roll.borrow_and_update().len(), "a replica has come or gone");
-            self.sandboxes.doubt_abandonment();
+        while membership.changed().await.is_ok() {
+            info!(replicas = membership.borrow_and_update().len(), "a replica has come or gone");
+            self.sandboxes.reset_abandonment_clocks();
             while self.take_over().await.is_err() {
                 tokio::time::sleep(RETRY_AFTER).await;
             }

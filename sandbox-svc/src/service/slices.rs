@@ -1,6 +1,9 @@
 //! Cuts the messages of an upload to the size for which the guest has set memory aside.
 
-use berth_proto::{limits::CHUNK_BYTES, v1::{UploadRequest, UploadTreeRequest, upload_request, upload_tree_request}};
+use berth_proto::{
+    limits::CHUNK_BYTES,
+    v1::{UploadRequest, UploadTreeRequest, upload_request, upload_tree_request},
+};
 use bytes::Bytes;
 
 pub(super) trait Sliced: Sized {

@@ -1,9 +1,6 @@
 //! Paging, alike for every listing.
 
-use tonic::Status;
-
-use crate::domain::validate;
-
+use crate::domain::{CallError, validate};
 
 const DEFAULT_SIZE: u32 = 100;
 const LARGEST_SIZE: u32 = 1000;
@@ -19,7 +16,7 @@ pub(super) struct Page<'a> {
 }
 
 impl<'a> Page<'a> {
-    pub(super) fn new(size: u32, token: &'a str) -> Result<Self, Status> {
+    pub(super) fn new(size: u32, token: &'a str) -> Result<Self, CallError> {
         let after = if token.is_empty() { "" } else { token.strip_prefix(AFTER).ok_or_else(bad_token)? };
         Ok(Self { after, size: if size == 0 { DEFAULT_SIZE } else { size.min(LARGEST_SIZE) } })
     }
@@ -47,6 +44,6 @@ impl<'a> Page<'a> {
     }
 }
 
-pub(super) fn bad_token() -> Status {
+pub(super) fn bad_token() -> CallError {
     validate::invalid("`page_token` is not one that this call returned; leave it empty for the first page")
 }

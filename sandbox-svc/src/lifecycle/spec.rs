@@ -9,8 +9,15 @@ use std::{
 use berth_proto::{limits, v1::Reason};
 use futures_util::future::BoxFuture;
 
-use super::narrow;
-use crate::{audit::Audit, config::Template, domain::{CallError, Limits, Owner, Record, Rule}, snapshots::Files, store::AuditEntry};
+use super::hosts;
+use crate::clock;
+use crate::{
+    audit::Audit,
+    config::Template,
+    domain::{CallError, Limits, Owner, Record, Rule},
+    snapshots::Files,
+    store::AuditEntry,
+};
 
 /// The sandbox that a call is for.
 #[derive(Clone, Debug)]
@@ -45,11 +52,11 @@ impl Target {
 }
 
 /// The files for new storage. Nothing is read until it is awaited.
-pub(crate) type Seed = BoxFuture<'static, Result<Files, CallError>>;
+pub(crate) type FileSource = BoxFuture<'static, Result<Files, CallError>>;
 
 /// How to make a sandbox if there is none.
 #[derive(Default)]
-pub(crate) struct Wish {
+pub(crate) struct SandboxSpec {
     pub(crate) template: String,
     /// Whether an existing sandbox must have that template.
     pub(crate) insists: bool,
@@ -61,14 +68,14 @@ pub(crate) struct Wish {
     pub(crate) limits: Limits,
     pub(crate) lifetime: Option<Duration>,
     pub(crate) abandon_after: Option<Duration>,
-    pub(crate) seed: Option<Seed>,
+    pub(crate) seed: Option<FileSource>,
     /// Recorded only if there is no sandbox, and then even if the caller has gone.
     pub(crate) audit: Option<(Arc<Audit>, AuditEntry)>,
     /// Set for a fork, which accepts an existing sandbox only if this very request made it.
     pub(crate) fork_id: Option<String>,
 }
 
-impl Wish {
+impl SandboxSpec {
     /// Whether its list applies to a sandbox that exists. Otherwise a key's token could escape the list
     /// by making the sandbox before its tenant does.
     pub(super) fn narrows(&self, record: &Record) -> bool {
@@ -109,9 +116,9 @@ impl Change {
     pub(super) fn apply(self, record: &mut Record, template: &Template) -> Result<(), CallError> {
         match self {
             Self::Renew(lifetime) => record.details.expires_at = expiry(lifetime, template)?,
-            Self::KeepAwake(duration) => record.details.awake_until = Some(SystemTime::now() + duration),
+            Self::KeepAwake(duration) => record.details.awake_until = Some(clock::now() + duration),
             Self::Allow { rules, may_widen } => {
-                narrow::apply(&mut record.details, rules, may_widen, &template.allow)?;
+                hosts::apply(&mut record.details, rules, may_widen, &template.allow)?;
             }
             Self::Labels { set, remove } => {
                 record.labels.retain(|name, _| !remove.contains(name));
@@ -137,6 +144,6 @@ pub(super) fn expiry(asked: Option<Duration>, template: &Template) -> Result<Opt
                 format!("the template's lifetime is {most}; ask for no more, and renew it in time"),
             ))
         }
-        _ => Ok(asked.or(template.lifetime).map(|lifetime| SystemTime::now() + lifetime)),
+        _ => Ok(asked.or(template.lifetime).map(|lifetime| clock::now() + lifetime)),
     }
 }

@@ -11,7 +11,11 @@ use sha2::{Digest, Sha256};
 use tokio::sync::OwnedMutexGuard;
 
 use super::Replicas;
-use crate::{domain::CallError, lock, store::{Session, SessionLock}};
+use crate::{
+    domain::CallError,
+    lock,
+    store::{Session, SessionLock},
+};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
@@ -21,7 +25,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 pub(super) struct Local(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
 
 /// Held until it is dropped.
-pub(crate) struct Turn {
+pub(crate) struct NamedLock {
     _shared: Option<SessionLock>,
     _local: OwnedMutexGuard<()>,
 }
@@ -41,30 +45,34 @@ impl Local {
 }
 
 impl Replicas {
-    pub(crate) async fn turn(&self, name: &str) -> Result<Turn, CallError> {
-        let _local = self.turns.of(name).lock_owned().await;
-        let Some(session) = &self.session else { return Ok(Turn { _shared: None, _local }) };
+    pub(crate) async fn lock(&self, name: &str) -> Result<NamedLock, CallError> {
+        let _local = self.locks.of(name).lock_owned().await;
+        let Some(session) = &self.session else { return Ok(NamedLock { _shared: None, _local }) };
         // Whoever waits holds the gate, so a busy replica cannot take turn after turn.
         let _gate = wait_for(session, &format!("gate {name}")).await?;
-        Ok(Turn { _shared: Some(wait_for(session, name).await?), _local })
+        Ok(NamedLock { _shared: Some(wait_for(session, name).await?), _local })
     }
 
     /// `None` if it stays taken for that long.
-    pub(crate) async fn turn_within(&self, name: &str, patience: Duration) -> Result<Option<Turn>, CallError> {
+    pub(crate) async fn lock_within(
+        &self,
+        name: &str,
+        time_limit: Duration,
+    ) -> Result<Option<NamedLock>, CallError> {
         let began = Instant::now();
         loop {
-            match self.try_turn(name).await? {
-                None if began.elapsed() < patience => tokio::time::sleep(LONGEST_PAUSE).await,
+            match self.try_lock(name).await? {
+                None if began.elapsed() < time_limit => tokio::time::sleep(LONGEST_PAUSE).await,
                 turn => return Ok(turn),
             }
         }
     }
 
     /// `None` if it is taken.
-    pub(crate) async fn try_turn(&self, name: &str) -> Result<Option<Turn>, CallError> {
-        let Ok(_local) = self.turns.of(name).try_lock_owned() else { return Ok(None) };
-        let Some(session) = &self.session else { return Ok(Some(Turn { _shared: None, _local })) };
-        Ok(try_for(session, name).await?.map(|held| Turn { _shared: Some(held), _local }))
+    pub(crate) async fn try_lock(&self, name: &str) -> Result<Option<NamedLock>, CallError> {
+        let Ok(_local) = self.locks.of(name).try_lock_owned() else { return Ok(None) };
+        let Some(session) = &self.session else { return Ok(Some(NamedLock { _shared: None, _local })) };
+        Ok(try_for(session, name).await?.map(|held| NamedLock { _shared: Some(held), _local }))
     }
 }
 

@@ -1,0 +1,377 @@
+//! The gRPC services. Each method only passes its request to the [`Call`](crate::service::Call) of the same job.
+
+use berth_proto::v1::{
+    admin_service_server::AdminService, file_service_server::FileService,
+    monitor_service_server::MonitorService, network_service_server::NetworkService,
+    process_service_server::ProcessService, sandbox_service_server::SandboxService,
+    snapshot_service_server::SnapshotService, *,
+};
+use tonic::{Request, Streaming};
+
+use super::{
+    Api,
+    status::{Reply, ReplyStream, from_client, reply, reply_stream},
+};
+
+#[tonic::async_trait]
+impl SandboxService for Api {
+    async fn acquire(&self, request: Request<AcquireRequest>) -> Reply<AcquireResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.acquire_sandbox(request).await)
+    }
+
+    async fn get(&self, request: Request<GetRequest>) -> Reply<GetResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.get_sandbox(request).await)
+    }
+
+    async fn list(&self, request: Request<ListRequest>) -> Reply<ListResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.list_sandboxes(request).await)
+    }
+
+    async fn stop(&self, request: Request<StopRequest>) -> Reply<StopResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.stop_sandbox(request).await)
+    }
+
+    async fn destroy(&self, request: Request<DestroyRequest>) -> Reply<DestroyResponse> {
+        let (call, request) = self.continue_work(request)?;
+        reply(call.destroy_sandbox(request).await)
+    }
+
+    async fn reset(&self, request: Request<ResetRequest>) -> Reply<ResetResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.reset_sandbox(request).await)
+    }
+
+    async fn renew(&self, request: Request<RenewRequest>) -> Reply<RenewResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.renew_sandbox(request).await)
+    }
+
+    async fn keep_awake(&self, request: Request<KeepAwakeRequest>) -> Reply<KeepAwakeResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.keep_awake(request).await)
+    }
+
+    async fn set_labels(&self, request: Request<SetLabelsRequest>) -> Reply<SetLabelsResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.set_labels(request).await)
+    }
+
+    async fn list_templates(&self, request: Request<ListTemplatesRequest>) -> Reply<ListTemplatesResponse> {
+        let (call, _) = self.begin(request)?;
+        reply(call.list_templates().await)
+    }
+}
+
+#[tonic::async_trait]
+impl ProcessService for Api {
+    type AttachStream = ReplyStream<AttachResponse>;
+
+    async fn run(&self, request: Request<RunRequest>) -> Reply<RunResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.run_command(request).await)
+    }
+
+    async fn start(&self, request: Request<StartRequest>) -> Reply<StartResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.start_command(request).await)
+    }
+
+    async fn attach(&self, request: Request<AttachRequest>) -> Reply<Self::AttachStream> {
+        let (call, request) = self.continue_work(request)?;
+        reply_stream(call.attach_to_process(request).await)
+    }
+
+    async fn acknowledge(&self, request: Request<AcknowledgeRequest>) -> Reply<AcknowledgeResponse> {
+        let (call, request) = self.continue_work(request)?;
+        reply(call.acknowledge_output(request).await)
+    }
+
+    async fn write_stdin(&self, request: Request<WriteStdinRequest>) -> Reply<WriteStdinResponse> {
+        let (call, request) = self.continue_work(request)?;
+        reply(call.write_stdin(request).await)
+    }
+
+    async fn resize(&self, request: Request<ResizeRequest>) -> Reply<ResizeResponse> {
+        let (call, request) = self.continue_work(request)?;
+        reply(call.resize_terminal(request).await)
+    }
+
+    async fn signal(&self, request: Request<SignalRequest>) -> Reply<SignalResponse> {
+        let (call, request) = self.continue_work(request)?;
+        reply(call.signal_process(request).await)
+    }
+
+    async fn cancel(&self, request: Request<CancelRequest>) -> Reply<CancelResponse> {
+        let (call, request) = self.continue_work(request)?;
+        reply(call.cancel_process(request).await)
+    }
+
+    async fn list_processes(&self, request: Request<ListProcessesRequest>) -> Reply<ListProcessesResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.list_processes(request).await)
+    }
+}
+
+#[tonic::async_trait]
+impl FileService for Api {
+    type DownloadStream = ReplyStream<DownloadResponse>;
+    type DownloadTreeStream = ReplyStream<DownloadTreeResponse>;
+
+    async fn stat(&self, request: Request<StatRequest>) -> Reply<StatResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.stat_file(request).await)
+    }
+
+    async fn ls(&self, request: Request<LsRequest>) -> Reply<LsResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.list_folder(request).await)
+    }
+
+    async fn read(&self, request: Request<ReadRequest>) -> Reply<ReadResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.read_file(request).await)
+    }
+
+    async fn write(&self, request: Request<WriteRequest>) -> Reply<WriteResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.write_file(request).await)
+    }
+
+    async fn edit(&self, request: Request<EditRequest>) -> Reply<EditResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.edit_file(request).await)
+    }
+
+    async fn delete(&self, request: Request<DeleteRequest>) -> Reply<DeleteResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.delete_file(request).await)
+    }
+
+    async fn glob(&self, request: Request<GlobRequest>) -> Reply<GlobResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.glob(request).await)
+    }
+
+    async fn grep(&self, request: Request<GrepRequest>) -> Reply<GrepResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.grep(request).await)
+    }
+
+    async fn upload(&self, request: Request<Streaming<UploadRequest>>) -> Reply<UploadResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.upload_file(from_client(request)).await)
+    }
+
+    async fn download(&self, request: Request<DownloadRequest>) -> Reply<Self::DownloadStream> {
+        let (call, request) = self.begin(request)?;
+        reply_stream(call.download_file(request).await)
+    }
+
+    async fn upload_tree(&self, request: Request<Streaming<UploadTreeRequest>>) -> Reply<UploadTreeResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.upload_tree(from_client(request)).await)
+    }
+
+    async fn download_tree(&self, request: Request<DownloadTreeRequest>) -> Reply<Self::DownloadTreeStream> {
+        let (call, request) = self.begin(request)?;
+        reply_stream(call.download_tree(request).await)
+    }
+}
+
+#[tonic::async_trait]
+impl SnapshotService for Api {
+    type ExportSnapshotStream = ReplyStream<ExportSnapshotResponse>;
+
+    async fn create_snapshot(
+        &self,
+        request: Request<CreateSnapshotRequest>,
+    ) -> Reply<CreateSnapshotResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.create_snapshot(request).await)
+    }
+
+    async fn get_snapshot(&self, request: Request<GetSnapshotRequest>) -> Reply<GetSnapshotResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.get_snapshot(request).await)
+    }
+
+    async fn list_snapshots(&self, request: Request<ListSnapshotsRequest>) -> Reply<ListSnapshotsResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.list_snapshots(request).await)
+    }
+
+    async fn delete_snapshot(
+        &self,
+        request: Request<DeleteSnapshotRequest>,
+    ) -> Reply<DeleteSnapshotResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.delete_snapshot(request).await)
+    }
+
+    async fn restore(&self, request: Request<RestoreRequest>) -> Reply<RestoreResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.restore_snapshot(request).await)
+    }
+
+    async fn fork(&self, request: Request<ForkRequest>) -> Reply<ForkResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.fork_sandbox(request).await)
+    }
+
+    async fn export_snapshot(
+        &self,
+        request: Request<ExportSnapshotRequest>,
+    ) -> Reply<Self::ExportSnapshotStream> {
+        let (call, request) = self.begin(request)?;
+        reply_stream(call.export_snapshot(request).await)
+    }
+
+    async fn import_snapshot(
+        &self,
+        request: Request<Streaming<ImportSnapshotRequest>>,
+    ) -> Reply<ImportSnapshotResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.import_snapshot(from_client(request)).await)
+    }
+}
+
+#[tonic::async_trait]
+impl NetworkService for Api {
+    type ForwardStream = ReplyStream<ForwardResponse>;
+
+    async fn set_allow(&self, request: Request<SetAllowRequest>) -> Reply<SetAllowResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.set_allow(request).await)
+    }
+
+    async fn set_secret(&self, request: Request<SetSecretRequest>) -> Reply<SetSecretResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.set_secret(request).await)
+    }
+
+    async fn list_secrets(&self, request: Request<ListSecretsRequest>) -> Reply<ListSecretsResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.list_secrets(request).await)
+    }
+
+    async fn delete_secret(&self, request: Request<DeleteSecretRequest>) -> Reply<DeleteSecretResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.delete_secret(request).await)
+    }
+
+    async fn forward(&self, request: Request<Streaming<ForwardRequest>>) -> Reply<Self::ForwardStream> {
+        let (call, request) = self.begin(request)?;
+        reply_stream(call.forward_port(from_client(request)).await)
+    }
+
+    async fn create_preview(&self, request: Request<CreatePreviewRequest>) -> Reply<CreatePreviewResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.create_preview(request).await)
+    }
+
+    async fn revoke_previews(
+        &self,
+        request: Request<RevokePreviewsRequest>,
+    ) -> Reply<RevokePreviewsResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.revoke_previews(request).await)
+    }
+}
+
+#[tonic::async_trait]
+impl AdminService for Api {
+    async fn who_am_i(&self, request: Request<WhoAmIRequest>) -> Reply<WhoAmIResponse> {
+        let (call, _) = self.begin(request)?;
+        reply(call.who_am_i().await)
+    }
+
+    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.create_token(request).await)
+    }
+
+    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.list_tokens(request).await)
+    }
+
+    async fn expire_token(&self, request: Request<ExpireTokenRequest>) -> Reply<ExpireTokenResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.expire_token(request).await)
+    }
+
+    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<RevokeTokenResponse> {
+        let (call, request) = self.continue_work(request)?;
+        reply(call.revoke_token(request).await)
+    }
+
+    async fn set_quota(&self, request: Request<SetQuotaRequest>) -> Reply<SetQuotaResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.set_quota(request).await)
+    }
+
+    async fn list_tenants(&self, request: Request<ListTenantsRequest>) -> Reply<ListTenantsResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.list_tenants(request).await)
+    }
+
+    async fn delete_tenant(&self, request: Request<DeleteTenantRequest>) -> Reply<DeleteTenantResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.delete_tenant(request).await)
+    }
+
+    async fn erase_user(&self, request: Request<EraseUserRequest>) -> Reply<EraseUserResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.erase_user(request).await)
+    }
+
+    async fn list_erasures(&self, request: Request<ListErasuresRequest>) -> Reply<ListErasuresResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.list_erasures(request).await)
+    }
+
+    async fn recover(&self, request: Request<RecoverRequest>) -> Reply<RecoverResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.recover(request).await)
+    }
+}
+
+#[tonic::async_trait]
+impl MonitorService for Api {
+    type WatchEventsStream = ReplyStream<WatchEventsResponse>;
+
+    async fn list_audit(&self, request: Request<ListAuditRequest>) -> Reply<ListAuditResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.list_audit(request).await)
+    }
+
+    async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Self::WatchEventsStream> {
+        let (call, request) = self.begin(request)?;
+        reply_stream(call.watch_events(request).await)
+    }
+
+    async fn get_sandbox_usage(
+        &self,
+        request: Request<GetSandboxUsageRequest>,
+    ) -> Reply<GetSandboxUsageResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.get_sandbox_usage(request).await)
+    }
+
+    async fn get_tenant_usage(
+        &self,
+        request: Request<GetTenantUsageRequest>,
+    ) -> Reply<GetTenantUsageResponse> {
+        let (call, _) = self.begin(request)?;
+        reply(call.get_tenant_usage().await)
+    }
+
+    async fn get_metrics(&self, request: Request<GetMetricsRequest>) -> Reply<GetMetricsResponse> {
+        let (call, _) = self.begin(request)?;
+        reply(call.get_metrics().await)
+    }
+}

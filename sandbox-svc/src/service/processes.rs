@@ -1,0 +1,215 @@
+//! Calls on a sandbox's commands. Each is checked here and passed to the guest, which owns the processes.
+
+use berth_proto::{limits, sandbox::capability, v1::*};
+
+use super::{Reply, call::Call};
+use crate::{
+    audit::{self, command_detail},
+    commands::Ticket,
+    domain::{CallError, State, validate},
+    lifecycle::{Lease, Purpose},
+    link::{Bounds, GUEST_TIMEOUT, Method, Replies, UNLIMITED, within},
+};
+
+macro_rules! method {
+    ($name:literal, $bounds:ident) => {
+        Method {
+            path: concat!("/berth.v1.ProcessService/", $name),
+            capability: capability::PROCESSES,
+            bounds: Bounds::$bounds,
+        }
+    };
+}
+
+/// An older guest would ignore the fields about terminals, so it is not sent them.
+fn for_terminal(method: Method, is_for_one: bool) -> Method {
+    Method { capability: if is_for_one { capability::TERMINALS } else { method.capability }, ..method }
+}
+
+fn has_terminal(command: &Option<Command>) -> bool {
+    command.as_ref().is_some_and(|command| command.terminal.is_some())
+}
+
+/// The guest opens a stream only for an id that it knows.
+async fn knows_process(lease: &Lease, id: &str) -> bool {
+    let request = AttachRequest { process_id: id.into(), ..Default::default() };
+    let attached =
+        lease.link().replies::<_, AttachResponse>(method!("Attach", ATTACH), request, GUEST_TIMEOUT);
+    attached.await.is_ok()
+}
+
+impl Call {
+    /// Wakes the sandbox, and counts and records the command. One that is refused is recorded too.
+    async fn admit(
+        &self,
+        sandbox: Option<SandboxRef>,
+        id: &str,
+        command: Option<&Command>,
+    ) -> Result<(Lease, Ticket), CallError> {
+        let target = self.target(sandbox)?;
+        let leased = self.service.sandboxes.lease(&target, Purpose::Work).await;
+        let details = leased.as_ref().ok().map(|lease| &lease.record().details);
+        let config = &self.service.config;
+        let template = details.and_then(|details| config.templates.get(&details.template));
+        let variables =
+            details.map(|details| &details.env).into_iter().chain(template.map(|template| &template.env));
+        // Without the sandbox's variables, the text could not be masked.
+        let with_text = config.audit.command_text && details.is_some();
+        let stored = self.service.egress.secrets.values(&target.owner);
+        let detail = command.map(|command| command_detail(command, variables.flatten(), &stored, with_text));
+        let mut entry = self.entry(audit::COMMAND, &target.owner.key, id, detail.unwrap_or_default());
+        let admitted = async {
+            let lease = leased?;
+            self.service.sandboxes.sync_secrets(&lease).await;
+            entry.sandbox = lease.record().id.clone();
+            let ticket = match self.service.commands.admit(&self.tenant, &entry).await {
+                Err(refusal) if refusal.reason() == Reason::QuotaExceeded => {
+                    if !knows_process(&lease, id).await {
+                        return Err(refusal);
+                    }
+                    self.service.commands.readmit(&self.tenant, &entry)?
+                }
+                admitted => admitted?,
+            };
+            Ok((lease, ticket))
+        };
+        admitted.await.or_else(|refusal| self.service.audit.begin(entry)?.end_with(Err(refusal)))
+    }
+}
+
+impl Call {
+    pub(crate) async fn run_command(self, mut request: RunRequest) -> Reply<RunResponse> {
+        validate::id_or_new(&mut request.process_id)?;
+        validate::command(request.command.as_ref(), request.max_output_bytes, request.capture.as_ref())?;
+        validate::size(
+            "the input",
+            request.stdin.len(),
+            limits::DATA_BYTES,
+            "start the command and stream its input",
+        )?;
+        let timeout =
+            validate::duration("timeout", request.command.as_ref().and_then(|command| command.timeout))?;
+        let time_limit = timeout.map_or(UNLIMITED, |timeout| timeout.saturating_add(GUEST_TIMEOUT));
+        let (lease, ticket) =
+            self.admit(request.sandbox.take(), &request.process_id, request.command.as_ref()).await?;
+        let method = for_terminal(method!("Run", RUN), has_terminal(&request.command));
+        let reply = self.call_leased_guest::<_, RunResponse>(lease, method, time_limit, request).await;
+        let reply =
+            reply.map(|(reply, is_first)| RunResponse { repeated: reply.repeated && is_first, ..reply });
+        ticket.settle(reply.as_ref().map(|reply| (reply.process.as_ref(), reply.repeated)));
+        reply
+    }
+
+    pub(crate) async fn start_command(self, mut request: StartRequest) -> Reply<StartResponse> {
+        validate::id_or_new(&mut request.process_id)?;
+        validate::command(request.command.as_ref(), request.max_output_bytes, request.capture.as_ref())?;
+        if OutputMode::try_from(request.output_mode).is_err() {
+            return Err(validate::invalid(
+                "this service does not know that `output_mode`; upgrade it, or choose another",
+            ));
+        }
+        let (lease, ticket) =
+            self.admit(request.sandbox.take(), &request.process_id, request.command.as_ref()).await?;
+        let method = for_terminal(method!("Start", PROCESSES), has_terminal(&request.command));
+        let reply = self.call_leased_guest::<_, StartResponse>(lease, method, GUEST_TIMEOUT, request).await;
+        let reply =
+            reply.map(|(reply, is_first)| StartResponse { repeated: reply.repeated && is_first, ..reply });
+        ticket.settle(reply.as_ref().map(|reply| (reply.process.as_ref(), reply.repeated)));
+        reply
+    }
+
+    pub(crate) async fn attach_to_process(
+        self,
+        mut request: AttachRequest,
+    ) -> Reply<Replies<AttachResponse>> {
+        validate::process_id(&request.process_id)?;
+        let target = self.target(request.sandbox.take())?;
+        self.stream_from_guest(&target, Purpose::Watch, method!("Attach", ATTACH), UNLIMITED, request).await
+    }
+
+    pub(crate) async fn acknowledge_output(
+        self,
+        mut request: AcknowledgeRequest,
+    ) -> Reply<AcknowledgeResponse> {
+        validate::process_id(&request.process_id)?;
+        let target = self.target(request.sandbox.take())?;
+        // It is free of the request rate only while it costs no more than a message on an open link.
+        if self.service.sandboxes.peek(&target).is_none() {
+            self.service.access.admit_call(&self.tenant).await?;
+            if self.service.sandboxes.get(&target).await?.state == State::Stopped {
+                return Ok(AcknowledgeResponse {});
+            }
+        }
+        self.call_guest(&target, Purpose::Watch, method!("Acknowledge", SMALL), GUEST_TIMEOUT, request).await
+    }
+
+    pub(crate) async fn write_stdin(self, mut request: WriteStdinRequest) -> Reply<WriteStdinResponse> {
+        validate::process_id(&request.process_id)?;
+        validate::size("the input", request.data.len(), limits::DATA_BYTES, "send it in smaller pieces")?;
+        let (target, method) = (
+            self.target(request.sandbox.take())?,
+            for_terminal(method!("WriteStdin", SMALL), request.append),
+        );
+        if request.append {
+            // It has no offset by which a repeat could be told.
+            let lease = self.service.sandboxes.lease(&target, Purpose::Work).await?;
+            return lease.link().unary(method, request).await;
+        }
+        self.call_guest(&target, Purpose::Work, method, UNLIMITED, request).await
+    }
+
+    pub(crate) async fn resize_terminal(self, mut request: ResizeRequest) -> Reply<ResizeResponse> {
+        validate::process_id(&request.process_id)
+            .and(validate::terminal(request.size.unwrap_or_default()))?;
+        let (target, method) =
+            (self.target(request.sandbox.take())?, for_terminal(method!("Resize", SMALL), true));
+        self.call_guest(&target, Purpose::Watch, method, GUEST_TIMEOUT, request).await
+    }
+
+    pub(crate) async fn signal_process(self, mut request: SignalRequest) -> Reply<SignalResponse> {
+        validate::process_id(&request.process_id)?;
+        if !(1..=64).contains(&request.signal) {
+            return Err(validate::invalid(format!(
+                "{} is not a signal; use a Linux signal number from 1 to 64",
+                request.signal
+            )));
+        }
+        let target = self.target(request.sandbox.take())?;
+        let record = self.record(
+            "process.signal",
+            &target.owner.key,
+            &request.process_id,
+            &request.signal.to_string(),
+        )?;
+        // Never repeated here: a second signal can mean something else than the first.
+        let sent = async {
+            let lease = self.service.sandboxes.lease(&target, Purpose::Work).await?;
+            within(GUEST_TIMEOUT, lease.link().unary(method!("Signal", SMALL), request)).await
+        };
+        record.end_with(sent.await)
+    }
+
+    pub(crate) async fn cancel_process(self, mut request: CancelRequest) -> Reply<CancelResponse> {
+        validate::process_id(&request.process_id)?;
+        let target = self.target(request.sandbox.take())?;
+        let record = self.record("process.cancel", &target.owner.key, &request.process_id, "")?;
+        record.end_with(
+            self.call_guest(&target, Purpose::Work, method!("Cancel", PROCESSES), GUEST_TIMEOUT, request)
+                .await,
+        )
+    }
+
+    pub(crate) async fn list_processes(
+        self,
+        mut request: ListProcessesRequest,
+    ) -> Reply<ListProcessesResponse> {
+        let target = self.target(request.sandbox.take())?;
+        if self.service.sandboxes.peek(&target).is_none()
+            && self.service.sandboxes.get(&target).await?.state == State::Stopped
+        {
+            return Ok(ListProcessesResponse::default());
+        }
+        self.call_guest(&target, Purpose::Watch, method!("ListProcesses", PROCESSES), GUEST_TIMEOUT, request)
+            .await
+    }
+}

@@ -1,0 +1,205 @@
+//! Calls that make, find, change and remove sandboxes.
+
+use std::time::Duration;
+
+use berth_proto::v1::*;
+use futures_util::future::join_all;
+
+use super::{Reply, Service, call::Call, page::Page};
+use crate::{
+    config::DEFAULT_TEMPLATE,
+    domain::{CallError, Record, validate},
+    lifecycle::{Change, Purpose, SandboxSpec, Target},
+};
+
+const LONGEST_KEEP_AWAKE: Duration = Duration::from_hours(24);
+
+impl Call {
+    pub(crate) async fn acquire_sandbox(self, request: AcquireRequest) -> Reply<AcquireResponse> {
+        let owner = self.owner(request.key)?;
+        validate::env(&request.env).and(validate::labels(&request.labels))?;
+        if !request.labels.is_empty() {
+            self.need(Role::Tenant, "set labels")?;
+        }
+        let seed = match request.snapshot_id.as_str() {
+            "" => None,
+            id => Some(self.seed(id)),
+        };
+        let (insists, template) =
+            (!request.template.is_empty(), self.template_for(&owner.key, request.template)?);
+        let entry = self.entry("sandbox.create", &owner.key, &request.snapshot_id, format!("{template:.63}"));
+        let spec = SandboxSpec {
+            insists,
+            template,
+            audit: Some((self.service.audit.clone(), entry)),
+            env: request.env,
+            allow: validate::allow(request.allow)?,
+            may_widen: self.role() != Role::Key,
+            labels: request.labels,
+            limits: request.limits.unwrap_or_default().into(),
+            lifetime: validate::duration("lifetime", request.lifetime)?,
+            abandon_after: validate::duration("time to abandon after", request.abandon_after)?,
+            seed,
+            fork_id: None,
+        };
+        let (record, created) = self.service.sandboxes.acquire(owner, spec).await?;
+        Ok(AcquireResponse { sandbox: Some(self.describe(&record)), created })
+    }
+
+    pub(crate) async fn get_sandbox(self, request: GetRequest) -> Reply<GetResponse> {
+        let record = self.service.sandboxes.get(&self.target(request.sandbox)?).await?;
+        Ok(GetResponse { sandbox: Some(self.describe(&record)) })
+    }
+
+    pub(crate) async fn list_sandboxes(self, request: ListRequest) -> Reply<ListResponse> {
+        let ListRequest { page_size, page_token, labels } = request;
+        let (page, store) = (Page::new(page_size, &page_token)?, &self.service.store);
+        validate::labels(&labels)?;
+        let records = match self.only_key() {
+            None => store.list(&self.tenant.id, page.after, &labels, page.to_fetch()).await?,
+            Some(key) => {
+                let has_labels = |record: &Record| {
+                    labels.iter().all(|(name, value)| record.labels.get(name) == Some(value))
+                };
+                Vec::from_iter(store.find(&self.owner(key)?).await?.filter(has_labels))
+            }
+        };
+        let (sandboxes, next_page_token) =
+            page.cut(&records, |record| record.owner.key.clone(), |record| self.describe(record));
+        Ok(ListResponse { sandboxes, next_page_token })
+    }
+
+    pub(crate) async fn stop_sandbox(self, request: StopRequest) -> Reply<StopResponse> {
+        let target = self.target(request.sandbox)?;
+        let audit = self.record("sandbox.stop", &target.owner.key, "", "")?;
+        let record = audit.end_with(self.service.sandboxes.stop(target).await)?;
+        Ok(StopResponse { sandbox: Some(self.describe(&record)) })
+    }
+
+    pub(crate) async fn destroy_sandbox(self, request: DestroyRequest) -> Reply<DestroyResponse> {
+        let target = self.target(request.sandbox)?;
+        let audit = self.record("sandbox.destroy", &target.owner.key, "", "")?;
+        audit.end_with(self.service.sandboxes.destroy(target).await)?;
+        Ok(DestroyResponse {})
+    }
+
+    pub(crate) async fn reset_sandbox(self, request: ResetRequest) -> Reply<ResetResponse> {
+        let target = self.target(request.sandbox)?;
+        let audit = self.record("sandbox.reset", &target.owner.key, "", "")?;
+        let (record, was_lost) = audit.end_with(self.service.sandboxes.reset(target).await)?;
+        Ok(ResetResponse { sandbox: Some(self.describe(&record)), was_lost })
+    }
+
+    pub(crate) async fn renew_sandbox(self, request: RenewRequest) -> Reply<RenewResponse> {
+        self.need(Role::Tenant, "renew a lifetime")?;
+        let (target, lifetime) =
+            (self.target(request.sandbox)?, validate::duration("lifetime", request.lifetime)?);
+        let detail = lifetime.map(|lifetime| humantime::format_duration(lifetime).to_string());
+        let sandbox = self
+            .change(target, "sandbox.renew", &detail.unwrap_or_default(), Change::Renew(lifetime))
+            .await?;
+        Ok(RenewResponse { sandbox })
+    }
+
+    pub(crate) async fn keep_awake(self, request: KeepAwakeRequest) -> Reply<KeepAwakeResponse> {
+        let (target, duration) =
+            (self.target(request.sandbox)?, validate::delay("duration", request.duration)?);
+        if duration > LONGEST_KEEP_AWAKE {
+            return Err(validate::invalid(
+                "a sandbox is kept awake for at most 24 hours at a time; ask again before they end",
+            ));
+        }
+        let _awake = self.service.sandboxes.lease(&target, Purpose::Work).await?;
+        let detail = humantime::format_duration(duration).to_string();
+        let sandbox = self.change(target, "sandbox.keep_awake", &detail, Change::KeepAwake(duration)).await?;
+        Ok(KeepAwakeResponse { sandbox })
+    }
+
+    pub(crate) async fn set_labels(self, request: SetLabelsRequest) -> Reply<SetLabelsResponse> {
+        let SetLabelsRequest { sandbox, labels, remove } = request;
+        self.need(Role::Tenant, "set labels")?;
+        validate::labels(&labels)?;
+        let names = remove.iter().chain(labels.keys()).map(String::as_str).collect::<Vec<_>>().join(" ");
+        let sandbox = self
+            .change(self.target(sandbox)?, "sandbox.label", &names, Change::Labels { set: labels, remove })
+            .await?;
+        Ok(SetLabelsResponse { sandbox })
+    }
+
+    pub(crate) async fn list_templates(self) -> Reply<ListTemplatesResponse> {
+        let Service { config, runtime, sandboxes, .. } = &*self.service;
+        let offered = config.templates.iter();
+        let offered =
+            offered.filter(|(name, _)| self.role() != Role::Key || **name == self.grant.token().template);
+        let templates = offered.map(async |(name, template)| Template {
+            name: name.clone(),
+            problem: runtime
+                .check(template)
+                .await
+                .err()
+                .map(|problem| problem.to_string())
+                .unwrap_or_default(),
+            image: template.image.clone(),
+            limits: Some(template.limits().into()),
+            disk_limit: runtime.disk_limit(template).into(),
+            warm: template.warm,
+            warm_ready: sandboxes.warm_count(name) as u32,
+            root: template.root,
+            pauses: template.pause_after.is_some() && runtime.can_pause(),
+            process_limit: runtime.process_limit().into(),
+            allow: template.allow.iter().map(ToString::to_string).collect(),
+        });
+        Ok(ListTemplatesResponse { templates: join_all(templates).await })
+    }
+}
+
+impl Call {
+    /// The template for a new sandbox.
+    fn template_for(&self, key: &str, asked: String) -> Result<String, CallError> {
+        if self.role() != Role::Key {
+            return Ok(if asked.is_empty() { DEFAULT_TEMPLATE.into() } else { asked });
+        }
+        let own = self.grant.token().template.clone();
+        if asked.is_empty() || asked == own {
+            return Ok(own);
+        }
+        Err(self.forbid(key, &format!("use any template but {own:?}"), "a tenant's"))
+    }
+
+    pub(super) async fn change(
+        &self,
+        target: Target,
+        action: &str,
+        detail: &str,
+        change: Change,
+    ) -> Result<Option<Sandbox>, CallError> {
+        let audit = self.record(action, &target.owner.key, "", detail)?;
+        Ok(Some(self.describe(&audit.end_with(self.service.sandboxes.change(target, change).await)?)))
+    }
+
+    pub(super) fn describe(&self, record: &Record) -> Sandbox {
+        let details = &record.details;
+        Sandbox {
+            key: record.owner.key.clone(),
+            id: record.id.clone(),
+            state: record.state.public().into(),
+            template: details.template.clone(),
+            created_at: details.created_at.map(Into::into),
+            tenant: self.tenant.name.clone(),
+            labels: record.labels.clone(),
+            limits: Some(details.limits.into()),
+            disk_limit: if details.hard_disk { DiskLimit::Hard } else { DiskLimit::Watched }.into(),
+            expires_at: details.expires_at.map(Into::into),
+            starts: details.starts,
+            stopped_at: details.stopped_at.map(Into::into),
+            stop_cause: details.stop_cause,
+            stop_detail: details.stop_detail.clone(),
+            unit: record.unit.clone(),
+            storage_lost: details.storage_lost,
+            allow: details
+                .allow
+                .as_ref()
+                .map(|rules| AllowList { hosts: rules.iter().map(ToString::to_string).collect() }),
+        }
+    }
+}

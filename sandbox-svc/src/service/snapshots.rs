@@ -1,0 +1,189 @@
+//! Calls that save, restore, copy, export and import a sandbox's files.
+
+use berth_proto::v1::*;
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use sha2::{Digest, Sha256};
+
+use super::{Reply, call::Call, page::Page};
+use crate::{
+    domain::{CallError, Record, snapshot_bytes, validate},
+    lifecycle::{FileSource, Purpose, SandboxSpec},
+    link::{Chunks, Replies, at_most, holding},
+    new_id,
+    snapshots::{Files, Snapshots},
+    store,
+};
+
+impl Call {
+    pub(crate) async fn create_snapshot(
+        self,
+        request: CreateSnapshotRequest,
+    ) -> Reply<CreateSnapshotResponse> {
+        let CreateSnapshotRequest { sandbox, name, mut request_id } = request;
+        let target = self.target(sandbox)?;
+        validate::note(&name).and(validate::id_or_new(&mut request_id))?;
+        // A retry arrives at the same id. No tenant's id or key holds a NUL.
+        let id = Sha256::digest(format!("{}\0{}\0{request_id}", target.owner.tenant, target.owner.key));
+        let draft = self.draft(format!("{id:.32x}"), target.owner.key.clone(), name);
+        let audit = self.record("snapshot.create", &draft.key, &draft.id, &draft.name)?;
+        let tar = async {
+            let lease = self.service.sandboxes.lease(&target, Purpose::Copy).await?;
+            let tar = lease.link().pack(lease.record().details.limits.disk).await?;
+            Ok(holding(lease, tar))
+        };
+        let saved = audit.end_with(self.service.snapshots.save(draft, &self.tenant, tar).await);
+        self.service.sandboxes.undo_wake_for_copy(&target).await;
+        Ok(CreateSnapshotResponse { snapshot: Some(describe(&saved?)) })
+    }
+
+    pub(crate) async fn get_snapshot(self, request: GetSnapshotRequest) -> Reply<GetSnapshotResponse> {
+        let snapshot = self.scope().find(&self.service.snapshots, &request.snapshot_id).await?;
+        Ok(GetSnapshotResponse { snapshot: Some(describe(&snapshot)) })
+    }
+
+    pub(crate) async fn list_snapshots(self, request: ListSnapshotsRequest) -> Reply<ListSnapshotsResponse> {
+        let ListSnapshotsRequest { page_size, page_token, key } = request;
+        let (page, key) = (Page::new(page_size, &page_token)?, self.key_filter(key)?);
+        let found = self.service.store.snapshots(&self.tenant.id, &key, page.after, page.to_fetch()).await?;
+        let (snapshots, next_page_token) = page.cut(&found, store::Snapshot::position, describe);
+        Ok(ListSnapshotsResponse { snapshots, next_page_token })
+    }
+
+    pub(crate) async fn delete_snapshot(
+        self,
+        request: DeleteSnapshotRequest,
+    ) -> Reply<DeleteSnapshotResponse> {
+        let snapshot = self.scope().find(&self.service.snapshots, &request.snapshot_id).await?;
+        let audit = self.record("snapshot.delete", &snapshot.key, &snapshot.id, &snapshot.name)?;
+        audit.end_with(self.service.snapshots.delete(&snapshot).await)?;
+        Ok(DeleteSnapshotResponse {})
+    }
+
+    pub(crate) async fn restore_snapshot(self, request: RestoreRequest) -> Reply<RestoreResponse> {
+        let RestoreRequest { sandbox, snapshot_id, mut request_id } = request;
+        let target = self.target(sandbox)?;
+        validate::id_or_new(&mut request_id)?;
+        let audit = self.record("snapshot.restore", &target.owner.key, &snapshot_id, "")?;
+        let seed = self.seed(&snapshot_id);
+        let record = audit
+            .end_with(self.service.sandboxes.restore(target, seed, format!("restore {request_id}")).await)?;
+        Ok(RestoreResponse { sandbox: Some(self.describe(&record)) })
+    }
+
+    pub(crate) async fn fork_sandbox(self, request: ForkRequest) -> Reply<ForkResponse> {
+        let ForkRequest { sandbox, new_key, mut request_id } = request;
+        let (target, owner) = (self.target(sandbox)?, self.owner(new_key)?);
+        validate::id_or_new(&mut request_id)?;
+        let audit = self.record("sandbox.fork", &owner.key, "", &target.owner.key)?;
+        let forked = async {
+            // Taken first, so that two forks of each other's keys cannot wait for each other.
+            let original = self.service.sandboxes.lease(&target, Purpose::Copy).await?;
+            let Record { labels, details, .. } = original.record().clone();
+            let seed = async move {
+                let tar = original.link().pack(details.limits.disk).await?;
+                Ok(Files { tar: holding(original, tar), plain: false })
+            };
+            let spec = SandboxSpec {
+                template: details.template,
+                env: details.env,
+                allow: details.allow,
+                labels,
+                limits: details.lowered,
+                seed: Some(seed.boxed()),
+                fork_id: Some(format!("fork {request_id}")),
+                ..SandboxSpec::default()
+            };
+            self.service.sandboxes.acquire(owner, spec).await
+        };
+        let forked = audit.end_with(forked.await);
+        self.service.sandboxes.undo_wake_for_copy(&target).await;
+        Ok(ForkResponse { sandbox: Some(self.describe(&forked?.0)) })
+    }
+
+    pub(crate) async fn export_snapshot(
+        self,
+        request: ExportSnapshotRequest,
+    ) -> Reply<Replies<ExportSnapshotResponse>> {
+        let snapshot = self.scope().find(&self.service.snapshots, &request.snapshot_id).await?;
+        let audit = self.record("snapshot.export", &snapshot.key, &snapshot.id, &snapshot.name)?;
+        let tar = audit.end_with(self.service.snapshots.read(&snapshot, request.offset).await)?;
+        Ok(self.stream(tar).map_ok(|data| ExportSnapshotResponse { data }).boxed())
+    }
+
+    pub(crate) async fn import_snapshot(
+        self,
+        mut messages: Replies<ImportSnapshotRequest>,
+    ) -> Reply<ImportSnapshotResponse> {
+        use import_snapshot_request::Part;
+        let Some(Part::Header(header)) = messages.try_next().await?.and_then(|message| message.part) else {
+            return Err(validate::no_header());
+        };
+        validate::note(&header.name)?;
+        let draft = self.draft(new_id(), self.key_filter(header.key)?, header.name);
+        let audit = self.record("snapshot.import", &draft.key, &draft.id, &draft.name)?;
+        let tar: Chunks = Box::pin(stream::try_unfold(messages, async |mut messages| {
+            match messages.next().await.map(validate::piece).transpose()?.map(|message| message.part) {
+                Some(Some(Part::Data(data))) => Ok(Some((data, messages))),
+                Some(Some(Part::Commit(_))) => Ok(None),
+                _ => Err(validate::invalid(
+                    "an import is a `header`, its `data` and then a `commit`; nothing was stored",
+                )),
+            }
+        }));
+        let largest_disk = self.service.config.templates.values().map(|template| template.disk).max();
+        let too_large = || {
+            CallError::new(
+                Reason::TooLarge,
+                "the tar is over twice the largest template's disk limit; leave files out of it",
+            )
+        };
+        let tar = at_most(tar, snapshot_bytes(largest_disk.unwrap_or_default()), too_large);
+        let saved =
+            audit.end_with(self.service.snapshots.save(draft, &self.tenant, async { Ok(tar) }).await)?;
+        Ok(ImportSnapshotResponse { snapshot: Some(describe(&saved)) })
+    }
+}
+
+impl Call {
+    /// The snapshot is looked up only if its files turn out to be needed.
+    pub(super) fn seed(&self, id: &str) -> FileSource {
+        let (snapshots, scope, id) = (self.service.snapshots.clone(), self.scope(), id.to_owned());
+        async move { snapshots.files(scope.find(&snapshots, &id).await?).await }.boxed()
+    }
+}
+
+/// The snapshots that a caller may use. Any other looks as if it did not exist.
+struct Scope {
+    tenant: String,
+    key: Option<String>,
+}
+
+impl Scope {
+    async fn find(&self, snapshots: &Snapshots, id: &str) -> Result<store::Snapshot, CallError> {
+        let allowed = |found: &store::Snapshot| {
+            found.tenant == self.tenant && self.key.as_ref().is_none_or(|key| *key == found.key)
+        };
+        snapshots.find(id).await?.filter(allowed).ok_or_else(|| {
+            CallError::new(
+                Reason::SnapshotNotFound,
+                format!("no snapshot has the id {id:?}; `berth snapshot ls` lists them"),
+            )
+        })
+    }
+}
+
+impl Call {
+    fn scope(&self) -> Scope {
+        Scope { tenant: self.tenant.id.clone(), key: self.only_key() }
+    }
+
+    fn draft(&self, id: String, key: String, name: String) -> store::Snapshot {
+        let (tenant, created_at) = (self.tenant.id.clone(), store::stored_now());
+        store::Snapshot { id, tenant, key, name, size: 0, sha256: String::new(), plain: false, created_at }
+    }
+}
+
+fn describe(snapshot: &store::Snapshot) -> Snapshot {
+    let store::Snapshot { id, key, name, size, sha256, created_at, .. } = snapshot.clone();
+    Snapshot { id, key, name, size_bytes: size, sha256, created_at: Some(created_at.into()) }
+}
