@@ -14,6 +14,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     for source in ["guest", "../files", "../proto", "../Cargo.lock", "../Cargo.toml"] {
         println!("cargo::rerun-if-changed={source}");
     }
+    println!("cargo::rerun-if-env-changed=BERTH_GUEST_PROFILE");
     let target = env::var("TARGET")?;
     if !target.contains("-linux-") {
         return Err(
@@ -31,8 +32,11 @@ fn build_guest(target: &str, out: &Path) -> Result<PathBuf, Box<dyn Error>> {
     // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. A folder beside the profiles serves them all.
     let usual_layout = out.ancestors().nth(2).is_some_and(|folder| folder.ends_with("build"));
     let target_dir = out.ancestors().nth(if usual_layout { 4 } else { 0 }).unwrap_or(out).join("guest-build");
+    // scripts/demo names its own cheap profile, and starts this same build early.
+    let usual_profile = if env::var("PROFILE")? == "release" { "guest" } else { "guest-dev" };
+    let profile = env::var("BERTH_GUEST_PROFILE").unwrap_or(usual_profile.into());
     let status = Command::new(env::var("CARGO")?)
-        .args(["build", "--package", "berth-guest", "--example", "berth-guest", "--profile", "guest"])
+        .args(["build", "--package", "berth-guest", "--example", "berth-guest", "--profile", &profile])
         // Naming the target keeps the static flag away from build scripts and macros.
         .args(["--target", target, "--target-dir"])
         .arg(&target_dir)
@@ -46,5 +50,5 @@ fn build_guest(target: &str, out: &Path) -> Result<PathBuf, Box<dyn Error>> {
                 .into(),
         );
     }
-    Ok(target_dir.join(target).join("guest/examples/berth-guest"))
+    Ok(target_dir.join(target).join(profile).join("examples/berth-guest"))
 }

@@ -14,6 +14,9 @@
 //!
 //! This crate is internal to the `berth` binary. Programs use the service through `berth-client`.
 
+// A smaller build still reads the whole config, in order to say which feature it lacks.
+#![cfg_attr(not(all(feature = "kubernetes", feature = "s3")), allow(dead_code))]
+
 mod access;
 mod api;
 mod audit;
@@ -54,6 +57,7 @@ pub use domain::{Finding, Verdict};
 pub use identity::Identity;
 pub use listener::{Pems, listen, local_url};
 pub use migrate::migrate;
+#[cfg(feature = "kubernetes")]
 pub use runtime::kubernetes::inside::run_in_pod;
 pub use server::Server;
 
@@ -67,6 +71,14 @@ const FOREVER: Duration = Duration::from_hours(100 * 365 * 24);
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(String);
+
+/// The message for a config that needs a part which was left out of this build.
+#[cfg(not(all(feature = "kubernetes", feature = "s3")))]
+fn missing_feature(feature: &str) -> String {
+    format!(
+        "this `berth` was built without the feature `{feature}`; install a full build, as `cargo install` makes"
+    )
+}
 
 /// No critical section here leaves its data half changed, so a panic elsewhere need not spread.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -2,6 +2,7 @@
 //! of units: a guest with its storage, under an opaque name.
 
 mod docker;
+#[cfg(feature = "kubernetes")]
 pub(crate) mod kubernetes;
 mod own_units;
 
@@ -14,8 +15,8 @@ use async_trait::async_trait;
 use berth_proto::v1::{DiskLimit, ProcessLimit, Reason};
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use self::docker::DockerRuntime;
 pub(crate) use self::own_units::OwnUnits;
-use self::{docker::DockerRuntime, kubernetes::KubernetesRuntime};
 use crate::{Config, Finding, config::Template, domain::CallError, replicas::Replicas};
 
 static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berth-guest"));
@@ -47,7 +48,12 @@ pub(crate) async fn connect(
     replicas: Option<Arc<Replicas>>,
 ) -> Result<Box<dyn Runtime>> {
     Ok(match &config.kubernetes {
-        Some(settings) => Box::new(KubernetesRuntime::connect(instance, settings, config.disk_limit).await?),
+        #[cfg(not(feature = "kubernetes"))]
+        Some(_) => return Err(RuntimeError::Refused(crate::missing_feature("kubernetes"))),
+        #[cfg(feature = "kubernetes")]
+        Some(settings) => {
+            Box::new(kubernetes::KubernetesRuntime::connect(instance, settings, config.disk_limit).await?)
+        }
         None => Box::new(DockerRuntime::connect(instance, throwaway, config.disk_limit, replicas).await?),
     })
 }

@@ -1,7 +1,11 @@
 //! Snapshots: tar files, each beside a description from which its row can be rebuilt.
 
 mod archive;
+mod backend;
+#[cfg(feature = "s3")]
+mod bucket;
 mod description;
+mod folder;
 mod quota;
 mod storage;
 
