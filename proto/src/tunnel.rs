@@ -8,7 +8,6 @@ use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     sync::mpsc,
 };
-use tonic::Status;
 
 use crate::v1::{ForwardRequest, ForwardResponse};
 
@@ -18,11 +17,11 @@ pub const PIECE_BYTES: usize = 64 << 10;
 pub const LINGER: Duration = Duration::from_mins(5);
 
 /// Copies both ways until both are closed. Neither direction waits for the other.
-pub async fn carry(
+pub async fn carry<E>(
     local: impl AsyncRead + AsyncWrite,
     requests: mpsc::Sender<ForwardRequest>,
-    mut replies: impl Stream<Item = Result<ForwardResponse, Status>> + Unpin,
-) -> Result<(), Status> {
+    mut replies: impl Stream<Item = Result<ForwardResponse, E>> + Unpin,
+) -> Result<(), E> {
     let (mut reader, mut writer) = tokio::io::split(local);
     let outward = async move {
         let mut piece = BytesMut::new();

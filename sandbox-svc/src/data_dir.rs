@@ -11,7 +11,6 @@ use std::{
 use crate::{
     Error, Identity,
     host::{is_disk_full, replace_file},
-    new_id,
 };
 
 /// A client that only asks whether a service runs holds the lock for a moment.

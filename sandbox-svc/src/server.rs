@@ -89,7 +89,7 @@ impl Server {
 
     /// Copies the token to a file that anyone who can reach `path` may read.
     pub fn share_token(&self, path: &Path) -> Result<(), Error> {
-        replace_file(path, &format!("{}\n", self.token), 0o644).map_err(|cause| {
+        host::replace_file(path, &format!("{}\n", self.token), 0o644).map_err(|cause| {
             let path = path.display();
             Error(format!(
                 "cannot write the token to {path}: {cause}; check that its folder exists and is writable"

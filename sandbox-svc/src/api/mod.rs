@@ -11,10 +11,7 @@ use std::sync::Arc;
 
 use tonic::{Request, Status};
 
-pub(crate) use self::{
-    metrics::serve_metrics,
-    routes::{Health, routes},
-};
+pub(crate) use self::{metrics::serve_metrics, routes::routes};
 use crate::{
     domain::CallError,
     service::{Call, Caller, Service, unauthenticated},

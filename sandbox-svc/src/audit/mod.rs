@@ -25,7 +25,6 @@ use crate::{
     host::is_disk_full,
     lock,
     replicas::{Message, Replicas},
-    reserve,
     store::{AuditEntry, SEATS, Store, without_nul},
 };
 

@@ -1,5 +1,6 @@
 //! The service's own types and rules. Nothing here does I/O, and every other module may use it.
 
+mod address;
 mod error;
 mod finding;
 mod label;
@@ -13,6 +14,7 @@ pub(crate) mod validate;
 
 pub use self::finding::{Finding, Verdict};
 pub(crate) use self::{
+    address::is_public,
     error::{CallError, Detail},
     label::Label,
     limits::{Limits, snapshot_bytes},

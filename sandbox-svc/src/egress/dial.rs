@@ -76,7 +76,7 @@ impl Dialler {
                 roots.add(certificate).map_err(|cause| wrong(&cause))?;
             }
         }
-        let builder = ClientConfig::builder_with_provider(super::crypto())
+        let builder = ClientConfig::builder_with_provider(crate::crypto())
             .with_safe_default_protocol_versions()
             .map_err(|cause| Error(format!("cannot set up TLS: {cause}")))?;
         let connector = move || {

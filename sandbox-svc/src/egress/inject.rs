@@ -129,7 +129,8 @@ mod tests {
     use futures_util::FutureExt;
     use http::header::AUTHORIZATION;
 
-    use super::{super::Destination, *};
+    use super::*;
+    use crate::domain::Destination;
 
     #[test]
     fn what_is_held_back_tells_nothing_of_the_secret() {

@@ -5,7 +5,6 @@
 //! server  ◀── guest ◀══════════════ link ═══ Forward, or a preview URL
 //! ```
 
-mod address;
 mod dial;
 mod gateway;
 mod inject;
@@ -19,7 +18,6 @@ mod splice;
 use std::{collections::BTreeMap, sync::Arc};
 
 use berth_proto::sandbox::PROXY_PORT;
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
 
 use self::{dial::Dialler, secrets::Secrets};
 pub(crate) use self::{gateway::EgressHandle, metered::Traffic, policy::Policy};
@@ -40,11 +38,6 @@ pub(crate) struct Egress {
     keys: Arc<Keys>,
     audit: Arc<Audit>,
     budget: Arc<Budget>,
-}
-
-/// Named outright, since a program that links two providers has no default.
-fn crypto() -> Arc<CryptoProvider> {
-    Arc::new(aws_lc_rs::default_provider())
 }
 
 impl Egress {

@@ -2,8 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::address::is_public;
-use crate::domain::{Destination, Rule};
+use crate::domain::{Destination, Rule, is_public};
 
 const SHOWN_RULES: usize = 12;
 
@@ -48,7 +47,8 @@ mod tests {
 
     use proptest::{prelude::*, test_runner::RngSeed};
 
-    use super::{super::rule::Host, *};
+    use super::*;
+    use crate::domain::Host;
 
     fn rules(list: &str) -> Vec<Rule> {
         list.split_whitespace().map(|text| Rule::try_from(text.to_owned()).unwrap()).collect()

@@ -115,7 +115,7 @@ mod tests {
     use super::*;
 
     fn hello(name: &'static str) -> Vec<u8> {
-        let config = ClientConfig::builder_with_provider(super::super::crypto())
+        let config = ClientConfig::builder_with_provider(crate::crypto())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_root_certificates(RootCertStore::empty())

@@ -97,7 +97,7 @@ impl Keys {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let chain = vec![params.signed_by(&key, &self.issuer)?.into()];
-        let mut config = ServerConfig::builder_with_provider(super::crypto())
+        let mut config = ServerConfig::builder_with_provider(crate::crypto())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;

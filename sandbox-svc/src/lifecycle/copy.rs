@@ -6,7 +6,7 @@ use std::sync::Arc;
 use berth_proto::v1::Cause;
 
 use super::{
-    Purpose, Sandboxes, Target,
+    Sandboxes, Target,
     driver::{Driver, Request},
 };
 use crate::domain::{CallError, Transition};

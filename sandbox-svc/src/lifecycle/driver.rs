@@ -57,7 +57,7 @@ pub(super) enum Request {
 }
 
 impl Request {
-    fn refuse(self, status: CallError) {
+    fn refuse(self, error: CallError) {
         match self {
             Self::Acquire(_, reply) | Self::Reset(_, reply) => answer(reply, Err(error)),
             Self::Connect(.., reply) => answer(reply, Err(error)),

@@ -15,7 +15,7 @@ use crate::{
     runtime::RuntimeError,
 };
 
-pub(super) fn is_loss(status: &CallError) -> bool {
+pub(super) fn is_loss(error: &CallError) -> bool {
     error.reason() == Reason::StorageLost
 }
 

@@ -11,7 +11,7 @@ use futures_util::future::OptionFuture;
 use super::{FileSource, Purpose, Target, driver::Driver};
 use crate::{
     audit,
-    domain::{CallError, Record, State, Transition},
+    domain::{CallError, Record, Transition},
     link::Link,
     new_id,
     snapshots::Files,

@@ -210,7 +210,7 @@ impl Lease {
         &self.live.record
     }
 
-    pub(crate) fn purpose(&self) -> Use {
+    pub(crate) fn purpose(&self) -> Purpose {
         self.purpose
     }
 

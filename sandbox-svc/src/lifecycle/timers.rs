@@ -199,7 +199,7 @@ impl Driver {
             }
             Ok(())
         };
-        looked.await.inspect_err(|error| {
+        looked.await.inspect_err(|error: &CallError| {
             // Time in which the engine was away must not count against a command that ran through it.
             if error.reason() != Reason::SandboxFailed {
                 self.clocks.guest_idle_since = clock::now();

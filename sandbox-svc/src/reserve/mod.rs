@@ -15,7 +15,6 @@ use std::{
     time::Duration,
 };
 
-use berth_proto::v1::Reason;
 use bytesize::ByteSize;
 use rustix::fs::{FallocateFlags, fallocate};
 use tracing::{info, warn};

@@ -1,6 +1,6 @@
 //! What a place for the files of snapshots must be able to do.
 
-use std::io;
+use std::{io, path::Path};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -15,6 +15,11 @@ pub(super) trait Backend: Send + Sync {
 
     /// How much writing one file holds in memory.
     fn buffer_bytes(&self) -> usize;
+
+    /// The folder, if the files are on a disk of this machine.
+    fn local_folder(&self) -> Option<&Path> {
+        None
+    }
 
     async fn create(&self, name: &str) -> io::Result<Box<dyn Draft>>;
 

@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, SeekFrom},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use async_trait::async_trait;
@@ -34,6 +34,10 @@ impl Backend for Folder {
 
     fn buffer_bytes(&self) -> usize {
         0
+    }
+
+    fn local_folder(&self) -> Option<&Path> {
+        Some(&self.0)
     }
 
     async fn create(&self, name: &str) -> io::Result<Box<dyn Draft>> {

@@ -4,7 +4,7 @@
 use berth_proto::v1::Reason;
 use bytesize::ByteSize;
 
-use super::{SnapshotStorage, Snapshots};
+use super::Snapshots;
 use crate::{Config, access::Tenant, domain::CallError, host::Pressure, reserve, store::Snapshot};
 
 const SMALLEST_STEP: u64 = 1 << 20;
@@ -49,14 +49,12 @@ impl Snapshots {
     }
 
     pub(super) fn check_disk(&self) -> Result<(), CallError> {
-        match self.storage()? {
-            SnapshotStorage::Folder(folder) => reserve::check(
-                folder,
-                Pressure::NoGrowth,
-                "the service's snapshots (`snapshots`, or the data folder)",
-            ),
-            _ => Ok(()),
-        }
+        let Some(folder) = self.storage()?.local_folder() else { return Ok(()) };
+        reserve::check(
+            folder,
+            Pressure::NoGrowth,
+            "the service's snapshots (`snapshots`, or the data folder)",
+        )
     }
 
     /// How much may be written between two calls of [`Self::count`].

@@ -1,6 +1,9 @@
 //! Where the files of snapshots are: a folder, or a bucket of S3-compatible storage.
 
-use std::{io, path::PathBuf};
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
 
 use berth_proto::v1::Reason;
 use bytes::Bytes;
@@ -72,6 +75,10 @@ impl SnapshotStorage {
         let mut file = self.create(name).await?;
         file.write(content).await?;
         file.finish().await
+    }
+
+    pub(super) fn local_folder(&self) -> Option<&Path> {
+        self.0.local_folder()
     }
 
     pub(super) fn buffer_bytes(&self) -> usize {

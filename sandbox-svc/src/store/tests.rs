@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use sqlx::{AssertSqlSafe, Connection, PgConnection, SqlitePool, sqlite::SqliteConnectOptions};
 
 use super::*;
-use crate::config::Capacity;
+use crate::{config::Capacity, domain::Details};
 
 /// Runs `test` on each database, with a tenant "t".
 async fn on_both(test: impl AsyncFn(&Store)) {

@@ -29,14 +29,14 @@ pub(super) fn check(method: &str, message: &[u8]) -> Result<(), Status> {
     }
     for (nested, most) in limits {
         let count = count_fields(message, nested).ok_or_else(|| {
-            crate::api::validate::invalid(
+            crate::domain::validate::invalid(
                 "the request is not a valid message; check the client's .proto files",
             )
         })?;
         if count > most {
             let message =
                 format!("the request has {count} entries in its lists, and the limit is {most}; send fewer");
-            return Err(CallError::new(Reason::TooLarge, message));
+            return Err(CallError::new(Reason::TooLarge, message).into());
         }
     }
     Ok(())

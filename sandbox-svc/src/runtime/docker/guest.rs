@@ -25,7 +25,7 @@ impl DockerRuntime {
     async fn turn_at_guests(&self) -> Result<Option<NamedLock>> {
         let Some(replicas) = &self.replicas else { return Ok(None) };
         replicas
-            .turn("guest volumes")
+            .lock("guest volumes")
             .await
             .map(Some)
             .map_err(|status| RuntimeError::Unavailable(status.message().into()))

@@ -19,7 +19,7 @@ static SPECIAL: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
         .collect()
 });
 
-pub(super) fn is_public(address: IpAddr) -> bool {
+pub(crate) fn is_public(address: IpAddr) -> bool {
     let is_special = |address: IpAddr| SPECIAL.iter().any(|block| block.contains(&address));
     match address.to_canonical() {
         IpAddr::V6(address) => match address.segments() {
