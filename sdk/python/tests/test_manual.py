@@ -257,9 +257,8 @@ def broken_links(page):
             if url.scheme:
                 continue
             target = page.parent / unquote(url.path) if url.path else page
-            if not target.exists():
-                broken.append(link)
-            elif url.fragment and target.suffix == ".md" and unquote(url.fragment) not in anchors_of(target):
+            names_heading = url.fragment and target.suffix == ".md"
+            if not target.exists() or (names_heading and unquote(url.fragment) not in anchors_of(target)):
                 broken.append(link)
     return broken
 
