@@ -1,19 +1,10 @@
 //! `berth image`: builds the sandbox, service and agent images from the recipes in `images/`.
 
-mod base;
-mod builder;
-mod docker;
-mod recipe;
-mod steps;
-
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use berth_images::{Image, Interrupted, Options};
 use clap::builder::NonEmptyStringValueParser;
-
-use builder::Builder;
-use recipe::Recipe;
-use steps::Interrupted;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum ImageCommand {
@@ -53,37 +44,25 @@ enum Target {
 }
 
 impl Target {
-    fn recipes(self) -> &'static [Recipe] {
+    fn images(self) -> &'static [Image] {
         match self {
-            Self::Sandbox => &[recipe::SANDBOX],
-            Self::Service => &[recipe::SERVICE],
-            Self::Agent => &[recipe::AGENT],
-            Self::All => &[recipe::SANDBOX, recipe::SERVICE, recipe::AGENT],
+            Self::Sandbox => &[Image::Sandbox],
+            Self::Service => &[Image::Service],
+            Self::Agent => &[Image::Agent],
+            Self::All => &[Image::Sandbox, Image::Service, Image::Agent],
         }
     }
 }
 
 pub(crate) async fn main(command: ImageCommand) -> Result<ExitCode> {
     let ImageCommand::Build(args) = command;
-    match build(args).await {
-        Ok(()) => Ok(ExitCode::SUCCESS),
-        Err(error) => error.downcast::<Interrupted>().map(Interrupted::exit_code),
-    }
-}
-
-async fn build(args: BuildArgs) -> Result<()> {
     ensure!(
         args.tag.is_none() || args.target != Target::All,
         "--tag names one image, and `all` builds three; build them one at a time"
     );
-    docker::require_engine().await?;
-    for name in args.tag.iter().chain(&args.base) {
-        docker::require_valid_name(name).await?;
+    let options = Options { tag: args.tag, base: args.base, if_missing: args.if_missing };
+    match berth_images::build(args.target.images(), options).await {
+        Ok(()) => Ok(ExitCode::SUCCESS),
+        Err(error) => error.downcast::<Interrupted>().map(Interrupted::exit_code),
     }
-
-    let mut builder = Builder::new(args.base, args.if_missing).await?;
-    for recipe in args.target.recipes() {
-        builder.build(recipe, args.tag.as_deref().unwrap_or(recipe.name)).await?;
-    }
-    Ok(())
 }

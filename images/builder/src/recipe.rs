@@ -5,38 +5,43 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::{fs, io};
 
-/// A path under `images/`, and its text.
-type File = (&'static str, &'static str);
+/// A file that is compiled into the program.
+#[derive(Clone, Copy, Hash)]
+pub(crate) struct EmbeddedFile {
+    /// The file's path, relative to `images/`.
+    pub(crate) path: &'static str,
+    pub(crate) text: &'static str,
+}
 
 macro_rules! embed {
     ($path:literal) => {
-        ($path, include_str!(concat!("../../../images/", $path)))
+        EmbeddedFile { path: $path, text: include_str!(concat!("../../", $path)) }
     };
 }
 
-pub(super) const BOOTSTRAP_SCRIPT: File = embed!("bootstrap.sh");
-const INSTALL_SCRIPT: File = embed!("install-packages.sh");
+pub(crate) const BOOTSTRAP_SCRIPT: EmbeddedFile = embed!("bootstrap.sh");
+const INSTALL_SCRIPT: EmbeddedFile = embed!("install-packages.sh");
 
-pub(super) struct Recipe {
-    pub(super) name: &'static str,
-    pub(super) packages: Packages,
+pub(crate) struct Recipe {
+    pub(crate) name: &'static str,
+    pub(crate) packages: Packages,
     /// Whether the image holds a copy of the running binary.
-    pub(super) holds_binary: bool,
-    dockerfile: File,
-    scripts: &'static [File],
+    pub(crate) holds_binary: bool,
+    dockerfile: EmbeddedFile,
+    scripts: &'static [EmbeddedFile],
 }
 
 /// A list of Debian packages, the same whichever way the base is obtained.
 #[derive(Hash)]
-pub(super) struct Packages {
+pub(crate) struct Packages {
     /// The name of a base that is bootstrapped with them.
-    pub(super) base_name: &'static str,
-    list: File,
+    pub(crate) base_name: &'static str,
+    list: EmbeddedFile,
 }
 
 const MINIMAL: Packages = Packages { base_name: "berth-base:minimal", list: embed!("minimal-packages.txt") };
 
-pub(super) const SANDBOX: Recipe = Recipe {
+pub(crate) const SANDBOX: Recipe = Recipe {
     name: "berth-sandbox",
     packages: Packages { base_name: "berth-base:sandbox", list: embed!("sandbox/packages.txt") },
     holds_binary: false,
@@ -44,7 +49,7 @@ pub(super) const SANDBOX: Recipe = Recipe {
     scripts: &[INSTALL_SCRIPT, embed!("sandbox/configure.sh")],
 };
 
-pub(super) const SERVICE: Recipe = Recipe {
+pub(crate) const SERVICE: Recipe = Recipe {
     name: "berth-service",
     packages: MINIMAL,
     holds_binary: true,
@@ -52,31 +57,32 @@ pub(super) const SERVICE: Recipe = Recipe {
     scripts: &[INSTALL_SCRIPT],
 };
 
-pub(super) const AGENT: Recipe =
+pub(crate) const AGENT: Recipe =
     Recipe { name: "berth-agent", dockerfile: embed!("agent/Dockerfile"), ..SERVICE };
 
 impl Packages {
-    pub(super) fn names(&self) -> impl Iterator<Item = &'static str> {
-        self.list.1.lines().filter_map(|line| line.split('#').next()).flat_map(str::split_whitespace)
+    pub(crate) fn names(&self) -> impl Iterator<Item = &'static str> {
+        let without_comments = self.list.text.lines().filter_map(|line| line.split('#').next());
+        without_comments.flat_map(str::split_whitespace)
     }
 
-    pub(super) fn fingerprint(&self) -> String {
+    pub(crate) fn fingerprint(&self) -> String {
         fingerprint((self, BOOTSTRAP_SCRIPT))
     }
 }
 
 impl Recipe {
-    /// Changes whenever anything that goes into the image does, but for Debian's own updates.
-    pub(super) fn fingerprint(&self, chosen_base: Option<&str>, binary: Option<&[u8]>) -> String {
+    /// Returns a hash of everything that goes into the image, except for Debian's own package updates.
+    pub(crate) fn fingerprint(&self, chosen_base: Option<&str>, binary: Option<&[u8]>) -> String {
         fingerprint((self.packages.fingerprint(), self.dockerfile, self.scripts, chosen_base, binary))
     }
 
     /// Writes what `docker build` needs into `folder`.
-    pub(super) fn write_context(&self, folder: &Path, labels: &str, binary: Option<&[u8]>) -> io::Result<()> {
-        for (path, text) in self.scripts.iter().chain([&self.packages.list]) {
-            let path = folder.join(path);
+    pub(crate) fn write_context(&self, folder: &Path, labels: &str, binary: Option<&[u8]>) -> io::Result<()> {
+        for file in self.scripts.iter().chain([&self.packages.list]) {
+            let path = folder.join(file.path);
             fs::create_dir_all(path.parent().unwrap_or(folder))?;
-            fs::write(path, text)?;
+            fs::write(path, file.text)?;
         }
         if let Some(binary) = binary {
             let path = folder.join("berth");
@@ -89,7 +95,7 @@ impl Recipe {
     /// `docker build --label` marks only the finished image. A label straight after `FROM` marks
     /// every layer, so that those of a failed build can be found.
     fn labelled_dockerfile(&self, labels: &str) -> String {
-        self.dockerfile.1.replacen("FROM $BASE", &format!("FROM $BASE\nLABEL {labels}"), 1)
+        self.dockerfile.text.replacen("FROM $BASE", &format!("FROM $BASE\nLABEL {labels}"), 1)
     }
 }
 
@@ -133,7 +139,8 @@ mod tests {
 
     #[test]
     fn comments_are_not_packages() {
-        let packages = Packages { base_name: "", list: ("", "# a list\n\ngit # why\ncurl\n") };
+        let list = EmbeddedFile { path: "", text: "# a list\n\ngit # why\ncurl\n" };
+        let packages = Packages { base_name: "", list };
         assert_eq!(packages.names().collect::<Vec<_>>(), ["git", "curl"]);
     }
 }

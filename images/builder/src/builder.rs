@@ -1,4 +1,4 @@
-//! Turns a recipe into a tagged image, or into nothing at all.
+//! Turns a recipe into a tagged image. A build that fails leaves no layers behind.
 
 use std::fs::{self, File, TryLockError};
 use std::process;
@@ -6,33 +6,34 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::base::Bases;
-use super::docker::{self, BUILD_LABEL, RECIPE_LABEL};
-use super::recipe::Recipe;
-use super::steps::{Steps, Stop, say};
+use crate::base::Bases;
+use crate::docker::{self, BUILD_LABEL, RECIPE_LABEL};
+use crate::recipe::Recipe;
+use crate::steps::{StepRunner, Stop, say};
 
-/// Names the running binary even after an upgrade has replaced its file.
+/// This path names the running binary even after an upgrade has replaced its file.
 const RUNNING_BINARY: &str = "/proc/self/exe";
-/// Cancelled during a COPY, Docker's classic builder still commits the layer, at a time that nothing shows.
+/// If Docker's classic builder is cancelled during a COPY, it still commits that layer at some later time,
+/// when the clean-up may be over. So a build is stopped only between COPY steps.
 const STOP_BUILD: Stop = Stop::OnSignalOutside(" : COPY ");
 
-pub(super) struct Builder {
-    steps: Steps,
+pub(crate) struct Builder {
+    steps: StepRunner,
     bases: Bases,
     if_missing: bool,
-    _turn: Option<File>,
+    _lock: Option<File>,
 }
 
 impl Builder {
-    pub(super) async fn new(base: Option<String>, if_missing: bool) -> Result<Self> {
-        // Before signals are caught, so that Ctrl-C ends the wait.
-        let turn = wait_for_turn().await;
-        Ok(Self { steps: Steps::new()?, bases: Bases::new(base, if_missing), if_missing, _turn: turn })
+    pub(crate) async fn new(base: Option<String>, if_missing: bool) -> Result<Self> {
+        // The lock is taken before signals are caught, so that Ctrl-C ends the wait for it.
+        let lock = lock_builds().await;
+        Ok(Self { steps: StepRunner::new()?, bases: Bases::new(base, if_missing), if_missing, _lock: lock })
     }
 
-    pub(super) async fn build(&mut self, recipe: &Recipe, tag: &str) -> Result<()> {
+    pub(crate) async fn build(&mut self, recipe: &Recipe, tag: &str) -> Result<()> {
         let started = Instant::now();
-        let binary = recipe.holds_binary.then(running_binary).transpose()?;
+        let binary = if recipe.holds_binary { Some(running_binary()?) } else { None };
         let chosen_base = self.bases.chosen_id(&mut self.steps).await?;
         let fingerprint = recipe.fingerprint(chosen_base.as_deref(), binary.as_deref());
         if self.if_missing && docker::has_fingerprint(tag, &fingerprint).await {
@@ -61,9 +62,9 @@ impl Builder {
     }
 }
 
-/// Lets one build run at a time, so that two with `--if-missing` do the work once. The lock is on
-/// the binary because that leaves no file behind. Without it, both merely build.
-async fn wait_for_turn() -> Option<File> {
+/// Lets one build run at a time, so that two with `--if-missing` do the work once. The lock is on the binary
+/// because that leaves no file behind. If it cannot be taken, the only cost is that both do the work.
+async fn lock_builds() -> Option<File> {
     let binary = File::open(RUNNING_BINARY).ok()?;
     let is_busy = || matches!(binary.try_lock(), Err(TryLockError::WouldBlock));
     if is_busy() {
@@ -80,7 +81,7 @@ fn running_binary() -> Result<Vec<u8>> {
     fs::read(RUNNING_BINARY).context("cannot read the running berth binary")
 }
 
-/// Adds the remedy to the failures whose log alone would puzzle.
+/// Adds a remedy to those failures whose cause is hard to see in the log.
 fn explain(error: anyhow::Error, base: &str) -> anyhow::Error {
     let log = error.to_string();
     let remedy = if log.contains("GLIBC_") {

@@ -20,10 +20,11 @@ const TAIL_LINES: usize = 20;
 
 /// The error of a step that a signal stopped.
 #[derive(Debug)]
-pub(super) struct Interrupted(Signal);
+pub struct Interrupted(Signal);
 
 impl Interrupted {
-    pub(super) fn exit_code(self) -> ExitCode {
+    /// The code that a shell reports for a program that the signal ended.
+    pub fn exit_code(self) -> ExitCode {
         ExitCode::from(128 + self.0.as_raw() as u8)
     }
 }
@@ -38,25 +39,27 @@ impl std::error::Error for Interrupted {}
 
 /// When a program is stopped before its end.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Stop {
+pub(crate) enum Stop {
+    /// The program is stopped when a signal arrives.
     OnSignal,
-    /// Also if it prints nothing at all for this long.
+    /// The program is stopped on a signal, and also if it has printed nothing at all after this long.
     OnSignalOrSilence(Duration),
-    /// On a signal, but not while its last line holds this text.
+    /// The program is stopped on a signal, but not while the last line of its log holds this text.
     OnSignalOutside(&'static str),
-    /// For work that the engine would finish unseen, leaving a result that nobody removes.
+    /// The program always runs to its end, because the engine would finish its work anyway and leave a
+    /// result that nobody removes.
     Never,
 }
 
 /// While this exists, signals end a step instead of the process, so that there is time to clean up.
-pub(super) struct Steps {
+pub(crate) struct StepRunner {
     interrupt: unix::Signal,
     terminate: unix::Signal,
     hang_up: unix::Signal,
 }
 
-impl Steps {
-    pub(super) fn new() -> io::Result<Self> {
+impl StepRunner {
+    pub(crate) fn new() -> io::Result<Self> {
         Ok(Self {
             interrupt: unix::signal(SignalKind::interrupt())?,
             terminate: unix::signal(SignalKind::terminate())?,
@@ -65,7 +68,7 @@ impl Steps {
     }
 
     /// Runs `command` to its end. If it fails, the error holds the tail of its log.
-    pub(super) async fn run(&mut self, title: &str, mut command: Command, stop: Stop) -> Result<()> {
+    pub(crate) async fn run(&mut self, title: &str, mut command: Command, stop: Stop) -> Result<()> {
         let log = tempfile::tempfile().context("cannot make a temporary file; check TMPDIR")?;
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?).process_group(0);
         let mut child = command.spawn().with_context(|| format!("{title} could not start"))?;
@@ -81,15 +84,14 @@ impl Steps {
                     if let Stop::OnSignalOutside(text) = stop {
                         wait_while_showing(text, &mut child, &log).await?;
                     }
-                    end(&mut child).await?;
-                    bail!(Interrupted(signal));
+                    terminate(&mut child).await?; bail!(Interrupted(signal));
                 }
                 () = sleep(TICK) => {}
             }
             match (tail(&log)?.pop(), stop) {
                 (Some(line), _) => spinner.set_message(line),
                 (None, Stop::OnSignalOrSilence(limit)) if started.elapsed() > limit => {
-                    end(&mut child).await?;
+                    terminate(&mut child).await?;
                     bail!("{title} got no answer in {} s", limit.as_secs());
                 }
                 (None, _) => spinner.tick(),
@@ -110,12 +112,12 @@ impl Steps {
     }
 }
 
-/// Unlike `eprintln!`, survives a terminal that has hung up.
-pub(super) fn say(line: &str) {
+/// Writes a line to stderr. Unlike `eprintln!`, it does not panic if the terminal has hung up.
+pub(crate) fn say(line: &str) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
-/// A spinner on a terminal, and one plain line anywhere else.
+/// Shows a spinner if stderr is a terminal, and otherwise prints the title as one plain line.
 fn spinner(title: &str) -> ProgressBar {
     let style = ProgressStyle::with_template("{spinner} {prefix} ({elapsed}) {wide_msg:.dim}")
         .expect("the template is valid");
@@ -137,12 +139,13 @@ async fn wait_while_showing(text: &str, child: &mut Child, log: &File) -> io::Re
 }
 
 /// Asks a program and its children to stop, and waits while they remove their own files.
-async fn end(child: &mut Child) -> io::Result<()> {
+async fn terminate(child: &mut Child) -> io::Result<()> {
     if let Some(group) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
-        // It may have ended by itself just now.
+        // This fails only if the program has just ended by itself.
         let _ = kill_process_group(group, Signal::TERM);
     }
-    child.wait().await.map(drop)
+    child.wait().await?;
+    Ok(())
 }
 
 fn tail(log: &File) -> io::Result<Vec<String>> {
@@ -154,7 +157,8 @@ fn tail(log: &File) -> io::Result<Vec<String>> {
     // Docker paints whatever a build step writes to stderr red.
     let text = String::from_utf8_lossy(&bytes).replace("\x1b[91m", "").replace("\x1b[0m", "");
     let lines: Vec<_> = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).collect();
-    Ok(lines[lines.len().saturating_sub(TAIL_LINES)..].iter().map(|&line| line.to_owned()).collect())
+    let first_kept = lines.len().saturating_sub(TAIL_LINES);
+    Ok(lines[first_kept..].iter().map(|&line| line.to_owned()).collect())
 }
 
 #[cfg(test)]
@@ -164,7 +168,7 @@ mod tests {
     async fn run(script: &str, stop: Stop) -> Result<()> {
         let mut command = Command::new("sh");
         command.args(["-c", script]);
-        Steps::new()?.run("Testing", command, stop).await
+        StepRunner::new()?.run("Testing", command, stop).await
     }
 
     #[tokio::test]
