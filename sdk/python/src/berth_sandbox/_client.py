@@ -81,6 +81,9 @@ class AsyncClient(Admin, Secrets):
     """A connection to a Berth service. It connects on its first call.
 
     `url` and `token` default to BERTH_URL and BERTH_TOKEN, and then to the service on this machine.
+    If this package came from the platform wheel, making a client with no URL starts that service and builds
+    the default image, where either is missing. That blocks, so in a running event loop prefer
+    `await asyncio.to_thread(AsyncClient)`.
     """
 
     def __init__(

@@ -10,11 +10,13 @@ from urllib.parse import urlsplit
 
 import grpc
 
+from . import _local
 from .errors import ConfigError
 
 StrPath = str | os.PathLike[str]
 
 _DEFAULT_URL = "http://127.0.0.1:7420"
+_TLS_VARIABLES = ("BERTH_CA_FILE", "BERTH_CLIENT_CERT_FILE", "BERTH_CLIENT_KEY_FILE")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ def resolve(
     """`local_url` is for another service than the sandbox service: where that is on this machine."""
     url = url or (None if local_url else os.environ.get("BERTH_URL"))
     token = token or os.environ.get("BERTH_TOKEN") or _read(None, "BERTH_TOKEN_FILE")
+    is_local_sandbox_service = not url and not local_url
+    if is_local_sandbox_service and (binary := _local.bundled_binary()):
+        tls_variables = {name: os.fspath(path) for name, path in zip(_TLS_VARIABLES, tls_files) if path}
+        _local.ensure_service(binary, tls_variables)
     if not url and (local := _local_service()):
         url, token = local_url or local[0], token or local[1]
     if not token:
