@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-/// A counter that the runtime does not show reads as 0.
+/// The open counter files of the container. A counter that the runtime does not provide reads as 0.
 pub(crate) struct Cgroup {
     memory_events: Option<File>,
     pids_current: Option<File>,
@@ -42,23 +42,25 @@ impl Cgroup {
         }
     }
 
-    /// How many processes the kernel has killed at the memory limit.
+    /// Returns how many processes the kernel has killed at the memory limit.
     pub(crate) fn oom_kills(&self) -> u64 {
         counter(&self.memory_events, "oom_kill ")
     }
 
-    /// How many forks the process limit has refused.
+    /// Returns how many forks the process limit has refused.
     pub(crate) fn refused_forks(&self) -> u64 {
         counter(&self.pids_events, "max ")
     }
 
-    /// Without the file cache that the kernel would drop first, as `docker stats` counts.
+    /// Returns the memory in use. Like `docker stats`, it leaves out the file cache that is easiest to drop.
     pub(crate) fn memory_bytes(&self) -> u64 {
         counter(&self.memory_current, "").saturating_sub(counter(&self.memory_stat, "inactive_file "))
     }
 
     pub(crate) fn cpu_millis(&self) -> u64 {
-        (counter(&self.cpu_nanos, "") / 1_000_000).max(counter(&self.cpu_stat, "usage_usec ") / 1000)
+        let under_v1 = counter(&self.cpu_nanos, "") / 1_000_000;
+        let under_v2 = counter(&self.cpu_stat, "usage_usec ") / 1000;
+        under_v1.max(under_v2)
     }
 
     pub(crate) fn pids(&self) -> u64 {

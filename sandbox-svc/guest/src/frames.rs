@@ -14,7 +14,7 @@ use rustix::net::{
 
 pub(crate) const HEADER_BYTES: usize = 4;
 
-/// Room for stdin, stdout, stderr and a script.
+/// A message carries at most four descriptors: stdin, stdout, stderr and a script.
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(4));
 
 pub(crate) fn encode(message: &impl Message) -> Vec<u8> {
@@ -25,7 +25,8 @@ pub(crate) fn encode(message: &impl Message) -> Vec<u8> {
 pub(crate) fn take<M: Message + Default>(buffer: &mut Vec<u8>) -> io::Result<Option<M>> {
     let Some((header, rest)) = buffer.split_first_chunk::<HEADER_BYTES>() else { return Ok(None) };
     let Some(body) = rest.get(..u32::from_le_bytes(*header) as usize) else { return Ok(None) };
-    let (message, length) = (M::decode(body)?, HEADER_BYTES + body.len());
+    let message = M::decode(body)?;
+    let length = HEADER_BYTES + body.len();
     buffer.drain(..length);
     Ok(Some(message))
 }
@@ -42,7 +43,7 @@ pub(crate) fn read<M: Message + Default>(file: &mut impl Read) -> io::Result<M> 
     Ok(M::decode(body.as_slice())?)
 }
 
-/// Sends all the descriptors with some of `data`, and returns how much.
+/// Sends all the descriptors with the start of `data`, and returns how many bytes were sent.
 pub(crate) fn send_with_fds(socket: BorrowedFd, data: &[u8], fds: &[BorrowedFd]) -> io::Result<usize> {
     let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
     let mut control = SendAncillaryBuffer::new(&mut space);

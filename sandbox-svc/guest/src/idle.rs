@@ -1,4 +1,4 @@
-//! The idle clock. It is kept here so that it outlives any one service.
+//! The idle clock. The guest keeps it, so that it goes on running through a restart of the service.
 
 use std::{
     sync::{Arc, Mutex},
@@ -32,10 +32,11 @@ impl IdleClock {
         Busy(self.clone())
     }
 
-    /// How long nothing has happened, and how many commands run.
+    /// Returns how long the sandbox has been idle, and how many commands are running.
     pub(crate) fn read(&self) -> (Duration, u32) {
         let state = lock(&self.0);
-        (if state.commands > 0 { Duration::ZERO } else { state.last_used.elapsed() }, state.commands)
+        let idle_for = if state.commands > 0 { Duration::ZERO } else { state.last_used.elapsed() };
+        (idle_for, state.commands)
     }
 }
 

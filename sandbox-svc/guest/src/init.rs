@@ -46,10 +46,10 @@ pub(crate) fn main(settings: GuestSettings) -> io::Result<()> {
     let mut open_files = process::getrlimit(Resource::Nofile);
     open_files.current = open_files.maximum;
     process::setrlimit(Resource::Nofile, open_files)?;
-    user::choose(settings.user());
+    user::set_id(settings.user());
     prepare_folders(settings.user())?;
 
-    // Every thread is made now: at the process limit, none could be.
+    // Every long-lived thread is started now, since none can be started once the process limit is reached.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let ledger = Arc::new(Ledger::open(&Path::new(PRIVATE_FOLDER).join("ledger"))?);
@@ -97,7 +97,8 @@ fn prepare_folders(user: u32) -> io::Result<()> {
 async fn serve(api: Api, exit_unlinked: Option<Duration>) -> io::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut child_ended = signal(SignalKind::child())?;
-    let (listener, direct) = (link::listen()?, link::listen_directly());
+    let listener = link::listen()?;
+    let direct = link::listen_directly();
     let closing = watch::Sender::new(false);
     let mut links = JoinSet::new();
     loop {

@@ -1,4 +1,4 @@
-//! The ids that have been started, so that none runs twice, even across a restart of the guest.
+//! The ledger records each id that has been started, so that none runs twice, even after a restart.
 //!
 //! Format 1 is a 64-byte header and a ring of 64-byte records, all preallocated so that a full
 //! disk cannot stop a write. A record never crosses a sector, so it is written whole or not at all.
@@ -26,12 +26,13 @@ const MAGIC: &[u8; 12] = b"berth-ledger";
 const FORMAT: u32 = 1;
 const RECORD_BYTES: usize = 64;
 const SLOTS: usize = 65_536;
-/// Most calls have been answered by then, and nobody repeats those, so they never pay for a sync.
+/// An id is synced to disk once its call has run for this long. Most calls have been answered by then,
+/// and a client does not repeat an answered call, so those never cause a sync.
 const SYNC_AFTER: Duration = Duration::from_millis(20);
 
 pub(crate) type Digest = [u8; 16];
 
-/// The request of an id that was used, for something that is not known. It stands for any request.
+/// This digest matches every request. It is stored for an id that was used for an unknown request.
 pub(crate) const ANY_REQUEST: Digest = [0; 16];
 
 pub(crate) fn of_process(id: &str) -> Digest {
@@ -42,7 +43,7 @@ pub(crate) fn of_file_change(id: &str) -> Digest {
     digest(&[b"file", id.as_bytes()])
 }
 
-/// Hashes the parts so that no two different lists of them are alike.
+/// Hashes each part with its length, so that moving bytes from one part to the next changes the digest.
 pub(crate) fn digest(parts: &[&[u8]]) -> Digest {
     let mut hasher = Sha256::new();
     for part in parts {
@@ -56,13 +57,13 @@ pub(crate) fn digest(parts: &[&[u8]]) -> Digest {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Record {
     pub(crate) id: Digest,
-    /// What was asked for under this id.
+    /// The digest of the request that was made under this id.
     pub(crate) request: Digest,
     pub(crate) began: SystemTime,
     pub(crate) result: Option<Finished>,
 }
 
-/// A result, in terms that the record's writer chooses.
+/// The result of a command or a file change. The code that writes a record decides what the fields mean.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Finished {
     pub(crate) kind: u8,
@@ -70,7 +71,7 @@ pub(crate) struct Finished {
     pub(crate) count: u64,
 }
 
-/// A record that has begun. Its slot is not reused until it is finished or forgotten.
+/// A record whose work has begun. Its slot is not reused until the record is finished or forgotten.
 pub(crate) struct Open {
     slot: usize,
     sequence: u64,
@@ -85,7 +86,7 @@ pub(crate) struct Ledger {
 struct Ring {
     file: File,
     slots: usize,
-    /// Four bytes of each used slot's id. Scanning these takes less memory than a map would.
+    /// The first four bytes of the id in each used slot. Scanning these takes less memory than a map would.
     tags: Vec<u32>,
     open: HashSet<usize>,
     /// The open slots that may not have reached the disk, and when each began.
@@ -120,22 +121,24 @@ impl Ledger {
         Ok(Self { ring: Mutex::new(ring), began: Notify::new() })
     }
 
-    /// Makes each beginning outlive the machine, for a volume that moves on when its node dies.
+    /// Syncs every new record before its work begins. A pod needs this, since its volume can move to
+    /// another node after the first node has died.
     pub(crate) fn keep_synced(&self, folder: &Path) -> io::Result<()> {
         let mut ring = lock(&self.ring);
         ring.syncs = true;
         ring.file.sync_all().and_then(|()| File::open(folder)?.sync_all())
     }
 
-    /// Syncs the ids of calls that are still at work, since a client repeats those after a power loss.
-    /// No call waits for it.
+    /// Syncs the ids of calls that are still running, since a client repeats those after a power loss.
+    /// No call waits for the sync.
     pub(crate) fn sync_in_background(self: &Arc<Self>, threads: UserThreads) -> io::Result<()> {
-        let (ledger, file) = (self.clone(), Arc::new(lock(&self.ring).file.try_clone()?));
+        let ledger = self.clone();
+        let file = Arc::new(lock(&self.ring).file.try_clone()?);
         tokio::spawn(async move {
             loop {
                 ledger.began.notified().await;
                 tokio::time::sleep(SYNC_AFTER).await;
-                // A call that is younger gets its turn in the next round.
+                // A call that began during the sleep is checked in the next round.
                 let is_due = lock(&ledger.ring).take_unsynced();
                 if is_due {
                     let file = file.clone();
@@ -176,7 +179,7 @@ impl Ledger {
         Ok(Open { slot, sequence: ring.sequence, record })
     }
 
-    /// If the write fails the record stays begun, which reads as lost: safe, so not reported.
+    /// Stores the result. A failed write is not reported, because the record then reads as lost, which is safe.
     pub(crate) fn finish(&self, open: Open, result: Finished) {
         let mut ring = lock(&self.ring);
         let record = Record { result: Some(result), ..open.record };
@@ -189,29 +192,29 @@ impl Ledger {
         ring.close(open.slot);
     }
 
-    /// The bytes at `offset`, for another guest to [`Self::inherit`]. Empty after the last used slot.
-    pub(crate) fn bequeath(&self, offset: u64, most: usize) -> Result<Vec<u8>, Status> {
+    /// Returns up to `max_bytes` of the file from `offset`, for another guest to [`Self::import`].
+    /// The result is empty after the last used slot.
+    pub(crate) fn export(&self, offset: u64, max_bytes: usize) -> Result<Vec<u8>, Status> {
         let ring = lock(&self.ring);
-        let mut bytes = vec![0; position(ring.tags.len()).saturating_sub(offset).min(most as u64) as usize];
+        let remaining = position(ring.tags.len()).saturating_sub(offset);
+        let mut bytes = vec![0; remaining.min(max_bytes as u64) as usize];
         ring.file.read_exact_at(&mut bytes, offset).map_err(unusable)?;
         Ok(bytes)
     }
 
-    /// Takes another guest's records in place of its own, of which there must be none.
-    pub(crate) fn inherit(&self, bytes: &[u8]) -> Result<(), Status> {
+    /// Loads the records that another guest exported. This ledger must still be empty.
+    pub(crate) fn import(&self, bytes: &[u8]) -> Result<(), Status> {
         let mut ring = lock(&self.ring);
         if ring.sequence > 0 || bytes.len() as u64 > position(ring.slots) {
             return Err(unusable(io::ErrorKind::InvalidInput.into()));
         }
-        ring.file
-            .write_all_at(bytes, 0)
-            .and_then(|()| ring.prepare())
-            .and_then(|()| ring.load())
-            .map_err(unusable)
+        ring.file.write_all_at(bytes, 0).map_err(unusable)?;
+        ring.prepare().map_err(unusable)?;
+        ring.load().map_err(unusable)
     }
 
     /// Records the ids as begun and never finished, which reads as lost.
-    pub(crate) fn recall(&self, ids: impl Iterator<Item = Digest>) -> Result<(), Status> {
+    pub(crate) fn record_as_lost(&self, ids: impl Iterator<Item = Digest>) -> Result<(), Status> {
         let mut ring = lock(&self.ring);
         for id in ids {
             let record = Record { id, request: ANY_REQUEST, began: SystemTime::now(), result: None };
@@ -220,7 +223,7 @@ impl Ledger {
         ring.file.sync_data().map_err(unusable)
     }
 
-    /// For a request that turned out to have no effect, so that its id may be used again.
+    /// Erases the record of a request that turned out to have no effect, so that its id may be used again.
     pub(crate) fn forget(&self, open: Open) {
         let mut ring = lock(&self.ring);
         let _ = ring.write(open.slot, open.sequence, &Record { id: Digest::default(), ..open.record });
@@ -264,7 +267,8 @@ impl Ring {
                     self.set_tag(slot, &record.id);
                 }
                 if sequence > self.sequence {
-                    (self.sequence, self.next_slot) = (sequence, slot + 1);
+                    self.sequence = sequence;
+                    self.next_slot = slot + 1;
                 }
             }
         }
@@ -272,14 +276,15 @@ impl Ring {
     }
 
     fn append(&mut self, record: &Record) -> io::Result<usize> {
-        let mut in_turn = (0..self.slots).map(|step| (self.next_slot + step) % self.slots);
-        let slot = in_turn.find(|slot| !self.open.contains(slot)).ok_or(io::ErrorKind::StorageFull)?;
+        let mut candidates = (0..self.slots).map(|step| (self.next_slot + step) % self.slots);
+        let slot = candidates.find(|slot| !self.open.contains(slot)).ok_or(io::ErrorKind::StorageFull)?;
         self.write(slot, self.sequence + 1, record)?;
-        (self.sequence, self.next_slot) = (self.sequence + 1, slot + 1);
+        self.sequence += 1;
+        self.next_slot = slot + 1;
         Ok(slot)
     }
 
-    /// Says whether a sync is due, and if so counts on one.
+    /// Returns whether a sync is due. If so, every slot counts as synced, and the caller must sync the file.
     fn take_unsynced(&mut self) -> bool {
         let is_due = self.unsynced.values().any(|began| began.elapsed() >= SYNC_AFTER);
         if is_due {
@@ -335,7 +340,8 @@ fn encode(sequence: u64, record: &Record) -> [u8; RECORD_BYTES] {
 
 fn decode(mut bytes: &[u8]) -> (u64, Record) {
     let sequence = bytes.get_u64_le();
-    let (id, request) = (bytes.get_u128().to_be_bytes(), bytes.get_u128().to_be_bytes());
+    let id = bytes.get_u128().to_be_bytes();
+    let request = bytes.get_u128().to_be_bytes();
     let began = SystemTime::UNIX_EPOCH + Duration::from_millis(bytes.get_u64_le());
     let finished = bytes.get_u8() != 0;
     let result = Finished { kind: bytes.get_u8(), code: bytes.get_u8(), count: bytes.get_u64_le() };

@@ -1,10 +1,10 @@
-//! The program inside each Berth sandbox. One static executable plays three parts:
+//! The guest is the program inside each Berth sandbox. It is one static executable with three subcommands:
 //!
-//! - `init` is PID 1. It owns the processes and serves the API on every link.
-//! - `supervise` parents one command at a time, so that all its descendants can be found.
-//! - `link` hands its stdio to `init`, which makes an exec stream into a link.
+//! - `init` is PID 1. It owns the processes, and serves the API on each link (a connection from the service).
+//! - `supervise` is the parent of one command at a time, so that all the command's descendants can be found.
+//! - `link` hands its stdio to `init`, which then uses that exec stream as a link.
 //!
-//! All three are uid 0, out of reach of the commands, which are uid 1000.
+//! All three run as uid 0, so the commands, which run as uid 1000, cannot interfere with them.
 
 mod api;
 mod budget;
@@ -24,7 +24,7 @@ use std::{io, process::ExitCode};
 
 use berth_proto::sandbox::GuestSettings;
 
-/// Plays the part that the first argument names.
+/// Runs the subcommand that the first argument names.
 pub fn main() -> ExitCode {
     let mut args = std::env::args().skip(1);
     let result = match args.next().as_deref() {
@@ -42,12 +42,12 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// No critical section here leaves its data half changed, so a panic elsewhere need not spread.
+/// Locks `mutex` even if it is poisoned. No critical section in this crate leaves its data half changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
-/// A size as the config spells it, for messages.
+/// Formats a size for a message, in the units that the config uses.
 fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().iec().to_string().replace(".0 ", " ")
 }

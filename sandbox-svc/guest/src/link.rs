@@ -1,6 +1,7 @@
-//! The two kinds of link: a connection to the direct socket, and an exec stream. For the second, a
-//! relay passes its stdio to PID 1 instead of copying bytes, and then only stays alive, because the
-//! engine closes the stream when it exits.
+//! A link is a connection from the service to the guest, through either a Unix socket or an exec stream.
+//!
+//! For an exec stream, the service runs a relay process. The relay passes its stdio to PID 1 instead of
+//! copying bytes. After that it only stays alive, because the engine closes the stream when it exits.
 
 use std::{
     io::{self, Read},
@@ -26,10 +27,10 @@ use tokio::{
 
 use crate::{api::Api, frames};
 
-/// The relay can be started before PID 1 listens.
+/// The relay waits this long for PID 1 to listen, since it can be started first.
 const BOOT_WAIT: Duration = Duration::from_secs(10);
 const MAX_CALLS: u32 = 4096;
-/// A stream queues its next piece of data only once the one before has shrunk to this.
+/// A stream queues its next piece of data only once less than this remains to be sent.
 const SEND_BUFFER_BYTES: usize = 64 << 10;
 
 fn socket_path() -> PathBuf {
@@ -53,7 +54,7 @@ pub(crate) fn listen() -> io::Result<UnixListener> {
     bind(&socket_path())
 }
 
-/// On a full disk there is none, and the service uses a relay.
+/// Returns `None` if the socket cannot be made, as on a full disk. The service then uses a relay.
 pub(crate) fn listen_directly() -> Option<UnixListener> {
     bind(&Path::new(PRIVATE_FOLDER).join(DIRECT_SOCKET)).ok()
 }
@@ -73,7 +74,7 @@ pub(crate) async fn serve_relay(
     let [input, output] = <[OwnedFd; 2]>::try_from(fds).map_err(|_| io::ErrorKind::InvalidData)?;
     rustix::io::ioctl_fionbio(&input, true)?;
     rustix::io::ioctl_fionbio(&output, true)?;
-    // Unchecked, because some runtimes give sockets, which read and write alike.
+    // The check for a pipe is skipped because some runtimes pass sockets, which work just as well.
     let stream = tokio::io::join(
         pipe::Receiver::from_owned_fd_unchecked(input)?,
         pipe::Sender::from_owned_fd_unchecked(output)?,

@@ -1,7 +1,7 @@
 //! Threads that touch files with the sandbox user's rights.
 //!
-//! Only their file-system ids change. Were a thread's real uid the user's, a command could signal
-//! it or lower its resource limits, and so PID 1's.
+//! Only their file-system ids change. If a thread's real uid were the user's, a command could signal
+//! the thread or lower its resource limits, and either would affect the whole of PID 1.
 
 use std::{
     io,
@@ -24,13 +24,13 @@ use tonic::Status;
 
 use crate::lock;
 
-/// Each counts against the sandbox's process limit.
+/// The pool is small because each thread counts against the sandbox's process limit.
 const THREADS: usize = 4;
 
 static ID: OnceLock<u32> = OnceLock::new();
 
-/// Says once, at the start, who the sandbox user is.
-pub(crate) fn choose(id: u32) {
+/// Sets the sandbox user's id. It is called once, when the guest starts.
+pub(crate) fn set_id(id: u32) {
     let _ = ID.set(id);
 }
 
@@ -40,7 +40,7 @@ pub(crate) fn id() -> u32 {
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// A fixed pool, for work that never waits on a client.
+/// A fixed pool of threads. Work that waits on a client must not run here, since it could block them all.
 #[derive(Clone)]
 pub(crate) struct UserThreads(mpsc::Sender<Job>);
 
@@ -54,7 +54,7 @@ impl UserThreads {
                 set_file_ids(id());
                 let next = || lock(&queue).recv();
                 while let Ok(job) = next() {
-                    // The caller sees the dropped reply; the pool must not shrink.
+                    // A panic must not end the thread. The caller learns of it when its reply is dropped.
                     let _ = catch_unwind(AssertUnwindSafe(job));
                 }
             })?;
@@ -74,8 +74,10 @@ impl UserThreads {
     }
 }
 
-/// Like [`UserThreads::run`] on a new thread, for work that waits on a client.
-pub(crate) fn run_alone<T, F>(work: F) -> Result<impl Future<Output = Result<T, Status>> + use<T, F>, Status>
+/// Works like [`UserThreads::run`], but on a new thread, so `work` may wait on a client.
+pub(crate) fn run_on_new_thread<T, F>(
+    work: F,
+) -> Result<impl Future<Output = Result<T, Status>> + use<T, F>, Status>
 where
     T: Send + 'static,
     F: FnOnce() -> Result<T, Status> + Send + 'static,
@@ -103,12 +105,13 @@ where
 {
     let (reply, result) = oneshot::channel();
     let panicked = |_| Err(error(Reason::Internal, "the guest failed during a file operation"));
-    (Box::new(move || drop(reply.send(work()))), async move { result.await.unwrap_or_else(panicked) })
+    let job = Box::new(move || drop(reply.send(work())));
+    (job, async move { result.await.unwrap_or_else(panicked) })
 }
 
-/// Lets this thread, which must end afterwards, restore whatever a snapshot could save: files in
-/// folders that their owner has locked, and a disk that was full to its last block. A runtime that
-/// refuses these rights can still restore all other snapshots.
+/// Gives this thread the rights to restore anything that a snapshot can hold: files in folders that
+/// their owner has locked, and a disk that was full to its last block. The thread must end afterwards.
+/// If the runtime refuses these rights, all other snapshots can still be restored.
 pub(crate) fn gain_rights_to_restore() {
     let _ = set_thread_groups(&[Gid::from_raw(RESERVE_GROUP_ID)]);
     if let Ok(mut sets) = capabilities(None) {
@@ -117,13 +120,14 @@ pub(crate) fn gain_rights_to_restore() {
     }
 }
 
-/// Affects this thread alone. The kernel suspends its file capabilities while the id is not 0.
+/// Sets the file-system uid and gid of this thread alone. The kernel suspends the thread's file
+/// capabilities while the id is not 0.
 pub(crate) fn set_file_ids(id: u32) {
     // SAFETY: these calls take and return plain integers.
     let now = unsafe {
         libc::setfsgid(id);
         libc::setfsuid(id);
-        // They report no errors, only the previous id; an invalid one changes nothing.
+        // These calls report no errors. Passing an invalid id changes nothing and returns the current one.
         (libc::setfsuid(u32::MAX), libc::setfsgid(u32::MAX))
     };
     if now != (id as i32, id as i32) {

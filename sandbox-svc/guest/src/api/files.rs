@@ -1,4 +1,4 @@
-//! `berth.v1.FileService`.
+//! Implements `berth.v1.FileService`.
 
 use std::path::Path;
 
@@ -14,13 +14,13 @@ use super::{
 const DEFAULT_READ_LINES: u64 = 2000;
 
 impl Api {
-    /// Looks at `path` with the user's rights.
-    async fn look<T: Send + 'static>(
+    /// Runs `operation` on `path` with the user's rights.
+    async fn read_as_user<T: Send + 'static>(
         &self,
         path: String,
-        look: impl FnOnce(&Path) -> Result<T, files::Error> + Send + 'static,
+        operation: impl FnOnce(&Path) -> Result<T, files::Error> + Send + 'static,
     ) -> Result<T, Status> {
-        self.threads.run(move || look(&resolve(&path)?).map_err(failed)).await
+        self.threads.run(move || operation(&resolve(&path)?).map_err(failed)).await
     }
 
     /// Fails if `bytes` more would not fit, unless this is a retry, or `path` is not on the disk.
@@ -34,28 +34,28 @@ impl Api {
             return Ok(());
         }
         if path.starts_with("/tmp/") {
-            // A link there may lead to the disk.
+            // /tmp is in memory, but a symbolic link there may lead to the disk.
             let path = path.to_owned();
             if self.threads.run(move || Ok(is_in_tmp(&resolve(&path)?))).await? {
                 return Ok(());
             }
         }
-        let reserved = self.disk.reserve(bytes as u64).await;
-        reserved.or_else(
-            |full| if request_id.is_some_and(|id| self.once.is_known(id)) { Ok(()) } else { Err(full) },
-        )
+        match self.disk.reserve(bytes as u64).await {
+            Err(_) if request_id.is_some_and(|id| self.once.is_known(id)) => Ok(()),
+            reserved => reserved,
+        }
     }
 }
 
 #[tonic::async_trait]
 impl FileService for Api {
     async fn stat(&self, request: Request<StatRequest>) -> Reply<StatResponse> {
-        let found = self.look(request.into_inner().path, disk::stat).await?;
+        let found = self.read_as_user(request.into_inner().path, disk::stat).await?;
         Ok(Response::new(StatResponse { entry: Some(entry(found)) }))
     }
 
     async fn ls(&self, request: Request<LsRequest>) -> Reply<LsResponse> {
-        let listing = self.look(request.into_inner().path, disk::ls).await?;
+        let listing = self.read_as_user(request.into_inner().path, disk::ls).await?;
         Ok(Response::new(LsResponse {
             entries: listing.entries.into_iter().map(entry).collect(),
             truncated: listing.truncated,
@@ -65,7 +65,7 @@ impl FileService for Api {
     async fn read(&self, request: Request<ReadRequest>) -> Reply<ReadResponse> {
         let ReadRequest { path, offset, limit, .. } = request.into_inner();
         let limit = limit.unwrap_or(DEFAULT_READ_LINES);
-        let content = match self.look(path, move |path| disk::read(path, offset, limit)).await? {
+        let content = match self.read_as_user(path, move |path| disk::read(path, offset, limit)).await? {
             Content::Binary(bytes) => Some(read_response::Content::Binary(bytes.into())),
             Content::Text(files::Page {
                 text,
@@ -134,17 +134,18 @@ impl FileService for Api {
 
     async fn glob(&self, request: Request<GlobRequest>) -> Reply<GlobResponse> {
         let GlobRequest { pattern, path, .. } = request.into_inner();
-        let found = self.look(path, move |root| disk::glob(root, &pattern)).await?;
+        let found = self.read_as_user(path, move |root| disk::glob(root, &pattern)).await?;
         let truncation = truncation(found.truncation).into();
         Ok(Response::new(GlobResponse { entries: found.items.into_iter().map(entry).collect(), truncation }))
     }
 
     async fn grep(&self, request: Request<GrepRequest>) -> Reply<GrepResponse> {
         let GrepRequest { pattern, path, glob, max_count, .. } = request.into_inner();
-        let (glob, max_count) =
-            (Some(glob).filter(|glob| !glob.is_empty()), Some(max_count).filter(|&count| count > 0));
-        let found =
-            self.look(path, move |root| disk::grep(root, &pattern, glob.as_deref(), max_count)).await?;
+        let glob = (!glob.is_empty()).then_some(glob);
+        let max_count = (max_count > 0).then_some(max_count);
+        let found = self
+            .read_as_user(path, move |root| disk::grep(root, &pattern, glob.as_deref(), max_count))
+            .await?;
         let truncation = truncation(found.truncation).into();
         let matches =
             found.items.into_iter().map(|files::Match { path, line, text, .. }| Match { path, line, text });

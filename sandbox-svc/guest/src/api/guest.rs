@@ -1,4 +1,4 @@
-//! `berth.guest.v1.GuestService`: what only the service asks.
+//! Implements `berth.guest.v1.GuestService`, the calls that only the service makes.
 
 use berth_proto::{
     error,
@@ -45,7 +45,8 @@ impl GuestService for Api {
 
     async fn look(&self, request: Request<LookRequest>) -> Reply<LookResponse> {
         let disk_bytes = self.disk.used(request.into_inner().measure_disk).await;
-        let ((idle_for, commands), cgroup) = (self.processes.clock.read(), &self.processes.cgroup);
+        let (idle_for, commands) = self.processes.clock.read();
+        let cgroup = &self.processes.cgroup;
         Ok(Response::new(LookResponse {
             idle_for: idle_for.try_into().ok(),
             commands,
@@ -98,9 +99,9 @@ impl GuestService for Api {
 
     async fn recall(&self, request: Request<RecallRequest>) -> Reply<RecallResponse> {
         let RecallRequest { process_ids, request_ids } = request.into_inner();
-        // Commands come last, so they are the last to leave the ring.
+        // Commands are recorded last, so that they are the last to be overwritten in the ledger's ring.
         let changes = request_ids.iter().map(|id| ledger::of_file_change(id));
-        self.ledger.recall(changes.chain(process_ids.iter().map(|id| ledger::of_process(id))))?;
+        self.ledger.record_as_lost(changes.chain(process_ids.iter().map(|id| ledger::of_process(id))))?;
         Ok(Response::new(RecallResponse {}))
     }
 

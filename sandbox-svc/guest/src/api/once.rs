@@ -12,13 +12,13 @@ use crate::{
 
 pub(super) struct Once {
     ledger: Arc<Ledger>,
-    /// A retry that arrives while the first attempt is at work waits here for its result.
-    turns: [Mutex<()>; 64],
+    /// Each id maps to one of these, so a retry that arrives during the first attempt waits for its result.
+    locks: [Mutex<()>; 64],
 }
 
 impl Once {
     pub(super) fn new(ledger: Arc<Ledger>) -> Self {
-        Self { ledger, turns: std::array::from_fn(|_| Mutex::new(())) }
+        Self { ledger, locks: std::array::from_fn(|_| Mutex::new(())) }
     }
 
     /// A retry must get the first result even when the change would now be refused.
@@ -26,15 +26,17 @@ impl Once {
         matches!(self.ledger.find(&ledger::of_file_change(id)), Ok(Some(_)))
     }
 
-    /// Blocks. `request` tells this change from others; a `change` that fails may be tried again.
+    /// Runs `change` unless `id` has been used, and blocks until there is a result. `request` tells this change
+    /// from others under the same id. A change that fails may be tried again.
     pub(super) fn run(
         &self,
         id: &str,
         request: &[&[u8]],
         change: impl FnOnce() -> Result<u64, Status>,
     ) -> Result<u64, Status> {
-        let (key, request) = (ledger::of_file_change(id), digest(request));
-        let _turn = lock(&self.turns[usize::from(key[0]) % self.turns.len()]);
+        let key = ledger::of_file_change(id);
+        let request = digest(request);
+        let _guard = lock(&self.locks[usize::from(key[0]) % self.locks.len()]);
         if let Some(first) = self.ledger.find(&key)? {
             if first.request != request && first.request != ledger::ANY_REQUEST {
                 return Err(error(

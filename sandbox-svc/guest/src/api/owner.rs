@@ -14,21 +14,21 @@ use berth_proto::{
 use prost::Message;
 use rustix::fs::{FallocateFlags, fallocate};
 
-/// The name carries the format's version.
+/// The file's name carries the version of its format.
 fn path() -> PathBuf {
     Path::new(PRIVATE_FOLDER).join("owner.v1")
 }
 
 pub(super) fn stored() -> io::Result<Option<Owner>> {
     match fs::read(path()) {
-        // An empty file is what a power loss can leave of a claim; the store still knows the owner.
+        // A power loss during a claim can leave an empty file. The service's database still knows the owner.
         Ok(stored) if !stored.is_empty() => Ok(Some(Owner::decode(stored.as_slice())?)),
         Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(cause),
         _ => Ok(None),
     }
 }
 
-/// Returns whether the sandbox had no owner before.
+/// Records `owner`, and returns whether the sandbox had no owner before.
 pub(super) fn claim(owner: &Owner) -> io::Result<bool> {
     let Some(stored) = stored()? else { return store(owner, false).map(|()| true) };
     if (&stored.tenant, &stored.key) != (&owner.tenant, &owner.key) {
@@ -41,7 +41,7 @@ pub(super) fn claim(owner: &Owner) -> io::Result<bool> {
     Ok(false)
 }
 
-/// A first claim is not synced, since a new owner waits for it.
+/// Replaces the record atomically. A first claim is not synced, since the new owner is waiting for it.
 fn store(owner: &Owner, sync: bool) -> io::Result<()> {
     let draft = path().with_extension("new");
     fs::write(&draft, owner.encode_to_vec())?;
@@ -52,10 +52,11 @@ fn store(owner: &Owner, sync: bool) -> io::Result<()> {
     if sync { File::open(PRIVATE_FOLDER)?.sync_all() } else { Ok(()) }
 }
 
-/// Needs no new block as long as the record fits in those that it has. Without this, filling the disk
-/// would keep a narrowing of the sandbox's hosts out of the record.
+/// Rewrites the record in place, which needs no new block as long as it fits in those that it has.
+/// Without this, a user could fill the disk to keep a narrower list of hosts out of the record.
 fn overwrite(owner: &Owner) -> io::Result<()> {
-    let (file, bytes) = (File::options().write(true).open(path())?, owner.encode_to_vec());
+    let file = File::options().write(true).open(path())?;
+    let bytes = owner.encode_to_vec();
     fallocate(&file, FallocateFlags::KEEP_SIZE, 0, bytes.len() as u64)?;
     file.write_all_at(&bytes, 0)?;
     file.set_len(bytes.len() as u64)?;

@@ -1,4 +1,4 @@
-//! What a path means in a sandbox, and what to say when it cannot be used.
+//! Resolves paths in a sandbox, and turns file errors into messages for the caller.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -25,7 +25,7 @@ pub(crate) fn is_writable(path: &Path) -> bool {
         && !path.components().any(|part| part == Component::ParentDir)
 }
 
-/// Whether a file at `path` would be in `/tmp`, once links are followed.
+/// Returns whether a file at `path` would be in `/tmp` once symbolic links are followed.
 pub(super) fn is_in_tmp(path: &Path) -> bool {
     let existing = path.ancestors().find(|ancestor| ancestor.symlink_metadata().is_ok());
     existing.and_then(|existing| existing.canonicalize().ok()).is_some_and(|real| real.starts_with("/tmp"))
@@ -35,7 +35,7 @@ pub(crate) fn failed(cause: Error) -> Status {
     error(reason(&cause), cause.to_string())
 }
 
-/// Like [`failed`], and says where changes can be made if `path` is somewhere else.
+/// Works like [`failed`], and adds which folders are writable if `path` is outside them.
 pub(crate) fn failed_change(path: &Path) -> impl Fn(Error) -> Status {
     move |cause| {
         let misplaced = match cause.kind() {

@@ -1,4 +1,4 @@
-//! `berth.v1.ProcessService`.
+//! Implements `berth.v1.ProcessService`.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use tonic::{Request, Response, Status};
 use super::{Api, Replies, Reply};
 use crate::{budget::Share, process::Process};
 
-/// What a reader is sent at a time once there are many. A `Run` with less output is not counted.
+/// Readers are sent chunks of this size once there are many. A `Run` with less output is not counted.
 const SMALL_CHUNK_BYTES: usize = 32 << 10;
 /// A reader that has stalled holds this many chunks, in the buffers of gRPC and HTTP/2.
 const CHUNKS_HELD: usize = 4;
@@ -34,7 +34,7 @@ impl ProcessService for Api {
         };
         let (process, repeated) = self.processes.admit(start, stdin)?;
         process.ended().await?;
-        // The reply is one copy of the output, and its encoding another.
+        // The share is twice the output, since the reply is one copy of it and its encoding is another.
         let bytes = process.state().log.memory();
         let share =
             if bytes > SMALL_CHUNK_BYTES { Some(self.budget.calls.wait_for(2 * bytes).await?) } else { None };
@@ -110,7 +110,7 @@ impl ProcessService for Api {
     }
 }
 
-/// The budget keeps `share` taken until the reply has been sent.
+/// Attaches `share` to the reply, so that it stays taken until the reply has been sent.
 fn holding<T>(share: Option<Share>, reply: T) -> Response<T> {
     let mut response = Response::new(reply);
     if let Some(share) = share {
@@ -133,8 +133,12 @@ impl Reader {
         let output = process.state().log.read(offset, chunk_bytes);
         let offset = output.last().map_or(offset, Output::next_offset);
         let last = process.state().end().is_some() && offset >= process.state().log.length();
-        let described = (first || last).then(|| process.describe()).map(|mut described| {
-            described.end = described.end.filter(|_| last);
+        let described = (first || last).then(|| {
+            let mut described = process.describe();
+            // A reader learns of the end only once it has all the output.
+            if !last {
+                described.end = None;
+            }
             described
         });
         let rest = (!last).then_some(Self { process, offset, chunk_bytes, first: false });

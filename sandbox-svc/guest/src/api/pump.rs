@@ -10,18 +10,18 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::{Api, Replies};
-use crate::user::run_alone;
+use crate::user::run_on_new_thread;
 
 /// Streams out what `work` writes. A failure before its first byte fails the call itself.
 pub(super) async fn produce<T>(
     work: impl FnOnce(&mut dyn Write) -> Result<T, Status> + Send + 'static,
 ) -> Result<Replies<Bytes>, Status> {
     let (sender, receiver) = mpsc::channel(2);
-    let done = run_alone(move || {
+    let done = run_on_new_thread(move || {
         let mut out = BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(sender));
         let done = work(&mut out)
             .and_then(|_| out.flush().map_err(|_| error(Reason::Unavailable, "the reader has gone")));
-        // After a failure nothing more is sent, least of all an end marker.
+        // After a failure the buffer is discarded, so that a reader never gets an archive's end marker.
         drop(out.into_parts());
         done
     })?;
@@ -32,7 +32,7 @@ pub(super) async fn produce<T>(
 }
 
 impl Api {
-    /// Has `work` read `chunks`, once `reserve` has found room on the disk for each.
+    /// Feeds `chunks` to `work`, each after `reserve` has found room for it on the disk.
     pub(super) async fn consume<T: Send + 'static, F: Future<Output = Result<(), Status>>>(
         &self,
         mut chunks: impl Stream<Item = Result<Bytes, Status>> + Unpin,
@@ -41,7 +41,7 @@ impl Api {
     ) -> Result<T, Status> {
         let _active = self.disk.activity();
         let (sender, receiver) = mpsc::channel(2);
-        let done = run_alone(move || work(ChunkReader { receiver, chunk: Bytes::new() }))?;
+        let done = run_on_new_thread(move || work(ChunkReader { receiver, chunk: Bytes::new() }))?;
         let feed = async move {
             while let Some(data) = chunks.try_next().await? {
                 reserve(data.len()).await?;
@@ -51,7 +51,8 @@ impl Api {
             }
             Ok(())
         };
-        Ok(tokio::try_join!(biased; feed, done)?.1)
+        let ((), result) = tokio::try_join!(biased; feed, done)?;
+        Ok(result)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Moving a sandbox's files, and its ledger, out of one guest and into another.
+//! Moves a sandbox's files and its ledger out of one guest and into another.
 
 use std::path::Path;
 
@@ -23,9 +23,10 @@ fn parts() -> Vec<Part<'static>> {
 
 impl Api {
     pub(super) async fn send_snapshot(&self) -> Result<Replies<Chunk>, Status> {
-        let (disk, link_memory) = (self.disk.clone(), self.budget.link_memory);
+        let disk = self.disk.clone();
+        let link_memory = self.budget.link_memory;
         let chunks = pump::produce(move |out| {
-            // A file that its owner may not read is saved too. The walk follows no link.
+            // Root's rights save even a file that its owner may not read. The walk follows no symbolic link.
             set_file_ids(0);
             let marker = (SNAPSHOT_MARKER, &*format!("{SNAPSHOT_FORMAT}\n"));
             let footprint = tree::pack_snapshot(marker, &parts(), link_memory, out).map_err(failed)?;
@@ -41,18 +42,18 @@ impl Api {
         let unpack = move |tar| {
             gain_rights_to_restore();
             tree::unpack_snapshot(tar, SNAPSHOT_MARKER, &parts).map_err(failed)?;
-            // The files that these replace are about to be deleted.
+            // The new files must be on disk, since the storage that they replace is about to be deleted.
             let synced = std::fs::File::open(WORKSPACE).and_then(|folder| Ok(rustix::fs::syncfs(folder)?));
             synced.map_err(|cause| error(Reason::FileIo, format!("cannot sync the restored files: {cause}")))
         };
-        // A watched sandbox can be saved while it is over its limit, and must then come back so.
+        // A watched sandbox can be saved while it is over its limit, and that snapshot must restore too.
         let limit = if first.plain { self.disk.limit() } else { self.disk.restore_limit() };
         self.consume(chunks, |bytes| self.disk.reserve_within(limit, bytes as u64), unpack).await
     }
 
     pub(super) fn send_ledger(&self) -> Replies<Chunk> {
         let chunks = stream::try_unfold((self.ledger.clone(), 0), async |(ledger, offset)| {
-            let data = ledger.bequeath(offset, CHUNK_BYTES)?;
+            let data = ledger.export(offset, CHUNK_BYTES)?;
             let next = offset + data.len() as u64;
             Ok((next > offset).then(|| (Chunk { data: data.into() }, (ledger, next))))
         });
@@ -64,6 +65,6 @@ impl Api {
         while let Some(chunk) = chunks.message().await? {
             bytes.extend_from_slice(&chunk.data);
         }
-        self.ledger.inherit(&bytes)
+        self.ledger.import(&bytes)
     }
 }

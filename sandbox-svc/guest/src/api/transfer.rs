@@ -164,7 +164,7 @@ impl Source {
         Ok((source, DownloadHeader { entry: Some(entry), version }))
     }
 
-    /// The chunk at `offset` and the offset of the next, or `None` at the end.
+    /// Returns the chunk at `offset` and the offset of the next one, or `None` at the end.
     async fn chunk(
         self: Arc<Self>,
         offset: u64,

@@ -1,4 +1,4 @@
-//! The far end of a tunnel: a TCP connection on loopback, carried as messages.
+//! The guest's end of a tunnel is a TCP connection on loopback, whose data travels as gRPC messages.
 
 use std::{
     io,
@@ -35,7 +35,7 @@ const STALL_AFTER: Duration = Duration::from_millis(100);
 pub(crate) struct Tunnels {
     proxy: TcpListener,
     inward: Arc<Semaphore>,
-    /// Memory for the connections that have stalled.
+    /// This pool pays for the data of connections that have stalled.
     unread: Arc<Pool>,
 }
 
@@ -46,7 +46,7 @@ impl Tunnels {
         Ok(Self { proxy, inward: Arc::new(Semaphore::new(limits::INWARD_CONNECTIONS)), unread })
     }
 
-    /// Waits for a program to connect to the proxy. Until a service asks, the kernel queues them.
+    /// Waits for a program to connect to the proxy. The kernel queues connections until a service asks for one.
     pub(super) async fn accept(
         &self,
         requests: Streaming<ForwardRequest>,
@@ -61,14 +61,14 @@ impl Tunnels {
         mut requests: Streaming<ForwardRequest>,
     ) -> Result<Replies<ForwardResponse>, Status> {
         let port = requests.message().await?.map_or(0, |first| first.port as u16);
-        let place = self.inward.clone().try_acquire_owned().map_err(|_| {
-            let most = limits::INWARD_CONNECTIONS;
+        let permit = self.inward.clone().try_acquire_owned().map_err(|_| {
+            let limit = limits::INWARD_CONNECTIONS;
             error(
                 Reason::SandboxBusy,
-                format!("the sandbox has {most} forwarded connections already; close some"),
+                format!("the sandbox has {limit} forwarded connections already; close some"),
             )
         })?;
-        // From outside, the proxy would lend the sandbox's secrets to whoever has a preview URL.
+        // The proxy's port is refused, or whoever has a preview URL could use the sandbox's secrets.
         let addresses = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()]
             .into_iter()
             .filter(|_| port != PROXY_PORT);
@@ -76,7 +76,7 @@ impl Tunnels {
             if let Ok(Ok(socket)) =
                 tokio::time::timeout(CONNECT_WAIT, TcpStream::connect((address, port))).await
             {
-                return Ok(carry(socket, requests, self.unread.clone(), Some(place)));
+                return Ok(carry(socket, requests, self.unread.clone(), Some(permit)));
             }
         }
         Err(error(
@@ -90,11 +90,11 @@ fn carry(
     socket: TcpStream,
     requests: Streaming<ForwardRequest>,
     unread: Arc<Pool>,
-    place: Option<OwnedSemaphorePermit>,
+    permit: Option<OwnedSemaphorePermit>,
 ) -> Replies<ForwardResponse> {
     let _ = socket.set_nodelay(true);
     let (reader, writer) = socket.into_split();
-    // A task, so that it goes on while the replies wait for their reader. It ends with them.
+    // Writing is a task, so that it goes on while the replies wait for their reader. Dropping them aborts it.
     let mut writing = JoinSet::new();
     writing.spawn(write(writer, requests, unread));
     let pieces = stream::try_unfold(Some(reader), async |reader| {
@@ -112,13 +112,13 @@ fn carry(
         Ok(ForwardResponse::default())
     });
     let replies = stream::select(pieces, written).inspect(move |_| {
-        let _held = &place;
+        let _held = &permit;
     });
     stream::iter([Ok(ForwardResponse::default())]).chain(replies).boxed()
 }
 
-/// While the program does not read, a window of data piles up in the guest. HTTP/2 cannot hold that
-/// back, so a connection for which there is no room is reset.
+/// Writes the requests' data to the socket. While the program does not read, a window of data piles up in
+/// the guest. HTTP/2 cannot hold that back, so a connection for which there is no room is reset.
 async fn write(
     mut writer: OwnedWriteHalf,
     mut requests: Streaming<ForwardRequest>,
@@ -135,7 +135,7 @@ async fn write(
             written = writer.write_all(&request.data) => if written.is_ok() { continue } else { break },
             Err(refusal) = stall => refusal,
         };
-        // An orderly close would pass off what the program has got as all that was sent.
+        // The connection is reset, since an orderly close would tell the program that it had all the data.
         let _ = rustix::net::sockopt::set_socket_linger(writer.as_ref(), Some(Duration::ZERO));
         writer.forget();
         return Err(refusal);
@@ -143,7 +143,7 @@ async fn write(
     Ok(())
 }
 
-/// An idle connection holds no buffer.
+/// Reads the next piece of data. It allocates only once there is some, so an idle connection has no buffer.
 async fn read(reader: &OwnedReadHalf) -> io::Result<Vec<u8>> {
     loop {
         reader.readable().await?;

@@ -19,12 +19,14 @@ const SMALL_BYTES: usize = 16 << 10;
 /// How much of a waiting request is read, to learn whether it is short.
 const READ_AHEAD_BYTES: usize = 64 << 10;
 
+/// How much memory a call is charged, and for how long.
 enum Cost {
-    /// The most that such a call holds at a time.
+    /// The call is charged a fixed amount, which is the most that it holds at a time.
     Fixed(usize),
-    /// Its request, until the reply.
+    /// The call is charged the size of its request until it has replied.
     Request,
-    /// Its request, until that is decoded. A command's memory is counted by the table of processes.
+    /// The call is charged the size of its request until that is decoded. After that, the table of
+    /// processes counts the command's memory.
     Decoding,
 }
 
@@ -44,7 +46,7 @@ impl Budget {
         })
     }
 
-    /// Has `call` answer `request` within the budget. It may add a share to its response's extensions.
+    /// Runs `call` on `request` within the budget. `call` may add a share to its response's extensions.
     pub(crate) async fn serve<F: Future<Output = http::Response<Body>>>(
         &self,
         request: http::Request<Incoming>,
@@ -66,35 +68,35 @@ impl Budget {
     /// Returns the request's body again, and the share that must last until the reply has been sent.
     async fn admit(&self, method: &str, body: Incoming) -> Result<(Body, Option<Arc<Share>>), Status> {
         let Some((pool, cost)) = self.cost_of(method) else { return Ok((Body::new(body), None)) };
-        let mut arrival = Arrival { read: Vec::new(), rest: body };
+        let mut partial = PartialBody { read: Vec::new(), rest: body };
         let bytes = match cost {
             Cost::Fixed(bytes) => bytes,
-            Cost::Request | Cost::Decoding => arrival.message_length().await?,
+            Cost::Request | Cost::Decoding => partial.message_length().await?,
         };
         if bytes <= SMALL_BYTES {
-            return Ok((arrival.into_body(None), None));
+            return Ok((partial.into_body(None), None));
         }
         let share = tokio::select! {
             biased;
             share = pool.take(bytes) => Arc::new(share?),
-            Err(refusal) = arrival.count_while_waiting(&self.waiting) => return Err(refusal),
+            Err(refusal) = partial.count_while_waiting(&self.waiting) => return Err(refusal),
         };
         let lasting = (!matches!(cost, Cost::Decoding)).then(|| share.clone());
-        Ok((arrival.into_body(Some(share)), lasting))
+        Ok((partial.into_body(Some(share)), lasting))
     }
 }
 
 /// A request's body, of which the start has been read.
-struct Arrival {
+struct PartialBody {
     read: Vec<u8>,
     rest: Incoming,
 }
 
-impl Arrival {
-    /// Returns false at the end of the body. Cancel safe.
+impl PartialBody {
+    /// Reads one frame, and returns false at the end of the body. It is cancel safe.
     async fn read_more(&mut self) -> Result<bool, Status> {
         let Some(frame) = self.rest.frame().await else { return Ok(false) };
-        if let Ok(data) = frame.map_err(cut)?.into_data() {
+        if let Ok(data) = frame.map_err(transport_error)?.into_data() {
             self.read.extend_from_slice(&data);
         }
         Ok(true)
@@ -106,8 +108,8 @@ impl Arrival {
         Ok(length.map_or(0, |length| u32::from_be_bytes(*length) as usize))
     }
 
-    /// A request goes on arriving while it waits, so it takes memory too. This returns only if
-    /// there is no room for that. Cancel safe.
+    /// Charges a waiting request for the data that goes on arriving. This returns only if there is no room
+    /// for that data. It is cancel safe.
     async fn count_while_waiting(&mut self, waiting: &Arc<Pool>) -> Result<(), Status> {
         let mut share = waiting.try_take(self.read.len())?;
         while self.read.len() < READ_AHEAD_BYTES {
@@ -131,7 +133,7 @@ impl Arrival {
     }
 }
 
-fn cut(cause: hyper::Error) -> Status {
+fn transport_error(cause: hyper::Error) -> Status {
     Status::from_error(cause.into())
 }
 

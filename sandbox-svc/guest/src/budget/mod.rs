@@ -1,7 +1,7 @@
 //! Bounds the memory that calls hold in the guest. It is the sandbox's own memory, so without a
 //! bound the kernel would kill the user's commands to make room for it.
 //!
-//! Each kind of call has a pool of its own, so that downloads which nobody reads hold up neither
+//! Each kind of call has a pool of its own, so that downloads which nobody reads delay neither
 //! commands nor snapshots. Small requests with small replies are not counted.
 
 mod admission;
@@ -20,20 +20,20 @@ const SMALLEST_POOL: usize = 8 * MIB;
 const STALL_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Budget {
-    /// Uploads and downloads of files and trees.
+    /// This pool is for uploads and downloads of files and trees.
     transfers: Arc<Pool>,
-    /// Large requests and replies of calls that end without the help of a client or a command.
+    /// This pool is for the large requests and replies of calls that wait for neither a client nor a command.
     pub(crate) calls: Arc<Pool>,
-    /// Input that commands have yet to read.
+    /// This pool is for input that commands have not read yet.
     input: Arc<Pool>,
-    /// Streams of output.
+    /// This pool is for streams of output.
     pub(crate) output: Arc<Pool>,
     snapshots: Arc<Pool>,
-    /// Data for connections whose program does not read it.
+    /// This pool is for data sent to a connection whose program is not reading.
     pub(crate) connections: Arc<Pool>,
-    /// What has arrived of the requests that wait for one of the other pools.
+    /// This pool is for the data of requests that are waiting for one of the other pools.
     waiting: Arc<Pool>,
-    /// How much one snapshot may spend on the names of files that have hard links.
+    /// One snapshot may use this many bytes for the names of files that have hard links.
     pub(crate) link_memory: u32,
 }
 
@@ -45,7 +45,7 @@ impl Budget {
             calls: Pool::new("file calls", bytes, LONGEST_WAIT),
             input: Pool::new("input that commands have not read", bytes, STALL_PATIENCE),
             output: Pool::new("readers of output", bytes, STALL_PATIENCE),
-            // A fork's snapshot stands still while the new sandbox starts.
+            // This pool is more patient, since a fork's snapshot makes no progress while the new sandbox starts.
             snapshots: Pool::new("snapshots and forks", bytes, LONGEST_WAIT),
             connections: Pool::new("data that its programs have not read", 2 * bytes, STALL_PATIENCE),
             waiting: Pool::new("requests that wait", bytes, STALL_PATIENCE),

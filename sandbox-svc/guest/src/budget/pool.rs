@@ -1,4 +1,4 @@
-//! A fixed amount of memory, lent out in order of asking.
+//! A pool is a fixed amount of memory, of which callers get shares in the order in which they ask.
 
 use std::{
     sync::{Arc, Mutex},
@@ -18,11 +18,11 @@ use crate::lock;
 pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(50);
 
 pub(crate) struct Pool {
-    /// What it is for, in a refusal.
+    /// A refusal uses these words to say what the pool is for.
     purpose: &'static str,
     bytes: usize,
     free: Arc<Semaphore>,
-    /// Once none of its holders has made progress for this long, nobody waits for them.
+    /// Waiting callers are refused once no holder of a share has made progress for this long.
     stall_patience: Duration,
     progress_at: Mutex<Instant>,
 }
@@ -44,10 +44,11 @@ impl Pool {
     }
 
     pub(crate) fn try_take(self: &Arc<Self>, bytes: usize) -> Result<Share, Status> {
-        self.share(self.free.clone().try_acquire_many_owned(self.clamp(bytes)).ok())
+        let permit = self.free.clone().try_acquire_many_owned(self.clamp(bytes));
+        self.share(permit.ok())
     }
 
-    /// Waits for as long as the holders make progress, and is refused at once if they have stalled.
+    /// Waits for a share while the holders make progress, and fails at once if they have stalled.
     pub(crate) async fn take(self: &Arc<Self>, bytes: usize) -> Result<Share, Status> {
         if let Ok(share) = self.try_take(bytes) {
             return Ok(share);
@@ -65,12 +66,13 @@ impl Pool {
         }
     }
 
-    /// Waits without a limit, for work that must not be refused any more.
+    /// Waits for a share with no time limit. This is for work that has gone too far to be refused.
     pub(crate) async fn wait_for(self: &Arc<Self>, bytes: usize) -> Result<Share, Status> {
-        self.share(self.free.clone().acquire_many_owned(self.clamp(bytes)).await.ok())
+        let permit = self.free.clone().acquire_many_owned(self.clamp(bytes)).await;
+        self.share(permit.ok())
     }
 
-    /// Something that is larger than the whole pool can still go alone.
+    /// Caps a request at the size of the pool, so that a larger one can still run on its own.
     fn clamp(&self, bytes: usize) -> u32 {
         u32::try_from(bytes.min(self.bytes)).unwrap_or(u32::MAX)
     }

@@ -1,9 +1,9 @@
-//! The watched disk limit: measured by the guest, since an ordinary volume has no quota.
+//! The guest enforces a watched disk limit by measuring usage, since an ordinary volume has no quota.
 //!
 //! The API refuses writes that would not fit. Commands get a cap on the size of one file, and are
 //! killed if usage is over the limit and still growing. Deleting always works.
 //!
-//! Under a hard limit the kernel does all that, and this only asks it how full the disk is.
+//! Under a hard limit the kernel does all of that, and this module only asks it how full the disk is.
 
 mod usage;
 
@@ -28,9 +28,10 @@ use tonic::Status;
 const TICK: Duration = Duration::from_millis(100);
 /// Others may free space on the same file system, which hides growth from the cheap check.
 const MEASURE_AT_LEAST_EVERY: Duration = Duration::from_secs(10);
-/// Measuring rests this many times as long as it took, so that it takes little of the sandbox's processor.
+/// After a measurement the watcher rests this many times as long as it took, to use little processor time.
 const REST_FACTOR: u32 = 4;
-/// What a sandbox over its limit may still add, and in one file: enough for a shell to tidy up.
+/// A sandbox that is over its limit may still add this much, which is enough for a shell to tidy up.
+/// It is also the largest file that such a sandbox may write.
 const SLACK_BYTES: u64 = 1 << 20;
 /// A snapshot may hold twice a watched limit and this much more, since that limit can be passed.
 const SNAPSHOT_EXCESS_BYTES: u64 = 64 << 20;
@@ -40,7 +41,7 @@ const FIRST_MEASURE_WAIT: Duration = Duration::from_millis(250);
 #[derive(Clone)]
 pub(crate) struct DiskWatch {
     shared: Arc<Shared>,
-    /// Wakes the watcher, perhaps with someone who waits for a fresh measurement.
+    /// Wakes the watcher. A message may carry a sender, which is answered after a fresh measurement.
     wake: mpsc::Sender<Option<oneshot::Sender<()>>>,
 }
 
@@ -53,8 +54,8 @@ struct Shared {
     measured: AtomicU64,
     /// How full the whole file system was when the last measurement began.
     file_system_used: AtomicU64,
-    /// Written through the API since the last measurement.
-    promised: AtomicU64,
+    /// The bytes that were reserved for writes through the API since the last measurement.
+    reserved: AtomicU64,
     writers: AtomicUsize,
     overrun: Notify,
     measurement: Notify,
@@ -75,13 +76,14 @@ impl DiskWatch {
             Arc::new(Shared { limit: settings.disk_bytes, hard: settings.hard_disk, ..Shared::default() });
         let (wake, woken) = mpsc::channel();
         if !shared.hard {
-            let (watcher, places) = (shared.clone(), usage::Places::find(settings.root));
-            std::thread::Builder::new().spawn(move || watcher.watch(&places, &woken))?;
+            let watcher = shared.clone();
+            let mounts = usage::WritableMounts::find(settings.root);
+            std::thread::Builder::new().spawn(move || watcher.watch(&mounts, &woken))?;
         }
         Ok(Self { shared, wake })
     }
 
-    /// Without `fresh`, a watched disk gives its last measurement.
+    /// Returns the bytes in use. A watched disk is measured again only if `fresh` is set.
     pub(crate) async fn used(&self, fresh: bool) -> u64 {
         if self.shared.hard {
             return usage::taken();
@@ -112,7 +114,7 @@ impl DiskWatch {
         self.shared.overrun.notified().await;
     }
 
-    /// The largest file that a new command may write.
+    /// Returns the size of the largest file that a new command may write.
     pub(crate) async fn max_file_bytes(&self) -> u64 {
         if self.shared.hard {
             return libc::RLIM_INFINITY;
@@ -129,7 +131,7 @@ impl DiskWatch {
         self.shared.limit
     }
 
-    /// How much a restore may bring into a watched sandbox.
+    /// Returns how many bytes a restore may write in a watched sandbox.
     pub(crate) fn restore_limit(&self) -> u64 {
         // The same files can take a little more room than where they were saved.
         self.watched_snapshot_limit() + self.watched_snapshot_limit() / 16
@@ -170,7 +172,7 @@ impl DiskWatch {
             return Ok(());
         }
         shared.first_measurement().await;
-        let needed = || shared.measured.load(Relaxed) + shared.promised.load(Relaxed) + bytes;
+        let needed = || shared.measured.load(Relaxed) + shared.reserved.load(Relaxed) + bytes;
         // A command may have written since the last measurement, but no more than this.
         let growth = usage::file_system_used().saturating_sub(shared.file_system_used.load(Relaxed));
         if needed() + growth > limit {
@@ -183,7 +185,7 @@ impl DiskWatch {
                 return Err(error(Reason::DiskFull, message));
             }
         }
-        shared.promised.fetch_add(bytes, Relaxed);
+        shared.reserved.fetch_add(bytes, Relaxed);
         Ok(())
     }
 
@@ -202,34 +204,39 @@ impl Shared {
         }
     }
 
-    fn watch(&self, places: &usage::Places, woken: &mpsc::Receiver<Option<oneshot::Sender<()>>>) {
+    fn watch(&self, mounts: &usage::WritableMounts, woken: &mpsc::Receiver<Option<oneshot::Sender<()>>>) {
         let mut growth = usage::Growth::new();
-        let mut waiting = Vec::new();
-        // Usage when it was first seen over the limit, or at the last kill.
+        let mut waiting: Vec<oneshot::Sender<()>> = Vec::new();
+        // While usage is over the limit, this holds the level from which further growth is counted.
         let mut over_at: Option<u64> = None;
         loop {
             let began = Instant::now();
-            let promised = self.promised.load(Relaxed);
+            let reserved = self.reserved.load(Relaxed);
             let file_system_used = usage::file_system_used();
             growth.reset();
-            let used = places.measure();
+            let used = mounts.measure();
             self.measured.store(used, Relaxed);
             self.file_system_used.store(file_system_used, Relaxed);
-            // Only now, or writes during the measurement would be judged by the figure before it.
-            self.promised.fetch_sub(promised, SeqCst);
+            // Reservations are released only now, or the earlier measurement would miss those writes.
+            self.reserved.fetch_sub(reserved, SeqCst);
             self.is_measured.store(true, SeqCst);
             self.measurement.notify_waiters();
-            waiting.drain(..).for_each(|done: oneshot::Sender<()>| _ = done.send(()));
-            // The first sight of an overrun kills nothing: whoever caused it may have ended already.
-            over_at = (used > self.limit).then(|| match over_at {
+            for done in waiting.drain(..) {
+                let _ = done.send(());
+            }
+            over_at = match over_at {
+                _ if used <= self.limit => None,
+                // The first measurement over the limit kills nothing, since the writer may have ended already.
+                None => Some(used),
                 Some(before) if used > before + SLACK_BYTES => {
                     self.overrun.notify_one();
-                    used
+                    Some(used)
                 }
-                before => before.unwrap_or(used).min(used),
-            });
+                Some(before) => Some(before.min(used)),
+            };
 
-            let (measured_at, rest) = (Instant::now(), began.elapsed() * REST_FACTOR);
+            let measured_at = Instant::now();
+            let rest = began.elapsed() * REST_FACTOR;
             let allowance = self.limit.saturating_sub(used);
             loop {
                 if self.writers.load(Relaxed) == 0 {
@@ -237,8 +244,8 @@ impl Shared {
                     waiting.extend(request);
                 }
                 let tick_ends = Instant::now() + TICK;
-                while let (true, Some(left)) =
-                    (waiting.is_empty(), tick_ends.checked_duration_since(Instant::now()))
+                while waiting.is_empty()
+                    && let Some(left) = tick_ends.checked_duration_since(Instant::now())
                 {
                     waiting.extend(woken.recv_timeout(left).ok().flatten());
                 }

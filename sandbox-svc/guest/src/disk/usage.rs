@@ -1,4 +1,4 @@
-//! How much the sandbox has written.
+//! Measures how much the sandbox has written.
 
 use std::{collections::HashSet, fs, os::unix::fs::MetadataExt, time::SystemTime};
 
@@ -11,35 +11,37 @@ use crate::{
     user::{self, set_file_ids},
 };
 
-/// What an inode itself takes, so that empty files count.
+/// Each inode is counted as this many bytes, so that empty files count too.
 pub(super) const INODE_BYTES: u64 = 256;
-/// Each level holds a descriptor and a buffer. Whatever is deeper counts as too much.
+/// Each level of the walk holds a descriptor and a buffer, so a deeper tree counts as over any limit.
 const MAX_DEPTH: usize = 4096;
 const TOO_MUCH: u64 = 1 << 50;
 
-/// Made at a writable root's first start. What has changed since is the sandbox's doing.
-const BIRTH_MARK: &str = "/.berth/born";
+/// This file is made when a sandbox with a writable root first starts. Files that have changed since then
+/// count as written by the sandbox.
+const FIRST_START_MARKER: &str = "/.berth/born";
 const IN_MEMORY: [&str; 8] = ["proc", "sysfs", "tmpfs", "devtmpfs", "devpts", "mqueue", "cgroup", "cgroup2"];
 
 /// The places on disk that a command may be able to write.
-pub(super) struct Places {
+pub(super) struct WritableMounts {
     /// Mounts that began with the image's content, such as a writable root.
     from_image: Vec<String>,
-    born: (i64, u64),
+    /// The time of the first start, in seconds and nanoseconds.
+    first_start: (i64, u64),
 }
 
-impl Places {
+impl WritableMounts {
     pub(super) fn find(root: bool) -> Self {
         if root {
-            let _ = fs::File::create_new(BIRTH_MARK);
+            let _ = fs::File::create_new(FIRST_START_MARKER);
         }
-        let born =
-            fs::metadata(BIRTH_MARK).and_then(|mark| mark.modified()).unwrap_or_else(|_| SystemTime::now());
-        let born = born.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let marked_at = fs::metadata(FIRST_START_MARKER).and_then(|marker| marker.modified());
+        let first_start = marked_at.unwrap_or_else(|_| SystemTime::now());
+        let since_epoch = first_start.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
         Self {
             from_image: other_writable(&mounts),
-            born: (born.as_secs() as i64, born.subsec_nanos().into()),
+            first_start: (since_epoch.as_secs() as i64, since_epoch.subsec_nanos().into()),
         }
     }
 
@@ -47,9 +49,9 @@ impl Places {
     pub(super) fn measure(&self) -> u64 {
         let mut linked = HashSet::new();
         let durable: u64 =
-            DURABLE_FOLDERS.iter().map(|(_, folder)| tree(folder, &mut linked, |_| true)).sum();
-        let is_new = |stat: &Stat| (stat.st_ctime, stat.st_ctime_nsec) >= self.born;
-        let others: u64 = self.from_image.iter().map(|folder| tree(folder, &mut linked, is_new)).sum();
+            DURABLE_FOLDERS.iter().map(|(_, folder)| tree_bytes(folder, &mut linked, |_| true)).sum();
+        let is_new = |stat: &Stat| (stat.st_ctime, stat.st_ctime_nsec) >= self.first_start;
+        let others: u64 = self.from_image.iter().map(|folder| tree_bytes(folder, &mut linked, is_new)).sum();
         durable + others + deleted_but_open(&self.from_image)
     }
 }
@@ -66,8 +68,8 @@ fn other_writable(mounts: &str) -> Vec<String> {
     writable.filter(|folder| !is_ours(folder)).collect()
 }
 
-/// Stays on the file system of `root`.
-fn tree(root: &str, linked: &mut HashSet<u64>, counts: impl Fn(&Stat) -> bool) -> u64 {
+/// Adds up the entries below `root` for which `counts` is true, without leaving the file system of `root`.
+fn tree_bytes(root: &str, linked: &mut HashSet<u64>, counts: impl Fn(&Stat) -> bool) -> u64 {
     let Ok(top) = rustix::fs::stat(root) else { return 0 };
     if !FileType::from_raw_mode(top.st_mode).is_dir() {
         return top.st_blocks as u64 * 512;
@@ -103,11 +105,12 @@ fn tree(root: &str, linked: &mut HashSet<u64>, counts: impl Fn(&Stat) -> bool) -
     total
 }
 
-/// Files with no name still take space. Uploads under way are among them.
+/// Adds up the files that are open but have no name, such as uploads under way. They still take space.
 fn deleted_but_open(others: &[String]) -> u64 {
     let folders = DURABLE_FOLDERS.iter().map(|(_, folder)| *folder).chain(others.iter().map(String::as_str));
     let devices: Vec<u64> = folders.filter_map(|folder| Some(fs::metadata(folder).ok()?.dev())).collect();
-    let (mut seen, mut total) = (HashSet::new(), 0);
+    let mut seen = HashSet::new();
+    let mut total = 0;
     // Without CAP_SYS_PTRACE, only the user may look at the user's descriptors.
     set_file_ids(user::id());
     for pid in descendants::pids() {
@@ -123,7 +126,7 @@ fn deleted_but_open(others: &[String]) -> u64 {
     total
 }
 
-/// How much the whole file system has grown: a cheap upper bound on what this sandbox has added.
+/// Tracks how much the whole file system has grown, which is a cheap upper bound on what this sandbox added.
 pub(super) struct Growth {
     last: u64,
     risen: u64,
@@ -153,13 +156,13 @@ pub(super) fn file_system_used() -> u64 {
     })
 }
 
-/// What a sandbox with a file system of its own can still write. With no inode left, that is nothing.
+/// Returns how much a sandbox with a file system of its own can still write. It is 0 if no inode is left.
 pub(super) fn room() -> u64 {
     statvfs(WORKSPACE)
         .map_or(0, |system| if system.f_favail == 0 { 0 } else { system.f_bavail * system.f_frsize })
 }
 
-/// Whether files with this footprint would fit in the sandbox's own file system, were it empty.
+/// Returns whether files with this footprint would fit in the sandbox's own file system if it were empty.
 pub(super) fn could_hold(footprint: Footprint) -> bool {
     statvfs(WORKSPACE).is_ok_and(|system| {
         let capacity = (system.f_blocks - system.f_bfree + system.f_bavail) * system.f_frsize;
@@ -171,7 +174,7 @@ fn ledger_bytes() -> u64 {
     fs::metadata(format!("{PRIVATE_FOLDER}/ledger")).map_or(0, |ledger| ledger.blocks() * 512)
 }
 
-/// What a sandbox with a file system of its own has written.
+/// Returns how much a sandbox with a file system of its own has written.
 pub(super) fn taken() -> u64 {
     let used = statvfs(WORKSPACE).map_or(0, |system| (system.f_blocks - system.f_bfree) * system.f_frsize);
     used.saturating_sub(ledger_bytes())

@@ -1,6 +1,6 @@
 //! Remembers across a stop that there were background processes, so the next command can say so.
 //!
-//! The mark is on disk for as long as they live, since a guest that is killed writes no last word.
+//! A marker file exists for as long as they live, since a guest that is killed cannot write one on its way out.
 
 use std::{
     fs::{self, File},
@@ -17,40 +17,44 @@ use super::notice;
 use crate::lock;
 
 pub(super) struct Background {
-    mark: PathBuf,
+    marker: PathBuf,
     state: Mutex<State>,
 }
 
 struct State {
-    /// Ended commands whose children live.
-    families: usize,
-    untold: bool,
+    /// The number of ended commands that still have live descendants.
+    commands_with_children: usize,
+    /// Whether an earlier stop ended background processes, and no command has reported that yet.
+    notice_pending: bool,
 }
 
 impl Background {
     pub(super) fn new() -> Self {
-        let mark = Path::new(PRIVATE_FOLDER).join("background");
-        Self { state: Mutex::new(State { families: 0, untold: mark.exists() }), mark }
+        let marker = Path::new(PRIVATE_FOLDER).join("background");
+        Self {
+            state: Mutex::new(State { commands_with_children: 0, notice_pending: marker.exists() }),
+            marker,
+        }
     }
 
     pub(super) fn began(&self) {
         let mut state = lock(&self.state);
-        state.families += 1;
-        if state.families == 1 {
-            let _ = File::create(&self.mark);
+        state.commands_with_children += 1;
+        if state.commands_with_children == 1 {
+            let _ = File::create(&self.marker);
         }
     }
 
-    /// Not for those that a stop ends.
+    /// Records that one command's background processes have ended. It is not called when a stop ends them.
     pub(super) fn ended(&self) {
         let mut state = lock(&self.state);
-        state.families -= 1;
+        state.commands_with_children -= 1;
         self.unmark_if_clear(&state);
     }
 
     pub(super) fn take_notice(&self) -> Option<Notice> {
         let mut state = lock(&self.state);
-        std::mem::take(&mut state.untold).then(|| {
+        std::mem::take(&mut state.notice_pending).then(|| {
             self.unmark_if_clear(&state);
             let message = "The sandbox was stopped before this command, which ended its background processes; \
                            its files are kept, except those in /tmp.";
@@ -59,8 +63,8 @@ impl Background {
     }
 
     fn unmark_if_clear(&self, state: &State) {
-        if state.families == 0 && !state.untold {
-            let _ = fs::remove_file(&self.mark);
+        if state.commands_with_children == 0 && !state.notice_pending {
+            let _ = fs::remove_file(&self.marker);
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The service's latest refusals, for the commands that ran meanwhile. Many tools show only "403".
+//! Keeps the latest network requests that the service blocked, so that the commands which ran meanwhile
+//! can report them. Many tools show only "403".
 
 use std::{collections::VecDeque, sync::Mutex, time::Instant};
 

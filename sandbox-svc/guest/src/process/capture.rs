@@ -9,7 +9,7 @@ use tonic::Status;
 use super::{Processes, notice};
 use crate::api::paths::{failed_change, resolve};
 
-/// A failure costs only the file: the command runs on, and its preview is kept as usual.
+/// If writing the file fails, the command runs on and its output is still kept in memory as usual.
 pub(super) struct Capture {
     path: PathBuf,
     threshold: u64,
@@ -49,13 +49,16 @@ impl Capture {
     }
 
     async fn flush(&mut self, shared: &Processes) -> Result<(), Status> {
-        let (data, path) = (std::mem::take(&mut self.held), self.path.clone());
+        let data = std::mem::take(&mut self.held);
+        let path = self.path.clone();
         let length = data.len() as u64;
         shared.disk.reserve(length).await?;
         let file = self.file.take();
         let append = move || {
-            let mut file =
-                file.map_or_else(|| Replacement::begin(&path, None), Ok).map_err(failed_change(&path))?;
+            let mut file = match file {
+                Some(file) => file,
+                None => Replacement::begin(&path, None).map_err(failed_change(&path))?,
+            };
             file.write(&data).map_err(failed_change(&path))?;
             Ok(file)
         };

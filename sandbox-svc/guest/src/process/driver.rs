@@ -1,4 +1,4 @@
-//! The one task that changes a process's state.
+//! Each process has a driver, which is the one task that changes its state.
 //!
 //! ```text
 //! Starting ──▶ Running ──▶ Ended, with background children ──▶ Ended
@@ -24,11 +24,11 @@ use tonic::Status;
 use super::{
     Process, Processes,
     capture::Capture,
+    freeze::Freeze,
     handle::{Cause, Control, Phase, to_ledger},
     launch, notice,
     output::Stream,
     pipes::Pipes,
-    standstill::Standstill,
 };
 use crate::{
     idle::Busy,
@@ -41,7 +41,7 @@ use crate::{
 
 /// A process stuck in the kernel cannot be killed, and its caller must still get an answer.
 const KILL_WAIT: Duration = Duration::from_secs(10);
-/// A supervisor that takes longer to kill may be starved by those that it is to kill.
+/// A supervisor that takes longer than this to kill may be starved by its processes, so the guest helps.
 const HELP_AFTER: Duration = Duration::from_millis(500);
 
 pub(super) struct Job {
@@ -53,7 +53,7 @@ pub(super) struct Job {
     pub(super) capture: Option<Capture>,
     pub(super) timeout: Option<Duration>,
     pub(super) record: ledger::Open,
-    /// What the table has set aside for it.
+    /// The memory that the table has set aside for the command.
     pub(super) reserved: usize,
 }
 
@@ -64,19 +64,20 @@ struct Driver {
     pipes: Pipes,
     controls: mpsc::UnboundedReceiver<Control>,
     capture: Option<Capture>,
-    /// When to kill the command or, once that has been ordered, when to help, and then when to give up.
+    /// This is when to kill the command. After a kill is ordered it is when to help, and then when to give up.
     deadline: Option<Instant>,
     killed: Option<Cause>,
     helped: bool,
-    family: Family,
+    descendants: Descendants,
 }
 
 /// What is known of the command's descendants.
 #[derive(PartialEq)]
-enum Family {
+enum Descendants {
     Alive,
     Gone,
-    OutOfReach,
+    /// Their supervisor has died or could not kill them, so they can no longer be followed.
+    Unreachable,
 }
 
 pub(super) async fn drive(shared: Arc<Processes>, process: Arc<Process>, job: Job) {
@@ -94,7 +95,10 @@ pub(super) async fn drive(shared: Arc<Processes>, process: Arc<Process>, job: Jo
             return;
         }
     };
-    process.state.send_modify(|state| (state.phase, state.supervisor) = (Phase::Running, supervisor.pid()));
+    process.state.send_modify(|state| {
+        state.phase = Phase::Running;
+        state.supervisor = supervisor.pid();
+    });
     shared.launched.notify_one();
 
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
@@ -108,16 +112,17 @@ pub(super) async fn drive(shared: Arc<Processes>, process: Arc<Process>, job: Jo
         deadline,
         killed: None,
         helped: false,
-        family: Family::Alive,
+        descendants: Descendants::Alive,
     };
     let status = driver.follow_command().await;
-    if let (Family::OutOfReach, Some(group)) = (&driver.family, group) {
+    if let (Descendants::Unreachable, Some(group)) = (&driver.descendants, group) {
         let _ = rustix::process::kill_process_group(group, Signal::KILL);
     }
-    let end = driver.conclude(status, &before, freed).await;
-    let (shared, process) = (driver.shared.clone(), driver.process.clone());
+    let end = driver.build_end(status, &before, freed).await;
+    let shared = driver.shared.clone();
+    let process = driver.process.clone();
     shared.ledger.finish(record, to_ledger(&end, process.state().log.length()));
-    let leaves_children = driver.family == Family::Alive && driver.killed.is_none();
+    let leaves_children = driver.descendants == Descendants::Alive && driver.killed.is_none();
     if leaves_children {
         shared.background.began();
     }
@@ -130,7 +135,7 @@ pub(super) async fn drive(shared: Arc<Processes>, process: Arc<Process>, job: Jo
     if leaves_children && !shared.stopping.load(Ordering::Relaxed) {
         shared.background.ended();
     }
-    if driver.family == Family::Gone {
+    if driver.descendants == Descendants::Gone {
         shared.supervisors.give_back(driver.supervisor);
     }
     process.state.send_modify(|state| state.supervisor = None);
@@ -146,7 +151,7 @@ async fn start(
         let mut supervisor = shared.supervisors.take().map_err(launch::no_resources)?;
         match supervisor.order(Order::Spawn(spawn.clone()), &fds).await {
             Ok(()) => break supervisor,
-            // It died while idle.
+            // The pooled supervisor died while it was idle, so the loop tries another.
             Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe && supervisor.was_pooled() => {}
             Err(cause) => return Err(launch::no_resources(cause)),
         }
@@ -168,22 +173,22 @@ impl Driver {
     async fn follow_command(&mut self) -> Option<ExitStatus> {
         let process = self.process.clone();
         let mut changes = process.state.subscribe();
-        while self.family == Family::Alive {
+        while self.descendants == Descendants::Alive {
             let free = changes.borrow_and_update().log.free();
             tokio::select! {
                 biased;
-                report = self.supervisor.report() => if let Some(status) = self.note(report) {
-                    // Where the guest has sent the signal itself, its cause may still be queued.
+                report = self.supervisor.report() => if let Some(status) = self.record_report(report) {
+                    // If the guest sent the SIGKILL itself, the message that gives its cause may still be queued.
                     while status.signal() == Some(libc::SIGKILL) && let Ok(control) = self.controls.try_recv() {
-                        self.obey(control).await;
+                        self.handle_control(control).await;
                     }
                     return Some(status);
                 },
-                Some(control) = self.controls.recv() => self.obey(control).await,
+                Some(control) = self.controls.recv() => self.handle_control(control).await,
                 () = sleep_until(self.deadline) => self.expire().await,
                 (stream, data) = self.pipes.read(free), if free > 0 => {
-                    self.keep(stream, &data).await;
-                    // A flood must not starve the other calls.
+                    self.store_output(stream, &data).await;
+                    // A flood of output must not starve the other calls.
                     tokio::task::yield_now().await;
                 }
                 _ = changes.changed(), if free == 0 => {}
@@ -197,22 +202,22 @@ impl Driver {
         if self.killed.is_none() {
             self.deadline = None;
         }
-        while self.family == Family::Alive {
+        while self.descendants == Descendants::Alive {
             tokio::select! {
                 biased;
-                report = self.supervisor.report() => drop(self.note(report)),
-                Some(control) = self.controls.recv() => self.obey(control).await,
+                report = self.supervisor.report() => drop(self.record_report(report)),
+                Some(control) = self.controls.recv() => self.handle_control(control).await,
                 () = sleep_until(self.deadline) => self.expire().await,
                 _ = self.pipes.read(usize::MAX) => tokio::task::yield_now().await,
             }
         }
     }
 
-    fn note(&mut self, report: io::Result<Report>) -> Option<ExitStatus> {
-        self.family = match &report {
-            Ok(report) if report.idle => Family::Gone,
-            Ok(_) => Family::Alive,
-            Err(_) => Family::OutOfReach,
+    fn record_report(&mut self, report: io::Result<Report>) -> Option<ExitStatus> {
+        self.descendants = match &report {
+            Ok(report) if report.idle => Descendants::Gone,
+            Ok(_) => Descendants::Alive,
+            Err(_) => Descendants::Unreachable,
         };
         match report.ok()?.report? {
             report::Report::Ended(status) => Some(ExitStatus::from_raw(status)),
@@ -220,7 +225,7 @@ impl Driver {
         }
     }
 
-    async fn obey(&mut self, control: Control) {
+    async fn handle_control(&mut self, control: Control) {
         let order = match control {
             Control::Signal(signal) => Order::Signal(signal),
             Control::Resize(size, _done) => {
@@ -229,48 +234,50 @@ impl Driver {
             }
             Control::Kill(_) if self.killed.is_some() => return,
             Control::Kill(cause) => {
-                (self.killed, self.deadline) = (Some(cause), Some(Instant::now() + HELP_AFTER));
+                self.killed = Some(cause);
+                self.deadline = Some(Instant::now() + HELP_AFTER);
                 Order::Kill(true)
             }
         };
-        // A dead supervisor shows itself in the next report.
+        // An error is ignored here, since reading the next report also finds a dead supervisor.
         let _ = self.supervisor.order(order, &[]).await;
     }
 
     async fn expire(&mut self) {
         match self.killed {
-            None => self.obey(Control::Kill(Cause::Timeout)).await,
-            Some(_) if self.helped => self.family = Family::OutOfReach,
+            None => self.handle_control(Control::Kill(Cause::Timeout)).await,
+            Some(_) if self.helped => self.descendants = Descendants::Unreachable,
             Some(_) => {
                 self.help_to_kill();
-                (self.helped, self.deadline) = (true, Some(Instant::now() + KILL_WAIT));
+                self.helped = true;
+                self.deadline = Some(Instant::now() + KILL_WAIT);
             }
         }
     }
 
     fn help_to_kill(&self) {
         if let Some(supervisor) = self.supervisor.pid()
-            && let Some(_standstill) = Standstill::if_crowded(self.shared.cgroup.pids())
+            && let Some(_freeze) = Freeze::if_crowded(self.shared.cgroup.pids())
         {
             descendants::kill(&Table::read().below(supervisor));
         }
     }
 
-    async fn keep(&mut self, stream: Stream, data: &[u8]) {
+    async fn store_output(&mut self, stream: Stream, data: &[u8]) {
         self.process.state.send_modify(|state| state.log.append(stream, data));
         if let Some(capture) = &mut self.capture {
             capture.write(data, &self.shared).await;
         }
     }
 
-    async fn conclude(
+    async fn build_end(
         &mut self,
         status: Option<ExitStatus>,
         before: &Counters,
         freed: Option<Notice>,
     ) -> End {
         for (stream, data) in self.pipes.drain() {
-            self.keep(stream, &data).await;
+            self.store_output(stream, &data).await;
         }
         let after = Counters::read(&self.shared);
         let oom_kills = after.oom_kills.saturating_sub(before.oom_kills);
@@ -279,7 +286,7 @@ impl Driver {
         end.notices.extend(freed.into_iter().chain(self.shared.blocked.since(before.at)));
         if end.kind() != EndKind::Lost {
             end.notices.extend(self.shared.background.take_notice());
-            end.notices.extend(lock(&self.shared.untold_kill).take());
+            end.notices.extend(lock(&self.shared.pending_kill_notice).take());
         }
 
         let settings = &self.shared.settings;
@@ -324,7 +331,7 @@ impl Driver {
     }
 }
 
-/// Container-wide, so a rise may be another command's doing.
+/// These counters cover the whole container, so a rise may have been caused by another command.
 struct Counters {
     at: std::time::Instant,
     oom_kills: u64,
@@ -344,8 +351,10 @@ impl Counters {
 fn classify(status: Option<ExitStatus>, killed: Option<Cause>, oom_seen: bool) -> End {
     let of = |kind: EndKind| End { kind: kind.into(), ..End::default() };
     let signalled = |signal| End { signal: Some(signal), ..of(EndKind::Signalled) };
+    let exit_code = status.and_then(|status| status.code());
+    let signal = status.and_then(|status| status.signal());
     // A command that ended by itself just before the kill keeps its own result.
-    match (status.and_then(|status| status.code()), status.and_then(|status| status.signal()), killed) {
+    match (exit_code, signal, killed) {
         (Some(code), ..) => End { exit_code: Some(code), ..of(EndKind::Exited) },
         (_, Some(signal), _) if signal != libc::SIGKILL => signalled(signal),
         (.., Some(Cause::Timeout)) => of(EndKind::TimedOut),

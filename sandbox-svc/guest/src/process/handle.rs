@@ -21,7 +21,7 @@ use crate::ledger::{Digest, Finished, Record};
 
 pub(crate) struct Process {
     pub(super) id: String,
-    /// What was asked for under this id.
+    /// The digest of the request that was made under this id.
     pub(super) request: Digest,
     pub(super) summary: String,
     pub(super) started_at: SystemTime,
@@ -35,13 +35,13 @@ pub(crate) struct Process {
 pub(crate) struct State {
     pub(crate) log: OutputLog,
     pub(super) phase: Phase,
-    /// Set while the command or any of its descendants lives.
+    /// This is set while the command or any of its descendants lives.
     pub(super) supervisor: Option<Pid>,
 }
 
 pub(super) enum Phase {
     Starting,
-    /// It never ran.
+    /// The command could not be started, and never ran.
     Refused(Status),
     Running,
     Ended(End, Instant),
@@ -77,8 +77,8 @@ impl State {
 }
 
 impl Process {
-    /// A process of which only the ledger's record is left. One that never finished is lost.
-    pub(super) fn recalled(id: &str, record: Record) -> Arc<Self> {
+    /// Rebuilds a process of which only the ledger's record is left. One that never finished ends as lost.
+    pub(super) fn from_record(id: &str, record: Record) -> Arc<Self> {
         let Finished { kind, code, count } = record.result.unwrap_or_default();
         let kind = EndKind::try_from(i32::from(kind)).ok().filter(|&kind| kind != EndKind::Unspecified);
         let end = End {
@@ -140,7 +140,7 @@ impl Process {
         self.until(State::is_over).await
     }
 
-    /// Waits until its descendants are gone too.
+    /// Waits until the command has ended and all its descendants are gone too.
     pub(super) async fn gone(&self) -> Result<(), Status> {
         self.until(|state| state.is_over() && state.supervisor.is_none()).await
     }
@@ -159,7 +159,7 @@ impl Process {
         self.control(Control::Signal(signal))
     }
 
-    /// Returns once it is done, so that input sent afterwards meets the new size.
+    /// Returns once the terminal is resized, so that input sent afterwards sees the new size.
     pub(crate) async fn resize(&self, size: v1::TerminalSize) -> Result<(), Status> {
         let (done, is_done) = oneshot::channel();
         self.control(Control::Resize(size, done))?;
@@ -196,7 +196,7 @@ impl Process {
     }
 }
 
-/// What the ledger keeps of an end.
+/// Reduces an end to the part that the ledger keeps.
 pub(super) fn to_ledger(end: &End, output_bytes: u64) -> Finished {
     let code = end.exit_code.or(end.signal).unwrap_or(0);
     Finished { kind: end.kind as u8, code: code as u8, count: output_bytes }

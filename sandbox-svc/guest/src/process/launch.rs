@@ -39,13 +39,13 @@ impl Launcher {
         image_env.retain(|name, _| {
             !name.starts_with(b"KUBERNETES_SERVICE_") && !name.starts_with(b"KUBERNETES_PORT")
         });
-        // What the image or the engine put here describes another user.
+        // Any values that the image or the engine gave these variables describe another user.
         let user = if crate::user::id() == 0 { "root" } else { "sandbox" };
         for (name, value) in [("HOME", HOME), ("USER", user), ("LOGNAME", user)] {
             image_env.insert(name.into(), value.into());
         }
         let shell = Shell::find();
-        // Without it, every bash looks its user up as it starts.
+        // Without `SHELL`, bash looks its user up each time that it starts.
         image_env.entry("SHELL".into()).or_insert_with(|| shell.name.clone().into());
         Self { shell, image_env, sandbox_env: Mutex::default() }
     }
@@ -54,9 +54,10 @@ impl Launcher {
         *lock(&self.sandbox_env) = env;
     }
 
-    /// Also returns the script as a file, if it is too long to be an argument.
+    /// Returns what to spawn, and also the script as a file if it is too long to be an argument.
     pub(super) fn prepare(&self, command: Command) -> Result<(Spawn, Option<OwnedFd>), Status> {
-        let (mut file, is_script) = (None, matches!(command.program, Some(Program::Script(_))));
+        let mut file = None;
+        let is_script = matches!(command.program, Some(Program::Script(_)));
         let argv = match command.program {
             Some(Program::Argv(argv)) => argv.args,
             Some(Program::Script(mut script)) => {
@@ -81,8 +82,9 @@ impl Launcher {
         env.extend(
             sandbox_env.iter().chain(&command.env).map(|(name, value)| (name.as_bytes(), value.as_bytes())),
         );
-        // Nothing can be preloaded into a static program.
-        let quick_shell = self.shell.quick.filter(|_| is_script && !env.contains_key(&b"LD_PRELOAD"[..]));
+        // The static shell is not used with `LD_PRELOAD`, which has no effect on a static program.
+        let static_shell =
+            self.shell.static_build.filter(|_| is_script && !env.contains_key(&b"LD_PRELOAD"[..]));
         let env = env.into_iter().map(|(name, value)| [name, b"=", value].concat()).collect();
         let user = crate::user::id();
         let spawn = Spawn {
@@ -92,7 +94,7 @@ impl Launcher {
             max_file_bytes: 0,
             user,
             terminal,
-            file: quick_shell.map(Into::into),
+            file: static_shell.map(Into::into),
         };
         Ok((spawn, file))
     }
@@ -100,7 +102,7 @@ impl Launcher {
 
 fn script_file(script: &str) -> io::Result<OwnedFd> {
     let mut file = File::from(memfd_create("script", MemfdFlags::CLOEXEC)?);
-    // On the first line, so that line numbers stay right.
+    // This shares the script's first line, so that line numbers in errors stay right.
     write!(file, "exec {SCRIPT_FD}<&-; ")?;
     file.write_all(script.as_bytes())?;
     file.rewind()?;

@@ -1,16 +1,16 @@
-//! Commands: admitted here at most once for each id, then tended by a driver task of their own.
+//! Commands are admitted here, at most once for each id. Each is then run by a driver task of its own.
 
 mod background;
 mod blocked;
 mod capture;
 mod driver;
+mod freeze;
 mod handle;
 mod launch;
 mod output;
+mod overruns;
 mod pipes;
-mod relief;
 mod shell;
-mod standstill;
 mod stdin;
 mod table;
 mod terminal;
@@ -71,8 +71,8 @@ pub(crate) struct Processes {
     pub(crate) blocked: Blocked,
     background: Background,
     launched: Notify,
-    /// For the next command to end.
-    untold_kill: Mutex<Option<Notice>>,
+    /// The notice of a background kill, which the next command to end will report.
+    pending_kill_notice: Mutex<Option<Notice>>,
     /// The count of refused forks when a command last started with pids to spare.
     refused_forks_when_calm: AtomicU64,
     ledger: Arc<Ledger>,
@@ -98,7 +98,7 @@ impl Processes {
             blocked: Blocked::default(),
             background: Background::new(),
             launched: Notify::new(),
-            untold_kill: Mutex::default(),
+            pending_kill_notice: Mutex::default(),
             refused_forks_when_calm: AtomicU64::new(0),
             ledger,
             threads,
@@ -120,7 +120,7 @@ impl Processes {
         self.launcher.set_sandbox_env(env);
     }
 
-    /// For a sandbox that waits in the pool. It only saves time, so it may fail.
+    /// Prepares the shell of a sandbox that waits in the warm pool. It only saves time, so failure is ignored.
     pub(crate) async fn warm_up(&self) {
         let _ = tokio::time::timeout(Duration::from_secs(2), self.launcher.shell.warm_up()).await;
     }
@@ -144,9 +144,9 @@ impl Processes {
         let merged = std::mem::take(&mut command.merge_stderr);
         let terminal = command.terminal;
         command.terminal = terminal.map(|_| Default::default());
-        let asked = digest(&[&command.encode_to_vec(), &input]);
+        let request_digest = digest(&[&command.encode_to_vec(), &input]);
         if let Some(first) = self.find(&id)? {
-            if first.request == asked || first.request == ledger::ANY_REQUEST {
+            if first.request == request_digest || first.request == ledger::ANY_REQUEST {
                 return Ok((first, true));
             }
             return Err(error(
@@ -172,13 +172,13 @@ impl Processes {
         let stdio = open_stdio(terminal, request.open_stdin || !input.is_empty(), merged);
         let (stdin, pipes, ends) = stdio.map_err(launch::no_resources)?;
         let fds = ends.into_iter().chain(script).collect();
-        let record = self.ledger.begin(ledger::of_process(&id), asked)?;
+        let record = self.ledger.begin(ledger::of_process(&id), request_digest)?;
 
         let (controls, controls_received) = mpsc::unbounded_channel();
         let state = State { log: OutputLog::new(mode, room), phase: Phase::Starting, supervisor: None };
         let process = Arc::new(Process {
             id,
-            request: asked,
+            request: request_digest,
             summary,
             started_at: SystemTime::now(),
             mode,
@@ -214,15 +214,13 @@ impl Processes {
     pub(crate) fn forestall(&self, id: &str) -> Result<(), Status> {
         if self.find(id)?.is_none() {
             let cancelled = End { kind: EndKind::Cancelled.into(), ..End::default() };
-            self.ledger.finish(
-                self.ledger.begin(ledger::of_process(id), ledger::ANY_REQUEST)?,
-                handle::to_ledger(&cancelled, 0),
-            );
+            let record = self.ledger.begin(ledger::of_process(id), ledger::ANY_REQUEST)?;
+            self.ledger.finish(record, handle::to_ledger(&cancelled, 0));
         }
         Ok(())
     }
 
-    /// Oldest first.
+    /// Returns the processes that are in memory, oldest first.
     pub(crate) fn list(&self) -> Vec<Arc<Process>> {
         let mut all = lock(&self.table).all();
         all.sort_by_key(|process| process.started_at);
@@ -243,11 +241,11 @@ impl Processes {
         if let Some(process) = lock(&self.table).get(id) {
             return Ok(Some(process));
         }
-        Ok(self.ledger.find(&ledger::of_process(id))?.map(|record| Process::recalled(id, record)))
+        Ok(self.ledger.find(&ledger::of_process(id))?.map(|record| Process::from_record(id, record)))
     }
 }
 
-/// Our ends, and the command's stdin, stdout and stderr.
+/// Returns the guest's ends of the streams, and then the command's stdin, stdout and stderr.
 fn open_stdio(
     terminal: Option<v1::TerminalSize>,
     has_input: bool,
@@ -261,7 +259,8 @@ fn open_stdio(
             [slave.try_clone()?, slave.try_clone()?, slave],
         ));
     }
-    let ((stdin, input), (pipes, [output, errors])) = (Stdin::new(has_input)?, Pipes::open(merged)?);
+    let (stdin, input) = Stdin::new(has_input)?;
+    let (pipes, [output, errors]) = Pipes::open(merged)?;
     Ok((stdin, pipes, [input, output, errors]))
 }
 

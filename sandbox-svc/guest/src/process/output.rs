@@ -7,7 +7,8 @@ use berth_proto::{
     v1::{Output, OutputMode, output::Piece},
 };
 
-/// Each change of stream costs memory here and in replies, so there is room for one per this many bytes.
+/// A run is a stretch of output from one stream. Each costs memory here and in replies, so a span keeps
+/// at most one run for every so many bytes of its room.
 const BYTES_PER_RUN: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,7 +17,7 @@ pub(crate) enum Stream {
     Stderr,
 }
 
-/// A head that fills once, then a tail that slides. Only buffered output has room for a head.
+/// The log has a head that fills once, and then a tail that slides. Only buffered output has a head.
 pub(crate) struct OutputLog {
     head: Span,
     tail: Span,
@@ -24,7 +25,7 @@ pub(crate) struct OutputLog {
     unacknowledged: Option<u64>,
 }
 
-/// Consecutive output.
+/// A stretch of output with no gap in it.
 struct Span {
     start: u64,
     room: usize,
@@ -40,12 +41,12 @@ impl OutputLog {
         Self { head: Span::new(head), tail: Span::new(room - head), unacknowledged }
     }
 
-    /// For output of which only the length is remembered.
+    /// Makes a log for output of which only the length is remembered.
     pub(crate) fn forgotten(length: u64) -> Self {
         Self { head: Span::new(0), tail: Span { start: length, ..Span::new(0) }, unacknowledged: None }
     }
 
-    /// For streamed output that a stop interrupted, of which all before `offset` had been read.
+    /// Makes a log for streamed output that a stop interrupted. Everything before `offset` had been read.
     pub(crate) fn unread_from(offset: u64) -> Self {
         let tail = Span { start: offset, ..Span::new(OUTPUT_BYTES) };
         Self { head: Span::new(0), tail, unacknowledged: Some(offset) }
@@ -55,7 +56,7 @@ impl OutputLog {
         self.unacknowledged.unwrap_or(self.length())
     }
 
-    /// How much has been written, kept or not.
+    /// Returns how much the command has written, including what has been dropped.
     pub(crate) fn length(&self) -> u64 {
         self.tail.end()
     }
@@ -68,7 +69,7 @@ impl OutputLog {
         self.unacknowledged.is_some_and(|offset| offset < self.length())
     }
 
-    /// How much may be appended now. 0 means that the command must be held.
+    /// Returns how much may be appended now. 0 means that the command must wait for its reader.
     pub(crate) fn free(&self) -> usize {
         let Some(offset) = self.unacknowledged else { return usize::MAX };
         let waiting = (self.length() - offset) as usize;
@@ -86,8 +87,9 @@ impl OutputLog {
     /// Streamed output may exceed [`Self::free`], as when the pipes are drained at the end.
     pub(crate) fn append(&mut self, stream: Stream, mut data: &[u8]) {
         if self.tail.end() == self.head.end() && self.head.runs.len() < self.head.max_runs() {
-            let fits;
-            (fits, data) = data.split_at(data.len().min(self.head.room - self.head.bytes.len()));
+            let head_free = self.head.room - self.head.bytes.len();
+            let (fits, rest) = data.split_at(data.len().min(head_free));
+            data = rest;
             self.head.push(stream, fits);
             self.tail.start = self.head.end();
         }
@@ -103,25 +105,26 @@ impl OutputLog {
         }
     }
 
-    /// Pieces from `offset` on, with up to `most` bytes of data.
-    pub(crate) fn read(&self, mut offset: u64, mut most: usize) -> Vec<Output> {
+    /// Returns the pieces from `offset` on, with up to `max_bytes` of data.
+    pub(crate) fn read(&self, mut offset: u64, mut max_bytes: usize) -> Vec<Output> {
         let mut pieces = Vec::new();
         for span in [&self.head, &self.tail] {
-            if offset < span.start && most > 0 {
+            if offset < span.start && max_bytes > 0 {
                 pieces.push(Output { offset, piece: Some(Piece::Gap(span.start - offset)) });
                 offset = span.start;
             }
             let mut run_end = span.start;
             for &(stream, length) in &span.runs {
                 run_end += u64::from(length);
-                let taken = (run_end.saturating_sub(offset) as usize).min(most);
+                let taken = (run_end.saturating_sub(offset) as usize).min(max_bytes);
                 if taken == 0 {
                     continue;
                 }
                 let data = span.copy((offset - span.start) as usize, taken).into();
                 let piece = if stream == Stream::Stdout { Piece::Stdout(data) } else { Piece::Stderr(data) };
                 pieces.push(Output { offset, piece: Some(piece) });
-                (offset, most) = (offset + taken as u64, most - taken);
+                offset += taken as u64;
+                max_bytes -= taken;
             }
         }
         pieces
@@ -177,8 +180,9 @@ impl Span {
         let (front, back) = self.bytes.as_slices();
         let to = from + length;
         let split = front.len();
-        [&front[from.min(split)..to.min(split)], &back[from.saturating_sub(split)..to.saturating_sub(split)]]
-            .concat()
+        let in_front = &front[from.min(split)..to.min(split)];
+        let in_back = &back[from.saturating_sub(split)..to.saturating_sub(split)];
+        [in_front, in_back].concat()
     }
 }
 
@@ -253,7 +257,9 @@ mod tests {
             writes in writes(), room in 1usize..6000, step in 1usize..5000,
         ) {
             let mut log = OutputLog::new(OutputMode::Streamed, room);
-            let (mut written, mut offset, mut acknowledged) = (Written::new(), 0, 0);
+            let mut written = Written::new();
+            let mut offset = 0;
+            let mut acknowledged = 0;
             for (stream, data) in &writes {
                 let mut data = data.as_slice();
                 while !data.is_empty() {
@@ -263,8 +269,8 @@ mod tests {
                         log.acknowledge(offset);
                         acknowledged = offset;
                     }
-                    let now;
-                    (now, data) = data.split_at(data.len().min(log.free()));
+                    let (now, rest) = data.split_at(data.len().min(log.free()));
+                    data = rest;
                     prop_assert!(!now.is_empty());
                     log.append(*stream, now);
                     written.extend(now.iter().map(|&byte| (*stream, byte)));

@@ -19,11 +19,11 @@ const READ_BYTES: usize = 64 << 10;
 pub(super) struct Pipes {
     ready: AsyncFd<OwnedFd>,
     ends: [Option<OwnedFd>; 2],
-    /// Kept open until the command's family has gone, since closing it hangs them up.
+    /// The terminal stays open until all the command's descendants are gone, since closing it sends them SIGHUP.
     terminal: Option<OwnedFd>,
 }
 
-/// A pipe that the sandbox user may reopen, which is what using `/dev/stdout` does.
+/// Makes a pipe that the sandbox user may reopen, as a command does when it uses `/dev/stdout`.
 pub(super) fn shared_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
     let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
     rustix::fs::fchmod(&read, Mode::from_raw_mode(0o666))?;
@@ -31,12 +31,17 @@ pub(super) fn shared_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
 }
 
 impl Pipes {
-    /// Also returns the command's ends: its stdout and its stderr.
+    /// Returns the pipes, and the command's ends of them: its stdout and its stderr.
     pub(super) fn open(merged: bool) -> io::Result<(Self, [OwnedFd; 2])> {
-        let ((out, stdout), errors) = (shared_pipe()?, (!merged).then(shared_pipe).transpose()?);
-        let (err, stderr) = errors.unzip();
-        let stderr = stderr.map_or_else(|| stdout.try_clone(), Ok)?;
-        Ok((Self::watch([Some(out), err], None)?, [stdout, stderr]))
+        let (stdout_reader, stdout) = shared_pipe()?;
+        let (stderr_reader, stderr) = if merged {
+            (None, stdout.try_clone()?)
+        } else {
+            let (reader, writer) = shared_pipe()?;
+            (Some(reader), writer)
+        };
+        let pipes = Self::watch([Some(stdout_reader), stderr_reader], None)?;
+        Ok((pipes, [stdout, stderr]))
     }
 
     pub(super) fn of_terminal(master: OwnedFd) -> io::Result<Self> {
@@ -58,14 +63,15 @@ impl Pipes {
         self.terminal.as_ref()
     }
 
-    /// Up to `most` bytes of the oldest output. Cancel safe; pending for ever once both pipes are closed.
-    pub(super) async fn read(&mut self, most: usize) -> (Stream, Vec<u8>) {
+    /// Reads up to `max_bytes` of the oldest output. It is cancel safe, and never returns once both pipes are
+    /// closed.
+    pub(super) async fn read(&mut self, max_bytes: usize) -> (Stream, Vec<u8>) {
         loop {
             let Ok(mut guard) = self.ready.readable().await else { return std::future::pending().await };
             match ready_in_order(guard.get_inner()).first() {
                 None => guard.clear_ready(),
                 Some(&index) => {
-                    if let Some(chunk) = self.take(index, most.min(READ_BYTES)) {
+                    if let Some(chunk) = self.take(index, max_bytes.min(READ_BYTES)) {
                         return chunk;
                     }
                 }
@@ -73,7 +79,7 @@ impl Pipes {
         }
     }
 
-    /// What the pipes hold at this moment, and nothing that a background child adds later.
+    /// Reads what the pipes hold at this moment, and nothing that a background child adds later.
     pub(super) fn drain(&mut self) -> Vec<(Stream, Vec<u8>)> {
         if self.terminal.is_some() {
             // A terminal does not say how much it holds, and gives a few kilobytes at a time.
@@ -87,8 +93,8 @@ impl Pipes {
         chunks
     }
 
-    fn take(&mut self, index: usize, most: usize) -> Option<(Stream, Vec<u8>)> {
-        let mut data = Vec::with_capacity(most);
+    fn take(&mut self, index: usize, max_bytes: usize) -> Option<(Stream, Vec<u8>)> {
+        let mut data = Vec::with_capacity(max_bytes);
         let end = self.ends[index].as_ref()?;
         match rustix::io::read(end, spare_capacity(&mut data)) {
             Ok(1..) => return Some(([Stream::Stdout, Stream::Stderr][index], data)),

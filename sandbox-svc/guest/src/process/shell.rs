@@ -15,17 +15,17 @@ use tokio::{io::AsyncReadExt, net::unix::pipe};
 
 use crate::api::paths::is_writable;
 
-/// Where an image may have a static build of its bash, which starts in half the time.
-const QUICK_BASH: &str = "/usr/libexec/berth/bash";
+/// An image may have a static build of its bash at this path, which starts in half the time.
+const STATIC_BASH: &str = "/usr/libexec/berth/bash";
 /// The kernel reads no further ahead than this for one piece of advice.
 const READ_AHEAD_BYTES: u64 = 128 << 10;
-/// An archive of every locale has hundreds of megabytes.
-const MOST_READ_AHEAD: u64 = 4 << 20;
+/// Only this much of a file is read ahead, since an archive of every locale has hundreds of megabytes.
+const MAX_READ_AHEAD_BYTES: u64 = 4 << 20;
 
 pub(super) struct Shell {
-    /// What a script sees as `$0`.
+    /// The shell's path, which a script sees as `$0`.
     pub(super) name: String,
-    pub(super) quick: Option<&'static str>,
+    pub(super) static_build: Option<&'static str>,
 }
 
 impl Shell {
@@ -44,18 +44,25 @@ impl Shell {
         let name = found.unwrap_or_else(|| "/bin/sh".into());
         // A derived image may have put another bash in front of the system's.
         let is_systems = matches!(&*name, "/bin/bash" | "/usr/bin/bash");
-        Self { name, quick: Some(QUICK_BASH).filter(|quick| is_systems && Path::new(quick).is_file()) }
+        Self {
+            name,
+            static_build: Some(STATIC_BASH)
+                .filter(|static_build| is_systems && Path::new(static_build).is_file()),
+        }
     }
 
-    /// Brings its files into memory for the first command.
+    /// Brings the shell's files into memory, so that the first command starts sooner.
     pub(super) async fn warm_up(&self) -> io::Result<()> {
-        if let Some(quick) = self.quick {
+        if let Some(static_build) = self.static_build {
             // glibc opens these two as it sets up UTF-8.
             let charsets = format!("/usr/lib/{}-linux-gnu/gconv/gconv-modules.cache", env::consts::ARCH);
-            return [quick, "/usr/lib/locale/locale-archive", &charsets].into_iter().try_for_each(read_ahead);
+            return [static_build, "/usr/lib/locale/locale-archive", &charsets]
+                .into_iter()
+                .try_for_each(read_ahead);
         }
-        // Only running it tells which libraries it needs.
-        let (mut shell, user) = (Command::new(&self.name), crate::user::id());
+        // Running a dynamic shell is the only way to load the libraries that it needs.
+        let mut shell = Command::new(&self.name);
+        let user = crate::user::id();
         shell
             .args(["-c", ":"])
             .uid(user)
@@ -63,7 +70,7 @@ impl Shell {
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(Stdio::null());
-        // PID 1's loop reaps it, so its end shows only as that of its output.
+        // PID 1's loop reaps the shell, so the end of its output is the only sign that it has exited.
         let output = shell.spawn()?.stdout.ok_or(io::ErrorKind::BrokenPipe)?;
         pipe::Receiver::from_owned_fd(output.into())?.read(&mut [0]).await.map(drop)
     }
@@ -71,7 +78,7 @@ impl Shell {
 
 fn read_ahead(path: &str) -> io::Result<()> {
     let file = File::open(path)?;
-    for offset in (0..file.metadata()?.len().min(MOST_READ_AHEAD)).step_by(READ_AHEAD_BYTES as usize) {
+    for offset in (0..file.metadata()?.len().min(MAX_READ_AHEAD_BYTES)).step_by(READ_AHEAD_BYTES as usize) {
         fadvise(&file, offset, NonZero::new(READ_AHEAD_BYTES), Advice::WillNeed)?;
     }
     Ok(())

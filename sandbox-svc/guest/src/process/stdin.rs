@@ -16,7 +16,7 @@ pub(super) struct Stdin {
 }
 
 impl Stdin {
-    /// Also returns the command's end, which is at end of file unless `open`.
+    /// Returns the guest's end and the command's end. Unless `open` is set, the command reads an empty input.
     pub(super) fn new(open: bool) -> io::Result<(Self, OwnedFd)> {
         if !open {
             return Ok((Self::default(), std::fs::File::open("/dev/null")?.into()));
@@ -29,7 +29,8 @@ impl Stdin {
         Ok(Self { pipe: Some(pipe::Sender::from_owned_fd_unchecked(master)?), taken: 0, is_terminal: true })
     }
 
-    /// Cancel safe: `taken` is exact at every await. With no offset, `data` is appended.
+    /// Writes `data` at `offset`, or appends it if there is none. It is cancel safe, since `taken` is exact at
+    /// every await.
     pub(super) async fn write(
         &mut self,
         offset: Option<u64>,
@@ -43,7 +44,8 @@ impl Stdin {
         };
         let mut rest = data.get(repeated as usize..).unwrap_or_default();
         while !rest.is_empty() {
-            let written = self.pipe.as_mut().ok_or_else(closed)?.write(rest).await.map_err(|_| closed())?;
+            let pipe = self.pipe.as_mut().ok_or_else(closed)?;
+            let written = pipe.write(rest).await.map_err(|_| closed())?;
             self.taken += written as u64;
             rest = &rest[written..];
         }

@@ -16,15 +16,15 @@ use super::handle::{Phase, Process, State};
 
 /// Old output beyond this is dropped even when the budget has room, as it is the user's memory.
 const OLD_OUTPUT_BYTES: usize = 4 << 20;
-/// How long output is new: longer than a client goes on retrying.
+/// Output counts as new for this long, which is longer than a client goes on retrying.
 const NEW_FOR: Duration = Duration::from_secs(60);
-/// How long the unread output of an ended, streamed command is safe even from the budget.
+/// The unread output of an ended, streamed command is kept for this long, even if the budget is full.
 const UNREAD_FOR: Duration = Duration::from_secs(600);
 
 pub(super) struct Table {
     budget: usize,
     by_id: HashMap<String, Arc<Process>>,
-    /// Oldest first, each with the memory that it holds.
+    /// The ended processes, oldest first, each with the memory that it holds.
     ended: VecDeque<(Arc<Process>, usize)>,
     ended_bytes: usize,
     running_bytes: usize,
@@ -44,7 +44,7 @@ impl Table {
         self.by_id.values().cloned().collect()
     }
 
-    /// Drops what old output it must, so that a command that may buffer `bytes` fits.
+    /// Drops as much old output as it must for a command that may buffer `bytes` to fit.
     pub(super) fn make_room(&mut self, bytes: usize) -> Result<(), Status> {
         let mut index = 0;
         loop {
@@ -71,7 +71,7 @@ impl Table {
         self.by_id.insert(process.id.clone(), process);
     }
 
-    /// Called once, when a process that was added with `bytes` has ended or been refused.
+    /// Releases the `bytes` that a process was added with. It is called once, when that has ended or been refused.
     pub(super) fn settle(&mut self, process: &Arc<Process>, bytes: usize) {
         self.running_bytes -= bytes;
         let state = process.state();
@@ -98,7 +98,7 @@ fn may_drop(process: &Process, needed: bool) -> bool {
     let state = process.state();
     let Phase::Ended(_, at) = &state.phase else { return false };
     let is_old = at.elapsed() > NEW_FOR && !is_unread(&state);
-    // One with background children stays, so that they can still be cancelled.
+    // A process with background children stays in the table, so that they can still be cancelled.
     state.supervisor.is_none() && !is_promised_to_a_reader(&state) && (needed || is_old)
 }
 
@@ -106,7 +106,7 @@ fn is_unread(state: &State) -> bool {
     state.log.awaits_reader() && state.end().is_some_and(|end| end.kind() != EndKind::Cancelled)
 }
 
-/// Whether this is an ended command whose output neither the budget nor a stop may drop yet.
+/// Returns whether this is an ended command whose output neither the budget nor a stop may drop yet.
 pub(super) fn is_promised_to_a_reader(state: &State) -> bool {
     is_unread(state) && matches!(&state.phase, Phase::Ended(_, at) if at.elapsed() <= UNREAD_FOR)
 }
@@ -123,10 +123,11 @@ mod tests {
         process::output::{OutputLog, Stream},
     };
 
-    /// A table of the least budget, which holds one ended command with 5 MiB of output.
+    /// Makes a table with the smallest budget, which holds one ended command with 5 MiB of output.
     fn table_with(mode: OutputMode, ended_seconds_ago: u64) -> Table {
         let record = Record { id: [0; 16], request: [0; 16], began: SystemTime::now(), result: None };
-        let (mut table, process) = (Table::new(0), Process::recalled("old", record));
+        let mut table = Table::new(0);
+        let process = Process::from_record("old", record);
         process.state.send_modify(|state| {
             state.log = OutputLog::new(mode, limits::OUTPUT_BYTES);
             state.log.append(Stream::Stdout, &vec![0; 5 << 20]);

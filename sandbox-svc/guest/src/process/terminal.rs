@@ -15,7 +15,7 @@ pub(super) fn open(size: TerminalSize) -> io::Result<(OwnedFd, OwnedFd)> {
     pty::unlockpt(&master)?;
     let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
     let slave = rustix::fs::open(pty::ptsname(&master, Vec::new())?, flags, Mode::empty())?;
-    // So that the command can reopen it, as using /dev/stdout does.
+    // The user owns the terminal so that the command can reopen it, as it does when it uses /dev/stdout.
     rustix::fs::fchown(&slave, Some(Uid::from_raw(crate::user::id())), None)?;
     let mut settings = termios::tcgetattr(&slave)?;
     settings.input_modes |= InputModes::IUTF8;
@@ -27,6 +27,6 @@ pub(super) fn open(size: TerminalSize) -> io::Result<(OwnedFd, OwnedFd)> {
 
 pub(super) fn resize(master: &OwnedFd, TerminalSize { rows, columns }: TerminalSize) {
     let size = Winsize { ws_row: rows as u16, ws_col: columns as u16, ws_xpixel: 0, ws_ypixel: 0 };
-    // It fails only once the terminal has closed.
+    // This fails only once the terminal has closed, when its size no longer matters.
     let _ = termios::tcsetwinsize(master, size);
 }

@@ -1,7 +1,7 @@
 //! Carries streamed output that nobody has read across a stop.
 //!
-//! Format 1 is a series of length-prefixed `AttachResponse` messages. For each command there are
-//! some with its output and then one with the process, so a file that was cut has no half commands.
+//! Format 1 is a series of length-prefixed `AttachResponse` messages. Each command has some with its
+//! output and then one that describes the process, so a truncated file yields no partial command.
 
 use std::{
     fs::{self, File},
@@ -30,13 +30,13 @@ use crate::{
     lock,
 };
 
-/// The name carries the format's version.
+/// The file's name carries the version of its format.
 fn path() -> PathBuf {
     Path::new(PRIVATE_FOLDER).join("unread.v1")
 }
 
 impl Processes {
-    /// This is the guest's last act. If the disk is full, a later reader is told of a gap.
+    /// Saves unread output just before the guest exits. If the disk is full, a later reader is told of a gap.
     pub(crate) fn save_unread_output(&self) -> io::Result<()> {
         let mut unread = self.list();
         unread.retain(|process| is_promised_to_a_reader(&process.state()));
@@ -50,13 +50,13 @@ impl Processes {
         file.flush()
     }
 
-    /// Takes back what the last guest saved, and frees its room on the disk.
+    /// Loads the output that the previous guest saved, and deletes the file.
     pub(super) fn load_unread_output(&self) {
         let Ok(file) = File::open(path()) else { return };
         let mut file = BufReader::new(file);
         while let Ok((described, log)) = read_process(&mut file) {
             let Ok(Some(record)) = self.ledger.find(&ledger::of_process(&described.id)) else { continue };
-            let process = revive(described, log, record.request);
+            let process = rebuild_process(described, log, record.request);
             let mut table = lock(&self.table);
             table.add(process.clone(), 0);
             table.settle(&process, 0);
@@ -94,7 +94,7 @@ fn read_process(file: &mut impl Read) -> io::Result<(v1::Process, OutputLog)> {
     }
 }
 
-fn revive(described: v1::Process, log: OutputLog, request: Digest) -> Arc<Process> {
+fn rebuild_process(described: v1::Process, log: OutputLog, request: Digest) -> Arc<Process> {
     let end = described.end.unwrap_or_default();
     let ended_at = end.ended_at.and_then(|time| SystemTime::try_from(time).ok());
     let age = ended_at.and_then(|time| time.elapsed().ok()).unwrap_or_default();

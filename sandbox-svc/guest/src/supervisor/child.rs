@@ -20,13 +20,13 @@ use rustix::{
 
 use super::vfork::Forker;
 
-/// Where a shell finds a script too long for an argument. dash cannot name a higher descriptor.
+/// A script too long for an argument is passed on this descriptor. dash cannot name a higher one.
 pub(crate) const SCRIPT_FD: RawFd = 9;
 
-/// Below the guest's priority, so that it still answers when commands use all the processor.
+/// Commands run below the guest's priority, so that it still answers when they use all the processor.
 const NICENESS: i32 = 10;
 
-/// Added to an errno to say that it came from entering the working directory.
+/// This is added to an errno to say that it came from entering the working directory.
 const FROM_CHDIR: i32 = 1 << 16;
 
 unsafe extern "C" {
@@ -44,11 +44,12 @@ pub(super) fn spawn(forker: &mut Forker, spawn: &Spawn, fds: &[OwnedFd]) -> Repo
 
 fn start(forker: &mut Forker, spawn: &Spawn, fds: &[OwnedFd]) -> Result<i32, i32> {
     let file = spawn.file.as_ref().or(spawn.argv.first()).filter(|_| fds.len() >= 3).ok_or(libc::EINVAL)?;
-    let (file, working_dir) = (c_string(file)?, c_string(&spawn.working_dir)?);
+    let file = c_string(file)?;
+    let working_dir = c_string(&spawn.working_dir)?;
     let argv = spawn.argv.iter().map(c_string).collect::<Result<Vec<_>, _>>()?;
     let env = spawn.env.iter().map(c_string).collect::<Result<Vec<_>, _>>()?;
-    let [argv, env] =
-        [&argv, &env].map(|list| Vec::from_iter(list.iter().map(|text| text.as_ptr()).chain([null()])));
+    let argv = null_terminated(&argv);
+    let env = null_terminated(&env);
     let exec = || {
         let Err(cause) = prepare(spawn, &working_dir, fds).and_then(|()| {
             // SAFETY: the list ends in a null pointer, and its strings outlive the call.
@@ -65,6 +66,11 @@ fn start(forker: &mut Forker, spawn: &Spawn, fds: &[OwnedFd]) -> Result<i32, i32
         environ = own;
         started
     }
+}
+
+/// Returns the list as C expects it. The pointers are valid for as long as `strings` is.
+fn null_terminated(strings: &[CString]) -> Vec<*const c_char> {
+    strings.iter().map(|text| text.as_ptr()).chain([null()]).collect()
 }
 
 fn c_string(text: impl AsRef<[u8]>) -> Result<CString, i32> {
@@ -115,9 +121,10 @@ fn limit(max_file_bytes: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// Leaving uid 0 drops every capability.
+/// Switches to the sandbox user. Leaving uid 0 drops every capability.
 fn become_user(id: u32) -> io::Result<()> {
-    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    let uid = Uid::from_raw(id);
+    let gid = Gid::from_raw(id);
     thread::set_thread_groups(&[])?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     thread::set_thread_res_uid(uid, uid, uid)?;

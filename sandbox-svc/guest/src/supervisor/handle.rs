@@ -25,7 +25,7 @@ use crate::{frames, lock};
 /// Idle supervisors spare a command the cost of starting one, but each takes a pid and some memory.
 const IDLE_KEPT: usize = 2;
 
-/// Dropping it kills whatever it still parents.
+/// A handle to a supervisor process. Dropping it kills all of that supervisor's descendants.
 pub(crate) struct Supervisor {
     pid: Option<Pid>,
     socket: UnixStream,
@@ -39,7 +39,7 @@ impl Supervisor {
         ours.set_nonblocking(true)?;
         let mut command = Command::new(GUEST_PROGRAM);
         command.arg("supervise").env_clear().stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
-        // PID 1's loop reaps it.
+        // Nothing here waits for the supervisor, since PID 1's loop reaps it.
         let pid = Pid::from_raw(command.spawn()?.id() as i32);
         Ok(Self { pid, socket: UnixStream::from_std(ours)?, received: Vec::new(), pooled: false })
     }
@@ -60,7 +60,7 @@ impl Supervisor {
         self.socket.write_all(&frame[sent..]).await
     }
 
-    /// Cancel safe. An error means that the supervisor has died.
+    /// Reads the next report, and is cancel safe. An error means that the supervisor has died.
     pub(crate) async fn report(&mut self) -> io::Result<Report> {
         loop {
             if let Some(report) = frames::take(&mut self.received)? {

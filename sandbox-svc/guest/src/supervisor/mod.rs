@@ -1,4 +1,4 @@
-//! The parent of one command at a time.
+//! A supervisor is a process that is the parent of one command at a time.
 //!
 //! As a subreaper it inherits every orphan below it, `setsid` or not, so its descendants are
 //! exactly the command's. It is single-threaded, so it may fork, and is reused once they are gone.
@@ -42,7 +42,7 @@ struct Parent {
 pub(crate) fn main() -> io::Result<()> {
     process::set_child_subreaper(Some(process::getpid()))?;
     let guest = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    // Taken now, so that no descriptor that a spawn needs can have the script's number.
+    // This reserves the script's number, so that no descriptor that a spawn needs can have it.
     let _reserved = rustix::io::fcntl_dupfd_cloexec(&guest, SCRIPT_FD)?;
     restore_default_signals();
     let child_ended = child_signals()?;
@@ -57,7 +57,7 @@ pub(crate) fn main() -> io::Result<()> {
             let status = parent.reap();
             parent.report_end(status)?;
         }
-        if ordered && !parent.obey()? {
+        if ordered && !parent.handle_order()? {
             parent.kill_all();
             return Ok(());
         }
@@ -65,8 +65,8 @@ pub(crate) fn main() -> io::Result<()> {
 }
 
 impl Parent {
-    /// Carries out the next order. False means that the guest has let go.
-    fn obey(&mut self) -> io::Result<bool> {
+    /// Carries out the next order. It returns false once the guest has closed the socket.
+    fn handle_order(&mut self) -> io::Result<bool> {
         let mut header = [0; frames::HEADER_BYTES];
         let Ok((length @ 1.., fds)) = frames::receive_with_fds(self.guest.as_fd(), &mut header) else {
             return Ok(false);
@@ -79,7 +79,8 @@ impl Parent {
                 let report = child::spawn(&mut self.forker, &spawn, &fds);
                 drop(fds);
                 if let report::Report::Started(pid) = report {
-                    (self.command, self.has_children) = (Pid::from_raw(pid), true);
+                    self.command = Pid::from_raw(pid);
+                    self.has_children = true;
                 }
                 self.send(Some(report), !self.has_children)?;
             }
@@ -100,7 +101,7 @@ impl Parent {
         }
     }
 
-    /// Returns the command's wait status, if it was still running.
+    /// Kills every descendant, and returns the command's wait status if it was still running.
     fn kill_all(&mut self) -> Option<i32> {
         self.signal(libc::SIGKILL);
         let mut status = None;

@@ -15,7 +15,7 @@ const STACK_BYTES: usize = 8 << 20;
 
 pub(super) struct Forker {
     stack: *mut c_void,
-    /// Shared with the child even if nothing else is.
+    /// The child stores its error here. This page is shared with it even if no other memory is.
     failure: &'static AtomicI32,
     suid_dumpable: Option<File>,
 }
@@ -58,8 +58,9 @@ impl Forker {
         }
     }
 
-    /// The child is the sandbox user's for a moment before it runs its program. The kernel keeps that
-    /// user's debuggers away from it, and so from this root process's memory, unless the host says 1 here.
+    /// Returns whether the child may share this process's memory. The child runs as the sandbox user for a
+    /// moment before it starts its program. The kernel keeps that user's debuggers away from it, and so from
+    /// this root process's memory, unless the host has set `suid_dumpable` to 1.
     fn may_share(&self) -> bool {
         let mut setting = [b'1'];
         self.suid_dumpable.as_ref().inspect(|file| drop(file.read_at(&mut setting, 0)));
@@ -68,7 +69,8 @@ impl Forker {
 }
 
 fn map(bytes: usize, flags: c_int) -> io::Result<*mut c_void> {
-    let (rights, flags) = (libc::PROT_READ | libc::PROT_WRITE, flags | libc::MAP_ANONYMOUS);
+    let rights = libc::PROT_READ | libc::PROT_WRITE;
+    let flags = flags | libc::MAP_ANONYMOUS;
     // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
     match unsafe { libc::mmap(null_mut(), bytes, rights, flags, -1, 0) } {
         libc::MAP_FAILED => Err(io::Error::last_os_error()),

@@ -1,4 +1,4 @@
-//! What the guest kills of its own accord, to keep a sandbox usable and within the limits that are watched.
+//! Kills processes that overrun a limit which the guest watches, or that leave no pids for a new command.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -7,34 +7,40 @@ use std::{
 
 use berth_proto::v1::{Notice, NoticeKind};
 
-use super::{Process, Processes, handle::Cause, notice, standstill::Standstill};
+use super::{Process, Processes, freeze::Freeze, handle::Cause, notice};
 use crate::{
     lock,
     supervisor::descendants::{self, Member, Table},
 };
 
-/// A supervisor, a shell, and a program for it to run.
+/// A command needs a pid for its supervisor, one for a shell, and one for the program that the shell runs.
 const PIDS_FOR_A_COMMAND: u64 = 3;
-/// What an ordinary script needs. Only background processes that hold most pids give way for this.
+/// An ordinary script needs this many pids. Background processes are killed to free them only if they hold
+/// most of those in use.
 const PIDS_FOR_A_PIPELINE: u64 = 8;
-/// Below this, no background process is killed to make room.
+/// No background process is killed to make room while less than this share of the pids is in use.
 const CROWDED_PERCENT: u64 = 75;
-/// The count of a fork bomb wavers just under the limit, so it counts as full this far below.
+/// A fork bomb's count hovers just under the limit, so the sandbox counts as nearly full from this share.
 const NEARLY_FULL_PERCENT: u64 = 90;
 const KILL_WAIT: Duration = Duration::from_secs(5);
 const COUNT_EVERY: Duration = Duration::from_millis(50);
 
 impl Processes {
-    /// Background children that hold every pid would make the sandbox useless for good, since not
-    /// even `kill` could start. So the largest group that an ended command left gives way.
+    /// Kills the largest group of background processes if a new command would have too few pids.
+    /// Otherwise they could make the sandbox useless for good, since not even `kill` could start.
     pub(super) async fn free_pids(&self) -> Option<Notice> {
-        let (limit, used) = (self.settings.pids, self.cgroup.pids());
+        let limit = self.settings.pids;
+        let used = self.cgroup.pids();
         let refused_forks = self.cgroup.refused_forks();
         if used * 100 < limit * CROWDED_PERCENT {
             self.refused_forks_when_calm.store(refused_forks, Relaxed);
             return None;
         }
-        self.list().iter().find(|process| in_background(process) && process.state().supervisor.is_some())?;
+        let has_background =
+            |process: &Arc<Process>| in_background(process) && process.state().supervisor.is_some();
+        if !self.list().iter().any(has_background) {
+            return None;
+        }
         let is_nearly_full = used * 100 >= limit * NEARLY_FULL_PERCENT;
         let is_full =
             used + PIDS_FOR_A_COMMAND > limit || (is_nearly_full && self.forks_are_being_refused().await);
@@ -43,23 +49,23 @@ impl Processes {
         if !is_full && !has_been_full && used + PIDS_FOR_A_PIPELINE <= limit {
             return None;
         }
-        let standstill = Standstill::if_crowded(used);
-        let left_behind = self.families().filter(|(process, _)| in_background(process));
+        let freeze = Freeze::if_crowded(used);
+        let left_behind = self.process_trees().filter(|(process, _)| in_background(process));
         let sizes: Vec<_> = left_behind.map(|(process, members)| (process, threads(&members))).collect();
-        let is_their_doing = sizes.iter().map(|(_, size)| size).sum::<u64>() > used / 2;
-        if !is_full && !is_their_doing {
+        let background_holds_most = sizes.iter().map(|(_, size)| size).sum::<u64>() > used / 2;
+        if !is_full && !background_holds_most {
             // Running commands hold the pids, so there is no need to look again until more are refused.
             self.refused_forks_when_calm.store(refused_forks, Relaxed);
             return None;
         }
         let (largest, _) = sizes.into_iter().max_by_key(|(_, size)| *size)?;
-        drop(standstill);
+        drop(freeze);
         let _ = tokio::time::timeout(KILL_WAIT, largest.cancel()).await;
         Some(self.background_was_killed(&largest))
     }
 
-    /// For a pod, whose node allows more processes than its template. So many can take all of its
-    /// memory and processor, and leave the guest too slow to answer.
+    /// Enforces the process limit in a pod, whose node allows more processes than its template does.
+    /// That many could take all of its memory and processor, and leave the guest too slow to answer.
     pub(super) async fn stop_process_overruns(self: Arc<Self>) {
         loop {
             self.launched.notified().await;
@@ -70,10 +76,10 @@ impl Processes {
                 if used <= self.settings.pids {
                     continue;
                 }
-                // A fork bomb would outrun the search. Small commands that together stay past the limit would not.
-                let standstill = if used > before { Standstill::if_crowded(used) } else { None };
+                // The sandbox is frozen only while the count rises, since only a fork bomb outruns the search.
+                let freeze = if used > before { Freeze::if_crowded(used) } else { None };
                 let killed = self.kill_overruns();
-                drop(standstill);
+                drop(freeze);
                 for process in killed {
                     let _ = tokio::time::timeout(KILL_WAIT, process.gone()).await;
                     used = 0;
@@ -82,13 +88,15 @@ impl Processes {
         }
     }
 
-    /// It does not wait for the supervisor: a fork bomb fills the memory in less time than that takes.
+    /// Kills each command that alone passes the limit. It sends the signals itself, because a fork bomb
+    /// would fill the memory before a supervisor could act.
     fn kill_overruns(&self) -> Vec<Arc<Process>> {
         let mut killed = Vec::new();
-        for (process, members) in self.families().filter(|(_, members)| threads(members) > self.settings.pids)
+        for (process, members) in
+            self.process_trees().filter(|(_, members)| threads(members) > self.settings.pids)
         {
             if in_background(&process) {
-                *lock(&self.untold_kill) = Some(self.background_was_killed(&process));
+                *lock(&self.pending_kill_notice) = Some(self.background_was_killed(&process));
             }
             process.kill(Cause::ProcessLimit);
             descendants::kill(&members);
@@ -97,8 +105,8 @@ impl Processes {
         killed
     }
 
-    /// Each command that has live descendants, with them.
-    fn families(&self) -> impl Iterator<Item = (Arc<Process>, Vec<Member>)> + use<> {
+    /// Returns each command that has live descendants, together with those descendants.
+    fn process_trees(&self) -> impl Iterator<Item = (Arc<Process>, Vec<Member>)> + use<> {
         let mut table = Table::read();
         self.list().into_iter().filter_map(move |process| {
             let supervisor = process.state().supervisor?;
@@ -120,7 +128,8 @@ impl Processes {
         self.cgroup.refused_forks() > before
     }
 
-    /// The writer is not known, so running commands go first, and background ones if that is not enough.
+    /// Kills commands when the disk overruns its limit. The writer is not known, so running commands are
+    /// killed first, and background processes only if no command is running.
     pub(super) async fn stop_disk_overruns(self: Arc<Self>) {
         loop {
             self.disk.overrun().await;

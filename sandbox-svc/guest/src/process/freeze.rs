@@ -1,0 +1,35 @@
+//! Freezes every process in the sandbox while the guest looks for what to kill.
+//!
+//! Hundreds of busy processes leave a reader of `/proc` so little of the processor and memory that
+//! one pass takes many seconds, while stopping them all takes one system call. Programs can notice
+//! the freeze, and its end also resumes jobs that the user had stopped, so it is only for emergencies.
+
+use rustix::process::getpid;
+
+/// Fewer processes than this cannot starve the guest.
+const MIN_PIDS_TO_FREEZE: u64 = 64;
+
+/// The sandbox is frozen until this is dropped. Never hold one across an await, since the supervisors and
+/// the link's relay are frozen too.
+pub(super) struct Freeze(());
+
+impl Freeze {
+    pub(super) fn if_crowded(pids: u64) -> Option<Self> {
+        // Only for PID 1 does a signal to all processes mean the sandbox, with the sender safe from being stopped.
+        (pids >= MIN_PIDS_TO_FREEZE && getpid().is_init()).then(|| {
+            signal_all(libc::SIGSTOP);
+            Self(())
+        })
+    }
+}
+
+impl Drop for Freeze {
+    fn drop(&mut self) {
+        signal_all(libc::SIGCONT);
+    }
+}
+
+fn signal_all(signal: i32) {
+    // SAFETY: this takes plain integers.
+    unsafe { libc::kill(-1, signal) };
+}
