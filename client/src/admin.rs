@@ -7,7 +7,7 @@ use berth_proto::v1;
 use crate::{
     Client, Error, Result,
     connection::{call, list_all, new_id},
-    wire::{certain_time, system_time, unless_empty, wire_duration, wire_enum},
+    wire::{required_time, system_time, unless_empty, wire_duration, wire_enum},
 };
 
 impl Client {
@@ -16,7 +16,7 @@ impl Client {
         Ok(self.identify().await?.token)
     }
 
-    /// Like [`Self::who_am_i`], and also describes the tenant that this client acts in.
+    /// Works like [`Self::who_am_i`], and also describes the tenant that this client acts in.
     pub async fn identify(&self) -> Result<Identity> {
         let reply = call!(self.connection, admin.who_am_i(v1::WhoAmIRequest {}))?;
         let v1::WhoAmIResponse { token, tenant_id, tenant_name, last_erasure } = reply;
@@ -31,24 +31,24 @@ impl Client {
         Ok((Token::of(reply.token)?, reply.secret))
     }
 
-    /// The tokens that this client may manage: one tenant's, or all.
+    /// Returns the tokens that this client may manage: one tenant's, or all.
     pub async fn tokens(&self, tenant: Option<&str>) -> Result<Vec<Token>> {
         let request =
             v1::ListTokensRequest { tenant: tenant.unwrap_or_default().into(), ..Default::default() };
         list_all!(self.connection, admin.list_tokens(request).tokens).map(Some).map(Token::of).collect()
     }
 
-    /// Has a token end `after` from now, unless it ends sooner.
+    /// Makes a token expire `after` from now, unless it would expire sooner.
     pub async fn expire_token(&self, id: &str, after: Duration) -> Result<Token> {
         let request = v1::ExpireTokenRequest { token_id: id.into(), after: Some(wire_duration(after)) };
         Token::of(call!(self.connection, admin.expire_token(request))?.token)
     }
 
-    /// Ends a token now, and its open calls and streams.
+    /// Revokes a token now, which also ends its open calls and streams.
     pub async fn revoke_token(&self, id: &str) -> Result<Token> {
-        Token::of(
-            call!(self.connection, admin.revoke_token(v1::RevokeTokenRequest { token_id: id.into() }))?.token,
-        )
+        let request = v1::RevokeTokenRequest { token_id: id.into() };
+        let reply = call!(self.connection, admin.revoke_token(request))?;
+        Token::of(reply.token)
     }
 
     /// Changes a tenant's quota, and makes the tenant if need be.
@@ -57,12 +57,11 @@ impl Client {
         Tenant::of(call!(self.connection, admin.set_quota(request))?.tenant)
     }
 
-    /// Every tenant, in the order of their names.
+    /// Returns every tenant, in the order of their names.
     pub async fn tenants(&self) -> Result<Vec<Tenant>> {
-        list_all!(self.connection, admin.list_tenants(v1::ListTenantsRequest::default()).tenants)
-            .map(Some)
-            .map(Tenant::of)
-            .collect()
+        let request = v1::ListTenantsRequest::default();
+        let tenants = list_all!(self.connection, admin.list_tenants(request).tenants);
+        tenants.map(|tenant| Tenant::of(Some(tenant))).collect()
     }
 
     /// Removes a tenant that has no sandbox, and erases its data in this service and in every agent service.
@@ -71,7 +70,7 @@ impl Client {
         call!(self.connection, admin.delete_tenant(request)).map(drop)
     }
 
-    /// Like [`Self::delete_tenant`], and destroys the tenant's sandboxes too.
+    /// Works like [`Self::delete_tenant`], and destroys the tenant's sandboxes too.
     pub async fn force_delete_tenant(&self, name: &str) -> Result<()> {
         let request = v1::DeleteTenantRequest { tenant: name.into(), force: true };
         call!(self.connection, admin.delete_tenant(request)).map(drop)
@@ -84,7 +83,8 @@ impl Client {
         call!(self.connection, admin.erase_user(request)).map(drop)
     }
 
-    /// The next page of erasures after the one with this sequence number, oldest first. It is empty at the end.
+    /// Returns the next page of erasures after the one with this sequence number, oldest first. It is empty
+    /// at the end.
     pub async fn erasures(&self, after: u64) -> Result<Vec<Erasure>> {
         let request = v1::ListErasuresRequest { page_size: 1000, after };
         let page = call!(self.connection, admin.list_erasures(request))?.erasures;
@@ -114,11 +114,11 @@ impl Client {
 wire_enum! {
     /// What a token may do.
     Role {
-        /// Everything, in any tenant.
+        /// The token may do anything, in any tenant.
         Admin,
-        /// Everything within one tenant.
+        /// The token may do anything within one tenant.
         Tenant,
-        /// One key's sandbox and snapshots.
+        /// The token may use one key's sandbox and snapshots.
         Key,
     }
 }
@@ -134,13 +134,13 @@ impl NewToken {
         Self::default()
     }
 
-    /// The tenant that it acts in.
+    /// Sets the tenant that it acts in.
     pub fn tenant(mut self, name: impl Into<String>) -> Self {
         self.0.tenant = name.into();
         self
     }
 
-    /// Makes it an admin's.
+    /// Gives the token the admin role.
     pub fn admin(mut self) -> Self {
         self.0.role = v1::Role::Admin.into();
         self
@@ -148,23 +148,24 @@ impl NewToken {
 
     /// Narrows it to one key. An empty key is an error, and never gives a wider token.
     pub fn key(mut self, key: impl Into<String>) -> Self {
-        (self.0.role, self.0.key) = (v1::Role::Key.into(), key.into());
+        self.0.role = v1::Role::Key.into();
+        self.0.key = key.into();
         self
     }
 
-    /// The one template from which a key's token may make its sandbox. The default is "default".
+    /// Sets the one template from which a key's token may make its sandbox. The default is "default".
     pub fn template(mut self, name: impl Into<String>) -> Self {
         self.0.template = name.into();
         self
     }
 
-    /// A note on it.
+    /// Sets a name for the token, which is only a note for people.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.0.name = name.into();
         self
     }
 
-    /// How long it lasts.
+    /// Sets how long it lasts.
     pub fn expires_after(mut self, duration: Duration) -> Self {
         self.0.expires_after = Some(wire_duration(duration));
         self
@@ -175,7 +176,7 @@ impl NewToken {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Token {
-    /// Names it in calls and in the audit log.
+    /// The id that identifies the token in calls and in the audit log.
     pub id: String,
     /// The tenant that it acts in.
     pub tenant: String,
@@ -185,7 +186,7 @@ pub struct Token {
     pub key: Option<String>,
     /// The template that it is narrowed to.
     pub template: Option<String>,
-    /// Its maker's note on it.
+    /// The name that the token's creator gave it.
     pub name: String,
     /// When it was made.
     pub created_at: SystemTime,
@@ -207,7 +208,7 @@ impl Token {
             key: unless_empty(token.key),
             template: unless_empty(token.template),
             name: token.name,
-            created_at: certain_time(token.created_at),
+            created_at: required_time(token.created_at),
             created_by: unless_empty(token.created_by),
             expires_at: system_time(token.expires_at),
             revoked: token.revoked,
@@ -233,7 +234,8 @@ pub struct Identity {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Erasure {
-    /// Greater than that of every earlier erasure. It is the time in microseconds since 1970, made unique.
+    /// This is greater than that of every earlier erasure. It is the time in microseconds since 1970, made
+    /// unique.
     pub sequence: u64,
     /// The tenant's id.
     pub tenant_id: String,
@@ -258,7 +260,7 @@ impl Erasure {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Tenant {
-    /// Opaque, and never reused.
+    /// An opaque id, which is never reused.
     pub id: String,
     /// Its name.
     pub name: String,
@@ -274,7 +276,7 @@ impl Tenant {
         let v1::Quota { sandboxes, memory_bytes, cpus, commands, snapshot_bytes, requests_per_second } =
             quota.unwrap_or_default();
         let quota = Quota { sandboxes, memory_bytes, cpus, commands, snapshot_bytes, requests_per_second };
-        Ok(Self { id, name, quota, created_at: certain_time(created_at) })
+        Ok(Self { id, name, quota, created_at: required_time(created_at) })
     }
 }
 
@@ -295,25 +297,31 @@ pub struct Quota {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum QuotaField {
-    /// Sandboxes in any state.
+    /// The number of sandboxes, in any state.
     Sandboxes,
-    /// The memory limits of running and paused sandboxes together.
+    /// The sum of the memory limits of running and paused sandboxes.
     MemoryBytes,
-    /// Their processor limits together, in cores.
+    /// The sum of the processor limits of running and paused sandboxes, in cores.
     Cpus,
-    /// Commands running at once.
+    /// The number of commands that run at once.
     Commands,
-    /// Snapshots together.
+    /// The total size of all snapshots.
     SnapshotBytes,
-    /// Calls a second.
+    /// The number of calls in each second.
     RequestsPerSecond,
 }
 
 impl QuotaField {
     fn name(self) -> String {
-        ["sandboxes", "memory_bytes", "cpus", "commands", "snapshot_bytes", "requests_per_second"]
-            [self as usize]
-            .into()
+        let name = match self {
+            Self::Sandboxes => "sandboxes",
+            Self::MemoryBytes => "memory_bytes",
+            Self::Cpus => "cpus",
+            Self::Commands => "commands",
+            Self::SnapshotBytes => "snapshot_bytes",
+            Self::RequestsPerSecond => "requests_per_second",
+        };
+        name.into()
     }
 }
 
@@ -323,7 +331,7 @@ impl QuotaField {
 pub struct QuotaChange(v1::SetQuotaRequest);
 
 impl QuotaChange {
-    /// Changes nothing yet.
+    /// Makes an empty change.
     pub fn new() -> Self {
         Self::default()
     }
@@ -348,7 +356,7 @@ impl QuotaChange {
         self
     }
 
-    /// Has a field follow the service's config again.
+    /// Makes a field follow the service's config again.
     pub fn reset(mut self, field: QuotaField) -> Self {
         self.0.reset.push(field.name());
         self
@@ -359,7 +367,7 @@ impl QuotaChange {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Recovery {
-    /// One for each workspace and snapshot.
+    /// The workspaces and snapshots that were found.
     pub found: Vec<Recovered>,
     /// Other values of `instance` that have workspaces on the engine.
     pub other_instances: Vec<String>,
@@ -369,15 +377,15 @@ pub struct Recovery {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Recovered {
-    /// Set for a workspace.
+    /// For a workspace, the name that its container and volumes share.
     pub unit: Option<String>,
-    /// Set for a snapshot.
+    /// For a snapshot, its id.
     pub snapshot_id: Option<String>,
-    /// Its owner's tenant. Empty if that is not known.
+    /// The tenant of its owner. It is empty if that is not known.
     pub tenant: String,
     /// Its owner's key.
     pub key: String,
-    /// The key that it has now, which differs if its own has got another sandbox meanwhile.
+    /// The key that it has now. This differs from `key` if that key has got another sandbox meanwhile.
     pub recovered_key: String,
     /// Why it was left as it is, if it was.
     pub problem: Option<String>,

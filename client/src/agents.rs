@@ -18,7 +18,7 @@ pub struct AgentClient {
 }
 
 impl AgentClient {
-    /// A client for `BERTH_AGENT_URL` and `BERTH_TOKEN`. For other settings, see
+    /// Makes a client for `BERTH_AGENT_URL` and `BERTH_TOKEN`. For other settings, see
     /// [`ClientBuilder::build_agents`](crate::ClientBuilder::build_agents).
     pub fn from_env() -> Result<Self> {
         Client::builder().build_agents()
@@ -35,7 +35,7 @@ impl AgentClient {
         ThreadInfo::of(call!(self.connection, agents.get_thread(request))?.thread)
     }
 
-    /// A thread's conversation. Each message is the JSON of an `agent_core::Message`.
+    /// Returns a thread's conversation. Each message is the JSON of an `agent_core::Message`.
     pub async fn messages(&self, id: &str) -> Result<Vec<String>> {
         let mut all = Vec::new();
         loop {
@@ -49,28 +49,28 @@ impl AgentClient {
         }
     }
 
-    /// The threads that the token may see, newest first, without their answers and points.
+    /// Returns the threads that the token may see, newest first, without their answers and points.
     pub async fn threads(&self, user: Option<&str>) -> Result<Vec<ThreadInfo>> {
-        self.list(v1::ListThreadsRequest { user: user.unwrap_or_default().into(), ..Default::default() })
-            .await
+        let request = v1::ListThreadsRequest { user: user.unwrap_or_default().into(), ..Default::default() };
+        self.list(request).await
     }
 
-    /// The threads that wait for a decision.
+    /// Returns the threads that wait for a decision.
     pub async fn waiting(&self) -> Result<Vec<ThreadInfo>> {
-        self.list(v1::ListThreadsRequest { status: v1::ThreadStatus::Waiting.into(), ..Default::default() })
-            .await
+        let request =
+            v1::ListThreadsRequest { status: v1::ThreadStatus::Waiting.into(), ..Default::default() };
+        self.list(request).await
     }
 
     async fn list(&self, request: v1::ListThreadsRequest) -> Result<Vec<ThreadInfo>> {
-        Ok(list_all!(self.connection, agents.list_threads(request).threads)
-            .map(ThreadInfo::from_wire)
-            .collect())
+        let threads = list_all!(self.connection, agents.list_threads(request).threads);
+        Ok(threads.map(ThreadInfo::from_wire).collect())
     }
 
     /// Removes a thread that is not running, with its snapshots.
     pub async fn delete_thread(&self, id: &str) -> Result<()> {
-        call!(self.connection, agents.delete_thread(v1::DeleteThreadRequest { thread_id: id.into() }))
-            .map(drop)
+        let request = v1::DeleteThreadRequest { thread_id: id.into() };
+        call!(self.connection, agents.delete_thread(request)).map(drop)
     }
 
     /// Begins a run, and returns at once.
@@ -79,7 +79,8 @@ impl AgentClient {
         ThreadInfo::of(call!(self.connection, agents.start_run(request))?.thread)
     }
 
-    /// Decides calls that wait or, with no decisions, goes on after a failure or a cancel.
+    /// Answers the tool calls that wait for a decision. With no decisions, it continues a run that failed
+    /// or was cancelled.
     pub async fn resume(
         &self,
         id: &str,
@@ -92,12 +93,12 @@ impl AgentClient {
 
     /// Ends the run and its commands.
     pub async fn cancel(&self, id: &str) -> Result<ThreadInfo> {
-        ThreadInfo::of(
-            call!(self.connection, agents.cancel_run(v1::CancelRunRequest { thread_id: id.into() }))?.thread,
-        )
+        let request = v1::CancelRunRequest { thread_id: id.into() };
+        let reply = call!(self.connection, agents.cancel_run(request))?;
+        ThreadInfo::of(reply.thread)
     }
 
-    /// A thread's events from `offset`, until it is not running.
+    /// Returns a thread's events from `offset`, until it is not running.
     pub fn events(&self, id: &str, offset: u64) -> ThreadEvents {
         let request = v1::WatchThreadRequest { thread_id: id.into(), offset, until_idle: true };
         ThreadEvents { connection: self.connection.clone(), request, replies: Resuming::new() }
@@ -115,14 +116,14 @@ impl AgentClient {
         }
     }
 
-    /// A file of up to 16 MiB, from where the thread's agent works.
+    /// Returns a file of up to 16 MiB, from where the thread's agent works.
     pub async fn file(&self, id: &str, path: &str) -> Result<Bytes> {
         let request = v1::GetThreadFileRequest { thread_id: id.into(), path: path.into() };
         Ok(call!(self.connection, agents.get_thread_file(request))?.content)
     }
 
     /// Takes a thread back to one of its [points](ThreadInfo::points), and its files too unless
-    /// `keep_files`. What that replaces becomes its last point.
+    /// `keep_files` is set. The state that this replaces becomes the thread's last point.
     pub async fn rewind(&self, id: &str, point: u64, keep_files: bool) -> Result<ThreadInfo> {
         let request =
             v1::RewindThreadRequest { thread_id: id.into(), point, keep_files, request_id: new_id() };
@@ -131,7 +132,8 @@ impl AgentClient {
 
     /// Copies a thread and its sandbox, as they are now or were at a point.
     pub async fn branch(&self, id: &str, point: Option<u64>, keep_files: bool) -> Result<ThreadInfo> {
-        let (thread_id, point) = (id.into(), point.unwrap_or(0));
+        let thread_id = id.into();
+        let point = point.unwrap_or(0);
         let request = v1::BranchThreadRequest { thread_id, point, keep_files, request_id: new_id() };
         ThreadInfo::of(call!(self.connection, agents.branch_thread(request))?.thread)
     }
@@ -149,12 +151,12 @@ impl Default for NewThread {
 }
 
 impl NewThread {
-    /// For the token's own user, with the default agent.
+    /// Describes a thread for the token's own user, with the default agent.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Names the user, as any token but a key's must.
+    /// Names the user. This is required unless the token is narrowed to one key.
     pub fn user(mut self, name: impl Into<String>) -> Self {
         self.0.user = name.into();
         self
@@ -166,13 +168,13 @@ impl NewThread {
         self
     }
 
-    /// Messages to begin with, as [`AgentClient::messages`] gives them.
+    /// Sets the messages that the thread begins with, in the form that [`AgentClient::messages`] returns.
     pub fn history(mut self, messages: Vec<String>) -> Self {
         self.0.history = messages;
         self
     }
 
-    /// The same user and id give the same thread again.
+    /// Sets the request's id. Repeating a request with the same user and id returns the same thread.
     pub fn request_id(mut self, id: impl Into<String>) -> Self {
         self.0.request_id = id.into();
         self
@@ -185,7 +187,7 @@ impl NewThread {
 pub struct Prompt(v1::StartRunRequest);
 
 impl Prompt {
-    /// Up to 1 MiB.
+    /// Makes a prompt from up to 1 MiB of text.
     pub fn new(text: impl Into<String>) -> Self {
         Self(v1::StartRunRequest { prompt: text.into(), request_id: new_id(), ..Default::default() })
     }
@@ -200,7 +202,7 @@ impl Prompt {
         Self(v1::StartRunRequest { when_busy: WhenBusy::Enqueue.into(), ..self.0 })
     }
 
-    /// A thread takes no second prompt under one of its last 64 ids.
+    /// Sets the request's id. A thread takes no second prompt under any of its last 64 ids.
     pub fn request_id(self, id: impl Into<String>) -> Self {
         Self(v1::StartRunRequest { request_id: id.into(), ..self.0 })
     }
@@ -226,17 +228,17 @@ impl Decision {
         Self::new(id, Choice::Approve(true))
     }
 
-    /// Runs it with this JSON object as its arguments.
+    /// Runs the call with this JSON object as its arguments.
     pub fn edit(id: &str, arguments: impl Into<String>) -> Self {
         Self::new(id, Choice::Edit(arguments.into()))
     }
 
-    /// Does not run it.
+    /// Refuses the call, for this reason.
     pub fn reject(id: &str, reason: impl Into<String>) -> Self {
         Self::new(id, Choice::Reject(reason.into()))
     }
 
-    /// Does not run it, and gives the model this as its result.
+    /// Skips the call, and gives the model `result` in its place.
     pub fn respond(id: &str, result: impl Into<String>) -> Self {
         Self::new(id, Choice::Respond(result.into()))
     }
@@ -246,9 +248,9 @@ impl Decision {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ThreadEvent {
-    /// From 0, with no gaps.
+    /// The event's position in the thread. Offsets count from 0 and have no gaps.
     pub offset: u64,
-    /// Such as `text_delta` or `run_ended`.
+    /// The type of the event, such as `text_delta` or `run_ended`.
     pub kind: String,
     /// Its content, as JSON.
     pub data: String,
@@ -266,13 +268,15 @@ impl ThreadEvents {
     /// Makes it wait for later runs too, and so never end.
     #[must_use]
     pub fn follow(mut self) -> Self {
-        (self.request.until_idle, self.replies) = (false, Resuming::new());
+        self.request.until_idle = false;
+        self.replies = Resuming::new();
         self
     }
 
-    /// The next event, or `None` at the end.
+    /// Returns the next event, or `None` at the end.
     pub async fn next(&mut self) -> Result<Option<ThreadEvent>> {
-        let (connection, request) = (&self.connection, &self.request);
+        let connection = &self.connection;
+        let request = &self.request;
         let open = || async { connection.once(connection.agents().watch_thread(request.clone())).await };
         let event = self.replies.next(connection, true, open).await?;
         Ok(event.map(|v1::WatchThreadResponse { offset, r#type: kind, data }| {

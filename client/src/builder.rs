@@ -30,45 +30,47 @@ pub struct ClientBuilder {
 }
 
 impl ClientBuilder {
-    /// The service's address. The default is `BERTH_URL`, then `http://127.0.0.1:7420`.
+    /// Sets the service's address. The default is `BERTH_URL`, then `http://127.0.0.1:7420`.
     pub fn url(mut self, url: impl Into<String>) -> Self {
         self.url = Some(url.into());
         self
     }
 
-    /// The bearer token. The default is `BERTH_TOKEN`, then the file that `BERTH_TOKEN_FILE` names.
+    /// Sets the bearer token. The default is `BERTH_TOKEN`, then the file that `BERTH_TOKEN_FILE` names.
     pub fn token(mut self, token: impl Into<String>) -> Self {
         self.token = Some(token.into());
         self
     }
 
-    /// For an admin: the tenant to act in. The default is `BERTH_TENANT`, then the token's own.
+    /// Sets the tenant in which an admin acts. The default is `BERTH_TENANT`, then the token's own.
     pub fn tenant(mut self, name: impl Into<String>) -> Self {
         self.tenant = Some(name.into());
         self
     }
 
-    /// The only CAs to trust, as PEM. The default is the file that `BERTH_CA_FILE` names, then the system's.
+    /// Sets the only CAs to trust, as PEM. The default is the file that `BERTH_CA_FILE` names, then the
+    /// system's.
     pub fn ca(mut self, pem: impl Into<String>) -> Self {
         self.ca = Some(pem.into());
         self
     }
 
-    /// A certificate and its key, as PEM, for mutual TLS. The default is the files that
+    /// Sets a certificate and its key, as PEM, for mutual TLS. The default is the files that
     /// `BERTH_CLIENT_CERT_FILE` and `BERTH_CLIENT_KEY_FILE` name.
     pub fn identity(mut self, cert: impl Into<String>, key: impl Into<String>) -> Self {
         self.identity = Some((cert.into(), key.into()));
         self
     }
 
-    /// Asked at each call for a W3C `traceparent`, so that the service's spans continue the caller's
-    /// trace. The default is `TRACEPARENT`.
+    /// Sets a function that is asked at each call for a W3C `traceparent`, so that the service's spans
+    /// continue the caller's trace. The default is `TRACEPARENT`.
     pub fn traceparent(mut self, source: impl Fn() -> Option<String> + Send + Sync + 'static) -> Self {
         self.traceparent = Some(Arc::new(source));
         self
     }
 
-    /// How long one outage or rate limit is waited out. The default is 30 seconds; zero turns retries off.
+    /// Sets how long one outage or rate limit is waited out. The default is 30 seconds; zero turns retries
+    /// off.
     pub fn retry_for(mut self, duration: Duration) -> Self {
         self.retry_for = Some(duration);
         self
@@ -89,7 +91,7 @@ impl ClientBuilder {
         let url = self.url.or_else(|| variable(url_variable)).unwrap_or_else(|| default_url.into());
         let token = or_file(self.token.or_else(|| variable("BERTH_TOKEN")), "BERTH_TOKEN_FILE")?;
         let token = token.ok_or_else(|| {
-            wrong("no token was given; set BERTH_TOKEN to the content of the `token` file in the service's data folder")
+            config_error("no token was given; set BERTH_TOKEN to the content of the `token` file in the service's data folder")
         })?;
         let bearer = bearer(&token)?;
         let tenant = self.tenant.or_else(|| variable("BERTH_TENANT"));
@@ -105,7 +107,7 @@ impl ClientBuilder {
 }
 
 impl Client {
-    /// A client with another token, in that token's own tenant, on the same connection.
+    /// Returns a client that shares this connection but has another token, and acts in that token's tenant.
     pub fn with_token(&self, token: &str) -> Result<Self> {
         let headers = Headers {
             bearer: bearer(token)?,
@@ -116,15 +118,15 @@ impl Client {
         Ok(Self { connection: Arc::new(self.connection.with_headers(headers)) })
     }
 
-    /// For an admin: a client that acts in this tenant, on the same connection.
+    /// Returns a client that shares this connection and acts in this tenant. It needs an admin's token.
     pub fn in_tenant(&self, name: &str) -> Result<Self> {
         let tenant = Some(header(name, "the tenant's name")?);
         let headers = Headers { tenant, tenant_id: None, ..self.connection.headers.clone() };
         Ok(Self { connection: Arc::new(self.connection.with_headers(headers)) })
     }
 
-    /// Like [`Self::in_tenant`], by the tenant's id. Once that tenant is removed, its calls fail and never
-    /// reach a later tenant of the same name.
+    /// Works like [`Self::in_tenant`], but takes the tenant's id. Once that tenant is removed, the client's
+    /// calls fail, and never reach a later tenant of the same name.
     pub fn in_tenant_with_id(&self, id: &str) -> Result<Self> {
         let tenant_id = Some(header(id, "the tenant's id")?);
         let headers = Headers { tenant: None, tenant_id, ..self.connection.headers.clone() };
@@ -147,7 +149,7 @@ fn tls(ca: Option<String>, identity: Option<(String, String)>) -> Result<ClientT
     match (or_file(cert, "BERTH_CLIENT_CERT_FILE")?, or_file(key, "BERTH_CLIENT_KEY_FILE")?) {
         (Some(cert), Some(key)) => Ok(tls.identity(Identity::from_pem(cert, key))),
         (None, None) => Ok(tls),
-        _ => Err(wrong(
+        _ => Err(config_error(
             "a client certificate needs its key; set both BERTH_CLIENT_CERT_FILE and BERTH_CLIENT_KEY_FILE",
         )),
     }
@@ -157,18 +159,19 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// `given`, or else the content of the file that the variable names.
+/// Returns `given`, or else the content of the file that the variable names.
 fn or_file(given: Option<String>, name: &str) -> Result<Option<String>> {
     let (None, Some(file)) = (&given, variable(name)) else { return Ok(given) };
     let text = std::fs::read_to_string(&file)
-        .map_err(|cause| wrong(format!("cannot read {file}: {cause}; check {name}")))?;
+        .map_err(|cause| config_error(format!("cannot read {file}: {cause}; check {name}")))?;
     Ok(Some(text.trim_start_matches('\u{feff}').into()))
 }
 
 fn header(text: &str, what: &str) -> Result<AsciiMetadataValue> {
-    text.parse().map_err(|_| wrong(format!("{what} holds characters that it cannot have; copy it again")))
+    text.parse()
+        .map_err(|_| config_error(format!("{what} holds characters that it cannot have; copy it again")))
 }
 
-fn wrong(message: impl Into<String>) -> Error {
+fn config_error(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Config, message)
 }

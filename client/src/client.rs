@@ -17,17 +17,17 @@ pub struct Client {
 }
 
 impl Client {
-    /// Starts from the defaults.
+    /// Returns a builder with the default settings.
     pub fn builder() -> ClientBuilder {
         ClientBuilder::default()
     }
 
-    /// A client for `BERTH_URL` and `BERTH_TOKEN`.
+    /// Makes a client for `BERTH_URL` and `BERTH_TOKEN`.
     pub fn from_env() -> Result<Self> {
         Self::builder().build()
     }
 
-    /// The key's sandbox, running. It is made from the default template if there is none.
+    /// Returns the key's sandbox, running. It is made from the default template if there is none.
     ///
     /// One that has lost its storage is returned stopped, and its calls fail with
     /// [`StorageLost`](crate::ErrorKind::StorageLost).
@@ -35,37 +35,36 @@ impl Client {
         self.acquire(Acquire::new(key)).await
     }
 
-    /// Like [`Self::sandbox`], with options.
+    /// Works like [`Self::sandbox`], with options.
     pub async fn acquire(&self, options: Acquire) -> Result<Sandbox> {
         let reply = call!(self.connection, sandboxes.acquire(options.0))?;
         Sandbox::new(self.connection.clone(), reply.sandbox)
     }
 
-    /// The key's sandbox, neither made nor woken.
+    /// Returns the key's sandbox, neither made nor woken.
     pub async fn get(&self, key: impl Into<String>) -> Result<Sandbox> {
         let sandbox = Some(v1::SandboxRef { key: key.into(), id: String::new() });
         let reply = call!(self.connection, sandboxes.get(v1::GetRequest { sandbox }))?;
         Sandbox::new(self.connection.clone(), reply.sandbox)
     }
 
-    /// Every sandbox, in the order of their keys.
+    /// Returns every sandbox, in the order of their keys.
     pub async fn list(&self) -> Result<Vec<SandboxInfo>> {
         self.list_labelled::<&str>([]).await
     }
 
-    /// Every sandbox that has all of `labels`, in the order of their keys.
+    /// Returns every sandbox that has all of `labels`, in the order of their keys.
     pub async fn list_labelled<T: Into<String>>(
         &self,
         labels: impl IntoIterator<Item = (T, T)>,
     ) -> Result<Vec<SandboxInfo>> {
         let labels = labels.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
         let request = v1::ListRequest { labels, ..Default::default() };
-        Ok(list_all!(self.connection, sandboxes.list(request).sandboxes)
-            .map(SandboxInfo::from_wire)
-            .collect())
+        let sandboxes = list_all!(self.connection, sandboxes.list(request).sandboxes);
+        Ok(sandboxes.map(SandboxInfo::from_wire).collect())
     }
 
-    /// Up to `size` sandboxes, following the page whose [`SandboxPage::next`] is `token`.
+    /// Returns up to `size` sandboxes, following the page whose [`SandboxPage::next`] is `token`.
     pub async fn list_page(&self, size: u32, token: Option<&str>) -> Result<SandboxPage> {
         let request = v1::ListRequest {
             page_size: size,
@@ -79,7 +78,7 @@ impl Client {
         })
     }
 
-    /// The templates that the operator offers.
+    /// Returns the templates that the operator offers.
     pub async fn templates(&self) -> Result<Vec<Template>> {
         let reply = call!(self.connection, sandboxes.list_templates(v1::ListTemplatesRequest {}))?;
         Ok(reply.templates.into_iter().map(Template::from_wire).collect())
@@ -92,7 +91,7 @@ impl Client {
 pub struct Acquire(v1::AcquireRequest);
 
 impl Acquire {
-    /// For `key`: any text of up to 256 bytes.
+    /// Asks for the sandbox of `key`, which is any text of up to 256 bytes.
     pub fn new(key: impl Into<String>) -> Self {
         Self(v1::AcquireRequest { key: key.into(), ..Default::default() })
     }
@@ -168,7 +167,7 @@ impl Acquire {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SandboxPage {
-    /// In the order of their keys.
+    /// The sandboxes, in the order of their keys.
     pub sandboxes: Vec<SandboxInfo>,
     /// The token for the next page, if there is one.
     pub next: Option<String>,

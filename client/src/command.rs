@@ -1,4 +1,4 @@
-//! Describing a command.
+//! Builds the description of a command.
 
 use std::time::Duration;
 
@@ -20,12 +20,12 @@ pub struct Command {
 }
 
 impl Command {
-    /// Shell text for a fresh `bash`, or `sh` where the image has no `bash`.
+    /// Runs shell text in a fresh `bash`, or in `sh` where the image has no `bash`.
     pub fn shell(script: impl Into<String>) -> Self {
         Self::of(Program::Script(script.into()))
     }
 
-    /// A program and its arguments, with no shell in between.
+    /// Runs a program with its arguments, with no shell in between.
     pub fn argv(args: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self::of(Program::Argv(v1::Argv { args: args.into_iter().map(Into::into).collect() }))
     }
@@ -40,7 +40,7 @@ impl Command {
         self
     }
 
-    /// Where it starts. The default is `/workspace`.
+    /// Sets where it starts. The default is `/workspace`.
     pub fn working_dir(mut self, path: impl Into<String>) -> Self {
         self.wire.working_dir = path.into();
         self
@@ -70,7 +70,7 @@ impl Command {
         self
     }
 
-    /// All of its input, up to 4 MiB, for `run`.
+    /// Sets all of its input, up to 4 MiB, for `run`.
     pub fn input(mut self, input: impl Into<Bytes>) -> Self {
         self.input = input.into();
         self
@@ -82,7 +82,7 @@ impl Command {
         self
     }
 
-    /// The room for its output. The default is 1 MiB, and the most 8 MiB.
+    /// Sets the room for its output. The default is 1 MiB, and the most 8 MiB.
     pub fn max_output_bytes(mut self, bytes: u32) -> Self {
         self.max_output_bytes = bytes;
         self
@@ -125,9 +125,10 @@ impl Capture {
 pub enum OutputMode {
     /// Keeps the head and the tail.
     Buffered,
-    /// Holds the command until [`Process::events`](crate::Process::events) has read it. Nothing is lost.
+    /// Makes the command wait until [`Process::events`](crate::Process::events) has read its output.
+    /// Nothing is lost.
     Streamed,
-    /// Keeps the newest.
+    /// Keeps the newest output.
     Detached,
 }
 

@@ -28,7 +28,8 @@ use crate::{Error, ErrorKind, Result, retry::Retry};
 
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) const PING_AFTER: Duration = Duration::from_secs(15);
-/// The service bounds what it stores and what a guest sends. A limit here would only make stored data unreadable.
+/// Replies have no size limit here. The service bounds what it stores and what a guest sends, so a limit
+/// would only make stored data unreadable.
 const REPLY_BYTES: usize = usize::MAX;
 
 type Transport = InterceptedService<Channel, Headers>;
@@ -39,7 +40,8 @@ pub(crate) struct Connection {
     pub(crate) headers: Headers,
     transport: Transport,
     pub(crate) retry_for: Duration,
-    /// A service that has never answered is more likely a wrong address than one that is restarting.
+    /// Whether the service has ever answered. If not, a failure is more likely a wrong address than a
+    /// restart, and is not retried.
     answered: AtomicBool,
 }
 
@@ -51,7 +53,7 @@ impl std::fmt::Debug for Connection {
 
 pub(crate) type TraceSource = Arc<dyn Fn() -> Option<String> + Send + Sync>;
 
-/// What goes with every call.
+/// The metadata that is sent with every call.
 #[derive(Clone)]
 pub(crate) struct Headers {
     pub(crate) bearer: AsciiMetadataValue,
@@ -91,7 +93,7 @@ impl Connection {
         Self { url: url.into(), channel, headers, transport, retry_for, answered: AtomicBool::new(false) }
     }
 
-    /// On the same channel.
+    /// Returns a connection that shares this one's channel but sends other headers.
     pub(crate) fn with_headers(&self, headers: Headers) -> Self {
         Self::on(self.channel.clone(), &self.url, headers, self.retry_for)
     }
@@ -132,7 +134,7 @@ impl Connection {
         FileServiceClient::new(self.transport.clone()).max_decoding_message_size(REPLY_BYTES)
     }
 
-    /// Makes a call that is safe to repeat, and repeats it through passing faults.
+    /// Makes a call that is safe to repeat, and retries it after transient failures.
     pub(crate) async fn call<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
@@ -146,7 +148,8 @@ impl Connection {
         }
     }
 
-    /// Makes a call that is not safe to repeat. It only waits out a rate limit, which has done nothing.
+    /// Makes a call that is not safe to repeat. It retries only after a rate limit, since a refused call
+    /// has done nothing.
     pub(crate) async fn at_most_once<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
@@ -205,10 +208,12 @@ fn endpoint(url: &str, tls: ClientTlsConfig) -> Result<Endpoint> {
 /// Sends a request that is safe to repeat: `call!(connection, files.ls(request))`.
 macro_rules! call {
     ($connection:expr, $service:ident.$method:ident($request:expr)) => {{
-        let (connection, request) = (&$connection, $request);
+        let connection = &$connection;
+        let request = $request;
         connection
             .call(|| {
-                let (mut service, request) = (connection.$service(), request.clone());
+                let mut service = connection.$service();
+                let request = request.clone();
                 async move { service.$method(request).await }
             })
             .await
@@ -220,10 +225,11 @@ pub(crate) fn new_id() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }
 
-/// Every item of a listing: `list_all!(connection, admin.list_tokens(request).tokens)`.
+/// Lists every item of a listing: `list_all!(connection, admin.list_tokens(request).tokens)`.
 macro_rules! list_all {
     ($connection:expr, $service:ident.$method:ident($request:expr).$items:ident) => {{
-        let (mut request, mut all) = ($request, Vec::new());
+        let mut request = $request;
+        let mut all = Vec::new();
         request.page_size = 1000;
         loop {
             let page = $crate::connection::call!($connection, $service.$method(&request))?;

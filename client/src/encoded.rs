@@ -10,15 +10,15 @@ use tonic::{
 use crate::{Client, Error, Result};
 
 impl Client {
-    /// For Berth's own crates: calls the method at `path` once, and streams its replies.
+    /// Calls the method at `path` once, and streams its replies. It is only for Berth's own crates.
     #[doc(hidden)]
     pub async fn call_encoded(
         &self,
         path: &str,
         request: Bytes,
     ) -> Result<BoxStream<'static, Result<Bytes>>> {
-        let (connection, path) =
-            (self.connection.clone(), path.parse().map_err(|_| Error::malformed("path"))?);
+        let connection = self.connection.clone();
+        let path = path.parse().map_err(|_| Error::malformed("path"))?;
         let mut grpc = connection.untyped();
         let call = async {
             grpc.ready().await.map_err(|cause| Status::unavailable(cause.to_string()))?;

@@ -60,7 +60,7 @@ macro_rules! error_kinds {
 error_kinds! {
     /// A fault in Berth.
     Internal,
-    /// A passing fault outlasted the retries.
+    /// A transient failure lasted longer than the retries.
     Unavailable,
     /// The token is missing or wrong.
     Unauthenticated,
@@ -160,39 +160,39 @@ error_kinds! {
     FileIo,
     /// There is no such thread that the token may see.
     ThreadNotFound,
-    /// The thread, or another in its sandbox, is at work.
+    /// The thread is running, or another thread in its sandbox is.
     ThreadBusy,
 }
 
 impl Error {
-    /// The cause.
+    /// Returns the cause.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
-    /// How long to wait before trying again, if the service thinks that waiting may help.
+    /// Returns how long to wait before trying again, if the service thinks that waiting may help.
     pub fn retry_after(&self) -> Option<Duration> {
         self.retry_after
     }
 
-    /// Whether the call may have run, in any of its attempts. If so, repeat a command only under the same
-    /// id, and look at a file before changing it again.
+    /// Returns whether the call may have run, in any of its attempts. If so, repeat a command only under
+    /// the same id, and look at a file before changing it again.
     pub fn may_have_run(&self) -> bool {
         self.may_have_run
     }
 
-    /// With [`ErrorKind::SandboxNotFound`]: the sandbox was there and is gone, perhaps with part of the
-    /// call's work done. Otherwise the key has none.
+    /// For [`ErrorKind::SandboxNotFound`], returns whether the sandbox existed and is gone, perhaps with
+    /// part of the call's work done. If not, the key simply has no sandbox.
     pub fn is_destroyed(&self) -> bool {
         self.destroyed
     }
 
-    /// With [`ErrorKind::Unauthenticated`]: the id of the token's tenant, if that has been removed.
+    /// For [`ErrorKind::Unauthenticated`], returns the id of the token's tenant if that has been removed.
     pub fn removed_tenant_id(&self) -> Option<&str> {
         self.removed_tenant_id.as_deref()
     }
 
-    /// For Berth's own crates, which pass it on.
+    /// Converts the error back to a gRPC status. It is only for Berth's own crates, which pass errors on.
     #[doc(hidden)]
     pub fn to_status(&self) -> Status {
         if self.destroyed {
@@ -213,8 +213,8 @@ impl Error {
         }
     }
 
-    /// This error, as the end of a call of which an earlier attempt may have run.
-    pub(crate) fn after_doubt(self) -> Self {
+    /// Marks this error as the end of a call of which an earlier attempt may have run.
+    pub(crate) fn with_may_have_run(self) -> Self {
         Self { may_have_run: true, ..self }
     }
 

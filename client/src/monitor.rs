@@ -11,11 +11,12 @@ use crate::{
     Cause, Client, Result, Sandbox, SandboxInfo, SandboxState, Tenant,
     connection::call,
     retry::Resuming,
-    wire::{certain_time, system_time, unless_empty},
+    wire::{required_time, system_time, unless_empty},
 };
 
 impl Client {
-    /// Up to `size` audit records, newest first, following the page whose [`AuditPage::next`] is `token`.
+    /// Returns up to `size` audit records, newest first, following the page whose [`AuditPage::next`] is
+    /// `token`.
     pub async fn audit(&self, query: &AuditQuery, size: u32, token: Option<&str>) -> Result<AuditPage> {
         let request = v1::ListAuditRequest {
             page_size: size,
@@ -26,7 +27,9 @@ impl Client {
         let records = reply.records.into_iter().map(|record| {
             let v1::AuditRecord { at, tenant, token_id, peer, action, key, id, detail, outcome, ended_at } =
                 record;
-            let (at, ended_at, outcome) = (certain_time(at), system_time(ended_at), unless_empty(outcome));
+            let at = required_time(at);
+            let ended_at = system_time(ended_at);
+            let outcome = unless_empty(outcome);
             AuditRecord { at, tenant, token_id, peer, action, key, id, detail, outcome, ended_at }
         });
         Ok(AuditPage { records: records.collect(), next: unless_empty(reply.next_page_token) })
@@ -34,13 +37,14 @@ impl Client {
 
     /// Follows the changes of sandboxes' states. None that happens after this returns is missed.
     pub async fn events(&self, query: EventQuery) -> Result<SandboxEvents> {
-        let (replies, received) = (Resuming::new(), VecDeque::new());
+        let replies = Resuming::new();
+        let received = VecDeque::new();
         let mut events = SandboxEvents { client: self.clone(), request: query.0, replies, received };
         events.fetch().await?;
         Ok(events)
     }
 
-    /// What the tenant uses, beside its quota.
+    /// Returns what the tenant uses, beside its quota.
     pub async fn usage(&self) -> Result<TenantUsage> {
         let reply = call!(self.connection, monitor.get_tenant_usage(v1::GetTenantUsageRequest {}))?;
         let v1::GetTenantUsageResponse {
@@ -53,7 +57,8 @@ impl Client {
             disk_bytes,
             totals,
         } = reply;
-        let (tenant, totals) = (Tenant::of(tenant)?, Totals::from_wire(totals));
+        let tenant = Tenant::of(tenant)?;
+        let totals = Totals::from_wire(totals);
         Ok(TenantUsage {
             tenant,
             sandboxes,
@@ -66,14 +71,14 @@ impl Client {
         })
     }
 
-    /// For an admin: the service's metrics, in the OpenMetrics text format.
+    /// Returns the service's metrics, in the OpenMetrics text format. It needs an admin's token.
     pub async fn metrics(&self) -> Result<String> {
         Ok(call!(self.connection, monitor.get_metrics(v1::GetMetricsRequest {}))?.text)
     }
 }
 
 impl Sandbox {
-    /// What it uses, without waking it.
+    /// Returns what it uses, without waking it.
     pub async fn usage(&self) -> Result<SandboxUsage> {
         let reply = call!(
             self.connection,
@@ -91,54 +96,54 @@ impl Sandbox {
     }
 }
 
-/// Which audit records to list. By default, all of the tenant's.
+/// Selects the audit records to list. By default it selects all of the tenant's.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct AuditQuery(v1::ListAuditRequest);
 
 impl AuditQuery {
-    /// Starts from the default.
+    /// Makes a query that selects all of the tenant's records.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// For an admin: every tenant's.
+    /// Selects the records of every tenant. It needs an admin's token.
     pub fn all_tenants(mut self) -> Self {
         self.0.all_tenants = true;
         self
     }
 
-    /// Only one key's.
+    /// Selects only one key's.
     pub fn key(mut self, key: impl Into<String>) -> Self {
         self.0.key = key.into();
         self
     }
 
-    /// Only one action, such as "command", or one family, such as "file".
+    /// Selects only one action, such as "command", or one family, such as "file".
     pub fn action(mut self, action: impl Into<String>) -> Self {
         self.0.action = action.into();
         self
     }
 
-    /// Only one token's.
+    /// Selects only one token's.
     pub fn token_id(mut self, id: impl Into<String>) -> Self {
         self.0.token_id = id.into();
         self
     }
 
-    /// Only those whose detail holds this text.
+    /// Selects only those whose detail holds this text.
     pub fn contains(mut self, text: impl Into<String>) -> Self {
         self.0.contains = text.into();
         self
     }
 
-    /// Only those begun at or after this.
+    /// Selects only those begun at or after this.
     pub fn since(mut self, time: SystemTime) -> Self {
         self.0.since = Some(time.into());
         self
     }
 
-    /// Only those begun before this.
+    /// Selects only those begun before this.
     pub fn until(mut self, time: SystemTime) -> Self {
         self.0.until = Some(time.into());
         self
@@ -149,7 +154,7 @@ impl AuditQuery {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AuditPage {
-    /// Newest first.
+    /// The records, newest first.
     pub records: Vec<AuditRecord>,
     /// The token for the next page, if there is one.
     pub next: Option<String>,
@@ -161,13 +166,13 @@ pub struct AuditPage {
 pub struct AuditRecord {
     /// When it began.
     pub at: SystemTime,
-    /// The tenant acted in.
+    /// The tenant in which the caller acted.
     pub tenant: String,
     /// The caller's token.
     pub token_id: String,
     /// The caller's address and port.
     pub peer: String,
-    /// Such as "command" or "file.write".
+    /// The kind of action, such as "command" or "file.write".
     pub action: String,
     /// The sandbox's key, or empty.
     pub key: String,
@@ -175,30 +180,30 @@ pub struct AuditRecord {
     pub id: String,
     /// The command's text, the path or the like, with secrets masked.
     pub detail: String,
-    /// Such as "ok" or "exited 0". `None` while it runs.
+    /// How it ended, such as "ok" or "exited 0". It is `None` while the action runs.
     pub outcome: Option<String>,
     /// When it ended.
     pub ended_at: Option<SystemTime>,
 }
 
-/// Which events to follow. By default, the tenant's from now on.
+/// Selects the events to follow. By default it selects the tenant's, from now on.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct EventQuery(v1::WatchEventsRequest);
 
 impl EventQuery {
-    /// Starts from the default.
+    /// Makes a query that selects the tenant's events from now on.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// For an admin: every tenant's.
+    /// Selects the events of every tenant. It needs an admin's token.
     pub fn all_tenants(mut self) -> Self {
         self.0.all_tenants = true;
         self
     }
 
-    /// Only one key's.
+    /// Selects only one key's.
     pub fn key(mut self, key: impl Into<String>) -> Self {
         self.0.key = key.into();
         self
@@ -221,7 +226,7 @@ impl EventQuery {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SandboxEvent {
-    /// When.
+    /// When the state changed.
     pub at: SystemTime,
     /// The sandbox's tenant.
     pub tenant: String,
@@ -231,28 +236,29 @@ pub struct SandboxEvent {
     pub sandbox_id: String,
     /// The new state.
     pub state: SandboxState,
-    /// Why.
+    /// Why the state changed.
     pub cause: Cause,
 }
 
-/// Events in order, with none missed or repeated across a cut or a restart.
+/// A stream of events in order. None is missed or repeated after a dropped connection or a restart.
 #[derive(Debug)]
 pub struct SandboxEvents {
     client: Client,
-    /// Asks for whatever has not arrived yet.
+    /// This request asks for whatever has not arrived yet.
     request: v1::WatchEventsRequest,
     replies: Resuming<v1::WatchEventsResponse>,
     received: VecDeque<v1::SandboxEvent>,
 }
 
 impl SandboxEvents {
-    /// The next event. `None` comes only after the last of [`EventQuery::stored_only`].
+    /// Returns the next event. `None` comes only after the last of [`EventQuery::stored_only`].
     pub async fn next(&mut self) -> Result<Option<SandboxEvent>> {
         while self.received.is_empty() && self.fetch().await? {}
         Ok(self.received.pop_front().map(|event| {
-            let (state, cause) = (SandboxState::from_wire(event.state()), Cause::from_wire(event.cause()));
+            let state = SandboxState::from_wire(event.state());
+            let cause = Cause::from_wire(event.cause());
             SandboxEvent {
-                at: certain_time(event.at),
+                at: required_time(event.at),
                 tenant: event.tenant,
                 key: event.key,
                 sandbox_id: event.sandbox_id,
@@ -262,9 +268,10 @@ impl SandboxEvents {
         }))
     }
 
-    /// False at the end.
+    /// Receives one more reply, and returns false at the end of the stream.
     async fn fetch(&mut self) -> Result<bool> {
-        let (connection, request) = (&self.client.connection, &self.request);
+        let connection = &self.client.connection;
+        let request = &self.request;
         let open = || async { connection.once(connection.monitor().watch_events(request.clone())).await };
         let Some(reply) = self.replies.next(connection, request.stored_only, open).await? else {
             return Ok(false);
@@ -301,17 +308,17 @@ impl Totals {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SandboxUsage {
-    /// With its limits.
+    /// The sandbox, with its limits.
     pub sandbox: SandboxInfo,
     /// Memory, without the file cache that the kernel can take back.
     pub memory_bytes: u64,
-    /// Processes and threads.
+    /// The number of processes and threads.
     pub pids: u32,
     /// What counts toward the disk limit.
     pub disk_bytes: u64,
     /// Commands running now.
     pub commands: u32,
-    /// Since it was made.
+    /// What the sandbox has used since it was made.
     pub totals: Totals,
 }
 
@@ -319,20 +326,20 @@ pub struct SandboxUsage {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TenantUsage {
-    /// With its quota.
+    /// The tenant, with its quota.
     pub tenant: Tenant,
     /// Sandboxes in any state.
     pub sandboxes: u64,
     /// The memory limits of its running and paused sandboxes.
     pub memory_bytes: u64,
-    /// Their processor limits.
+    /// The processor limits of its running and paused sandboxes.
     pub cpus: f64,
     /// Commands running now.
     pub commands: u64,
-    /// Its snapshots together.
+    /// The total size of its snapshots.
     pub snapshot_bytes: u64,
-    /// Its sandboxes' files together, as last measured.
+    /// The total size of its sandboxes' files, as last measured.
     pub disk_bytes: u64,
-    /// Since it was made, destroyed sandboxes included.
+    /// What the tenant has used since it was made, including destroyed sandboxes.
     pub totals: Totals,
 }

@@ -14,7 +14,7 @@ use crate::{
     Client, Error, Result, Sandbox, SandboxInfo,
     connection::{call, list_all},
     retry::Retry,
-    wire::{certain_time, unless_empty, wire_duration},
+    wire::{required_time, unless_empty, wire_duration},
 };
 
 impl Sandbox {
@@ -49,7 +49,7 @@ impl Sandbox {
         }
     }
 
-    /// A URL at which anyone who has it reaches the web server on `port`, for an hour by default.
+    /// Makes a URL at which anyone who has it reaches the web server on `port`, for an hour by default.
     pub async fn preview(&self, port: u16, lifetime: Option<Duration>) -> Result<Preview> {
         let request = v1::CreatePreviewRequest {
             sandbox: self.reference(),
@@ -58,7 +58,7 @@ impl Sandbox {
         };
         let v1::CreatePreviewResponse { id, url, expires_at } =
             call!(self.connection, network.create_preview(request))?;
-        Ok(Preview { id, url, expires_at: certain_time(expires_at) })
+        Ok(Preview { id, url, expires_at: required_time(expires_at) })
     }
 
     /// Ends one preview URL, or all. Returns how many there were.
@@ -94,9 +94,9 @@ impl Tunnel {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Preview {
-    /// Names it in [`Sandbox::revoke_previews`].
+    /// The id that [`Sandbox::revoke_previews`] takes.
     pub id: String,
-    /// It is a credential, and cannot be had again.
+    /// The URL. It is a credential, and the service does not show it again.
     pub url: String,
     /// When it stops working.
     pub expires_at: SystemTime,
@@ -111,11 +111,11 @@ impl Client {
         reply.secret.map(Secret::from_wire).ok_or_else(|| Error::malformed("secret"))
     }
 
-    /// The tenant's secrets, without their values.
+    /// Returns the tenant's secrets, without their values.
     pub async fn secrets(&self) -> Result<Vec<Secret>> {
-        Ok(list_all!(self.connection, network.list_secrets(v1::ListSecretsRequest::default()).secrets)
-            .map(Secret::from_wire)
-            .collect())
+        let request = v1::ListSecretsRequest::default();
+        let secrets = list_all!(self.connection, network.list_secrets(request).secrets);
+        Ok(secrets.map(Secret::from_wire).collect())
     }
 
     /// Removes the tenant's secret of this name, or one key's. Says whether there was one.
@@ -125,7 +125,8 @@ impl Client {
     }
 }
 
-/// On the wire an empty key is the whole tenant, which an unset variable must not come to mean.
+/// Refuses an empty key. On the wire that means the whole tenant, and an unset variable must not widen a
+/// secret so.
 fn scope(key: Option<&str>) -> Result<String> {
     if key == Some("") {
         let message = "the secret's key is empty; name one, or give none for the whole tenant";
@@ -143,13 +144,13 @@ pub struct NewSecret {
 }
 
 impl NewSecret {
-    /// Sandboxes get the placeholder in the variable `name`. `host` may have a port.
+    /// Makes a secret whose placeholder sandboxes get in the variable `name`. `host` may have a port.
     pub fn new(name: impl Into<String>, value: impl Into<String>, host: impl Into<String>) -> Self {
         let secret = v1::Secret { name: name.into(), host: host.into(), ..Default::default() };
         Self { request: v1::SetSecretRequest { secret: Some(secret), value: value.into() }, key: None }
     }
 
-    /// The header in which it is replaced. The default is `Authorization`.
+    /// Sets the header in which it is replaced. The default is `Authorization`.
     pub fn header(mut self, name: impl Into<String>) -> Self {
         self.request.secret.get_or_insert_default().header = name.into();
         self
@@ -170,9 +171,9 @@ pub struct Secret {
     pub name: String,
     /// The one key that has it, if not all.
     pub key: Option<String>,
-    /// With its port.
+    /// The host to which it is sent, with its port.
     pub host: String,
-    /// In lower case.
+    /// The name of the header in which it is replaced, in lower case.
     pub header: String,
     /// What the sandbox sees.
     pub placeholder: String,
@@ -192,7 +193,7 @@ impl Secret {
             host,
             header,
             placeholder,
-            updated_at: certain_time(updated_at),
+            updated_at: required_time(updated_at),
             problem: unless_empty(problem),
         }
     }

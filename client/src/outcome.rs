@@ -197,7 +197,7 @@ pub struct RunResult {
 }
 
 impl RunResult {
-    /// The exit code, if it exited.
+    /// Returns the exit code, if it exited.
     pub fn exit_code(&self) -> Option<i32> {
         match self.outcome.end {
             End::Exited(code) => Some(code),
@@ -205,7 +205,7 @@ impl RunResult {
         }
     }
 
-    /// The kept bytes of stdout.
+    /// Returns the kept bytes of stdout.
     pub fn stdout(&self) -> Vec<u8> {
         self.gather(|output| match output {
             Output::Stdout(data) => Some(data.clone()),
@@ -213,7 +213,7 @@ impl RunResult {
         })
     }
 
-    /// The kept bytes of stderr.
+    /// Returns the kept bytes of stderr.
     pub fn stderr(&self) -> Vec<u8> {
         self.gather(|output| match output {
             Output::Stderr(data) => Some(data.clone()),
@@ -221,7 +221,7 @@ impl RunResult {
         })
     }
 
-    /// How many bytes were not kept.
+    /// Returns how many bytes were not kept.
     pub fn dropped_bytes(&self) -> u64 {
         let gaps = self.output.iter().map(|output| match output {
             Output::Gap(size) => *size,
@@ -230,7 +230,7 @@ impl RunResult {
         gaps.fold(0, u64::saturating_add)
     }
 
-    /// Both streams as text, with a marker line for each gap and U+FFFD for bytes that are not UTF-8.
+    /// Returns both streams as text, with a marker line for each gap and U+FFFD for bytes that are not UTF-8.
     pub fn text(&self) -> String {
         let bytes = self.gather(|output| match output {
             Output::Stdout(data) | Output::Stderr(data) => Some(data.clone()),

@@ -19,12 +19,12 @@ impl Process {
         Self { sandbox, id }
     }
 
-    /// The id that it was started with.
+    /// Returns the id that it was started with.
     pub fn id(&self) -> &str {
         &self.id
     }
 
-    /// Its output from `offset`, then its end. Reading lets a streamed command go on.
+    /// Returns its output from `offset`, then its end. Reading lets a streamed command go on.
     pub fn events(&self, offset: u64) -> Events {
         Events {
             process: self.clone(),
@@ -38,7 +38,8 @@ impl Process {
         }
     }
 
-    /// Like [`Self::events`], for an onlooker: it frees no output, so it takes none from the reader.
+    /// Works like [`Self::events`], but acknowledges nothing, so it takes no output away from the main
+    /// reader.
     pub fn watch(&self, offset: u64) -> Events {
         Events { watching: true, ..self.events(offset) }
     }
@@ -53,7 +54,7 @@ impl Process {
         }
     }
 
-    /// Its input, from the first byte. Bytes that it already has are not given twice.
+    /// Returns its input, from the first byte. Bytes that it already has are not given twice.
     pub fn stdin(&self) -> Stdin {
         Stdin { process: self.clone(), offset: 0 }
     }
@@ -61,7 +62,8 @@ impl Process {
     /// Types at its terminal, after whatever anyone has typed before. The call is repeated only
     /// after a refusal, so a fault can lose the keys but never doubles them.
     pub async fn send_keys(&self, keys: impl Into<Bytes>) -> Result<()> {
-        let (sandbox, process_id) = (self.sandbox.reference(), self.id.clone());
+        let sandbox = self.sandbox.reference();
+        let process_id = self.id.clone();
         let request = v1::WriteStdinRequest {
             sandbox,
             process_id,
@@ -106,9 +108,9 @@ impl Process {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// It wrote.
+    /// The process wrote output.
     Output(Output),
-    /// It ended. Nothing follows.
+    /// The process ended. No event follows this one.
     Ended(Outcome),
 }
 
@@ -119,16 +121,17 @@ pub struct Events {
     replies: Resuming<v1::AttachResponse>,
     pending: VecDeque<v1::Output>,
     ended: Option<Outcome>,
-    /// What the caller has been given.
+    /// The offset up to which the caller has been given the output.
     offset: u64,
     acknowledged: u64,
-    /// Known once the guest has said that the process is streamed.
+    /// How many bytes are acknowledged at a time. It is set once the guest has said that the process is
+    /// streamed.
     acknowledge_every: Option<u64>,
     watching: bool,
 }
 
 impl Events {
-    /// The next event. After the end, it returns the end again. Dropping the future loses nothing.
+    /// Returns the next event. After the end, it returns the end again. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Result<Event> {
         loop {
             while let Some(output) = self.pending.pop_front() {
@@ -149,15 +152,16 @@ impl Events {
         }
     }
 
-    /// The offset of the first byte that [`Self::next`] has not yet returned.
+    /// Returns the offset of the first byte that [`Self::next`] has not yet returned.
     pub fn offset(&self) -> u64 {
         self.offset
     }
 
     async fn receive(&mut self) -> Result<()> {
         let Process { sandbox, id } = &self.process;
-        let (connection, offset) = (&sandbox.connection, self.offset);
-        if let Some(request) = self.acknowledge_every.and_then(|least| self.acknowledgement(least)) {
+        let connection = &sandbox.connection;
+        let offset = self.offset;
+        if let Some(request) = self.acknowledge_every.and_then(|min_bytes| self.acknowledgement(min_bytes)) {
             call!(connection, processes.acknowledge(request))?;
             self.acknowledged = offset;
         }
@@ -178,10 +182,10 @@ impl Events {
         Ok(())
     }
 
-    /// The request that frees what the caller has taken, if that is at least `least` bytes.
-    fn acknowledgement(&self, least: u64) -> Option<v1::AcknowledgeRequest> {
+    /// Returns the request that frees what the caller has taken, if that is at least `min_bytes` bytes.
+    fn acknowledgement(&self, min_bytes: u64) -> Option<v1::AcknowledgeRequest> {
         let is_due =
-            self.acknowledge_every.is_some() && self.offset.saturating_sub(self.acknowledged) >= least;
+            self.acknowledge_every.is_some() && self.offset.saturating_sub(self.acknowledged) >= min_bytes;
         is_due.then(|| v1::AcknowledgeRequest {
             sandbox: self.process.sandbox.reference(),
             process_id: self.process.id.clone(),
@@ -214,7 +218,8 @@ impl Stdin {
 
     async fn send(&mut self, data: Bytes, close: bool) -> Result<()> {
         let Process { sandbox, id } = &self.process;
-        let (offset, length) = (self.offset, data.len() as u64);
+        let offset = self.offset;
+        let length = data.len() as u64;
         let request = v1::WriteStdinRequest {
             sandbox: sandbox.reference(),
             process_id: id.clone(),

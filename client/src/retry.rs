@@ -11,11 +11,11 @@ use crate::{
     connection::{CONNECT_TIMEOUT, Connection, PING_AFTER},
 };
 
-/// The pauses of one outage.
+/// Decides whether a call is tried again, and how long to wait first.
 #[derive(Debug, Default)]
 pub(crate) struct Retry {
     outage: Option<Outage>,
-    /// Some attempt so far may have run, which a later refusal does not undo.
+    /// Whether some attempt so far may have run. A later refusal does not undo that.
     may_have_run: bool,
 }
 
@@ -29,11 +29,11 @@ struct Outage {
 impl Retry {
     /// Waits before the next attempt, or gives `error` back if there should be none.
     pub(crate) async fn pause(&mut self, connection: &Connection, error: Error) -> Result<()> {
-        let error = if self.may_have_run { error.after_doubt() } else { error };
+        let error = if self.may_have_run { error.with_may_have_run() } else { error };
         self.may_have_run = error.may_have_run();
-        let passing =
+        let is_transient =
             matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Unreachable | ErrorKind::RateLimited);
-        if !passing || !connection.has_answered() {
+        if !is_transient || !connection.has_answered() {
             return Err(error);
         }
         let same_outage = |outage: &Outage| !was_answered(outage.last_attempt.elapsed(), &error);
@@ -49,8 +49,9 @@ impl Retry {
     }
 }
 
-/// An attempt that stayed connected for long, as on a quiet command, ended the outage before it.
-/// A frozen service stays connected too, until the first ping goes unanswered.
+/// Returns whether the service must have answered an attempt that lasted this long, as on a quiet command.
+/// If so, the outage before it is over. A frozen service stays connected too, but only until its first ping
+/// goes unanswered.
 fn was_answered(lasted: Duration, error: &Error) -> bool {
     let unanswered = if error.to_string().contains("timed out") { PING_AFTER * 2 } else { Duration::ZERO };
     lasted >= unanswered + CONNECT_TIMEOUT * 2
@@ -67,7 +68,7 @@ impl Outage {
     }
 }
 
-/// A stream of replies that is opened again after each cut.
+/// A stream of replies that is opened again whenever its connection drops.
 #[derive(Debug)]
 pub(crate) struct Resuming<T> {
     stream: Option<Streaming<T>>,
@@ -79,8 +80,8 @@ impl<T> Resuming<T> {
         Self { stream: None, retry: Retry::default() }
     }
 
-    /// The next reply. `open` asks for whatever has not arrived yet, and unless `may_end` the stream's
-    /// end is a cut too. Dropping the future loses nothing.
+    /// Returns the next reply. `open` asks for whatever has not arrived yet, and unless `may_end` the
+    /// stream's end is a cut too. Dropping the future loses nothing.
     pub(crate) async fn next<F>(
         &mut self,
         connection: &Connection,

@@ -1,4 +1,4 @@
-//! Beginning commands.
+//! Runs and starts commands.
 
 use berth_proto::v1;
 
@@ -61,12 +61,12 @@ impl Sandbox {
         Ok(process)
     }
 
-    /// A handle to the process with this id. No call is made.
+    /// Returns a handle to the process with this id. No call is made.
     pub fn process(&self, id: impl Into<String>) -> Process {
         Process::new(self.clone(), id.into())
     }
 
-    /// Running and recently ended processes, oldest first.
+    /// Returns running and recently ended processes, oldest first.
     pub async fn processes(&self) -> Result<Vec<ProcessInfo>> {
         let request = v1::ListProcessesRequest { sandbox: self.reference() };
         let reply = call!(self.connection, processes.list_processes(request))?;

@@ -30,12 +30,12 @@ impl Sandbox {
         Some(self.reference.clone())
     }
 
-    /// The key that it was acquired with.
+    /// Returns the key that it was acquired with.
     pub fn key(&self) -> &str {
         &self.reference.key
     }
 
-    /// Its opaque id, which is never reused.
+    /// Returns its opaque id, which is never reused.
     pub fn id(&self) -> &str {
         &self.reference.id
     }
@@ -46,7 +46,8 @@ impl Sandbox {
         SandboxInfo::of(reply.sandbox)
     }
 
-    /// Has it destroyed `lifetime` from now. `None` means the template's lifetime, or else never.
+    /// Schedules its destruction for `lifetime` from now. `None` means the template's lifetime, or else
+    /// never.
     pub async fn renew(&self, lifetime: Option<Duration>) -> Result<SandboxInfo> {
         let request = v1::RenewRequest { sandbox: self.reference(), lifetime: lifetime.map(wire_duration) };
         SandboxInfo::of(call!(self.connection, sandboxes.renew(request))?.sandbox)
@@ -82,7 +83,9 @@ impl Sandbox {
     /// After [`ErrorKind::StorageLost`], gives it a fresh start with no files. If it has lost nothing, this
     /// returns false and leaves its files as they are.
     pub async fn reset(&self) -> Result<bool> {
-        Ok(call!(self.connection, sandboxes.reset(v1::ResetRequest { sandbox: self.reference() }))?.was_lost)
+        let request = v1::ResetRequest { sandbox: self.reference() };
+        let reply = call!(self.connection, sandboxes.reset(request))?;
+        Ok(reply.was_lost)
     }
 
     /// Removes it and its files for good. It succeeds if that has happened already.

@@ -6,7 +6,7 @@ use berth_proto::v1;
 
 use crate::{
     Error, Result,
-    wire::{certain_time, system_time, unless_empty, wire_enum},
+    wire::{required_time, system_time, unless_empty, wire_enum},
 };
 
 /// What the service knows about a sandbox.
@@ -15,19 +15,19 @@ use crate::{
 pub struct SandboxInfo {
     /// The caller's name for it.
     pub key: String,
-    /// Opaque, and never reused.
+    /// An opaque id, which is never reused.
     pub id: String,
     /// The tenant that it belongs to.
     pub tenant: String,
-    /// Where it is in its life.
+    /// Its current state.
     pub state: SandboxState,
     /// The template that it was made from.
     pub template: String,
     /// The caller's own notes on it.
     pub labels: BTreeMap<String, String>,
-    /// What it was last started with.
+    /// The limits that it was last started with.
     pub limits: Limits,
-    /// How its disk limit is kept.
+    /// How its disk limit is enforced.
     pub disk_limit: DiskLimit,
     /// When it was first acquired.
     pub created_at: SystemTime,
@@ -37,9 +37,9 @@ pub struct SandboxInfo {
     pub starts: u64,
     /// When and why its processes were last ended.
     pub last_stop: Option<(SystemTime, Cause)>,
-    /// If it died then, what the runtime said: that its pod was evicted, for example, and why.
+    /// If it died at that stop, the runtime's explanation, such as that its pod was evicted and why.
     pub stop_detail: Option<String>,
-    /// For operators: what its container and volumes are named after.
+    /// The name that its container and volumes share, which helps an operator to find them.
     pub unit: String,
     /// The hosts that it has been narrowed to. `None` if it may reach all that its template allows.
     pub allow: Option<Vec<String>>,
@@ -58,7 +58,7 @@ impl SandboxInfo {
             disk_limit: DiskLimit::from_wire(sandbox.disk_limit()),
             last_stop: system_time(sandbox.stopped_at).map(|at| (at, Cause::from_wire(sandbox.stop_cause()))),
             limits: Limits::from_wire(sandbox.limits),
-            created_at: certain_time(sandbox.created_at),
+            created_at: required_time(sandbox.created_at),
             expires_at: system_time(sandbox.expires_at),
             key: sandbox.key,
             id: sandbox.id,
@@ -84,9 +84,9 @@ pub struct Template {
     pub image: String,
     /// The most that a sandbox may use.
     pub limits: Limits,
-    /// How the disk limit of a new sandbox is kept.
+    /// How the disk limit of a new sandbox is enforced.
     pub disk_limit: DiskLimit,
-    /// Whose limit on processes holds.
+    /// How the process limit of its sandboxes is enforced.
     pub process_limit: ProcessLimit,
     /// Whether an idle sandbox is paused before it is stopped.
     pub pauses: bool,
@@ -134,7 +134,7 @@ pub struct Limits {
     pub cpus: f64,
     /// Processes and threads at once.
     pub pids: u32,
-    /// The durable folders together.
+    /// The total size of the durable folders.
     pub disk_bytes: u64,
 }
 
@@ -148,9 +148,9 @@ impl Limits {
 wire_enum! {
     /// The states of a sandbox.
     SandboxState {
-        /// Being made for the first time.
+        /// It is being made for the first time.
         Creating,
-        /// Ready for calls.
+        /// It is ready for calls.
         Running,
         /// Its processes are frozen, and go on when a call wakes it.
         Paused,
@@ -158,13 +158,13 @@ wire_enum! {
         Stopping,
         /// Only its files remain.
         Stopped,
-        /// Waking from a stop.
+        /// It is waking from a stop.
         Starting,
         /// Its files are being replaced by a snapshot's.
         Restoring,
-        /// Being removed.
+        /// It is being removed.
         Destroying,
-        /// Gone. Only an event has this state.
+        /// It is gone. Only an event has this state.
         Destroyed,
     }
 }
@@ -180,7 +180,7 @@ wire_enum! {
         Evicted,
         /// Its lifetime ended.
         Expired,
-        /// No call was open for its time to abandon after.
+        /// No call to it was open for as long as its `abandon_after` allows.
         Abandoned,
         /// Its container died or was removed.
         Died,
@@ -198,7 +198,7 @@ wire_enum! {
 }
 
 wire_enum! {
-    /// How a disk limit is kept.
+    /// How a disk limit is enforced.
     DiskLimit {
         /// A write past the limit fails.
         Hard,
@@ -210,10 +210,10 @@ wire_enum! {
 wire_enum! {
     /// How the number of a sandbox's processes is limited.
     ProcessLimit {
-        /// By the kernel, at the template's limit.
+        /// The kernel enforces the template's limit.
         Own,
-        /// By the kernel, at the limit that its Kubernetes node sets for every pod. A command that
-        /// alone passes the template's limit is killed.
+        /// The kernel enforces the limit that the Kubernetes node sets for every pod. A command that alone
+        /// passes the template's limit is killed.
         Node,
     }
 }

@@ -10,15 +10,15 @@ use crate::{
     Client, Error, Result, Sandbox,
     connection::{call, list_all, new_id},
     retry::Resuming,
-    upload::Frame,
-    wire::certain_time,
+    upload::Envelope,
+    wire::required_time,
 };
 
 /// The saved files of a sandbox.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Snapshot {
-    /// Opaque.
+    /// An opaque id.
     pub id: String,
     /// The key that it was saved from or imported for. It may be empty.
     pub key: String,
@@ -36,7 +36,7 @@ impl Snapshot {
     fn of(snapshot: Option<v1::Snapshot>) -> Result<Self> {
         let v1::Snapshot { id, key, name, size_bytes, sha256, created_at } =
             snapshot.ok_or_else(|| Error::malformed("snapshot"))?;
-        Ok(Self { id, key, name, size: size_bytes, sha256, created_at: certain_time(created_at) })
+        Ok(Self { id, key, name, size: size_bytes, sha256, created_at: required_time(created_at) })
     }
 }
 
@@ -73,22 +73,17 @@ impl Client {
         Snapshot::of(call!(self.connection, snapshots.get_snapshot(request))?.snapshot)
     }
 
-    /// One key's snapshots, or all, oldest first.
+    /// Returns one key's snapshots, or all, oldest first.
     pub async fn snapshots(&self, key: Option<&str>) -> Result<Vec<Snapshot>> {
         let request = v1::ListSnapshotsRequest { key: key.unwrap_or_default().into(), ..Default::default() };
-        list_all!(self.connection, snapshots.list_snapshots(request).snapshots)
-            .map(Some)
-            .map(Snapshot::of)
-            .collect()
+        let snapshots = list_all!(self.connection, snapshots.list_snapshots(request).snapshots);
+        snapshots.map(|snapshot| Snapshot::of(Some(snapshot))).collect()
     }
 
     /// Removes a snapshot for good.
     pub async fn delete_snapshot(&self, id: &str) -> Result<()> {
-        call!(
-            self.connection,
-            snapshots.delete_snapshot(v1::DeleteSnapshotRequest { snapshot_id: id.into() })
-        )
-        .map(drop)
+        let request = v1::DeleteSnapshotRequest { snapshot_id: id.into() };
+        call!(self.connection, snapshots.delete_snapshot(request)).map(drop)
     }
 
     /// Opens a snapshot's tar for streaming out. Treat that tar as untrusted.
@@ -106,17 +101,17 @@ impl Client {
         tar: impl AsyncRead + Unpin,
     ) -> Result<Snapshot> {
         let message = |part| v1::ImportSnapshotRequest { part: Some(part) };
-        let frame = Frame {
+        let envelope = Envelope {
             first: message(Part::Header(v1::ImportSnapshotHeader { key: key.into(), name: name.into() })),
             data: |data| v1::ImportSnapshotRequest { part: Some(Part::Data(data)) },
             last: Some(message(Part::Commit(v1::Commit {}))),
         };
         let call = |messages| async { self.connection.snapshots().import_snapshot(messages).await };
-        Snapshot::of(frame.send(&self.connection, tar, call).await?.snapshot)
+        Snapshot::of(envelope.send(&self.connection, tar, call).await?.snapshot)
     }
 }
 
-/// A snapshot's tar on its way out, resumed after any cut.
+/// A download of a snapshot's tar. It resumes if its connection drops.
 #[derive(Debug)]
 pub struct SnapshotExport {
     client: Client,
@@ -126,17 +121,19 @@ pub struct SnapshotExport {
 }
 
 impl SnapshotExport {
-    /// What is being exported.
+    /// Returns what is being exported.
     pub fn snapshot(&self) -> &Snapshot {
         &self.snapshot
     }
 
-    /// The next bytes, or `None` once all have arrived.
+    /// Returns the next bytes, or `None` once all have arrived.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
         if self.offset >= self.snapshot.size {
             return Ok(None);
         }
-        let (connection, id, offset) = (&self.client.connection, &self.snapshot.id, self.offset);
+        let connection = &self.client.connection;
+        let id = &self.snapshot.id;
+        let offset = self.offset;
         let open = || async {
             let request = v1::ExportSnapshotRequest { snapshot_id: id.clone(), offset };
             connection.once(connection.snapshots().export_snapshot(request)).await

@@ -6,11 +6,11 @@ use berth_proto::v1;
 
 use crate::{
     Error, Result,
-    wire::{certain_time, unless_empty, wire_enum},
+    wire::{required_time, unless_empty, wire_enum},
 };
 
 wire_enum! {
-    /// How a thread's last run stands.
+    /// The status of a thread's last run.
     ThreadStatus {
         /// It is new, or has just been rewound or branched.
         Idle,
@@ -33,25 +33,25 @@ wire_enum! {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ThreadInfo {
-    /// Names it in calls.
+    /// The id that identifies the thread in calls.
     pub id: String,
-    /// Whose it is.
+    /// The user who owns the thread.
     pub user: String,
     /// Which of the service's agents it talks to.
     pub agent: String,
     /// The start of its first prompt.
     pub title: String,
-    /// How its last run stands.
+    /// The status of its last run.
     pub status: ThreadStatus,
     /// The agent's answer, once it has finished.
     pub answer: Option<String>,
     /// Why the run failed.
     pub error: Option<String>,
-    /// The calls that wait.
+    /// The tool calls that wait for a decision.
     pub approvals: Vec<Approval>,
     /// The model's input tokens, cached or not.
     pub input_tokens: u64,
-    /// The part of those that came from a cache.
+    /// How many of the input tokens came from a cache.
     pub cache_read_tokens: u64,
     /// The model's output tokens.
     pub output_tokens: u64,
@@ -63,7 +63,7 @@ pub struct ThreadInfo {
     pub messages: u64,
     /// The offset of the first event of its last run.
     pub run_offset: u64,
-    /// What it can go back to, oldest first.
+    /// The points that it can be rewound to, oldest first.
     pub points: Vec<RestorePoint>,
     /// When it was made.
     pub created_at: SystemTime,
@@ -75,7 +75,7 @@ pub struct ThreadInfo {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Approval {
-    /// Names it in a decision.
+    /// The id that a decision refers to.
     pub id: String,
     /// The tool.
     pub tool: String,
@@ -83,7 +83,7 @@ pub struct Approval {
     pub arguments: String,
     /// Why it needs a decision.
     pub description: String,
-    /// Of `approve`, `edit`, `reject` and `respond`, those that are allowed.
+    /// Which of `approve`, `edit`, `reject` and `respond` are allowed.
     pub allowed: Vec<String>,
     /// The subagents that it comes through, outermost first.
     pub subagents: Vec<String>,
@@ -93,7 +93,7 @@ pub struct Approval {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RestorePoint {
-    /// From 1.
+    /// The point's number, counted from 1.
     pub number: u64,
     /// The start of the prompt that followed, unless a rewind did.
     pub prompt: Option<String>,
@@ -110,10 +110,11 @@ impl ThreadInfo {
         thread.map(Self::from_wire).ok_or_else(|| Error::malformed("thread"))
     }
 
-    /// For Berth's own crates.
+    /// Converts the wire's message. It is only for Berth's own crates.
     #[doc(hidden)]
     pub fn from_wire(thread: v1::Thread) -> Self {
-        let (status, usage) = (ThreadStatus::from_wire(thread.status()), thread.usage.unwrap_or_default());
+        let status = ThreadStatus::from_wire(thread.status());
+        let usage = thread.usage.unwrap_or_default();
         let approval = |v1::Approval { id, tool, arguments, description, allowed, subagents }| Approval {
             id,
             tool,
@@ -127,7 +128,7 @@ impl ThreadInfo {
             prompt: unless_empty(prompt),
             messages,
             has_files,
-            at: certain_time(at),
+            at: required_time(at),
         };
         Self {
             id: thread.id,
@@ -146,8 +147,8 @@ impl ThreadInfo {
             messages: thread.messages,
             run_offset: thread.run_offset,
             points: thread.points.into_iter().map(point).collect(),
-            created_at: certain_time(thread.created_at),
-            updated_at: certain_time(thread.updated_at),
+            created_at: required_time(thread.created_at),
+            updated_at: required_time(thread.updated_at),
         }
     }
 }

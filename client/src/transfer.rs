@@ -5,9 +5,9 @@ use bytes::Bytes;
 use tokio::io::AsyncRead;
 use tonic::Streaming;
 
-use crate::{Entry, Error, ErrorKind, Result, Sandbox, connection::call, retry::Resuming, upload::Frame};
+use crate::{Entry, Error, ErrorKind, Result, Sandbox, connection::call, retry::Resuming, upload::Envelope};
 
-/// A sandbox can make a sparse file of any size, which must not take all of the caller's memory.
+/// A download into memory is limited to this size, since a sandbox can make a sparse file of any size.
 const IN_MEMORY_BYTES: u64 = 1 << 30;
 
 impl Sandbox {
@@ -19,13 +19,13 @@ impl Sandbox {
         use upload_request::Part;
         let message = |part| v1::UploadRequest { part: Some(part) };
         let header = v1::UploadHeader { sandbox: self.reference(), path: path.into(), mode };
-        let frame = Frame {
+        let envelope = Envelope {
             first: message(Part::Header(header)),
             data: |data| v1::UploadRequest { part: Some(Part::Data(data)) },
             last: Some(message(Part::Commit(v1::Commit {}))),
         };
         let call = |messages| async { self.connection.files().upload(messages).await };
-        Ok(frame.send(&self.connection, source, call).await?.size_bytes)
+        Ok(envelope.send(&self.connection, source, call).await?.size_bytes)
     }
 
     /// Unpacks an uncompressed tar over a directory, and returns the size of its files together.
@@ -33,20 +33,21 @@ impl Sandbox {
         use upload_tree_request::Part;
         let message = |part| v1::UploadTreeRequest { part: Some(part) };
         let header = v1::UploadTreeHeader { sandbox: self.reference(), path: path.into() };
-        let frame = Frame {
+        let envelope = Envelope {
             first: message(Part::Header(header)),
             data: |data| v1::UploadTreeRequest { part: Some(Part::Data(data)) },
             last: None,
         };
         let call = |messages| async { self.connection.files().upload_tree(messages).await };
-        Ok(frame.send(&self.connection, tar, call).await?.size_bytes)
+        Ok(envelope.send(&self.connection, tar, call).await?.size_bytes)
     }
 
     /// Opens a file for streaming out.
     pub async fn download(&self, path: &str) -> Result<Download> {
         let mut request =
             v1::DownloadRequest { sandbox: self.reference(), path: path.into(), ..Default::default() };
-        let (connection, mut replies) = (&self.connection, Resuming::new());
+        let connection = &self.connection;
+        let mut replies = Resuming::new();
         let open = || async { connection.once(connection.files().download(request.clone())).await };
         let header = header(replies.next(connection, false, open).await?)?;
         request.version = header.version;
@@ -61,29 +62,33 @@ impl Sandbox {
     }
 }
 
-/// A file on its way out of a sandbox, resumed after any cut.
+/// A download of one file. It resumes if its connection drops.
 #[derive(Debug)]
 pub struct Download {
     sandbox: Sandbox,
-    /// Asks for whatever has not arrived yet.
+    /// This request asks for whatever has not arrived yet.
     request: v1::DownloadRequest,
     entry: Entry,
     replies: Resuming<v1::DownloadResponse>,
 }
 
 impl Download {
-    /// The file as it was when opened.
+    /// Returns the file as it was when opened.
     pub fn entry(&self) -> &Entry {
         &self.entry
     }
 
-    /// The next bytes, or `None` once all have arrived.
+    /// Returns the next bytes, or `None` once all have arrived.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
-        let (connection, request) = (&self.sandbox.connection, &self.request);
-        // The header that each stream begins with is no progress.
+        let connection = &self.sandbox.connection;
+        let request = &self.request;
+        // Each new stream begins with a header. It is read here, so that it does not count as progress and
+        // reset the retries.
         let reopen = || async {
             let mut stream = connection.once(connection.files().download(request.clone())).await?;
-            header(stream.message().await.map_err(|status| connection.error(&status))?).map(|_| stream)
+            let first = stream.message().await.map_err(|status| connection.error(&status))?;
+            header(first)?;
+            Ok(stream)
         };
         let reply = self.replies.next(connection, request.offset >= self.entry.size, reopen).await?;
         match reply.map(|reply| reply.part) {
@@ -96,7 +101,8 @@ impl Download {
         }
     }
 
-    /// All the rest, in memory. More than 1 GiB is refused; read such a file with [`Self::chunk`].
+    /// Reads the rest of the file into memory. More than 1 GiB is refused; read such a file with
+    /// [`Self::chunk`].
     pub async fn bytes(mut self) -> Result<Vec<u8>> {
         let mut all = Vec::new();
         while let Some(chunk) = self.chunk().await? {
@@ -118,7 +124,7 @@ fn header(first: Option<v1::DownloadResponse>) -> Result<v1::DownloadHeader> {
     }
 }
 
-/// A tar on its way out of a sandbox. A cut is an error, since a tree cannot be resumed.
+/// A download of a directory as a tar. A dropped connection is an error, since a tree cannot be resumed.
 #[derive(Debug)]
 pub struct TreeDownload {
     sandbox: Sandbox,

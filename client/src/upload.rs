@@ -1,4 +1,4 @@
-//! Sending a stream of data, and sending it again if the service asks the client to wait.
+//! Sends a stream of data, and sends it again if the service asks the client to wait.
 
 use std::{
     pin::Pin,
@@ -16,17 +16,18 @@ use tonic::{Response, Status};
 
 use crate::{Error, ErrorKind, Result, connection::Connection, retry::Retry};
 
-/// A refusal comes before the service reads any data, so flow control keeps what was sent well below this.
+/// This much of an upload is kept so that it can be sent again. A refusal comes before the service reads
+/// any data, so flow control keeps what was sent by then well below this.
 const KEPT_BYTES: usize = 8 << 20;
 
 /// The messages that go around an upload's data.
-pub(crate) struct Frame<M> {
+pub(crate) struct Envelope<M> {
     pub(crate) first: M,
     pub(crate) data: fn(Bytes) -> M,
     pub(crate) last: Option<M>,
 }
 
-impl<M: Clone> Frame<M> {
+impl<M: Clone> Envelope<M> {
     /// Streams `reader` through `call`, and waits out a rate limit.
     pub(crate) async fn send<T, F>(
         self,
@@ -55,7 +56,8 @@ impl<M: Clone> Frame<M> {
         }
     }
 
-    /// A send fails only when the call is over, and then the call's own result says why.
+    /// Sends the messages of one attempt. A send fails only when the call is over, and the call's own
+    /// result then says why.
     async fn feed(&self, source: &mut Source<impl AsyncRead + Unpin>, sender: mpsc::Sender<M>) -> Result<()> {
         let _ = sender.send(self.first.clone()).await;
         for chunk in source.kept.clone() {
@@ -86,7 +88,7 @@ impl<R: AsyncRead + Unpin> Source<R> {
         self.read_bytes <= KEPT_BYTES
     }
 
-    /// Dropping the future loses nothing.
+    /// Reads the next chunk. It is cancel safe.
     async fn read(&mut self) -> Result<Option<Bytes>> {
         if self.has_ended {
             return Ok(None);

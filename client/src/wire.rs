@@ -1,4 +1,4 @@
-//! Between the wire's types and this crate's.
+//! Converts between the wire's types and this crate's.
 
 use std::time::{Duration, SystemTime};
 
@@ -43,7 +43,7 @@ pub(crate) fn snake_case(name: &str) -> String {
     snake
 }
 
-/// Saturates, so that `Duration::MAX` means a very long time.
+/// Converts a duration, saturating so that `Duration::MAX` means a very long time.
 pub(crate) fn wire_duration(duration: Duration) -> prost_types::Duration {
     duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
 }
@@ -52,8 +52,8 @@ pub(crate) fn system_time(time: Option<prost_types::Timestamp>) -> Option<System
     time?.try_into().ok()
 }
 
-/// For a time that the service always sends.
-pub(crate) fn certain_time(time: Option<prost_types::Timestamp>) -> SystemTime {
+/// Converts a time that the service always sends.
+pub(crate) fn required_time(time: Option<prost_types::Timestamp>) -> SystemTime {
     system_time(time).unwrap_or(SystemTime::UNIX_EPOCH)
 }
 

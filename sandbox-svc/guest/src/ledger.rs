@@ -179,7 +179,8 @@ impl Ledger {
         Ok(Open { slot, sequence: ring.sequence, record })
     }
 
-    /// Stores the result. A failed write is not reported, because the record then reads as lost, which is safe.
+    /// Stores the result. A failed write is not reported, because the record then reads as lost, which is
+    /// safe.
     pub(crate) fn finish(&self, open: Open, result: Finished) {
         let mut ring = lock(&self.ring);
         let record = Record { result: Some(result), ..open.record };

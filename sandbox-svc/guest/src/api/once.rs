@@ -26,8 +26,8 @@ impl Once {
         matches!(self.ledger.find(&ledger::of_file_change(id)), Ok(Some(_)))
     }
 
-    /// Runs `change` unless `id` has been used, and blocks until there is a result. `request` tells this change
-    /// from others under the same id. A change that fails may be tried again.
+    /// Runs `change` unless `id` has been used, and blocks until there is a result. `request` tells this
+    /// change from others under the same id. A change that fails may be tried again.
     pub(super) fn run(
         &self,
         id: &str,

@@ -46,7 +46,8 @@ impl Tunnels {
         Ok(Self { proxy, inward: Arc::new(Semaphore::new(limits::INWARD_CONNECTIONS)), unread })
     }
 
-    /// Waits for a program to connect to the proxy. The kernel queues connections until a service asks for one.
+    /// Waits for a program to connect to the proxy. The kernel queues connections until a service asks for
+    /// one.
     pub(super) async fn accept(
         &self,
         requests: Streaming<ForwardRequest>,

@@ -45,7 +45,8 @@ impl Budget {
             calls: Pool::new("file calls", bytes, LONGEST_WAIT),
             input: Pool::new("input that commands have not read", bytes, STALL_PATIENCE),
             output: Pool::new("readers of output", bytes, STALL_PATIENCE),
-            // This pool is more patient, since a fork's snapshot makes no progress while the new sandbox starts.
+            // This pool is more patient, since a fork's snapshot makes no progress while the new sandbox
+            // starts.
             snapshots: Pool::new("snapshots and forks", bytes, LONGEST_WAIT),
             connections: Pool::new("data that its programs have not read", 2 * bytes, STALL_PATIENCE),
             waiting: Pool::new("requests that wait", bytes, STALL_PATIENCE),

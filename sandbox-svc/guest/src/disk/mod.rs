@@ -226,7 +226,8 @@ impl Shared {
             }
             over_at = match over_at {
                 _ if used <= self.limit => None,
-                // The first measurement over the limit kills nothing, since the writer may have ended already.
+                // The first measurement over the limit kills nothing, since the writer may have ended
+                // already.
                 None => Some(used),
                 Some(before) if used > before + SLACK_BYTES => {
                     self.overrun.notify_one();

@@ -1,6 +1,7 @@
 //! Remembers across a stop that there were background processes, so the next command can say so.
 //!
-//! A marker file exists for as long as they live, since a guest that is killed cannot write one on its way out.
+//! A marker file exists for as long as they live, since a guest that is killed cannot write one on its way
+//! out.
 
 use std::{
     fs::{self, File},

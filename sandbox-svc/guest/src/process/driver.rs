@@ -64,7 +64,8 @@ struct Driver {
     pipes: Pipes,
     controls: mpsc::UnboundedReceiver<Control>,
     capture: Option<Capture>,
-    /// This is when to kill the command. After a kill is ordered it is when to help, and then when to give up.
+    /// This is when to kill the command. After a kill is ordered it is when to help, and then when to give
+    /// up.
     deadline: Option<Instant>,
     killed: Option<Cause>,
     helped: bool,
@@ -178,7 +179,8 @@ impl Driver {
             tokio::select! {
                 biased;
                 report = self.supervisor.report() => if let Some(status) = self.record_report(report) {
-                    // If the guest sent the SIGKILL itself, the message that gives its cause may still be queued.
+                    // If the guest sent the SIGKILL itself, the message that gives its cause may still be
+                    // queued.
                     while status.signal() == Some(libc::SIGKILL) && let Ok(control) = self.controls.try_recv() {
                         self.handle_control(control).await;
                     }

@@ -15,7 +15,8 @@ pub(super) struct Freeze(());
 
 impl Freeze {
     pub(super) fn if_crowded(pids: u64) -> Option<Self> {
-        // Only for PID 1 does a signal to all processes mean the sandbox, with the sender safe from being stopped.
+        // Only for PID 1 does a signal to all processes mean the sandbox, with the sender safe from being
+        // stopped.
         (pids >= MIN_PIDS_TO_FREEZE && getpid().is_init()).then(|| {
             signal_all(libc::SIGSTOP);
             Self(())

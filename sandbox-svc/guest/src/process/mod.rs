@@ -120,7 +120,8 @@ impl Processes {
         self.launcher.set_sandbox_env(env);
     }
 
-    /// Prepares the shell of a sandbox that waits in the warm pool. It only saves time, so failure is ignored.
+    /// Prepares the shell of a sandbox that waits in the warm pool. It only saves time, so failure is
+    /// ignored.
     pub(crate) async fn warm_up(&self) {
         let _ = tokio::time::timeout(Duration::from_secs(2), self.launcher.shell.warm_up()).await;
     }

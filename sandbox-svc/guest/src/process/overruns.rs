@@ -76,7 +76,8 @@ impl Processes {
                 if used <= self.settings.pids {
                     continue;
                 }
-                // The sandbox is frozen only while the count rises, since only a fork bomb outruns the search.
+                // The sandbox is frozen only while the count rises, since only a fork bomb outruns the
+                // search.
                 let freeze = if used > before { Freeze::if_crowded(used) } else { None };
                 let killed = self.kill_overruns();
                 drop(freeze);

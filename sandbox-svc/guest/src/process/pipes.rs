@@ -19,7 +19,8 @@ const READ_BYTES: usize = 64 << 10;
 pub(super) struct Pipes {
     ready: AsyncFd<OwnedFd>,
     ends: [Option<OwnedFd>; 2],
-    /// The terminal stays open until all the command's descendants are gone, since closing it sends them SIGHUP.
+    /// The terminal stays open until all the command's descendants are gone, since closing it sends them
+    /// SIGHUP.
     terminal: Option<OwnedFd>,
 }
 

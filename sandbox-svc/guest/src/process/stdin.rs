@@ -29,8 +29,8 @@ impl Stdin {
         Ok(Self { pipe: Some(pipe::Sender::from_owned_fd_unchecked(master)?), taken: 0, is_terminal: true })
     }
 
-    /// Writes `data` at `offset`, or appends it if there is none. It is cancel safe, since `taken` is exact at
-    /// every await.
+    /// Writes `data` at `offset`, or appends it if there is none. It is cancel safe, since `taken` is exact
+    /// at every await.
     pub(super) async fn write(
         &mut self,
         offset: Option<u64>,

@@ -71,7 +71,8 @@ impl Table {
         self.by_id.insert(process.id.clone(), process);
     }
 
-    /// Releases the `bytes` that a process was added with. It is called once, when that has ended or been refused.
+    /// Releases the `bytes` that a process was added with. It is called once, when that has ended or been
+    /// refused.
     pub(super) fn settle(&mut self, process: &Arc<Process>, bytes: usize) {
         self.running_bytes -= bytes;
         let state = process.state();

@@ -96,7 +96,8 @@ fn prepare(spawn: &Spawn, working_dir: &CStr, fds: &[OwnedFd]) -> io::Result<()>
         process::chdir(working_dir)
             .map_err(|errno| io::Error::from_raw_os_error(errno.raw_os_error() + FROM_CHDIR))?;
     }
-    // SAFETY: the set is initialised before use. Rust's runtime ignores SIGPIPE, and programs would inherit that.
+    // SAFETY: the set is initialised before use. Rust's runtime ignores SIGPIPE, and programs would inherit
+    // that.
     unsafe {
         let mut none = std::mem::zeroed();
         libc::sigemptyset(&mut none);

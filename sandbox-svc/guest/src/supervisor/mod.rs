@@ -154,7 +154,8 @@ fn has_children() -> bool {
 fn restore_default_signals() {
     let default_action = [0u64; 4];
     for signal in [32, 33, libc::SIGSEGV, libc::SIGBUS] {
-        // SAFETY: zeros are a valid kernel sigaction, meaning SIG_DFL. glibc's wrapper refuses its own signals.
+        // SAFETY: zeros are a valid kernel sigaction, meaning SIG_DFL. glibc's wrapper refuses its own
+        // signals.
         unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &default_action, 0usize, size_of::<u64>()) };
     }
 }
