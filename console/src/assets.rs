@@ -1,4 +1,4 @@
-//! The pages, which are in the binary, and the headers that confine them.
+//! Serves the pages, which are embedded in the binary, with the headers that confine them.
 
 use axum::{
     http::{HeaderValue, StatusCode, Uri, header::CONTENT_TYPE},

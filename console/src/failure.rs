@@ -1,4 +1,4 @@
-//! Errors, as the pages get them.
+//! Turns errors into the JSON responses that the pages get.
 
 use axum::{
     Json,

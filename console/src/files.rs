@@ -1,4 +1,4 @@
-//! `GET` and `PUT /file?key=KEY&path=PATH`, which stream.
+//! Serves `GET` and `PUT /file?key=KEY&path=PATH`, which stream a sandbox's file out and in.
 
 use std::io;
 
@@ -23,10 +23,11 @@ fn parameter(uri: &Uri, wanted: &str) -> String {
     pairs.find(|(name, _)| name == wanted).map(|(_, value)| value.into()).unwrap_or_default()
 }
 
-/// Never under its own type: a sandbox's page must not run in this origin.
+/// Sends the file as an attachment and never with its own type, since a sandbox's page must not run in this
+/// origin.
 pub(crate) async fn download(session: Session, uri: Uri) -> Result<impl IntoResponse, Failure> {
-    let download =
-        session.sandboxes.get(parameter(&uri, "key")).await?.download(&parameter(&uri, "path")).await?;
+    let sandbox = session.sandboxes.get(parameter(&uri, "key")).await?;
+    let download = sandbox.download(&parameter(&uri, "path")).await?;
     let chunks = stream::try_unfold(download, async |mut download: Download| {
         Ok::<_, berth_client::Error>(download.chunk().await?.map(|chunk| (chunk, download)))
     });
@@ -37,7 +38,8 @@ pub(crate) async fn download(session: Session, uri: Uri) -> Result<impl IntoResp
 }
 
 pub(crate) async fn upload(session: Session, uri: Uri, body: Body) -> Result<impl IntoResponse, Failure> {
-    let (sandbox, path) = (session.sandboxes.get(parameter(&uri, "key")).await?, parameter(&uri, "path"));
+    let sandbox = session.sandboxes.get(parameter(&uri, "key")).await?;
+    let path = parameter(&uri, "path");
     let source = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
     Ok(Json(json!({"size_bytes": sandbox.upload(&path, None, source).await?})))
 }

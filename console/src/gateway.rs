@@ -1,4 +1,4 @@
-//! `POST /api/METHOD`: a public RPC in its JSON form. A stream comes as one reply on each line.
+//! Serves `POST /api/METHOD`, which is a public RPC in its JSON form. A stream has one reply on each line.
 
 use std::{collections::HashMap, convert::Infallible, sync::LazyLock};
 
@@ -15,7 +15,7 @@ use prost_reflect::{DescriptorPool, DynamicMessage, MethodDescriptor, SerializeO
 
 use crate::{failure::Failure, session::Session};
 
-/// Only what the pages use: a session can make no token and set no secret.
+/// Only the methods that the pages use are offered, so a session can make no token and set no secret.
 const SANDBOX_METHODS: &str = "WhoAmI List ListTemplates Stop Destroy Reset GetSandboxUsage GetTenantUsage ListTenants ListAudit \
     ListProcesses Attach Cancel Ls Read Delete ListSnapshots CreateSnapshot Restore DeleteSnapshot";
 const AGENT_METHODS: &str = "CreateThread GetThread ListThreads DeleteThread StartRun ResumeRun CancelRun WatchThread \
@@ -81,8 +81,8 @@ fn json(method: &MethodDescriptor, reply: Bytes) -> Result<Vec<u8>, Failure> {
         .use_proto_field_name(true)
         .skip_default_fields(false)
         .stringify_64_bit_integers(false);
-    let (reply, mut json) =
-        (DynamicMessage::decode(method.output(), reply).map_err(|cause| unreadable(&cause))?, Vec::new());
+    let reply = DynamicMessage::decode(method.output(), reply).map_err(|cause| unreadable(&cause))?;
+    let mut json = Vec::new();
     reply
         .serialize_with_options(&mut serde_json::Serializer::new(&mut json), &options)
         .map_err(|cause| unreadable(&cause))?;

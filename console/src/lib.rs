@@ -28,7 +28,8 @@ pub struct Console {
 }
 
 impl Console {
-    /// The clients give the addresses of the two services. Their tokens are never used.
+    /// Makes a console. The clients give only the addresses of the two services, and their tokens are never
+    /// used.
     pub fn new(sandboxes: Client, agents: Client) -> Self {
         Self { sandboxes, agents, sessions: session::Sessions::default() }
     }

@@ -1,8 +1,9 @@
-//! Signing in. The token stays here, and a browser gets two random halves that name it.
+//! Signs people in. The token stays on the server, and the browser gets two random values that together
+//! identify its session.
 //!
-//! One is an HttpOnly cookie. The other the page keeps and sends as a header, which no other site
-//! can do. Cookies ignore ports, so a sandbox's server on a forwarded port gets the first; that
-//! is why reading needs the second too, and why it is given out only at the sign-in.
+//! The first is an HttpOnly cookie. The page keeps the second, the proof, and sends it as a header, which
+//! no other site can do. Cookies ignore ports, so a sandbox's server on a forwarded port receives the
+//! cookie. That is why even reading needs the proof, and why the proof is given out only at sign-in.
 
 use std::{
     collections::HashMap,
@@ -32,8 +33,8 @@ use crate::{Console, failure::Failure};
 const COOKIE_NAME: &str = "berth_session";
 const PROOF_HEADER: &str = "x-berth-proof";
 const LIFETIME: Duration = Duration::from_hours(12);
-/// For each token. One more ends its oldest.
-const MOST_SESSIONS: usize = 32;
+/// Each token may have this many sessions. Opening one more ends its oldest.
+const MAX_SESSIONS: usize = 32;
 
 type Key = [u8; 32];
 
@@ -43,13 +44,13 @@ pub(crate) struct Sessions(Mutex<HashMap<Key, Stored>>);
 struct Stored {
     token: String,
     token_id: String,
-    ends: Instant,
+    expires_at: Instant,
     ended: CancellationToken,
 }
 
 impl Stored {
     fn is_live(&self) -> bool {
-        Instant::now() < self.ends
+        Instant::now() < self.expires_at
     }
 }
 
@@ -68,13 +69,17 @@ impl Sessions {
         let mut sessions = self.lock();
         sessions.retain(|_, each| each.is_live());
         let own = || sessions.iter().filter(|(_, each)| each.token_id == token_id);
-        let oldest = own().min_by_key(|(_, each)| each.ends).map(|(key, _)| *key);
-        if let Some(oldest) = oldest.filter(|_| own().count() >= MOST_SESSIONS) {
+        let oldest = own().min_by_key(|(_, each)| each.expires_at).map(|(key, _)| *key);
+        if let Some(oldest) = oldest.filter(|_| own().count() >= MAX_SESSIONS) {
             sessions.remove(&oldest);
         }
-        let stored =
-            Stored { token, token_id, ends: Instant::now() + lifetime, ended: CancellationToken::new() };
-        // Streams that are open then must end too.
+        let stored = Stored {
+            token,
+            token_id,
+            expires_at: Instant::now() + lifetime,
+            ended: CancellationToken::new(),
+        };
+        // Streams that are still open when the session expires must end too.
         let expiry = stored.ended.clone().drop_guard();
         tokio::spawn(stored.ended.clone().run_until_cancelled_owned(async move {
             tokio::time::sleep(lifetime).await;
@@ -96,7 +101,8 @@ impl FromRequestParts<Arc<Console>> for Session {
     type Rejection = Failure;
 
     async fn from_request_parts(request: &mut Parts, console: &Arc<Console>) -> Result<Self, Failure> {
-        let (headers, sessions) = (&request.headers, console.sessions.lock());
+        let headers = &request.headers;
+        let sessions = console.sessions.lock();
         check_site(headers)?;
         let cookies = headers.get_all(COOKIE).iter().filter_map(|value| value.to_str().ok());
         let cookies = cookies.flat_map(|line| line.split(';')).filter_map(|pair| pair.trim().split_once('='));
@@ -110,7 +116,8 @@ impl FromRequestParts<Arc<Console>> for Session {
             let client = base.with_token(&stored.token)?;
             text(headers, "x-berth-tenant").map_or(Ok(client.clone()), |tenant| client.in_tenant(tenant))
         };
-        let (sandboxes, agents) = (client(&console.sandboxes)?, client(&console.agents)?);
+        let sandboxes = client(&console.sandboxes)?;
+        let agents = client(&console.agents)?;
         Ok(Self { sandboxes, agents, ended: stored.ended.clone(), key: *key })
     }
 }
@@ -130,7 +137,8 @@ pub(crate) async fn sign_in(
     let client = client.map_err(|error| Failure::new(Reason::Unauthenticated, error.to_string()))?;
     let token_id = client.who_am_i().await?.id;
 
-    let [cookie, proof] = [(); 2].map(|()| uuid::Uuid::new_v4().simple().to_string());
+    let cookie = uuid::Uuid::new_v4().simple().to_string();
+    let proof = uuid::Uuid::new_v4().simple().to_string();
     console.sessions.open(key(&cookie, &proof), token.into(), token_id, LIFETIME);
     let secure = if text(&headers, ORIGIN.as_str()).is_some_and(|origin| origin.starts_with("https:")) {
         "; Secure"
@@ -146,7 +154,7 @@ pub(crate) async fn sign_out(State(console): State<Arc<Console>>, session: Sessi
     ([(SET_COOKIE, format!("{COOKIE_NAME}=; Max-Age=0; Path=/"))], Json(json!({})))
 }
 
-/// Hashed, so that the time of a lookup tells nothing of either half.
+/// Returns the session's key. It is a hash, so that the time a lookup takes reveals nothing of either value.
 fn key(cookie: &str, proof: &str) -> Key {
     Sha256::digest(json!([cookie, proof]).to_string()).into()
 }

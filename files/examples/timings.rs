@@ -6,7 +6,8 @@ use berth_files::{Result, disk, tree};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let scratch = tempfile::tempdir()?;
-    let (project, file) = (scratch.path().join("project"), scratch.path().join("file"));
+    let project = scratch.path().join("project");
+    let file = scratch.path().join("file");
     let content = "a line of thirty-two characters\n".repeat(127) + "needle\n";
     for index in 0..2000 {
         let path = project.join(format!("package{}/module{index}.py", index % 40));

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 pub(crate) struct Deadline(Option<Instant>);
 
 impl Deadline {
-    /// For a stream, which its consumer paces and can end.
+    /// A stream has no deadline, since its consumer sets its pace and can end it.
     pub(crate) const NEVER: Self = Self(None);
 
     pub(crate) fn after(budget: Duration) -> Self {

@@ -1,4 +1,4 @@
-//! Replacing literal text, with care for line ends.
+//! Replaces literal text, and keeps the file's line ends consistent.
 
 use std::borrow::Cow;
 use std::path::Path;
@@ -12,7 +12,7 @@ use crate::{Error, ErrorKind, Result};
 /// Replaces `old` by `new` in a file held in memory. Returns the new content and the number of
 /// places that were replaced.
 ///
-/// `path` serves only for messages.
+/// `path` is used only in messages.
 pub fn edit_bytes(
     path: &str,
     bytes: &[u8],
@@ -35,9 +35,13 @@ pub fn edit_bytes(
         return Err(Error::at(ErrorKind::NoMatch, path, detail));
     };
 
-    let lengths = [Ends::AsGiven, Ends::Crlf, Ends::Lf].map(|ends| ends.length(new) as u64);
-    let (count, added) =
-        search.places().fold((0, 0), |(count, added), (_, ends)| (count + 1, added + lengths[ends as usize]));
+    let lengths = [LineEnds::AsGiven, LineEnds::Crlf, LineEnds::Lf].map(|ends| ends.length(new) as u64);
+    let mut count = 0;
+    let mut added = 0;
+    for (_, ends) in search.occurrences() {
+        count += 1;
+        added += lengths[ends as usize];
+    }
     if count > 1 && !replace_all {
         let detail = format!(
             "{} appears multiple times ({count}); include more of the text around it, or set replace_all",
@@ -50,7 +54,7 @@ pub fn edit_bytes(
 
     let mut edited = String::with_capacity(length as usize);
     let mut copied = 0;
-    for (start, ends) in search.places() {
+    for (start, ends) in search.occurrences() {
         edited.push_str(&text[copied..start]);
         ends.append(new, &mut edited);
         copied = start + search.needle.len();
@@ -80,13 +84,13 @@ pub(crate) fn check_size(path: &Path, size: u64) -> Result<()> {
 
 /// What is done to the line ends of the caller's text.
 #[derive(Clone, Copy)]
-enum Ends {
+enum LineEnds {
     AsGiven,
     Crlf,
     Lf,
 }
 
-impl Ends {
+impl LineEnds {
     fn length(self, text: &str) -> usize {
         let count = |end: &str| memmem::find_iter(text.as_bytes(), end).count();
         match self {
@@ -125,7 +129,7 @@ impl Ends {
 struct Search<'a> {
     text: &'a [u8],
     needle: Cow<'a, str>,
-    ends: Ends,
+    ends: LineEnds,
 }
 
 impl<'a> Search<'a> {
@@ -135,9 +139,9 @@ impl<'a> Search<'a> {
         let splits_crlf = old.starts_with('\n')
             && memmem::find(text, old.as_bytes()).is_some_and(|at| text[..at].ends_with(b"\r"));
         let forms = if splits_crlf {
-            [Ends::Crlf, Ends::AsGiven, Ends::Lf]
+            [LineEnds::Crlf, LineEnds::AsGiven, LineEnds::Lf]
         } else {
-            [Ends::AsGiven, Ends::Crlf, Ends::Lf]
+            [LineEnds::AsGiven, LineEnds::Crlf, LineEnds::Lf]
         };
         forms
             .into_iter()
@@ -146,11 +150,13 @@ impl<'a> Search<'a> {
             .find(|search| memmem::find(text, search.needle.as_bytes()).is_some())
     }
 
-    /// Where each occurrence starts, and the line ends that its replacement gets.
-    fn places(&self) -> impl Iterator<Item = (usize, Ends)> {
+    /// Returns where each occurrence starts, and the line ends that its replacement gets.
+    fn occurrences(&self) -> impl Iterator<Item = (usize, LineEnds)> {
         let within_one_line = !self.needle.contains('\n');
-        // Remembered, so that many occurrences in one long line are not quadratic.
-        let (mut next_line, mut ends) = (0, self.ends);
+        // The current line is remembered, so that many occurrences in one long line do not take quadratic
+        // time.
+        let mut next_line = 0;
+        let mut ends = self.ends;
         memmem::find_iter(self.text, self.needle.as_bytes()).map(move |start| {
             if within_one_line && start >= next_line {
                 (next_line, ends) = self.line_at(start);
@@ -159,14 +165,14 @@ impl<'a> Search<'a> {
         })
     }
 
-    /// Where the line at `position` is over, and the line ends that suit it. A last line with no
-    /// end of its own goes by the line before.
-    fn line_at(&self, position: usize) -> (usize, Ends) {
+    /// Returns where the line at `position` ends, and the line ends that suit it. A last line with no end
+    /// of its own follows the line before it.
+    fn line_at(&self, position: usize) -> (usize, LineEnds) {
         let own_end = memchr::memchr(b'\n', &self.text[position..]).map(|at| position + at);
         let is_crlf = own_end
             .or_else(|| memchr::memrchr(b'\n', self.text))
             .is_some_and(|at| self.text[..at].ends_with(b"\r"));
-        let ends = if is_crlf { Ends::Crlf } else { Ends::AsGiven };
+        let ends = if is_crlf { LineEnds::Crlf } else { LineEnds::AsGiven };
         (own_end.unwrap_or(self.text.len()), ends)
     }
 }

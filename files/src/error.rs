@@ -58,7 +58,7 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    /// An error that displays as `message`.
+    /// Makes an error that displays as `message`.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into() }
     }
@@ -99,7 +99,7 @@ impl Error {
         Self::at(kind, path, detail)
     }
 
-    /// What went wrong.
+    /// Returns what went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }

@@ -5,14 +5,14 @@ use std::time::Duration;
 pub(crate) const KIB: usize = 1024;
 pub(crate) const MIB: usize = 1024 * KIB;
 
-/// Linux's `PATH_MAX`, less the NUL.
+/// This is Linux's `PATH_MAX`, less the NUL.
 pub(crate) const PATH_BYTES: usize = 4095;
-/// As many as Linux follows in one path.
+/// Linux follows this many symbolic links in one path.
 pub(crate) const LINK_HOPS: usize = 40;
 
-/// A page of text, or a binary file read whole.
+/// The largest page of text, and the largest binary file that is read whole.
 pub(crate) const PAGE_BYTES: usize = 512_000;
-/// The start of a file, which decides whether it is text.
+/// This much of a file's start decides whether it is text.
 pub(crate) const SNIFF_BYTES: usize = 8 * KIB;
 /// Larger files are not read to their end only to count lines.
 pub(crate) const COUNTED_FILE_BYTES: u64 = MIB as u64;
@@ -20,9 +20,9 @@ pub(crate) const COUNTED_FILE_BYTES: u64 = MIB as u64;
 pub(crate) const CUT_LINE_LOOKAHEAD: usize = 64 * MIB;
 pub(crate) const EDIT_BYTES: usize = 16 * MIB;
 
-/// Entries from one ls or glob.
+/// The most entries that one ls or glob returns.
 pub(crate) const ENTRIES: usize = 10_000;
-/// The items of one reply together. Well under gRPC's default of 4 MiB.
+/// The total size of the items in one reply. It is well under gRPC's default limit of 4 MiB.
 pub(crate) const REPLY_BYTES: usize = 2 * MIB;
 /// What an item is charged besides its strings. It covers the numbers and their encoding.
 pub(crate) const ITEM_OVERHEAD: usize = 64;
@@ -35,7 +35,7 @@ pub(crate) const SEARCHED_LINE_BYTES: usize = 8 * MIB;
 /// The most that a match shows of its line.
 pub(crate) const MATCH_TEXT_BYTES: usize = 64 * KIB;
 
-/// A GNU long name or a block of pax records.
+/// The largest GNU long name or block of pax records that is accepted.
 pub(crate) const TAR_RECORD_BYTES: u64 = 64 * KIB as u64;
 
 pub(crate) const READ_TIME: Duration = Duration::from_secs(5);

@@ -12,7 +12,7 @@ impl<R: BufRead> Lines<R> {
         Self { input, position: 0 }
     }
 
-    /// How many bytes have been passed.
+    /// Returns how many bytes have been passed.
     pub(crate) fn position(&self) -> u64 {
         self.position
     }
@@ -49,14 +49,15 @@ impl<R: BufRead> Lines<R> {
         }
     }
 
-    /// Like [`Self::take`], but discards the bytes.
+    /// Works like [`Self::take`], but discards the bytes.
     pub(crate) fn skip(&mut self, room: usize) -> io::Result<bool> {
         self.take(room, |_| {})
     }
 
     /// Passes up to `count` lines, and says how many there were.
     pub(crate) fn skip_lines(&mut self, count: u64) -> io::Result<u64> {
-        let (mut skipped, mut one_by_one_until) = (0, 0);
+        let mut skipped = 0;
+        let mut one_by_one_until = 0;
         while skipped < count && !self.at_end()? {
             if self.position >= one_by_one_until {
                 // Counting a buffer's line ends is far quicker than finding each.

@@ -29,7 +29,7 @@ const MEDIA_TYPES: &[(&str, &str)] = &[
     ("wmv", "video/x-ms-wmv"),
 ];
 
-/// The MIME type of an image, video, sound or document, by its extension in any letter case.
+/// Returns the MIME type of an image, video, sound or document, by its extension in any letter case.
 pub fn media_type(path: &str) -> Option<&'static str> {
     let extension = std::path::Path::new(path).extension()?;
     MEDIA_TYPES

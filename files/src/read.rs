@@ -10,14 +10,14 @@ use crate::{Content, Error, ErrorKind, Page, Result, media_type};
 
 /// Reads up to `limit` lines of a file held in memory, after skipping `offset` lines.
 ///
-/// `path` serves for its extension and for messages.
+/// `path` is used for its extension and in messages.
 pub fn read_bytes(path: &str, bytes: &[u8], offset: u64, limit: u64) -> Result<Content> {
     Request { path, size: bytes.len() as u64, offset, limit }.read(bytes)
 }
 
 pub(crate) struct Request<'a> {
     pub(crate) path: &'a str,
-    /// Only a hint: procfs reports 0, and a file may be growing.
+    /// The size is only a hint, since procfs reports 0 and a file may be growing.
     pub(crate) size: u64,
     pub(crate) offset: u64,
     pub(crate) limit: u64,
@@ -77,7 +77,7 @@ impl Request<'_> {
         })
     }
 
-    /// How many lines follow the page, if that is cheap to learn.
+    /// Returns how many lines follow the page, if that is cheap to learn.
     fn count_remaining(&self, lines: &mut Lines<impl BufRead>, stop: Stop) -> io::Result<Option<u64>> {
         let mut count = 0;
         match stop {

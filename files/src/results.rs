@@ -6,7 +6,7 @@ use std::time::SystemTime;
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Entry {
-    /// Absolute. Bytes of a name that are not UTF-8 appear as U+FFFD.
+    /// Its absolute path. Bytes of a name that are not UTF-8 appear as U+FFFD.
     pub path: String,
     /// What it is.
     pub kind: EntryKind,
@@ -19,7 +19,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// An entry with these fields.
+    /// Makes an entry with these fields.
     pub fn new(
         path: impl Into<String>,
         kind: EntryKind,
@@ -49,14 +49,14 @@ pub enum EntryKind {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Listing {
-    /// Sorted by path.
+    /// The entries, sorted by path.
     pub entries: Vec<Entry>,
     /// Whether the directory has more.
     pub truncated: bool,
 }
 
 impl Listing {
-    /// A listing with these fields.
+    /// Makes a listing with these fields.
     pub fn new(entries: Vec<Entry>, truncated: bool) -> Self {
         Self { entries, truncated }
     }
@@ -80,7 +80,7 @@ pub struct Page {
     pub text: String,
     /// The number of the first line, from 1. It is 0 if the file is empty or the limit was 0.
     pub start_line: u64,
-    /// The number of the last line, or 0 likewise.
+    /// The number of the last line. It is 0 whenever `start_line` is.
     pub end_line: u64,
     /// How many lines the file has. `None` for a limit of 0, and for a large file that was not
     /// read to its end.
@@ -92,7 +92,7 @@ pub struct Page {
 }
 
 impl Page {
-    /// A page with these fields.
+    /// Makes a page with these fields.
     pub fn new(
         text: impl Into<String>,
         start_line: u64,
@@ -113,12 +113,12 @@ pub struct Match {
     pub path: String,
     /// The line's number, from 1.
     pub line: u64,
-    /// The line without its end. Of a very long one, the part around the first occurrence.
+    /// The line without its end. A very long line is cut to the part around the first occurrence.
     pub text: String,
 }
 
 impl Match {
-    /// A match with these fields.
+    /// Makes a match with these fields.
     pub fn new(path: impl Into<String>, line: u64, text: impl Into<String>) -> Self {
         Self { path: path.into(), line, text: text.into() }
     }
@@ -128,14 +128,14 @@ impl Match {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Found<T> {
-    /// Sorted by path, then by line.
+    /// What was found, sorted by path and then by line.
     pub items: Vec<T>,
     /// Why some may be missing. `None` if the result is complete.
     pub truncation: Option<Truncation>,
 }
 
 impl<T> Found<T> {
-    /// A result with these fields.
+    /// Makes a result with these fields.
     pub fn new(items: Vec<T>, truncation: Option<Truncation>) -> Self {
         Self { items, truncation }
     }

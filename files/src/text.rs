@@ -1,9 +1,9 @@
-//! Text as editors save it.
+//! Decodes text in the encodings that editors save.
 
 use crate::{Error, ErrorKind, Result};
 
-/// The text of a file in UTF-8, or in UTF-16 with a byte order mark. The mark is dropped, and
-/// lines end in LF. `path` serves for messages.
+/// Decodes a file in UTF-8, or in UTF-16 with a byte order mark. The mark is dropped, and lines end in LF.
+/// `path` is used only in messages.
 pub fn decode_text(path: &str, bytes: &[u8]) -> Result<String> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     let text = text.replace("\r\n", "\n").replace('\r', "\n");

@@ -6,7 +6,8 @@ use tonic::Status;
 
 use crate::{reason_of, says_destroyed, v1::Reason};
 
-/// Whether the one attempt that failed with `status` may have run. It says nothing of earlier attempts.
+/// Returns whether the one attempt that failed with `status` may have run. It says nothing of earlier
+/// attempts.
 pub fn may_have_run(status: &Status) -> bool {
     // A status with no reason was made by the transport, which cannot know what arrived.
     says_destroyed(status) || reason_of(status).is_none_or(Reason::may_have_run)
@@ -29,10 +30,10 @@ impl Reason {
             // The request is wrong.
             InvalidArgument | TooLarge | IdReused | InvalidKey | InvalidPath | InvalidPattern
             | InvalidArchive | OffsetPastEnd => false,
-            // What it names is missing.
+            // Something that the request names is missing.
             TenantNotFound | TokenNotFound | SandboxNotFound | TemplateNotFound | ImageNotFound
             | SnapshotNotFound | ProcessNotFound | ProgramNotFound | FileNotFound | ThreadNotFound => false,
-            // What it names is not as the call needs it.
+            // Something that the request names is not in the state that the call needs.
             TenantNotEmpty | TemplateMismatch | SandboxExists | SnapshotDamaged | ProgramNotExecutable
             | StdinClosed | ProcessEnded | PortClosed | NotADirectory | IsADirectory | NotAFile
             | FilePermissionDenied | NotText | NoMatch | ManyMatches | FileChanged | FileIo => false,

@@ -40,17 +40,17 @@ pub const RESERVE_GROUP_ID: u32 = 65_533;
 
 /// What a guest can list in its hello.
 pub mod capability {
-    /// `berth.v1.ProcessService`.
+    /// The guest serves `berth.v1.ProcessService`.
     pub const PROCESSES: &str = "processes";
-    /// `berth.v1.FileService`.
+    /// The guest serves `berth.v1.FileService`.
     pub const FILES: &str = "files";
-    /// `Look` and `AwaitEnd`.
+    /// The guest serves `Look` and `AwaitEnd`.
     pub const WATCH: &str = "watch";
-    /// `Pack`, `Seal`, `Inherit`, `Recall` and `Fill`.
+    /// The guest serves `Pack`, `Seal`, `Inherit`, `Recall` and `Fill`.
     pub const SNAPSHOTS: &str = "snapshots";
-    /// `Accept`, `Connect` and `Tell`.
+    /// The guest serves `Accept`, `Connect` and `Tell`.
     pub const NETWORK: &str = "network";
-    /// Commands with a terminal, `Resize`, and input that is appended.
+    /// The guest supports commands with a terminal, `Resize`, and input that is appended.
     pub const TERMINALS: &str = "terminals";
 }
 
@@ -67,19 +67,19 @@ pub struct GuestSettings {
     pub hard_disk: bool,
     /// Commands and file operations are root's, and the root file system is writable.
     pub root: bool,
-    /// It is in a Kubernetes pod, whose process limit is the node's.
+    /// The sandbox is a Kubernetes pod, whose process limit is the node's.
     pub in_pod: bool,
-    /// Exit after this long with no link, so that a throwaway sandbox cannot be leaked.
+    /// The guest exits after this long with no link, so that a throwaway sandbox cannot be leaked.
     pub exit_unlinked: Option<Duration>,
 }
 
 impl GuestSettings {
-    /// The uid and gid of commands and file operations.
+    /// Returns the uid and gid of commands and file operations.
     pub fn user(&self) -> u32 {
         if self.root { 0 } else { USER_ID }
     }
 
-    /// The arguments that [`Self::parse`] reads.
+    /// Returns the arguments that [`Self::parse`] reads.
     pub fn to_args(&self) -> Vec<String> {
         let mut args = vec![
             format!("memory={}", self.memory_bytes),

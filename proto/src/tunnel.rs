@@ -29,11 +29,8 @@ pub async fn carry(
         loop {
             piece.reserve(PIECE_BYTES);
             let Ok(1..) = (&mut reader).take(PIECE_BYTES as u64).read_buf(&mut piece).await else { break };
-            if requests
-                .send(ForwardRequest { data: piece.split().freeze(), ..Default::default() })
-                .await
-                .is_err()
-            {
+            let request = ForwardRequest { data: piece.split().freeze(), ..Default::default() };
+            if requests.send(request).await.is_err() {
                 break;
             }
         }
@@ -43,8 +40,9 @@ pub async fn carry(
     let inward = async {
         while let Some(ForwardResponse { data, end }) = replies.try_next().await? {
             if writer.write_all(&data).await.is_err() {
-                // Ending the call now would discard what the far side has not read yet. One that
-                // keeps sending is not reading.
+                // The local side has gone, but ending the call now would discard what the far side has not
+                // read yet. So it gets time to finish, unless it sends a whole window more, which shows
+                // that it is not reading.
                 let mut room = crate::limits::STREAM_WINDOW as usize;
                 let linger = async {
                     while let (Ok(Some(reply)), 1..) = (replies.try_next().await, room) {

@@ -9,8 +9,8 @@ use rustix::io::Errno;
 
 use crate::limits::PATH_BYTES;
 
-/// The terms on which the operations of this module work. The functions of the same names follow
-/// links and report every file.
+/// How the operations of this module treat symbolic links and hidden files. The free functions of the same
+/// names follow links and report every file.
 #[derive(Clone, Copy)]
 pub struct Access<'a> {
     pub(super) links: Links,
@@ -20,7 +20,7 @@ pub struct Access<'a> {
 impl<'a> Access<'a> {
     pub(super) const OPEN: Self = Self { links: Links::Follow, hides: &|_| false };
 
-    /// For paths whose links the caller has already resolved and checked. An operation fails if any
+    /// Refuses links, for paths that the caller has already resolved and checked. An operation fails if any
     /// part of its path is a link, so a link that appears after the check leads nowhere.
     ///
     /// Listings and searches skip each entry whose absolute path `hides` accepts, so it counts
@@ -30,7 +30,7 @@ impl<'a> Access<'a> {
     }
 }
 
-/// What a link in a path does.
+/// Whether a symbolic link in a path is followed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Links {
     Follow,
@@ -61,7 +61,7 @@ impl Links {
 pub(super) fn open_without_links(start: impl AsFd, path: &[u8], flags: OFlags) -> Result<OwnedFd, Errno> {
     let flags = flags | OFlags::CLOEXEC;
     match rustix::fs::openat2(&start, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
-        // An old kernel or an old seccomp profile.
+        // An old kernel lacks `openat2`, and an old seccomp profile forbids it.
         Err(Errno::NOSYS | Errno::PERM) if path.len() > PATH_BYTES => Err(Errno::NAMETOOLONG),
         Err(Errno::NOSYS | Errno::PERM) => open_name_by_name(start, path, flags),
         opened => opened,

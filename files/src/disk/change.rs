@@ -23,28 +23,28 @@ pub fn edit(path: &Path, old: &str, new: &str, replace_all: bool) -> Result<u64>
 }
 
 impl Access<'_> {
-    /// Like [`write`].
+    /// Works like [`write`].
     pub fn write(self, path: &Path, bytes: &[u8]) -> Result<()> {
         let mut replacement = Replacement::begin_with(self.links, path, None)?;
         replacement.write(bytes)?;
         replacement.commit().map(drop)
     }
 
-    /// Like [`edit`].
+    /// Works like [`edit`].
     pub fn edit(self, path: &Path, old: &str, new: &str, replace_all: bool) -> Result<u64> {
         replace_text(self.links, path, old, new, replace_all)
     }
 }
 
 fn replace_text(links: Links, path: &Path, old: &str, new: &str, replace_all: bool) -> Result<u64> {
-    /// An edit holds its file in memory twice, so large ones take turns.
+    /// An edit holds its file in memory twice, so only one large edit runs at a time.
     static LARGE_EDIT: Mutex<()> = Mutex::new(());
 
     check_old(path, old)?;
     let target = Target::find(path, links)?.lock()?;
     let (file, size) = target.open_old()?;
     check_size(path, size)?;
-    let _turn = (size > MIB as u64).then(|| LARGE_EDIT.lock().unwrap_or_else(PoisonError::into_inner));
+    let _guard = (size > MIB as u64).then(|| LARGE_EDIT.lock().unwrap_or_else(PoisonError::into_inner));
     let mut bytes = Vec::with_capacity(size as usize + 1);
     file.take(EDIT_BYTES as u64 + 1).read_to_end(&mut bytes).at(path)?;
     let (edited, count) = edit_bytes(&path.to_string_lossy(), &bytes, old, new, replace_all)?;
@@ -55,7 +55,7 @@ fn replace_text(links: Links, path: &Path, old: &str, new: &str, replace_all: bo
     Ok(count)
 }
 
-/// A [`write`] in pieces. Nothing shows until the commit, and dropping it changes nothing.
+/// A [`write`] in pieces. Nothing is visible until the commit, and dropping it changes nothing.
 ///
 /// Begin, commit and drop it with the same rights.
 #[derive(Debug)]
@@ -65,7 +65,7 @@ pub struct Replacement {
     mode: Option<u32>,
     staged: Staged,
     size: u64,
-    /// Kept so that content with a gap in it can never be committed.
+    /// The first failure is kept, so that content with a gap in it can never be committed.
     failure: Option<Error>,
 }
 
@@ -94,7 +94,7 @@ impl Replacement {
         if let Some(failure) = self.failure {
             return Err(failure);
         }
-        // Found afresh, as links and directories may have changed during a long upload.
+        // The target is looked up again, since links and directories may have changed during a long upload.
         let target = Target::find(&self.path, self.links)?;
         target.create_parents()?;
         target.lock()?.install(self.staged, self.mode)?;

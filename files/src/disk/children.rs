@@ -47,12 +47,12 @@ pub(super) struct Batch {
     pub(super) children: std::vec::IntoIter<Child>,
     /// The memory that they took when read.
     pub(super) bytes: usize,
-    /// Whether no others come after them.
+    /// Whether this batch reaches the end of the directory.
     pub(super) is_last: bool,
 }
 
 impl Batch {
-    /// Reads a freshly opened directory, and keeps the least of the keys that `select` returns.
+    /// Reads a freshly opened directory, and keeps the smallest of the keys that `select` returns.
     pub(super) fn read(
         directory: BorrowedFd<'_>,
         deadline: Deadline,
@@ -60,7 +60,7 @@ impl Batch {
     ) -> io::Result<Self> {
         let mut buffer = [MaybeUninit::uninit(); 32 * KIB];
         let mut entries = RawDir::new(directory, &mut buffer);
-        let mut least = BinaryHeap::new();
+        let mut smallest = BinaryHeap::new();
         let mut bytes = 0;
         let mut first_dropped: Option<Child> = None;
         while let Some(entry) = entries.next() {
@@ -84,15 +84,15 @@ impl Batch {
                 continue;
             }
             bytes += child.cost();
-            least.push(child);
+            smallest.push(child);
             while bytes > BATCH_BYTES
-                && let Some(greatest) = least.pop()
+                && let Some(greatest) = smallest.pop()
             {
                 bytes -= greatest.cost();
                 first_dropped = Some(greatest);
             }
         }
-        let mut children = least.into_vec();
+        let mut children = smallest.into_vec();
         children.sort_unstable();
         // A name that is replaced while the directory is read can be listed twice.
         children.dedup_by(|next, kept| next.key == kept.key);
@@ -101,7 +101,7 @@ impl Batch {
 }
 
 /// Splits a relative path at slashes into pieces that are short enough for the kernel.
-pub(crate) fn nameable_pieces(mut path: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub(crate) fn split_long_path(mut path: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let slash = path.get(..=PATH_BYTES).and_then(|start| memchr::memrchr(b'/', start));
         let piece = &path[..slash.unwrap_or(path.len())];

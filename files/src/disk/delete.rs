@@ -29,7 +29,7 @@ pub fn delete(path: &Path) -> Result<()> {
 }
 
 impl Access<'_> {
-    /// Like [`delete`]. The last part of the path may always be a link.
+    /// Works like [`delete`]. The last part of the path may always be a link.
     pub fn delete(self, path: &Path) -> Result<()> {
         remove(self.links, path)
     }
@@ -77,7 +77,7 @@ struct Removal<'a> {
 
 impl Removal<'_> {
     fn remove_directory(&self, parent: BorrowedFd<'_>, name: &OsStr, depth: usize) -> io::Result<()> {
-        // Repeated, as entries appear meanwhile: moved up from below, or made by a command.
+        // This loops because entries can appear meanwhile, moved up from below or made by a command.
         while !remove_if_empty(parent, name)? {
             self.deadline.check()?;
             if depth == OPEN_DEPTH {

@@ -29,9 +29,9 @@ pub fn read(path: &Path, offset: u64, limit: u64) -> Result<Content> {
 }
 
 impl Access<'_> {
-    /// Like [`open`].
+    /// Works like [`open`].
     pub fn open(self, path: &Path) -> Result<(File, Entry)> {
-        // Looked at first, as merely opening a pipe or a device has effects.
+        // The kind is checked before the open, since merely opening a pipe or a device has effects.
         require_regular(&self.links.stat(path).at(path)?, path)?;
         let file = self.links.open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY).at(path)?;
         let stat = rustix::fs::fstat(&file).at(path)?;
@@ -39,7 +39,7 @@ impl Access<'_> {
         Ok((file.into(), entry(path, &stat)))
     }
 
-    /// Like [`read`].
+    /// Works like [`read`].
     pub fn read(self, path: &Path, offset: u64, limit: u64) -> Result<Content> {
         let (file, entry) = self.open(path)?;
         Request { path: &entry.path, size: entry.size, offset, limit }.read(file)

@@ -23,7 +23,7 @@ pub fn ls(path: &Path) -> Result<Listing> {
 }
 
 impl Access<'_> {
-    /// Like [`ls`].
+    /// Works like [`ls`].
     pub fn ls(self, path: &Path) -> Result<Listing> {
         ls_until(self, path, Deadline::after(LIST_TIME))
     }
@@ -75,7 +75,7 @@ impl Entries {
         fits
     }
 
-    /// They come in order of their bytes, which U+FFFD in a name can upset.
+    /// Sorts the entries. They arrive in the order of their bytes, which U+FFFD in a name can upset.
     pub(super) fn into_sorted(mut self) -> Vec<Entry> {
         self.entries.sort_by(|a, b| a.path.cmp(&b.path));
         self.entries

@@ -1,4 +1,4 @@
-//! One change at a time to each file, within this process.
+//! Allows one change at a time to each file, within this process.
 
 use std::ffi::{OsStr, OsString};
 use std::os::fd::AsFd;
@@ -14,7 +14,7 @@ struct Key {
     name: OsString,
 }
 
-/// Holds at most one key for each thread, so it stays short.
+/// The names that are locked. Each thread holds at most one, so the list stays short.
 static HELD: Mutex<Vec<Key>> = Mutex::new(Vec::new());
 static RELEASED: Condvar = Condvar::new();
 

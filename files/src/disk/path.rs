@@ -1,4 +1,4 @@
-//! From the path that a caller gives to an absolute one.
+//! Turns the path that a caller gives into an absolute one.
 
 use std::fs;
 use std::path::{Component, Path, PathBuf};

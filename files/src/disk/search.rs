@@ -27,12 +27,12 @@ pub fn grep(root: &Path, pattern: &str, glob: Option<&str>, max_count: Option<u6
 }
 
 impl Access<'_> {
-    /// Like [`glob`].
+    /// Works like [`glob`].
     pub fn glob(self, root: &Path, pattern: &str) -> Result<Found<Entry>> {
         glob_until(self, root, pattern, Deadline::after(LIST_TIME))
     }
 
-    /// Like [`grep`].
+    /// Works like [`grep`].
     pub fn grep(
         self,
         root: &Path,
@@ -151,7 +151,8 @@ fn grep_file(access: Access<'_>, grep: &mut Grep, root: &Path, visit: &Visit<'_>
     }
 }
 
-/// These hold nobody's files, and would use up the budget of a search of `/`.
+/// Returns whether this is `/dev`, `/proc` or `/sys`. They hold nobody's files, and would use up the budget
+/// of a search of `/`.
 fn is_kernel_tree(real_root: &Path, relative_path: &str) -> bool {
     real_root == Path::new("/") && matches!(relative_path, "dev" | "proc" | "sys")
 }

@@ -11,11 +11,11 @@ use rustix::io::Errno;
 
 const PRIVATE: Mode = Mode::from_raw_mode(0o600);
 
-/// Dropping it leaves nothing behind.
+/// A staged file. Dropping it before it is installed leaves nothing behind.
 #[derive(Debug)]
 pub(crate) struct Staged {
     file: File,
-    /// Only where the file system has no `O_TMPFILE`.
+    /// Its directory and temporary name. It has them only where the file system lacks `O_TMPFILE`.
     temporary: Option<(OwnedFd, String)>,
 }
 
@@ -35,7 +35,8 @@ impl Staged {
     }
 
     fn create_named(directory: BorrowedFd<'_>) -> io::Result<Self> {
-        let (directory, name) = (directory.try_clone_to_owned()?, temporary_name());
+        let directory = directory.try_clone_to_owned()?;
+        let name = temporary_name();
         let flags = OFlags::CREATE | OFlags::EXCL | OFlags::RDWR | OFlags::CLOEXEC;
         let file = rustix::fs::openat(&directory, &name, flags, PRIVATE)?;
         Ok(Self { file: file.into(), temporary: Some((directory, name)) })
@@ -52,7 +53,7 @@ impl Staged {
             self.temporary = None;
             return Ok(());
         }
-        match place(directory, name, |name| self.link(directory, name)) {
+        match link_replacing(directory, name, |name| self.link(directory, name)) {
             // There is no /proc, or hard links are forbidden.
             Err(Errno::NOENT | Errno::PERM | Errno::OPNOTSUPP) => {
                 self.copy_to_named(directory)?.install(directory, name)
@@ -63,7 +64,8 @@ impl Staged {
 
     fn link(&self, directory: BorrowedFd<'_>, name: &OsStr) -> Result<(), Errno> {
         match rustix::fs::linkat(&self.file, "", directory, name, AtFlags::EMPTY_PATH) {
-            // The direct way needs a capability, or Linux 6.10 and unchanged credentials.
+            // `AT_EMPTY_PATH` needs a capability, or Linux 6.10 and unchanged credentials, so /proc is the
+            // fallback.
             Err(Errno::NOENT) => {
                 let alias = format!("/proc/self/fd/{}", self.file.as_raw_fd());
                 rustix::fs::linkat(CWD, alias, directory, name, AtFlags::SYMLINK_FOLLOW)
@@ -92,7 +94,7 @@ impl Drop for Staged {
 }
 
 /// Has `create` make a link of some kind at `name`, replacing what is there in one step.
-pub(crate) fn place(
+pub(crate) fn link_replacing(
     directory: impl AsFd,
     name: &OsStr,
     create: impl Fn(&OsStr) -> Result<(), Errno>,
@@ -104,7 +106,7 @@ pub(crate) fn place(
     let temporary = temporary_name();
     create(temporary.as_ref())?;
     let renamed = rustix::fs::renameat(&directory, &temporary, &directory, name);
-    // Even on success: a rename between two hard links to one file leaves both.
+    // This is needed even on success, since a rename between two hard links to one file leaves both.
     let _ = rustix::fs::unlinkat(&directory, &temporary, AtFlags::empty());
     renamed
 }

@@ -23,7 +23,7 @@ const ATTRIBUTE_BYTES: usize = 64 << 10;
 
 /// A name in a directory. Neither need exist yet.
 pub(super) struct Target<'a> {
-    /// As the caller spelled it, for messages.
+    /// The path as the caller spelled it, for messages.
     path: &'a Path,
     parent: PathBuf,
     name: OsString,
@@ -32,7 +32,8 @@ pub(super) struct Target<'a> {
 
 impl<'a> Target<'a> {
     pub(super) fn find(path: &'a Path, links: Links) -> Result<Self> {
-        // The kernel goes first, as it has rules of its own about which links may be followed.
+        // The kernel resolves the path first, since it has rules of its own about which links may be
+        // followed.
         match links.stat(path) {
             Err(Errno::NOENT) => {}
             stat => require_regular(&stat.at(path)?, path)?,
@@ -67,7 +68,7 @@ impl<'a> Target<'a> {
                 opened => opened.at(self.path)?,
             };
             if height == 0 {
-                // Better to refuse now than after a long upload.
+                // The right to write is checked now, so that a refusal does not come after a long upload.
                 self.check_writable(directory.as_fd())?;
             }
             return Staged::create(directory.as_fd()).at(self.path);
@@ -147,7 +148,8 @@ impl Locked<'_> {
         rustix::fs::fchmod(staged.file(), Mode::from_raw_mode(mode & 0o777)).at(path)?;
         if let Some(old) = self.old {
             // Only root can give a file away. For anyone else, the file becomes their own.
-            let (owner, group) = (Uid::from_raw(old.st_uid), Gid::from_raw(old.st_gid));
+            let owner = Uid::from_raw(old.st_uid);
+            let group = Gid::from_raw(old.st_gid);
             let _ = rustix::fs::fchown(staged.file(), Some(owner), Some(group));
         }
         staged.install(self.directory.as_fd(), name).at(path)

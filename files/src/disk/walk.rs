@@ -14,7 +14,7 @@ use rustix::fs::{AtFlags, OFlags, Stat};
 use rustix::io::Errno;
 
 use super::access::{Links, open_without_links};
-use super::children::{BATCH_BYTES, Batch, nameable_pieces, open_directory};
+use super::children::{BATCH_BYTES, Batch, open_directory, split_long_path};
 use super::inspect::open_at;
 use crate::deadline::Deadline;
 use crate::error::AtPath;
@@ -61,7 +61,7 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
         Self::start(Links::Follow, root, deadline, wanted)
     }
 
-    /// `links` is about the path to the root.
+    /// Starts a walk. `links` applies only to the path of the root, since no link below it is followed.
     pub(super) fn start(links: Links, root: &Path, deadline: Deadline, wanted: F) -> Result<Self> {
         let opened = links.open_directory(root, OFlags::RDONLY).at(root)?;
         // Opening "." in it proves the right to search it, as well as to list it.
@@ -82,7 +82,7 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
         self.has_long_paths = true;
     }
 
-    /// The next entry. After a failure, the walk can go on past the directory that caused it.
+    /// Returns the next entry. After a failure, the walk can go on past the directory that caused it.
     pub(crate) fn next(&mut self) -> Option<io::Result<Visit<'_>>> {
         loop {
             let level = self.levels.last()?;
@@ -95,7 +95,7 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
                 Ok(Some(kind)) => return self.visit(kind).map(Ok),
                 Err(error) => {
                     self.leave();
-                    // A directory that was deleted meanwhile hides nothing.
+                    // A directory that was deleted meanwhile is no error, since nothing in it is missed.
                     if error.kind() != io::ErrorKind::NotFound {
                         return Some(Err(error));
                     }
@@ -104,7 +104,7 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
         }
     }
 
-    /// The directory that the latest failure is about, relative to the root.
+    /// Returns the directory that the latest failure is about, relative to the root.
     pub(crate) fn position(&self) -> &Path {
         Path::new(OsStr::from_bytes(&self.path))
     }
@@ -170,7 +170,7 @@ impl<F: Fn(&[u8], EntryKind) -> bool> Walk<F> {
 }
 
 fn open_in_pieces(root: BorrowedFd<'_>, path: &[u8]) -> Result<OwnedFd, Errno> {
-    let mut pieces = nameable_pieces(path);
+    let mut pieces = split_long_path(path);
     let first = open_without_links(root, pieces.next().unwrap_or(b"."), LISTING)?;
     pieces.try_fold(first, |parent, piece| open_without_links(parent, piece, LISTING))
 }

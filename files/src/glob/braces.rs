@@ -2,7 +2,7 @@
 
 use crate::limits::{BRACE_EXPANSIONS, EXPANDED_PATTERN_BYTES};
 
-/// The patterns that `pattern` stands for, or `None` if they are too many or too long.
+/// Returns the patterns that `pattern` stands for, or `None` if they are too many or too long.
 pub(super) fn expand(pattern: &str) -> Option<Vec<String>> {
     let mut finished = Vec::new();
     let mut finished_bytes = 0;
@@ -20,13 +20,14 @@ pub(super) fn expand(pattern: &str) -> Option<Vec<String>> {
         if finished.len() + pending.len() + choices.len() > BRACE_EXPANSIONS {
             return None;
         }
-        let (before, after) = (&pattern[..marks[0]], &pattern[marks[marks.len() - 1] + 1..]);
+        let before = &pattern[..marks[0]];
+        let after = &pattern[marks[marks.len() - 1] + 1..];
         pending.extend(choices.map(|choice| [before, choice, after].concat()));
     }
     Some(finished)
 }
 
-/// The positions of the braces and commas of the leftmost group. Braces that are unclosed or hold
+/// Returns the positions of the braces and commas of the leftmost group. Braces that are unclosed or hold
 /// no comma are no group.
 fn find_group(pattern: &str) -> Option<Vec<usize>> {
     let mut open: Vec<Vec<usize>> = Vec::new();

@@ -38,7 +38,7 @@ impl Glob {
         Ok(Self { alternatives })
     }
 
-    /// Whether the file at `relative_path`, such as `src/main.rs`, matches.
+    /// Returns whether the file at `relative_path`, such as `src/main.rs`, matches.
     pub fn matches(&self, relative_path: &str) -> bool {
         self.alternatives.iter().any(|alternative| match alternative {
             Alternative::Name(pattern) => {
@@ -48,7 +48,7 @@ impl Glob {
         })
     }
 
-    /// Whether anything below the directory at `relative_path` could match.
+    /// Returns whether anything below the directory at `relative_path` could match.
     pub(crate) fn may_match_below(&self, relative_path: &str) -> bool {
         self.alternatives.iter().any(|alternative| match alternative {
             Alternative::Name(_) => true,
@@ -72,7 +72,7 @@ enum Segment {
 }
 
 impl Alternative {
-    /// `None` for a pattern that no file can match, as it is empty or names a directory.
+    /// Returns `None` for a pattern that no file can match, because it is empty or names a directory.
     fn parse(pattern: &str) -> Option<Self> {
         if matches!(pattern.rsplit('/').next(), Some("" | ".")) {
             return None;
@@ -95,8 +95,8 @@ impl Alternative {
     }
 }
 
-/// For each `n`, whether the first `n` segments can match `path`. Tracking all of them at once
-/// spares the backtracking that repeated `**` would make exponential.
+/// Returns, for each `n`, whether the first `n` segments can match `path`. Tracking all of them at once
+/// avoids backtracking, which repeated `**` would make exponential.
 fn reached(segments: &[Segment], path: &str) -> Vec<bool> {
     let pass_empty_directories = |states: &mut [bool]| {
         for (index, segment) in segments.iter().enumerate() {
@@ -108,7 +108,7 @@ fn reached(segments: &[Segment], path: &str) -> Vec<bool> {
     pass_empty_directories(&mut states);
     for name in path.split('/').filter(|name| !name.is_empty()) {
         states[segments.len()] = false;
-        // Backwards, so that a state is read before its predecessor writes to it.
+        // The states are visited backwards, so that each is read before its predecessor writes to it.
         for (index, segment) in segments.iter().enumerate().rev() {
             if std::mem::take(&mut states[index]) {
                 match segment {

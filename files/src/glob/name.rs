@@ -60,7 +60,8 @@ impl NamePattern {
             if unmatched.next().is_none() {
                 return false;
             }
-            (tokens, rest) = (after_run.clone(), unmatched.clone());
+            tokens = after_run.clone();
+            rest = unmatched.clone();
         }
     }
 }
@@ -77,7 +78,7 @@ impl Token {
     }
 }
 
-/// Parses what follows a `[`. `None` if the class is never closed.
+/// Parses what follows a `[`, and returns `None` if the class is never closed.
 fn parse_class(text: &str) -> Option<(Token, Chars<'_>)> {
     let members = text.strip_prefix(['!', '^']);
     let negated = members.is_some();

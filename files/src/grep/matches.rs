@@ -1,11 +1,11 @@
-//! The first matches that fit in a reply, whatever order their files come in.
+//! Keeps the first matches that fit in a reply, whatever order their files come in.
 
 use crate::Match;
 use crate::limits::{ITEM_OVERHEAD, REPLY_BYTES};
 
 #[derive(Debug)]
 pub(super) struct Matches {
-    /// Sorted by path and line.
+    /// The matches, sorted by path and line.
     kept: Vec<Match>,
     bytes: usize,
     max_count: u64,
@@ -18,7 +18,7 @@ impl Matches {
         Self { kept: Vec::new(), bytes: 0, max_count, first_dropped: None }
     }
 
-    /// An empty set with the same limits.
+    /// Returns an empty set with the same limits.
     pub(super) fn for_one_file(&self) -> Self {
         Self::new(self.max_count)
     }
@@ -42,13 +42,13 @@ impl Matches {
         if self.first_dropped.as_ref().is_some_and(|dropped| dropped.path <= first.path) {
             return;
         }
-        let place = self.kept.partition_point(|kept| kept.path <= first.path);
+        let position = self.kept.partition_point(|kept| kept.path <= first.path);
         if file.overflowed() {
-            self.bytes -= self.kept.drain(place..).map(|later| cost(&later)).sum::<usize>();
+            self.bytes -= self.kept.drain(position..).map(|later| cost(&later)).sum::<usize>();
             self.first_dropped = file.first_dropped;
         }
         self.bytes += file.bytes;
-        self.kept.splice(place..place, file.kept);
+        self.kept.splice(position..position, file.kept);
         self.trim();
     }
 

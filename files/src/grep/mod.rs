@@ -71,7 +71,7 @@ impl Grep {
         }
     }
 
-    /// The first matches in order of path and line.
+    /// Returns the first matches in order of path and line.
     pub fn finish(self) -> Found<Match> {
         let capped = self.matches.overflowed().then_some(Truncation::Limit);
         Found::new(self.matches.into_vec(), self.truncation.max(capped))
@@ -85,7 +85,7 @@ impl Grep {
         self.deadline
     }
 
-    /// Whether files that sort after those already fed can no longer change the result.
+    /// Returns whether files that sort after those already fed can no longer change the result.
     pub(crate) fn is_full(&self) -> bool {
         self.matches.overflowed()
     }
@@ -115,7 +115,7 @@ impl Grep {
         match outcome {
             Ok(()) => {}
             Err(error) if is_timeout(&error) => self.note(Truncation::Time),
-            // The searcher's own failure: a line is over its heap limit.
+            // An error with no errno is the searcher's own, and means that a line is over its heap limit.
             Err(error) if error.raw_os_error().is_none() => self.note(Truncation::Limit),
             Err(error) => return Err(error),
         }
@@ -141,7 +141,7 @@ impl Scope {
     }
 }
 
-/// Holds one file's matches apart, as a NUL further on voids them.
+/// Keeps one file's matches apart, since a NUL further on makes the file binary and discards them.
 struct FileSink<'a> {
     path: &'a str,
     matcher: &'a RegexMatcher,
@@ -164,7 +164,7 @@ impl FileSink<'_> {
         }
     }
 
-    /// The part of a long line around the first occurrence, cut between characters.
+    /// Returns the part of a long line around the first occurrence, cut between characters.
     fn excerpt<'l>(&self, line: &'l [u8]) -> io::Result<&'l [u8]> {
         let found = self.matcher.find(line).map_err(io::Error::error_message)?;
         let start = found

@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use cap_std::fs::Dir;
 use rustix::fs::{Timespec, Timestamps, UTIME_OMIT};
 
-use crate::disk::children::nameable_pieces;
+use crate::disk::children::split_long_path;
 use crate::error::{AtPath, quote};
 use crate::{Error, ErrorKind, Result};
 
@@ -23,7 +23,7 @@ pub(super) struct Destination<'a> {
 impl<'a> Destination<'a> {
     pub(super) fn create(path: &'a Path, longest_name: usize) -> Result<Self> {
         match std::fs::create_dir_all(path) {
-            // Opening it says better what is in the way.
+            // A file is in the way, and the open below gives the better error for that.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             created => created.at(path)?,
         }
@@ -31,7 +31,7 @@ impl<'a> Destination<'a> {
         Ok(Self { path, root, longest_name })
     }
 
-    /// A member's name as a path of plain names. It is empty for the destination itself.
+    /// Returns a member's name as a path of plain names. It is empty for the destination itself.
     pub(super) fn relative_path(&self, name: &[u8]) -> Result<PathBuf> {
         let name = Path::new(OsStr::from_bytes(name));
         let mut path = PathBuf::new();
@@ -50,18 +50,18 @@ impl<'a> Destination<'a> {
     }
 
     pub(super) fn open_directory(&self, path: &Path) -> io::Result<Dir> {
-        let mut pieces = nameable_pieces(path.as_os_str().as_bytes()).map(OsStr::from_bytes);
+        let mut pieces = split_long_path(path.as_os_str().as_bytes()).map(OsStr::from_bytes);
         let Some(first) = pieces.next() else { return self.root.try_clone() };
         pieces.try_fold(self.root.open_dir(first)?, |directory, piece| directory.open_dir(piece))
     }
 
-    /// The directory that holds `path`, and the name in it.
+    /// Returns the directory that holds `path`, and the name in it.
     pub(super) fn locate<'p>(&self, path: &'p Path) -> io::Result<(Dir, &'p OsStr)> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::IsADirectory)?;
         Ok((self.open_directory(parent)?, name))
     }
 
-    /// Like [`Self::locate`], but makes the parents that the tar has no members for.
+    /// Works like [`Self::locate`], but makes the parents that the tar has no members for.
     pub(super) fn prepare<'p>(&self, path: &'p Path) -> io::Result<(Dir, &'p OsStr)> {
         match self.locate(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}

@@ -25,7 +25,7 @@ pub(super) struct Directories {
     /// The latest directory and its ancestors, each by the length of its path. Paths of their own
     /// would take memory by the square of the depth.
     open: Vec<(usize, Attributes)>,
-    /// The others. They are sorted, so in reverse each comes before its parent.
+    /// The other unfinished directories. They are sorted, so in reverse each comes before its parent.
     pending: BTreeMap<PathBuf, Attributes>,
     bytes: usize,
 }
@@ -120,7 +120,8 @@ fn apply(destination: &Destination<'_>, path: &Path, attributes: &Attributes) ->
     unless_foreign(rustix::fs::fchmod(&directory, Mode::from_raw_mode(attributes.mode)))
 }
 
-/// Someone else's directory keeps its mode and time, and may still be filled.
+/// Ignores a refusal to change another user's directory, which keeps its mode and time and may still be
+/// filled.
 fn unless_foreign(result: Result<(), Errno>) -> io::Result<()> {
     match result {
         Err(Errno::PERM) => Ok(()),

@@ -26,7 +26,7 @@ struct FirstName {
 }
 
 impl HardLinks {
-    /// The name under which this file was packed before, if it was.
+    /// Returns the name under which this file was packed before, if it was.
     pub(super) fn earlier_name(&self, stat: &Stat) -> Option<Vec<u8>> {
         let first = self.by_inode.get(&stat.st_ino).filter(|first| first.changed == changed(stat))?;
         Some([self.text_at(first.directory as usize), self.text_at(first.name as usize)].concat())
@@ -66,7 +66,7 @@ impl HardLinks {
     }
 }
 
-/// In nanoseconds.
+/// Returns the time of the inode's last change, in nanoseconds.
 fn changed(stat: &Stat) -> i64 {
     stat.st_ctime.wrapping_mul(1_000_000_000).wrapping_add(stat.st_ctime_nsec as i64)
 }

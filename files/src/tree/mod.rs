@@ -33,14 +33,14 @@ pub struct Part<'a> {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Totals {
-    /// How many files, directories and links.
+    /// The number of files, directories and links.
     pub entries: u64,
-    /// The files' lengths together.
+    /// The total length of the files.
     pub bytes: u64,
 }
 
 impl Totals {
-    /// Totals with these fields.
+    /// Makes totals with these fields.
     pub fn new(entries: u64, bytes: u64) -> Self {
         Self { entries, bytes }
     }
@@ -49,9 +49,9 @@ impl Totals {
 /// The room that a snapshot's files took on their disk, and so will need when it is restored.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Footprint {
-    /// How many files, directories and symbolic links. The further names of a file need none.
+    /// The number of files, directories and symbolic links. The further names of a file are not counted.
     pub inodes: u64,
-    /// Their blocks together.
+    /// The total size of their blocks.
     pub bytes: u64,
 }
 
@@ -62,7 +62,7 @@ impl Footprint {
     }
 }
 
-/// How many bytes fill the last block of content that is `size` long.
+/// Returns how many bytes fill the last block of content that is `size` long.
 fn padding(size: u64) -> usize {
     (size.wrapping_neg() % BLOCK_BYTES as u64) as usize
 }

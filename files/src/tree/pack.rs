@@ -1,5 +1,5 @@
-//! From a directory to a tar. Commands may change the directory meanwhile, and the tar is still one
-//! that can be unpacked.
+//! Packs a directory into a tar. Commands may change the directory meanwhile, and the tar can still be
+//! unpacked.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -22,7 +22,7 @@ use crate::error::AtPath;
 use crate::limits::MIB;
 use crate::{EntryKind, Error, ErrorKind, Result};
 
-/// How often a file is packed if it is cut each time while it is read.
+/// A file is packed at most this many times if it keeps being truncated while it is read.
 const ATTEMPTS: usize = 3;
 
 /// Writes the contents of `dir` to `out` as a tar, in order of path.
@@ -36,7 +36,7 @@ pub fn pack(dir: &Path, out: impl Write) -> Result<Totals> {
     Ok(packer.totals)
 }
 
-/// Like [`pack`], for several directories, with hard links and holes kept. The first member is a
+/// Works like [`pack`], for several directories, with hard links and holes kept. The first member is a
 /// file of the name and content in `marker`. It fails if the names of the files that have several
 /// take over `link_memory` bytes.
 pub fn pack_snapshot(
@@ -63,7 +63,7 @@ struct Packer<'a, W: Write> {
     dir: &'a Path,
     out: Writer<W>,
     buffer: Vec<u8>,
-    /// Without this, each name of a file is packed as a copy, and holes as zeros.
+    /// This is set for a snapshot. Otherwise each name of a file is packed as a copy, and holes as zeros.
     snapshot: Option<Snapshot>,
     taken: TakenNames,
     totals: Totals,

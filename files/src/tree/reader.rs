@@ -9,7 +9,7 @@ use std::path::Path;
 
 use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header, PaxExtensions};
 
-use super::sparse::{Extent, MOST_EXTENTS};
+use super::sparse::{Extent, MAX_EXTENTS};
 use super::writer::stored_bytes;
 use super::{BLOCK_BYTES, BUFFER_BYTES, padding};
 use crate::limits::TAR_RECORD_BYTES;
@@ -51,7 +51,7 @@ impl<'a, R: Read> Reader<'a, R> {
         Self { input: BufReader::with_capacity(BUFFER_BYTES, input), dir }
     }
 
-    /// The next member, or `None` at the end marker. Its content must be read before the next call.
+    /// Returns the next member, or `None` at the end marker. Its content must be read before the next call.
     pub(super) fn next(&mut self) -> Result<Option<Member>> {
         let mut overrides = Overrides::default();
         loop {
@@ -128,7 +128,7 @@ impl<'a, R: Read> Reader<'a, R> {
         Ok(())
     }
 
-    /// `None` for a block of zeros.
+    /// Reads the next header, and returns `None` for a block of zeros.
     fn header(&mut self) -> Result<Option<Header>> {
         let mut header = Header::new_old();
         self.fill(header.as_mut_bytes())?;
@@ -201,7 +201,7 @@ impl<'a, R: Read> Reader<'a, R> {
     }
 
     fn bad_extents(&self) -> Error {
-        self.invalid(format!("has a sparse member that is malformed, or has over {MOST_EXTENTS} parts"))
+        self.invalid(format!("has a sparse member that is malformed, or has over {MAX_EXTENTS} parts"))
     }
 
     fn malformed(&self) -> Error {
@@ -220,7 +220,7 @@ fn add_extents(fields: &[GnuSparseHeader], member: &mut Member) -> Option<()> {
         let start = field.offset().ok()?;
         let end = start.checked_add(field.length().ok()?)?;
         let previous_end = member.extents.last().map_or(0, |previous| previous.end);
-        if start < previous_end || end > member.file_size || member.extents.len() >= MOST_EXTENTS {
+        if start < previous_end || end > member.file_size || member.extents.len() >= MAX_EXTENTS {
             return None;
         }
         member.extents.push(start..end);

@@ -9,14 +9,14 @@ use rustix::fs::{SeekFrom, Stat, seek};
 use rustix::io::Errno;
 
 /// The most parts that one file is stored in. Their list takes 4 MiB.
-pub(super) const MOST_EXTENTS: usize = 1 << 18;
+pub(super) const MAX_EXTENTS: usize = 1 << 18;
 /// The block of common file systems, and so the smallest hole that saves room.
 const HOLE_BYTES: u64 = 4096;
 
 /// A range of a file that holds data.
 pub(super) type Extent = Range<u64>;
 
-/// The file's extents in order, or `None` if it has no holes.
+/// Returns the file's extents in order, or `None` if it has no holes.
 pub(super) fn find_extents(file: &File, stat: &Stat) -> io::Result<Option<Vec<Extent>>> {
     let size = stat.st_size as u64;
     if stat.st_blocks as u64 * 512 >= size {
@@ -32,7 +32,7 @@ pub(super) fn find_extents(file: &File, stat: &Stat) -> io::Result<Option<Vec<Ex
             _ => extents.push(extent),
         }
         // Small holes are then stored as zeros, of which unpacking makes holes again.
-        while extents.len() >= MOST_EXTENTS {
+        while extents.len() >= MAX_EXTENTS {
             smallest_hole = (smallest_hole * 2).max(2 * HOLE_BYTES);
             close_holes_under(smallest_hole, &mut extents);
         }

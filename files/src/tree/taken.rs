@@ -10,7 +10,7 @@ pub(super) struct TakenNames {
 }
 
 impl TakenNames {
-    /// Whether `name`, or a directory above it, is in the tar already as a file or a link.
+    /// Returns whether `name`, or a directory above it, is in the tar already as a file or a link.
     pub(super) fn is_taken(&mut self, name: &[u8]) -> bool {
         self.lengths.retain(|&length| name.starts_with(&self.latest[..length]));
         self.lengths.iter().any(|&length| matches!(name.get(length), None | Some(b'/')))

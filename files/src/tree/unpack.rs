@@ -1,4 +1,4 @@
-//! From an untrusted tar to a directory.
+//! Unpacks an untrusted tar into a directory.
 
 use std::ffi::OsStr;
 use std::io::{self, Read};
@@ -17,7 +17,7 @@ use super::reader::{Member, Reader};
 use super::sparse::write_unless_zero;
 use super::{Part, SNAPSHOT_PATH_BYTES, Totals};
 use crate::disk::lock::NameLock;
-use crate::disk::staged::{Staged, place};
+use crate::disk::staged::{Staged, link_replacing};
 use crate::limits::PATH_BYTES;
 use crate::{Error, Result};
 
@@ -29,7 +29,7 @@ pub fn unpack(input: impl Read, dir: &Path) -> Result<Totals> {
     unpack_parts(input, "", &[Part { name: "", dir }], false)
 }
 
-/// Like [`unpack`], for what [`super::pack_snapshot`] wrote, less the member named `marker`.
+/// Works like [`unpack`], for what [`super::pack_snapshot`] wrote, less the member named `marker`.
 /// Setuid and setgid are kept, blocks of zeros become holes, and paths may be longer than Linux names.
 pub fn unpack_snapshot(input: impl Read, marker: &str, parts: &[Part<'_>]) -> Result<Totals> {
     unpack_parts(input, marker, parts, true)
@@ -39,8 +39,13 @@ fn unpack_parts(input: impl Read, marker: &str, parts: &[Part<'_>], is_snapshot:
     let longest_name = if is_snapshot { SNAPSHOT_PATH_BYTES } else { PATH_BYTES };
     let unpackers = parts.iter().map(|part| {
         let destination = Destination::create(part.dir, longest_name)?;
-        let (directories, totals) = Default::default();
-        Ok(Unpacker { name: part.name, is_snapshot, destination, directories, totals })
+        Ok(Unpacker {
+            name: part.name,
+            is_snapshot,
+            destination,
+            directories: Directories::default(),
+            totals: Totals::default(),
+        })
     });
     let mut unpackers = unpackers.collect::<Result<Vec<_>>>()?;
     let Some(first) = parts.first() else { return Ok(Totals::default()) };
@@ -145,7 +150,7 @@ impl Unpacker<'_> {
             };
             written.map_err(failed)
         })?;
-        // It is still too short if it ends in a hole.
+        // A file that ends in a hole is still too short at this point.
         if file.metadata().map_err(failed)?.len() < member.file_size {
             file.set_len(member.file_size).map_err(failed)?;
         }
@@ -154,11 +159,13 @@ impl Unpacker<'_> {
         Ok(())
     }
 
-    /// The target may be anywhere. It is only stored, and no later member can pass through it.
+    /// Makes a symbolic link. Its target may be anywhere, since no later member can pass through it.
     fn unpack_symlink(&self, path: &Path, member: &Member) -> io::Result<()> {
         let (parent, name) = self.destination.prepare(path)?;
         let _lock = NameLock::acquire(&parent, name)?;
-        place(&parent, name, |name| rustix::fs::symlinkat(member.link_target.as_slice(), &parent, name))?;
+        link_replacing(&parent, name, |name| {
+            rustix::fs::symlinkat(member.link_target.as_slice(), &parent, name)
+        })?;
         Ok(rustix::fs::utimensat(&parent, name, &modified_at(member.modified), AtFlags::SYMLINK_NOFOLLOW)?)
     }
 
@@ -166,7 +173,7 @@ impl Unpacker<'_> {
         let (original_parent, original_name) = self.destination.locate(original)?;
         let (parent, name) = self.destination.prepare(path)?;
         let _lock = NameLock::acquire(&parent, name)?;
-        Ok(place(&parent, name, |name| {
+        Ok(link_replacing(&parent, name, |name| {
             rustix::fs::linkat(&original_parent, original_name, &parent, name, AtFlags::empty())
         })?)
     }

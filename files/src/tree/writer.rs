@@ -91,7 +91,7 @@ pub(super) fn stored_bytes(extents: &[Extent]) -> u64 {
     extents.iter().map(|extent| extent.end - extent.start).sum()
 }
 
-/// A header with the mode and time in `stat`.
+/// Returns a header with the mode and time in `stat`.
 pub(super) fn header_for(kind: EntryType, size: u64, stat: &Stat) -> Header {
     let mut header = new_header(kind, size);
     header.set_mode(stat.st_mode & 0o7777);

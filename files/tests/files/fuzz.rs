@@ -54,7 +54,9 @@ fn member(rng: &mut Rng) -> Vec<u8> {
         let sample: &&str = rng.pick(samples);
         if rng.one_in(8) { rng.mutate(sample.as_bytes(), WORDS) } else { (*sample).into() }
     };
-    let (name, target, other) = (vary(NAMES), vary(TARGETS), vary(NAMES));
+    let name = vary(NAMES);
+    let target = vary(TARGETS);
+    let other = vary(NAMES);
     let kind = *rng.pick(KINDS);
     let mut content = match kind {
         Regular => vec![rng.below(2) as u8; *rng.pick(&[0, 1, 512, 1500])],
@@ -90,7 +92,8 @@ fn member(rng: &mut Rng) -> Vec<u8> {
 
 /// The mode, the count of links and the content of all below `root`, which is left fit to be removed.
 fn listing(root: &Path) -> BTreeMap<PathBuf, (u32, u64, Vec<u8>)> {
-    let (mut found, mut ahead) = (BTreeMap::new(), vec![root.to_owned()]);
+    let mut found = BTreeMap::new();
+    let mut ahead = vec![root.to_owned()];
     while let Some(path) = ahead.pop() {
         // A path can be too long to look up from outside the destination.
         let Ok(about) = path.symlink_metadata() else { continue };
@@ -128,14 +131,16 @@ fn case(rng: &mut Rng) -> bool {
     let is_snapshot = rng.one_in(2);
     let [whole, cut] = [vec![&tar[..]], rng.pieces(&tar)].map(|pieces| {
         let scratch = Scratch::new();
-        let (victim, dir) = (scratch.file("around/victim", "safe"), scratch.dir("around/destination"));
+        let victim = scratch.file("around/victim", "safe");
+        let dir = scratch.dir("around/destination");
         scratch.link(dir.join("out"), "..");
         let outside = || {
             let mut all = listing(scratch.root());
             all.retain(|path, _| !path.starts_with("around/destination"));
             (all, victim.metadata().unwrap().modified().unwrap())
         };
-        let (before, input) = (outside(), Pieces(pieces.into()));
+        let before = outside();
+        let input = Pieces(pieces.into());
         let result = match is_snapshot {
             true => unpack_snapshot(input, "a", &[Part { name: "w", dir: &dir }]),
             false => unpack(input, &dir),

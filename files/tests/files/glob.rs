@@ -97,7 +97,8 @@ fn only_files_and_links_to_files_inside_the_root_are_found() {
 fn an_unreadable_subtree_is_flagged_and_an_unusable_root_is_an_error() {
     as_user(|| {
         let scratch = Scratch::new();
-        let (closed, file) = (scratch.dir("closed"), scratch.file("open/a", ""));
+        let closed = scratch.dir("closed");
+        let file = scratch.file("open/a", "");
         chmod(&closed, 0o000);
         let paths = vec!["open/a".to_owned()];
         assert_eq!(find(&scratch, "", "*"), (paths.clone(), Some(Truncation::Unreadable)));

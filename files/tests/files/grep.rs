@@ -33,7 +33,9 @@ fn what_is_searched() {
     scratch.file(".ignore", "*");
     scratch.link("link.py", "a.py");
     scratch.fifo("pipe");
-    let (a, b, c) = ("a.py:2:plumplum", ".h/b.ts:1:plum", "src/c.ts:1:plum\u{fffd}");
+    let a = "a.py:2:plumplum";
+    let b = ".h/b.ts:1:plum";
+    let c = "src/c.ts:1:plum\u{fffd}";
     for (root, pattern, glob, expected) in [
         ("", "plum", None, vec![b, a, c]),
         ("", "plum", Some(""), vec![b, a, c]),

@@ -97,12 +97,14 @@ proptest! {
         copies in select(&[1, 1, 1, 400, 3000][..]),
         limit in 1..5_usize,
     ) {
-        let (content, limit) = (unit.repeat(copies), (limit * copies) as u64);
+        let content = unit.repeat(copies);
+        let limit = (limit * copies) as u64;
         let normal = content.replace("\r\n", "\n").replace('\r', "\n");
         let lines: Vec<_> = normal.split_terminator('\n').collect();
         let scratch = Scratch::new();
         let path = scratch.file("f", &content);
-        let (mut pages, mut next) = (Vec::new(), Some(0));
+        let mut pages = Vec::new();
+        let mut next = Some(0);
         while let Some(offset) = next {
             let page = page(read_bytes("/f", content.as_bytes(), offset, limit));
             prop_assert_eq!(&page, &self::page(disk::read(&path, offset, limit)));
@@ -200,7 +202,8 @@ proptest! {
         mode in 0..0o200_u32,
         target in string(&["/", "..", "name-of-some-length"], 1, 12),
     ) {
-        let (source, copy) = (on_disk(&files), Scratch::new());
+        let source = on_disk(&files);
+        let copy = Scratch::new();
         chmod(&source.file(OsStr::from_bytes(&odd_name), vec![1; size]), 0o400 | mode);
         source.link("link", target);
         let totals = tree::unpack(&packed(source.root())[..], copy.root()).unwrap();

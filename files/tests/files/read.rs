@@ -75,7 +75,8 @@ fn a_full_page_stops_before_the_line_that_does_not_fit() {
 
 #[test]
 fn an_overlong_first_line_is_cut_between_characters() {
-    let (line, shown) = ("漢".repeat(PAGE / 2), "漢".repeat(PAGE / 3));
+    let line = "漢".repeat(PAGE / 2);
+    let shown = "漢".repeat(PAGE / 3);
     assert_eq!(read(&line, 0, 9), Page::new(&shown, 1, 1, Some(1), None, true));
     assert_eq!(read(line + "\nz", 0, 9), Page::new(&shown, 1, 1, Some(2), Some(1), true));
 }

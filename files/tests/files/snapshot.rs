@@ -76,7 +76,8 @@ fn zeros_of_format_1_become_holes_block_by_block() {
 
 #[test]
 fn gnu_tar_and_berth_read_each_others_sparse_files() {
-    let (source, work) = (Scratch::new(), Scratch::new());
+    let source = Scratch::new();
+    let work = Scratch::new();
     scatter(&source.path("f"));
     File::create(source.path("ends in data")).unwrap().write_all_at(b"end", MIB as u64).unwrap();
     let tar = |args: &[&str]| {
@@ -96,7 +97,8 @@ fn links_stay_links_however_many_and_long_their_names() {
     let source = Scratch::new();
     // These names together are longer than the memory that is allowed for them.
     let stem = vec!["n".repeat(250); 14].join("/");
-    let (first, second) = (source.dir(format!("a/{stem}")), source.dir("b"));
+    let first = source.dir(format!("a/{stem}"));
+    let second = source.dir("b");
     std::os::unix::fs::symlink("anywhere", first.join("0")).unwrap();
     for name in (0..10_000).map(|index| index.to_string()) {
         if name != "0" {

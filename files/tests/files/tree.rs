@@ -44,7 +44,8 @@ pub(crate) fn packed(root: &Path) -> Vec<u8> {
 #[test]
 fn a_tree_survives_the_round_trip_also_over_an_earlier_copy() {
     as_user(|| {
-        let (source, copy) = (Scratch::new(), Scratch::new());
+        let source = Scratch::new();
+        let copy = Scratch::new();
         chmod(&source.file("bin/run", "#!/bin/sh"), 0o751);
         chmod(&source.file("frozen/object", "x"), 0o444);
         source.file(OsStr::from_bytes(b"\xff\xfe"), vec![7; 300_000]);
@@ -111,7 +112,8 @@ impl Write for Resizing {
 #[test]
 fn a_file_that_changes_size_does_not_corrupt_the_tar() {
     for length in [10, 3 * MIB as u64] {
-        let (source, copy) = (Scratch::new(), Scratch::new());
+        let source = Scratch::new();
+        let copy = Scratch::new();
         let file = File::options().write(true).open(source.file("a", vec![1; MIB])).unwrap();
         source.file("b", "after");
         let mut out = Resizing { file, length, tar: Vec::new() };
@@ -126,7 +128,8 @@ fn a_file_that_changes_size_does_not_corrupt_the_tar() {
 #[test]
 fn a_failed_pack_does_not_look_whole() {
     as_user(|| {
-        let (source, copy) = (Scratch::new(), Scratch::new());
+        let source = Scratch::new();
+        let copy = Scratch::new();
         let file = source.file("a", "a");
         for closed in [source.file("file", ""), source.dir("dir")] {
             chmod(&closed, 0o000);

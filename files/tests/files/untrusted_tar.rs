@@ -39,7 +39,8 @@ fn no_member_reaches_outside() {
     let outside = Scratch::new();
     let victim = outside.file("victim", "safe");
     let before = snapshot(outside.root());
-    let (absolute, victim) = (outside.root().to_str().unwrap(), victim.to_str().unwrap());
+    let absolute = outside.root().to_str().unwrap();
+    let victim = victim.to_str().unwrap();
     let relative = format!("../{}", outside.root().file_name().unwrap().display());
     let relative_victim = format!("{relative}/victim");
     for members in [

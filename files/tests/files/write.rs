@@ -49,7 +49,8 @@ fn links_are_followed_even_when_dangling() {
 #[test]
 fn other_hard_links_keep_the_old_content() {
     let scratch = Scratch::new();
-    let (path, other) = (scratch.file("a", "old"), scratch.path("b"));
+    let path = scratch.file("a", "old");
+    let other = scratch.path("b");
     fs::hard_link(&path, &other).unwrap();
     disk::write(&path, b"new").unwrap();
     assert_eq!([text(&path), text(&other)], ["new", "old"]);
