@@ -17,7 +17,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn main(args: &Args) -> Result<ExitCode> {
-    // Given stdout itself, the generator would panic at a closed pipe.
+    // The script goes to a buffer first, since the generator would panic if stdout were a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut crate::Cli::command(), "berth", &mut script);
     match io::stdout().write_all(&script) {

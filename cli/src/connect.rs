@@ -41,7 +41,7 @@ fn with_local_token(data: &DataDir, builder: ClientBuilder) -> Result<ClientBuil
     Ok(if has_token { builder } else { builder.token(data.token()?) })
 }
 
-/// The local service's token goes only to an agent service on this machine.
+/// Makes a client of the agent service. The local service's token is sent only to one on this machine.
 pub(crate) fn agents() -> Result<AgentClient> {
     if is_remote() || local::variable("BERTH_AGENT_URL").is_some() {
         return Ok(AgentClient::from_env()?);
@@ -55,11 +55,12 @@ pub(crate) fn agents() -> Result<AgentClient> {
 async fn start(data: &DataDir) -> Result<String> {
     data.create()?;
     let log = data.path().join("serve.log");
-    // Of several commands at once, the first starts the service and the rest then find it.
-    let turn = File::create(data.path().join("start.lock"))
+    // If several commands run at once, this lock lets the first start the service, and the rest then find it.
+    let start_lock = File::create(data.path().join("start.lock"))
         .with_context(|| format!("cannot write in {}; set BERTH_DATA_DIR", data.path().display()))?;
-    turn.lock()?;
-    let (began, mut child) = (Instant::now(), None::<Child>);
+    start_lock.lock()?;
+    let began = Instant::now();
+    let mut child: Option<Child> = None;
     while began.elapsed() < START_TIMEOUT {
         if let Some(url) = data.service_url() {
             if let Some(pid) = child.as_ref().map(Child::id) {
@@ -70,7 +71,7 @@ async fn start(data: &DataDir) -> Result<String> {
             }
             return Ok(url);
         }
-        // While the folder is held, a service is on its way up or down.
+        // While another process holds the data folder's lock, a service is starting or stopping.
         if !data.is_held() {
             match child.as_mut().map(Child::try_wait).transpose()? {
                 None => child = Some(spawn(data, &log)?),

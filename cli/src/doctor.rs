@@ -43,7 +43,7 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
     Ok(if broken { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-/// A broken config gives way to the defaults, so that the other checks still run.
+/// Loads the config. If it is broken the defaults are used, so that the other checks still run.
 fn examine_config(flag: Option<PathBuf>) -> (Config, Finding) {
     let Some(path) = local::config_path(flag) else {
         return (Config::default(), Finding::new(Verdict::Fine, "no config file, so the defaults apply"));

@@ -33,5 +33,7 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
     let client = connect::client().await?;
     let acquire = Acquire::new(args.key).template(args.template.unwrap_or_default());
     let sandbox = with_spinner("starting the sandbox", client.acquire(acquire)).await?;
-    Ok(follow(&sandbox, args.command, args.id, &mut Interrupts::new()?).await?.into())
+    let mut interrupts = Interrupts::new()?;
+    let code = follow(&sandbox, args.command, args.id, &mut interrupts).await?;
+    Ok(code.into())
 }

@@ -38,7 +38,7 @@ pub(crate) struct CommandArgs {
     argv: Vec<String>,
 }
 
-/// Returns the exit code that stands for the command's end.
+/// Runs the command with this program's stdio, and returns the exit code that stands for its end.
 pub(crate) async fn follow(
     sandbox: &Sandbox,
     args: CommandArgs,
@@ -48,7 +48,7 @@ pub(crate) async fn follow(
     let process = sandbox.process(id.unwrap_or_else(|| uuid::Uuid::new_v4().simple().to_string()));
     let with_input = !args.no_stdin && !io::stdin().is_terminal();
     let command = build(args, with_input).id(process.id());
-    let attended = async {
+    let running = async {
         if let Err(error) = sandbox.start(command, OutputMode::Streamed).await {
             return not_started(error, &process);
         }
@@ -60,7 +60,7 @@ pub(crate) async fn follow(
     let result = tokio::select! {
         biased;
         code = interrupts.next() => Ok(code),
-        ending = attended => match ending? {
+        ending = running => match ending? {
             Ending::Ended(code) => return Ok(code),
             Ending::Abandoned(result) => result,
         },
@@ -81,21 +81,26 @@ enum Ending {
 fn build(args: CommandArgs, with_input: bool) -> Command {
     let mut command = args.script.map_or_else(|| Command::argv(args.argv), Command::shell);
     command = command.max_output_bytes(WINDOW_BYTES).working_dir(args.workdir.unwrap_or_default());
-    command = args.env.into_iter().fold(command, |command, (name, value)| command.env(name, value));
-    command = args.timeout.into_iter().fold(command, Command::timeout);
+    for (name, value) in args.env {
+        command = command.env(name, value);
+    }
+    if let Some(timeout) = args.timeout {
+        command = command.timeout(timeout);
+    }
     if with_input { command.open_stdin() } else { command }
 }
 
-/// 126 and 127 are what a shell, `env` and `timeout` give.
+/// Handles a command that did not start. A shell, `env` and `timeout` use the codes 126 and 127 in the same
+/// way.
 fn not_started(error: berth_client::Error, process: &Process) -> Result<Ending> {
     let code = match error.kind() {
         ErrorKind::ProgramNotExecutable => 126,
         ErrorKind::ProgramNotFound => 127,
         _ if error.may_have_run() => {
             let id = terminal::shell_word(process.id());
-            let doubt =
+            let advice =
                 format!("the command may have run; repeat it with `--id {id}`, which never runs it twice");
-            return Err(error).context(doubt);
+            return Err(error).context(advice);
         }
         _ => return Err(error.into()),
     };
@@ -104,7 +109,8 @@ fn not_started(error: berth_client::Error, process: &Process) -> Result<Ending> 
 }
 
 async fn pass_input(process: &Process) -> Result<()> {
-    let (mut ours, mut theirs) = (tokio::io::stdin(), process.stdin());
+    let mut ours = tokio::io::stdin();
+    let mut theirs = process.stdin();
     let written = loop {
         let mut chunk = Vec::with_capacity(INPUT_CHUNK_BYTES);
         if ours.read_buf(&mut chunk).await.context("cannot read stdin")? == 0 {
@@ -114,7 +120,7 @@ async fn pass_input(process: &Process) -> Result<()> {
             break Err(error);
         }
     };
-    // A command may stop reading, as `head` does; and the output's side reports a stop.
+    // A command may stop reading, as `head` does, which is no error. `pass_output` reports a stopped sandbox.
     match written {
         Err(error) if !matches!(error.kind(), ErrorKind::StdinClosed | ErrorKind::SandboxStopped) => {
             Err(error.into())
@@ -124,7 +130,8 @@ async fn pass_input(process: &Process) -> Result<()> {
 }
 
 async fn pass_output(process: &Process) -> Result<Ending> {
-    let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
+    let mut stdout = tokio::io::stdout();
+    let mut stderr = tokio::io::stderr();
     let mut events = process.events(0);
     loop {
         let resumable = || {

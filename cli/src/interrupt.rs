@@ -24,7 +24,7 @@ impl Interrupts {
         })
     }
 
-    /// The exit code that a shell would report for the signal.
+    /// Returns the exit code that a shell would report for the signal.
     pub(crate) async fn next(&mut self) -> u8 {
         let code = tokio::select! {
             Some(_) = OptionFuture::from(self.hangup.as_mut().map(Signal::recv)) => 128 + 1,

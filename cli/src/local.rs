@@ -9,7 +9,7 @@ pub(crate) fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-/// The flag, then `BERTH_DATA_DIR`, then `~/.local/share/berth`.
+/// Returns the data folder: the flag's, or else `BERTH_DATA_DIR`, or else `~/.local/share/berth`.
 pub(crate) fn data_dir(flag: Option<PathBuf>) -> Result<DataDir> {
     let path =
         flag.or_else(|| variable("BERTH_DATA_DIR")).or_else(|| user_folder("XDG_DATA_HOME", ".local/share"));
@@ -17,7 +17,8 @@ pub(crate) fn data_dir(flag: Option<PathBuf>) -> Result<DataDir> {
     Ok(DataDir::new(std::path::absolute(path)?))
 }
 
-/// The flag, then `BERTH_CONFIG`, then `~/.config/berth/berth.toml` if it exists.
+/// Returns the config's path: the flag's, or else `BERTH_CONFIG`, or else `~/.config/berth/berth.toml` if
+/// it exists.
 pub(crate) fn config_path(flag: Option<PathBuf>) -> Option<PathBuf> {
     let usual =
         || Some(user_folder("XDG_CONFIG_HOME", ".config")?.join("berth.toml")).filter(|path| path.exists());
@@ -25,9 +26,13 @@ pub(crate) fn config_path(flag: Option<PathBuf>) -> Option<PathBuf> {
 }
 
 pub(crate) fn config(flag: Option<PathBuf>) -> Result<Config> {
-    Ok(config_path(flag).map_or_else(|| Ok(Config::default()), |path| Config::load(&path))?)
+    match config_path(flag) {
+        Some(path) => Ok(Config::load(&path)?),
+        None => Ok(Config::default()),
+    }
 }
 
 fn user_folder(xdg: &str, in_home: &str) -> Option<PathBuf> {
-    Some(variable(xdg).or_else(|| Some(env::home_dir()?.join(in_home)))?.join("berth"))
+    let base = variable(xdg).or_else(|| Some(env::home_dir()?.join(in_home)))?;
+    Some(base.join("berth"))
 }

@@ -31,14 +31,17 @@ pub(crate) struct Args {
 struct Server {
     tools: Toolbox,
     calls: TaskTracker,
-    /// The client has gone, so nobody is left to read a result.
+    /// This is cancelled once the client has gone, when nobody is left to read a result.
     ending: CancellationToken,
 }
 
 pub(crate) async fn main(args: Args) -> Result<ExitCode> {
     let acquire = Acquire::new(args.key).template(args.template.unwrap_or_default());
-    let tools = Toolbox::new(connect::client().await?.acquire(acquire).await?)?;
-    let (calls, ending, mut interrupts) = (TaskTracker::new(), CancellationToken::new(), Interrupts::new()?);
+    let client = connect::client().await?;
+    let tools = Toolbox::new(client.acquire(acquire).await?)?;
+    let calls = TaskTracker::new();
+    let ending = CancellationToken::new();
+    let mut interrupts = Interrupts::new()?;
     let server = Server { tools, calls: calls.clone(), ending: ending.clone() };
     let serving = async {
         let session = server.serve((tokio::io::stdin(), tokio::io::stdout())).await;
@@ -80,8 +83,9 @@ impl ServerHandler for Server {
     ) -> Result<CallToolResponse, ErrorData> {
         let arguments = serde_json::Value::Object(request.arguments.unwrap_or_default()).to_string();
         let call = ToolCall::new(from.id.to_string(), request.name, &arguments);
-        let (tools, ending) = (self.tools.clone(), self.ending.clone());
-        // A task of its own, so that a command is killed even if this future is dropped.
+        let tools = self.tools.clone();
+        let ending = self.ending.clone();
+        // The call runs as a task of its own, so that its command is killed even if this future is dropped.
         let work = self.calls.spawn(async move {
             let context = Context::new();
             let cancel = async {
@@ -96,8 +100,9 @@ impl ServerHandler for Server {
         });
         let result = work.await.map_err(|cause| ErrorData::internal_error(cause.to_string(), None))?;
         let content = result.blocks.into_iter().filter_map(content).collect();
-        Ok(if result.is_error { CallToolResult::error(content) } else { CallToolResult::success(content) }
-            .into())
+        let reply =
+            if result.is_error { CallToolResult::error(content) } else { CallToolResult::success(content) };
+        Ok(reply.into())
     }
 }
 

@@ -37,7 +37,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn main(args: Args) -> Result<ExitCode> {
-    let (config, data) = (local::config(args.config)?.with_environment()?, local::data_dir(args.data_dir)?);
+    let config = local::config(args.config)?.with_environment()?;
+    let data = local::data_dir(args.data_dir)?;
     let tables = with_spinner("copying", sandbox_svc::migrate(&data, &config)).await?;
     let counts: Vec<_> = tables.iter().map(|(table, rows)| format!("{table} {rows}")).collect();
     say(format!("copied these rows: {}", counts.join(", ")));

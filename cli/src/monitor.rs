@@ -123,10 +123,15 @@ async fn audit(client: &Client, args: AuditArgs) -> Result<ExitCode> {
         if sees_all_tenants(client).await? { AuditQuery::new().all_tenants() } else { AuditQuery::new() };
     query = query.key(args.scope.key.unwrap_or_default()).action(args.action.unwrap_or_default());
     query = query.token_id(args.token.unwrap_or_default()).contains(args.contains.unwrap_or_default());
-    query = args.scope.since.into_iter().fold(query, AuditQuery::since);
-    query = args.until.into_iter().fold(query, AuditQuery::until);
+    if let Some(since) = args.scope.since {
+        query = query.since(since);
+    }
+    if let Some(until) = args.until {
+        query = query.until(until);
+    }
     let limit = if args.limit == 0 { usize::MAX } else { args.limit };
-    let (mut records, mut token) = (Vec::new(), None);
+    let mut records = Vec::new();
+    let mut token = None;
     loop {
         let page = client.audit(&query, (limit - records.len()).min(1000) as u32, token.as_deref()).await?;
         records.extend(page.records);
@@ -151,8 +156,14 @@ async fn audit(client: &Client, args: AuditArgs) -> Result<ExitCode> {
 async fn events(client: &Client, EventArgs { scope, no_follow }: EventArgs) -> Result<ExitCode> {
     let mut query =
         if sees_all_tenants(client).await? { EventQuery::new().all_tenants() } else { EventQuery::new() };
-    query = scope.since.into_iter().fold(query.key(scope.key.unwrap_or_default()), EventQuery::since);
-    let mut events = client.events(if no_follow { query.stored_only() } else { query }).await?;
+    query = query.key(scope.key.unwrap_or_default());
+    if let Some(since) = scope.since {
+        query = query.since(since);
+    }
+    if no_follow {
+        query = query.stored_only();
+    }
+    let mut events = client.events(query).await?;
     while let Some(event) = events.next().await? {
         let object = json!({
             "at": time(event.at), "tenant": event.tenant, "key": event.key, "id": event.sandbox_id,
@@ -160,11 +171,8 @@ async fn events(client: &Client, EventArgs { scope, no_follow }: EventArgs) -> R
         });
         let cells = ["at", "tenant", "key", "state", "cause"]
             .map(|name| terminal::printable(&cell(name, &object[name])));
-        match writeln!(
-            io::stdout(),
-            "{}",
-            if scope.format.json { object.to_string() } else { cells.join("  ") }
-        ) {
+        let line = if scope.format.json { object.to_string() } else { cells.join("  ") };
+        match writeln!(io::stdout(), "{line}") {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
             written => written?,
         }

@@ -120,7 +120,8 @@ pub(crate) async fn main(command: NetworkCommand) -> Result<ExitCode> {
 }
 
 async fn forward(sandbox: Sandbox, address: IpAddr, ports: Vec<(u16, u16)>) -> Result<ExitCode> {
-    let (mut interrupts, mut listening) = (Interrupts::new()?, JoinSet::new());
+    let mut interrupts = Interrupts::new()?;
+    let mut listening = JoinSet::new();
     for (local, remote) in ports {
         let listener = TcpListener::bind((address, local)).await;
         let listener = listener
@@ -147,7 +148,7 @@ async fn carry(mut socket: TcpStream, sandbox: Sandbox, port: u16) {
     let _ = socket.set_nodelay(true);
     if let Err(error) = async { sandbox.connect(port).await?.carry(&mut socket).await }.await {
         say(error);
-        // A reset, so that a cut download does not pass for a whole one.
+        // The connection is reset, so that a download that was cut short does not look complete.
         let _ = socket.set_zero_linger();
     }
 }

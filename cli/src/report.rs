@@ -16,7 +16,7 @@ pub(crate) struct Format {
 }
 
 impl Format {
-    /// An array, or a table of the fields named in `columns`.
+    /// Prints a JSON array, or a table of the fields named in `columns`.
     pub(crate) fn list(self, objects: impl IntoIterator<Item = Value>, columns: &[&str]) -> Result<ExitCode> {
         let objects: Vec<Value> = objects.into_iter().collect();
         let row = |object: &Value| columns.iter().map(|name| cell(name, &object[name])).collect();
@@ -25,14 +25,14 @@ impl Format {
         self.either(&json!(objects), table)
     }
 
-    /// An object, or a line for each field.
+    /// Prints a JSON object, or a line for each of its fields.
     pub(crate) fn object(self, object: &Value) -> Result<ExitCode> {
         let mut rows = Vec::new();
         flatten("", object, &mut rows);
         self.either(object, terminal::table(rows))
     }
 
-    /// An object, or `text`, which may be empty.
+    /// Prints `object` as JSON, or else `text`. An empty `text` prints nothing.
     pub(crate) fn either(self, object: &Value, text: impl AsRef<str>) -> Result<ExitCode> {
         if self.json {
             terminal::print(format_args!("{object:#}"))?;

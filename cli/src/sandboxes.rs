@@ -30,18 +30,18 @@ pub(crate) enum SandboxCommand {
     /// Remove a sandbox and its files
     Rm(Keys),
     /// Give a sandbox that has lost its storage a fresh start, with no files
-    Reset(One),
+    Reset(OneSandbox),
     /// Copy a sandbox to a new key
     Fork {
         #[command(flatten)]
-        original: One,
+        original: OneSandbox,
         /// A key that has no sandbox
         new_key: String,
     },
     /// Set or remove a sandbox's labels
     Label {
         #[command(flatten)]
-        sandbox: One,
+        sandbox: OneSandbox,
         /// Labels to set
         #[arg(value_name = "NAME=VALUE", value_parser = values::pair, required_unless_present = "remove")]
         labels: Vec<(String, String)>,
@@ -52,7 +52,7 @@ pub(crate) enum SandboxCommand {
     /// Set a new end to a sandbox's lifetime
     Renew {
         #[command(flatten)]
-        sandbox: One,
+        sandbox: OneSandbox,
         /// From now, such as 2h [default: the template's lifetime, or else no end]
         #[arg(value_parser = values::period)]
         lifetime: Option<Duration>,
@@ -60,7 +60,7 @@ pub(crate) enum SandboxCommand {
     /// Keep a sandbox from pausing or stopping for a while
     KeepAwake {
         #[command(flatten)]
-        sandbox: One,
+        sandbox: OneSandbox,
         /// From now, up to 24h; 0 ends an earlier request
         #[arg(value_parser = values::duration)]
         duration: Duration,
@@ -70,7 +70,7 @@ pub(crate) enum SandboxCommand {
 }
 
 #[derive(clap::Args)]
-pub(crate) struct One {
+pub(crate) struct OneSandbox {
     /// Whose sandbox
     key: String,
     #[command(flatten)]
@@ -87,7 +87,7 @@ pub(crate) struct Keys {
 #[derive(clap::Args)]
 pub(crate) struct CreateArgs {
     #[command(flatten)]
-    sandbox: One,
+    sandbox: OneSandbox,
     /// The template [default: default]
     #[arg(long, value_name = "NAME")]
     template: Option<String>,
@@ -145,7 +145,7 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
         SandboxCommand::Rm(keys) => {
             return for_each(&client, keys, async |sandbox| sandbox.destroy().await).await;
         }
-        SandboxCommand::Reset(One { key, format }) => {
+        SandboxCommand::Reset(OneSandbox { key, format }) => {
             let sandbox = client.get(&key).await?;
             if !with_spinner("resetting the sandbox", sandbox.reset()).await? {
                 terminal::say(format!("the sandbox of {key:?} has its storage, so it was left as it is"));
@@ -153,8 +153,10 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
             (format, sandbox.info().await?)
         }
         SandboxCommand::Create(args) => {
-            let (format, key) = (args.sandbox.format, args.sandbox.key.clone());
-            // Acquiring it would succeed, and silently ignore every flag.
+            let format = args.sandbox.format;
+            let key = args.sandbox.key.clone();
+            // An existing sandbox is refused, since acquiring it would succeed and silently ignore every
+            // flag.
             match client.get(&key).await {
                 Ok(_) => {
                     bail!("key {key:?} has a sandbox already; use it with `berth exec`, or remove it first")
@@ -162,7 +164,8 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
                 Err(error) if error.kind() == berth_client::ErrorKind::SandboxNotFound => {}
                 Err(error) => return Err(error.into()),
             }
-            (format, with_spinner("starting the sandbox", client.acquire(args.into())).await?.info().await?)
+            let sandbox = with_spinner("starting the sandbox", client.acquire(args.into())).await?;
+            (format, sandbox.info().await?)
         }
         SandboxCommand::Fork { original, new_key } => {
             let copy =
@@ -177,7 +180,7 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
         SandboxCommand::Renew { sandbox, lifetime } => {
             (sandbox.format, client.get(sandbox.key).await?.renew(lifetime).await?)
         }
-        SandboxCommand::KeepAwake { sandbox: One { key, format }, duration } => {
+        SandboxCommand::KeepAwake { sandbox: OneSandbox { key, format }, duration } => {
             let sandbox = client.get(key).await?;
             sandbox.keep_awake(duration).await?;
             (format, sandbox.info().await?)
@@ -216,10 +219,19 @@ impl From<CreateArgs> for Acquire {
             .cpus(args.cpus.unwrap_or_default())
             .pids(args.pids.unwrap_or_default())
             .disk_bytes(args.disk.unwrap_or_default());
-        acquire = args.label.into_iter().fold(acquire, |acquire, (name, value)| acquire.label(name, value));
-        acquire = args.env.into_iter().fold(acquire, |acquire, (name, value)| acquire.env(name, value));
-        acquire = if args.allow.is_empty() { acquire } else { acquire.allow(args.allow) };
-        args.lifetime.into_iter().fold(acquire, Self::lifetime)
+        for (name, value) in args.label {
+            acquire = acquire.label(name, value);
+        }
+        for (name, value) in args.env {
+            acquire = acquire.env(name, value);
+        }
+        if !args.allow.is_empty() {
+            acquire = acquire.allow(args.allow);
+        }
+        if let Some(lifetime) = args.lifetime {
+            acquire = acquire.lifetime(lifetime);
+        }
+        acquire
     }
 }
 
@@ -249,7 +261,7 @@ fn limits(limits: Limits) -> Value {
     json!({ "memory_bytes": limits.memory_bytes, "cpus": limits.cpus, "pids": limits.pids, "disk_bytes": limits.disk_bytes })
 }
 
-/// One key's failure does not spare the others.
+/// Applies `act` to each key's sandbox. A failure is reported, and the other keys are still tried.
 async fn for_each(
     client: &berth_client::Client,
     keys: Keys,

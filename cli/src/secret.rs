@@ -48,15 +48,19 @@ pub(crate) async fn main(command: SecretCommand) -> Result<ExitCode> {
     let client = connect::client().await?;
     match command {
         SecretCommand::Set { name, host, header, key, format } => {
-            let secret = NewSecret::new(name, read_value()?, host).header(header);
-            let secret = key.into_iter().fold(secret, NewSecret::key);
+            let mut secret = NewSecret::new(name, read_value()?, host).header(header);
+            if let Some(key) = key {
+                secret = secret.key(key);
+            }
             format.either(&describe(&client.set_secret(secret).await?), "")
         }
         SecretCommand::Ls(format) => {
             let secrets = client.secrets().await?;
-            secrets.iter().for_each(|secret| {
-                secret.problem.iter().for_each(|problem| say(format!("{}: {problem}", secret.name)))
-            });
+            for secret in &secrets {
+                if let Some(problem) = &secret.problem {
+                    say(format!("{}: {problem}", secret.name));
+                }
+            }
             format.list(secrets.iter().map(describe), &["name", "key", "host", "header", "updated_at"])
         }
         SecretCommand::Rm { name, key } => {
@@ -68,7 +72,7 @@ pub(crate) async fn main(command: SecretCommand) -> Result<ExitCode> {
     }
 }
 
-/// Never from an argument, which other users and the shell's history would see.
+/// Reads the value from stdin. It is never an argument, which other users and the shell's history would see.
 fn read_value() -> Result<String> {
     if io::stdin().is_terminal() {
         let terminal = console::Term::stderr();

@@ -23,14 +23,14 @@ use crate::{
     values,
 };
 
-/// Ctrl-], as in telnet.
+/// This is Ctrl-], as in telnet.
 const DETACH_KEY: u8 = 0x1d;
 /// How much of the earlier output is shown again on attaching.
 const REPLAY_BYTES: u64 = 16 << 10;
 const LAST_KEYS_WAIT: Duration = Duration::from_secs(1);
-/// Shows the cursor and the main screen, and turns off colours, mouse reports and bracketed paste, which a program that
-/// is left running may have changed.
-const TIDY: &[u8] =
+/// Shows the cursor and the main screen, and turns off colours, mouse reports and bracketed paste, which a
+/// program that is left running may have changed.
+const RESET_TERMINAL: &[u8] =
     b"\x1b7\x1b[?1047l\x1b8\x1b[0m\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\r\n";
 
 #[derive(clap::Args)]
@@ -59,8 +59,10 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
     let acquire = Acquire::new(&args.key).template(args.template.as_deref().unwrap_or_default());
     let sandbox = with_spinner("starting the sandbox", connect::client().await?.acquire(acquire)).await?;
     let (process, shown) = find_or_start(&sandbox, args).await?;
-    let (is_old, offset) = (shown.is_some(), shown.unwrap_or(0).saturating_sub(REPLAY_BYTES));
-    let (mut interrupts, raw) = (Interrupts::new()?, RawMode::enter()?);
+    let is_old = shown.is_some();
+    let offset = shown.unwrap_or(0).saturating_sub(REPLAY_BYTES);
+    let mut interrupts = Interrupts::new()?;
+    let raw = RawMode::enter()?;
     let (typed, to_send) = mpsc::unbounded_channel();
     // Keys typed before Ctrl-] are still sent, unless the shell takes none.
     let typing = async {
@@ -73,32 +75,32 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
         tokio::time::timeout(LAST_KEYS_WAIT, sending).await.unwrap_or(Ok(()))
     };
     let ended = tokio::select! {
-        outcome = show_output(&process, offset) => outcome.map(Parting::Ended),
-        left = typing => left.map(|()| Parting::Detached),
+        outcome = show_output(&process, offset) => outcome.map(SessionEnd::Ended),
+        left = typing => left.map(|()| SessionEnd::Detached),
         Err(error) = follow_size(&process, is_old) => Err(error),
-        code = interrupts.next() => Ok(Parting::Signalled(code)),
+        code = interrupts.next() => Ok(SessionEnd::Signalled(code)),
     };
-    if !matches!(ended, Ok(Parting::Ended(Outcome { end: End::Exited(_), .. }))) {
-        let _ = io::Write::write_all(&mut io::stdout(), TIDY);
+    if !matches!(ended, Ok(SessionEnd::Ended(Outcome { end: End::Exited(_), .. }))) {
+        let _ = io::Write::write_all(&mut io::stdout(), RESET_TERMINAL);
     }
     drop(raw);
     Ok(match ended? {
-        Parting::Ended(outcome) => follow::report(&outcome).into(),
-        Parting::Signalled(code) => code.into(),
-        Parting::Detached => {
+        SessionEnd::Ended(outcome) => follow::report(&outcome).into(),
+        SessionEnd::Signalled(code) => code.into(),
+        SessionEnd::Detached => {
             say("detached; the shell runs on");
             ExitCode::SUCCESS
         }
     })
 }
 
-enum Parting {
+enum SessionEnd {
     Ended(Outcome),
     Detached,
     Signalled(u8),
 }
 
-/// With how much output it has made, if it was running already.
+/// Returns the shell's process and, if it was running already, how much output it has written.
 async fn find_or_start(sandbox: &Sandbox, args: Args) -> Result<(Process, Option<u64>)> {
     let prefix = format!("shell/{}/", args.name);
     let is_named = |id: &str| id.strip_prefix(&prefix).is_some_and(|rest| !rest.contains('/'));
@@ -123,13 +125,11 @@ async fn find_or_start(sandbox: &Sandbox, args: Args) -> Result<(Process, Option
     if std::env::var("TERM").is_ok_and(|kind| kind == "dumb") {
         command = command.env("TERM", "dumb");
     }
-    let ((rows, columns), id) = (size(), format!("{prefix}{}", uuid::Uuid::new_v4().simple()));
-    Ok((
-        sandbox
-            .start(command.id(id).terminal(rows, columns).timeout(args.timeout), OutputMode::Detached)
-            .await?,
-        None,
-    ))
+    let (rows, columns) = size();
+    let id = format!("{prefix}{}", uuid::Uuid::new_v4().simple());
+    let command = command.id(id).terminal(rows, columns).timeout(args.timeout);
+    let process = sandbox.start(command, OutputMode::Detached).await?;
+    Ok((process, None))
 }
 
 fn size() -> (u16, u16) {
@@ -138,7 +138,8 @@ fn size() -> (u16, u16) {
 }
 
 async fn show_output(process: &Process, offset: u64) -> Result<Outcome> {
-    let (mut events, mut stdout) = (process.events(offset), tokio::io::stdout());
+    let mut events = process.events(offset);
+    let mut stdout = tokio::io::stdout();
     loop {
         match events.next().await? {
             Event::Output(Output::Stdout(data)) => {
@@ -151,7 +152,8 @@ async fn show_output(process: &Process, offset: u64) -> Result<Outcome> {
     }
 }
 
-/// Apart from sending, so that the user can leave a shell that takes no input.
+/// Reads keys until Ctrl-]. This is separate from sending them, so that the user can leave a shell that
+/// takes no input.
 async fn read_keys(typed: mpsc::UnboundedSender<Vec<u8>>) -> Result<()> {
     let mut stdin = tokio::io::stdin();
     loop {
@@ -176,7 +178,7 @@ async fn send_keys(process: &Process, mut typed: mpsc::UnboundedReceiver<Vec<u8>
             eprint!("\r\nberth: some keys may not have arrived; check the line before you go on\r\n");
         }
         was_in_doubt = is_in_doubt;
-        unless_passing(sent)?;
+        ignore_if_reported(sent)?;
     }
     Ok(())
 }
@@ -185,17 +187,18 @@ async fn follow_size(process: &Process, redraw: bool) -> Result<()> {
     let mut changes = signal(SignalKind::window_change())?;
     if redraw {
         // Full-screen programs draw anew only when the size changes.
-        unless_passing(process.resize(size().0.saturating_add(1), size().1).await)?;
+        ignore_if_reported(process.resize(size().0.saturating_add(1), size().1).await)?;
     }
     loop {
         let (rows, columns) = size();
-        unless_passing(process.resize(rows, columns).await)?;
+        ignore_if_reported(process.resize(rows, columns).await)?;
         changes.recv().await;
     }
 }
 
-/// The output's side tells of an end, and of an outage that lasts.
-fn unless_passing(result: berth_client::Result<()>) -> Result<()> {
+/// Ignores the errors that mean that the shell has ended or the service is down, since `show_output`
+/// reports those.
+fn ignore_if_reported(result: berth_client::Result<()>) -> Result<()> {
     use ErrorKind::*;
     match result {
         Err(error)

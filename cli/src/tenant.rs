@@ -106,13 +106,15 @@ pub(crate) async fn main(command: TenantCommand) -> Result<ExitCode> {
                 (QuotaField::SnapshotBytes, args.snapshots),
                 (QuotaField::RequestsPerSecond, args.requests_per_second),
             ];
-            let change =
-                settings.into_iter().fold(QuotaChange::new(), |change, (field, setting)| match setting {
+            let mut change = QuotaChange::new();
+            for (field, setting) in settings {
+                change = match setting {
                     Some(Setting::Limit(amount)) => change.limit(field, amount),
                     Some(Setting::Unlimited) => change.unlimited(field),
                     Some(Setting::Default) => change.reset(field),
                     None => change,
-                });
+                };
+            }
             args.format.object(&describe(&client.set_quota(&args.name, change).await?))
         }
         TenantCommand::Rm { name, force } => {

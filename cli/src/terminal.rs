@@ -16,7 +16,7 @@ pub(crate) fn printable(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
-/// Like [`printable`], keeping line ends and tabs.
+/// Works like [`printable`], keeping line ends and tabs.
 pub(crate) fn printable_text(text: &str) -> String {
     let piece = |piece: &str| {
         let body = piece.trim_end_matches(['\n', '\t']);
@@ -34,13 +34,13 @@ pub(crate) fn shell_word(text: &str) -> String {
     format!("'{}'", printable(text).replace('\'', r"'\''"))
 }
 
-/// A message on stderr.
+/// Prints a message on stderr.
 pub(crate) fn say(message: impl Display) {
     let lines: Vec<String> = message.to_string().lines().map(printable).collect();
     let _ = writeln!(io::stderr(), "berth: {}", lines.join("\n"));
 }
 
-/// A result on stdout. A reader that has had enough, such as `head`, is no error.
+/// Prints a result on stdout. A reader that has had enough, such as `head`, is no error.
 pub(crate) fn print(text: impl Display) -> io::Result<()> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
@@ -48,7 +48,7 @@ pub(crate) fn print(text: impl Display) -> io::Result<()> {
     }
 }
 
-/// Columns that line up.
+/// Lays out `rows` in columns that line up.
 pub(crate) fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let rows: Vec<Vec<_>> =
         rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();

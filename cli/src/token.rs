@@ -80,10 +80,14 @@ pub(crate) async fn main(command: TokenCommand) -> Result<ExitCode> {
             let mut wanted = if args.admin { NewToken::new().admin() } else { NewToken::new() };
             wanted =
                 wanted.tenant(args.tenant.unwrap_or_default()).template(args.template.unwrap_or_default());
-            wanted = args.key.into_iter().fold(wanted.name(args.name.unwrap_or_default()), NewToken::key);
-            let (token, secret) = client
-                .create_token(args.expires_after.into_iter().fold(wanted, NewToken::expires_after))
-                .await?;
+            wanted = wanted.name(args.name.unwrap_or_default());
+            if let Some(key) = args.key {
+                wanted = wanted.key(key);
+            }
+            if let Some(duration) = args.expires_after {
+                wanted = wanted.expires_after(duration);
+            }
+            let (token, secret) = client.create_token(wanted).await?;
             let mut object = describe(&token);
             object["secret"] = secret.as_str().into();
             args.format.either(&object, secret)

@@ -30,14 +30,14 @@ pub(super) fn pack(folder: PathBuf) -> impl Stream<Item = Result<Bytes>> {
     ReaderStream::with_capacity(reader, CHUNK_BYTES).map_err(Into::into).chain(outcome)
 }
 
-/// No entry can reach outside `folder`.
+/// Unpacks a tar from a sandbox. No entry can reach outside `folder`.
 pub(super) async fn unpack(folder: &Path, tar: Reader) -> Result<()> {
-    let (folder, tar) =
-        (path::absolute(folder)?, BufReader::with_capacity(CHUNK_BYTES, SyncIoBridge::new(tar)));
+    let folder = path::absolute(folder)?;
+    let tar = BufReader::with_capacity(CHUNK_BYTES, SyncIoBridge::new(tar));
     Ok(spawn_blocking(move || tree::unpack(tar, &folder)).await?.map(drop)?)
 }
 
-/// The old file stays whole unless all of `content` arrives.
+/// Writes `content` to a local file. The old file stays whole unless all of `content` arrives.
 pub(crate) async fn write_file(path: &Path, mut content: Reader, mode: Option<u32>) -> Result<()> {
     if path.metadata().is_ok_and(|found| !found.is_file()) || path.starts_with("/dev/stdout") {
         let device = tokio::fs::File::options().append(true).open(path).await;
@@ -52,13 +52,14 @@ pub(crate) async fn write_file(path: &Path, mut content: Reader, mode: Option<u3
     Ok(file.commit().map(drop)?)
 }
 
+/// Copies all of `content` to `out`. A reader that closes its pipe early is no error.
 pub(crate) async fn pour(content: Reader, mut out: impl AsyncWrite + Unpin) -> Result<()> {
-    let poured = async {
+    let written = async {
         tokio::io::copy_buf(&mut tokio::io::BufReader::with_capacity(CHUNK_BYTES, content), &mut out).await?;
         out.flush().await
     };
-    match poured.await {
+    match written.await {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        poured => Ok(poured?),
+        written => Ok(written?),
     }
 }

@@ -8,7 +8,8 @@ use tokio_util::io::ReaderStream;
 
 use super::{Place, Reader, host::CHUNK_BYTES, reader};
 
-/// Leaves room for the image's own files, which count against no limit of the sandbox.
+/// The default limit includes this much for the image's own files, which count against no limit of the
+/// sandbox.
 const EXTRA_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Copy)]
@@ -29,16 +30,16 @@ impl Limit {
     }
 
     pub(super) fn check(self, size: u64) -> Result<()> {
-        let most = self.0.unwrap_or(u64::MAX);
+        let max_bytes = self.0.unwrap_or(u64::MAX);
         ensure!(
-            size <= most,
+            size <= max_bytes,
             "the copy is over its limit of {}; if it should be that large, use `berth cp --max-size`",
-            ByteSize(most)
+            ByteSize(max_bytes)
         );
         Ok(())
     }
 
-    /// `content`, which fails once it has passed the limit.
+    /// Wraps `content` so that reading it fails once it has passed the limit.
     pub(super) fn bound(self, content: Reader) -> Reader {
         if self.0.is_none() {
             return content;

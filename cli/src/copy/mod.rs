@@ -44,7 +44,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn main(args: Args) -> Result<ExitCode> {
-    let (from, to) = (split_key(&args.source), split_key(&args.destination));
+    let from = split_key(&args.source);
+    let to = split_key(&args.destination);
     if from.is_none() && to.is_none() {
         bail!("neither side is in a sandbox; write one as KEY:/path");
     }
@@ -53,7 +54,7 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
         Some((key, path)) => Place::Sandbox(client.get(key).await?, path),
         None => Place::local(&args.source),
     };
-    // A wrong source must not leave a new sandbox behind.
+    // The source is checked first, so that a wrong one does not leave a new sandbox behind.
     source.existing_kind().await?;
     let destination = match to {
         Some((key, path)) => {

@@ -58,7 +58,7 @@ impl Place {
         self.path().ends_with(b"/")
     }
 
-    /// The last part of the path as the user typed it, never as a sandbox reports it.
+    /// Returns the last part of the path as the user typed it. A name that a sandbox reports is never used.
     pub(crate) fn name(&self) -> Option<OsString> {
         let last = self.path().rsplit(|&byte| byte == b'/').find(|part| !part.is_empty())?;
         (!matches!(last, b"." | b".." | b"~")).then(|| OsStr::from_bytes(last).into())
@@ -66,7 +66,7 @@ impl Place {
 
     pub(super) fn child(self, name: &OsStr) -> Result<Self> {
         Ok(match self {
-            // An earlier copy out of a sandbox may have planted it.
+            // A link is refused, since an earlier copy out of a sandbox may have planted it.
             Self::Local(folder) if folder.join(name).is_symlink() => {
                 bail!(
                     "{} is a symbolic link; remove it, or give its full name to write through it",
@@ -84,7 +84,7 @@ impl Place {
         })
     }
 
-    /// `None` if nothing is there.
+    /// Returns what is at the path, or `None` if nothing is.
     pub(super) async fn kind(&self) -> Result<Option<Kind>> {
         Ok(Some(match self {
             Self::Local(path) => match path.metadata() {
