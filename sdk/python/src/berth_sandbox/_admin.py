@@ -22,7 +22,7 @@ class Admin:
         return (await self.identify()).token
 
     async def identify(self) -> Identity:
-        """Like `who_am_i`, and also describes the tenant that this client acts in."""
+        """Works like `who_am_i`, and also describes the tenant that this client acts in."""
         return convert(Identity, await self._connection.call("WhoAmI", pb.WhoAmIRequest()))
 
     async def create_token(
@@ -38,7 +38,12 @@ class Admin:
         """Makes a token, and returns it with its secret. With `key`, it reaches that key's sandbox alone."""
         if admin and key is not None:
             raise InvalidRequestError("a token is an admin's or a key's, not both; leave one out")
-        role = pb.ROLE_ADMIN if admin else pb.ROLE_TENANT if key is None else pb.ROLE_KEY
+        if admin:
+            role = pb.ROLE_ADMIN
+        elif key is None:
+            role = pb.ROLE_TENANT
+        else:
+            role = pb.ROLE_KEY
         request = pb.CreateTokenRequest(
             tenant=tenant,
             role=role,
@@ -51,20 +56,19 @@ class Admin:
         return convert(Token, reply.token), reply.secret
 
     async def tokens(self, tenant: str = "") -> list[Token]:
-        """The tokens that this client may manage."""
+        """Returns the tokens that this client may manage."""
         pages = self._connection.pages("ListTokens", pb.ListTokensRequest(tenant=tenant), "tokens")
         return [convert(Token, token) async for token in pages]
 
     async def expire_token(self, id: str, after: Seconds = 0) -> Token:
-        """Has a token end `after` from now, unless it ends sooner."""
+        """Makes a token expire `after` from now, unless it would expire sooner."""
         request = pb.ExpireTokenRequest(token_id=id, after=duration(after))
         return convert(Token, (await self._connection.call("ExpireToken", request)).token)
 
     async def revoke_token(self, id: str) -> Token:
-        """Ends a token now, and its open calls."""
-        return convert(
-            Token, (await self._connection.call("RevokeToken", pb.RevokeTokenRequest(token_id=id))).token
-        )
+        """Revokes a token now, which also ends its open calls."""
+        reply = await self._connection.call("RevokeToken", pb.RevokeTokenRequest(token_id=id))
+        return convert(Token, reply.token)
 
     async def set_quota(
         self,
@@ -74,18 +78,19 @@ class Admin:
         unlimited: Iterable[str] = (),
         reset: Iterable[str] = (),
     ) -> Tenant:
-        """Sets the fields that `quota` has, lifts those named in `unlimited`, and has those in `reset` follow the config."""
+        """Sets the limits that `quota` has.
+
+        The limits named in `unlimited` are lifted, and those in `reset` follow the service's config again.
+        """
         request = pb.SetQuotaRequest(
             tenant=tenant, quota=vars(quota or Quota()), unlimited=unlimited, reset=reset
         )
         return convert(Tenant, (await self._connection.call("SetQuota", request)).tenant)
 
     async def tenants(self) -> list[Tenant]:
-        """Every tenant."""
-        return [
-            convert(Tenant, tenant)
-            async for tenant in self._connection.pages("ListTenants", pb.ListTenantsRequest(), "tenants")
-        ]
+        """Returns every tenant."""
+        pages = self._connection.pages("ListTenants", pb.ListTenantsRequest(), "tenants")
+        return [convert(Tenant, tenant) async for tenant in pages]
 
     async def delete_tenant(self, name: str, *, force: bool = False) -> None:
         """Removes a tenant, and erases its data in this service and in every agent service.
@@ -99,7 +104,7 @@ class Admin:
         await self._connection.call("EraseUser", pb.EraseUserRequest(key=key, request_id=new_id()))
 
     async def erasures(self, after: int = 0) -> list[Erasure]:
-        """The tenants and users that were erased after the erasure with this sequence number, oldest first."""
+        """Returns the tenants and users that were erased after the erasure with this sequence number, oldest first."""
         found: list[Erasure] = []
         request = pb.ListErasuresRequest(page_size=1000, after=after)
         while page := (await self._connection.call("ListErasures", request)).erasures:
@@ -150,11 +155,11 @@ class Admin:
                     yield convert(SandboxEvent, event)
 
     async def usage(self) -> TenantUsage:
-        """What the tenant uses, beside its quota."""
-        return convert(
-            TenantUsage, await self._connection.call("GetTenantUsage", monitor_pb2.GetTenantUsageRequest())
-        )
+        """Returns what the tenant uses, beside its quota."""
+        reply = await self._connection.call("GetTenantUsage", monitor_pb2.GetTenantUsageRequest())
+        return convert(TenantUsage, reply)
 
     async def metrics(self) -> str:
-        """The service's metrics, in the OpenMetrics text format."""
-        return str((await self._connection.call("GetMetrics", monitor_pb2.GetMetricsRequest())).text)
+        """Returns the service's metrics, in the OpenMetrics text format."""
+        reply = await self._connection.call("GetMetrics", monitor_pb2.GetMetricsRequest())
+        return str(reply.text)

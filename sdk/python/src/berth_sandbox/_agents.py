@@ -57,7 +57,7 @@ class AsyncAgentClient:
     async def create_thread(
         self, user: str = "", *, agent: str = "", history: Sequence[Mapping[str, Any]] = ()
     ) -> Thread:
-        """Makes a thread. Any token but a key's must name the user."""
+        """Makes a thread. `user` is required unless the token is narrowed to one key."""
         request = pb.CreateThreadRequest(
             user=user, agent=agent, history=map(json.dumps, history), request_id=new_id()
         )
@@ -68,7 +68,7 @@ class AsyncAgentClient:
         return await self._thread("GetThread", pb.GetThreadRequest(thread_id=id))
 
     async def messages(self, id: str) -> list[dict[str, Any]]:
-        """Its conversation. Each message has a "role" and "blocks"."""
+        """Returns the thread's conversation. Each message has a "role" and "blocks"."""
         found: list[dict[str, Any]] = []
         while True:
             page = await self._connection.call(
@@ -79,12 +79,10 @@ class AsyncAgentClient:
                 return found
 
     async def threads(self, user: str = "", *, status: str = "") -> list[Thread]:
-        """The threads that the token may see, newest first, without their answers and points."""
+        """Returns the threads that the token may see, newest first, without their answers and points."""
         request = pb.ListThreadsRequest(user=user, status=f"THREAD_STATUS_{status.upper() or 'UNSPECIFIED'}")
-        return [
-            convert(Thread, thread)
-            async for thread in self._connection.pages("ListThreads", request, "threads")
-        ]
+        pages = self._connection.pages("ListThreads", request, "threads")
+        return [convert(Thread, thread) async for thread in pages]
 
     async def delete_thread(self, id: str) -> None:
         """Removes a thread that is not running, with its snapshots."""
@@ -99,7 +97,10 @@ class AsyncAgentClient:
         return await self._thread("StartRun", request)
 
     async def resume(self, id: str, decisions: Mapping[str, Decision] | None = None) -> Thread:
-        """Decides calls that wait, by their approvals' ids, or goes on after a failure or a cancel."""
+        """Answers the tool calls that wait, by their approvals' ids.
+
+        With no decisions, it continues a run that failed or was cancelled.
+        """
         decided = [_decision(*pair) for pair in (decisions or {}).items()]
         return await self._thread(
             "ResumeRun", pb.ResumeRunRequest(thread_id=id, decisions=decided, request_id=new_id())
@@ -112,7 +113,10 @@ class AsyncAgentClient:
     async def events(
         self, id: str, offset: int = 0, *, follow: bool = False
     ) -> AsyncGenerator[ThreadEvent, None]:
-        """Yields events until the thread is not running or, with `follow`, for ever. It resumes after a cut."""
+        """Yields events until the thread is not running or, with `follow`, for ever.
+
+        It resumes if its connection drops.
+        """
         request = pb.WatchThreadRequest(thread_id=id, offset=offset, until_idle=not follow)
         async with aclosing(self._connection.replies("WatchThread", lambda: request)) as replies:
             async for reply in replies:
@@ -127,12 +131,12 @@ class AsyncAgentClient:
         return thread
 
     async def file(self, id: str, path: str) -> bytes:
-        """A file of up to 16 MiB, from where the thread's agent works."""
+        """Returns a file of up to 16 MiB, from where the thread's agent works."""
         reply = await self._connection.call("GetThreadFile", pb.GetThreadFileRequest(thread_id=id, path=path))
         return bytes(reply.content)
 
     async def rewind(self, id: str, point: int, *, keep_files: bool = False) -> Thread:
-        """Takes a thread and its files back to one of its points. What that replaces becomes its last."""
+        """Takes a thread and its files back to a point. The state that this replaces becomes its last point."""
         request = pb.RewindThreadRequest(
             thread_id=id, point=point, keep_files=keep_files, request_id=new_id()
         )
@@ -157,7 +161,7 @@ class AsyncAgentClient:
 
 
 class AgentClient:
-    """The synchronous twin of `AsyncAgentClient`. It is safe across threads."""
+    """The synchronous form of `AsyncAgentClient`. It is safe across threads."""
 
     def __init__(
         self, url: str | None = None, token: str | None = None, **options: Unpack[ClientOptions]

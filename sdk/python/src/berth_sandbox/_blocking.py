@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 
 def finish(work: Awaitable[T]) -> T:
+    """Runs a coroutine that never suspends, and returns its result."""
     # An event loop in this thread must not adopt the generators, and later close them.
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(None, None)
@@ -25,7 +26,7 @@ def finish(work: Awaitable[T]) -> T:
 
 
 def blocking(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
-    """The method of `self._inner`, as one of `self`."""
+    """Wraps a coroutine method of `self._inner` as a synchronous method of `self`."""
 
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return finish(method(self._inner, *args, **kwargs))
@@ -37,7 +38,7 @@ def blocking(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Co
 def iterating(
     method: Callable[Concatenate[Any, P], AsyncGenerator[T, None]],
 ) -> Callable[Concatenate[Any, P], Generator[T, None, None]]:
-    """Like `blocking`, for a method that yields."""
+    """Works like `blocking`, for a method that yields."""
 
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
         items = method(self._inner, *args, **kwargs)

@@ -21,7 +21,7 @@ from .types import Limits, SandboxInfo, Snapshot, Template
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-_THROWAWAY_PATIENCE = 3600
+_THROWAWAY_ABANDON_SECONDS = 3600
 
 
 class SandboxOptions(TypedDict, total=False):
@@ -31,7 +31,7 @@ class SandboxOptions(TypedDict, total=False):
     env: Mapping[str, str] | None
     labels: Mapping[str, str] | None
     limits: Limits | None
-    """Below the template's."""
+    """Limits that are lower than the template's."""
     lifetime: Seconds | None
     """Destroys it after this long, unless it is renewed."""
     abandon_after: Seconds | None
@@ -43,15 +43,15 @@ class SandboxOptions(TypedDict, total=False):
 
 
 class ClientOptions(TypedDict, total=False):
-    """Each defaults to the variable that the `berth` command reads."""
+    """The settings of a client. Each defaults to the variable that the `berth` command reads."""
 
     tenant: str | None
-    """For an admin: the tenant to act in."""
+    """The tenant in which an admin acts."""
     ca_file: StrPath | None
     cert_file: StrPath | None
     key_file: StrPath | None
     traceparent: Callable[[], str | None] | None
-    """Asked at each call for a W3C trace context."""
+    """A function that is asked at each call for a W3C trace context."""
     retry_for: float
     """Seconds for which an outage or a rate limit is waited out: 30 by default."""
 
@@ -60,11 +60,17 @@ def connect(
     url: str | None, token: str | None, options: ClientOptions, local_url: str | None = None
 ) -> Connection:
     check_options(options, ClientOptions)
-    tls_files = options.get("ca_file"), options.get("cert_file"), options.get("key_file")
-    tenant, traceparent = options.get("tenant"), options.get("traceparent")
-    return Connection(
-        _settings.resolve(url, token, tenant, tls_files, traceparent, options.get("retry_for", 30), local_url)
+    tls_files = (options.get("ca_file"), options.get("cert_file"), options.get("key_file"))
+    settings = _settings.resolve(
+        url,
+        token,
+        tenant=options.get("tenant"),
+        tls_files=tls_files,
+        traceparent=options.get("traceparent"),
+        retry_for=options.get("retry_for", 30),
+        local_url=local_url,
     )
+    return Connection(settings)
 
 
 def acquire_request(key: str, options: SandboxOptions) -> pb.AcquireRequest:
@@ -92,7 +98,7 @@ class AsyncClient(Admin, Secrets):
         self._connection = connect(url, token, options)
 
     async def sandbox(self, key: str, **options: Unpack[SandboxOptions]) -> AsyncSandbox:
-        """The key's sandbox, running. It is made if there is none.
+        """Returns the key's sandbox, running. It is made if there is none.
 
         One that has lost its storage is returned stopped, and its calls raise `StorageLostError`.
         """
@@ -100,29 +106,32 @@ class AsyncClient(Admin, Secrets):
         return AsyncSandbox(self._connection, key, reply.sandbox.id)
 
     async def get(self, key: str) -> AsyncSandbox:
-        """The key's sandbox, neither made nor woken."""
+        """Returns the key's sandbox, neither made nor woken."""
         reply = await self._connection.call("Get", pb.GetRequest(sandbox=pb.SandboxRef(key=key)))
         return AsyncSandbox(self._connection, key, reply.sandbox.id)
 
     @asynccontextmanager
     async def throwaway(self, **options: Unpack[SandboxOptions]) -> AsyncIterator[AsyncSandbox]:
-        """A new sandbox that is destroyed on leaving or, if this program dies, after an hour with no call."""
+        """Makes a sandbox that is destroyed on leaving the block.
+
+        If this program dies first, the service destroys it after an hour with no call.
+        """
         key = f"throwaway-{new_id()}"
-        options.setdefault("abandon_after", _THROWAWAY_PATIENCE)
+        options.setdefault("abandon_after", _THROWAWAY_ABANDON_SECONDS)
         try:
             yield await self.sandbox(key, **options)
         finally:
-            # By key, since an interrupted Acquire may have made it all the same.
+            # The sandbox is destroyed by its key, since an interrupted Acquire may have made it all the same.
             if self._connection.answered:
                 await self._connection.transport.protect(AsyncSandbox(self._connection, key, "").destroy())
 
     async def sandboxes(self, labels: Mapping[str, str] | None = None) -> list[SandboxInfo]:
-        """Every sandbox that has all of `labels`, in the order of their keys."""
+        """Returns every sandbox that has all of `labels`, in the order of their keys."""
         pages = self._connection.pages("List", pb.ListRequest(labels=labels), "sandboxes")
         return [convert(SandboxInfo, sandbox) async for sandbox in pages]
 
     async def templates(self) -> list[Template]:
-        """The templates that the operator offers."""
+        """Returns the templates that the operator offers."""
         reply = await self._connection.call("ListTemplates", pb.ListTemplatesRequest())
         return [convert(Template, template) for template in reply.templates]
 
@@ -132,7 +141,7 @@ class AsyncClient(Admin, Secrets):
         return convert(Snapshot, reply.snapshot)
 
     async def snapshots(self, key: str = "") -> list[Snapshot]:
-        """One key's snapshots, or all, oldest first."""
+        """Returns one key's snapshots, or all, oldest first."""
         pages = self._connection.pages(
             "ListSnapshots", snapshots_pb2.ListSnapshotsRequest(key=key), "snapshots"
         )
@@ -148,16 +157,15 @@ class AsyncClient(Admin, Secrets):
         with _streams.writer(sink) as write:
             async with aclosing(self._connection.replies("ExportSnapshot", lambda: request)) as replies:
                 async for reply in replies:
-                    request.offset += len(data := reply.data)
+                    data = reply.data
+                    request.offset += len(data)
                     write(data)
 
     async def import_snapshot(self, source: Source, *, key: str = "", name: str = "") -> Snapshot:
         """Stores an export, or any other uncompressed tar, which then stands for /workspace."""
         first = snapshots_pb2.ImportSnapshotRequest(header={"key": key, "name": name})
-        return convert(
-            Snapshot,
-            (await _streams.send(self._connection, "ImportSnapshot", first, source, commit=True)).snapshot,
-        )
+        reply = await _streams.send(self._connection, "ImportSnapshot", first, source, commit=True)
+        return convert(Snapshot, reply.snapshot)
 
     async def close(self) -> None:
         """Closes the connection. Sandboxes stay as they are."""

@@ -17,8 +17,8 @@ from ._transport import Asyncio, Blocking, Transport
 from ._wire import enum_names
 
 _REASONS = enum_names(errors_pb2.Reason.DESCRIPTOR)
-# With no reason, these were made by the transport, or by a proxy on the way.
-_CUT = {
+# A status with one of these codes and no reason was made by the transport, or by a proxy on the way.
+_TRANSPORT_CODES = {
     grpc.StatusCode[name] for name in ("UNAVAILABLE", "UNKNOWN", "CANCELLED", "INTERNAL", "DEADLINE_EXCEEDED")
 }
 # An attempt that stayed connected for this long, as on a quiet command, ended the outage before it.
@@ -26,7 +26,7 @@ _SAME_OUTAGE = 10.0
 
 
 class Connection:
-    """Comes with a sibling on the other transport, for code that has both kinds of method."""
+    """A connection to the service. It has a sibling on the other transport, for code that needs both."""
 
     def __init__(self, settings: Settings, sibling: Connection | None = None) -> None:
         self.settings = settings
@@ -35,12 +35,12 @@ class Connection:
         self._answered = False
 
     def both(self) -> tuple[Connection, Connection]:
-        """The blocking one first."""
+        """Returns the blocking connection and then the asyncio one."""
         return (self, self.sibling) if isinstance(self.transport, Blocking) else (self.sibling, self)
 
     @property
     def answered(self) -> bool:
-        """A service that has never answered is more likely a wrong address than one that is restarting."""
+        """Whether the service has ever answered. If not, a failure is more likely a wrong address."""
         return self._answered or self.sibling._answered
 
     async def once(self, name: str, request: Any, timeout: float | None = None) -> Any:
@@ -52,7 +52,7 @@ class Connection:
         return reply
 
     async def call(self, name: str, request: Any) -> Any:
-        """For a request that is safe to repeat."""
+        """Sends a request that is safe to repeat, and retries it after transient failures."""
         outage = None
         while True:
             try:
@@ -62,7 +62,7 @@ class Connection:
                 await outage.wait_or_raise(error)
 
     async def at_most_once(self, name: str, request: Any) -> Any:
-        """For a request that is not safe to repeat. It only waits out a rate limit, which has done nothing."""
+        """Sends a request that is not safe to repeat. It retries only after a refusal, which did nothing."""
         outage = Outage(self)
         while True:
             try:
@@ -73,13 +73,14 @@ class Connection:
                 await outage.wait_or_raise(error)
 
     async def replies(self, name: str, request: Callable[[], Any]) -> AsyncGenerator[Any, None]:
-        """Streams replies. After a cut, `request` is asked again for what has not arrived yet."""
+        """Streams replies. If the connection drops, `request` is called again to ask for the rest."""
         outage = None
         while True:
             try:
                 async with aclosing(self.transport.replies(name, request())) as replies:
                     async for reply in replies:
-                        self._answered, outage = True, None
+                        self._answered = True
+                        outage = None
                         yield reply
                 return
             except grpc.RpcError as failure:
@@ -98,7 +99,9 @@ class Connection:
             request.page_token = page.next_page_token
 
     def error(self, failure: Any) -> errors.BerthError:
-        code, message, url = failure.code(), failure.details() or "", self.settings.url
+        code = failure.code()
+        message = failure.details() or ""
+        url = self.settings.url
         trailers = dict(tuple(failure.trailing_metadata() or ()))
         status = status_pb2.Status.FromString(trailers.get("grpc-status-details-bin", b""))
         details = {detail.type_url.rpartition("/")[2]: detail.value for detail in status.details}
@@ -109,13 +112,11 @@ class Connection:
                 return errors.SandboxDestroyedError(message)
             reason = _REASONS.get(cause.reason) or "unknown"
             hint = details.get("google.rpc.RetryInfo")
-            wait = (
-                None
-                if hint is None
-                else status_pb2.RetryInfo.FromString(hint).retry_delay.ToNanoseconds() / 1e9
-            )
+            wait = None
+            if hint is not None:
+                wait = status_pb2.RetryInfo.FromString(hint).retry_delay.ToNanoseconds() / 1e9
             return errors._BY_REASON.get(reason, errors.BerthError)(message, reason, wait)
-        if code in _CUT:
+        if code in _TRANSPORT_CODES:
             remedy = "check that `berth serve` runs there, and the client's TLS settings"
             return errors.UnavailableError(f"the connection to {url} failed ({message}); {remedy}")
         if code is grpc.StatusCode.OUT_OF_RANGE:
@@ -128,7 +129,7 @@ class Connection:
 
 
 class Outage:
-    """The pauses between the attempts of one call."""
+    """Decides whether one call is tried again, and how long to wait first."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -137,18 +138,21 @@ class Outage:
         self._may_have_run = False
 
     def note(self, error: errors.BerthError) -> None:
-        """Carries doubt from one attempt to the next, since a refusal does not undo an earlier attempt."""
+        """Marks `error` if any attempt so far may have run, which a later refusal does not undo."""
         self._may_have_run = self._may_have_run or error.may_have_run
         error.may_have_run = self._may_have_run
 
     async def wait_or_raise(self, error: errors.BerthError) -> None:
         self.note(error)
-        connection, now = self._connection, time.monotonic()
+        connection = self._connection
+        now = time.monotonic()
         if now - self._last_attempt > _SAME_OUTAGE:
-            self._began, self._pause = now, 0.01
+            self._began = now
+            self._pause = 0.01
         hint = error.retry_after or 0
-        is_passing = error.reason in ("unavailable", "rate_limited") and connection.answered
-        if not is_passing or now + hint - self._began >= connection.settings.retry_for:
+        is_transient = error.reason in ("unavailable", "rate_limited") and connection.answered
+        if not is_transient or now + hint - self._began >= connection.settings.retry_for:
             raise error
         await connection.transport.sleep(hint + self._pause * random.uniform(1, 2))
-        self._pause, self._last_attempt = min(self._pause * 2, 0.3), time.monotonic()
+        self._pause = min(self._pause * 2, 0.3)
+        self._last_attempt = time.monotonic()

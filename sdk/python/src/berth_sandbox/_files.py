@@ -55,7 +55,8 @@ class Files:
     async def edit(self, path: str, old: str, new: str, *, replace_all: bool = False) -> int:
         """Replaces literal text, and returns in how many places."""
         fields = {"path": path, "old_text": old, "new_text": new, "replace_all": replace_all}
-        return int((await self._call("Edit", pb.EditRequest, **fields, request_id=new_id())).occurrences)
+        reply = await self._call("Edit", pb.EditRequest, **fields, request_id=new_id())
+        return int(reply.occurrences)
 
     async def delete(self, path: str) -> None:
         """Removes a file, a link or a whole tree."""
@@ -75,10 +76,11 @@ class Files:
     async def upload(self, path: str, source: Source, *, mode: int | None = None) -> int:
         """Streams bytes, an open binary file or a `pathlib.Path` to a file, and returns its size."""
         first = pb.UploadRequest(header=pb.UploadHeader(sandbox=self._ref, path=path, mode=mode))
-        return int((await _streams.send(self._connection, "Upload", first, source, commit=True)).size_bytes)
+        reply = await _streams.send(self._connection, "Upload", first, source, commit=True)
+        return int(reply.size_bytes)
 
     async def chunks(self, path: str) -> AsyncGenerator[bytes, None]:
-        """Yields a file's bytes, resuming after any cut."""
+        """Yields a file's bytes, and resumes if its connection drops."""
         async with aclosing(self._download(path, None)) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -90,7 +92,7 @@ class Files:
                 data = reply.data
                 request.offset += len(data)
                 if limit:
-                    # The header's size refuses a file at once, and the count binds a guest that lies.
+                    # The header's size refuses a large file at once. The count stops a guest that lied.
                     await limit.check(max(reply.header.entry.size_bytes, request.offset))
                 if data:
                     yield data
@@ -98,7 +100,7 @@ class Files:
                     request.version = reply.header.version
 
     async def download(self, path: str, *, max_bytes: int = _IN_MEMORY_BYTES) -> bytes:
-        """A whole file of up to `max_bytes`, in memory."""
+        """Returns a whole file of up to `max_bytes`, in memory."""
         content = io.BytesIO()
         await self.download_to(path, content, max_bytes=max_bytes)
         return content.getvalue()
@@ -141,7 +143,7 @@ class Files:
 
 
 class _SizeLimit:
-    """A sandbox can make a sparse file of any size, which must not fill the caller's disk or memory."""
+    """Bounds a download, since a sandbox can make a sparse file that would fill the caller's disk."""
 
     def __init__(self, files: Files, path: str, max_bytes: int | None) -> None:
         self._files = files

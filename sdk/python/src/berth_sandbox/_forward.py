@@ -1,4 +1,4 @@
-"""Carrying TCP from a port here to one in a sandbox. Threads do it, for both kinds of client."""
+"""Forwards TCP from a local port to one in a sandbox. It uses threads, for both kinds of client."""
 
 from __future__ import annotations
 
@@ -32,12 +32,13 @@ class PortForward:
     ) -> None:
         if not 0 < port < 1 << 16:
             raise InvalidRequestError(f"there is no port {port}; give one from 1 to 65535")
-        self._connection, self._first = connection, ForwardRequest(sandbox=sandbox, port=port)
+        self._connection = connection
+        self._first = ForwardRequest(sandbox=sandbox, port=port)
         listener = socket.create_server(local, family=socket.AF_INET6 if ":" in local[0] else socket.AF_INET)
         self.address: tuple[str, int] = listener.getsockname()[:2]
         """The host and port to connect to."""
         self.error: BerthError | None = None
-        """Why the last connection that failed did. Its client saw only a reset."""
+        """The error of the last connection that failed. That connection's client saw only a reset."""
         self._open: dict[socket.socket, Any] = {}
         self._lock = threading.Lock()
         self._stop, stopped = socket.socketpair()
@@ -63,7 +64,7 @@ class PortForward:
         except BerthError as error:
             self.error = error
             return _reset(client)
-        threading.Thread(target=self._pour, args=(call, client), daemon=True).start()
+        threading.Thread(target=self._copy_replies, args=(call, client), daemon=True).start()
 
     def _requests(self, client: socket.socket) -> Iterator[ForwardRequest]:
         yield self._first
@@ -71,12 +72,12 @@ class PortForward:
             while data := client.recv(_PIECE_BYTES):
                 yield ForwardRequest(data=data)
         except OSError:
-            # Ending the requests would pass a cut upload for a whole one.
+            # The call is cancelled, since ending it normally would make a partial upload look complete.
             with self._lock:
                 if call := self._open.get(client):
                     call.cancel()
 
-    def _pour(self, call: Any, client: socket.socket) -> None:
+    def _copy_replies(self, call: Any, client: socket.socket) -> None:
         is_whole = False
         try:
             for reply in call:
@@ -113,8 +114,8 @@ class PortForward:
 
 
 def _reset(client: socket.socket) -> None:
-    """So that a cut download does not pass for a whole one."""
+    """Resets the connection, so that a download that was cut short does not look complete."""
     with client, suppress(OSError):
         client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        # Wakes the thread that reads it.
+        # This wakes the thread that is reading from the socket.
         client.shutdown(socket.SHUT_RD)

@@ -26,7 +26,7 @@ class Network(Files):
         return PortForward(self._connection.both()[0], self._ref, port, (address, local_port))
 
     async def preview(self, port: int, lifetime: Seconds | None = None) -> Preview:
-        """A URL at which anyone who has it reaches the web server on `port`, for an hour by default."""
+        """Makes a URL at which anyone who has it reaches the web server on `port`, for an hour by default."""
         reply = await self._call(
             "CreatePreview", pb.CreatePreviewRequest, port=port, lifetime=duration(lifetime)
         )
@@ -38,7 +38,7 @@ class Network(Files):
 
 
 def _scope(key: str | None) -> str:
-    """On the wire an empty key is the whole tenant, which an unset variable must not come to mean."""
+    """Refuses an empty key, which on the wire would give the secret to the whole tenant."""
     if key == "":
         message = "the secret's key is empty; name one, or give none for the whole tenant"
         raise InvalidRequestError(message, "invalid_key")
@@ -62,7 +62,7 @@ class Secrets:
         return convert(Secret, reply.secret)
 
     async def secrets(self) -> list[Secret]:
-        """The tenant's secrets, without their values."""
+        """Returns the tenant's secrets, without their values."""
         pages = self._connection.pages("ListSecrets", pb.ListSecretsRequest(), "secrets")
         return [convert(Secret, secret) async for secret in pages]
 

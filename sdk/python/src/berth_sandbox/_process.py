@@ -46,7 +46,8 @@ def request_fields(
     program: dict[str, Any] = (
         {"script": command} if isinstance(command, str) else {"argv": pb.Argv(args=command)}
     )
-    capture, terminal = options.get("capture"), options.get("terminal")
+    capture = options.get("capture")
+    terminal = options.get("terminal")
     return {
         "sandbox": sandbox,
         "process_id": options.get("id") or new_id(),
@@ -81,14 +82,15 @@ class AsyncProcess:
         self._written = 0
         self.id = id
         self.end: End | None = None
-        """Known once `output` has been read to its end, or `wait` or `cancel` has returned."""
+        """How it ended. It is set once `output` has been read to its end, or `wait` or `cancel` returns."""
 
     async def output(self, offset: int = 0, *, watch: bool = False) -> AsyncGenerator[Output, None]:
-        """Yields its output from `offset` until it ends, resuming after any cut.
+        """Yields its output from `offset` until it ends, and resumes if its connection drops.
 
         With `watch` it frees none of a streamed command's output, and so takes none from the reader.
         """
-        acknowledged, step = offset, 0
+        acknowledged = offset
+        step = 0
         attach = self._connection.replies("Attach", lambda: pb.AttachRequest(**self._names, offset=offset))
         async with aclosing(attach) as replies:
             async for reply in replies:
@@ -118,7 +120,8 @@ class AsyncProcess:
         """Writes to the input of a command that was started with `stdin=True`. One writer at a time."""
         data = data.encode() if isinstance(data, str) else data
         for at in range(0, len(data) or 1, _INPUT_BYTES):
-            chunk, is_last = data[at : at + _INPUT_BYTES], at + _INPUT_BYTES >= len(data)
+            chunk = data[at : at + _INPUT_BYTES]
+            is_last = at + _INPUT_BYTES >= len(data)
             request = pb.WriteStdinRequest(
                 **self._names, offset=self._written, data=chunk, close=close and is_last
             )

@@ -82,11 +82,11 @@ class AsyncSandbox(Network):
             raise
 
     def process(self, id: str) -> AsyncProcess:
-        """A handle to a command that was started under `id`."""
+        """Returns a handle to a command that was started under `id`."""
         return AsyncProcess(self._connection, self._ref, id)
 
     async def processes(self) -> list[ProcessInfo]:
-        """Running and recently ended commands, oldest first."""
+        """Returns running and recently ended commands, oldest first."""
         reply = await self._call("ListProcesses", processes_pb2.ListProcessesRequest)
         return [convert(ProcessInfo, process) for process in reply.processes]
 
@@ -95,7 +95,7 @@ class AsyncSandbox(Network):
         return convert(SandboxInfo, (await self._call("Get", pb.GetRequest)).sandbox)
 
     async def usage(self) -> SandboxUsage:
-        """What it uses, without waking it."""
+        """Returns what it uses, without waking it."""
         return convert(SandboxUsage, await self._call("GetSandboxUsage", monitor_pb2.GetSandboxUsageRequest))
 
     async def stop(self) -> None:
@@ -115,10 +115,9 @@ class AsyncSandbox(Network):
             await self._call("Destroy", pb.DestroyRequest)
 
     async def renew(self, lifetime: Seconds | None = None) -> SandboxInfo:
-        """Has it destroyed `lifetime` from now. None means the template's lifetime, or else never."""
-        return convert(
-            SandboxInfo, (await self._call("Renew", pb.RenewRequest, lifetime=duration(lifetime))).sandbox
-        )
+        """Schedules its destruction for `lifetime` from now. None means the template's lifetime, if any."""
+        reply = await self._call("Renew", pb.RenewRequest, lifetime=duration(lifetime))
+        return convert(SandboxInfo, reply.sandbox)
 
     async def keep_awake(self, time: Seconds) -> None:
         """Keeps it from pausing or stopping for up to 24 hours. Zero ends an earlier request."""

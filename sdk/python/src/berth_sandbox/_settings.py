@@ -42,7 +42,7 @@ def resolve(
     retry_for: float,
     local_url: str | None = None,
 ) -> Settings:
-    """`local_url` is for another service than the sandbox service: where that is on this machine."""
+    """Fills in the defaults. A client of the agent service passes that service's usual URL as `local_url`."""
     url = url or (None if local_url else os.environ.get("BERTH_URL"))
     token = token or os.environ.get("BERTH_TOKEN") or _read(None, "BERTH_TOKEN_FILE")
     is_local_sandbox_service = not url and not local_url
@@ -50,7 +50,9 @@ def resolve(
         tls_variables = {name: os.fspath(path) for name, path in zip(_TLS_VARIABLES, tls_files) if path}
         _local.ensure_service(binary, tls_variables)
     if not url and (local := _local_service()):
-        url, token = local_url or local[0], token or local[1]
+        sandbox_service_url, local_token = local
+        url = local_url or sandbox_service_url
+        token = token or local_token
     if not token:
         raise ConfigError(
             "no token was given; set BERTH_URL and BERTH_TOKEN, or start a local service with `berth serve`"
@@ -85,7 +87,8 @@ def _target(url: str) -> tuple[str, bool]:
 def _credentials(
     ca_file: StrPath | None, cert_file: StrPath | None, key_file: StrPath | None
 ) -> grpc.ChannelCredentials:
-    cert, key = _read(cert_file, "BERTH_CLIENT_CERT_FILE"), _read(key_file, "BERTH_CLIENT_KEY_FILE")
+    cert = _read(cert_file, "BERTH_CLIENT_CERT_FILE")
+    key = _read(key_file, "BERTH_CLIENT_KEY_FILE")
     if bool(cert) != bool(key):
         raise ConfigError("a client certificate needs its key; give both files")
     return grpc.ssl_channel_credentials(
@@ -102,7 +105,7 @@ def _read(path: StrPath | None, variable: str) -> str | None:
 
 
 def _local_service() -> tuple[str, str] | None:
-    """The address and token of the service that the `berth` command would use."""
+    """Returns the address and token of the service that the `berth` command would use."""
     shared = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
     folder = Path(os.environ.get("BERTH_DATA_DIR") or Path(shared, "berth"))
     try:

@@ -24,10 +24,11 @@ _KEPT_BYTES = 8 << 20
 
 
 async def send(connection: Connection, name: str, first: Any, source: Source, *, commit: bool) -> Any:
-    """Streams `source` after the message `first`. After a cut it starts again, if `source` can be read again."""
+    """Streams `source` after the message `first`. After a failure it starts again, if `source` allows."""
     if isinstance(source, str):
         raise TypeError("a str could be content or a file's name; pass bytes, or a pathlib.Path")
-    message, outage = type(first), Outage(connection)
+    message = type(first)
+    outage = Outage(connection)
 
     def messages(chunks: Iterator[bytes], failures: list[Exception]) -> Iterator[Any]:
         # gRPC would log an exception and hide it. With no commit, the service changes nothing.
@@ -77,7 +78,7 @@ class _Bytes:
 
 
 class _File:
-    """Gives each attempt the same bytes. Of a file that cannot seek, such as a pipe, it keeps the start."""
+    """Gives each attempt the same bytes. It keeps the start of a file that cannot seek, such as a pipe."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -114,7 +115,7 @@ class _File:
 
 @contextmanager
 def writer(sink: Sink) -> Iterator[Callable[[bytes], object]]:
-    """A file that is given by name is replaced only once all has been written."""
+    """Yields a function that writes to `sink`. A named file is replaced only once all has been written."""
     if not isinstance(sink, str | os.PathLike):
         yield sink.write
         return
@@ -140,7 +141,7 @@ def pack(folder: StrPath, file: IO[bytes]) -> None:
 
 
 def unpack(file: IO[bytes], folder: StrPath) -> None:
-    """The tar is a sandbox's, so no member may reach outside `folder`."""
+    """Unpacks a tar. It comes from a sandbox, so no member may reach outside `folder`."""
     if not hasattr(tarfile, "data_filter"):
         raise ConfigError("this Python cannot unpack a tar safely; upgrade to 3.10.12, 3.11.4 or later")
     Path(folder).mkdir(parents=True, exist_ok=True)

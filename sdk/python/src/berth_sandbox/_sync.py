@@ -25,7 +25,7 @@ class Process:
 
     @property
     def end(self) -> End | None:
-        """Known once `output` has been read to its end, or `wait` or `cancel` has returned."""
+        """How it ended. It is set once `output` has been read to its end, or `wait` or `cancel` returns."""
         return self._inner.end
 
     output = iterating(AsyncProcess.output)
@@ -66,7 +66,7 @@ class Sandbox:
         return Process(finish(self._inner.start(command, mode=mode, stdin=stdin, **options)))
 
     def process(self, id: str) -> Process:
-        """A handle to a command that was started under `id`."""
+        """Returns a handle to a command that was started under `id`."""
         return Process(self._inner.process(id))
 
     def fork(self, new_key: str) -> Sandbox:
@@ -120,16 +120,19 @@ class Client:
         self._inner._connection = self._inner._connection.sibling
 
     def sandbox(self, key: str, **options: Unpack[SandboxOptions]) -> Sandbox:
-        """The key's sandbox, running. It is made if there is none."""
+        """Returns the key's sandbox, running. It is made if there is none."""
         return Sandbox(finish(self._inner.sandbox(key, **options)))
 
     def get(self, key: str) -> Sandbox:
-        """The key's sandbox, neither made nor woken."""
+        """Returns the key's sandbox, neither made nor woken."""
         return Sandbox(finish(self._inner.get(key)))
 
     @contextmanager
     def throwaway(self, **options: Unpack[SandboxOptions]) -> Iterator[Sandbox]:
-        """A new sandbox that is destroyed on leaving or, if this program dies, after an hour with no call."""
+        """Makes a sandbox that is destroyed on leaving the block.
+
+        If this program dies first, the service destroys it after an hour with no call.
+        """
         manager = self._inner.throwaway(**options)
         sandbox = finish(manager.__aenter__())
         try:

@@ -113,7 +113,8 @@ class Transport(ABC):
         """Refuses further calls. A channel that is dropped closes itself."""
         with self._lock:
             self.closed = True
-            channels, self._channels = self._channels, {}
+            channels = self._channels
+            self._channels = {}
         return {owner: channel.channel for owner, channel in channels.items()}
 
     @abstractmethod
@@ -142,7 +143,7 @@ class Blocking(Transport):
         return self._stub(grpc, os.getpid(), name)(request, timeout, self._settings.metadata())
 
     def open(self, name: str, request: Any | Iterator[Any]) -> Any:
-        """A call with streamed replies, which another thread can cancel."""
+        """Begins a call with streamed replies, which another thread can cancel."""
         return self._stub(grpc, os.getpid(), name)(request, None, self._settings.metadata())
 
     async def replies(self, name: str, request: Any) -> AsyncGenerator[Any, None]:
@@ -168,7 +169,7 @@ class Blocking(Transport):
 
 
 class Asyncio(Transport):
-    """Has a channel for each event loop that uses it."""
+    """The transport for asyncio. It has a channel for each event loop that uses it."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

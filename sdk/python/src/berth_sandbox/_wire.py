@@ -1,4 +1,4 @@
-"""Between protobuf messages and this package's types."""
+"""Converts between protobuf messages and this package's types."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def new_id() -> str:
 
 
 def check_options(options: Mapping[str, object], kind: Any) -> None:
-    """A misspelt keyword must not be ignored."""
+    """Raises for an unknown keyword, so that a misspelt one is not ignored."""
     if unknown := options.keys() - kind.__optional_keys__:
         raise TypeError(f"unknown arguments {sorted(unknown)}; choose from {sorted(kind.__optional_keys__)}")
 
@@ -47,7 +47,7 @@ def duration(time: Seconds | None) -> Duration | None:
 
 
 def timestamp(time: datetime | None) -> Timestamp | None:
-    """A time without a zone is local, as elsewhere in Python."""
+    """Converts a time. One without a zone is local, as elsewhere in Python."""
     if time is None:
         return None
     wire = Timestamp()
@@ -62,7 +62,7 @@ def convert(kind: type[T], message: Any) -> T:
 
 
 def enum_names(enum: Any) -> dict[int, str | None]:
-    """END_KIND_TIMED_OUT gives "timed_out", and the unspecified value None."""
+    """Maps each number to a short name, as END_KIND_TIMED_OUT to "timed_out", and 0 to None."""
     prefix = re.sub(r"\B([A-Z])", r"_\1", enum.name)
     return {
         value.number: value.name[len(prefix) + 1 :].lower() if value.number else None for value in enum.values

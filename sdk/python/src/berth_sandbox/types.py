@@ -62,7 +62,7 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class SandboxInfo:
-    """When `starts` rises, every earlier process is gone."""
+    """The description of a sandbox. When `starts` rises, every earlier process is gone."""
 
     key: str
     id: str
@@ -115,7 +115,7 @@ class Secret:
 
 @dataclass(frozen=True, kw_only=True)
 class Preview:
-    """`url` is a credential, and cannot be had again."""
+    """A preview URL. `url` is a credential, and the service does not show it again."""
 
     id: str
     url: str
@@ -147,7 +147,7 @@ class Notice:
 
 @dataclass(frozen=True, kw_only=True)
 class End:
-    """`kind` is "exited", "signalled", "timed_out", "cancelled", "out_of_memory" or "lost"."""
+    """How a command ended: "exited", "signalled", "timed_out", "cancelled", "out_of_memory" or "lost"."""
 
     kind: str
     exit_code: int | None
@@ -186,7 +186,7 @@ class RunResult:
 
     @property
     def exit_code(self) -> int | None:
-        """None unless it exited by itself."""
+        """The exit code, or None unless the command exited by itself."""
         return self.end.exit_code
 
     @property
@@ -211,7 +211,7 @@ class RunResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """`kind` is "file", "directory", "symlink" or "other"."""
+    """One entry of a directory. `kind` is "file", "directory", "symlink" or "other"."""
 
     path: str
     kind: str
@@ -240,7 +240,7 @@ class Page:
 
 @dataclass(frozen=True, kw_only=True)
 class FoundFiles:
-    """`truncation` is "limit", "time" or "unreadable" if some may be missing."""
+    """The result of a glob. `truncation` is "limit", "time" or "unreadable" if some may be missing."""
 
     entries: list[Entry]
     truncation: str | None
@@ -271,7 +271,7 @@ class Snapshot:
 
 @dataclass(frozen=True, kw_only=True)
 class Token:
-    """`role` is "admin", "tenant" or "key"."""
+    """A token, without its secret. `role` is "admin", "tenant" or "key"."""
 
     id: str
     tenant: str
@@ -287,7 +287,7 @@ class Token:
 
 @dataclass(frozen=True, kw_only=True)
 class Quota:
-    """None is no limit. In a change, None leaves the field as it is."""
+    """What a tenant may use. None is no limit. In a change, None leaves the field as it is."""
 
     sandboxes: int | None = None
     memory_bytes: int | None = None
@@ -348,7 +348,7 @@ class Recovery:
 
 @dataclass(frozen=True, kw_only=True)
 class AuditRecord:
-    """`outcome` is empty while it runs."""
+    """Something that a caller did or tried. `outcome` is empty while the action runs."""
 
     at: datetime
     tenant: str

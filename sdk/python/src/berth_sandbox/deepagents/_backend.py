@@ -70,10 +70,9 @@ class BerthSandbox(NativeBackend):
             raise TypeError('this needs a sandbox; pass Client().sandbox("key")')
         handle = sandbox._inner if isinstance(sandbox, Sandbox) else sandbox
         self._id = handle.id
-        self._inner, self._async_inner = (
-            _OneSandbox(AsyncSandbox(connection, handle.key, handle.id), timeout)
-            for connection in handle._connection.both()
-        )
+        blocking_connection, async_connection = handle._connection.both()
+        self._inner = _OneSandbox(AsyncSandbox(blocking_connection, handle.key, handle.id), timeout)
+        self._async_inner = _OneSandbox(AsyncSandbox(async_connection, handle.key, handle.id), timeout)
 
     @property
     def id(self) -> str:

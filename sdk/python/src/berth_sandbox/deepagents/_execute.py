@@ -7,15 +7,15 @@ from deepagents.backends.protocol import ExecuteOffloadResult, ExecuteResponse
 from .._sandbox import AsyncSandbox
 from ..types import Capture, End, RunResult
 
-_LONGEST_SECONDS = 3600
-_MOST_OUTPUT_BYTES = 8 << 20
+_MAX_TIMEOUT_SECONDS = 3600
+_MAX_OUTPUT_BYTES = 8 << 20
 _CAPTURE_BYTES = 10 << 20
 _PREVIEW_LINES = 5
 _PREVIEW_BYTES = 2000
 
 
 async def execute(sandbox: AsyncSandbox, command: str, timeout: float) -> ExecuteResponse:
-    result = await sandbox.run(command, timeout=timeout or _LONGEST_SECONDS, merge_stderr=True)
+    result = await sandbox.run(command, timeout=timeout or _MAX_TIMEOUT_SECONDS, merge_stderr=True)
     return _response(result.text, result.end, result.truncated)
 
 
@@ -27,10 +27,10 @@ async def execute_with_offload(
     inline_bytes: int,
     capture_bytes: int | None,
 ) -> ExecuteOffloadResult:
-    inline_bytes = min(max(inline_bytes, 1), _MOST_OUTPUT_BYTES)
+    inline_bytes = min(max(inline_bytes, 1), _MAX_OUTPUT_BYTES)
     result = await sandbox.run(
         command,
-        timeout=timeout or _LONGEST_SECONDS,
+        timeout=timeout or _MAX_TIMEOUT_SECONDS,
         merge_stderr=True,
         max_output_bytes=max(inline_bytes, 2 * _PREVIEW_BYTES),
         capture=Capture(path=path, threshold_bytes=inline_bytes, max_bytes=capture_bytes or _CAPTURE_BYTES),
@@ -45,7 +45,7 @@ async def execute_with_offload(
 
 
 def _preview(result: RunResult, size: int) -> str:
-    """The first and last lines. The count between them is of bytes, as the lines are not all here to count."""
+    """Returns the first and last lines. What is left out is counted in bytes, since its lines are not here."""
     kept = result.stdout
     head = b"".join(kept[:_PREVIEW_BYTES].splitlines(keepends=True)[:_PREVIEW_LINES])
     tail = b"".join(kept[len(head) :][-_PREVIEW_BYTES:].splitlines(keepends=True)[-_PREVIEW_LINES:])
@@ -56,21 +56,23 @@ def _preview(result: RunResult, size: int) -> str:
 
 def _response(output: str, end: End, truncated: bool) -> ExecuteResponse:
     """The protocol has only an exit code, so other ends get a shell's code for them, and a note."""
-    code, note = end.exit_code, None
+    code = end.exit_code
+    note = None
     match end.kind:
         case "exited":
             pass
         case "signalled":
-            code, note = 128 + (end.signal or 0), f"The command was ended by signal {end.signal}."
+            code = 128 + (end.signal or 0)
+            note = f"The command was ended by signal {end.signal}."
         case "timed_out":
-            code, note = (
-                124,
-                "The command timed out, and was killed with all that it started. Pass a longer timeout if it needs one.",
-            )
+            code = 124
+            note = "The command timed out, and was killed with all that it started. Pass a longer timeout if it needs one."
         case "cancelled":
-            code, note = 137, "The command was cancelled."
+            code = 137
+            note = "The command was cancelled."
         case "out_of_memory":
-            code, note = 137, "The command ran out of memory, and was killed."
+            code = 137
+            note = "The command ran out of memory, and was killed."
         case _:
             note = "The sandbox stopped while the command ran, so it may have done any part of its work."
     notes = "".join(f"\n[{text}]" for text in [note, *(notice.message for notice in end.notices)] if text)

@@ -54,7 +54,7 @@ _EDIT_PHRASES = {
     "not_text": "'{path}' is not a text file",
     "file_permission_denied": "Permission denied",
 }
-_MOST_LINES = 1 << 62
+_MAX_LINES = 1 << 62
 
 
 async def ls(sandbox: AsyncSandbox, path: str) -> LsResult:
@@ -76,7 +76,8 @@ def folder_error(path: str, error: BerthError) -> str:
 
 
 async def read(sandbox: AsyncSandbox, path: str, offset: int, limit: int) -> ReadResult:
-    offset, limit = (min(max(int(number), 0), _MOST_LINES) for number in (offset, limit))
+    offset = min(max(int(offset), 0), _MAX_LINES)
+    limit = min(max(int(limit), 0), _MAX_LINES)
     page = await sandbox.read(path, offset, limit)
     if isinstance(page, bytes):
         return ReadResult(file_data={"content": base64.b64encode(page).decode(), "encoding": "base64"})
@@ -110,7 +111,7 @@ async def write(sandbox: AsyncSandbox, path: str, content: str) -> WriteResult:
 def write_error(path: str, error: BerthError) -> WriteResult:
     code = _TRANSFER_CODES.get(error.reason)
     cause = f"{code} ({error})" if code else str(error)
-    return WriteResult(error=f"Failed to write file '{path}': {cause}{_doubt(error)}")
+    return WriteResult(error=f"Failed to write file '{path}': {cause}{_may_have_run_note(error)}")
 
 
 async def edit(sandbox: AsyncSandbox, path: str, old: str, new: str, replace_all: bool) -> EditResult:
@@ -121,7 +122,7 @@ async def edit(sandbox: AsyncSandbox, path: str, old: str, new: str, replace_all
 
 def edit_error(path: str, error: BerthError) -> EditResult:
     phrase = _EDIT_PHRASES.get(error.reason, "Cannot edit '{path}'")
-    return EditResult(error=f"Error: {phrase.format(path=path)} ({error}){_doubt(error)}")
+    return EditResult(error=f"Error: {phrase.format(path=path)} ({error}){_may_have_run_note(error)}")
 
 
 async def delete(sandbox: AsyncSandbox, path: str) -> DeleteResult:
@@ -132,10 +133,10 @@ async def delete(sandbox: AsyncSandbox, path: str) -> DeleteResult:
 def delete_error(path: str, error: BerthError) -> DeleteResult:
     is_missing = error.reason == "file_not_found"
     failure = f"Error: '{path}' not found" if is_missing else f"Error deleting file '{path}': {error}"
-    return DeleteResult(error=failure + _doubt(error))
+    return DeleteResult(error=failure + _may_have_run_note(error))
 
 
-def _doubt(error: BerthError) -> str:
+def _may_have_run_note(error: BerthError) -> str:
     if not error.may_have_run:
         return ""
     return ". The change may have been made; look at the file before repeating it."
@@ -154,7 +155,7 @@ async def grep(
     sandbox: AsyncSandbox, pattern: str, path: str, glob: str | None, max_count: int | None
 ) -> GrepResult:
     # On the wire 0 means no limit, so a request for none asks for one to learn whether there are any.
-    asked = 0 if max_count is None else min(max(max_count, 1), _MOST_LINES)
+    asked = 0 if max_count is None else min(max(max_count, 1), _MAX_LINES)
     reply = await sandbox._call(
         "Grep", pb.GrepRequest, pattern=pattern, path=path, glob=glob, max_count=asked
     )
@@ -173,7 +174,9 @@ async def upload(sandbox: AsyncSandbox, path: str, content: bytes) -> FileUpload
 
 
 def upload_error(path: str, error: BerthError) -> FileUploadResponse:
-    return FileUploadResponse(path=path, error=_TRANSFER_CODES.get(error.reason, f"{error}{_doubt(error)}"))
+    return FileUploadResponse(
+        path=path, error=_TRANSFER_CODES.get(error.reason, f"{error}{_may_have_run_note(error)}")
+    )
 
 
 async def download(sandbox: AsyncSandbox, path: str) -> FileDownloadResponse:

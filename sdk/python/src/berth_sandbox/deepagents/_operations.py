@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class Operations(ABC):
-    """Failures come back in each result, since an exception would end the agent's run."""
+    """The operations of a backend. Each returns its failure, since an exception would end the agent's run."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -71,13 +71,11 @@ class Operations(ABC):
         return await self._attempt(
             lambda error: ExecuteOffloadResult(offloaded=False, response=_failed_command(error)),
             _execute.execute_with_offload,
-            *(
-                command,
-                self._timeout if timeout is None else timeout,
-                capture_path,
-                max_inline_bytes,
-                max_capture_bytes,
-            ),
+            command,
+            self._timeout if timeout is None else timeout,
+            capture_path,
+            max_inline_bytes,
+            max_capture_bytes,
         )
 
     async def ls(self, path: str) -> LsResult:
@@ -136,7 +134,5 @@ class Operations(ABC):
 
 
 def _failed_command(error: BerthError) -> ExecuteResponse:
-    doubt = (
-        " The command may have run; look at its effects before repeating it." if error.may_have_run else ""
-    )
-    return ExecuteResponse(output=f"Error: {error}.{doubt}", exit_code=None)
+    note = " The command may have run; look at its effects before repeating it." if error.may_have_run else ""
+    return ExecuteResponse(output=f"Error: {error}.{note}", exit_code=None)

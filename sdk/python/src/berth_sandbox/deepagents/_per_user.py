@@ -57,12 +57,12 @@ class PerUserSandbox(NativeBackend):
         timeout: float = DEFAULT_TIMEOUT,
         **options: Unpack[SandboxOptions],
     ) -> None:
-        # So that a wrong option fails here, and not in some user's run.
+        # The request is built once here, so that a wrong option fails now and not in some user's run.
         acquire_request("", options)
-        connections = (client._inner if isinstance(client, Client) else client)._connection.both()
-        self._inner, self._async_inner = (
-            _UsersSandbox(connection, key, options, timeout) for connection in connections
-        )
+        async_client = client._inner if isinstance(client, Client) else client
+        blocking_connection, async_connection = async_client._connection.both()
+        self._inner = _UsersSandbox(blocking_connection, key, options, timeout)
+        self._async_inner = _UsersSandbox(async_connection, key, options, timeout)
 
     @property
     def id(self) -> str:
@@ -74,7 +74,9 @@ class _UsersSandbox(Operations):
         self, connection: Connection, key: KeySource, options: SandboxOptions, timeout: float
     ) -> None:
         super().__init__(timeout)
-        self._connection, self._key, self._options = connection, key, options
+        self._connection = connection
+        self._key = key
+        self._options = options
 
     async def in_sandbox(self, work: Callable[[AsyncSandbox], Awaitable[T]]) -> T:
         config = _run_config()
