@@ -46,7 +46,7 @@ export async function call(method, request = {}, options = {}) {
   return (await send("POST", `api/${method}`, JSON.stringify(request), options)).json();
 }
 
-// Gives `onReply` each reply. After a cut, `request` is asked again for what has not arrived.
+// Gives `onReply` each reply. If the connection drops, `request` is called again to ask for the rest.
 export async function stream(method, request, signal, onReply) {
   while (!signal.aborted) {
     try {

@@ -69,7 +69,8 @@ async function show() {
   if (!isSignedIn()) return signInPage();
   try {
     const { token: me } = await call("WhoAmI", {}, { tenant: "" });
-    const [chooser, [name, ...path]] = [await tenantChooser(me), parts().map(decodeURIComponent)];
+    const chooser = await tenantChooser(me);
+    const [name, ...path] = parts().map(decodeURIComponent);
     if (signal.aborted) return;
     const pages = PAGES.filter((each) => !(each.needsTenant && me.key));
     const links = pages.map((each) => {

@@ -32,7 +32,7 @@ export function approvalCard(thread, approval, onDecided, origin) {
     { "aria-label": `Approval of ${approval.tool}` },
     h("div.row", {}, h("strong", {}, [...approval.subagents, approval.tool].join(" › ")), h("span.muted", {}, approval.description)),
     origin,
-    // Exactly as the model wrote them: nobody can approve what they cannot see.
+    // The arguments are shown exactly as the model wrote them, since nobody can approve what they cannot see.
     h("pre", {}, approval.arguments),
     h("div.actions", {}, choices),
   );

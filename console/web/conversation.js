@@ -115,7 +115,8 @@ export class Conversation {
   }
 
   #start(toolCall) {
-    const [result, images] = [h("pre"), h("div.charts")];
+    const result = h("pre");
+    const images = h("div.charts");
     const element = this.#folded(toolCall.name, summary(toolCall), h("pre", {}, pretty(toolCall.arguments)), result);
     element.dataset.state = "open";
     this.#calls.set(toolCall.id, { element, result, images, name: summary(toolCall) || toolCall.name });

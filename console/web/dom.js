@@ -49,7 +49,7 @@ export function toast(message) {
 // Runs `action` with `control` disabled, and shows its failure.
 async function attempt(control, action) {
   try {
-    // First, so that a dialog which it opens gives the focus back to the control.
+    // The action starts before the control is disabled, so that its dialog can give the focus back.
     const work = action();
     control.disabled = work instanceof Promise;
     await work;

@@ -9,7 +9,8 @@ const PREVIEW_BYTES = 20 << 20;
 const DIRECTORY = "ENTRY_KIND_DIRECTORY";
 
 async function preview(sandbox, { path, size_bytes }) {
-  const [name, type] = [baseName(path), imageType(path)];
+  const name = baseName(path);
+  const type = imageType(path);
   if (type && size_bytes <= PREVIEW_BYTES) {
     return viewer(name, h("img", { src: await dataUrl(await download(sandbox.key, path), type), alt: name }));
   }
@@ -27,7 +28,8 @@ async function save(sandbox, path) {
 export function filesTab(sandbox, [folder = "/workspace"], signal) {
   const open = (text, path) => link(text, "sandboxes", sandbox.key, "files", path);
   const row = (entry) => {
-    const [name, isFolder] = [baseName(entry.path), entry.kind === DIRECTORY];
+    const name = baseName(entry.path);
+    const isFolder = entry.kind === DIRECTORY;
     const remove = () => call("Delete", { sandbox, path: entry.path, request_id: newId() }).then(list.refresh);
     const actions = [!isFolder && button("Download", () => save(sandbox, entry.path)), risky("Delete", `${name} goes for good.`, remove)];
     const title = isFolder ? open(`${name}/`, entry.path) : button(name, () => preview(sandbox, entry), "link");

@@ -20,7 +20,7 @@ export function imageType(path) {
   return kind && `image/${kind}`;
 }
 
-// Not a blob URL, which would give an SVG this origin if it were opened by itself.
+// This avoids a blob URL, which would give an SVG this origin if it were opened by itself.
 export function dataUrl(content, type) {
   return new Promise((resolve, reject) => {
     const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: () => reject(reader.error) });

@@ -15,7 +15,7 @@ function ending(end) {
 }
 
 export function processesTab(sandbox, [watched], signal) {
-  // Asking for the processes would wake it.
+  // Only a running sandbox is asked for its processes, since asking would wake any other.
   const load = async () => {
     const { state } = (await call("GetSandboxUsage", { sandbox })).sandbox;
     return state === "SANDBOX_STATE_RUNNING" ? (await call("ListProcesses", { sandbox })).processes : null;
@@ -37,7 +37,8 @@ export function processesTab(sandbox, [watched], signal) {
 }
 
 function output(sandbox, process_id, signal) {
-  const [screen, title] = [h("pre.screen", { role: "log", "aria-label": "Output", tabindex: 0 }), h("div.row")];
+  const screen = h("pre.screen", { role: "log", "aria-label": "Output", tabindex: 0 });
+  const title = h("div.row");
   const decoders = { stdout: new TextDecoder(), stderr: new TextDecoder() };
   let offset = 0;
   const onReply = ({ output: pieces, process }) => {

@@ -44,10 +44,15 @@ function listPage(signal, me) {
 }
 
 function threadPage(id, signal) {
-  const [top, side, waiting] = [h("div"), h("aside.stack"), h("div.stack")];
+  const top = h("div");
+  const side = h("aside.stack");
+  const waiting = h("div.stack");
   const conversation = new Conversation(id);
   const change = (method, fields) => call(method, { thread_id: id, ...fields }).then((reply) => (soon(), reply));
-  let [timer, isLoading, isStale, offset] = [null, false, false, null];
+  let timer = null;
+  let isLoading = false;
+  let isStale = false;
+  let offset = null;
 
   function soon(delay = REFRESH_MS) {
     if (isLoading) isStale = true;
