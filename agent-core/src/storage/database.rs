@@ -1,65 +1,44 @@
-//! SQLite or Postgres behind one type, so that each query is written once.
+//! The handle of the agent's database, and the errors that it reports.
 
 use std::{fmt, sync::Arc};
 
-use sqlx::{PgPool, SqlitePool};
+use berth_database::{OpenError, Pool, Transaction, escape_nul, is_disk_full, unescape_nul};
 
-use super::reserve::Reserve;
+use super::{reserve::Reserve, session::News};
 use crate::{Error, ErrorKind, Result};
+
+pub(super) const SQLITE_REMEDY: &str = "check its folder's rights and free space";
+pub(super) const POSTGRES_REMEDY: &str = "check its URL, and that its server is up";
 
 /// [`Checkpoints`](crate::Checkpoints) and a [`Store`](crate::Store) in SQLite or Postgres. A
 /// checkpoint is committed before the run goes on.
 #[derive(Clone)]
 pub struct Database {
     pub(crate) pool: Pool,
-    /// For messages, so it has no password.
+    /// What messages call the database. It has no password in it.
     pub(super) name: Arc<str>,
-    /// The replica that writes through this handle. Once it counts as dead, its transactions fail.
+    /// The replica that writes through this handle. Once it has lost its session, its transactions fail.
     pub(crate) replica: Option<i32>,
-    /// Only a SQLite file has one.
+    /// The room that is set aside on the disk. Only a SQLite file has that.
     pub(super) reserve: Option<Arc<Reserve>>,
-}
-
-#[derive(Clone)]
-pub(crate) enum Pool {
-    Sqlite(SqlitePool),
-    Postgres(PgPool),
 }
 
 /// Compiles `$body`, which gives a `sqlx::Result`, for each kind of pool, and awaits it.
 macro_rules! on_pool {
     ($database:expr, |$pool:ident| $body:expr) => {
-        $database
-            .checked(async {
-                match &$database.pool {
-                    $crate::storage::Pool::Sqlite($pool) => $body,
-                    $crate::storage::Pool::Postgres($pool) => $body,
-                }
-            })
-            .await
+        $database.checked(async { berth_database::with_pool!(&$database.pool, |$pool| $body) }).await
     };
 }
 
-/// Likewise in a transaction, whose commit tells the other replicas `$news`. `$body` gives a plain value.
+/// Compiles `$body`, which gives a plain value, for each kind of connection, and runs it in a
+/// transaction. The commit tells the other replicas `$news`. If `$body` returns early, nothing is stored.
 macro_rules! in_transaction {
-    ($database:expr, $news:expr, |$transaction:ident| $body:expr) => {
+    ($database:expr, $news:expr, |$connection:ident| $body:expr) => {
         $database
             .checked(async {
-                match &$database.pool {
-                    $crate::storage::Pool::Sqlite(pool) => {
-                        $database.make_room(0);
-                        let mut $transaction = pool.begin_with("BEGIN IMMEDIATE").await?;
-                        let value = $body;
-                        $transaction.commit().await.map(|()| value)
-                    }
-                    $crate::storage::Pool::Postgres(pool) => {
-                        let mut $transaction = pool.begin().await?;
-                        let value = $body;
-                        $crate::storage::commit(pool, $transaction, $database.replica, $news)
-                            .await
-                            .map(|()| value)
-                    }
-                }
+                let mut transaction = $database.begin($news).await?;
+                let value = berth_database::with_transaction!(&mut transaction, |$connection| $body);
+                transaction.commit().await.map(|()| value)
             })
             .await
     };
@@ -68,60 +47,52 @@ macro_rules! in_transaction {
 pub(crate) use {in_transaction, on_pool};
 
 impl Database {
-    pub(super) fn new(pool: Pool, name: String) -> Self {
-        Self { pool, name: name.into(), replica: None, reserve: None }
+    pub(super) fn new(pool: Pool, reserve: Option<Reserve>) -> Self {
+        let name = pool.name().into();
+        Self { pool, name, replica: None, reserve: reserve.map(Arc::new) }
     }
 
     pub(crate) fn is_postgres(&self) -> bool {
-        matches!(self.pool, Pool::Postgres(_))
+        self.pool.is_postgres()
     }
 
-    /// Postgres has no NUL in text. This escape keeps the order of texts, and their prefixes.
-    pub(crate) fn escape(&self, text: &str) -> String {
-        if self.is_postgres() {
-            text.replace('\x01', "\x01\x02").replace('\0', "\x01\x01")
-        } else {
-            text.into()
-        }
-    }
-
-    pub(crate) fn unescape(&self, text: String) -> String {
-        if self.is_postgres() && text.contains('\x01') {
-            return text.replace("\x01\x01", "\0").replace("\x01\x02", "\x01");
-        }
-        text
-    }
-
-    pub(crate) async fn checked<T>(&self, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
-        work.await.map_err(|cause| {
-            // These are SQLite's and Postgres's codes for a full disk.
-            let code = cause.as_database_error().and_then(|cause| cause.code());
-            if !matches!(code.as_deref(), Some("13" | "53100")) {
-                return self.failure(cause);
+    /// Begins a transaction. If this handle is a replica's, the commit is fenced, and sends `news`.
+    pub(crate) async fn begin(&self, news: Option<News>) -> sqlx::Result<Transaction> {
+        self.make_room(0);
+        let mut transaction = self.pool.begin().await?;
+        if let Some(replica) = self.replica
+            && self.is_postgres()
+        {
+            transaction.fence(replica);
+            if let Some(news) = news {
+                news.send_on_commit(&mut transaction, replica);
             }
-            let message =
-                format!("the disk of the database {} is full; delete threads, or free some room", self.name);
-            Error::new(ErrorKind::StorageFull, message)
-        })
+        }
+        Ok(transaction)
+    }
+
+    /// Encodes a text for this database, because Postgres cannot store the character NUL.
+    pub(crate) fn escape(&self, text: &str) -> String {
+        if self.is_postgres() { escape_nul(text) } else { text.into() }
+    }
+
+    /// Restores a text that was stored through [`Self::escape`].
+    pub(crate) fn unescape(&self, text: String) -> String {
+        if self.is_postgres() { unescape_nul(text) } else { text }
+    }
+
+    /// Awaits `work`, and turns its failure into an error that names the database and a remedy.
+    pub(crate) async fn checked<T>(&self, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+        work.await.map_err(|cause| self.query_failure(cause))
+    }
+
+    pub(super) fn query_failure(&self, cause: sqlx::Error) -> Error {
+        if is_disk_full(&cause) { disk_full(&self.name) } else { self.failure(cause) }
     }
 
     pub(super) fn failure(&self, cause: impl fmt::Display) -> Error {
-        let remedy = match self.pool {
-            Pool::Sqlite(_) => "check its folder's rights and free space",
-            Pool::Postgres(_) => "check its URL, and that its server is up",
-        };
-        Error::new(ErrorKind::Storage, format!("the database {} failed: {cause}; {remedy}", self.name))
-    }
-
-    pub(super) fn check_format(&self, found: usize, known: usize) -> Result<()> {
-        if found > known {
-            let name = &self.name;
-            let message = format!(
-                "the database {name} has format {found}, and this Berth reads up to {known}; upgrade Berth"
-            );
-            return Err(Error::new(ErrorKind::Storage, message));
-        }
-        Ok(())
+        let remedy = if self.is_postgres() { POSTGRES_REMEDY } else { SQLITE_REMEDY };
+        failure(&self.name, cause, remedy)
     }
 }
 
@@ -129,4 +100,25 @@ impl fmt::Debug for Database {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Database").field("name", &self.name).finish_non_exhaustive()
     }
+}
+
+/// Converts a failure to open a database. `remedy` is added to those errors that have none of their own.
+pub(super) fn open_failure(error: OpenError, remedy: &str) -> Error {
+    match &error {
+        OpenError::Failed { name, .. } if error.is_disk_full() => disk_full(name),
+        OpenError::Failed { name, cause } => failure(name, cause, remedy),
+        OpenError::NewerFormat { .. } => Error::new(ErrorKind::Storage, error.to_string()),
+        OpenError::InvalidUrl(_) | OpenError::PostgresNotBuilt | OpenError::OldServer { .. } => {
+            Error::config(error.to_string())
+        }
+    }
+}
+
+fn disk_full(name: &str) -> Error {
+    let message = format!("the disk of the database {name} is full; delete threads, or free some room");
+    Error::new(ErrorKind::StorageFull, message)
+}
+
+fn failure(name: &str, cause: impl fmt::Display, remedy: &str) -> Error {
+    Error::new(ErrorKind::Storage, format!("the database {name} failed: {cause}; {remedy}"))
 }

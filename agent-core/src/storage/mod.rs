@@ -1,6 +1,5 @@
 //! Where threads and the store are kept.
 
-mod commit;
 mod copy;
 mod database;
 mod memory;
@@ -16,12 +15,11 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 use bytes::Bytes;
 
+pub use self::{database::Database, memory::InMemory};
 pub(crate) use self::{
-    commit::commit,
-    database::{Pool, in_transaction, on_pool},
+    database::{in_transaction, on_pool},
     queries::{GROW, micros, time},
 };
-pub use self::{database::Database, memory::InMemory};
 use crate::{Error, ErrorKind, Result};
 
 /// Values that outlive a thread, by namespace and key. No namespace sees another's, even one that

@@ -12,7 +12,7 @@ use std::{
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use sqlx::query_scalar;
 
-use super::{Database, Pool};
+use super::Database;
 use crate::Result;
 
 const LARGEST_RESERVE: u64 = 64 << 20;
@@ -89,7 +89,7 @@ impl Database {
 
     /// Whether the disk has room for new data, after the reserve. It also fills the reserve when it can.
     pub(crate) async fn has_room(&self) -> Result<bool> {
-        let (Some(reserve), Pool::Sqlite(pool)) = (&self.reserve, &self.pool) else { return Ok(true) };
+        let (Some(reserve), Some(pool)) = (&self.reserve, self.pool.as_sqlite()) else { return Ok(true) };
         let Some(disk) = reserve.disk() else { return Ok(true) };
         let wanted = disk.reserve_bytes();
         let missing = wanted.saturating_sub(reserve.held_bytes());

@@ -1,169 +1,99 @@
-//! A replica's one lasting connection to Postgres. It shows that the replica lives, holds its
-//! locks, so that they end with it, and hears the others' news.
+//! The agent service's use of its session with Postgres: named locks, and news of changed threads.
 
-use std::time::Duration;
-
+use berth_database::{LockKey, SessionEnded, Transaction};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
-use sqlx::{
-    Executor, PgPool,
-    postgres::{PgListener, PgPoolOptions},
-    query, query_scalar,
-};
-use tokio::{
-    sync::{mpsc, oneshot},
-    time::{sleep, timeout},
-};
+use tokio::sync::mpsc;
 
-use super::{Database, Pool};
+use super::Database;
 use crate::{Error, ErrorKind, Result};
 
-/// The first half of the advisory lock whose second is a living replica's id.
-pub(super) const LIFE_LOCK: i32 = 0x4246_0001;
-pub(super) const CHANNEL: &str = "berth_agent";
-const PING_EVERY: Duration = Duration::from_secs(1);
-/// Less than the server waits, so a replica that is cut off stops before its runs are taken.
-const ANSWER_WAIT: Duration = Duration::from_secs(8);
-const SETTINGS: &str = "SET idle_session_timeout = '10s'";
-const FIRST_LOCK_RETRY: Duration = Duration::from_millis(2);
-const LAST_LOCK_RETRY: Duration = Duration::from_millis(100);
+/// A lock between replicas, which is held until it is dropped.
+pub(crate) type Lock = berth_database::SessionLock;
 
-/// A thread has changed.
+const NEWS_CHANNEL: &str = "berth_agent";
+/// It keeps the names of locks apart from those of a sandbox service on the same database.
+const LOCK_PREFIX: &str = "berth_agent";
+
+/// Tells the other replicas that a thread has changed.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct News {
     pub(crate) thread: String,
+    /// Whether the thread's run is being cancelled.
     pub(crate) cancels: bool,
 }
 
-enum Request {
-    Lock(i64, oneshot::Sender<Option<Lock>>),
-    Unlock(i64),
+impl News {
+    pub(super) fn send_on_commit(self, transaction: &mut Transaction, sender: i32) {
+        transaction.notify_on_commit(NEWS_CHANNEL, serde_json::json!([sender, self]).to_string());
+    }
 }
 
+/// A replica's session. The replica counts as alive until this is dropped or the session is lost.
 pub(crate) struct Session {
     database: Database,
-    listener: PgListener,
-    locks: Locks,
-    requests: mpsc::UnboundedReceiver<Request>,
+    session: berth_database::Session,
+    notifications: mpsc::UnboundedReceiver<String>,
 }
 
-/// Locks between replicas. Tasks of one replica must take turns by other means.
-#[derive(Clone)]
-pub(crate) struct Locks(mpsc::UnboundedSender<Request>);
-
-/// It is held until it is dropped.
-pub(crate) struct Lock(i64, Locks);
-
 impl Session {
-    /// `None` with SQLite, which has one replica.
+    /// Makes the database's replica a live one. It returns `None` on SQLite, which has no other replicas.
     pub(crate) async fn open(database: &Database) -> Result<Option<Self>> {
-        let (Pool::Postgres(pool), Some(replica)) = (&database.pool, database.replica) else {
-            return Ok(None);
-        };
-        let (listener, (sender, requests)) =
-            (database.checked(join(pool, replica)).await?, mpsc::unbounded_channel());
-        Ok(Some(Self { database: database.clone(), listener, locks: Locks(sender), requests }))
+        let Some(replica) = database.replica else { return Ok(None) };
+        let Some(session) = database.checked(database.pool.open_session()).await? else { return Ok(None) };
+        let failed = |cause: SessionEnded| database.failure(cause);
+        let notifications = session.listen(vec![NEWS_CHANNEL.into()]).await.map_err(failed)?;
+        session.join(replica);
+        session.heartbeat().await.map_err(failed)?;
+        Ok(Some(Self { database: database.clone(), session, notifications }))
     }
 
     pub(crate) fn locks(&self) -> Locks {
-        self.locks.clone()
+        Locks(self.session.clone())
     }
 
-    /// Returns when the session is lost, after which the replica must do no more.
+    /// Passes the other replicas' news to `hear`. It returns when the session is lost, and the replica
+    /// must then stop.
     pub(crate) async fn keep(mut self, hear: impl Fn(News)) -> Error {
-        let mut pings = tokio::time::interval(PING_EVERY);
-        let cause = loop {
-            let request = tokio::select! {
-                _ = pings.tick() => None,
-                Some(request) = self.requests.recv() => Some(request),
-                heard = self.listener.try_recv() => match heard {
-                    Ok(Some(notice)) => {
-                        if let Ok((sender, news)) = serde_json::from_str::<(i32, News)>(notice.payload())
-                            && Some(sender) != self.database.replica
-                        {
-                            hear(news);
-                        }
-                        continue;
-                    }
-                    Ok(None) => break "it was closed".into(),
-                    Err(cause) => break cause.to_string(),
-                },
-            };
-            match timeout(ANSWER_WAIT, self.answer(request)).await {
-                Ok(Ok(())) => {}
-                Ok(Err(cause)) => break cause.to_string(),
-                Err(_) => break "it does not answer".into(),
+        while let Some(payload) = self.notifications.recv().await {
+            if let Ok((sender, news)) = serde_json::from_str::<(i32, News)>(&payload)
+                && Some(sender) != self.database.replica
+            {
+                hear(news);
             }
-        };
+        }
+        let cause = self.session.ended().await;
+        let name = &self.database.name;
         let message = format!(
-            "this replica lost its session with the database {} ({cause}), so others take over its runs; start it again",
-            self.database.name
+            "this replica lost its session with the database {name} ({cause}), so others take over its runs; start it again"
         );
         Error::new(ErrorKind::Storage, message)
     }
+}
 
-    async fn answer(&mut self, request: Option<Request>) -> sqlx::Result<()> {
-        match request {
-            None => _ = query("SELECT 1").execute(&mut self.listener).await?,
-            Some(Request::Lock(key, reply)) => {
-                let select = query_scalar("SELECT pg_try_advisory_lock($1)").bind(key);
-                let is_taken: bool = select.fetch_one(&mut self.listener).await?;
-                drop(reply.send(is_taken.then(|| Lock(key, self.locks.clone()))));
-            }
-            Some(Request::Unlock(key)) => {
-                query("SELECT pg_advisory_unlock($1)").bind(key).execute(&mut self.listener).await?;
-            }
-        }
-        Ok(())
+impl Drop for Session {
+    /// Tasks that are still winding down may hold locks, and those must not keep the replica alive.
+    fn drop(&mut self) {
+        self.session.end();
     }
 }
 
-async fn join(pool: &PgPool, replica: i32) -> sqlx::Result<PgListener> {
-    // A pool of its own, so that the connection and its locks go when the listener does.
-    let own = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
-    let own = own.after_release(|_, _| Box::pin(async { Ok(false) }));
-    let mut listener =
-        PgListener::connect_with(&own.connect_lazy_with((*pool.connect_options()).clone())).await?;
-    listener.eager_reconnect(false);
-    listener.listen(CHANNEL).await?;
-    (&mut listener).execute(SETTINGS).await?;
-    query("SELECT pg_advisory_lock($1, $2)").bind(LIFE_LOCK).bind(replica).execute(&mut listener).await?;
-    Ok(listener)
-}
+/// Takes locks that exclude other replicas. They do not exclude other tasks of this replica.
+#[derive(Clone)]
+pub(crate) struct Locks(berth_database::Session);
 
 impl Locks {
-    /// It asks again and again, since to wait in the server would hold up the session.
+    /// Waits for the lock `name`. It returns `None` if the session has ended.
     pub(crate) async fn take(&self, name: &str) -> Option<Lock> {
-        let hash = Sha256::digest(format!("{CHANNEL} {name}"));
-        let key = i64::from_be_bytes(std::array::from_fn(|at| hash[at]));
-        let mut pause = FIRST_LOCK_RETRY;
-        loop {
-            let (reply, answer) = oneshot::channel();
-            self.0.send(Request::Lock(key, reply)).ok()?;
-            if let Some(lock) = answer.await.ok()? {
-                return Some(lock);
-            }
-            sleep(pause).await;
-            pause = LAST_LOCK_RETRY.min(pause * 2);
-        }
-    }
-}
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        let _ = self.1.0.send(Request::Unlock(self.0));
+        self.0.lock(LockKey::from_name(&format!("{LOCK_PREFIX} {name}"))).await.ok()
     }
 }
 
 impl Database {
-    /// The replicas that live now.
+    /// Returns the ids of the replicas that are alive. On SQLite, only this handle's replica is.
     pub(crate) async fn replicas(&self) -> Result<Vec<i32>> {
-        let Pool::Postgres(pool) = &self.pool else { return Ok(Vec::from_iter(self.replica)) };
-        let select = query_scalar(
-            "SELECT objid::INTEGER FROM pg_locks \
-             WHERE locktype = 'advisory' AND classid = $1::OID AND objsubid = 2 AND mode = 'ExclusiveLock' AND granted \
-             AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
-        );
-        self.checked(select.bind(LIFE_LOCK).fetch_all(pool)).await
+        if !self.is_postgres() {
+            return Ok(Vec::from_iter(self.replica));
+        }
+        self.checked(self.pool.live_replicas()).await
     }
 }

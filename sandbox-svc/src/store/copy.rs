@@ -1,14 +1,11 @@
 //! Moving a SQLite database's rows to Postgres.
 
-use sqlx::AssertSqlSafe;
+use berth_database::{CopyError, copy_tables, replace_nul, sql};
 
-use super::{
-    Result, Store,
-    sql::{Query, Value, sql},
-};
+use super::{Result, Store, StoreError};
 
-/// Each after those that it refers to.
-const TABLES: [&str; 12] = [
+/// Each table comes after those that it refers to.
+const TABLES: &[&str] = &[
     "heartbeat",
     "tenants",
     "tokens",
@@ -22,53 +19,38 @@ const TABLES: [&str; 12] = [
     "erasures",
     "narrowings",
 ];
-const BATCH: u32 = 500;
 
 impl Store {
-    /// Whether no service has ever started on it.
+    /// Returns whether no service has ever started on this database.
     pub(crate) async fn is_unused(&self) -> Result<bool> {
         Ok(sql!("SELECT NOT EXISTS (SELECT 1 FROM tenants)").one(&self.pool).await?)
     }
 
-    /// All or nothing. Returns how many rows each table has.
+    /// Copies every row of the SQLite database `source`, or none, and returns how many each table has.
     pub(crate) async fn copy_from(&self, source: &Self) -> Result<Vec<(&'static str, usize)>> {
-        let (mut work, mut counts) = (self.begin().await?, Vec::new());
-        sql!("DELETE FROM heartbeat").run(&mut work).await?;
-        for table in TABLES {
-            let columns = "SELECT column_name::text, data_type::text FROM information_schema.columns \
-                WHERE table_schema = 'berth' AND table_name = $1 ORDER BY ordinal_position";
-            let columns: Vec<(String, String)> = sql!(columns, table).all(&mut work).await?;
-            let (mut after, mut count) = (i64::MIN, 0);
-            loop {
-                let select =
-                    format!("SELECT rowid AS place, * FROM {table} WHERE rowid > $1 ORDER BY rowid LIMIT $2");
-                let rows = sql!(AssertSqlSafe(select), after, BATCH).rows((&source.pool).into()).await?;
-                let Some(last) = rows.last() else { break };
-                (after, count) = (last.get("place")?, count + rows.len());
-                let (mut values, mut tuples) = (Vec::new(), Vec::new());
-                for row in &rows {
-                    let mut places = Vec::new();
-                    for (name, kind) in &columns {
-                        values.push(match kind.as_str() {
-                            "bigint" => Value::Integer(row.get(name.as_str())?),
-                            "boolean" => Value::Flag(row.get(name.as_str())?),
-                            "bytea" => Value::Bytes(row.get(name.as_str())?),
-                            _ => Value::Text(row.get(name.as_str())?),
-                        });
-                        places.push(format!("${}", values.len()));
-                    }
-                    tuples.push(format!("({})", places.join(",")));
-                }
-                let insert = format!("INSERT INTO {table} VALUES {}", tuples.join(","));
-                Query::new(AssertSqlSafe(insert), values).run(&mut work).await?;
-            }
-            counts.push((table, count));
-        }
-        // So that the cursors which clients hold stay good.
-        sql!("SELECT setval('events_sequence_seq', $1 + 1, false)", source.latest_event().await?)
-            .run(&mut work)
+        let Some(source_pool) = source.pool.as_sqlite() else {
+            return Err(sqlx::Error::Configuration("only a SQLite database can be copied".into()).into());
+        };
+        let mut transaction = self.begin().await?;
+        // A new database has one row here, which the source's row replaces.
+        sql!("DELETE FROM heartbeat").run(&mut transaction).await?;
+        let counts = copy_tables(source_pool, &mut transaction, TABLES, replace_nul).await?;
+
+        // New events are numbered after the old ones, so that the cursors which clients hold stay valid.
+        let latest_event = source.latest_event().await?;
+        sql!("SELECT setval('events_sequence_seq', $1 + 1, false)", latest_event)
+            .run(&mut transaction)
             .await?;
-        work.commit().await?;
+        transaction.commit().await?;
         Ok(counts)
+    }
+}
+
+impl From<CopyError> for StoreError {
+    fn from(error: CopyError) -> Self {
+        match error {
+            CopyError::Source(cause) | CopyError::Target(cause) => Self(cause),
+            CopyError::TargetNotEmpty => Self(sqlx::Error::Configuration(error.into())),
+        }
     }
 }

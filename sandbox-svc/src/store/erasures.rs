@@ -10,7 +10,7 @@ use berth_proto::{
 
 use super::{
     AuditEntry, Owner, Result, Store, now,
-    sql::{FromRow, On, Pool, Row, Work, sql},
+    sql::{FromRow, On, Row, Work, sql},
 };
 
 /// Audit records changed in one statement, so that other writers get their turns.
@@ -34,13 +34,15 @@ pub(crate) enum ErasureFilter<'a> {
     User(&'a Owner),
 }
 
-impl FromRow for Erasure {
+struct ErasureRow(Erasure);
+
+impl FromRow for ErasureRow {
     fn from_row(row: &Row) -> sqlx::Result<Self> {
-        Ok(Self {
+        Ok(Self(Erasure {
             sequence: row.get::<i64>("sequence")? as u64,
             tenant_id: row.get("tenant")?,
             user_digest: row.get("user_digest")?,
-        })
+        }))
     }
 }
 
@@ -103,7 +105,7 @@ impl Store {
 
     /// SQLite's log holds the old pages until it is written over.
     pub(crate) async fn drop_old_pages(&self) -> Result<()> {
-        if let Pool::Sqlite(_) = self.pool {
+        if !self.pool.is_postgres() {
             sql!("PRAGMA wal_checkpoint(TRUNCATE)").run(&self.pool).await?;
         }
         Ok(())
@@ -137,7 +139,8 @@ impl Store {
                 sql!(select, after, count, tenant, user_digest(tenant, key))
             }
         };
-        Ok(query.all(&self.readers).await?)
+        let rows = query.all(&self.readers).await?;
+        Ok(rows.into_iter().map(|ErasureRow(erasure)| erasure).collect())
     }
 }
 

@@ -7,11 +7,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{
-    Result, Store, millis, now,
-    sql::{Pool, sql},
-    time,
-};
+use super::{Result, Store, millis, now, sql::sql, time};
 
 /// Enough for owners to renew, and for daily users to come back.
 const LONGEST_HOLD: Duration = Duration::from_hours(24);
@@ -56,13 +52,13 @@ impl Store {
 
     /// A text that a copy of the database does not share with the original.
     pub(crate) async fn medium(&self) -> Result<String> {
-        match &self.pool {
-            Pool::Sqlite(pool) => {
+        match self.pool.as_sqlite() {
+            Some(pool) => {
                 // A database in memory has no file.
                 let file = fs::metadata(pool.connect_options().get_filename());
                 Ok(file.map(|file| format!("inode {}", file.ino())).unwrap_or_default())
             }
-            Pool::Postgres(_) => {
+            None => {
                 let select = "SELECT 'tables ' || oid || ' ' || 'heartbeat'::regclass::oid FROM pg_database \
                     WHERE datname = current_database()";
                 Ok(sql!(select).one(&self.pool).await?)
@@ -72,8 +68,8 @@ impl Store {
 
     /// The same for the replicas that use this very database now, and for no service that uses a copy.
     pub(crate) async fn fingerprint(&self) -> Result<String> {
-        match &self.pool {
-            Pool::Sqlite(pool) => {
+        match self.pool.as_sqlite() {
+            Some(pool) => {
                 // Two machines made from one disk image have the same devices and inodes.
                 let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
                 // Whoever holds the data folder's lock knows that its last holder has ended.
@@ -81,7 +77,7 @@ impl Store {
                 let lock = fs::metadata(lock).map_err(sqlx::Error::Io)?;
                 Ok(format!("{} {} {}", boot.trim(), lock.dev(), lock.ino()))
             }
-            Pool::Postgres(_) => {
+            None => {
                 let select = "SELECT extract(epoch FROM pg_postmaster_start_time()) || ' ' || oid FROM pg_database \
                     WHERE datname = current_database()";
                 Ok(sql!(select).one(&self.pool).await?)

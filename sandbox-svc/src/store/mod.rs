@@ -21,13 +21,17 @@ mod tests;
 mod units;
 mod usage;
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::{Arc, OnceLock},
+    time::{Duration, SystemTime},
+};
 
+pub(crate) use berth_database::replace_nul as without_nul;
+use berth_database::{Pool, Transaction, is_disk_full, is_fenced};
 use berth_proto::v1::Reason;
 use tokio::sync::watch;
 use tonic::Status;
 
-use self::sql::{Pool, Work, sql};
 pub(crate) use self::{
     access::{StoredTenant, Token},
     audit::{AuditEntry, AuditFilter},
@@ -48,9 +52,10 @@ pub(crate) struct StoreError(#[from] sqlx::Error);
 impl From<StoreError> for Status {
     fn from(error: StoreError) -> Self {
         tracing::error!("{error}");
-        // SQLite's code for a full disk, and Postgres's.
-        let code = error.0.as_database_error().and_then(|cause| cause.code());
-        if matches!(code.as_deref(), Some("13" | "53100")) {
+        if is_fenced(&error.0) {
+            return berth_proto::error(Reason::Unavailable, "this replica has lost its database; try again");
+        }
+        if is_disk_full(&error.0) {
             return crate::reserve::full("the disk of the service's database is full");
         }
         berth_proto::error(Reason::Internal, error.to_string())
@@ -59,39 +64,29 @@ impl From<StoreError> for Status {
 
 type Result<T, E = StoreError> = std::result::Result<T, E>;
 
+/// The service's database. Clones share its connections.
 #[derive(Clone)]
 pub(crate) struct Store {
+    /// The connections for writes and short reads. Once the replica has joined, its writes are fenced.
     pool: Pool,
-    /// For listings and searches, so that one tenant's cannot hold up another's sandbox.
+    /// The connections for listings and searches, so that those of one tenant cannot hold up another's sandbox.
     readers: Pool,
+    /// The replica's session with Postgres, once [`Store::session`] has opened it.
+    session: Arc<OnceLock<berth_database::Session>>,
+    /// Wakes those who watch for events.
     new_events: watch::Sender<()>,
 }
 
 impl Store {
-    /// Takes the write lock at once, so that what is read inside still holds at the commit.
-    async fn begin(&self) -> Result<Work> {
-        match &self.pool {
-            Pool::Sqlite(pool) => Ok(Work::Sqlite(pool.begin_with("BEGIN IMMEDIATE").await?)),
-            Pool::Postgres(pool) => {
-                // Whatever the server's default: each statement must see what the last holder wrote.
-                let mut work = Work::Postgres(pool.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await?);
-                sql!("SELECT pg_advisory_xact_lock($1::int, 0)", i64::from(session::WRITE_LOCK))
-                    .run(&mut work)
-                    .await?;
-                Ok(work)
-            }
-        }
+    /// Begins a transaction that holds the write lock, so that what it reads still holds when it commits.
+    async fn begin(&self) -> Result<Transaction> {
+        Ok(self.pool.begin_exclusive().await?)
     }
 
-    /// For the few statements that the two spell differently.
+    /// Chooses the text of a statement that the two databases spell differently.
     fn either(&self, sqlite: &'static str, postgres: &'static str) -> &'static str {
-        if matches!(self.pool, Pool::Sqlite(_)) { sqlite } else { postgres }
+        if self.pool.is_postgres() { postgres } else { sqlite }
     }
-}
-
-/// Postgres keeps no NUL in text.
-pub(crate) fn without_nul(text: &str) -> String {
-    text.replace('\0', "\u{fffd}")
 }
 
 fn json(value: &impl serde::Serialize) -> String {
@@ -102,7 +97,7 @@ fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> sqlx::Result<T> {
     serde_json::from_str(text).map_err(sqlx::Error::decode)
 }
 
-/// The time, as exactly as a column keeps it.
+/// Returns the current time, rounded down to the millisecond as a column stores it.
 pub(crate) fn stored_now() -> SystemTime {
     time(now())
 }

@@ -1,219 +1,139 @@
-//! A replica's own connections to Postgres. Its locks belong to one session, so they end when it does.
+//! What replicas share through Postgres: their ids, locks, notifications and request rates.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, io, time::Duration};
 
-use sqlx::{
-    Connection, Executor, PgConnection,
-    postgres::{PgListener, PgPoolOptions},
-};
-use tokio::{
-    sync::{mpsc, oneshot, watch},
-    time::{Instant, timeout, timeout_at},
-};
+pub(crate) use berth_database::SessionLock;
+use berth_database::{LockKey, Pool, SessionEnded, sql};
+use tokio::sync::{mpsc, watch};
 
-use super::{
-    Result, Store,
-    open::configure,
-    sql::{Pool, sql},
-};
+use super::{Result, Store, StoreError};
 
-/// The first halves of advisory locks.
-pub(super) const WRITE_LOCK: i32 = 0x4245_0000;
-const LIVE_LOCKS: i32 = 0x4245_0001;
-const SEAT_LOCKS: i32 = 0x4245_0002;
-
-/// No two replicas that run at once have ids with the same remainder by this.
+/// How many replicas can run at once. A replica's seat is the remainder of its id by this number, and
+/// no two that run at once have the same seat.
 pub(crate) const SEATS: i64 = 64;
-/// How soon a replica learns that another has gone.
-const ROLL_CALL_EVERY: Duration = Duration::from_secs(1);
-/// Shorter than the server's patience, so that a replica which is cut off gives up before it is replaced.
-const PATIENCE: Duration = Duration::from_secs(10);
-const EVERYONE: &str = "berth_svc";
+/// The first half of the advisory lock whose second half is a seat.
+const SEAT_LOCK: i32 = 0x4245_0002;
+/// Every replica listens on this channel, and on one of its own.
+const BROADCAST_CHANNEL: &str = "berth_svc";
 
+/// A replica's session with Postgres. Its locks end when it does, which is at the latest when it is dropped.
 pub(crate) struct Session {
+    /// The replica's id, which is never used again.
     pub(crate) replica: i64,
-    orders: mpsc::UnboundedSender<Order>,
-    /// Closed when the session has ended.
+    /// The ids of the live replicas. The channel closes when the session ends.
     pub(crate) live: watch::Receiver<BTreeSet<i64>>,
-}
-
-enum Order {
-    Lock(i64, oneshot::Sender<Option<SessionLock>>),
-    Unlock(i64),
-    Join,
-    RollCall(oneshot::Sender<()>),
-    End,
-}
-
-/// Held until it is dropped.
-pub(crate) struct SessionLock(i64, mpsc::UnboundedSender<Order>);
-
-impl Drop for SessionLock {
-    fn drop(&mut self) {
-        let _ = self.1.send(Order::Unlock(self.0));
-    }
+    session: berth_database::Session,
+    pool: Pool,
+    _seat: SessionLock,
 }
 
 impl Store {
-    /// `None` for SQLite, which one process has to itself.
+    /// Opens this replica's session, which a store does once. It returns `None` on SQLite, which one
+    /// process has to itself.
     pub(crate) async fn session(&self) -> Result<Option<Session>> {
-        let Pool::Postgres(pool) = &self.pool else { return Ok(None) };
-        let mut connection = PgConnection::connect_with(&pool.connect_options()).await?;
-        configure(&mut connection).await?;
-        connection.execute("SET idle_session_timeout = '15s'").await?;
-        let seat = "SELECT id FROM (SELECT nextval('replicas') AS id) AS next WHERE pg_try_advisory_lock($1, (id % $2)::int)";
+        let Some(session) = self.pool.open_session().await? else { return Ok(None) };
+        let (replica, seat) = self.take_seat(&session).await?;
+        let live = session.watch_replicas().await?;
+        tokio::spawn(log_if_lost(session.clone()));
+        self.session.get_or_init(|| session.clone());
+        Ok(Some(Session { replica, live, session, pool: self.pool.clone(), _seat: seat }))
+    }
+
+    /// Draws ids until one has a free seat, and returns that id with the lock on its seat.
+    async fn take_seat(&self, session: &berth_database::Session) -> Result<(i64, SessionLock)> {
+        // It goes round twice, because replicas that start at the same time draw some of the ids.
         for _ in 0..SEATS * 2 {
-            let seat = sqlx::query_scalar(seat).bind(SEAT_LOCKS).bind(SEATS);
-            if let Some(replica) = seat.fetch_optional(&mut connection).await? {
-                let ((orders, queue), (roll, live)) =
-                    (mpsc::unbounded_channel(), watch::channel(BTreeSet::new()));
-                tokio::spawn(Holder { connection, replica, roll, orders: orders.clone() }.run(queue));
-                return Ok(Some(Session { replica, orders, live }));
+            let replica: i64 = sql!("SELECT nextval('replicas')").one(&self.pool).await?;
+            let seat = LockKey::Pair(SEAT_LOCK, (replica % SEATS) as i32);
+            if let Some(lock) = session.try_lock(seat).await? {
+                return Ok((replica, lock));
             }
         }
-        Err(sqlx::Error::Configuration(format!("{SEATS} replicas use it already, which is the most").into())
-            .into())
+        let message = format!("{SEATS} replicas use it already, which is the most");
+        Err(sqlx::Error::Configuration(message.into()).into())
     }
 
-    /// Passes on what is sent to every replica or to this one, until the connection ends.
+    /// Returns what is sent to every replica or to `replica`. The channel closes when the session
+    /// ends, and is closed from the start if there is no session.
     pub(crate) async fn listen(&self, replica: i64) -> Result<mpsc::UnboundedReceiver<String>> {
-        let (sender, received) = mpsc::unbounded_channel();
-        let Pool::Postgres(pool) = &self.pool else { return Ok(received) };
-        let options = (*pool.connect_options()).clone();
-        let own = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
-        let mut listener = PgListener::connect_with(&own.connect_lazy_with(options)).await?;
-        // What was sent between two connections would be lost.
-        listener.eager_reconnect(false);
-        (&mut listener).execute("SET idle_session_timeout = 0").await?;
-        listener.listen_all([EVERYONE, &channel(Some(replica))]).await?;
-        tokio::spawn(async move {
-            loop {
-                let is_well = match timeout(PATIENCE, listener.try_recv()).await {
-                    Ok(Ok(Some(notice))) => sender.send(notice.payload().into()).is_ok(),
-                    Ok(_) => false,
-                    // A connection that a firewall has forgotten is silent too.
-                    Err(_) => matches!(
-                        timeout(PATIENCE, sqlx::query("SELECT").execute(&mut listener)).await,
-                        Ok(Ok(_))
-                    ),
-                };
-                if !is_well {
-                    break;
-                }
-            }
-        });
-        Ok(received)
+        let Some(session) = self.session.get() else { return Ok(mpsc::unbounded_channel().1) };
+        Ok(session.listen(vec![channel(None), channel(Some(replica))]).await?)
     }
 
-    /// To one replica, or to all.
+    /// Sends `text` to one replica, or to all if `replica` is `None`.
     pub(crate) async fn notify(&self, replica: Option<i64>, text: String) -> Result<()> {
         sql!("SELECT pg_notify($1, $2)", channel(replica), text).run(&self.pool).await?;
         Ok(())
     }
 
-    /// Counts a call against a rate that all replicas share. False if there is no room for it.
+    /// Counts a call against a rate that all replicas share, and returns whether the call is allowed.
+    /// Each call costs the time `step`, and a tenant may spend up to `burst` ahead of the clock.
     pub(crate) async fn pace(&self, tenant: &str, step: Duration, burst: Duration) -> Result<bool> {
         let upsert = "WITH clock AS (SELECT (extract(epoch FROM now()) * 1e6)::bigint AS at) \
             INSERT INTO paces SELECT $1, $2, at + $2 FROM clock ON CONFLICT (tenant) DO UPDATE SET step = $2, \
             paid_until = greatest(excluded.paid_until, CASE WHEN paces.step = $2 THEN paces.paid_until + $2 END) \
             WHERE paces.step != $2 OR paces.paid_until + $2 <= excluded.paid_until - $2 + $3";
-        let micros = |time: Duration| time.as_micros() as i64;
-        Ok(sql!(upsert, tenant, micros(step), micros(burst)).run(&self.pool).await? == 1)
+        let upsert = sql!(upsert, tenant, step.as_micros() as i64, burst.as_micros() as i64);
+        // This runs for every call, and a call counts whichever replica has taken it.
+        let changed = upsert.unfenced().run(&self.pool).await?;
+        Ok(changed == 1)
+    }
+}
+
+async fn log_if_lost(session: berth_database::Session) {
+    if let SessionEnded::Lost(cause) = session.ended().await {
+        tracing::error!("the session with the database failed: {cause}");
     }
 }
 
 fn channel(replica: Option<i64>) -> String {
-    replica.map_or(EVERYONE.into(), |replica| format!("{EVERYONE}_{replica}"))
+    match replica {
+        Some(replica) => format!("{BROADCAST_CHANNEL}_{replica}"),
+        None => BROADCAST_CHANNEL.into(),
+    }
 }
 
 impl Session {
-    /// The outer `None` means that the session has ended. A session can take a lock that it holds.
+    /// Tries to take a lock, which succeeds too if this session holds it already. The outer `None` means
+    /// that the session has ended, and the inner one that another replica holds the lock.
     pub(crate) async fn try_lock(&self, key: i64) -> Option<Option<SessionLock>> {
-        let (reply, replied) = oneshot::channel();
-        self.orders.send(Order::Lock(key, reply)).ok()?;
-        replied.await.ok()
+        self.session.try_lock(LockKey::Single(key)).await.ok()
     }
 
-    /// Makes this replica one of the live ones, from the next roll call.
+    /// Makes this replica one of the live ones, and fences its store: from now on, a write commits only
+    /// while the session lasts. Await [`Self::call_roll`] before the next write.
     pub(crate) fn join(&self) {
-        let _ = self.orders.send(Order::Join);
+        // The sequence `replicas` gives 32-bit numbers.
+        let replica = self.replica as i32;
+        self.session.join(replica);
+        self.pool.fence(replica);
     }
 
-    /// Brings `live` up to date.
+    /// Brings `live` up to date, unless the session has ended.
     pub(crate) async fn call_roll(&self) {
-        let (reply, replied) = oneshot::channel();
-        let _ = self.orders.send(Order::RollCall(reply));
-        let _ = replied.await;
+        let _ = self.session.heartbeat().await;
     }
 
+    /// Waits until the session has ended.
     pub(crate) async fn ended(&self) {
-        self.orders.closed().await;
+        self.session.ended().await;
     }
 
+    /// Ends the session, so that the other replicas take over this one's work.
     pub(crate) fn end(&self) {
-        let _ = self.orders.send(Order::End);
+        self.session.end();
     }
 }
 
-/// The task that owns the connection, so that no caller who gives up can leave a lock behind.
-struct Holder {
-    connection: PgConnection,
-    replica: i64,
-    roll: watch::Sender<BTreeSet<i64>>,
-    orders: mpsc::UnboundedSender<Order>,
+impl Drop for Session {
+    /// The replica must not count as alive once its seat is free.
+    fn drop(&mut self) {
+        self.end();
+    }
 }
 
-impl Holder {
-    async fn run(mut self, mut queue: mpsc::UnboundedReceiver<Order>) {
-        let mut roll_call_at = Instant::now();
-        loop {
-            let order = if roll_call_at <= Instant::now() {
-                roll_call_at = Instant::now() + ROLL_CALL_EVERY;
-                Order::RollCall(oneshot::channel().0)
-            } else {
-                match timeout_at(roll_call_at, queue.recv()).await {
-                    Ok(Some(Order::End) | None) => {
-                        return drop(timeout(PATIENCE, self.connection.close()).await);
-                    }
-                    Ok(Some(order)) => order,
-                    Err(_) => continue,
-                }
-            };
-            match timeout(PATIENCE, self.obey(order)).await {
-                Ok(Ok(())) => {}
-                Ok(Err(cause)) => return tracing::error!("the session with the database failed: {cause}"),
-                Err(_) => return tracing::error!("the database does not answer"),
-            }
-        }
-    }
-
-    async fn obey(&mut self, order: Order) -> sqlx::Result<()> {
-        let connection = &mut self.connection;
-        match order {
-            Order::Lock(key, reply) => {
-                let lock = sqlx::query_scalar::<_, bool>("SELECT pg_try_advisory_lock($1)").bind(key);
-                let _ = reply
-                    .send(lock.fetch_one(connection).await?.then(|| SessionLock(key, self.orders.clone())));
-            }
-            Order::Unlock(key) => {
-                _ = sqlx::query("SELECT pg_advisory_unlock($1)").bind(key).execute(connection).await?
-            }
-            Order::Join => {
-                let lock =
-                    sqlx::query("SELECT pg_advisory_lock($1, $2::int)").bind(LIVE_LOCKS).bind(self.replica);
-                lock.execute(connection).await?;
-            }
-            Order::RollCall(reply) => {
-                let select = "SELECT objid::bigint FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2 AND granted \
-                    AND classid = $1::oid AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
-                let live = BTreeSet::from_iter(
-                    sqlx::query_scalar::<_, i64>(select).bind(LIVE_LOCKS).fetch_all(connection).await?,
-                );
-                self.roll.send_if_modified(|old| std::mem::replace(old, live) != *old);
-                let _ = reply.send(());
-            }
-            Order::End => {}
-        }
-        Ok(())
+impl From<SessionEnded> for StoreError {
+    fn from(cause: SessionEnded) -> Self {
+        Self(sqlx::Error::Io(io::Error::other(cause)))
     }
 }

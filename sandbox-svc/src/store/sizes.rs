@@ -72,7 +72,7 @@ impl Store {
 
     /// Has SQLite reuse its write-ahead log long before that outgrows the `bytes` reserved for it.
     pub(crate) async fn fit_log_in(&self, bytes: u64) -> Result<()> {
-        if matches!(self.pool, super::Pool::Sqlite(_)) {
+        if !self.pool.is_postgres() {
             let pages = (bytes / PAGE_BYTES / 4).clamp(1, CHECKPOINT_PAGES);
             sql!(sqlx::AssertSqlSafe(format!("PRAGMA wal_autocheckpoint = {pages}"))).run(&self.pool).await?;
         }
