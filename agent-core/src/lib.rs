@@ -22,63 +22,80 @@
 //! builder.sandbox(agent_core::backend::StateFiles);
 //! # }
 //! ```
+//!
+//! # Layers
+//!
+//! A module uses only modules of its own layer or of an earlier one, and no modules form a cycle. The
+//! file `layers.txt` has the same order, and `scripts/check-layers` checks it.
+//!
+//! 1. **Basics:** `error`, `path`, `shared`, `text` and `user`.
+//! 2. **Data:** `conversation` has messages, requests, replies and events, and `state` has all that a run
+//!    knows between two steps.
+//! 3. **Rules and saving:** `call_limit`, `permissions` and `redaction` decide what a run may do and show.
+//!    `checkpoint` and `storage` save states. `host` has the traits that a service implements.
+//! 4. **The run:** `run` has the [`Context`], and the traits for models, tools, middleware and backends.
+//! 5. **Implementations of those traits:** `backend`, `model`, `tools`, `mcp`, `offloaded` and `middleware`.
+//! 6. **The loop:** `agent`.
+//! 7. **Ways to use the loop:** `subagents`, `thread`, `toolbox` and `builder`.
+//! 8. **The service:** `service` serves agents over gRPC.
 
 mod agent;
-mod approval;
 pub mod backend;
 mod builder;
-mod context;
+mod call_limit;
+mod checkpoint;
+mod conversation;
 mod error;
-mod event;
-mod guards;
+mod host;
 mod mcp;
-mod message;
 mod middleware;
 mod model;
 mod offloaded;
+mod path;
 mod permissions;
-mod preview;
-mod profile;
 mod redaction;
+mod run;
 mod service;
 mod shared;
 mod state;
 mod storage;
 mod subagents;
+mod text;
 mod thread;
 mod toolbox;
 mod tools;
-mod trace;
-mod turn;
+mod user;
 
 pub use agent::{Agent, Status};
-pub use approval::{Approval, Decision, DecisionKind, Gate};
 /// The attribute that an implementation of this crate's traits needs.
 pub use async_trait::async_trait;
-pub use builder::AgentBuilder;
-pub use context::Context;
-pub use error::{Error, ErrorKind, Result};
-pub use event::{Compacted, Event, Retry, SubagentEvent};
-pub use mcp::{McpServer, McpSessions};
-pub use message::{Block, Message, Native, Role, ToolCall, ToolResult};
-pub use middleware::{
-    CallLimit, InterruptOn, Middleware, NextModel, NextTool, Pii, PiiStrategy, ResponseFormat, Summarization,
-    ToolRetry,
+pub use builder::{AgentBuilder, Profile};
+pub use call_limit::CallLimit;
+pub use checkpoint::{Checkpoint, Checkpoints, Standing, ThreadInfo};
+pub use conversation::{
+    Approval, Block, Compacted, Decision, DecisionKind, Event, Gate, Invocation, Message, ModelRequest,
+    Native, Reply, Retry, Role, StopReason, SubagentEvent, Todo, TodoStatus, ToolCall, ToolResult, ToolSpec,
+    Usage,
 };
-pub use model::{ApiModel, ApiModelBuilder, Model, ModelInfo, ModelRequest, Reply, StopReason, Usage};
+pub use error::{Error, ErrorKind, Result, ToolError};
+pub use mcp::{McpServer, McpSessions};
+pub use middleware::{InterruptOn, ResponseFormat, Summarization, ToolRetry};
+pub use model::{ApiModel, ApiModelBuilder};
 pub use offloaded::Offloaded;
 pub use permissions::Permission;
-pub use profile::Profile;
-pub use service::{AgentService, HostedAgent, ServiceLimits, User};
+pub use redaction::{Pii, PiiStrategy};
+pub use run::{Context, Middleware, Model, ModelInfo, NextModel, NextTool, Tool};
+pub use service::{AgentService, HostedAgent, ServiceLimits};
 pub use state::{Slot, State};
 pub use storage::{Database, InMemory, Store, StoreItem};
 pub use subagents::{
     Subagent,
     background::{AsyncSubagent, AsyncSubagents},
 };
-pub use thread::{Checkpoint, Checkpoints, Standing, Thread, ThreadInfo};
+pub use thread::Thread;
 pub use toolbox::Toolbox;
-pub use tools::{FunctionTool, Invocation, Todo, TodoStatus, Todos, Tool, ToolError, ToolSpec, tool};
+pub use tools::{FunctionTool, Todos, tool};
+pub use user::User;
 
 /// Compiles the examples of the manual.
 #[cfg(doctest)]

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::{
-    Agent, Checkpoints, Context, Result,
-    backend::{BackendError, BackendErrorKind, Files, path},
-    service::Hosting,
+    Checkpoints, Context, Result,
+    backend::{BackendError, BackendErrorKind, Files},
+    path,
 };
 
 pub(crate) const RESULTS: &str = "large_tool_results";
@@ -33,7 +33,7 @@ fn tag(thread_id: &str) -> String {
 
 /// A new path in `folder` for the running thread.
 pub(crate) fn new_path(folder: &str, start: &str, context: &Context) -> String {
-    let hosted = || context.get::<Hosting>().map(|hosting| hosting.thread_id.as_str());
+    let hosted = || context.host().map(|host| host.thread_id());
     let tag = context.thread_id().or_else(hosted).map(tag).unwrap_or_default();
     let unique = uuid::Uuid::new_v4().simple().to_string();
     context.scope.backend.artifact(&format!("{folder}/{start}{unique:.12}{tag}"))
@@ -41,7 +41,7 @@ pub(crate) fn new_path(folder: &str, start: &str, context: &Context) -> String {
 
 /// The prompts, results and history that a thread and its subagents moved into files.
 ///
-/// [`Agent::delete_thread`] removes them with the thread. Keep this value instead to remove them later.
+/// [`Agent::delete_thread`](crate::Agent::delete_thread) removes them with the thread. Keep this value instead to remove them later.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Offloaded {
@@ -105,17 +105,5 @@ fn unless_missing<T>(result: Result<T, BackendError>) -> Result<Option<T>, Backe
             Ok(None)
         }
         result => result.map(Some),
-    }
-}
-
-impl Agent {
-    /// Deletes a thread with the text that it offloaded into this agent's backend, and says whether
-    /// there was one. The thread goes last, so after a failure or a crash the same call finishes the job.
-    ///
-    /// The text is found by the thread's id, so threads that share a backend need distinct ids.
-    pub async fn delete_thread(&self, store: &dyn Checkpoints, id: &str, context: &Context) -> Result<bool> {
-        let backend = &self.0.backend;
-        Offloaded::of(store, id).await?.remove(&*backend.files, &backend.artifacts_root, context).await?;
-        store.delete_thread(id).await
     }
 }

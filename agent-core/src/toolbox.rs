@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use crate::{
     Context, Invocation, Result, ToolCall, ToolResult, ToolSpec,
+    agent::turn,
     backend::Sandbox,
-    tools::{Entry, Registry, execute_tool, file_tools},
-    turn,
+    run::{Entry, Registry},
+    tools::{execute_tool, file_tools},
 };
 
 /// `execute` and the file tools on one sandbox, as an agent's model gets them.

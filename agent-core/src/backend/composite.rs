@@ -7,9 +7,9 @@ use berth_files::Glob;
 
 use super::{
     BackendError, BackendErrorKind, Bytes, Command, Content, Edit, Entry, EntryKind, Execution, Files, Found,
-    Listing, Match, Result, Sandbox, Search, path,
+    Listing, Match, Result, Sandbox, Search,
 };
-use crate::{Context, Error};
+use crate::{Context, Error, path};
 
 /// Other backends at some paths, and a default one for the rest.
 ///

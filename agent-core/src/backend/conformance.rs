@@ -6,9 +6,9 @@ use futures_util::future::join_all;
 
 use super::{
     BackendErrorKind as Kind, Bytes, Content, Edit, Entry, EntryKind, Files, Match, Result, Search,
-    Truncation, path,
+    Truncation,
 };
-use crate::Context;
+use crate::{Context, path};
 
 /// Tries the file operations in `directory`, an absolute path that does not exist yet, and removes
 /// it again. Returns a sentence for each rule that `files` breaks.

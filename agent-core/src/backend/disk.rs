@@ -14,9 +14,9 @@ use berth_files::disk::Access;
 
 use super::{
     BackendError, BackendErrorKind, Bytes, Content, DOWNLOAD_BYTES, Edit, Entry, Files, Found, Listing,
-    Match, Result, Search, failure, path, too_large,
+    Match, Result, Search, too_large,
 };
-use crate::{Context, Error};
+use crate::{Context, Error, path};
 
 /// As many as Linux follows in one path.
 const LINK_HOPS: usize = 40;
@@ -212,7 +212,7 @@ impl Files for DiskFiles {
 
     async fn write(&self, path: &str, content: Bytes, context: &Context) -> Result<()> {
         if path.ends_with('/') {
-            return Err(failure(Io::IsADirectory, path));
+            return Err(BackendError::io(Io::IsADirectory, path));
         }
         self.change(path, None, context, move |access, real| access.write(real, &content)).await
     }

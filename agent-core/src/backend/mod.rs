@@ -4,238 +4,24 @@
 //! runs commands, and [`Composite`] joins backends by path. None runs a command on the host. Try
 //! your own with [`conformance`].
 
-mod arc;
 mod composite;
 mod conformance;
 mod disk;
-mod execution;
-mod file_table;
-mod flat;
-pub(crate) mod path;
 mod sandbox;
-mod state;
 mod store;
 
-use std::sync::Arc;
-
-use async_trait::async_trait;
-pub use berth_files::{Content, Entry, EntryKind, Found, Listing, Match, Page, Truncation};
-pub use bytes::Bytes;
-
-pub(crate) use self::file_table::{FileTable, SavedFile};
-pub use self::{
-    composite::Composite,
-    conformance::conformance,
-    disk::DiskFiles,
-    execution::{Command, End, Execution},
-    state::StateFiles,
-    store::StoreFiles,
+pub use self::{composite::Composite, conformance::conformance, disk::DiskFiles, store::StoreFiles};
+use crate::run::backend::Result;
+pub use crate::{
+    error::{BackendError, BackendErrorKind},
+    run::backend::{
+        Bytes, Command, Content, Edit, End, Entry, EntryKind, Execution, Files, Found, Listing, Match, Page,
+        Sandbox, Search, StateFiles, Truncation,
+    },
 };
-use crate::{Context, Error, ErrorKind};
-
-type Result<T> = std::result::Result<T, BackendError>;
 
 /// As much as one write to a sandbox takes.
 const DOWNLOAD_BYTES: usize = 16 << 20;
-
-/// The file operations. Paths come as the model wrote them: the backend resolves them.
-#[async_trait]
-pub trait Files: Send + Sync {
-    /// Where a relative path starts.
-    fn working_directory(&self) -> &str {
-        "/"
-    }
-
-    /// The absolute path that `path` leads to, whether or not it exists. Permissions rely on it, so
-    /// a backend with links must follow them here.
-    async fn real_path(&self, path: &str, _context: &Context) -> Result<String> {
-        path::absolute(self.working_directory(), path)
-    }
-
-    /// Lists one directory.
-    async fn ls(&self, path: &str, context: &Context) -> Result<Listing>;
-
-    /// Reads up to `limit` lines after skipping `offset`, or all of a small binary file.
-    async fn read(&self, path: &str, offset: u64, limit: u64, context: &Context) -> Result<Content>;
-
-    /// All of a file. One over 16 MiB may be refused.
-    async fn download(&self, path: &str, context: &Context) -> Result<Bytes>;
-
-    /// Makes or replaces a file, and makes its parents.
-    async fn write(&self, path: &str, content: Bytes, context: &Context) -> Result<()>;
-
-    /// Replaces literal text, and returns how many places changed.
-    async fn edit(&self, path: &str, edit: &Edit, context: &Context) -> Result<u64>;
-
-    /// Removes a file or a whole tree.
-    async fn delete(&self, path: &str, context: &Context) -> Result<()>;
-
-    /// Finds files by name below `path`, or below the working directory.
-    async fn glob(&self, pattern: &str, path: Option<&str>, context: &Context) -> Result<Found<Entry>>;
-
-    /// Finds lines that hold a literal text.
-    async fn grep(&self, search: &Search, context: &Context) -> Result<Found<Match>>;
-}
-
-/// Files, and an isolated place to run commands on them.
-#[async_trait]
-pub trait Sandbox: Files {
-    /// The directories that the file operations see and commands do not.
-    fn outside_shell(&self) -> Vec<String> {
-        Vec::new()
-    }
-
-    /// Runs a command to its end, or waits for the first run of its id. Dropping the future
-    /// leaves the command running.
-    async fn execute(&self, command: &Command, context: &Context) -> Result<Execution>;
-
-    /// Kills the command of this id with its descendants, and returns its end and its output so
-    /// far. If it has not started, it never will.
-    async fn cancel(&self, id: &str, context: &Context) -> Result<Execution>;
-}
-
-/// An agent's backend.
-#[derive(Clone)]
-pub(crate) struct Backend {
-    pub(crate) files: Arc<dyn Files>,
-    pub(crate) sandbox: Option<Arc<dyn Sandbox>>,
-    pub(crate) artifacts_root: Arc<str>,
-    /// The longest result that the agent's model is shown.
-    pub(crate) result_chars: usize,
-}
-
-impl Default for Backend {
-    fn default() -> Self {
-        Self {
-            files: Arc::new(StateFiles),
-            sandbox: None,
-            artifacts_root: "/".into(),
-            result_chars: crate::tools::bound::RESULT_CHARS,
-        }
-    }
-}
-
-impl Backend {
-    pub(crate) fn artifact(&self, name: &str) -> String {
-        path::join(&self.artifacts_root, name)
-    }
-
-    pub(crate) fn shell_reaches(&self, path: &str) -> bool {
-        let is_hidden = |sandbox: &dyn Sandbox| {
-            sandbox.outside_shell().iter().any(|route| path::inside(route, path).is_some())
-        };
-        self.sandbox.as_deref().is_some_and(|sandbox| !is_hidden(sandbox))
-    }
-}
-
-/// A file that a person wrote, in whatever form their editor saved it.
-pub(crate) async fn read_text(files: &dyn Files, path: &str, context: &Context) -> Result<String> {
-    Ok(berth_files::decode_text(path, &files.download(path, context).await?)?)
-}
-
-/// A replacement for [`Files::edit`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Edit {
-    /// The text to find.
-    pub old: String,
-    /// What takes its place.
-    pub new: String,
-    /// Whether to replace every occurrence. Otherwise more than one is an error.
-    pub replace_all: bool,
-}
-
-impl Edit {
-    /// Replaces the only occurrence of `old`.
-    pub fn new(old: impl Into<String>, new: impl Into<String>) -> Self {
-        Self { old: old.into(), new: new.into(), replace_all: false }
-    }
-}
-
-/// A search for [`Files::grep`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Search {
-    /// Literal and case-sensitive.
-    pub pattern: String,
-    /// The file or directory to search, if not the working directory.
-    pub path: Option<String>,
-    /// Search only the files that match this glob.
-    pub glob: Option<String>,
-    /// The most lines to return, over all files. It is at least 1.
-    pub max_count: u64,
-}
-
-impl Search {
-    /// Looks for up to 1,000 lines in the working directory.
-    pub fn new(pattern: impl Into<String>) -> Self {
-        Self { pattern: pattern.into(), path: None, glob: None, max_count: 1000 }
-    }
-
-    pub(crate) fn cap(&self, found: &mut Found<Match>) {
-        if found.items.len() as u64 > self.max_count {
-            found.items.truncate(self.max_count as usize);
-            found.truncation = found.truncation.max(Some(Truncation::Limit));
-        }
-    }
-}
-
-/// A failed operation of a backend.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct BackendError {
-    kind: BackendErrorKind,
-    message: String,
-}
-
-impl BackendError {
-    /// An error whose message names the path, the cause and the remedy.
-    pub fn new(kind: BackendErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
-    }
-
-    /// The cause.
-    pub fn kind(&self) -> BackendErrorKind {
-        self.kind
-    }
-}
-
-/// The cause of a [`BackendError`]. The model reads the message of all but `Unavailable`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum BackendErrorKind {
-    /// Nothing is at the path.
-    NotFound,
-    /// A file is where a directory is needed.
-    NotADirectory,
-    /// The backend cannot be used at all. This ends the run.
-    Unavailable,
-    /// Any other failure of this one operation.
-    Other,
-}
-
-impl From<berth_files::Error> for BackendError {
-    fn from(error: berth_files::Error) -> Self {
-        let kind = match error.kind() {
-            berth_files::ErrorKind::NotFound => BackendErrorKind::NotFound,
-            berth_files::ErrorKind::NotADirectory => BackendErrorKind::NotADirectory,
-            _ => BackendErrorKind::Other,
-        };
-        Self::new(kind, error.to_string())
-    }
-}
-
-impl From<BackendError> for Error {
-    fn from(error: BackendError) -> Self {
-        let is_down = error.kind == BackendErrorKind::Unavailable;
-        Self::new(if is_down { ErrorKind::BackendUnavailable } else { ErrorKind::Other }, error.message)
-    }
-}
-
-/// Worded as the same failure is on a disk.
-fn failure(kind: std::io::ErrorKind, path: &str) -> BackendError {
-    berth_files::Error::io(kind.into(), path.as_ref()).into()
-}
 
 fn too_large(path: &str) -> BackendError {
     BackendError::new(

@@ -5,9 +5,9 @@ use berth_client::{self as client, ErrorKind, Outcome, Output};
 
 use super::{
     BackendError, BackendErrorKind, Bytes, Command, Content, DOWNLOAD_BYTES, Edit, End, Entry, EntryKind,
-    Execution, Files, Found, Listing, Match, Page, Result, Sandbox, Search, Truncation, path, too_large,
+    Execution, Files, Found, Listing, Match, Page, Result, Sandbox, Search, Truncation, too_large,
 };
-use crate::Context;
+use crate::{Context, path};
 
 /// More than any buffered command keeps. The guest is not trusted to end a stream.
 const ENDED_OUTPUT_BYTES: usize = 16 << 20;

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{
-    BackendError, BackendErrorKind, Bytes, Result,
-    flat::{Flat, Table, flat_files},
+use super::{BackendError, BackendErrorKind, Bytes, Result};
+use crate::{
+    Context, Error, Store, StoreItem, User,
+    run::backend::flat::{Flat, Table, flat_files},
 };
-use crate::{Context, Error, Store, StoreItem, User, service::Hosting};
 
 /// What a file counts for besides its content, so that a limit on bytes also limits their number.
 const FILE_BYTES: u64 = 4096;
@@ -45,7 +45,7 @@ impl StoreFiles {
         {
             name.clone_from(&user.tenant_id);
         }
-        let most_bytes = context.get::<Hosting>().map(Hosting::bytes_per_store);
+        let most_bytes = context.host().map(|host| host.bytes_per_store());
         Ok(Flat(Scoped { store: &*self.store, namespace, most_bytes }))
     }
 }

@@ -7,10 +7,13 @@ use crate::{
     Agent, Error, Middleware, Profile, Result, Summarization, Tool,
     agent::Parts,
     backend::Files,
-    guards::Guards,
     middleware::{interrupt, memory, offload, skills, summarization},
-    permissions::{GuardedFiles, Rules},
-    tools::{self, Entry, Registry},
+    permissions::Rules,
+    run::{
+        Entry, Registry,
+        guards::{GuardedFiles, Guards},
+    },
+    tools,
 };
 
 /// The built-in middleware outside the caller's, and inside it.
@@ -27,9 +30,11 @@ impl AgentBuilder {
         let is_excluded = |name: &str| {
             profile.excluded_tools.contains(name) || self.excluded_tools.iter().any(|each| each == name)
         };
-        let rules = match self.permissions.is_empty() {
-            true => None,
-            false => Some(Rules::new(&self.permissions, &self.backend)?),
+        let rules = if self.permissions.is_empty() {
+            None
+        } else {
+            let has_sandbox = self.backend.sandbox.is_some();
+            Some(Rules::new(&self.permissions, has_sandbox, |path| self.backend.shell_reaches(path))?)
         };
         // An agent with no rules of its own may be run by one that has some.
         let files: Arc<dyn Files> = Arc::new(GuardedFiles::new(self.backend.clone()));

@@ -10,11 +10,12 @@ use crate::{
     Agent, Error, Profile, Result, Subagent,
     agent::Limits,
     middleware::interrupt,
+    run::check_name,
     subagents::{
         GENERAL_PURPOSE, Own,
         task::{self, Runner, Task},
     },
-    tools::{BUILT_IN_NAMES, check_name},
+    tools::BUILT_IN_NAMES,
 };
 
 const GENERAL_DESCRIPTION: &str = "has your tools; for any task of many steps, such as a wide search.";

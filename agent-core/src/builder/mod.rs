@@ -2,15 +2,17 @@
 
 mod assemble;
 mod family;
+mod profile;
 
 use std::{sync::Arc, time::Duration};
 
+pub use self::profile::Profile;
 use crate::{
-    Agent, InterruptOn, Middleware, Model, Permission, Profile, ResponseFormat, Result, Subagent, Tool,
+    Agent, InterruptOn, Middleware, Model, Permission, ResponseFormat, Result, Subagent, Tool,
     agent::Limits,
-    backend::{Backend, Files, Sandbox},
+    backend::{Files, Sandbox, StateFiles},
     middleware::memory,
-    tools::Entry,
+    run::{Entry, backend::Backend},
 };
 
 const DEFAULT_MAX_STEPS: u32 = 1000;
@@ -42,8 +44,21 @@ pub struct AgentBuilder {
     limits: Limits,
 }
 
+impl Agent {
+    /// A deep agent: the file tools on the state backend, a general-purpose subagent, offloading
+    /// and summarization. It has no system prompt.
+    pub fn builder(model: impl Model + 'static) -> AgentBuilder {
+        AgentBuilder::new(Arc::new(model), true).files(StateFiles)
+    }
+
+    /// The same loop with no built-in tools or middleware.
+    pub fn plain(model: impl Model + 'static) -> AgentBuilder {
+        AgentBuilder::new(Arc::new(model), false)
+    }
+}
+
 impl AgentBuilder {
-    pub(crate) fn new(model: Arc<dyn Model>, is_deep: bool) -> Self {
+    fn new(model: Arc<dyn Model>, is_deep: bool) -> Self {
         Self {
             name: "agent".into(),
             model,

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Block, Context, Event, Invocation, Result, Slot, Tool, ToolCall, ToolError, ToolSpec, User,
-    tools::{NAME_BYTES, Output, is_name_character},
+    run::{NAME_BYTES, Output, is_name_character},
 };
 
 const IMAGE_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
@@ -147,7 +147,7 @@ fn output(result: CallToolResult) -> Output {
         blocks.push(Block::text(result.structured_content.map_or("Done".into(), |value| value.to_string())));
     }
     match result.is_error {
-        Some(true) => Err(ToolError::new(crate::message::text_of(&blocks))),
+        Some(true) => Err(ToolError::new(crate::conversation::text_of(&blocks))),
         _ => Ok(blocks),
     }
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use crate::{Context, DecisionKind, Gate, Middleware, Result, ToolCall};
+use crate::{Context, DecisionKind, Gate, Middleware, Result, ToolCall, run::APPROVALS_MIDDLEWARE};
 
-pub(crate) const NAME: &str = "approvals";
+pub(crate) const NAME: &str = APPROVALS_MIDDLEWARE;
 
 type OfCall<T> = Arc<dyn Fn(&ToolCall, &Context) -> T + Send + Sync>;
 

@@ -3,10 +3,7 @@
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Context, Middleware, Result, Slot, State,
-    backend::{BackendErrorKind, read_text},
-};
+use crate::{Context, Middleware, Result, Slot, State, backend::BackendErrorKind, run::backend::read_text};
 
 pub(crate) const NAME: &str = "memory";
 

@@ -3,12 +3,13 @@
 use async_trait::async_trait;
 
 use crate::{
-    Block, Context, Invocation, Middleware, NextTool, Result,
+    Context, Invocation, Middleware, NextTool, Result,
     backend::BackendErrorKind,
-    message::text_of,
+    conversation::{replace_text, text_of},
     offloaded,
-    service::Hosting,
-    tools::{Output, READING_TOOLS, bound, is_name_character},
+    run::{Output, is_name_character},
+    text::first_chars,
+    tools::READING_TOOLS,
 };
 
 pub(crate) const NAME: &str = "offload";
@@ -31,7 +32,7 @@ impl Middleware for Offload {
         let id = invocation.call.id.clone();
         let mut blocks = next.run(invocation, context).await?;
         let (text, limit) = (text_of(&blocks), context.scope.backend.result_chars);
-        if bound::first_chars(&text, limit).len() < text.len()
+        if first_chars(&text, limit).len() < text.len()
             && let Some(stub) = stub("Tool result", &result_path(&id, context), &text, limit, context).await?
         {
             replace_text(&mut blocks, stub);
@@ -46,15 +47,10 @@ pub(super) fn result_path(call_id: &str, context: &Context) -> String {
     offloaded::new_path(offloaded::RESULTS, &format!("{id}-"), context)
 }
 
-pub(crate) fn replace_text(blocks: &mut Vec<Block>, text: String) {
-    blocks.retain(|block| block.as_text().is_none());
-    blocks.insert(0, Block::text(text));
-}
-
 /// Whether the file was written. A full disk is no reason to end a run.
 pub(super) async fn keep(path: &str, content: Vec<u8>, context: &Context) -> Result<bool> {
-    if let Some(hosting) = context.get::<Hosting>() {
-        hosting.note_offloading().await?;
+    if let Some(host) = context.host() {
+        host.note_offloading().await?;
     }
     match context.files().write(path, content.into(), context).await {
         Err(error) if error.kind() != BackendErrorKind::Unavailable => {
@@ -88,7 +84,7 @@ pub(super) async fn stub(
     );
     for (index, line) in lines.iter().enumerate() {
         if index < PREVIEW_LINES || index >= PREVIEW_LINES + skipped {
-            let shown = bound::first_chars(line, width);
+            let shown = first_chars(line, width);
             stub += &format!("\n{}: {shown}{}", index + 1, if shown.len() < line.len() { "..." } else { "" });
         } else if index == PREVIEW_LINES {
             stub += &format!("\n... [{skipped} lines truncated] ...");

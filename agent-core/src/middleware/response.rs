@@ -11,7 +11,10 @@ use serde_json::Value;
 use crate::{
     Context, Error, ErrorKind, Invocation, Message, Middleware, ModelInfo, ModelRequest, NextModel, Reply,
     Result, Slot, State, Tool, ToolCall, ToolError, ToolSpec,
-    tools::{NAME_BYTES, Output, bound::first_chars, check_name, is_name_character, schema_of, text},
+    run::{NAME_BYTES, Output, check_name, is_name_character, text_output},
+    state::Structured,
+    text::first_chars,
+    tools::schema_of,
 };
 
 const ATTEMPTS: u32 = 4;
@@ -59,13 +62,6 @@ impl ResponseFormat {
         let native = self.native.unwrap_or(model.native_response_format);
         Ok(Arc::new(Respond(Arc::new(Checker { format: self.clone(), validator, native }))))
     }
-}
-
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Structured(pub(crate) Option<Value>);
-
-impl Slot for Structured {
-    const KEY: &'static str = "berth.response";
 }
 
 /// How many answers of this run did not fit, and the fault of the last.
@@ -180,7 +176,7 @@ impl Tool for Respond {
 
     async fn call(&self, invocation: &Invocation, context: &Context) -> Output {
         match self.0.accept(&invocation.call.arguments, context)? {
-            None => text("Accepted."),
+            None => text_output("Accepted."),
             Some(fault) => {
                 Err(ToolError::new(format!("the answer does not fit the schema: {fault}. Call again")))
             }

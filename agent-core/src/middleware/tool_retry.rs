@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 
-use crate::{Context, Invocation, Middleware, NextTool, ToolError, tools::Output};
+use crate::{Context, Invocation, Middleware, NextTool, ToolError, run::Output};
 
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 

@@ -62,15 +62,6 @@ pub(super) fn own<'a>(dialect: &str, native: Option<&'a Native>) -> Option<&'a M
     native.filter(|native| native.dialect == dialect).map(|native| &native.fields)
 }
 
-/// The arguments of a call as text, whether they came as text or parsed.
-pub(crate) fn arguments(value: &Value) -> String {
-    match value {
-        Value::Null => String::new(),
-        Value::String(text) => text.clone(),
-        parsed => parsed.to_string(),
-    }
-}
-
 pub(super) fn check_room(parts: usize) -> Result<(), Failure> {
     if parts >= MOST_CALLS {
         return Err(Failure::unusable(format!("sent more than {MOST_CALLS} tool calls in one reply")));

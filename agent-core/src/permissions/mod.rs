@@ -1,17 +1,14 @@
 //! Rules for the built-in file tools, by path.
 
 mod checked;
-mod guard;
+
 mod pattern;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::checked::CheckedPath;
 use self::pattern::Pattern;
-pub(crate) use self::{checked::CheckedPath, guard::GuardedFiles};
-use crate::{
-    Context, Error, Result, ToolError,
-    backend::{Backend, path},
-};
+use crate::{Error, Result, path};
 
 /// What the file tools may do at some paths. The first rule that matches wins; with none, all is allowed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,7 +25,7 @@ pub struct Permission {
 /// In order of strictness.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Mode {
+pub(crate) enum Mode {
     #[default]
     Allow,
     Interrupt,
@@ -37,7 +34,7 @@ enum Mode {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Operation {
+pub(crate) enum Operation {
     Read,
     Write,
 }
@@ -79,11 +76,16 @@ pub(crate) struct Rules {
     /// One entry for each path of each rule, in order.
     entries: Vec<(Mode, Vec<Operation>, Pattern)>,
     /// The agent has a sandbox, so its rules are all about routes, whose files no shell sees.
-    are_in_routes: bool,
+    pub(crate) are_in_routes: bool,
 }
 
 impl Rules {
-    pub(crate) fn new(permissions: &[Permission], backend: &Backend) -> Result<Self> {
+    /// `shell_reaches` says whether a command in the agent's sandbox could get at a path.
+    pub(crate) fn new(
+        permissions: &[Permission],
+        has_sandbox: bool,
+        shell_reaches: impl Fn(&str) -> bool,
+    ) -> Result<Self> {
         let mut rules = Vec::new();
         for Permission { mode, operations, paths } in permissions {
             if paths.is_empty() || operations.is_empty() {
@@ -93,7 +95,7 @@ impl Rules {
             }
             for text in paths {
                 let pattern = Pattern::new(text)?;
-                if backend.shell_reaches(pattern.base()) {
+                if shell_reaches(pattern.base()) {
                     return Err(Error::config(format!(
                         "the permission for {text:?} cannot hold, as `execute` could reach that path; with a sandbox, \
                          rules must be inside a route of a composite backend"
@@ -102,7 +104,13 @@ impl Rules {
                 rules.push((*mode, operations.clone(), pattern));
             }
         }
-        Ok(Self { entries: rules, are_in_routes: backend.sandbox.is_some() })
+        Ok(Self { entries: rules, are_in_routes: has_sandbox })
+    }
+
+    /// The directories in which some rule denies an operation, or asks for approval.
+    pub(crate) fn restricted_directories(&self) -> impl Iterator<Item = &str> {
+        let restricting = self.entries.iter().filter(|(mode, ..)| *mode != Mode::Allow);
+        restricting.map(|(_, _, pattern)| pattern.base())
     }
 
     fn on(&self, operation: Operation) -> impl Iterator<Item = (Mode, &Pattern)> {
@@ -114,7 +122,7 @@ impl Rules {
     }
 
     /// Whether `wanted` may be the verdict for `directory` or for anything below it.
-    fn may_give(&self, wanted: Mode, operation: Operation, directory: &str) -> bool {
+    pub(crate) fn may_give(&self, wanted: Mode, operation: Operation, directory: &str) -> bool {
         for (mode, pattern) in self.on(operation).filter(|(_, pattern)| pattern.may_overlap(directory)) {
             if mode == wanted || pattern.covers(directory) {
                 return mode == wanted;
@@ -122,21 +130,6 @@ impl Rules {
         }
         false
     }
-}
-
-/// Refuses `execute` to a subagent whose shell could get round a rule of an agent above it.
-pub(crate) fn check_shell(context: &Context) -> Result<(), ToolError> {
-    for rules in context.scope.guards.rules().iter().filter(|rules| !rules.are_in_routes) {
-        for (mode, _, pattern) in &rules.entries {
-            if *mode != Mode::Allow && context.scope.backend.shell_reaches(pattern.base()) {
-                return Err(ToolError::new(format!(
-                    "the command was not run, as it could get round a permission for {}; use the file tools",
-                    pattern.base()
-                )));
-            }
-        }
-    }
-    Ok(())
 }
 
 /// `found`, which is at or below `from`, as seen from `to`.

@@ -2,7 +2,7 @@
 
 use globset::{GlobBuilder, GlobMatcher};
 
-use crate::{Error, Result, backend::path};
+use crate::{Error, Result, path};
 
 const SPECIAL: [char; 5] = ['*', '?', '[', '{', '\\'];
 

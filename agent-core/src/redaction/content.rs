@@ -6,7 +6,6 @@ use super::{Pass, Redactor};
 use crate::{
     Block, Decision, Message, Native, Result, Role, State, ToolCall, ToolError,
     state::{PendingCall, Phase},
-    tools::Output,
 };
 
 /// The fields in which providers repeat a reply's words. Their other fields are ids and ciphertext.
@@ -49,7 +48,7 @@ impl Redactor {
     }
 
     /// Cleans what a tool returned. Blocked data turns it into an error.
-    pub(crate) fn output(&self, output: Output) -> Output {
+    pub(crate) fn output(&self, output: Result<Vec<Block>, ToolError>) -> Result<Vec<Block>, ToolError> {
         match output {
             Ok(mut blocks) => {
                 let mut pass = self.pass();

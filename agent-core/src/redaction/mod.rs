@@ -1,12 +1,14 @@
 //! Taking personal data out of text where it enters a run, before it is stored, shown or sent.
 
 mod content;
+mod pii;
 mod stream;
 
 use std::{ops::Range, sync::Arc};
 
-pub(crate) use self::stream::RedactedDeltas;
-use crate::{Error, ErrorKind, Pii, Result};
+pub use self::pii::{Pii, PiiStrategy};
+pub(crate) use self::stream::Stream;
+use crate::{Error, ErrorKind, Result};
 
 /// Every kind of personal data that binds a run. Cleaning a text twice gives the same text.
 #[derive(Clone, Default)]
@@ -40,7 +42,7 @@ impl Redactor {
     }
 
     /// The kinds that also apply to what the model writes.
-    fn for_replies(&self) -> Self {
+    pub(crate) fn for_replies(&self) -> Self {
         Self(self.0.iter().filter(|kind| kind.covers_replies()).cloned().collect())
     }
 

@@ -2,84 +2,21 @@
 //! the text is held back for as long as more text could make it a part of one.
 
 use super::{Redactor, replaced};
-use crate::{Context, Event, shared::Handle};
 
 /// Each delta has the held text searched again, so with more than this it waits for the reply's end.
 const HELD_BYTES: usize = 4096;
 
-/// Stands between one model call and the listener of its run.
-pub(crate) struct RedactedDeltas {
-    outer: Context,
-    redactor: Redactor,
-    streams: Handle<Streams>,
-}
-
+/// A text that arrives in pieces.
 #[derive(Default)]
-struct Streams {
-    reasoning: Stream,
-    text: Stream,
-}
-
-#[derive(Default)]
-struct Stream {
+pub(crate) struct Stream {
     text: String,
     /// How much of it the listener has had.
     shown: usize,
 }
 
-impl RedactedDeltas {
-    pub(crate) fn new(redactor: &Redactor, outer: &Context) -> Self {
-        Self { outer: outer.clone(), redactor: redactor.for_replies(), streams: Handle::default() }
-    }
-
-    /// The context for the model call.
-    pub(crate) fn context(&self) -> Context {
-        if self.redactor.is_empty() {
-            return self.outer.clone();
-        }
-        let this = Self {
-            outer: self.outer.clone(),
-            redactor: self.redactor.clone(),
-            streams: self.streams.clone(),
-        };
-        self.outer.clone().on_event(move |event| this.pass_on(event))
-    }
-
-    /// Shows what was held back, once the reply is whole.
-    pub(crate) fn finish(self) {
-        let mut streams = self.streams.lock();
-        self.emit(Event::ReasoningDelta, streams.reasoning.rest(&self.redactor));
-        self.emit(Event::TextDelta, streams.text.rest(&self.redactor));
-    }
-
-    fn pass_on(&self, event: Event) {
-        let mut streams = self.streams.lock();
-        match event {
-            Event::ReasoningDelta(piece) => {
-                self.emit(Event::ReasoningDelta, streams.reasoning.push(&piece, &self.redactor));
-            }
-            Event::TextDelta(piece) => {
-                self.emit(Event::ReasoningDelta, streams.reasoning.rest(&self.redactor));
-                self.emit(Event::TextDelta, streams.text.push(&piece, &self.redactor));
-            }
-            Event::Retry(_) => {
-                *streams = Streams::default();
-                self.outer.emit(event);
-            }
-            _ => self.outer.emit(event),
-        }
-    }
-
-    fn emit(&self, delta: fn(String) -> Event, piece: String) {
-        if !piece.is_empty() {
-            self.outer.emit(delta(piece));
-        }
-    }
-}
-
 impl Stream {
     /// Adds a piece, and returns the cleaned text that no later piece can change.
-    fn push(&mut self, piece: &str, redactor: &Redactor) -> String {
+    pub(crate) fn push(&mut self, piece: &str, redactor: &Redactor) -> String {
         let is_stuck = self.text.len() - self.shown > HELD_BYTES;
         self.text += piece;
         if is_stuck {
@@ -89,7 +26,8 @@ impl Stream {
         self.show_until(open.unwrap_or(self.text.len()), redactor)
     }
 
-    fn rest(&mut self, redactor: &Redactor) -> String {
+    /// Returns the cleaned text that was held back, once no more will come.
+    pub(crate) fn rest(&mut self, redactor: &Redactor) -> String {
         self.show_until(self.text.len(), redactor)
     }
 

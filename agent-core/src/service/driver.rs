@@ -1,10 +1,6 @@
 //! The task that carries out a run, and what follows one.
 
-use std::{
-    panic::AssertUnwindSafe,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use berth_client::Sandbox;
 use berth_proto::v1::Reason;
@@ -15,14 +11,15 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::{
-    Answer, Caller, Core, Record, Refusal, Vigil,
+    Answer, Core, Record, Refusal,
     claims::Need,
     held::{Held, Live},
     lock,
     record::{Prompt, Standing},
     table::Entry,
+    thread_host::ThreadHost,
 };
-use crate::{Context, Error, ErrorKind, Event, Message, Slot, State, Status, Thread, subagents::background};
+use crate::{Context, Event, Message, Slot, State, Status, Thread, host::Host, subagents::background};
 
 pub(super) const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// How many times a run asks a sandbox service that is out of reach, as just after a reboot.
@@ -35,39 +32,6 @@ pub(super) enum Cause {
     Resume,
     Restart,
     Task,
-}
-
-/// In a run's context, so that it can start tasks on its own service.
-pub(crate) struct Hosting {
-    pub(crate) core: Arc<Core>,
-    pub(crate) caller: Caller,
-    pub(crate) thread_id: String,
-    vigil: Arc<Mutex<Option<Vigil>>>,
-}
-
-impl Hosting {
-    /// The last one that a run sets is kept once it has finished.
-    pub(crate) fn set_vigil(&self, vigil: Option<Vigil>) {
-        *lock(&self.vigil) = vigil;
-    }
-
-    pub(crate) fn bytes_per_store(&self) -> u64 {
-        self.core.limits.bytes_per_store
-    }
-
-    /// Call it before text is offloaded. Only then does deleting the thread wake its sandbox to look for text.
-    pub(crate) async fn note_offloading(&self) -> crate::Result<()> {
-        let (core, id) = (self.core.clone(), self.thread_id.clone());
-        let noting = self.core.detached(async move {
-            let mut held = core.hold(&id).await?;
-            if held.exists() && !held.record.offloaded.contains(&id) {
-                held.record.offloaded.push(id);
-                held.commit(&[]).await?;
-            }
-            Ok(())
-        });
-        noting.await.map_err(|refusal| Error::new(ErrorKind::Storage, refusal.message()))
-    }
 }
 
 /// What the state has had from the record. It is saved with the state, so nothing is taken twice.
@@ -125,9 +89,11 @@ impl Core {
         abort: CancellationToken,
     ) -> BoxFuture<'static, ()> {
         Box::pin(async move {
-            let (caller, thread_id, vigil) = (Caller::owner_of(&record), record.id.clone(), Arc::default());
-            let hosting = Hosting { core: self.clone(), caller, thread_id, vigil: Arc::clone(&vigil) };
-            let context = context.with(record.owner()).with(hosting).with(self.mcp_sessions.clone());
+            let host = Arc::new(ThreadHost::new(self.clone(), &record));
+            let context = context
+                .with(record.owner())
+                .with::<Arc<dyn Host>>(host.clone())
+                .with(self.mcp_sessions.clone());
             let running = self.recording(&record.id, &live, context, |context| self.run(&record, context));
             let outcome = match abort.run_until_cancelled(running).await {
                 Some((Outcome { ended: Ok(Status::Cancelled), state }, Some(over_limit))) => {
@@ -136,7 +102,7 @@ impl Core {
                 Some((outcome, _)) => outcome,
                 None => Outcome { ended: Ok(Status::Cancelled), state: None },
             };
-            let vigil = lock(&vigil).take();
+            let vigil = host.take_remote_task_watch();
             let has_remote_tasks = vigil.is_some();
             persist(&record.id, || self.conclude(&record.id, &outcome, has_remote_tasks)).await;
             persist(&record.id, || self.tell_parent(&record.id)).await;

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::{Answer, Core, Record, Refusal, held::Held, record::Prompt};
 use crate::{
     Agent, CallLimit, Context, Error, ErrorKind, Result, Thread,
-    guards::{Counter, Counts, CountsChange, Lineage, SharedCounts},
+    call_limit::Counts,
     redaction::Redactor,
+    run::guards::{Counter, CountsChange, Lineage, SharedCounts},
 };
 
 /// A thread above a background task.

@@ -9,7 +9,7 @@ use berth_client::{Acquire, ErrorKind, Sandbox};
 use berth_proto::v1::Reason;
 
 use super::{Answer, Core, Record, Refusal, held::not_found};
-use crate::{Agent, AgentBuilder, Result, guards::Guards};
+use crate::{Agent, AgentBuilder, Result, run::guards::Guards};
 
 /// An agent as an [`AgentService`](crate::AgentService) offers it. Its tools and backends find
 /// the [`User`](crate::User) in each run's context.

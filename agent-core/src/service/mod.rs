@@ -22,6 +22,7 @@ mod removal;
 mod replicas;
 mod runs;
 mod table;
+mod thread_host;
 mod threads;
 mod upgrade;
 mod waking;
@@ -45,17 +46,16 @@ use tokio::{net::TcpListener, sync::OnceCell};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig, server::TcpIncoming};
 
-pub(crate) use self::{caller::Caller, driver::Hosting, waking::Vigil};
 use self::{
-    caller::Own,
+    caller::{Caller, Own},
     gate::{Budget, Gate},
     held::Live,
     record::Record,
     table::{Stored, Table},
 };
-pub use self::{caller::User, hosted::HostedAgent, limits::ServiceLimits};
+pub use self::{hosted::HostedAgent, limits::ServiceLimits};
 use crate::{
-    Database, Error, ErrorKind, McpSessions, Result,
+    Database, Error, ErrorKind, McpSessions, Result, User,
     storage::session::{Locks, Session},
 };
 

@@ -109,7 +109,7 @@ impl Prompt {
     }
 
     pub(super) fn title(&self) -> String {
-        crate::thread::title_of(self.text.as_deref().unwrap_or_default())
+        crate::checkpoint::title_of(self.text.as_deref().unwrap_or_default())
     }
 }
 

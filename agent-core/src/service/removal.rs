@@ -17,7 +17,7 @@ use crate::{Checkpoints, Offloaded, offloaded::untagged_paths};
 const CLEANUP_WAIT: Duration = Duration::from_secs(20);
 
 impl Core {
-    pub(crate) async fn delete(self: &Arc<Self>, caller: &Caller, id: &str) -> Answer<()> {
+    pub(super) async fn delete(self: &Arc<Self>, caller: &Caller, id: &str) -> Answer<()> {
         let mut held = self.hold_for(caller, id).await?;
         held.record.check_not_running()?;
         let cleanups = self.cleanups_after(&held.record).await?;

@@ -18,7 +18,7 @@ const PROMPT_BYTES: usize = 1 << 20;
 const MOST_QUEUED: usize = 16;
 
 impl Core {
-    pub(crate) async fn start(
+    pub(super) async fn start(
         self: &Arc<Self>,
         caller: &Caller,
         request: v1::StartRunRequest,
@@ -90,7 +90,7 @@ impl Core {
         Ok(held.record.describe())
     }
 
-    pub(crate) async fn cancel(self: &Arc<Self>, caller: &Caller, id: &str) -> Answer<v1::Thread> {
+    pub(super) async fn cancel(self: &Arc<Self>, caller: &Caller, id: &str) -> Answer<v1::Thread> {
         let mut held = self.hold_for(caller, id).await?;
         let had_queue = !std::mem::take(&mut held.record.queue).is_empty();
         match held.record.status {

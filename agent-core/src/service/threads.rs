@@ -30,7 +30,7 @@ pub(super) fn thread_id(tenant: &str, user: &str, request_id: &str) -> Answer<St
 
 impl Core {
     /// `parent` is the id of the thread that it is a task of, and whether its end wakes that.
-    pub(crate) async fn create(
+    pub(super) async fn create(
         self: &Arc<Self>,
         caller: &Caller,
         request: v1::CreateThreadRequest,
@@ -101,7 +101,7 @@ impl Core {
         Ok(held.record.describe())
     }
 
-    pub(crate) async fn get(
+    pub(super) async fn get(
         &self,
         caller: &Caller,
         request: v1::GetThreadRequest,

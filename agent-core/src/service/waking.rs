@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
-
 use super::{
     Answer, Core, Record,
     claims::Need,
@@ -12,8 +10,7 @@ use super::{
     record::{Prompt, Standing},
 };
 
-/// Resolves when a task on another service has news. That service does not know of the parent.
-pub(crate) type Vigil = BoxFuture<'static, ()>;
+use crate::host::RemoteTaskWatch;
 
 impl Core {
     pub(super) async fn wake(self: &Arc<Self>, id: &str) -> Answer<()> {
@@ -47,7 +44,7 @@ impl Core {
     }
 
     /// For as long as the run of `ended` is the thread's last.
-    pub(super) async fn keep_vigil(self: &Arc<Self>, ended: &Record, live: &Live, vigil: Vigil) {
+    pub(super) async fn keep_vigil(self: &Arc<Self>, ended: &Record, live: &Live, vigil: RemoteTaskWatch) {
         let mut changes = live.changed.subscribe();
         let is_due = |now: Record| now.run_offset == ended.run_offset && now.keeps_vigil();
         let superseded = async {

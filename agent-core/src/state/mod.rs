@@ -1,10 +1,13 @@
 //! Everything that a run knows between two steps.
 
+mod approvals;
+mod file_table;
 mod phase;
 mod repair;
 mod slots;
 
 use std::{
+    any::Any,
     collections::BTreeMap,
     sync::{
         Arc,
@@ -14,18 +17,17 @@ use std::{
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
 
 pub use self::slots::Slot;
 pub(crate) use self::{
+    file_table::{FileTable, SavedFile},
     phase::{PendingCall, Phase, Progress},
     slots::Slots,
 };
 use crate::{
-    Agent, Block, Error, ErrorKind, Invocation, Message, Result, Role, ToolCall, ToolResult, Usage,
-    backend::{BackendError, FileTable},
-    middleware::Structured,
-    model::Encoded,
-    shared::Owned,
+    Block, Error, ErrorKind, Invocation, Message, Result, Role, ToolCall, ToolResult, Usage,
+    conversation::Encoded, error::BackendError, shared::Owned,
 };
 
 const VERSION: u32 = 2;
@@ -57,9 +59,10 @@ pub struct State {
     pub(crate) revision: Revision,
     #[serde(skip)]
     pub(crate) encoded: Owned<Encoded>,
-    /// The agent that last ran this subagent's state, and so can stop its commands.
+    /// The `Agent` that last ran this subagent's state, and so can stop its commands. Agents lie in a
+    /// higher layer, so the state only keeps the value, and `agent::delegate` gives it its type.
     #[serde(skip)]
-    pub(crate) runner: Option<Agent>,
+    pub(crate) runner: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl State {
@@ -227,6 +230,14 @@ impl State {
             *self.messages_mut() = mended;
         }
     }
+}
+
+/// The value that a [`ResponseFormat`](crate::ResponseFormat) has accepted as the answer.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Structured(pub(crate) Option<Value>);
+
+impl Slot for Structured {
+    const KEY: &'static str = "berth.response";
 }
 
 /// Stays the same only while messages are merely added, so that a checkpoint need not compare them.

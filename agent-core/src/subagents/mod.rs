@@ -1,16 +1,15 @@
 //! Agents that the model can hand work to.
 
 pub(crate) mod background;
-mod delegate;
+
 pub(crate) mod task;
 
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
-pub(crate) use self::delegate::stop_children;
 use crate::{
-    Agent, Context, InterruptOn, Middleware, Model, Permission, ResponseFormat, Tool, ToolError, tools::Entry,
+    Agent, Context, InterruptOn, Middleware, Model, Permission, ResponseFormat, Tool, ToolError, run::Entry,
 };
 
 pub(crate) const GENERAL_PURPOSE: &str = "general-purpose";

@@ -8,7 +8,7 @@ use super::Workflow;
 use crate::{
     Agent, Context, Invocation, Message, Role, State, Tool, ToolCall, ToolError, ToolSpec,
     middleware::summarization::View,
-    tools::{Output, object_schema, text},
+    run::{Output, object_schema, text_output},
 };
 
 pub(crate) const NAME: &str = "task";
@@ -78,11 +78,11 @@ impl Tool for Task {
             Runner::Fork(agent) => {
                 agent.delegate_state(&name, || forked(&description, context), context).await?
             }
-            Runner::Workflow { run, .. } => return text(run(description, context.clone()).await?),
+            Runner::Workflow { run, .. } => return text_output(run(description, context.clone()).await?),
         };
         match finished.answer().unwrap_or_default().trim_end() {
-            "" => text("The subagent finished without an answer."),
-            answer => text(answer),
+            "" => text_output("The subagent finished without an answer."),
+            answer => text_output(answer),
         }
     }
 

@@ -9,10 +9,10 @@ use async_trait::async_trait;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Output, object_schema, text};
 use crate::{
     Context, Invocation, Tool, ToolCall, ToolSpec,
     backend::{Edit, Files},
+    run::{Output, object_schema, text_output},
 };
 
 pub(super) struct WriteFile(pub(super) Arc<dyn Files>);
@@ -42,7 +42,7 @@ impl Tool for WriteFile {
         }
         let Arguments { file_path, content } = invocation.call.parse()?;
         self.0.write(&file_path, content.into(), context).await?;
-        text(format!("Updated file {file_path}"))
+        text_output(format!("Updated file {file_path}"))
     }
 }
 
@@ -82,7 +82,7 @@ impl Tool for EditFile {
         let Arguments { file_path, old_string, new_string, replace_all } = invocation.call.parse()?;
         let edit = Edit { replace_all: replace_all.unwrap_or(false), ..Edit::new(old_string, new_string) };
         let count = self.0.edit(&file_path, &edit, context).await?;
-        text(format!("Edited {file_path}: replaced {count} instance(s)"))
+        text_output(format!("Edited {file_path}: replaced {count} instance(s)"))
     }
 }
 
@@ -110,6 +110,6 @@ impl Tool for Delete {
         }
         let Arguments { file_path } = invocation.call.parse()?;
         self.0.delete(&file_path, context).await?;
-        text(format!("Deleted {file_path}"))
+        text_output(format!("Deleted {file_path}"))
     }
 }

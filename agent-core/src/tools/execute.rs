@@ -6,13 +6,12 @@ use async_trait::async_trait;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Output, object_schema, text};
 use crate::{
     Context, Invocation, Tool, ToolCall, ToolError, ToolSpec,
     backend::{Command, End, Execution, Sandbox},
+    run::{EXECUTE, Output, object_schema, text_output},
 };
 
-pub(super) const NAME: &str = "execute";
 const LONGEST_SECONDS: u64 = 3600;
 
 pub(super) struct Execute {
@@ -48,7 +47,7 @@ impl Tool for Execute {
             "command": {"type": "string"},
             "timeout": {"type": "integer", "description": "Seconds until it is killed. Default 120, at most 3600."},
         });
-        let mut spec = ToolSpec::new(NAME, description, object_schema(properties, &["command"]));
+        let mut spec = ToolSpec::new(EXECUTE, description, object_schema(properties, &["command"]));
         let hidden = self.sandbox.outside_shell().join(", ");
         spec.instructions =
             (!hidden.is_empty()).then(|| format!("Only the file tools see {hidden}; commands do not."));
@@ -62,12 +61,12 @@ impl Tool for Execute {
 
     async fn call(&self, invocation: &Invocation, context: &Context) -> Output {
         let command = command(&invocation.call, &invocation.execution_id, self.output_bytes)?;
-        text(report(self.sandbox.execute(&command, context).await?, Some(command.timeout)))
+        text_output(report(self.sandbox.execute(&command, context).await?, Some(command.timeout)))
     }
 
     async fn cancel(&self, invocation: &Invocation, context: &Context) -> Output {
         match self.sandbox.cancel(&invocation.execution_id, context).await {
-            Ok(execution) => text(report(execution, None)),
+            Ok(execution) => text_output(report(execution, None)),
             Err(error) => Err(ToolError::new(format!(
                 "the run was cancelled, but this command may still be running: {error}"
             ))),

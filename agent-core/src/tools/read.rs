@@ -6,14 +6,11 @@ use async_trait::async_trait;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{
-    Output,
-    bound::{Kept, keep_lines},
-    object_schema, text,
-};
+use super::bound::{Kept, keep_lines};
 use crate::{
     Block, Context, Invocation, Tool, ToolCall, ToolError, ToolSpec,
     backend::{BackendError, Content, Files, Page},
+    run::{Output, object_schema, text_output},
 };
 
 const DEFAULT_LINES: i64 = 100;
@@ -63,7 +60,7 @@ impl Tool for ReadFile {
         }
         match content {
             Content::Text(page) if page.start_line == 0 => {
-                text(format!("{file_path} exists, with empty contents"))
+                text_output(format!("{file_path} exists, with empty contents"))
             }
             // That is how UTF-16 with no byte order mark looks, when it is valid UTF-8 too.
             Content::Text(page) if page.text.matches('\0').count() > page.text.len() / 8 => {
@@ -71,7 +68,7 @@ impl Tool for ReadFile {
                     "{file_path} cannot be shown: it is full of NUL bytes, so it is binary, or UTF-16 text to convert to UTF-8"
                 )))
             }
-            Content::Text(page) => text(show_page(&page, context)),
+            Content::Text(page) => text_output(show_page(&page, context)),
             Content::Binary(bytes) => show_binary(&file_path, &bytes),
             _ => Err(ToolError::new(format!("{file_path} cannot be shown; inspect it with a command"))),
         }

@@ -6,14 +6,12 @@ use async_trait::async_trait;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{
-    Output,
-    bound::{Kept, first_chars, keep_lines},
-    object_schema, text,
-};
+use super::bound::{Kept, keep_lines};
 use crate::{
     Context, Invocation, Tool, ToolCall, ToolSpec,
     backend::{Entry, EntryKind, Files, Match, Search, Truncation},
+    run::{Output, object_schema, text_output},
+    text::first_chars,
 };
 
 /// One minified file must not crowd out every other match.
@@ -41,7 +39,7 @@ impl Tool for Ls {
         }
         let Arguments { path } = invocation.call.parse()?;
         let listing = self.0.ls(given(path).as_deref().unwrap_or("."), context).await?;
-        text(show_entries(&listing.entries, listing.truncated.then_some(Truncation::Limit), context))
+        text_output(show_entries(&listing.entries, listing.truncated.then_some(Truncation::Limit), context))
     }
 }
 
@@ -72,7 +70,7 @@ impl Tool for Glob {
         }
         let Arguments { pattern, path } = invocation.call.parse()?;
         let found = self.0.glob(&pattern, given(path).as_deref(), context).await?;
-        text(show_entries(&found.items, found.truncation, context))
+        text_output(show_entries(&found.items, found.truncation, context))
     }
 }
 
@@ -131,7 +129,7 @@ impl Tool for Grep {
         } else {
             "No matches found"
         };
-        text(show(lines.collect(), nothing, found.truncation, context))
+        text_output(show(lines.collect(), nothing, found.truncation, context))
     }
 }
 

@@ -4,8 +4,10 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Output, object_schema, text};
-use crate::{Context, Event, Invocation, Slot, Tool, ToolCall, ToolError, ToolSpec};
+use crate::{
+    Context, Event, Invocation, Slot, Todo, Tool, ToolCall, ToolError, ToolSpec,
+    run::{Output, object_schema, text_output},
+};
 
 pub(crate) const NAME: &str = "write_todos";
 
@@ -15,38 +17,6 @@ pub struct Todos(pub Vec<Todo>);
 
 impl Slot for Todos {
     const KEY: &'static str = "berth.todos";
-}
-
-/// One item of a plan.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Todo {
-    /// What is to be done.
-    pub content: String,
-    /// How far it is.
-    pub status: TodoStatus,
-}
-
-/// How far a [`Todo`] is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum TodoStatus {
-    Pending,
-    InProgress,
-    Completed,
-}
-
-impl std::fmt::Display for Todo {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mark = match self.status {
-            TodoStatus::Pending => ' ',
-            TodoStatus::InProgress => '>',
-            TodoStatus::Completed => 'x',
-        };
-        write!(formatter, "[{mark}] {}", self.content)
-    }
 }
 
 pub(crate) struct WriteTodos;
@@ -88,6 +58,6 @@ impl Tool for WriteTodos {
         let shown: String = todos.iter().map(|todo| format!("\n{todo}")).collect();
         context.set_slot(&Todos(todos.clone()))?;
         context.emit(Event::Todos(todos));
-        text(format!("Updated todo list to:{shown}"))
+        text_output(format!("Updated todo list to:{shown}"))
     }
 }

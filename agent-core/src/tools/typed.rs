@@ -8,8 +8,10 @@ use schemars::{JsonSchema, Schema, generate::SchemaSettings, transform::Recursiv
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{Output, text};
-use crate::{Context, Invocation, Tool, ToolCall, ToolError, ToolSpec};
+use crate::{
+    Context, Invocation, Tool, ToolCall, ToolError, ToolSpec,
+    run::{Output, text_output},
+};
 
 type Body = dyn Fn(&ToolCall, Context) -> Result<BoxFuture<'static, Output>, ToolError> + Send + Sync;
 
@@ -39,9 +41,9 @@ where
         let work = function(call.parse()?, context);
         let shown = async move {
             match serde_json::to_value(work.await?) {
-                Ok(Value::String(words)) => text(words),
-                Ok(Value::Null) => text("Done"),
-                Ok(value) => text(value.to_string()),
+                Ok(Value::String(words)) => text_output(words),
+                Ok(Value::Null) => text_output("Done"),
+                Ok(value) => text_output(value.to_string()),
                 Err(error) => Err(ToolError::new(format!(
                     "the tool ran, but its result cannot be written as JSON: {error}"
                 ))),

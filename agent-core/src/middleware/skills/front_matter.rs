@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::tools::bound::first_chars;
+use crate::text::first_chars;
 
 const NAME_CHARS: usize = 64;
 const DESCRIPTION_CHARS: usize = 1024;

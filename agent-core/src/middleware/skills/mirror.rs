@@ -2,7 +2,8 @@
 
 use crate::{
     Context,
-    backend::{BackendError, BackendErrorKind, Command, EntryKind, Files, Sandbox, path},
+    backend::{BackendError, BackendErrorKind, Command, EntryKind, Files, Sandbox},
+    path,
 };
 
 const MOST_ENTRIES: usize = 1000;

@@ -12,8 +12,10 @@ use serde_json::Value;
 use self::front_matter::Skill;
 use crate::{
     Context, Error, Event, Message, Middleware, ModelRequest, NextModel, Reply, Result, Slot, State, Tool,
-    backend::{BackendError, BackendErrorKind, EntryKind, Files, path, read_text},
-    tools::bound::first_chars,
+    backend::{BackendError, BackendErrorKind, EntryKind, Files},
+    path,
+    run::backend::read_text,
+    text::first_chars,
 };
 
 pub(crate) const NAME: &str = "skills";

@@ -4,9 +4,11 @@ use super::{Budget, history, view::View};
 use crate::{
     Block, Compacted, Context, Error, ErrorKind, Event, Message, Model, ModelRequest, NextModel, Result,
     Role, Todos,
-    middleware::offload::{replace_text, result_path, stub},
+    conversation::replace_text,
+    middleware::offload::{result_path, stub},
     offloaded,
-    tools::{READING_TOOLS, bound},
+    text::ends,
+    tools::READING_TOOLS,
 };
 
 /// When the window is unknown.
@@ -96,7 +98,7 @@ impl Compaction<'_> {
             characters.min(budget.scale.bytes(budget.trigger) * characters / transcript.len().max(1));
         let mut attempts = 1;
         let reply = loop {
-            let text = format!("<transcript>\n{}\n</transcript>", bound::ends(&transcript, room));
+            let text = format!("<transcript>\n{}\n</transcript>", ends(&transcript, room));
             let mut request = ModelRequest::new(vec![Message::user(text)]);
             request.system_mut().push(INSTRUCTIONS.into());
             match next.run(request, &quiet).await {
@@ -111,7 +113,7 @@ impl Compaction<'_> {
                 ErrorKind::InvalidResponse,
                 "the model gave an empty summary of the conversation; run it again",
             )),
-            summary => Ok(bound::ends(summary, self.budget.scale.bytes(self.budget.trigger) / 4)),
+            summary => Ok(ends(summary, self.budget.scale.bytes(self.budget.trigger) / 4)),
         }
     }
 
@@ -156,7 +158,7 @@ impl Compaction<'_> {
         {
             return Ok(stub);
         }
-        Ok(format!("{}\n[Cut to fit the context window: ask for less at a time.]", bound::ends(text, room)))
+        Ok(format!("{}\n[Cut to fit the context window: ask for less at a time.]", ends(text, room)))
     }
 
     fn folder(&mut self) -> &str {

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use super::DIALECT;
 use crate::{
     Native, StopReason, ToolCall,
+    conversation::arguments_text,
     model::{
         failure::Failure,
         wire::{self, CallMaker},
@@ -29,7 +30,7 @@ impl Calls {
         let index = fragment["index"].as_u64();
         let id = fragment["id"].as_str().unwrap_or_default();
         let name = fragment["function"]["name"].as_str().unwrap_or_default();
-        let arguments = wire::arguments(&fragment["function"]["arguments"]);
+        let arguments = arguments_text(&fragment["function"]["arguments"]);
         let same_call =
             |call: &PartialCall| (index.is_none() || call.index == index) && (id.is_empty() || call.id == id);
         let position = match self.0.iter().rposition(same_call) {

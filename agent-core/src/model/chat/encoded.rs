@@ -1,21 +1,9 @@
 //! Every request carries the whole conversation, so each message is encoded once and kept.
 
-use std::fmt;
-
 use serde_json::{Value, json};
 
 use super::request::messages;
-use crate::{Message, ModelRequest, Role};
-
-/// The first messages of a conversation, as one provider takes them.
-#[derive(Clone, Default)]
-pub(crate) struct Encoded {
-    provider: &'static str,
-    thinks: bool,
-    count: usize,
-    /// Objects, each followed by a comma.
-    json: String,
-}
+use crate::{Message, ModelRequest, Role, conversation::Encoded};
 
 /// Adds the field `messages` to `body`, which is a JSON object with other fields.
 pub(in crate::model) fn add_messages(body: &mut String, request: &ModelRequest, provider: &'static str) {
@@ -23,7 +11,7 @@ pub(in crate::model) fn add_messages(body: &mut String, request: &ModelRequest, 
     // Results go out as a group, and the last group may still grow.
     let settled = all.iter().rposition(|message| message.role != Role::Tool).map_or(0, |last| last + 1);
     let mut encoded = request.encoded.lock();
-    encoded.advance(&all[..settled], provider);
+    advance(&mut encoded, &all[..settled], provider);
 
     let system = request.system();
     body.pop();
@@ -37,30 +25,23 @@ pub(in crate::model) fn add_messages(body: &mut String, request: &ModelRequest, 
     body.push_str("]}");
 }
 
-impl Encoded {
-    fn advance(&mut self, settled: &[Message], provider: &'static str) {
-        if self.provider != provider || self.count > settled.len() {
-            *self = Self { provider, ..Self::default() };
-        }
-        let thought = self.thinks;
-        let mut new = messages(&settled[self.count..], provider, &mut self.thinks);
-        if self.thinks != thought && self.count > 0 {
-            self.json.clear();
-            new = messages(settled, provider, &mut self.thinks);
-        }
-        append(&mut self.json, new);
-        self.count = settled.len();
+/// Extends `encoded` to cover all of `settled`. It starts over if the earlier messages would now differ.
+fn advance(encoded: &mut Encoded, settled: &[Message], provider: &'static str) {
+    if encoded.provider != provider || encoded.count > settled.len() {
+        *encoded = Encoded { provider, ..Encoded::default() };
     }
+    let thought = encoded.thinks;
+    let mut new = messages(&settled[encoded.count..], provider, &mut encoded.thinks);
+    if encoded.thinks != thought && encoded.count > 0 {
+        encoded.json.clear();
+        new = messages(settled, provider, &mut encoded.thinks);
+    }
+    append(&mut encoded.json, new);
+    encoded.count = settled.len();
 }
 
 fn append(json: &mut String, values: impl IntoIterator<Item = Value>) {
     values.into_iter().for_each(|value| json.extend([&*value.to_string(), ","]));
-}
-
-impl fmt::Debug for Encoded {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Encoded").field("count", &self.count).finish_non_exhaustive()
-    }
 }
 
 #[cfg(test)]

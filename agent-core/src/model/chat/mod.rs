@@ -5,7 +5,6 @@ mod encoded;
 mod reply;
 mod request;
 
-pub(crate) use self::encoded::Encoded;
 pub(super) use self::{encoded::add_messages, reply::read, request::encode};
 
 const DIALECT: &str = "openai-chat";

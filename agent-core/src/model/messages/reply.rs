@@ -8,10 +8,11 @@ use serde_json::{Map, Value};
 use super::DIALECT;
 use crate::{
     Block, Context, Event, Reply, StopReason, Usage,
+    conversation::arguments_text,
     model::{
         failure::Failure,
         http::Body,
-        wire::{CallMaker, arguments, check_room, items, native, parse, string, typed_event},
+        wire::{CallMaker, check_room, items, native, parse, string, typed_event},
     },
 };
 
@@ -113,7 +114,8 @@ impl PartialReply {
                     // A streamed block starts with an empty input, which says nothing of the arguments.
                     let whole =
                         !streamed || block["input"].as_object().is_some_and(|input| !input.is_empty());
-                    let input = if input.is_empty() && whole { arguments(&block["input"]) } else { input };
+                    let input =
+                        if input.is_empty() && whole { arguments_text(&block["input"]) } else { input };
                     let mut call = calls.make(string(&block["id"]), string(&block["name"]), &input);
                     if self.stop_reason.as_deref() == Some(SCHEMA_FAILED) {
                         call.malformed =

@@ -8,10 +8,11 @@ use serde_json::Value;
 use super::DIALECT;
 use crate::{
     Block, Context, Event, Native, Reply, StopReason, Usage,
+    conversation::arguments_text,
     model::{
         failure::Failure,
         http::Body,
-        wire::{CallMaker, arguments, check_room, items, native, parse, string, typed_event},
+        wire::{CallMaker, check_room, items, native, parse, string, typed_event},
     },
 };
 
@@ -79,7 +80,7 @@ fn finish(response: &Value, mut done: Vec<Value>) -> Result<Reply, Failure> {
                 let mut call = calls.make(
                     string(&item["call_id"]),
                     string(&item["name"]),
-                    &arguments(&item["arguments"]),
+                    &arguments_text(&item["arguments"]),
                 );
                 call.native = Some(except(item, &["type", "status", "call_id", "name", "arguments"]));
                 blocks.push(Block::ToolCall(call));

@@ -1,6 +1,7 @@
 //! Async subagents: tasks that are threads of an agent service, and run on while their parent does.
 
-mod host;
+mod client;
+mod remote;
 mod tasks;
 mod tools;
 
@@ -12,15 +13,15 @@ use futures_util::future::{join_all, select_all};
 
 pub(crate) use self::tasks::{forget, set_woken};
 use self::{
-    host::Host,
+    client::TaskClient,
+    remote::RemoteHost,
     tasks::{Report, Task, Tasks},
 };
 use crate::{
     Context, Error, Message, Middleware, Result, State, Tool,
-    middleware::Structured,
-    service::{Hosting, Vigil},
-    state::Phase,
-    tools::check_name,
+    host::{RemoteTaskWatch, TaskError, TaskHost},
+    run::check_name,
+    state::{Phase, Structured},
 };
 
 const POLL_WAIT: Duration = Duration::from_secs(5);
@@ -105,39 +106,41 @@ impl AsyncSubagents {
         Ok(Self(all))
     }
 
-    fn host<'a>(&'a self, name: &str, context: &'a Context) -> Result<Host<'a>, String> {
-        let subagent = self.0.iter().find(|subagent| subagent.name == name).ok_or_else(|| {
+    fn client<'a>(&'a self, name: &str, context: &'a Context) -> Result<TaskClient<'a>, TaskError> {
+        let Some(subagent) = self.0.iter().find(|subagent| subagent.name == name) else {
             let known: Vec<_> = self.0.iter().map(|subagent| &*subagent.name).collect();
-            format!("there is no async subagent {name:?}; choose from: {}", known.join(", "))
-        })?;
-        Host::new(subagent, context)
-    }
-
-    async fn look(&self, id: &str, task: &Task, context: &Context) -> Result<Report, String> {
-        let looking = async { self.host(&task.agent_name, context)?.look(id).await };
-        let thread =
-            tokio::time::timeout(POLL_WAIT, looking).await.map_err(|_| "its service does not answer")??;
-        Ok(Report::new(id, thread))
-    }
-
-    fn vigil(&self, tasks: Tasks) -> Option<Vigil> {
-        let watch = |(id, task): (String, Task)| {
-            let subagent = self.0.iter().find(|each| each.name == task.agent_name && each.wakes_parent)?;
-            let service = subagent.remote.clone().filter(|_| task.is_open())?;
-            Some(Box::pin(async move {
-                loop {
-                    tokio::time::sleep(REMOTE_POLL_EVERY).await;
-                    if host::look_remotely(&service, &id)
-                        .await
-                        .is_ok_and(|thread| Report::new(&id, thread).is_news(&task))
-                    {
-                        return;
-                    }
-                }
-            }))
+            let message = format!("there is no async subagent {name:?}; choose from: {}", known.join(", "));
+            return Err(TaskError::refused(message));
         };
-        let watches: Vec<_> = tasks.all.into_iter().filter_map(watch).collect();
-        (!watches.is_empty()).then(|| Box::pin(async { drop(select_all(watches).await) }) as Vigil)
+        TaskClient::new(subagent, context)
+    }
+
+    async fn look(&self, id: &str, task: &Task, context: &Context) -> Result<Report, TaskError> {
+        let client = self.client(&task.agent_name, context)?;
+        match tokio::time::timeout(POLL_WAIT, client.look(id)).await {
+            Ok(thread) => Ok(Report::new(id, thread?)),
+            Err(_) => Err(TaskError::refused("its service does not answer")),
+        }
+    }
+
+    /// Watches the open tasks on other services that are to wake the parent, if there are any.
+    fn watch_remote_tasks(&self, tasks: Tasks) -> Option<RemoteTaskWatch> {
+        let mut watches = Vec::new();
+        for (id, task) in tasks.all {
+            if task.is_open()
+                && let Some(subagent) = self.0.iter().find(|each| each.name == task.agent_name)
+                && subagent.wakes_parent
+                && let Some(client) = &subagent.remote
+            {
+                watches.push(Box::pin(wait_for_news(RemoteHost::new(client.clone(), None), id, task)));
+            }
+        }
+        if watches.is_empty() {
+            return None;
+        }
+        Some(Box::pin(async {
+            select_all(watches).await;
+        }))
     }
 
     /// A message about the tasks that have ended or begun to wait, of which the model has not heard.
@@ -158,8 +161,8 @@ impl AsyncSubagents {
                 notices.push(format!("<task-notification>\n{json}\n</task-notification>"));
             }
         }
-        if let Some(hosting) = context.get::<Hosting>() {
-            hosting.set_vigil(self.vigil(context.slot()?));
+        if let Some(host) = context.host() {
+            host.set_remote_task_watch(self.watch_remote_tasks(context.slot()?));
         }
         Ok((!notices.is_empty()).then(|| Message::user(notices.join("\n"))))
     }
@@ -197,6 +200,17 @@ impl Middleware for AsyncSubagents {
             state.phase = Phase::Model;
         }
         Ok(())
+    }
+}
+
+async fn wait_for_news(host: RemoteHost, id: String, task: Task) {
+    loop {
+        tokio::time::sleep(REMOTE_POLL_EVERY).await;
+        if let Ok(thread) = host.task(&id).await
+            && Report::new(&id, thread).is_news(&task)
+        {
+            return;
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use berth_client::{ThreadInfo, ThreadStatus};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Context, Result, Slot, State, state::Phase, tools::bound::RESULT_CHARS};
+use crate::{Context, Result, Slot, State, run::RESULT_CHARS, state::Phase};
 
 /// A woken state looks at its tasks, and runs only if there is news.
 pub(crate) fn set_woken(state: &mut State, is_woken: bool) -> Result<()> {

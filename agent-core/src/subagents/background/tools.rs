@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{AsyncSubagents, Report, Task, Tasks};
-use crate::{Context, Tool, ToolError, tool};
+use crate::{Context, Tool, ToolError, host::TaskError, tool};
 
 type Output<T> = Result<T, ToolError>;
 
@@ -86,30 +86,40 @@ fn track(id: &str, task: Task, context: &Context) -> Output<()> {
     Ok(context.update_slot(|tasks: &mut Tasks| drop(tasks.all.insert(id.into(), task)))?)
 }
 
+/// Tells the model whether the prompt may have arrived, so that it does not have the task done twice.
+fn prompt_failed(error: TaskError, task_id: &str) -> ToolError {
+    if !error.may_have_run {
+        return error.into();
+    }
+    ToolError::new(format!(
+        "{}. The task may have got this all the same, so check it before you repeat it. task_id: {task_id}",
+        error.message
+    ))
+}
+
 async fn start(
     subagents: AsyncSubagents,
     Start { description, subagent_type }: Start,
     context: Context,
 ) -> Output<String> {
-    let host = subagents.host(&subagent_type, &context).map_err(ToolError::new)?;
-    let id = host.create().await.map_err(ToolError::new)?;
+    let client = subagents.client(&subagent_type, &context)?;
+    let id = client.create().await?;
     let task =
         Task { agent_name: subagent_type, status: String::new(), messages: 0, created_at: SystemTime::now() };
     // First, since the task may begin even if this call is cancelled.
     track(&id, task, &context)?;
-    if let Err(unsent) = host.send(&id, description).await {
-        if !unsent.may_have_arrived {
+    if let Err(error) = client.send(&id, description).await {
+        if !error.may_have_run {
             context.update_slot(|tasks: &mut Tasks| drop(tasks.all.remove(&id)))?;
-            host.discard(&id).await;
+            client.discard(&id).await;
         }
-        return Err(ToolError::new(unsent.tell(&id)));
+        return Err(prompt_failed(error, &id));
     }
     Ok(format!("task_id: {id}"))
 }
 
 async fn check(subagents: AsyncSubagents, One { task_id }: One, context: Context) -> Output<Value> {
-    let report =
-        subagents.look(&task_id, &tracked(&task_id, &context)?, &context).await.map_err(ToolError::new)?;
+    let report = subagents.look(&task_id, &tracked(&task_id, &context)?, &context).await?;
     report.tell(&context)?;
     Ok(report.json)
 }
@@ -120,19 +130,19 @@ async fn update(
     context: Context,
 ) -> Output<String> {
     let task = tracked(&task_id, &context)?;
-    let host = subagents.host(&task.agent_name, &context).map_err(ToolError::new)?;
-    let sent = host.send(&task_id, message).await;
-    if sent.as_ref().err().is_none_or(|unsent| unsent.may_have_arrived) {
+    let client = subagents.client(&task.agent_name, &context)?;
+    let sent = client.send(&task_id, message).await;
+    if sent.as_ref().err().is_none_or(|error| error.may_have_run) {
         track(&task_id, task, &context)?;
     }
-    sent.map_err(|unsent| ToolError::new(unsent.tell(&task_id)))?;
+    sent.map_err(|error| prompt_failed(error, &task_id))?;
     Ok(format!("Sent. task_id: {task_id}"))
 }
 
 async fn cancel(subagents: AsyncSubagents, One { task_id }: One, context: Context) -> Output<Value> {
     let task = tracked(&task_id, &context)?;
-    let cancelled = async { subagents.host(&task.agent_name, &context)?.cancel(&task_id).await }.await;
-    let report = Report::new(&task_id, Some(cancelled.map_err(ToolError::new)?));
+    let cancelled = subagents.client(&task.agent_name, &context)?.cancel(&task_id).await?;
+    let report = Report::new(&task_id, Some(cancelled));
     report.tell(&context)?;
     Ok(report.json)
 }

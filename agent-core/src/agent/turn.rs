@@ -1,0 +1,227 @@
+//! Running the tool calls of one reply.
+
+use std::{pin::pin, time::Duration};
+
+use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
+use tracing::Instrument;
+
+use super::delegate::stop_children;
+use crate::{
+    Block, Context, Event, Invocation, NextTool, Result, State, ToolCall, ToolError, ToolResult,
+    call_limit::Call,
+    run::{EXECUTE, Output, Registry, guards::Admission, trace},
+    state::Progress,
+    tools::bound,
+};
+
+const CONCURRENT_CALLS: usize = 16;
+/// How long a tool has to stop its work. A service that is down must not hold up a cancel for long.
+const CANCEL_GRACE: Duration = Duration::from_secs(10);
+
+/// Gives every call a result, unless one waits for approval or fails fatally: then those with none
+/// are left to a later step.
+pub(crate) async fn run(state: &mut State, next: NextTool<'_>, context: &Context) -> Result<()> {
+    let context = &mut context.clone();
+    context.history = Some(state.messages.clone());
+    if let Some(result) = context.unless_cancelled(dispatch_all(state, next, context)).await {
+        return result;
+    }
+    // Calls that this step never reached are cancelled too: an earlier process may have begun them.
+    let cancel = async |(index, invocation, gated): (usize, Invocation, bool)| {
+        let unapproved = || Err(ToolError::new("the run was cancelled before this call was approved"));
+        (index, if gated { unapproved() } else { stop(next.tools, &invocation, context).await })
+    };
+    let unfinished = state.phase.unfinished();
+    let unfinished: Vec<_> = unfinished
+        .map(|(index, call)| (index, call.invocation.clone(), call.progress.gate.is_some()))
+        .collect();
+    let mut stopping = Vec::new();
+    for call in unfinished {
+        stopping.push(cancel(call));
+    }
+    for (index, output) in join_all(stopping).await {
+        record(state, index, output, context);
+    }
+    Ok(())
+}
+
+async fn dispatch_all(state: &mut State, next: NextTool<'_>, context: &Context) -> Result<()> {
+    if !state.approvals().is_empty() {
+        return Ok(());
+    }
+    let open: Vec<_> =
+        state.phase.unfinished().map(|(index, call)| (index, call.invocation.clone())).collect();
+    let shares = |(_, invocation): &(usize, Invocation)| !next.tools.runs_alone(&invocation.call.name);
+    let groups: Vec<_> = open.chunk_by(|earlier, later| shares(earlier) && shares(later)).collect();
+    let mut unsaved = false;
+    for group in groups {
+        let (mut waiting, mut running) = (group.iter(), FuturesUnordered::new());
+        // The rest of a group ends before a failure or a pause is raised, so that no finished work is lost.
+        let (mut early_end, mut finished) = (None, Vec::new());
+        loop {
+            let batch: Vec<_> = waiting.by_ref().take(CONCURRENT_CALLS - running.len()).collect();
+            let is_busy = !running.is_empty() || !batch.is_empty();
+            let starts = {
+                let mut preparing = pin!(async {
+                    let mut starts = Vec::new();
+                    for (index, invocation) in &batch {
+                        let progress = &mut state.phase.calls_mut()[*index].progress;
+                        let start = prepare(invocation, progress, next.tools, context).await?;
+                        unsaved |= progress.counted || !next.tools.is_repeatable(&invocation.call);
+                        starts.push(start);
+                    }
+                    if is_busy && std::mem::take(&mut unsaved) {
+                        context.save(state).await?;
+                    }
+                    Result::<_>::Ok(starts)
+                });
+                // Calls under way go on meanwhile: one may hold something that the save needs.
+                loop {
+                    tokio::select! {
+                        biased;
+                        starts = &mut preparing => break starts?,
+                        Some(call) = running.next() => finished.push(call),
+                    }
+                }
+            };
+            for ((index, invocation), start) in batch.into_iter().zip(starts) {
+                running.push(dispatch(*index, invocation, start, next, context));
+            }
+            if finished.is_empty() {
+                finished.extend(running.next().await);
+            }
+            if finished.is_empty() {
+                break;
+            }
+            for (index, output) in finished.drain(..) {
+                match output {
+                    Err(ToolError::Fatal(error)) => early_end = Some(Err(error)),
+                    Err(ToolError::Paused) => {
+                        state.phase.calls_mut()[index].progress.started = false;
+                        early_end.get_or_insert(Ok(()));
+                    }
+                    output => record(state, index, output, context),
+                }
+            }
+            unsaved = true;
+        }
+        if let Some(end) = early_end {
+            return end;
+        }
+    }
+    Ok(())
+}
+
+/// How a call begins.
+enum Start {
+    Run {
+        is_approved: bool,
+    },
+    /// An earlier run began it, and it cannot be repeated.
+    Lost,
+    Refused(ToolError),
+}
+
+/// Has the guards admit a call, and marks it as started if they do.
+async fn prepare(
+    invocation: &Invocation,
+    progress: &mut Progress,
+    tools: &Registry,
+    context: &Context,
+) -> Result<Start> {
+    let name = &invocation.call.name;
+    if name == EXECUTE
+        && !progress.started
+        && let Err(refusal) = context.scope.guards.check_shell(&context.scope.backend)
+    {
+        return Ok(Start::Refused(refusal));
+    }
+    if !progress.counted {
+        match context.scope.guards.admit(&Call::tool(invocation)).await? {
+            Admission::Counted => progress.counted = true,
+            Admission::Refused(limit) if !progress.started => {
+                let most = limit.most();
+                let message =
+                    format!("the limit of {most} calls is reached, so {name} was not run; go on without it");
+                return Ok(Start::Refused(ToolError::new(message)));
+            }
+            // A call that began before its limit was set may have run, so it cannot be refused now.
+            Admission::Refused(_) | Admission::Unlimited => {}
+        }
+    }
+    let was_started = std::mem::replace(&mut progress.started, true);
+    if was_started && !tools.is_repeatable(&invocation.call) {
+        return Ok(Start::Lost);
+    }
+    Ok(Start::Run { is_approved: progress.approved || progress.edited })
+}
+
+async fn dispatch(
+    index: usize,
+    invocation: &Invocation,
+    start: Start,
+    next: NextTool<'_>,
+    context: &Context,
+) -> (usize, Output) {
+    if context.is_cancelled() {
+        // Calls that never wait would otherwise all run before the cancellation is noticed.
+        return std::future::pending().await;
+    }
+    let mut context = for_call(context, invocation);
+    let next = NextTool { is_lost: matches!(start, Start::Lost), ..next };
+    match start {
+        Start::Run { is_approved } => {
+            context.is_unapproved = !is_approved;
+            context.emit(Event::ToolStarted(invocation.call.clone()));
+        }
+        Start::Lost => {}
+        Start::Refused(refusal) => return (index, Err(refusal)),
+    }
+    let span = trace::tool(&invocation.call);
+    let output = next.run(invocation.clone(), &context).instrument(span.clone()).await;
+    trace::end_tool(&span, output.as_ref().err());
+    (index, output)
+}
+
+fn for_call(context: &Context, invocation: &Invocation) -> Context {
+    let mut context = context.clone();
+    context.execution_id = Some(invocation.execution_id.as_str().into());
+    context
+}
+
+pub(crate) async fn stop(tools: &Registry, invocation: &Invocation, context: &Context) -> Output {
+    let context = &for_call(context, invocation);
+    let stopping = async {
+        let output = tools.cancel(invocation, context).await;
+        stop_children(context).await;
+        output
+    };
+    let late = || {
+        ToolError::new("the run was cancelled, but this call did not stop in time and may still be running")
+    };
+    tokio::time::timeout(CANCEL_GRACE, stopping).await.unwrap_or_else(|_| Err(late()))
+}
+
+fn record(state: &mut State, index: usize, output: Output, context: &Context) {
+    let pending = &mut state.phase.calls_mut()[index];
+    let call = &pending.invocation.call;
+    // Middleware and cancelled calls give results that no tool call has cleaned.
+    let mut result = result_of(call, context.redactor().output(output));
+    if pending.progress.edited {
+        let notice =
+            format!("[The user edited this call. What ran instead: {} {}]", call.name, call.arguments);
+        result.blocks.insert(0, Block::text(notice));
+    }
+    context.emit(Event::ToolFinished(result.clone()));
+    pending.progress.result = Some(result);
+    state.retire_children();
+}
+
+pub(crate) fn result_of(call: &ToolCall, output: Output) -> ToolResult {
+    let mut result = match output {
+        Ok(blocks) => ToolResult::success(call, blocks),
+        Err(error) => ToolResult::error(call, &error.to_string()),
+    };
+    bound::fit(&mut result);
+    result
+}

@@ -1,0 +1,127 @@
+//! The one list that gives both the schemas and the dispatch, so that they cannot disagree.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use super::{EXECUTE, Output, on_demand};
+use crate::{Context, Error, Invocation, Result, Tool, ToolCall, ToolError, ToolSpec};
+
+pub(crate) const NAME_BYTES: usize = 64;
+
+#[derive(Clone, Default)]
+pub(crate) struct Registry {
+    specs: Arc<Vec<ToolSpec>>,
+    by_name: HashMap<String, Arc<dyn Tool>>,
+    on_demand: Vec<String>,
+}
+
+/// A tool, and how the model learns of it.
+#[derive(Clone)]
+pub(crate) struct Entry {
+    pub(crate) tool: Arc<dyn Tool>,
+    pub(crate) on_demand: bool,
+}
+
+impl From<Arc<dyn Tool>> for Entry {
+    fn from(tool: Arc<dyn Tool>) -> Self {
+        Self { tool, on_demand: false }
+    }
+}
+
+impl Registry {
+    pub(crate) fn new(
+        tools: impl IntoIterator<Item = Entry>,
+        descriptions: &BTreeMap<String, String>,
+    ) -> Result<Self> {
+        let (mut registry, mut offered, mut listed) = (Self::default(), Vec::new(), Vec::new());
+        for Entry { tool, on_demand } in tools {
+            let mut spec = registry.add(tool)?;
+            spec.description = descriptions.get(&spec.name).cloned().unwrap_or(spec.description);
+            if on_demand { &mut listed } else { &mut offered }.push(spec);
+        }
+        if !listed.is_empty() {
+            registry.on_demand = listed.iter().map(|spec| spec.name.clone()).collect();
+            offered.push(registry.add(Arc::new(on_demand::DescribeTools(listed)))?);
+            offered.push(registry.add(Arc::new(on_demand::CallTool))?);
+        }
+        Ok(Self { specs: Arc::new(offered), ..registry })
+    }
+
+    fn add(&mut self, tool: Arc<dyn Tool>) -> Result<ToolSpec> {
+        let spec = tool.spec();
+        let name = &spec.name;
+        check_name(name, "a tool")?;
+        if spec.parameters["type"] != "object" {
+            return Err(Error::config(format!(
+                "the arguments of the tool {name:?} are not an object; use a struct"
+            )));
+        }
+        if self.by_name.insert(name.clone(), tool).is_some() {
+            return Err(Error::config(format!(
+                "two tools are named {name:?}; rename one, or give its MCP server a prefix"
+            )));
+        }
+        Ok(spec)
+    }
+
+    pub(crate) fn specs(&self) -> &Arc<Vec<ToolSpec>> {
+        &self.specs
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &String> {
+        self.by_name.keys()
+    }
+
+    /// The call that is really meant.
+    pub(crate) fn resolve(&self, call: ToolCall) -> ToolCall {
+        on_demand::unwrapped(&call).filter(|inner| self.on_demand.contains(&inner.name)).unwrap_or(call)
+    }
+
+    pub(crate) fn runs_alone(&self, name: &str) -> bool {
+        self.by_name.get(name).is_some_and(|tool| tool.runs_alone())
+    }
+
+    pub(crate) fn is_repeatable(&self, call: &ToolCall) -> bool {
+        self.by_name.get(&call.name).is_some_and(|tool| tool.is_repeatable(call))
+    }
+
+    pub(crate) async fn dispatch(&self, invocation: &Invocation, context: &Context) -> Output {
+        let call = &invocation.call;
+        let tool = self.by_name.get(&call.name).ok_or_else(|| self.missing(&call.name))?;
+        if let Some(fault) = &call.malformed {
+            return Err(ToolError::new(format!(
+                "the call was not run, as its arguments are malformed or truncated: {fault}"
+            )));
+        }
+        tool.call(invocation, context).await
+    }
+
+    pub(crate) async fn cancel(&self, invocation: &Invocation, context: &Context) -> Output {
+        let tool = self.by_name.get(&invocation.call.name).ok_or_else(ToolError::cancelled)?;
+        tool.cancel(invocation, context).await
+    }
+
+    fn missing(&self, name: &str) -> ToolError {
+        let cause = match name {
+            EXECUTE => "Execution not available: this agent cannot run commands".to_owned(),
+            _ => format!("{name:?} is not a valid tool"),
+        };
+        let names: Vec<_> = self.specs.iter().map(|spec| spec.name.as_str()).collect();
+        ToolError::new(format!("{cause}. The tools are: {}", names.join(", ")))
+    }
+}
+
+pub(crate) fn is_name_character(character: char) -> bool {
+    character.is_ascii_alphanumeric() || matches!(character, '_' | '-')
+}
+
+pub(crate) fn check_name(name: &str, of: &str) -> Result<()> {
+    if !(1..=NAME_BYTES).contains(&name.len()) || !name.chars().all(is_name_character) {
+        return Err(Error::config(format!(
+            "{name:?} cannot name {of}; use 1 to {NAME_BYTES} ASCII letters, digits, _ and -"
+        )));
+    }
+    Ok(())
+}
