@@ -123,12 +123,13 @@ pub struct Thread {
     store: Arc<dyn Checkpoints>,
     journal: Journal,
     state: State,
-    /// That of its last run.
+    /// Cleans each save as the thread's agent would. It is empty while no agent is known.
     redactor: Redactor,
 }
 
 impl Thread {
-    /// The thread `id` as it was last saved, or an empty one.
+    /// The thread `id` as it was last saved, or an empty one. If its agent has [`Pii`](crate::Pii)
+    /// middleware, use [`Self::open_for`].
     pub async fn open(store: impl Checkpoints + 'static, id: &str) -> Result<Self> {
         if !(1..=ID_BYTES).contains(&id.len()) || id.contains(char::is_control) {
             return Err(Error::config(format!(
@@ -149,6 +150,14 @@ impl Thread {
         Ok(Self { store, journal, state, redactor: Redactor::default() })
     }
 
+    /// Like [`Self::open`], for a thread that `agent` will run. Every [save](Self::save) leaves out the
+    /// personal data that the agent redacts, also one before the first run.
+    pub async fn open_for(agent: &Agent, store: impl Checkpoints + 'static, id: &str) -> Result<Self> {
+        let mut thread = Self::open(store, id).await?;
+        thread.redactor = agent.redactor(&Context::new());
+        Ok(thread)
+    }
+
     /// Its id.
     pub fn id(&self) -> &str {
         self.journal.thread_id()
@@ -164,8 +173,9 @@ impl Thread {
         &mut self.state
     }
 
-    /// Makes a checkpoint, if anything has changed. It leaves out the personal data that the agent of
-    /// this value's last run redacts. Before the first run it knows no agent, so call [`Agent::redact`].
+    /// Makes a checkpoint, if anything has changed. It leaves out the personal data that the thread's
+    /// agent redacts. That is the agent of this value's last run, or the one given to [`Self::open_for`].
+    /// After [`Self::open`] and before a run there is no agent, and text is stored as it is.
     pub async fn save(&self) -> Result<()> {
         if self.redactor.is_empty() {
             return self.journal.save(&[], &self.state, &self.state.files).await;

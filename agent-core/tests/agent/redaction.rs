@@ -163,3 +163,32 @@ async fn signed_reasoning_is_sent_back_only_if_nothing_in_it_was_replaced() {
     assert!(sent.contains("Harmless") && sent.matches("SIGNED").count() == 1, "{sent}");
     assert!(!json!(state).to_string().contains(ADDRESS));
 }
+
+#[tokio::test]
+async fn a_thread_that_is_opened_for_an_agent_is_cleaned_before_its_first_run() {
+    let server = Server::start([calls(&[write("/gated")]), says("done")]).await;
+    let agent = redacting(&server).interrupt_on("write_file").build().unwrap();
+    let store = InMemory::new();
+    let stored = async || agent_core::Checkpoints::records(&store, "t").await.unwrap().concat();
+
+    let mut thread = Thread::open_for(&agent, store.clone(), "t").await.unwrap();
+    thread.state_mut().prompt(Message::user(format!("I am {ADDRESS}")));
+    thread.save().await.unwrap();
+    assert_has(stored().await, &format!("I am {REDACTED}"));
+    assert_eq!(thread.run(&agent, &Context::new()).await.unwrap(), Status::Paused);
+
+    // Another process takes the decision, and saves it without running the thread.
+    let mut thread = Thread::open_for(&agent, store.clone(), "t").await.unwrap();
+    thread.state_mut().decide_all([Decision::reject(format!("Ask {ADDRESS}"))]).unwrap();
+    thread.save().await.unwrap();
+    assert_has(stored().await, &format!("Ask {REDACTED}"));
+    assert_eq!(thread.run(&agent, &Context::new()).await.unwrap(), Status::Finished);
+
+    assert!(!stored().await.contains(ADDRESS));
+    assert!(!store_titles(&store).await.contains(ADDRESS));
+}
+
+async fn store_titles(store: &InMemory) -> String {
+    let threads = agent_core::Checkpoints::threads(store).await.unwrap();
+    threads.into_iter().map(|thread| thread.title).collect()
+}
