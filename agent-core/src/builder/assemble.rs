@@ -35,6 +35,8 @@ impl AgentBuilder {
         let files: Arc<dyn Files> = Arc::new(GuardedFiles::new(self.backend.clone()));
         let mut middleware = self.stack(&profile, files.clone(), !is_excluded("read_file"))?;
         let guards = Arc::new(Guards::new(&middleware, rules));
+        // The hooks of a guard fail when they are called, so only `guards` keeps it.
+        middleware.retain(|each| each.guard().is_none());
         let mut prose_tools = PROSE_TOOLS.map(String::from).to_vec();
         if let Some(format) = &self.response_format {
             let respond = format.middleware(&self.model.info())?;

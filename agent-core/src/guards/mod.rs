@@ -19,7 +19,7 @@ use crate::{
 
 /// The guards that one agent sets.
 pub(crate) struct Guards {
-    /// All of the agent's middleware, since any of it may have a gate.
+    /// The agent's other middleware, since any of it may have a gate.
     middleware: Vec<Arc<dyn Middleware>>,
     rules: Option<Arc<Rules>>,
     limits: Vec<CallLimit>,
@@ -35,7 +35,8 @@ impl Guards {
                 Guard::Pii(kind) => pii.push(Arc::new(kind)),
             }
         }
-        Self { middleware: middleware.to_vec(), rules: rules.map(Arc::new), limits, pii }
+        let middleware = middleware.iter().filter(|each| each.guard().is_none()).cloned().collect();
+        Self { middleware, rules: rules.map(Arc::new), limits, pii }
     }
 
     pub(crate) fn has_limits(&self) -> bool {

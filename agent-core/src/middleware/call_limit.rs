@@ -7,6 +7,8 @@ const PER_THREAD: &str = "thread";
 
 /// A limit on calls for each prompt, or for a whole thread. The calls of subagents and background
 /// tasks count too.
+///
+/// Add it to the agent itself. If other middleware calls one of its hooks, the run fails.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CallLimit {

@@ -25,8 +25,8 @@ pub use self::{
     tool_retry::ToolRetry,
 };
 use crate::{
-    Block, Context, Gate, Invocation, Model, ModelRequest, Reply, Result, State, Tool, ToolCall, ToolError,
-    tools::Registry, trace,
+    Block, Context, Error, Gate, Invocation, Model, ModelRequest, Reply, Result, State, Tool, ToolCall,
+    ToolError, tools::Registry, trace,
 };
 
 /// Code that watches or changes a run.
@@ -67,17 +67,18 @@ pub trait Middleware: Send + Sync {
 
     /// Text for the system prompt of each request. Keep it the same, or prompt caches miss.
     fn instructions(&self, _context: &Context) -> Result<Option<String>> {
+        refuse_wrapped_guard(self)?;
         Ok(None)
     }
 
     /// Runs once for each prompt, before anything else.
     async fn before_agent(&self, _state: &mut State, _context: &Context) -> Result<()> {
-        Ok(())
+        refuse_wrapped_guard(self)
     }
 
     /// Runs before each model call.
     async fn before_model(&self, _state: &mut State, _context: &Context) -> Result<()> {
-        Ok(())
+        refuse_wrapped_guard(self)
     }
 
     /// Stands around each model call. A change to the request is not saved in the state.
@@ -87,18 +88,20 @@ pub trait Middleware: Send + Sync {
         context: &Context,
         next: NextModel<'_>,
     ) -> Result<Reply> {
+        refuse_wrapped_guard(self)?;
         next.run(request, context).await
     }
 
     /// Runs when the reply is the last message, before any of its calls. A call that it removes,
     /// or adds a result for, is not run.
     async fn after_model(&self, _state: &mut State, _context: &Context) -> Result<()> {
-        Ok(())
+        refuse_wrapped_guard(self)
     }
 
     /// Says whether a call must wait for a person. Of one agent's gates, the first counts. It is also
     /// asked about the calls of subagents and background tasks, with their context.
     async fn gate(&self, _call: &ToolCall, _context: &Context) -> Result<Option<Gate>> {
+        refuse_wrapped_guard(self)?;
         Ok(None)
     }
 
@@ -109,12 +112,13 @@ pub trait Middleware: Send + Sync {
         context: &Context,
         next: NextTool<'_>,
     ) -> Result<Vec<Block>, ToolError> {
+        refuse_wrapped_guard(self)?;
         next.run(invocation, context).await
     }
 
     /// Runs once the model has given its final answer.
     async fn after_agent(&self, _state: &mut State, _context: &Context) -> Result<()> {
-        Ok(())
+        refuse_wrapped_guard(self)
     }
 }
 
@@ -123,6 +127,19 @@ pub trait Middleware: Send + Sync {
 pub enum Guard {
     Limit(CallLimit),
     Pii(Pii),
+}
+
+/// The loop applies guards itself and never calls their hooks. So a guard whose hook is called is inside
+/// other middleware, where the loop cannot see it and it would protect nothing.
+fn refuse_wrapped_guard(middleware: &(impl Middleware + ?Sized)) -> Result<()> {
+    let name = match middleware.guard() {
+        None => return Ok(()),
+        Some(Guard::Limit(_)) => "CallLimit",
+        Some(Guard::Pii(_)) => "Pii",
+    };
+    Err(Error::config(format!(
+        "{name} has no effect inside other middleware; add it to the agent itself, with `middleware`"
+    )))
 }
 
 /// The later middleware, then the model. It may be run any number of times.

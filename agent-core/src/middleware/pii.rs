@@ -21,6 +21,8 @@ const HASH_DIGITS: usize = 8;
 /// Takes one kind of personal data out of prompts, decisions, tool results and replies, before they
 /// are stored, shown or sent to a model. It binds subagents and background tasks too. It goes by
 /// patterns, so data in another spelling or in an image gets through.
+///
+/// Add it to the agent itself. If other middleware calls one of its hooks, the run fails.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Pii {

@@ -24,3 +24,4 @@ mod streams;
 mod subagents;
 mod threads;
 mod tools;
+mod wrapped_guards;
