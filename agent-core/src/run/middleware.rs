@@ -7,7 +7,7 @@ use tracing::Instrument;
 
 use super::{Registry, trace};
 use crate::{
-    Block, CallLimit, Context, Gate, Invocation, Model, ModelRequest, Pii, Reply, Result, State, Tool,
+    Block, CallLimit, Context, Error, Gate, Invocation, Model, ModelRequest, Pii, Reply, Result, State, Tool,
     ToolCall, ToolError,
 };
 
@@ -52,17 +52,18 @@ pub trait Middleware: Send + Sync {
 
     /// Text for the system prompt of each request. Keep it the same, or prompt caches miss.
     fn instructions(&self, _context: &Context) -> Result<Option<String>> {
+        refuse_wrapped_guard(self)?;
         Ok(None)
     }
 
     /// Runs once for each prompt, before anything else.
     async fn before_agent(&self, _state: &mut State, _context: &Context) -> Result<()> {
-        Ok(())
+        refuse_wrapped_guard(self)
     }
 
     /// Runs before each model call.
     async fn before_model(&self, _state: &mut State, _context: &Context) -> Result<()> {
-        Ok(())
+        refuse_wrapped_guard(self)
     }
 
     /// Stands around each model call. A change to the request is not saved in the state.
@@ -72,18 +73,20 @@ pub trait Middleware: Send + Sync {
         context: &Context,
         next: NextModel<'_>,
     ) -> Result<Reply> {
+        refuse_wrapped_guard(self)?;
         next.run(request, context).await
     }
 
     /// Runs when the reply is the last message, before any of its calls. A call that it removes,
     /// or adds a result for, is not run.
     async fn after_model(&self, _state: &mut State, _context: &Context) -> Result<()> {
-        Ok(())
+        refuse_wrapped_guard(self)
     }
 
     /// Says whether a call must wait for a person. Of one agent's gates, the first counts. It is also
     /// asked about the calls of subagents and background tasks, with their context.
     async fn gate(&self, _call: &ToolCall, _context: &Context) -> Result<Option<Gate>> {
+        refuse_wrapped_guard(self)?;
         Ok(None)
     }
 
@@ -94,12 +97,13 @@ pub trait Middleware: Send + Sync {
         context: &Context,
         next: NextTool<'_>,
     ) -> Result<Vec<Block>, ToolError> {
+        refuse_wrapped_guard(self)?;
         next.run(invocation, context).await
     }
 
     /// Runs once the model has given its final answer.
     async fn after_agent(&self, _state: &mut State, _context: &Context) -> Result<()> {
-        Ok(())
+        refuse_wrapped_guard(self)
     }
 }
 
@@ -108,6 +112,19 @@ pub trait Middleware: Send + Sync {
 pub enum Guard {
     Limit(CallLimit),
     Pii(Pii),
+}
+
+/// The loop applies guards itself and never calls their hooks. So a guard whose hook is called is inside
+/// other middleware, where the loop cannot see it and it would protect nothing.
+fn refuse_wrapped_guard(middleware: &(impl Middleware + ?Sized)) -> Result<()> {
+    let name = match middleware.guard() {
+        None => return Ok(()),
+        Some(Guard::Limit(_)) => "CallLimit",
+        Some(Guard::Pii(_)) => "Pii",
+    };
+    Err(Error::config(format!(
+        "{name} has no effect inside other middleware; add it to the agent itself, with `middleware`"
+    )))
 }
 
 /// The later middleware, then the model. It may be run any number of times.
