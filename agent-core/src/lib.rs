@@ -23,6 +23,17 @@
 //! # }
 //! ```
 //!
+//! # Features
+//!
+//! All are on by default. With `default-features = false` the crate is the harness alone, and compiles
+//! no gRPC server and no SQL.
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `sqlite`, `postgres` | `Database`. Either feature compiles both drivers |
+//! | `mcp` | `McpServer` and `McpSessions` |
+//! | `server` | `AgentService`, with the three features above |
+//!
 //! # Layers
 //!
 //! A module uses only modules of its own layer or of an earlier one, and no modules form a cycle. The
@@ -39,6 +50,9 @@
 //! 7. **Ways to use the loop:** `subagents`, `thread`, `toolbox` and `builder`.
 //! 8. **The service:** `service` serves agents over gRPC.
 
+// The harness has hooks that only the service calls. The build with all features still finds unused code.
+#![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
+
 mod agent;
 pub mod backend;
 mod builder;
@@ -47,6 +61,7 @@ mod checkpoint;
 mod conversation;
 mod error;
 mod host;
+#[cfg(feature = "mcp")]
 mod mcp;
 mod middleware;
 mod model;
@@ -55,6 +70,7 @@ mod path;
 mod permissions;
 mod redaction;
 mod run;
+#[cfg(feature = "server")]
 mod service;
 mod shared;
 mod state;
@@ -78,6 +94,7 @@ pub use conversation::{
     Usage,
 };
 pub use error::{Error, ErrorKind, Result, ToolError};
+#[cfg(feature = "mcp")]
 pub use mcp::{McpServer, McpSessions};
 pub use middleware::{InterruptOn, ResponseFormat, Summarization, ToolRetry};
 pub use model::{ApiModel, ApiModelBuilder};
@@ -85,9 +102,12 @@ pub use offloaded::Offloaded;
 pub use permissions::Permission;
 pub use redaction::{Pii, PiiStrategy};
 pub use run::{Context, Middleware, Model, ModelInfo, NextModel, NextTool, Tool};
+#[cfg(feature = "server")]
 pub use service::{AgentService, HostedAgent, ServiceLimits};
 pub use state::{Slot, State};
-pub use storage::{Database, InMemory, Store, StoreItem};
+#[cfg(feature = "database")]
+pub use storage::Database;
+pub use storage::{InMemory, Store, StoreItem};
 pub use subagents::{
     Subagent,
     background::{AsyncSubagent, AsyncSubagents},
@@ -98,6 +118,6 @@ pub use tools::{FunctionTool, Todos, tool};
 pub use user::User;
 
 /// Compiles the examples of the manual.
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "server"))]
 #[doc = include_str!("../../docs/agent-library.md")]
 struct Manual;

@@ -1,14 +1,23 @@
 //! Where threads and the store are kept.
 
+#[cfg(feature = "database")]
 mod commit;
+#[cfg(feature = "database")]
 mod copy;
+#[cfg(feature = "database")]
 mod database;
 mod memory;
+#[cfg(feature = "database")]
 mod namespaces;
+#[cfg(feature = "database")]
 mod postgres;
+#[cfg(feature = "database")]
 mod queries;
+#[cfg(feature = "database")]
 mod reserve;
+#[cfg(feature = "database")]
 pub(crate) mod session;
+#[cfg(feature = "database")]
 mod sqlite;
 
 use std::time::SystemTime;
@@ -16,12 +25,15 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 use bytes::Bytes;
 
+#[cfg(feature = "database")]
+pub use self::database::Database;
+pub use self::memory::InMemory;
+#[cfg(feature = "database")]
 pub(crate) use self::{
     commit::commit,
     database::{Pool, in_transaction, on_pool},
     queries::{GROW, micros, time},
 };
-pub use self::{database::Database, memory::InMemory};
 use crate::{Error, ErrorKind, Result};
 
 /// Values that outlive a thread, by namespace and key. No namespace sees another's, even one that
