@@ -6,7 +6,7 @@ use crate::{
     Agent, Checkpoint, Checkpoints, Context, Error, Invocation, Offloaded, Result, Standing, State, Status,
     checkpoint::{Journal, Replay, cache},
     redaction::Redactor,
-    run::Place,
+    run::StateLocation,
 };
 
 const ID_BYTES: usize = 256;
@@ -89,10 +89,10 @@ impl Thread {
         self.journal.save(&[], &self.state, &self.state.files).await?;
         cleaned?;
         let mut context = context.clone();
-        context.place = Some(Place {
+        context.location = Some(StateLocation {
             files: self.state.files.share(),
             journal: Some(self.journal.clone()),
-            lane: Vec::new(),
+            subagent_path: Vec::new(),
         });
         agent.run(&mut self.state, &context).await
     }

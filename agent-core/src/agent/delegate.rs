@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use crate::{
     Agent, Context, Error, ErrorKind, State, Status, ToolError,
     middleware::{memory, skills},
-    run::Place,
+    run::StateLocation,
     shared::Handle,
     state::Children,
 };
@@ -44,9 +44,9 @@ impl Agent {
             saved.map_or_else(|| first_state().inspect(|state| inherit_loaded(state, context)), Ok)?;
         state.runner = Some(Arc::new(self.clone()));
         let mut inner = context.of_subagent(name);
-        let lane = [&context.scope.place.lane[..], std::slice::from_ref(&key)].concat();
-        inner.place = Some(Place { lane, ..context.scope.place.clone() });
-        let mut child = Borrowed { children, key, state };
+        let subagent_path = [&context.scope.location.subagent_path[..], std::slice::from_ref(&key)].concat();
+        inner.location = Some(StateLocation { subagent_path, ..context.scope.location.clone() });
+        let mut child = ChildLease { children, key, state };
         let failed = |why: &dyn std::fmt::Display| {
             Err(ToolError::new(format!("the subagent {name} gave no answer: {why}")))
         };
@@ -76,13 +76,13 @@ fn inherit_loaded(state: &State, context: &Context) {
 }
 
 /// Gives the state back even if the future is dropped.
-struct Borrowed {
+struct ChildLease {
     children: Handle<Children>,
     key: String,
     state: State,
 }
 
-impl Drop for Borrowed {
+impl Drop for ChildLease {
     fn drop(&mut self) {
         self.children.lock().insert(std::mem::take(&mut self.key), std::mem::take(&mut self.state));
     }

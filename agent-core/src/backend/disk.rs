@@ -84,8 +84,8 @@ impl DiskFiles {
         work: impl FnOnce(Access<'_>, &Path) -> berth_files::Result<T> + Send + 'static,
     ) -> Result<T> {
         let fixed = self.fixed.clone();
-        self.at(path, context, move |access, place| {
-            let target = below.map_or(place.real.clone(), |name| place.real.join(name));
+        self.at(path, context, move |access, resolved| {
+            let target = below.map_or(resolved.real.clone(), |name| resolved.real.join(name));
             if fixed.iter().any(|fixed| target.starts_with(fixed) || fixed.starts_with(&target)) {
                 return Err(berth_files::Error::io(Io::ReadOnlyFilesystem.into(), &target));
             }
@@ -99,21 +99,22 @@ impl DiskFiles {
         &self,
         path: &str,
         context: &Context,
-        work: impl FnOnce(Access<'_>, &Place) -> berth_files::Result<T> + Send + 'static,
+        work: impl FnOnce(Access<'_>, &ResolvedPath) -> berth_files::Result<T> + Send + 'static,
     ) -> Result<T> {
         let (root, shown, context) = (self.root.clone(), path::absolute("/", path)?, context.clone());
         let hidden = self.hidden.clone();
         let blocking = tokio::task::spawn_blocking(move || {
-            let place = Place { real: follow(&root, &shown)?, shown };
-            context.check_destination(&place.shown, &below_root(&root, &place.real))?;
+            let resolved = ResolvedPath { real: follow(&root, &shown)?, shown };
+            context.check_destination(&resolved.shown, &below_root(&root, &resolved.real))?;
             let is_hidden = |path: &Path| hidden.iter().any(|hidden| path.starts_with(hidden));
-            if is_hidden(&place.real) {
-                let message = format!("{:?} is private to the agent's host; use another path", place.shown);
+            if is_hidden(&resolved.real) {
+                let message =
+                    format!("{:?} is private to the agent's host; use another path", resolved.shown);
                 return Err(BackendError::new(BackendErrorKind::Other, message));
             }
             let hides =
-                |found: &Path| is_hidden(found) || context.hides(&place.name_of(&found.to_string_lossy()));
-            work(Access::without_links(&hides), &place).map_err(|error| {
+                |found: &Path| is_hidden(found) || context.hides(&resolved.name_of(&found.to_string_lossy()));
+            work(Access::without_links(&hides), &resolved).map_err(|error| {
                 // The model knows the path by another name, and has no business with this machine's.
                 let root = format!("'{}", root.to_string_lossy().trim_end_matches('/'));
                 let message = error.to_string().replacen(&root, "'", 1).replacen("''", "'/'", 1);
@@ -128,12 +129,12 @@ fn below_root(root: &Path, real: &Path) -> String {
     path::join("/", &real.strip_prefix(root).unwrap_or(real).to_string_lossy())
 }
 
-struct Place {
+struct ResolvedPath {
     real: PathBuf,
     shown: String,
 }
 
-impl Place {
+impl ResolvedPath {
     /// The model's name for a path at or below this place.
     fn name_of(&self, found: &str) -> String {
         path::join(&self.shown, path::inside(&self.real.to_string_lossy(), found).unwrap_or_default())
@@ -181,28 +182,28 @@ fn follow(root: &Path, shown: &str) -> Result<PathBuf> {
 #[async_trait]
 impl Files for DiskFiles {
     async fn real_path(&self, path: &str, context: &Context) -> Result<String> {
-        let real = self.at(path, context, |_, place| Ok(place.real.clone())).await?;
+        let real = self.at(path, context, |_, resolved| Ok(resolved.real.clone())).await?;
         Ok(below_root(&self.root, &real))
     }
 
     async fn ls(&self, path: &str, context: &Context) -> Result<Listing> {
-        self.at(path, context, |access, place| {
-            let mut listing = access.ls(&place.real)?;
-            listing.entries.iter_mut().for_each(|entry| place.show(&mut entry.path));
+        self.at(path, context, |access, resolved| {
+            let mut listing = access.ls(&resolved.real)?;
+            listing.entries.iter_mut().for_each(|entry| resolved.show(&mut entry.path));
             Ok(listing)
         })
         .await
     }
 
     async fn read(&self, path: &str, offset: u64, limit: u64, context: &Context) -> Result<Content> {
-        self.at(path, context, move |access, place| access.read(&place.real, offset, limit)).await
+        self.at(path, context, move |access, resolved| access.read(&resolved.real, offset, limit)).await
     }
 
     async fn download(&self, path: &str, context: &Context) -> Result<Bytes> {
-        let bytes = self.at(path, context, |access, place| {
+        let bytes = self.at(path, context, |access, resolved| {
             let mut bytes = Vec::new();
-            let read = access.open(&place.real)?.0.take(DOWNLOAD_BYTES as u64 + 1).read_to_end(&mut bytes);
-            read.map(|_| bytes).map_err(|error| berth_files::Error::io(error, &place.real))
+            let read = access.open(&resolved.real)?.0.take(DOWNLOAD_BYTES as u64 + 1).read_to_end(&mut bytes);
+            read.map(|_| bytes).map_err(|error| berth_files::Error::io(error, &resolved.real))
         });
         Some(bytes.await?)
             .filter(|bytes| bytes.len() <= DOWNLOAD_BYTES)
@@ -241,9 +242,9 @@ impl Files for DiskFiles {
 
     async fn glob(&self, pattern: &str, path: Option<&str>, context: &Context) -> Result<Found<Entry>> {
         let pattern = pattern.to_owned();
-        self.at(path.unwrap_or("/"), context, move |access, place| {
-            let mut found = access.glob(&place.real, &pattern)?;
-            found.items.iter_mut().for_each(|entry| place.show(&mut entry.path));
+        self.at(path.unwrap_or("/"), context, move |access, resolved| {
+            let mut found = access.glob(&resolved.real, &pattern)?;
+            found.items.iter_mut().for_each(|entry| resolved.show(&mut entry.path));
             Ok(found)
         })
         .await
@@ -251,9 +252,9 @@ impl Files for DiskFiles {
 
     async fn grep(&self, search: &Search, context: &Context) -> Result<Found<Match>> {
         let Search { pattern, path, glob, max_count } = search.clone();
-        self.at(path.as_deref().unwrap_or("/"), context, move |access, place| {
-            let mut found = access.grep(&place.real, &pattern, glob.as_deref(), Some(max_count))?;
-            found.items.iter_mut().for_each(|line| place.show(&mut line.path));
+        self.at(path.as_deref().unwrap_or("/"), context, move |access, resolved| {
+            let mut found = access.grep(&resolved.real, &pattern, glob.as_deref(), Some(max_count))?;
+            found.items.iter_mut().for_each(|line| resolved.show(&mut line.path));
             Ok(found)
         })
         .await

@@ -12,7 +12,7 @@ use crate::{
     middleware::interrupt,
     run::check_name,
     subagents::{
-        GENERAL_PURPOSE, Own,
+        GENERAL_PURPOSE, SubagentSettings,
         task::{self, Runner, Task},
     },
     tools::BUILT_IN_NAMES,
@@ -69,7 +69,7 @@ pub(super) fn build(parent: AgentBuilder) -> Result<Agent> {
 }
 
 /// The parent's guards are left out: they reach a subagent through its context.
-fn derive(parent: &AgentBuilder, name: &str, own: Own) -> AgentBuilder {
+fn derive(parent: &AgentBuilder, name: &str, own: SubagentSettings) -> AgentBuilder {
     let (is_general, is_fork, parent) = (name == GENERAL_PURPOSE, own.is_fork, parent.clone());
     let inherited = parent.middleware.into_iter().filter(|each| {
         let is_replaced =

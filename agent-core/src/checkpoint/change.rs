@@ -12,7 +12,7 @@ use crate::{
 };
 
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Record<'a> {
+pub(super) struct CheckpointRecord<'a> {
     version: Version,
     pub(super) at_millis: u64,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -25,8 +25,9 @@ pub(super) struct Record<'a> {
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 struct Change<'a> {
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    lane: Vec<String>,
+    /// The keys that lead from the thread's state to the subagent's. It is empty for the thread's own.
+    #[serde(rename = "lane", skip_serializing_if = "Vec::is_empty")]
+    subagent_path: Vec<String>,
     /// How many of the old messages stay, if not all.
     #[serde(skip_serializing_if = "Option::is_none")]
     keep: Option<usize>,
@@ -44,12 +45,12 @@ struct Change<'a> {
     counts: Option<(u32, Usage, u64)>,
 }
 
-impl<'a> Record<'a> {
-    /// What turns `saved`, a whole thread, into one with `live` at `lane` and with these files.
+impl<'a> CheckpointRecord<'a> {
+    /// What turns `saved`, a whole thread, into one with `live` at `subagent_path` and with these files.
     /// `saved` is brought up to date. It also returns about how many bytes that removed from it.
     pub(super) fn between(
         saved: &mut State,
-        lane: &[String],
+        subagent_path: &[String],
         live: &'a State,
         files: &FileTable,
     ) -> (Self, usize) {
@@ -62,18 +63,20 @@ impl<'a> Record<'a> {
             removed_bytes += set(&mut old.0, path, content).map_or(0, |old| old.len());
         }
         drop(old);
-        at_lane(saved, lane, &mut |saved| removed_bytes += compare(saved, lane, live, &mut record.states));
+        with_subagent(saved, subagent_path, &mut |saved| {
+            removed_bytes += compare(saved, subagent_path, live, &mut record.states)
+        });
         (record, removed_bytes)
     }
 
-    /// What gives the state at `lane` these slots, if `saved` has such a state. `saved` is brought up to date.
-    pub(super) fn of_slots(saved: &mut State, lane: &[String], live: &Slots) -> Self {
+    /// What gives the state at `subagent_path` these slots, if `saved` has such a state. `saved` is brought up to date.
+    pub(super) fn of_slots(saved: &mut State, subagent_path: &[String], live: &Slots) -> Self {
         let mut record = Self::default();
-        if has_lane(saved, lane) {
-            at_lane(saved, lane, &mut |saved| {
+        if has_subagent(saved, subagent_path) {
+            with_subagent(saved, subagent_path, &mut |saved| {
                 let slots = differences(&saved.slots.lock().0, &live.0, |a, b| Arc::ptr_eq(a, b) || a == b);
                 if !slots.is_empty() {
-                    let change = Change { lane: lane.to_vec(), slots, ..Change::default() };
+                    let change = Change { subagent_path: subagent_path.to_vec(), slots, ..Change::default() };
                     change.apply(saved);
                     record.states.push(change);
                 }
@@ -94,36 +97,41 @@ impl<'a> Record<'a> {
             removed_bytes += old.map_or(0, |old| old.len());
         }
         for change in self.states {
-            at_lane(state, &change.lane, &mut |state| removed_bytes += change.apply(state));
+            with_subagent(state, &change.subagent_path, &mut |state| removed_bytes += change.apply(state));
         }
         removed_bytes
     }
 }
 
-fn has_lane(state: &State, lane: &[String]) -> bool {
-    let [key, rest @ ..] = lane else { return true };
-    state.children.lock().get(key).is_some_and(|child| has_lane(child, rest))
+fn has_subagent(state: &State, subagent_path: &[String]) -> bool {
+    let [key, rest @ ..] = subagent_path else { return true };
+    state.children.lock().get(key).is_some_and(|child| has_subagent(child, rest))
 }
 
-fn at_lane(state: &mut State, lane: &[String], visit: &mut dyn FnMut(&mut State)) {
-    match lane {
+fn with_subagent(state: &mut State, subagent_path: &[String], visit: &mut dyn FnMut(&mut State)) {
+    match subagent_path {
         [] => visit(state),
-        [key, rest @ ..] => at_lane(state.children.lock().entry(key.clone()).or_default(), rest, visit),
+        [key, rest @ ..] => with_subagent(state.children.lock().entry(key.clone()).or_default(), rest, visit),
     }
 }
 
-fn compare<'a>(saved: &mut State, lane: &[String], live: &'a State, changes: &mut Vec<Change<'a>>) -> usize {
+fn compare<'a>(
+    saved: &mut State,
+    subagent_path: &[String],
+    live: &'a State,
+    changes: &mut Vec<Change<'a>>,
+) -> usize {
     let change = Change::between(saved, live);
     let mut removed_bytes = 0;
     if change != Change::default() {
         removed_bytes += change.apply(saved);
-        changes.push(Change { lane: lane.to_vec(), ..change });
+        changes.push(Change { subagent_path: subagent_path.to_vec(), ..change });
     }
     saved.revision = Revision(live.revision.0);
     for (key, child) in live.children.lock().iter() {
-        let (lane, mut own) = ([lane, std::slice::from_ref(key)].concat(), Vec::new());
+        let (subagent_path, mut own) = ([subagent_path, std::slice::from_ref(key)].concat(), Vec::new());
         removed_bytes +=
-            compare(saved.children.lock().entry(key.clone()).or_default(), &lane, child, &mut own);
+            compare(saved.children.lock().entry(key.clone()).or_default(), &subagent_path, child, &mut own);
         own.into_iter().for_each(|change| changes.push(change.into_owned()));
     }
     removed_bytes
@@ -184,8 +192,8 @@ impl<'a> Change<'a> {
     }
 
     fn into_owned(self) -> Change<'static> {
-        let Self { lane, keep, append, phase, progress, slots, counts } = self;
-        Change { lane, keep, append: append.into_owned().into(), phase, progress, slots, counts }
+        let Self { subagent_path, keep, append, phase, progress, slots, counts } = self;
+        Change { subagent_path, keep, append: append.into_owned().into(), phase, progress, slots, counts }
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Checkpoints, Standing, ThreadInfo, cache, change::Record, replay::Replay};
+use super::{Checkpoints, Standing, ThreadInfo, cache, change::CheckpointRecord, replay::Replay};
 use crate::{
     Error, ErrorKind, Result, Role, State,
     shared::Handle,
@@ -45,17 +45,25 @@ impl Journal {
         &self.thread_id
     }
 
-    pub(crate) async fn save(&self, lane: &[String], state: &State, files: &Handle<FileTable>) -> Result<()> {
-        self.append(|saved| Record::between(saved, lane, state, &files.lock())).await
+    pub(crate) async fn save(
+        &self,
+        subagent_path: &[String],
+        state: &State,
+        files: &Handle<FileTable>,
+    ) -> Result<()> {
+        self.append(|saved| CheckpointRecord::between(saved, subagent_path, state, &files.lock())).await
     }
 
-    /// Saves only the slots of the state at `lane`, which is in the middle of a step.
-    pub(crate) async fn save_slots(&self, lane: &[String], slots: &Handle<Slots>) -> Result<()> {
-        self.append(|saved| (Record::of_slots(saved, lane, &slots.lock()), 0)).await
+    /// Saves only the slots of the state at `subagent_path`, which is in the middle of a step.
+    pub(crate) async fn save_slots(&self, subagent_path: &[String], slots: &Handle<Slots>) -> Result<()> {
+        self.append(|saved| (CheckpointRecord::of_slots(saved, subagent_path, &slots.lock()), 0)).await
     }
 
     /// `record` brings the saved state up to date, and also says how many bytes that removed from it.
-    async fn append<'a>(&self, record: impl FnOnce(&mut State) -> (Record<'a>, usize)) -> Result<()> {
+    async fn append<'a>(
+        &self,
+        record: impl FnOnce(&mut State) -> (CheckpointRecord<'a>, usize),
+    ) -> Result<()> {
         let (written, outcome) = oneshot::channel();
         {
             let mut saved = self.saved.lock();

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use super::{
     Checkpoints,
     cache::{Backlog, Cached},
-    change::Record,
+    change::CheckpointRecord,
 };
 use crate::{Error, ErrorKind, Result, State};
 
@@ -40,7 +40,7 @@ impl Replay {
     /// Goes on to the next checkpoint, and returns when that was made.
     pub(crate) fn apply(&mut self, id: &str, json: &str) -> Result<SystemTime> {
         self.checkpoints += 1;
-        let record: Record = serde_json::from_str(json).map_err(|error| {
+        let record: CheckpointRecord = serde_json::from_str(json).map_err(|error| {
             let message =
                 format!("cannot read checkpoint {} of the thread {id:?}: {error}", self.checkpoints);
             Error::new(ErrorKind::Storage, message)

@@ -42,15 +42,15 @@ impl Connection {
         let log = Log::default();
         let started = timeout(START_TIMEOUT, server.start(log.clone())).await;
         let started = started.unwrap_or_else(|_| Err(format!("no answer in {START_TIMEOUT:?}")));
-        started.map_err(|cause| cause + &last_words(&log))
+        started.map_err(|cause| cause + &stderr_note(&log))
     }
 
     pub(super) fn is_closed(&self) -> bool {
         self.service.is_transport_closed()
     }
 
-    pub(super) fn last_words(&self) -> String {
-        last_words(&self.log)
+    pub(super) fn stderr_note(&self) -> String {
+        stderr_note(&self.log)
     }
 
     /// Deletes an HTTP session, or closes a program's input and gives it a moment to exit.
@@ -142,7 +142,7 @@ async fn keep_tail(mut stderr: ChildStderr, log: Log) {
     }
 }
 
-fn last_words(log: &Log) -> String {
+fn stderr_note(log: &Log) -> String {
     match String::from_utf8_lossy(&log.lock()).trim() {
         "" => String::new(),
         words => format!("; it last wrote: {words}"),

@@ -145,7 +145,7 @@ impl McpServer {
             Ok(listed) => listed.map_err(|cause| cause.to_string()),
             Err(_) => Err(format!("no answer in {START_TIMEOUT:?}")),
         };
-        let mut tools = listed.map_err(|cause| unusable(cause + &connection.last_words()))?;
+        let mut tools = listed.map_err(|cause| unusable(cause + &connection.stderr_note()))?;
         // The same order in every process, or a resumed thread would miss its cache.
         tools.sort_by(|a, b| a.name.cmp(&b.name));
         // No two tools of an agent have one name, so the first can stand for the server.

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     backend::{Backend, Files, Sandbox},
-    guards::{Counter, Guards, Lineage},
+    guards::{Counter, GuardChain, Guards},
 };
 use crate::{
     Event, Message, Result, Retry, Slot, State, SubagentEvent, Usage,
@@ -40,7 +40,7 @@ pub struct Context {
     pub(crate) scope: Arc<Scope>,
     /// For the state that is run next. A tool's context has none, so a state of the tool's own
     /// is never saved over its caller's.
-    pub(crate) place: Option<Place>,
+    pub(crate) location: Option<StateLocation>,
     /// Likewise: where the calls under that state's limits are counted, if not in the state itself.
     counter: Option<Counter>,
     pub(crate) execution_id: Option<Arc<str>>,
@@ -58,10 +58,10 @@ pub struct Context {
 #[derive(Default)]
 pub(crate) struct Scope {
     pub(crate) backend: Backend,
-    pub(crate) place: Place,
+    pub(crate) location: StateLocation,
     pub(crate) slots: Handle<Slots>,
     pub(crate) children: Handle<Children>,
-    pub(crate) guards: Lineage,
+    pub(crate) guards: GuardChain,
     usage: Handle<Usage>,
     /// The tokens left to this agent and to each one above it that has a limit.
     budgets: Vec<Arc<AtomicU64>>,
@@ -69,11 +69,11 @@ pub(crate) struct Scope {
 
 /// Where a state belongs: whose files it uses, and where it is saved.
 #[derive(Clone, Default)]
-pub(crate) struct Place {
+pub(crate) struct StateLocation {
     pub(crate) files: Handle<FileTable>,
     pub(crate) journal: Option<Journal>,
     /// The keys that lead from the thread's state to this subagent's.
-    pub(crate) lane: Vec<String>,
+    pub(crate) subagent_path: Vec<String>,
 }
 
 impl Context {
@@ -142,7 +142,7 @@ impl Context {
 
     /// The id of the [`Thread`](crate::Thread) that is running, if one is.
     pub fn thread_id(&self) -> Option<&str> {
-        self.scope.place.journal.as_ref().map(Journal::thread_id)
+        self.scope.location.journal.as_ref().map(Journal::thread_id)
     }
 
     /// In a tool, the [execution id](crate::Invocation::execution_id) of its call.
@@ -186,14 +186,16 @@ impl Context {
             let spent = state.usage().total().saturating_sub(state.tokens_before_prompt);
             Arc::new(AtomicU64::new(limit.saturating_sub(spent)))
         };
-        let place =
-            self.place.clone().unwrap_or_else(|| Place { files: state.files.share(), ..Place::default() });
-        let in_state = || Counter::InState { slots: state.slots.share(), place: place.clone() };
+        let location = self
+            .location
+            .clone()
+            .unwrap_or_else(|| StateLocation { files: state.files.share(), ..StateLocation::default() });
+        let in_state = || Counter::InState { slots: state.slots.share(), location: location.clone() };
         let counter = self.counter.clone().unwrap_or_else(in_state);
         let scope = Scope {
             backend,
             guards: self.scope.guards.with(guards, counter),
-            place,
+            location,
             slots: state.slots.share(),
             children: state.children.share(),
             usage: state.usage.share(),
@@ -201,7 +203,7 @@ impl Context {
         };
         Self {
             scope: Arc::new(scope),
-            place: None,
+            location: None,
             counter: None,
             execution_id: None,
             is_unapproved: false,
@@ -212,7 +214,7 @@ impl Context {
     }
 
     /// This context, for a thread that is bound by the guards `above` and counts its calls in `counter`.
-    pub(crate) fn below(&self, above: Lineage, counter: Counter) -> Self {
+    pub(crate) fn below(&self, above: GuardChain, counter: Counter) -> Self {
         let scope = Scope { guards: above, ..Scope::default() };
         Self { scope: Arc::new(scope), counter: Some(counter), ..self.clone() }
     }
@@ -259,9 +261,9 @@ impl Context {
     /// Returns once the state is durable, if it belongs to a thread.
     pub(crate) async fn save(&self, state: &State) -> Result<()> {
         self.scope.guards.save_counts().await?;
-        let Place { files, journal, lane } = &self.scope.place;
+        let StateLocation { files, journal, subagent_path } = &self.scope.location;
         match journal {
-            Some(journal) => journal.save(lane, state, files).await,
+            Some(journal) => journal.save(subagent_path, state, files).await,
             None => Ok(()),
         }
     }

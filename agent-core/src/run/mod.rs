@@ -22,7 +22,7 @@ pub use self::{
     tool::Tool,
 };
 pub(crate) use self::{
-    context::Place,
+    context::StateLocation,
     middleware::{APPROVALS_MIDDLEWARE, Guard},
     registry::{Entry, NAME_BYTES, Registry, check_name, is_name_character},
     tool::{EXECUTE, Output, RESULT_CHARS, object_schema, text_output},

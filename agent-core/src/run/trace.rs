@@ -5,7 +5,7 @@ use tracing::{Span, field::Empty, info_span};
 use crate::{Context, Error, ModelInfo, Reply, Result, ToolCall, ToolError, Usage};
 
 pub(crate) fn agent(name: &str, context: &Context) -> Span {
-    let journal = context.place.as_ref().and_then(|place| place.journal.as_ref());
+    let journal = context.location.as_ref().and_then(|location| location.journal.as_ref());
     info_span!(
         "invoke_agent",
         otel.name = format!("invoke_agent {name}"),

@@ -9,7 +9,7 @@ use berth_proto::{
 use futures_util::stream::BoxStream;
 use tonic::{Request, Response, Status};
 
-use super::{Answer, Caller, Core, Refusal, gate::Share, threads::PAGE_BYTES};
+use super::{Caller, Core, ServiceError, ServiceResult, admission::Reservation, threads::PAGE_BYTES};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -19,12 +19,14 @@ impl Core {
     /// In a task of its own, so that a caller who hangs up leaves nothing half done.
     pub(crate) async fn detached<T: Send + 'static>(
         &self,
-        work: impl Future<Output = Answer<T>> + Send + 'static,
-    ) -> Answer<T> {
+        work: impl Future<Output = ServiceResult<T>> + Send + 'static,
+    ) -> ServiceResult<T> {
         match tokio::spawn(self.closing.clone().run_until_cancelled_owned(work)).await {
             Ok(Some(answer)) => answer,
-            Ok(None) => Err(Refusal::new(Reason::Unavailable, "the agent service is stopping; try again")),
-            Err(_) => Err(Refusal::new(Reason::Internal, "the agent service failed; its log has more")),
+            Ok(None) => {
+                Err(ServiceError::new(Reason::Unavailable, "the agent service is stopping; try again"))
+            }
+            Err(_) => Err(ServiceError::new(Reason::Internal, "the agent service failed; its log has more")),
         }
     }
 }
@@ -36,7 +38,7 @@ impl Api {
         work: impl FnOnce(Arc<Core>, Caller, R) -> F,
     ) -> Reply<T>
     where
-        F: Future<Output = Answer<T>> + Send + 'static,
+        F: Future<Output = ServiceResult<T>> + Send + 'static,
     {
         let (_, mut extensions, request) = request.into_parts();
         let caller =
@@ -44,7 +46,7 @@ impl Api {
         let work = work(self.0.clone(), caller, request);
         // The extensions hold the call's share of memory, which the work needs even if its caller hangs up.
         let work = async move {
-            let _share = extensions;
+            let _reservation = extensions;
             work.await
         };
         Ok(Response::new(self.0.detached(work).await?))
@@ -53,7 +55,7 @@ impl Api {
 
 /// Counts a reply that can be large toward its caller's bytes in flight, before it is made.
 fn reserve_reply<R>(request: &Request<R>, bytes: usize) -> Result<(), Status> {
-    request.extensions().get::<Arc<Share>>().map_or(Ok(()), |share| share.add(bytes as u64))
+    request.extensions().get::<Arc<Reservation>>().map_or(Ok(()), |reservation| reservation.add(bytes as u64))
 }
 
 #[tonic::async_trait]

@@ -6,7 +6,7 @@ use berth_client::Role;
 use berth_proto::{limits, v1::Reason};
 use tonic::metadata::MetadataMap;
 
-use super::{Answer, Core, Record, Refusal};
+use super::{Core, Record, ServiceError, ServiceResult};
 
 #[derive(Clone)]
 pub(crate) struct Caller {
@@ -21,7 +21,7 @@ pub(crate) struct Caller {
 }
 
 /// What the service knows of its own token.
-pub(super) struct Own {
+pub(super) struct OwnToken {
     /// The id of the one tenant that it serves, unless the token is an admin's.
     pub(super) only_tenant: Option<String>,
 }
@@ -39,14 +39,14 @@ impl Caller {
     }
 
     /// The user that a request means, if it means one.
-    pub(super) fn user(&self, named: String) -> Answer<Option<String>> {
+    pub(super) fn user(&self, named: String) -> ServiceResult<Option<String>> {
         match &self.user {
             own if named.is_empty() => Ok(own.clone()),
-            Some(own) if *own != named => Err(Refusal::new(
+            Some(own) if *own != named => Err(ServiceError::new(
                 Reason::Forbidden,
                 "this token is one user's, and cannot act for another; use a tenant's token",
             )),
-            _ if named.len() > limits::KEY_BYTES || named.contains('\0') => Err(Refusal::new(
+            _ if named.len() > limits::KEY_BYTES || named.contains('\0') => Err(ServiceError::new(
                 Reason::InvalidKey,
                 format!("a user's name has up to {} bytes, and no NUL", limits::KEY_BYTES),
             )),
@@ -56,12 +56,12 @@ impl Caller {
 }
 
 impl Core {
-    pub(super) async fn authenticate(self: &Arc<Self>, headers: &MetadataMap) -> Answer<Caller> {
+    pub(super) async fn authenticate(self: &Arc<Self>, headers: &MetadataMap) -> ServiceResult<Caller> {
         let header =
             |name| headers.get(name).and_then(|value| value.to_str().ok()).filter(|text| !text.is_empty());
         let secret =
             header("authorization").and_then(|value| value.strip_prefix("Bearer ")).ok_or_else(|| {
-                Refusal::new(
+                ServiceError::new(
                     Reason::Unauthenticated,
                     "the call has no token; send one of the sandbox service's",
                 )
@@ -75,8 +75,8 @@ impl Core {
         let identity = client.identify().await?;
         let (token, tenant) = (identity.token, identity.tenant_id);
         let is_known = matches!(token.role, Role::Admin | Role::Tenant) || token.key.is_some();
-        if !is_known || self.own().await?.only_tenant.as_ref().is_some_and(|own| *own != tenant) {
-            return Err(Refusal::new(Reason::Forbidden, "this agent service is for another tenant"));
+        if !is_known || self.own_token().await?.only_tenant.as_ref().is_some_and(|own| *own != tenant) {
+            return Err(ServiceError::new(Reason::Forbidden, "this agent service is for another tenant"));
         }
         let last_erasure = self.catch_up(&tenant, identity.last_erasure).await?;
         let tenant_name = Some(identity.tenant_name);
@@ -84,7 +84,7 @@ impl Core {
     }
 
     /// Every call, run and erasure waits for this, so it is also where an upgrade is finished.
-    pub(super) async fn own(&self) -> Answer<&Own> {
+    pub(super) async fn own_token(&self) -> ServiceResult<&OwnToken> {
         // The callers of an outage do not wait for each other's attempts to reach the sandbox service.
         if let Some(own) = self.own.get() {
             return Ok(own);
@@ -92,17 +92,17 @@ impl Core {
         let identity = self.sandboxes.identify().await.map_err(|error| {
             let is_refused = error.kind() == berth_client::ErrorKind::Unauthenticated;
             let message = "the agent service's own token is refused; the operator must give it another";
-            if is_refused { Refusal::new(Reason::Internal, message) } else { error.into() }
+            if is_refused { ServiceError::new(Reason::Internal, message) } else { error.into() }
         })?;
         if identity.tenant_id.is_empty() {
             let message =
                 "the sandbox service is older than this agent service; the operator must upgrade it";
-            return Err(Refusal::new(Reason::Unsupported, message));
+            return Err(ServiceError::new(Reason::Unsupported, message));
         }
         let is_admin = identity.token.role == Role::Admin;
         let finishing = || async {
             self.move_names_to_ids(is_admin).await?;
-            Ok(Own { only_tenant: (!is_admin).then_some(identity.tenant_id) })
+            Ok(OwnToken { only_tenant: (!is_admin).then_some(identity.tenant_id) })
         };
         self.own.get_or_try_init(finishing).await
     }

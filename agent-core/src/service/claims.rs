@@ -3,52 +3,52 @@
 use berth_proto::{error_with_hint, v1::Reason};
 use serde_json::json;
 
-use super::{Answer, Core, Record, Refusal, held::Turn, limits::over_limit};
+use super::{Core, Record, ServiceError, ServiceResult, limits::over_limit, locks::NamedLock};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Need {
+pub(super) enum Claim {
     /// A run, if the user has fewer than this many.
     Run(usize),
     /// The sandbox with no thread running in it.
     Sandbox,
 }
 
-impl Need {
+impl Claim {
     /// For work that was accepted earlier.
-    pub(super) const OWED_RUN: Self = Self::Run(usize::MAX);
+    pub(super) const ACCEPTED_RUN: Self = Self::Run(usize::MAX);
 }
 
 impl Core {
     /// The user's other claims wait for the turn, so keep it until the record shows this one.
-    pub(super) async fn claim(&self, record: &Record, need: Need) -> Answer<Turn> {
-        let turn = self.turn(&json!(["claims", record.tenant, record.user]).to_string()).await?;
+    pub(super) async fn claim(&self, record: &Record, claim_kind: Claim) -> ServiceResult<NamedLock> {
+        let guard = self.lock_named(&json!(["claims", record.tenant, record.user]).to_string()).await?;
         let others = self.table.others_at_work(record).await?;
         let mut sharing = others.iter().filter(|(key, _)| Some(key) == record.sandbox_key.as_ref());
-        let busy = |message| Err(Refusal::new(Reason::ThreadBusy, message));
-        match need {
-            Need::Sandbox if sharing.next().is_some() => {
+        let busy = |message| Err(ServiceError::new(Reason::ThreadBusy, message));
+        match claim_kind {
+            Claim::Sandbox if sharing.next().is_some() => {
                 busy("another thread is at work in this sandbox; wait for it, or cancel it")
             }
-            Need::Run(_) if sharing.any(|(_, restores)| *restores) => {
+            Claim::Run(_) if sharing.any(|(_, restores)| *restores) => {
                 busy("another thread is rewinding this sandbox; try again in a moment")
             }
-            Need::Run(most) if others.len() >= most => Err(too_many_runs(format!(
+            Claim::Run(most) if others.len() >= most => Err(too_many_runs(format!(
                 "the user has {most} runs already; wait for one, or have the operator raise `runs_per_user` in [serve]"
             ))),
-            Need::Run(_) if need != Need::OWED_RUN => {
+            Claim::Run(_) if claim_kind != Claim::ACCEPTED_RUN => {
                 // Users of one tenant do not wait for each other here, so runs that begin at once can pass it.
                 let most = self.limits.runs_per_tenant;
                 if self.table.runs_of_tenant(&record.tenant).await? >= most {
                     let problem = format!("the tenant has {most} runs already");
                     return Err(too_many_runs(over_limit(&problem, "wait for one", "runs_per_tenant")));
                 }
-                Ok(turn)
+                Ok(guard)
             }
-            _ => Ok(turn),
+            _ => Ok(guard),
         }
     }
 }
 
-fn too_many_runs(message: String) -> Refusal {
-    Refusal(error_with_hint(Reason::QuotaExceeded, message, Some(std::time::Duration::from_secs(1))))
+fn too_many_runs(message: String) -> ServiceError {
+    ServiceError(error_with_hint(Reason::QuotaExceeded, message, Some(std::time::Duration::from_secs(1))))
 }

@@ -17,7 +17,7 @@ use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use super::{Answer, Core, Record, User, points::snapshot_name, record::Standing};
+use super::{Core, Record, ServiceResult, User, points::snapshot_name, record::ThreadStatus};
 use crate::{Context, Offloaded};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -121,9 +121,9 @@ impl Core {
         let progress = match self.carry_out(cleanup).await {
             Ok(Progress::Done) if cleanup.is_precaution && age < LONGEST_CALL => Progress::Later,
             Ok(progress) => progress,
-            Err(refusal) if refusal.has_reason(Reason::TenantNotFound) => Progress::Done,
-            Err(refusal) => {
-                warn!(tenant = cleanup.tenant, "cannot yet remove what a thread left: {}", refusal.message());
+            Err(error) if error.has_reason(Reason::TenantNotFound) => Progress::Done,
+            Err(error) => {
+                warn!(tenant = cleanup.tenant, "cannot yet remove what a thread left: {}", error.message());
                 Progress::Later
             }
         };
@@ -137,33 +137,36 @@ impl Core {
         }
     }
 
-    async fn carry_out(self: &Arc<Self>, cleanup: &Cleanup) -> Answer<Progress> {
+    async fn carry_out(self: &Arc<Self>, cleanup: &Cleanup) -> ServiceResult<Progress> {
         let client = self.sandboxes.in_tenant_with_id(&cleanup.tenant)?;
         match &cleanup.job {
             Job::Snapshots { thread, key } => {
-                let held = self.hold_settled(thread).await?;
+                let locked = self.lock_thread_after_removal(thread).await?;
                 // A run makes its snapshot without the lock, and records it afterwards.
-                if held.record.status == Standing::Running {
+                if locked.record.status == ThreadStatus::Running {
                     return Ok(Progress::Later);
                 }
                 for snapshot in client.snapshots(Some(key)).await? {
-                    let has_point =
-                        held.record.points.iter().any(|point| point.snapshot.as_ref() == Some(&snapshot.id));
+                    let has_point = locked
+                        .record
+                        .points
+                        .iter()
+                        .any(|point| point.snapshot.as_ref() == Some(&snapshot.id));
                     if snapshot.name == snapshot_name(thread) && !has_point {
-                        unless(ErrorKind::SnapshotNotFound, client.delete_snapshot(&snapshot.id).await)?;
+                        none_if(ErrorKind::SnapshotNotFound, client.delete_snapshot(&snapshot.id).await)?;
                     }
                 }
             }
             Job::Branch { thread, key } => {
-                let _held = self.hold_settled(thread).await?;
+                let _held = self.lock_thread_after_removal(thread).await?;
                 if !self.table.sandbox_keys(&cleanup.tenant, &cleanup.user).await?.contains(key)
-                    && let Some(sandbox) = unless(ErrorKind::SandboxNotFound, client.get(key).await)?
+                    && let Some(sandbox) = none_if(ErrorKind::SandboxNotFound, client.get(key).await)?
                 {
                     sandbox.destroy().await?;
                 }
             }
             Job::Text { thread, agent, key, text } => {
-                let _held = self.hold_settled(thread).await?;
+                let _held = self.lock_thread_after_removal(thread).await?;
                 let Some(key) = key else {
                     self.remove_text(cleanup, agent, None, text).await?;
                     return Ok(Progress::Done);
@@ -190,7 +193,7 @@ impl Core {
         agent: &str,
         sandbox: Option<Sandbox>,
         text: &Offloaded,
-    ) -> Answer<()> {
+    ) -> ServiceResult<()> {
         let mut unused = Offloaded { threads: Vec::new(), untagged: text.untagged.clone() };
         let mut used_elsewhere = Offloaded::default();
         for thread in &text.threads {
@@ -221,12 +224,15 @@ impl Core {
 
 /// The key's sandbox, if it has one with files.
 async fn usable(client: &Client, key: &str) -> berth_client::Result<Option<Sandbox>> {
-    let Some(sandbox) = unless(ErrorKind::SandboxNotFound, client.get(key).await)? else { return Ok(None) };
+    let Some(sandbox) = none_if(ErrorKind::SandboxNotFound, client.get(key).await)? else { return Ok(None) };
     Ok((!sandbox.info().await?.storage_lost).then_some(sandbox))
 }
 
 /// Turns one kind of failure into `None`.
-pub(super) fn unless<T>(kind: ErrorKind, result: berth_client::Result<T>) -> berth_client::Result<Option<T>> {
+pub(super) fn none_if<T>(
+    kind: ErrorKind,
+    result: berth_client::Result<T>,
+) -> berth_client::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == kind => Ok(None),
         result => result.map(Some),

@@ -12,7 +12,7 @@ use serde_json::json;
 use tracing::{info, warn};
 
 use super::{
-    Answer, Core, User,
+    Core, ServiceResult, User,
     cleanup::{Cleanup, Job},
     lock,
     points::BRANCH_PREFIX,
@@ -25,7 +25,7 @@ const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 impl Core {
     /// Finishes the tenant's erasures up to `latest`, and returns the sequence number that it has reached.
-    pub(super) async fn catch_up(self: &Arc<Self>, tenant: &str, latest: u64) -> Answer<u64> {
+    pub(super) async fn catch_up(self: &Arc<Self>, tenant: &str, latest: u64) -> ServiceResult<u64> {
         let cursor = self.table.cursor(tenant).await?;
         let is_finished = cursor.finished >= latest.max(cursor.begun);
         // A tenant that this process has not met before has no sessions here.
@@ -35,7 +35,7 @@ impl Core {
         }
         let (core, tenant) = (self.clone(), tenant.to_owned());
         self.detached(async move {
-            let _turn = core.turn(&json!(["erasures", tenant]).to_string()).await?;
+            let _guard = core.lock_named(&json!(["erasures", tenant]).to_string()).await?;
             let finished = core.apply_erasures(&tenant, latest).await?;
             core.end_sessions(&tenant, finished).await?;
             Ok(finished)
@@ -44,7 +44,7 @@ impl Core {
     }
 
     /// One replica erases the data, and each ends the MCP sessions that it has.
-    async fn end_sessions(&self, tenant: &str, finished: u64) -> Answer<()> {
+    async fn end_sessions(&self, tenant: &str, finished: u64) -> ServiceResult<()> {
         let ended = lock(&self.sessions_ended).get(tenant).copied().unwrap_or(finished);
         if ended < finished {
             let mut erasures = self.erasures_of(tenant, ended).await?;
@@ -59,20 +59,20 @@ impl Core {
     }
 
     /// For work that no call has asked for. It fails while the sandbox service is out of reach.
-    pub(super) async fn catch_up_unasked(self: &Arc<Self>, tenant: &str) -> Answer<()> {
+    pub(super) async fn catch_up_in_background(self: &Arc<Self>, tenant: &str) -> ServiceResult<()> {
         let erasures = self.erasures_of(tenant, self.erased_up_to(tenant).await?).await?;
         self.catch_up(tenant, erasures.last().map_or(0, |last| last.sequence)).await.map(drop)
     }
 
     /// No erasure of the tenant up to this sequence number is left to do.
-    pub(super) async fn erased_up_to(&self, tenant: &str) -> Answer<u64> {
+    pub(super) async fn erased_up_to(&self, tenant: &str) -> ServiceResult<u64> {
         let swept = self.table.cursor(&self.sweep_scope().await?).await?.finished;
         Ok(self.table.cursor(tenant).await?.finished.max(swept))
     }
 
     /// A tenant's token lists fewer erasures than an admin's, so each has its own place in the list.
-    async fn sweep_scope(&self) -> Answer<String> {
-        Ok(json!(["sweep", self.own().await?.only_tenant]).to_string())
+    async fn sweep_scope(&self) -> ServiceResult<String> {
+        Ok(json!(["sweep", self.own_token().await?.only_tenant]).to_string())
     }
 
     pub(super) async fn erasures_of(
@@ -89,7 +89,7 @@ impl Core {
         }
     }
 
-    async fn apply_erasures(self: &Arc<Self>, tenant: &str, latest: u64) -> Answer<u64> {
+    async fn apply_erasures(self: &Arc<Self>, tenant: &str, latest: u64) -> ServiceResult<u64> {
         let cursor = self.table.cursor(tenant).await?;
         let latest = latest.max(cursor.begun);
         if cursor.finished >= latest {
@@ -98,7 +98,7 @@ impl Core {
         let erasures = self.erasures_of(tenant, self.erased_up_to(tenant).await?).await?;
         let latest = latest.max(erasures.last().map_or(0, |last| last.sequence));
 
-        let no_new_threads = self.turn_to_add(tenant).await?;
+        let no_new_threads = self.lock_new_threads(tenant).await?;
         self.table.set_cursor(tenant, Cursor { begun: latest, ..cursor }).await?;
         drop(no_new_threads);
 
@@ -118,7 +118,7 @@ impl Core {
     }
 
     /// Erases one user, or with `None` the whole tenant. It is safe to repeat.
-    async fn erase(self: &Arc<Self>, tenant: &str, user: Option<&str>) -> Answer<()> {
+    async fn erase(self: &Arc<Self>, tenant: &str, user: Option<&str>) -> ServiceResult<()> {
         // A run can start a task until it has stopped, so the threads are listed until there are none.
         loop {
             let threads = self.table.some_threads(tenant, user).await?;
@@ -126,7 +126,7 @@ impl Core {
                 break;
             }
             let erasing = threads.iter().map(|id| self.erase_thread(id, user.is_some()));
-            join_all(erasing).await.into_iter().collect::<Answer<()>>()?;
+            join_all(erasing).await.into_iter().collect::<ServiceResult<()>>()?;
         }
         if let Some(user) = user {
             for cleanup in self.table.cleanups_of(tenant, user).await? {
@@ -142,24 +142,24 @@ impl Core {
     }
 
     /// The sandbox service knows which sandboxes are a tenant's, but not which branches are a user's.
-    async fn erase_thread(self: &Arc<Self>, id: &str, erases_branch: bool) -> Answer<()> {
+    async fn erase_thread(self: &Arc<Self>, id: &str, erases_branch: bool) -> ServiceResult<()> {
         loop {
-            let mut held = self.hold_settled(id).await?;
-            if !held.exists() {
+            let mut locked = self.lock_thread_after_removal(id).await?;
+            if !locked.exists() {
                 return Ok(());
             }
-            if !held.record.removing {
-                let key = held.record.sandbox_key.as_deref().filter(|_| erases_branch);
-                let erasing = key.and_then(|key| erase_branch(&held.record.tenant, key));
-                held.record.removing = true;
-                held.record.cancelling = true;
-                held.commit_with(&[], erasing.as_slice()).await?;
-                lock(&held.live.abort).cancel();
+            if !locked.record.removing {
+                let key = locked.record.sandbox_key.as_deref().filter(|_| erases_branch);
+                let erasing = key.and_then(|key| erase_branch(&locked.record.tenant, key));
+                locked.record.removing = true;
+                locked.record.cancelling = true;
+                locked.commit_with(&[], erasing.as_slice()).await?;
+                lock(&locked.live.abort).cancel();
                 continue;
             }
-            let live = held.live.clone();
+            let live = locked.live.clone();
             let mut changes = live.changed.subscribe();
-            drop(held);
+            drop(locked);
             let _ = tokio::time::timeout(LOOK_AGAIN_AFTER, changes.changed()).await;
         }
     }
@@ -173,10 +173,10 @@ impl Core {
             if swept.is_err() {
                 swept = self.erase_own_tenant_if_removed().await.and(swept);
             }
-            if let Err(refusal) = &swept
+            if let Err(error) = &swept
                 && !has_warned
             {
-                warn!("cannot look for erased tenants and users: {}", refusal.message());
+                warn!("cannot look for erased tenants and users: {}", error.message());
             }
             has_warned = swept.is_err();
             tokio::time::sleep(SWEEP_EVERY).await;
@@ -184,7 +184,7 @@ impl Core {
     }
 
     /// `after` is this replica's place in the list, which starts from the stored one.
-    async fn sweep(self: &Arc<Self>, after: &mut Option<u64>) -> Answer<()> {
+    async fn sweep(self: &Arc<Self>, after: &mut Option<u64>) -> ServiceResult<()> {
         let scope = self.sweep_scope().await?;
         let stored = self.table.cursor(&scope).await?.finished;
         loop {
@@ -200,7 +200,7 @@ impl Core {
     }
 
     /// If the service has a tenant's token, the removal of that tenant also ends its right to read the list.
-    async fn erase_own_tenant_if_removed(self: &Arc<Self>) -> Answer<()> {
+    async fn erase_own_tenant_if_removed(self: &Arc<Self>) -> ServiceResult<()> {
         if let Err(error) = self.sandboxes.identify().await
             && let Some(tenant) = error.removed_tenant_id()
         {

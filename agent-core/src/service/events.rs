@@ -13,8 +13,8 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Status, metadata::MetadataMap};
 
 use super::{
-    Answer, Caller, Core, Refusal, driver::RETRY_AFTER, gate::Share, held::Live, record::Standing,
-    table::Entry,
+    Caller, Core, ServiceError, ServiceResult, admission::Reservation, driver::RETRY_AFTER,
+    locks::LiveThread, record::ThreadStatus, table::Entry,
 };
 use crate::{Context, Event};
 
@@ -26,13 +26,13 @@ const RECHECK_EVERY: Duration = Duration::from_secs(5);
 impl Core {
     /// Returns once every event of `work` is stored. It cancels work that takes the thread over a limit,
     /// and then also returns the refusal.
-    pub(super) async fn recording<F: Future>(
+    pub(super) async fn record_events<F: Future>(
         &self,
         id: &str,
-        live: &Live,
+        live: &LiveThread,
         context: Context,
         work: impl FnOnce(Context) -> F,
-    ) -> (F::Output, Option<Refusal>) {
+    ) -> (F::Output, Option<ServiceError>) {
         let ((sender, mut queue), over) = (mpsc::unbounded_channel(), CancellationToken::new());
         let cancellation = context.cancellation.clone();
         let working = async {
@@ -40,13 +40,13 @@ impl Core {
             work(context.on_event(move |event| drop(sender.send(event)))).await
         };
         let writing = async {
-            let mut refusal = None;
+            let mut error = None;
             loop {
                 let mut batch = Vec::new();
                 tokio::select! {
                     biased;
                     1.. = queue.recv_many(&mut batch, usize::MAX) => {}
-                    () = over.cancelled() => return refusal,
+                    () = over.cancelled() => return error,
                 }
                 let entries = entries(batch);
                 let size = loop {
@@ -60,7 +60,7 @@ impl Core {
                 if !cancellation.is_cancelled()
                     && let Err(over_limit) = self.check_size(size).await
                 {
-                    refusal = Some(over_limit);
+                    error = Some(over_limit);
                     cancellation.cancel();
                 }
                 let _ = timeout(BATCH_EVERY, over.cancelled()).await;
@@ -73,18 +73,18 @@ impl Core {
         self: &Arc<Self>,
         (caller, headers): (Caller, MetadataMap),
         request: v1::WatchThreadRequest,
-    ) -> Answer<BoxStream<'static, Result<v1::WatchThreadResponse, Status>>> {
+    ) -> ServiceResult<BoxStream<'static, Result<v1::WatchThreadResponse, Status>>> {
         self.find(&caller, &request.thread_id).await?;
         let end = self.table.next_offset(&request.thread_id).await?;
         if request.offset > end {
-            return Err(Refusal::new(
+            return Err(ServiceError::new(
                 Reason::OffsetPastEnd,
                 format!("the thread has {end} events; start at or before that"),
             ));
         }
-        let live = self.live(&request.thread_id);
+        let live = self.live_thread(&request.thread_id);
         let watcher = Watcher {
-            _place: self.streams.take(&caller, 1).map_err(Refusal)?,
+            _reservation: self.streams.take(&caller, 1).map_err(ServiceError)?,
             core: self.clone(),
             caller,
             headers,
@@ -96,7 +96,8 @@ impl Core {
         };
         let next = async |mut watcher: Watcher| {
             let closing = watcher.core.closing.clone();
-            let closed = || Refusal::new(Reason::Unavailable, "the agent service is stopping; watch again");
+            let closed =
+                || ServiceError::new(Reason::Unavailable, "the agent service is stopping; watch again");
             let event = closing.run_until_cancelled(watcher.next()).await.ok_or_else(closed)??;
             Ok::<_, Status>(event.map(|event| (event, watcher)))
         };
@@ -111,14 +112,14 @@ struct Watcher {
     /// Its offset is that of the first event not yet fetched.
     request: v1::WatchThreadRequest,
     changes: watch::Receiver<()>,
-    _live: Arc<Live>,
-    _place: Share,
+    _live: Arc<LiveThread>,
+    _reservation: Reservation,
     ready: VecDeque<v1::WatchThreadResponse>,
     recheck_at: Instant,
 }
 
 impl Watcher {
-    async fn next(&mut self) -> Answer<Option<v1::WatchThreadResponse>> {
+    async fn next(&mut self) -> ServiceResult<Option<v1::WatchThreadResponse>> {
         while self.ready.is_empty() {
             if self.recheck_at <= Instant::now() {
                 self.core.authenticate(&self.headers).await?;
@@ -129,7 +130,7 @@ impl Watcher {
             let status = self.core.find(&self.caller, &self.request.thread_id).await?.status;
             self.ready = self.core.table.events(&self.request.thread_id, self.request.offset).await?.into();
             self.request.offset += self.ready.len() as u64;
-            if !self.ready.is_empty() || (self.request.until_idle && status != Standing::Running) {
+            if !self.ready.is_empty() || (self.request.until_idle && status != ThreadStatus::Running) {
                 break;
             }
             let _ = timeout_at(self.recheck_at, self.changes.changed()).await;

@@ -6,12 +6,12 @@ use async_trait::async_trait;
 use berth_client::Sandbox;
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Core, Record, Refusal, held::Held, record::Prompt};
+use super::{Core, Record, ServiceError, ServiceResult, locks::LockedThread, record::Prompt};
 use crate::{
     Agent, CallLimit, Context, Error, ErrorKind, Result, Thread,
     call_limit::Counts,
     redaction::Redactor,
-    run::guards::{Counter, CountsChange, Lineage, SharedCounts},
+    run::guards::{Counter, CountsChange, GuardChain, SharedCounts},
 };
 
 /// A thread above a background task.
@@ -31,7 +31,7 @@ pub(super) struct ThreadCounts {
 
 impl Core {
     /// The threads above `record`, outermost first.
-    pub(super) async fn ancestors(&self, record: &Record) -> Answer<Vec<Ancestor>> {
+    pub(super) async fn ancestors(&self, record: &Record) -> ServiceResult<Vec<Ancestor>> {
         let mut ancestors = Vec::new();
         let mut parent = record.parent.clone();
         // A task of an earlier release names only the thread that started it.
@@ -47,14 +47,14 @@ impl Core {
     }
 
     /// The threads above a new task of `parent`.
-    pub(super) async fn ancestors_of_task(&self, parent: &Record) -> Answer<Vec<Ancestor>> {
+    pub(super) async fn ancestors_of_task(&self, parent: &Record) -> ServiceResult<Vec<Ancestor>> {
         let mut ancestors = self.ancestors(parent).await?;
         ancestors.push(Ancestor { id: parent.id.clone(), agent: parent.agent.clone() });
         Ok(ancestors)
     }
 
     /// What cleans a request's text before any of it is stored for this thread.
-    pub(super) async fn redactor(&self, record: &Record) -> Answer<Redactor> {
+    pub(super) async fn redactor(&self, record: &Record) -> ServiceResult<Redactor> {
         let mut guards = vec![self.hosted(&record.agent)?.guards()?];
         for ancestor in self.ancestors(record).await? {
             guards.push(self.hosted(&ancestor.agent)?.guards()?);
@@ -68,9 +68,9 @@ impl Core {
         record: &Record,
         sandbox: Option<&Sandbox>,
         context: &Context,
-    ) -> Answer<Context> {
+    ) -> ServiceResult<Context> {
         let counter = |id: &str| Counter::Shared(Arc::new(InRecord { core: self.clone(), id: id.into() }));
-        let mut above = Lineage::default();
+        let mut above = GuardChain::default();
         for Ancestor { id, agent } in self.ancestors(record).await? {
             let hosted = self.hosted(&agent)?;
             let agent = hosted.build(sandbox.filter(|_| hosted.has_sandbox).cloned())?;
@@ -86,31 +86,35 @@ impl Core {
         id: &str,
         agent: &Agent,
         prompt: &Prompt,
-    ) -> Answer<()> {
+    ) -> ServiceResult<()> {
         if !agent.0.guards.has_limits() {
             return Ok(());
         }
-        let mut held = self.hold(id).await?;
-        let kept = held.counts().await?;
+        let mut locked = self.lock_thread(id).await?;
+        let kept = locked.counts().await?;
         if kept.prompt_id != prompt.id {
             kept.prompt_id.clone_from(&prompt.id);
             kept.counts.begin_prompt();
         }
-        held.commit(&[]).await
+        locked.commit(&[]).await
     }
 
-    async fn change_counts(self: Arc<Self>, id: String, change: CountsChange) -> Answer<Option<CallLimit>> {
-        let mut held = self.hold(&id).await?;
-        let reached = change(&mut held.counts().await?.counts);
+    async fn change_counts(
+        self: Arc<Self>,
+        id: String,
+        change: CountsChange,
+    ) -> ServiceResult<Option<CallLimit>> {
+        let mut locked = self.lock_thread(&id).await?;
+        let reached = change(&mut locked.counts().await?.counts);
         if reached.is_none() {
-            held.commit(&[]).await?;
+            locked.commit(&[]).await?;
         }
         Ok(reached)
     }
 }
 
-impl Held {
-    async fn counts(&mut self) -> Answer<&mut ThreadCounts> {
+impl LockedThread {
+    async fn counts(&mut self) -> ServiceResult<&mut ThreadCounts> {
         if !self.exists() {
             let message = "the thread whose call limits bind this task was deleted; start a new thread";
             return Err(Error::new(ErrorKind::Other, message).into());
@@ -138,6 +142,6 @@ struct InRecord {
 impl SharedCounts for InRecord {
     async fn change(&self, change: CountsChange) -> Result<Option<CallLimit>> {
         let changed = self.core.detached(self.core.clone().change_counts(self.id.clone(), change)).await;
-        changed.map_err(|refusal: Refusal| Error::new(ErrorKind::Storage, refusal.message()))
+        changed.map_err(|error: ServiceError| Error::new(ErrorKind::Storage, error.message()))
     }
 }

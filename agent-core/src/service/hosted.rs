@@ -8,7 +8,7 @@ use std::{
 use berth_client::{Acquire, ErrorKind, Sandbox};
 use berth_proto::v1::Reason;
 
-use super::{Answer, Core, Record, Refusal, held::not_found};
+use super::{Core, Record, ServiceError, ServiceResult, locks::not_found};
 use crate::{Agent, AgentBuilder, Result, run::guards::Guards};
 
 /// An agent as an [`AgentService`](crate::AgentService) offers it. Its tools and backends find
@@ -78,15 +78,18 @@ impl fmt::Debug for HostedAgent {
 }
 
 impl Core {
-    pub(super) fn hosted(&self, name: &str) -> Answer<&HostedAgent> {
+    pub(super) fn hosted(&self, name: &str) -> ServiceResult<&HostedAgent> {
         self.agents.get(name).ok_or_else(|| {
             let known = self.agents.keys().cloned().collect::<Vec<_>>().join(", ");
-            Refusal::new(Reason::InvalidArgument, format!("there is no agent {name:?}; choose from: {known}"))
+            ServiceError::new(
+                Reason::InvalidArgument,
+                format!("there is no agent {name:?}; choose from: {known}"),
+            )
         })
     }
 
     /// The thread's sandbox, which is made if there is none, but never for a user who has been erased.
-    pub(super) async fn sandbox(self: &Arc<Self>, record: &Record) -> Answer<Option<Sandbox>> {
+    pub(super) async fn sandbox(self: &Arc<Self>, record: &Record) -> ServiceResult<Option<Sandbox>> {
         let Some(key) = record.sandbox_key.clone() else { return Ok(None) };
         let after = self.erased_up_to(&record.tenant).await?;
         let (core, record) = (self.clone(), record.clone());
@@ -104,7 +107,7 @@ impl Core {
         .await
     }
 
-    async fn is_erased(&self, record: &Record, after: u64) -> Answer<bool> {
+    async fn is_erased(&self, record: &Record, after: u64) -> ServiceResult<bool> {
         Ok(self.erasures_of(&record.tenant, after).await?.iter().any(|erasure| erasure.covers(&record.user)))
     }
 

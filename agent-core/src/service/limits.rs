@@ -6,9 +6,8 @@ use berth_proto::v1::Reason;
 use serde_json::json;
 
 use super::{
-    Answer, Caller, Core, Record, Refusal,
-    held::Turn,
-    lock,
+    Caller, Core, Record, ServiceError, ServiceResult, lock,
+    locks::NamedLock,
     table::{Size, Stored},
 };
 
@@ -72,21 +71,21 @@ pub(super) fn over_limit(problem: &str, remedy: &str, setting: &str) -> String {
     format!("{problem}; {remedy}, or have the operator raise `{setting}` in [serve.limits]")
 }
 
-fn check(used: u64, most: u64, owner: &str, unit: &str, remedy: &str, setting: &str) -> Answer<()> {
+fn check(used: u64, most: u64, owner: &str, unit: &str, remedy: &str, setting: &str) -> ServiceResult<()> {
     if used < most {
         return Ok(());
     }
     let problem = format!("the {owner} has reached its limit of {most} {unit}");
-    Err(Refusal::new(Reason::QuotaExceeded, over_limit(&problem, remedy, setting)))
+    Err(ServiceError::new(Reason::QuotaExceeded, over_limit(&problem, remedy, setting)))
 }
 
 impl Core {
     /// The limits that also stop a run that is under way.
-    pub(super) async fn check_size(&self, size: Size) -> Answer<()> {
+    pub(super) async fn check_size(&self, size: Size) -> ServiceResult<()> {
         if !self.store.has_room().await? {
             let message = "the disk of the agent service's data folder is nearly full; delete threads, or have \
                 the operator free some room";
-            return Err(Refusal::new(Reason::DataFolderFull, message));
+            return Err(ServiceError::new(Reason::DataFolderFull, message));
         }
         let remedy = "go on in a branch of it or in a new thread";
         check(size.events, self.limits.events_per_thread, "thread", "events", remedy, "events_per_thread")?;
@@ -94,13 +93,13 @@ impl Core {
     }
 
     /// For a call that adds to a thread.
-    pub(super) async fn check_growth(&self, record: &Record) -> Answer<()> {
+    pub(super) async fn check_growth(&self, record: &Record) -> ServiceResult<()> {
         self.check_size(self.table.size(&record.id).await?).await?;
         self.check_bytes(record).await.map(drop)
     }
 
     /// Returns what the user and the tenant have stored.
-    async fn check_bytes(&self, record: &Record) -> Answer<(Stored, Stored)> {
+    async fn check_bytes(&self, record: &Record) -> ServiceResult<(Stored, Stored)> {
         let disk = self.store.disk_bytes().unwrap_or(u64::MAX);
         let user_bytes = self.limits.bytes_per_user.unwrap_or((disk / 10).clamp(GIB, 10 * GIB));
         let tenant_bytes = self.limits.bytes_per_tenant.unwrap_or((disk / 2).clamp(2 * GIB, 1024 * GIB));
@@ -112,7 +111,7 @@ impl Core {
         Ok((user, tenant))
     }
 
-    async fn tenant_total(&self, tenant: &str) -> Answer<Stored> {
+    async fn tenant_total(&self, tenant: &str) -> ServiceResult<Stored> {
         if let Some((total, until)) = lock(&self.large_tenants).get(tenant)
             && *until > Instant::now()
         {
@@ -128,17 +127,17 @@ impl Core {
     }
 
     /// Whoever has this turn is the only one who adds a thread to the tenant.
-    pub(super) async fn turn_to_add(&self, tenant: &str) -> Answer<Turn> {
-        self.turn(&json!(["room", tenant]).to_string()).await
+    pub(super) async fn lock_new_threads(&self, tenant: &str) -> ServiceResult<NamedLock> {
+        self.lock_named(&json!(["room", tenant]).to_string()).await
     }
 
     /// For a new thread. Keep the turn until its record is stored.
-    pub(super) async fn check_room(&self, caller: &Caller, record: &Record) -> Answer<Turn> {
+    pub(super) async fn check_room(&self, caller: &Caller, record: &Record) -> ServiceResult<NamedLock> {
         self.check_size(Size::default()).await?;
-        let turn = self.turn_to_add(&record.tenant).await?;
+        let guard = self.lock_new_threads(&record.tenant).await?;
         // An erasure that began after the caller's token was checked might miss this thread.
         if self.table.cursor(&record.tenant).await?.begun > caller.last_erasure {
-            return Err(Refusal::new(
+            return Err(ServiceError::new(
                 Reason::Unavailable,
                 "some of the tenant's data is being erased; try again",
             ));
@@ -147,6 +146,6 @@ impl Core {
         let (limits, remedy) = (&self.limits, "delete some");
         check(user.threads, limits.threads_per_user, "user", "threads", remedy, "threads_per_user")?;
         check(tenant.threads, limits.threads_per_tenant, "tenant", "threads", remedy, "threads_per_tenant")?;
-        Ok(turn)
+        Ok(guard)
     }
 }

@@ -4,6 +4,7 @@
 //! written there before it happens, and a task of the service does it. So no client needs to stay,
 //! and a restart is no special case: any replica goes on with work whose own replica is gone.
 
+mod admission;
 mod api;
 mod caller;
 mod claims;
@@ -11,11 +12,10 @@ mod cleanup;
 mod driver;
 mod erasure;
 mod events;
-mod gate;
 mod guards;
-mod held;
 mod hosted;
 mod limits;
+mod locks;
 mod points;
 mod record;
 mod removal;
@@ -47,9 +47,9 @@ use tokio_util::sync::CancellationToken;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig, server::TcpIncoming};
 
 use self::{
-    caller::{Caller, Own},
-    gate::{Budget, Gate},
-    held::Live,
+    admission::{AdmissionControl, Budget},
+    caller::{Caller, OwnToken},
+    locks::LiveThread,
     record::Record,
     table::{Stored, Table},
 };
@@ -88,7 +88,7 @@ pub(crate) struct Core {
     store: Database,
     table: Table,
     sandboxes: Client,
-    own: OnceCell<Own>,
+    own: OnceCell<OwnToken>,
     agents: BTreeMap<String, HostedAgent>,
     runs_per_user: usize,
     limits: ServiceLimits,
@@ -103,7 +103,7 @@ pub(crate) struct Core {
     replica: i32,
     /// `None` with SQLite.
     locks: Option<Locks>,
-    live: Mutex<HashMap<String, Weak<Live>>>,
+    live: Mutex<HashMap<String, Weak<LiveThread>>>,
     closing: CancellationToken,
 }
 
@@ -190,7 +190,7 @@ impl AgentService {
         let _closes = core.closing.clone().drop_guard();
         let lost = async {
             match session {
-                Some(session) => session.keep(|news| core.hear(news)).await,
+                Some(session) => session.keep(|news| core.handle_notification(news)).await,
                 None => std::future::pending().await,
             }
         };
@@ -206,7 +206,7 @@ impl AgentService {
             .add_service(health_service)
             .add_service(reflection().build_v1().map_err(failed)?)
             .add_service(reflection().build_v1alpha().map_err(failed)?)
-            .add_service(Gate {
+            .add_service(AdmissionControl {
                 service: AgentServiceServer::new(api::Api(core.clone()))
                     .max_decoding_message_size(CONTENT_BYTES),
                 core: core.clone(),
@@ -268,11 +268,11 @@ fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 
 /// A failure of the service, as its caller gets it.
 #[derive(Debug)]
-pub(crate) struct Refusal(pub(crate) tonic::Status);
+pub(crate) struct ServiceError(pub(crate) tonic::Status);
 
-pub(crate) type Answer<T> = Result<T, Refusal>;
+pub(crate) type ServiceResult<T> = Result<T, ServiceError>;
 
-impl Refusal {
+impl ServiceError {
     fn new(reason: Reason, message: impl Into<String>) -> Self {
         Self(berth_proto::error(reason, message))
     }
@@ -291,13 +291,13 @@ impl Refusal {
     }
 }
 
-impl From<berth_client::Error> for Refusal {
+impl From<berth_client::Error> for ServiceError {
     fn from(error: berth_client::Error) -> Self {
         Self(error.to_status())
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for ServiceError {
     fn from(error: Error) -> Self {
         let reason = match error.kind() {
             ErrorKind::InvalidDecision | ErrorKind::Blocked => Reason::InvalidArgument,
@@ -308,8 +308,8 @@ impl From<Error> for Refusal {
     }
 }
 
-impl From<Refusal> for tonic::Status {
-    fn from(refusal: Refusal) -> Self {
-        refusal.0
+impl From<ServiceError> for tonic::Status {
+    fn from(error: ServiceError) -> Self {
+        error.0
     }
 }

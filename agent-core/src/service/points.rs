@@ -7,11 +7,11 @@ use berth_proto::v1::{self, Reason};
 use serde_json::json;
 
 use super::{
-    Answer, Caller, Core, Record, Refusal,
-    claims::Need,
-    cleanup::{Cleanup, Job, unless},
+    Caller, Core, Record, ServiceError, ServiceResult,
+    claims::Claim,
+    cleanup::{Cleanup, Job, none_if},
     driver::RETRY_AFTER,
-    held::{Held, Turn},
+    locks::{LockedThread, NamedLock},
     record::{Point, Prompt},
     threads::thread_id,
 };
@@ -34,27 +34,31 @@ struct SavedFiles {
 
 impl Core {
     /// Makes the point before a prompt. Returns why the files could not be saved, if they could not.
-    pub(super) async fn mark_turn(
+    pub(super) async fn add_point_before_prompt(
         self: &Arc<Self>,
         record: &Record,
         prompt: &Prompt,
         state: &State,
         sandbox: Option<&Sandbox>,
-    ) -> Answer<Option<String>> {
+    ) -> ServiceResult<Option<String>> {
         let last = record.points.last().and_then(|point| point.prompt.as_ref());
         if last.is_some_and(|(id, _)| *id == prompt.id) {
             return Ok(None);
         }
         let saved = self.save_files(record, sandbox).await;
-        let problem = saved.as_ref().err().map(|refusal| refusal.message().to_owned());
+        let problem = saved.as_ref().err().map(|error| error.message().to_owned());
         let saved = saved.unwrap_or_default();
-        let mut held = self.hold(&record.id).await?;
-        held.commit_point(Some(prompt), state.messages().len() as u64, saved).await?;
-        held.prune().await?;
+        let mut locked = self.lock_thread(&record.id).await?;
+        locked.commit_point(Some(prompt), state.messages().len() as u64, saved).await?;
+        locked.prune().await?;
         Ok(problem)
     }
 
-    async fn save_files(&self, record: &Record, sandbox: Option<&Sandbox>) -> Answer<Option<SavedFiles>> {
+    async fn save_files(
+        &self,
+        record: &Record,
+        sandbox: Option<&Sandbox>,
+    ) -> ServiceResult<Option<SavedFiles>> {
         let Some(sandbox) = sandbox else { return Ok(None) };
         let job = Job::Snapshots { thread: record.id.clone(), key: sandbox.key().into() };
         let cleanup = Cleanup::precaution(record, job);
@@ -67,39 +71,42 @@ impl Core {
         self: &Arc<Self>,
         caller: &Caller,
         request: v1::RewindThreadRequest,
-    ) -> Answer<v1::Thread> {
-        let mut held = self.hold_for(caller, &request.thread_id).await?;
+    ) -> ServiceResult<v1::Thread> {
+        let mut locked = self.lock_thread_for(caller, &request.thread_id).await?;
         // A failed restore forgets the newest id, so there must be one.
         let request_id = Some(request.request_id).filter(|id| !id.is_empty());
-        if !held.record.repeats(&request_id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string()))? {
-            held.record.check_not_running()?;
-            let point = point(&held.record, request.point, request.keep_files)?;
-            self.check_growth(&held.record).await?;
+        if !locked
+            .record
+            .is_repeated_request(&request_id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string()))?
+        {
+            locked.record.check_not_running()?;
+            let point = point(&locked.record, request.point, request.keep_files)?;
+            self.check_growth(&locked.record).await?;
             let (mut claim, mut sandbox) = (None, None);
             if point.snapshot.is_some() {
-                claim = Some(self.claim(&held.record, Need::Sandbox).await?);
-                sandbox = self.sandbox(&held.record).await?;
+                claim = Some(self.claim(&locked.record, Claim::Sandbox).await?);
+                sandbox = self.sandbox(&locked.record).await?;
             }
-            let replaced = match self.save_files(&held.record, sandbox.as_ref()).await {
+            let replaced = match self.save_files(&locked.record, sandbox.as_ref()).await {
                 // There are no files to replace, and the rewind is what brings some back.
-                Err(refusal) if refusal.has_reason(Reason::StorageLost) => None,
+                Err(error) if error.has_reason(Reason::StorageLost) => None,
                 saved => saved?,
             };
-            held.record.rewinding = Some(point);
-            held.commit_point(None, held.record.messages, replaced).await?;
+            locked.record.rewinding = Some(point);
+            locked.commit_point(None, locked.record.messages, replaced).await?;
             drop(claim);
-            held.finish_rewind().await?;
+            locked.finish_rewind().await?;
         }
-        Ok(held.record.describe())
+        Ok(locked.record.describe())
     }
 
     pub(super) async fn branch(
         self: &Arc<Self>,
         caller: &Caller,
         request: v1::BranchThreadRequest,
-    ) -> Answer<v1::Thread> {
-        let held = self.hold_for(caller, &request.thread_id).await?;
-        let source = held.record.clone();
+    ) -> ServiceResult<v1::Thread> {
+        let locked = self.lock_thread_for(caller, &request.thread_id).await?;
+        let source = locked.record.clone();
         let id = thread_id(&source.tenant, &source.user, &request.request_id)?;
         if let Some(made) = self.table.record(&id).await?.filter(|made| !made.removing) {
             return Ok(made.describe());
@@ -130,10 +137,10 @@ impl Core {
             removing: true,
             ..Record::default()
         };
-        record.adopt(&state);
+        record.replace_state(&state);
 
         // Whoever holds the lock of a thread that is not yet whole waits for no other thread's.
-        let mut branch = self.hold_settled(&record.id).await?;
+        let mut branch = self.lock_thread_after_removal(&record.id).await?;
         if branch.exists() {
             return Ok(branch.record.describe());
         }
@@ -151,10 +158,10 @@ impl Core {
             branch.record.sandbox_id = self.fork(&source, &key, snapshot).await?;
             branch.complete(state).await
         };
-        if let Err(refusal) = made.await {
+        if let Err(error) = made.await {
             drop(branch);
             self.clean_up(vec![cleanup]).await;
-            return Err(refusal);
+            return Err(error);
         }
         self.table.finish_cleanup(&cleanup.id).await?;
         self.table.unshelve_cleanups(&source.tenant, &source.user).await?;
@@ -162,14 +169,14 @@ impl Core {
     }
 
     /// Keep the turn until the new branch is stored.
-    async fn check_branches(&self, record: &Record) -> Answer<Turn> {
-        let turn = self.turn(&json!(["branches", record.tenant, record.user]).to_string()).await?;
+    async fn check_branches(&self, record: &Record) -> ServiceResult<NamedLock> {
+        let guard = self.lock_named(&json!(["branches", record.tenant, record.user]).to_string()).await?;
         let keys = self.table.sandbox_keys(&record.tenant, &record.user).await?;
         if keys.iter().filter(|key| **key != record.user).count() >= MOST_BRANCHES {
             let message = format!("a user has at most {MOST_BRANCHES} branches with a sandbox; delete one");
-            return Err(Refusal::new(Reason::QuotaExceeded, message));
+            return Err(ServiceError::new(Reason::QuotaExceeded, message));
         }
-        Ok(turn)
+        Ok(guard)
     }
 
     /// Returns the id of the new sandbox.
@@ -178,7 +185,7 @@ impl Core {
         source: &Record,
         key: &str,
         snapshot: Option<String>,
-    ) -> Answer<Option<String>> {
+    ) -> ServiceResult<Option<String>> {
         let Some(sandbox) = self.sandbox(source).await? else { return Ok(None) };
         let fork = match sandbox.fork(key).await {
             // An attempt that a crash cut short made it.
@@ -194,17 +201,17 @@ impl Core {
     }
 
     async fn delete_snapshot(&self, record: &Record, id: &str) -> berth_client::Result<()> {
-        unless(ErrorKind::SnapshotNotFound, self.sandboxes_of(record)?.delete_snapshot(id).await).map(drop)
+        none_if(ErrorKind::SnapshotNotFound, self.sandboxes_of(record)?.delete_snapshot(id).await).map(drop)
     }
 }
 
-impl Held {
+impl LockedThread {
     async fn commit_point(
         &mut self,
         prompt: Option<&Prompt>,
         messages: u64,
         saved: Option<SavedFiles>,
-    ) -> Answer<()> {
+    ) -> ServiceResult<()> {
         let point = Point {
             number: self.record.points.last().map_or(0, |last| last.number) + 1,
             prompt: prompt.map(|prompt| (prompt.id.clone(), prompt.title())),
@@ -222,7 +229,7 @@ impl Held {
     }
 
     /// A snapshot that cannot be deleted now keeps its point until the next time.
-    async fn prune(&mut self) -> Answer<()> {
+    async fn prune(&mut self) -> ServiceResult<()> {
         let kept = self.core.hosted(&self.record.agent)?.snapshots.clamp(1, MOST_POINTS);
         let with_files =
             (0..self.record.points.len()).rev().filter(|at| self.record.points[*at].snapshot.is_some());
@@ -247,17 +254,17 @@ impl Held {
 
     /// Each step is safe to repeat. An outage is waited out with the sandbox still claimed: a
     /// restore that came later would wipe what other threads had done meanwhile.
-    pub(super) async fn finish_rewind(&mut self) -> Answer<()> {
+    pub(super) async fn finish_rewind(&mut self) -> ServiceResult<()> {
         let Some(point) = self.record.rewinding.clone() else { return Ok(()) };
         if let Some(snapshot) = &point.snapshot {
             let restored = loop {
                 let restoring = async {
                     let Some(sandbox) = self.core.sandbox(&self.record).await? else { return Ok(None) };
                     sandbox.restore(snapshot).await?;
-                    Ok::<_, Refusal>(Some(sandbox.id().to_owned()))
+                    Ok::<_, ServiceError>(Some(sandbox.id().to_owned()))
                 };
                 match restoring.await {
-                    Err(refusal) if refusal.is_outage() => tokio::time::sleep(RETRY_AFTER).await,
+                    Err(error) if error.is_outage() => tokio::time::sleep(RETRY_AFTER).await,
                     restored => break restored,
                 }
             };
@@ -276,7 +283,7 @@ impl Held {
         let mut thread = Thread::open(self.core.store.clone(), &self.record.id).await?;
         *thread.state_mut() = state_at(&thread, point.checkpoint).await?;
         thread.save().await?;
-        self.record.adopt(thread.state());
+        self.record.replace_state(thread.state());
         (self.record.rewinding, self.record.run_offset) =
             (None, self.core.table.next_offset(&self.record.id).await?);
         self.commit(&[("rewound".into(), json!({"point": point.number}))]).await?;
@@ -294,8 +301,8 @@ async fn state_at(thread: &Thread, checkpoint: u64) -> crate::Result<State> {
 }
 
 /// With no snapshot if the files are to stay.
-fn point(record: &Record, number: u64, keep_files: bool) -> Answer<Point> {
-    let invalid = |message: String| Refusal::new(Reason::InvalidArgument, message);
+fn point(record: &Record, number: u64, keep_files: bool) -> ServiceResult<Point> {
+    let invalid = |message: String| ServiceError::new(Reason::InvalidArgument, message);
     let point = record.points.iter().find(|point| point.number == number).cloned();
     let point = point.ok_or_else(|| {
         invalid(format!("the thread has no point {number}; `berth thread points` lists them"))

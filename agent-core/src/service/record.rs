@@ -9,7 +9,7 @@ use berth_proto::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Answer, Refusal, User,
+    ServiceError, ServiceResult, User,
     guards::{Ancestor, ThreadCounts},
 };
 use crate::{Approval, Decision, State, Usage};
@@ -37,7 +37,7 @@ pub(super) struct Record {
     pub(super) created_at: Option<SystemTime>,
     pub(super) updated_at: Option<SystemTime>,
 
-    pub(super) status: Standing,
+    pub(super) status: ThreadStatus,
     pub(super) answer: String,
     pub(super) error: String,
     pub(super) approvals: Vec<Approval>,
@@ -74,7 +74,7 @@ pub(super) struct Record {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Standing {
+pub(super) enum ThreadStatus {
     #[default]
     Idle,
     Running,
@@ -128,12 +128,12 @@ pub(super) struct Point {
 impl Record {
     pub(super) fn has_work(&self) -> bool {
         let is_unfinished = self.owes_parent || self.rewinding.is_some() || self.removing;
-        self.status == Standing::Running || is_unfinished || self.keeps_vigil()
+        self.status == ThreadStatus::Running || is_unfinished || self.watches_remote_tasks()
     }
 
     /// The replica that does its work, or 0 for work that is finished by whoever gets the thread's lock.
     pub(super) fn worker(&self) -> i32 {
-        let is_anyones = self.rewinding.is_some() || (self.removing && self.status != Standing::Running);
+        let is_anyones = self.rewinding.is_some() || (self.removing && self.status != ThreadStatus::Running);
         if is_anyones { 0 } else { self.replica }
     }
 
@@ -142,13 +142,13 @@ impl Record {
         User { tenant_id: self.tenant.clone(), ..User::new(tenant, &self.user) }
     }
 
-    pub(super) fn keeps_vigil(&self) -> bool {
-        self.status == Standing::Finished && self.has_remote_tasks
+    pub(super) fn watches_remote_tasks(&self) -> bool {
+        self.status == ThreadStatus::Finished && self.has_remote_tasks
     }
 
-    pub(super) fn check_not_running(&self) -> Answer<()> {
-        if self.status == Standing::Running {
-            return Err(Refusal::new(
+    pub(super) fn check_not_running(&self) -> ServiceResult<()> {
+        if self.status == ThreadStatus::Running {
+            return Err(ServiceError::new(
                 Reason::ThreadBusy,
                 "the thread is running; wait for its run, or cancel it",
             ));
@@ -157,7 +157,7 @@ impl Record {
     }
 
     /// Notes a request, and says whether it was done before.
-    pub(super) fn repeats(&mut self, request_id: &str) -> Answer<bool> {
+    pub(super) fn is_repeated_request(&mut self, request_id: &str) -> ServiceResult<bool> {
         check_request_id(request_id)?;
         let is_known = self.requests.iter().any(|known| known == request_id);
         if !is_known && !request_id.is_empty() {
@@ -167,15 +167,15 @@ impl Record {
         Ok(is_known)
     }
 
-    pub(super) fn note(&mut self, state: &State) {
+    pub(super) fn copy_summary(&mut self, state: &State) {
         (self.usage, self.messages) = (state.usage(), state.messages().len() as u64);
         self.approvals = state.approvals();
     }
 
     /// For a state that came from elsewhere, and not from a run.
-    pub(super) fn adopt(&mut self, state: &State) {
-        self.note(state);
-        self.status = if self.approvals.is_empty() { Standing::Idle } else { Standing::Waiting };
+    pub(super) fn replace_state(&mut self, state: &State) {
+        self.copy_summary(state);
+        self.status = if self.approvals.is_empty() { ThreadStatus::Idle } else { ThreadStatus::Waiting };
         (self.prompt, self.answer, self.error, self.queue, self.decisions) = Default::default();
     }
 
@@ -201,7 +201,7 @@ impl Record {
             user: self.user,
             agent: self.agent,
             title: self.title,
-            status: self.status.wire().into(),
+            status: self.status.to_wire().into(),
             answer: self.answer,
             error: self.error,
             approvals: self.approvals.into_iter().map(approval).collect(),
@@ -217,8 +217,8 @@ impl Record {
     }
 }
 
-impl Standing {
-    pub(super) fn wire(self) -> v1::ThreadStatus {
+impl ThreadStatus {
+    pub(super) fn to_wire(self) -> v1::ThreadStatus {
         match self {
             Self::Idle => v1::ThreadStatus::Idle,
             Self::Running => v1::ThreadStatus::Running,
@@ -231,9 +231,9 @@ impl Standing {
     }
 }
 
-pub(super) fn check_request_id(id: &str) -> Answer<()> {
+pub(super) fn check_request_id(id: &str) -> ServiceResult<()> {
     if id.len() > limits::ID_BYTES {
-        return Err(Refusal::new(
+        return Err(ServiceError::new(
             Reason::TooLarge,
             format!("a request id has at most {} bytes", limits::ID_BYTES),
         ));

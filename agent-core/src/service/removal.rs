@@ -6,10 +6,10 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    Answer, Caller, Core, Record,
+    Caller, Core, Record, ServiceResult,
     cleanup::{Cleanup, Job},
-    held::Held,
-    record::Standing,
+    locks::LockedThread,
+    record::ThreadStatus,
 };
 use crate::{Checkpoints, Offloaded, offloaded::untagged_paths};
 
@@ -17,20 +17,20 @@ use crate::{Checkpoints, Offloaded, offloaded::untagged_paths};
 const CLEANUP_WAIT: Duration = Duration::from_secs(20);
 
 impl Core {
-    pub(super) async fn delete(self: &Arc<Self>, caller: &Caller, id: &str) -> Answer<()> {
-        let mut held = self.hold_for(caller, id).await?;
-        held.record.check_not_running()?;
-        let cleanups = self.cleanups_after(&held.record).await?;
-        held.record.removing = true;
-        held.commit_with(&[], &cleanups).await?;
-        held.remove().await?;
-        drop(held);
+    pub(super) async fn delete(self: &Arc<Self>, caller: &Caller, id: &str) -> ServiceResult<()> {
+        let mut locked = self.lock_thread_for(caller, id).await?;
+        locked.record.check_not_running()?;
+        let cleanups = self.cleanups_after(&locked.record).await?;
+        locked.record.removing = true;
+        locked.commit_with(&[], &cleanups).await?;
+        locked.remove().await?;
+        drop(locked);
         self.store.scrub().await?;
         let _ = tokio::time::timeout(CLEANUP_WAIT, self.clean_up(cleanups)).await;
         Ok(())
     }
 
-    async fn cleanups_after(&self, record: &Record) -> Answer<Vec<Cleanup>> {
+    async fn cleanups_after(&self, record: &Record) -> ServiceResult<Vec<Cleanup>> {
         let thread = &record.id;
         let mut jobs = Vec::new();
         if let Some(key) = &record.sandbox_key {
@@ -56,22 +56,22 @@ impl Core {
         Ok(jobs.into_iter().map(|job| Cleanup::new(record, job)).collect())
     }
 
-    /// Like [`Self::hold`], and first finishes a removal, unless that still waits for a run to stop.
-    pub(super) async fn hold_settled(self: &Arc<Self>, id: &str) -> Answer<Held> {
-        let mut held = self.hold(id).await?;
-        if held.record.removing {
-            let is_running = held.record.status == Standing::Running
-                && self.store.replicas().await?.contains(&held.record.replica);
+    /// Like [`Self::lock_thread`], and first finishes a removal, unless that still waits for a run to stop.
+    pub(super) async fn lock_thread_after_removal(self: &Arc<Self>, id: &str) -> ServiceResult<LockedThread> {
+        let mut locked = self.lock_thread(id).await?;
+        if locked.record.removing {
+            let is_running = locked.record.status == ThreadStatus::Running
+                && self.store.replicas().await?.contains(&locked.record.replica);
             if !is_running {
-                held.remove().await?;
+                locked.remove().await?;
             }
         }
-        Ok(held)
+        Ok(locked)
     }
 }
 
-impl Held {
-    async fn remove(&mut self) -> Answer<()> {
+impl LockedThread {
+    async fn remove(&mut self) -> ServiceResult<()> {
         self.core.table.delete(&self.record).await?;
         self.record = Record::default();
         self.live.changed.send_replace(());

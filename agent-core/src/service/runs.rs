@@ -5,12 +5,12 @@ use std::sync::Arc;
 use berth_proto::v1::{self, Reason, WhenBusy, decision::Choice};
 
 use super::{
-    Answer, Caller, Core, Refusal,
-    claims::Need,
-    driver::Cause,
-    held::Held,
+    Caller, Core, ServiceError, ServiceResult,
+    claims::Claim,
+    driver::RunCause,
     lock,
-    record::{Prompt, Standing},
+    locks::LockedThread,
+    record::{Prompt, ThreadStatus},
 };
 use crate::{Decision, Thread};
 
@@ -22,89 +22,93 @@ impl Core {
         self: &Arc<Self>,
         caller: &Caller,
         request: v1::StartRunRequest,
-    ) -> Answer<v1::Thread> {
-        let (mut held, when_busy) = (self.hold_for(caller, &request.thread_id).await?, request.when_busy());
+    ) -> ServiceResult<v1::Thread> {
+        let (mut locked, when_busy) =
+            (self.lock_thread_for(caller, &request.thread_id).await?, request.when_busy());
         if request.prompt.trim().is_empty() {
-            return Err(Refusal::new(
+            return Err(ServiceError::new(
                 Reason::InvalidArgument,
                 "the prompt is empty; say what the agent is to do",
             ));
         } else if request.prompt.len() > PROMPT_BYTES {
-            return Err(Refusal::new(Reason::TooLarge, "a prompt has at most 1 MiB; put the rest in a file"));
-        } else if held.record.repeats(&request.request_id)? {
-            return Ok(held.record.describe());
+            return Err(ServiceError::new(
+                Reason::TooLarge,
+                "a prompt has at most 1 MiB; put the rest in a file",
+            ));
+        } else if locked.record.is_repeated_request(&request.request_id)? {
+            return Ok(locked.record.describe());
         }
-        self.check_growth(&held.record).await?;
+        self.check_growth(&locked.record).await?;
         let mut text = request.prompt;
-        self.redactor(&held.record).await?.prompt(&mut text)?;
+        self.redactor(&locked.record).await?.prompt(&mut text)?;
         let prompt = Prompt::new(Some(text));
-        if held.record.title.is_empty() {
-            held.record.title = prompt.title();
+        if locked.record.title.is_empty() {
+            locked.record.title = prompt.title();
         }
-        match (held.record.status, when_busy) {
-            (Standing::Running, WhenBusy::Interrupt) => {
-                held.enqueue(prompt)?;
-                held.ask_to_cancel().await?;
+        match (locked.record.status, when_busy) {
+            (ThreadStatus::Running, WhenBusy::Interrupt) => {
+                locked.enqueue(prompt)?;
+                locked.ask_to_cancel().await?;
             }
-            (Standing::Running | Standing::Waiting, WhenBusy::Enqueue) => {
-                held.enqueue(prompt)?;
-                held.commit(&[]).await?;
+            (ThreadStatus::Running | ThreadStatus::Waiting, WhenBusy::Enqueue) => {
+                locked.enqueue(prompt)?;
+                locked.commit(&[]).await?;
             }
             _ => {
-                held.record.check_not_running()?;
+                locked.record.check_not_running()?;
                 // Prompts that were queued behind a wait keep their turn.
-                held.record.queue.push_back(prompt);
-                held.record.prompt = held.record.queue.pop_front();
-                held.begin(Need::Run(self.runs_per_user), Cause::Prompt, None).await?;
+                locked.record.queue.push_back(prompt);
+                locked.record.prompt = locked.record.queue.pop_front();
+                locked.begin(Claim::Run(self.runs_per_user), RunCause::Prompt, None).await?;
             }
         }
-        Ok(held.record.describe())
+        Ok(locked.record.describe())
     }
 
     pub(super) async fn resume(
         self: &Arc<Self>,
         caller: &Caller,
         request: v1::ResumeRunRequest,
-    ) -> Answer<v1::Thread> {
-        let mut held = self.hold_for(caller, &request.thread_id).await?;
-        if held.record.repeats(&request.request_id)? {
-            return Ok(held.record.describe());
+    ) -> ServiceResult<v1::Thread> {
+        let mut locked = self.lock_thread_for(caller, &request.thread_id).await?;
+        if locked.record.is_repeated_request(&request.request_id)? {
+            return Ok(locked.record.describe());
         }
-        held.record.check_not_running()?;
-        self.check_growth(&held.record).await?;
+        locked.record.check_not_running()?;
+        self.check_growth(&locked.record).await?;
         // Tried on a state that is not saved: the run applies them.
-        let mut trial = Thread::open(self.store.clone(), &held.record.id).await?;
-        let redactor = self.redactor(&held.record).await?;
+        let mut trial = Thread::open(self.store.clone(), &locked.record.id).await?;
+        let redactor = self.redactor(&locked.record).await?;
         for v1::Decision { approval_id, choice } in request.decisions {
             let mut decision = decision(choice)?;
             redactor.decision(&mut decision)?;
             trial.state_mut().decide(&approval_id, decision.clone())?;
-            held.record.decisions.retain(|(earlier, _)| *earlier != approval_id);
-            held.record.decisions.push((approval_id, decision));
+            locked.record.decisions.retain(|(earlier, _)| *earlier != approval_id);
+            locked.record.decisions.push((approval_id, decision));
         }
-        let is_done =
-            trial.state().is_finished() && matches!(held.record.status, Standing::Idle | Standing::Finished);
+        let is_done = trial.state().is_finished()
+            && matches!(locked.record.status, ThreadStatus::Idle | ThreadStatus::Finished);
         if !is_done {
-            held.begin(Need::Run(self.runs_per_user), Cause::Resume, None).await?;
+            locked.begin(Claim::Run(self.runs_per_user), RunCause::Resume, None).await?;
         }
-        Ok(held.record.describe())
+        Ok(locked.record.describe())
     }
 
-    pub(super) async fn cancel(self: &Arc<Self>, caller: &Caller, id: &str) -> Answer<v1::Thread> {
-        let mut held = self.hold_for(caller, id).await?;
-        let had_queue = !std::mem::take(&mut held.record.queue).is_empty();
-        match held.record.status {
-            Standing::Running => held.ask_to_cancel().await?,
-            Standing::Waiting => {
-                held.record.cancelling = true;
-                held.begin(Need::OWED_RUN, Cause::Resume, None).await?;
+    pub(super) async fn cancel(self: &Arc<Self>, caller: &Caller, id: &str) -> ServiceResult<v1::Thread> {
+        let mut locked = self.lock_thread_for(caller, id).await?;
+        let had_queue = !std::mem::take(&mut locked.record.queue).is_empty();
+        match locked.record.status {
+            ThreadStatus::Running => locked.ask_to_cancel().await?,
+            ThreadStatus::Waiting => {
+                locked.record.cancelling = true;
+                locked.begin(Claim::ACCEPTED_RUN, RunCause::Resume, None).await?;
             }
-            _ if had_queue => held.commit(&[]).await?,
+            _ if had_queue => locked.commit(&[]).await?,
             _ => {}
         }
-        let (live, mut record) = (held.live.clone(), held.record.clone());
+        let (live, mut record) = (locked.live.clone(), locked.record.clone());
         let mut changes = live.changed.subscribe();
-        drop(held);
+        drop(locked);
         while record.cancelling {
             let _ = changes.changed().await;
             record = self.find(caller, id).await?;
@@ -113,18 +117,18 @@ impl Core {
     }
 }
 
-impl Held {
-    fn enqueue(&mut self, prompt: Prompt) -> Answer<()> {
+impl LockedThread {
+    fn enqueue(&mut self, prompt: Prompt) -> ServiceResult<()> {
         if self.record.queue.len() >= MOST_QUEUED {
             let message =
                 format!("the thread has {MOST_QUEUED} prompts queued; wait for them, or cancel its run");
-            return Err(Refusal::new(Reason::ThreadBusy, message));
+            return Err(ServiceError::new(Reason::ThreadBusy, message));
         }
         self.record.queue.push_back(prompt);
         Ok(())
     }
 
-    async fn ask_to_cancel(&mut self) -> Answer<()> {
+    async fn ask_to_cancel(&mut self) -> ServiceResult<()> {
         self.record.cancelling = true;
         self.commit(&[]).await?;
         lock(&self.live.context).cancel();
@@ -132,8 +136,8 @@ impl Held {
     }
 }
 
-fn decision(choice: Option<Choice>) -> Answer<Decision> {
-    let invalid = |message: String| Refusal::new(Reason::InvalidArgument, message);
+fn decision(choice: Option<Choice>) -> ServiceResult<Decision> {
+    let invalid = |message: String| ServiceError::new(Reason::InvalidArgument, message);
     Ok(match choice {
         Some(Choice::Approve(true)) => Decision::Approve,
         Some(Choice::Edit(json)) => Decision::Edit {

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use berth_client::ThreadInfo;
 use berth_proto::v1::{self, Reason, WhenBusy};
 
-use super::{Caller, Core, Record, Refusal, lock};
+use super::{Caller, Core, Record, ServiceError, lock};
 use crate::{
     Error, ErrorKind, Result,
     host::{Host, NewTask, RemoteTaskWatch, TaskError, TaskHost, TaskPrompt},
@@ -50,14 +50,14 @@ impl Host for ThreadHost {
         let core = self.core.clone();
         let id = self.thread_id.clone();
         let noting = self.core.detached(async move {
-            let mut held = core.hold(&id).await?;
-            if held.exists() && !held.record.offloaded.contains(&id) {
-                held.record.offloaded.push(id);
-                held.commit(&[]).await?;
+            let mut locked = core.lock_thread(&id).await?;
+            if locked.exists() && !locked.record.offloaded.contains(&id) {
+                locked.record.offloaded.push(id);
+                locked.commit(&[]).await?;
             }
             Ok(())
         });
-        noting.await.map_err(|refusal| Error::new(ErrorKind::Storage, refusal.message()))
+        noting.await.map_err(|error| Error::new(ErrorKind::Storage, error.message()))
     }
 
     fn set_remote_task_watch(&self, watch: Option<RemoteTaskWatch>) {
@@ -92,8 +92,8 @@ impl TaskHost for ThreadHost {
         let request = v1::GetThreadRequest { thread_id: id.into(), first_message: None };
         match self.core.get(&self.owner, request).await {
             Ok(response) => Ok(response.thread.map(ThreadInfo::from_wire)),
-            Err(refusal) if refusal.has_reason(Reason::ThreadNotFound) => Ok(None),
-            Err(refusal) => Err(refusal.into()),
+            Err(error) if error.has_reason(Reason::ThreadNotFound) => Ok(None),
+            Err(error) => Err(error.into()),
         }
     }
 
@@ -110,8 +110,8 @@ impl TaskHost for ThreadHost {
     }
 }
 
-impl From<Refusal> for TaskError {
-    fn from(refusal: Refusal) -> Self {
-        Self { message: refusal.message().into(), may_have_run: berth_proto::may_have_run(&refusal.0) }
+impl From<ServiceError> for TaskError {
+    fn from(error: ServiceError) -> Self {
+        Self { message: error.message().into(), may_have_run: berth_proto::may_have_run(&error.0) }
     }
 }

@@ -8,9 +8,9 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::{
-    Answer, Caller, Core, Record, Refusal,
+    Caller, Core, Record, ServiceError, ServiceResult,
     cleanup::Cleanup,
-    held::Held,
+    locks::LockedThread,
     points::BRANCH_PREFIX,
     record::{Parent, check_request_id},
     table::Filter,
@@ -22,7 +22,7 @@ pub(super) const PAGE_BYTES: usize = 4 << 20;
 const DEEPEST_TASK: u32 = 3;
 
 /// The same for a repeated request, and never the same for two users.
-pub(super) fn thread_id(tenant: &str, user: &str, request_id: &str) -> Answer<String> {
+pub(super) fn thread_id(tenant: &str, user: &str, request_id: &str) -> ServiceResult<String> {
     check_request_id(request_id)?;
     let request_id = if request_id.is_empty() { &uuid::Uuid::new_v4().to_string() } else { request_id };
     Ok(format!("{:.24x}", Sha256::digest(json!([tenant, user, request_id]).to_string())))
@@ -35,8 +35,8 @@ impl Core {
         caller: &Caller,
         request: v1::CreateThreadRequest,
         parent: Option<(&str, bool)>,
-    ) -> Answer<v1::Thread> {
-        let invalid = |message: String| Refusal::new(Reason::InvalidArgument, message);
+    ) -> ServiceResult<v1::Thread> {
+        let invalid = |message: String| ServiceError::new(Reason::InvalidArgument, message);
         let user = caller.user(request.user)?;
         let user =
             user.ok_or_else(|| invalid("this token acts for many users; name the thread's user".into()))?;
@@ -68,7 +68,7 @@ impl Core {
             && needed != allowed
         {
             let message = format!("the agent needs the template {needed:?}; make a token with that template");
-            return Err(Refusal::new(Reason::Forbidden, message));
+            return Err(ServiceError::new(Reason::Forbidden, message));
         }
         if let Some((id, is_woken)) = parent {
             let above = self.find(caller, id).await?;
@@ -87,25 +87,25 @@ impl Core {
         }
         self.redactor(&record).await?.history(&mut history)?;
 
-        let mut held = self.hold_settled(&record.id).await?;
-        if !held.exists() {
+        let mut locked = self.lock_thread_after_removal(&record.id).await?;
+        if !locked.exists() {
             record.removing = !history.is_empty();
-            held.add(caller, record, &[]).await?;
+            locked.add(caller, record, &[]).await?;
             if !history.is_empty() {
                 let mut state = State::default();
                 *state.messages_mut() = history;
-                held.record.note(&state);
-                held.complete(state).await?;
+                locked.record.copy_summary(&state);
+                locked.complete(state).await?;
             }
         }
-        Ok(held.record.describe())
+        Ok(locked.record.describe())
     }
 
     pub(super) async fn get(
         &self,
         caller: &Caller,
         request: v1::GetThreadRequest,
-    ) -> Answer<v1::GetThreadResponse> {
+    ) -> ServiceResult<v1::GetThreadResponse> {
         let (mut record, mut reply) =
             (self.find(caller, &request.thread_id).await?, v1::GetThreadResponse::default());
         if let Some(first) = request.first_message {
@@ -128,11 +128,14 @@ impl Core {
         &self,
         caller: &Caller,
         request: v1::ListThreadsRequest,
-    ) -> Answer<v1::ListThreadsResponse> {
+    ) -> ServiceResult<v1::ListThreadsResponse> {
         let size = if request.page_size == 0 { 100 } else { request.page_size.min(1000) };
         let before = if request.page_token.is_empty() { Ok(i64::MAX) } else { request.page_token.parse() };
         let before = before.map_err(|_| {
-            Refusal::new(Reason::InvalidArgument, "the page token is not one of this call's; start with none")
+            ServiceError::new(
+                Reason::InvalidArgument,
+                "the page token is not one of this call's; start with none",
+            )
         })?;
         let (tenant, user) = (&caller.tenant, caller.user(request.user)?);
         let (threads, next) =
@@ -141,37 +144,46 @@ impl Core {
         Ok(v1::ListThreadsResponse { threads, next_page_token })
     }
 
-    pub(super) async fn file(&self, caller: &Caller, request: v1::GetThreadFileRequest) -> Answer<Bytes> {
+    pub(super) async fn file(
+        &self,
+        caller: &Caller,
+        request: v1::GetThreadFileRequest,
+    ) -> ServiceResult<Bytes> {
         let (record, path) = (self.find(caller, &request.thread_id).await?, request.path);
         let Some(key) = &record.sandbox_key else {
             let thread = Thread::open(self.store.clone(), &record.id).await?;
             let content = thread.state().file(&format!("/{}", path.trim_start_matches('/')));
             return content.ok_or_else(|| {
-                Refusal::new(Reason::FileNotFound, format!("the thread has no file {path:?}"))
+                ServiceError::new(Reason::FileNotFound, format!("the thread has no file {path:?}"))
             });
         };
         let sandbox = self.sandboxes_of(&record)?.get(key).await?;
         if sandbox.stat(&path).await?.size > berth_proto::limits::CONTENT_BYTES as u64 {
-            return Err(Refusal::new(
+            return Err(ServiceError::new(
                 Reason::TooLarge,
                 format!("{path:?} is over 16 MiB; get it from the sandbox"),
             ));
         }
         let content = Files::download(&sandbox, &path, &Context::new()).await;
-        content.map_err(|cause| Refusal::new(Reason::FileIo, cause.to_string()))
+        content.map_err(|cause| ServiceError::new(Reason::FileIo, cause.to_string()))
     }
 }
 
-impl Held {
+impl LockedThread {
     /// Stores a new thread's record, if its owner has room for it.
-    pub(super) async fn add(&mut self, caller: &Caller, record: Record, cleanups: &[Cleanup]) -> Answer<()> {
-        let _turn = self.core.check_room(caller, &record).await?;
+    pub(super) async fn add(
+        &mut self,
+        caller: &Caller,
+        record: Record,
+        cleanups: &[Cleanup],
+    ) -> ServiceResult<()> {
+        let _guard = self.core.check_room(caller, &record).await?;
         self.record = record;
         self.commit_with(&[], cleanups).await
     }
 
     /// Gives a thread that was added as `removing` its first state, and then shows it to callers.
-    pub(super) async fn complete(&mut self, state: State) -> Answer<()> {
+    pub(super) async fn complete(&mut self, state: State) -> ServiceResult<()> {
         let mut thread = Thread::open(self.core.store.clone(), &self.record.id).await?;
         *thread.state_mut() = state;
         thread.save().await?;

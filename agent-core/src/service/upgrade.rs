@@ -6,15 +6,15 @@
 use berth_client::{Erasure, Tenant};
 use tracing::info;
 
-use super::{Answer, Core};
+use super::{Core, ServiceResult};
 
 impl Core {
     /// Nothing else may use the tables of threads or the store until this has succeeded once.
-    pub(super) async fn move_names_to_ids(&self, is_admin: bool) -> Answer<()> {
+    pub(super) async fn move_names_to_ids(&self, is_admin: bool) -> ServiceResult<()> {
         if self.table.tenant_names().await?.is_empty() {
             return Ok(());
         }
-        let _turn = self.turn("[\"upgrade\"]").await?;
+        let _guard = self.lock_named("[\"upgrade\"]").await?;
         let tenants = if is_admin {
             self.sandboxes.tenants().await?
         } else {
@@ -26,9 +26,9 @@ impl Core {
             if present.is_none() && !is_admin {
                 continue;
             }
-            let heir = present.filter(|tenant| tenant.id != name && tenant.created_at <= upgraded_at);
+            let owner = present.filter(|tenant| tenant.id != name && tenant.created_at <= upgraded_at);
             // If an earlier tenant of that name was erased, the data is its data and goes with it.
-            if let Some(tenant) = heir
+            if let Some(tenant) = owner
                 && !self.erasures_of(&name, 0).await?.iter().any(Erasure::is_whole_tenant)
             {
                 self.move_data(tenant).await?;
@@ -38,7 +38,7 @@ impl Core {
         Ok(())
     }
 
-    async fn move_data(&self, Tenant { id, name, .. }: &Tenant) -> Answer<()> {
+    async fn move_data(&self, Tenant { id, name, .. }: &Tenant) -> ServiceResult<()> {
         info!(tenant = name, "moving its threads and memory from its name to its id, {id}");
         loop {
             let threads = self.table.some_threads(name, None).await?;

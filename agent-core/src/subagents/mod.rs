@@ -25,12 +25,12 @@ pub struct Subagent {
     pub(crate) description: String,
     pub(crate) prebuilt: Option<task::Runner>,
     /// `None` until a method sets something.
-    pub(crate) own: Option<Own>,
+    pub(crate) own: Option<SubagentSettings>,
 }
 
 /// What a subagent has in the place of its parent's.
 #[derive(Clone, Default)]
-pub(crate) struct Own {
+pub(crate) struct SubagentSettings {
     pub(crate) system: Option<String>,
     pub(crate) model: Option<Arc<dyn Model>>,
     pub(crate) tools: Option<Vec<Entry>>,
@@ -87,7 +87,7 @@ impl Subagent {
         self
     }
 
-    fn set(mut self, change: impl FnOnce(&mut Own)) -> Self {
+    fn set(mut self, change: impl FnOnce(&mut SubagentSettings)) -> Self {
         change(self.own.get_or_insert_default());
         self
     }

@@ -76,7 +76,7 @@ impl Compaction<'_> {
                 let fits = |index: &usize| {
                     kept += self
                         .budget
-                        .scale
+                        .estimator
                         .messages(std::slice::from_ref(self.view.message(self.messages, *index)));
                     kept <= tokens
                 };
@@ -95,7 +95,7 @@ impl Compaction<'_> {
         let budget = Budget::new(&model.info(), None, None);
         let characters = transcript.chars().count();
         let mut room =
-            characters.min(budget.scale.bytes(budget.trigger) * characters / transcript.len().max(1));
+            characters.min(budget.estimator.bytes(budget.trigger) * characters / transcript.len().max(1));
         let mut attempts = 1;
         let reply = loop {
             let text = format!("<transcript>\n{}\n</transcript>", ends(&transcript, room));
@@ -113,7 +113,7 @@ impl Compaction<'_> {
                 ErrorKind::InvalidResponse,
                 "the model gave an empty summary of the conversation; run it again",
             )),
-            summary => Ok(ends(summary, self.budget.scale.bytes(self.budget.trigger) / 4)),
+            summary => Ok(ends(summary, self.budget.estimator.bytes(self.budget.trigger) / 4)),
         }
     }
 
@@ -171,6 +171,6 @@ impl Compaction<'_> {
     fn changed(&mut self) -> Result<()> {
         self.view.changed_at = self.messages.len();
         self.context.set_slot(&self.view)?;
-        self.context.set_slot(&super::Measure::default())
+        self.context.set_slot(&super::LastMeasurement::default())
     }
 }

@@ -14,7 +14,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::view::View;
-use self::{compact::Compaction, size::Scale};
+use self::{compact::Compaction, size::TokenEstimator};
 use crate::{
     Context, ErrorKind, Event, Middleware, Model, ModelInfo, ModelRequest, NextModel, Reply, Result, Role,
     Slot, Tool, ToolError,
@@ -70,7 +70,7 @@ impl Summarization {
 
 #[derive(Clone, Copy)]
 struct Budget {
-    scale: Scale,
+    estimator: TokenEstimator,
     trigger: u64,
     keep: Option<u64>,
 }
@@ -82,25 +82,29 @@ impl Budget {
         });
         let trigger = trigger.or(of_window);
         let keep = keep.or(trigger.map(|trigger| trigger / 85 * 10));
-        Self { scale: Scale::of(model), trigger: trigger.unwrap_or(UNKNOWN_WINDOW_TRIGGER), keep }
+        Self {
+            estimator: TokenEstimator::of(model),
+            trigger: trigger.unwrap_or(UNKNOWN_WINDOW_TRIGGER),
+            keep,
+        }
     }
 
     fn clip_chars(self) -> usize {
-        compact::CLIPPED_CHARS.min(self.scale.bytes(self.trigger) / 16).max(400)
+        compact::CLIPPED_CHARS.min(self.estimator.bytes(self.trigger) / 16).max(400)
     }
 }
 
 /// What the server counted for the last request and its reply, which beats any guess.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Measure {
+struct LastMeasurement {
     messages: usize,
     tokens: u64,
     is_half_full: bool,
     is_wanted: bool,
 }
 
-impl Slot for Measure {
+impl Slot for LastMeasurement {
     const KEY: &'static str = "berth.measure";
 }
 
@@ -117,7 +121,7 @@ impl Middleware for Summarization {
             "Replace the conversation so far by a summary. Use it between large pieces of work.";
         let compact =
             crate::tool("compact_conversation", description, async |_: Nothing, context: Context| {
-                match context.update_slot(|measure: &mut Measure| {
+                match context.update_slot(|measure: &mut LastMeasurement| {
                     measure.is_wanted = measure.is_half_full;
                     measure.is_wanted
                 })? {
@@ -142,7 +146,7 @@ impl Middleware for Summarization {
             // For good, or it could seem to fit again once the thread has grown.
             view = view.emptied();
             context.set_slot(&view)?;
-            context.set_slot(&Measure::default())?;
+            context.set_slot(&LastMeasurement::default())?;
         }
         let has_files = request.tools().iter().any(|tool| tool.name == "read_file");
         let mut compaction = Compaction { view, messages, budget, has_files, context };
@@ -153,24 +157,24 @@ impl Middleware for Summarization {
         let new_from =
             messages.iter().rposition(|message| message.role == Role::Assistant).map_or(0, |last| last + 1);
         compaction
-            .clip(new_from, MESSAGE_BYTES.min(budget.scale.bytes(budget.trigger) / 2), &[Role::User])
+            .clip(new_from, MESSAGE_BYTES.min(budget.estimator.bytes(budget.trigger) / 2), &[Role::User])
             .await?;
 
-        let (measure, mut sent) = (context.slot::<Measure>()?, shown(&compaction.view));
+        let (measure, mut sent) = (context.slot::<LastMeasurement>()?, shown(&compaction.view));
         let measured = messages.get(measure.messages..).filter(|_| measure.tokens > 0);
         let measured =
-            measured.map_or(0, |since| measure.tokens.saturating_add(budget.scale.messages(since)));
-        let mut size = budget.scale.request(&sent);
+            measured.map_or(0, |since| measure.tokens.saturating_add(budget.estimator.messages(since)));
+        let mut size = budget.estimator.request(&sent);
         if measure.is_wanted || measured.max(size) > budget.trigger {
             compaction.summarize(summarizer, measure.is_wanted).await?;
-            if budget.scale.request(&shown(&compaction.view)) > budget.trigger {
+            if budget.estimator.request(&shown(&compaction.view)) > budget.trigger {
                 compaction.clip(0, budget.clip_chars(), &[Role::Tool]).await?;
             }
-            if budget.scale.request(&shown(&compaction.view)) > budget.trigger {
+            if budget.estimator.request(&shown(&compaction.view)) > budget.trigger {
                 compaction.summarize(summarizer, true).await?;
             }
             sent = shown(&compaction.view);
-            size = budget.scale.request(&sent);
+            size = budget.estimator.request(&sent);
         }
 
         let reply = match next.run(sent, context).await {
@@ -178,7 +182,7 @@ impl Middleware for Summarization {
                 compaction.summarize(summarizer, true).await?;
                 compaction.clip(0, budget.clip_chars(), &[Role::Tool, Role::User]).await?;
                 let smaller = shown(&compaction.view);
-                if std::mem::replace(&mut size, budget.scale.request(&smaller)) <= size {
+                if std::mem::replace(&mut size, budget.estimator.request(&smaller)) <= size {
                     return Err(error);
                 }
                 next.run(smaller, context).await?
@@ -192,7 +196,7 @@ impl Middleware for Summarization {
         }
         let tokens = reply.usage.total();
         let is_half_full = self.with_tool && size.max(tokens) >= budget.trigger / 2;
-        context.set_slot(&Measure {
+        context.set_slot(&LastMeasurement {
             messages: messages.len() + 1,
             tokens,
             is_half_full,

@@ -7,11 +7,11 @@ const IMAGE_TOKENS: u64 = 1000;
 
 /// It goes by bytes and not by characters, which suits scripts such as Chinese better.
 #[derive(Clone, Copy)]
-pub(super) struct Scale {
+pub(super) struct TokenEstimator {
     bytes_in_ten_tokens: u64,
 }
 
-impl Scale {
+impl TokenEstimator {
     pub(super) fn of(model: &ModelInfo) -> Self {
         Self { bytes_in_ten_tokens: if model.provider == "anthropic" { 33 } else { 40 } }
     }

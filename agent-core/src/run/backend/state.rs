@@ -15,7 +15,7 @@ pub struct StateFiles;
 
 impl StateFiles {
     fn flat<'a>(&self, context: &'a Context) -> Result<Flat<Mounted<'a>>> {
-        Ok(Flat(Mounted { table: &context.scope.place.files, at: &context.mount }))
+        Ok(Flat(Mounted { table: &context.scope.location.files, at: &context.mount }))
     }
 }
 

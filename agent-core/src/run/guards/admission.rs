@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::{Level, Lineage};
+use super::{GuardChain, Level};
 use crate::{
     CallLimit, Result,
     call_limit::{Call, Counts},
-    run::Place,
+    run::StateLocation,
     shared::Handle,
     state::Slots,
 };
@@ -36,8 +36,8 @@ pub(crate) trait SharedCounts: Send + Sync {
 /// Where the calls under one agent's limits are counted.
 #[derive(Clone)]
 pub(crate) enum Counter {
-    /// In the slots of that agent's state, which is saved at `place`.
-    InState { slots: Handle<Slots>, place: Place },
+    /// In the slots of that agent's state, which is saved at `location`.
+    InState { slots: Handle<Slots>, location: StateLocation },
     /// In an agent service, where background tasks reach them too.
     Shared(Arc<dyn SharedCounts>),
 }
@@ -70,7 +70,7 @@ impl Level {
     }
 }
 
-impl Lineage {
+impl GuardChain {
     /// Counts a call against every limit that covers it, or against none.
     pub(crate) async fn admit(&self, call: &Call) -> Result<Admission> {
         let mut admission = Admission::Unlimited;
@@ -118,11 +118,13 @@ impl Lineage {
     /// Saves what the running agent has counted in the states above its own.
     pub(crate) async fn save_counts(&self) -> Result<()> {
         for level in &self.0[..self.0.len().saturating_sub(1)] {
-            if let Counter::InState { slots, place: Place { journal: Some(journal), lane, .. } } =
-                &level.counter
+            if let Counter::InState {
+                slots,
+                location: StateLocation { journal: Some(journal), subagent_path, .. },
+            } = &level.counter
                 && level.guards.has_limits()
             {
-                journal.save_slots(lane, slots).await?;
+                journal.save_slots(subagent_path, slots).await?;
             }
         }
         Ok(())

@@ -66,7 +66,7 @@ impl Guards {
 
 /// The guards of a running agent and of each one above it, outermost first.
 #[derive(Clone, Default)]
-pub(crate) struct Lineage(Vec<Level>);
+pub(crate) struct GuardChain(Vec<Level>);
 
 #[derive(Clone)]
 struct Level {
@@ -74,7 +74,7 @@ struct Level {
     counter: Counter,
 }
 
-impl Lineage {
+impl GuardChain {
     /// This lineage with one more agent below it, whose call limits count in `counter`.
     pub(crate) fn with(&self, guards: Arc<Guards>, counter: Counter) -> Self {
         let mut levels = self.0.clone();

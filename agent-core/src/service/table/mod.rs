@@ -87,7 +87,7 @@ impl Table {
                 .bind(&record.tenant)
                 .bind(&user)
                 .bind(self.0.escape(record.sandbox_key.as_deref().unwrap_or_default()))
-                .bind(i32::from(record.status.wire()))
+                .bind(i32::from(record.status.to_wire()))
                 .bind(record.has_work())
                 .bind(&json)
                 .bind(record.worker())

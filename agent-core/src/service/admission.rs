@@ -58,23 +58,23 @@ impl Budget {
         Arc::new(Self { per_user, per_tenant, refuse, held: Mutex::default() })
     }
 
-    pub(super) fn take(self: &Arc<Self>, caller: &Caller, amount: u64) -> Result<Share, Status> {
+    pub(super) fn take(self: &Arc<Self>, caller: &Caller, amount: u64) -> Result<Reservation, Status> {
         let user = caller.user.clone().map(|user| (caller.tenant.clone(), Some(user)));
         let holders = user.into_iter().chain([(caller.tenant.clone(), None)]).collect();
-        let share = Share { budget: self.clone(), holders, amount: Mutex::new(0) };
-        share.add(amount)?;
-        Ok(share)
+        let reservation = Reservation { budget: self.clone(), holders, amount: Mutex::new(0) };
+        reservation.add(amount)?;
+        Ok(reservation)
     }
 }
 
 /// A part of a [`Budget`], which is given back when this is dropped.
-pub(super) struct Share {
+pub(super) struct Reservation {
     budget: Arc<Budget>,
     holders: Vec<Holder>,
     amount: Mutex<u64>,
 }
 
-impl Share {
+impl Reservation {
     pub(super) fn add(&self, amount: u64) -> Result<(), Status> {
         let budget = &self.budget;
         let mut held = lock(&budget.held);
@@ -93,7 +93,7 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for Reservation {
     fn drop(&mut self) {
         let mut held = lock(&self.budget.held);
         for holder in &self.holders {
@@ -105,18 +105,18 @@ impl Drop for Share {
     }
 }
 
-/// Puts the [`Caller`] and the call's [`Share`] of bytes in each request's extensions.
+/// Puts the [`Caller`] and the call's [`Reservation`] of bytes in each request's extensions.
 #[derive(Clone)]
-pub(super) struct Gate<S> {
+pub(super) struct AdmissionControl<S> {
     pub(super) service: S,
     pub(super) core: Arc<Core>,
 }
 
-impl<S: NamedService> NamedService for Gate<S> {
+impl<S: NamedService> NamedService for AdmissionControl<S> {
     const NAME: &'static str = S::NAME;
 }
 
-impl<S> Service<http::Request<Body>> for Gate<S>
+impl<S> Service<http::Request<Body>> for AdmissionControl<S>
 where
     S: Service<http::Request<Body>, Response = http::Response<Body>, Error = Infallible, Future: Send>,
     S: Clone + Send + 'static,
@@ -134,12 +134,12 @@ where
         Box::pin(async move {
             // A stream can last for days, and has a budget of its own.
             let is_stream = request.uri().path().ends_with("/WatchThread");
-            let (request, share) = match admit(&core, request).await {
+            let (request, reservation) = match admit(&core, request).await {
                 Ok(admitted) => admitted,
-                Err(refusal) => return Ok(refusal.into_http()),
+                Err(error) => return Ok(error.into_http()),
             };
             let response = service.call(request).await?;
-            Ok(if is_stream { response } else { response.map(|body| holding(body, share)) })
+            Ok(if is_stream { response } else { response.map(|body| holding(body, reservation)) })
         })
     }
 }
@@ -147,25 +147,25 @@ where
 async fn admit(
     core: &Arc<Core>,
     request: http::Request<Body>,
-) -> Result<(http::Request<Body>, Arc<Share>), Status> {
+) -> Result<(http::Request<Body>, Arc<Reservation>), Status> {
     let (mut head, body) = request.into_parts();
     let caller = core.authenticate(&MetadataMap::from_headers(head.headers.clone())).await?;
-    let share = Arc::new(core.bytes_in_flight.take(&caller, CALL_BYTES)?);
+    let reservation = Arc::new(core.bytes_in_flight.take(&caller, CALL_BYTES)?);
     head.extensions.insert(caller);
-    head.extensions.insert(share.clone());
-    let paying = share.clone();
+    head.extensions.insert(reservation.clone());
+    let paying = reservation.clone();
     let frames = BodyStream::new(body).map(move |frame| {
         let frame = frame?;
         paying.add(frame.data_ref().map_or(0, |data| data.len() as u64))?;
         Ok::<_, Status>(frame)
     });
-    Ok((http::Request::from_parts(head, Body::new(StreamBody::new(frames))), share))
+    Ok((http::Request::from_parts(head, Body::new(StreamBody::new(frames))), reservation))
 }
 
 /// Keeps the share until the reply has been sent, which a caller who does not read can put off.
-fn holding(body: Body, share: Arc<Share>) -> Body {
+fn holding(body: Body, reservation: Arc<Reservation>) -> Body {
     Body::new(body.map_frame(move |frame| {
-        let _held = &share;
+        let _held = &reservation;
         frame
     }))
 }

@@ -9,13 +9,13 @@ use berth_proto::v1::Reason;
 use tokio::sync::{OwnedMutexGuard, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::{Answer, Caller, Core, Record, Refusal, cleanup::Cleanup, lock, table::Entry};
+use super::{Caller, Core, Record, ServiceError, ServiceResult, cleanup::Cleanup, lock, table::Entry};
 use crate::{Context, storage::session::Lock};
 
 /// What exists of a thread in memory, for as long as anything runs, watches or changes it.
 #[derive(Default)]
-pub(super) struct Live {
-    turn: Arc<tokio::sync::Mutex<()>>,
+pub(super) struct LiveThread {
+    guard: Arc<tokio::sync::Mutex<()>>,
     pub(super) changed: watch::Sender<()>,
     /// That of its last run, by which it is cancelled.
     pub(super) context: Mutex<Context>,
@@ -24,27 +24,27 @@ pub(super) struct Live {
 }
 
 /// A lock that no other task has, on any replica.
-pub(super) struct Turn {
+pub(super) struct NamedLock {
     // First, so that the session gives it up before the next task here asks for it.
-    _everywhere: Option<Lock>,
-    _here: OwnedMutexGuard<()>,
-    live: Arc<Live>,
+    _across_replicas: Option<Lock>,
+    _in_process: OwnedMutexGuard<()>,
+    live: Arc<LiveThread>,
 }
 
 /// Changes to `record` count only once they are committed.
-pub(super) struct Held {
+pub(super) struct LockedThread {
     pub(super) core: Arc<Core>,
-    pub(super) live: Arc<Live>,
+    pub(super) live: Arc<LiveThread>,
     pub(super) record: Record,
-    _turn: Turn,
+    _guard: NamedLock,
 }
 
-impl Held {
-    pub(super) async fn commit(&mut self, events: &[Entry]) -> Answer<()> {
+impl LockedThread {
+    pub(super) async fn commit(&mut self, events: &[Entry]) -> ServiceResult<()> {
         self.commit_with(events, &[]).await
     }
 
-    pub(super) async fn commit_with(&mut self, events: &[Entry], cleanups: &[Cleanup]) -> Answer<()> {
+    pub(super) async fn commit_with(&mut self, events: &[Entry], cleanups: &[Cleanup]) -> ServiceResult<()> {
         self.record.updated_at = Some(SystemTime::now());
         self.core.table.save(&self.record, events, cleanups).await?;
         self.live.changed.send_replace(());
@@ -57,7 +57,7 @@ impl Held {
 }
 
 impl Core {
-    pub(super) fn live(&self, id: &str) -> Arc<Live> {
+    pub(super) fn live_thread(&self, id: &str) -> Arc<LiveThread> {
         let mut all = lock(&self.live);
         all.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
             if all.len() == all.capacity() {
@@ -69,41 +69,50 @@ impl Core {
         })
     }
 
-    pub(super) async fn turn(&self, name: &str) -> Answer<Turn> {
-        let live = self.live(name);
-        let _here = live.turn.clone().lock_owned().await;
-        let stopping = || Refusal::new(Reason::Unavailable, "the agent service is stopping; try again");
-        let _everywhere = match &self.locks {
+    pub(super) async fn lock_named(&self, name: &str) -> ServiceResult<NamedLock> {
+        let live = self.live_thread(name);
+        let _in_process = live.guard.clone().lock_owned().await;
+        let stopping = || ServiceError::new(Reason::Unavailable, "the agent service is stopping; try again");
+        let _across_replicas = match &self.locks {
             Some(locks) => Some(locks.take(name).await.ok_or_else(stopping)?),
             None => None,
         };
-        Ok(Turn { _everywhere, _here, live })
+        Ok(NamedLock { _across_replicas, _in_process, live })
     }
 
     /// Whether or not there is such a thread.
-    pub(super) async fn hold(self: &Arc<Self>, id: &str) -> Answer<Held> {
-        let _turn = self.turn(id).await?;
-        let live = _turn.live.clone();
-        Ok(Held { core: self.clone(), live, record: self.table.record(id).await?.unwrap_or_default(), _turn })
+    pub(super) async fn lock_thread(self: &Arc<Self>, id: &str) -> ServiceResult<LockedThread> {
+        let _guard = self.lock_named(id).await?;
+        let live = _guard.live.clone();
+        Ok(LockedThread {
+            core: self.clone(),
+            live,
+            record: self.table.record(id).await?.unwrap_or_default(),
+            _guard,
+        })
     }
 
     /// A rewind that was cut short is finished first.
-    pub(super) async fn hold_for(self: &Arc<Self>, caller: &Caller, id: &str) -> Answer<Held> {
+    pub(super) async fn lock_thread_for(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &str,
+    ) -> ServiceResult<LockedThread> {
         // Before the lock, so that a stranger neither waits for it nor learns of it.
         self.find(caller, id).await?;
-        let mut held = self.hold(id).await?;
-        if !caller.sees(&held.record) {
+        let mut locked = self.lock_thread(id).await?;
+        if !caller.sees(&locked.record) {
             return Err(not_found());
         }
-        held.finish_rewind().await?;
-        Ok(held)
+        locked.finish_rewind().await?;
+        Ok(locked)
     }
 
-    pub(super) async fn find(&self, caller: &Caller, id: &str) -> Answer<Record> {
+    pub(super) async fn find(&self, caller: &Caller, id: &str) -> ServiceResult<Record> {
         self.table.record(id).await?.filter(|record| caller.sees(record)).ok_or_else(not_found)
     }
 }
 
-pub(super) fn not_found() -> Refusal {
-    Refusal::new(Reason::ThreadNotFound, "there is no such thread; `berth thread ls` lists them")
+pub(super) fn not_found() -> ServiceError {
+    ServiceError::new(Reason::ThreadNotFound, "there is no such thread; `berth thread ls` lists them")
 }
