@@ -35,7 +35,7 @@ impl Caller {
 
     pub(super) fn sees(&self, record: &Record) -> bool {
         let is_theirs = self.user.as_ref().is_none_or(|user| *user == record.user);
-        self.tenant == record.tenant && is_theirs && !record.removing
+        self.tenant == record.tenant && is_theirs && !record.lifecycle.is_hidden()
     }
 
     /// The user that a request means, if it means one.

@@ -17,7 +17,7 @@ use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use super::{Core, Record, ServiceResult, User, points::snapshot_name, record::ThreadStatus};
+use super::{Core, Record, ServiceResult, User, points::snapshot_name};
 use crate::{Context, Offloaded};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -143,7 +143,7 @@ impl Core {
             Job::Snapshots { thread, key } => {
                 let locked = self.lock_thread_after_removal(thread).await?;
                 // A run makes its snapshot without the lock, and records it afterwards.
-                if locked.record.status == ThreadStatus::Running {
+                if locked.record.lifecycle.is_running() {
                     return Ok(Progress::Later);
                 }
                 for snapshot in client.snapshots(Some(key)).await? {

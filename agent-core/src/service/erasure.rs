@@ -14,6 +14,7 @@ use tracing::{info, warn};
 use super::{
     Core, ServiceResult, User,
     cleanup::{Cleanup, Job},
+    lifecycle::Transition,
     lock,
     points::BRANCH_PREFIX,
     table::Cursor,
@@ -148,11 +149,10 @@ impl Core {
             if !locked.exists() {
                 return Ok(());
             }
-            if !locked.record.removing {
+            if !locked.record.lifecycle.is_hidden() {
                 let key = locked.record.sandbox_key.as_deref().filter(|_| erases_branch);
                 let erasing = key.and_then(|key| erase_branch(&locked.record.tenant, key));
-                locked.record.removing = true;
-                locked.record.cancelling = true;
+                locked.record.apply(Transition::Erase)?;
                 locked.commit_with(&[], erasing.as_slice()).await?;
                 lock(&locked.live.abort).cancel();
                 continue;

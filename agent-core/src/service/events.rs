@@ -14,7 +14,7 @@ use tonic::{Status, metadata::MetadataMap};
 
 use super::{
     Caller, Core, ServiceError, ServiceResult, admission::Reservation, driver::RETRY_AFTER,
-    locks::LiveThread, record::ThreadStatus, table::Entry,
+    locks::LiveThread, table::Entry,
 };
 use crate::{Context, Event};
 
@@ -127,10 +127,10 @@ impl Watcher {
             }
             self.changes.mark_unchanged();
             // Before the events, so that those of a run that has just ended are not missed.
-            let status = self.core.find(&self.caller, &self.request.thread_id).await?.status;
+            let lifecycle = self.core.find(&self.caller, &self.request.thread_id).await?.lifecycle;
             self.ready = self.core.table.events(&self.request.thread_id, self.request.offset).await?.into();
             self.request.offset += self.ready.len() as u64;
-            if !self.ready.is_empty() || (self.request.until_idle && status != ThreadStatus::Running) {
+            if !self.ready.is_empty() || (self.request.until_idle && !lifecycle.is_running()) {
                 break;
             }
             let _ = timeout_at(self.recheck_at, self.changes.changed()).await;

@@ -14,9 +14,11 @@ mod erasure;
 mod events;
 mod guards;
 mod hosted;
+mod lifecycle;
 mod limits;
 mod locks;
 mod points;
+mod prepare;
 mod record;
 mod removal;
 mod replicas;
@@ -305,6 +307,13 @@ impl From<Error> for ServiceError {
             _ => Reason::Internal,
         };
         Self::new(reason, error.to_string())
+    }
+}
+
+/// Each request checks the thread's status first, so this is a fault of the service and not of its caller.
+impl From<lifecycle::IllegalTransition> for ServiceError {
+    fn from(error: lifecycle::IllegalTransition) -> Self {
+        Self::new(Reason::Internal, format!("the agent service failed: {error}"))
     }
 }
 

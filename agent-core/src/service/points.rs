@@ -11,6 +11,7 @@ use super::{
     claims::Claim,
     cleanup::{Cleanup, Job, none_if},
     driver::RETRY_AFTER,
+    lifecycle::Lifecycle,
     locks::{LockedThread, NamedLock},
     record::{Point, Prompt},
     threads::thread_id,
@@ -108,7 +109,7 @@ impl Core {
         let locked = self.lock_thread_for(caller, &request.thread_id).await?;
         let source = locked.record.clone();
         let id = thread_id(&source.tenant, &source.user, &request.request_id)?;
-        if let Some(made) = self.table.record(&id).await?.filter(|made| !made.removing) {
+        if let Some(made) = self.table.record(&id).await?.filter(|made| !made.lifecycle.is_hidden()) {
             return Ok(made.describe());
         }
         let (checkpoint, snapshot) = if request.point == 0 {
@@ -134,10 +135,10 @@ impl Core {
             tags_all_text: source.tags_all_text,
             created_at: Some(SystemTime::now()),
             counts: source.counts.clone(),
-            removing: true,
+            lifecycle: Lifecycle::unpublished(),
             ..Record::default()
         };
-        record.replace_state(&state);
+        record.replace_state(&state)?;
 
         // Whoever holds the lock of a thread that is not yet whole waits for no other thread's.
         let mut branch = self.lock_thread_after_removal(&record.id).await?;
@@ -283,9 +284,9 @@ impl LockedThread {
         let mut thread = Thread::open(self.core.store.clone(), &self.record.id).await?;
         *thread.state_mut() = state_at(&thread, point.checkpoint).await?;
         thread.save().await?;
-        self.record.replace_state(thread.state());
-        (self.record.rewinding, self.record.run_offset) =
-            (None, self.core.table.next_offset(&self.record.id).await?);
+        self.record.replace_state(thread.state())?;
+        self.record.rewinding = None;
+        self.record.run_offset = self.core.table.next_offset(&self.record.id).await?;
         self.commit(&[("rewound".into(), json!({"point": point.number}))]).await?;
         self.prune().await
     }

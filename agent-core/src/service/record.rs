@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     ServiceError, ServiceResult, User,
     guards::{Ancestor, ThreadCounts},
+    lifecycle::{Lifecycle, RunCause, ThreadStatus, Transition},
 };
 use crate::{Approval, Decision, State, Usage};
 
@@ -22,7 +23,7 @@ pub(super) struct Record {
     pub(super) id: String,
     /// The tenant's id.
     pub(super) tenant: String,
-    /// With `None`, its name is its id.
+    /// The tenant's name. If it is `None`, the name is the same as the id.
     pub(super) tenant_name: Option<String>,
     pub(super) user: String,
     pub(super) agent: String,
@@ -30,68 +31,51 @@ pub(super) struct Record {
     pub(super) sandbox_key: Option<String>,
     /// The id of the sandbox that its last run had.
     pub(super) sandbox_id: Option<String>,
-    /// The agent's, and that of the key's token which made the thread.
+    /// The template that the agent asks for.
     pub(super) template: Option<String>,
+    /// The template of the key's token that made the thread.
     pub(super) token_template: Option<String>,
     pub(super) parent: Option<Parent>,
     pub(super) created_at: Option<SystemTime>,
     pub(super) updated_at: Option<SystemTime>,
 
-    pub(super) status: ThreadStatus,
+    #[serde(flatten)]
+    pub(super) lifecycle: Lifecycle,
     pub(super) answer: String,
     pub(super) error: String,
     pub(super) approvals: Vec<Approval>,
     pub(super) usage: Usage,
     pub(super) messages: u64,
+    /// The offset of the last run's first event.
     pub(super) run_offset: u64,
     pub(super) points: Vec<Point>,
     /// The threads whose offloaded text its messages refer to: itself, and those that it was copied from.
     pub(super) offloaded: Vec<String>,
-    /// Whether `offloaded` is all of it. It is not for a thread that began in format 3 or earlier.
+    /// Whether `offloaded` covers all of its offloaded text. It does not for a thread that 0.1.0 began.
     pub(super) tags_all_text: bool,
     pub(super) counts: Option<ThreadCounts>,
 
-    /// The one that began the last run, and sees to what follows it.
+    /// The replica that began the last run, and does what follows it.
     pub(super) replica: i32,
-    /// That of the last run. The state says whether it has taken it.
+    /// The prompt of the last run. The thread's state says whether it has been applied.
     pub(super) prompt: Option<Prompt>,
     pub(super) queue: VecDeque<Prompt>,
+    /// The decisions that the next run applies, each with the id of its approval.
     pub(super) decisions: Vec<(String, Decision)>,
-    pub(super) cancelling: bool,
-    /// A background task has ended since the run began.
-    pub(super) has_news: bool,
-    /// Open tasks on other services, which are to wake it.
-    pub(super) has_remote_tasks: bool,
-    /// Its own end is still to be told.
-    pub(super) owes_parent: bool,
-    /// With no snapshot if the files are to stay.
+    /// The point that a rewind is going back to. It has no snapshot if the files are to stay.
     pub(super) rewinding: Option<Point>,
+    /// The ids of the latest requests, newest first.
     pub(super) requests: VecDeque<String>,
-    /// No caller sees it, and whoever gets its lock deletes it once no run is left. A new thread is
-    /// also stored this way until it is whole, so that a crash leaves no part of one.
-    pub(super) removing: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum ThreadStatus {
-    #[default]
-    Idle,
-    Running,
-    Waiting,
-    Finished,
-    Cancelled,
-    Failed,
-    TimedOut,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Parent {
     pub(super) id: String,
+    /// Whether the end of this task wakes the parent.
     pub(super) is_woken: bool,
     /// How many threads are above this one.
     pub(super) depth: u32,
-    /// Those threads, outermost first. Their agents' guards bind this one.
+    /// The threads above this one, outermost first. Their agents' guards bind this one.
     #[serde(default)]
     pub(super) ancestors: Vec<Ancestor>,
 }
@@ -99,7 +83,7 @@ pub(super) struct Parent {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Prompt {
     pub(super) id: String,
-    /// `None` only has the agent look at its background tasks.
+    /// A prompt with no text only has the agent look at its background tasks.
     pub(super) text: Option<String>,
 }
 
@@ -118,7 +102,7 @@ pub(super) struct Point {
     pub(super) number: u64,
     /// The id and title of the prompt that followed, unless a rewind did.
     pub(super) prompt: Option<(String, String)>,
-    /// 0 is the empty state.
+    /// The number of the thread's checkpoint, where 0 stands for the empty state.
     pub(super) checkpoint: u64,
     pub(super) messages: u64,
     pub(super) snapshot: Option<String>,
@@ -126,14 +110,27 @@ pub(super) struct Point {
 }
 
 impl Record {
+    /// Applies a transition. If that starts a run, it picks the run's prompt and returns the run's cause.
+    pub(super) fn apply(&mut self, transition: Transition) -> ServiceResult<Option<RunCause>> {
+        let step = self.lifecycle.apply(transition)?;
+        self.lifecycle = step.next;
+        match step.run {
+            Some(RunCause::Prompt) => self.prompt = self.queue.pop_front(),
+            Some(RunCause::Task) => self.prompt = Some(Prompt::new(None)),
+            Some(RunCause::Resume | RunCause::Restart) | None => {}
+        }
+        Ok(step.run)
+    }
+
+    /// Whether another replica would have something to take over if this one died.
     pub(super) fn has_work(&self) -> bool {
-        let is_unfinished = self.owes_parent || self.rewinding.is_some() || self.removing;
-        self.status == ThreadStatus::Running || is_unfinished || self.watches_remote_tasks()
+        self.lifecycle.has_work() || self.rewinding.is_some()
     }
 
     /// The replica that does its work, or 0 for work that is finished by whoever gets the thread's lock.
     pub(super) fn worker(&self) -> i32 {
-        let is_anyones = self.rewinding.is_some() || (self.removing && self.status != ThreadStatus::Running);
+        let awaits_removal = self.lifecycle.is_hidden() && !self.lifecycle.is_running();
+        let is_anyones = self.rewinding.is_some() || awaits_removal;
         if is_anyones { 0 } else { self.replica }
     }
 
@@ -142,12 +139,8 @@ impl Record {
         User { tenant_id: self.tenant.clone(), ..User::new(tenant, &self.user) }
     }
 
-    pub(super) fn watches_remote_tasks(&self) -> bool {
-        self.status == ThreadStatus::Finished && self.has_remote_tasks
-    }
-
     pub(super) fn check_not_running(&self) -> ServiceResult<()> {
-        if self.status == ThreadStatus::Running {
+        if self.lifecycle.is_running() {
             return Err(ServiceError::new(
                 Reason::ThreadBusy,
                 "the thread is running; wait for its run, or cancel it",
@@ -156,7 +149,7 @@ impl Record {
         Ok(())
     }
 
-    /// Notes a request, and says whether it was done before.
+    /// Remembers a request, and says whether it has been seen before.
     pub(super) fn is_repeated_request(&mut self, request_id: &str) -> ServiceResult<bool> {
         check_request_id(request_id)?;
         let is_known = self.requests.iter().any(|known| known == request_id);
@@ -167,16 +160,23 @@ impl Record {
         Ok(is_known)
     }
 
+    /// Copies what a description of the thread shows, so that describing it need not open its state.
     pub(super) fn copy_summary(&mut self, state: &State) {
-        (self.usage, self.messages) = (state.usage(), state.messages().len() as u64);
+        self.usage = state.usage();
+        self.messages = state.messages().len() as u64;
         self.approvals = state.approvals();
     }
 
-    /// For a state that came from elsewhere, and not from a run.
-    pub(super) fn replace_state(&mut self, state: &State) {
+    /// Describes a state that a rewind or a branch has made, and forgets the last run and the queue.
+    pub(super) fn replace_state(&mut self, state: &State) -> ServiceResult<()> {
         self.copy_summary(state);
-        self.status = if self.approvals.is_empty() { ThreadStatus::Idle } else { ThreadStatus::Waiting };
-        (self.prompt, self.answer, self.error, self.queue, self.decisions) = Default::default();
+        self.apply(Transition::ReplaceState { has_approvals: !self.approvals.is_empty() })?;
+        self.prompt = None;
+        self.answer.clear();
+        self.error.clear();
+        self.queue.clear();
+        self.decisions.clear();
+        Ok(())
     }
 
     pub(super) fn describe(self) -> v1::Thread {
@@ -201,7 +201,7 @@ impl Record {
             user: self.user,
             agent: self.agent,
             title: self.title,
-            status: self.status.to_wire().into(),
+            status: self.lifecycle.status().to_wire().into(),
             answer: self.answer,
             error: self.error,
             approvals: self.approvals.into_iter().map(approval).collect(),

@@ -8,8 +8,8 @@ use std::{sync::Arc, time::Duration};
 use super::{
     Caller, Core, Record, ServiceResult,
     cleanup::{Cleanup, Job},
+    lifecycle::Transition,
     locks::LockedThread,
-    record::ThreadStatus,
 };
 use crate::{Checkpoints, Offloaded, offloaded::untagged_paths};
 
@@ -21,7 +21,7 @@ impl Core {
         let mut locked = self.lock_thread_for(caller, id).await?;
         locked.record.check_not_running()?;
         let cleanups = self.cleanups_after(&locked.record).await?;
-        locked.record.removing = true;
+        locked.record.apply(Transition::Delete)?;
         locked.commit_with(&[], &cleanups).await?;
         locked.remove().await?;
         drop(locked);
@@ -59,8 +59,8 @@ impl Core {
     /// Like [`Self::lock_thread`], and first finishes a removal, unless that still waits for a run to stop.
     pub(super) async fn lock_thread_after_removal(self: &Arc<Self>, id: &str) -> ServiceResult<LockedThread> {
         let mut locked = self.lock_thread(id).await?;
-        if locked.record.removing {
-            let is_running = locked.record.status == ThreadStatus::Running
+        if locked.record.lifecycle.is_hidden() {
+            let is_running = locked.record.lifecycle.is_running()
                 && self.store.replicas().await?.contains(&locked.record.replica);
             if !is_running {
                 locked.remove().await?;

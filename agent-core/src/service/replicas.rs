@@ -10,13 +10,7 @@ use std::{
 use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
-use super::{
-    Core, ServiceResult,
-    claims::Claim,
-    driver::{RunCause, retry_until_done},
-    lock,
-    record::ThreadStatus,
-};
+use super::{Core, ServiceResult, claims::Claim, driver::retry_until_done, lifecycle::Transition, lock};
 use crate::storage::session::News;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -31,12 +25,12 @@ impl Core {
         }
     }
 
-    /// The record decides, since the run that the news meant may have given way to the next.
+    /// Cancels the run if its record says so. The run that the notification meant may have ended already.
     async fn apply_cancel(self: &Arc<Self>, id: &str) -> ServiceResult<()> {
         let locked = self.lock_thread(id).await?;
-        if locked.record.removing {
+        if locked.record.lifecycle.is_hidden() {
             lock(&locked.live.abort).cancel();
-        } else if locked.record.cancelling {
+        } else if locked.record.lifecycle.is_cancelling() {
             lock(&locked.live.context).cancel();
         }
         Ok(())
@@ -63,7 +57,8 @@ impl Core {
     }
 
     async fn orphans(&self) -> ServiceResult<Vec<String>> {
-        let (work, living) = (self.table.with_work().await?, self.store.replicas().await?);
+        let work = self.table.with_work().await?;
+        let living = self.store.replicas().await?;
         Ok(work.into_iter().filter(|(_, replica)| !living.contains(replica)).map(|(id, _)| id).collect())
     }
 
@@ -80,27 +75,29 @@ impl Core {
         }
     }
 
-    /// Says whether the thread kept a vigil, if it is now this replica's and has no run to go on with.
+    /// Makes the thread's work this replica's. If that work is not a run, the result is `Some`, and says
+    /// whether the thread was watching tasks on other services.
     async fn take_over(self: &Arc<Self>, id: &str) -> ServiceResult<Option<bool>> {
         // Its owner may have been erased while no service was running.
         self.own_token().await?;
         let Some(found) = self.table.record(id).await? else { return Ok(None) };
         self.catch_up_in_background(&found.tenant).await?;
         let mut locked = self.lock_thread_after_removal(id).await?;
-        if locked.record.removing {
+        if locked.record.lifecycle.is_hidden() {
             return Ok(None);
         }
         locked.finish_rewind().await?;
-        // Asked again under the lock, as another replica may have been first.
+        // The check is made again under the lock, as another replica may have been first.
         if !locked.record.has_work() || self.store.replicas().await?.contains(&locked.record.replica) {
             return Ok(None);
         }
         info!(thread = id, "going on with the work of a process that is gone");
-        if locked.record.status == ThreadStatus::Running {
-            return locked.begin(Claim::ACCEPTED_RUN, RunCause::Restart, None).await.map(|()| None);
+        if locked.record.lifecycle.is_running() {
+            locked.transition(Transition::Restart, Claim::ACCEPTED_RUN).await?;
+            return Ok(None);
         }
         locked.record.replica = self.replica;
         locked.commit(&[]).await?;
-        Ok(Some(locked.record.watches_remote_tasks()))
+        Ok(Some(locked.record.lifecycle.watches_remote_tasks()))
     }
 }

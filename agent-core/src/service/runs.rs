@@ -7,10 +7,10 @@ use berth_proto::v1::{self, Reason, WhenBusy, decision::Choice};
 use super::{
     Caller, Core, ServiceError, ServiceResult,
     claims::Claim,
-    driver::RunCause,
+    lifecycle::{ThreadStatus, Transition},
     lock,
     locks::LockedThread,
-    record::{Prompt, ThreadStatus},
+    record::Prompt,
 };
 use crate::{Decision, Thread};
 
@@ -23,19 +23,21 @@ impl Core {
         caller: &Caller,
         request: v1::StartRunRequest,
     ) -> ServiceResult<v1::Thread> {
-        let (mut locked, when_busy) =
-            (self.lock_thread_for(caller, &request.thread_id).await?, request.when_busy());
+        let mut locked = self.lock_thread_for(caller, &request.thread_id).await?;
+        let when_busy = request.when_busy();
         if request.prompt.trim().is_empty() {
             return Err(ServiceError::new(
                 Reason::InvalidArgument,
                 "the prompt is empty; say what the agent is to do",
             ));
-        } else if request.prompt.len() > PROMPT_BYTES {
+        }
+        if request.prompt.len() > PROMPT_BYTES {
             return Err(ServiceError::new(
                 Reason::TooLarge,
                 "a prompt has at most 1 MiB; put the rest in a file",
             ));
-        } else if locked.record.is_repeated_request(&request.request_id)? {
+        }
+        if locked.record.is_repeated_request(&request.request_id)? {
             return Ok(locked.record.describe());
         }
         self.check_growth(&locked.record).await?;
@@ -45,7 +47,7 @@ impl Core {
         if locked.record.title.is_empty() {
             locked.record.title = prompt.title();
         }
-        match (locked.record.status, when_busy) {
+        match (locked.record.lifecycle.status(), when_busy) {
             (ThreadStatus::Running, WhenBusy::Interrupt) => {
                 locked.enqueue(prompt)?;
                 locked.ask_to_cancel().await?;
@@ -58,8 +60,7 @@ impl Core {
                 locked.record.check_not_running()?;
                 // Prompts that were queued behind a wait keep their turn.
                 locked.record.queue.push_back(prompt);
-                locked.record.prompt = locked.record.queue.pop_front();
-                locked.begin(Claim::Run(self.runs_per_user), RunCause::Prompt, None).await?;
+                locked.transition(Transition::Prompt, Claim::Run(self.runs_per_user)).await?;
             }
         }
         Ok(locked.record.describe())
@@ -76,7 +77,7 @@ impl Core {
         }
         locked.record.check_not_running()?;
         self.check_growth(&locked.record).await?;
-        // Tried on a state that is not saved: the run applies them.
+        // The decisions are checked on a state that is not saved. The run applies them to the real one.
         let mut trial = Thread::open(self.store.clone(), &locked.record.id).await?;
         let redactor = self.redactor(&locked.record).await?;
         for v1::Decision { approval_id, choice } in request.decisions {
@@ -87,9 +88,9 @@ impl Core {
             locked.record.decisions.push((approval_id, decision));
         }
         let is_done = trial.state().is_finished()
-            && matches!(locked.record.status, ThreadStatus::Idle | ThreadStatus::Finished);
+            && matches!(locked.record.lifecycle.status(), ThreadStatus::Idle | ThreadStatus::Finished);
         if !is_done {
-            locked.begin(Claim::Run(self.runs_per_user), RunCause::Resume, None).await?;
+            locked.transition(Transition::Resume, Claim::Run(self.runs_per_user)).await?;
         }
         Ok(locked.record.describe())
     }
@@ -97,19 +98,18 @@ impl Core {
     pub(super) async fn cancel(self: &Arc<Self>, caller: &Caller, id: &str) -> ServiceResult<v1::Thread> {
         let mut locked = self.lock_thread_for(caller, id).await?;
         let had_queue = !std::mem::take(&mut locked.record.queue).is_empty();
-        match locked.record.status {
-            ThreadStatus::Running => locked.ask_to_cancel().await?,
-            ThreadStatus::Waiting => {
-                locked.record.cancelling = true;
-                locked.begin(Claim::ACCEPTED_RUN, RunCause::Resume, None).await?;
-            }
-            _ if had_queue => locked.commit(&[]).await?,
-            _ => {}
+        if locked.record.lifecycle.is_active() {
+            locked.ask_to_cancel().await?;
+        } else if had_queue {
+            locked.commit(&[]).await?;
         }
-        let (live, mut record) = (locked.live.clone(), locked.record.clone());
+
+        // The reply waits until the run has stopped.
+        let live = locked.live.clone();
+        let mut record = locked.record.clone();
         let mut changes = live.changed.subscribe();
         drop(locked);
-        while record.cancelling {
+        while record.lifecycle.is_cancelling() {
             let _ = changes.changed().await;
             record = self.find(caller, id).await?;
         }
@@ -129,8 +129,7 @@ impl LockedThread {
     }
 
     async fn ask_to_cancel(&mut self) -> ServiceResult<()> {
-        self.record.cancelling = true;
-        self.commit(&[]).await?;
+        self.transition(Transition::Cancel, Claim::ACCEPTED_RUN).await?;
         lock(&self.live.context).cancel();
         Ok(())
     }

@@ -10,6 +10,7 @@ use sha2::{Digest, Sha256};
 use super::{
     Caller, Core, Record, ServiceError, ServiceResult,
     cleanup::Cleanup,
+    lifecycle::{Lifecycle, Transition},
     locks::LockedThread,
     points::BRANCH_PREFIX,
     record::{Parent, check_request_id},
@@ -89,7 +90,9 @@ impl Core {
 
         let mut locked = self.lock_thread_after_removal(&record.id).await?;
         if !locked.exists() {
-            record.removing = !history.is_empty();
+            if !history.is_empty() {
+                record.lifecycle = Lifecycle::unpublished();
+            }
             locked.add(caller, record, &[]).await?;
             if !history.is_empty() {
                 let mut state = State::default();
@@ -182,12 +185,12 @@ impl LockedThread {
         self.commit_with(&[], cleanups).await
     }
 
-    /// Gives a thread that was added as `removing` its first state, and then shows it to callers.
+    /// Gives an unpublished thread its first state, and then shows it to callers.
     pub(super) async fn complete(&mut self, state: State) -> ServiceResult<()> {
         let mut thread = Thread::open(self.core.store.clone(), &self.record.id).await?;
         *thread.state_mut() = state;
         thread.save().await?;
-        self.record.removing = false;
+        self.record.apply(Transition::Publish)?;
         self.commit(&[]).await
     }
 }

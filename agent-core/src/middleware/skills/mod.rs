@@ -66,6 +66,21 @@ impl State {
         slots.remove::<Index>();
         slots.remove::<super::memory::Loaded>();
     }
+
+    /// Prepares the state for a run in the sandbox with the id `current`, when its last run was in
+    /// `previous`. `None` stands for no sandbox. If the two differ, skills and memory are loaded again.
+    ///
+    /// It returns whether the state's pending calls can be resumed there. They cannot if a command was
+    /// started in the previous sandbox, because another one would run it a second time. A new
+    /// [prompt](Self::prompt) is always safe.
+    #[must_use]
+    pub fn enter_sandbox(&mut self, previous: Option<&str>, current: Option<&str>) -> bool {
+        if previous == current {
+            return true;
+        }
+        self.reload_instructions();
+        !self.has_open_commands()
+    }
 }
 
 impl Skills {

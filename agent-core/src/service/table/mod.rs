@@ -72,7 +72,10 @@ impl Table {
         let cleanups_json = cleanups.iter().map(encode).collect::<Result<Vec<_>>>()?;
         let events: Vec<_> = events.iter().map(|(kind, data)| (kind, data.to_string())).collect();
         let event_bytes = events.iter().map(|(_, data)| data.len()).sum::<usize>() as i64;
-        let news = News { thread: id.into(), cancels: record.is_some_and(|record| record.cancelling) };
+        let news = News {
+            thread: id.into(),
+            cancels: record.is_some_and(|record| record.lifecycle.is_cancelling()),
+        };
         // The old record is zeroed as the new one is written.
         self.0.make_room(2 * json.len() as u64);
         in_transaction!(self.0, Some(news), |transaction| {
@@ -87,7 +90,7 @@ impl Table {
                 .bind(&record.tenant)
                 .bind(&user)
                 .bind(self.0.escape(record.sandbox_key.as_deref().unwrap_or_default()))
-                .bind(i32::from(record.status.to_wire()))
+                .bind(i32::from(record.lifecycle.status().to_wire()))
                 .bind(record.has_work())
                 .bind(&json)
                 .bind(record.worker())
@@ -176,7 +179,7 @@ impl Table {
                 seen += 1;
                 last = number;
                 let record: Record = decode(json)?;
-                if !record.removing {
+                if !record.lifecycle.is_hidden() {
                     let thread = Record { answer: String::new(), points: Vec::new(), ..record }.describe();
                     bytes += thread.approvals.iter().map(|approval| approval.arguments.len()).sum::<usize>();
                     threads.push(thread);
