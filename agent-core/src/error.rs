@@ -22,6 +22,11 @@ impl Error {
         Self::new(ErrorKind::Config, message)
     }
 
+    /// Puts `context`, which says where the error arose, before the message.
+    pub(crate) fn context(self, context: impl std::fmt::Display) -> Self {
+        Self::new(self.kind, format!("{context}: {}", self.message))
+    }
+
     /// The cause.
     pub fn kind(&self) -> ErrorKind {
         self.kind

@@ -33,6 +33,7 @@
 //! | `sqlite`, `postgres` | `Database`. Either feature compiles both drivers |
 //! | `mcp` | `McpServer` and `McpSessions` |
 //! | `server` | `AgentService`, with the three features above |
+//! | `config` | `AgentConfig`, which reads `agent.toml`, with `mcp`. With `server`, also `ConfiguredService` |
 //!
 //! # Layers
 //!
@@ -49,6 +50,7 @@
 //! 6. **The loop:** `agent`.
 //! 7. **Ways to use the loop:** `subagents`, `thread`, `toolbox` and `builder`.
 //! 8. **The service:** `service` serves agents over gRPC.
+//! 9. **Config files:** `config` makes agents and services from TOML.
 
 // The harness has hooks that only the service calls. The build with all features still finds unused code.
 #![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
@@ -58,6 +60,8 @@ pub mod backend;
 mod builder;
 mod call_limit;
 mod checkpoint;
+#[cfg(feature = "config")]
+mod config;
 mod conversation;
 mod error;
 mod host;
@@ -88,6 +92,10 @@ pub use async_trait::async_trait;
 pub use builder::{AgentBuilder, Profile};
 pub use call_limit::CallLimit;
 pub use checkpoint::{Checkpoint, Checkpoints, Standing, ThreadInfo};
+#[cfg(all(feature = "config", feature = "server"))]
+pub use config::ConfiguredService;
+#[cfg(feature = "config")]
+pub use config::{AgentConfig, AgentFactory};
 pub use conversation::{
     Approval, Block, Compacted, Decision, DecisionKind, Event, Gate, Invocation, Message, ModelRequest,
     Native, Reply, Retry, Role, StopReason, SubagentEvent, Todo, TodoStatus, ToolCall, ToolResult, ToolSpec,

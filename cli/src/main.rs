@@ -128,9 +128,7 @@ fn main() -> ExitCode {
 fn block_on(command: Command) -> anyhow::Result<ExitCode> {
     let mut builder = match &command {
         Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
-        Command::Agent(agent) if matches!(**agent, agent::AgentCommand::Serve(_)) => {
-            tokio::runtime::Builder::new_multi_thread()
-        }
+        Command::Agent(agent) if agent.is_server() => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let runtime = builder.enable_all().build()?;

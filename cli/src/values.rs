@@ -1,31 +1,8 @@
 //! The kinds of value that flags take.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use bytesize::ByteSize;
-
-/// A bare number is seconds.
-pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.or_else(|| humantime::parse_duration(text).ok()).ok_or("write it as 500ms, 30s, 5m or 7d")
-}
-
-pub(crate) fn period(text: &str) -> Result<Duration, &'static str> {
-    duration(text)
-        .ok()
-        .filter(|period| !period.is_zero())
-        .ok_or("write it as 500ms, 30s or 5m, and more than zero")
-}
-
-pub(crate) fn size(text: &str) -> Result<u64, &'static str> {
-    // A bare number is nearly always meant as megabytes.
-    let has_unit = text == "0" || text.ends_with(char::is_alphabetic);
-    text.parse()
-        .ok()
-        .filter(|_| has_unit)
-        .map(|size: ByteSize| size.as_u64())
-        .ok_or("write it with a unit, as 512MiB or 2GiB")
-}
+pub(crate) use berth_common::values::{duration, period, size};
 
 /// A moment in UTC, or how long ago.
 pub(crate) fn moment(text: &str) -> Result<SystemTime, &'static str> {

@@ -28,8 +28,8 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
         if connect::is_remote() { tokenless().build()? } else { connect::client().await?.with_token("")? };
     let console = berth_console::Console::new(sandboxes, tokenless().url(args.agent_url).build()?);
     let (listener, address) =
-        sandbox_svc::listen(&[&args.listen], args.allow_plaintext, "--listen HOST:PORT").await?;
-    say(format!("the console is at {}", sandbox_svc::local_url(address, false)));
+        berth_common::listen(&[&args.listen], args.allow_plaintext, "--listen HOST:PORT").await?;
+    say(format!("the console is at {}", berth_common::local_url(address, false)));
     if !connect::is_remote() {
         say(format!("sign in with the token in {}", local::data_dir(None)?.path().join("token").display()));
     }

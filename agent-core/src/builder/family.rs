@@ -43,7 +43,7 @@ pub(super) fn build(parent: AgentBuilder) -> Result<Agent> {
 
     let (mut runners, mut settings) = (Vec::new(), vec![parent.clone()]);
     for Subagent { name, prebuilt, own, .. } in subagents {
-        let in_subagent = |error: Error| Error::new(error.kind(), format!("in the subagent {name}: {error}"));
+        let in_subagent = |error: Error| error.context(format!("in the subagent {name}"));
         runners.push(match (prebuilt, own) {
             (Some(_), Some(_)) => {
                 return Err(in_subagent(Error::config("it is prebuilt, so it takes no other settings")));

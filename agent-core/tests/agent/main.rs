@@ -2,6 +2,7 @@
 
 mod approvals;
 mod backends;
+mod config;
 mod context_window;
 mod databases;
 mod dialects;

@@ -237,3 +237,16 @@ async fn sixteen_calls_run_at_a_time() {
     let state = run_to_end(server.agent().tool(meet), State::new("go")).await;
     assert_eq!(result_texts(&state), ["true"; 32]);
 }
+
+#[tokio::test]
+async fn a_pending_command_is_resumed_only_in_its_own_sandbox() {
+    let server = Server::start([calls(&[("execute", json!({"command": "make"}))])]).await;
+    let mut state = State::new("go");
+    assert!(state.enter_sandbox(None, Some("first")));
+
+    let agent = server.agent().build().unwrap();
+    assert_eq!(agent.step(&mut state, &Context::new()).await.unwrap(), Status::Running);
+    assert!(state.enter_sandbox(Some("first"), Some("first")));
+    assert!(!state.enter_sandbox(Some("first"), Some("second")));
+    assert!(!state.enter_sandbox(Some("first"), None));
+}

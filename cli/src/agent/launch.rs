@@ -2,11 +2,9 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use agent_core::Slot;
+use agent_core::{AgentConfig, Slot};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-
-use super::config::{Config, Either, Period};
 
 #[derive(Clone, Default, clap::Args, Serialize, Deserialize)]
 #[serde(default)]
@@ -94,24 +92,39 @@ impl Launch {
         })
     }
 
-    pub(super) fn config(&self) -> Result<Config> {
-        let (flags, mut config) = (self.clone(), Config::load(self.config.as_deref())?);
-        if flags.sandbox.is_some() || flags.dir.is_some() {
-            (config.sandbox, config.dir) = (flags.sandbox, flags.dir);
+    /// Loads the config file, if there is one, and overrides it with these flags.
+    pub(super) fn config(&self) -> Result<AgentConfig> {
+        let mut config = match &self.config {
+            Some(path) => AgentConfig::load(path)?,
+            None => AgentConfig::default(),
+        };
+        if let Some(key) = &self.sandbox {
+            config = config.sandbox(key);
         }
-        if flags.system.is_some() {
-            (config.system, config.system_file) = (flags.system, None);
+        if let Some(folder) = &self.dir {
+            config = config.dir(folder);
         }
-        let Tuning { model, max_steps, max_tokens, max_time } = flags.tuning;
-        Ok(Config {
-            // The file's table is for the file's model: its key must not go to another provider.
-            model: model.filter(|name| !name.is_empty()).map(Either::Short).or(config.model),
-            template: flags.template.or(config.template),
-            todos: flags.todos || config.todos,
-            max_steps: max_steps.or(config.max_steps),
-            max_tokens: max_tokens.or(config.max_tokens),
-            max_time: max_time.map(Period).or(config.max_time),
-            ..config
-        })
+        if let Some(name) = &self.template {
+            config = config.template(name);
+        }
+        if let Some(text) = &self.system {
+            config = config.system(text);
+        }
+        if self.todos {
+            config = config.todos();
+        }
+        if let Some(name) = self.tuning.model.as_ref().filter(|name| !name.is_empty()) {
+            config = config.model(name);
+        }
+        if let Some(steps) = self.tuning.max_steps {
+            config = config.max_steps(steps);
+        }
+        if let Some(tokens) = self.tuning.max_tokens {
+            config = config.max_tokens(tokens);
+        }
+        if let Some(time) = self.tuning.max_time {
+            config = config.max_time(time);
+        }
+        Ok(config)
     }
 }

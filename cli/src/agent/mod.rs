@@ -2,14 +2,10 @@
 
 mod ask;
 mod chat;
-mod config;
 mod data;
 mod inspect;
 mod launch;
-mod limits;
 mod migrate;
-mod parts;
-mod plan;
 mod remote;
 mod removal;
 mod run;
@@ -45,6 +41,13 @@ pub(crate) enum AgentCommand {
     Serve(serve::Serve),
     /// Copy a stopped agent service's threads and store from SQLite into an empty Postgres
     Migrate(migrate::Migrate),
+}
+
+impl AgentCommand {
+    /// Whether the command serves many users, and so needs a runtime with several threads.
+    pub(crate) fn is_server(&self) -> bool {
+        matches!(self, Self::Serve(_))
+    }
 }
 
 pub(crate) async fn main(command: AgentCommand) -> anyhow::Result<ExitCode> {

@@ -8,14 +8,13 @@ use std::{
 
 use agent_core::{Agent, ApiModel, Context, Database, Message, Status, Thread, User};
 use anyhow::{Result, bail};
-use berth_client::{Acquire, Sandbox};
+use berth_client::Sandbox;
 use serde_json::json;
 
 use super::{
     ask::{Keyboard, show_approval},
     data::Data,
     launch::Launch,
-    plan::Plan,
     screen::{Screen, show_usage},
     transfer,
 };
@@ -34,22 +33,18 @@ pub(super) struct Ready {
 
 impl Ready {
     pub(super) async fn new(launch: &Launch, data: &Data, store: &Database) -> Result<Self> {
-        let mut config = launch.config()?;
-        config.private_folders = data.private_folders();
-        let plan = Plan::new(&config, store).await?;
+        let config = launch.config()?.hide(data.private_folders());
+        let factory = config.assemble(store.clone()).await?;
         let mut sandbox = None;
-        if let Some(key) = &config.sandbox {
-            let (client, acquire) = (
-                crate::connect::client().await?,
-                Acquire::new(key).template(config.template.unwrap_or_default()),
-            );
-            sandbox = Some(with_spinner("starting the sandbox", client.acquire(acquire)).await?);
+        if let Some(request) = config.sandbox_request() {
+            let client = crate::connect::client().await?;
+            sandbox = Some(with_spinner("starting the sandbox", client.acquire(request)).await?);
         }
         Ok(Self {
-            agent: plan.agent(sandbox.clone().map(|sandbox| Arc::new(sandbox) as _))?,
-            model: plan.model,
+            agent: factory.build(sandbox.clone())?,
+            model: factory.model().clone(),
             sandbox,
-            works_in_folder: config.dir.is_some(),
+            works_in_folder: config.works_in_folder(),
             user: launch.user.clone().unwrap_or("default".into()),
         })
     }
@@ -91,14 +86,11 @@ impl Session {
             // What cannot be removed now stays in the queue, and is no reason not to run.
             let _ = super::removal::remove_leftovers(store, Some(sandbox)).await;
         }
-        let sandbox =
-            ready.sandbox.as_ref().map(|sandbox| (sandbox.key().to_owned(), sandbox.id().to_owned()));
-        let has_moved = std::mem::replace(&mut launch.last_sandbox, sandbox) != launch.last_sandbox;
-        if has_moved {
-            thread.state_mut().reload_instructions();
-        }
+        let previous_id = launch.last_sandbox.as_ref().map(|(_, id)| id.as_str());
+        let current = ready.sandbox.as_ref();
+        let has_moved = !thread.state_mut().enter_sandbox(previous_id, current.map(Sandbox::id));
+        launch.last_sandbox = current.map(|sandbox| (sandbox.key().to_owned(), sandbox.id().to_owned()));
         thread.state_mut().set_slot(&launch)?;
-        let has_moved = has_moved && thread.state().has_open_commands();
         let flags = [("--thread", Some(thread.id().to_owned())), ("--data-dir", data.flag())];
         let flags = flags
             .into_iter()

@@ -2,8 +2,10 @@
 
 use std::num::NonZeroU64;
 
-use agent_core::ServiceLimits;
 use serde::Deserialize;
+
+#[cfg(feature = "server")]
+use crate::ServiceLimits;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -30,13 +32,14 @@ impl TryFrom<String> for Size {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        match crate::values::size(&text)? {
+        match berth_common::values::size(&text)? {
             0 => Err("write a size of more than zero"),
             bytes => Ok(Self(bytes)),
         }
     }
 }
 
+#[cfg(feature = "server")]
 impl Limits {
     pub(super) fn over_defaults(&self) -> ServiceLimits {
         let count = |given: Option<NonZeroU64>| given.map(NonZeroU64::get);

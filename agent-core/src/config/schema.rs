@@ -1,34 +1,16 @@
 //! The keys of an agent's TOML file. `docs/agent.md` describes them.
 
-use std::{
-    collections::BTreeMap,
-    fmt,
-    marker::PhantomData,
-    num::NonZeroUsize,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::BTreeMap, num::NonZeroUsize, path::PathBuf};
 
-use agent_core::{DecisionKind, Permission, PiiStrategy};
-use anyhow::Result;
-use serde::{
-    Deserialize, Deserializer,
-    de::{self, IntoDeserializer, MapAccess, Visitor, value::MapAccessDeserializer},
-};
+use serde::Deserialize;
 use serde_json::{Map, Value};
+
+use super::values::{Either, Period};
+use crate::{DecisionKind, Permission, PiiStrategy};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Config {
-    /// Where relative paths start.
-    #[serde(skip)]
-    pub(super) folder: PathBuf,
-    /// The file itself. A model that changed it could run programs here.
-    #[serde(skip)]
-    pub(super) file: Option<PathBuf>,
-    /// They hold tokens and other threads, so no model may see them.
-    #[serde(skip)]
-    pub(super) private_folders: Vec<PathBuf>,
+pub(super) struct Agent {
     pub(super) model: Option<Either<String, Model>>,
     pub(super) system: Option<String>,
     pub(super) system_file: Option<PathBuf>,
@@ -38,7 +20,7 @@ pub(super) struct Config {
     pub(super) sandbox: Option<String>,
     pub(super) template: Option<String>,
     pub(super) dir: Option<PathBuf>,
-    pub(super) routes: BTreeMap<String, Either<Kept, Folder>>,
+    pub(super) routes: BTreeMap<String, Either<BuiltInBackend, Folder>>,
     pub(super) skills: Vec<String>,
     pub(super) memory: Vec<String>,
     pub(super) permissions: Vec<Permission>,
@@ -66,7 +48,7 @@ pub(super) struct Serve {
     pub(super) listen: Option<String>,
     pub(super) database: Option<String>,
     pub(super) allow_plaintext: bool,
-    pub(super) tls: Option<sandbox_svc::Tls>,
+    pub(super) tls: Option<berth_common::Tls>,
     pub(super) runs_per_user: Option<NonZeroUsize>,
     pub(super) limits: Option<super::limits::Limits>,
     pub(super) agents: BTreeMap<String, PathBuf>,
@@ -77,6 +59,7 @@ pub(super) struct Serve {
 impl Serve {
     /// Whether it has settings that are the service's, and not one agent's.
     pub(super) fn sets_up_service(&self) -> bool {
+        // Every field is named, so that a new one cannot be forgotten here.
         let Self {
             listen,
             database,
@@ -88,8 +71,13 @@ impl Serve {
             sandbox: _,
             snapshots: _,
         } = self;
-        let given = [listen.is_some(), database.is_some(), tls.is_some(), runs_per_user.is_some()];
-        given.contains(&true) || *allow_plaintext || limits.is_some() || !agents.is_empty()
+        listen.is_some()
+            || database.is_some()
+            || *allow_plaintext
+            || tls.is_some()
+            || runs_per_user.is_some()
+            || limits.is_some()
+            || !agents.is_empty()
     }
 }
 
@@ -116,17 +104,6 @@ pub(super) enum UpdateStrategy {
     Enqueue,
 }
 
-impl Config {
-    pub(super) fn load(path: Option<&Path>) -> Result<Self> {
-        let Some(path) = path else { return Ok(Self::default()) };
-        Ok(Self {
-            folder: path.parent().unwrap_or(path).into(),
-            file: Some(path.into()),
-            ..sandbox_svc::read_toml(path)?
-        })
-    }
-}
-
 pub(super) type Interrupts = BTreeMap<String, Either<bool, Interrupt>>;
 
 #[derive(Clone, Default, Deserialize)]
@@ -150,7 +127,7 @@ pub(super) struct Model {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Kept {
+pub(super) enum BuiltInBackend {
     Store,
     State,
 }
@@ -255,51 +232,4 @@ pub(super) struct ToolRetry {
     pub(super) tools: Vec<String>,
     pub(super) max_retries: Option<u32>,
     pub(super) first_delay: Option<Period>,
-}
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "String")]
-pub(super) struct Period(pub(super) Duration);
-
-impl TryFrom<String> for Period {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        crate::values::period(&text).map(Self)
-    }
-}
-
-/// A short value or a table. Unlike an untagged enum, it keeps the error of the form that was meant.
-#[derive(Clone)]
-pub(super) enum Either<S, T> {
-    Short(S),
-    Table(T),
-}
-
-impl<'de, S: Deserialize<'de>, T: Deserialize<'de>> Deserialize<'de> for Either<S, T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(EitherVisitor(PhantomData))
-    }
-}
-
-struct EitherVisitor<S, T>(PhantomData<(S, T)>);
-
-impl<'de, S: Deserialize<'de>, T: Deserialize<'de>> Visitor<'de> for EitherVisitor<S, T> {
-    type Value = Either<S, T>;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("a single value or a table")
-    }
-
-    fn visit_bool<E: de::Error>(self, value: bool) -> Result<Self::Value, E> {
-        S::deserialize(value.into_deserializer()).map(Either::Short)
-    }
-
-    fn visit_str<E: de::Error>(self, value: &str) -> Result<Self::Value, E> {
-        S::deserialize(value.into_deserializer()).map(Either::Short)
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Self::Value, A::Error> {
-        T::deserialize(MapAccessDeserializer::new(table)).map(Either::Table)
-    }
 }

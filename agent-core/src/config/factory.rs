@@ -1,0 +1,259 @@
+//! From a config to an agent. All that can be checked is checked before a sandbox is needed.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use super::{
+    AgentConfig,
+    parts::{self, With},
+    schema::{self, BuiltInBackend},
+    values::{Either, expand},
+};
+use crate::{
+    Agent, AgentBuilder, ApiModel, Context, Error, Result, Store, Subagent, Tool, User,
+    backend::{Composite, DiskFiles, Files, StateFiles, StoreFiles},
+};
+
+/// An agent that works in a folder offloads results to this route, which keeps them out of the folder.
+const ARTIFACTS: &str = "/.berth";
+
+/// The tools of each MCP server, by the server's name.
+type McpTools<'a> = BTreeMap<&'a str, Vec<Arc<dyn Tool>>>;
+
+/// Builds the agent of an [`AgentConfig`] for any sandbox. Its agents share their MCP servers.
+pub struct AgentFactory {
+    model: ApiModel,
+    builder: AgentBuilder,
+    routes: Vec<(String, Arc<dyn Files>)>,
+    folder: Option<DiskFiles>,
+    is_plain: bool,
+}
+
+impl AgentFactory {
+    /// Builds the agent. With no sandbox, it works in the config's `dir`, or else on the state's files.
+    pub fn build(&self, sandbox: Option<berth_client::Sandbox>) -> Result<Agent> {
+        let builder = self.builder.clone();
+        let builder = match (sandbox, &self.folder) {
+            (Some(sandbox), _) => builder.sandbox(self.with_routes(sandbox)?),
+            (None, Some(folder)) => builder.files(self.with_routes(folder.clone())?),
+            (None, None) if self.is_plain && self.routes.is_empty() => builder,
+            (None, None) => builder.files(self.with_routes(StateFiles)?),
+        };
+        builder.build()
+    }
+
+    /// The agent's model.
+    pub fn model(&self) -> &ApiModel {
+        &self.model
+    }
+
+    fn with_routes<D: Files>(&self, default: D) -> Result<Composite<D>> {
+        let mut composite = Composite::new(default);
+        for (prefix, files) in &self.routes {
+            composite = composite.route(prefix, files.clone())?;
+        }
+        Ok(composite)
+    }
+}
+
+impl fmt::Debug for AgentFactory {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("AgentFactory").finish_non_exhaustive()
+    }
+}
+
+impl AgentConfig {
+    /// Reads the files that the config names, connects to its MCP servers, and checks all of it.
+    ///
+    /// `store` holds the files of `store` routes. A run that uses one needs a [`User`] in its context.
+    pub async fn assemble(&self, store: impl Store + Clone + 'static) -> Result<AgentFactory> {
+        let keys = &self.keys;
+        let Some(model) = &keys.model else {
+            return Err(Error::config(
+                "no model is named; pass --model PROVIDER:NAME, or --config with a `model`",
+            ));
+        };
+        let model = parts::model(model)?;
+        if keys.sandbox.is_some() && keys.dir.is_some() {
+            return Err(Error::config(
+                "there is both a sandbox and a `dir`; put the folder on a route instead",
+            ));
+        }
+        let folder = keys.dir.as_ref().map(|dir| self.disk_files(dir)).transpose()?;
+        let mut mounts = Mounts { config: self, routes: Vec::new(), skill_folders: Vec::new() };
+        for (prefix, route) in &keys.routes {
+            mounts.routes.push((prefix.clone(), self.route_files(prefix, route, store.clone())?));
+        }
+        let mut servers = McpTools::new();
+        for (name, mcp) in &keys.mcp {
+            servers.insert(name, self.connect(name, mcp).await?);
+        }
+
+        let mut builder = self.builder(model.clone())?;
+        for source in &keys.skills {
+            builder = builder.skills(mounts.skills(source)?);
+        }
+        for path in &keys.memory {
+            builder = if path.starts_with('/') {
+                builder.memory(path)
+            } else {
+                builder.memory_text(path, self.read_text(Path::new(path))?)
+            };
+        }
+        for (name, mcp) in keys.mcp.iter().filter(|(_, mcp)| !mcp.subagents_only) {
+            let tools = servers[name.as_str()].clone();
+            builder = if mcp.on_demand { builder.tools_on_demand(tools) } else { builder.tools(tools) };
+        }
+        for table in &keys.subagents {
+            let in_subagent = |error: Error| error.context(format!("in the subagent {}", table.name));
+            builder = builder.subagent(self.subagent(table, &mut mounts, &servers).map_err(in_subagent)?);
+        }
+        if folder.is_some() {
+            mounts.routes.push((ARTIFACTS.into(), Arc::new(StateFiles)));
+            builder = builder.artifacts_root(ARTIFACTS);
+        }
+
+        let factory = AgentFactory { model, builder, routes: mounts.routes, folder, is_plain: keys.plain };
+        // A trial build finds the remaining mistakes, such as a misspelt tool, before a sandbox is started.
+        factory.build(None)?;
+        Ok(factory)
+    }
+
+    /// Applies the keys that need neither a route nor an MCP server.
+    fn builder(&self, model: ApiModel) -> Result<AgentBuilder> {
+        let keys = &self.keys;
+        let builder = if keys.plain { Agent::plain(model) } else { Agent::builder(model) };
+        let mut builder = builder
+            .with(self.system_prompt(&keys.system, keys.system_file.as_deref())?, AgentBuilder::system)
+            .when(keys.todos, AgentBuilder::todos)
+            .with(keys.general_purpose, AgentBuilder::general_purpose)
+            .with(keys.permissions.clone(), AgentBuilder::permission)
+            .with(parts::interrupts(&keys.interrupt_on), AgentBuilder::interrupt_on)
+            .with(&keys.without_tools, AgentBuilder::without_tool)
+            .with(&keys.without_middleware, AgentBuilder::without_middleware)
+            .with(self.response_format(keys.response_format.as_deref())?, AgentBuilder::response_format)
+            .with(keys.max_steps, AgentBuilder::max_steps)
+            .with(keys.max_tokens, AgentBuilder::max_tokens)
+            .with(keys.max_time, |agent, period| agent.max_time(period.0))
+            .with(&keys.profiles, |agent, (key, table)| agent.profile(key, parts::profile(table)));
+
+        // The order in which middleware is added is its order in the stack.
+        if !keys.async_subagents.is_empty() {
+            builder = builder.middleware(parts::async_subagents(&keys.async_subagents)?);
+        }
+        if let Some(table) = &keys.summarization {
+            builder = builder.middleware(parts::summarization(table)?);
+        }
+        for table in &keys.call_limits {
+            builder = builder.middleware(parts::call_limit(table)?);
+        }
+        for table in &keys.pii {
+            builder = builder.middleware(parts::pii(table)?);
+        }
+        if let Some(table) = &keys.tool_retry {
+            builder = builder.middleware(parts::tool_retry(table));
+        }
+        Ok(builder)
+    }
+
+    fn subagent<'a>(
+        &self,
+        table: &'a schema::Subagent,
+        mounts: &mut Mounts<'a>,
+        servers: &McpTools<'_>,
+    ) -> Result<Subagent> {
+        let mut subagent = Subagent::new(&table.name, &table.description);
+        if let Some(names) = &table.mcp {
+            let mut tools = Vec::new();
+            for name in names {
+                let missing = || Error::config(format!("there is no [mcp.{name}]"));
+                tools.extend_from_slice(servers.get(name.as_str()).ok_or_else(missing)?);
+            }
+            subagent = subagent.tools(tools);
+        }
+        for source in &table.skills {
+            subagent = subagent.skills(mounts.skills(source)?);
+        }
+        Ok(subagent
+            .with(self.system_prompt(&table.system, table.system_file.as_deref())?, Subagent::system)
+            .with(table.model.as_ref().map(parts::model).transpose()?, Subagent::model)
+            .with(&table.without_tools, Subagent::without_tool)
+            .with(table.permissions.clone(), Subagent::permissions)
+            .with(table.interrupt_on.as_ref().map(parts::interrupts), Subagent::interrupt_on)
+            .with(self.response_format(table.response_format.as_deref())?, Subagent::response_format)
+            .when(table.fork, Subagent::fork))
+    }
+
+    fn route_files(
+        &self,
+        prefix: &str,
+        route: &Either<BuiltInBackend, schema::Folder>,
+        store: impl Store + 'static,
+    ) -> Result<Arc<dyn Files>> {
+        Ok(match route {
+            Either::Short(BuiltInBackend::State) => Arc::new(StateFiles),
+            Either::Short(BuiltInBackend::Store) => {
+                let route = prefix.trim_end_matches('/').to_owned();
+                let namespace = move |context: &Context| {
+                    let User { tenant, name, .. } = context.get::<User>()?.clone();
+                    Some(vec![tenant, name, route.clone()])
+                };
+                Arc::new(StoreFiles::new(store, namespace))
+            }
+            Either::Table(folder) => {
+                Arc::new(self.disk_files(&folder.dir)?.when(folder.read_only, DiskFiles::read_only))
+            }
+        })
+    }
+
+    fn disk_files(&self, dir: &Path) -> Result<DiskFiles> {
+        let files = DiskFiles::new(self.folder.join(dir))?;
+        Ok(files.with(self.own_files()?, DiskFiles::protect).with(&self.private_folders, DiskFiles::hide))
+    }
+
+    /// The files that make the agent what it is. A model that changed one could shed its guards, or
+    /// run programs on this machine.
+    fn own_files(&self) -> Result<Vec<PathBuf>> {
+        let mut named = vec![self.keys.system_file.clone(), self.keys.response_format.clone()];
+        for subagent in &self.keys.subagents {
+            named.extend([subagent.system_file.clone(), subagent.response_format.clone()]);
+        }
+        for mcp in self.keys.mcp.values() {
+            named.push(mcp.command.as_ref().map(PathBuf::from));
+            for argument in &mcp.args {
+                named.push(Some(expand(argument)?.into()));
+            }
+        }
+        let named = named.into_iter().flatten().map(|path| self.folder.join(path));
+        Ok(named.filter(|path| path.is_file()).chain(self.file.clone()).collect())
+    }
+}
+
+/// The routes of the backend, as they are collected.
+struct Mounts<'a> {
+    config: &'a AgentConfig,
+    routes: Vec<(String, Arc<dyn Files>)>,
+    skill_folders: Vec<&'a str>,
+}
+
+impl<'a> Mounts<'a> {
+    /// Gives the backend's path for a source of skills. A relative source is a folder of this machine, and
+    /// gets a read-only route the first time that it is named.
+    fn skills(&mut self, source: &'a str) -> Result<String> {
+        if source.starts_with('/') {
+            return Ok(source.into());
+        }
+        let known = self.skill_folders.iter().position(|known| *known == source);
+        let prefix = format!("/skills/{}", known.unwrap_or(self.skill_folders.len()) + 1);
+        if known.is_none() {
+            let files = self.config.disk_files(Path::new(source))?.read_only();
+            self.routes.push((prefix.clone(), Arc::new(files)));
+            self.skill_folders.push(source);
+        }
+        Ok(prefix)
+    }
+}

@@ -1,0 +1,16 @@
+//! What the sandbox service, the agent and the CLI share: reading a config file, the values in one, the
+//! files of a `[tls]` table, and the rule that plain text stays on loopback.
+
+mod config_file;
+mod listen;
+mod tls;
+pub mod values;
+
+pub use config_file::{decode_toml, parse_toml, read_toml};
+pub use listen::{listen, local_url};
+pub use tls::{Pems, Tls};
+
+/// A setting that cannot be used. The message names the cause and the remedy.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(String);
