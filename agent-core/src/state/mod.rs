@@ -49,11 +49,8 @@ pub struct State {
     /// Model calls since the last prompt.
     pub(crate) model_calls: u32,
     pub(crate) usage: Owned<Usage>,
-    #[serde(default)]
     pub(crate) tokens_before_prompt: u64,
-    #[serde(default)]
     pub(crate) slots: Owned<Slots>,
-    #[serde(default)]
     pub(crate) children: Owned<Children>,
     #[serde(skip)]
     pub(crate) revision: Revision,
@@ -257,7 +254,7 @@ impl Clone for Revision {
     }
 }
 
-/// Refuses a newer format, which could otherwise be misread without a sign.
+/// The version of the saved format. Any other is refused, since it could be misread without a sign.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(into = "u32", try_from = "u32")]
 pub(crate) struct Version;
@@ -273,7 +270,10 @@ impl TryFrom<u32> for Version {
 
     fn try_from(version: u32) -> Result<Self, String> {
         match version {
-            1..=VERSION => Ok(Self),
+            VERSION => Ok(Self),
+            ..VERSION => Err(format!(
+                "the state has version {version}, which no release has written; start a new thread"
+            )),
             _ => Err(format!(
                 "the state has version {version} and this release reads up to {VERSION}; upgrade Berth"
             )),

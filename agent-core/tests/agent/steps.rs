@@ -65,10 +65,10 @@ async fn a_run_can_move_through_json_after_every_step() {
 }
 
 #[test]
-fn the_saved_format_of_version_1_stays_readable() {
+fn the_saved_format_of_version_2_stays_readable() {
     let call = json!({"id": "c0", "name": "ls", "arguments": "{}"});
     let mut saved = json!({
-        "version": 1,
+        "version": 2,
         "messages": [
             {"role": "user", "blocks": [{"type": "text", "text": "go"}]},
             {"role": "assistant", "blocks": [{"type": "tool_call", "id": "c0", "name": "ls", "arguments": "{}"}]},
@@ -77,6 +77,9 @@ fn the_saved_format_of_version_1_stays_readable() {
         "phase": {"name": "tools", "calls": [{"invocation": {"call": call, "execution_id": "e"}, "result": null}]},
         "model_calls": 1,
         "usage": {"input_tokens": 1, "cache_read_tokens": 0, "cache_write_tokens": 0, "output_tokens": 2, "reasoning_tokens": 0},
+        "tokens_before_prompt": 0,
+        "slots": {},
+        "children": {},
     });
     let state: State = serde_json::from_value(saved.clone()).unwrap();
     assert_eq!(
@@ -88,8 +91,13 @@ fn the_saved_format_of_version_1_stays_readable() {
         assert_eq!(json!(state)[field], saved[field]);
     }
 
-    saved["version"] = 3.into();
-    assert_has(serde_json::from_value::<State>(saved).unwrap_err(), "version 3");
+    for version in [1, 3] {
+        saved["version"] = version.into();
+        assert_has(
+            serde_json::from_value::<State>(saved.clone()).unwrap_err(),
+            &format!("version {version}"),
+        );
+    }
 }
 
 #[tokio::test]
