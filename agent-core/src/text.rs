@@ -6,8 +6,8 @@ pub(crate) fn ends(text: &str, count: usize) -> String {
     if length <= count {
         return text.into();
     }
-    let (head, tail) =
-        (first_chars(text, count - count / 2), &text[first_chars(text, length - count / 2).len()..]);
+    let head = first_chars(text, count - count / 2);
+    let tail = &text[first_chars(text, length - count / 2).len()..];
     format!("{head}\n[... {} characters left out ...]\n{tail}", length - count)
 }
 

@@ -99,10 +99,12 @@ impl Thread {
 
     /// Its checkpoints, oldest first.
     pub async fn history(&self) -> Result<Vec<Checkpoint>> {
-        let (mut replay, mut history) = (Replay::default(), Vec::new());
+        let mut replay = Replay::default();
+        let mut history = Vec::new();
         for record in self.store.records(self.id()).await? {
             let at = replay.apply(self.id(), &record)?;
-            let (number, messages) = (replay.checkpoints, replay.state.messages().len());
+            let number = replay.checkpoints;
+            let messages = replay.state.messages().len();
             history.push(Checkpoint { number, at, messages, standing: Standing::of(&replay.state) });
         }
         Ok(history)

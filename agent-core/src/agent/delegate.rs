@@ -38,7 +38,8 @@ impl Agent {
         let id = context
             .execution_id()
             .ok_or_else(|| Error::config("`delegate` needs the context of a tool call; use `ask`"))?;
-        let (key, children) = (format!("{id}/{name}"), context.scope.children.clone());
+        let key = format!("{id}/{name}");
+        let children = context.scope.children.clone();
         let saved = children.lock().remove(&key);
         let mut state =
             saved.map_or_else(|| first_state().inspect(|state| inherit_loaded(state, context)), Ok)?;
@@ -70,7 +71,8 @@ impl Agent {
 
 /// A subagent with the same skills or memory need not load them again.
 fn inherit_loaded(state: &State, context: &Context) {
-    let (mut slots, parent) = (state.slots.lock(), context.scope.slots.lock());
+    let mut slots = state.slots.lock();
+    let parent = context.scope.slots.lock();
     slots.copy::<skills::Index>(&parent);
     slots.copy::<memory::Loaded>(&parent);
 }

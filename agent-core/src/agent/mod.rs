@@ -135,7 +135,8 @@ impl Agent {
 
     /// Takes steps until the status is not [`Status::Running`].
     pub async fn run(&self, state: &mut State, context: &Context) -> Result<Status> {
-        let (span, usage_before) = (trace::agent(&self.0.name, context), state.usage());
+        let span = trace::agent(&self.0.name, context);
+        let usage_before = state.usage();
         let status = self.run_in_time(state, context).instrument(span.clone()).await;
         trace::end_agent(&span, usage_before, state.usage(), status.as_ref().err());
         status
@@ -279,7 +280,8 @@ impl Agent {
     }
 
     async fn call_model(&self, state: &mut State, context: &Context) -> Result<()> {
-        let (guards, request) = (&context.scope.guards, self.request(state, context)?);
+        let guards = &context.scope.guards;
+        let request = self.request(state, context)?;
         guards.end_turn()?;
         if let Admission::Refused(limit) = guards.admit(&Call::Model).await? {
             let text =
@@ -323,7 +325,8 @@ impl Agent {
         }
         let mut calls = Vec::new();
         for call in state.open_calls() {
-            let (call, mut progress) = (self.0.tools.resolve(call), Progress::default());
+            let call = self.0.tools.resolve(call);
+            let mut progress = Progress::default();
             if call.malformed.is_none() {
                 progress.gate = context.scope.guards.gate(&call, context).await?;
             }

@@ -55,9 +55,11 @@ async fn dispatch_all(state: &mut State, next: NextTool<'_>, context: &Context) 
     let groups: Vec<_> = open.chunk_by(|earlier, later| shares(earlier) && shares(later)).collect();
     let mut unsaved = false;
     for group in groups {
-        let (mut waiting, mut running) = (group.iter(), FuturesUnordered::new());
+        let mut waiting = group.iter();
+        let mut running = FuturesUnordered::new();
         // The rest of a group ends before a failure or a pause is raised, so that no finished work is lost.
-        let (mut early_end, mut finished) = (None, Vec::new());
+        let mut early_end = None;
+        let mut finished = Vec::new();
         loop {
             let batch: Vec<_> = waiting.by_ref().take(CONCURRENT_CALLS - running.len()).collect();
             let is_busy = !running.is_empty() || !batch.is_empty();

@@ -142,8 +142,10 @@ impl<D: Files> Files for Composite<D> {
     }
 
     async fn ls(&self, path: &str, context: &Context) -> Result<Listing> {
-        let (target, root) = (self.target(path)?, self.absolute(path)?);
-        let (mounts, mut all) = (self.mounts(&root), Found::new(Vec::new(), None));
+        let target = self.target(path)?;
+        let root = self.absolute(path)?;
+        let mounts = self.mounts(&root);
+        let mut all = Found::new(Vec::new(), None);
         for mount in &mounts {
             let name = relative(&root, mount.prefix).split('/').next().unwrap_or_default();
             all.items.push(Entry::new(path::join(&root, name), EntryKind::Directory, 0, 0o755, None));
@@ -191,7 +193,8 @@ impl<D: Files> Files for Composite<D> {
     }
 
     async fn glob(&self, pattern: &str, path: Option<&str>, context: &Context) -> Result<Found<Entry>> {
-        let (target, root) = (self.target(path.unwrap_or("."))?, self.absolute(path.unwrap_or("."))?);
+        let target = self.target(path.unwrap_or("."))?;
+        let root = self.absolute(path.unwrap_or("."))?;
         // With no path every route is searched, even one outside the working directory.
         let mounts = self.mounts(if path.is_some() { &root } else { "/" });
         let mut all = Found::new(Vec::new(), None);
@@ -214,7 +217,8 @@ impl<D: Files> Files for Composite<D> {
 
     async fn grep(&self, search: &Search, context: &Context) -> Result<Found<Match>> {
         let path = search.path.as_deref();
-        let (target, root) = (self.target(path.unwrap_or("."))?, self.absolute(path.unwrap_or("."))?);
+        let target = self.target(path.unwrap_or("."))?;
+        let root = self.absolute(path.unwrap_or("."))?;
         let mounts = self.mounts(if path.is_some() { &root } else { "/" });
         let mut all = Found::new(Vec::new(), None);
         let found = target

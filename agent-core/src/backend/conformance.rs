@@ -104,7 +104,8 @@ impl Suite<'_> {
                 );
             self.expect("read gives a page of lines", page, Some((text.into(), start, end, next)));
         }
-        let (files, context) = (self.files, self.context);
+        let files = self.files;
+        let context = self.context;
         let binary = files.read(&self.at("sub/raw"), 0, 1, context).await;
         self.expect("read gives a binary file whole", binary, Content::Binary(BINARY.into()));
         self.refuses("read past the end", files.read(&self.at("a.txt"), 3, 1, context).await, Kind::Other);

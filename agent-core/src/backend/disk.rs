@@ -101,7 +101,9 @@ impl DiskFiles {
         context: &Context,
         work: impl FnOnce(Access<'_>, &ResolvedPath) -> berth_files::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (root, shown, context) = (self.root.clone(), path::absolute("/", path)?, context.clone());
+        let root = self.root.clone();
+        let shown = path::absolute("/", path)?;
+        let context = context.clone();
         let hidden = self.hidden.clone();
         let blocking = tokio::task::spawn_blocking(move || {
             let resolved = ResolvedPath { real: follow(&root, &shown)?, shown };
@@ -158,7 +160,9 @@ fn follow(root: &Path, shown: &str) -> Result<PathBuf> {
             format!("{shown:?}: its links {why}; use another path"),
         ))
     };
-    let (mut real, mut ahead, mut hops) = (root.to_owned(), VecDeque::from(names(Path::new(shown))), 0);
+    let mut real = root.to_owned();
+    let mut ahead = VecDeque::from(names(Path::new(shown)));
+    let mut hops = 0;
     while let Some(name) = ahead.pop_front() {
         if name == ".." {
             real.pop();

@@ -43,7 +43,8 @@ impl Files for client::Sandbox {
     }
 
     async fn download(&self, path: &str, _: &Context) -> Result<Bytes> {
-        let (mut download, mut content) = (self.download(path).await?, Vec::new());
+        let mut download = self.download(path).await?;
+        let mut content = Vec::new();
         while let Some(chunk) = download.chunk().await? {
             content.extend_from_slice(&chunk);
             if content.len() > DOWNLOAD_BYTES {
@@ -152,7 +153,8 @@ async fn after_failed_run(process: &client::Process, error: client::Error) -> Re
 
 /// The command has ended, which is what matters: output that cannot be had counts as dropped.
 async fn with_output(process: &client::Process, outcome: Outcome) -> Execution {
-    let (mut events, mut output) = (process.watch(0), Vec::new());
+    let mut events = process.watch(0);
+    let mut output = Vec::new();
     let mut room = ENDED_OUTPUT_BYTES;
     while events.offset() < outcome.output_bytes
         && room > 0
@@ -182,7 +184,8 @@ fn failed_change(error: client::Error) -> BackendError {
 
 fn execution(output: &[Output], outcome: Outcome) -> Execution {
     // Joined before decoding, since a piece may end inside a character.
-    let (mut bytes, mut dropped_bytes) = (Vec::new(), 0u64);
+    let mut bytes = Vec::new();
+    let mut dropped_bytes = 0u64;
     for piece in output {
         bytes.extend_from_slice(data(piece));
         if let Output::Gap(size) = piece {

@@ -41,7 +41,8 @@ pub(super) fn build(parent: AgentBuilder) -> Result<Agent> {
         offered.push((name.clone(), format!("{description}{note}")));
     }
 
-    let (mut runners, mut settings) = (Vec::new(), vec![parent.clone()]);
+    let mut runners = Vec::new();
+    let mut settings = vec![parent.clone()];
     for Subagent { name, prebuilt, own, .. } in subagents {
         let in_subagent = |error: Error| error.context(format!("in the subagent {name}"));
         runners.push(match (prebuilt, own) {
@@ -70,7 +71,9 @@ pub(super) fn build(parent: AgentBuilder) -> Result<Agent> {
 
 /// The parent's guards are left out: they reach a subagent through its context.
 fn derive(parent: &AgentBuilder, name: &str, own: SubagentSettings) -> AgentBuilder {
-    let (is_general, is_fork, parent) = (name == GENERAL_PURPOSE, own.is_fork, parent.clone());
+    let is_general = name == GENERAL_PURPOSE;
+    let is_fork = own.is_fork;
+    let parent = parent.clone();
     let inherited = parent.middleware.into_iter().filter(|each| {
         let is_replaced =
             each.name().is_some() && own.middleware.iter().any(|other| other.name() == each.name());
@@ -103,7 +106,8 @@ fn derive(parent: &AgentBuilder, name: &str, own: SubagentSettings) -> AgentBuil
 
 /// A misspelt name would silently leave a tool unguarded or in place.
 fn check_names(family: &[AgentBuilder], runners: &[Runner]) -> Result<()> {
-    let (mut tools, mut middleware) = (Vec::new(), Vec::new());
+    let mut tools = Vec::new();
+    let mut middleware = Vec::new();
     tools.extend(BUILT_IN_NAMES.into_iter().chain([task::NAME]).map(String::from));
     middleware.extend(OUTER.into_iter().chain(INNER).map(String::from));
     for runner in runners {

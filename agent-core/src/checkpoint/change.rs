@@ -129,7 +129,8 @@ fn compare<'a>(
     }
     saved.revision = Revision(live.revision.0);
     for (key, child) in live.children.lock().iter() {
-        let (subagent_path, mut own) = ([subagent_path, std::slice::from_ref(key)].concat(), Vec::new());
+        let subagent_path = [subagent_path, std::slice::from_ref(key)].concat();
+        let mut own = Vec::new();
         removed_bytes +=
             compare(saved.children.lock().entry(key.clone()).or_default(), &subagent_path, child, &mut own);
         own.into_iter().for_each(|change| changes.push(change.into_owned()));
@@ -139,7 +140,8 @@ fn compare<'a>(
 
 impl<'a> Change<'a> {
     fn between(saved: &State, live: &'a State) -> Self {
-        let (old, new) = (saved.messages(), live.messages());
+        let old = saved.messages();
+        let new = live.messages();
         let keep = if saved.revision == live.revision {
             old.len()
         } else {
@@ -155,7 +157,8 @@ impl<'a> Change<'a> {
             counts: Some(counts(live)).filter(|new| *new != counts(saved)),
             ..Self::default()
         };
-        let (old, new) = (saved.phase.calls(), live.phase.calls());
+        let old = saved.phase.calls();
+        let new = live.phase.calls();
         if !new.is_empty()
             && old.iter().map(|call| &call.invocation).eq(new.iter().map(|call| &call.invocation))
         {
@@ -184,8 +187,9 @@ impl<'a> Change<'a> {
             set(&mut state.slots.lock().0, key.clone(), value.clone());
         }
         if let Some((model_calls, usage, before)) = self.counts {
-            (state.model_calls, *state.usage.lock(), state.tokens_before_prompt) =
-                (model_calls, usage, before);
+            state.model_calls = model_calls;
+            *state.usage.lock() = usage;
+            state.tokens_before_prompt = before;
         }
         let removed_children: usize = state.take_ended_children().iter().map(json_bytes).sum();
         removed_messages + removed_children

@@ -96,7 +96,8 @@ impl McpTool {
             Ok(Ok(result)) => output(result),
             Ok(Err(ServiceError::McpError(refusal))) => Err(ToolError::new(refusal.message)),
             Ok(Err(_)) => {
-                let (name, words) = (&self.spec.name, connection.stderr_note());
+                let name = &self.spec.name;
+                let words = connection.stderr_note();
                 context.emit(Event::Warning(format!("the MCP server of {name} failed{words}")));
                 unknown("failed or went away")
             }

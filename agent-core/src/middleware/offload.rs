@@ -31,7 +31,8 @@ impl Middleware for Offload {
         }
         let id = invocation.call.id.clone();
         let mut blocks = next.run(invocation, context).await?;
-        let (text, limit) = (text_of(&blocks), context.scope.backend.result_chars);
+        let text = text_of(&blocks);
+        let limit = context.scope.backend.result_chars;
         if first_chars(&text, limit).len() < text.len()
             && let Some(stub) = stub("Tool result", &result_path(&id, context), &text, limit, context).await?
         {

@@ -112,7 +112,8 @@ fn json_that_a_checkpoint_could_not_hold_is_left_out_or_refused() {
         json!({"type": "content_block_delta", "delta": {"partial_json": deep.to_string()}}),
         json!({"type": "message_delta", "delta": {"stop_reason": "end_turn"}}),
     ];
-    let (model, stream) = (model("anthropic:m"), events.map(|event| format!("data: {event}\n\n")).concat());
+    let model = model("anthropic:m");
+    let stream = events.map(|event| format!("data: {event}\n\n")).concat();
     assert_usable(&model, read(&model, true, vec![stream.as_bytes()]).0.unwrap().message);
 }
 

@@ -143,11 +143,13 @@ impl Endpoint {
     async fn send(&self, body: Bytes) -> Result<Body, Failure> {
         let response =
             self.client.post(self.url.clone()).body(body).send().await.map_err(transport_failure)?;
-        let (status, headers) = (response.status(), response.headers());
+        let status = response.status();
+        let headers = response.headers();
         if status.is_success() {
             return Ok(Body(response));
         }
-        let (retry_after, should_retry) = (retry::requested_delay(headers), retry::should_retry(headers));
+        let retry_after = retry::requested_delay(headers);
+        let should_retry = retry::should_retry(headers);
         let text = error_text(response).await;
         Err(Failure::of_status(status.as_u16(), &text, retry_after, should_retry))
     }

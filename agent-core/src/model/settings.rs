@@ -127,7 +127,8 @@ impl ApiModelBuilder {
     /// Checks the settings and makes the model. It connects on its first request.
     pub fn build(self) -> Result<ApiModel> {
         let (provider, name) = parse(&self.spec)?;
-        let (dialect, prefix) = (provider.dialect, provider.variables);
+        let dialect = provider.dialect;
+        let prefix = provider.variables;
         let variable = |suffix| {
             given(std::env::var_os(format!("{prefix}_{suffix}")).map(|value| value.to_string_lossy().into()))
         };

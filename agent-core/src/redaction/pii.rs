@@ -140,9 +140,11 @@ impl Pii {
 
     /// Where the data is, from the byte `from` on.
     pub(crate) fn finds(&self, text: &str, from: usize) -> Vec<Range<usize>> {
-        let (mut finds, mut at) = (Vec::new(), from);
+        let mut finds = Vec::new();
+        let mut at = from;
         while let Some(found) = (at < text.len()).then(|| self.pattern.find_at(text, at)).flatten() {
-            let (start, found) = (found.start(), found.as_str());
+            let start = found.start();
+            let found = found.as_str();
             if let Some(length) = (self.confirm)(found) {
                 at = start + length;
                 finds.push(start..at);

@@ -241,7 +241,8 @@ impl Context {
     /// This context, with its events marked as those of the subagent `name`.
     pub(crate) fn of_subagent(&self, name: &str) -> Self {
         let Some(listener) = self.listener.clone() else { return self.clone() };
-        let (name, id) = (name.to_owned(), self.execution_id().unwrap_or_default().to_owned());
+        let name = name.to_owned();
+        let id = self.execution_id().unwrap_or_default().to_owned();
         self.clone().on_event(move |event| {
             listener(Event::Subagent(Box::new(SubagentEvent { name: name.clone(), id: id.clone(), event })));
         })

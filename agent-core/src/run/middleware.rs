@@ -142,8 +142,8 @@ impl NextModel<'_> {
                 first.wrap_model_call(request, context, Self { middleware, ..self }).await
             }
             [] => {
-                let (request, span) =
-                    (request.with_tool_instructions(), trace::model(&self.model.info(), context));
+                let request = request.with_tool_instructions();
+                let span = trace::model(&self.model.info(), context);
                 let reply = self.model.reply(&request, context).instrument(span.clone()).await;
                 trace::end_model(&span, &reply);
                 reply.inspect(|reply| context.count(reply.usage))

@@ -35,7 +35,9 @@ impl Registry {
         tools: impl IntoIterator<Item = Entry>,
         descriptions: &BTreeMap<String, String>,
     ) -> Result<Self> {
-        let (mut registry, mut offered, mut listed) = (Self::default(), Vec::new(), Vec::new());
+        let mut registry = Self::default();
+        let mut offered = Vec::new();
+        let mut listed = Vec::new();
         for Entry { tool, on_demand } in tools {
             let mut spec = registry.add(tool)?;
             spec.description = descriptions.get(&spec.name).cloned().unwrap_or(spec.description);

@@ -73,7 +73,8 @@ impl Core {
             client = client.in_tenant(name)?;
         }
         let identity = client.identify().await?;
-        let (token, tenant) = (identity.token, identity.tenant_id);
+        let token = identity.token;
+        let tenant = identity.tenant_id;
         let is_known = matches!(token.role, Role::Admin | Role::Tenant) || token.key.is_some();
         if !is_known || self.own_token().await?.only_tenant.as_ref().is_some_and(|own| *own != tenant) {
             return Err(ServiceError::new(Reason::Forbidden, "this agent service is for another tenant"));

@@ -34,7 +34,8 @@ impl Core {
         if is_finished && ended >= cursor.finished {
             return Ok(cursor.finished);
         }
-        let (core, tenant) = (self.clone(), tenant.to_owned());
+        let core = self.clone();
+        let tenant = tenant.to_owned();
         self.detached(async move {
             let _guard = core.lock_named(&json!(["erasures", tenant]).to_string()).await?;
             let finished = core.apply_erasures(&tenant, latest).await?;

@@ -33,7 +33,8 @@ impl Core {
         context: Context,
         work: impl FnOnce(Context) -> F,
     ) -> (F::Output, Option<ServiceError>) {
-        let ((sender, mut queue), over) = (mpsc::unbounded_channel(), CancellationToken::new());
+        let (sender, mut queue) = mpsc::unbounded_channel();
+        let over = CancellationToken::new();
         let cancellation = context.cancellation.clone();
         let working = async {
             let _over = over.clone().drop_guard();

@@ -92,7 +92,8 @@ impl Core {
     pub(super) async fn sandbox(self: &Arc<Self>, record: &Record) -> ServiceResult<Option<Sandbox>> {
         let Some(key) = record.sandbox_key.clone() else { return Ok(None) };
         let after = self.erased_up_to(&record.tenant).await?;
-        let (core, record) = (self.clone(), record.clone());
+        let core = self.clone();
+        let record = record.clone();
         // An erasure stops the run, and must not stop it between making a sandbox and the second check.
         self.detached(async move {
             if !core.is_erased(&record, after).await? {

@@ -143,7 +143,8 @@ impl Core {
             ));
         }
         let (user, tenant) = self.check_bytes(record).await?;
-        let (limits, remedy) = (&self.limits, "delete some");
+        let limits = &self.limits;
+        let remedy = "delete some";
         check(user.threads, limits.threads_per_user, "user", "threads", remedy, "threads_per_user")?;
         check(tenant.threads, limits.threads_per_tenant, "tenant", "threads", remedy, "threads_per_tenant")?;
         Ok(guard)

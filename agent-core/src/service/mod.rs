@@ -172,7 +172,8 @@ impl AgentService {
     /// stop where they are, with their commands left running, and go on in another replica or at
     /// the next start. It fails if it loses its session with Postgres; make a new service then.
     pub async fn serve(mut self, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<()> {
-        let (server, store) = (self.server()?, &self.core.store);
+        let server = self.server()?;
+        let store = &self.core.store;
         let _alone = (!store.is_postgres()).then(|| store.hold_file()).transpose()?;
         for (name, agent) in &self.core.agents {
             agent.guards().map_err(|error| Error::config(format!("in the agent {name}: {error}")))?;

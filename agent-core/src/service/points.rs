@@ -83,7 +83,8 @@ impl Core {
             locked.record.check_not_running()?;
             let point = point(&locked.record, request.point, request.keep_files)?;
             self.check_growth(&locked.record).await?;
-            let (mut claim, mut sandbox) = (None, None);
+            let mut claim = None;
+            let mut sandbox = None;
             if point.snapshot.is_some() {
                 claim = Some(self.claim(&locked.record, Claim::Sandbox).await?);
                 sandbox = self.sandbox(&locked.record).await?;

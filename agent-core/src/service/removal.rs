@@ -50,7 +50,8 @@ impl Core {
             text.untagged = &untagged_paths(&records[inherited..]) - &untagged_paths(&records[..inherited]);
         }
         if !text.threads.is_empty() || !text.untagged.is_empty() {
-            let (agent, key) = (record.agent.clone(), record.sandbox_key.clone());
+            let agent = record.agent.clone();
+            let key = record.sandbox_key.clone();
             jobs.push(Job::Text { thread: thread.clone(), agent, key, text });
         }
         Ok(jobs.into_iter().map(|job| Cleanup::new(record, job)).collect())

@@ -83,7 +83,8 @@ impl Core {
                 record.offloaded = above.offloaded;
             }
             if hosted.has_sandbox && above.sandbox_key.is_some() {
-                (record.sandbox_key, record.template) = (above.sandbox_key, above.template);
+                record.sandbox_key = above.sandbox_key;
+                record.template = above.template;
             }
         }
         self.redactor(&record).await?.history(&mut history)?;
@@ -109,12 +110,14 @@ impl Core {
         caller: &Caller,
         request: v1::GetThreadRequest,
     ) -> ServiceResult<v1::GetThreadResponse> {
-        let (mut record, mut reply) =
-            (self.find(caller, &request.thread_id).await?, v1::GetThreadResponse::default());
+        let mut record = self.find(caller, &request.thread_id).await?;
+        let mut reply = v1::GetThreadResponse::default();
         if let Some(first) = request.first_message {
             let thread = Thread::open(self.store.clone(), &record.id).await?;
-            let (state, mut bytes) = (thread.state(), 0);
-            (record.usage, record.messages) = (state.usage(), state.messages().len() as u64);
+            let state = thread.state();
+            let mut bytes = 0;
+            record.usage = state.usage();
+            record.messages = state.messages().len() as u64;
             let messages =
                 state.messages().iter().skip(first as usize).map(|message| json!(message).to_string());
             let fits = |json: &String| {
@@ -140,7 +143,8 @@ impl Core {
                 "the page token is not one of this call's; start with none",
             )
         })?;
-        let (tenant, user) = (&caller.tenant, caller.user(request.user)?);
+        let tenant = &caller.tenant;
+        let user = caller.user(request.user)?;
         let (threads, next) =
             self.table.list(Filter { tenant, user, status: request.status, before, count: size }).await?;
         let next_page_token = next.map(|before| before.to_string()).unwrap_or_default();
@@ -152,7 +156,8 @@ impl Core {
         caller: &Caller,
         request: v1::GetThreadFileRequest,
     ) -> ServiceResult<Bytes> {
-        let (record, path) = (self.find(caller, &request.thread_id).await?, request.path);
+        let record = self.find(caller, &request.thread_id).await?;
+        let path = request.path;
         let Some(key) = &record.sandbox_key else {
             let thread = Thread::open(self.store.clone(), &record.id).await?;
             let content = thread.state().file(&format!("/{}", path.trim_start_matches('/')));

@@ -6,7 +6,8 @@ use crate::{Approval, Block, Decision, Error, ErrorKind, Result, State, ToolCall
 
 impl Approval {
     fn check(&self, decision: &Decision) -> Result<()> {
-        let (name, kind) = (&self.call.name, decision.kind());
+        let name = &self.call.name;
+        let kind = decision.kind();
         if !self.gate.allowed.contains(&kind) {
             let allowed: Vec<_> = self.gate.allowed.iter().map(ToString::to_string).collect();
             return Err(invalid(format!(
@@ -30,7 +31,8 @@ fn invalid(message: String) -> Error {
 impl State {
     /// The calls that wait for a decision, with those of subagents. While there is one, no call runs.
     pub fn approvals(&self) -> Vec<Approval> {
-        let (mut approvals, children) = (Vec::new(), self.children.lock());
+        let mut approvals = Vec::new();
+        let children = self.children.lock();
         for (_, PendingCall { invocation, progress }) in self.phase.unfinished() {
             let id = &invocation.execution_id;
             approvals.extend(progress.gate.clone().map(|gate| Approval {
@@ -64,9 +66,11 @@ impl State {
 
     /// Answers every approval, in the order of [`Self::approvals`]. If one answer is wrong, none counts.
     pub fn decide_all(&mut self, decisions: impl IntoIterator<Item = Decision>) -> Result<()> {
-        let (approvals, decisions) = (self.approvals(), Vec::from_iter(decisions));
+        let approvals = self.approvals();
+        let decisions = Vec::from_iter(decisions);
         if approvals.len() != decisions.len() {
-            let (waiting, given) = (approvals.len(), decisions.len());
+            let waiting = approvals.len();
+            let given = decisions.len();
             return Err(invalid(format!(
                 "{waiting} call(s) wait and {given} decision(s) were given; give one for each"
             )));

@@ -28,8 +28,8 @@ impl Keyboard {
     /// Off the runtime's thread, so that connections are served meanwhile.
     pub(super) async fn read(&mut self, prompt: &str, initial: &str) -> Result<Typed> {
         let Some(mut editor) = self.0.take() else { return Ok(Typed::End) };
-        let (prompt, initial) =
-            (if io::stdin().is_terminal() { prompt } else { "" }.to_owned(), initial.to_owned());
+        let prompt = if io::stdin().is_terminal() { prompt } else { "" }.to_owned();
+        let initial = initial.to_owned();
         let reading = tokio::task::spawn_blocking(move || {
             (editor.readline_with_initial(&prompt, (&initial, "")), editor)
         });
@@ -96,9 +96,7 @@ impl Keyboard {
 /// All of the arguments: nobody can approve what they cannot see.
 pub(super) fn show_approval(Approval { subagents, call, gate, .. }: &Approval) {
     let from: String = subagents.iter().map(|name| format!("[{name}] ")).collect();
-    let (heading, call) = (
-        printable(&format!("{from}{}", gate.description)),
-        printable(&format!("{} {}", call.name, call.arguments)),
-    );
+    let heading = printable(&format!("{from}{}", gate.description));
+    let call = printable(&format!("{} {}", call.name, call.arguments));
     let _ = writeln!(io::stderr(), "{}\n  {call}", console::style(heading).yellow().bold().for_stderr());
 }

@@ -71,7 +71,8 @@ pub(super) async fn tools(Tools { launch, list }: Tools) -> Result<ExitCode> {
     let system = request.system().join("\n\n");
     let mut parts = vec![("system prompt".to_owned(), system.chars().count(), system)];
     for tool in request.tools() {
-        let (description, schema) = (&tool.description, tool.parameters.to_string());
+        let description = &tool.description;
+        let schema = tool.parameters.to_string();
         parts.push((
             tool.name.clone(),
             description.chars().count() + schema.chars().count(),

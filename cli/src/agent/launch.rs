@@ -72,7 +72,8 @@ impl Launch {
 
     /// These flags, and the thread's where there are none.
     pub(super) fn over(self, saved: Self) -> Result<Self> {
-        let (new, old) = (self.tuning, saved.tuning);
+        let new = self.tuning;
+        let old = saved.tuning;
         let keeps_place = self.sandbox.is_none() && self.dir.is_none();
         Ok(Self {
             config: self.config.map(std::path::absolute).transpose()?.or(saved.config),

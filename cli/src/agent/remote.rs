@@ -201,8 +201,9 @@ fn decision((Approval { id, .. }, chosen): (&Approval, Chosen)) -> Result<Decisi
 }
 
 async fn follow(client: &AgentClient, id: &str, offset: u64, format: Format) -> Result<ExitCode> {
-    let (screen, mut interrupts, mut events) =
-        (Screen::new(format.json), Interrupts::new()?, client.events(id, offset));
+    let screen = Screen::new(format.json);
+    let mut interrupts = Interrupts::new()?;
+    let mut events = client.events(id, offset);
     screen.line("thread", json!({"id": id}));
     loop {
         let event = tokio::select! {

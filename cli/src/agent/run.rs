@@ -122,7 +122,8 @@ impl Start {
             std::fs::metadata(path).with_context(|| format!("cannot put {}", path.display()))?;
         }
         let id = self.thread.unwrap_or_else(|| format!("{:.12}", uuid::Uuid::new_v4().simple().to_string()));
-        let (store, held) = (self.data.open().await?, self.data.hold(&id)?);
+        let store = self.data.open().await?;
+        let held = self.data.hold(&id)?;
         let mut session = Session::open(
             Thread::open(store.clone(), &id).await?,
             (&self.data, &store),
@@ -184,7 +185,8 @@ async fn begin(Run { start, output, prompt }: Run) -> Result<ExitCode> {
 }
 
 async fn go_on(Resume { thread, decisions, tuning, output, data }: Resume) -> Result<ExitCode> {
-    let (store, _held) = (data.open().await?, data.hold(&thread)?);
+    let store = data.open().await?;
+    let _held = data.hold(&thread)?;
     let thread = data::existing(&store, &thread).await?;
     let mut session =
         Session::open(thread, (&data, &store), tuning.into(), output.json, output.keyboard()?).await?;

@@ -209,7 +209,9 @@ impl Session {
 
     /// Returns the exit code.
     pub(super) fn report(&self, Ending(status, signal): Ending) -> Result<u8> {
-        let (state, screen, resume) = (self.thread.state(), &self.screen, self.resume_command());
+        let state = self.thread.state();
+        let screen = &self.screen;
+        let resume = self.resume_command();
         let end = json!({"status": status, "answer": state.answer(), "approvals": state.approvals(), "usage": state.usage()});
         screen.line("end", end);
         let (code, advice) = match status {

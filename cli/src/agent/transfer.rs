@@ -26,7 +26,8 @@ pub(super) async fn put(local: &Path, sandbox: Option<&Sandbox>, state: &mut Sta
 
 fn put_in_state(local: &Path, state: &mut State) -> Result<()> {
     let top = Path::new("/").join(Place::Local(local.into()).name().unwrap_or_default());
-    let (mut ahead, mut bytes) = (vec![(local.to_owned(), top, fs::metadata(local)?)], 0);
+    let mut ahead = vec![(local.to_owned(), top, fs::metadata(local)?)];
+    let mut bytes = 0;
     while let Some((from, to, found)) = ahead.pop() {
         if found.is_dir() {
             for entry in fs::read_dir(&from)? {
@@ -63,7 +64,8 @@ pub(super) async fn get(path: &str, sandbox: Option<&Sandbox>, state: &State) ->
 
 fn get_from_state(path: &str, state: &State) -> Result<()> {
     let wanted: PathBuf = Path::new("/").join(path).components().collect();
-    let (all, above) = (state.file_paths(), wanted.parent().unwrap_or(&wanted));
+    let all = state.file_paths();
+    let above = wanted.parent().unwrap_or(&wanted);
     let found: Vec<_> = all.iter().filter(|file| Path::new(file).starts_with(&wanted)).collect();
     if found.is_empty() {
         bail!("the thread has no such file; `berth agent show` lists its files");

@@ -17,7 +17,10 @@ pub(super) async fn mirror(
     context: &Context,
 ) -> Result<String, BackendError> {
     let copy = path::join(sandbox.working_directory(), &format!(".skills/{}", path::name(directory)));
-    let (mut ahead, mut entries, mut bytes, mut scripts) = (vec![directory.to_owned()], 0, 0, String::new());
+    let mut ahead = vec![directory.to_owned()];
+    let mut entries = 0;
+    let mut bytes = 0;
+    let mut scripts = String::new();
     while let Some(next) = ahead.pop() {
         for entry in files.ls(&next, context).await?.entries {
             entries += 1;

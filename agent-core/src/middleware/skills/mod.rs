@@ -168,7 +168,8 @@ impl Middleware for Skills {
         }
         let mut pinned: Pinned = state.slot()?;
         while !pinned.waiting.is_empty() {
-            let (name, Index { skills, .. }) = (pinned.waiting.remove(0), state.slot()?);
+            let name = pinned.waiting.remove(0);
+            let Index { skills, .. } = state.slot()?;
             let Some(skill) = skills.get(&name) else {
                 state.set_slot(&pinned)?;
                 let known = Vec::from_iter(skills.into_keys()).join(", ");
@@ -217,7 +218,8 @@ impl Middleware for Skills {
         next: NextModel<'_>,
     ) -> Result<Reply> {
         if !self.tools.is_empty() {
-            let (Index { skills, .. }, Pinned { shown, .. }) = (context.slot()?, context.slot()?);
+            let Index { skills, .. } = context.slot()?;
+            let Pinned { shown, .. } = context.slot()?;
             let reads = request
                 .messages()
                 .iter()

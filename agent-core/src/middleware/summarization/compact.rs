@@ -33,7 +33,8 @@ pub(super) struct Compaction<'a> {
 impl Compaction<'_> {
     /// Replaces all but the latest messages by a summary. With `at_most`, only the last turn stays.
     pub(super) async fn summarize(&mut self, model: &dyn Model, at_most: bool) -> Result<()> {
-        let (old, new) = (self.view.cutoff, self.cutoff(at_most));
+        let old = self.view.cutoff;
+        let new = self.cutoff(at_most);
         if new <= old {
             return Ok(());
         }
@@ -59,7 +60,8 @@ impl Compaction<'_> {
             text += "\n\nYour plan:";
             text.extend(plan.iter().map(|todo| format!("\n{todo}")));
         }
-        (self.view.cutoff, self.view.summary) = (new, text);
+        self.view.cutoff = new;
+        self.view.summary = text;
         self.view.clipped.retain(|index, _| *index >= new);
         self.changed()?;
         self.context.emit(Event::Compacted(Compacted { messages: new - old, file }));
@@ -91,7 +93,8 @@ impl Compaction<'_> {
     }
 
     async fn ask(&self, model: &dyn Model, transcript: String) -> Result<String> {
-        let (next, quiet) = (NextModel { middleware: &[], model }, self.context.without_deltas());
+        let next = NextModel { middleware: &[], model };
+        let quiet = self.context.without_deltas();
         let budget = Budget::new(&model.info(), None, None);
         let characters = transcript.chars().count();
         let mut room =
@@ -103,7 +106,8 @@ impl Compaction<'_> {
             request.system_mut().push(INSTRUCTIONS.into());
             match next.run(request, &quiet).await {
                 Err(error) if error.kind() == ErrorKind::ContextOverflow && attempts < SUMMARY_ATTEMPTS => {
-                    (room, attempts) = (room / 2, attempts + 1);
+                    room = room / 2;
+                    attempts = attempts + 1;
                 }
                 reply => break reply?,
             }

@@ -138,9 +138,10 @@ impl Middleware for Summarization {
         context: &Context,
         next: NextModel<'_>,
     ) -> Result<Reply> {
-        let (info, messages) = (next.model.info(), request.messages());
-        let (budget, summarizer) =
-            (Budget::new(&info, self.trigger, self.keep), self.model.as_deref().unwrap_or(next.model));
+        let info = next.model.info();
+        let messages = request.messages();
+        let budget = Budget::new(&info, self.trigger, self.keep);
+        let summarizer = self.model.as_deref().unwrap_or(next.model);
         let mut view = context.slot::<View>()?;
         if !view.fits(messages) {
             // For good, or it could seem to fit again once the thread has grown.
@@ -160,7 +161,8 @@ impl Middleware for Summarization {
             .clip(new_from, MESSAGE_BYTES.min(budget.estimator.bytes(budget.trigger) / 2), &[Role::User])
             .await?;
 
-        let (measure, mut sent) = (context.slot::<LastMeasurement>()?, shown(&compaction.view));
+        let measure = context.slot::<LastMeasurement>()?;
+        let mut sent = shown(&compaction.view);
         let measured = messages.get(measure.messages..).filter(|_| measure.tokens > 0);
         let measured =
             measured.map_or(0, |since| measure.tokens.saturating_add(budget.estimator.messages(since)));

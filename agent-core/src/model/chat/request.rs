@@ -15,7 +15,8 @@ const REASONING_CONTENT: &str = "reasoning_content";
 
 /// All but the messages.
 pub(in crate::model) fn encode(settings: &Settings, request: &ModelRequest, context: &Context) -> Value {
-    let (provider, options) = (settings.provider.name, &settings.options);
+    let provider = settings.provider.name;
+    let options = &settings.options;
     let is_openai = settings.is_official && provider == "openai-chat";
     let mut body = json!({"model": settings.name, "stream": true, "stream_options": {"include_usage": true}});
     if let Some(tokens) = options.max_output_tokens {

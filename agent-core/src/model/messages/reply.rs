@@ -135,7 +135,8 @@ impl PartialReply {
         };
         let blocks = self.blocks.into_values().filter_map(finish).collect();
         let count = |name| self.counts.get(name).copied().unwrap_or(0);
-        let (read, written) = (count("cache_read_input_tokens"), count("cache_creation_input_tokens"));
+        let read = count("cache_read_input_tokens");
+        let written = count("cache_creation_input_tokens");
         let usage = Usage {
             input_tokens: count("input_tokens").saturating_add(read).saturating_add(written),
             cache_read_tokens: read,

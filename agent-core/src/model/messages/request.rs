@@ -66,7 +66,8 @@ fn turns(request: &ModelRequest) -> Vec<(&'static str, Vec<Value>)> {
     let marker = fresh_start();
     let thinking_from =
         request.messages().iter().rposition(|message| message.blocks.first() == Some(&marker));
-    let (mut turns, mut ids) = (Vec::<(_, Vec<_>)>::new(), CallIds::default());
+    let mut turns = Vec::<(_, Vec<_>)>::new();
+    let mut ids = CallIds::default();
     for (index, message) in request.messages().iter().enumerate() {
         let blocks =
             message.blocks.iter().filter(|block| Some(index) >= thinking_from || !is_thinking(block));

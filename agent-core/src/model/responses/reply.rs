@@ -22,7 +22,8 @@ pub(in crate::model) async fn read(body: Body, context: &Context) -> Result<Repl
         context.emit(Event::TextDelta(reply.message.text()));
         return Ok(reply);
     }
-    let (mut events, mut done) = (pin!(body.events()), Vec::new());
+    let mut events = pin!(body.events());
+    let mut done = Vec::new();
     while let Some(event) = events.try_next().await? {
         let (kind, mut event) = typed_event(event)?;
         let delta = || string(&event["delta"]).to_owned();
@@ -62,7 +63,8 @@ fn finish(response: &Value, mut done: Vec<Value>) -> Result<Reply, Failure> {
         ("", _) => StopReason::Complete,
         (other, "") | (_, other) => StopReason::Other(other.into()),
     };
-    let (mut blocks, mut calls) = (Vec::new(), CallMaker::new(&stop));
+    let mut blocks = Vec::new();
+    let mut calls = CallMaker::new(&stop);
     for item in &done {
         let texts = |field: &str| {
             let parts =

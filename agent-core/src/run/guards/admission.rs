@@ -76,7 +76,8 @@ impl GuardChain {
         let mut admission = Admission::Unlimited;
         // The innermost limits go first, so that a call which they refuse never holds a shared one.
         for index in (0..self.0.len()).rev() {
-            let (limits, counted) = (self.0[index].limits_on(call), call.clone());
+            let limits = self.0[index].limits_on(call);
+            let counted = call.clone();
             if limits.is_empty() {
                 continue;
             }
@@ -133,7 +134,8 @@ impl GuardChain {
 
 async fn give_back(levels: &[Level], call: &Call) -> Result<()> {
     for level in levels {
-        let (limits, call) = (level.limits_on(call), call.clone());
+        let limits = level.limits_on(call);
+        let call = call.clone();
         if !limits.is_empty() {
             let change = move |counts: &mut Counts| {
                 counts.give_back(&limits, &call);

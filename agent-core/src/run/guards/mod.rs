@@ -31,7 +31,8 @@ pub(crate) struct Guards {
 
 impl Guards {
     pub(crate) fn new(middleware: &[Arc<dyn Middleware>], rules: Option<Rules>) -> Self {
-        let (mut limits, mut pii) = (Vec::new(), Vec::new());
+        let mut limits = Vec::new();
+        let mut pii = Vec::new();
         for guard in middleware.iter().filter_map(|each| each.guard()) {
             match guard {
                 Guard::Limit(limit) => limits.push(limit),

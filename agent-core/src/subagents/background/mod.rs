@@ -44,7 +44,8 @@ pub struct AsyncSubagent {
 impl AsyncSubagent {
     /// The agent `name` of the service that runs the parent. It works in the parent's sandbox.
     pub fn new(name: impl Into<String>, description: impl Into<String>) -> Self {
-        let (name, description) = (name.into(), description.into());
+        let name = name.into();
+        let description = description.into();
         Self {
             agent: name.clone(),
             name,

@@ -79,7 +79,8 @@ impl Report {
                 _ => ("error", json!({"error": thread.error})),
             },
         };
-        (json["status"], json["thread_id"]) = (status.into(), id.into());
+        json["status"] = status.into();
+        json["thread_id"] = id.into();
         Self { id: id.into(), status, messages, json }
     }
 
@@ -92,7 +93,8 @@ impl Report {
         context.update_slot(|tasks: &mut Tasks| {
             let Some(task) = tasks.all.get_mut(&self.id) else { return false };
             let is_news = self.is_news(task);
-            (task.status, task.messages) = (self.status.into(), self.messages);
+            task.status = self.status.into();
+            task.messages = self.messages;
             is_news
         })
     }
