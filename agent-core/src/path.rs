@@ -10,8 +10,9 @@ pub(crate) fn absolute(base: &str, path: &str) -> Result<String, BackendError> {
         let message = format!("a path must have 1 to {PATH_BYTES} bytes, and no NUL");
         return Err(BackendError::new(BackendErrorKind::Other, message));
     }
+    let base = if path.starts_with('/') { "" } else { base };
     let mut names = Vec::new();
-    for name in if path.starts_with('/') { "" } else { base }.split('/').chain(path.split('/')) {
+    for name in base.split('/').chain(path.split('/')) {
         match name {
             "" | "." => {}
             ".." => drop(names.pop()),

@@ -7,7 +7,7 @@ use std::{
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// Clones are the same value.
+/// A value behind a lock. All clones refer to the same value.
 #[derive(Debug, Default)]
 pub(crate) struct Handle<T>(Arc<Mutex<T>>);
 
@@ -27,7 +27,7 @@ impl<T> Clone for Handle<T> {
     }
 }
 
-/// Clones are copies, so that two states never share anything.
+/// A value that can be lent out as a [`Handle`]. Clones are copies, so that two states never share anything.
 #[derive(Debug, Default)]
 pub(crate) struct Owned<T>(Handle<T>);
 

@@ -37,7 +37,7 @@ impl Thread {
         for record in &records {
             replay.apply(id, record)?;
         }
-        // A thread that is only read must not stay slow for want of a copy.
+        // The cached copy is renewed here too, or a thread that is only read would stay slow to open.
         if let Some(copy) = records.last().and_then(|last| replay.take_copy(last)) {
             cache::store(&*store, id, copy).await;
         }
@@ -54,17 +54,17 @@ impl Thread {
         Ok(thread)
     }
 
-    /// Its id.
+    /// The thread's id.
     pub fn id(&self) -> &str {
         self.journal.thread_id()
     }
 
-    /// Its state.
+    /// The thread's state.
     pub fn state(&self) -> &State {
         &self.state
     }
 
-    /// Its state, to add a prompt, files or decisions. The next save or run keeps the changes.
+    /// The thread's state, to add a prompt, files or decisions. The next save or run keeps the changes.
     pub fn state_mut(&mut self) -> &mut State {
         &mut self.state
     }
@@ -97,7 +97,7 @@ impl Thread {
         agent.run(&mut self.state, &context).await
     }
 
-    /// Its checkpoints, oldest first.
+    /// Lists the thread's checkpoints, oldest first.
     pub async fn history(&self) -> Result<Vec<Checkpoint>> {
         let mut replay = Replay::default();
         let mut history = Vec::new();

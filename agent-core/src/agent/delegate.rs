@@ -41,8 +41,14 @@ impl Agent {
         let key = format!("{id}/{name}");
         let children = context.scope.children.clone();
         let saved = children.lock().remove(&key);
-        let mut state =
-            saved.map_or_else(|| first_state().inspect(|state| inherit_loaded(state, context)), Ok)?;
+        let mut state = match saved {
+            Some(state) => state,
+            None => {
+                let state = first_state()?;
+                inherit_loaded(&state, context);
+                state
+            }
+        };
         state.runner = Some(Arc::new(self.clone()));
         let mut inner = context.of_subagent(name);
         let subagent_path = [&context.scope.location.subagent_path[..], std::slice::from_ref(&key)].concat();

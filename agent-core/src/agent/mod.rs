@@ -115,7 +115,7 @@ impl Agent {
         context.for_step(state, self.0.backend.clone(), self.0.guards.clone(), self.0.limits.tokens)
     }
 
-    /// What cleans a run of this agent in `context`.
+    /// Returns the redactor for a run of this agent in `context`.
     pub(crate) fn redactor(&self, context: &Context) -> Redactor {
         context.redactor().and(Redactor::of([&*self.0.guards]))
     }
@@ -180,6 +180,7 @@ impl Agent {
         // Middleware may have added messages.
         let cleaned = redactor.latest(state);
         let saved = context.save(state).await;
+        // The first of the three failures is the one that is reported.
         let status = status.and_then(|status| cleaned.and(saved).map(|()| status));
         status.map_err(|error| Error::new(error.kind(), redactor.text(error.to_string())))
     }
@@ -217,9 +218,11 @@ impl Agent {
                     self.prepare(state, context).await?;
                     if state.phase != Phase::Model {
                         continue;
-                    } else if state.model_calls >= self.0.limits.steps {
+                    }
+                    if state.model_calls >= self.0.limits.steps {
                         return Ok(Status::StepLimit);
-                    } else if context.is_out_of_tokens() {
+                    }
+                    if context.is_out_of_tokens() {
                         return Ok(Status::TokenLimit);
                     }
                     self.call_model(state, context).await?;

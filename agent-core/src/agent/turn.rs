@@ -53,65 +53,95 @@ async fn dispatch_all(state: &mut State, next: NextTool<'_>, context: &Context) 
         state.phase.unfinished().map(|(index, call)| (index, call.invocation.clone())).collect();
     let shares = |(_, invocation): &(usize, Invocation)| !next.tools.runs_alone(&invocation.call.name);
     let groups: Vec<_> = open.chunk_by(|earlier, later| shares(earlier) && shares(later)).collect();
-    let mut unsaved = false;
+    let mut needs_save = false;
     for group in groups {
-        let mut waiting = group.iter();
-        let mut running = FuturesUnordered::new();
-        // The rest of a group ends before a failure or a pause is raised, so that no finished work is lost.
-        let mut early_end = None;
-        let mut finished = Vec::new();
-        loop {
-            let batch: Vec<_> = waiting.by_ref().take(CONCURRENT_CALLS - running.len()).collect();
-            let is_busy = !running.is_empty() || !batch.is_empty();
-            let starts = {
-                let mut preparing = pin!(async {
-                    let mut starts = Vec::new();
-                    for (index, invocation) in &batch {
-                        let progress = &mut state.phase.calls_mut()[*index].progress;
-                        let start = prepare(invocation, progress, next.tools, context).await?;
-                        unsaved |= progress.counted || !next.tools.is_repeatable(&invocation.call);
-                        starts.push(start);
-                    }
-                    if is_busy && std::mem::take(&mut unsaved) {
-                        context.save(state).await?;
-                    }
-                    Result::<_>::Ok(starts)
-                });
-                // Calls under way go on meanwhile: one may hold something that the save needs.
-                loop {
-                    tokio::select! {
-                        biased;
-                        starts = &mut preparing => break starts?,
-                        Some(call) = running.next() => finished.push(call),
-                    }
-                }
-            };
-            for ((index, invocation), start) in batch.into_iter().zip(starts) {
-                running.push(dispatch(*index, invocation, start, next, context));
-            }
-            if finished.is_empty() {
-                finished.extend(running.next().await);
-            }
-            if finished.is_empty() {
-                break;
-            }
-            for (index, output) in finished.drain(..) {
-                match output {
-                    Err(ToolError::Fatal(error)) => early_end = Some(Err(error)),
-                    Err(ToolError::Paused) => {
-                        state.phase.calls_mut()[index].progress.started = false;
-                        early_end.get_or_insert(Ok(()));
-                    }
-                    output => record(state, index, output, context),
-                }
-            }
-            unsaved = true;
-        }
-        if let Some(end) = early_end {
-            return end;
+        if dispatch_group(group, &mut needs_save, state, next, context).await? == GroupEnd::Paused {
+            break;
         }
     }
     Ok(())
+}
+
+#[derive(PartialEq)]
+enum GroupEnd {
+    Complete,
+    /// A subagent of one of the calls waits for approval.
+    Paused,
+}
+
+/// Runs calls that may overlap, up to [`CONCURRENT_CALLS`] at a time. Each comes with its index in the turn.
+///
+/// `needs_save` says that the state has changes which must be durable before any more work is done.
+async fn dispatch_group(
+    group: &[(usize, Invocation)],
+    needs_save: &mut bool,
+    state: &mut State,
+    next: NextTool<'_>,
+    context: &Context,
+) -> Result<GroupEnd> {
+    let mut waiting = group.iter();
+    let mut running = FuturesUnordered::new();
+    let mut finished = Vec::new();
+    // The rest of the group ends before a failure or a pause is raised, so that no finished work is lost.
+    let mut failure = None;
+    let mut end = GroupEnd::Complete;
+    loop {
+        let batch: Vec<_> = waiting.by_ref().take(CONCURRENT_CALLS - running.len()).collect();
+        let is_busy = !running.is_empty() || !batch.is_empty();
+        let starts = {
+            let mut preparing = pin!(prepare_batch(&batch, is_busy, needs_save, state, next.tools, context));
+            // Calls under way go on meanwhile, since one may hold something that the save needs.
+            loop {
+                tokio::select! {
+                    biased;
+                    starts = &mut preparing => break starts?,
+                    Some(call) = running.next() => finished.push(call),
+                }
+            }
+        };
+        for ((index, invocation), start) in batch.into_iter().zip(starts) {
+            running.push(dispatch(*index, invocation, start, next, context));
+        }
+        if finished.is_empty() {
+            let Some(call) = running.next().await else { break };
+            finished.push(call);
+        }
+        for (index, output) in finished.drain(..) {
+            match output {
+                Err(ToolError::Fatal(error)) => failure = Some(error),
+                Err(ToolError::Paused) => {
+                    state.phase.calls_mut()[index].progress.started = false;
+                    end = GroupEnd::Paused;
+                }
+                output => record(state, index, output, context),
+            }
+        }
+        *needs_save = true;
+    }
+    failure.map_or(Ok(end), Err)
+}
+
+/// Prepares each call of a batch, and saves the state if it needs that. If no call runs or is about to,
+/// the save is left to the next group or to the end of the step.
+async fn prepare_batch(
+    batch: &[&(usize, Invocation)],
+    is_busy: bool,
+    needs_save: &mut bool,
+    state: &mut State,
+    tools: &Registry,
+    context: &Context,
+) -> Result<Vec<Start>> {
+    let mut starts = Vec::new();
+    for (index, invocation) in batch {
+        let progress = &mut state.phase.calls_mut()[*index].progress;
+        starts.push(prepare(invocation, progress, tools, context).await?);
+        *needs_save |= progress.counted || !tools.is_repeatable(&invocation.call);
+    }
+    if is_busy && *needs_save {
+        *needs_save = false;
+        context.save(state).await?;
+    }
+    Ok(starts)
 }
 
 /// How a call begins.

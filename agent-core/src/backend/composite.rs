@@ -25,7 +25,7 @@ use crate::{Context, Error, path};
 #[derive(Clone)]
 pub struct Composite<D> {
     default: D,
-    /// The longest first.
+    /// The routes are sorted with the longest prefix first.
     routes: Vec<(String, Arc<dyn Files>)>,
 }
 

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{Context, Error, path};
 
-/// As many as Linux follows in one path.
+/// Linux follows this many links in one path.
 const LINK_HOPS: usize = 40;
 
 /// The files below one folder of this machine, which the model sees as `/`.
@@ -28,9 +28,9 @@ const LINK_HOPS: usize = 40;
 #[derive(Clone, Debug)]
 pub struct DiskFiles {
     root: Arc<Path>,
-    /// What no change may touch.
+    /// No change may touch these paths.
     fixed: Vec<PathBuf>,
-    /// What no operation may reach or report.
+    /// No operation may reach or report these paths.
     hidden: Vec<PathBuf>,
 }
 
@@ -57,7 +57,7 @@ impl DiskFiles {
     /// Refuses changes to one file or folder of this machine, such as the agent's own settings.
     #[must_use]
     pub fn protect(mut self, path: impl AsRef<Path>) -> Self {
-        // If it is a link, that must stay too.
+        // If the path is a link, both the link and its target are protected.
         let path = std::path::absolute(&path).unwrap_or(path.as_ref().into());
         let itself = path
             .parent()
@@ -75,7 +75,7 @@ impl DiskFiles {
         self.protect(path)
     }
 
-    /// Like [`Self::at`], for work that changes the path `below` the place.
+    /// Like [`Self::at`], for work that changes `path`, or the name `below` inside it.
     async fn change<T: Send + 'static>(
         &self,
         path: &str,
@@ -137,7 +137,7 @@ struct ResolvedPath {
 }
 
 impl ResolvedPath {
-    /// The model's name for a path at or below this place.
+    /// The model's name for a path at or below this one.
     fn name_of(&self, found: &str) -> String {
         path::join(&self.shown, path::inside(&self.real.to_string_lossy(), found).unwrap_or_default())
     }
@@ -178,7 +178,9 @@ fn follow(root: &Path, shown: &str) -> Result<PathBuf> {
         if target.is_absolute() {
             real = "/".into();
         }
-        names(&target).into_iter().rev().for_each(|name| ahead.push_front(name));
+        for name in names(&target).into_iter().rev() {
+            ahead.push_front(name);
+        }
     }
     if real.starts_with(root) { Ok(real) } else { refuse("lead outside the root") }
 }
@@ -209,10 +211,11 @@ impl Files for DiskFiles {
             let read = access.open(&resolved.real)?.0.take(DOWNLOAD_BYTES as u64 + 1).read_to_end(&mut bytes);
             read.map(|_| bytes).map_err(|error| berth_files::Error::io(error, &resolved.real))
         });
-        Some(bytes.await?)
-            .filter(|bytes| bytes.len() <= DOWNLOAD_BYTES)
-            .map(Bytes::from)
-            .ok_or_else(|| too_large(path))
+        let bytes = bytes.await?;
+        if bytes.len() > DOWNLOAD_BYTES {
+            return Err(too_large(path));
+        }
+        Ok(bytes.into())
     }
 
     async fn write(&self, path: &str, content: Bytes, context: &Context) -> Result<()> {

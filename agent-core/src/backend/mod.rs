@@ -20,7 +20,7 @@ pub use crate::{
     },
 };
 
-/// As much as one write to a sandbox takes.
+/// A download is limited to as much as one write to a sandbox takes.
 const DOWNLOAD_BYTES: usize = 16 << 20;
 
 fn too_large(path: &str) -> BackendError {

@@ -1,6 +1,6 @@
 //! Building an agent together with its subagents, and the checks that need them all.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
     AgentBuilder,
@@ -52,6 +52,7 @@ pub(super) fn build(parent: AgentBuilder) -> Result<Agent> {
             (Some(runner), None) => runner,
             (None, own) => {
                 let own = own.unwrap_or_default();
+                // A fork is offered a `task` tool that refuses, so that its requests begin as its parent's do.
                 let refusing = own
                     .is_fork
                     .then(|| Arc::new(Task { offered: offered.clone(), runners: Vec::new() }) as _);
@@ -69,7 +70,8 @@ pub(super) fn build(parent: AgentBuilder) -> Result<Agent> {
     parent.assemble((!runners.is_empty()).then(|| Arc::new(Task { offered, runners }) as _))
 }
 
-/// The parent's guards are left out: they reach a subagent through its context.
+/// Makes a subagent's settings from its parent's and its own. The parent's guards are left out, since they
+/// reach a subagent through its context.
 fn derive(parent: &AgentBuilder, name: &str, own: SubagentSettings) -> AgentBuilder {
     let is_general = name == GENERAL_PURPOSE;
     let is_fork = own.is_fork;
@@ -104,7 +106,8 @@ fn derive(parent: &AgentBuilder, name: &str, own: SubagentSettings) -> AgentBuil
     }
 }
 
-/// A misspelt name would silently leave a tool unguarded or in place.
+/// Refuses settings that name a tool or middleware which no agent of the family has. A misspelt name would
+/// otherwise leave a tool unguarded or in place, with no sign.
 fn check_names(family: &[AgentBuilder], runners: &[Runner]) -> Result<()> {
     let mut tools = Vec::new();
     let mut middleware = Vec::new();
@@ -122,17 +125,9 @@ fn check_names(family: &[AgentBuilder], runners: &[Runner]) -> Result<()> {
         tools.extend(own.chain(added.clone().flat_map(|each| each.tools())).map(|tool| tool.spec().name));
         middleware.extend(added.filter_map(|each| each.name()).map(String::from));
     }
-    let check = |known: &[String], name: &String, what: &str| match known.contains(name) {
-        true => Ok(()),
-        false => {
-            let known =
-                Vec::from_iter(std::collections::BTreeSet::from_iter(known.iter().cloned())).join(", ");
-            Err(Error::config(format!("there is no {what} {name:?}; the names are: {known}")))
-        }
-    };
     for agent in family {
         for rule in &agent.interrupts {
-            check(&tools, &rule.tool, "tool to interrupt on named")?;
+            check_known(&tools, &rule.tool, "tool to interrupt on named")?;
             if rule.allowed.as_ref().is_some_and(Vec::is_empty) {
                 return Err(Error::config(format!(
                     "no decision is allowed for {}; allow at least one",
@@ -140,18 +135,25 @@ fn check_names(family: &[AgentBuilder], runners: &[Runner]) -> Result<()> {
                 )));
             }
         }
-        agent.excluded_tools.iter().try_for_each(|name| check(&tools, name, "tool to exclude named"))?;
-        agent
-            .middleware
-            .iter()
-            .flat_map(|each| each.concerns())
-            .try_for_each(|name| check(&tools, &name, "tool named"))?;
+        for name in &agent.excluded_tools {
+            check_known(&tools, name, "tool to exclude named")?;
+        }
+        for name in agent.middleware.iter().flat_map(|each| each.concerns()) {
+            check_known(&tools, &name, "tool named")?;
+        }
         let of_profile = Profile::of(&agent.model.info(), &agent.profiles).excluded_middleware;
-        agent
-            .excluded_middleware
-            .iter()
-            .chain(&of_profile)
-            .try_for_each(|name| check(&middleware, name, "middleware to exclude named"))?;
+        for name in agent.excluded_middleware.iter().chain(&of_profile) {
+            check_known(&middleware, name, "middleware to exclude named")?;
+        }
     }
     Ok(())
+}
+
+fn check_known(known: &[String], name: &String, what: &str) -> Result<()> {
+    if known.contains(name) {
+        return Ok(());
+    }
+    let sorted: BTreeSet<_> = known.iter().map(String::as_str).collect();
+    let names = Vec::from_iter(sorted).join(", ");
+    Err(Error::config(format!("there is no {what} {name:?}; the names are: {names}")))
 }

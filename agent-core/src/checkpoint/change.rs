@@ -35,19 +35,19 @@ struct Change<'a> {
     append: Cow<'a, [Message]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     phase: Option<Phase>,
-    /// By index, when the phase is the same but for these.
+    /// The calls whose progress has changed, by index. It is used when nothing else in the phase has.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     progress: Vec<(usize, Progress)>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     slots: BTreeMap<String, Option<Arc<Value>>>,
-    /// Model calls, usage, and tokens before the prompt.
+    /// The new number of model calls, the usage, and the tokens used before the prompt.
     #[serde(skip_serializing_if = "Option::is_none")]
     counts: Option<(u32, Usage, u64)>,
 }
 
 impl<'a> CheckpointRecord<'a> {
-    /// What turns `saved`, a whole thread, into one with `live` at `subagent_path` and with these files.
-    /// `saved` is brought up to date. It also returns about how many bytes that removed from it.
+    /// Makes the record that turns `saved`, a whole thread, into one with `live` at `subagent_path` and with
+    /// these files. `saved` is brought up to date. It also returns about how many bytes that removed from it.
     pub(super) fn between(
         saved: &mut State,
         subagent_path: &[String],
@@ -69,7 +69,8 @@ impl<'a> CheckpointRecord<'a> {
         (record, removed_bytes)
     }
 
-    /// What gives the state at `subagent_path` these slots, if `saved` has such a state. `saved` is brought up to date.
+    /// Makes the record that gives the state at `subagent_path` these slots, if `saved` has such a state.
+    /// `saved` is brought up to date.
     pub(super) fn of_slots(saved: &mut State, subagent_path: &[String], live: &Slots) -> Self {
         let mut record = Self::default();
         if has_subagent(saved, subagent_path) {
@@ -89,7 +90,7 @@ impl<'a> CheckpointRecord<'a> {
         self.states.is_empty() && self.files.is_empty()
     }
 
-    /// Returns about how many bytes it removed from `state`.
+    /// Applies the record, and returns about how many bytes that removed from `state`.
     pub(super) fn apply(self, state: &mut State) -> usize {
         let mut removed_bytes = 0;
         for (path, content) in self.files {
@@ -211,7 +212,7 @@ fn differences<V: Clone>(
     removed.chain(changed.map(|(key, value)| (key.clone(), Some(value.clone())))).collect()
 }
 
-/// Returns the old value.
+/// Inserts or removes a value, and returns the old one.
 fn set<V>(map: &mut BTreeMap<String, V>, key: String, value: Option<V>) -> Option<V> {
     match value {
         Some(value) => map.insert(key, value),

@@ -23,7 +23,7 @@ pub(crate) struct Journal {
 }
 
 struct Entry {
-    /// `None` only waits for the entries before it.
+    /// An entry with no record only waits for the entries before it.
     record: Option<String>,
     /// The state after `record`, if the cache is due for it.
     copy: Option<String>,
@@ -108,15 +108,22 @@ async fn write(
     let mut batch = Vec::new();
     while queue.recv_many(&mut batch, usize::MAX).await > 0 {
         let records: Vec<_> = batch.iter_mut().filter_map(|entry| entry.record.take()).collect();
-        if let (Ok(()), Some(last), false) = (&outcome, batch.last(), records.is_empty()) {
+        if outcome.is_ok()
+            && !records.is_empty()
+            && let Some(last) = batch.last()
+        {
             checkpoints += records.len() as u64;
             let info = ThreadInfo::new(&id, &last.title, last.standing, checkpoints, SystemTime::now());
             outcome = store.append(&info, records).await;
         }
         let copy = batch.iter_mut().rev().find_map(|entry| entry.copy.take());
-        if let (Ok(()), Some(copy)) = (&outcome, copy) {
+        if outcome.is_ok()
+            && let Some(copy) = copy
+        {
             cache::store(&*store, &id, copy).await;
         }
-        batch.drain(..).for_each(|entry| drop(entry.written.send(outcome.clone())));
+        for entry in batch.drain(..) {
+            let _ = entry.written.send(outcome.clone());
+        }
     }
 }

@@ -56,15 +56,15 @@ pub trait Checkpoints: Send + Sync {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ThreadInfo {
-    /// Its id.
+    /// The thread's id.
     pub id: String,
     /// The start of its first prompt.
     pub title: String,
-    /// What it needs next.
+    /// What the thread needs next.
     pub standing: Standing,
     /// How many checkpoints it has.
     pub checkpoints: u64,
-    /// When the last was made.
+    /// When the last checkpoint was made.
     pub updated: SystemTime,
 }
 
@@ -80,11 +80,11 @@ impl ThreadInfo {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Standing {
-    /// A prompt.
+    /// The run has finished, so the state needs a prompt.
     Finished,
-    /// A person's decision.
+    /// The state needs a person's decision.
     Paused,
-    /// More steps. It is running now, or was stopped.
+    /// The state needs more steps. It is running now, or was stopped.
     Unfinished,
 }
 
@@ -103,7 +103,7 @@ impl Standing {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Checkpoint {
-    /// From 1.
+    /// The checkpoint's number. The first is 1.
     pub number: u64,
     /// When it was made.
     pub at: SystemTime,

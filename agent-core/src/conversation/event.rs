@@ -55,7 +55,7 @@ impl Retry {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Compacted {
-    /// How many messages.
+    /// How many messages the summary replaced.
     pub messages: usize,
     /// The file that holds them, unless it could not be written.
     pub file: Option<String>,

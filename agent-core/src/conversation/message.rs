@@ -79,7 +79,7 @@ pub enum Block {
     /// A picture.
     #[non_exhaustive]
     Image {
-        /// Such as `image/png`.
+        /// The image's format, such as `image/png`.
         media_type: String,
         /// The file, in standard Base64.
         base64: String,
@@ -191,7 +191,7 @@ impl ToolCall {
 pub struct Invocation {
     /// What the model asked for.
     pub call: ToolCall,
-    /// Random, and in the state before the call is dispatched. A resumed run repeats it, so it
+    /// A random id, which is in the state before the call is dispatched. A resumed run repeats it, so it
     /// serves as an idempotency key.
     pub execution_id: String,
 }

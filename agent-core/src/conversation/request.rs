@@ -10,10 +10,10 @@ use crate::{Message, shared::Handle};
 #[derive(Clone, Debug)]
 pub struct ModelRequest {
     pub(crate) system: Vec<String>,
-    /// How many of those are the caller's and the profile's.
+    /// How many parts of the system prompt are the caller's and the profile's.
     pub(crate) fixed_parts: usize,
     pub(crate) messages: Arc<Vec<Message>>,
-    /// Shared with other requests for as long as messages are only added.
+    /// The encoded messages are shared with other requests for as long as messages are only added.
     pub(crate) encoded: Handle<Encoded>,
     pub(crate) tools: Arc<Vec<ToolSpec>>,
     pub(crate) response_schema: Option<Arc<(String, Value)>>,
@@ -72,7 +72,8 @@ impl ModelRequest {
         self.response_schema.as_deref().map(|(name, schema)| (name.as_str(), schema))
     }
 
-    /// Done last, so that middleware which hides a tool hides its instructions too.
+    /// Adds the tools' instructions to the system prompt. This is done last, so that middleware which hides a
+    /// tool hides its instructions too.
     pub(crate) fn with_tool_instructions(mut self) -> Self {
         let at = self.fixed_parts.min(self.system.len());
         self.system.splice(at..at, self.tools.iter().filter_map(|tool| tool.instructions.clone()));

@@ -106,7 +106,9 @@ impl McpServer {
                 command
                     .envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))))
                     .envs(self.env.clone());
-                self.folder.as_ref().map(|folder| command.current_dir(folder));
+                if let Some(folder) = &self.folder {
+                    command.current_dir(folder);
+                }
                 // In a group of its own, it outlives a Ctrl-C that only cancels one run.
                 command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
                 let mut child = command

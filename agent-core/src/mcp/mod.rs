@@ -156,7 +156,7 @@ impl McpServer {
         Ok(tools.into_iter().map(wrap).collect())
     }
 
-    /// Without arguments, password or query, which may hold secrets.
+    /// Names the server in messages. It leaves out arguments, password and query, which may hold secrets.
     fn name(&self) -> String {
         match &self.address {
             Address::Program(program, _) => format!("{program:?}"),

@@ -78,7 +78,7 @@ impl Entry {
 }
 
 impl Pool {
-    /// `unused` has served no call.
+    /// Makes a pool whose first session is `unused`, which must have served no call.
     pub(super) fn start(server: McpServer, unused: Connection) -> Arc<Self> {
         let owner = if server.is_shared { Owner::Everyone } else { Owner::Nobody };
         let pause = (server.idle_timeout / 4).min(LONGEST_SWEEP_PAUSE);
@@ -96,7 +96,7 @@ impl Pool {
         Ok(lease)
     }
 
-    /// Also returns the session that had to make room, if one did.
+    /// Finds or adds the owner's session. It also returns the session that had to make room, if one did.
     fn reserve(&self, owner: Owner) -> Result<(Lease, Option<Entry>), String> {
         let mut entries = self.entries.lock();
         entries.retain(|entry| !entry.is_dead());
@@ -194,7 +194,7 @@ impl Drop for Lease {
 pub struct McpSessions(Handle<Vec<Weak<Pool>>>);
 
 impl McpSessions {
-    /// One that has seen no call.
+    /// A value that has seen no call.
     pub fn new() -> Self {
         Self::default()
     }

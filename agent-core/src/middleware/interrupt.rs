@@ -41,7 +41,7 @@ impl InterruptOn {
         self
     }
 
-    /// Only the calls for which this is true.
+    /// Narrows the rule to the calls for which `applies` is true.
     pub fn when(mut self, applies: impl Fn(&ToolCall, &Context) -> bool + Send + Sync + 'static) -> Self {
         self.when = Some(Arc::new(applies));
         self

@@ -12,11 +12,11 @@ pub(crate) struct Memory(pub(crate) Vec<Source>);
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Source {
     pub(crate) path: String,
-    /// Given by the caller, and so not in the backend for the model to change.
+    /// Text that the caller gave. It is not in the backend, so the model cannot change it.
     pub(crate) text: Option<String>,
 }
 
-/// Loaded once for a thread, so that its system prompt stays the same.
+/// Memory is loaded once for a thread, so that its system prompt stays the same.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Loaded {

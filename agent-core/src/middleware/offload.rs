@@ -25,7 +25,7 @@ impl Middleware for Offload {
     }
 
     async fn wrap_tool_call(&self, invocation: Invocation, context: &Context, next: NextTool<'_>) -> Output {
-        // What those read is in a file already.
+        // What these tools return is in a file already.
         if READING_TOOLS.contains(&invocation.call.name.as_str()) {
             return next.run(invocation, context).await;
         }
@@ -48,7 +48,7 @@ pub(super) fn result_path(call_id: &str, context: &Context) -> String {
     offloaded::new_path(offloaded::RESULTS, &format!("{id}-"), context)
 }
 
-/// Whether the file was written. A full disk is no reason to end a run.
+/// Writes a file, and says whether that worked. A full disk is no reason to end a run.
 pub(super) async fn keep(path: &str, content: Vec<u8>, context: &Context) -> Result<bool> {
     if let Some(host) = context.host() {
         host.note_offloading().await?;

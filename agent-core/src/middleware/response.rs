@@ -147,11 +147,11 @@ impl Middleware for Respond {
     async fn after_model(&self, state: &mut State, context: &Context) -> Result<()> {
         let last = state.messages().last().filter(|last| last.is_answer());
         let Some(answer) = last.map(Message::text) else { return Ok(()) };
-        let fault = match self.0.native {
-            true => self.0.accept(&answer, context)?,
-            false => {
-                Some(miss(format!("it must be given by calling the tool {}", self.0.format.name), context)?)
-            }
+        let fault = if self.0.native {
+            self.0.accept(&answer, context)?
+        } else {
+            let fault = format!("it must be given by calling the tool {}", self.0.format.name);
+            Some(miss(fault, context)?)
         };
         if let Some(fault) = fault {
             state.push(Message::user(format!(

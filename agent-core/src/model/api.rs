@@ -41,8 +41,8 @@ impl ApiModel {
 
     fn encode(&self, request: &ModelRequest, context: &Context) -> String {
         let settings = &self.settings;
-        let blind = settings.options.text_only.then(|| without_images(request)).flatten();
-        let request = blind.as_ref().unwrap_or(request);
+        let text_only = settings.options.text_only.then(|| without_images(request)).flatten();
+        let request = text_only.as_ref().unwrap_or(request);
         let mut body = match settings.provider.dialect {
             Dialect::Chat => chat::encode(settings, request, context),
             Dialect::Responses => responses::encode(settings, request, context),
@@ -104,13 +104,13 @@ impl Model for ApiModel {
         }
         // No endpoint tells whether a model can see. An image stays in the history, so without
         // this one look at a chart would end a text-only model's conversation for good.
-        match says(&error, &["image", "multimodal"]).then(|| without_images(request)).flatten() {
-            Some(request) => {
-                retry("the images");
-                self.send(&request, context).await
-            }
-            None => Err(error),
+        if says(&error, &["image", "multimodal"])
+            && let Some(request) = without_images(request)
+        {
+            retry("the images");
+            return self.send(&request, context).await;
         }
+        Err(error)
     }
 }
 
@@ -120,7 +120,7 @@ fn says(error: &Error, words: &[&str]) -> bool {
         && words.iter().any(|word| message.contains(word))
 }
 
-/// `None` if it has no image.
+/// Replaces each image by a note. It returns `None` if the request has no image.
 fn without_images(request: &ModelRequest) -> Option<ModelRequest> {
     fn replace(blocks: &mut [Block]) -> usize {
         let replace_one = |block: &mut Block| match block {

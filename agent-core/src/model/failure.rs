@@ -37,7 +37,7 @@ pub(super) struct Failure {
 
 impl Failure {
     /// A fault that the next attempt may not meet.
-    pub(super) fn passing(what: impl Into<String>) -> Self {
+    pub(super) fn transient(what: impl Into<String>) -> Self {
         Self {
             kind: ErrorKind::ModelUnavailable,
             what: what.into(),
@@ -49,7 +49,7 @@ impl Failure {
 
     /// A reply that no model should give.
     pub(super) fn unusable(what: impl Into<String>) -> Self {
-        Self { kind: ErrorKind::ModelRejected, retryable: false, ..Self::passing(what) }
+        Self { kind: ErrorKind::ModelRejected, retryable: false, ..Self::transient(what) }
     }
 
     pub(super) fn remedy(self, remedy: &'static str) -> Self {

@@ -50,7 +50,7 @@ pub(super) struct Endpoint {
     variables: &'static str,
 }
 
-/// Of headers with one name the last counts. Values are never shown, as they may be secrets.
+/// Parses headers. Of several with one name, the last counts. Values are never shown, as they may be secrets.
 pub(crate) fn header_map(headers: &[(String, String)]) -> Result<HeaderMap> {
     let mut map = HeaderMap::new();
     for (name, value) in headers {
@@ -65,7 +65,7 @@ pub(crate) fn header_map(headers: &[(String, String)]) -> Result<HeaderMap> {
     Ok(map)
 }
 
-/// It follows no redirect, which could take a key to another server.
+/// Sets up a client for `url`. The client follows no redirect, which could take a key to another server.
 pub(crate) fn http_client(url: &Url) -> ClientBuilder {
     let mut client = Client::builder()
         .user_agent(concat!("berth/", env!("CARGO_PKG_VERSION")))
@@ -113,7 +113,7 @@ impl Endpoint {
         Ok(Self { client, url, key, limits, variables })
     }
 
-    /// Posts `body` and gives the response to `read`, again from the start after each passing fault.
+    /// Posts `body` and gives the response to `read`, again from the start after each transient fault.
     pub(super) async fn post<T, F>(
         &self,
         body: Bytes,
@@ -172,7 +172,8 @@ impl Endpoint {
         Error::new(failure.kind, self.describe(failure) + &remedy)
     }
 
-    /// One bounded line. Servers quote a wrong key, so it is blanked, and before the cut could split it.
+    /// Describes a failure in one bounded line. Servers quote a wrong key, so the key is blanked, and this is
+    /// done before the line is cut, which could split it.
     fn describe(&self, failure: &Failure) -> String {
         let what = match self.key.as_deref().filter(|key| key.len() >= SHORTEST_SECRET) {
             Some(key) => failure.what.replace(key, "[API key]"),
@@ -212,7 +213,8 @@ impl Body {
         Ok(self)
     }
 
-    /// The server ignored `stream`, or put an error in a 200.
+    /// Whether the body is one JSON value. That happens if the server ignored `stream`, or put an error in a
+    /// 200.
     pub(super) fn is_json(&self) -> bool {
         self.is("application/json")
     }
@@ -263,16 +265,16 @@ fn too_large() -> Failure {
 
 fn stream_failure(error: sse_stream::Error) -> Failure {
     let sse_stream::Error::Body(cause) = error else {
-        return Failure::passing(format!("sent a broken event stream ({error})"));
+        return Failure::transient(format!("sent a broken event stream ({error})"));
     };
     match cause.downcast_ref::<io::Error>() {
         Some(cause) if cause.kind() == io::ErrorKind::FileTooLarge => too_large(),
-        _ => Failure::passing(cause.to_string()),
+        _ => Failure::transient(cause.to_string()),
     }
 }
 
 fn transport_failure(error: reqwest::Error) -> Failure {
-    Failure::passing(if error.is_connect() {
+    Failure::transient(if error.is_connect() {
         format!("cannot be reached ({})", root_cause(error))
     } else if error.is_timeout() {
         "timed out".to_owned()
@@ -287,7 +289,7 @@ fn root_cause(error: reqwest::Error) -> String {
     causes.last().map_or_else(|| error.to_string(), ToString::to_string)
 }
 
-/// A proxy named by the environment would take such a request to its own machine.
+/// A request to loopback must not use a proxy, which would send it to the proxy's own machine.
 fn is_loopback(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())

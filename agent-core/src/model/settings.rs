@@ -106,7 +106,7 @@ impl ApiModelBuilder {
         self
     }
 
-    /// How often a request is sent again after a passing fault. The default is 2.
+    /// How often a request is sent again after a transient fault. The default is 2.
     pub fn max_retries(mut self, retries: u32) -> Self {
         self.limits.retries = retries;
         self

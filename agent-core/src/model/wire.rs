@@ -9,16 +9,16 @@ use sse_stream::Sse;
 use super::failure::Failure;
 use crate::{Block, Context, Native, StopReason, ToolCall};
 
-/// Far above any real reply. It bounds the search that each fragment makes.
+/// This is far above any real reply. It bounds the search that each fragment makes.
 const MOST_CALLS: usize = 1000;
 /// Parts of a reply are stored as they came, inside a checkpoint, and JSON over 127 deep cannot be read back.
 const MOST_DEPTH: usize = 64;
 
 pub(super) fn parse(json: &[u8]) -> Result<Value, Failure> {
     let value = serde_json::from_slice(json)
-        .map_err(|error| Failure::passing(format!("sent broken JSON ({error})")))?;
+        .map_err(|error| Failure::transient(format!("sent broken JSON ({error})")))?;
     if depth(&value) > MOST_DEPTH {
-        return Err(Failure::passing(format!("sent JSON that is nested more than {MOST_DEPTH} deep")));
+        return Err(Failure::transient(format!("sent JSON that is nested more than {MOST_DEPTH} deep")));
     }
     Ok(value)
 }
@@ -58,7 +58,10 @@ pub(super) fn native(dialect: &str, object: &Value) -> Native {
 }
 
 /// The fields of `native`, if it is of this dialect.
-pub(super) fn own<'a>(dialect: &str, native: Option<&'a Native>) -> Option<&'a Map<String, Value>> {
+pub(super) fn fields_of_dialect<'a>(
+    dialect: &str,
+    native: Option<&'a Native>,
+) -> Option<&'a Map<String, Value>> {
     native.filter(|native| native.dialect == dialect).map(|native| &native.fields)
 }
 

@@ -22,7 +22,7 @@ pub struct Permission {
     paths: Vec<String>,
 }
 
-/// In order of strictness.
+/// The verdict of a rule. The variants are in order of strictness.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Mode {
@@ -50,12 +50,12 @@ impl Permission {
         Self { mode: Mode::Allow, operations: both(), paths: paths.into_iter().map(Into::into).collect() }
     }
 
-    /// Refuses them, and leaves the paths out of listings and searches.
+    /// Refuses reading and writing at `paths`, and leaves the paths out of listings and searches.
     pub fn deny(paths: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { mode: Mode::Deny, ..Self::allow(paths) }
     }
 
-    /// Makes them wait for approval.
+    /// Makes reading and writing at `paths` wait for approval.
     pub fn interrupt(paths: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { mode: Mode::Interrupt, ..Self::allow(paths) }
     }

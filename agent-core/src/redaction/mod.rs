@@ -25,7 +25,7 @@ impl Redactor {
         Self(kinds)
     }
 
-    /// Also cleans what `other` does.
+    /// Returns a redactor that also cleans what `other` does.
     pub(crate) fn and(mut self, other: Self) -> Self {
         self.0.extend(other.0);
         self

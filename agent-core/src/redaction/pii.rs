@@ -138,7 +138,7 @@ impl Pii {
         self.kind == other.kind && self.strategy == other.strategy
     }
 
-    /// Where the data is, from the byte `from` on.
+    /// Finds the ranges that hold data of this kind, from the byte `from` on.
     pub(crate) fn finds(&self, text: &str, from: usize) -> Vec<Range<usize>> {
         let mut finds = Vec::new();
         let mut at = from;

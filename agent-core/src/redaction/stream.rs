@@ -10,7 +10,7 @@ const HELD_BYTES: usize = 4096;
 #[derive(Default)]
 pub(crate) struct Stream {
     text: String,
-    /// How much of it the listener has had.
+    /// How many bytes of the text the listener has had.
     shown: usize,
 }
 

@@ -38,17 +38,18 @@ pub struct Context {
     listener: Option<Arc<dyn Fn(Event) + Send + Sync>>,
     values: Arc<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
     pub(crate) scope: Arc<Scope>,
-    /// For the state that is run next. A tool's context has none, so a state of the tool's own
+    /// The location of the state that is run next. A tool's context has none, so a state of the tool's own
     /// is never saved over its caller's.
     pub(crate) location: Option<StateLocation>,
-    /// Likewise: where the calls under that state's limits are counted, if not in the state itself.
+    /// Where the calls under the limits of the state that is run next are counted, if not in the state
+    /// itself.
     counter: Option<Counter>,
     pub(crate) execution_id: Option<Arc<str>>,
     /// This is the context of a tool call that no person has approved.
     pub(crate) is_unapproved: bool,
     /// What the permissions found, while the backend works on a path that they let through.
     pub(crate) checked: Option<Arc<CheckedPath>>,
-    /// Where a composite has put the backend that is being called. Empty for the root.
+    /// Where a composite has put the backend that is being called. It is empty for the root.
     pub(crate) mount: String,
     /// The conversation, while its tools run.
     pub(crate) history: Option<Arc<Vec<Message>>>,

@@ -9,7 +9,7 @@ use crate::{Context, ModelRequest, Reply, Result};
 /// A language model behind some API.
 #[async_trait]
 pub trait Model: Send + Sync {
-    /// What is known of it.
+    /// What is known of the model.
     fn info(&self) -> ModelInfo {
         ModelInfo::new("custom", "model")
     }
@@ -34,13 +34,13 @@ impl<M: Model + ?Sized> Model for Arc<M> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ModelInfo {
-    /// Such as `anthropic`.
+    /// The provider's name, such as `anthropic`.
     pub provider: String,
     /// Its name at that provider.
     pub name: String,
     /// How many tokens it can hold.
     pub context_window: Option<u64>,
-    /// How many of those are set aside for its reply.
+    /// How many tokens of the window are set aside for its reply.
     pub max_output_tokens: Option<u64>,
     /// Whether it obeys [`ModelRequest::response_schema`] while it also has tools.
     pub native_response_format: bool,

@@ -40,8 +40,14 @@ impl Registry {
         let mut listed = Vec::new();
         for Entry { tool, on_demand } in tools {
             let mut spec = registry.add(tool)?;
-            spec.description = descriptions.get(&spec.name).cloned().unwrap_or(spec.description);
-            if on_demand { &mut listed } else { &mut offered }.push(spec);
+            if let Some(description) = descriptions.get(&spec.name) {
+                spec.description.clone_from(description);
+            }
+            if on_demand {
+                listed.push(spec);
+            } else {
+                offered.push(spec);
+            }
         }
         if !listed.is_empty() {
             registry.on_demand = listed.iter().map(|spec| spec.name.clone()).collect();

@@ -22,7 +22,9 @@ pub(crate) fn agent(name: &str, context: &Context) -> Span {
 pub(crate) fn end_agent(span: &Span, before: Usage, after: Usage, error: Option<&Error>) {
     count(span, "gen_ai.usage.input_tokens", after.input_tokens.saturating_sub(before.input_tokens));
     count(span, "gen_ai.usage.output_tokens", after.output_tokens.saturating_sub(before.output_tokens));
-    error.inspect(|error| fail(span, &format!("{:?}", error.kind())));
+    if let Some(error) = error {
+        fail(span, &format!("{:?}", error.kind()));
+    }
 }
 
 pub(crate) fn model(info: &ModelInfo, context: &Context) -> Span {

@@ -21,7 +21,8 @@ use tonic::{
 
 use super::{Caller, Core, ServiceLimits, limits::over_limit, lock};
 
-/// What a call counts for before its messages, so that the budget also limits the number of calls.
+/// Each call counts for this many bytes besides its messages, so that the budget also limits the number of
+/// calls.
 const CALL_BYTES: u64 = 256 << 10;
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 

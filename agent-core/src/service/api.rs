@@ -1,4 +1,4 @@
-//! `berth.v1.AgentService`.
+//! The handlers of `berth.v1.AgentService`. Each hands its request to [`Core`] in a task of its own.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ type Reply<T> = Result<Response<T>, Status>;
 pub(super) struct Api(pub(super) Arc<Core>);
 
 impl Core {
-    /// In a task of its own, so that a caller who hangs up leaves nothing half done.
+    /// Runs `work` in a task of its own, so that a caller who hangs up leaves nothing half done.
     pub(crate) async fn detached<T: Send + 'static>(
         &self,
         work: impl Future<Output = ServiceResult<T>> + Send + 'static,

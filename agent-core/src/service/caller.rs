@@ -1,4 +1,4 @@
-//! Who is asking. The sandbox service is the one authority on tokens, and is asked at each call.
+//! Finds out who is calling. The sandbox service is the one authority on tokens, and is asked at each call.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ pub(crate) struct Caller {
     /// The tenant's id.
     pub(super) tenant: String,
     pub(super) tenant_name: Option<String>,
-    /// `None` may act for every user of the tenant.
+    /// The one user that the token is for. With `None`, the caller may act for every user of the tenant.
     pub(super) user: Option<String>,
     pub(super) template: Option<String>,
     /// The sequence number of the tenant's last erasure when the caller's token was checked.
@@ -38,7 +38,7 @@ impl Caller {
         self.tenant == record.tenant && is_theirs && !record.lifecycle.is_hidden()
     }
 
-    /// The user that a request means, if it means one.
+    /// Returns the user that a request is about: the one that it names, or else the caller's own.
     pub(super) fn user(&self, named: String) -> ServiceResult<Option<String>> {
         match &self.user {
             own if named.is_empty() => Ok(own.clone()),
@@ -84,7 +84,8 @@ impl Core {
         Ok(Caller { tenant, tenant_name, user: token.key, template: token.template, last_erasure })
     }
 
-    /// Every call, run and erasure waits for this, so it is also where an upgrade is finished.
+    /// Identifies the service's own token, once. Every call, run and erasure waits for this, so it also
+    /// finishes an upgrade of the database.
     pub(super) async fn own_token(&self) -> ServiceResult<&OwnToken> {
         // The callers of an outage do not wait for each other's attempts to reach the sandbox service.
         if let Some(own) = self.own.get() {

@@ -30,7 +30,7 @@ const LONGEST_CALL: Duration = Duration::from_secs(3600);
 pub(super) struct Cleanup {
     pub(super) id: String,
     pub(super) tenant: String,
-    /// It is empty if the user has been erased.
+    /// The user's name, which is empty if the user has been erased.
     pub(super) user: String,
     created_at: SystemTime,
     /// Whether it was stored ahead of a call, and so must look more than once for that call's result.
@@ -76,7 +76,8 @@ impl Cleanup {
         Self { user: record.user.clone(), ..Self::of_tenant(&record.tenant, job) }
     }
 
-    /// Drop it from the queue once the call's result is in the record.
+    /// Makes a cleanup to store ahead of a call. Drop it from the queue once the call's result is in the
+    /// record.
     pub(super) fn precaution(record: &Record, job: Job) -> Self {
         Self { is_precaution: true, ..Self::new(record, job) }
     }
@@ -100,7 +101,7 @@ impl Core {
         }
     }
 
-    /// Those that fail stay in the queue.
+    /// Tries each of these cleanups once. Those that fail stay in the queue.
     pub(super) async fn clean_up(self: &Arc<Self>, cleanups: Vec<Cleanup>) {
         let attempt = |cleanup: Cleanup| {
             let core = self.clone();
@@ -222,7 +223,7 @@ impl Core {
     }
 }
 
-/// The key's sandbox, if it has one with files.
+/// Returns the key's sandbox, unless there is none or its storage is lost.
 async fn usable(client: &Client, key: &str) -> berth_client::Result<Option<Sandbox>> {
     let Some(sandbox) = none_if(ErrorKind::SandboxNotFound, client.get(key).await)? else { return Ok(None) };
     Ok((!sandbox.info().await?.storage_lost).then_some(sandbox))

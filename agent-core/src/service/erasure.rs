@@ -45,7 +45,8 @@ impl Core {
         .await
     }
 
-    /// One replica erases the data, and each ends the MCP sessions that it has.
+    /// Ends the MCP sessions of erased users. Only one replica erases their data, but every replica must end
+    /// its own sessions.
     async fn end_sessions(&self, tenant: &str, finished: u64) -> ServiceResult<()> {
         let ended = lock(&self.sessions_ended).get(tenant).copied().unwrap_or(finished);
         if ended < finished {
@@ -60,19 +61,21 @@ impl Core {
         Ok(())
     }
 
-    /// For work that no call has asked for. It fails while the sandbox service is out of reach.
+    /// Like [`Self::catch_up`], for work that has no caller whose token tells of the latest erasure. It fails
+    /// while the sandbox service is out of reach.
     pub(super) async fn catch_up_in_background(self: &Arc<Self>, tenant: &str) -> ServiceResult<()> {
         let erasures = self.erasures_of(tenant, self.erased_up_to(tenant).await?).await?;
         self.catch_up(tenant, erasures.last().map_or(0, |last| last.sequence)).await.map(drop)
     }
 
-    /// No erasure of the tenant up to this sequence number is left to do.
+    /// Returns the sequence number up to which all of the tenant's erasures are finished.
     pub(super) async fn erased_up_to(&self, tenant: &str) -> ServiceResult<u64> {
         let swept = self.table.cursor(&self.sweep_scope().await?).await?.finished;
         Ok(self.table.cursor(tenant).await?.finished.max(swept))
     }
 
-    /// A tenant's token lists fewer erasures than an admin's, so each has its own place in the list.
+    /// Names the cursor of the sweep. A tenant's token lists fewer erasures than an admin's, so each has its
+    /// own place in the list.
     async fn sweep_scope(&self) -> ServiceResult<String> {
         Ok(json!(["sweep", self.own_token().await?.only_tenant]).to_string())
     }
@@ -143,7 +146,8 @@ impl Core {
         Ok(())
     }
 
-    /// The sandbox service knows which sandboxes are a tenant's, but not which branches are a user's.
+    /// Stops a thread and deletes it. Set `erases_branch` when one user is erased: the sandbox service knows
+    /// which sandboxes are a tenant's, but not which branches are a user's.
     async fn erase_thread(self: &Arc<Self>, id: &str, erases_branch: bool) -> ServiceResult<()> {
         loop {
             let mut locked = self.lock_thread_after_removal(id).await?;
@@ -184,7 +188,8 @@ impl Core {
         }
     }
 
-    /// `after` is this replica's place in the list, which starts from the stored one.
+    /// Finishes the erasures that are new in the list. `after` is this replica's place in the list, which
+    /// starts from the stored one.
     async fn sweep(self: &Arc<Self>, after: &mut Option<u64>) -> ServiceResult<()> {
         let scope = self.sweep_scope().await?;
         let stored = self.table.cursor(&scope).await?.finished;
@@ -213,7 +218,8 @@ impl Core {
     }
 }
 
-/// It belongs to no user, so that the user's name is not kept while it waits.
+/// Makes the cleanup for `key`, if that is a branch's. The cleanup belongs to no user, so that the user's
+/// name is not kept while it waits.
 fn erase_branch(tenant: &str, key: &str) -> Option<Cleanup> {
     key.starts_with(BRANCH_PREFIX).then(|| Cleanup::of_tenant(tenant, Job::EraseBranch { key: key.into() }))
 }

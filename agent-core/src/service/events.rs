@@ -20,7 +20,7 @@ use crate::{Context, Event};
 
 /// Each batch is synced to disk, so a run writes no more often than this.
 const BATCH_EVERY: Duration = Duration::from_millis(40);
-/// How long a stream can outlast its token.
+/// A stream checks its token again this often, so it can outlast the token by this long.
 const RECHECK_EVERY: Duration = Duration::from_secs(5);
 
 impl Core {
@@ -110,7 +110,7 @@ struct Watcher {
     core: Arc<Core>,
     caller: Caller,
     headers: MetadataMap,
-    /// Its offset is that of the first event not yet fetched.
+    /// The request's offset moves on, and is always that of the first event not yet fetched.
     request: v1::WatchThreadRequest,
     changes: watch::Receiver<()>,
     _live: Arc<LiveThread>,
@@ -127,7 +127,8 @@ impl Watcher {
                 self.recheck_at = Instant::now() + RECHECK_EVERY;
             }
             self.changes.mark_unchanged();
-            // Before the events, so that those of a run that has just ended are not missed.
+            // The status is read before the events, so that the events of a run that has just ended are not
+            // missed.
             let lifecycle = self.core.find(&self.caller, &self.request.thread_id).await?.lifecycle;
             self.ready = self.core.table.events(&self.request.thread_id, self.request.offset).await?.into();
             self.request.offset += self.ready.len() as u64;

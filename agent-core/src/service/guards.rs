@@ -30,11 +30,11 @@ pub(super) struct ThreadCounts {
 }
 
 impl Core {
-    /// The threads above `record`, outermost first.
+    /// Lists the threads above `record`, outermost first.
     pub(super) async fn ancestors(&self, record: &Record) -> ServiceResult<Vec<Ancestor>> {
         let mut ancestors = Vec::new();
         let mut parent = record.parent.clone();
-        // A task of an earlier release names only the thread that started it.
+        // A task that 0.1.0 made names only the thread that started it.
         while let Some(link) = parent.take() {
             if !link.ancestors.is_empty() {
                 ancestors.splice(..0, link.ancestors);
@@ -46,14 +46,14 @@ impl Core {
         Ok(ancestors)
     }
 
-    /// The threads above a new task of `parent`.
+    /// Lists the threads that will be above a new task of `parent`.
     pub(super) async fn ancestors_of_task(&self, parent: &Record) -> ServiceResult<Vec<Ancestor>> {
         let mut ancestors = self.ancestors(parent).await?;
         ancestors.push(Ancestor { id: parent.id.clone(), agent: parent.agent.clone() });
         Ok(ancestors)
     }
 
-    /// What cleans a request's text before any of it is stored for this thread.
+    /// Returns the redactor that cleans a request's text before any of it is stored for this thread.
     pub(super) async fn redactor(&self, record: &Record) -> ServiceResult<Redactor> {
         let mut guards = vec![self.hosted(&record.agent)?.guards()?];
         for ancestor in self.ancestors(record).await? {
@@ -62,7 +62,8 @@ impl Core {
         Ok(Redactor::of(guards.iter().map(|each| &**each)))
     }
 
-    /// `context`, bound by the guards above the thread, and counting calls where its tasks do.
+    /// Returns a context that is bound by the guards above the thread. It counts calls in the thread's
+    /// record, where the thread's tasks count theirs.
     pub(super) async fn guarded(
         self: &Arc<Self>,
         record: &Record,
@@ -121,7 +122,7 @@ impl LockedThread {
         }
         let kept = match self.record.counts.take() {
             Some(kept) => kept,
-            // An earlier release counted in the thread's state.
+            // Version 0.1.0 counted in the thread's state.
             None => {
                 let thread = Thread::open(self.core.store.clone(), &self.record.id).await?;
                 let counts = Counts::read(&thread.state().slots.lock())?;

@@ -29,8 +29,8 @@ impl HostedAgent {
         Self::with(move |sandbox| sandbox.into_iter().fold(builder.clone(), AgentBuilder::sandbox).build())
     }
 
-    /// For another backend, such as the sandbox with routes. `make` is called for each run of the agent
-    /// or of its tasks, to remove a deleted thread's offloaded text, and once at the start with no
+    /// An agent with another backend, such as the sandbox with routes. `make` is called for each run of the
+    /// agent or of its tasks, to remove a deleted thread's offloaded text, and once at the start with no
     /// sandbox. That last agent's [`Pii`](crate::Pii) middleware cleans requests as they arrive.
     pub fn with(make: impl Fn(Option<Sandbox>) -> Result<Agent> + Send + Sync + 'static) -> Self {
         Self {

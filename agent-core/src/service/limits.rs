@@ -66,11 +66,12 @@ impl Default for ServiceLimits {
     }
 }
 
-/// Words for a refusal: what happened, what the caller can do, and which setting the operator can raise.
+/// Words a refusal. It says what happened, what the caller can do, and which setting the operator can raise.
 pub(super) fn over_limit(problem: &str, remedy: &str, setting: &str) -> String {
     format!("{problem}; {remedy}, or have the operator raise `{setting}` in [serve.limits]")
 }
 
+/// Refuses once `used` has reached `most`.
 fn check(used: u64, most: u64, owner: &str, unit: &str, remedy: &str, setting: &str) -> ServiceResult<()> {
     if used < most {
         return Ok(());
@@ -80,7 +81,7 @@ fn check(used: u64, most: u64, owner: &str, unit: &str, remedy: &str, setting: &
 }
 
 impl Core {
-    /// The limits that also stop a run that is under way.
+    /// Checks the limits that also stop a run that is under way.
     pub(super) async fn check_size(&self, size: Size) -> ServiceResult<()> {
         if !self.store.has_room().await? {
             let message = "the disk of the agent service's data folder is nearly full; delete threads, or have \
@@ -92,13 +93,13 @@ impl Core {
         check(size.bytes, self.limits.bytes_per_thread, "thread", "bytes", remedy, "bytes_per_thread")
     }
 
-    /// For a call that adds to a thread.
+    /// Checks the limits for a call that adds to a thread.
     pub(super) async fn check_growth(&self, record: &Record) -> ServiceResult<()> {
         self.check_size(self.table.size(&record.id).await?).await?;
         self.check_bytes(record).await.map(drop)
     }
 
-    /// Returns what the user and the tenant have stored.
+    /// Checks the limits on bytes, and returns what the user and the tenant have stored.
     async fn check_bytes(&self, record: &Record) -> ServiceResult<(Stored, Stored)> {
         let disk = self.store.disk_bytes().unwrap_or(u64::MAX);
         let user_bytes = self.limits.bytes_per_user.unwrap_or((disk / 10).clamp(GIB, 10 * GIB));
@@ -126,12 +127,12 @@ impl Core {
         Ok(total)
     }
 
-    /// Whoever has this turn is the only one who adds a thread to the tenant.
+    /// Whoever has this lock is the only one who adds a thread to the tenant.
     pub(super) async fn lock_new_threads(&self, tenant: &str) -> ServiceResult<NamedLock> {
         self.lock_named(&json!(["room", tenant]).to_string()).await
     }
 
-    /// For a new thread. Keep the turn until its record is stored.
+    /// Checks the limits for a new thread. Keep the returned lock until its record is stored.
     pub(super) async fn check_room(&self, caller: &Caller, record: &Record) -> ServiceResult<NamedLock> {
         self.check_size(Size::default()).await?;
         let guard = self.lock_new_threads(&record.tenant).await?;

@@ -1,4 +1,4 @@
-//! One thread's lock, and its record while that is held.
+//! Locks that hold across replicas, and a thread's record while its lock is held.
 
 use std::{
     sync::{Arc, Mutex, Weak},
@@ -17,21 +17,21 @@ use crate::{Context, storage::session::Lock};
 pub(super) struct LiveThread {
     guard: Arc<tokio::sync::Mutex<()>>,
     pub(super) changed: watch::Sender<()>,
-    /// That of its last run, by which it is cancelled.
+    /// The context of the thread's last run. Cancelling it stops that run.
     pub(super) context: Mutex<Context>,
-    /// Ends its last run at once, with nothing more saved.
+    /// Cancelling this ends the thread's last run at once, with nothing more saved.
     pub(super) abort: Mutex<CancellationToken>,
 }
 
 /// A lock that no other task has, on any replica.
 pub(super) struct NamedLock {
-    // First, so that the session gives it up before the next task here asks for it.
+    // This field is dropped first, so that Postgres releases the lock before the next task here asks for it.
     _across_replicas: Option<Lock>,
     _in_process: OwnedMutexGuard<()>,
     live: Arc<LiveThread>,
 }
 
-/// Changes to `record` count only once they are committed.
+/// A thread whose lock this task holds. Changes to `record` count only once they are committed.
 pub(super) struct LockedThread {
     pub(super) core: Arc<Core>,
     pub(super) live: Arc<LiveThread>,
@@ -80,7 +80,7 @@ impl Core {
         Ok(NamedLock { _across_replicas, _in_process, live })
     }
 
-    /// Whether or not there is such a thread.
+    /// Locks a thread's id and reads its record. If there is no such thread, the record is an empty one.
     pub(super) async fn lock_thread(self: &Arc<Self>, id: &str) -> ServiceResult<LockedThread> {
         let _guard = self.lock_named(id).await?;
         let live = _guard.live.clone();
@@ -92,13 +92,14 @@ impl Core {
         })
     }
 
-    /// A rewind that was cut short is finished first.
+    /// Locks a thread that the caller may see. A rewind that was cut short is finished first.
     pub(super) async fn lock_thread_for(
         self: &Arc<Self>,
         caller: &Caller,
         id: &str,
     ) -> ServiceResult<LockedThread> {
-        // Before the lock, so that a stranger neither waits for it nor learns of it.
+        // The caller is checked before the lock is taken, so that a stranger neither waits for it nor learns
+        // of it.
         self.find(caller, id).await?;
         let mut locked = self.lock_thread(id).await?;
         if !caller.sees(&locked.record) {

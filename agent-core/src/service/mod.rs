@@ -86,6 +86,7 @@ pub struct AgentService {
     client_ca: Option<Certificate>,
 }
 
+/// What all of the service's requests and tasks share. Each module of the service adds the methods for its job.
 pub(crate) struct Core {
     store: Database,
     table: Table,
@@ -96,14 +97,15 @@ pub(crate) struct Core {
     limits: ServiceLimits,
     bytes_in_flight: Arc<Budget>,
     streams: Arc<Budget>,
-    /// What each tenant with many rows had stored when it was last counted, and until when that will do.
+    /// What each tenant with many rows had stored when it was last counted, and the time until which that
+    /// count is used.
     large_tenants: Mutex<HashMap<String, (Stored, Instant)>>,
     mcp_sessions: McpSessions,
     /// For each tenant, the last erasure for which this process has ended its MCP sessions.
     sessions_ended: Mutex<HashMap<String, u64>>,
-    /// Never 0, which is nobody.
+    /// The id of this process among the replicas. It is never 0, which stands for no replica.
     replica: i32,
-    /// `None` with SQLite.
+    /// The locks that hold across replicas. With SQLite there is one process, and so none.
     locks: Option<Locks>,
     live: Mutex<HashMap<String, Weak<LiveThread>>>,
     closing: CancellationToken,
@@ -174,7 +176,7 @@ impl AgentService {
     pub async fn serve(mut self, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<()> {
         let server = self.server()?;
         let store = &self.core.store;
-        let _alone = (!store.is_postgres()).then(|| store.hold_file()).transpose()?;
+        let _file_lock = (!store.is_postgres()).then(|| store.hold_file()).transpose()?;
         for (name, agent) in &self.core.agents {
             agent.guards().map_err(|error| Error::config(format!("in the agent {name}: {error}")))?;
         }
@@ -190,8 +192,8 @@ impl AgentService {
         let session = Session::open(store).await?;
         self.core.locks = session.as_ref().map(Session::locks);
         let core = Arc::new(self.core);
-        let _closes = core.closing.clone().drop_guard();
-        let lost = async {
+        let _close_on_exit = core.closing.clone().drop_guard();
+        let session_lost = async {
             match session {
                 Some(session) => session.keep(|news| core.handle_notification(news)).await,
                 None => std::future::pending().await,
@@ -217,7 +219,7 @@ impl AgentService {
             .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
         tokio::select! {
             served = serving => served.map_err(failed),
-            error = lost => Err(error),
+            error = session_lost => Err(error),
             never = core.adopt_orphans() => match never {},
             never = core.sweep_erasures() => match never {},
             never = core.work_through_cleanups() => match never {},

@@ -74,31 +74,30 @@ impl Core {
         request: v1::RewindThreadRequest,
     ) -> ServiceResult<v1::Thread> {
         let mut locked = self.lock_thread_for(caller, &request.thread_id).await?;
-        // A failed restore forgets the newest id, so there must be one.
-        let request_id = Some(request.request_id).filter(|id| !id.is_empty());
-        if !locked
-            .record
-            .is_repeated_request(&request_id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string()))?
-        {
-            locked.record.check_not_running()?;
-            let point = point(&locked.record, request.point, request.keep_files)?;
-            self.check_growth(&locked.record).await?;
-            let mut claim = None;
-            let mut sandbox = None;
-            if point.snapshot.is_some() {
-                claim = Some(self.claim(&locked.record, Claim::Sandbox).await?);
-                sandbox = self.sandbox(&locked.record).await?;
-            }
-            let replaced = match self.save_files(&locked.record, sandbox.as_ref()).await {
-                // There are no files to replace, and the rewind is what brings some back.
-                Err(error) if error.has_reason(Reason::StorageLost) => None,
-                saved => saved?,
-            };
-            locked.record.rewinding = Some(point);
-            locked.commit_point(None, locked.record.messages, replaced).await?;
-            drop(claim);
-            locked.finish_rewind().await?;
+        // A failed restore forgets the newest request id, so a request without one is given one.
+        let request_id =
+            if request.request_id.is_empty() { uuid::Uuid::new_v4().to_string() } else { request.request_id };
+        if locked.record.is_repeated_request(&request_id)? {
+            return Ok(locked.record.describe());
         }
+        locked.record.check_not_running()?;
+        let point = find_point(&locked.record, request.point, request.keep_files)?;
+        self.check_growth(&locked.record).await?;
+        let mut claim = None;
+        let mut sandbox = None;
+        if point.snapshot.is_some() {
+            claim = Some(self.claim(&locked.record, Claim::Sandbox).await?);
+            sandbox = self.sandbox(&locked.record).await?;
+        }
+        let replaced = match self.save_files(&locked.record, sandbox.as_ref()).await {
+            // There are no files to replace, and the rewind is what brings some back.
+            Err(error) if error.has_reason(Reason::StorageLost) => None,
+            saved => saved?,
+        };
+        locked.record.rewinding = Some(point);
+        locked.commit_point(None, locked.record.messages, replaced).await?;
+        drop(claim);
+        locked.finish_rewind().await?;
         Ok(locked.record.describe())
     }
 
@@ -117,8 +116,8 @@ impl Core {
             source.check_not_running()?;
             (self.table.checkpoints(&source.id).await?, None)
         } else {
-            point(&source, request.point, request.keep_files)
-                .map(|point| (point.checkpoint, point.snapshot))?
+            let point = find_point(&source, request.point, request.keep_files)?;
+            (point.checkpoint, point.snapshot)
         };
         let mut state = state_at(&Thread::open(self.store.clone(), &source.id).await?, checkpoint).await?;
         background::forget(&mut state);
@@ -170,7 +169,7 @@ impl Core {
         Ok(branch.record.describe())
     }
 
-    /// Keep the turn until the new branch is stored.
+    /// Checks the limit on a user's branches. Keep the returned lock until the new branch is stored.
     async fn check_branches(&self, record: &Record) -> ServiceResult<NamedLock> {
         let guard = self.lock_named(&json!(["branches", record.tenant, record.user]).to_string()).await?;
         let keys = self.table.sandbox_keys(&record.tenant, &record.user).await?;
@@ -181,7 +180,7 @@ impl Core {
         Ok(guard)
     }
 
-    /// Returns the id of the new sandbox.
+    /// Copies the source's sandbox to `key`, restores `snapshot` there, and returns the copy's id.
     async fn fork(
         self: &Arc<Self>,
         source: &Record,
@@ -230,7 +229,8 @@ impl LockedThread {
         Ok(())
     }
 
-    /// A snapshot that cannot be deleted now keeps its point until the next time.
+    /// Deletes the oldest snapshots and points that are over their limits. A snapshot that cannot be deleted
+    /// now keeps its point until the next time.
     async fn prune(&mut self) -> ServiceResult<()> {
         let kept = self.core.hosted(&self.record.agent)?.snapshots.clamp(1, MOST_POINTS);
         let with_files =
@@ -254,8 +254,9 @@ impl LockedThread {
         self.commit(&[]).await
     }
 
-    /// Each step is safe to repeat. An outage is waited out with the sandbox still claimed: a
-    /// restore that came later would wipe what other threads had done meanwhile.
+    /// Carries out the rewind in the record, if there is one. Each step is safe to repeat. An outage is
+    /// waited out with the sandbox still claimed: a restore that came later would wipe what other threads had
+    /// done meanwhile.
     pub(super) async fn finish_rewind(&mut self) -> ServiceResult<()> {
         let Some(point) = self.record.rewinding.clone() else { return Ok(()) };
         if let Some(snapshot) = &point.snapshot {
@@ -276,7 +277,7 @@ impl LockedThread {
                 // The snapshot can hold the text of threads that have been deleted since.
                 self.core.table.unshelve_cleanups(&self.record.tenant, &self.record.user).await?;
             } else {
-                // So that the same request fails again, and does not pass for done.
+                // The request is forgotten, so that a repeat of it fails again and is not taken as done.
                 self.record.requests.pop_front();
             }
             self.commit(&[]).await?;
@@ -295,15 +296,16 @@ impl LockedThread {
 
 async fn state_at(thread: &Thread, checkpoint: u64) -> crate::Result<State> {
     let mut state = if checkpoint == 0 { State::default() } else { thread.state_at(checkpoint).await? };
-    // Unless they still wait for approval, the files may hold their effects already.
+    // Pending calls are ended and not run again, since the files may hold their effects already. Calls that
+    // wait for approval have not run, so they stay.
     if state.approvals().is_empty() && state.pending_calls().next().is_some() {
         state.end_turn("the thread was rewound or branched during this call, so what it did is unknown");
     }
     Ok(state)
 }
 
-/// With no snapshot if the files are to stay.
-fn point(record: &Record, number: u64, keep_files: bool) -> ServiceResult<Point> {
+/// Finds a restore point. It is returned without its snapshot if the files are to stay.
+fn find_point(record: &Record, number: u64, keep_files: bool) -> ServiceResult<Point> {
     let invalid = |message: String| ServiceError::new(Reason::InvalidArgument, message);
     let point = record.points.iter().find(|point| point.number == number).cloned();
     let point = point.ok_or_else(|| {

@@ -127,7 +127,8 @@ impl Record {
         self.lifecycle.has_work() || self.rewinding.is_some()
     }
 
-    /// The replica that does its work, or 0 for work that is finished by whoever gets the thread's lock.
+    /// Returns the replica that does the thread's work, or 0 for work that is finished by whoever gets the
+    /// thread's lock.
     pub(super) fn worker(&self) -> i32 {
         let awaits_removal = self.lifecycle.is_hidden() && !self.lifecycle.is_running();
         let is_anyones = self.rewinding.is_some() || awaits_removal;

@@ -58,7 +58,7 @@ impl Core {
             }
             _ => {
                 locked.record.check_not_running()?;
-                // Prompts that were queued behind a wait keep their turn.
+                // Prompts that were queued behind a wait run before this one.
                 locked.record.queue.push_back(prompt);
                 locked.transition(Transition::Prompt, Claim::Run(self.runs_per_user)).await?;
             }

@@ -22,7 +22,7 @@ pub(super) const PAGE_BYTES: usize = 4 << 20;
 /// Tasks may start tasks, but not without end.
 const DEEPEST_TASK: u32 = 3;
 
-/// The same for a repeated request, and never the same for two users.
+/// Makes a thread's id, which is the same for a repeated request and never the same for two users.
 pub(super) fn thread_id(tenant: &str, user: &str, request_id: &str) -> ServiceResult<String> {
     check_request_id(request_id)?;
     let request_id = if request_id.is_empty() { &uuid::Uuid::new_v4().to_string() } else { request_id };
@@ -30,7 +30,8 @@ pub(super) fn thread_id(tenant: &str, user: &str, request_id: &str) -> ServiceRe
 }
 
 impl Core {
-    /// `parent` is the id of the thread that it is a task of, and whether its end wakes that.
+    /// Makes a thread. For a background task, `parent` is its parent's id, and whether its end wakes the
+    /// parent.
     pub(super) async fn create(
         self: &Arc<Self>,
         caller: &Caller,
@@ -65,7 +66,9 @@ impl Core {
             created_at: Some(SystemTime::now()),
             ..Record::default()
         };
-        if let (Some(needed), Some(allowed), true) = (&record.template, &caller.template, hosted.has_sandbox)
+        if hosted.has_sandbox
+            && let Some(needed) = &record.template
+            && let Some(allowed) = &caller.template
             && needed != allowed
         {
             let message = format!("the agent needs the template {needed:?}; make a token with that template");
@@ -118,13 +121,15 @@ impl Core {
             let mut bytes = 0;
             record.usage = state.usage();
             record.messages = state.messages().len() as u64;
-            let messages =
-                state.messages().iter().skip(first as usize).map(|message| json!(message).to_string());
-            let fits = |json: &String| {
+            // The message that crosses the limit is included, so that every page has at least one.
+            for message in state.messages().iter().skip(first as usize) {
+                if bytes >= PAGE_BYTES {
+                    break;
+                }
+                let json = json!(message).to_string();
                 bytes += json.len();
-                bytes - json.len() < PAGE_BYTES
-            };
-            reply.messages = messages.take_while(fits).collect();
+                reply.messages.push(json);
+            }
             reply.todos = json!(state.slot::<Todos>()?).to_string();
         }
         Ok(v1::GetThreadResponse { thread: Some(record.describe()), ..reply })

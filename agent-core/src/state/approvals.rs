@@ -75,16 +75,22 @@ impl State {
                 "{waiting} call(s) wait and {given} decision(s) were given; give one for each"
             )));
         }
-        let pairs = || approvals.iter().zip(&decisions);
-        pairs().try_for_each(|(approval, decision)| approval.check(decision))?;
-        pairs().for_each(|(approval, decision)| self.apply_decision(&approval.id, decision));
+        for (approval, decision) in approvals.iter().zip(&decisions) {
+            approval.check(decision)?;
+        }
+        for (approval, decision) in approvals.iter().zip(&decisions) {
+            self.apply_decision(&approval.id, decision);
+        }
         Ok(())
     }
 
     fn apply_decision(&mut self, id: &str, decision: &Decision) {
         let own = self.phase.calls_mut().iter_mut().find(|call| call.invocation.execution_id == id);
         let Some(PendingCall { invocation, progress }) = own else {
-            return self.children.lock().values_mut().for_each(|child| child.apply_decision(id, decision));
+            for child in self.children.lock().values_mut() {
+                child.apply_decision(id, decision);
+            }
+            return;
         };
         let call = &mut invocation.call;
         progress.gate = None;

@@ -102,7 +102,9 @@ impl State {
 
     /// The conversation, for middleware to change.
     pub fn messages_mut(&mut self) -> &mut Vec<Message> {
-        (self.revision, self.encoded) = Default::default();
+        // An earlier message may change, so neither the last checkpoint nor the encoded messages can be reused.
+        self.revision = Revision::default();
+        self.encoded = Owned::default();
         Arc::make_mut(&mut self.messages)
     }
 

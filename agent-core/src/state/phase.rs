@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Gate, Invocation, ToolResult};
 
-/// `agent.rs` draws the transitions.
+/// What the loop does next. `agent/mod.rs` draws the transitions.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "name", rename_all = "snake_case")]
 pub(crate) enum Phase {
@@ -50,7 +50,7 @@ pub(crate) struct PendingCall {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Progress {
-    /// Set while it waits for a person.
+    /// It is set while the call waits for a person.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) gate: Option<Gate>,
     /// A person put this call in the place of the model's.
@@ -62,7 +62,8 @@ pub(crate) struct Progress {
     /// The call limits have counted it, so it does not count again when it is resumed.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) counted: bool,
-    /// Saved before the tool is called, so that after a crash it is known to have been in flight.
+    /// This is saved before the tool is called, so that after a crash the call is known to have been in
+    /// flight.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) started: bool,
     pub(crate) result: Option<ToolResult>,

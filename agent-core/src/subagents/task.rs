@@ -21,10 +21,10 @@ pub(crate) enum Runner {
 }
 
 pub(crate) struct Task {
-    /// Each one's name and description.
+    /// The name and description of each subagent.
     pub(crate) offered: Vec<(String, String)>,
-    /// In the same order. A fork has none: it is offered the tool only so that its requests begin
-    /// as its parent's do.
+    /// The runners are in the order of `offered`. A fork has none: it is offered the tool only so that its
+    /// requests begin as its parent's do.
     pub(crate) runners: Vec<Runner>,
 }
 

@@ -54,7 +54,7 @@ impl Tool for Execute {
         spec
     }
 
-    /// The same id attaches to the first run.
+    /// A repeated call has the same execution id, so it attaches to the first command and starts no second.
     fn is_repeatable(&self, _: &ToolCall) -> bool {
         true
     }

@@ -39,7 +39,7 @@ pub(crate) fn file_tools(files: Arc<dyn Files>) -> Vec<Arc<dyn Tool>> {
     ]
 }
 
-/// With no `output_bytes`, as much output is kept as one result holds.
+/// Makes the `execute` tool. With no `output_bytes`, as much output is kept as one result holds.
 pub(crate) fn execute_tool(sandbox: Arc<dyn Sandbox>, output_bytes: Option<u32>) -> Arc<dyn Tool> {
     Arc::new(execute::Execute::new(sandbox, output_bytes.unwrap_or(bound::BODY_CHARS as u32)))
 }

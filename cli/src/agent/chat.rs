@@ -21,7 +21,7 @@ pub(crate) struct Chat {
 }
 
 pub(super) async fn chat(Chat { start }: Chat) -> Result<ExitCode> {
-    let (mut session, _held) = start.open(false, Some(Keyboard::new()?)).await?;
+    let (mut session, _lock) = start.open(false, Some(Keyboard::new()?)).await?;
     session.screen.note(&format!("thread {}. {HELP}", session.thread.id()));
     if !session.thread.state().is_finished() {
         session.screen.say("this thread's last run is unfinished; /resume goes on with it");
@@ -36,7 +36,7 @@ pub(super) async fn chat(Chat { start }: Chat) -> Result<ExitCode> {
             Typed::Interrupt => continue,
             _ => break,
         };
-        match obey(line.trim(), &mut session).await {
+        match handle_line(line.trim(), &mut session).await {
             Ok(Some(signal)) if signal != INTERRUPTED => return Ok(signal.into()),
             Ok(_) => {}
             Err(error) => session.screen.say(&format!("{error:#}")),
@@ -46,7 +46,7 @@ pub(super) async fn chat(Chat { start }: Chat) -> Result<ExitCode> {
 }
 
 /// Returns the exit code of the signal that stopped the run, if one did.
-async fn obey(line: &str, session: &mut Session) -> Result<Option<u8>> {
+async fn handle_line(line: &str, session: &mut Session) -> Result<Option<u8>> {
     let (word, rest) = line.split_once(' ').map_or((line, ""), |(word, rest)| (word, rest.trim()));
     match (word, rest) {
         ("", _) => {}

@@ -43,7 +43,7 @@ impl Data {
     }
 
     /// Checkpoints would stop a second process too, but only after it had begun.
-    pub(super) fn hold(&self, thread: &str) -> Result<Held> {
+    pub(super) fn lock_thread(&self, thread: &str) -> Result<ThreadLock> {
         let path = self.folder()?.join(format!("thread-{:.32x}.lock", Sha256::digest(thread)));
         let file = File::create(&path)
             .with_context(|| format!("cannot write {}; choose another --data-dir", path.display()))?;
@@ -51,17 +51,17 @@ impl Data {
             Err(TryLockError::WouldBlock) => {
                 bail!("the thread {thread:?} is running in another process; wait for that, or stop it")
             }
-            locked => Ok(locked.map(|()| Held { path, _file: file })?),
+            locked => Ok(locked.map(|()| ThreadLock { path, _file: file })?),
         }
     }
 }
 
-pub(super) struct Held {
+pub(super) struct ThreadLock {
     path: PathBuf,
     _file: File,
 }
 
-impl Drop for Held {
+impl Drop for ThreadLock {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }

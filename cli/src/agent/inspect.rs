@@ -10,7 +10,7 @@ use super::{
     data::{Data, existing},
     launch::Launch,
     screen::{Screen, show_call, show_usage},
-    session::Ready,
+    session::LoadedAgent,
     transfer,
 };
 use crate::{
@@ -65,9 +65,10 @@ pub(crate) struct Get {
 }
 
 pub(super) async fn tools(Tools { launch, list }: Tools) -> Result<ExitCode> {
-    let ready = Ready::new(&launch.over(Launch::default())?, &list.data, &list.data.open().await?).await?;
-    let context = ready.context(&Arc::new(Screen::default()));
-    let request = ready.agent.preview("PROMPT", &context).await?;
+    let loaded =
+        LoadedAgent::new(&launch.over(Launch::default())?, &list.data, &list.data.open().await?).await?;
+    let context = loaded.context(&Arc::new(Screen::default()));
+    let request = loaded.agent.preview("PROMPT", &context).await?;
     let system = request.system().join("\n\n");
     let mut parts = vec![("system prompt".to_owned(), system.chars().count(), system)];
     for tool in request.tools() {
@@ -87,7 +88,7 @@ pub(super) async fn tools(Tools { launch, list }: Tools) -> Result<ExitCode> {
     let total = ("total".into(), parts.iter().map(|part| part.1).sum(), String::new());
     let sizes = parts.into_iter().chain([total]).map(|(name, size, _)| vec![name, size.to_string()]);
     let sizes = table([vec!["PART".into(), "CHARACTERS".into()]].into_iter().chain(sizes));
-    list.format.either(&ready.model.body(&request, &context), printable_text(&texts) + &sizes)
+    list.format.either(&loaded.model.body(&request, &context), printable_text(&texts) + &sizes)
 }
 
 pub(super) async fn threads(List { data, format }: List) -> Result<ExitCode> {

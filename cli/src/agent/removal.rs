@@ -27,7 +27,7 @@ fn queue() -> [String; 1] {
 }
 
 pub(super) async fn remove(One { thread, data }: One) -> Result<ExitCode> {
-    let _held = data.hold(&thread)?;
+    let _lock = data.lock_thread(&thread)?;
     let store = data.open().await?;
     let text = Offloaded::of(&store, &thread).await?;
     let launches = launches(&store.records(&thread).await?);

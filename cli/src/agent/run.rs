@@ -117,13 +117,17 @@ impl Decisions {
 }
 
 impl Start {
-    pub(super) async fn open(self, json: bool, keyboard: Option<Keyboard>) -> Result<(Session, data::Held)> {
+    pub(super) async fn open(
+        self,
+        json: bool,
+        keyboard: Option<Keyboard>,
+    ) -> Result<(Session, data::ThreadLock)> {
         for path in &self.put {
             std::fs::metadata(path).with_context(|| format!("cannot put {}", path.display()))?;
         }
         let id = self.thread.unwrap_or_else(|| format!("{:.12}", uuid::Uuid::new_v4().simple().to_string()));
         let store = self.data.open().await?;
-        let held = self.data.hold(&id)?;
+        let lock = self.data.lock_thread(&id)?;
         let mut session = Session::open(
             Thread::open(store.clone(), &id).await?,
             (&self.data, &store),
@@ -133,7 +137,7 @@ impl Start {
         )
         .await?;
         session.put(&self.put).await?;
-        Ok((session, held))
+        Ok((session, lock))
     }
 }
 
@@ -178,7 +182,7 @@ pub(super) fn read_prompt(mut prompt: String) -> Result<String> {
 
 async fn begin(Run { start, output, prompt }: Run) -> Result<ExitCode> {
     let prompt = read_prompt(prompt)?;
-    let (mut session, _held) = start.open(output.json, output.keyboard()?).await?;
+    let (mut session, _lock) = start.open(output.json, output.keyboard()?).await?;
     session.will_get(&output.get)?;
     session.prompt(prompt).await?;
     output.finish(session).await
@@ -186,7 +190,7 @@ async fn begin(Run { start, output, prompt }: Run) -> Result<ExitCode> {
 
 async fn go_on(Resume { thread, decisions, tuning, output, data }: Resume) -> Result<ExitCode> {
     let store = data.open().await?;
-    let _held = data.hold(&thread)?;
+    let _lock = data.lock_thread(&thread)?;
     let thread = data::existing(&store, &thread).await?;
     let mut session =
         Session::open(thread, (&data, &store), tuning.into(), output.json, output.keyboard()?).await?;

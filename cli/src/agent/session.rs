@@ -23,7 +23,7 @@ use crate::{interrupt::Interrupts, terminal::with_spinner};
 pub(super) const PAUSED: u8 = 3;
 
 /// An agent, with what it was made from.
-pub(super) struct Ready {
+pub(super) struct LoadedAgent {
     pub(super) agent: Agent,
     pub(super) model: ApiModel,
     sandbox: Option<Sandbox>,
@@ -31,7 +31,7 @@ pub(super) struct Ready {
     user: String,
 }
 
-impl Ready {
+impl LoadedAgent {
     pub(super) async fn new(launch: &Launch, data: &Data, store: &Database) -> Result<Self> {
         let config = launch.config()?.hide(data.private_folders());
         let factory = config.assemble(store.clone()).await?;
@@ -61,9 +61,9 @@ pub(super) struct Session {
     /// `None` if nobody is there to be asked.
     pub(super) keyboard: Option<Keyboard>,
     pub(super) interrupts: Interrupts,
-    ready: Ready,
+    loaded: LoadedAgent,
     /// The pending commands were started somewhere else, so here they would run a second time.
-    has_moved: bool,
+    would_repeat_commands: bool,
     /// What another command needs to go on with this thread.
     flags: String,
 }
@@ -81,14 +81,14 @@ impl Session {
         keyboard: Option<Keyboard>,
     ) -> Result<Self> {
         let mut launch = flags.over(thread.state().slot()?)?;
-        let ready = Ready::new(&launch, data, store).await?;
-        if let Some(sandbox) = &ready.sandbox {
+        let loaded = LoadedAgent::new(&launch, data, store).await?;
+        if let Some(sandbox) = &loaded.sandbox {
             // What cannot be removed now stays in the queue, and is no reason not to run.
             let _ = super::removal::remove_leftovers(store, Some(sandbox)).await;
         }
         let previous_id = launch.last_sandbox.as_ref().map(|(_, id)| id.as_str());
-        let current = ready.sandbox.as_ref();
-        let has_moved = !thread.state_mut().enter_sandbox(previous_id, current.map(Sandbox::id));
+        let current = loaded.sandbox.as_ref();
+        let would_repeat_commands = !thread.state_mut().enter_sandbox(previous_id, current.map(Sandbox::id));
         launch.last_sandbox = current.map(|sandbox| (sandbox.key().to_owned(), sandbox.id().to_owned()));
         thread.state_mut().set_slot(&launch)?;
         let flags = [("--thread", Some(thread.id().to_owned())), ("--data-dir", data.flag())];
@@ -98,7 +98,15 @@ impl Session {
             .collect();
         let screen = Arc::new(Screen::new(json));
         screen.line("thread", json!({"id": thread.id()}));
-        Ok(Self { thread, screen, keyboard, interrupts: Interrupts::new()?, ready, has_moved, flags })
+        Ok(Self {
+            thread,
+            screen,
+            keyboard,
+            interrupts: Interrupts::new()?,
+            loaded,
+            would_repeat_commands,
+            flags,
+        })
     }
 
     fn has_pending_calls(&self) -> bool {
@@ -106,7 +114,7 @@ impl Session {
     }
 
     pub(super) fn check_resumable(&self) -> Result<()> {
-        if self.has_moved {
+        if self.would_repeat_commands {
             bail!(
                 "the thread has unfinished calls, and its sandbox is not the one that they were made in; check BERTH_URL, \
                  or go on without them: berth agent run{} PROMPT",
@@ -117,19 +125,19 @@ impl Session {
     }
 
     pub(super) async fn prompt(&mut self, text: String) -> Result<()> {
-        if self.has_pending_calls() && !self.has_moved {
+        if self.has_pending_calls() && !self.would_repeat_commands {
             self.screen.say("ending the thread's unfinished calls first");
-            let cancelled = self.ready.context(&self.screen);
+            let cancelled = self.loaded.context(&self.screen);
             cancelled.cancel();
-            let _ = self.thread.run(&self.ready.agent, &cancelled).await?;
+            let _ = self.thread.run(&self.loaded.agent, &cancelled).await?;
         }
-        self.has_moved = false;
+        self.would_repeat_commands = false;
         self.thread.state_mut().prompt(Message::user(text));
         Ok(())
     }
 
     pub(super) fn check_transfers(&self, wanted: bool) -> Result<()> {
-        if wanted && self.ready.works_in_folder {
+        if wanted && self.loaded.works_in_folder {
             bail!(
                 "the agent works in a folder of this machine, so there is nothing to put or get; use that folder"
             );
@@ -140,7 +148,7 @@ impl Session {
     pub(super) async fn put(&mut self, paths: &[PathBuf]) -> Result<()> {
         self.check_transfers(!paths.is_empty())?;
         for path in paths {
-            transfer::put(path, self.ready.sandbox.as_ref(), self.thread.state_mut()).await?;
+            transfer::put(path, self.loaded.sandbox.as_ref(), self.thread.state_mut()).await?;
         }
         Ok(())
     }
@@ -149,7 +157,7 @@ impl Session {
     pub(super) async fn get(&self, paths: &[String]) -> bool {
         let mut got_all = true;
         for path in paths {
-            if let Err(error) = transfer::get(path, self.ready.sandbox.as_ref(), self.thread.state()).await {
+            if let Err(error) = transfer::get(path, self.loaded.sandbox.as_ref(), self.thread.state()).await {
                 self.screen.say(&format!("{error:#}"));
                 got_all = false;
             }
@@ -179,14 +187,14 @@ impl Session {
 
     /// Saves the thread between runs, with no personal data that its agent redacts.
     pub(super) async fn save(&mut self) -> Result<()> {
-        let cleaned = self.ready.agent.redact(self.thread.state_mut());
+        let cleaned = self.loaded.agent.redact(self.thread.state_mut());
         self.thread.save().await?;
         Ok(cleaned?)
     }
 
     async fn run_until_signal(&mut self) -> Result<Ending> {
-        let context = self.ready.context(&self.screen);
-        let mut run = pin!(self.thread.run(&self.ready.agent, &context));
+        let context = self.loaded.context(&self.screen);
+        let mut run = pin!(self.thread.run(&self.loaded.agent, &context));
         tokio::select! {
             status = &mut run => Ok(Ending(status?, None)),
             code = self.interrupts.next() => {

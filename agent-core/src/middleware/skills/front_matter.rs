@@ -19,7 +19,7 @@ pub(super) struct Skill {
     pub(super) notes: Vec<String>,
     /// The tools that reading it brings in.
     pub(super) tools: Vec<String>,
-    /// Of its `SKILL.md`.
+    /// The path of the skill's `SKILL.md`.
     pub(super) path: String,
 }
 

@@ -9,7 +9,7 @@ use crate::{
 const MOST_ENTRIES: usize = 1000;
 const MOST_BYTES: usize = 64 << 20;
 
-/// Returns the directory of the copy.
+/// Copies a skill's directory into the sandbox, and returns the directory of the copy.
 pub(super) async fn mirror(
     files: &dyn Files,
     directory: &str,

@@ -23,12 +23,13 @@ const SHOWN_PROBLEMS: usize = 20;
 
 pub(crate) struct Skills {
     pub(crate) sources: Vec<String>,
-    /// With the agent's permissions, so that a denied file is not copied to where the shell can read it.
+    /// The backend behind the agent's permissions, so that a denied file is not copied to where the shell can
+    /// read it.
     pub(crate) readable: Arc<dyn Files>,
     pub(crate) tools: Vec<Arc<dyn Tool>>,
 }
 
-/// Loaded once for a thread, so that its system prompt stays the same.
+/// The skills are listed once for a thread, so that its system prompt stays the same.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Index {
@@ -220,31 +221,29 @@ impl Middleware for Skills {
         if !self.tools.is_empty() {
             let Index { skills, .. } = context.slot()?;
             let Pinned { shown, .. } = context.slot()?;
-            let reads = request
-                .messages()
-                .iter()
-                .flat_map(Message::tool_calls)
-                .filter(|call| call.name == "read_file");
-            let read: Vec<_> = reads
-                .filter_map(|call| {
-                    path::absolute(
-                        context.files().working_directory(),
-                        call.parse::<Value>().ok()?["file_path"].as_str()?,
-                    )
-                    .ok()
-                })
-                .collect();
+            let read = files_read(request.messages(), context.files().working_directory());
             let in_use =
                 skills.values().filter(|skill| read.contains(&skill.path) || shown.contains(&skill.name));
             let wanted: Vec<_> = in_use.flat_map(|skill| &skill.tools).collect();
-            let hidden: Vec<_> = self
-                .tools
-                .iter()
-                .map(|tool| tool.spec().name)
-                .filter(|name| !wanted.contains(&name))
-                .collect();
+            let names = self.tools.iter().map(|tool| tool.spec().name);
+            let hidden: Vec<_> = names.filter(|name| !wanted.contains(&name)).collect();
             request.tools_mut().retain(|tool| !hidden.contains(&tool.name));
         }
         next.run(request, context).await
     }
+}
+
+/// Lists the absolute paths that the model has given to `read_file`.
+fn files_read(messages: &[Message], working_directory: &str) -> Vec<String> {
+    let mut paths = Vec::new();
+    for call in messages.iter().flat_map(Message::tool_calls) {
+        if call.name == "read_file"
+            && let Ok(arguments) = call.parse::<Value>()
+            && let Some(given) = arguments["file_path"].as_str()
+            && let Ok(absolute) = path::absolute(working_directory, given)
+        {
+            paths.push(absolute);
+        }
+    }
+    paths
 }

@@ -11,10 +11,10 @@ use crate::{
     tools::READING_TOOLS,
 };
 
-/// When the window is unknown.
+/// This many of the latest messages stay if the model's context window is unknown.
 const KEPT_MESSAGES: usize = 6;
 pub(super) const CLIPPED_CHARS: usize = 4000;
-/// Halvings of a text that the summarizing model refuses as too long.
+/// A transcript that the summarizing model refuses as too long is halved, for this many attempts in all.
 const SUMMARY_ATTEMPTS: u32 = 5;
 const INSTRUCTIONS: &str = "Summarize the transcript of an agent's work so that the agent can go on with your summary \
     alone. Give: what the user asked for, with their exact constraints; what has been done and found, with names, figures \
@@ -31,10 +31,10 @@ pub(super) struct Compaction<'a> {
 }
 
 impl Compaction<'_> {
-    /// Replaces all but the latest messages by a summary. With `at_most`, only the last turn stays.
-    pub(super) async fn summarize(&mut self, model: &dyn Model, at_most: bool) -> Result<()> {
+    /// Replaces all but the latest messages by a summary. With `keep_only_last_turn`, only the last turn stays.
+    pub(super) async fn summarize(&mut self, model: &dyn Model, keep_only_last_turn: bool) -> Result<()> {
         let old = self.view.cutoff;
-        let new = self.cutoff(at_most);
+        let new = self.cutoff(keep_only_last_turn);
         if new <= old {
             return Ok(());
         }
@@ -68,10 +68,10 @@ impl Compaction<'_> {
         Ok(())
     }
 
-    fn cutoff(&self, at_most: bool) -> usize {
+    fn cutoff(&self, keep_only_last_turn: bool) -> usize {
         let count = self.messages.len();
         let mut cutoff = match self.budget.keep {
-            _ if at_most => count,
+            _ if keep_only_last_turn => count,
             None => count.saturating_sub(KEPT_MESSAGES),
             Some(tokens) => {
                 let mut kept = 0;

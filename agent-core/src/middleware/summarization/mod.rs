@@ -100,7 +100,9 @@ impl Budget {
 struct LastMeasurement {
     messages: usize,
     tokens: u64,
+    /// The request was at least half the trigger, so the model may ask for a summary.
     is_half_full: bool,
+    /// The model has asked for a summary.
     is_wanted: bool,
 }
 
@@ -121,13 +123,14 @@ impl Middleware for Summarization {
             "Replace the conversation so far by a summary. Use it between large pieces of work.";
         let compact =
             crate::tool("compact_conversation", description, async |_: Nothing, context: Context| {
-                match context.update_slot(|measure: &mut LastMeasurement| {
+                let is_accepted = context.update_slot(|measure: &mut LastMeasurement| {
                     measure.is_wanted = measure.is_half_full;
                     measure.is_wanted
-                })? {
-                    true => Ok("Earlier messages are now summarized."),
-                    false => Err(ToolError::new("the conversation is still short; go on without a summary")),
+                })?;
+                if !is_accepted {
+                    return Err(ToolError::new("the conversation is still short; go on without a summary"));
                 }
+                Ok("Earlier messages are now summarized.")
             });
         Vec::from_iter(self.with_tool.then(|| Arc::new(compact.repeatable()) as _))
     }
@@ -144,7 +147,7 @@ impl Middleware for Summarization {
         let summarizer = self.model.as_deref().unwrap_or(next.model);
         let mut view = context.slot::<View>()?;
         if !view.fits(messages) {
-            // For good, or it could seem to fit again once the thread has grown.
+            // The emptied view is saved, or the old one could seem to fit again once the thread has grown.
             view = view.emptied();
             context.set_slot(&view)?;
             context.set_slot(&LastMeasurement::default())?;
@@ -167,6 +170,7 @@ impl Middleware for Summarization {
         let measured =
             measured.map_or(0, |since| measure.tokens.saturating_add(budget.estimator.messages(since)));
         let mut size = budget.estimator.request(&sent);
+        // Each remedy loses more than the one before, so it is used only if the request is still too large.
         if measure.is_wanted || measured.max(size) > budget.trigger {
             compaction.summarize(summarizer, measure.is_wanted).await?;
             if budget.estimator.request(&shown(&compaction.view)) > budget.trigger {
@@ -184,9 +188,11 @@ impl Middleware for Summarization {
                 compaction.summarize(summarizer, true).await?;
                 compaction.clip(0, budget.clip_chars(), &[Role::Tool, Role::User]).await?;
                 let smaller = shown(&compaction.view);
-                if std::mem::replace(&mut size, budget.estimator.request(&smaller)) <= size {
+                let smaller_size = budget.estimator.request(&smaller);
+                if smaller_size >= size {
                     return Err(error);
                 }
+                size = smaller_size;
                 next.run(smaller, context).await?
             }
             reply => reply?,

@@ -5,7 +5,7 @@ use crate::{Block, Message, ModelInfo, ModelRequest};
 const MESSAGE_TOKENS: u64 = 3;
 const IMAGE_TOKENS: u64 = 1000;
 
-/// It goes by bytes and not by characters, which suits scripts such as Chinese better.
+/// Estimates tokens from bytes and not from characters, which suits scripts such as Chinese better.
 #[derive(Clone, Copy)]
 pub(super) struct TokenEstimator {
     bytes_in_ten_tokens: u64,

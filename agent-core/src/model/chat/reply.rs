@@ -50,9 +50,10 @@ impl PartialReply {
             let event = match self.finish_reason {
                 None => events.next().await.transpose()?,
                 // The reply is whole, so a stream that breaks now is not worth paying for twice.
-                Some(_) => {
-                    tokio::time::timeout(USAGE_WAIT, events.next()).await.ok().flatten().and_then(Result::ok)
-                }
+                Some(_) => match tokio::time::timeout(USAGE_WAIT, events.next()).await {
+                    Ok(Some(Ok(event))) => Some(event),
+                    _ => None,
+                },
             };
             let Some(Sse { event: name, data, .. }) = event else { return Ok(()) };
             match (name.as_deref().unwrap_or_default(), data.as_deref().unwrap_or_default().trim()) {
@@ -119,9 +120,11 @@ impl PartialReply {
 
     fn finish(self) -> Result<Reply, Failure> {
         let stop = match self.finish_reason.as_deref() {
-            None => return Err(Failure::passing("ended its reply without a finish reason")),
+            None => return Err(Failure::transient("ended its reply without a finish reason")),
             Some(reason @ ("error" | "aborted" | "insufficient_system_resource")) => {
-                return Err(Failure::passing(format!("gave up its reply with the finish reason {reason:?}")));
+                return Err(Failure::transient(format!(
+                    "gave up its reply with the finish reason {reason:?}"
+                )));
             }
             Some("stop" | "tool_calls" | "function_call") => StopReason::Complete,
             Some("length") => StopReason::Length,

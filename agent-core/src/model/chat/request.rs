@@ -7,13 +7,13 @@ use crate::{
     Block, Context, Message, ModelRequest, Native, Role, ToolCall, ToolSpec,
     model::{
         settings::Settings,
-        wire::{cache_key, data_url, own},
+        wire::{cache_key, data_url, fields_of_dialect},
     },
 };
 
 const REASONING_CONTENT: &str = "reasoning_content";
 
-/// All but the messages.
+/// Encodes all of a request but its messages.
 pub(in crate::model) fn encode(settings: &Settings, request: &ModelRequest, context: &Context) -> Value {
     let provider = settings.provider.name;
     let options = &settings.options;
@@ -138,5 +138,5 @@ fn push_results(wire: &mut Vec<Value>, messages: &[Message]) {
 }
 
 fn own_fields(native: Option<&Native>) -> impl Iterator<Item = (&String, &Value)> {
-    own(DIALECT, native).into_iter().flatten()
+    fields_of_dialect(DIALECT, native).into_iter().flatten()
 }

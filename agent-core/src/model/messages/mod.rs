@@ -13,7 +13,7 @@ pub(super) use self::{
     reply::read,
     request::{encode, max_tokens},
 };
-use super::wire::own;
+use super::wire::fields_of_dialect;
 use crate::{Block, Message, Native};
 
 const DIALECT: &str = "anthropic";
@@ -26,7 +26,7 @@ pub(crate) fn strip_thinking(message: &mut Message) {
 }
 
 fn is_thinking(block: &Block) -> bool {
-    matches!(block, Block::Reasoning { native, .. } if own(DIALECT, native.as_ref()).is_some())
+    matches!(block, Block::Reasoning { native, .. } if fields_of_dialect(DIALECT, native.as_ref()).is_some())
 }
 
 /// Marks a reply that was made without the thinking of the messages before it.

@@ -56,7 +56,8 @@ struct PartialReply {
 }
 
 impl PartialReply {
-    /// A count replaces an earlier one, and one that is absent stays.
+    /// Records the stop reason and the token counts. A new count replaces the earlier one, and an absent one
+    /// changes nothing.
     fn note(&mut self, message: &Value, usage: &Value) {
         if let Some(reason) = message["stop_reason"].as_str() {
             self.stop_reason = Some(reason.into());
@@ -90,7 +91,7 @@ impl PartialReply {
 
     fn finish(self, streamed: bool) -> Result<Reply, Failure> {
         let stop = match self.stop_reason.as_deref() {
-            None => return Err(Failure::passing("ended its reply without a stop reason")),
+            None => return Err(Failure::transient("ended its reply without a stop reason")),
             Some("end_turn" | "tool_use" | "stop_sequence") => StopReason::Complete,
             Some("max_tokens" | "model_context_window_exceeded") => StopReason::Length,
             Some("refusal") => StopReason::Filtered,

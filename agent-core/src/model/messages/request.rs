@@ -9,7 +9,7 @@ use crate::{
     Block, ModelRequest, Role,
     model::{
         settings::{Options, Settings},
-        wire::own,
+        wire::fields_of_dialect,
     },
 };
 
@@ -44,12 +44,10 @@ pub(in crate::model) fn encode(settings: &Settings, request: &ModelRequest) -> V
     }
     let mut turns = turns(request);
     // A mark looks back only 20 blocks, so the end of the last request gets one too. That makes all four.
-    turns
-        .iter_mut()
-        .rev()
-        .filter(|(role, _)| *role == "user")
-        .take(2)
-        .for_each(|(_, blocks)| mark_for_cache(blocks));
+    let user_turns = turns.iter_mut().filter(|(role, _)| *role == "user");
+    for (_, blocks) in user_turns.rev().take(2) {
+        mark_for_cache(blocks);
+    }
     body["messages"] =
         turns.into_iter().map(|(role, content)| json!({"role": role, "content": content})).collect();
     body
@@ -93,7 +91,7 @@ fn block(block: &Block, ids: &mut CallIds) -> Option<Value> {
             json!({"type": "image", "source": {"type": "base64", "media_type": media_type, "data": base64}}),
         ),
         Block::Reasoning { text, native } => {
-            let mut block = Value::Object(own(DIALECT, native.as_ref())?.clone());
+            let mut block = Value::Object(fields_of_dialect(DIALECT, native.as_ref())?.clone());
             if block["type"] == "thinking" {
                 block["thinking"] = text.as_str().into();
             }
@@ -110,7 +108,7 @@ fn block(block: &Block, ids: &mut CallIds) -> Option<Value> {
                 json!({"type": "tool_result", "tool_use_id": id, "content": content, "is_error": result.is_error}),
             )
         }
-        Block::Native(native) => own(DIALECT, Some(native)).cloned().map(Value::Object),
+        Block::Native(native) => fields_of_dialect(DIALECT, Some(native)).cloned().map(Value::Object),
         Block::Unknown(_) => None,
     }
 }

@@ -41,7 +41,7 @@ pub(in crate::model) async fn read(body: Body, context: &Context) -> Result<Repl
             _ => {}
         }
     }
-    Err(Failure::passing("ended its reply without a final event"))
+    Err(Failure::transient("ended its reply without a final event"))
 }
 
 fn finish(response: &Value, mut done: Vec<Value>) -> Result<Reply, Failure> {
@@ -58,7 +58,7 @@ fn finish(response: &Value, mut done: Vec<Value>) -> Result<Reply, Failure> {
         (_, "content_filter") => StopReason::Filtered,
         ("completed", _) => StopReason::Complete,
         ("", _) if done.is_empty() => {
-            return Err(Failure::passing("sent a reply with no status and no output"));
+            return Err(Failure::transient("sent a reply with no status and no output"));
         }
         ("", _) => StopReason::Complete,
         (other, "") | (_, other) => StopReason::Other(other.into()),

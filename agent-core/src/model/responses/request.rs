@@ -7,7 +7,7 @@ use crate::{
     Block, Context, Message, ModelRequest, Role, ToolResult,
     model::{
         settings::Settings,
-        wire::{cache_key, data_url, own},
+        wire::{cache_key, data_url, fields_of_dialect},
     },
 };
 
@@ -71,14 +71,14 @@ fn push_reply(input: &mut Vec<Value>, message: &Message) {
     };
     for block in &message.blocks {
         match block {
-            Block::Native(native) => match own(DIALECT, Some(native)) {
+            Block::Native(native) => match fields_of_dialect(DIALECT, Some(native)) {
                 Some(fields) if fields.get("type").is_some_and(|kind| kind == "message") => {
                     heading = Some(fields)
                 }
                 fields => input.extend(fields.cloned().map(Value::Object)),
             },
             Block::Reasoning { native, .. } => {
-                input.extend(own(DIALECT, native.as_ref()).cloned().map(Value::Object))
+                input.extend(fields_of_dialect(DIALECT, native.as_ref()).cloned().map(Value::Object))
             }
             Block::Text { text } => {
                 let content = json!([{"type": "output_text", "text": text, "annotations": []}]);
@@ -89,7 +89,7 @@ fn push_reply(input: &mut Vec<Value>, message: &Message) {
             }
             Block::ToolCall(call) => {
                 let item = json!({"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments});
-                input.push(with(own(DIALECT, call.native.as_ref()), item));
+                input.push(with(fields_of_dialect(DIALECT, call.native.as_ref()), item));
             }
             _ => {}
         }

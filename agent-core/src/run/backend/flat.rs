@@ -107,7 +107,8 @@ impl<T: Table> Flat<T> {
         Ok(path == "/" || !self.0.list(&format!("{path}/")).await?.is_empty())
     }
 
-    /// The length of a directory's part in their paths, and every file below it.
+    /// Lists every file below a directory. It first returns the length of the directory's part of their
+    /// paths.
     async fn tree(&self, path: &str) -> Result<(usize, Vec<StoreItem>)> {
         let path = path::absolute("/", path)?;
         let prefix = format!("{}/", path.trim_end_matches('/'));

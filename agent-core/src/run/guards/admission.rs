@@ -36,9 +36,9 @@ pub(crate) trait SharedCounts: Send + Sync {
 /// Where the calls under one agent's limits are counted.
 #[derive(Clone)]
 pub(crate) enum Counter {
-    /// In the slots of that agent's state, which is saved at `location`.
+    /// The counts are in the slots of that agent's state, which is saved at `location`.
     InState { slots: Handle<Slots>, location: StateLocation },
-    /// In an agent service, where background tasks reach them too.
+    /// The counts are in an agent service, where background tasks reach them too.
     Shared(Arc<dyn SharedCounts>),
 }
 

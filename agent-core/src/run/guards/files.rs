@@ -38,10 +38,13 @@ impl GuardedFiles {
     async fn resolve(&self, path: &str, context: &Context) -> Result<CheckedPath> {
         let rules = context.scope.guards.rules();
         let asked = path::absolute(self.working_directory(), path)?;
-        // No rule is about such a path, and no link there leads into a route.
-        let real = match self.backend.shell_reaches(&asked) && rules.iter().all(|rules| rules.are_in_routes) {
-            true => asked.clone(),
-            false => self.backend.files.real_path(&asked, context).await?,
+        // With a sandbox, rules are only about routes, and no link that the shell makes leads into one.
+        let is_outside_rules =
+            self.backend.shell_reaches(&asked) && rules.iter().all(|rules| rules.are_in_routes);
+        let real = if is_outside_rules {
+            asked.clone()
+        } else {
+            self.backend.files.real_path(&asked, context).await?
         };
         let refuses_from = if context.is_unapproved { Mode::Interrupt } else { Mode::Deny };
         Ok(CheckedPath { asked, real, rules, refuses_from })
@@ -105,15 +108,19 @@ impl GuardedFiles {
         let checked = self.resolve(given.unwrap_or(default), context).await?;
         if operations.iter().any(|operation| checked.verdict(*operation) == Mode::Deny) {
             return Ok(false);
-        } else if given.is_none() && call.name != "ls" {
+        }
+        if given.is_none() && call.name != "ls" {
             // Such a search also covers every route.
             return Ok(true);
         }
         let checked = CheckedPath { rules: vec![rules.clone()], ..checked };
         let deep = deep && !self.is_file(&checked.asked, context).await;
-        Ok(operations.iter().any(|&operation| match deep {
-            true => checked.may_give(Mode::Interrupt, operation),
-            false => checked.verdict(operation) == Mode::Interrupt,
+        Ok(operations.iter().any(|&operation| {
+            if deep {
+                checked.may_give(Mode::Interrupt, operation)
+            } else {
+                checked.verdict(operation) == Mode::Interrupt
+            }
         }))
     }
 }

@@ -95,7 +95,7 @@ impl AsyncSubagent {
 pub struct AsyncSubagents(Arc<[AsyncSubagent]>);
 
 impl AsyncSubagents {
-    /// It fails if a name is taken twice, or is not fit for a model.
+    /// Offers these subagents. It fails if a name is taken twice, or is not fit for a model.
     pub fn new(subagents: impl IntoIterator<Item = AsyncSubagent>) -> Result<Self> {
         let all: Arc<[_]> = subagents.into_iter().collect();
         for (index, AsyncSubagent { name, .. }) in all.iter().enumerate() {

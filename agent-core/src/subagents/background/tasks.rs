@@ -8,18 +8,20 @@ use serde_json::{Value, json};
 
 use crate::{Context, Result, Slot, State, run::RESULT_CHARS, state::Phase};
 
-/// A woken state looks at its tasks, and runs only if there is news.
+/// Marks a state as woken by a task, or as not. A woken state looks at its tasks, and runs only if there is
+/// news.
 pub(crate) fn set_woken(state: &mut State, is_woken: bool) -> Result<()> {
     let tasks = state.slot::<Tasks>()?;
     if tasks.all.is_empty() || (is_woken && !state.is_finished()) {
         return Ok(());
-    } else if is_woken {
+    }
+    if is_woken {
         state.phase = Phase::Model;
     }
     state.set_slot(&Tasks { is_woken, ..tasks })
 }
 
-/// For a copy of a thread, whose tasks stay the original's.
+/// Drops the tasks from a copy of a thread, since they stay the original's.
 pub(crate) fn forget(state: &mut State) {
     state.slots.lock().remove::<Tasks>();
 }
@@ -38,9 +40,9 @@ impl Slot for Tasks {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Task {
     pub(super) agent_name: String,
-    /// As the model last heard it.
+    /// The task's status as the model last heard it.
     pub(super) status: String,
-    /// The length of its thread then, which tells one wait from the next.
+    /// The length of the task's thread at that time, which tells one wait from the next.
     pub(super) messages: u64,
     pub(super) created_at: SystemTime,
 }

@@ -106,7 +106,7 @@ async fn start(
     let id = client.create().await?;
     let task =
         Task { agent_name: subagent_type, status: String::new(), messages: 0, created_at: SystemTime::now() };
-    // First, since the task may begin even if this call is cancelled.
+    // The task is tracked first, since it may begin even if this call is cancelled.
     track(&id, task, &context)?;
     if let Err(error) = client.send(&id, description).await {
         if !error.may_have_run {
