@@ -6,9 +6,9 @@ use futures_util::future::join_all;
 
 use super::{
     BackendErrorKind as Kind, Bytes, Content, Edit, Entry, EntryKind, Files, Match, Result, Search,
-    Truncation, path,
+    Truncation,
 };
-use crate::Context;
+use crate::{Context, path};
 
 /// Tries the file operations in `directory`, an absolute path that does not exist yet, and removes
 /// it again. Returns a sentence for each rule that `files` breaks.
@@ -104,7 +104,8 @@ impl Suite<'_> {
                 );
             self.expect("read gives a page of lines", page, Some((text.into(), start, end, next)));
         }
-        let (files, context) = (self.files, self.context);
+        let files = self.files;
+        let context = self.context;
         let binary = files.read(&self.at("sub/raw"), 0, 1, context).await;
         self.expect("read gives a binary file whole", binary, Content::Binary(BINARY.into()));
         self.refuses("read past the end", files.read(&self.at("a.txt"), 3, 1, context).await, Kind::Other);

@@ -14,11 +14,11 @@ use berth_files::disk::Access;
 
 use super::{
     BackendError, BackendErrorKind, Bytes, Content, DOWNLOAD_BYTES, Edit, Entry, Files, Found, Listing,
-    Match, Result, Search, failure, path, too_large,
+    Match, Result, Search, too_large,
 };
-use crate::{Context, Error};
+use crate::{Context, Error, path};
 
-/// As many as Linux follows in one path.
+/// Linux follows this many links in one path.
 const LINK_HOPS: usize = 40;
 
 /// The files below one folder of this machine, which the model sees as `/`.
@@ -28,9 +28,9 @@ const LINK_HOPS: usize = 40;
 #[derive(Clone, Debug)]
 pub struct DiskFiles {
     root: Arc<Path>,
-    /// What no change may touch.
+    /// No change may touch these paths.
     fixed: Vec<PathBuf>,
-    /// What no operation may reach or report.
+    /// No operation may reach or report these paths.
     hidden: Vec<PathBuf>,
 }
 
@@ -57,7 +57,7 @@ impl DiskFiles {
     /// Refuses changes to one file or folder of this machine, such as the agent's own settings.
     #[must_use]
     pub fn protect(mut self, path: impl AsRef<Path>) -> Self {
-        // If it is a link, that must stay too.
+        // If the path is a link, both the link and its target are protected.
         let path = std::path::absolute(&path).unwrap_or(path.as_ref().into());
         let itself = path
             .parent()
@@ -75,7 +75,7 @@ impl DiskFiles {
         self.protect(path)
     }
 
-    /// Like [`Self::at`], for work that changes the path `below` the place.
+    /// Like [`Self::at`], for work that changes `path`, or the name `below` inside it.
     async fn change<T: Send + 'static>(
         &self,
         path: &str,
@@ -84,8 +84,8 @@ impl DiskFiles {
         work: impl FnOnce(Access<'_>, &Path) -> berth_files::Result<T> + Send + 'static,
     ) -> Result<T> {
         let fixed = self.fixed.clone();
-        self.at(path, context, move |access, place| {
-            let target = below.map_or(place.real.clone(), |name| place.real.join(name));
+        self.at(path, context, move |access, resolved| {
+            let target = below.map_or(resolved.real.clone(), |name| resolved.real.join(name));
             if fixed.iter().any(|fixed| target.starts_with(fixed) || fixed.starts_with(&target)) {
                 return Err(berth_files::Error::io(Io::ReadOnlyFilesystem.into(), &target));
             }
@@ -99,21 +99,24 @@ impl DiskFiles {
         &self,
         path: &str,
         context: &Context,
-        work: impl FnOnce(Access<'_>, &Place) -> berth_files::Result<T> + Send + 'static,
+        work: impl FnOnce(Access<'_>, &ResolvedPath) -> berth_files::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (root, shown, context) = (self.root.clone(), path::absolute("/", path)?, context.clone());
+        let root = self.root.clone();
+        let shown = path::absolute("/", path)?;
+        let context = context.clone();
         let hidden = self.hidden.clone();
         let blocking = tokio::task::spawn_blocking(move || {
-            let place = Place { real: follow(&root, &shown)?, shown };
-            context.check_destination(&place.shown, &below_root(&root, &place.real))?;
+            let resolved = ResolvedPath { real: follow(&root, &shown)?, shown };
+            context.check_destination(&resolved.shown, &below_root(&root, &resolved.real))?;
             let is_hidden = |path: &Path| hidden.iter().any(|hidden| path.starts_with(hidden));
-            if is_hidden(&place.real) {
-                let message = format!("{:?} is private to the agent's host; use another path", place.shown);
+            if is_hidden(&resolved.real) {
+                let message =
+                    format!("{:?} is private to the agent's host; use another path", resolved.shown);
                 return Err(BackendError::new(BackendErrorKind::Other, message));
             }
             let hides =
-                |found: &Path| is_hidden(found) || context.hides(&place.name_of(&found.to_string_lossy()));
-            work(Access::without_links(&hides), &place).map_err(|error| {
+                |found: &Path| is_hidden(found) || context.hides(&resolved.name_of(&found.to_string_lossy()));
+            work(Access::without_links(&hides), &resolved).map_err(|error| {
                 // The model knows the path by another name, and has no business with this machine's.
                 let root = format!("'{}", root.to_string_lossy().trim_end_matches('/'));
                 let message = error.to_string().replacen(&root, "'", 1).replacen("''", "'/'", 1);
@@ -128,13 +131,13 @@ fn below_root(root: &Path, real: &Path) -> String {
     path::join("/", &real.strip_prefix(root).unwrap_or(real).to_string_lossy())
 }
 
-struct Place {
+struct ResolvedPath {
     real: PathBuf,
     shown: String,
 }
 
-impl Place {
-    /// The model's name for a path at or below this place.
+impl ResolvedPath {
+    /// The model's name for a path at or below this one.
     fn name_of(&self, found: &str) -> String {
         path::join(&self.shown, path::inside(&self.real.to_string_lossy(), found).unwrap_or_default())
     }
@@ -157,7 +160,9 @@ fn follow(root: &Path, shown: &str) -> Result<PathBuf> {
             format!("{shown:?}: its links {why}; use another path"),
         ))
     };
-    let (mut real, mut ahead, mut hops) = (root.to_owned(), VecDeque::from(names(Path::new(shown))), 0);
+    let mut real = root.to_owned();
+    let mut ahead = VecDeque::from(names(Path::new(shown)));
+    let mut hops = 0;
     while let Some(name) = ahead.pop_front() {
         if name == ".." {
             real.pop();
@@ -173,7 +178,9 @@ fn follow(root: &Path, shown: &str) -> Result<PathBuf> {
         if target.is_absolute() {
             real = "/".into();
         }
-        names(&target).into_iter().rev().for_each(|name| ahead.push_front(name));
+        for name in names(&target).into_iter().rev() {
+            ahead.push_front(name);
+        }
     }
     if real.starts_with(root) { Ok(real) } else { refuse("lead outside the root") }
 }
@@ -181,38 +188,39 @@ fn follow(root: &Path, shown: &str) -> Result<PathBuf> {
 #[async_trait]
 impl Files for DiskFiles {
     async fn real_path(&self, path: &str, context: &Context) -> Result<String> {
-        let real = self.at(path, context, |_, place| Ok(place.real.clone())).await?;
+        let real = self.at(path, context, |_, resolved| Ok(resolved.real.clone())).await?;
         Ok(below_root(&self.root, &real))
     }
 
     async fn ls(&self, path: &str, context: &Context) -> Result<Listing> {
-        self.at(path, context, |access, place| {
-            let mut listing = access.ls(&place.real)?;
-            listing.entries.iter_mut().for_each(|entry| place.show(&mut entry.path));
+        self.at(path, context, |access, resolved| {
+            let mut listing = access.ls(&resolved.real)?;
+            listing.entries.iter_mut().for_each(|entry| resolved.show(&mut entry.path));
             Ok(listing)
         })
         .await
     }
 
     async fn read(&self, path: &str, offset: u64, limit: u64, context: &Context) -> Result<Content> {
-        self.at(path, context, move |access, place| access.read(&place.real, offset, limit)).await
+        self.at(path, context, move |access, resolved| access.read(&resolved.real, offset, limit)).await
     }
 
     async fn download(&self, path: &str, context: &Context) -> Result<Bytes> {
-        let bytes = self.at(path, context, |access, place| {
+        let bytes = self.at(path, context, |access, resolved| {
             let mut bytes = Vec::new();
-            let read = access.open(&place.real)?.0.take(DOWNLOAD_BYTES as u64 + 1).read_to_end(&mut bytes);
-            read.map(|_| bytes).map_err(|error| berth_files::Error::io(error, &place.real))
+            let read = access.open(&resolved.real)?.0.take(DOWNLOAD_BYTES as u64 + 1).read_to_end(&mut bytes);
+            read.map(|_| bytes).map_err(|error| berth_files::Error::io(error, &resolved.real))
         });
-        Some(bytes.await?)
-            .filter(|bytes| bytes.len() <= DOWNLOAD_BYTES)
-            .map(Bytes::from)
-            .ok_or_else(|| too_large(path))
+        let bytes = bytes.await?;
+        if bytes.len() > DOWNLOAD_BYTES {
+            return Err(too_large(path));
+        }
+        Ok(bytes.into())
     }
 
     async fn write(&self, path: &str, content: Bytes, context: &Context) -> Result<()> {
         if path.ends_with('/') {
-            return Err(failure(Io::IsADirectory, path));
+            return Err(BackendError::io(Io::IsADirectory, path));
         }
         self.change(path, None, context, move |access, real| access.write(real, &content)).await
     }
@@ -241,9 +249,9 @@ impl Files for DiskFiles {
 
     async fn glob(&self, pattern: &str, path: Option<&str>, context: &Context) -> Result<Found<Entry>> {
         let pattern = pattern.to_owned();
-        self.at(path.unwrap_or("/"), context, move |access, place| {
-            let mut found = access.glob(&place.real, &pattern)?;
-            found.items.iter_mut().for_each(|entry| place.show(&mut entry.path));
+        self.at(path.unwrap_or("/"), context, move |access, resolved| {
+            let mut found = access.glob(&resolved.real, &pattern)?;
+            found.items.iter_mut().for_each(|entry| resolved.show(&mut entry.path));
             Ok(found)
         })
         .await
@@ -251,9 +259,9 @@ impl Files for DiskFiles {
 
     async fn grep(&self, search: &Search, context: &Context) -> Result<Found<Match>> {
         let Search { pattern, path, glob, max_count } = search.clone();
-        self.at(path.as_deref().unwrap_or("/"), context, move |access, place| {
-            let mut found = access.grep(&place.real, &pattern, glob.as_deref(), Some(max_count))?;
-            found.items.iter_mut().for_each(|line| place.show(&mut line.path));
+        self.at(path.as_deref().unwrap_or("/"), context, move |access, resolved| {
+            let mut found = access.grep(&resolved.real, &pattern, glob.as_deref(), Some(max_count))?;
+            found.items.iter_mut().for_each(|line| resolved.show(&mut line.path));
             Ok(found)
         })
         .await

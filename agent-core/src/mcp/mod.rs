@@ -145,7 +145,7 @@ impl McpServer {
             Ok(listed) => listed.map_err(|cause| cause.to_string()),
             Err(_) => Err(format!("no answer in {START_TIMEOUT:?}")),
         };
-        let mut tools = listed.map_err(|cause| unusable(cause + &connection.last_words()))?;
+        let mut tools = listed.map_err(|cause| unusable(cause + &connection.stderr_note()))?;
         // The same order in every process, or a resumed thread would miss its cache.
         tools.sort_by(|a, b| a.name.cmp(&b.name));
         // No two tools of an agent have one name, so the first can stand for the server.
@@ -156,7 +156,7 @@ impl McpServer {
         Ok(tools.into_iter().map(wrap).collect())
     }
 
-    /// Without arguments, password or query, which may hold secrets.
+    /// Names the server in messages. It leaves out arguments, password and query, which may hold secrets.
     fn name(&self) -> String {
         match &self.address {
             Address::Program(program, _) => format!("{program:?}"),

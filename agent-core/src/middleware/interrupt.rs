@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use crate::{Context, DecisionKind, Gate, Middleware, Result, ToolCall};
+use crate::{Context, DecisionKind, Gate, Middleware, Result, ToolCall, run::APPROVALS_MIDDLEWARE};
 
-pub(crate) const NAME: &str = "approvals";
+pub(crate) const NAME: &str = APPROVALS_MIDDLEWARE;
 
 type OfCall<T> = Arc<dyn Fn(&ToolCall, &Context) -> T + Send + Sync>;
 
@@ -41,7 +41,7 @@ impl InterruptOn {
         self
     }
 
-    /// Only the calls for which this is true.
+    /// Narrows the rule to the calls for which `applies` is true.
     pub fn when(mut self, applies: impl Fn(&ToolCall, &Context) -> bool + Send + Sync + 'static) -> Self {
         self.when = Some(Arc::new(applies));
         self

@@ -3,10 +3,7 @@
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Context, Middleware, Result, Slot, State,
-    backend::{BackendErrorKind, read_text},
-};
+use crate::{Context, Middleware, Result, Slot, State, backend::BackendErrorKind, run::backend::read_text};
 
 pub(crate) const NAME: &str = "memory";
 
@@ -15,11 +12,11 @@ pub(crate) struct Memory(pub(crate) Vec<Source>);
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Source {
     pub(crate) path: String,
-    /// Given by the caller, and so not in the backend for the model to change.
+    /// Text that the caller gave. It is not in the backend, so the model cannot change it.
     pub(crate) text: Option<String>,
 }
 
-/// Loaded once for a thread, so that its system prompt stays the same.
+/// Memory is loaded once for a thread, so that its system prompt stays the same.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Loaded {

@@ -17,7 +17,7 @@ use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use super::{Answer, Core, Record, User, points::snapshot_name, record::Standing};
+use super::{Core, Record, ServiceResult, User, points::snapshot_name};
 use crate::{Context, Offloaded};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -30,7 +30,7 @@ const LONGEST_CALL: Duration = Duration::from_secs(3600);
 pub(super) struct Cleanup {
     pub(super) id: String,
     pub(super) tenant: String,
-    /// It is empty if the user has been erased.
+    /// The user's name, which is empty if the user has been erased.
     pub(super) user: String,
     created_at: SystemTime,
     /// Whether it was stored ahead of a call, and so must look more than once for that call's result.
@@ -76,7 +76,8 @@ impl Cleanup {
         Self { user: record.user.clone(), ..Self::of_tenant(&record.tenant, job) }
     }
 
-    /// Drop it from the queue once the call's result is in the record.
+    /// Makes a cleanup to store ahead of a call. Drop it from the queue once the call's result is in the
+    /// record.
     pub(super) fn precaution(record: &Record, job: Job) -> Self {
         Self { is_precaution: true, ..Self::new(record, job) }
     }
@@ -100,7 +101,7 @@ impl Core {
         }
     }
 
-    /// Those that fail stay in the queue.
+    /// Tries each of these cleanups once. Those that fail stay in the queue.
     pub(super) async fn clean_up(self: &Arc<Self>, cleanups: Vec<Cleanup>) {
         let attempt = |cleanup: Cleanup| {
             let core = self.clone();
@@ -121,9 +122,9 @@ impl Core {
         let progress = match self.carry_out(cleanup).await {
             Ok(Progress::Done) if cleanup.is_precaution && age < LONGEST_CALL => Progress::Later,
             Ok(progress) => progress,
-            Err(refusal) if refusal.has_reason(Reason::TenantNotFound) => Progress::Done,
-            Err(refusal) => {
-                warn!(tenant = cleanup.tenant, "cannot yet remove what a thread left: {}", refusal.message());
+            Err(error) if error.has_reason(Reason::TenantNotFound) => Progress::Done,
+            Err(error) => {
+                warn!(tenant = cleanup.tenant, "cannot yet remove what a thread left: {}", error.message());
                 Progress::Later
             }
         };
@@ -137,33 +138,36 @@ impl Core {
         }
     }
 
-    async fn carry_out(self: &Arc<Self>, cleanup: &Cleanup) -> Answer<Progress> {
+    async fn carry_out(self: &Arc<Self>, cleanup: &Cleanup) -> ServiceResult<Progress> {
         let client = self.sandboxes.in_tenant_with_id(&cleanup.tenant)?;
         match &cleanup.job {
             Job::Snapshots { thread, key } => {
-                let held = self.hold_settled(thread).await?;
+                let locked = self.lock_thread_after_removal(thread).await?;
                 // A run makes its snapshot without the lock, and records it afterwards.
-                if held.record.status == Standing::Running {
+                if locked.record.lifecycle.is_running() {
                     return Ok(Progress::Later);
                 }
                 for snapshot in client.snapshots(Some(key)).await? {
-                    let has_point =
-                        held.record.points.iter().any(|point| point.snapshot.as_ref() == Some(&snapshot.id));
+                    let has_point = locked
+                        .record
+                        .points
+                        .iter()
+                        .any(|point| point.snapshot.as_ref() == Some(&snapshot.id));
                     if snapshot.name == snapshot_name(thread) && !has_point {
-                        unless(ErrorKind::SnapshotNotFound, client.delete_snapshot(&snapshot.id).await)?;
+                        none_if(ErrorKind::SnapshotNotFound, client.delete_snapshot(&snapshot.id).await)?;
                     }
                 }
             }
             Job::Branch { thread, key } => {
-                let _held = self.hold_settled(thread).await?;
+                let _held = self.lock_thread_after_removal(thread).await?;
                 if !self.table.sandbox_keys(&cleanup.tenant, &cleanup.user).await?.contains(key)
-                    && let Some(sandbox) = unless(ErrorKind::SandboxNotFound, client.get(key).await)?
+                    && let Some(sandbox) = none_if(ErrorKind::SandboxNotFound, client.get(key).await)?
                 {
                     sandbox.destroy().await?;
                 }
             }
             Job::Text { thread, agent, key, text } => {
-                let _held = self.hold_settled(thread).await?;
+                let _held = self.lock_thread_after_removal(thread).await?;
                 let Some(key) = key else {
                     self.remove_text(cleanup, agent, None, text).await?;
                     return Ok(Progress::Done);
@@ -190,7 +194,7 @@ impl Core {
         agent: &str,
         sandbox: Option<Sandbox>,
         text: &Offloaded,
-    ) -> Answer<()> {
+    ) -> ServiceResult<()> {
         let mut unused = Offloaded { threads: Vec::new(), untagged: text.untagged.clone() };
         let mut used_elsewhere = Offloaded::default();
         for thread in &text.threads {
@@ -219,14 +223,17 @@ impl Core {
     }
 }
 
-/// The key's sandbox, if it has one with files.
+/// Returns the key's sandbox, unless there is none or its storage is lost.
 async fn usable(client: &Client, key: &str) -> berth_client::Result<Option<Sandbox>> {
-    let Some(sandbox) = unless(ErrorKind::SandboxNotFound, client.get(key).await)? else { return Ok(None) };
+    let Some(sandbox) = none_if(ErrorKind::SandboxNotFound, client.get(key).await)? else { return Ok(None) };
     Ok((!sandbox.info().await?.storage_lost).then_some(sandbox))
 }
 
 /// Turns one kind of failure into `None`.
-pub(super) fn unless<T>(kind: ErrorKind, result: berth_client::Result<T>) -> berth_client::Result<Option<T>> {
+pub(super) fn none_if<T>(
+    kind: ErrorKind,
+    result: berth_client::Result<T>,
+) -> berth_client::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == kind => Ok(None),
         result => result.map(Some),

@@ -6,11 +6,12 @@ use async_trait::async_trait;
 use berth_client::Sandbox;
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Core, Record, Refusal, held::Held, record::Prompt};
+use super::{Core, Record, ServiceError, ServiceResult, locks::LockedThread, record::Prompt};
 use crate::{
     Agent, CallLimit, Context, Error, ErrorKind, Result, Thread,
-    guards::{Counter, Counts, CountsChange, Lineage, SharedCounts},
+    call_limit::Counts,
     redaction::Redactor,
+    run::guards::{Counter, CountsChange, GuardChain, SharedCounts},
 };
 
 /// A thread above a background task.
@@ -29,11 +30,11 @@ pub(super) struct ThreadCounts {
 }
 
 impl Core {
-    /// The threads above `record`, outermost first.
-    pub(super) async fn ancestors(&self, record: &Record) -> Answer<Vec<Ancestor>> {
+    /// Lists the threads above `record`, outermost first.
+    pub(super) async fn ancestors(&self, record: &Record) -> ServiceResult<Vec<Ancestor>> {
         let mut ancestors = Vec::new();
         let mut parent = record.parent.clone();
-        // A task of an earlier release names only the thread that started it.
+        // A task that 0.1.0 made names only the thread that started it.
         while let Some(link) = parent.take() {
             if !link.ancestors.is_empty() {
                 ancestors.splice(..0, link.ancestors);
@@ -45,15 +46,15 @@ impl Core {
         Ok(ancestors)
     }
 
-    /// The threads above a new task of `parent`.
-    pub(super) async fn ancestors_of_task(&self, parent: &Record) -> Answer<Vec<Ancestor>> {
+    /// Lists the threads that will be above a new task of `parent`.
+    pub(super) async fn ancestors_of_task(&self, parent: &Record) -> ServiceResult<Vec<Ancestor>> {
         let mut ancestors = self.ancestors(parent).await?;
         ancestors.push(Ancestor { id: parent.id.clone(), agent: parent.agent.clone() });
         Ok(ancestors)
     }
 
-    /// What cleans a request's text before any of it is stored for this thread.
-    pub(super) async fn redactor(&self, record: &Record) -> Answer<Redactor> {
+    /// Returns the redactor that cleans a request's text before any of it is stored for this thread.
+    pub(super) async fn redactor(&self, record: &Record) -> ServiceResult<Redactor> {
         let mut guards = vec![self.hosted(&record.agent)?.guards()?];
         for ancestor in self.ancestors(record).await? {
             guards.push(self.hosted(&ancestor.agent)?.guards()?);
@@ -61,15 +62,16 @@ impl Core {
         Ok(Redactor::of(guards.iter().map(|each| &**each)))
     }
 
-    /// `context`, bound by the guards above the thread, and counting calls where its tasks do.
+    /// Returns a context that is bound by the guards above the thread. It counts calls in the thread's
+    /// record, where the thread's tasks count theirs.
     pub(super) async fn guarded(
         self: &Arc<Self>,
         record: &Record,
         sandbox: Option<&Sandbox>,
         context: &Context,
-    ) -> Answer<Context> {
+    ) -> ServiceResult<Context> {
         let counter = |id: &str| Counter::Shared(Arc::new(InRecord { core: self.clone(), id: id.into() }));
-        let mut above = Lineage::default();
+        let mut above = GuardChain::default();
         for Ancestor { id, agent } in self.ancestors(record).await? {
             let hosted = self.hosted(&agent)?;
             let agent = hosted.build(sandbox.filter(|_| hosted.has_sandbox).cloned())?;
@@ -85,38 +87,42 @@ impl Core {
         id: &str,
         agent: &Agent,
         prompt: &Prompt,
-    ) -> Answer<()> {
+    ) -> ServiceResult<()> {
         if !agent.0.guards.has_limits() {
             return Ok(());
         }
-        let mut held = self.hold(id).await?;
-        let kept = held.counts().await?;
+        let mut locked = self.lock_thread(id).await?;
+        let kept = locked.counts().await?;
         if kept.prompt_id != prompt.id {
             kept.prompt_id.clone_from(&prompt.id);
             kept.counts.begin_prompt();
         }
-        held.commit(&[]).await
+        locked.commit(&[]).await
     }
 
-    async fn change_counts(self: Arc<Self>, id: String, change: CountsChange) -> Answer<Option<CallLimit>> {
-        let mut held = self.hold(&id).await?;
-        let reached = change(&mut held.counts().await?.counts);
+    async fn change_counts(
+        self: Arc<Self>,
+        id: String,
+        change: CountsChange,
+    ) -> ServiceResult<Option<CallLimit>> {
+        let mut locked = self.lock_thread(&id).await?;
+        let reached = change(&mut locked.counts().await?.counts);
         if reached.is_none() {
-            held.commit(&[]).await?;
+            locked.commit(&[]).await?;
         }
         Ok(reached)
     }
 }
 
-impl Held {
-    async fn counts(&mut self) -> Answer<&mut ThreadCounts> {
+impl LockedThread {
+    async fn counts(&mut self) -> ServiceResult<&mut ThreadCounts> {
         if !self.exists() {
             let message = "the thread whose call limits bind this task was deleted; start a new thread";
             return Err(Error::new(ErrorKind::Other, message).into());
         }
         let kept = match self.record.counts.take() {
             Some(kept) => kept,
-            // An earlier release counted in the thread's state.
+            // Version 0.1.0 counted in the thread's state.
             None => {
                 let thread = Thread::open(self.core.store.clone(), &self.record.id).await?;
                 let counts = Counts::read(&thread.state().slots.lock())?;
@@ -137,6 +143,6 @@ struct InRecord {
 impl SharedCounts for InRecord {
     async fn change(&self, change: CountsChange) -> Result<Option<CallLimit>> {
         let changed = self.core.detached(self.core.clone().change_counts(self.id.clone(), change)).await;
-        changed.map_err(|refusal: Refusal| Error::new(ErrorKind::Storage, refusal.message()))
+        changed.map_err(|error: ServiceError| Error::new(ErrorKind::Storage, error.message()))
     }
 }

@@ -8,8 +8,8 @@ use std::{
 use berth_client::{Acquire, ErrorKind, Sandbox};
 use berth_proto::v1::Reason;
 
-use super::{Answer, Core, Record, Refusal, held::not_found};
-use crate::{Agent, AgentBuilder, Result, guards::Guards};
+use super::{Core, Record, ServiceError, ServiceResult, locks::not_found};
+use crate::{Agent, AgentBuilder, Result, run::guards::Guards};
 
 /// An agent as an [`AgentService`](crate::AgentService) offers it. Its tools and backends find
 /// the [`User`](crate::User) in each run's context.
@@ -29,8 +29,8 @@ impl HostedAgent {
         Self::with(move |sandbox| sandbox.into_iter().fold(builder.clone(), AgentBuilder::sandbox).build())
     }
 
-    /// For another backend, such as the sandbox with routes. `make` is called for each run of the agent
-    /// or of its tasks, to remove a deleted thread's offloaded text, and once at the start with no
+    /// An agent with another backend, such as the sandbox with routes. `make` is called for each run of the
+    /// agent or of its tasks, to remove a deleted thread's offloaded text, and once at the start with no
     /// sandbox. That last agent's [`Pii`](crate::Pii) middleware cleans requests as they arrive.
     pub fn with(make: impl Fn(Option<Sandbox>) -> Result<Agent> + Send + Sync + 'static) -> Self {
         Self {
@@ -78,18 +78,22 @@ impl fmt::Debug for HostedAgent {
 }
 
 impl Core {
-    pub(super) fn hosted(&self, name: &str) -> Answer<&HostedAgent> {
+    pub(super) fn hosted(&self, name: &str) -> ServiceResult<&HostedAgent> {
         self.agents.get(name).ok_or_else(|| {
             let known = self.agents.keys().cloned().collect::<Vec<_>>().join(", ");
-            Refusal::new(Reason::InvalidArgument, format!("there is no agent {name:?}; choose from: {known}"))
+            ServiceError::new(
+                Reason::InvalidArgument,
+                format!("there is no agent {name:?}; choose from: {known}"),
+            )
         })
     }
 
     /// The thread's sandbox, which is made if there is none, but never for a user who has been erased.
-    pub(super) async fn sandbox(self: &Arc<Self>, record: &Record) -> Answer<Option<Sandbox>> {
+    pub(super) async fn sandbox(self: &Arc<Self>, record: &Record) -> ServiceResult<Option<Sandbox>> {
         let Some(key) = record.sandbox_key.clone() else { return Ok(None) };
         let after = self.erased_up_to(&record.tenant).await?;
-        let (core, record) = (self.clone(), record.clone());
+        let core = self.clone();
+        let record = record.clone();
         // An erasure stops the run, and must not stop it between making a sandbox and the second check.
         self.detached(async move {
             if !core.is_erased(&record, after).await? {
@@ -104,7 +108,7 @@ impl Core {
         .await
     }
 
-    async fn is_erased(&self, record: &Record, after: u64) -> Answer<bool> {
+    async fn is_erased(&self, record: &Record, after: u64) -> ServiceResult<bool> {
         Ok(self.erasures_of(&record.tenant, after).await?.iter().any(|erasure| erasure.covers(&record.user)))
     }
 

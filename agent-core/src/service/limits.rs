@@ -6,9 +6,8 @@ use berth_proto::v1::Reason;
 use serde_json::json;
 
 use super::{
-    Answer, Caller, Core, Record, Refusal,
-    held::Turn,
-    lock,
+    Caller, Core, Record, ServiceError, ServiceResult, lock,
+    locks::NamedLock,
     table::{Size, Stored},
 };
 
@@ -67,40 +66,41 @@ impl Default for ServiceLimits {
     }
 }
 
-/// Words for a refusal: what happened, what the caller can do, and which setting the operator can raise.
+/// Words a refusal. It says what happened, what the caller can do, and which setting the operator can raise.
 pub(super) fn over_limit(problem: &str, remedy: &str, setting: &str) -> String {
     format!("{problem}; {remedy}, or have the operator raise `{setting}` in [serve.limits]")
 }
 
-fn check(used: u64, most: u64, owner: &str, unit: &str, remedy: &str, setting: &str) -> Answer<()> {
+/// Refuses once `used` has reached `most`.
+fn check(used: u64, most: u64, owner: &str, unit: &str, remedy: &str, setting: &str) -> ServiceResult<()> {
     if used < most {
         return Ok(());
     }
     let problem = format!("the {owner} has reached its limit of {most} {unit}");
-    Err(Refusal::new(Reason::QuotaExceeded, over_limit(&problem, remedy, setting)))
+    Err(ServiceError::new(Reason::QuotaExceeded, over_limit(&problem, remedy, setting)))
 }
 
 impl Core {
-    /// The limits that also stop a run that is under way.
-    pub(super) async fn check_size(&self, size: Size) -> Answer<()> {
+    /// Checks the limits that also stop a run that is under way.
+    pub(super) async fn check_size(&self, size: Size) -> ServiceResult<()> {
         if !self.store.has_room().await? {
             let message = "the disk of the agent service's data folder is nearly full; delete threads, or have \
                 the operator free some room";
-            return Err(Refusal::new(Reason::DataFolderFull, message));
+            return Err(ServiceError::new(Reason::DataFolderFull, message));
         }
         let remedy = "go on in a branch of it or in a new thread";
         check(size.events, self.limits.events_per_thread, "thread", "events", remedy, "events_per_thread")?;
         check(size.bytes, self.limits.bytes_per_thread, "thread", "bytes", remedy, "bytes_per_thread")
     }
 
-    /// For a call that adds to a thread.
-    pub(super) async fn check_growth(&self, record: &Record) -> Answer<()> {
+    /// Checks the limits for a call that adds to a thread.
+    pub(super) async fn check_growth(&self, record: &Record) -> ServiceResult<()> {
         self.check_size(self.table.size(&record.id).await?).await?;
         self.check_bytes(record).await.map(drop)
     }
 
-    /// Returns what the user and the tenant have stored.
-    async fn check_bytes(&self, record: &Record) -> Answer<(Stored, Stored)> {
+    /// Checks the limits on bytes, and returns what the user and the tenant have stored.
+    async fn check_bytes(&self, record: &Record) -> ServiceResult<(Stored, Stored)> {
         let disk = self.store.disk_bytes().unwrap_or(u64::MAX);
         let user_bytes = self.limits.bytes_per_user.unwrap_or((disk / 10).clamp(GIB, 10 * GIB));
         let tenant_bytes = self.limits.bytes_per_tenant.unwrap_or((disk / 2).clamp(2 * GIB, 1024 * GIB));
@@ -112,7 +112,7 @@ impl Core {
         Ok((user, tenant))
     }
 
-    async fn tenant_total(&self, tenant: &str) -> Answer<Stored> {
+    async fn tenant_total(&self, tenant: &str) -> ServiceResult<Stored> {
         if let Some((total, until)) = lock(&self.large_tenants).get(tenant)
             && *until > Instant::now()
         {
@@ -127,26 +127,27 @@ impl Core {
         Ok(total)
     }
 
-    /// Whoever has this turn is the only one who adds a thread to the tenant.
-    pub(super) async fn turn_to_add(&self, tenant: &str) -> Answer<Turn> {
-        self.turn(&json!(["room", tenant]).to_string()).await
+    /// Whoever has this lock is the only one who adds a thread to the tenant.
+    pub(super) async fn lock_new_threads(&self, tenant: &str) -> ServiceResult<NamedLock> {
+        self.lock_named(&json!(["room", tenant]).to_string()).await
     }
 
-    /// For a new thread. Keep the turn until its record is stored.
-    pub(super) async fn check_room(&self, caller: &Caller, record: &Record) -> Answer<Turn> {
+    /// Checks the limits for a new thread. Keep the returned lock until its record is stored.
+    pub(super) async fn check_room(&self, caller: &Caller, record: &Record) -> ServiceResult<NamedLock> {
         self.check_size(Size::default()).await?;
-        let turn = self.turn_to_add(&record.tenant).await?;
+        let guard = self.lock_new_threads(&record.tenant).await?;
         // An erasure that began after the caller's token was checked might miss this thread.
         if self.table.cursor(&record.tenant).await?.begun > caller.last_erasure {
-            return Err(Refusal::new(
+            return Err(ServiceError::new(
                 Reason::Unavailable,
                 "some of the tenant's data is being erased; try again",
             ));
         }
         let (user, tenant) = self.check_bytes(record).await?;
-        let (limits, remedy) = (&self.limits, "delete some");
+        let limits = &self.limits;
+        let remedy = "delete some";
         check(user.threads, limits.threads_per_user, "user", "threads", remedy, "threads_per_user")?;
         check(tenant.threads, limits.threads_per_tenant, "tenant", "threads", remedy, "threads_per_tenant")?;
-        Ok(turn)
+        Ok(guard)
     }
 }

@@ -4,6 +4,7 @@
 //! written there before it happens, and a task of the service does it. So no client needs to stay,
 //! and a restart is no special case: any replica goes on with work whose own replica is gone.
 
+mod admission;
 mod api;
 mod caller;
 mod claims;
@@ -11,17 +12,19 @@ mod cleanup;
 mod driver;
 mod erasure;
 mod events;
-mod gate;
 mod guards;
-mod held;
 mod hosted;
+mod lifecycle;
 mod limits;
+mod locks;
 mod points;
+mod prepare;
 mod record;
 mod removal;
 mod replicas;
 mod runs;
 mod table;
+mod thread_host;
 mod threads;
 mod upgrade;
 mod waking;
@@ -45,17 +48,16 @@ use tokio::{net::TcpListener, sync::OnceCell};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig, server::TcpIncoming};
 
-pub(crate) use self::{caller::Caller, driver::Hosting, waking::Vigil};
 use self::{
-    caller::Own,
-    gate::{Budget, Gate},
-    held::Live,
+    admission::{AdmissionControl, Budget},
+    caller::{Caller, OwnToken},
+    locks::LiveThread,
     record::Record,
     table::{Stored, Table},
 };
-pub use self::{caller::User, hosted::HostedAgent, limits::ServiceLimits};
+pub use self::{hosted::HostedAgent, limits::ServiceLimits};
 use crate::{
-    Database, Error, ErrorKind, McpSessions, Result,
+    Database, Error, ErrorKind, McpSessions, Result, User,
     storage::session::{Locks, Session},
 };
 
@@ -84,26 +86,28 @@ pub struct AgentService {
     client_ca: Option<Certificate>,
 }
 
+/// What all of the service's requests and tasks share. Each module of the service adds the methods for its job.
 pub(crate) struct Core {
     store: Database,
     table: Table,
     sandboxes: Client,
-    own: OnceCell<Own>,
+    own: OnceCell<OwnToken>,
     agents: BTreeMap<String, HostedAgent>,
     runs_per_user: usize,
     limits: ServiceLimits,
     bytes_in_flight: Arc<Budget>,
     streams: Arc<Budget>,
-    /// What each tenant with many rows had stored when it was last counted, and until when that will do.
+    /// What each tenant with many rows had stored when it was last counted, and the time until which that
+    /// count is used.
     large_tenants: Mutex<HashMap<String, (Stored, Instant)>>,
     mcp_sessions: McpSessions,
     /// For each tenant, the last erasure for which this process has ended its MCP sessions.
     sessions_ended: Mutex<HashMap<String, u64>>,
-    /// Never 0, which is nobody.
+    /// The id of this process among the replicas. It is never 0, which stands for no replica.
     replica: i32,
-    /// `None` with SQLite.
+    /// The locks that hold across replicas. With SQLite there is one process, and so none.
     locks: Option<Locks>,
-    live: Mutex<HashMap<String, Weak<Live>>>,
+    live: Mutex<HashMap<String, Weak<LiveThread>>>,
     closing: CancellationToken,
 }
 
@@ -170,8 +174,9 @@ impl AgentService {
     /// stop where they are, with their commands left running, and go on in another replica or at
     /// the next start. It fails if it loses its session with Postgres; make a new service then.
     pub async fn serve(mut self, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<()> {
-        let (server, store) = (self.server()?, &self.core.store);
-        let _alone = (!store.is_postgres()).then(|| store.hold_file()).transpose()?;
+        let server = self.server()?;
+        let store = &self.core.store;
+        let _file_lock = (!store.is_postgres()).then(|| store.hold_file()).transpose()?;
         for (name, agent) in &self.core.agents {
             agent.guards().map_err(|error| Error::config(format!("in the agent {name}: {error}")))?;
         }
@@ -187,10 +192,10 @@ impl AgentService {
         let session = Session::open(store).await?;
         self.core.locks = session.as_ref().map(Session::locks);
         let core = Arc::new(self.core);
-        let _closes = core.closing.clone().drop_guard();
-        let lost = async {
+        let _close_on_exit = core.closing.clone().drop_guard();
+        let session_lost = async {
             match session {
-                Some(session) => session.keep(|news| core.hear(news)).await,
+                Some(session) => session.keep(|news| core.handle_notification(news)).await,
                 None => std::future::pending().await,
             }
         };
@@ -206,7 +211,7 @@ impl AgentService {
             .add_service(health_service)
             .add_service(reflection().build_v1().map_err(failed)?)
             .add_service(reflection().build_v1alpha().map_err(failed)?)
-            .add_service(Gate {
+            .add_service(AdmissionControl {
                 service: AgentServiceServer::new(api::Api(core.clone()))
                     .max_decoding_message_size(CONTENT_BYTES),
                 core: core.clone(),
@@ -214,7 +219,7 @@ impl AgentService {
             .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
         tokio::select! {
             served = serving => served.map_err(failed),
-            error = lost => Err(error),
+            error = session_lost => Err(error),
             never = core.adopt_orphans() => match never {},
             never = core.sweep_erasures() => match never {},
             never = core.work_through_cleanups() => match never {},
@@ -268,11 +273,11 @@ fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 
 /// A failure of the service, as its caller gets it.
 #[derive(Debug)]
-pub(crate) struct Refusal(pub(crate) tonic::Status);
+pub(crate) struct ServiceError(pub(crate) tonic::Status);
 
-pub(crate) type Answer<T> = Result<T, Refusal>;
+pub(crate) type ServiceResult<T> = Result<T, ServiceError>;
 
-impl Refusal {
+impl ServiceError {
     fn new(reason: Reason, message: impl Into<String>) -> Self {
         Self(berth_proto::error(reason, message))
     }
@@ -291,13 +296,13 @@ impl Refusal {
     }
 }
 
-impl From<berth_client::Error> for Refusal {
+impl From<berth_client::Error> for ServiceError {
     fn from(error: berth_client::Error) -> Self {
         Self(error.to_status())
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for ServiceError {
     fn from(error: Error) -> Self {
         let reason = match error.kind() {
             ErrorKind::InvalidDecision | ErrorKind::Blocked => Reason::InvalidArgument,
@@ -308,8 +313,15 @@ impl From<Error> for Refusal {
     }
 }
 
-impl From<Refusal> for tonic::Status {
-    fn from(refusal: Refusal) -> Self {
-        refusal.0
+/// Each request checks the thread's status first, so this is a fault of the service and not of its caller.
+impl From<lifecycle::IllegalTransition> for ServiceError {
+    fn from(error: lifecycle::IllegalTransition) -> Self {
+        Self::new(Reason::Internal, format!("the agent service failed: {error}"))
+    }
+}
+
+impl From<ServiceError> for tonic::Status {
+    fn from(error: ServiceError) -> Self {
+        error.0
     }
 }

@@ -2,63 +2,59 @@
 
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
-
 use super::{
-    Answer, Core, Record,
-    claims::Need,
-    driver::{Cause, persist},
-    held::Live,
-    record::{Prompt, Standing},
+    Core, Record, ServiceResult, claims::Claim, driver::retry_until_done, lifecycle::Transition,
+    locks::LiveThread,
 };
-
-/// Resolves when a task on another service has news. That service does not know of the parent.
-pub(crate) type Vigil = BoxFuture<'static, ()>;
+use crate::host::RemoteTaskWatch;
 
 impl Core {
-    pub(super) async fn wake(self: &Arc<Self>, id: &str) -> Answer<()> {
-        let mut held = self.hold(id).await?;
-        match held.record.status {
-            _ if held.record.removing => Ok(()),
-            Standing::Running => {
-                held.record.has_news = true;
-                held.commit(&[]).await
-            }
-            Standing::Finished if held.record.rewinding.is_none() => {
-                held.record.prompt = Some(Prompt::new(None));
-                held.begin(Need::OWED_RUN, Cause::Task, None).await
-            }
-            // It looks at its tasks when it next runs.
-            _ => Ok(()),
+    /// Tells a thread that one of its tasks has ended. The thread may have been deleted.
+    pub(super) async fn wake(self: &Arc<Self>, id: &str) -> ServiceResult<()> {
+        let mut locked = self.lock_thread(id).await?;
+        let lifecycle = locked.record.lifecycle;
+        let is_unaffected = lifecycle.apply(Transition::TaskEnded)?.next == lifecycle;
+        // A rewind is about to replace the state that the news is for.
+        if is_unaffected || locked.record.rewinding.is_some() {
+            return Ok(());
         }
+        locked.transition(Transition::TaskEnded, Claim::ACCEPTED_RUN).await
     }
 
-    /// No two threads' locks are held at once.
-    pub(super) async fn tell_parent(self: &Arc<Self>, id: &str) -> Answer<()> {
-        let record = self.table.record(id).await?.filter(|record| record.owes_parent);
+    /// Wakes the parent of a task that has ended. It never holds both threads' locks, so it cannot deadlock.
+    pub(super) async fn notify_parent(self: &Arc<Self>, id: &str) -> ServiceResult<()> {
+        let record = self.table.record(id).await?.filter(|record| record.lifecycle.owes_parent());
         let Some(Record { parent: Some(parent), run_offset, .. }) = record else { return Ok(()) };
         self.wake(&parent.id).await?;
-        let mut held = self.hold(id).await?;
-        if held.exists() && held.record.run_offset == run_offset {
-            held.record.owes_parent = false;
-            held.commit(&[]).await?;
+        let mut locked = self.lock_thread(id).await?;
+        // If a later run has started meanwhile, its own end is still to be told.
+        if locked.exists() && locked.record.run_offset == run_offset {
+            locked.record.apply(Transition::ParentNotified)?;
+            locked.commit(&[]).await?;
         }
         Ok(())
     }
 
-    /// For as long as the run of `ended` is the thread's last.
-    pub(super) async fn keep_vigil(self: &Arc<Self>, ended: &Record, live: &Live, vigil: Vigil) {
+    /// Wakes the thread when `watch` resolves, unless the run of `ended` is no longer its last by then.
+    pub(super) async fn watch_remote_tasks(
+        self: &Arc<Self>,
+        ended: &Record,
+        live: &LiveThread,
+        watch: RemoteTaskWatch,
+    ) {
         let mut changes = live.changed.subscribe();
-        let is_due = |now: Record| now.run_offset == ended.run_offset && now.keeps_vigil();
+        let is_current =
+            |now: Record| now.run_offset == ended.run_offset && now.lifecycle.watches_remote_tasks();
         let superseded = async {
-            while self.table.record(&ended.id).await.map_or(true, |now| now.is_some_and(is_due)) {
+            // A record that cannot be read is taken to be unchanged.
+            while self.table.record(&ended.id).await.map_or(true, |now| now.is_some_and(is_current)) {
                 let _ = changes.changed().await;
             }
         };
         tokio::select! {
             biased;
             () = superseded => {}
-            () = vigil => persist(&ended.id, || self.wake(&ended.id)).await,
+            () = watch => retry_until_done(&ended.id, || self.wake(&ended.id)).await,
         }
     }
 }

@@ -1,10 +1,13 @@
 //! Everything that a run knows between two steps.
 
+mod approvals;
+mod file_table;
 mod phase;
 mod repair;
 mod slots;
 
 use std::{
+    any::Any,
     collections::BTreeMap,
     sync::{
         Arc,
@@ -14,18 +17,17 @@ use std::{
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
 
 pub use self::slots::Slot;
 pub(crate) use self::{
+    file_table::{FileTable, SavedFile},
     phase::{PendingCall, Phase, Progress},
     slots::Slots,
 };
 use crate::{
-    Agent, Block, Error, ErrorKind, Invocation, Message, Result, Role, ToolCall, ToolResult, Usage,
-    backend::{BackendError, FileTable},
-    middleware::Structured,
-    model::Encoded,
-    shared::Owned,
+    Block, Error, ErrorKind, Invocation, Message, Result, Role, ToolCall, ToolResult, Usage,
+    conversation::Encoded, error::BackendError, shared::Owned,
 };
 
 const VERSION: u32 = 2;
@@ -47,19 +49,17 @@ pub struct State {
     /// Model calls since the last prompt.
     pub(crate) model_calls: u32,
     pub(crate) usage: Owned<Usage>,
-    #[serde(default)]
     pub(crate) tokens_before_prompt: u64,
-    #[serde(default)]
     pub(crate) slots: Owned<Slots>,
-    #[serde(default)]
     pub(crate) children: Owned<Children>,
     #[serde(skip)]
     pub(crate) revision: Revision,
     #[serde(skip)]
     pub(crate) encoded: Owned<Encoded>,
-    /// The agent that last ran this subagent's state, and so can stop its commands.
+    /// The `Agent` that last ran this subagent's state, and so can stop its commands. Agents lie in a
+    /// higher layer, so the state only keeps the value, and `agent::delegate` gives it its type.
     #[serde(skip)]
-    pub(crate) runner: Option<Agent>,
+    pub(crate) runner: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl State {
@@ -102,7 +102,9 @@ impl State {
 
     /// The conversation, for middleware to change.
     pub fn messages_mut(&mut self) -> &mut Vec<Message> {
-        (self.revision, self.encoded) = Default::default();
+        // An earlier message may change, so neither the last checkpoint nor the encoded messages can be reused.
+        self.revision = Revision::default();
+        self.encoded = Owned::default();
         Arc::make_mut(&mut self.messages)
     }
 
@@ -229,6 +231,14 @@ impl State {
     }
 }
 
+/// The value that a [`ResponseFormat`](crate::ResponseFormat) has accepted as the answer.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Structured(pub(crate) Option<Value>);
+
+impl Slot for Structured {
+    const KEY: &'static str = "berth.response";
+}
+
 /// Stays the same only while messages are merely added, so that a checkpoint need not compare them.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Revision(pub(crate) u64);
@@ -246,7 +256,7 @@ impl Clone for Revision {
     }
 }
 
-/// Refuses a newer format, which could otherwise be misread without a sign.
+/// The version of the saved format. Any other is refused, since it could be misread without a sign.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(into = "u32", try_from = "u32")]
 pub(crate) struct Version;
@@ -262,7 +272,10 @@ impl TryFrom<u32> for Version {
 
     fn try_from(version: u32) -> Result<Self, String> {
         match version {
-            1..=VERSION => Ok(Self),
+            VERSION => Ok(Self),
+            ..VERSION => Err(format!(
+                "the state has version {version}, which no release has written; start a new thread"
+            )),
             _ => Err(format!(
                 "the state has version {version} and this release reads up to {VERSION}; upgrade Berth"
             )),

@@ -1,13 +1,21 @@
 //! Where threads and the store are kept.
 
+#[cfg(feature = "database")]
 mod copy;
+#[cfg(feature = "database")]
 mod database;
 mod memory;
+#[cfg(feature = "database")]
 mod namespaces;
+#[cfg(feature = "database")]
 mod postgres;
+#[cfg(feature = "database")]
 mod queries;
+#[cfg(feature = "database")]
 mod reserve;
+#[cfg(feature = "database")]
 pub(crate) mod session;
+#[cfg(feature = "database")]
 mod sqlite;
 
 use std::time::SystemTime;
@@ -15,7 +23,10 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 use bytes::Bytes;
 
-pub use self::{database::Database, memory::InMemory};
+#[cfg(feature = "database")]
+pub use self::database::Database;
+pub use self::memory::InMemory;
+#[cfg(feature = "database")]
 pub(crate) use self::{
     database::{in_transaction, on_pool},
     queries::{GROW, micros, time},

@@ -1,16 +1,15 @@
 //! Agents that the model can hand work to.
 
 pub(crate) mod background;
-mod delegate;
+
 pub(crate) mod task;
 
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
-pub(crate) use self::delegate::stop_children;
 use crate::{
-    Agent, Context, InterruptOn, Middleware, Model, Permission, ResponseFormat, Tool, ToolError, tools::Entry,
+    Agent, Context, InterruptOn, Middleware, Model, Permission, ResponseFormat, Tool, ToolError, run::Entry,
 };
 
 pub(crate) const GENERAL_PURPOSE: &str = "general-purpose";
@@ -26,12 +25,12 @@ pub struct Subagent {
     pub(crate) description: String,
     pub(crate) prebuilt: Option<task::Runner>,
     /// `None` until a method sets something.
-    pub(crate) own: Option<Own>,
+    pub(crate) own: Option<SubagentSettings>,
 }
 
 /// What a subagent has in the place of its parent's.
 #[derive(Clone, Default)]
-pub(crate) struct Own {
+pub(crate) struct SubagentSettings {
     pub(crate) system: Option<String>,
     pub(crate) model: Option<Arc<dyn Model>>,
     pub(crate) tools: Option<Vec<Entry>>,
@@ -88,7 +87,7 @@ impl Subagent {
         self
     }
 
-    fn set(mut self, change: impl FnOnce(&mut Own)) -> Self {
+    fn set(mut self, change: impl FnOnce(&mut SubagentSettings)) -> Self {
         change(self.own.get_or_insert_default());
         self
     }

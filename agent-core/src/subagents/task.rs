@@ -8,7 +8,7 @@ use super::Workflow;
 use crate::{
     Agent, Context, Invocation, Message, Role, State, Tool, ToolCall, ToolError, ToolSpec,
     middleware::summarization::View,
-    tools::{Output, object_schema, text},
+    run::{Output, object_schema, text_output},
 };
 
 pub(crate) const NAME: &str = "task";
@@ -21,10 +21,10 @@ pub(crate) enum Runner {
 }
 
 pub(crate) struct Task {
-    /// Each one's name and description.
+    /// The name and description of each subagent.
     pub(crate) offered: Vec<(String, String)>,
-    /// In the same order. A fork has none: it is offered the tool only so that its requests begin
-    /// as its parent's do.
+    /// The runners are in the order of `offered`. A fork has none: it is offered the tool only so that its
+    /// requests begin as its parent's do.
     pub(crate) runners: Vec<Runner>,
 }
 
@@ -78,11 +78,11 @@ impl Tool for Task {
             Runner::Fork(agent) => {
                 agent.delegate_state(&name, || forked(&description, context), context).await?
             }
-            Runner::Workflow { run, .. } => return text(run(description, context.clone()).await?),
+            Runner::Workflow { run, .. } => return text_output(run(description, context.clone()).await?),
         };
         match finished.answer().unwrap_or_default().trim_end() {
-            "" => text("The subagent finished without an answer."),
-            answer => text(answer),
+            "" => text_output("The subagent finished without an answer."),
+            answer => text_output(answer),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod approvals;
 mod backends;
+mod config;
 mod context_window;
 mod databases;
 mod dialects;
@@ -24,3 +25,4 @@ mod streams;
 mod subagents;
 mod threads;
 mod tools;
+mod wrapped_guards;

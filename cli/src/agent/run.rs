@@ -117,12 +117,17 @@ impl Decisions {
 }
 
 impl Start {
-    pub(super) async fn open(self, json: bool, keyboard: Option<Keyboard>) -> Result<(Session, data::Held)> {
+    pub(super) async fn open(
+        self,
+        json: bool,
+        keyboard: Option<Keyboard>,
+    ) -> Result<(Session, data::ThreadLock)> {
         for path in &self.put {
             std::fs::metadata(path).with_context(|| format!("cannot put {}", path.display()))?;
         }
         let id = self.thread.unwrap_or_else(|| format!("{:.12}", uuid::Uuid::new_v4().simple().to_string()));
-        let (store, held) = (self.data.open().await?, self.data.hold(&id)?);
+        let store = self.data.open().await?;
+        let lock = self.data.lock_thread(&id)?;
         let mut session = Session::open(
             Thread::open(store.clone(), &id).await?,
             (&self.data, &store),
@@ -132,7 +137,7 @@ impl Start {
         )
         .await?;
         session.put(&self.put).await?;
-        Ok((session, held))
+        Ok((session, lock))
     }
 }
 
@@ -177,14 +182,15 @@ pub(super) fn read_prompt(mut prompt: String) -> Result<String> {
 
 async fn begin(Run { start, output, prompt }: Run) -> Result<ExitCode> {
     let prompt = read_prompt(prompt)?;
-    let (mut session, _held) = start.open(output.json, output.keyboard()?).await?;
+    let (mut session, _lock) = start.open(output.json, output.keyboard()?).await?;
     session.will_get(&output.get)?;
     session.prompt(prompt).await?;
     output.finish(session).await
 }
 
 async fn go_on(Resume { thread, decisions, tuning, output, data }: Resume) -> Result<ExitCode> {
-    let (store, _held) = (data.open().await?, data.hold(&thread)?);
+    let store = data.open().await?;
+    let _lock = data.lock_thread(&thread)?;
     let thread = data::existing(&store, &thread).await?;
     let mut session =
         Session::open(thread, (&data, &store), tuning.into(), output.json, output.keyboard()?).await?;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::tools::bound::first_chars;
+use crate::text::first_chars;
 
 const NAME_CHARS: usize = 64;
 const DESCRIPTION_CHARS: usize = 1024;
@@ -19,7 +19,7 @@ pub(super) struct Skill {
     pub(super) notes: Vec<String>,
     /// The tools that reading it brings in.
     pub(super) tools: Vec<String>,
-    /// Of its `SKILL.md`.
+    /// The path of the skill's `SKILL.md`.
     pub(super) path: String,
 }
 

@@ -12,8 +12,10 @@ use serde_json::Value;
 use self::front_matter::Skill;
 use crate::{
     Context, Error, Event, Message, Middleware, ModelRequest, NextModel, Reply, Result, Slot, State, Tool,
-    backend::{BackendError, BackendErrorKind, EntryKind, Files, path, read_text},
-    tools::bound::first_chars,
+    backend::{BackendError, BackendErrorKind, EntryKind, Files},
+    path,
+    run::backend::read_text,
+    text::first_chars,
 };
 
 pub(crate) const NAME: &str = "skills";
@@ -21,12 +23,13 @@ const SHOWN_PROBLEMS: usize = 20;
 
 pub(crate) struct Skills {
     pub(crate) sources: Vec<String>,
-    /// With the agent's permissions, so that a denied file is not copied to where the shell can read it.
+    /// The backend behind the agent's permissions, so that a denied file is not copied to where the shell can
+    /// read it.
     pub(crate) readable: Arc<dyn Files>,
     pub(crate) tools: Vec<Arc<dyn Tool>>,
 }
 
-/// Loaded once for a thread, so that its system prompt stays the same.
+/// The skills are listed once for a thread, so that its system prompt stays the same.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Index {
@@ -63,6 +66,21 @@ impl State {
         let mut slots = self.slots.lock();
         slots.remove::<Index>();
         slots.remove::<super::memory::Loaded>();
+    }
+
+    /// Prepares the state for a run in the sandbox with the id `current`, when its last run was in
+    /// `previous`. `None` stands for no sandbox. If the two differ, skills and memory are loaded again.
+    ///
+    /// It returns whether the state's pending calls can be resumed there. They cannot if a command was
+    /// started in the previous sandbox, because another one would run it a second time. A new
+    /// [prompt](Self::prompt) is always safe.
+    #[must_use]
+    pub fn enter_sandbox(&mut self, previous: Option<&str>, current: Option<&str>) -> bool {
+        if previous == current {
+            return true;
+        }
+        self.reload_instructions();
+        !self.has_open_commands()
     }
 }
 
@@ -151,7 +169,8 @@ impl Middleware for Skills {
         }
         let mut pinned: Pinned = state.slot()?;
         while !pinned.waiting.is_empty() {
-            let (name, Index { skills, .. }) = (pinned.waiting.remove(0), state.slot()?);
+            let name = pinned.waiting.remove(0);
+            let Index { skills, .. } = state.slot()?;
             let Some(skill) = skills.get(&name) else {
                 state.set_slot(&pinned)?;
                 let known = Vec::from_iter(skills.into_keys()).join(", ");
@@ -200,32 +219,31 @@ impl Middleware for Skills {
         next: NextModel<'_>,
     ) -> Result<Reply> {
         if !self.tools.is_empty() {
-            let (Index { skills, .. }, Pinned { shown, .. }) = (context.slot()?, context.slot()?);
-            let reads = request
-                .messages()
-                .iter()
-                .flat_map(Message::tool_calls)
-                .filter(|call| call.name == "read_file");
-            let read: Vec<_> = reads
-                .filter_map(|call| {
-                    path::absolute(
-                        context.files().working_directory(),
-                        call.parse::<Value>().ok()?["file_path"].as_str()?,
-                    )
-                    .ok()
-                })
-                .collect();
+            let Index { skills, .. } = context.slot()?;
+            let Pinned { shown, .. } = context.slot()?;
+            let read = files_read(request.messages(), context.files().working_directory());
             let in_use =
                 skills.values().filter(|skill| read.contains(&skill.path) || shown.contains(&skill.name));
             let wanted: Vec<_> = in_use.flat_map(|skill| &skill.tools).collect();
-            let hidden: Vec<_> = self
-                .tools
-                .iter()
-                .map(|tool| tool.spec().name)
-                .filter(|name| !wanted.contains(&name))
-                .collect();
+            let names = self.tools.iter().map(|tool| tool.spec().name);
+            let hidden: Vec<_> = names.filter(|name| !wanted.contains(&name)).collect();
             request.tools_mut().retain(|tool| !hidden.contains(&tool.name));
         }
         next.run(request, context).await
     }
+}
+
+/// Lists the absolute paths that the model has given to `read_file`.
+fn files_read(messages: &[Message], working_directory: &str) -> Vec<String> {
+    let mut paths = Vec::new();
+    for call in messages.iter().flat_map(Message::tool_calls) {
+        if call.name == "read_file"
+            && let Ok(arguments) = call.parse::<Value>()
+            && let Some(given) = arguments["file_path"].as_str()
+            && let Ok(absolute) = path::absolute(working_directory, given)
+        {
+            paths.push(absolute);
+        }
+    }
+    paths
 }

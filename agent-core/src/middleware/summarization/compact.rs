@@ -4,15 +4,17 @@ use super::{Budget, history, view::View};
 use crate::{
     Block, Compacted, Context, Error, ErrorKind, Event, Message, Model, ModelRequest, NextModel, Result,
     Role, Todos,
-    middleware::offload::{replace_text, result_path, stub},
+    conversation::replace_text,
+    middleware::offload::{result_path, stub},
     offloaded,
-    tools::{READING_TOOLS, bound},
+    text::ends,
+    tools::READING_TOOLS,
 };
 
-/// When the window is unknown.
+/// This many of the latest messages stay if the model's context window is unknown.
 const KEPT_MESSAGES: usize = 6;
 pub(super) const CLIPPED_CHARS: usize = 4000;
-/// Halvings of a text that the summarizing model refuses as too long.
+/// A transcript that the summarizing model refuses as too long is halved, for this many attempts in all.
 const SUMMARY_ATTEMPTS: u32 = 5;
 const INSTRUCTIONS: &str = "Summarize the transcript of an agent's work so that the agent can go on with your summary \
     alone. Give: what the user asked for, with their exact constraints; what has been done and found, with names, figures \
@@ -29,9 +31,10 @@ pub(super) struct Compaction<'a> {
 }
 
 impl Compaction<'_> {
-    /// Replaces all but the latest messages by a summary. With `at_most`, only the last turn stays.
-    pub(super) async fn summarize(&mut self, model: &dyn Model, at_most: bool) -> Result<()> {
-        let (old, new) = (self.view.cutoff, self.cutoff(at_most));
+    /// Replaces all but the latest messages by a summary. With `keep_only_last_turn`, only the last turn stays.
+    pub(super) async fn summarize(&mut self, model: &dyn Model, keep_only_last_turn: bool) -> Result<()> {
+        let old = self.view.cutoff;
+        let new = self.cutoff(keep_only_last_turn);
         if new <= old {
             return Ok(());
         }
@@ -57,24 +60,25 @@ impl Compaction<'_> {
             text += "\n\nYour plan:";
             text.extend(plan.iter().map(|todo| format!("\n{todo}")));
         }
-        (self.view.cutoff, self.view.summary) = (new, text);
+        self.view.cutoff = new;
+        self.view.summary = text;
         self.view.clipped.retain(|index, _| *index >= new);
         self.changed()?;
         self.context.emit(Event::Compacted(Compacted { messages: new - old, file }));
         Ok(())
     }
 
-    fn cutoff(&self, at_most: bool) -> usize {
+    fn cutoff(&self, keep_only_last_turn: bool) -> usize {
         let count = self.messages.len();
         let mut cutoff = match self.budget.keep {
-            _ if at_most => count,
+            _ if keep_only_last_turn => count,
             None => count.saturating_sub(KEPT_MESSAGES),
             Some(tokens) => {
                 let mut kept = 0;
                 let fits = |index: &usize| {
                     kept += self
                         .budget
-                        .scale
+                        .estimator
                         .messages(std::slice::from_ref(self.view.message(self.messages, *index)));
                     kept <= tokens
                 };
@@ -89,19 +93,21 @@ impl Compaction<'_> {
     }
 
     async fn ask(&self, model: &dyn Model, transcript: String) -> Result<String> {
-        let (next, quiet) = (NextModel { middleware: &[], model }, self.context.without_deltas());
+        let next = NextModel { middleware: &[], model };
+        let quiet = self.context.without_deltas();
         let budget = Budget::new(&model.info(), None, None);
         let characters = transcript.chars().count();
         let mut room =
-            characters.min(budget.scale.bytes(budget.trigger) * characters / transcript.len().max(1));
+            characters.min(budget.estimator.bytes(budget.trigger) * characters / transcript.len().max(1));
         let mut attempts = 1;
         let reply = loop {
-            let text = format!("<transcript>\n{}\n</transcript>", bound::ends(&transcript, room));
+            let text = format!("<transcript>\n{}\n</transcript>", ends(&transcript, room));
             let mut request = ModelRequest::new(vec![Message::user(text)]);
             request.system_mut().push(INSTRUCTIONS.into());
             match next.run(request, &quiet).await {
                 Err(error) if error.kind() == ErrorKind::ContextOverflow && attempts < SUMMARY_ATTEMPTS => {
-                    (room, attempts) = (room / 2, attempts + 1);
+                    room = room / 2;
+                    attempts = attempts + 1;
                 }
                 reply => break reply?,
             }
@@ -111,7 +117,7 @@ impl Compaction<'_> {
                 ErrorKind::InvalidResponse,
                 "the model gave an empty summary of the conversation; run it again",
             )),
-            summary => Ok(bound::ends(summary, self.budget.scale.bytes(self.budget.trigger) / 4)),
+            summary => Ok(ends(summary, self.budget.estimator.bytes(self.budget.trigger) / 4)),
         }
     }
 
@@ -156,7 +162,7 @@ impl Compaction<'_> {
         {
             return Ok(stub);
         }
-        Ok(format!("{}\n[Cut to fit the context window: ask for less at a time.]", bound::ends(text, room)))
+        Ok(format!("{}\n[Cut to fit the context window: ask for less at a time.]", ends(text, room)))
     }
 
     fn folder(&mut self) -> &str {
@@ -169,6 +175,6 @@ impl Compaction<'_> {
     fn changed(&mut self) -> Result<()> {
         self.view.changed_at = self.messages.len();
         self.context.set_slot(&self.view)?;
-        self.context.set_slot(&super::Measure::default())
+        self.context.set_slot(&super::LastMeasurement::default())
     }
 }

@@ -8,10 +8,11 @@ use serde_json::{Map, Value};
 use super::DIALECT;
 use crate::{
     Block, Context, Event, Reply, StopReason, Usage,
+    conversation::arguments_text,
     model::{
         failure::Failure,
         http::Body,
-        wire::{CallMaker, arguments, check_room, items, native, parse, string, typed_event},
+        wire::{CallMaker, check_room, items, native, parse, string, typed_event},
     },
 };
 
@@ -55,7 +56,8 @@ struct PartialReply {
 }
 
 impl PartialReply {
-    /// A count replaces an earlier one, and one that is absent stays.
+    /// Records the stop reason and the token counts. A new count replaces the earlier one, and an absent one
+    /// changes nothing.
     fn note(&mut self, message: &Value, usage: &Value) {
         if let Some(reason) = message["stop_reason"].as_str() {
             self.stop_reason = Some(reason.into());
@@ -89,7 +91,7 @@ impl PartialReply {
 
     fn finish(self, streamed: bool) -> Result<Reply, Failure> {
         let stop = match self.stop_reason.as_deref() {
-            None => return Err(Failure::passing("ended its reply without a stop reason")),
+            None => return Err(Failure::transient("ended its reply without a stop reason")),
             Some("end_turn" | "tool_use" | "stop_sequence") => StopReason::Complete,
             Some("max_tokens" | "model_context_window_exceeded") => StopReason::Length,
             Some("refusal") => StopReason::Filtered,
@@ -113,7 +115,8 @@ impl PartialReply {
                     // A streamed block starts with an empty input, which says nothing of the arguments.
                     let whole =
                         !streamed || block["input"].as_object().is_some_and(|input| !input.is_empty());
-                    let input = if input.is_empty() && whole { arguments(&block["input"]) } else { input };
+                    let input =
+                        if input.is_empty() && whole { arguments_text(&block["input"]) } else { input };
                     let mut call = calls.make(string(&block["id"]), string(&block["name"]), &input);
                     if self.stop_reason.as_deref() == Some(SCHEMA_FAILED) {
                         call.malformed =
@@ -133,7 +136,8 @@ impl PartialReply {
         };
         let blocks = self.blocks.into_values().filter_map(finish).collect();
         let count = |name| self.counts.get(name).copied().unwrap_or(0);
-        let (read, written) = (count("cache_read_input_tokens"), count("cache_creation_input_tokens"));
+        let read = count("cache_read_input_tokens");
+        let written = count("cache_creation_input_tokens");
         let usage = Usage {
             input_tokens: count("input_tokens").saturating_add(read).saturating_add(written),
             cache_read_tokens: read,

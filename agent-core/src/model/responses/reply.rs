@@ -8,10 +8,11 @@ use serde_json::Value;
 use super::DIALECT;
 use crate::{
     Block, Context, Event, Native, Reply, StopReason, Usage,
+    conversation::arguments_text,
     model::{
         failure::Failure,
         http::Body,
-        wire::{CallMaker, arguments, check_room, items, native, parse, string, typed_event},
+        wire::{CallMaker, check_room, items, native, parse, string, typed_event},
     },
 };
 
@@ -21,7 +22,8 @@ pub(in crate::model) async fn read(body: Body, context: &Context) -> Result<Repl
         context.emit(Event::TextDelta(reply.message.text()));
         return Ok(reply);
     }
-    let (mut events, mut done) = (pin!(body.events()), Vec::new());
+    let mut events = pin!(body.events());
+    let mut done = Vec::new();
     while let Some(event) = events.try_next().await? {
         let (kind, mut event) = typed_event(event)?;
         let delta = || string(&event["delta"]).to_owned();
@@ -39,7 +41,7 @@ pub(in crate::model) async fn read(body: Body, context: &Context) -> Result<Repl
             _ => {}
         }
     }
-    Err(Failure::passing("ended its reply without a final event"))
+    Err(Failure::transient("ended its reply without a final event"))
 }
 
 fn finish(response: &Value, mut done: Vec<Value>) -> Result<Reply, Failure> {
@@ -56,12 +58,13 @@ fn finish(response: &Value, mut done: Vec<Value>) -> Result<Reply, Failure> {
         (_, "content_filter") => StopReason::Filtered,
         ("completed", _) => StopReason::Complete,
         ("", _) if done.is_empty() => {
-            return Err(Failure::passing("sent a reply with no status and no output"));
+            return Err(Failure::transient("sent a reply with no status and no output"));
         }
         ("", _) => StopReason::Complete,
         (other, "") | (_, other) => StopReason::Other(other.into()),
     };
-    let (mut blocks, mut calls) = (Vec::new(), CallMaker::new(&stop));
+    let mut blocks = Vec::new();
+    let mut calls = CallMaker::new(&stop);
     for item in &done {
         let texts = |field: &str| {
             let parts =
@@ -79,7 +82,7 @@ fn finish(response: &Value, mut done: Vec<Value>) -> Result<Reply, Failure> {
                 let mut call = calls.make(
                     string(&item["call_id"]),
                     string(&item["name"]),
-                    &arguments(&item["arguments"]),
+                    &arguments_text(&item["arguments"]),
                 );
                 call.native = Some(except(item, &["type", "status", "call_id", "name", "arguments"]));
                 blocks.push(Block::ToolCall(call));
