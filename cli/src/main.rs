@@ -1,5 +1,9 @@
 //! The `berth` command.
 
+// Some helpers serve only the agent's commands, which a smaller build leaves out.
+#![cfg_attr(not(feature = "agent-server"), allow(dead_code))]
+
+#[cfg(feature = "agent")]
 mod agent;
 mod completions;
 mod connect;
@@ -10,6 +14,7 @@ mod follow;
 mod image;
 mod interrupt;
 mod local;
+#[cfg(feature = "agent")]
 mod mcp;
 mod migrate;
 mod monitor;
@@ -82,12 +87,15 @@ enum Command {
     /// Give workspaces and snapshots back to their owners after the database was lost
     Recover(recover::Args),
     /// Serve a sandbox's tools to an MCP client, over stdio
+    #[cfg(feature = "agent")]
     Mcp(mcp::Args),
     /// Run an agent
     #[command(subcommand)]
+    #[cfg(feature = "agent")]
     Agent(Box<agent::AgentCommand>),
     /// Drive the threads of `berth agent serve`, at BERTH_AGENT_URL
     #[command(subcommand)]
+    #[cfg(feature = "agent")]
     Thread(agent::ThreadCommand),
     /// Serve the web console
     Console(web::Args),
@@ -101,6 +109,7 @@ enum Command {
     /// Copy a stopped service's database to Postgres, and its snapshots to shared storage
     Migrate(migrate::Args),
     #[command(hide = true)]
+    #[cfg(feature = "kubernetes")]
     InPod { args: Vec<String> },
     /// Say what is missing, and how to mend it
     Doctor(doctor::Args),
@@ -128,6 +137,7 @@ fn main() -> ExitCode {
 fn block_on(command: Command) -> anyhow::Result<ExitCode> {
     let mut builder = match &command {
         Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
+        #[cfg(feature = "agent")]
         Command::Agent(agent) if agent.is_server() => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
@@ -153,14 +163,18 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Tenant(command) => tenant::main(command).await,
         Command::User(command) => user::main(command).await,
         Command::Recover(args) => recover::main(args).await,
+        #[cfg(feature = "agent")]
         Command::Mcp(args) => mcp::main(args).await,
+        #[cfg(feature = "agent")]
         Command::Agent(command) => agent::main(*command).await,
+        #[cfg(feature = "agent")]
         Command::Thread(command) => agent::thread(command).await,
         Command::Console(args) => web::main(args).await,
         Command::Image(command) => image::main(command).await,
         Command::Serve(args) => serve::main(args).await,
         Command::Identity(args) => migrate::identity(args),
         Command::Migrate(args) => migrate::main(args).await,
+        #[cfg(feature = "kubernetes")]
         Command::InPod { args } => Ok(sandbox_svc::run_in_pod(&args).map(|()| ExitCode::SUCCESS)?),
         Command::Doctor(args) => doctor::main(args).await,
         Command::Completions(args) => completions::main(&args),

@@ -50,12 +50,11 @@ mod transport;
 
 use std::time::Duration;
 
-pub use config::{Config, Tls, read_toml};
+pub use config::Config;
 pub use data_dir::DataDir;
 pub use doctor::{examine_host, examine_metrics};
 pub use domain::{Finding, Verdict};
 pub use identity::Identity;
-pub use listener::{Pems, listen, local_url};
 pub use migrate::migrate;
 #[cfg(feature = "kubernetes")]
 pub use runtime::kubernetes::inside::run_in_pod;
@@ -71,6 +70,12 @@ const FOREVER: Duration = Duration::from_hours(100 * 365 * 24);
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(String);
+
+impl From<berth_common::Error> for Error {
+    fn from(error: berth_common::Error) -> Self {
+        Self(error.to_string())
+    }
+}
 
 /// The message for a config that needs a part which was left out of this build.
 #[cfg(not(all(feature = "kubernetes", feature = "s3")))]

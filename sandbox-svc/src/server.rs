@@ -2,6 +2,7 @@
 
 use std::{fs::File, path::Path, pin::pin, sync::Arc, time::Duration};
 
+use berth_common::{listen, local_url};
 use tokio::{net::TcpListener, time::timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
@@ -59,11 +60,9 @@ impl Server {
         // The ports come before the rest, so that a taken one stops the service before it changes anything.
         let config = startup.config();
         let may_be_public = tls.is_some() || config.allow_plaintext;
-        let (listener, address) = listener::listen(addresses, may_be_public, "--listen HOST:PORT").await?;
+        let (listener, address) = listen(addresses, may_be_public, "--listen HOST:PORT").await?;
         let metrics = match &config.metrics_listen {
-            Some(address) => {
-                Some(listener::listen(&[address], config.allow_plaintext, "`metrics_listen`").await?)
-            }
+            Some(address) => Some(listen(&[address], config.allow_plaintext, "`metrics_listen`").await?),
             None => None,
         };
 
@@ -73,7 +72,7 @@ impl Server {
             service.tasks().spawn(api::serve_metrics(listener, service.clone()));
         }
         info!(%address, instance, "listening");
-        let url = listener::local_url(address, tls.is_some());
+        let url = local_url(address, tls.is_some());
         Ok(Self { listener, tls, url, token, service, data })
     }
 

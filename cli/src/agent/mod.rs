@@ -10,6 +10,7 @@ mod remote;
 mod removal;
 mod run;
 mod screen;
+#[cfg(feature = "agent-server")]
 mod serve;
 mod session;
 mod transfer;
@@ -38,6 +39,7 @@ pub(crate) enum AgentCommand {
     /// Delete a thread; its sandbox stays
     Rm(inspect::One),
     /// Serve the agent to many users; `berth thread` and `berth console` drive it
+    #[cfg(feature = "agent-server")]
     Serve(serve::Serve),
     /// Copy a stopped agent service's threads and store from SQLite into an empty Postgres
     Migrate(migrate::Migrate),
@@ -46,7 +48,11 @@ pub(crate) enum AgentCommand {
 impl AgentCommand {
     /// Whether the command serves many users, and so needs a runtime with several threads.
     pub(crate) fn is_server(&self) -> bool {
-        matches!(self, Self::Serve(_))
+        match self {
+            #[cfg(feature = "agent-server")]
+            Self::Serve(_) => true,
+            _ => false,
+        }
     }
 }
 
@@ -61,6 +67,7 @@ pub(crate) async fn main(command: AgentCommand) -> anyhow::Result<ExitCode> {
         AgentCommand::Show(args) => inspect::show(args).await,
         AgentCommand::Get(args) => inspect::get(args).await,
         AgentCommand::Rm(args) => removal::remove(args).await,
+        #[cfg(feature = "agent-server")]
         AgentCommand::Serve(args) => serve::serve(args).await,
         AgentCommand::Migrate(args) => migrate::migrate(args).await,
     };

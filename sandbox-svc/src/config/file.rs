@@ -1,8 +1,8 @@
-//! Reads the config file as editors save it, and says where a mistake is.
+//! Reads `berth.toml`. The paths in it start from the file's own folder.
 
-use std::{fs, path::Path};
+use std::path::Path;
 
-use serde::de::DeserializeOwned;
+use berth_common::read_toml;
 
 use super::{Config, SnapshotLocation};
 use crate::Error;
@@ -26,54 +26,10 @@ impl Config {
     }
 }
 
-/// Reads any of Berth's TOML files. An error names the file, the line and the key.
-pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
-    let name = path.display();
-    let bytes = fs::read(path)
-        .map_err(|cause| Error(format!("cannot read the config file {name}: {cause}; check the path")))?;
-    decode(bytes).and_then(|text| parse(&text)).map_err(|mistake| Error(format!("{name}, {mistake}")))
-}
-
-/// Windows editors add a byte order mark, and PowerShell writes UTF-16.
-fn decode(bytes: Vec<u8>) -> Result<String, String> {
-    let utf16 = |units: &[u8], order: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = units.as_chunks().0.iter().map(|&unit| order(unit)).collect();
-        String::from_utf16(&units)
-            .map_err(|_| "line 1: this is not valid UTF-16; save the file as UTF-8".to_owned())
-    };
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, units @ ..] => utf16(units, u16::from_le_bytes)?,
-        [0xfe, 0xff, units @ ..] => utf16(units, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes).map_err(|cause| {
-            let line = line_at(cause.as_bytes(), cause.utf8_error().valid_up_to());
-            format!("line {line}: this is not UTF-8 text; save the file as UTF-8")
-        })?,
-    };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
-    let line_of =
-        |error: &toml::de::Error| line_at(text.as_bytes(), error.span().map_or(0, |span| span.start));
-    let document = toml::Deserializer::parse(text).map_err(|error| {
-        let line = line_of(&error);
-        // Only the part before `=` is shown, as a value may be a secret.
-        let source = text.lines().nth(line - 1).unwrap_or_default();
-        let key: String = source.split('=').next().unwrap_or_default().trim().chars().take(60).collect();
-        format!("line {line}, at `{key}`: {}", error.message())
-    })?;
-    serde_path_to_error::deserialize(document).map_err(|error| {
-        let message = error.inner().message().replace("unknown field", "unknown key");
-        format!("line {}, key `{}`: {message}", line_of(error.inner()), error.path())
-    })
-}
-
-fn line_at(text: &[u8], offset: usize) -> usize {
-    1 + text.iter().take(offset).filter(|&&byte| byte == b'\n').count()
-}
-
 #[cfg(test)]
 mod tests {
+    use berth_common::{decode_toml as decode, parse_toml as parse};
+
     use super::*;
 
     const SAMPLE: &str = "# 沙盒\ninstance = \"dev\"\n[templates.small]\nmemory = \"128MiB\"\ncpus = 2\n";
