@@ -1,5 +1,7 @@
-//! The commands that are running, as far as the quota and the audit log care. The guest owns them,
-//! so one whose end no call sees is followed from here, across cut links and restarts.
+//! Tracks the running commands, for the tenant's quota and for the audit log.
+//!
+//! The guest owns a command, which can outlive the call that started it. If no call sees the command end,
+//! the service *follows* it: a task waits for its end, across cut links and restarts of the service.
 
 use std::{
     collections::HashMap,
@@ -23,12 +25,14 @@ use crate::{
     tasks::Tasks,
 };
 
-/// A client can hear of one command's end a moment before the service does.
+/// How long a refused command waits before its second try. A client can hear of one command's end, and send
+/// the next, a moment before the service hears of it.
 const QUOTA_GRACE: Duration = Duration::from_millis(50);
 const FOLLOW_PAUSE: Duration = Duration::from_millis(500);
 
-/// The sandbox's id, the process's id and the command's text. Retries share all three.
-type Identity = (String, String, String);
+/// What identifies a command: the sandbox's id, the process's id and the command's text. Retries share all
+/// three.
+type CommandIdentity = (String, String, String);
 
 /// The parts of the service that counting and recording commands needs.
 pub(crate) struct Dependencies {
@@ -48,33 +52,36 @@ pub(crate) struct Commands {
     tasks: Tasks,
     /// The limit for a tenant that has no quota of commands.
     default_limit: u64,
-    open: Mutex<HashMap<Identity, Weak<Open>>>,
+    tracked: Mutex<HashMap<CommandIdentity, Weak<TrackedCommand>>>,
 }
 
-/// Its record is ended, and its permit returned, when the last request for it lets go.
-struct Open {
+/// A command that is counted and has an open audit record. When the last request or follower drops it, the
+/// record is ended and the quota's permit is returned.
+struct TrackedCommand {
     commands: Arc<Commands>,
-    identity: Identity,
+    identity: CommandIdentity,
     target: Target,
-    state: Mutex<State>,
+    progress: Mutex<Progress>,
     _permit: Option<CommandPermit>,
 }
 
-struct State {
+struct Progress {
     record: Pending,
-    verdict: Option<Verdict>,
+    outcome: Option<Outcome>,
     followed: bool,
-    /// Some request under this record may have started it.
+    /// Whether some request under this audit record may have started the command, and did not merely repeat
+    /// it.
     maybe_started: bool,
 }
 
-enum Verdict {
+enum Outcome {
     Ended(End),
     Refused(String),
 }
 
-/// One request's part in a command. Dropped unsettled, it has the command followed.
-pub(crate) struct Ticket(Option<Arc<Open>>);
+/// One request's hold on a command. If it is dropped before [`Self::settle`], the command's fate is
+/// unknown, so the service follows the command.
+pub(crate) struct CommandGuard(Option<Arc<TrackedCommand>>);
 
 impl Commands {
     pub(crate) fn new(sandboxes: Arc<Sandboxes>, parts: Dependencies, default_limit: u64) -> Arc<Self> {
@@ -87,17 +94,19 @@ impl Commands {
             metrics,
             tasks,
             default_limit,
-            open: Mutex::default(),
+            tracked: Mutex::default(),
         })
     }
 
-    /// Follows those that a replica left running.
+    /// Follows the commands that a replica left running when it went.
     pub(crate) fn inherit(self: &Arc<Self>, running: Vec<Pending>) {
         for record in running {
             let tenant = self.access.tenant(&record.entry.tenant);
-            let open = self.open_with(record, tenant.ok().map(|tenant| tenant.readmit_command()));
-            lock(&self.open).insert(open.identity.clone(), Arc::downgrade(&open));
-            drop(Ticket(Some(open)));
+            let permit = tenant.ok().map(|tenant| tenant.readmit_command());
+            let command = self.track(record, permit);
+            lock(&self.tracked).insert(command.identity.clone(), Arc::downgrade(&command));
+            // Dropping a guard that has not been settled starts the follower.
+            drop(CommandGuard(Some(command)));
         }
     }
 
@@ -105,30 +114,36 @@ impl Commands {
     pub(crate) async fn elsewhere(
         &self,
         tenant: &Tenant,
-        command: Option<&Identity>,
+        command: Option<&CommandIdentity>,
     ) -> Result<(u64, bool), CallError> {
         let question =
             Message::Commands { tenant: tenant.id.clone(), digest: command.map(digest).unwrap_or_default() };
         let reports: Vec<(u64, bool)> = self.replicas.ask(question).await?;
-        Ok((reports.iter().map(|report| report.0).sum(), reports.iter().any(|report| report.1)))
+        let count: u64 = reports.iter().map(|&(count, _)| count).sum();
+        let has_command = reports.iter().any(|&(_, has_command)| has_command);
+        Ok((count, has_command))
     }
 
-    /// This replica's part of [`Self::elsewhere`].
+    /// Answers another replica's [`Self::elsewhere`]. `wanted` is the digest of the command that it asks
+    /// about.
     pub(crate) fn report(&self, tenant: &str, wanted: &str) -> (u64, bool) {
         let count = self.access.tenant(tenant).map_or(0, |tenant| tenant.commands());
-        let is_wanted = |command: &Identity| wanted.starts_with(&command.0) && digest(command) == wanted;
-        (count, lock(&self.open).keys().any(is_wanted))
+        let is_wanted =
+            |command: &CommandIdentity| wanted.starts_with(&command.0) && digest(command) == wanted;
+        (count, lock(&self.tracked).keys().any(is_wanted))
     }
 
     pub(crate) fn count(&self) -> usize {
-        lock(&self.open).len()
+        lock(&self.tracked).len()
     }
 
+    /// Counts a command toward the tenant's quota, and begins its audit record. A retry joins the first
+    /// request.
     pub(crate) async fn admit(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
         entry: &AuditEntry,
-    ) -> Result<Ticket, CallError> {
+    ) -> Result<CommandGuard, CallError> {
         match self.try_admit(tenant, entry).await {
             Err(_) => sleep(QUOTA_GRACE).await,
             admitted => return admitted,
@@ -136,107 +151,115 @@ impl Commands {
         self.try_admit(tenant, entry).await
     }
 
-    /// For an id that the guest knows. Its request only attaches, so the quota has nothing to refuse.
+    /// Admits a command whose id the guest knows already. The request only attaches to it, so the quota has
+    /// nothing to refuse.
     pub(crate) fn readmit(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
         entry: &AuditEntry,
-    ) -> Result<Ticket, CallError> {
+    ) -> Result<CommandGuard, CallError> {
         let record = self.audit.begin(entry.clone())?;
-        Ok(Ticket(Some(self.open_with(record, Some(tenant.readmit_command())))))
+        Ok(CommandGuard(Some(self.track(record, Some(tenant.readmit_command())))))
     }
 
     async fn try_admit(
         self: &Arc<Self>,
         tenant: &Arc<Tenant>,
         entry: &AuditEntry,
-    ) -> Result<Ticket, CallError> {
-        let (replicas, identity) = (&self.replicas, identity(entry));
-        let (mut _turn, (mut elsewhere, mut is_retry)) = (None, (0, false));
-        if replicas.has_others() && tenant.quota().commands.is_some() {
-            _turn = Some(replicas.lock(&format!("commands {}", tenant.id)).await?);
-            (elsewhere, is_retry) = self.elsewhere(tenant, Some(&identity)).await?;
-        }
-        let mut all = lock(&self.open);
+    ) -> Result<CommandGuard, CallError> {
+        let replicas = &self.replicas;
+        let identity = identity(entry);
+        // The lock is held until the command is counted, so that two replicas cannot both take the last permit.
+        let mut _quota_lock = None;
+        let (elsewhere, is_retry) = if replicas.has_others() && tenant.quota().commands.is_some() {
+            _quota_lock = Some(replicas.lock(&format!("commands {}", tenant.id)).await?);
+            self.elsewhere(tenant, Some(&identity)).await?
+        } else {
+            (0, false)
+        };
+        let mut all = lock(&self.tracked);
         if let Some(first) = all.get(&identity).and_then(Weak::upgrade) {
-            return Ok(Ticket(Some(first)));
+            return Ok(CommandGuard(Some(first)));
         }
-        let permit = (!is_retry).then(|| tenant.admit_command(elsewhere, self.default_limit)).transpose()?;
-        let open = self.open_with(self.audit.begin(entry.clone())?, permit);
-        all.insert(open.identity.clone(), Arc::downgrade(&open));
-        Ok(Ticket(Some(open)))
+        let permit = if is_retry { None } else { Some(tenant.admit_command(elsewhere, self.default_limit)?) };
+        let record = self.audit.begin(entry.clone())?;
+        let command = self.track(record, permit);
+        all.insert(command.identity.clone(), Arc::downgrade(&command));
+        Ok(CommandGuard(Some(command)))
     }
 
-    fn open_with(self: &Arc<Self>, record: Pending, _permit: Option<CommandPermit>) -> Arc<Open> {
+    fn track(self: &Arc<Self>, record: Pending, _permit: Option<CommandPermit>) -> Arc<TrackedCommand> {
         let entry = &record.entry;
         let owner = Owner { tenant: entry.tenant.clone(), key: entry.key.clone() };
-        let (identity, target) = (identity(entry), Target { owner, id: Some(entry.sandbox.clone()) });
-        let state = Mutex::new(State { record, verdict: None, followed: false, maybe_started: false });
-        Arc::new(Open { commands: self.clone(), identity, target, state, _permit })
+        let identity = identity(entry);
+        let target = Target { owner, id: Some(entry.sandbox.clone()) };
+        let progress = Mutex::new(Progress { record, outcome: None, followed: false, maybe_started: false });
+        Arc::new(TrackedCommand { commands: self.clone(), identity, target, progress, _permit })
     }
 }
 
-fn identity(entry: &AuditEntry) -> Identity {
+fn identity(entry: &AuditEntry) -> CommandIdentity {
     (entry.sandbox.clone(), entry.id.clone(), entry.detail.clone())
 }
 
-/// A command's text may be too long for a message.
-fn digest(command: &Identity) -> String {
+/// Identifies a command to other replicas by a hash, since its text may be too long for a message.
+fn digest(command: &CommandIdentity) -> String {
     format!("{} {:x}", command.0, Sha256::digest(format!("{command:?}")))
 }
 
-impl Ticket {
+impl CommandGuard {
     /// Takes the guest's answer: the process, and whether it was started before this request came.
     pub(crate) fn settle(mut self, answer: Result<(Option<&Process>, bool), &CallError>) {
-        let Some(open) = self.0.take() else { return };
-        let mut state = lock(&open.state);
+        let Some(command) = self.0.take() else { return };
+        let mut progress = lock(&command.progress);
         match answer {
             Ok((process, repeated)) => {
-                state.maybe_started |= !repeated;
+                progress.maybe_started |= !repeated;
                 match process.and_then(|process| process.end.clone()) {
-                    Some(end) => state.verdict = Some(Verdict::Ended(end)),
-                    None => open.follow(&mut state),
+                    Some(end) => progress.outcome = Some(Outcome::Ended(end)),
+                    None => command.follow(&mut progress),
                 }
             }
             Err(error) if !error.may_have_run() => {
-                _ = state.verdict.get_or_insert(Verdict::Refused(audit::failure(error)))
+                progress.outcome.get_or_insert(Outcome::Refused(audit::failure(error)));
             }
             Err(_) => {
-                state.maybe_started = true;
-                open.follow(&mut state);
+                progress.maybe_started = true;
+                command.follow(&mut progress);
             }
         }
     }
 }
 
-impl Drop for Ticket {
+impl Drop for CommandGuard {
     fn drop(&mut self) {
-        if let Some(open) = &self.0 {
-            let mut state = lock(&open.state);
-            state.maybe_started = true;
-            open.follow(&mut state);
+        if let Some(command) = &self.0 {
+            let mut progress = lock(&command.progress);
+            progress.maybe_started = true;
+            command.follow(&mut progress);
         }
     }
 }
 
-impl Open {
-    fn follow(self: &Arc<Self>, state: &mut State) {
-        if std::mem::replace(&mut state.followed, true) {
+impl TrackedCommand {
+    /// Starts a task that waits for the command's end, unless one is waiting already.
+    fn follow(self: &Arc<Self>, progress: &mut Progress) {
+        if std::mem::replace(&mut progress.followed, true) {
             return;
         }
-        let open = self.clone();
+        let command = self.clone();
         self.commands.tasks.spawn(async move {
-            let verdict = open.await_verdict().await;
-            let mut state = lock(&open.state);
-            state.followed = false;
-            if !matches!(state.verdict, Some(Verdict::Ended(_))) {
-                state.verdict = Some(verdict);
+            let outcome = command.await_outcome().await;
+            let mut progress = lock(&command.progress);
+            progress.followed = false;
+            if !matches!(progress.outcome, Some(Outcome::Ended(_))) {
+                progress.outcome = Some(outcome);
             }
         });
     }
 
-    async fn await_verdict(&self) -> Verdict {
-        let lost = || Verdict::Ended(End { kind: EndKind::Lost.into(), ..End::default() });
+    async fn await_outcome(&self) -> Outcome {
+        let lost = || Outcome::Ended(End { kind: EndKind::Lost.into(), ..End::default() });
         let mut missed = false;
         loop {
             let ended = match self.commands.sandboxes.follow(&self.target).await {
@@ -245,15 +268,15 @@ impl Open {
                 Err(error) => Err(error),
             };
             match ended.map_err(|error| (error.reason(), error)) {
-                Ok(process) => return Verdict::Ended(process.end.unwrap_or_default()),
+                Ok(process) => return Outcome::Ended(process.end.unwrap_or_default()),
                 Err((Reason::SandboxNotFound, _)) => return lost(),
                 // The request itself may still be on its way to the guest.
                 Err((Reason::ProcessNotFound, _)) if !missed => missed = true,
                 Err((Reason::ProcessNotFound, _)) => {
-                    return Verdict::Refused("failed: never started".into());
+                    return Outcome::Refused("failed: never started".into());
                 }
                 Err((Reason::Unsupported | Reason::InvalidArgument, error)) => {
-                    return Verdict::Refused(audit::failure(&error));
+                    return Outcome::Refused(audit::failure(&error));
                 }
                 // A busy guest or a full disk refuses the question, which says nothing of the command.
                 Err(_) => {}
@@ -263,26 +286,27 @@ impl Open {
     }
 }
 
-impl Drop for Open {
+impl Drop for TrackedCommand {
     fn drop(&mut self) {
-        let mut all = lock(&self.commands.open);
-        // A new request for the same command may have taken the place already.
-        if all.get(&self.identity).is_some_and(|open| open.strong_count() == 0) {
+        let mut all = lock(&self.commands.tracked);
+        // A new request for the same command may have replaced this entry already.
+        if all.get(&self.identity).is_some_and(|command| command.strong_count() == 0) {
             all.remove(&self.identity);
         }
         drop(all);
-        let mut state = lock(&self.state);
-        match state.verdict.take() {
-            Some(Verdict::Ended(_)) if !state.maybe_started => state.record.end("repeat".into(), false),
-            Some(Verdict::Ended(end)) => {
+        let mut progress = lock(&self.progress);
+        match progress.outcome.take() {
+            Some(Outcome::Ended(_)) if !progress.maybe_started => progress.record.end("repeat".into(), false),
+            Some(Outcome::Ended(end)) => {
                 let kind = end.kind().label();
                 let number =
                     end.exit_code.or(end.signal).map(|number| format!(" {number}")).unwrap_or_default();
-                state.record.end(format!("{kind}{number}"), true);
+                progress.record.end(format!("{kind}{number}"), true);
                 self.commands.metrics.command(kind);
             }
-            Some(Verdict::Refused(outcome)) if !state.followed => state.record.end(outcome, false),
-            // The service is ending, and the next one follows it.
+            Some(Outcome::Refused(text)) if !progress.followed => progress.record.end(text, false),
+            // The service is shutting down. The record stays open, and the next service follows the
+            // command.
             _ => {}
         }
     }

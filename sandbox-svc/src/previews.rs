@@ -1,5 +1,7 @@
-//! Preview URLs. The credential is the first label of the host, so each has an origin of its own,
-//! and a page's links, scripts and WebSockets work with no cookie and no rewriting of content.
+//! Preview URLs, through which a browser reaches a port of a sandbox.
+//!
+//! The credential is the first label of the host name. So each preview has an origin of its own, and a
+//! page's links, scripts and WebSockets work with no cookie and no rewriting of content.
 
 use std::{
     sync::Arc,
@@ -29,10 +31,10 @@ use crate::{
 
 const MOST_URLS: u32 = 100;
 const MOST_CONNECTIONS: usize = 4096;
-/// A client that reads nothing for this long loses its place.
+/// A client that reads nothing for this long is disconnected.
 #[cfg(target_os = "linux")]
 const STALL_MILLISECONDS: u32 = 120_000;
-/// How long a connection can outlast its URL's end.
+/// How often an open connection checks its URL, and so how long it can outlast a revocation.
 const RECHECK_EVERY: Duration = Duration::from_secs(1);
 const UNKNOWN: &str = "This preview URL has expired, or never worked. Ask for a new one.";
 
@@ -58,33 +60,37 @@ impl Previews {
     }
 
     pub(crate) async fn serve(self: Arc<Self>, listener: TcpListener) {
-        // A connection buffers its request's head before anyone knows whose it is.
+        // Connections are limited in total, because each buffers its request's head before its owner is
+        // known.
         let most = MOST_CONNECTIONS.min(self.budget.calls.service.div_ceil(2) as usize);
-        let places = Arc::new(Semaphore::new(most));
-        while let Ok(place) = places.clone().acquire_owned().await {
+        let permits = Arc::new(Semaphore::new(most));
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             let Ok((socket, _)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let (_, previews) = (socket.set_nodelay(true), self.clone());
+            let previews = self.clone();
+            let _ = socket.set_nodelay(true);
             #[cfg(target_os = "linux")]
             let _ = rustix::net::sockopt::set_tcp_user_timeout(&socket, STALL_MILLISECONDS);
             spawn_in(self.tasks.closing(), async move {
                 relay::serve(socket, move |request| previews.clone().answer(request)).await;
-                drop(place);
+                drop(permit);
             });
         }
     }
 
+    /// Finds the preview with this label. A preview works only for as long as the token that made it does.
     async fn find(&self, label: &str) -> Result<Option<Preview>, CallError> {
-        let has_maker = |preview: &Preview| {
+        let has_valid_token = |preview: &Preview| {
             self.access.grant_by_id(&preview.token).is_some_and(|grant| grant.check().is_ok())
         };
-        Ok(self.store.preview(&hash(label)).await?.filter(has_maker))
+        Ok(self.store.preview(&hash(label)).await?.filter(has_valid_token))
     }
 
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
-        // Whoever has the URL is not told of keys, quotas or the engine.
+        // The messages are vague on purpose: whoever has the URL must learn nothing of keys, quotas or the
+        // runtime.
         self.forward(request).await.unwrap_or_else(|error| match error.reason() {
             Reason::SandboxNotFound => relay::text(StatusCode::NOT_FOUND, UNKNOWN),
             Reason::PortClosed => relay::text(
@@ -107,11 +113,12 @@ impl Previews {
         let meter = self.budget.open_connection(&owner, &scope).map_err(Refusal::at_start)?;
         let lease = self.sandboxes.lease(&Target { owner, id: Some(sandbox) }, Purpose::Work).await?;
         let tunnel = lease.link().connect(port).await?.metered(&meter);
-        let over = CancellationToken::new();
-        let stream = tunnel.into_stream(scope.clone(), (lease, over.clone().drop_guard()));
-        spawn_in(&over, self.clone().cut_at_end(label.clone(), expires_at, scope.clone()));
+        let stream_ended = CancellationToken::new();
+        let stream = tunnel.into_stream(scope.clone(), (lease, stream_ended.clone().drop_guard()));
+        spawn_in(&stream_ended, self.clone().cut_at_end(label.clone(), expires_at, scope.clone()));
 
-        let (public, local) = (self.url.origin(&label), format!("localhost:{port}"));
+        let public = self.url.origin(&label);
+        let local = format!("localhost:{port}");
         present_as_local(request.headers_mut(), &public, &local);
         let sent = async { Peer::new(stream, scope).await?.send(request).await };
         let mut response =
@@ -120,10 +127,11 @@ impl Previews {
         Ok(response)
     }
 
+    /// Cancels `scope`, which cuts the connection, once the URL has expired or been revoked.
     async fn cut_at_end(self: Arc<Self>, label: String, end: SystemTime, scope: CancellationToken) {
         loop {
-            tokio::time::sleep(RECHECK_EVERY.min(end.duration_since(SystemTime::now()).unwrap_or_default()))
-                .await;
+            let time_left = end.duration_since(SystemTime::now()).unwrap_or_default();
+            tokio::time::sleep(RECHECK_EVERY.min(time_left)).await;
             if !matches!(self.find(&label).await, Ok(Some(_))) {
                 return scope.cancel();
             }
@@ -131,27 +139,31 @@ impl Previews {
     }
 }
 
-/// Development servers refuse a host or an origin that is not their own. A foreign origin stays foreign.
+/// Makes a request look as if it were sent to localhost, since development servers refuse a host or an
+/// origin that is not their own. An origin other than the preview's is left as it is.
 fn present_as_local(headers: &mut HeaderMap, public: &str, local: &str) {
-    // Frameworks would compare the origin with these.
+    // Web frameworks would compare the rewritten origin with these headers.
     for name in ["forwarded", "x-forwarded-host", "x-forwarded-port", "x-forwarded-proto"] {
         headers.remove(name);
     }
-    let own_origin = headers
-        .get(ORIGIN)
-        .is_some_and(|origin| origin == public)
-        .then(|| ("origin", format!("http://{local}")));
-    for (name, value) in [("host", local.into())].into_iter().chain(own_origin) {
-        HeaderValue::try_from(value).ok().map(|value| headers.insert(name, value));
+    let is_own_origin = headers.get(ORIGIN).is_some_and(|origin| origin == public);
+    if let Ok(host) = HeaderValue::from_str(local) {
+        headers.insert(HOST, host);
+    }
+    if is_own_origin && let Ok(origin) = HeaderValue::try_from(format!("http://{local}")) {
+        headers.insert(ORIGIN, origin);
     }
 }
 
+/// Rewrites a response's headers so that its referrers, cookies and redirects stay within the preview's
+/// origin.
 fn keep_to_origin(headers: &mut HeaderMap, public: &str, port: u16) {
     // A link to another site must not carry the URL there.
     headers.insert(REFERRER_POLICY, HeaderValue::from_static("same-origin"));
     if let http::header::Entry::Occupied(mut cookies) = headers.entry(SET_COOKIE) {
         for cookie in cookies.iter_mut() {
-            // With a domain, a cookie would reach other sandboxes' previews.
+            // The `Domain` attribute is removed, since with it a cookie would reach other sandboxes'
+            // previews.
             let is_domain = |part: &[u8]| {
                 part.split(|byte| *byte == b'=')
                     .next()

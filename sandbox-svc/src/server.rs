@@ -1,4 +1,4 @@
-//! Listening, serving and draining.
+//! The server, which listens for calls, serves them, and drains them when it shuts down.
 
 use std::{fs::File, path::Path, pin::pin, sync::Arc, time::Duration};
 
@@ -13,9 +13,9 @@ use crate::{
     transport::Transport,
 };
 
-/// After the drain, drivers get this long to finish their steps, and the pool to go.
+/// After the drain, the drivers get this long to finish their steps, and the warm pool to be removed.
 const TIDY_TIMEOUT: Duration = Duration::from_secs(15);
-/// After that, the last replies get this long to leave.
+/// At the very end of a shutdown, the last replies get this long to reach their clients.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A service that is listening, and answers once [`Server::run`] is awaited.
@@ -56,7 +56,8 @@ impl Server {
         let tls = listener::tls(&config)?;
         let startup = Startup::check(config, persistent).await?;
 
-        // The ports come before the rest, so that a taken one stops the service before it changes anything.
+        // The ports are bound first, so that one which is in use stops the service before it changes
+        // anything.
         let config = startup.config();
         let may_be_public = tls.is_some() || config.allow_plaintext;
         let (listener, address) = listener::listen(addresses, may_be_public, "--listen HOST:PORT").await?;
@@ -77,7 +78,7 @@ impl Server {
         Ok(Self { listener, tls, url, token, service, data })
     }
 
-    /// Where a client on this machine reaches it.
+    /// The URL at which a client on this machine reaches the service.
     pub fn url(&self) -> &str {
         &self.url
     }
@@ -118,7 +119,7 @@ impl Server {
                 data.withdraw_url();
             }
             health.set_serving(false).await;
-            // The clients can take their next calls to another replica at once.
+            // Clients are told to reconnect at once, since another replica can take their next calls.
             if service.replicas().has_others() {
                 go_away.cancel();
             }

@@ -1,5 +1,5 @@
-//! What every call passes through. Who is calling is decided from the headers, before any of the
-//! request's body is read, and the call is ended as soon as its token is.
+//! The gate that every authenticated call passes through. It identifies the caller from the headers, before
+//! any of the request's body is read, and it ends the call as soon as its token expires or is revoked.
 
 use std::{
     collections::HashSet,
@@ -29,13 +29,18 @@ use crate::{
     service::{Caller, Service as Core, unauthenticated},
 };
 
-/// So that a made-up path cannot become a metric's label.
+/// The paths of all methods. Only these become labels of metrics, so a caller cannot add labels by making
+/// up paths.
 static PATHS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     let files = prost_types::FileDescriptorSet::decode(berth_proto::DESCRIPTOR_SET).unwrap_or_default().file;
     let services = files.iter().flat_map(|file| &file.service);
-    services
-        .flat_map(|s| s.method.iter().map(move |m| format!("/berth.v1.{}/{}", s.name(), m.name())))
-        .collect()
+    let mut paths = HashSet::new();
+    for service in services {
+        for method in &service.method {
+            paths.insert(format!("/berth.v1.{}/{}", service.name(), method.name()));
+        }
+    }
+    paths
 });
 
 #[derive(Clone)]
@@ -62,32 +67,34 @@ where
     }
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
-        let mut report = Report::begin(&request, self.core.clone());
+        let mut telemetry = CallTelemetry::begin(&request, self.core.clone());
+        // Calls to the admin service outlive their token, and an admin's are exempt from the request rate.
         // An admin must be able to revoke its own token, and to undo a rate that it has set.
         let is_admin_call = S::NAME == admin_service_server::SERVICE_NAME;
         let caller = match identify(&self.core, request.headers()).map_err(Status::from) {
             Ok(caller) => caller,
             Err(refusal) => {
-                report.note(&refusal);
+                telemetry.record_status(&refusal);
                 return std::future::ready(Ok(refusal.into_http())).boxed();
             }
         };
-        report.span.record("berth.tenant", &caller.tenant.name);
-        // Acknowledgements are paced by the output, not by the caller.
-        let is_free =
-            report.method == "Acknowledge" || (is_admin_call && caller.grant.token().role == Role::Admin);
-        let (grant, paying) = (caller.grant.clone(), (!is_free).then(|| caller.tenant.clone()));
+        telemetry.span.record("berth.tenant", &caller.tenant.name);
+        // Acknowledgements are exempt from the request rate too, since a command's output sets their pace.
+        let is_exempt =
+            telemetry.method == "Acknowledge" || (is_admin_call && caller.grant.token().role == Role::Admin);
+        let grant = caller.grant.clone();
+        let rate_limited_tenant = (!is_exempt).then(|| caller.tenant.clone());
         let mut token_ended = async move {
             if is_admin_call { std::future::pending().await } else { Status::from(grant.ended().await) }
         }
         .boxed();
         request.extensions_mut().insert(caller);
-        let responding = self.service.call(request).instrument(report.span.clone());
+        let responding = self.service.call(request).instrument(telemetry.span.clone());
         Box::pin(async move {
-            if let Some(tenant) = paying
-                && let Err(refusal) = report.core.admit_call(&tenant).await.map_err(Status::from)
+            if let Some(tenant) = rate_limited_tenant
+                && let Err(refusal) = telemetry.core.admit_call(&tenant).await.map_err(Status::from)
             {
-                report.note(&refusal);
+                telemetry.record_status(&refusal);
                 return Ok(refusal.into_http());
             }
             let response = tokio::select! {
@@ -96,10 +103,10 @@ where
                 Ok(response) = responding => response,
             };
             if let Some(status) = Status::from_header_map(response.headers()) {
-                report.note(&status);
+                telemetry.record_status(&status);
                 return Ok(response);
             }
-            Ok(response.map(|body| Body::new(Guarded { body: Some(body), token_ended, report })))
+            Ok(response.map(|body| Body::new(TokenBoundBody { body: Some(body), token_ended, telemetry })))
         })
     }
 }
@@ -114,14 +121,14 @@ fn identify(core: &Core, headers: &HeaderMap) -> Result<Caller, CallError> {
     core.authenticate(secret.trim(), header("berth-tenant").as_deref(), header("berth-tenant-id").as_deref())
 }
 
-/// A reply that gives way to an error when its token ends.
-struct Guarded {
+/// A reply's body, which is cut short with an error when the caller's token ends.
+struct TokenBoundBody {
     body: Option<Body>,
     token_ended: BoxFuture<'static, Status>,
-    report: Report,
+    telemetry: CallTelemetry,
 }
 
-impl http_body::Body for Guarded {
+impl http_body::Body for TokenBoundBody {
     type Data = Bytes;
     type Error = Status;
 
@@ -133,15 +140,16 @@ impl http_body::Body for Guarded {
         let Some(body) = &mut this.body else { return Poll::Ready(None) };
         if let Poll::Ready(refusal) = this.token_ended.poll_unpin(context) {
             this.body = None;
-            this.report.note(&refusal);
+            this.telemetry.record_status(&refusal);
             let mut trailers = HeaderMap::new();
             return Poll::Ready(Some(refusal.add_header(&mut trailers).map(|()| Frame::trailers(trailers))));
         }
         let frame = ready!(Pin::new(body).poll_frame(context));
-        if let Some(status) =
-            frame.as_ref().and_then(|frame| Status::from_header_map(frame.as_ref().ok()?.trailers_ref()?))
+        if let Some(Ok(frame)) = &frame
+            && let Some(trailers) = frame.trailers_ref()
+            && let Some(status) = Status::from_header_map(trailers)
         {
-            this.report.note(&status);
+            this.telemetry.record_status(&status);
         }
         Poll::Ready(frame)
     }
@@ -151,8 +159,8 @@ impl http_body::Body for Guarded {
     }
 }
 
-/// One call in the metrics and the trace. It counts when dropped.
-struct Report {
+/// The span and the metrics of one call. The call is counted when this is dropped.
+struct CallTelemetry {
     core: Arc<Core>,
     method: &'static str,
     began: Instant,
@@ -160,7 +168,7 @@ struct Report {
     result: Option<String>,
 }
 
-impl Report {
+impl CallTelemetry {
     fn begin(request: &Request<Body>, core: Arc<Core>) -> Self {
         let name = PATHS.get(request.uri().path()).map_or("unknown/unknown", |path| &path[1..]);
         let (service, method) = name.split_once('/').unwrap_or_default();
@@ -182,7 +190,7 @@ impl Report {
         Self { core, method, began: Instant::now(), span, result: None }
     }
 
-    fn note(&mut self, status: &Status) {
+    fn record_status(&mut self, status: &Status) {
         let result = reason_of(status).map_or_else(|| code_label(status.code()).into(), Label::label);
         self.span.record("rpc.grpc.status_code", status.code() as i32).record("berth.result", &result);
         // The caller's own mistakes are not the server's errors.
@@ -193,7 +201,7 @@ impl Report {
     }
 }
 
-impl Drop for Report {
+impl Drop for CallTelemetry {
     fn drop(&mut self) {
         let result = self.result.take().unwrap_or_else(|| code_label(Code::Cancelled).into());
         self.core.metrics().call(self.method, result, self.began.elapsed());

@@ -23,7 +23,7 @@ use crate::{Error, service::Service};
 /// Health checks and reflection need no token, and their requests are only names.
 const ANONYMOUS_MESSAGE_BYTES: usize = 4 << 10;
 
-/// What the standard health service answers.
+/// Sets the status that the standard gRPC health service reports.
 pub(crate) struct Health(HealthReporter);
 
 impl Health {

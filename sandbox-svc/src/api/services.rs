@@ -10,57 +10,60 @@ use tonic::{Request, Streaming};
 
 use super::{
     Api,
-    status::{Reply, ReplyStream, from_client, reply, reply_stream},
+    status::{GrpcResult, ReplyStream, from_client, reply, reply_stream},
 };
 
 #[tonic::async_trait]
 impl SandboxService for Api {
-    async fn acquire(&self, request: Request<AcquireRequest>) -> Reply<AcquireResponse> {
+    async fn acquire(&self, request: Request<AcquireRequest>) -> GrpcResult<AcquireResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.acquire_sandbox(request).await)
     }
 
-    async fn get(&self, request: Request<GetRequest>) -> Reply<GetResponse> {
+    async fn get(&self, request: Request<GetRequest>) -> GrpcResult<GetResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.get_sandbox(request).await)
     }
 
-    async fn list(&self, request: Request<ListRequest>) -> Reply<ListResponse> {
+    async fn list(&self, request: Request<ListRequest>) -> GrpcResult<ListResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.list_sandboxes(request).await)
     }
 
-    async fn stop(&self, request: Request<StopRequest>) -> Reply<StopResponse> {
+    async fn stop(&self, request: Request<StopRequest>) -> GrpcResult<StopResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.stop_sandbox(request).await)
     }
 
-    async fn destroy(&self, request: Request<DestroyRequest>) -> Reply<DestroyResponse> {
+    async fn destroy(&self, request: Request<DestroyRequest>) -> GrpcResult<DestroyResponse> {
         let (call, request) = self.continue_work(request)?;
         reply(call.destroy_sandbox(request).await)
     }
 
-    async fn reset(&self, request: Request<ResetRequest>) -> Reply<ResetResponse> {
+    async fn reset(&self, request: Request<ResetRequest>) -> GrpcResult<ResetResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.reset_sandbox(request).await)
     }
 
-    async fn renew(&self, request: Request<RenewRequest>) -> Reply<RenewResponse> {
+    async fn renew(&self, request: Request<RenewRequest>) -> GrpcResult<RenewResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.renew_sandbox(request).await)
     }
 
-    async fn keep_awake(&self, request: Request<KeepAwakeRequest>) -> Reply<KeepAwakeResponse> {
+    async fn keep_awake(&self, request: Request<KeepAwakeRequest>) -> GrpcResult<KeepAwakeResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.keep_awake(request).await)
     }
 
-    async fn set_labels(&self, request: Request<SetLabelsRequest>) -> Reply<SetLabelsResponse> {
+    async fn set_labels(&self, request: Request<SetLabelsRequest>) -> GrpcResult<SetLabelsResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.set_labels(request).await)
     }
 
-    async fn list_templates(&self, request: Request<ListTemplatesRequest>) -> Reply<ListTemplatesResponse> {
+    async fn list_templates(
+        &self,
+        request: Request<ListTemplatesRequest>,
+    ) -> GrpcResult<ListTemplatesResponse> {
         let (call, _) = self.begin(request)?;
         reply(call.list_templates().await)
     }
@@ -70,47 +73,50 @@ impl SandboxService for Api {
 impl ProcessService for Api {
     type AttachStream = ReplyStream<AttachResponse>;
 
-    async fn run(&self, request: Request<RunRequest>) -> Reply<RunResponse> {
+    async fn run(&self, request: Request<RunRequest>) -> GrpcResult<RunResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.run_command(request).await)
     }
 
-    async fn start(&self, request: Request<StartRequest>) -> Reply<StartResponse> {
+    async fn start(&self, request: Request<StartRequest>) -> GrpcResult<StartResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.start_command(request).await)
     }
 
-    async fn attach(&self, request: Request<AttachRequest>) -> Reply<Self::AttachStream> {
+    async fn attach(&self, request: Request<AttachRequest>) -> GrpcResult<Self::AttachStream> {
         let (call, request) = self.continue_work(request)?;
         reply_stream(call.attach_to_process(request).await)
     }
 
-    async fn acknowledge(&self, request: Request<AcknowledgeRequest>) -> Reply<AcknowledgeResponse> {
+    async fn acknowledge(&self, request: Request<AcknowledgeRequest>) -> GrpcResult<AcknowledgeResponse> {
         let (call, request) = self.continue_work(request)?;
         reply(call.acknowledge_output(request).await)
     }
 
-    async fn write_stdin(&self, request: Request<WriteStdinRequest>) -> Reply<WriteStdinResponse> {
+    async fn write_stdin(&self, request: Request<WriteStdinRequest>) -> GrpcResult<WriteStdinResponse> {
         let (call, request) = self.continue_work(request)?;
         reply(call.write_stdin(request).await)
     }
 
-    async fn resize(&self, request: Request<ResizeRequest>) -> Reply<ResizeResponse> {
+    async fn resize(&self, request: Request<ResizeRequest>) -> GrpcResult<ResizeResponse> {
         let (call, request) = self.continue_work(request)?;
         reply(call.resize_terminal(request).await)
     }
 
-    async fn signal(&self, request: Request<SignalRequest>) -> Reply<SignalResponse> {
+    async fn signal(&self, request: Request<SignalRequest>) -> GrpcResult<SignalResponse> {
         let (call, request) = self.continue_work(request)?;
         reply(call.signal_process(request).await)
     }
 
-    async fn cancel(&self, request: Request<CancelRequest>) -> Reply<CancelResponse> {
+    async fn cancel(&self, request: Request<CancelRequest>) -> GrpcResult<CancelResponse> {
         let (call, request) = self.continue_work(request)?;
         reply(call.cancel_process(request).await)
     }
 
-    async fn list_processes(&self, request: Request<ListProcessesRequest>) -> Reply<ListProcessesResponse> {
+    async fn list_processes(
+        &self,
+        request: Request<ListProcessesRequest>,
+    ) -> GrpcResult<ListProcessesResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.list_processes(request).await)
     }
@@ -121,62 +127,68 @@ impl FileService for Api {
     type DownloadStream = ReplyStream<DownloadResponse>;
     type DownloadTreeStream = ReplyStream<DownloadTreeResponse>;
 
-    async fn stat(&self, request: Request<StatRequest>) -> Reply<StatResponse> {
+    async fn stat(&self, request: Request<StatRequest>) -> GrpcResult<StatResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.stat_file(request).await)
     }
 
-    async fn ls(&self, request: Request<LsRequest>) -> Reply<LsResponse> {
+    async fn ls(&self, request: Request<LsRequest>) -> GrpcResult<LsResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.list_folder(request).await)
     }
 
-    async fn read(&self, request: Request<ReadRequest>) -> Reply<ReadResponse> {
+    async fn read(&self, request: Request<ReadRequest>) -> GrpcResult<ReadResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.read_file(request).await)
     }
 
-    async fn write(&self, request: Request<WriteRequest>) -> Reply<WriteResponse> {
+    async fn write(&self, request: Request<WriteRequest>) -> GrpcResult<WriteResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.write_file(request).await)
     }
 
-    async fn edit(&self, request: Request<EditRequest>) -> Reply<EditResponse> {
+    async fn edit(&self, request: Request<EditRequest>) -> GrpcResult<EditResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.edit_file(request).await)
     }
 
-    async fn delete(&self, request: Request<DeleteRequest>) -> Reply<DeleteResponse> {
+    async fn delete(&self, request: Request<DeleteRequest>) -> GrpcResult<DeleteResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.delete_file(request).await)
     }
 
-    async fn glob(&self, request: Request<GlobRequest>) -> Reply<GlobResponse> {
+    async fn glob(&self, request: Request<GlobRequest>) -> GrpcResult<GlobResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.glob(request).await)
     }
 
-    async fn grep(&self, request: Request<GrepRequest>) -> Reply<GrepResponse> {
+    async fn grep(&self, request: Request<GrepRequest>) -> GrpcResult<GrepResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.grep(request).await)
     }
 
-    async fn upload(&self, request: Request<Streaming<UploadRequest>>) -> Reply<UploadResponse> {
+    async fn upload(&self, request: Request<Streaming<UploadRequest>>) -> GrpcResult<UploadResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.upload_file(from_client(request)).await)
     }
 
-    async fn download(&self, request: Request<DownloadRequest>) -> Reply<Self::DownloadStream> {
+    async fn download(&self, request: Request<DownloadRequest>) -> GrpcResult<Self::DownloadStream> {
         let (call, request) = self.begin(request)?;
         reply_stream(call.download_file(request).await)
     }
 
-    async fn upload_tree(&self, request: Request<Streaming<UploadTreeRequest>>) -> Reply<UploadTreeResponse> {
+    async fn upload_tree(
+        &self,
+        request: Request<Streaming<UploadTreeRequest>>,
+    ) -> GrpcResult<UploadTreeResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.upload_tree(from_client(request)).await)
     }
 
-    async fn download_tree(&self, request: Request<DownloadTreeRequest>) -> Reply<Self::DownloadTreeStream> {
+    async fn download_tree(
+        &self,
+        request: Request<DownloadTreeRequest>,
+    ) -> GrpcResult<Self::DownloadTreeStream> {
         let (call, request) = self.begin(request)?;
         reply_stream(call.download_tree(request).await)
     }
@@ -189,17 +201,20 @@ impl SnapshotService for Api {
     async fn create_snapshot(
         &self,
         request: Request<CreateSnapshotRequest>,
-    ) -> Reply<CreateSnapshotResponse> {
+    ) -> GrpcResult<CreateSnapshotResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.create_snapshot(request).await)
     }
 
-    async fn get_snapshot(&self, request: Request<GetSnapshotRequest>) -> Reply<GetSnapshotResponse> {
+    async fn get_snapshot(&self, request: Request<GetSnapshotRequest>) -> GrpcResult<GetSnapshotResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.get_snapshot(request).await)
     }
 
-    async fn list_snapshots(&self, request: Request<ListSnapshotsRequest>) -> Reply<ListSnapshotsResponse> {
+    async fn list_snapshots(
+        &self,
+        request: Request<ListSnapshotsRequest>,
+    ) -> GrpcResult<ListSnapshotsResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.list_snapshots(request).await)
     }
@@ -207,17 +222,17 @@ impl SnapshotService for Api {
     async fn delete_snapshot(
         &self,
         request: Request<DeleteSnapshotRequest>,
-    ) -> Reply<DeleteSnapshotResponse> {
+    ) -> GrpcResult<DeleteSnapshotResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.delete_snapshot(request).await)
     }
 
-    async fn restore(&self, request: Request<RestoreRequest>) -> Reply<RestoreResponse> {
+    async fn restore(&self, request: Request<RestoreRequest>) -> GrpcResult<RestoreResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.restore_snapshot(request).await)
     }
 
-    async fn fork(&self, request: Request<ForkRequest>) -> Reply<ForkResponse> {
+    async fn fork(&self, request: Request<ForkRequest>) -> GrpcResult<ForkResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.fork_sandbox(request).await)
     }
@@ -225,7 +240,7 @@ impl SnapshotService for Api {
     async fn export_snapshot(
         &self,
         request: Request<ExportSnapshotRequest>,
-    ) -> Reply<Self::ExportSnapshotStream> {
+    ) -> GrpcResult<Self::ExportSnapshotStream> {
         let (call, request) = self.begin(request)?;
         reply_stream(call.export_snapshot(request).await)
     }
@@ -233,7 +248,7 @@ impl SnapshotService for Api {
     async fn import_snapshot(
         &self,
         request: Request<Streaming<ImportSnapshotRequest>>,
-    ) -> Reply<ImportSnapshotResponse> {
+    ) -> GrpcResult<ImportSnapshotResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.import_snapshot(from_client(request)).await)
     }
@@ -243,32 +258,35 @@ impl SnapshotService for Api {
 impl NetworkService for Api {
     type ForwardStream = ReplyStream<ForwardResponse>;
 
-    async fn set_allow(&self, request: Request<SetAllowRequest>) -> Reply<SetAllowResponse> {
+    async fn set_allow(&self, request: Request<SetAllowRequest>) -> GrpcResult<SetAllowResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.set_allow(request).await)
     }
 
-    async fn set_secret(&self, request: Request<SetSecretRequest>) -> Reply<SetSecretResponse> {
+    async fn set_secret(&self, request: Request<SetSecretRequest>) -> GrpcResult<SetSecretResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.set_secret(request).await)
     }
 
-    async fn list_secrets(&self, request: Request<ListSecretsRequest>) -> Reply<ListSecretsResponse> {
+    async fn list_secrets(&self, request: Request<ListSecretsRequest>) -> GrpcResult<ListSecretsResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.list_secrets(request).await)
     }
 
-    async fn delete_secret(&self, request: Request<DeleteSecretRequest>) -> Reply<DeleteSecretResponse> {
+    async fn delete_secret(&self, request: Request<DeleteSecretRequest>) -> GrpcResult<DeleteSecretResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.delete_secret(request).await)
     }
 
-    async fn forward(&self, request: Request<Streaming<ForwardRequest>>) -> Reply<Self::ForwardStream> {
+    async fn forward(&self, request: Request<Streaming<ForwardRequest>>) -> GrpcResult<Self::ForwardStream> {
         let (call, request) = self.begin(request)?;
         reply_stream(call.forward_port(from_client(request)).await)
     }
 
-    async fn create_preview(&self, request: Request<CreatePreviewRequest>) -> Reply<CreatePreviewResponse> {
+    async fn create_preview(
+        &self,
+        request: Request<CreatePreviewRequest>,
+    ) -> GrpcResult<CreatePreviewResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.create_preview(request).await)
     }
@@ -276,7 +294,7 @@ impl NetworkService for Api {
     async fn revoke_previews(
         &self,
         request: Request<RevokePreviewsRequest>,
-    ) -> Reply<RevokePreviewsResponse> {
+    ) -> GrpcResult<RevokePreviewsResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.revoke_previews(request).await)
     }
@@ -284,57 +302,57 @@ impl NetworkService for Api {
 
 #[tonic::async_trait]
 impl AdminService for Api {
-    async fn who_am_i(&self, request: Request<WhoAmIRequest>) -> Reply<WhoAmIResponse> {
+    async fn who_am_i(&self, request: Request<WhoAmIRequest>) -> GrpcResult<WhoAmIResponse> {
         let (call, _) = self.begin(request)?;
         reply(call.who_am_i().await)
     }
 
-    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
+    async fn create_token(&self, request: Request<CreateTokenRequest>) -> GrpcResult<CreateTokenResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.create_token(request).await)
     }
 
-    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
+    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> GrpcResult<ListTokensResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.list_tokens(request).await)
     }
 
-    async fn expire_token(&self, request: Request<ExpireTokenRequest>) -> Reply<ExpireTokenResponse> {
+    async fn expire_token(&self, request: Request<ExpireTokenRequest>) -> GrpcResult<ExpireTokenResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.expire_token(request).await)
     }
 
-    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<RevokeTokenResponse> {
+    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> GrpcResult<RevokeTokenResponse> {
         let (call, request) = self.continue_work(request)?;
         reply(call.revoke_token(request).await)
     }
 
-    async fn set_quota(&self, request: Request<SetQuotaRequest>) -> Reply<SetQuotaResponse> {
+    async fn set_quota(&self, request: Request<SetQuotaRequest>) -> GrpcResult<SetQuotaResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.set_quota(request).await)
     }
 
-    async fn list_tenants(&self, request: Request<ListTenantsRequest>) -> Reply<ListTenantsResponse> {
+    async fn list_tenants(&self, request: Request<ListTenantsRequest>) -> GrpcResult<ListTenantsResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.list_tenants(request).await)
     }
 
-    async fn delete_tenant(&self, request: Request<DeleteTenantRequest>) -> Reply<DeleteTenantResponse> {
+    async fn delete_tenant(&self, request: Request<DeleteTenantRequest>) -> GrpcResult<DeleteTenantResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.delete_tenant(request).await)
     }
 
-    async fn erase_user(&self, request: Request<EraseUserRequest>) -> Reply<EraseUserResponse> {
+    async fn erase_user(&self, request: Request<EraseUserRequest>) -> GrpcResult<EraseUserResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.erase_user(request).await)
     }
 
-    async fn list_erasures(&self, request: Request<ListErasuresRequest>) -> Reply<ListErasuresResponse> {
+    async fn list_erasures(&self, request: Request<ListErasuresRequest>) -> GrpcResult<ListErasuresResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.list_erasures(request).await)
     }
 
-    async fn recover(&self, request: Request<RecoverRequest>) -> Reply<RecoverResponse> {
+    async fn recover(&self, request: Request<RecoverRequest>) -> GrpcResult<RecoverResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.recover(request).await)
     }
@@ -344,12 +362,15 @@ impl AdminService for Api {
 impl MonitorService for Api {
     type WatchEventsStream = ReplyStream<WatchEventsResponse>;
 
-    async fn list_audit(&self, request: Request<ListAuditRequest>) -> Reply<ListAuditResponse> {
+    async fn list_audit(&self, request: Request<ListAuditRequest>) -> GrpcResult<ListAuditResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.list_audit(request).await)
     }
 
-    async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Self::WatchEventsStream> {
+    async fn watch_events(
+        &self,
+        request: Request<WatchEventsRequest>,
+    ) -> GrpcResult<Self::WatchEventsStream> {
         let (call, request) = self.begin(request)?;
         reply_stream(call.watch_events(request).await)
     }
@@ -357,7 +378,7 @@ impl MonitorService for Api {
     async fn get_sandbox_usage(
         &self,
         request: Request<GetSandboxUsageRequest>,
-    ) -> Reply<GetSandboxUsageResponse> {
+    ) -> GrpcResult<GetSandboxUsageResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.get_sandbox_usage(request).await)
     }
@@ -365,12 +386,12 @@ impl MonitorService for Api {
     async fn get_tenant_usage(
         &self,
         request: Request<GetTenantUsageRequest>,
-    ) -> Reply<GetTenantUsageResponse> {
+    ) -> GrpcResult<GetTenantUsageResponse> {
         let (call, _) = self.begin(request)?;
         reply(call.get_tenant_usage().await)
     }
 
-    async fn get_metrics(&self, request: Request<GetMetricsRequest>) -> Reply<GetMetricsResponse> {
+    async fn get_metrics(&self, request: Request<GetMetricsRequest>) -> GrpcResult<GetMetricsResponse> {
         let (call, _) = self.begin(request)?;
         reply(call.get_metrics().await)
     }

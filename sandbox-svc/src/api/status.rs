@@ -9,7 +9,7 @@ use crate::{
     link::Replies,
 };
 
-pub(super) type Reply<T> = Result<Response<T>, Status>;
+pub(super) type GrpcResult<T> = Result<Response<T>, Status>;
 pub(super) type ReplyStream<T> = BoxStream<'static, Result<T, Status>>;
 
 impl From<CallError> for Status {
@@ -24,11 +24,11 @@ impl From<CallError> for Status {
     }
 }
 
-pub(super) fn reply<T>(result: Result<T, CallError>) -> Reply<T> {
+pub(super) fn reply<T>(result: Result<T, CallError>) -> GrpcResult<T> {
     Ok(Response::new(result?))
 }
 
-pub(super) fn reply_stream<T: 'static>(result: Result<Replies<T>, CallError>) -> Reply<ReplyStream<T>> {
+pub(super) fn reply_stream<T: 'static>(result: Result<Replies<T>, CallError>) -> GrpcResult<ReplyStream<T>> {
     Ok(Response::new(result?.map_err(Status::from).boxed()))
 }
 

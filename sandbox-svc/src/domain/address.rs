@@ -1,4 +1,4 @@
-//! Which addresses are on the public internet.
+//! Decides which addresses are on the public internet.
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
@@ -23,9 +23,10 @@ pub(crate) fn is_public(address: IpAddr) -> bool {
     let is_special = |address: IpAddr| SPECIAL.iter().any(|block| block.contains(&address));
     match address.to_canonical() {
         IpAddr::V6(address) => match address.segments() {
-            // NAT64, by which a host with only IPv6 reaches the IPv4 internet.
+            // A NAT64 address, by which a host with only IPv6 reaches IPv4, is judged by the IPv4 address
+            // in it.
             [0x64, 0xff9b, 0, 0, 0, 0, ..] => !is_special(last_32_bits(address).into()),
-            // ISATAP.
+            // An ISATAP address also ends in an IPv4 address, which must not be a special one.
             [.., 0 | 0x200, 0x5efe, _, _] if is_special(last_32_bits(address).into()) => false,
             _ => !is_special(address.into()),
         },
@@ -37,7 +38,8 @@ fn last_32_bits(address: Ipv6Addr) -> Ipv4Addr {
     Ipv4Addr::from_bits(address.to_bits() as u32)
 }
 
-/// Whether listing `range` is a decision about special addresses. `0.0.0.0/0` is not one.
+/// Whether `range` lies wholly within a special block, so that listing it allows such addresses on purpose.
+/// `0.0.0.0/0` does not.
 pub(super) fn is_special_range(range: &IpNet) -> bool {
     SPECIAL.iter().any(|block| block.contains(range))
 }

@@ -4,7 +4,8 @@ use std::{fmt::Display, time::Duration};
 
 use berth_proto::{shorten_message, v1::Reason};
 
-/// The reason is for programs. The message is for people, and names the cause and the remedy.
+/// The error of a call. The reason is for programs. The message is for people, and names the cause and the
+/// remedy.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub(crate) struct CallError {
@@ -26,7 +27,7 @@ pub(crate) enum Detail {
 }
 
 impl CallError {
-    /// A message can quote a guest or a caller, so a long one is shortened.
+    /// Makes an error. A message can quote a guest or a caller, so a long one is shortened.
     pub(crate) fn new(reason: Reason, message: impl Into<String>) -> Self {
         Self { reason, message: shorten_message(message.into()), detail: Detail::None }
     }

@@ -3,7 +3,7 @@
 /// The result of one check.
 #[derive(Clone, Debug)]
 pub struct Finding {
-    /// How it went.
+    /// How the check went.
     pub verdict: Verdict,
     /// What was found and, unless it is fine, the remedy.
     pub text: String,
@@ -12,7 +12,7 @@ pub struct Finding {
 /// How a check went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// Nothing to do.
+    /// The check passed, and nothing needs to be done.
     Fine,
     /// Sandboxes run, with less protection or less room than they should have.
     Warning,
@@ -21,7 +21,7 @@ pub enum Verdict {
 }
 
 impl Finding {
-    /// A finding.
+    /// Makes a finding from its verdict and its text.
     pub fn new(verdict: Verdict, text: impl ToString) -> Self {
         Self { verdict, text: text.to_string() }
     }

@@ -6,7 +6,7 @@
 use berth_proto::v1::{Cause, DiskLimit, EndKind, Reason, Role};
 
 pub(crate) trait Label {
-    /// For example, `END_KIND_TIMED_OUT` gives "timed out".
+    /// Returns the value's name in plain words. For example, `END_KIND_TIMED_OUT` gives "timed out".
     fn label(self) -> String;
 }
 

@@ -3,7 +3,7 @@
 use berth_proto::v1;
 use serde::{Deserialize, Serialize};
 
-/// In what a client asks for, a field that is 0 stands for the template's.
+/// A sandbox's limits. In a client's request, a field that is 0 stands for the template's limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Limits {
     pub(crate) memory: u64,

@@ -8,16 +8,17 @@ use serde::{Deserialize, Serialize};
 const WEB_PORTS: [u16; 2] = [80, 443];
 const NAME_BYTES: usize = 253;
 
-/// In one spelling, whichever it was written in.
+/// A host in its canonical spelling, however it was written.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Host {
-    /// In lower-case ASCII, with no final dot.
+    /// A name in lower-case ASCII, with no final dot.
     Name(String),
     Address(IpAddr),
 }
 
 impl Host {
-    /// As a browser reads it, so `0x7f.1` and `2130706433` are addresses here as they are to a resolver.
+    /// Parses a host as a browser does, so `0x7f.1` and `2130706433` are addresses here, as they are to a
+    /// resolver.
     fn parse(text: &str) -> Option<Self> {
         let name = match url::Host::parse(text).ok()? {
             url::Host::Ipv4(address) => return Some(Self::Address(address.into())),
@@ -32,7 +33,7 @@ impl Host {
         (name.len() <= NAME_BYTES && name.split('.').all(is_label)).then(|| Self::Name(name.into()))
     }
 
-    /// With no brackets.
+    /// The host as text, with no brackets around an IPv6 address.
     pub(crate) fn bare(&self) -> String {
         match self {
             Self::Name(name) => name.clone(),
@@ -52,13 +53,17 @@ impl Destination {
         Some(Self { host: Host::parse(host)?, port }).filter(|_| port != 0)
     }
 
-    /// `HOST:PORT`, or `HOST` with the default port.
+    /// Parses `HOST:PORT`, or a bare `HOST`, which gets the default port.
     pub(crate) fn parse(text: &str, default_port: u16) -> Option<Self> {
         let (host, port) = split_port(text);
-        Self::new(host, port.map_or(Some(default_port), |port| port.parse().ok())?)
+        let port = match port {
+            Some(port) => port.parse().ok()?,
+            None => default_port,
+        };
+        Self::new(host, port)
     }
 
-    /// Whether, inside a sandbox, it names the sandbox itself.
+    /// Whether, inside a sandbox, this destination names the sandbox itself.
     pub(crate) fn is_loopback(&self) -> bool {
         match &self.host {
             Host::Name(name) => name == "localhost" || name.ends_with(".localhost"),
@@ -76,7 +81,7 @@ impl fmt::Display for Destination {
     }
 }
 
-/// An IPv6 address with no brackets has no port.
+/// Splits off the port, if there is one. An IPv6 address with no brackets has no port.
 fn split_port(text: &str) -> (&str, Option<&str>) {
     match text.rsplit_once(':') {
         Some((host, port)) if host.ends_with(']') || !host.contains([':', '[']) => (host, Some(port)),
@@ -89,7 +94,7 @@ fn split_port(text: &str) -> (&str, Option<&str>) {
 pub(crate) struct Rule {
     text: String,
     hosts: Hosts,
-    /// `None` is 80 and 443.
+    /// The ports that the rule allows. `None` stands for 80 and 443.
     ports: Option<RangeInclusive<u16>>,
 }
 
@@ -97,7 +102,7 @@ pub(crate) struct Rule {
 enum Hosts {
     All,
     Name(String),
-    /// At any depth, and not the name itself.
+    /// Every name below this one, at any depth, but not the name itself.
     Below(String),
     Range(IpNet),
 }
@@ -114,7 +119,8 @@ impl Hosts {
         if let Ok(address) = IpAddr::from_str(bare) {
             return Some(Self::Range(address.to_canonical().into()));
         }
-        // An address in a looser spelling, such as 010.0.0.1, is rarely the one that was meant.
+        // An address in a looser spelling, such as 010.0.0.1, is refused, since it is rarely the one that
+        // was meant.
         let below = text.strip_prefix("*.");
         let Host::Name(name) = Host::parse(below.unwrap_or(text))? else { return None };
         Some(if below.is_some() { Self::Below(name) } else { Self::Name(name) })
@@ -146,7 +152,8 @@ impl Rule {
         self.has_port(destination.port) && self.hosts.contains(&host)
     }
 
-    /// Whether it names this address, which is not public, on purpose.
+    /// Whether the rule allows this address, which is not public, on purpose. A wildcard or a wide range
+    /// does not.
     pub(crate) fn opens(&self, address: IpAddr, port: u16) -> bool {
         let lists = |range: &IpNet| {
             super::address::is_special_range(range) && range.contains(&address.to_canonical())
@@ -161,14 +168,18 @@ impl Rule {
         }
     }
 
-    /// Whether `wider` between them match all that this does.
+    /// Whether the rules in `wider` together match every destination that this rule matches.
     pub(crate) fn is_within(&self, wider: &[Self]) -> bool {
         let wider: Vec<_> = wider.iter().filter(|rule| rule.hosts.contains(&self.hosts)).collect();
-        // The first port outside them all would be this rule's first, or follow the last of one of theirs.
+        // Only a few ports need checking. The first port that no wider rule covers is either this rule's
+        // first port, or the one after the end of a wider rule's range.
         let ends =
             wider.iter().filter_map(|rule| rule.ports.as_ref()).map(|ports| ports.end().saturating_add(1));
-        let suspects = ends.chain([80, 81, 443, 444]).chain(self.ports.as_ref().map(|ports| *ports.start()));
-        suspects.filter(|port| self.has_port(*port)).all(|port| wider.iter().any(|rule| rule.has_port(port)))
+        let boundaries =
+            ends.chain([80, 81, 443, 444]).chain(self.ports.as_ref().map(|ports| *ports.start()));
+        boundaries
+            .filter(|port| self.has_port(*port))
+            .all(|port| wider.iter().any(|rule| rule.has_port(port)))
     }
 }
 
@@ -177,13 +188,10 @@ impl TryFrom<String> for Rule {
 
     fn try_from(text: String) -> Result<Self, String> {
         let (hosts, ports) = split_port(text.trim());
-        let range = |ports: &str| {
-            let (first, last) =
-                if ports == "*" { ("1", "65535") } else { ports.split_once('-').unwrap_or((ports, ports)) };
-            Some(first.parse().ok()?..=last.parse().ok()?)
-                .filter(|range: &RangeInclusive<u16>| !range.is_empty() && *range.start() > 0)
+        let parsed = match ports {
+            Some(ports) => Hosts::parse(hosts).zip(parse_ports(ports).map(Some)),
+            None => Hosts::parse(hosts).map(|hosts| (hosts, None)),
         };
-        let parsed = Hosts::parse(hosts).zip(ports.map_or(Some(None), |ports| range(ports).map(Some)));
         let (hosts, ports) = parsed.ok_or_else(|| {
             let start = format!("{text:.300}");
             format!(
@@ -193,6 +201,17 @@ impl TryFrom<String> for Rule {
         })?;
         Ok(Self { text: text.trim().into(), hosts, ports })
     }
+}
+
+/// Parses `PORT`, `FIRST-LAST` or `*`.
+fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
+    if text == "*" {
+        return Some(1..=u16::MAX);
+    }
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let first: u16 = first.parse().ok()?;
+    let last: u16 = last.parse().ok()?;
+    (first > 0 && first <= last).then_some(first..=last)
 }
 
 impl From<Rule> for String {

@@ -26,7 +26,7 @@ impl State {
         Self::Destroying,
     ];
 
-    /// The database and the metrics hold these names, so they must never change.
+    /// The state's name. The database and the metrics hold these names, so they must never change.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Creating => "creating",

@@ -60,7 +60,7 @@ pub(crate) fn id_or_new(id: &mut String) -> Checked {
     process_id(id)
 }
 
-/// An empty path passes: it means the workspace.
+/// Checks the path of a folder. An empty path passes, and means the workspace.
 pub(crate) fn folder(path: &str) -> Checked {
     if path.len() > limits::PATH_BYTES || path.contains('\0') {
         return Err(CallError::new(
@@ -103,8 +103,9 @@ pub(crate) fn allow(list: Option<AllowList>) -> Checked<Option<Vec<Rule>>> {
             format!("a list has at most {} hosts; use wildcards", limits::ALLOWED_HOSTS),
         ));
     }
-    let rule = |host: String| {
-        size("a host", host.len(), 300, "check it").and_then(|()| Rule::try_from(host).map_err(invalid))
+    let rule = |host: String| -> Checked<Rule> {
+        size("a host", host.len(), 300, "check it")?;
+        Rule::try_from(host).map_err(invalid)
     };
     hosts.into_iter().map(rule).collect::<Checked<_>>().map(Some)
 }
@@ -113,6 +114,7 @@ pub(crate) fn pattern(pattern: &str) -> Checked {
     size("the pattern", pattern.len(), limits::PATH_BYTES, "use a shorter one")
 }
 
+/// Checks an optional duration, which must be more than zero if it is set.
 pub(crate) fn duration(what: &str, duration: Option<prost_types::Duration>) -> Checked<Option<Duration>> {
     let positive = |duration: prost_types::Duration| {
         let converted = Duration::try_from(duration)
@@ -125,7 +127,7 @@ pub(crate) fn duration(what: &str, duration: Option<prost_types::Duration>) -> C
     duration.map(positive).transpose()
 }
 
-/// Unset is the same as zero.
+/// Checks a duration that may be zero. One that is not set counts as zero.
 pub(crate) fn delay(what: &str, duration: Option<prost_types::Duration>) -> Checked<Duration> {
     let converted = Duration::try_from(duration.unwrap_or_default());
     converted
@@ -142,6 +144,7 @@ pub(crate) fn time(
         .map_err(|_| invalid(format!("`{what}` is not a time that a clock can hold")))
 }
 
+/// Checks the name that a caller gives to a token or a snapshot.
 pub(crate) fn note(note: &str) -> Checked {
     if note.contains('\0') {
         return Err(invalid("the name holds a NUL; use plain text"));
@@ -149,7 +152,7 @@ pub(crate) fn note(note: &str) -> Checked {
     size("the name", note.len(), limits::NOTE_BYTES, "use a shorter one")
 }
 
-/// One message of an upload.
+/// Checks the size of one message of an upload.
 pub(crate) fn piece<M: prost::Message>(message: Checked<M>) -> Checked<M> {
     let message = message?;
     size("one message of the upload", message.encoded_len(), limits::DATA_BYTES + 16, "send smaller pieces")?;
@@ -225,25 +228,19 @@ pub(crate) fn command(
         }
         Program::Argv(argv) => {
             let remedy = "put the data in a file, or use a script";
-            size(
-                "an argument",
-                argv.args.iter().map(String::len).max().unwrap_or(0),
-                limits::ARGUMENT_BYTES,
-                remedy,
-            )?;
-            size(
-                "the argument list",
-                argv.args.iter().map(|arg| arg.len() + 1).sum(),
-                limits::ARGUMENTS_BYTES,
-                remedy,
-            )?;
+            let longest = argv.args.iter().map(String::len).max().unwrap_or(0);
+            size("an argument", longest, limits::ARGUMENT_BYTES, remedy)?;
+            let total = argv.args.iter().map(|arg| arg.len() + 1).sum();
+            size("the argument list", total, limits::ARGUMENTS_BYTES, remedy)?;
             &argv.args
         }
     };
     if texts.iter().any(|text| text.contains('\0')) {
         return Err(invalid("a command cannot hold a NUL; pass binary data on stdin or in a file"));
     }
-    size_of_terminal.map(terminal).transpose()?;
+    if let Some(size_of_terminal) = *size_of_terminal {
+        terminal(size_of_terminal)?;
+    }
     folder(working_dir)?;
     env(variables)?;
     duration("timeout", *timeout)?;

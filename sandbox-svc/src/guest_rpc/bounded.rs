@@ -30,15 +30,16 @@ pub(crate) struct Bounds {
 impl Bounds {
     pub(crate) const SMALL: Self = Self { bytes: 64 << 10, fields: 1024, nested: &[] };
     pub(crate) const TUNNEL: Self = Self { bytes: limits::CHUNK_BYTES + 64, fields: 16, nested: &[] };
-    /// A listing, a search, a page or a chunk.
+    /// The bounds for a listing, a search, a page of a file or a chunk.
     pub(crate) const FILES: Self = Self { bytes: 4 << 20, fields: 200_000, nested: &[] };
-    /// Replies whose first field is one or more processes.
+    /// The bounds for a reply whose first field is one or more processes.
     pub(crate) const PROCESSES: Self =
         Self { bytes: 4 << 20, fields: 32 * limits::PROCESSES, nested: &[1, 7] };
-    /// At worst each byte of a chunk is a piece of its own.
+    /// The bounds for streamed output. At worst, each byte of a chunk is a piece of output of its own.
     pub(crate) const ATTACH: Self =
         Self { bytes: 24 * limits::CHUNK_BYTES, fields: limits::CHUNK_BYTES + 1024, nested: &[2, 7] };
-    /// The guest keeps at most one piece for every eight bytes of room.
+    /// The bounds for a command's whole output. The guest keeps at most one piece for every eight bytes
+    /// that the output may take.
     pub(crate) const RUN: Self =
         Self { bytes: 3 * limits::OUTPUT_BYTES, fields: limits::OUTPUT_BYTES / 8 + 1024, nested: &[1, 7] };
 }
@@ -71,7 +72,8 @@ impl<Q, R: Message + Default> Decoder for BoundedCodec<Q, R> {
     type Error = Status;
 
     fn decode(&mut self, source: &mut DecodeBuf<'_>) -> Result<Option<R>, Status> {
-        decode(source.copy_to_bytes(source.remaining()), self.0).map(Some).map_err(to_status)
+        let bytes = source.copy_to_bytes(source.remaining());
+        decode(bytes, self.0).map(Some).map_err(to_status)
     }
 }
 
@@ -84,7 +86,8 @@ fn decode<R: Message + Default>(bytes: Bytes, bounds: Bounds) -> Result<R, CallE
     }
 }
 
-/// The fields of `message`, with those of the messages to which the tags in `nested` lead.
+/// Counts the fields of `message`, and those of the nested messages to which the tags in `nested` lead.
+/// Returns `None` if the message is malformed.
 pub(crate) fn count_fields(mut message: &[u8], nested: &[u32]) -> Option<usize> {
     let mut count = 0;
     while !message.is_empty() {
@@ -92,7 +95,9 @@ pub(crate) fn count_fields(mut message: &[u8], nested: &[u32]) -> Option<usize> 
         match (decode_key(&mut message).ok()?, nested) {
             ((tag, WireType::LengthDelimited), [first, deeper @ ..]) if tag == *first => {
                 let length = decode_varint(&mut message).ok()?;
-                count += count_fields(message.split_off(..length.try_into().ok()?)?, deeper)?;
+                let length = usize::try_from(length).ok()?;
+                let inner = message.split_off(..length)?;
+                count += count_fields(inner, deeper)?;
             }
             ((tag, kind), _) => skip_field(kind, tag, &mut message, DecodeContext::default()).ok()?,
         }
@@ -206,7 +211,8 @@ mod tests {
         ];
         berth_fuzz::run(2000, |rng| {
             let sample = rng.pick(&samples);
-            let (message, details) = (rng.mutate_text("漢 €", &["é"]), rng.mutate(sample.details(), WORDS));
+            let message = rng.mutate_text("漢 €", &["é"]);
+            let details = rng.mutate(sample.details(), WORDS);
             let sent = Status::with_details((rng.below(17) as i32).into(), message, details.into());
             let passed = Status::from(translate(&sent, rng.one_in(2)));
             let reason = reason_of(&passed).unwrap();

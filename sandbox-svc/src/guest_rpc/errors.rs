@@ -5,7 +5,8 @@ use tonic::{Code, Status};
 
 use crate::domain::CallError;
 
-/// `is_retired` says that the service is stopping the sandbox, which explains a cut connection.
+/// Turns a status from the link into the service's own error. `is_retired` says that the service is
+/// stopping the sandbox, which explains a cut connection.
 pub(super) fn translate(status: &Status, is_retired: bool) -> CallError {
     match (reason_of(status), status.code()) {
         (Some(reason), _) if is_reserved(reason) => misbehaved("an answer that is not allowed"),

@@ -9,7 +9,8 @@ use tonic::body::Body;
 use super::errors::to_status;
 use crate::budget::{Framing, Meter, SMALL_BYTES, WINDOW_BYTES};
 
-/// A reply of over `most` bytes takes no share, since it is refused unread.
+/// Charges a reply's body to `meter`. A reply of over `most` bytes takes no share, since it is refused
+/// unread.
 pub(super) fn charged(body: Body, meter: Arc<Meter>, most: usize) -> Body {
     let mut framing = Framing::default();
     let frames = BodyStream::new(body).and_then(move |frame| {

@@ -40,7 +40,7 @@ const PING_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy)]
 pub(crate) struct Method {
     pub(crate) path: &'static str,
-    /// The guest must have listed this in its hello.
+    /// The capability that the guest must have listed in its hello for this method to be called.
     pub(crate) capability: &'static str,
     pub(crate) bounds: Bounds,
 }

@@ -1,4 +1,8 @@
-//! Making room for a sandbox, and taking fair turns at the engine.
+//! Admission: finding room for a sandbox, and queueing fairly for starts.
+//!
+//! Room is a share of the tenant's quota and of the host's capacity. When there is too little, the driver
+//! that needs it first shrinks the warm pool, and then evicts idle sandboxes by asking their drivers to
+//! stop them. The sandbox that is chosen for eviction is called the victim.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -29,98 +33,106 @@ use crate::{
     store::{Resource, Room, Saved, Shortage},
 };
 
-/// How idle a sandbox must be to make way for a tenant that has fewer.
+/// How long a sandbox must have been idle to be evicted for a tenant that has fewer sandboxes awake.
 const FAIR_SHARE_IDLE: Duration = Duration::from_secs(1);
 const EVICT_TIMEOUT: Duration = Duration::from_mins(1);
-/// Their fingerprints must fit in one message between replicas, which Postgres keeps under 8,000 bytes.
-const MOST_ASKED_ELSEWHERE: usize = 500;
+/// How many victims are tried on other replicas. Their fingerprints must fit in one message between
+/// replicas, which Postgres keeps under 8,000 bytes.
+const MOST_TRIED_ELSEWHERE: usize = 500;
 const RETRY_HINT: Duration = Duration::from_secs(5);
 
-pub(super) struct Queue {
+/// Limits how many units the runtime starts at once.
+pub(super) struct StartQueue {
     starts: Semaphore,
-    /// How many sandboxes are making room, which the pool must then leave to them.
-    wanting: AtomicUsize,
+    /// How many sandboxes are waiting for room. While any is, the pool must not take room that comes free.
+    waiting_for_room: AtomicUsize,
 }
 
-impl Queue {
+impl StartQueue {
     pub(super) fn new(starts_at_once: usize) -> Self {
-        Self { starts: Semaphore::new(starts_at_once), wanting: AtomicUsize::new(0) }
+        Self { starts: Semaphore::new(starts_at_once), waiting_for_room: AtomicUsize::new(0) }
     }
 
-    /// A tenant has only so many places in the queue, so another's start waits behind those alone.
+    /// Waits for permission to start a unit. Each tenant may have only a few starts in the shared queue, so
+    /// a burst from one tenant delays another's start by no more than those few.
     pub(super) async fn start_permit<'a>(&'a self, tenant: Option<&'a Tenant>) -> impl Send + use<'a> {
-        let place = match tenant {
+        let tenant_permit = match tenant {
             Some(tenant) => tenant.starts.acquire().await.ok(),
             None => None,
         };
-        (place, self.starts.acquire().await.ok())
+        (tenant_permit, self.starts.acquire().await.ok())
     }
 
-    pub(super) fn is_wanting(&self) -> bool {
-        self.wanting.load(Ordering::Relaxed) > 0
+    pub(super) fn is_room_awaited(&self) -> bool {
+        self.waiting_for_room.load(Ordering::Relaxed) > 0
     }
 }
 
-struct Wanting<'a>(&'a Queue);
+/// Counts one sandbox as waiting for room, until it is dropped.
+struct WaitingForRoom<'a>(&'a StartQueue);
 
-impl<'a> Wanting<'a> {
-    fn new(queue: &'a Queue) -> Self {
-        queue.wanting.fetch_add(1, Ordering::Relaxed);
+impl<'a> WaitingForRoom<'a> {
+    fn new(queue: &'a StartQueue) -> Self {
+        queue.waiting_for_room.fetch_add(1, Ordering::Relaxed);
         Self(queue)
     }
 }
 
-impl Drop for Wanting<'_> {
+impl Drop for WaitingForRoom<'_> {
     fn drop(&mut self) {
-        self.0.wanting.fetch_sub(1, Ordering::Relaxed);
+        self.0.waiting_for_room.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
-/// The fingerprints of the sandboxes that have been asked to make way.
+/// The fingerprints of the victims that one admission has tried, on this replica and on the others.
 #[derive(Default)]
-struct Asked {
+struct TriedVictims {
     here: HashSet<u32>,
     elsewhere: HashSet<u32>,
 }
 
 impl Driver {
-    /// Saves a record that holds more room than before, if that fits or can be made to.
+    /// Saves a record that holds more room than before. If it does not fit, this tries to free room first.
     pub(super) async fn admit(&mut self, record: Record) -> Result<Record, CallError> {
-        let (shared, record) = (self.shared.clone(), self.signed(record));
-        let tenant = shared.access.tenant(&self.owner.tenant)?;
+        let sandboxes = self.sandboxes.clone();
+        let record = self.prepare_to_save(record);
+        let tenant = sandboxes.access.tenant(&self.owner.tenant)?;
         if self.record.is_none() {
-            shared.check_storage()?;
+            sandboxes.check_free_disk()?;
         }
-        // So that no two drivers can be waiting for each other to stop.
+        // A sandbox that waits for room is never a victim, so no two drivers can wait for each other to
+        // stop.
         self.slot.set_evictable(None);
-        let (mut asked, mut wanting) = (Asked::default(), None);
+        let mut tried = TriedVictims::default();
+        let mut waiting = None;
         loop {
-            let room = Room { quota: shared.quota_of(&tenant), capacity: &shared.config.capacity };
-            let shortage = match shared.store.save(self.record.as_ref(), &record, Some(&room)).await? {
+            let room = Room { quota: sandboxes.quota_of(&tenant), capacity: &sandboxes.config.capacity };
+            let shortage = match sandboxes.store.save(self.record.as_ref(), &record, Some(&room)).await? {
                 Saved::Done(saved) => return Ok(self.note_saved(*saved).await),
                 Saved::Raced => return Err(raced()),
                 Saved::Short(shortage) => shortage,
             };
-            wanting.get_or_insert_with(|| Wanting::new(&shared.queue));
-            let may_pass = may_pass(shortage, record.details.limits);
-            if !may_pass || !shared.make_room(&tenant.id, shortage.of_host, &mut asked).await {
-                return Err(refusal(&tenant.name, shortage, may_pass));
+            waiting.get_or_insert_with(|| WaitingForRoom::new(&sandboxes.start_queue));
+            let is_temporary = is_temporary(shortage, record.details.limits);
+            if !is_temporary || !sandboxes.try_free_room(&tenant.id, shortage.of_host, &mut tried).await {
+                return Err(refusal(&tenant.name, shortage, is_temporary));
             }
         }
     }
 }
 
 impl Sandboxes {
-    /// While there are other tenants, one with no quota of memory must leave part of the host to them.
+    /// Returns the quota that applies to the tenant. While there are other tenants, one with no quota of
+    /// memory must leave part of the host to them.
     fn quota_of(&self, tenant: &Tenant) -> Quota {
         let quota = tenant.quota();
         let share = self.config.capacity.memory_share.filter(|_| self.access.tenants("", 2).len() > 1);
         Quota { memory_bytes: quota.memory_bytes.or(share), ..quota }
     }
 
-    /// Disk limits are not reservations, so the last of the engine's disk is left to the sandboxes
-    /// that exist.
-    fn check_storage(&self) -> Result<(), CallError> {
+    /// Refuses a new sandbox if the runtime's disk is nearly full. Disk limits are not reservations, so the
+    /// last of that disk is left to the sandboxes that exist.
+    fn check_free_disk(&self) -> Result<(), CallError> {
         let disk = self.runtime.storage_folder().and_then(|folder| Disk::of(&folder));
         let Some(disk) = disk.filter(|disk| disk.pressure() >= Pressure::NoGrowth) else { return Ok(()) };
         let message = format!(
@@ -131,84 +143,92 @@ impl Sandboxes {
         Err(CallError::new(Reason::HostFull, message))
     }
 
-    /// False if nothing is left to try.
-    async fn make_room(self: &Arc<Self>, tenant: &str, on_host: bool, asked: &mut Asked) -> bool {
+    /// Makes one attempt to free room, by removing a warm sandbox or by evicting an idle one. Returns false
+    /// if nothing is left to try.
+    async fn try_free_room(self: &Arc<Self>, tenant: &str, on_host: bool, tried: &mut TriedVictims) -> bool {
         if on_host && self.shrink_pool().await {
             return true;
         }
-        let mut victim = self.reserve_victim(tenant, on_host, &asked.here);
-        let asked = if victim.is_some() { &mut asked.here } else { &mut asked.elsewhere };
-        if victim.is_none() && asked.len() < MOST_ASKED_ELSEWHERE {
-            let question = Message::Victim { tenant: tenant.into(), on_host, asked: asked.clone() };
-            victim = self.replicas.ask::<(Owner, Duration)>(question).await.into_iter().flatten().next();
+        let mut victim = self.reserve_victim(tenant, on_host, &tried.here);
+        let tried = if victim.is_some() { &mut tried.here } else { &mut tried.elsewhere };
+        if victim.is_none() && tried.len() < MOST_TRIED_ELSEWHERE {
+            let question = Message::Victim { tenant: tenant.into(), on_host, asked: tried.clone() };
+            let offers = self.replicas.ask::<(Owner, Duration)>(question).await.unwrap_or_default();
+            victim = offers.into_iter().next();
         }
         let Some((victim, idle)) = victim else { return false };
-        // Its driver may be waiting for a replica that is itself waiting to evict.
-        let _ =
-            tokio::time::timeout(EVICT_TIMEOUT, self.ask(&victim, |reply| Request::Evict(idle, reply))).await;
-        asked.insert(fingerprint(&victim))
+        // The wait is limited, because the victim's driver may be waiting for a replica that is itself
+        // waiting to evict.
+        let eviction = self.ask(&victim, |reply| Request::Evict(idle, reply));
+        let _ = tokio::time::timeout(EVICT_TIMEOUT, eviction).await;
+        tried.insert(fingerprint(&victim))
     }
 
-    fn reserve_victim(&self, tenant: &str, on_host: bool, asked: &HashSet<u32>) -> Option<(Owner, Duration)> {
+    fn reserve_victim(&self, tenant: &str, on_host: bool, tried: &HashSet<u32>) -> Option<(Owner, Duration)> {
         let slots = lock(&self.slots);
-        let (victim, idle) = self.victim_among(&slots, tenant, on_host, asked)?;
-        // So that others who want room choose another. Its driver's next step undoes this.
+        let (victim, idle) = self.victim_among(&slots, tenant, on_host, tried)?;
+        // This makes other admissions choose another victim. The next step of the victim's driver undoes
+        // it.
         slots[&victim].set_evictable(None);
         Some((victim, idle))
     }
 
-    /// For another replica, which may not take the offer.
-    pub(crate) fn victim(
+    /// Offers a victim to another replica. The victim is not reserved, since that replica may not take the
+    /// offer.
+    pub(crate) fn offer_victim(
         &self,
         tenant: &str,
         on_host: bool,
-        asked: &HashSet<u32>,
+        tried: &HashSet<u32>,
     ) -> Option<(Owner, Duration)> {
-        self.victim_among(&lock(&self.slots), tenant, on_host, asked)
+        self.victim_among(&lock(&self.slots), tenant, on_host, tried)
     }
 
-    /// One of those that this replica keeps, and how long it must have been idle.
+    /// Chooses a victim among the sandboxes that this replica keeps, and says how long it must have been
+    /// idle.
     fn victim_among(
         &self,
         slots: &HashMap<Owner, Arc<Slot>>,
         tenant: &str,
         on_host: bool,
-        asked: &HashSet<u32>,
+        tried: &HashSet<u32>,
     ) -> Option<(Owner, Duration)> {
         let awake = slots.iter().filter_map(|(owner, slot)| Some((owner, slot.evictable()?)));
         let awake: Vec<_> = awake.filter(|(owner, _)| on_host || owner.tenant == tenant).collect();
-        let (victim, idle) = choose(&awake, tenant, self.config.capacity.evict_after?, asked)?;
+        let (victim, idle) = choose(&awake, tenant, self.config.capacity.evict_after?, tried)?;
         Some((victim.clone(), idle))
     }
 }
 
-/// Short, since a message between replicas is. A clash only spares a sandbox.
+/// A short hash of an owner, since a message between replicas has little space. A collision only spares a
+/// sandbox from eviction.
 fn fingerprint(owner: &Owner) -> u32 {
     let digest = Sha256::digest(format!("{} {}", owner.tenant, owner.key));
     u32::from_le_bytes([digest[0], digest[1], digest[2], digest[3]])
 }
 
-/// The longest idle of those that may go, and how long it must have been idle.
+/// Chooses the longest idle of the sandboxes that may be evicted, and says how long it must have been idle.
 fn choose<'a>(
     awake: &[(&'a Owner, SystemTime)],
     tenant: &str,
     evict_after: Duration,
-    asked: &HashSet<u32>,
+    tried: &HashSet<u32>,
 ) -> Option<(&'a Owner, Duration)> {
     let mut counts = HashMap::from([(tenant, 0)]);
-    awake.iter().for_each(|(owner, _)| *counts.entry(owner.tenant.as_str()).or_default() += 1);
-    let candidates = awake.iter().filter(|(owner, _)| !asked.contains(&fingerprint(owner))).filter_map(
-        |&(owner, since)| {
-            let has_more = counts[owner.tenant.as_str()] > counts[tenant] + 1;
-            let needed = if has_more { evict_after.min(FAIR_SHARE_IDLE) } else { evict_after };
-            (since + needed <= clock::now()).then_some((since, owner, needed))
-        },
-    );
+    for (owner, _) in awake {
+        *counts.entry(owner.tenant.as_str()).or_default() += 1;
+    }
+    let untried = awake.iter().filter(|(owner, _)| !tried.contains(&fingerprint(owner)));
+    let candidates = untried.filter_map(|&(owner, since)| {
+        let has_more = counts[owner.tenant.as_str()] > counts[tenant] + 1;
+        let needed = if has_more { evict_after.min(FAIR_SHARE_IDLE) } else { evict_after };
+        (since + needed <= clock::now()).then_some((since, owner, needed))
+    });
     candidates.min_by_key(|&(since, ..)| since).map(|(_, owner, needed)| (owner, needed))
 }
 
 /// Whether stopping other sandboxes could help.
-fn may_pass(shortage: Shortage, wanted: Limits) -> bool {
+fn is_temporary(shortage: Shortage, wanted: Limits) -> bool {
     match shortage.resource {
         Resource::Sandboxes(most) => shortage.of_host && most > 0,
         Resource::Memory(most) => wanted.memory <= most,
@@ -216,13 +236,13 @@ fn may_pass(shortage: Shortage, wanted: Limits) -> bool {
     }
 }
 
-fn refusal(tenant: &str, shortage: Shortage, may_pass: bool) -> CallError {
+fn refusal(tenant: &str, shortage: Shortage, is_temporary: bool) -> CallError {
     let (limit, setting) = match shortage.resource {
         Resource::Sandboxes(most) => (format!("{most} sandboxes"), "sandboxes"),
         Resource::Memory(most) => (format!("{} of memory", ByteSize(most)), "memory"),
         Resource::Cpus(most) => (format!("{most} cores"), "cpus"),
     };
-    let remedy = match (may_pass, shortage.resource) {
+    let remedy = match (is_temporary, shortage.resource) {
         (true, _) => format!("stop a sandbox, or try again in {} s", RETRY_HINT.as_secs()),
         (false, Resource::Sandboxes(_)) => "remove a sandbox, or ask the operator for more".into(),
         (false, _) => {
@@ -237,7 +257,7 @@ fn refusal(tenant: &str, shortage: Shortage, may_pass: bool) -> CallError {
             format!("tenant {tenant} would pass its quota of {limit} (`quota.{setting}`)"),
         )
     };
-    CallError::with_retry(reason, format!("{cause}; {remedy}"), may_pass.then_some(RETRY_HINT))
+    CallError::with_retry(reason, format!("{cause}; {remedy}"), is_temporary.then_some(RETRY_HINT))
 }
 
 #[cfg(test)]

@@ -1,5 +1,5 @@
-//! A snapshot or a fork is not use. It wakes a sandbox without starting its idle clock again, and
-//! afterwards the sandbox goes back to the state that it was in.
+//! A snapshot or a fork does not count as use of a sandbox. It wakes the sandbox without restarting its
+//! idle clock, and afterwards the sandbox goes back to the state that it was in.
 
 use std::sync::Arc;
 
@@ -12,9 +12,10 @@ use super::{
 use crate::domain::{CallError, Transition};
 
 impl Sandboxes {
-    /// For a caller whose copy has ended. A timer does the same a moment later, if this fails.
+    /// Pauses or stops the sandbox again after a copy has ended. If this fails, a timer does the same a
+    /// moment later.
     pub(crate) async fn undo_wake_for_copy(self: &Arc<Self>, target: &Target) {
-        let _ = self.ask(&target.owner, Request::Rest).await;
+        let _ = self.ask(&target.owner, Request::UndoWakeForCopy).await;
     }
 }
 

@@ -1,7 +1,9 @@
-//! The one task that changes a sandbox's state. [`Transition`] lists the changes.
+//! The driver is the one task that changes a sandbox's state. [`Transition`] lists the changes.
 //!
-//! Each step is stored before the runtime is called, and every runtime call is safe to repeat. So
-//! after a crash or a failure, `settle` finishes or undoes whatever the stored state says was begun.
+//! It handles one request or timer at a time, and holds the sandbox's lock meanwhile, so that no other
+//! replica changes the sandbox. Each step is stored before the runtime is called, and every runtime call is
+//! safe to repeat. So after a crash or a failure, `settle` finishes or undoes whatever the stored state
+//! says was begun.
 
 use std::{
     sync::Arc,
@@ -30,30 +32,31 @@ use crate::{
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const SLOWEST_RETRY: Duration = Duration::from_secs(5);
-/// Long enough for another replica to finish pausing the sandbox.
+/// How long an eviction waits for the victim's lock. It is long enough for another replica to finish
+/// pausing the sandbox.
 const EVICT_LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
-type Reply<T> = oneshot::Sender<Result<T, CallError>>;
+type Responder<T> = oneshot::Sender<Result<T, CallError>>;
 
 pub(super) enum Request {
-    Acquire(Box<SandboxSpec>, Reply<(Record, bool)>),
-    Connect(Target, Purpose, Reply<Lease>),
-    Follow(Target, Reply<Option<Lease>>),
-    Stop(Target, Reply<Record>),
-    Destroy(Target, Reply<()>),
-    Change(Target, Change, Reply<Record>),
-    Restore(Target, FileSource, String, Reply<Record>),
-    Reset(Target, Reply<(Record, bool)>),
-    /// Go back to the state that it was woken from for a copy.
-    Rest(Reply<()>),
-    /// Stop if idle for this long.
-    Evict(Duration, Reply<()>),
-    /// Compare the record with the runtime, and do whatever is due.
-    Check(Reply<()>),
+    Acquire(Box<SandboxSpec>, Responder<(Record, bool)>),
+    Connect(Target, Purpose, Responder<Lease>),
+    Follow(Target, Responder<Option<Lease>>),
+    Stop(Target, Responder<Record>),
+    Destroy(Target, Responder<()>),
+    Change(Target, Change, Responder<Record>),
+    Restore(Target, FileSource, String, Responder<Record>),
+    Reset(Target, Responder<(Record, bool)>),
+    /// Returns a sandbox that was woken for a copy to the state that it was in before.
+    UndoWakeForCopy(Responder<()>),
+    /// Stops the sandbox if it has been idle for this long.
+    Evict(Duration, Responder<()>),
+    /// Compares the record with the runtime, and does whatever is due.
+    Check(Responder<()>),
     /// Another replica has changed the record.
     Reload,
-    /// A link to it if it runs, which counts as no use.
-    Link(Reply<Option<Link>>),
+    /// Returns a link to the sandbox if it is running. This does not count as use.
+    Link(Responder<Option<Link>>),
 }
 
 impl Request {
@@ -66,45 +69,48 @@ impl Request {
             Self::Stop(_, reply) | Self::Change(.., reply) | Self::Restore(.., reply) => {
                 answer(reply, Err(error))
             }
-            Self::Destroy(_, reply) | Self::Evict(_, reply) | Self::Check(reply) | Self::Rest(reply) => {
-                answer(reply, Err(error))
-            }
+            Self::Destroy(_, reply)
+            | Self::Evict(_, reply)
+            | Self::Check(reply)
+            | Self::UndoWakeForCopy(reply) => answer(reply, Err(error)),
             Self::Reload => {}
         }
     }
 }
 
 pub(super) struct Driver {
-    pub(super) shared: Arc<Sandboxes>,
+    pub(super) sandboxes: Arc<Sandboxes>,
     pub(super) owner: Owner,
     pub(super) slot: Arc<Slot>,
-    /// As last read from or written to the store.
+    /// The sandbox's record, as last read from or written to the store.
     pub(super) record: Option<Record>,
     /// The link of a paused sandbox, kept so that waking needs no new one.
-    pub(super) parked: Option<Link>,
-    /// The unit that it last had a link to, whose storage therefore names its owner.
+    pub(super) paused_link: Option<Link>,
+    /// The unit that this driver last had a link to. That unit's storage is therefore known to name its
+    /// owner.
     pub(super) linked_unit: String,
     pub(super) clocks: Clocks,
-    /// It has passed on calls that the keeper does not know of.
+    /// Whether this replica has passed on calls that the sandbox's keeper does not know of.
     pub(super) is_visiting: bool,
-    /// The last attempt to start it failed, perhaps after minutes.
+    /// Whether the last attempt to start the sandbox failed. Such an attempt can take minutes.
     is_failing: bool,
-    /// After a failure: when to try again, and how long that wait is.
+    /// When to try a failed step again, and how long that wait is.
     retry: Option<(SystemTime, Duration)>,
 }
 
+/// Runs a sandbox's driver until it has no request, no timer and no awake sandbox to keep.
 pub(super) async fn drive(
-    shared: Arc<Sandboxes>,
+    sandboxes: Arc<Sandboxes>,
     owner: Owner,
     slot: Arc<Slot>,
     mut requests: mpsc::UnboundedReceiver<(Request, Span)>,
 ) {
     let mut driver = Driver {
-        shared: shared.clone(),
+        sandboxes: sandboxes.clone(),
         owner,
         slot,
         record: None,
-        parked: None,
+        paused_link: None,
         linked_unit: String::new(),
         clocks: Clocks::new(),
         is_visiting: false,
@@ -112,15 +118,16 @@ pub(super) async fn drive(
         retry: None,
     };
     loop {
-        let link = driver.slot.link().or_else(|| driver.parked.clone());
+        let link = driver.slot.link().or_else(|| driver.paused_link.clone());
         let due = driver.retry.map(|(at, _)| at).or_else(|| driver.next_due());
         driver.slot.set_evictable(driver.evictable().filter(|_| driver.is_keeper()));
-        if due.is_none() && !(driver.is_keeper() && driver.record.as_ref().is_some_and(|record| record.awake))
-        {
+        let is_awake = driver.record.as_ref().is_some_and(|record| record.awake);
+        let keeps_awake_sandbox = is_awake && driver.is_keeper();
+        if due.is_none() && !keeps_awake_sandbox {
             if std::mem::take(&mut driver.is_visiting) && !driver.is_keeper() {
                 Box::pin(driver.end_visit()).await;
             }
-            let mut slots = lock(&shared.slots);
+            let mut slots = lock(&sandboxes.slots);
             if requests.is_empty() {
                 slots.remove(&driver.owner);
                 return;
@@ -128,36 +135,44 @@ pub(super) async fn drive(
         }
         let (request, parent) = tokio::select! {
             biased;
-            () = shared.tasks.closing().cancelled() => return drop(driver.slot.withdraw()),
+            () = sandboxes.tasks.closing().cancelled() => return drop(driver.slot.withdraw()),
             Some((request, span)) = requests.recv() => (Some(request), span),
             Some(()) = OptionFuture::from(link.as_ref().map(Link::closed)) => (None, Span::none()),
             () = sleep_until(due) => (None, Span::none()),
         };
         drop(link);
-        let tenant = shared.access.name_of(&driver.owner.tenant);
+        let tenant = sandboxes.access.name_of(&driver.owner.tenant);
         let span = info_span!(parent: &parent, "sandbox", tenant, key = ?driver.owner.key);
-        // Boxed, so that a driver which only waits is small.
+        // The future is boxed so that a driver which only waits takes little memory.
         Box::pin(driver.handle(request).instrument(span)).await;
     }
 }
 
 impl Driver {
+    /// Handles a request, or with `None` a timer or a closed link.
     async fn handle(&mut self, request: Option<Request>) {
         if let Some(Request::Reload) = request {
-            // With no turn, so a failure can wait until the next step, which reads the record anyway.
-            return drop(self.load().await);
+            // A reload takes no lock. Its failure can wait until the next step, which reads the record
+            // anyway.
+            let _ = self.load().await;
+            return;
         }
-        let _turn = match self.lock_sandbox(matches!(request, Some(Request::Evict(..)))).await {
-            Ok(turn) => turn,
+        let is_eviction = matches!(request, Some(Request::Evict(..)));
+        let _sandbox_lock = match self.lock_sandbox(is_eviction).await {
+            Ok(sandbox_lock) => sandbox_lock,
             Err(error) => {
                 self.drop_cut_link();
                 self.retry = Some((clock::now() + FIRST_RETRY, FIRST_RETRY));
-                return request.into_iter().for_each(|request| request.refuse(error.clone()));
+                if let Some(request) = request {
+                    request.refuse(error);
+                }
+                return;
             }
         };
         let was_cut = self.drop_cut_link();
         match request {
-            // Or the callers who gave up on a full cluster would queue for hours.
+            // While starts fail, requests whose callers have hung up are skipped. Otherwise, on a full
+            // cluster, they would queue for hours.
             Some(Request::Acquire(_, reply)) if self.is_failing && reply.is_closed() => {}
             Some(Request::Connect(.., reply)) if self.is_failing && reply.is_closed() => {}
             Some(Request::Acquire(spec, reply)) => {
@@ -174,31 +189,35 @@ impl Driver {
             Some(Request::Stop(target, reply)) => answer(reply, self.stop(&target).await),
             Some(Request::Destroy(target, reply)) => answer(reply, self.destroy(&target).await),
             Some(Request::Change(target, change, reply)) => answer(reply, self.change(&target, change).await),
-            Some(Request::Restore(target, seed, id, reply)) => {
-                answer(reply, self.restore(&target, seed, id).await)
+            Some(Request::Restore(target, files, id, reply)) => {
+                answer(reply, self.restore(&target, files, id).await)
             }
             Some(Request::Reset(target, reply)) => answer(reply, self.reset(&target).await),
-            Some(Request::Rest(reply)) => answer(reply, self.undo_wake_for_copy().await),
+            Some(Request::UndoWakeForCopy(reply)) => answer(reply, self.undo_wake_for_copy().await),
             Some(Request::Evict(idle, reply)) => answer(reply, self.evict(idle).await),
             Some(Request::Check(reply)) => {
-                self.attend(true).await;
+                self.maintain(true).await;
                 answer(reply, Ok(()));
             }
             Some(Request::Link(reply)) => answer(reply, self.running_link().await),
-            Some(Request::Reload) | None => self.attend(was_cut).await,
+            Some(Request::Reload) | None => self.maintain(was_cut).await,
         }
     }
 
-    /// Whatever is half done while this is held was left by a replica that failed or has gone.
-    /// Whoever evicts holds a turn already, so two that waited for each other would wait for ever.
+    /// Takes the sandbox's lock, which all replicas share. Whatever its holder finds half done was left by
+    /// a replica that failed or has gone.
+    ///
+    /// An eviction waits only for a limited time. The driver that asks for it holds its own sandbox's lock,
+    /// so two that evicted each other's sandboxes would otherwise wait for ever.
     async fn lock_sandbox(&self, to_evict: bool) -> Result<NamedLock, CallError> {
-        match self.shared.confirm_instance().await {
+        match self.sandboxes.confirm_instance().await {
             Err(error) if error.reason() == Reason::Unavailable => return Err(error),
-            // While the runtime is away nothing in it can be changed, and a renewal must still work.
+            // Other errors mean that the runtime is unreachable. Nothing in it can be changed then, and a
+            // renewal must still work.
             _ => {}
         }
-        let (replicas, name) =
-            (&self.shared.replicas, format!("sandbox {} {}", self.owner.tenant, self.owner.key));
+        let replicas = &self.sandboxes.replicas;
+        let name = format!("sandbox {} {}", self.owner.tenant, self.owner.key);
         if to_evict {
             replicas.lock_within(&name, EVICT_LOCK_TIMEOUT).await?.ok_or_else(raced)
         } else {
@@ -206,8 +225,9 @@ impl Driver {
         }
     }
 
+    /// Lets go of the link if it has closed, and says whether it had.
     fn drop_cut_link(&mut self) -> bool {
-        let cut = self.slot.link().or_else(|| self.parked.clone()).is_some_and(|link| !link.is_open());
+        let cut = self.slot.link().or_else(|| self.paused_link.clone()).is_some_and(|link| !link.is_open());
         if cut {
             info!("the link was cut");
             self.take_link();
@@ -215,34 +235,55 @@ impl Driver {
         cut
     }
 
-    pub(super) fn take_link(&mut self) -> Option<Link> {
-        self.slot.withdraw().or(self.parked.take())
+    fn take_link(&mut self) -> Option<Link> {
+        self.slot.withdraw().or(self.paused_link.take())
     }
 
-    async fn attend(&mut self, compare: bool) {
-        let attended = async {
-            if self.settled().await?.is_some() {
-                if compare {
-                    self.compare().await?;
-                }
-                self.keep_time().await?;
-            }
-            Ok::<_, CallError>(())
+    /// Closes the link, if there is one. The clients of the calls that this cuts repeat them.
+    fn close_link(&mut self) {
+        if let Some(link) = self.take_link() {
+            link.close();
+        }
+    }
+
+    /// Takes the link, and marks it so that the calls which a stop cuts are not repeated.
+    pub(super) fn retire_link(&mut self) -> Option<Link> {
+        let link = self.take_link()?;
+        link.retire();
+        Some(link)
+    }
+
+    /// Does the work that is due, and schedules a retry with backoff if that fails.
+    async fn maintain(&mut self, check_runtime: bool) {
+        let Err(error) = self.try_maintain(check_runtime).await else {
+            self.retry = None;
+            return;
         };
-        self.retry = attended.await.err().map(|error| {
-            let wait = self.retry.map(|(_, wait)| (wait * 2).min(SLOWEST_RETRY));
-            if wait.is_none() {
+        let wait = match self.retry {
+            Some((_, last_wait)) => (last_wait * 2).min(SLOWEST_RETRY),
+            None => {
                 warn!("{}", error.message());
+                FIRST_RETRY
             }
-            let wait = wait.unwrap_or(FIRST_RETRY);
-            (clock::now() + wait, wait)
-        });
+        };
+        self.retry = Some((clock::now() + wait, wait));
     }
 
-    /// Mends what was changed behind the service's back, or by a call that outlived an earlier service.
-    async fn compare(&mut self) -> Result<(), CallError> {
+    async fn try_maintain(&mut self, check_runtime: bool) -> Result<(), CallError> {
+        if self.settled().await?.is_none() {
+            return Ok(());
+        }
+        if check_runtime {
+            self.reconcile_with_runtime().await?;
+        }
+        self.run_timers().await
+    }
+
+    /// Repairs a difference between the record and the runtime. One arises when someone else changes the
+    /// container, or when a runtime call outlives the service that made it.
+    async fn reconcile_with_runtime(&mut self) -> Result<(), CallError> {
         let Record { unit, state, awake, .. } = self.current()?;
-        let runtime = &self.shared.runtime;
+        let runtime = &self.sandboxes.runtime;
         match (state, runtime.guest_state(&unit).await?) {
             (_, GuestState::Stopped) if awake => self.died().await?,
             (State::Running, GuestState::Paused) => runtime.set_paused(&unit, false).await?,
@@ -257,10 +298,11 @@ impl Driver {
     }
 
     pub(super) async fn died(&mut self) -> Result<(), CallError> {
-        let detail = self.shared.runtime.exit_cause(&self.current()?.unit).await;
+        let detail = self.sandboxes.runtime.exit_cause(&self.current()?.unit).await;
         warn!(cause = detail, "the guest has died; the next call restarts it");
-        // The calls that its death cut are to be repeated, so the link is closed and not retired.
-        self.take_link().inspect(Link::close);
+        // The calls that the guest's death has cut are to be repeated, so the link is closed and not
+        // retired.
+        self.close_link();
         self.apply(Transition::Die { detail }).await?;
         self.settle().await.map(drop)
     }
@@ -294,7 +336,8 @@ impl Driver {
     }
 
     async fn follow(&mut self, target: &Target) -> Result<Option<Lease>, CallError> {
-        if target.pick(self.settled().await?)?.state != State::Running || !self.relink().await? {
+        let state = target.pick(self.settled().await?)?.state;
+        if state != State::Running || !self.relink().await? {
             return Ok(None);
         }
         self.slot.lease(Purpose::Follow, |_| true).map(Some).ok_or_else(raced)
@@ -321,17 +364,19 @@ impl Driver {
 
     async fn change(&mut self, target: &Target, change: Change) -> Result<Record, CallError> {
         let mut record = target.pick(self.settled().await?)?;
-        let (sets_labels, sets_hosts) =
-            (matches!(change, Change::Labels { .. }), matches!(change, Change::Allow { .. }));
-        change.apply(&mut record, self.shared.timers(&self.current()?))?;
-        let shared = self.shared.clone();
+        let sets_labels = matches!(change, Change::Labels { .. });
+        let sets_hosts = matches!(change, Change::Allow { .. });
+        change.apply(&mut record, self.sandboxes.template_or_default(&self.current()?))?;
+        let sandboxes = self.sandboxes.clone();
         let record = if sets_hosts {
-            // The replica that takes its connections must not miss this.
-            shared.replicas.publish(Message::Sandbox { owner: self.owner.clone() }, self.save(record)).await?
+            // The keeper enforces the list of hosts, so the change is published in a way that it cannot
+            // miss.
+            let message = Message::Sandbox { owner: self.owner.clone() };
+            sandboxes.replicas.publish(message, self.save(record)).await?
         } else {
             self.save(record).await?
         };
-        self.slot.update(record.clone(), shared.policy(&record));
+        self.slot.update(record.clone(), sandboxes.policy(&record));
         if sets_hosts {
             self.write_recovery_metadata().await.map_err(|cause| {
                 let message = format!(
@@ -341,8 +386,9 @@ impl Driver {
                 CallError::new(cause.reason(), message)
             })?;
         } else if let Some(link) = self.slot.link().filter(|_| sets_labels) {
-            // Only for recovery, and every new link says it again.
-            let _ = link.hello(shared.hello(&record)).await;
+            // The guest needs the labels only for recovery, and every new link sends them again, so a
+            // failure is ignored.
+            let _ = link.hello(sandboxes.hello(&record)).await;
         }
         Ok(record)
     }
@@ -354,51 +400,55 @@ impl Driver {
     }
 
     async fn load(&mut self) -> Result<(), CallError> {
-        self.record = self.shared.store.find(&self.owner).await?;
-        self.shared.follow_record(&self.slot, self.record.as_ref());
-        self.parked.take_if(|_| self.record.as_ref().is_none_or(|record| !self.shared.keeps(record)));
+        self.record = self.sandboxes.store.find(&self.owner).await?;
+        self.sandboxes.sync_slot(&self.slot, self.record.as_ref());
+        if !self.is_keeper() {
+            self.paused_link = None;
+        }
         Ok(())
     }
 
-    /// Reads the record afresh, and settles it. No request ever sees one that has expired.
+    /// Reads the record from the store, and finishes any change that is half done. An expired sandbox is
+    /// destroyed here, so no request ever sees one.
     pub(super) async fn settled(&mut self) -> Result<Option<Record>, CallError> {
         self.load().await?;
-        if self
-            .record
-            .as_ref()
-            .is_some_and(|record| self.shared.has_expired(record) && record.state != State::Destroying)
+        if let Some(record) = &self.record
+            && self.sandboxes.has_expired(record)
+            && record.state != State::Destroying
         {
             self.apply(Transition::Destroy(Cause::Expired)).await?;
         }
         match self.settle().await? {
-            Some(record) if !self.shared.has_keeper(&record) && self.shared.needs_keeper(&record) => {
+            Some(record) if !self.sandboxes.has_keeper(&record) && self.sandboxes.needs_keeper(&record) => {
                 self.save(record).await.map(Some)
             }
             settled => Ok(settled),
         }
     }
 
-    /// Goes on until the sandbox is running, paused, stopped or gone.
+    /// Finishes or undoes a half-done change, until the sandbox is running, paused, stopped or gone.
     pub(super) async fn settle(&mut self) -> Result<Option<Record>, CallError> {
         while let Some(record) = self.record.clone() {
             match record.state {
                 State::Running | State::Paused | State::Stopped => break,
-                // No caller was ever told of it, so it holds nothing.
-                State::Creating => drop(self.apply(Transition::Destroy(Cause::Failed)).await?),
+                // No caller was ever told of this sandbox, so it holds nobody's files.
+                State::Creating => {
+                    self.apply(Transition::Destroy(Cause::Failed)).await?;
+                }
                 State::Starting | State::Restoring => {
-                    drop(self.apply(Transition::Stop(Cause::Failed)).await?)
+                    self.apply(Transition::Stop(Cause::Failed)).await?;
                 }
                 State::Stopping => {
-                    self.last_look().await;
-                    let _open_for_last_replies = self.take_link().inspect(Link::retire);
-                    self.shared.runtime.stop(&record.unit).await?;
+                    self.store_final_usage().await;
+                    let _open_for_last_replies = self.retire_link();
+                    self.sandboxes.runtime.stop(&record.unit).await?;
                     self.apply(Transition::Stopped).await?;
                 }
                 State::Destroying => {
-                    self.last_look().await;
-                    self.take_link().inspect(Link::retire);
-                    self.shared.runtime.destroy(&record.unit).await?;
-                    self.shared.store.remove(&record).await?;
+                    self.store_final_usage().await;
+                    self.retire_link();
+                    self.sandboxes.runtime.destroy(&record.unit).await?;
+                    self.sandboxes.store.remove(&record).await?;
                     self.record = None;
                     self.announce().await;
                     info!(id = record.id, cause = record.cause.label(), "destroyed");
@@ -424,19 +474,22 @@ impl Driver {
 
     /// Stores a record. If its state differs from the stored one, it must come from a [`Transition`].
     pub(super) async fn save(&mut self, record: Record) -> Result<Record, CallError> {
-        match self.shared.store.save(self.record.as_ref(), &self.signed(record), None).await? {
+        let record = self.prepare_to_save(record);
+        match self.sandboxes.store.save(self.record.as_ref(), &record, None).await? {
             Saved::Done(saved) => Ok(self.note_saved(*saved).await),
             _ => Err(raced()),
         }
     }
 
+    /// Takes a record that has just been stored as the current one, and tells the other replicas of it.
     pub(super) async fn note_saved(&mut self, record: Record) -> Record {
         if self.record.as_ref().is_none_or(|old| old.state != record.state) {
-            // One that is being paused can make way as soon as that is done.
+            // A sandbox that is being paused stays evictable, since it can be stopped as soon as the pause
+            // is done.
             if record.state != State::Paused {
                 self.slot.set_evictable(None);
             }
-            self.shared.metrics.transition(record.state.name(), record.cause.label());
+            self.sandboxes.metrics.transition(record.state.name(), record.cause.label());
             if record.state.is_settled() {
                 info!(id = record.id, cause = record.cause.label(), "{}", record.state.name());
             }
@@ -447,10 +500,11 @@ impl Driver {
 }
 
 /// A caller who has hung up needs no answer, and the work is done either way.
-fn answer<T>(reply: Reply<T>, result: Result<T, CallError>) {
+fn answer<T>(reply: Responder<T>, result: Result<T, CallError>) {
     let _ = reply.send(result);
 }
 
+/// The error for a request that lost a race with another change to the same sandbox.
 pub(super) fn raced() -> CallError {
     CallError::new(Reason::Unavailable, "the sandbox changed meanwhile; try again")
 }

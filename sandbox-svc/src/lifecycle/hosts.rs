@@ -1,15 +1,17 @@
-//! The hosts that a sandbox is narrowed to. What its tenant has set, the key's own token can narrow
-//! further, but never shed: not by widening, by destroying the sandbox or by outliving the database.
+//! The list of hosts that a sandbox is narrowed to, within those that its template allows.
+//!
+//! The key's own token can narrow the tenant's list further, but can never escape it. It cannot widen the
+//! list, and the list survives both the sandbox's destruction and the loss of the database.
 
 use berth_proto::v1::Reason;
 
 use super::driver::Driver;
 use crate::domain::{CallError, Details, Rule};
 
-/// Of one tenant's keys that have no sandbox.
+/// How many lists the store keeps for one tenant's keys that have no sandbox.
 const MOST_KEPT: i64 = 1_000_000;
 
-/// `rules` replace the list. `None` stands for the template's.
+/// Replaces the sandbox's list with `rules`, if the caller may. `None` stands for the template's list.
 pub(super) fn apply(
     details: &mut Details,
     rules: Option<Vec<Rule>>,
@@ -31,7 +33,8 @@ pub(super) fn apply(
         ));
     }
     details.granted = details.granted_hosts().filter(|_| !may_widen).cloned();
-    (details.allow, details.narrowed_by_key) = (rules, !may_widen);
+    details.allow = rules;
+    details.narrowed_by_key = !may_widen;
     details.made_by_key &= !may_widen;
     Ok(())
 }
@@ -45,7 +48,7 @@ impl Driver {
         may_widen: bool,
         template: &[Rule],
     ) -> Result<(), CallError> {
-        let store = &self.shared.store;
+        let store = &self.sandboxes.store;
         details.allow = store.narrowing(&self.owner).await?;
         if asked.is_none() {
             return Ok(());
@@ -62,13 +65,14 @@ impl Driver {
         apply(details, asked, may_widen, template)
     }
 
-    /// Likewise for a fork, which may reach no more than its original, nor than its own key's last sandbox.
+    /// Sets the list of a fork. It may reach only the hosts that both its original and its own key's last
+    /// sandbox could.
     pub(super) async fn narrow_fork(
         &self,
         details: &mut Details,
         original: Option<Vec<Rule>>,
     ) -> Result<(), CallError> {
-        details.allow = match (original, self.shared.store.narrowing(&self.owner).await?) {
+        details.allow = match (original, self.sandboxes.store.narrowing(&self.owner).await?) {
             (Some(original), Some(kept)) => {
                 let of_original = original.iter().filter(|rule| rule.is_within(&kept));
                 let of_kept =

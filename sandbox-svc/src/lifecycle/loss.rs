@@ -1,5 +1,7 @@
-//! A sandbox that had storage and has lost it stays stopped, and says so to every call, until it is
-//! restored or reset. Each call looks again, so storage that was only out of reach is used once it is back.
+//! What happens when a sandbox's storage is lost.
+//!
+//! The sandbox stays stopped, and every call to it reports the loss, until it is restored or reset. Each
+//! call checks again, so storage that was only out of reach is used as soon as it is back.
 
 use berth_proto::{
     guest::HelloRequest,
@@ -26,24 +28,25 @@ impl Driver {
         record: &mut Record,
         template: &Template,
     ) -> Result<Link, CallError> {
-        let shared = &self.shared;
-        let tenant = shared.access.tenant(&self.owner.tenant)?;
-        let _turn = shared.queue.start_permit(Some(&tenant)).await;
-        record.details.hard_disk = shared.runtime.resume(&record.unit, template).await? == DiskLimit::Hard;
-        // The runtime cannot tell a volume that was emptied, or made again under its old name.
-        let link = shared.open_link(&record.unit, HelloRequest::default()).await?;
+        let sandboxes = &self.sandboxes;
+        let tenant = sandboxes.access.tenant(&self.owner.tenant)?;
+        let _start_permit = sandboxes.start_queue.start_permit(Some(&tenant)).await;
+        record.details.hard_disk = sandboxes.runtime.resume(&record.unit, template).await? == DiskLimit::Hard;
+        // The runtime cannot detect a volume that was emptied, or made again under its old name, so the
+        // guest is asked.
+        let link = sandboxes.open_link(&record.unit, HelloRequest::default()).await?;
         if link.greeting().pristine && !record.details.maybe_unclaimed {
             return Err(
                 RuntimeError::Lost("its volume is empty, and no longer names its owner".into()).into()
             );
         }
-        link.hello(shared.hello(record)).await?;
+        link.hello(sandboxes.hello(record)).await?;
         Ok(link)
     }
 
     /// Fails if the storage of a stopped sandbox is missing.
     pub(super) async fn check_storage(&mut self) -> Result<(), CallError> {
-        match self.shared.runtime.check_storage(&self.current()?.unit).await {
+        match self.sandboxes.runtime.check_storage(&self.current()?.unit).await {
             Ok(()) => Ok(()),
             Err(cause) => Err(self.note_if_lost(cause.into()).await),
         }
@@ -78,7 +81,7 @@ impl Driver {
         if !is_suspect {
             return Ok((record, false));
         }
-        // Storage that has come back must not be thrown away.
+        // A start is tried first, because storage that has come back must not be thrown away.
         match self.wake(Purpose::Work).await {
             Ok(lease) => Ok((lease.record().clone(), false)),
             Err(error) if is_loss(&error) => {

@@ -1,4 +1,4 @@
-//! What a guest keeps in its storage for the service, so that a lost database can be rebuilt.
+//! The recovery metadata, which a guest keeps in its storage so that a lost database can be rebuilt.
 
 use std::{collections::BTreeMap, time::SystemTime};
 
@@ -14,12 +14,13 @@ use crate::{
     link::Link,
 };
 
-/// It has no lifetime, which may have been renewed since.
+/// The parts of a record that recovery brings back. The lifetime is left out, since it may have been
+/// renewed after the metadata was written.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct RecoveryMetadata {
     pub(super) id: String,
-    /// Missing where the name is the id.
+    /// The tenant's name. If it is missing, the name is the same as the id.
     pub(super) tenant_name: Option<String>,
     pub(super) labels: BTreeMap<String, String>,
     pub(super) env: BTreeMap<String, String>,
@@ -59,30 +60,33 @@ impl Driver {
         if self.current()?.state == State::Running {
             self.relink().await?;
         }
-        let (mut record, shared) = (self.current()?, self.shared.clone());
+        let mut record = self.current()?;
+        let sandboxes = self.sandboxes.clone();
         let written = match (record.state, self.slot.link()) {
-            (State::Running, Some(link)) => self.tell(&link, &record).await,
+            (State::Running, Some(link)) => self.send_metadata(&link, &record).await,
             (State::Paused, _) => {
-                shared.runtime.set_paused(&record.unit, false).await?;
-                let link = shared.open_link(&record.unit, HelloRequest::default()).await;
-                let written = async { self.tell(&link?, &record).await }.await;
-                shared.runtime.set_paused(&record.unit, true).await?;
+                sandboxes.runtime.set_paused(&record.unit, false).await?;
+                let link = sandboxes.open_link(&record.unit, HelloRequest::default()).await;
+                let written = async { self.send_metadata(&link?, &record).await }.await;
+                sandboxes.runtime.set_paused(&record.unit, true).await?;
                 written
             }
             _ => {
                 let template = self.template_of(&record)?;
                 let link = self.resume_unit(&mut record, &template).await;
-                let written = async { self.tell(&link?, &record).await }.await;
-                shared.runtime.stop(&record.unit).await?;
+                let written = async { self.send_metadata(&link?, &record).await }.await;
+                sandboxes.runtime.stop(&record.unit).await?;
                 written
             }
         };
-        // What has no storage cannot be recovered with the old list either.
+        // A sandbox that has lost its storage cannot be recovered with outdated metadata either, so that is
+        // no failure.
         written.or_else(|error| if is_loss(&error) { Ok(()) } else { Err(error) })
     }
 
-    async fn tell(&self, link: &Link, record: &Record) -> Result<(), CallError> {
-        let hello = self.shared.hello(record);
+    /// Sends the metadata to the guest, and reads it back to make sure that the guest could store it.
+    async fn send_metadata(&self, link: &Link, record: &Record) -> Result<(), CallError> {
+        let hello = self.sandboxes.hello(record);
         link.hello(hello.clone()).await?;
         if link.hello(HelloRequest::default()).await?.owner == hello.owner {
             return Ok(());

@@ -1,6 +1,16 @@
-//! The life of sandboxes. One driver task changes each one's state; handlers only send it requests,
-//! so a caller who hangs up leaves nothing half made. A call to a running sandbox takes its link
-//! from the slot, and touches neither the driver, the store nor the engine.
+//! The life of sandboxes, from creation to removal. These terms are used throughout the module:
+//!
+//! - A *unit* is the runtime's name for one container and its storage. A sandbox has one at a time.
+//! - The *guest* is Berth's program inside the container, and a *link* is a connection to it.
+//! - A *driver* is the one task that changes a sandbox's state. It ends when it has nothing left to do.
+//! - A *slot* is the state that a driver shares with the calls: its request queue and the current link.
+//! - A *lease* is one call's use of a running sandbox. The open leases show whether the sandbox is idle.
+//! - The *keeper* is the replica that runs a sandbox's timers and takes its outward connections.
+//! - *Room* is the share of the tenant's quota and of the host's capacity that a sandbox holds.
+//!
+//! Calls only send requests to the driver, so a caller who hangs up leaves nothing half made. A call to a
+//! running sandbox takes its lease from the slot, and touches neither the driver, the store nor the
+//! runtime.
 
 mod admission;
 mod copy;
@@ -30,7 +40,7 @@ use berth_proto::v1::Reason;
 use tokio::sync::{mpsc, oneshot};
 use tracing::{Span, warn};
 
-use self::{admission::Queue, driver::Request, pool::Pool, slot::Slot};
+use self::{admission::StartQueue, driver::Request, pool::Pool, slot::Slot};
 pub(crate) use self::{
     slot::{Activity, Lease, Purpose},
     spec::{Change, FileSource, SandboxSpec, Target},
@@ -52,6 +62,7 @@ use crate::{
     tasks::Tasks,
 };
 
+/// After a longer downtime than this, the database may be out of date, so timers postpone deletion.
 const USUAL_DOWNTIME: Duration = Duration::from_mins(10);
 
 /// The parts of the service that the lifecycle works with.
@@ -84,11 +95,12 @@ pub(crate) struct Sandboxes {
     /// Only the sandboxes that have a driver are here: those that are awake, or have work to do.
     slots: Mutex<HashMap<Owner, Arc<Slot>>>,
     pool: Pool,
-    queue: Queue,
+    start_queue: StartQueue,
     /// No timer destroys a sandbox before this time.
     hold_until: SystemTime,
-    /// The units that the store does not know. The mutex is held while any of them is examined.
-    unknown: tokio::sync::Mutex<BTreeSet<String>>,
+    /// The units that the runtime has and the store does not know. The mutex is held while any of them is
+    /// examined.
+    unknown_units: tokio::sync::Mutex<BTreeSet<String>>,
 }
 
 impl Sandboxes {
@@ -114,10 +126,10 @@ impl Sandboxes {
             );
         }
         Ok(Arc::new(Self {
-            queue: Queue::new(runtime.starts_at_once()),
+            start_queue: StartQueue::new(runtime.starts_at_once()),
             slots: Mutex::default(),
             pool: Pool::default(),
-            unknown: Default::default(),
+            unknown_units: Default::default(),
             hold_until,
             config,
             store,
@@ -137,36 +149,38 @@ impl Sandboxes {
         self.pool.ready(template)
     }
 
-    /// The owner's sandbox, and whether this call made it. It is running, unless its storage is lost.
+    /// Returns the owner's sandbox, and whether this call made it. The sandbox is running, unless its
+    /// storage is lost.
     pub(crate) async fn acquire(
         self: &Arc<Self>,
         owner: Owner,
         spec: SandboxSpec,
     ) -> Result<(Record, bool), CallError> {
         let target = Target { owner, id: None };
-        match self.linked(&target, Purpose::Work) {
+        match self.lease_from_slot(&target, Purpose::Work) {
             Some(lease) if !spec.narrows(lease.record()) => {
-                spec.accepts(lease.record()).map(|()| (lease.record().clone(), false))
+                spec.accepts(lease.record())?;
+                Ok((lease.record().clone(), false))
             }
             _ => self.ask(&target.owner, |reply| Request::Acquire(Box::new(spec), reply)).await,
         }
     }
 
-    /// A link to the sandbox, which is woken if need be.
+    /// Leases the sandbox, and wakes it first if it is paused or stopped.
     pub(crate) async fn lease(
         self: &Arc<Self>,
         target: &Target,
         purpose: Purpose,
     ) -> Result<Lease, CallError> {
-        match self.linked(target, purpose) {
+        match self.lease_from_slot(target, purpose) {
             Some(lease) => Ok(lease),
             None => self.ask(&target.owner, |reply| Request::Connect(target.clone(), purpose, reply)).await,
         }
     }
 
-    /// A link to the sandbox if it is running.
+    /// Leases the sandbox in order to wait for a command's end. Returns `None` if it is not running.
     pub(crate) async fn follow(self: &Arc<Self>, target: &Target) -> Result<Option<Lease>, CallError> {
-        match self.linked(target, Purpose::Follow) {
+        match self.lease_from_slot(target, Purpose::Follow) {
             Some(lease) => Ok(Some(lease)),
             None => self.ask(&target.owner, |reply| Request::Follow(target.clone(), reply)).await,
         }
@@ -191,13 +205,13 @@ impl Sandboxes {
     pub(crate) async fn restore(
         self: &Arc<Self>,
         target: Target,
-        seed: FileSource,
+        files: FileSource,
         request_id: String,
     ) -> Result<Record, CallError> {
-        self.ask(&target.owner.clone(), |reply| Request::Restore(target, seed, request_id, reply)).await
+        self.ask(&target.owner.clone(), |reply| Request::Restore(target, files, request_id, reply)).await
     }
 
-    /// Gives a sandbox that has lost its storage new storage. Also says whether it had lost any.
+    /// Gives new, empty storage to a sandbox that has lost its own. The flag says whether it had lost it.
     pub(crate) async fn reset(self: &Arc<Self>, target: Target) -> Result<(Record, bool), CallError> {
         self.ask(&target.owner.clone(), |reply| Request::Reset(target, reply)).await
     }
@@ -206,20 +220,23 @@ impl Sandboxes {
         target.pick(self.store.find(&target.owner).await?)
     }
 
-    /// The link that the sandbox has now, if it has one. Using it keeps nothing awake.
-    pub(crate) fn peek(&self, target: &Target) -> Option<crate::link::Link> {
+    /// Returns the link that this replica has to the sandbox, if any. Using it does not keep the sandbox
+    /// awake.
+    pub(crate) fn current_link(&self, target: &Target) -> Option<crate::link::Link> {
         lock(&self.slots).get(&target.owner)?.link()
     }
 
-    /// Where another replica keeps the sandbox, this one may have to link to it first.
+    /// Returns a link to the sandbox if it is running. If another replica is its keeper, this one may have
+    /// to open a link first.
     pub(crate) async fn link_to_running(self: &Arc<Self>, target: &Target) -> Option<crate::link::Link> {
-        match self.peek(target) {
+        match self.current_link(target) {
             None if self.replicas.has_others() => self.ask(&target.owner, Request::Link).await.ok()?,
             link => link,
         }
     }
 
-    /// Removes the pool and releases the instance, once the drivers have ended. Sandboxes stay as they are.
+    /// Removes the warm pool and releases the instance lock. Call it after the drivers have ended.
+    /// Sandboxes stay as they are.
     pub(crate) async fn shut_down(&self) {
         if self.confirm_instance().await.is_err() {
             return;
@@ -260,13 +277,16 @@ impl Sandboxes {
         record.details.expires_at.is_some_and(|end| end.max(self.hold_until) <= clock::now())
     }
 
-    fn linked(&self, target: &Target, purpose: Purpose) -> Option<Lease> {
+    /// Leases a running sandbox straight from its slot. Returns `None` if the call must go to the driver.
+    fn lease_from_slot(&self, target: &Target, purpose: Purpose) -> Option<Lease> {
         let slot = lock(&self.slots).get(&target.owner)?.clone();
-        // Work must pass through the driver, which starts the idle clock again.
+        // If the sandbox is awake only for a copy, work must go to the driver, which restarts the idle
+        // clock.
         let is_ready = |record: &Record| purpose != Purpose::Work || !record.is_awake_only_for_copy();
         slot.lease(purpose, |record| target.accepts(record) && !self.has_expired(record) && is_ready(record))
     }
 
+    /// Sends a request to the owner's driver, and waits for the answer.
     async fn ask<T>(
         self: &Arc<Self>,
         owner: &Owner,
@@ -279,7 +299,8 @@ impl Sandboxes {
         })
     }
 
-    /// Sends under the map's lock, under which a driver also leaves, so no request is stranded.
+    /// Sends a request to the owner's driver, and starts a driver if there is none. The lock on `slots` is
+    /// held meanwhile. A driver takes the same lock to exit, so it cannot exit with a request unread.
     fn send(self: &Arc<Self>, owner: &Owner, request: Request) {
         let mut slots = lock(&self.slots);
         if slots.get(owner).is_none_or(|slot| slot.requests.is_closed()) {

@@ -1,5 +1,8 @@
-//! Unowned sandboxes that are running and linked, so that a new key waits for no container.
-//! They belong to this process, so no two replicas can claim one, and another config starts with none.
+//! The warm pool: sandboxes with no owner that are running and linked, so that a new key need not wait for
+//! a container to start.
+//!
+//! They belong to this process. So no two replicas can claim the same one, and a service that restarts with
+//! another config begins with none. The store records their units as spare units.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -20,25 +23,27 @@ use crate::{
     config::Template, domain::CallError, link::Link, lock, new_id, replicas::Message, runtime::GuestState,
 };
 
-/// How soon a rebuilt image, a dead spare or free room is noticed.
+/// How often the pool looks for a rebuilt image, a dead warm sandbox or free room.
 const CHECK_EVERY: Duration = Duration::from_secs(2);
-/// Starting a replacement waits for this long a lull in claims, so that it slows no new owner's first
-/// command. Claims that are refused may never let up, so it waits at most until the next check.
+/// A replacement is started only after this long without a claim, so that it does not slow a new owner's
+/// first command. Refused claims may never let up, so the wait ends after `CHECK_EVERY` at the latest.
 const REFILL_DELAY: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub(super) struct Pool {
-    /// By template.
-    ready: Mutex<HashMap<String, VecDeque<Spare>>>,
+    /// The warm sandboxes that can be claimed, by the name of their template.
+    ready: Mutex<HashMap<String, VecDeque<WarmSandbox>>>,
+    /// Signals each claim to the tasks that refill the pool.
     taken: watch::Sender<()>,
-    /// Read-locked while a spare holds room but is not in `ready`.
-    in_flux: RwLock<()>,
+    /// This is read-locked while a warm sandbox holds room but is not in `ready`, because it is being made
+    /// or removed.
+    changing: RwLock<()>,
 }
 
-pub(super) struct Spare {
+pub(super) struct WarmSandbox {
     pub(super) unit: String,
     pub(super) link: Link,
-    /// What the runtime's check said when it was made.
+    /// The image, as the runtime's check identified it when this sandbox was made.
     image: String,
 }
 
@@ -47,36 +52,44 @@ impl Pool {
         lock(&self.ready).get(template).map_or(0, VecDeque::len)
     }
 
-    pub(super) fn take(&self, template: &str) -> Option<Spare> {
-        let spare = self.take_where(Some(template), |spare| spare.link.is_open())?;
+    pub(super) fn take(&self, template: &str) -> Option<WarmSandbox> {
+        let warm = self.take_where(Some(template), |warm| warm.link.is_open())?;
         self.taken.send_replace(());
-        Some(spare)
+        Some(warm)
     }
 
-    fn take_where(&self, template: Option<&str>, wanted: impl Fn(&Spare) -> bool) -> Option<Spare> {
+    fn take_where(
+        &self,
+        template: Option<&str>,
+        wanted: impl Fn(&WarmSandbox) -> bool,
+    ) -> Option<WarmSandbox> {
         let mut ready = lock(&self.ready);
         let mut lists =
             ready.iter_mut().filter(|(name, _)| template.is_none_or(|template| template == *name));
-        lists.find_map(|(_, spares)| spares.remove(spares.iter().position(&wanted)?))
+        lists.find_map(|(_, list)| {
+            let index = list.iter().position(&wanted)?;
+            list.remove(index)
+        })
     }
 
-    fn add(&self, template: &str, spare: Spare) {
-        lock(&self.ready).entry(template.into()).or_default().push_back(spare);
+    fn add(&self, template: &str, warm: WarmSandbox) {
+        lock(&self.ready).entry(template.into()).or_default().push_back(warm);
     }
 }
 
 impl Sandboxes {
     pub(super) fn keep_pools_filled(self: &Arc<Self>) {
         for (name, _) in self.config.templates.iter().filter(|(_, template)| template.warm > 0) {
-            // Not cancelled at shutdown, so that no half-made spare is left.
+            // The task is not cancelled at shutdown, so that it leaves no half-made warm sandbox.
             self.tasks.spawn_uncancelled(self.clone().keep_pool_filled(name.clone()));
         }
     }
 
     async fn keep_pool_filled(self: Arc<Self>, name: String) {
-        let (mut taken, mut failures) = (self.pool.taken.subscribe(), 0);
+        let mut taken = self.pool.taken.subscribe();
+        let mut failures = 0;
         while !self.tasks.closing().is_cancelled() {
-            match self.tend_pool(&name, &self.config.templates[&name]).await {
+            match self.refill_step(&name, &self.config.templates[&name]).await {
                 Ok(true) => continue,
                 Ok(false) => failures = 0,
                 Err(error) => {
@@ -86,45 +99,42 @@ impl Sandboxes {
                     failures += 1;
                 }
             }
-            let rest = async {
+            let wait = async {
                 if timeout(CHECK_EVERY * failures.clamp(1, 5), taken.changed()).await.is_ok() {
                     let lull = async { while timeout(REFILL_DELAY, taken.changed()).await.is_ok() {} };
                     let _ = timeout(CHECK_EVERY, lull).await;
                 }
             };
-            self.tasks.closing().run_until_cancelled(rest).await;
+            self.tasks.closing().run_until_cancelled(wait).await;
         }
     }
 
-    /// Takes one step, and says whether there may be another.
-    async fn tend_pool(&self, name: &str, template: &Template) -> Result<bool, CallError> {
+    /// Removes one outdated warm sandbox or starts one new one, and says whether there may be more to do.
+    async fn refill_step(&self, name: &str, template: &Template) -> Result<bool, CallError> {
         let image = self.runtime.check(template).await?;
-        let _in_flux = self.pool.in_flux.read().await;
-        if let Some(stale) =
-            self.pool.take_where(Some(name), |spare| spare.image != image || !spare.link.is_open())
-        {
+        let _changing = self.pool.changing.read().await;
+        let stale = self.pool.take_where(Some(name), |warm| warm.image != image || !warm.link.is_open());
+        if let Some(stale) = stale {
             info!(template = name, "replacing a warm sandbox that is outdated or dead");
             self.discard(&stale.unit).await;
             return Ok(true);
         }
-        if self.pool.ready(name) >= template.warm as usize || self.queue.is_wanting() {
+        if self.pool.ready(name) >= template.warm as usize || self.start_queue.is_room_awaited() {
             return Ok(false);
         }
         let unit = new_id();
-        if !self
-            .store
-            .add_spare(&unit, self.replicas.id, Some((template.limits(), &self.config.capacity)))
-            .await?
-        {
+        let room = (template.limits(), &self.config.capacity);
+        let fits = self.store.add_spare(&unit, self.replicas.id, Some(room)).await?;
+        if !fits {
             return Ok(false);
         }
         let started = async {
-            let _turn = self.queue.start_permit(None).await;
+            let _start_permit = self.start_queue.start_permit(None).await;
             self.runtime.start(&unit, template).await?;
             self.open_link(&unit, HelloRequest::default()).await
         };
         match started.await {
-            Ok(link) => self.pool.add(name, Spare { unit, link, image }),
+            Ok(link) => self.pool.add(name, WarmSandbox { unit, link, image }),
             Err(error) => {
                 self.discard(&unit).await;
                 return Err(error);
@@ -133,50 +143,53 @@ impl Sandboxes {
         Ok(true)
     }
 
-    /// For a spare whose claim was refused. After any other failure the claim may have been stored.
-    pub(super) async fn put_back(&self, template: &str, spare: Option<Spare>, failure: &CallError) {
-        match (spare, failure.reason()) {
-            (Some(spare), Reason::QuotaExceeded | Reason::HostFull) => self.pool.add(template, spare),
-            (Some(spare), _) => self.discard(&spare.unit).await,
+    /// Returns a warm sandbox to the pool if its claim was refused for lack of room. After any other
+    /// failure the claim may have been stored, so the sandbox is discarded instead.
+    pub(super) async fn put_back(&self, template: &str, warm: Option<WarmSandbox>, failure: &CallError) {
+        match (warm, failure.reason()) {
+            (Some(warm), Reason::QuotaExceeded | Reason::HostFull) => self.pool.add(template, warm),
+            (Some(warm), _) => self.discard(&warm.unit).await,
             (None, _) => {}
         }
     }
 
-    /// Gives up a spare's room to a sandbox that has an owner. False if the pool holds none.
+    /// Removes one warm sandbox, on any replica, to free its room for a sandbox that has an owner. Returns
+    /// false if no pool holds any.
     pub(super) async fn shrink_pool(&self) -> bool {
-        self.shrink_own_pool().await
-            || self
-                .replicas
-                .ask::<bool>(Message::ShrinkPool)
-                .await
-                .is_ok_and(|answers| answers.contains(&true))
+        if self.shrink_own_pool().await {
+            return true;
+        }
+        let answers = self.replicas.ask::<bool>(Message::ShrinkPool).await;
+        answers.is_ok_and(|answers| answers.contains(&true))
     }
 
-    /// For another replica, which does not wait for one that is being made.
-    pub(crate) async fn give_up_spare(&self) -> bool {
-        let Some(spare) = self.pool.take_where(None, |_| true) else { return false };
-        self.discard(&spare.unit).await;
+    /// Removes one warm sandbox that is ready, and says whether there was one. Another replica's request
+    /// ends here, so it does not wait for a warm sandbox that is still being made.
+    pub(crate) async fn remove_warm_sandbox(&self) -> bool {
+        let Some(warm) = self.pool.take_where(None, |_| true) else { return false };
+        self.discard(&warm.unit).await;
         true
     }
 
     async fn shrink_own_pool(&self) -> bool {
-        let waited = self.pool.in_flux.try_write().is_err();
-        let _alone = self.pool.in_flux.write().await;
-        self.give_up_spare().await || waited
+        let waited = self.pool.changing.try_write().is_err();
+        let _exclusive = self.pool.changing.write().await;
+        self.remove_warm_sandbox().await || waited
     }
 
     /// Removes the pool of a replica that has gone.
     pub(crate) async fn inherit_pool(self: &Arc<Self>, replica: i64) -> Result<(), CallError> {
         let units = self.store.inherit_spares(replica, self.replicas.id).await?;
-        self.tasks.spawn(self.clone().clear_inherited(units));
+        self.tasks.spawn(self.clone().remove_inherited(units));
         Ok(())
     }
 
-    /// Each is asked first: if the database is a backup, it may have an owner by now.
-    async fn clear_inherited(self: Arc<Self>, units: Vec<String>) {
+    /// Removes inherited warm sandboxes. Each one's guest is asked first, because if the database was
+    /// restored from a backup, the unit may have an owner by now.
+    async fn remove_inherited(self: Arc<Self>, units: Vec<String>) {
         for unit in units {
             let mut refusals = 0;
-            while let Err(error) = self.clear_one(&unit).await {
+            while let Err(error) = self.remove_if_unclaimed(&unit).await {
                 refusals += u32::from(error.reason() != Reason::RuntimeUnavailable);
                 if refusals >= 5 && self.store.forget_spare(&unit).await.is_ok() {
                     warn!(unit, "an old warm sandbox cannot be examined, and is kept: {}", error.message());
@@ -187,8 +200,8 @@ impl Sandboxes {
         }
     }
 
-    async fn clear_one(&self, unit: &str) -> Result<(), CallError> {
-        let _in_flux = self.pool.in_flux.read().await;
+    async fn remove_if_unclaimed(&self, unit: &str) -> Result<(), CallError> {
+        let _changing = self.pool.changing.read().await;
         let is_there = self.runtime.guest_state(unit).await? != GuestState::Stopped
             || self.runtime.stored().await?.units.contains(unit);
         if is_there && !self.read_owner(unit).await?.pristine {
@@ -199,11 +212,11 @@ impl Sandboxes {
     }
 
     pub(super) async fn empty_pool(&self) {
-        let spares = std::iter::from_fn(|| self.pool.take_where(None, |_| true));
-        join_all(spares.map(async |spare| self.discard(&spare.unit).await)).await;
+        let sandboxes = std::iter::from_fn(|| self.pool.take_where(None, |_| true));
+        join_all(sandboxes.map(async |warm| self.discard(&warm.unit).await)).await;
     }
 
-    /// Destroys a unit that is no sandbox's. What fails here, the reconciler does later.
+    /// Destroys a unit, unless it belongs to a sandbox. If this fails, the reconciler destroys it later.
     pub(super) async fn discard(&self, unit: &str) {
         let discarded = async {
             self.confirm_instance().await?;

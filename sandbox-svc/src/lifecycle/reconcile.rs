@@ -1,4 +1,8 @@
-//! Compares the store with what the runtime holds, at the start and from then on.
+//! The reconciler compares the store with the units that the runtime holds, when the service starts and
+//! periodically from then on.
+//!
+//! It changes no sandbox itself, but asks the sandbox's driver to check. It destroys retired units, which
+//! are those that the store has marked for removal, and it counts the units that the store does not know.
 
 use std::{
     collections::BTreeSet,
@@ -10,7 +14,7 @@ use berth_proto::v1::Reason;
 use futures_util::{StreamExt, stream};
 use tracing::{info, warn};
 
-use super::{Sandboxes, driver::Request, recover::UNKNOWN};
+use super::{Sandboxes, driver::Request, recover::UNKNOWN_UNITS_LOCK};
 use crate::clock;
 use crate::{
     domain::{CallError, Owner, State},
@@ -19,17 +23,18 @@ use crate::{
     store::Holder,
 };
 
-/// Far longer than the engine can take over a call that outlived the service which made it.
+/// How long the store remembers a retired unit. It is far longer than the runtime can take over a call that
+/// outlived the service which made it, and that could bring the unit back.
 const REMEMBER_RETIRED: Duration = Duration::from_hours(1);
-/// Listing storage is slow on a large host, so after the first passes it is done in one of this many.
+/// Listing storage is slow on a large host, so after the first passes only one pass in this many does it.
 const STORAGE_EVERY: u32 = 10;
 
 impl Sandboxes {
     pub(crate) fn start_background_work(self: &Arc<Self>) {
-        let own = self.clone();
+        let sandboxes = self.clone();
         self.tasks.spawn(async move {
-            if let Some(instance_lock) = &own.instance_lock {
-                instance_lock.defend(&*own.runtime).await;
+            if let Some(instance_lock) = &sandboxes.instance_lock {
+                instance_lock.defend(&*sandboxes.runtime).await;
             }
         });
         self.tasks.spawn(self.clone().keep_reconciling());
@@ -39,7 +44,8 @@ impl Sandboxes {
     /// Gives a driver to this replica's share of the sandboxes whose keeper has gone. That resumes
     /// whatever was left half done.
     pub(crate) async fn adopt_orphaned(self: &Arc<Self>) -> Result<(), CallError> {
-        let (mut records, live) = (self.store.all_sandboxes().await?, Vec::from_iter(self.replicas.live()));
+        let mut records = self.store.all_sandboxes().await?;
+        let live = Vec::from_iter(self.replicas.live());
         records.retain(|record| {
             let share = record.id.bytes().map(usize::from).sum::<usize>() % live.len();
             let is_own = if live.contains(&record.details.keeper) {
@@ -61,7 +67,8 @@ impl Sandboxes {
         stream::iter(owners).for_each_concurrent(self.runtime.starts_at_once(), check).await;
     }
 
-    /// For sandboxes whose destroy is in the store already. Their drivers go on trying if this fails.
+    /// Removes sandboxes that the store already has as `Destroying`. If this fails, their drivers go on
+    /// trying.
     pub(crate) async fn finish_destroying(self: &Arc<Self>, owners: Vec<Owner>) -> Result<(), CallError> {
         self.check(owners.clone()).await;
         for owner in owners {
@@ -76,23 +83,27 @@ impl Sandboxes {
     }
 
     async fn keep_reconciling(self: Arc<Self>) {
-        let (mut passes, mut failing) = (0, false);
+        let mut passes = 0;
+        let mut failing = false;
         loop {
             if !self.replicas.is_oldest() {
-                self.metrics.engine_up.set(self.runtime.survey().await.is_ok().into());
+                let is_up = self.runtime.survey().await.is_ok();
+                self.metrics.engine_up.set(is_up.into());
                 tokio::time::sleep(self.config.reconcile_every).await;
                 continue;
             }
             let began = Instant::now();
-            let reconciled = self.reconcile(passes < 2 || passes % STORAGE_EVERY == 0).await;
-            match (&reconciled, std::mem::replace(&mut failing, reconciled.is_err())) {
-                (Err(error), false) => warn!("cannot reconcile: {}", error.message()),
-                (Ok(()), true) => info!("reconciled again"),
+            let with_storage = passes < 2 || passes % STORAGE_EVERY == 0;
+            let reconciled = self.reconcile(with_storage).await;
+            match &reconciled {
+                Err(error) if !failing => warn!("cannot reconcile: {}", error.message()),
+                Ok(()) if failing => info!("reconciled again"),
                 _ => {}
             }
+            failing = reconciled.is_err();
             passes = passes.wrapping_add(reconciled.is_ok().into());
-            // Failures are logged by the store.
-            let _ = self.forget_the_old().await;
+            // The store logs its own failures, and the next pass tries again.
+            let _ = self.prune_history().await;
             let wait = if failing {
                 self.config.reconcile_every.min(Duration::from_secs(2))
             } else {
@@ -103,7 +114,8 @@ impl Sandboxes {
     }
 
     async fn reconcile(self: &Arc<Self>, with_storage: bool) -> Result<(), CallError> {
-        let (_turn, mut unknown) = (self.replicas.lock(UNKNOWN).await?, self.unknown.lock().await);
+        let _replica_lock = self.replicas.lock(UNKNOWN_UNITS_LOCK).await?;
+        let mut unknown = self.unknown_units.lock().await;
         let guests = async {
             self.confirm_instance().await?;
             Ok::<_, CallError>(self.runtime.survey().await?)
@@ -112,14 +124,15 @@ impl Sandboxes {
         self.metrics.engine_up.set(guests.is_ok().into());
         let guests = guests?;
         let stored = if with_storage { self.runtime.stored().await?.units } else { BTreeSet::new() };
-        // Read last: a unit is recorded before it is made, so all those seen above are in here.
+        // The store is read last. A unit is recorded before it is made, so one that is being made now
+        // cannot be mistaken for an orphan.
         let holders = self.store.holders().await?;
 
         for (unit, holder) in &holders {
             let lacks_storage = with_storage && !stored.contains(unit);
             match (holder, guests.get(unit).unwrap_or(&GuestState::Stopped)) {
-                (Holder::Sandbox(owner, state), condition)
-                    if *state != state_of(*condition) || lacks_storage =>
+                (Holder::Sandbox(owner, state), guest_state)
+                    if *state != state_of(*guest_state) || lacks_storage =>
                 {
                     self.send(owner, Request::Check(tokio::sync::oneshot::channel().0));
                 }
@@ -135,11 +148,11 @@ impl Sandboxes {
         let known_before = unknown.len();
         if with_storage {
             let orphans = guests.iter().filter(|(unit, _)| !holders.contains_key(*unit));
-            for (unit, &condition) in orphans {
+            for (unit, &guest_state) in orphans {
                 if !stored.contains(unit) {
                     info!(unit, "removing an orphan that has no storage");
                     self.runtime.destroy(unit).await?;
-                } else if condition != GuestState::Stopped {
+                } else if guest_state != GuestState::Stopped {
                     self.stop_orphan(unit).await?;
                 }
             }
@@ -161,7 +174,8 @@ impl Sandboxes {
         Ok(())
     }
 
-    async fn forget_the_old(&self) -> Result<(), CallError> {
+    /// Records that the database is in use, and deletes old audit records, events and ended tokens.
+    async fn prune_history(&self) -> Result<(), CallError> {
         self.store.beat().await?;
         if let Some(before) = self.config.audit.delete_after.and_then(|age| clock::now().checked_sub(age)) {
             self.store.forget_audit(before).await?;
@@ -172,8 +186,8 @@ impl Sandboxes {
     }
 }
 
-fn state_of(condition: GuestState) -> State {
-    match condition {
+fn state_of(guest_state: GuestState) -> State {
+    match guest_state {
         GuestState::Running => State::Running,
         GuestState::Paused => State::Paused,
         GuestState::Stopped => State::Stopped,

@@ -1,5 +1,8 @@
-//! Units that the store does not know. One is deleted only if its guest says that it was never
-//! claimed and holds no file; the rest wait until an admin has them given back to their owners.
+//! Recovery of units that the runtime has and the store does not know, as after the loss of a database.
+//!
+//! Such a unit is deleted only if its guest reports it as pristine, which means that it was never claimed
+//! and holds no file, or if its owner has been erased. The rest are kept until an admin runs `berth
+//! recover`, which gives them back to their owners.
 
 use std::{collections::BTreeSet, sync::Arc, time::SystemTime};
 
@@ -21,11 +24,11 @@ use crate::{
     store::Saved,
 };
 
-/// The turn for looking at such units.
-pub(super) const UNKNOWN: &str = "unknown units";
+/// The name of the lock that a replica holds while it examines unknown units.
+pub(super) const UNKNOWN_UNITS_LOCK: &str = "unknown units";
 
 impl Sandboxes {
-    /// For an unknown unit whose guest runs, outside every quota.
+    /// Stops an unknown unit whose guest is running, since no quota counts it. A pristine one is destroyed.
     pub(super) async fn stop_orphan(&self, unit: &str) -> Result<(), CallError> {
         if self.read_owner(unit).await.is_ok_and(|answer| answer.pristine) {
             info!(unit, "removing an orphan that never had an owner");
@@ -35,21 +38,19 @@ impl Sandboxes {
     }
 
     pub(crate) async fn recover(self: &Arc<Self>, dry_run: bool) -> Result<RecoverResponse, CallError> {
-        let (_turn, mut unknown) = (self.replicas.lock(UNKNOWN).await?, self.unknown.lock().await);
+        let _replica_lock = self.replicas.lock(UNKNOWN_UNITS_LOCK).await?;
+        let mut unknown = self.unknown_units.lock().await;
         let stored = self.runtime.stored().await?;
         let holders = self.store.holders().await?;
         *unknown = stored.units.into_iter().filter(|unit| !holders.contains_key(unit)).collect();
         let answers = stream::iter(unknown.clone())
             .map(|unit: String| async move { (self.read_owner(&unit).await, unit) });
         let mut answers: Vec<_> = answers.buffered(self.runtime.starts_at_once()).collect().await;
-        // Of two that claim one key, the newer gets it.
+        // The newest units come first, so that of two that claim one key, the newer gets it.
         answers.sort_by_cached_key(|(answer, _)| {
-            std::cmp::Reverse(
-                answer
-                    .as_ref()
-                    .ok()
-                    .and_then(|answer| RecoveryMetadata::read(answer.owner.as_ref()?).created_at),
-            )
+            let claim = answer.as_ref().ok().and_then(|answer| answer.owner.as_ref());
+            let created_at = claim.and_then(|claim| RecoveryMetadata::read(claim).created_at);
+            std::cmp::Reverse(created_at)
         });
         let mut found = Vec::new();
         for (answer, unit) in answers {
@@ -77,7 +78,9 @@ impl Sandboxes {
             match adopted {
                 Ok(key) => {
                     report.recovered_key = key;
-                    unknown.retain(|other| dry_run || *other != unit);
+                    if !dry_run {
+                        unknown.remove(&unit);
+                    }
                 }
                 Err(error) => report.problem = error.message().into(),
             }
@@ -88,7 +91,7 @@ impl Sandboxes {
         Ok(RecoverResponse { found, other_instances: other_instances.into_iter().collect() })
     }
 
-    /// Its owner may have been erased while the database did not know of it.
+    /// Whether the unit's owner was erased while the database did not know of the unit.
     async fn was_erased(&self, answer: &HelloResponse) -> Result<bool, CallError> {
         let Some(claim) = &answer.owner else { return Ok(false) };
         let RecoveryMetadata { tenant_name, created_at, .. } = RecoveryMetadata::read(claim);
@@ -103,24 +106,26 @@ impl Sandboxes {
         Ok(false)
     }
 
-    /// Asks the unit's guest whose it is, and leaves it stopped.
+    /// Asks the unit's guest who its owner is, and leaves the unit stopped.
     pub(super) async fn read_owner(&self, unit: &str) -> Result<HelloResponse, CallError> {
         self.confirm_instance().await?;
         let asked = async {
-            let _turn = self.queue.start_permit(None).await;
+            let _start_permit = self.start_queue.start_permit(None).await;
             match self.runtime.guest_state(unit).await? {
                 GuestState::Running => {}
                 GuestState::Paused => self.runtime.set_paused(unit, false).await?,
                 GuestState::Stopped => self.runtime.revive(unit, &self.any_template().await?).await?,
             }
-            Ok::<_, CallError>(self.open_link(unit, HelloRequest::default()).await?.greeting().clone())
+            let link = self.open_link(unit, HelloRequest::default()).await?;
+            Ok::<_, CallError>(link.greeting().clone())
         };
         let answer = asked.await;
         self.runtime.stop(unit).await?;
         answer
     }
 
-    /// The guest runs in any image. The least disk limit makes sure that no disk is grown.
+    /// Returns a template with which to start an unknown unit. Any usable one will do, since the guest runs
+    /// in any image. Its disk limit is the smallest possible, so that no disk is grown.
     async fn any_template(&self) -> Result<Template, CallError> {
         let mut failure = CallError::new(Reason::TemplateNotFound, "the config has no template");
         for template in self.config.templates.values() {
@@ -132,8 +137,8 @@ impl Sandboxes {
         Err(failure)
     }
 
-    /// Returns the key that it has now, and sets the name of its tenant. No quota applies, since the
-    /// files exist either way.
+    /// Stores a record for an unknown unit. Returns the key that the sandbox has now, and sets
+    /// `reported_tenant` to its tenant's name. No quota applies, since the files exist either way.
     async fn adopt(
         self: &Arc<Self>,
         unit: &str,
@@ -152,12 +157,12 @@ impl Sandboxes {
             lowered,
             created_at,
         } = RecoveryMetadata::read(claim);
-        let (name, made_at) = (
-            tenant_name.unwrap_or_else(|| claim.tenant.clone()),
-            created_at.unwrap_or(SystemTime::UNIX_EPOCH),
-        );
+        let name = tenant_name.unwrap_or_else(|| claim.tenant.clone());
+        let made_at = created_at.unwrap_or(SystemTime::UNIX_EPOCH);
         reported_tenant.clone_from(&name);
-        validate::key(&claim.key).and(validate::labels(&labels)).and(validate::env(&env))?;
+        validate::key(&claim.key)?;
+        validate::labels(&labels)?;
+        validate::env(&env)?;
         let tenant = if dry_run {
             self.access.successor(&claim.tenant, &name, made_at)
         } else {
@@ -165,12 +170,13 @@ impl Sandboxes {
         };
         let mut owner = Owner { tenant: claim.tenant.clone(), key: claim.key.clone() };
         if let Some(tenant) = tenant {
-            (owner.tenant, *reported_tenant) = (tenant.id.clone(), tenant.name.clone());
+            owner.tenant = tenant.id.clone();
+            *reported_tenant = tenant.name.clone();
         }
         if self.store.find(&owner).await?.is_some() {
             let suffix = format!(".recovered-{unit:.8}");
-            owner.key =
-                format!("{}{suffix}", &claim.key[..claim.key.floor_char_boundary(KEY_BYTES - suffix.len())]);
+            let end = claim.key.floor_char_boundary(KEY_BYTES - suffix.len());
+            owner.key = format!("{}{suffix}", &claim.key[..end]);
             id.clear();
         }
         if dry_run {
@@ -207,6 +213,7 @@ impl Sandboxes {
                 "its key or id was taken meanwhile; run `berth recover` again",
             ));
         };
-        self.ask(&owner, Request::Check).await.map(|()| owner.key)
+        self.ask(&owner, Request::Check).await?;
+        Ok(owner.key)
     }
 }

@@ -17,23 +17,25 @@ use crate::{
     snapshots::Files,
 };
 
-/// As many as a guest's ledger holds.
+/// How many used ids a new guest is told of. It is as many as a guest's ledger of commands and requests
+/// holds.
 const REMEMBERED_IDS: u32 = 65_536;
 
 impl Driver {
     pub(super) async fn restore(
         &mut self,
         target: &Target,
-        seed: FileSource,
+        source: FileSource,
         request_id: String,
     ) -> Result<Record, CallError> {
         let record = target.pick(self.settled().await?)?;
         if record.details.request_id == request_id {
             return Ok(record);
         }
-        // What can be found wrong beforehand costs the sandbox none of its processes.
-        self.shared.runtime.check(&self.template_of(&record)?).await?;
-        let files = seed.await?;
+        // The image and the snapshot are checked first, so that a fault in either ends none of the
+        // sandbox's processes.
+        self.sandboxes.runtime.check(&self.template_of(&record)?).await?;
+        let files = source.await?;
         let old = match self.wake(Purpose::Work).await {
             Ok(lease) => Some(lease.link().clone()),
             // A pod whose volume is on a dead node finds no place, which looks like a full host.
@@ -48,7 +50,8 @@ impl Driver {
         target.pick(self.record.clone())
     }
 
-    /// `old` is the link to the present guest, if that runs.
+    /// Gives the sandbox a new unit, filled with `files`. `old` is the link to the present guest, if that
+    /// runs.
     pub(super) async fn replace_unit(
         &mut self,
         old: Option<Link>,
@@ -67,9 +70,13 @@ impl Driver {
 
         let unit = new_id();
         let swapped = self.swap(old, &unit, files, request_id).await;
-        self.shared.discard(if swapped.is_ok() { &before.unit } else { &unit }).await;
+        let unused_unit = if swapped.is_ok() { &before.unit } else { &unit };
+        self.sandboxes.discard(unused_unit).await;
+        // The sandbox is settled even if the swap has failed.
         let settled = self.settled().await;
-        swapped.and(settled.map(drop))
+        swapped?;
+        settled?;
+        Ok(())
     }
 
     async fn swap(
@@ -79,19 +86,22 @@ impl Driver {
         files: Option<Files>,
         request_id: String,
     ) -> Result<(), CallError> {
-        self.last_look().await;
-        self.take_link().inspect(Link::retire);
+        self.store_final_usage().await;
+        self.retire_link();
         // The ledger moves across, so that no command of the old unit can run again in the new one.
         let ledger = OptionFuture::from(old.as_ref().map(Link::seal)).await.and_then(Result::ok);
-        // One at a time, so the two never hold more memory than the quota knows of.
-        self.shared.runtime.stop(&self.current()?.unit).await?;
-        self.shared.store.add_spare(unit, self.shared.replicas.id, None).await?;
+        // The old unit stops before the new one starts, so the two never hold more memory than the quota
+        // counts.
+        self.sandboxes.runtime.stop(&self.current()?.unit).await?;
+        self.sandboxes.store.add_spare(unit, self.sandboxes.replicas.id, None).await?;
         let mut record = self.next(Transition::Restored { unit: unit.into(), request_id })?;
         let template = self.template_of(&record)?;
         let new = self.start_unit(&mut record, &template).await?;
-        match ledger {
-            Some(ledger) => _ = new.inherit(ledger).await?,
-            None => _ = new.recall(self.used_ids(&record).await?).await?,
+        if let Some(ledger) = ledger {
+            new.inherit(ledger).await?;
+        } else {
+            let used_ids = self.used_ids(&record).await?;
+            new.recall(used_ids).await?;
         }
         if let Some(files) = files {
             new.fill(files.tar, files.plain).await?;
@@ -99,11 +109,12 @@ impl Driver {
         self.run_on(record, new).await
     }
 
-    /// The audit log stands in for a ledger that cannot be read: it has each id before the guest does.
+    /// Lists the ids that the sandbox has used, for when its ledger cannot be read. The audit log can stand
+    /// in for the ledger because it gets each id before the guest does.
     async fn used_ids(&self, record: &Record) -> Result<RecallRequest, CallError> {
-        self.shared.audit.flush_all().await?;
+        self.sandboxes.audit.flush_all().await?;
         let mut ids = RecallRequest::default();
-        for (action, id) in self.shared.store.used_ids(record, REMEMBERED_IDS).await?.into_iter().rev() {
+        for (action, id) in self.sandboxes.store.used_ids(record, REMEMBERED_IDS).await?.into_iter().rev() {
             if action == audit::COMMAND { ids.process_ids.push(id) } else { ids.request_ids.push(id) }
         }
         Ok(ids)

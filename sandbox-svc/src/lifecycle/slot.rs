@@ -1,4 +1,7 @@
-//! What a sandbox's driver shares with the handlers.
+//! A slot is the state that a sandbox's driver shares with the calls to that sandbox.
+//!
+//! While the sandbox runs, the driver publishes its record and link in the slot. Each call takes a lease on
+//! them, and the slot counts the leases so that the driver knows when the sandbox is idle.
 
 use std::{
     sync::{Arc, Mutex},
@@ -18,25 +21,26 @@ use crate::{
     lock,
 };
 
-/// What a lease is for, which decides what it holds off.
+/// What a lease is for, which decides the timers that it holds off. A sandbox is *idle* while no work is
+/// done in it, and *abandoned* once no client has called it for its `abandon_after`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// A call that does something. The sandbox is neither idle nor abandoned.
+    /// A call does work in the sandbox, which is then neither idle nor abandoned.
     Work,
-    /// A call that only reads a process's output or the like. The sandbox may be idle.
+    /// A call only observes, for example by reading a process's output. The sandbox may still become idle.
     Watch,
-    /// The service waits for a command's end. The sandbox may be abandoned.
+    /// The service itself waits for a command's end. The sandbox may still become abandoned.
     Follow,
     /// A snapshot or a fork reads the files. The sandbox stays awake meanwhile, but its idle clock runs on.
     Copy,
 }
 
-/// When the last call of each kind ended, or now if one is open.
+/// When a sandbox was last called and last worked in. Each time is the present while such a call is open.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Activity {
     pub(crate) last_call: SystemTime,
     pub(crate) last_work: SystemTime,
-    /// Its files are being copied.
+    /// Whether the sandbox's files are being copied.
     #[serde(default)]
     pub(crate) copying: bool,
 }
@@ -47,61 +51,63 @@ pub(super) struct Slot {
 }
 
 struct Inner {
-    live: Option<Arc<Live>>,
-    /// Open for as long as it is live, in the replica that keeps it.
+    published: Option<Arc<Published>>,
+    /// The egress handle, which only the keeper has, and only while the sandbox is published.
     egress: Option<EgressHandle>,
-    calls: Tally,
-    work: Tally,
+    calls: LeaseCount,
+    work: LeaseCount,
     watchers: usize,
     copies: usize,
-    /// Since when the driver knows it to be idle, while it may be evicted.
+    /// Since when the driver knows the sandbox to be idle. It is `None` while the sandbox may not be
+    /// evicted.
     evictable: Option<SystemTime>,
 }
 
 impl Inner {
     fn withdraw(&mut self) -> Option<Link> {
         self.egress = None;
-        self.live.take().map(|live| live.link.clone())
+        self.published.take().map(|published| published.link.clone())
     }
 }
 
-struct Tally {
+/// Counts the open leases of one kind, and remembers when the last one ended.
+struct LeaseCount {
     open: usize,
     last_closed: SystemTime,
 }
 
-impl Tally {
+impl LeaseCount {
     fn last_used(&self) -> SystemTime {
         if self.open > 0 { clock::now() } else { self.last_closed }
     }
 
     fn close(&mut self) {
-        (self.open, self.last_closed) = (self.open - 1, clock::now());
+        self.open -= 1;
+        self.last_closed = clock::now();
     }
 }
 
-struct Live {
+/// The record and the link of a running sandbox, as the driver has published them for calls to use.
+struct Published {
     record: Record,
     link: Link,
 }
 
-/// One use of a running sandbox.
+/// One call's use of a running sandbox. The slot counts it until it is dropped.
 pub(crate) struct Lease {
     slot: Arc<Slot>,
-    live: Arc<Live>,
+    published: Arc<Published>,
     purpose: Purpose,
 }
 
 impl Slot {
     pub(super) fn new(requests: mpsc::UnboundedSender<(Request, Span)>) -> Self {
-        let (calls, work) = (
-            Tally { open: 0, last_closed: clock::now() },
-            Tally { open: 0, last_closed: SystemTime::UNIX_EPOCH },
-        );
+        let calls = LeaseCount { open: 0, last_closed: clock::now() };
+        let work = LeaseCount { open: 0, last_closed: SystemTime::UNIX_EPOCH };
         Self {
             requests,
             inner: Mutex::new(Inner {
-                live: None,
+                published: None,
                 egress: None,
                 calls,
                 work,
@@ -118,32 +124,41 @@ impl Slot {
         accepts: impl FnOnce(&Record) -> bool,
     ) -> Option<Lease> {
         let mut inner = lock(&self.inner);
-        let live = inner.live.clone().filter(|live| live.link.is_open() && accepts(&live.record))?;
+        let published = inner
+            .published
+            .clone()
+            .filter(|published| published.link.is_open() && accepts(&published.record))?;
         inner.calls.open += usize::from(purpose != Purpose::Follow);
         inner.work.open += usize::from(matches!(purpose, Purpose::Work | Purpose::Follow));
         inner.copies += usize::from(purpose == Purpose::Copy);
         inner.watchers += usize::from(purpose == Purpose::Watch);
-        Some(Lease { slot: self.clone(), live, purpose })
+        Some(Lease { slot: self.clone(), published, purpose })
     }
 
     /// Lets calls reach the sandbox without the driver.
     pub(super) fn publish(&self, record: Record, link: Link, egress: Option<EgressHandle>) {
         let mut inner = lock(&self.inner);
-        (inner.live, inner.egress) = (Some(Arc::new(Live { record, link })), egress);
+        inner.published = Some(Arc::new(Published { record, link }));
+        inner.egress = egress;
     }
 
-    /// Puts a changed record in force.
+    /// Makes calls and the egress proxy use a changed record, unless the slot has a newer one already.
     pub(super) fn update(&self, record: Record, policy: Policy) {
         let mut inner = lock(&self.inner);
-        if inner.live.as_ref().is_some_and(|live| live.record.version > record.version) {
+        if inner.published.as_ref().is_some_and(|published| published.record.version > record.version) {
             return;
         }
-        inner.egress.as_ref().inspect(|egress| egress.set_policy(policy));
-        inner.live = inner.live.take().map(|live| Arc::new(Live { record, link: live.link.clone() }));
+        if let Some(egress) = &inner.egress {
+            egress.set_policy(policy);
+        }
+        inner.published = inner
+            .published
+            .take()
+            .map(|published| Arc::new(Published { record, link: published.link.clone() }));
     }
 
     pub(super) fn record(&self) -> Option<Record> {
-        lock(&self.inner).live.as_ref().map(|live| live.record.clone())
+        lock(&self.inner).published.as_ref().map(|published| published.record.clone())
     }
 
     pub(super) fn has_egress(&self) -> bool {
@@ -151,16 +166,17 @@ impl Slot {
     }
 
     pub(super) fn link(&self) -> Option<Link> {
-        lock(&self.inner).live.as_ref().map(|live| live.link.clone())
+        lock(&self.inner).published.as_ref().map(|published| published.link.clone())
     }
 
-    /// Sends new calls to the driver from now on.
+    /// Takes the link out of the slot, so that new calls go to the driver.
     pub(super) fn withdraw(&self) -> Option<Link> {
         lock(&self.inner).withdraw()
     }
 
-    /// Withdraws unless there has been work after `since`. A watcher's stream would hang on a frozen
-    /// guest, so the link is closed if there is one, and its client then wakes the sandbox.
+    /// Withdraws the link unless there has been work after `since` or a copy is under way, and says whether
+    /// the sandbox was idle. A watcher's stream would hang on a paused guest, so if there is a watcher the
+    /// link is also closed. The watcher's client then reconnects, which wakes the sandbox.
     pub(super) fn withdraw_if_idle(&self, since: SystemTime) -> bool {
         let mut inner = lock(&self.inner);
         let idle = inner.work.open == 0 && inner.copies == 0 && inner.work.last_closed <= since;
@@ -173,7 +189,7 @@ impl Slot {
         idle
     }
 
-    pub(super) fn used(&self) -> Activity {
+    pub(super) fn activity(&self) -> Activity {
         let inner = lock(&self.inner);
         Activity {
             last_call: inner.calls.last_used(),
@@ -183,13 +199,13 @@ impl Slot {
     }
 
     /// Counts calls that went through another replica.
-    pub(super) fn note(&self, used: Activity) {
+    pub(super) fn merge_activity(&self, activity: Activity) {
         let mut inner = lock(&self.inner);
-        inner.calls.last_closed = inner.calls.last_closed.max(used.last_call);
-        inner.work.last_closed = inner.work.last_closed.max(used.last_work);
+        inner.calls.last_closed = inner.calls.last_closed.max(activity.last_call);
+        inner.work.last_closed = inner.work.last_closed.max(activity.last_work);
     }
 
-    /// A call that fails to wake it is use all the same.
+    /// Restarts the idle clock. A call counts as work even if it then fails to wake the sandbox.
     pub(super) fn note_work(&self) {
         lock(&self.inner).work.last_closed = clock::now();
     }
@@ -198,16 +214,20 @@ impl Slot {
         lock(&self.inner).evictable = idle_since;
     }
 
-    /// Since when it has been idle, if it holds room that it could give up.
+    /// Returns since when the sandbox has been idle, if it holds room that it could give up.
     pub(super) fn evictable(&self) -> Option<SystemTime> {
         let inner = lock(&self.inner);
-        Some(inner.evictable.filter(|_| inner.copies == 0)?.max(inner.work.last_used()))
+        if inner.copies > 0 {
+            return None;
+        }
+        let idle_since = inner.evictable?;
+        Some(idle_since.max(inner.work.last_used()))
     }
 }
 
 impl Lease {
     pub(crate) fn record(&self) -> &Record {
-        &self.live.record
+        &self.published.record
     }
 
     pub(crate) fn purpose(&self) -> Purpose {
@@ -215,7 +235,7 @@ impl Lease {
     }
 
     pub(crate) fn link(&self) -> &Link {
-        &self.live.link
+        &self.published.link
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a caller asks of the lifecycle.
+//! What a caller asks of the lifecycle: which sandbox, how to make it, and what to change in it.
 
 use std::{
     collections::BTreeMap,
@@ -23,7 +23,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub(crate) struct Target {
     pub(crate) owner: Owner,
-    /// If set, no other sandbox of the owner will do.
+    /// If this is set, only the sandbox with this id is meant, and not another one of the same owner.
     pub(crate) id: Option<String>,
 }
 
@@ -36,6 +36,8 @@ impl Target {
         self.id.as_ref().is_none_or(|id| *id == record.id)
     }
 
+    /// Returns the record if it is the target's, and otherwise the error that says the sandbox does not
+    /// exist.
     pub(super) fn pick(&self, found: Option<Record>) -> Result<Record, CallError> {
         found.filter(|record| self.accepts(record)).ok_or_else(|| {
             let key = &self.owner.key;
@@ -51,33 +53,35 @@ impl Target {
     }
 }
 
-/// The files for new storage. Nothing is read until it is awaited.
+/// The files with which to fill new storage. Nothing is read until the future is awaited.
 pub(crate) type FileSource = BoxFuture<'static, Result<Files, CallError>>;
 
-/// How to make a sandbox if there is none.
+/// How to make the owner's sandbox if it has none.
 #[derive(Default)]
 pub(crate) struct SandboxSpec {
     pub(crate) template: String,
     /// Whether an existing sandbox must have that template.
-    pub(crate) insists: bool,
+    pub(crate) requires_template: bool,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) allow: Option<Vec<Rule>>,
-    /// The caller is the tenant or an admin, and not the key's own token.
+    /// Whether the caller may widen the list of hosts. A tenant or an admin may, and the key's own token
+    /// may not.
     pub(crate) may_widen: bool,
     pub(crate) limits: Limits,
     pub(crate) lifetime: Option<Duration>,
     pub(crate) abandon_after: Option<Duration>,
-    pub(crate) seed: Option<FileSource>,
-    /// Recorded only if there is no sandbox, and then even if the caller has gone.
+    pub(crate) files: Option<FileSource>,
+    /// The audit record of the creation. It is written only if there is no sandbox yet, and then even if
+    /// the caller has hung up.
     pub(crate) audit: Option<(Arc<Audit>, AuditEntry)>,
-    /// Set for a fork, which accepts an existing sandbox only if this very request made it.
+    /// The request id of a fork. A fork accepts an existing sandbox only if this very request made it.
     pub(crate) fork_id: Option<String>,
 }
 
 impl SandboxSpec {
-    /// Whether its list applies to a sandbox that exists. Otherwise a key's token could escape the list
-    /// by making the sandbox before its tenant does.
+    /// Whether the spec's list of hosts must be applied to a sandbox that exists. Without this, a key's
+    /// token could escape the list by making the sandbox before its tenant does.
     pub(super) fn narrows(&self, record: &Record) -> bool {
         self.may_widen
             && self.allow.is_some()
@@ -85,15 +89,17 @@ impl SandboxSpec {
             && record.details.granted_hosts().is_none()
     }
 
+    /// Fails if an existing sandbox cannot stand in for the one that the spec describes.
     pub(super) fn accepts(&self, record: &Record) -> Result<(), CallError> {
-        let (key, template) = (&record.owner.key, &record.details.template);
+        let key = &record.owner.key;
+        let template = &record.details.template;
         if self.fork_id.as_ref().is_some_and(|id| *id != record.details.request_id) {
             let message = format!(
                 "key {key:?} has a sandbox already; fork to another key, or remove that sandbox first"
             );
             return Err(CallError::new(Reason::SandboxExists, message));
         }
-        if self.insists && self.template != *template {
+        if self.requires_template && self.template != *template {
             let message = format!(
                 "the sandbox of key {key:?} has template {template:?}, not {:?}; use another key, or remove it first",
                 self.template
@@ -135,6 +141,7 @@ impl Change {
     }
 }
 
+/// Returns when a lifetime that begins now ends. The template's lifetime is both the default and the limit.
 pub(super) fn expiry(asked: Option<Duration>, template: &Template) -> Result<Option<SystemTime>, CallError> {
     match (asked, template.lifetime) {
         (Some(asked), Some(most)) if asked > most => {

@@ -1,4 +1,5 @@
-//! The ways to `Running`: from nothing, from the pool, from a stop and from a pause.
+//! The ways in which a driver gets a sandbox to `Running`: by making a new unit, by claiming one from the
+//! warm pool, by starting a stopped one and by resuming a paused one.
 
 use std::{
     sync::atomic::Ordering,
@@ -29,11 +30,12 @@ use crate::{
     snapshots::Files,
 };
 
-/// The engine takes a moment to learn that a container has died, and until then links to it fail.
+/// The runtime takes a moment to learn that a container has died, and until then links to it fail.
 const LINK_ATTEMPTS: u32 = 4;
 const LINK_PAUSE: Duration = Duration::from_millis(150);
 
 impl Sandboxes {
+    /// Builds the hello that tells a guest its owner, its environment and its recovery metadata.
     pub(super) fn hello(&self, record: &Record) -> HelloRequest {
         let template = self.template(&record.details.template).ok();
         let allow = template.map_or(&[][..], |template| &template.allow);
@@ -48,13 +50,17 @@ impl Sandboxes {
     }
 
     pub(super) fn policy(&self, record: &Record) -> Policy {
-        Policy { template: self.timers(record).allow.clone(), narrowed: record.details.allow.clone() }
+        Policy {
+            template: self.template_or_default(record).allow.clone(),
+            narrowed: record.details.allow.clone(),
+        }
     }
 
     /// Gives a running guest the variables of secrets that have changed since it was last told.
     pub(crate) async fn sync_secrets(&self, lease: &Lease) {
-        let (generation, told) = (self.egress.secrets.generation(), lease.link().secrets_generation());
-        // If this fails the link is cut, and a new one begins with a hello.
+        let generation = self.egress.secrets.generation();
+        let told = lease.link().secrets_generation();
+        // If the hello fails, the link is cut, and the next link begins with a hello of its own.
         if told.load(Ordering::Relaxed) != generation
             && lease.link().hello(self.hello(lease.record())).await.is_ok()
         {
@@ -69,20 +75,19 @@ impl Sandboxes {
             Err(error) => error,
         };
         match self.runtime.recent_log(unit).await {
-            words if words.is_empty() => Err(error),
-            words => {
-                Err(CallError::new(Reason::SandboxFailed, format!("the sandbox did not start: {words}")))
-            }
+            log if log.is_empty() => Err(error),
+            log => Err(CallError::new(Reason::SandboxFailed, format!("the sandbox did not start: {log}"))),
         }
     }
 }
 
 impl Driver {
     pub(super) async fn create(&mut self, mut spec: SandboxSpec) -> Result<(), CallError> {
-        let (shared, began) = (self.shared.clone(), Instant::now());
-        let offered = shared.template(&spec.template)?;
+        let sandboxes = self.sandboxes.clone();
+        let began = Instant::now();
+        let offered = sandboxes.template(&spec.template)?;
         let mut details = Details::default();
-        // A fork's limits were checked when they were asked for.
+        // A fork takes its original's limits, which were checked when the original was made.
         if spec.fork_id.is_some() {
             self.narrow_fork(&mut details, spec.allow).await?;
         } else {
@@ -92,21 +97,23 @@ impl Driver {
             self.narrow_new(&mut details, spec.allow, spec.may_widen, &offered.allow).await?;
             details.made_by_key = !spec.may_widen;
         }
-        let (template, expires_at) = (offered.lowered(spec.limits), expiry(spec.lifetime, offered)?);
-        let files = OptionFuture::from(spec.seed.take()).await.transpose()?;
-        let spare =
-            (template.limits() == offered.limits()).then(|| shared.pool.take(&spec.template)).flatten();
-        if spare.is_none() {
-            shared.runtime.check(&template).await?;
+        let template = offered.lowered(spec.limits);
+        let expires_at = expiry(spec.lifetime, offered)?;
+        let files = OptionFuture::from(spec.files.take()).await.transpose()?;
+        // Warm sandboxes run with the template's own limits, so none suits a sandbox with lower ones.
+        let warm =
+            if template.limits() == offered.limits() { sandboxes.pool.take(&spec.template) } else { None };
+        if warm.is_none() {
+            sandboxes.runtime.check(&template).await?;
         }
-        let id = spare.as_ref().map_or_else(new_id, |spare| spare.unit.clone());
-        let is_ready = spare.is_some() && files.is_none();
+        let id = warm.as_ref().map_or_else(new_id, |warm| warm.unit.clone());
+        let is_ready = warm.is_some() && files.is_none();
         let record = Record {
             unit: id.clone(),
             id,
             version: 0,
             owner: self.owner.clone(),
-            // One write is all that a claim from the pool may cost.
+            // A claim from the pool is stored as `Running` at once, so that it costs only one write.
             state: if is_ready { State::Running } else { State::Creating },
             cause: Cause::Requested,
             awake: true,
@@ -116,7 +123,7 @@ impl Driver {
                 env: spec.env,
                 lowered: spec.limits,
                 limits: template.limits(),
-                hard_disk: shared.runtime.disk_limit(&template) == DiskLimit::Hard,
+                hard_disk: sandboxes.runtime.disk_limit(&template) == DiskLimit::Hard,
                 abandon_after: spec.abandon_after,
                 created_at: Some(clock::now()),
                 expires_at,
@@ -130,61 +137,70 @@ impl Driver {
         let record = match self.admit(record).await {
             Ok(record) => record,
             Err(refusal) => {
-                shared.put_back(&name, spare, &refusal).await;
+                sandboxes.put_back(&name, warm, &refusal).await;
                 return Err(refusal);
             }
         };
-        let link = match spare {
-            Some(spare) => spare.link.hello(self.shared.hello(&record)).await.ok().map(|_| spare.link),
+        let link = match warm {
+            Some(warm) => {
+                let is_claimed = warm.link.hello(sandboxes.hello(&record)).await.is_ok();
+                is_claimed.then_some(warm.link)
+            }
             None => None,
         };
         let from = if link.is_some() { "pool" } else { "new" };
         match link {
             Some(link) if is_ready => self.publish(record, link),
-            // Waking mends it, as it does any sandbox whose guest has died.
+            // The warm sandbox did not answer. Waking repairs it, as it does any sandbox whose guest has
+            // died.
             None if is_ready => {}
             link => self.bring_up(&template, link, files).await?,
         }
-        shared.metrics.start(from, began.elapsed());
+        sandboxes.metrics.start(from, began.elapsed());
         Ok(())
     }
 
+    /// Gets the sandbox running from any settled state, and leases it.
     pub(super) async fn wake(&mut self, purpose: Purpose) -> Result<Lease, CallError> {
-        let (record, began) = (self.current()?, Instant::now());
+        let record = self.current()?;
+        let began = Instant::now();
         let wake = if purpose == Purpose::Copy { Wake::ForCopy } else { Wake::ForUse };
         if purpose == Purpose::Work {
             self.slot.note_work();
         }
         if record.is_awake_only_for_copy() && purpose == Purpose::Work {
             let record = self.apply(Transition::Use).await?;
-            self.slot.update(record.clone(), self.shared.policy(&record));
+            self.slot.update(record.clone(), self.sandboxes.policy(&record));
         } else if record.state == State::Paused {
             let record = self.apply(Transition::Resume(wake)).await?;
             // If this fails, `relink` finds out why.
-            let thawed = self.shared.runtime.set_paused(&record.unit, false).await;
-            if let Some(link) = self.parked.take().filter(|link| thawed.is_ok() && link.is_open()) {
+            let thawed = self.sandboxes.runtime.set_paused(&record.unit, false).await;
+            if let Some(link) = self.paused_link.take().filter(|link| thawed.is_ok() && link.is_open()) {
                 self.publish(record, link);
-                self.shared.metrics.start("paused", began.elapsed());
+                self.sandboxes.metrics.start("paused", began.elapsed());
             }
         }
         if self.current()?.state == State::Stopped || !self.relink().await? {
             let record = self.current()?;
             let template = self.template_of(&record)?;
-            // Before anything is evicted for it.
-            self.shared.runtime.guest_state(&record.unit).await?;
+            // The runtime and the storage are checked first, so that nothing is evicted for a start that
+            // cannot succeed.
+            self.sandboxes.runtime.guest_state(&record.unit).await?;
             self.check_storage().await?;
-            self.admit(self.next(Transition::Start { limits: template.limits(), wake })?).await?;
+            let starting = self.next(Transition::Start { limits: template.limits(), wake })?;
+            self.admit(starting).await?;
             if let Err(failure) = self.bring_up(&template, None, None).await {
                 return Err(self.note_if_lost(failure).await);
             }
-            self.shared.metrics.start("stopped", began.elapsed());
+            self.sandboxes.metrics.start("stopped", began.elapsed());
         }
         self.slot.lease(purpose, |_| true).ok_or_else(raced)
     }
 
-    /// Gives a `Running` sandbox a link if it has none. False if it turns out to have died.
+    /// Gives a `Running` sandbox a link if it has none. Returns false if its guest turns out to have died.
     pub(super) async fn relink(&mut self) -> Result<bool, CallError> {
-        let (record, mut failure) = (self.current()?, None);
+        let record = self.current()?;
+        let mut failure = None;
         if let Some(link) = self.slot.link().filter(Link::is_open) {
             if self.is_keeper() && !self.slot.has_egress() {
                 self.publish(record, link);
@@ -193,15 +209,16 @@ impl Driver {
         }
         for attempt in 1..=LINK_ATTEMPTS {
             let began = Instant::now();
-            let condition = self.shared.runtime.guest_state(&record.unit).await?;
-            if condition == GuestState::Stopped {
-                return self.died().await.map(|()| false);
+            let guest_state = self.sandboxes.runtime.guest_state(&record.unit).await?;
+            if guest_state == GuestState::Stopped {
+                self.died().await?;
+                return Ok(false);
             }
             let opened = async {
-                if condition == GuestState::Paused {
-                    self.shared.runtime.set_paused(&record.unit, false).await?;
+                if guest_state == GuestState::Paused {
+                    self.sandboxes.runtime.set_paused(&record.unit, false).await?;
                 }
-                self.shared.open_link(&record.unit, self.shared.hello(&record)).await
+                self.sandboxes.open_link(&record.unit, self.sandboxes.hello(&record)).await
             };
             match opened.await {
                 Ok(link) => {
@@ -219,7 +236,7 @@ impl Driver {
         Err(failure.unwrap_or_else(raced))
     }
 
-    /// From `Creating` or `Starting` to `Running`, or back to where it came from.
+    /// Takes the sandbox from `Creating` or `Starting` to `Running`. If that fails, the attempt is undone.
     async fn bring_up(
         &mut self,
         template: &Template,
@@ -252,11 +269,11 @@ impl Driver {
         record: &mut Record,
         template: &Template,
     ) -> Result<Link, CallError> {
-        let tenant = self.shared.access.tenant(&self.owner.tenant)?;
-        let _turn = self.shared.queue.start_permit(Some(&tenant)).await;
+        let tenant = self.sandboxes.access.tenant(&self.owner.tenant)?;
+        let _start_permit = self.sandboxes.start_queue.start_permit(Some(&tenant)).await;
         record.details.hard_disk =
-            self.shared.runtime.start(&record.unit, template).await? == DiskLimit::Hard;
-        self.shared.open_link(&record.unit, self.shared.hello(record)).await
+            self.sandboxes.runtime.start(&record.unit, template).await? == DiskLimit::Hard;
+        self.sandboxes.open_link(&record.unit, self.sandboxes.hello(record)).await
     }
 
     /// Stores the record of a sandbox whose new guest runs, and lets calls reach that guest.
@@ -266,20 +283,22 @@ impl Driver {
         Ok(())
     }
 
+    /// Puts the link in the slot for calls to use. The keeper also opens the sandbox's egress handle.
     fn publish(&mut self, record: Record, link: Link) {
         if !record.is_awake_only_for_copy() {
             self.clocks.linked();
         }
         self.linked_unit.clone_from(&record.unit);
-        let (egress, connections) = (self.shared.egress.clone(), self.shared.timers(&record).connections);
-        let open =
-            || EgressHandle::open(egress, &record, link.clone(), self.shared.policy(&record), connections);
-        let egress = self.shared.keeps(&record).then(open);
+        let egress = self.sandboxes.keeps(&record).then(|| {
+            let policy = self.sandboxes.policy(&record);
+            let connections = self.sandboxes.template_or_default(&record).connections;
+            EgressHandle::open(self.sandboxes.egress.clone(), &record, link.clone(), policy, connections)
+        });
         self.is_visiting = egress.is_none();
         self.slot.publish(record, link, egress);
     }
 
     pub(super) fn template_of(&self, record: &Record) -> Result<Template, CallError> {
-        Ok(self.shared.template(&record.details.template)?.lowered(record.details.lowered))
+        Ok(self.sandboxes.template(&record.details.template)?.lowered(record.details.lowered))
     }
 }

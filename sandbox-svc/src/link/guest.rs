@@ -27,7 +27,7 @@ use crate::domain::{CallError, snapshot_bytes};
 
 pub(super) const HELLO: Method = method!("Hello", PROCESSES, FILES);
 const LEDGER_BYTES: u64 = 8 << 20;
-/// Syncing gigabytes of restored files can take this long.
+/// How long a guest may take to sync restored files, which can be gigabytes.
 const SYNC_TIMEOUT: Duration = Duration::from_mins(10);
 
 impl Link {
@@ -35,7 +35,8 @@ impl Link {
         within(super::HELLO_TIMEOUT, self.unary(HELLO, request)).await
     }
 
-    pub(crate) async fn look(
+    /// Reads the guest's idle clock and its use of resources.
+    pub(crate) async fn read_usage(
         &self,
         measure_disk: bool,
         time_limit: Duration,
@@ -52,7 +53,7 @@ impl Link {
             .ok_or_else(|| misbehaved("a process with no end"))
     }
 
-    /// The snapshot of a sandbox whose disk limit is `disk`.
+    /// Streams the sandbox's files as a tar. `disk` is its disk limit, which bounds the tar's size.
     pub(crate) async fn pack(&self, disk: u64) -> Result<Chunks, CallError> {
         let too_large = || {
             let message =
@@ -62,7 +63,7 @@ impl Link {
         self.chunks(method!("Pack", SNAPSHOTS, FILES), PackRequest {}, snapshot_bytes(disk), too_large).await
     }
 
-    /// Ends the guest's commands for good, and returns its ledger.
+    /// Ends the guest's commands for good, and returns its ledger, which lists the ids that have been used.
     pub(crate) async fn seal(&self) -> Result<Vec<Chunk>, CallError> {
         let too_large = || misbehaved("a ledger that is too large");
         let chunks =
@@ -70,21 +71,20 @@ impl Link {
         within(GUEST_TIMEOUT, chunks.map_ok(|data| Chunk { data }).try_collect()).await
     }
 
+    /// Gives a new guest the ledger that [`Self::seal`] took from the old one.
     pub(crate) async fn inherit(&self, ledger: Vec<Chunk>) -> Result<InheritResponse, CallError> {
         self.feed(method!("Inherit", SNAPSHOTS, SMALL), stream::iter(ledger).map(Ok), GUEST_TIMEOUT).await
     }
 
+    /// Tells a new guest which ids have been used, when the old guest's ledger is lost.
     pub(crate) async fn recall(&self, ids: RecallRequest) -> Result<RecallResponse, CallError> {
         within(GUEST_TIMEOUT, self.unary(method!("Recall", SNAPSHOTS, SMALL), ids)).await
     }
 
+    /// Unpacks a snapshot into a new guest's empty storage.
     pub(crate) async fn fill(&self, tar: Chunks, plain: bool) -> Result<FillResponse, CallError> {
-        self.feed(
-            method!("Fill", SNAPSHOTS, SMALL),
-            tar.map_ok(|data| FillRequest { data, plain }),
-            SYNC_TIMEOUT,
-        )
-        .await
+        let requests = tar.map_ok(|data| FillRequest { data, plain });
+        self.feed(method!("Fill", SNAPSHOTS, SMALL), requests, SYNC_TIMEOUT).await
     }
 
     async fn chunks(

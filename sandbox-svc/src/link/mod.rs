@@ -1,4 +1,5 @@
-//! The service's end of a link, which is the one connection to a sandbox's guest.
+//! The service's end of a link, which is the one connection to a sandbox's guest. The guest is Berth's
+//! program inside the container. Commands, files and network traffic all travel over the link.
 
 mod guest;
 mod streams;
@@ -31,7 +32,8 @@ use crate::{
 };
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(20);
-/// Requests this large go one at a time, as the guest holds each in the sandbox's own memory.
+/// Larger requests than this are sent one at a time, since the guest holds each in the sandbox's own
+/// memory.
 const LARGE_REQUEST_BYTES: usize = 1 << 20;
 
 /// A connection to a guest that has answered a hello. It closes when the last clone is dropped.
@@ -75,6 +77,7 @@ impl Link {
         })))
     }
 
+    /// The guest's answer to the hello with which the link was opened.
     pub(crate) fn greeting(&self) -> &HelloResponse {
         &self.0.greeting
     }
@@ -83,7 +86,7 @@ impl Link {
         &self.0.secrets_generation
     }
 
-    /// Cuts its calls, which their clients then repeat on a new link.
+    /// Closes the link. That cuts its open calls, which their clients then repeat on a new link.
     pub(crate) fn close(&self) {
         self.0.closed.cancel();
     }
@@ -124,7 +127,7 @@ impl Link {
         self.0.channel.call(method, requests, Meter::current()).await
     }
 
-    /// The returned stream keeps the link open.
+    /// Makes a call that has a stream of replies. The returned stream keeps the link open.
     async fn stream<Q, R>(
         &self,
         method: Method,
@@ -139,7 +142,8 @@ impl Link {
         Ok(holding(self.clone(), replies))
     }
 
-    /// A guest keeps running across upgrades of the service, so it may be older than a method.
+    /// Fails if the guest lacks the method. A guest keeps running across upgrades of the service, so it may
+    /// be older than the method.
     fn check_support(&self, method: Method) -> Result<(), CallError> {
         let is_listed = self.0.greeting.capabilities.iter().any(|listed| listed == method.capability);
         if is_listed { Ok(()) } else { Err(outdated()) }

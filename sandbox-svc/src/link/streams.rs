@@ -14,14 +14,15 @@ use crate::domain::CallError;
 
 /// How long a guest may take over anything but a command's own running time.
 pub(crate) const GUEST_TIMEOUT: Duration = Duration::from_secs(60);
-/// For waits that a command decides. A dead guest is still noticed, by the link's pings.
+/// The time limit for a wait whose length a command decides. The link's pings still detect a dead guest.
 pub(crate) const UNLIMITED: Duration = Duration::MAX;
 
 pub(crate) type Replies<T> = BoxStream<'static, Result<T, CallError>>;
 pub(crate) type Chunks = Replies<Bytes>;
 
 impl Link {
-    /// `time_limit` is for each reply.
+    /// Sends one request, and returns its stream of replies. `time_limit` applies to the wait for each
+    /// reply.
     pub(crate) async fn replies<Q, R>(
         &self,
         method: Method,
@@ -40,7 +41,8 @@ impl Link {
         Ok(stream::try_unfold(replies, next).boxed())
     }
 
-    /// Any failure resets the guest's stream. `time_limit` is for its reply, once all is sent.
+    /// Sends a stream of requests, and returns the one reply. Any failure resets the guest's stream.
+    /// `time_limit` applies to the wait for the reply, once everything has been sent.
     pub(crate) async fn feed<Q, R>(
         &self,
         method: Method,
@@ -54,7 +56,9 @@ impl Link {
         let (sender, receiver) = mpsc::channel(1);
         let feed = async move {
             while let Some(request) = requests.try_next().await? {
-                if within(GUEST_TIMEOUT, async { Ok(sender.send(request).await) }).await?.is_err() {
+                let sending = async { Ok(sender.send(request).await.is_ok()) };
+                let was_sent = within(GUEST_TIMEOUT, sending).await?;
+                if !was_sent {
                     break;
                 }
             }
@@ -69,6 +73,7 @@ impl Link {
     }
 }
 
+/// Waits for `work`, and reports the sandbox as failed if that takes longer than `time_limit`.
 pub(crate) async fn within<T>(
     time_limit: Duration,
     work: impl Future<Output = Result<T, CallError>>,
@@ -82,10 +87,11 @@ pub(crate) async fn within<T>(
     })
 }
 
+/// Passes chunks on, and fails with `too_large` once they add up to more than `left` bytes.
 pub(crate) fn at_most(chunks: Chunks, mut left: u64, too_large: fn() -> CallError) -> Chunks {
     let count = move |data: Result<Bytes, CallError>| {
         let data = data?;
-        // An empty one counts too, so that those cannot go on for ever.
+        // An empty chunk counts as one byte, so that a stream of them cannot go on for ever.
         left = left.checked_sub(data.len().max(1) as u64).ok_or_else(too_large)?;
         Ok(data)
     };

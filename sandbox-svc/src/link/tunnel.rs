@@ -1,5 +1,5 @@
-//! TCP connections of the sandbox, each a call on its link with a window of its own, so that one
-//! which stalls holds up no other call.
+//! Tunnels, which carry a sandbox's TCP connections. Each is a call on the link with its own flow-control
+//! window, so a tunnel that stalls holds up no other call.
 
 use std::sync::Arc;
 
@@ -28,6 +28,7 @@ impl Link {
         self.tunnel(method!("Accept", NETWORK, TUNNEL), None).await
     }
 
+    /// Connects to a port inside the sandbox.
     pub(crate) async fn connect(&self, port: u16) -> Result<Tunnel, CallError> {
         let first = ForwardRequest { port: port.into(), ..Default::default() };
         within(GUEST_TIMEOUT, self.tunnel(method!("Connect", NETWORK, TUNNEL), Some(first))).await
@@ -52,15 +53,16 @@ impl Tunnel {
         Self { replies: meter.read_ahead(self.replies, |reply| reply.data.len()), ..self }
     }
 
-    /// The connection as a stream, which lasts no longer than `scope` and cancels it if it breaks.
-    /// `held` is kept for as long.
+    /// Turns the tunnel into a byte stream. The tunnel lasts no longer than `scope`, and cancels `scope` if
+    /// it breaks. `held` is dropped when the tunnel ends.
     pub(crate) fn into_stream<H: Send + 'static>(
         self,
         scope: CancellationToken,
         held: H,
     ) -> impl Stream + use<H> {
-        let ((near, far), dropped, delivered) =
-            (tokio::io::duplex(PIECE_BYTES), CancellationToken::new(), CancellationToken::new());
+        let (near, far) = tokio::io::duplex(PIECE_BYTES);
+        let dropped = CancellationToken::new();
+        let delivered = CancellationToken::new();
         let guard = dropped.clone().drop_guard();
         tokio::spawn(async move {
             let replies = self.replies.inspect_ok(|reply| {
@@ -68,7 +70,8 @@ impl Tunnel {
                     delivered.cancel();
                 }
             });
-            // A program that keeps its side open must not keep the tunnel with it.
+            // Once the stream is dropped, the tunnel lingers only to deliver what was sent. A program in
+            // the sandbox must not be able to hold it open by keeping its own side open.
             let abandoned = async {
                 dropped.cancelled().await;
                 tokio::time::timeout(LINGER, delivered.cancelled()).await

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::SystemTime};
 use berth_proto::{user_digest, v1::*};
 
 use super::{
-    Reply,
-    call::{Call, finish},
+    CallResult,
+    call::{Call, run_to_completion},
     page::Page,
 };
 use crate::{
@@ -19,15 +19,16 @@ use crate::{
 };
 
 impl Call {
-    pub(crate) async fn who_am_i(self) -> Reply<WhoAmIResponse> {
+    pub(crate) async fn who_am_i(self) -> CallResult<WhoAmIResponse> {
         let token = Some(self.describe_token(&self.grant.token().clone()));
-        let (tenant_id, tenant_name) = (self.tenant.id.clone(), self.tenant.name.clone());
+        let tenant_id = self.tenant.id.clone();
+        let tenant_name = self.tenant.name.clone();
         let last_erasure = self.tenant.last_erasure();
         Ok(WhoAmIResponse { token, tenant_id, tenant_name, last_erasure })
     }
 
-    pub(crate) async fn create_token(self, request: CreateTokenRequest) -> Reply<CreateTokenResponse> {
-        self.need(Role::Tenant, "make tokens")?;
+    pub(crate) async fn create_token(self, request: CreateTokenRequest) -> CallResult<CreateTokenResponse> {
+        self.require_role(Role::Tenant, "make tokens")?;
         let secret = new_token();
         let tenant =
             if request.tenant.is_empty() { self.tenant.name.clone() } else { request.tenant.clone() };
@@ -35,20 +36,22 @@ impl Call {
         if self.role() != Role::Admin && (token.role != Role::Key || tenant != self.tenant.name) {
             return Err(self.forbid("", "make any token but a key's in its own tenant", "an admin's"));
         }
-        let audit = self.record("token.create", &token.key, &token.id, &summary(token.role, &tenant))?;
+        let audit = self.begin_audit("token.create", &token.key, &token.id, &summary(token.role, &tenant))?;
         let add = async move {
             if tenant != self.tenant.name {
                 token.tenant = self.service.access.ensure_tenant(&tenant).await?.id.clone();
             }
             let described = self.describe_token(&token);
-            self.service.access.add_token(token).await.map(|()| described)
+            self.service.access.add_token(token).await?;
+            Ok(described)
         };
-        Ok(CreateTokenResponse { token: Some(finish(audit, add).await?), secret })
+        let token = run_to_completion(audit, add).await?;
+        Ok(CreateTokenResponse { token: Some(token), secret })
     }
 
-    pub(crate) async fn list_tokens(self, request: ListTokensRequest) -> Reply<ListTokensResponse> {
+    pub(crate) async fn list_tokens(self, request: ListTokensRequest) -> CallResult<ListTokensResponse> {
         let ListTokensRequest { page_size, page_token, tenant } = request;
-        self.need(Role::Tenant, "list tokens")?;
+        self.require_role(Role::Tenant, "list tokens")?;
         let page = Page::new(page_size, &page_token)?;
         let is_admin = self.role() == Role::Admin;
         let named =
@@ -62,28 +65,29 @@ impl Call {
         Ok(ListTokensResponse { tokens, next_page_token })
     }
 
-    pub(crate) async fn expire_token(self, request: ExpireTokenRequest) -> Reply<ExpireTokenResponse> {
+    pub(crate) async fn expire_token(self, request: ExpireTokenRequest) -> CallResult<ExpireTokenResponse> {
         let at = SystemTime::now() + validate::delay("time to expire after", request.after)?;
         Ok(ExpireTokenResponse { token: Some(self.end_token(&request.token_id, at, false).await?) })
     }
 
-    pub(crate) async fn revoke_token(self, request: RevokeTokenRequest) -> Reply<RevokeTokenResponse> {
+    pub(crate) async fn revoke_token(self, request: RevokeTokenRequest) -> CallResult<RevokeTokenResponse> {
         let token = Some(self.end_token(&request.token_id, SystemTime::now(), true).await?);
         Ok(RevokeTokenResponse { token })
     }
 
-    pub(crate) async fn set_quota(self, request: SetQuotaRequest) -> Reply<SetQuotaResponse> {
+    pub(crate) async fn set_quota(self, request: SetQuotaRequest) -> CallResult<SetQuotaResponse> {
         let SetQuotaRequest { tenant, quota, unlimited, reset } = request;
-        self.need(Role::Admin, "change a quota")?;
+        self.require_role(Role::Admin, "change a quota")?;
         let change = QuotaChange::new(quota.unwrap_or_default(), unlimited, reset)?;
-        let audit = self.record("tenant.quota", "", &tenant, &change.to_string())?;
+        let audit = self.begin_audit("tenant.quota", "", &tenant, &change.to_string())?;
         let tenant =
-            finish(audit, async move { self.service.access.change_quota(&tenant, change).await }).await?;
+            run_to_completion(audit, async move { self.service.access.change_quota(&tenant, change).await })
+                .await?;
         Ok(SetQuotaResponse { tenant: Some(tenant.describe()) })
     }
 
-    pub(crate) async fn list_tenants(self, request: ListTenantsRequest) -> Reply<ListTenantsResponse> {
-        self.need(Role::Admin, "list tenants")?;
+    pub(crate) async fn list_tenants(self, request: ListTenantsRequest) -> CallResult<ListTenantsResponse> {
+        self.require_role(Role::Admin, "list tenants")?;
         let page = Page::new(request.page_size, &request.page_token)?;
         let found = self.service.access.tenants(page.after, page.to_fetch());
         let (tenants, next_page_token) =
@@ -91,27 +95,34 @@ impl Call {
         Ok(ListTenantsResponse { tenants, next_page_token })
     }
 
-    pub(crate) async fn delete_tenant(self, request: DeleteTenantRequest) -> Reply<DeleteTenantResponse> {
+    pub(crate) async fn delete_tenant(
+        self,
+        request: DeleteTenantRequest,
+    ) -> CallResult<DeleteTenantResponse> {
         let DeleteTenantRequest { tenant, force } = request;
-        self.need(Role::Admin, "remove a tenant")?;
-        let (audit, service) = (self.record("tenant.delete", "", &tenant, "")?, self.service.clone());
-        finish(audit, async move { service.erase_tenant(&tenant, force).await }).await?;
+        self.require_role(Role::Admin, "remove a tenant")?;
+        let audit = self.begin_audit("tenant.delete", "", &tenant, "")?;
+        let service = self.service.clone();
+        run_to_completion(audit, async move { service.erase_tenant(&tenant, force).await }).await?;
         Ok(DeleteTenantResponse {})
     }
 
-    pub(crate) async fn erase_user(self, request: EraseUserRequest) -> Reply<EraseUserResponse> {
+    pub(crate) async fn erase_user(self, request: EraseUserRequest) -> CallResult<EraseUserResponse> {
         let EraseUserRequest { key, mut request_id } = request;
-        self.need(Role::Tenant, "erase a user")?;
+        self.require_role(Role::Tenant, "erase a user")?;
         validate::id_or_new(&mut request_id)?;
         let owner = self.owner(key)?;
-        // The record outlives the erasure, so it does not name the user.
-        let audit = self.record("user.erase", "", &user_digest(&owner.tenant, &owner.key), "")?;
+        // The audit record outlives the erasure, so it holds a digest and not the user's key.
+        let audit = self.begin_audit("user.erase", "", &user_digest(&owner.tenant, &owner.key), "")?;
         let service = self.service.clone();
-        finish(audit, async move { service.erase_owner(&owner, &request_id).await }).await?;
+        run_to_completion(audit, async move { service.erase_owner(&owner, &request_id).await }).await?;
         Ok(EraseUserResponse {})
     }
 
-    pub(crate) async fn list_erasures(self, request: ListErasuresRequest) -> Reply<ListErasuresResponse> {
+    pub(crate) async fn list_erasures(
+        self,
+        request: ListErasuresRequest,
+    ) -> CallResult<ListErasuresResponse> {
         let ListErasuresRequest { page_size, after } = request;
         let user = self.only_key().map(|key| self.owner(key)).transpose()?;
         let filter = match &user {
@@ -119,25 +130,23 @@ impl Call {
             None if self.role() == Role::Admin => ErasureFilter::All,
             None => ErasureFilter::Tenant { id: &self.tenant.id, name: &self.tenant.name },
         };
-        // A page fetches one more than it returns.
+        // This listing has no page token, so it does not need the extra item that a page fetches.
         let count = Page::new(page_size, "")?.to_fetch() - 1;
         let erasures = self.service.store.erasures(filter, after, count).await?;
         Ok(ListErasuresResponse { erasures })
     }
 
-    pub(crate) async fn recover(self, request: RecoverRequest) -> Reply<RecoverResponse> {
+    pub(crate) async fn recover(self, request: RecoverRequest) -> CallResult<RecoverResponse> {
         let RecoverRequest { dry_run } = request;
-        self.need(Role::Admin, "recover workspaces")?;
-        let (audit, snapshots) = (
-            self.record("recover", "", "", if dry_run { "dry run" } else { "" })?,
-            self.service.snapshots.clone(),
-        );
+        self.require_role(Role::Admin, "recover workspaces")?;
+        let audit = self.begin_audit("recover", "", "", if dry_run { "dry run" } else { "" })?;
+        let snapshots = self.service.snapshots.clone();
         let recover = async move {
             let mut reply = self.service.sandboxes.recover(dry_run).await?;
             reply.found.extend(snapshots.recover(&self.service.access, dry_run).await?);
             Ok(reply)
         };
-        finish(audit, recover).await
+        run_to_completion(audit, recover).await
     }
 }
 
@@ -146,16 +155,17 @@ impl Call {
         token.role == Role::Key && token.tenant == self.tenant.id
     }
 
-    /// A tenant's token cannot make its equal, so revoking it leaves its holder no more than keys.
+    /// Whether the caller may end this token. A tenant's token manages only keys' tokens. It cannot make
+    /// another tenant's token either, so once it is revoked its holder has at most keys' tokens left.
     fn manages(&self, token: &store::Token) -> bool {
         self.role() == Role::Admin || self.is_own_key_token(token)
     }
 
     fn new_token(&self, request: CreateTokenRequest, secret: &str) -> Result<store::Token, CallError> {
         let CreateTokenRequest { role, key, mut template, name, expires_after, .. } = request;
-        let role = match Role::try_from(role)
-            .map_err(|_| validate::invalid("this service does not know that `role`"))?
-        {
+        let role =
+            Role::try_from(role).map_err(|_| validate::invalid("this service does not know that `role`"))?;
+        let role = match role {
             Role::Unspecified if key.is_empty() => Role::Tenant,
             Role::Unspecified => Role::Key,
             role => role,
@@ -164,7 +174,8 @@ impl Call {
             if template.is_empty() {
                 template = DEFAULT_TEMPLATE.into();
             }
-            validate::key(&key).and(self.service.sandboxes.template(&template))?;
+            validate::key(&key)?;
+            self.service.sandboxes.template(&template)?;
         } else if !key.is_empty() || !template.is_empty() {
             return Err(validate::invalid(
                 "only a key's token has a key or a template; give a key and no other role, or neither",
@@ -189,9 +200,9 @@ impl Call {
     }
 
     fn managed_grant(&self, id: &str) -> Result<Arc<Grant>, CallError> {
-        self.need(Role::Tenant, "end tokens")?;
+        self.require_role(Role::Tenant, "end tokens")?;
         let found = self.service.access.grant_by_id(id).filter(|grant| self.manages(&grant.token().clone()));
-        // The id is not repeated, as it may be a secret that was given by mistake.
+        // The error does not quote the id, which may be a secret that was given by mistake.
         found.ok_or_else(|| {
             CallError::new(
                 Reason::TokenNotFound,
@@ -204,18 +215,20 @@ impl Call {
         let grant = self.managed_grant(id)?;
         let token = self.describe_token(&grant.token().clone());
         let action = if revoked { "token.revoke" } else { "token.expire" };
-        let audit = self.record(action, &token.key, id, &summary(token.role(), &token.tenant))?;
+        let audit = self.begin_audit(action, &token.key, id, &summary(token.role(), &token.tenant))?;
         let end = async move {
             let ended = self.service.access.end_token(&grant, at, revoked).await?;
             Ok(self.describe_token(&ended))
         };
-        finish(audit, end).await
+        run_to_completion(audit, end).await
     }
 
     fn describe_token(&self, token: &store::Token) -> Token {
         let store::Token { id, role, key, template, name, created_by, revoked, .. } = token.clone();
-        let (tenant, role) = (self.service.access.name_of(&token.tenant), role.into());
-        let (created_at, expires_at) = (Some(token.created_at.into()), token.expires_at.map(Into::into));
+        let tenant = self.service.access.name_of(&token.tenant);
+        let role = role.into();
+        let created_at = Some(token.created_at.into());
+        let expires_at = token.expires_at.map(Into::into);
         Token { id, tenant, role, key, template, name, created_at, created_by, expires_at, revoked }
     }
 }

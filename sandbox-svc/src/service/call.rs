@@ -26,9 +26,10 @@ use crate::{
     store::AuditEntry,
 };
 
+/// How often a request that is safe to repeat is sent to a guest whose link keeps being cut.
 const ATTEMPTS: usize = 3;
 
-/// Who is calling.
+/// An authenticated caller.
 #[derive(Clone)]
 pub(crate) struct Caller {
     pub(crate) grant: Arc<Grant>,
@@ -51,30 +52,33 @@ impl Call {
         self.grant.token().role
     }
 
-    /// The one key that its token is narrowed to, if it is.
+    /// Returns the only key that the caller may reach, if its token is a key's token.
     pub(super) fn only_key(&self) -> Option<String> {
         (self.role() == Role::Key).then(|| self.grant.token().key.clone())
     }
 
-    /// `deed` follows "may not".
-    pub(super) fn need(&self, least: Role, deed: &str) -> Result<(), CallError> {
-        match (self.role(), least) {
+    /// Fails unless the caller has at least this role. `operation` completes the sentence "this token may
+    /// not".
+    pub(super) fn require_role(&self, least_role: Role, operation: &str) -> Result<(), CallError> {
+        match (self.role(), least_role) {
             (Role::Admin, _) | (Role::Tenant, Role::Tenant) => Ok(()),
-            (_, Role::Admin) => Err(self.forbid("", deed, "an admin's")),
-            _ => Err(self.forbid("", deed, "a tenant's")),
+            (_, Role::Admin) => Err(self.forbid("", operation, "an admin's")),
+            _ => Err(self.forbid("", operation, "a tenant's")),
         }
     }
 
-    pub(super) fn forbid(&self, key: &str, deed: &str, whose: &str) -> CallError {
+    /// Records a denied operation in the audit log, and returns the error that says whose token it needs.
+    pub(super) fn forbid(&self, key: &str, operation: &str, whose: &str) -> CallError {
         let refusal =
-            CallError::new(Reason::Forbidden, format!("this token may not {deed}; use {whose} token"));
-        if let Ok(mut record) = self.record("denied", key, "", deed) {
-            record.end(failure(&refusal), false);
+            CallError::new(Reason::Forbidden, format!("this token may not {operation}; use {whose} token"));
+        if let Ok(mut audit) = self.begin_audit("denied", key, "", operation) {
+            audit.end(failure(&refusal), false);
         }
         refusal
     }
 
-    /// Whether the other key has a sandbox makes no difference to a refusal.
+    /// Returns the owner for this key, if the caller may reach it. A refusal does not reveal whether the
+    /// key has a sandbox.
     pub(super) fn owner(&self, key: String) -> Result<Owner, CallError> {
         validate::key(&key)?;
         if self.only_key().is_some_and(|own| own != key) {
@@ -83,7 +87,8 @@ impl Call {
         Ok(Owner { tenant: self.tenant.id.clone(), key })
     }
 
-    /// For a listing. Empty stands for every key, which is more than a key's token gets.
+    /// Returns the key by which a listing is filtered. An empty one stands for every key, but a key's token
+    /// gets only its own.
     pub(super) fn key_filter(&self, key: String) -> Result<String, CallError> {
         if key.is_empty() { Ok(self.only_key().unwrap_or_default()) } else { Ok(self.owner(key)?.key) }
     }
@@ -93,7 +98,7 @@ impl Call {
         Ok(Target { owner: self.owner(key)?, id: Some(id).filter(|id| !id.is_empty()) })
     }
 
-    pub(super) fn entry(&self, action: &str, key: &str, id: &str, detail: String) -> AuditEntry {
+    pub(super) fn audit_entry(&self, action: &str, key: &str, id: &str, detail: String) -> AuditEntry {
         AuditEntry {
             tenant: self.tenant.id.clone(),
             token: self.grant.token().id.clone(),
@@ -106,15 +111,16 @@ impl Call {
         }
     }
 
-    /// Begins an audit record, before the deed itself.
-    pub(super) fn record(
+    /// Begins an audit record. Call this before the operation, so that nothing is done without a record.
+    pub(super) fn begin_audit(
         &self,
         action: &str,
         key: &str,
         id: &str,
         detail: &str,
     ) -> Result<Pending, CallError> {
-        self.service.audit.begin(self.entry(action, key, id, mask(detail, std::iter::empty())))
+        let masked = mask(detail, std::iter::empty());
+        self.service.audit.begin(self.audit_entry(action, key, id, masked))
     }
 
     /// Passes on a request that is safe to repeat, and repeats it if the link is cut.
@@ -131,10 +137,12 @@ impl Call {
         R: Message + Default + 'static,
     {
         let lease = self.service.sandboxes.lease(target, purpose).await?;
-        Ok(self.call_leased_guest(lease, method, time_limit, request).await?.0)
+        let (reply, _) = self.call_leased_guest(lease, method, time_limit, request).await?;
+        Ok(reply)
     }
 
-    /// Also says whether the first attempt was the one answered.
+    /// Does what [`Self::call_guest`] does, with a lease that the caller has taken. It also says whether
+    /// the reply is to the first attempt.
     pub(super) async fn call_leased_guest<Q, R>(
         &self,
         lease: Lease,
@@ -148,12 +156,17 @@ impl Call {
     {
         let attempt = |link: Link, is_first| {
             let request = request.clone();
-            async move { Ok((within(time_limit, link.unary(method, request)).await?, is_first)) }
+            async move {
+                let reply = within(time_limit, link.unary(method, request)).await?;
+                Ok((reply, is_first))
+            }
         };
-        Ok(self.repeat(lease, attempt).await?.1)
+        let (_lease, answer) = self.repeat(lease, attempt).await?;
+        Ok(answer)
     }
 
-    /// Passes on a request for a stream. After a cut the client resumes it, since only it knows what arrived.
+    /// Passes on a request for a stream. If the link is cut midway, the client must resume the stream,
+    /// since only it knows what has arrived.
     pub(super) async fn stream_from_guest<Q, R>(
         self,
         target: &Target,
@@ -170,16 +183,19 @@ impl Call {
             let request = request.clone();
             async move { link.replies(method, request, time_limit).await }
         };
-        let (lease, replies) =
-            self.repeat(self.service.sandboxes.lease(target, purpose).await?, attempt).await?;
+        let lease = self.service.sandboxes.lease(target, purpose).await?;
+        let (lease, replies) = self.repeat(lease, attempt).await?;
         Ok(self.stream(holding(lease, replies)))
     }
 
-    /// Keeps the call open for as long as `replies` is read. A stream whose reader has stalled is not
-    /// polled, so the end of the token lets go of it, and of what it holds, from outside.
+    /// Keeps the call open for as long as `replies` is read. A stream whose reader has stalled is never
+    /// polled, so it would not notice that its token has ended. A separate task therefore waits for that,
+    /// and drops the stream and all that it holds.
     pub(super) fn stream<R: 'static>(self, replies: Replies<R>) -> Replies<R> {
-        let (shared, dropped) = (Arc::new(Mutex::new(replies)), CancellationToken::new());
-        let (replies, guard) = (Arc::downgrade(&shared), dropped.clone().drop_guard());
+        let shared = Arc::new(Mutex::new(replies));
+        let replies = Arc::downgrade(&shared);
+        let dropped = CancellationToken::new();
+        let guard = dropped.clone().drop_guard();
         tokio::spawn(dropped.run_until_cancelled_owned(async move {
             let refusal = self.grant.ended().await;
             if let Some(replies) = replies.upgrade() {
@@ -211,6 +227,8 @@ impl Call {
         lease.link().feed(method, messages, GUEST_TIMEOUT).await
     }
 
+    /// Runs `attempt`, and runs it again on a new lease if the link is cut. The flag is true for the first
+    /// attempt.
     async fn repeat<T, F>(
         &self,
         mut lease: Lease,
@@ -222,13 +240,13 @@ impl Call {
         let mut attempts = 1;
         loop {
             match attempt(lease.link().clone(), attempts == 1).await {
-                Err(status) if attempts < ATTEMPTS && status.reason() == Reason::Unavailable => {
+                Err(error) if attempts < ATTEMPTS && error.reason() == Reason::Unavailable => {
                     // The call can fail a moment before the link knows that it is closed.
                     let _ = timeout(Duration::from_millis(100), lease.link().closed()).await;
-                    let again =
-                        self.service.sandboxes.lease(&Target::exactly(lease.record()), lease.purpose()).await;
+                    let target = Target::exactly(lease.record());
+                    let again = self.service.sandboxes.lease(&target, lease.purpose()).await;
                     // A refusal would tell the caller that nothing ran, though the cut attempt may have.
-                    lease = again.map_err(|refusal| if refusal.may_have_run() { refusal } else { status })?;
+                    lease = again.map_err(|refusal| if refusal.may_have_run() { refusal } else { error })?;
                     attempts += 1;
                 }
                 result => return result.map(|reply| (lease, reply)),
@@ -238,7 +256,7 @@ impl Call {
 }
 
 /// Runs `change` to its end even if the caller hangs up.
-pub(super) async fn finish<T: Send + 'static>(
+pub(super) async fn run_to_completion<T: Send + 'static>(
     audit: Pending,
     change: impl Future<Output = Result<T, CallError>> + Send + 'static,
 ) -> Result<T, CallError> {

@@ -1,10 +1,11 @@
-//! Calls on a sandbox's files. Each is checked here and passed to the guest; no path is opened here.
+//! Calls on a sandbox's files. Each is checked here and passed to the guest. The service itself never opens
+//! a path that a caller names.
 
 use berth_proto::{limits::CONTENT_BYTES, sandbox::capability, v1::*};
 use futures_util::{StreamExt, TryStreamExt};
 use prost::Message;
 
-use super::{Reply, call::Call};
+use super::{CallResult, call::Call};
 use crate::{
     domain::{CallError, validate},
     lifecycle::{Purpose, Target},
@@ -22,72 +23,70 @@ macro_rules! method {
 }
 
 impl Call {
-    async fn file<Q, R>(&self, target: &Target, method: Method, request: Q) -> Reply<R>
-    where
-        Q: Message + Clone + 'static,
-        R: Message + Default + 'static,
-    {
-        self.call_guest(target, Purpose::Work, method, GUEST_TIMEOUT, request).await
-    }
-}
-
-impl Call {
-    pub(crate) async fn stat_file(self, mut request: StatRequest) -> Reply<StatResponse> {
+    pub(crate) async fn stat_file(self, mut request: StatRequest) -> CallResult<StatResponse> {
         validate::path(&request.path)?;
-        self.file(&self.target(request.sandbox.take())?, method!("Stat"), request).await
+        let target = self.target(request.sandbox.take())?;
+        self.call_file_method(&target, method!("Stat"), request).await
     }
 
-    pub(crate) async fn list_folder(self, mut request: LsRequest) -> Reply<LsResponse> {
+    pub(crate) async fn list_folder(self, mut request: LsRequest) -> CallResult<LsResponse> {
         validate::folder(&request.path)?;
-        self.file(&self.target(request.sandbox.take())?, method!("Ls"), request).await
+        let target = self.target(request.sandbox.take())?;
+        self.call_file_method(&target, method!("Ls"), request).await
     }
 
-    pub(crate) async fn read_file(self, mut request: ReadRequest) -> Reply<ReadResponse> {
+    pub(crate) async fn read_file(self, mut request: ReadRequest) -> CallResult<ReadResponse> {
         validate::path(&request.path)?;
-        self.file(&self.target(request.sandbox.take())?, method!("Read"), request).await
+        let target = self.target(request.sandbox.take())?;
+        self.call_file_method(&target, method!("Read"), request).await
     }
 
-    pub(crate) async fn write_file(self, mut request: WriteRequest) -> Reply<WriteResponse> {
+    pub(crate) async fn write_file(self, mut request: WriteRequest) -> CallResult<WriteResponse> {
         validate::path(&request.path)?;
         validate::id_or_new(&mut request.request_id)?;
         validate::size("the content", request.content.len(), CONTENT_BYTES, "upload it instead")?;
         let target = self.target(request.sandbox.take())?;
-        let record = self.record("file.write", &target.owner.key, &request.request_id, &request.path)?;
-        record.end_with(self.file(&target, method!("Write"), request).await)
+        let audit = self.begin_audit("file.write", &target.owner.key, &request.request_id, &request.path)?;
+        audit.end_with(self.call_file_method(&target, method!("Write"), request).await)
     }
 
-    pub(crate) async fn edit_file(self, mut request: EditRequest) -> Reply<EditResponse> {
+    pub(crate) async fn edit_file(self, mut request: EditRequest) -> CallResult<EditResponse> {
         validate::path(&request.path)?;
         validate::id_or_new(&mut request.request_id)?;
         let longest = request.old_text.len().max(request.new_text.len());
         validate::size("a text of the edit", longest, CONTENT_BYTES, "upload the new file instead")?;
         let target = self.target(request.sandbox.take())?;
-        let record = self.record("file.edit", &target.owner.key, &request.request_id, &request.path)?;
-        record.end_with(self.file(&target, method!("Edit"), request).await)
+        let audit = self.begin_audit("file.edit", &target.owner.key, &request.request_id, &request.path)?;
+        audit.end_with(self.call_file_method(&target, method!("Edit"), request).await)
     }
 
-    pub(crate) async fn delete_file(self, mut request: DeleteRequest) -> Reply<DeleteResponse> {
+    pub(crate) async fn delete_file(self, mut request: DeleteRequest) -> CallResult<DeleteResponse> {
         validate::path(&request.path)?;
         validate::id_or_new(&mut request.request_id)?;
         let target = self.target(request.sandbox.take())?;
-        let record = self.record("file.delete", &target.owner.key, &request.request_id, &request.path)?;
-        record.end_with(self.file(&target, method!("Delete"), request).await)
+        let audit = self.begin_audit("file.delete", &target.owner.key, &request.request_id, &request.path)?;
+        audit.end_with(self.call_file_method(&target, method!("Delete"), request).await)
     }
 
-    pub(crate) async fn glob(self, mut request: GlobRequest) -> Reply<GlobResponse> {
+    pub(crate) async fn glob(self, mut request: GlobRequest) -> CallResult<GlobResponse> {
         validate::folder(&request.path)?;
         validate::pattern(&request.pattern)?;
-        self.file(&self.target(request.sandbox.take())?, method!("Glob"), request).await
+        let target = self.target(request.sandbox.take())?;
+        self.call_file_method(&target, method!("Glob"), request).await
     }
 
-    pub(crate) async fn grep(self, mut request: GrepRequest) -> Reply<GrepResponse> {
+    pub(crate) async fn grep(self, mut request: GrepRequest) -> CallResult<GrepResponse> {
         validate::folder(&request.path)?;
         validate::pattern(&request.pattern)?;
         validate::pattern(&request.glob)?;
-        self.file(&self.target(request.sandbox.take())?, method!("Grep"), request).await
+        let target = self.target(request.sandbox.take())?;
+        self.call_file_method(&target, method!("Grep"), request).await
     }
 
-    pub(crate) async fn upload_file(self, mut messages: Replies<UploadRequest>) -> Reply<UploadResponse> {
+    pub(crate) async fn upload_file(
+        self,
+        mut messages: Replies<UploadRequest>,
+    ) -> CallResult<UploadResponse> {
         use upload_request::Part;
         let Some(Part::Header(mut header)) = messages.try_next().await?.and_then(|message| message.part)
         else {
@@ -100,29 +99,29 @@ impl Call {
             ));
         }
         let target = self.target(header.sandbox.take())?;
-        let record = self.record("file.upload", &target.owner.key, "", &header.path)?;
+        let audit = self.begin_audit("file.upload", &target.owner.key, "", &header.path)?;
         let first = UploadRequest { part: Some(Part::Header(header)) };
-        record.end_with(self.upload_to_guest(&target, method!("Upload"), first, messages).await)
+        audit.end_with(self.upload_to_guest(&target, method!("Upload"), first, messages).await)
     }
 
     pub(crate) async fn download_file(
         self,
         mut request: DownloadRequest,
-    ) -> Reply<Replies<DownloadResponse>> {
+    ) -> CallResult<Replies<DownloadResponse>> {
         validate::path(&request.path)?;
-        let mut expected = Expected { offset: request.offset, left: None };
+        let mut size = DownloadSize { offset: request.offset, left: None };
         let target = self.target(request.sandbox.take())?;
-        let record = self.record("file.download", &target.owner.key, "", &request.path)?;
-        let replies = record.end_with(
-            self.stream_from_guest(&target, Purpose::Work, method!("Download"), GUEST_TIMEOUT, request).await,
-        )?;
-        Ok(replies.map(move |reply| expected.admit(reply?)).boxed())
+        let audit = self.begin_audit("file.download", &target.owner.key, "", &request.path)?;
+        let method = method!("Download");
+        let opened = self.stream_from_guest(&target, Purpose::Work, method, GUEST_TIMEOUT, request).await;
+        let replies = audit.end_with(opened)?;
+        Ok(replies.map(move |reply| size.check(reply?)).boxed())
     }
 
     pub(crate) async fn upload_tree(
         self,
         mut messages: Replies<UploadTreeRequest>,
-    ) -> Reply<UploadTreeResponse> {
+    ) -> CallResult<UploadTreeResponse> {
         use upload_tree_request::Part;
         let Some(Part::Header(mut header)) = messages.try_next().await?.and_then(|message| message.part)
         else {
@@ -130,33 +129,44 @@ impl Call {
         };
         validate::folder(&header.path)?;
         let target = self.target(header.sandbox.take())?;
-        let record = self.record("file.upload", &target.owner.key, "", &header.path)?;
+        let audit = self.begin_audit("file.upload", &target.owner.key, "", &header.path)?;
         let first = UploadTreeRequest { part: Some(Part::Header(header)) };
-        record.end_with(self.upload_to_guest(&target, method!("UploadTree"), first, messages).await)
+        audit.end_with(self.upload_to_guest(&target, method!("UploadTree"), first, messages).await)
     }
 
     pub(crate) async fn download_tree(
         self,
         mut request: DownloadTreeRequest,
-    ) -> Reply<Replies<DownloadTreeResponse>> {
+    ) -> CallResult<Replies<DownloadTreeResponse>> {
         validate::folder(&request.path)?;
         let target = self.target(request.sandbox.take())?;
-        let record = self.record("file.download", &target.owner.key, "", &request.path)?;
-        record.end_with(
-            self.stream_from_guest(&target, Purpose::Work, method!("DownloadTree"), GUEST_TIMEOUT, request)
-                .await,
-        )
+        let audit = self.begin_audit("file.download", &target.owner.key, "", &request.path)?;
+        let method = method!("DownloadTree");
+        let opened = self.stream_from_guest(&target, Purpose::Work, method, GUEST_TIMEOUT, request).await;
+        audit.end_with(opened)
     }
 }
 
-/// Holds a download to the size that its header announced.
-struct Expected {
+impl Call {
+    /// Passes a file request to the guest. It counts as work, and is repeated if the link is cut.
+    async fn call_file_method<Q, R>(&self, target: &Target, method: Method, request: Q) -> CallResult<R>
+    where
+        Q: Message + Clone + 'static,
+        R: Message + Default + 'static,
+    {
+        self.call_guest(target, Purpose::Work, method, GUEST_TIMEOUT, request).await
+    }
+}
+
+/// Checks that a download sends no more than the size that its header announced.
+struct DownloadSize {
     offset: u64,
+    /// How many bytes may still come. It is `None` until the header has arrived.
     left: Option<u64>,
 }
 
-impl Expected {
-    fn admit(&mut self, reply: DownloadResponse) -> Result<DownloadResponse, CallError> {
+impl DownloadSize {
+    fn check(&mut self, reply: DownloadResponse) -> Result<DownloadResponse, CallError> {
         use download_response::Part;
         self.left = match (&reply.part, self.left) {
             (Some(Part::Header(header)), None) => {
@@ -165,6 +175,9 @@ impl Expected {
             (Some(Part::Data(data)), Some(left)) if !data.is_empty() => left.checked_sub(data.len() as u64),
             _ => None,
         };
-        self.left.map(|_| reply).ok_or_else(|| misbehaved("a download that does not match its header"))
+        if self.left.is_none() {
+            return Err(misbehaved("a download that does not match its header"));
+        }
+        Ok(reply)
     }
 }

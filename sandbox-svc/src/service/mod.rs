@@ -1,5 +1,6 @@
-//! The core that every front door shares. Tokens, quotas, the audit log and each rule about a request
-//! live here, once.
+//! The core of the service, which every front door shares. A front door is a protocol that clients speak,
+//! such as gRPC. Tokens, quotas, the audit log and each rule about a request are applied here, in one
+//! place.
 //!
 //! A front door calls [`Service::authenticate`], then [`Service::accept`], and then one method of the
 //! [`Call`] that it gets. Requests and replies are the plain structs that the `.proto` files describe.
@@ -47,7 +48,7 @@ use crate::{
     tasks::Tasks,
 };
 
-type Reply<T> = Result<T, CallError>;
+type CallResult<T> = Result<T, CallError>;
 
 /// The parts of a running service. Each part holds only the others that it needs.
 pub(crate) struct Service {
@@ -65,7 +66,7 @@ pub(crate) struct Service {
     budget: Arc<Budget>,
     metrics: Arc<Metrics>,
     disks: Disks,
-    /// A throwaway service keeps no room in reserve, since it stores nothing.
+    /// The disk space that is held in reserve. A throwaway service has none, since it stores nothing.
     reserve: Option<Arc<Reserve>>,
     tasks: Tasks,
     /// The open calls. The tracker is closed while the service drains.
@@ -145,7 +146,8 @@ impl Service {
         let _ = self.audit.flush().await;
     }
 
-    /// Resolves if other services have taken over this one's work. It must then do no more, not even tidy up.
+    /// Resolves if other services have taken over this one's work. This service must then do nothing more,
+    /// not even clean up.
     pub(crate) async fn displaced(&self) -> Error {
         tokio::select! {
             conflict = self.sandboxes.displaced() => conflict,

@@ -1,16 +1,17 @@
-//! Paging, alike for every listing.
+//! Paging, which works the same way for every listing.
 
 use crate::domain::{CallError, validate};
 
 const DEFAULT_SIZE: u32 = 100;
 const LARGEST_SIZE: u32 = 1000;
-/// Most clients refuse a reply of over 4 MiB.
+/// The most bytes in one page. Most clients refuse a reply of over 4 MiB.
 const PAGE_BYTES: usize = 3 << 20;
-/// A token is this and the last item's position, which leaves room for other kinds.
+/// A page token is this prefix and the last item's position. The prefix leaves room for other kinds of
+/// token.
 const AFTER: &str = "after:";
 
 pub(super) struct Page<'a> {
-    /// Empty for the first page.
+    /// The position after which the page begins. It is empty for the first page.
     pub(super) after: &'a str,
     size: u32,
 }
@@ -18,15 +19,17 @@ pub(super) struct Page<'a> {
 impl<'a> Page<'a> {
     pub(super) fn new(size: u32, token: &'a str) -> Result<Self, CallError> {
         let after = if token.is_empty() { "" } else { token.strip_prefix(AFTER).ok_or_else(bad_token)? };
-        Ok(Self { after, size: if size == 0 { DEFAULT_SIZE } else { size.min(LARGEST_SIZE) } })
+        let size = if size == 0 { DEFAULT_SIZE } else { size.min(LARGEST_SIZE) };
+        Ok(Self { after, size })
     }
 
-    /// One more than a page, which shows whether there is a next.
+    /// How many items to fetch. It is one more than a page holds, which shows whether there is a next page.
     pub(super) fn to_fetch(&self) -> u32 {
         self.size + 1
     }
 
-    /// The page's items, and the token for the next.
+    /// Returns the items that fit in the page, and the token for the next page, which is empty after the
+    /// last.
     pub(super) fn cut<T, M: prost::Message>(
         &self,
         fetched: &[T],
@@ -40,7 +43,8 @@ impl<'a> Page<'a> {
         };
         let items: Vec<M> = fetched.iter().take(self.size as usize).map(describe).take_while(fits).collect();
         let last = fetched[..items.len()].last().filter(|_| items.len() < fetched.len());
-        (items, last.map(|last| format!("{AFTER}{}", position(last))).unwrap_or_default())
+        let next_token = last.map(|last| format!("{AFTER}{}", position(last))).unwrap_or_default();
+        (items, next_token)
     }
 }
 

@@ -2,10 +2,10 @@
 
 use berth_proto::{limits, sandbox::capability, v1::*};
 
-use super::{Reply, call::Call};
+use super::{CallResult, call::Call};
 use crate::{
     audit::{self, command_detail},
-    commands::Ticket,
+    commands::CommandGuard,
     domain::{CallError, State, validate},
     lifecycle::{Lease, Purpose},
     link::{Bounds, GUEST_TIMEOUT, Method, Replies, UNLIMITED, within},
@@ -21,16 +21,18 @@ macro_rules! method {
     };
 }
 
-/// An older guest would ignore the fields about terminals, so it is not sent them.
-fn for_terminal(method: Method, is_for_one: bool) -> Method {
-    Method { capability: if is_for_one { capability::TERMINALS } else { method.capability }, ..method }
+/// Makes the method require the terminal capability if the request is about a terminal. An older guest
+/// would silently ignore the fields about terminals, so it must not be sent them.
+fn for_terminal(method: Method, uses_terminal: bool) -> Method {
+    let capability = if uses_terminal { capability::TERMINALS } else { method.capability };
+    Method { capability, ..method }
 }
 
 fn has_terminal(command: &Option<Command>) -> bool {
     command.as_ref().is_some_and(|command| command.terminal.is_some())
 }
 
-/// The guest opens a stream only for an id that it knows.
+/// Whether the guest has a process with this id. It lets a caller attach only to an id that it knows.
 async fn knows_process(lease: &Lease, id: &str) -> bool {
     let request = AttachRequest { process_id: id.into(), ..Default::default() };
     let attached =
@@ -39,46 +41,7 @@ async fn knows_process(lease: &Lease, id: &str) -> bool {
 }
 
 impl Call {
-    /// Wakes the sandbox, and counts and records the command. One that is refused is recorded too.
-    async fn admit(
-        &self,
-        sandbox: Option<SandboxRef>,
-        id: &str,
-        command: Option<&Command>,
-    ) -> Result<(Lease, Ticket), CallError> {
-        let target = self.target(sandbox)?;
-        let leased = self.service.sandboxes.lease(&target, Purpose::Work).await;
-        let details = leased.as_ref().ok().map(|lease| &lease.record().details);
-        let config = &self.service.config;
-        let template = details.and_then(|details| config.templates.get(&details.template));
-        let variables =
-            details.map(|details| &details.env).into_iter().chain(template.map(|template| &template.env));
-        // Without the sandbox's variables, the text could not be masked.
-        let with_text = config.audit.command_text && details.is_some();
-        let stored = self.service.egress.secrets.values(&target.owner);
-        let detail = command.map(|command| command_detail(command, variables.flatten(), &stored, with_text));
-        let mut entry = self.entry(audit::COMMAND, &target.owner.key, id, detail.unwrap_or_default());
-        let admitted = async {
-            let lease = leased?;
-            self.service.sandboxes.sync_secrets(&lease).await;
-            entry.sandbox = lease.record().id.clone();
-            let ticket = match self.service.commands.admit(&self.tenant, &entry).await {
-                Err(refusal) if refusal.reason() == Reason::QuotaExceeded => {
-                    if !knows_process(&lease, id).await {
-                        return Err(refusal);
-                    }
-                    self.service.commands.readmit(&self.tenant, &entry)?
-                }
-                admitted => admitted?,
-            };
-            Ok((lease, ticket))
-        };
-        admitted.await.or_else(|refusal| self.service.audit.begin(entry)?.end_with(Err(refusal)))
-    }
-}
-
-impl Call {
-    pub(crate) async fn run_command(self, mut request: RunRequest) -> Reply<RunResponse> {
+    pub(crate) async fn run_command(self, mut request: RunRequest) -> CallResult<RunResponse> {
         validate::id_or_new(&mut request.process_id)?;
         validate::command(request.command.as_ref(), request.max_output_bytes, request.capture.as_ref())?;
         validate::size(
@@ -90,17 +53,17 @@ impl Call {
         let timeout =
             validate::duration("timeout", request.command.as_ref().and_then(|command| command.timeout))?;
         let time_limit = timeout.map_or(UNLIMITED, |timeout| timeout.saturating_add(GUEST_TIMEOUT));
-        let (lease, ticket) =
-            self.admit(request.sandbox.take(), &request.process_id, request.command.as_ref()).await?;
+        let (lease, command_guard) =
+            self.admit_command(request.sandbox.take(), &request.process_id, request.command.as_ref()).await?;
         let method = for_terminal(method!("Run", RUN), has_terminal(&request.command));
         let reply = self.call_leased_guest::<_, RunResponse>(lease, method, time_limit, request).await;
         let reply =
             reply.map(|(reply, is_first)| RunResponse { repeated: reply.repeated && is_first, ..reply });
-        ticket.settle(reply.as_ref().map(|reply| (reply.process.as_ref(), reply.repeated)));
+        command_guard.settle(reply.as_ref().map(|reply| (reply.process.as_ref(), reply.repeated)));
         reply
     }
 
-    pub(crate) async fn start_command(self, mut request: StartRequest) -> Reply<StartResponse> {
+    pub(crate) async fn start_command(self, mut request: StartRequest) -> CallResult<StartResponse> {
         validate::id_or_new(&mut request.process_id)?;
         validate::command(request.command.as_ref(), request.max_output_bytes, request.capture.as_ref())?;
         if OutputMode::try_from(request.output_mode).is_err() {
@@ -108,20 +71,20 @@ impl Call {
                 "this service does not know that `output_mode`; upgrade it, or choose another",
             ));
         }
-        let (lease, ticket) =
-            self.admit(request.sandbox.take(), &request.process_id, request.command.as_ref()).await?;
+        let (lease, command_guard) =
+            self.admit_command(request.sandbox.take(), &request.process_id, request.command.as_ref()).await?;
         let method = for_terminal(method!("Start", PROCESSES), has_terminal(&request.command));
         let reply = self.call_leased_guest::<_, StartResponse>(lease, method, GUEST_TIMEOUT, request).await;
         let reply =
             reply.map(|(reply, is_first)| StartResponse { repeated: reply.repeated && is_first, ..reply });
-        ticket.settle(reply.as_ref().map(|reply| (reply.process.as_ref(), reply.repeated)));
+        command_guard.settle(reply.as_ref().map(|reply| (reply.process.as_ref(), reply.repeated)));
         reply
     }
 
     pub(crate) async fn attach_to_process(
         self,
         mut request: AttachRequest,
-    ) -> Reply<Replies<AttachResponse>> {
+    ) -> CallResult<Replies<AttachResponse>> {
         validate::process_id(&request.process_id)?;
         let target = self.target(request.sandbox.take())?;
         self.stream_from_guest(&target, Purpose::Watch, method!("Attach", ATTACH), UNLIMITED, request).await
@@ -130,11 +93,12 @@ impl Call {
     pub(crate) async fn acknowledge_output(
         self,
         mut request: AcknowledgeRequest,
-    ) -> Reply<AcknowledgeResponse> {
+    ) -> CallResult<AcknowledgeResponse> {
         validate::process_id(&request.process_id)?;
         let target = self.target(request.sandbox.take())?;
-        // It is free of the request rate only while it costs no more than a message on an open link.
-        if self.service.sandboxes.peek(&target).is_none() {
+        // An acknowledgement is exempt from the request rate only while it costs no more than a message on
+        // an open link.
+        if self.service.sandboxes.current_link(&target).is_none() {
             self.service.access.admit_call(&self.tenant).await?;
             if self.service.sandboxes.get(&target).await?.state == State::Stopped {
                 return Ok(AcknowledgeResponse {});
@@ -143,30 +107,28 @@ impl Call {
         self.call_guest(&target, Purpose::Watch, method!("Acknowledge", SMALL), GUEST_TIMEOUT, request).await
     }
 
-    pub(crate) async fn write_stdin(self, mut request: WriteStdinRequest) -> Reply<WriteStdinResponse> {
+    pub(crate) async fn write_stdin(self, mut request: WriteStdinRequest) -> CallResult<WriteStdinResponse> {
         validate::process_id(&request.process_id)?;
         validate::size("the input", request.data.len(), limits::DATA_BYTES, "send it in smaller pieces")?;
-        let (target, method) = (
-            self.target(request.sandbox.take())?,
-            for_terminal(method!("WriteStdin", SMALL), request.append),
-        );
+        let target = self.target(request.sandbox.take())?;
+        let method = for_terminal(method!("WriteStdin", SMALL), request.append);
         if request.append {
-            // It has no offset by which a repeat could be told.
+            // An append has no offset by which the guest could recognise a repeat, so it is sent only once.
             let lease = self.service.sandboxes.lease(&target, Purpose::Work).await?;
             return lease.link().unary(method, request).await;
         }
         self.call_guest(&target, Purpose::Work, method, UNLIMITED, request).await
     }
 
-    pub(crate) async fn resize_terminal(self, mut request: ResizeRequest) -> Reply<ResizeResponse> {
-        validate::process_id(&request.process_id)
-            .and(validate::terminal(request.size.unwrap_or_default()))?;
-        let (target, method) =
-            (self.target(request.sandbox.take())?, for_terminal(method!("Resize", SMALL), true));
+    pub(crate) async fn resize_terminal(self, mut request: ResizeRequest) -> CallResult<ResizeResponse> {
+        validate::process_id(&request.process_id)?;
+        validate::terminal(request.size.unwrap_or_default())?;
+        let target = self.target(request.sandbox.take())?;
+        let method = for_terminal(method!("Resize", SMALL), true);
         self.call_guest(&target, Purpose::Watch, method, GUEST_TIMEOUT, request).await
     }
 
-    pub(crate) async fn signal_process(self, mut request: SignalRequest) -> Reply<SignalResponse> {
+    pub(crate) async fn signal_process(self, mut request: SignalRequest) -> CallResult<SignalResponse> {
         validate::process_id(&request.process_id)?;
         if !(1..=64).contains(&request.signal) {
             return Err(validate::invalid(format!(
@@ -175,41 +137,85 @@ impl Call {
             )));
         }
         let target = self.target(request.sandbox.take())?;
-        let record = self.record(
+        let audit = self.begin_audit(
             "process.signal",
             &target.owner.key,
             &request.process_id,
             &request.signal.to_string(),
         )?;
-        // Never repeated here: a second signal can mean something else than the first.
+        // A signal is sent only once, because a second one can mean something different from the first.
         let sent = async {
             let lease = self.service.sandboxes.lease(&target, Purpose::Work).await?;
             within(GUEST_TIMEOUT, lease.link().unary(method!("Signal", SMALL), request)).await
         };
-        record.end_with(sent.await)
+        audit.end_with(sent.await)
     }
 
-    pub(crate) async fn cancel_process(self, mut request: CancelRequest) -> Reply<CancelResponse> {
+    pub(crate) async fn cancel_process(self, mut request: CancelRequest) -> CallResult<CancelResponse> {
         validate::process_id(&request.process_id)?;
         let target = self.target(request.sandbox.take())?;
-        let record = self.record("process.cancel", &target.owner.key, &request.process_id, "")?;
-        record.end_with(
-            self.call_guest(&target, Purpose::Work, method!("Cancel", PROCESSES), GUEST_TIMEOUT, request)
-                .await,
-        )
+        let audit = self.begin_audit("process.cancel", &target.owner.key, &request.process_id, "")?;
+        let method = method!("Cancel", PROCESSES);
+        let reply = self.call_guest(&target, Purpose::Work, method, GUEST_TIMEOUT, request).await;
+        audit.end_with(reply)
     }
 
     pub(crate) async fn list_processes(
         self,
         mut request: ListProcessesRequest,
-    ) -> Reply<ListProcessesResponse> {
+    ) -> CallResult<ListProcessesResponse> {
         let target = self.target(request.sandbox.take())?;
-        if self.service.sandboxes.peek(&target).is_none()
+        if self.service.sandboxes.current_link(&target).is_none()
             && self.service.sandboxes.get(&target).await?.state == State::Stopped
         {
             return Ok(ListProcessesResponse::default());
         }
         self.call_guest(&target, Purpose::Watch, method!("ListProcesses", PROCESSES), GUEST_TIMEOUT, request)
             .await
+    }
+}
+
+impl Call {
+    /// Wakes the sandbox, and counts and records the command. A command that is refused is recorded too.
+    async fn admit_command(
+        &self,
+        sandbox: Option<SandboxRef>,
+        id: &str,
+        command: Option<&Command>,
+    ) -> Result<(Lease, CommandGuard), CallError> {
+        let target = self.target(sandbox)?;
+        let leased = self.service.sandboxes.lease(&target, Purpose::Work).await;
+        let details = leased.as_ref().ok().map(|lease| &lease.record().details);
+        let config = &self.service.config;
+        let template = details.and_then(|details| config.templates.get(&details.template));
+        let variables =
+            details.map(|details| &details.env).into_iter().chain(template.map(|template| &template.env));
+        // The text is left out if there is no lease, since it cannot be masked without the sandbox's
+        // variables.
+        let with_text = config.audit.command_text && details.is_some();
+        let secrets = self.service.egress.secrets.values(&target.owner);
+        let detail = command.map(|command| command_detail(command, variables.flatten(), &secrets, with_text));
+        let mut entry = self.audit_entry(audit::COMMAND, &target.owner.key, id, detail.unwrap_or_default());
+        let admitted = async {
+            let lease = leased?;
+            self.service.sandboxes.sync_secrets(&lease).await;
+            entry.sandbox = lease.record().id.clone();
+            let command_guard = match self.service.commands.admit(&self.tenant, &entry).await {
+                Err(refusal) if refusal.reason() == Reason::QuotaExceeded => {
+                    if !knows_process(&lease, id).await {
+                        return Err(refusal);
+                    }
+                    self.service.commands.readmit(&self.tenant, &entry)?
+                }
+                admitted => admitted?,
+            };
+            Ok((lease, command_guard))
+        };
+        let refusal = match admitted.await {
+            Ok(admitted) => return Ok(admitted),
+            Err(refusal) => refusal,
+        };
+        let audit = self.service.audit.begin(entry)?;
+        audit.end_with(Err(refusal))
     }
 }

@@ -16,11 +16,12 @@ use crate::{
 
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 const READ_OUTBOX_EVERY: Duration = Duration::from_secs(1);
-/// A replica that fails to read it this many times in a row leaves.
+/// A replica that fails to read the outbox this many times in a row leaves the service.
 const OUTBOX_ATTEMPTS: u32 = 30;
 
 impl Service {
-    /// Goes on while the service drains, since the others wait for its answers until it has gone.
+    /// Answers the other replicas' questions. It goes on while the service drains, since the others wait
+    /// for this replica's answers until it has gone.
     pub(super) async fn keep_answering(self: Arc<Self>, mut questions: UnboundedReceiver<Question>) {
         while let Some(question) = questions.recv().await {
             let service = self.clone();
@@ -33,21 +34,24 @@ impl Service {
                 }
                 match acted {
                     Ok(answer) => replicas.answer(&question, answer).await,
-                    // It would go on with a token or a rule that no longer holds.
+                    // The replica leaves, because it would otherwise go on with a token or a rule that no
+                    // longer holds.
                     Err(_) => replicas.leave(),
                 }
             });
         }
     }
 
-    /// Acts on the changes whose notifications have not reached every replica.
+    /// Acts on the messages in the store's outbox, which are the changes that have not reached every
+    /// replica.
     pub(super) async fn keep_reading_outbox(self: Arc<Self>) {
         let mut failures = 0;
         while failures < OUTBOX_ATTEMPTS {
             tokio::time::sleep(READ_OUTBOX_EVERY).await;
             failures = if self.read_outbox().await.is_ok() { 0 } else { failures + 1 };
         }
-        // It might go on with a token or a secret that no longer holds.
+        // The replica leaves, because it might otherwise go on with a token or a secret that no longer
+        // holds.
         self.replicas.leave();
     }
 
@@ -57,8 +61,8 @@ impl Service {
         if messages.is_empty() {
             return Ok(());
         }
-        // Without the turn, what is read here could undo a later change in memory.
-        let _turn = replicas.lock(ACCESS_LOCK).await?;
+        // Without the lock, what is read here could undo a later change in memory.
+        let _access_lock = replicas.lock(ACCESS_LOCK).await?;
         for message in &messages {
             self.act_on(message).await?;
         }
@@ -79,24 +83,30 @@ impl Service {
             &Message::Left { ref owner, last_call, last_work } => {
                 json!(sandboxes.note_use(owner, Activity { last_call, last_work, copying: false }))
             }
-            Message::Victim { tenant, on_host, asked } => json!(sandboxes.victim(tenant, *on_host, asked)),
-            Message::ShrinkPool => json!(sandboxes.give_up_spare().await),
+            Message::Victim { tenant, on_host, asked } => {
+                json!(sandboxes.offer_victim(tenant, *on_host, asked))
+            }
+            Message::ShrinkPool => json!(sandboxes.remove_warm_sandbox().await),
             Message::Commands { tenant, digest } => json!(self.commands.report(tenant, digest)),
             Message::FlushAudit => json!(self.audit.flush().await.is_ok()),
             Message::Joined | Message::Unknown => Value::Null,
         })
     }
 
+    /// Takes over the warm sandboxes, commands and sandboxes of the replicas that have gone.
     pub(super) async fn take_over(&self) -> Result<(), CallError> {
-        let (store, replicas) = (&self.store, &self.replicas);
-        // Read first: a replica is known to all before it writes anything.
-        let (with_duties, live) = (store.replicas_with_duties().await?, replicas.live());
+        let store = &self.store;
+        let replicas = &self.replicas;
+        // The store is read before the live replicas. A replica is known to all before it writes anything,
+        // so one that has just joined cannot be taken for gone.
+        let with_duties = store.replicas_with_duties().await?;
+        let live = replicas.live();
         for gone in with_duties.into_iter().filter(|replica| !live.contains(replica)) {
             self.sandboxes.inherit_pool(gone).await?;
             self.commands.inherit(self.audit.inherit(gone).await?);
         }
         self.sandboxes.adopt_orphaned().await?;
-        // What fails here is logged by the store, and done at the next removal or start.
+        // The store logs a failure here, and the work is done at the next removal or start.
         let _ = store.blank_removed_history().await;
         if let Err(error) = self.snapshots.remove_abandoned().await {
             warn!("some unfinished snapshots are left until the next start: {}", error.message());
@@ -104,7 +114,8 @@ impl Service {
         Ok(())
     }
 
-    /// `membership` was taken before the first takeover.
+    /// Takes over again whenever a replica comes or goes. `membership` must date from before the first
+    /// takeover, so that no change is missed.
     pub(super) async fn keep_taking_over(
         self: Arc<Self>,
         mut membership: tokio::sync::watch::Receiver<std::collections::BTreeSet<i64>>,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use berth_proto::v1::*;
 use futures_util::future::join_all;
 
-use super::{Reply, Service, call::Call, page::Page};
+use super::{CallResult, Service, call::Call, page::Page};
 use crate::{
     config::DEFAULT_TEMPLATE,
     domain::{CallError, Record, validate},
@@ -15,21 +15,23 @@ use crate::{
 const LONGEST_KEEP_AWAKE: Duration = Duration::from_hours(24);
 
 impl Call {
-    pub(crate) async fn acquire_sandbox(self, request: AcquireRequest) -> Reply<AcquireResponse> {
+    pub(crate) async fn acquire_sandbox(self, request: AcquireRequest) -> CallResult<AcquireResponse> {
         let owner = self.owner(request.key)?;
-        validate::env(&request.env).and(validate::labels(&request.labels))?;
+        validate::env(&request.env)?;
+        validate::labels(&request.labels)?;
         if !request.labels.is_empty() {
-            self.need(Role::Tenant, "set labels")?;
+            self.require_role(Role::Tenant, "set labels")?;
         }
-        let seed = match request.snapshot_id.as_str() {
+        let files = match request.snapshot_id.as_str() {
             "" => None,
-            id => Some(self.seed(id)),
+            id => Some(self.snapshot_files(id)),
         };
-        let (insists, template) =
-            (!request.template.is_empty(), self.template_for(&owner.key, request.template)?);
-        let entry = self.entry("sandbox.create", &owner.key, &request.snapshot_id, format!("{template:.63}"));
+        let requires_template = !request.template.is_empty();
+        let template = self.template_for(&owner.key, request.template)?;
+        let entry =
+            self.audit_entry("sandbox.create", &owner.key, &request.snapshot_id, format!("{template:.63}"));
         let spec = SandboxSpec {
-            insists,
+            requires_template,
             template,
             audit: Some((self.service.audit.clone(), entry)),
             env: request.env,
@@ -39,21 +41,22 @@ impl Call {
             limits: request.limits.unwrap_or_default().into(),
             lifetime: validate::duration("lifetime", request.lifetime)?,
             abandon_after: validate::duration("time to abandon after", request.abandon_after)?,
-            seed,
+            files,
             fork_id: None,
         };
         let (record, created) = self.service.sandboxes.acquire(owner, spec).await?;
         Ok(AcquireResponse { sandbox: Some(self.describe(&record)), created })
     }
 
-    pub(crate) async fn get_sandbox(self, request: GetRequest) -> Reply<GetResponse> {
+    pub(crate) async fn get_sandbox(self, request: GetRequest) -> CallResult<GetResponse> {
         let record = self.service.sandboxes.get(&self.target(request.sandbox)?).await?;
         Ok(GetResponse { sandbox: Some(self.describe(&record)) })
     }
 
-    pub(crate) async fn list_sandboxes(self, request: ListRequest) -> Reply<ListResponse> {
+    pub(crate) async fn list_sandboxes(self, request: ListRequest) -> CallResult<ListResponse> {
         let ListRequest { page_size, page_token, labels } = request;
-        let (page, store) = (Page::new(page_size, &page_token)?, &self.service.store);
+        let page = Page::new(page_size, &page_token)?;
+        let store = &self.service.store;
         validate::labels(&labels)?;
         let records = match self.only_key() {
             None => store.list(&self.tenant.id, page.after, &labels, page.to_fetch()).await?,
@@ -61,7 +64,9 @@ impl Call {
                 let has_labels = |record: &Record| {
                     labels.iter().all(|(name, value)| record.labels.get(name) == Some(value))
                 };
-                Vec::from_iter(store.find(&self.owner(key)?).await?.filter(has_labels))
+                let owner = self.owner(key)?;
+                let found = store.find(&owner).await?;
+                Vec::from_iter(found.filter(has_labels))
             }
         };
         let (sandboxes, next_page_token) =
@@ -69,31 +74,31 @@ impl Call {
         Ok(ListResponse { sandboxes, next_page_token })
     }
 
-    pub(crate) async fn stop_sandbox(self, request: StopRequest) -> Reply<StopResponse> {
+    pub(crate) async fn stop_sandbox(self, request: StopRequest) -> CallResult<StopResponse> {
         let target = self.target(request.sandbox)?;
-        let audit = self.record("sandbox.stop", &target.owner.key, "", "")?;
+        let audit = self.begin_audit("sandbox.stop", &target.owner.key, "", "")?;
         let record = audit.end_with(self.service.sandboxes.stop(target).await)?;
         Ok(StopResponse { sandbox: Some(self.describe(&record)) })
     }
 
-    pub(crate) async fn destroy_sandbox(self, request: DestroyRequest) -> Reply<DestroyResponse> {
+    pub(crate) async fn destroy_sandbox(self, request: DestroyRequest) -> CallResult<DestroyResponse> {
         let target = self.target(request.sandbox)?;
-        let audit = self.record("sandbox.destroy", &target.owner.key, "", "")?;
+        let audit = self.begin_audit("sandbox.destroy", &target.owner.key, "", "")?;
         audit.end_with(self.service.sandboxes.destroy(target).await)?;
         Ok(DestroyResponse {})
     }
 
-    pub(crate) async fn reset_sandbox(self, request: ResetRequest) -> Reply<ResetResponse> {
+    pub(crate) async fn reset_sandbox(self, request: ResetRequest) -> CallResult<ResetResponse> {
         let target = self.target(request.sandbox)?;
-        let audit = self.record("sandbox.reset", &target.owner.key, "", "")?;
+        let audit = self.begin_audit("sandbox.reset", &target.owner.key, "", "")?;
         let (record, was_lost) = audit.end_with(self.service.sandboxes.reset(target).await)?;
         Ok(ResetResponse { sandbox: Some(self.describe(&record)), was_lost })
     }
 
-    pub(crate) async fn renew_sandbox(self, request: RenewRequest) -> Reply<RenewResponse> {
-        self.need(Role::Tenant, "renew a lifetime")?;
-        let (target, lifetime) =
-            (self.target(request.sandbox)?, validate::duration("lifetime", request.lifetime)?);
+    pub(crate) async fn renew_sandbox(self, request: RenewRequest) -> CallResult<RenewResponse> {
+        self.require_role(Role::Tenant, "renew a lifetime")?;
+        let target = self.target(request.sandbox)?;
+        let lifetime = validate::duration("lifetime", request.lifetime)?;
         let detail = lifetime.map(|lifetime| humantime::format_duration(lifetime).to_string());
         let sandbox = self
             .change(target, "sandbox.renew", &detail.unwrap_or_default(), Change::Renew(lifetime))
@@ -101,9 +106,9 @@ impl Call {
         Ok(RenewResponse { sandbox })
     }
 
-    pub(crate) async fn keep_awake(self, request: KeepAwakeRequest) -> Reply<KeepAwakeResponse> {
-        let (target, duration) =
-            (self.target(request.sandbox)?, validate::delay("duration", request.duration)?);
+    pub(crate) async fn keep_awake(self, request: KeepAwakeRequest) -> CallResult<KeepAwakeResponse> {
+        let target = self.target(request.sandbox)?;
+        let duration = validate::delay("duration", request.duration)?;
         if duration > LONGEST_KEEP_AWAKE {
             return Err(validate::invalid(
                 "a sandbox is kept awake for at most 24 hours at a time; ask again before they end",
@@ -115,30 +120,28 @@ impl Call {
         Ok(KeepAwakeResponse { sandbox })
     }
 
-    pub(crate) async fn set_labels(self, request: SetLabelsRequest) -> Reply<SetLabelsResponse> {
+    pub(crate) async fn set_labels(self, request: SetLabelsRequest) -> CallResult<SetLabelsResponse> {
         let SetLabelsRequest { sandbox, labels, remove } = request;
-        self.need(Role::Tenant, "set labels")?;
+        self.require_role(Role::Tenant, "set labels")?;
         validate::labels(&labels)?;
         let names = remove.iter().chain(labels.keys()).map(String::as_str).collect::<Vec<_>>().join(" ");
-        let sandbox = self
-            .change(self.target(sandbox)?, "sandbox.label", &names, Change::Labels { set: labels, remove })
-            .await?;
+        let target = self.target(sandbox)?;
+        let change = Change::Labels { set: labels, remove };
+        let sandbox = self.change(target, "sandbox.label", &names, change).await?;
         Ok(SetLabelsResponse { sandbox })
     }
 
-    pub(crate) async fn list_templates(self) -> Reply<ListTemplatesResponse> {
+    pub(crate) async fn list_templates(self) -> CallResult<ListTemplatesResponse> {
         let Service { config, runtime, sandboxes, .. } = &*self.service;
         let offered = config.templates.iter();
         let offered =
             offered.filter(|(name, _)| self.role() != Role::Key || **name == self.grant.token().template);
         let templates = offered.map(async |(name, template)| Template {
             name: name.clone(),
-            problem: runtime
-                .check(template)
-                .await
-                .err()
-                .map(|problem| problem.to_string())
-                .unwrap_or_default(),
+            problem: match runtime.check(template).await {
+                Ok(_) => String::new(),
+                Err(problem) => problem.to_string(),
+            },
             image: template.image.clone(),
             limits: Some(template.limits().into()),
             disk_limit: runtime.disk_limit(template).into(),
@@ -154,7 +157,7 @@ impl Call {
 }
 
 impl Call {
-    /// The template for a new sandbox.
+    /// Chooses the template for a new sandbox. A key's token may use only the one that it was made for.
     fn template_for(&self, key: &str, asked: String) -> Result<String, CallError> {
         if self.role() != Role::Key {
             return Ok(if asked.is_empty() { DEFAULT_TEMPLATE.into() } else { asked });
@@ -166,6 +169,7 @@ impl Call {
         Err(self.forbid(key, &format!("use any template but {own:?}"), "a tenant's"))
     }
 
+    /// Changes a sandbox's record under an audit record, and describes the result.
     pub(super) async fn change(
         &self,
         target: Target,
@@ -173,8 +177,10 @@ impl Call {
         detail: &str,
         change: Change,
     ) -> Result<Option<Sandbox>, CallError> {
-        let audit = self.record(action, &target.owner.key, "", detail)?;
-        Ok(Some(self.describe(&audit.end_with(self.service.sandboxes.change(target, change).await)?)))
+        let audit = self.begin_audit(action, &target.owner.key, "", detail)?;
+        let changed = self.service.sandboxes.change(target, change).await;
+        let record = audit.end_with(changed)?;
+        Ok(Some(self.describe(&record)))
     }
 
     pub(super) fn describe(&self, record: &Record) -> Sandbox {

@@ -7,7 +7,7 @@ use berth_proto::{
 use bytes::Bytes;
 
 pub(super) trait Sliced: Sized {
-    /// Messages that together say the same, none with over [`CHUNK_BYTES`] of data.
+    /// Splits a message into several with the same content, none with over [`CHUNK_BYTES`] of data.
     fn sliced(self) -> Vec<Self>;
 }
 

@@ -4,7 +4,7 @@ use berth_proto::v1::*;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use sha2::{Digest, Sha256};
 
-use super::{Reply, call::Call, page::Page};
+use super::{CallResult, call::Call, page::Page};
 use crate::{
     domain::{CallError, Record, snapshot_bytes, validate},
     lifecycle::{FileSource, Purpose, SandboxSpec},
@@ -18,14 +18,16 @@ impl Call {
     pub(crate) async fn create_snapshot(
         self,
         request: CreateSnapshotRequest,
-    ) -> Reply<CreateSnapshotResponse> {
+    ) -> CallResult<CreateSnapshotResponse> {
         let CreateSnapshotRequest { sandbox, name, mut request_id } = request;
         let target = self.target(sandbox)?;
-        validate::note(&name).and(validate::id_or_new(&mut request_id))?;
-        // A retry arrives at the same id. No tenant's id or key holds a NUL.
+        validate::note(&name)?;
+        validate::id_or_new(&mut request_id)?;
+        // The id is derived from the request, so a retry gets the same one. NUL is a safe separator, since
+        // no tenant's id or key holds one.
         let id = Sha256::digest(format!("{}\0{}\0{request_id}", target.owner.tenant, target.owner.key));
         let draft = self.draft(format!("{id:.32x}"), target.owner.key.clone(), name);
-        let audit = self.record("snapshot.create", &draft.key, &draft.id, &draft.name)?;
+        let audit = self.begin_audit("snapshot.create", &draft.key, &draft.id, &draft.name)?;
         let tar = async {
             let lease = self.service.sandboxes.lease(&target, Purpose::Copy).await?;
             let tar = lease.link().pack(lease.record().details.limits.disk).await?;
@@ -36,14 +38,18 @@ impl Call {
         Ok(CreateSnapshotResponse { snapshot: Some(describe(&saved?)) })
     }
 
-    pub(crate) async fn get_snapshot(self, request: GetSnapshotRequest) -> Reply<GetSnapshotResponse> {
+    pub(crate) async fn get_snapshot(self, request: GetSnapshotRequest) -> CallResult<GetSnapshotResponse> {
         let snapshot = self.scope().find(&self.service.snapshots, &request.snapshot_id).await?;
         Ok(GetSnapshotResponse { snapshot: Some(describe(&snapshot)) })
     }
 
-    pub(crate) async fn list_snapshots(self, request: ListSnapshotsRequest) -> Reply<ListSnapshotsResponse> {
+    pub(crate) async fn list_snapshots(
+        self,
+        request: ListSnapshotsRequest,
+    ) -> CallResult<ListSnapshotsResponse> {
         let ListSnapshotsRequest { page_size, page_token, key } = request;
-        let (page, key) = (Page::new(page_size, &page_token)?, self.key_filter(key)?);
+        let page = Page::new(page_size, &page_token)?;
+        let key = self.key_filter(key)?;
         let found = self.service.store.snapshots(&self.tenant.id, &key, page.after, page.to_fetch()).await?;
         let (snapshots, next_page_token) = page.cut(&found, store::Snapshot::position, describe);
         Ok(ListSnapshotsResponse { snapshots, next_page_token })
@@ -52,34 +58,36 @@ impl Call {
     pub(crate) async fn delete_snapshot(
         self,
         request: DeleteSnapshotRequest,
-    ) -> Reply<DeleteSnapshotResponse> {
+    ) -> CallResult<DeleteSnapshotResponse> {
         let snapshot = self.scope().find(&self.service.snapshots, &request.snapshot_id).await?;
-        let audit = self.record("snapshot.delete", &snapshot.key, &snapshot.id, &snapshot.name)?;
+        let audit = self.begin_audit("snapshot.delete", &snapshot.key, &snapshot.id, &snapshot.name)?;
         audit.end_with(self.service.snapshots.delete(&snapshot).await)?;
         Ok(DeleteSnapshotResponse {})
     }
 
-    pub(crate) async fn restore_snapshot(self, request: RestoreRequest) -> Reply<RestoreResponse> {
+    pub(crate) async fn restore_snapshot(self, request: RestoreRequest) -> CallResult<RestoreResponse> {
         let RestoreRequest { sandbox, snapshot_id, mut request_id } = request;
         let target = self.target(sandbox)?;
         validate::id_or_new(&mut request_id)?;
-        let audit = self.record("snapshot.restore", &target.owner.key, &snapshot_id, "")?;
-        let seed = self.seed(&snapshot_id);
-        let record = audit
-            .end_with(self.service.sandboxes.restore(target, seed, format!("restore {request_id}")).await)?;
+        let audit = self.begin_audit("snapshot.restore", &target.owner.key, &snapshot_id, "")?;
+        let files = self.snapshot_files(&snapshot_id);
+        let restored = self.service.sandboxes.restore(target, files, format!("restore {request_id}")).await;
+        let record = audit.end_with(restored)?;
         Ok(RestoreResponse { sandbox: Some(self.describe(&record)) })
     }
 
-    pub(crate) async fn fork_sandbox(self, request: ForkRequest) -> Reply<ForkResponse> {
+    pub(crate) async fn fork_sandbox(self, request: ForkRequest) -> CallResult<ForkResponse> {
         let ForkRequest { sandbox, new_key, mut request_id } = request;
-        let (target, owner) = (self.target(sandbox)?, self.owner(new_key)?);
+        let target = self.target(sandbox)?;
+        let owner = self.owner(new_key)?;
         validate::id_or_new(&mut request_id)?;
-        let audit = self.record("sandbox.fork", &owner.key, "", &target.owner.key)?;
+        let audit = self.begin_audit("sandbox.fork", &owner.key, "", &target.owner.key)?;
         let forked = async {
-            // Taken first, so that two forks of each other's keys cannot wait for each other.
+            // The original is leased before the new key's driver is asked, so that two forks of each
+            // other's keys cannot wait for each other.
             let original = self.service.sandboxes.lease(&target, Purpose::Copy).await?;
             let Record { labels, details, .. } = original.record().clone();
-            let seed = async move {
+            let files = async move {
                 let tar = original.link().pack(details.limits.disk).await?;
                 Ok(Files { tar: holding(original, tar), plain: false })
             };
@@ -89,7 +97,7 @@ impl Call {
                 allow: details.allow,
                 labels,
                 limits: details.lowered,
-                seed: Some(seed.boxed()),
+                files: Some(files.boxed()),
                 fork_id: Some(format!("fork {request_id}")),
                 ..SandboxSpec::default()
             };
@@ -97,15 +105,16 @@ impl Call {
         };
         let forked = audit.end_with(forked.await);
         self.service.sandboxes.undo_wake_for_copy(&target).await;
-        Ok(ForkResponse { sandbox: Some(self.describe(&forked?.0)) })
+        let (record, _) = forked?;
+        Ok(ForkResponse { sandbox: Some(self.describe(&record)) })
     }
 
     pub(crate) async fn export_snapshot(
         self,
         request: ExportSnapshotRequest,
-    ) -> Reply<Replies<ExportSnapshotResponse>> {
+    ) -> CallResult<Replies<ExportSnapshotResponse>> {
         let snapshot = self.scope().find(&self.service.snapshots, &request.snapshot_id).await?;
-        let audit = self.record("snapshot.export", &snapshot.key, &snapshot.id, &snapshot.name)?;
+        let audit = self.begin_audit("snapshot.export", &snapshot.key, &snapshot.id, &snapshot.name)?;
         let tar = audit.end_with(self.service.snapshots.read(&snapshot, request.offset).await)?;
         Ok(self.stream(tar).map_ok(|data| ExportSnapshotResponse { data }).boxed())
     }
@@ -113,16 +122,17 @@ impl Call {
     pub(crate) async fn import_snapshot(
         self,
         mut messages: Replies<ImportSnapshotRequest>,
-    ) -> Reply<ImportSnapshotResponse> {
+    ) -> CallResult<ImportSnapshotResponse> {
         use import_snapshot_request::Part;
         let Some(Part::Header(header)) = messages.try_next().await?.and_then(|message| message.part) else {
             return Err(validate::no_header());
         };
         validate::note(&header.name)?;
         let draft = self.draft(new_id(), self.key_filter(header.key)?, header.name);
-        let audit = self.record("snapshot.import", &draft.key, &draft.id, &draft.name)?;
+        let audit = self.begin_audit("snapshot.import", &draft.key, &draft.id, &draft.name)?;
         let tar: Chunks = Box::pin(stream::try_unfold(messages, async |mut messages| {
-            match messages.next().await.map(validate::piece).transpose()?.map(|message| message.part) {
+            let message = messages.next().await.map(validate::piece).transpose()?;
+            match message.map(|message| message.part) {
                 Some(Some(Part::Data(data))) => Ok(Some((data, messages))),
                 Some(Some(Part::Commit(_))) => Ok(None),
                 _ => Err(validate::invalid(
@@ -145,10 +155,27 @@ impl Call {
 }
 
 impl Call {
-    /// The snapshot is looked up only if its files turn out to be needed.
-    pub(super) fn seed(&self, id: &str) -> FileSource {
-        let (snapshots, scope, id) = (self.service.snapshots.clone(), self.scope(), id.to_owned());
-        async move { snapshots.files(scope.find(&snapshots, &id).await?).await }.boxed()
+    /// Returns the files of a snapshot. The snapshot is looked up only if they turn out to be needed.
+    pub(super) fn snapshot_files(&self, id: &str) -> FileSource {
+        let snapshots = self.service.snapshots.clone();
+        let scope = self.scope();
+        let id = id.to_owned();
+        let files = async move {
+            let snapshot = scope.find(&snapshots, &id).await?;
+            snapshots.files(snapshot).await
+        };
+        files.boxed()
+    }
+
+    fn scope(&self) -> Scope {
+        Scope { tenant: self.tenant.id.clone(), key: self.only_key() }
+    }
+
+    /// Describes a snapshot that is about to be written. Its size and digest are not known yet.
+    fn draft(&self, id: String, key: String, name: String) -> store::Snapshot {
+        let tenant = self.tenant.id.clone();
+        let created_at = store::stored_now();
+        store::Snapshot { id, tenant, key, name, size: 0, sha256: String::new(), plain: false, created_at }
     }
 }
 
@@ -169,17 +196,6 @@ impl Scope {
                 format!("no snapshot has the id {id:?}; `berth snapshot ls` lists them"),
             )
         })
-    }
-}
-
-impl Call {
-    fn scope(&self) -> Scope {
-        Scope { tenant: self.tenant.id.clone(), key: self.only_key() }
-    }
-
-    fn draft(&self, id: String, key: String, name: String) -> store::Snapshot {
-        let (tenant, created_at) = (self.tenant.id.clone(), store::stored_now());
-        store::Snapshot { id, tenant, key, name, size: 0, sha256: String::new(), plain: false, created_at }
     }
 }
 

@@ -32,7 +32,7 @@ use crate::{
     tasks::Tasks,
 };
 
-/// What outlives the process. A throwaway service has it only in memory.
+/// The state that outlives the process. A throwaway service has it only in memory.
 pub(crate) struct Persistent {
     /// The administrator's token.
     pub(crate) token: String,
@@ -46,7 +46,8 @@ pub(crate) struct Persistent {
 }
 
 impl Persistent {
-    /// The caller must hold the data folder's lock.
+    /// Opens the identity, the database and the snapshot storage. The caller must hold the data folder's
+    /// lock.
     pub(crate) async fn open(config: &Config, data: &DataDir) -> Result<Self, Error> {
         let reserve = Reserve::open(data);
         if config.identity_dir.is_none() {
@@ -120,7 +121,7 @@ impl Startup {
         &self.config
     }
 
-    /// Takes the instance, joins the other replicas, and starts the background work.
+    /// Takes the instance lock, joins the other replicas, and starts the background work.
     pub(crate) async fn finish(self) -> Result<Arc<Service>, Error> {
         let Self { config, persistent, replicas, mut runtime } = self;
         let Persistent { token, instance, store, keys, data, storage, reserve } = persistent;
@@ -210,7 +211,7 @@ impl Startup {
             tasks,
         });
 
-        // This is taken before the first takeover, so that no replica can leave unnoticed.
+        // The watch on membership begins before the first takeover, so that no replica can leave unnoticed.
         let membership = service.replicas.membership();
         tokio::spawn(service.clone().keep_answering(questions));
         service.access.accept_initial(&token).await?;

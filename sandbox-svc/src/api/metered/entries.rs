@@ -6,7 +6,8 @@ use tonic::Status;
 
 use crate::{domain::CallError, guest_rpc::count_fields};
 
-/// This is well above every limit on labels, variables and hosts, whose checks give better messages.
+/// The most entries in one request. It is well above every limit on labels, variables and hosts, whose own
+/// checks give better messages.
 const MOST_ENTRIES: usize = 16 << 10;
 
 /// Whether the method's request has a list or a map, or could be given one by a later version.

@@ -34,13 +34,13 @@ const UPLOAD_BYTES: usize = WINDOW_BYTES + request::MESSAGES_UNDER_WAY * request
 enum Flow {
     /// One request and one reply.
     Unary,
-    /// Likewise, but files pass through the service in between.
+    /// One request and one reply, with files passing through the service in between.
     Copy,
     Upload,
     Download,
     /// A stream of replies that may be idle for long.
     Watch,
-    /// Such a stream in each direction.
+    /// A stream in each direction, either of which may be idle for long.
     Duplex,
 }
 
@@ -69,9 +69,9 @@ impl Flow {
 pub(super) struct Metered<S> {
     pub(super) service: S,
     pub(super) budget: Arc<Budget>,
-    /// The service refuses a larger message by its length alone.
+    /// The size limit of one message. The service refuses a larger one by its announced length alone.
     pub(super) message_bytes: usize,
-    /// What writing a snapshot buffers besides its stream.
+    /// How many bytes the writing of a snapshot buffers besides its stream.
     pub(super) snapshot_bytes: usize,
 }
 
@@ -131,7 +131,8 @@ where
             Flow::Unary | Flow::Watch | Flow::Duplex => 0,
         };
         let writes_snapshot = matches!(method, "CreateSnapshot" | "ImportSnapshot");
-        let bytes = request_bytes + stream_bytes + if writes_snapshot { self.snapshot_bytes } else { 0 };
+        let snapshot_bytes = if writes_snapshot { self.snapshot_bytes } else { 0 };
+        let bytes = request_bytes + stream_bytes + snapshot_bytes;
         if bytes > 0 {
             let is_transfer = stream_bytes > 0 || message > WINDOW_BYTES;
             let pool = if is_transfer { Pool::Transfers } else { Pool::Messages };
@@ -157,8 +158,8 @@ where
     }
 }
 
-/// Callers with no token, who reach only health checks and reflection, are one tenant with a key
-/// for each address.
+/// Returns the account that a call is charged to. Callers with no token, who reach only health checks and
+/// reflection, count as one tenant with a key for each address.
 fn account_of(extensions: &http::Extensions) -> Account {
     let connection = extensions.get::<Arc<Connection>>();
     let Some(Caller { grant, tenant }) = extensions.get::<Caller>() else {

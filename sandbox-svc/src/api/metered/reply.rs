@@ -1,7 +1,8 @@
-//! A reply's body, which keeps the call's shares until its last byte has left the service.
+//! A reply's body, which keeps the call's shares of the memory budget until its last byte has left the
+//! service.
 //!
-//! HTTP/2 would buffer whatever it is handed, out of the budget's sight. So it gets one piece at a
-//! time, and the next only when it has written that one.
+//! HTTP/2 would buffer whatever it is handed, and the budget would not count that. So it gets one piece at
+//! a time, and the next only when it has written that one.
 
 use std::sync::Arc;
 
@@ -30,7 +31,7 @@ pub(super) fn paced(body: Body, meter: Arc<Meter>, flow: Flow) -> Body {
     };
     let unsent = TaskTracker::new();
     unsent.close();
-    let reply = Reply { frames, meter, flow, rest: Bytes::new(), unsent, is_paced: flow.streams_out() };
+    let reply = PacedReply { frames, meter, flow, rest: Bytes::new(), unsent, is_paced: flow.streams_out() };
     let frames = stream::unfold(reply, async |mut reply| {
         let frame = reply.next().await.transpose()?;
         Some((frame.or_else(trailers), reply))
@@ -38,18 +39,19 @@ pub(super) fn paced(body: Body, meter: Arc<Meter>, flow: Flow) -> Body {
     Body::new(StreamBody::new(frames.fuse()))
 }
 
-struct Reply {
+struct PacedReply {
     frames: BoxStream<'static, Result<Frame<Bytes>, Status>>,
     meter: Arc<Meter>,
     flow: Flow,
     /// What is left of the latest frame.
     rest: Bytes,
     unsent: TaskTracker,
-    /// A small single reply is not paced, so that it leaves in one write with its trailers.
+    /// Whether each piece waits for the one before. A small single reply is not paced, so that it leaves in
+    /// one write with its trailers.
     is_paced: bool,
 }
 
-impl Reply {
+impl PacedReply {
     async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Status> {
         if self.is_paced {
             self.unsent.wait().await;
@@ -77,7 +79,7 @@ impl Reply {
     }
 }
 
-/// HTTP/2 drops this once it has written the data, or given up on the stream.
+/// One piece of a reply. HTTP/2 drops it once it has written the data, or has given up on the stream.
 struct Piece {
     data: Bytes,
     _meter: Arc<Meter>,
@@ -90,7 +92,8 @@ impl AsRef<[u8]> for Piece {
     }
 }
 
-/// A body's error would reset the stream, and the caller would not learn the reason.
+/// Turns an error into trailers. An error from the body itself would reset the stream, and the caller would
+/// not learn the reason.
 fn trailers(status: Status) -> Result<Frame<Bytes>, Status> {
     let mut trailers = HeaderMap::new();
     status.add_header(&mut trailers)?;

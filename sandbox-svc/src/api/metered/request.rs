@@ -1,4 +1,5 @@
-//! A request's body: a look at its first bytes, and then the rest within the call's shares.
+//! Reads a request's body. The first bytes show its size and its sandbox, and the rest is read only within
+//! the call's shares of the memory budget.
 
 use std::{
     sync::Arc,
@@ -31,9 +32,10 @@ const PROGRESS_BYTES: usize = 64 << 10;
 
 type Pieces = BoxStream<'static, Result<Bytes, Status>>;
 
+/// A request's body, of which only the start has been read.
 pub(super) struct Incoming {
     start: Bytes,
-    /// It is `None` once there is nothing more to read.
+    /// The unread part of the body. It is `None` if there is nothing more to read.
     rest: Option<Pieces>,
     flow: Flow,
     message_limit: usize,
@@ -63,7 +65,7 @@ impl Incoming {
         Ok(Self { start: start.freeze(), rest, flow, message_limit })
     }
 
-    /// It is 0 for a message that the service will refuse unread.
+    /// The announced length of the first message, or 0 if the service will refuse that message unread.
     pub(super) fn first_message_bytes(&self) -> usize {
         message_length(&self.start).filter(|&length| length <= self.message_limit).unwrap_or(0)
     }
@@ -74,8 +76,9 @@ impl Incoming {
         if self.rest.is_some() { self.start.len() + WINDOW_BYTES } else { 0 }
     }
 
-    /// The key of the sandbox that the request is for. Such a request's first field is its
-    /// `SandboxRef`, or a header whose first field that is, and encoders write fields in order.
+    /// Returns the key of the sandbox that the request is for. The key is in the first bytes, because
+    /// encoders write fields in order, and such a request begins with its `SandboxRef` or with a header
+    /// that begins with one.
     pub(super) fn key(&self, method: &str) -> Option<String> {
         let depth = if self.flow == Flow::Upload { 3 } else { 2 };
         if matches!(method, "ImportSnapshot" | "ExportSnapshot") {
@@ -122,7 +125,7 @@ impl Incoming {
 struct Reader {
     pieces: Pieces,
     meter: Arc<Meter>,
-    /// How much may still come, if the call takes only one message.
+    /// How many bytes may still come, if the call takes only one message.
     left: Option<usize>,
     framing: Framing,
     message_limit: usize,
@@ -150,7 +153,7 @@ impl Reader {
         if let Some(left) = &mut self.left {
             *left = left.checked_sub(piece.len()).ok_or_else(only_one_message)?;
         } else if let Some(length) = self.framing.feed(&piece) {
-            // The old share goes first, so that two uploads cannot wait for each other's.
+            // The old share is released first, so that two uploads cannot each wait for the other's share.
             self.large_message = None;
             if length > USUAL_MESSAGE_BYTES && length <= self.message_limit {
                 let share = self.meter.take(Pool::Messages, MESSAGES_UNDER_WAY * length, 0).await;
