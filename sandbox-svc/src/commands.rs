@@ -169,7 +169,8 @@ impl Commands {
     ) -> Result<CommandGuard, CallError> {
         let replicas = &self.replicas;
         let identity = identity(entry);
-        // The lock is held until the command is counted, so that two replicas cannot both take the last permit.
+        // The lock is held until the command is counted, so that two replicas cannot both take the last
+        // permit.
         let mut _quota_lock = None;
         let (elsewhere, is_retry) = if replicas.has_others() && tenant.quota().commands.is_some() {
             _quota_lock = Some(replicas.lock(&format!("commands {}", tenant.id)).await?);

@@ -163,8 +163,8 @@ impl Sandboxes {
         answers.is_ok_and(|answers| answers.contains(&true))
     }
 
-    /// Removes one warm sandbox that is ready, and says whether there was one. Another replica's request
-    /// ends here, so it does not wait for a warm sandbox that is still being made.
+    /// Removes one warm sandbox that is ready, and says whether there was one. It does not wait for one
+    /// that is still being made, so another replica that asks for room gets its answer soon.
     pub(crate) async fn remove_warm_sandbox(&self) -> bool {
         let Some(warm) = self.pool.take_where(None, |_| true) else { return false };
         self.discard(&warm.unit).await;

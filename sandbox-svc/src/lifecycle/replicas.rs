@@ -142,8 +142,8 @@ impl Driver {
     /// Tells the other replicas that the record has changed. That fails only if this replica or another is
     /// about to lose its database session. The change is stored either way, so a failure is only logged.
     pub(super) async fn announce(&self) {
-        if let Err(error) = self.sandboxes.replicas.tell(Message::Sandbox { owner: self.owner.clone() }).await
-        {
+        let message = Message::Sandbox { owner: self.owner.clone() };
+        if let Err(error) = self.sandboxes.replicas.tell(message).await {
             tracing::warn!("{}", error.message());
         }
     }

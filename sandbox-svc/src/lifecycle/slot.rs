@@ -124,10 +124,10 @@ impl Slot {
         accepts: impl FnOnce(&Record) -> bool,
     ) -> Option<Lease> {
         let mut inner = lock(&self.inner);
-        let published = inner
-            .published
-            .clone()
-            .filter(|published| published.link.is_open() && accepts(&published.record))?;
+        let published = inner.published.clone()?;
+        if !published.link.is_open() || !accepts(&published.record) {
+            return None;
+        }
         inner.calls.open += usize::from(purpose != Purpose::Follow);
         inner.work.open += usize::from(matches!(purpose, Purpose::Work | Purpose::Follow));
         inner.copies += usize::from(purpose == Purpose::Copy);
@@ -151,10 +151,9 @@ impl Slot {
         if let Some(egress) = &inner.egress {
             egress.set_policy(policy);
         }
-        inner.published = inner
-            .published
-            .take()
-            .map(|published| Arc::new(Published { record, link: published.link.clone() }));
+        if let Some(old) = inner.published.take() {
+            inner.published = Some(Arc::new(Published { record, link: old.link.clone() }));
+        }
     }
 
     pub(super) fn record(&self) -> Option<Record> {
