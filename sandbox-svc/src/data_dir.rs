@@ -13,7 +13,8 @@ use crate::{
     host::{is_disk_full, replace_file},
 };
 
-/// A client that only asks whether a service runs holds the lock for a moment.
+/// How long a service waits for the folder's lock. A client that only asks whether a service runs holds
+/// the lock for a moment.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// A data folder, whether or not a service holds it.
@@ -26,7 +27,7 @@ impl DataDir {
         Self(path.into())
     }
 
-    /// Where it is.
+    /// The folder's path.
     pub fn path(&self) -> &Path {
         &self.0
     }
@@ -52,12 +53,13 @@ impl DataDir {
         self.identity().token()
     }
 
-    /// Unless the config names another folder for it.
+    /// The identity in this folder, which the service uses unless the config names an `identity_dir`.
     pub(crate) fn identity(&self) -> Identity {
         Identity::new(&self.0)
     }
 
-    /// Clients on this machine look for the token here, wherever the config keeps it.
+    /// Links this folder's `token` to the identity's. Clients on this machine look for the token here,
+    /// wherever the config keeps it.
     pub(crate) fn point_to_token(&self, identity: &Identity) -> Result<(), Error> {
         let own = self.identity().token_path();
         let point = || {
@@ -67,7 +69,7 @@ impl DataDir {
             } else if own.canonicalize().is_ok_and(|own| own == real) {
                 return Ok(());
             } else if own.exists() {
-                // From before the config named another folder.
+                // This token is from before the config named another folder.
                 fs::rename(&own, own.with_extension("old"))?;
             }
             symlink(real, &own)
@@ -163,8 +165,8 @@ mod tests {
     #[test]
     fn local_clients_find_the_token_of_whichever_identity_is_in_use() {
         let root = tempfile::tempdir().unwrap();
-        let (data, shared) =
-            (DataDir::new(root.path().join("data")), Identity::new(root.path().join("shared")));
+        let data = DataDir::new(root.path().join("data"));
+        let shared = Identity::new(root.path().join("shared"));
         data.create().unwrap();
         data.identity().complete().unwrap();
         let first = data.identity().token().unwrap();

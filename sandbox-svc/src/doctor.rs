@@ -19,9 +19,14 @@ pub async fn examine_host(config: &Config, data: Option<&DataDir>) -> Vec<Findin
     };
     let mut findings = runtime.findings();
     findings.extend(examine_disks(Some(&*runtime)));
-    findings.extend(crate::listener::tls(config).err().map(|error| Finding::new(Verdict::Broken, error)));
-    findings.extend(config.check_sharing().err().map(|error| Finding::new(Verdict::Broken, error)));
-    // Only a node can tell whether it can have an image.
+    if let Err(error) = crate::listener::tls(config) {
+        findings.push(Finding::new(Verdict::Broken, error));
+    }
+    if let Err(error) = config.check_sharing() {
+        findings.push(Finding::new(Verdict::Broken, error));
+    }
+    // On Kubernetes the images are not checked, because only a node can tell whether it can have an
+    // image.
     for (name, template) in config.templates.iter().filter(|_| config.kubernetes.is_none()) {
         findings.push(match runtime.check(template).await {
             Ok(_) => {

@@ -24,7 +24,7 @@ use crate::{
 };
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
-/// How long a challenge must stand.
+/// How long a challenge must go unanswered before the challenger takes over.
 const CHALLENGE_TIME: Duration = Duration::from_secs(15);
 /// An owner that has not checked for this long, as after being frozen, does so before it acts.
 const TRUST_TIME: Duration = Duration::from_secs(5);
@@ -33,9 +33,10 @@ pub(crate) struct InstanceLock {
     instance: String,
     name: String,
     challenge: String,
-    /// Stands for this service's database.
+    /// The name under which this service holds the lock, which is a digest of its database's fingerprint.
     holder: String,
-    /// By the time of day, which also passes while a machine is suspended.
+    /// When the lock was last checked. This is wall-clock time, which also passes while a machine is
+    /// suspended.
     checked_at: Mutex<SystemTime>,
     lost: CancellationToken,
 }
@@ -43,7 +44,7 @@ pub(crate) struct InstanceLock {
 impl InstanceLock {
     /// Fails if a service with another database is running under this instance's name.
     pub(crate) async fn take(runtime: &dyn Runtime, instance: &str, database: &str) -> Result<Self, Error> {
-        // Not every instance's name is a name on Kubernetes.
+        // The instance's name is hashed, because it may not be a valid name on Kubernetes.
         let name = format!("berth-lock-{:.16x}", Sha256::digest(instance));
         let own = Self {
             instance: instance.into(),
@@ -63,7 +64,8 @@ impl InstanceLock {
             return Ok(true);
         }
         info!("a service with another database has used this instance; waiting to see whether it still runs");
-        let (challenger, began) = (runtime.make_lock(&self.challenge, &self.holder).await?, Instant::now());
+        let challenger = runtime.make_lock(&self.challenge, &self.holder).await?;
+        let began = Instant::now();
         while runtime.lock_holder(&self.challenge).await?.as_ref() == Some(&challenger) {
             if began.elapsed() > CHALLENGE_TIME {
                 // Another challenger may have taken over just now.
@@ -82,13 +84,14 @@ impl InstanceLock {
     /// Answers challenges. It never returns.
     pub(crate) async fn defend(&self, runtime: &dyn Runtime) {
         loop {
-            // A runtime that is away takes no challenge either.
+            // A failure is harmless: while the runtime is down, nobody can make a challenge either.
             let _ = self.check(runtime).await;
             sleep(CHECK_EVERY).await;
         }
     }
 
-    /// Call this before changing anything in the runtime.
+    /// Fails unless this service still owns the instance. Call this before changing anything in the
+    /// runtime.
     pub(crate) async fn confirm(&self, runtime: &dyn Runtime) -> Result<(), CallError> {
         let is_fresh = lock(&self.checked_at).elapsed().is_ok_and(|age| age < TRUST_TIME);
         let checked = if is_fresh { Ok(()) } else { self.check(runtime).await };
@@ -103,7 +106,7 @@ impl InstanceLock {
         let is_challenged = runtime.lock_holder(&self.challenge).await?.is_some();
         let holder = match runtime.lock_holder(&self.name).await? {
             Some(holder) => holder,
-            // It was pruned, or a replica removed it as it left.
+            // The lock was pruned, or a replica removed it as it left.
             None => runtime.make_lock(&self.name, &self.holder).await?,
         };
         if holder != self.holder {
@@ -121,16 +124,17 @@ impl InstanceLock {
         Error(self.conflict("has taken over"))
     }
 
-    /// Spares the next service the wait. If this fails, that service only starts later.
+    /// Removes the lock, so that the next service need not wait. If this fails, that service only starts
+    /// later.
     pub(crate) async fn release(&self, runtime: &dyn Runtime) {
         if runtime.lock_holder(&self.name).await.is_ok_and(|holder| holder.as_ref() == Some(&self.holder)) {
             let _ = runtime.remove_lock(&self.name).await;
         }
     }
 
-    fn conflict(&self, deed: &str) -> String {
+    fn conflict(&self, action: &str) -> String {
         format!(
-            "another service with the instance name {:?} and a different database {deed}, and the two would remove each other's sandboxes; \
+            "another service with the instance name {:?} and a different database {action}, and the two would remove each other's sandboxes; \
              stop one of them, or give this one another `instance` in its config",
             self.instance
         )

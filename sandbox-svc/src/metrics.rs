@@ -14,18 +14,18 @@ use prometheus_client::{
 };
 
 type Labels<const N: usize> = [(&'static str, String); N];
-type Times = Family<Labels<1>, Histogram, fn() -> Histogram>;
+type Histograms = Family<Labels<1>, Histogram, fn() -> Histogram>;
 
 pub(crate) struct Metrics {
     registry: Registry,
     calls: Family<Labels<2>, Counter>,
-    call_seconds: Times,
+    call_seconds: Histograms,
     commands: Family<Labels<1>, Counter>,
     transitions: Family<Labels<2>, Counter>,
-    start_seconds: Times,
+    start_seconds: Histograms,
     pub(crate) engine_up: Gauge,
     pub(crate) unknown_workspaces: Gauge,
-    // These are set when the metrics are read.
+    // The gauges below are set when the metrics are read.
     pub(crate) sandboxes: Family<Labels<1>, Gauge>,
     pub(crate) pool_ready: Family<Labels<1>, Gauge>,
     pub(crate) commands_running: Gauge,
@@ -47,13 +47,18 @@ impl Metrics {
                 register(&mut registry, $name, $help, $metric)
             };
         }
-        let times = || Times::new_with_constructor(|| Histogram::new(exponential_buckets(0.00025, 4.0, 10)));
+        let histograms =
+            || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(0.00025, 4.0, 10)));
         Self {
             calls: add!("calls", "Calls that ended, by method and result"),
-            call_seconds: add!("call_seconds", "How long calls were open", times()),
+            call_seconds: add!("call_seconds", "How long calls were open", histograms()),
             commands: add!("commands", "Commands that ended, by how"),
             transitions: add!("transitions", "Changes of a sandbox's state, by new state and cause"),
-            start_seconds: add!("start_seconds", "Time to a running sandbox, by where it came from", times()),
+            start_seconds: add!(
+                "start_seconds",
+                "Time to a running sandbox, by where it came from",
+                histograms()
+            ),
             engine_up: add!("engine_up", "Whether the container engine answered when last surveyed"),
             unknown_workspaces: add!("unknown_workspaces", "Workspaces that wait for `berth recover`"),
             sandboxes: add!("sandboxes", "Sandboxes, by state"),

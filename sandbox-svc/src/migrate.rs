@@ -1,4 +1,4 @@
-//! Moving a service from its data folder to Postgres and shared storage.
+//! Moves a service from its data folder to Postgres and shared storage.
 
 use crate::{
     Config, DataDir, Error, Identity, audit::Audit, domain::CallError, snapshots::SnapshotStorage,
@@ -8,7 +8,7 @@ use crate::{
 /// Copies all that `data` holds to the places that `config` names, and leaves `data` usable.
 /// Returns how many rows each table has.
 pub async fn migrate(data: &DataDir, config: &Config) -> Result<Vec<(&'static str, usize)>, Error> {
-    let (Some(url), Some(identity), Some(place)) =
+    let (Some(url), Some(identity), Some(location)) =
         (&config.database, &config.identity_dir, &config.snapshots)
     else {
         return Err(Error(
@@ -22,11 +22,12 @@ pub async fn migrate(data: &DataDir, config: &Config) -> Result<Vec<(&'static st
         )));
     }
     let _lock = data.hold().await?;
-    let (source, target) = (Store::open(Some(&data.database())).await?, Store::connect(&url.0).await?);
+    let source = Store::open(Some(&data.database())).await?;
+    let target = Store::connect(&url.0).await?;
     if !target.is_unused().await.map_err(CallError::from)? {
         return Err(Error("a service has used that Postgres database already; name an empty one".into()));
     }
-    // New keys would open none of its secrets.
+    // The keys must move too, because new ones could decrypt none of the stored secrets.
     let identity = Identity::new(identity);
     if data.identity().has_keys() {
         identity.copy_from(&data.identity())?;
@@ -38,7 +39,8 @@ pub async fn migrate(data: &DataDir, config: &Config) -> Result<Vec<(&'static st
     Audit::replay(&source, data.path()).await?;
 
     // The rows go last, so that after a failure the same command can run again.
-    let (from, to) = (SnapshotStorage::folder(data.snapshots())?, SnapshotStorage::at(place)?);
+    let from = SnapshotStorage::folder(data.snapshots())?;
+    let to = SnapshotStorage::at(location)?;
     for id in source.snapshot_ids(true).await.map_err(CallError::from)? {
         to.copy_from(&from, &id).await?;
     }

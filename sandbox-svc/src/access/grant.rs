@@ -1,4 +1,4 @@
-//! A token in use: its calls can wait for its end.
+//! A token that is in use. Open calls can wait on it, in order to stop when it expires or is revoked.
 
 use std::time::SystemTime;
 
@@ -18,13 +18,13 @@ impl Grant {
         self.0.borrow()
     }
 
-    /// Whether the stored token differs from this one in nothing but its end.
+    /// Whether `stored` is this same token, which may have another expiry or have been revoked.
     pub(super) fn is_for(&self, stored: &Token) -> bool {
         let own = self.token();
         (&own.hash, &own.tenant) == (&stored.hash, &stored.tenant)
     }
 
-    /// An end is only ever brought forward.
+    /// Makes the token expire at `at`, unless it expires earlier. A token's life is never extended.
     pub(super) fn end_at(&self, at: SystemTime, revoked: bool) {
         self.0.send_modify(|token| {
             token.expires_at = Some(token.expires_at.map_or(at, |old| old.min(at)));
@@ -34,7 +34,7 @@ impl Grant {
 
     pub(crate) fn check(&self) -> Result<(), CallError> {
         let token = self.token();
-        let fate = match token.expires_at {
+        let ending = match token.expires_at {
             _ if token.revoked => "been revoked",
             Some(end) if end <= SystemTime::now() => "expired",
             _ => return Ok(()),
@@ -44,15 +44,15 @@ impl Grant {
         } else {
             "ask for a new one, which `berth token create` makes"
         };
-        Err(CallError::new(Reason::Unauthenticated, format!("token {} has {fate}; {remedy}", token.id)))
+        Err(CallError::new(Reason::Unauthenticated, format!("token {} has {ending}; {remedy}", token.id)))
     }
 
     /// Resolves when the token stops being accepted.
     pub(crate) async fn ended(&self) -> CallError {
         let mut changes = self.0.subscribe();
         loop {
-            if let Err(refusal) = self.check() {
-                return refusal;
+            if let Err(error) = self.check() {
+                return error;
             }
             let end = self.token().expires_at;
             tokio::select! {

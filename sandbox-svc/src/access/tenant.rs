@@ -12,15 +12,15 @@ use crate::{config, domain::CallError, lock, store::StoredTenant};
 
 const FIELDS: [&str; 6] =
     ["sandboxes", "memory_bytes", "cpus", "commands", "snapshot_bytes", "requests_per_second"];
-/// Whole numbers are exact as `f64` up to here.
+/// The largest amount in a quota. Whole numbers up to this one are exact as `f64`.
 const LARGEST: f64 = (1_u64 << 53) as f64;
 
 pub(crate) struct Tenant {
-    /// What all of its data is stored under. It is never reused.
+    /// The id under which all of the tenant's data is stored. It is never reused.
     pub(crate) id: String,
     pub(crate) name: String,
     pub(crate) created_at: SystemTime,
-    /// How many of its starts may be in the host's queue at once.
+    /// Limits how many of the tenant's starts may be in the host's queue at once.
     pub(crate) starts: Semaphore,
     state: Mutex<State>,
 }
@@ -29,7 +29,7 @@ struct State {
     stored: StoredTenant,
     quota: Quota,
     commands: u64,
-    bucket: Bucket,
+    bucket: LeakyBucket,
 }
 
 /// One running command's share of the quota.
@@ -44,8 +44,9 @@ impl Drop for CommandPermit {
 impl Tenant {
     pub(super) fn new(stored: StoredTenant, defaults: &config::Quota, starts_at_once: usize) -> Self {
         let StoredTenant { id, name, created_at, .. } = stored.clone();
-        let quota = effective(&stored, defaults);
-        let state = State { stored, quota, commands: 0, bucket: Bucket { spent: 0.0, at: Instant::now() } };
+        let quota = effective_quota(&stored, defaults);
+        let bucket = LeakyBucket { spent: 0.0, at: Instant::now() };
+        let state = State { stored, quota, commands: 0, bucket };
         Self { id, name, created_at, starts: Semaphore::new(starts_at_once), state: Mutex::new(state) }
     }
 
@@ -55,7 +56,8 @@ impl Tenant {
 
     pub(super) fn replace(&self, stored: StoredTenant, defaults: &config::Quota) {
         let mut state = lock(&self.state);
-        (state.quota, state.stored) = (effective(&stored, defaults), stored);
+        state.quota = effective_quota(&stored, defaults);
+        state.stored = stored;
     }
 
     pub(crate) fn last_erasure(&self) -> u64 {
@@ -79,7 +81,8 @@ impl Tenant {
         lock(&self.state).commands
     }
 
-    /// `elsewhere` run through other replicas. `fallback` is the limit of a tenant with no quota.
+    /// Counts a new command against the quota. `elsewhere` is how many run through other replicas.
+    /// `fallback` is the limit of a tenant with no quota.
     pub(crate) fn admit_command(
         self: &Arc<Self>,
         elsewhere: u64,
@@ -98,7 +101,7 @@ impl Tenant {
         Ok(CommandPermit(self.clone()))
     }
 
-    /// For a command that was running before the service started, which counts whatever the quota.
+    /// Counts a command that was running before the service started. It is admitted even over the quota.
     pub(crate) fn readmit_command(self: &Arc<Self>) -> CommandPermit {
         lock(&self.state).commands += 1;
         CommandPermit(self.clone())
@@ -125,17 +128,18 @@ impl Tenant {
     }
 }
 
-/// Holds one second's calls, and drains at the rate.
-struct Bucket {
+/// A rate limiter that has room for one second's calls, and drains at the allowed rate.
+struct LeakyBucket {
     spent: f64,
     at: Instant,
 }
 
-impl Bucket {
-    /// An error is how long until there is room.
+impl LeakyBucket {
+    /// Counts one call. If there is no room, the error says how long it is until there will be.
     fn take(&mut self, rate: f64, now: Instant) -> Result<(), Duration> {
         let size = rate.max(1.0);
-        self.spent = (self.spent.min(size) - (now - self.at).as_secs_f64() * rate).max(0.0);
+        let drained = (now - self.at).as_secs_f64() * rate;
+        self.spent = (self.spent.min(size) - drained).max(0.0);
         self.at = now;
         let excess = self.spent + 1.0 - size;
         if excess > 0.0 {
@@ -146,7 +150,8 @@ impl Bucket {
     }
 }
 
-fn effective(stored: &StoredTenant, defaults: &config::Quota) -> Quota {
+/// The tenant's own quota, with the config's defaults for the fields that it does not set.
+fn effective_quota(stored: &StoredTenant, defaults: &config::Quota) -> Quota {
     let amount = |index: usize, default| stored.quota.get(FIELDS[index]).copied().unwrap_or(default);
     let count =
         |index, default: Option<u64>| amount(index, default.map(|n| n as f64)).map(|n| n.min(LARGEST) as u64);
@@ -183,9 +188,8 @@ impl QuotaChange {
             requests_per_second,
         ];
         let mut set: Vec<_> = unlimited.into_iter().map(|name| (name, None)).collect();
-        for (name, amount) in
-            FIELDS.into_iter().zip(amounts).filter_map(|(name, amount)| Some((name, amount?)))
-        {
+        for (name, amount) in FIELDS.into_iter().zip(amounts) {
+            let Some(amount) = amount else { continue };
             if !(0.0..=LARGEST).contains(&amount) {
                 return Err(CallError::new(
                     Reason::InvalidArgument,
@@ -222,7 +226,7 @@ mod tests {
     #[test]
     fn a_bucket_admits_one_second_at_once_and_then_the_rate() {
         let start = Instant::now();
-        let mut bucket = Bucket { spent: 0.0, at: start };
+        let mut bucket = LeakyBucket { spent: 0.0, at: start };
         let mut admitted = |millis| {
             (0..100).filter(|_| bucket.take(8.0, start + Duration::from_millis(millis)).is_ok()).count()
         };

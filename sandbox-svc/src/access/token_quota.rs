@@ -9,8 +9,8 @@ use crate::{domain::CallError, lock, replicas::Message, store::Token};
 const MOST_FORGOTTEN: u64 = 100;
 
 impl Access {
-    /// An ended token is kept only to be listed, so the one that ended first makes way for a new one.
-    /// The caller holds the turn for changes.
+    /// An ended token is kept only to be listed, so the one that ended first makes way for a new one. The
+    /// caller holds the access lock.
     pub(super) async fn make_room_for(&self, token: &Token) -> Result<(), CallError> {
         let most = self.defaults.tokens;
         let (all, live) = self.store.count_tokens(&token.tenant).await?;
@@ -24,7 +24,7 @@ impl Access {
         }
         let excess = (all + 1 - most).min(MOST_FORGOTTEN);
         for id in self.store.forget_ended_tokens(&token.tenant, excess, INITIAL_TOKEN).await? {
-            lock(&self.known).remove(&id);
+            lock(&self.cache).remove(&id);
             self.replicas.tell(Message::Token { id }).await?;
         }
         Ok(())

@@ -19,25 +19,28 @@ use crate::{
     store::{AuditEntry, Store, StoreError},
 };
 
-/// Where there is no room, a token may still free some, but so slowly that those records use little.
-const PACE: Duration = Duration::from_millis(100);
-/// It may get this far ahead of that pace, which is 500 calls.
-const BURST: Duration = Duration::from_secs(50);
-/// Measuring a large log is slow, so it gets at most one part in this many of the time.
+/// When the log has no room, a token may still do essential actions, but only one in each such interval,
+/// so that their records take little.
+const THROTTLED_INTERVAL: Duration = Duration::from_millis(100);
+/// A throttled token may get this far ahead of its rate, which is 500 calls.
+const THROTTLED_BURST: Duration = Duration::from_secs(50);
+/// Measuring a large log is slow, so the pause after a measurement is at least this many times as long as
+/// the measurement.
 const REST_FACTOR: u32 = 50;
 
-/// A tenant's id, and one of its keys or `None` for the whole tenant.
-type Holder = (String, Option<String>);
+/// What a quota applies to: a tenant's id, and one of its keys or `None` for the whole tenant.
+type QuotaScope = (String, Option<String>);
 
 pub(crate) struct Admission {
-    /// A throwaway service has none.
+    /// The reserve on the data folder's disk. A throwaway service has none.
     reserve: Option<Arc<Reserve>>,
     per_tenant: u64,
     per_key: u64,
     measure_every: Duration,
-    /// Those that were over their quota when the log was last measured.
-    over_quota: Mutex<HashSet<Holder>>,
-    /// For each token that is being slowed, when its calls so far will have been paid for.
+    /// The tenants and keys that were over their quota when the log was last measured.
+    over_quota: Mutex<HashSet<QuotaScope>>,
+    /// For each throttled token, the time by which its calls so far would have been made at the allowed
+    /// rate.
     paid_until: Mutex<HashMap<String, Instant>>,
 }
 
@@ -83,7 +86,7 @@ impl Admission {
         };
         let has_room = self.reserve.as_ref().map_or(Ok(()), |reserve| reserve.check(level));
         match has_room.and_then(|()| self.check_quota(entry)) {
-            Err(lack) if is_essential(action) => self.pace(&entry.token, &lack)?,
+            Err(shortage) if is_essential(action) => self.throttle(&entry.token, &shortage)?,
             verdict => return verdict,
         }
         if let Some(reserve) = &self.reserve {
@@ -95,7 +98,7 @@ impl Admission {
     fn check_quota(&self, entry: &AuditEntry) -> Result<(), CallError> {
         let over_quota = lock(&self.over_quota);
         let is_over = |key| over_quota.contains(&(entry.tenant.clone(), key));
-        let (holder, limit, setting) = if is_over(Some(entry.key.clone())) {
+        let (scope, limit, setting) = if is_over(Some(entry.key.clone())) {
             ("this key", self.per_key, "quota.audit_per_key")
         } else if is_over(None) {
             ("this tenant", self.per_tenant, "quota.audit")
@@ -103,24 +106,24 @@ impl Admission {
             return Ok(());
         };
         let remedy = "ask the operator to raise it, or to shorten `audit.delete_after`";
-        let cause = format!("{holder} is at its quota of {} of audit records (`{setting}`)", ByteSize(limit));
+        let cause = format!("{scope} is at its quota of {} of audit records (`{setting}`)", ByteSize(limit));
         Err(CallError::new(Reason::QuotaExceeded, format!("{cause}; {remedy}")))
     }
 
-    fn pace(&self, token: &str, lack: &CallError) -> Result<(), CallError> {
+    fn throttle(&self, token: &str, shortage: &CallError) -> Result<(), CallError> {
         let now = Instant::now();
         let mut paid_until = lock(&self.paid_until);
         let paid_until = paid_until.entry(token.into()).or_insert(now);
-        if *paid_until > now + BURST {
+        if *paid_until > now + THROTTLED_BURST {
             let message =
-                format!("this token's calls are slowed to ten a second, because {}", lack.message());
-            return Err(CallError::with_retry(Reason::RateLimited, message, Some(PACE)));
+                format!("this token's calls are slowed to ten a second, because {}", shortage.message());
+            return Err(CallError::with_retry(Reason::RateLimited, message, Some(THROTTLED_INTERVAL)));
         }
-        *paid_until = now.max(*paid_until) + PACE;
+        *paid_until = now.max(*paid_until) + THROTTLED_INTERVAL;
         Ok(())
     }
 
-    /// Never returns.
+    /// Measures the log at intervals, to find who is over quota. It never returns.
     pub(super) async fn keep_measuring(&self, store: &Store) {
         loop {
             let began = Instant::now();
@@ -133,10 +136,10 @@ impl Admission {
         }
     }
 
-    async fn find_over_quota(&self, store: &Store) -> Result<Vec<Holder>, StoreError> {
+    async fn find_over_quota(&self, store: &Store) -> Result<Vec<QuotaScope>, StoreError> {
         let mut found = Vec::new();
         let lowest = self.per_key.min(self.per_tenant);
-        // This is cheap to learn, and usually rules out every tenant.
+        // The log's total size is cheap to learn, and usually rules out every tenant.
         if store.audit_bytes_at_most().await? < lowest {
             return Ok(found);
         }

@@ -1,5 +1,6 @@
-//! Two files of JSON lines that take turns: one is written while the other's records go to the
-//! database. Nothing is synced, so a power loss can take the last moment's records.
+//! The audit log's journal, which is two files of JSON lines that alternate: one is written while the
+//! other's records go to the database. Nothing is synced, so a power loss can take the last moment's
+//! records.
 
 use std::{
     fs::{File, OpenOptions},
@@ -24,24 +25,27 @@ impl Journal {
         Ok(Self { current: open("audit-a.v1")?, previous: open("audit-b.v1")? })
     }
 
-    /// Each beginning before its end. A line that was cut short is left out.
+    /// Reads the entries of both files, with each record's beginning before its end. A line that was cut
+    /// short is left out.
     pub(super) fn read(&mut self) -> io::Result<Vec<AuditEntry>> {
         let mut entries = Vec::new();
-        for line in
-            [&self.current, &self.previous].into_iter().flat_map(|file| BufReader::new(file).split(b'\n'))
-        {
-            entries.extend(serde_json::from_slice::<AuditEntry>(&line?));
+        for file in [&self.current, &self.previous] {
+            for line in BufReader::new(file).split(b'\n') {
+                if let Ok(entry) = serde_json::from_slice::<AuditEntry>(&line?) {
+                    entries.push(entry);
+                }
+            }
         }
         entries.sort_by_key(|entry| (entry.at, entry.outcome.is_some()));
         Ok(entries)
     }
 
     pub(super) fn append(&mut self, line: &str) -> io::Result<()> {
-        // The break comes first, so that a line cut short by a full disk does not spoil the next.
+        // The line break comes first, so that a line cut short by a full disk does not spoil the next.
         self.current.write_all(&[b"\n", line.as_bytes()].concat())
     }
 
-    pub(super) fn turn_over(&mut self) {
+    pub(super) fn rotate(&mut self) {
         std::mem::swap(&mut self.current, &mut self.previous);
     }
 

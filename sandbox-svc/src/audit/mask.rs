@@ -1,5 +1,5 @@
-//! What of a command goes into the audit log. Input, file content and the values of variables
-//! never do; the text does, less whatever is known or looks to be a secret.
+//! Decides what the audit log records of a command. It never records input, file content or the values of
+//! variables. It records the command's text, and masks whatever is known or looks to be a secret.
 
 use std::{borrow::Cow, sync::LazyLock};
 
@@ -10,13 +10,15 @@ use sha2::{Digest, Sha256};
 use super::secret::{is_path, is_secret};
 
 const DETAIL_BYTES: usize = 4096;
-/// Only this much is searched: enough for a secret that begins within the part that is kept.
+/// Only this much of a text is searched, which is enough for a secret that begins within the part that is
+/// kept.
 const SEARCHED_BYTES: usize = DETAIL_BYTES + berth_proto::limits::ARGUMENT_BYTES;
-/// Shorter values are words such as "1" or "true", and masking those would spoil every record.
+/// Values shorter than this are words such as "1" or "true", and masking those would spoil every record.
 const SHORTEST_SECRET: usize = 6;
 const MASK: &str = "***";
 
-/// Each group that matched is kept. The fifth comes after the secret, and the others before it.
+/// Matches what looks like a secret. The text of each capture group stays unmasked: the fifth comes after
+/// the secret, and the others before it.
 static SECRETS: LazyLock<Regex> = LazyLock::new(|| {
     let name = "(?:password|passwd|secret|token|api[_-]?key|access[_-]?key|private[_-]?key)";
     let value = r#"(?:"[^"]*"|'[^']*'|[^ \t\r\n"';&|]+)"#;
@@ -37,7 +39,8 @@ static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"^"?\$\{?[A-Z_]+\}?"?$"#).expect("the pattern is fixed, and a test compiles it")
 });
 
-/// `variables` are the sandbox's and the template's, and `stored` are the values of its secrets.
+/// Describes a command for its audit record. `variables` are the sandbox's and the template's, and
+/// `stored` are the values of its secrets.
 pub(crate) fn command_detail<'a>(
     command: &'a Command,
     variables: impl Iterator<Item = (&'a String, &'a String)>,
@@ -68,7 +71,7 @@ pub(crate) fn command_detail<'a>(
 pub(crate) fn mask<'a>(text: &str, known: impl Iterator<Item = &'a String>) -> String {
     let mut kept = Cow::from(searched(text));
     let mut known: Vec<_> = known.filter(|value| value.len() >= SHORTEST_SECRET).collect();
-    // One secret may be part of another.
+    // The longest is masked first, because one secret may be part of another.
     known.sort_by_key(|value| std::cmp::Reverse(value.len()));
     for value in known {
         if kept.contains(value.as_str()) {

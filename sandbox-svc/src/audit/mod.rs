@@ -30,27 +30,29 @@ use crate::{
 
 pub(crate) const COMMAND: &str = "command";
 const BATCH_TIME: Duration = Duration::from_millis(200);
-/// If the database takes nothing for this much, calls are refused rather than left unrecorded.
+/// Once this much waits for the database, calls are refused rather than left unrecorded.
 const BACKLOG_BYTES: usize = 64 << 20;
 
 pub(crate) struct Audit {
     store: Store,
     replicas: Arc<Replicas>,
     admission: Admission,
-    recent: Mutex<Recent>,
+    buffer: Mutex<Buffer>,
     /// The batch on its way to the database, kept until it is there.
-    leaving: tokio::sync::Mutex<String>,
+    sending: tokio::sync::Mutex<String>,
     written: Notify,
 }
 
-struct Recent {
+/// The records that have not yet been sent to the database.
+struct Buffer {
     journal: Option<Journal>,
-    /// JSON objects, each after a comma.
+    /// The records as JSON objects, each of which follows a comma.
     batch: String,
+    /// The time of the newest record, in microseconds. The next record's time must be later.
     latest: i64,
 }
 
-/// A record that has begun.
+/// The record of an action that has begun and not yet ended.
 pub(crate) struct Pending {
     audit: Arc<Audit>,
     pub(crate) entry: AuditEntry,
@@ -67,14 +69,14 @@ impl Audit {
             Self::replay(&store, folder).await?;
         }
         let journal = folder.map(Journal::open).transpose().map_err(unwritable)?;
-        let recent =
-            Mutex::new(Recent { journal, batch: String::new(), latest: store.latest_audit().await? });
+        let latest = store.latest_audit().await?;
+        let buffer = Mutex::new(Buffer { journal, batch: String::new(), latest });
         Ok(Arc::new(Self {
             store,
             replicas,
             admission,
-            recent,
-            leaving: Default::default(),
+            buffer,
+            sending: Default::default(),
             written: Notify::new(),
         }))
     }
@@ -82,7 +84,8 @@ impl Audit {
     /// Moves what the last service left in the folder's journal to the database.
     pub(crate) async fn replay(store: &Store, folder: &Path) -> Result<(), CallError> {
         let mut journal = Journal::open(folder).map_err(unwritable)?;
-        store.add_audit(serde_json::json!(journal.read().map_err(unwritable)?).to_string()).await?;
+        let entries = journal.read().map_err(unwritable)?;
+        store.add_audit(serde_json::json!(entries).to_string()).await?;
         journal.clear().map_err(unwritable)
     }
 
@@ -95,78 +98,81 @@ impl Audit {
 
     pub(crate) fn begin(self: &Arc<Self>, mut entry: AuditEntry) -> Result<Pending, CallError> {
         self.admission.admit(&entry)?;
-        let mut recent = lock(&self.recent);
-        if recent.batch.len() > BACKLOG_BYTES {
+        let mut buffer = lock(&self.buffer);
+        if buffer.batch.len() > BACKLOG_BYTES {
             return Err(unwritable(std::io::Error::other("the database takes no records")));
         }
-        recent.latest = AuditEntry::micros(SystemTime::now()).max(recent.latest + 1);
+        buffer.latest = AuditEntry::micros(SystemTime::now()).max(buffer.latest + 1);
         if self.replicas.is_shared() {
             // The time is the record's key, so each replica has microseconds of its own.
-            recent.latest += (self.replicas.id - recent.latest).rem_euclid(SEATS);
+            buffer.latest += (self.replicas.id - buffer.latest).rem_euclid(SEATS);
         }
-        (entry.at, entry.replica) = (recent.latest, self.replicas.id);
-        self.write(&mut recent, &entry).map_err(unwritable)?;
+        entry.at = buffer.latest;
+        entry.replica = self.replicas.id;
+        self.write(&mut buffer, &entry).map_err(unwritable)?;
         Ok(Pending { audit: self.clone(), entry })
     }
 
-    fn write(&self, recent: &mut Recent, entry: &AuditEntry) -> std::io::Result<()> {
+    fn write(&self, buffer: &mut Buffer, entry: &AuditEntry) -> std::io::Result<()> {
         let mut line = serde_json::to_string(entry)?;
         if line.contains("\\u0000") {
             let [key, id, detail] = [&entry.key, &entry.id, &entry.detail].map(|text| without_nul(text));
             let outcome = entry.outcome.as_deref().map(without_nul);
             line = serde_json::to_string(&AuditEntry { key, id, detail, outcome, ..entry.clone() })?;
         }
-        let journalled = recent.journal.as_mut().map_or(Ok(()), |journal| journal.append(&line));
-        // An essential action goes ahead, and its record still reaches the database, which has room of its own in reserve.
+        let journalled = buffer.journal.as_mut().map_or(Ok(()), |journal| journal.append(&line));
+        // An essential action goes ahead without the journal. Its record still reaches the database,
+        // which has room of its own in reserve.
         let journalled =
             journalled.or_else(|cause| if is_essential(&entry.action) { Ok(()) } else { Err(cause) });
-        // An action that is refused for want of a journal never began, but an end has happened.
+        // If the journal cannot take a beginning, the action is refused and needs no record. An end has
+        // happened regardless, so it always goes to the database.
         if journalled.is_ok() || entry.outcome.is_some() {
-            if recent.batch.is_empty() {
+            if buffer.batch.is_empty() {
                 self.written.notify_one();
             }
-            recent.batch.push(',');
-            recent.batch.push_str(&line);
+            buffer.batch.push(',');
+            buffer.batch.push_str(&line);
         }
         journalled
     }
 
     /// Returns once the database has everything written so far.
     pub(crate) async fn flush(&self) -> Result<(), CallError> {
-        let mut leaving = self.leaving.lock().await;
-        self.send(&mut leaving).await?;
+        let mut sending = self.sending.lock().await;
+        self.send(&mut sending).await?;
         {
-            let mut recent = lock(&self.recent);
-            *leaving = std::mem::take(&mut recent.batch);
-            if let Some(journal) = recent.journal.as_mut().filter(|_| !leaving.is_empty()) {
-                journal.turn_over();
+            let mut buffer = lock(&self.buffer);
+            *sending = std::mem::take(&mut buffer.batch);
+            if let Some(journal) = buffer.journal.as_mut().filter(|_| !sending.is_empty()) {
+                journal.rotate();
             }
         }
-        self.send(&mut leaving).await
+        self.send(&mut sending).await
     }
 
-    /// Likewise, for every replica.
+    /// Returns once the database has everything that any replica has written so far.
     pub(crate) async fn flush_all(&self) -> Result<(), CallError> {
         tokio::try_join!(self.flush(), self.replicas.tell(Message::FlushAudit)).map(drop)
     }
 
-    async fn send(&self, leaving: &mut String) -> Result<(), CallError> {
-        if let Some(objects) = leaving.strip_prefix(',') {
+    async fn send(&self, sending: &mut String) -> Result<(), CallError> {
+        if let Some(objects) = sending.strip_prefix(',') {
             self.store.add_audit(format!("[{objects}]")).await?;
-            *leaving = String::new();
-            if let Some(journal) = &lock(&self.recent).journal {
+            *sending = String::new();
+            if let Some(journal) = &lock(&self.buffer).journal {
                 journal.clear_previous().map_err(unwritable)?;
             }
         }
         Ok(())
     }
 
-    /// Never returns.
+    /// Measures the log at intervals, for its quotas. It never returns.
     pub(crate) async fn keep_measuring(self: Arc<Self>) {
         self.admission.keep_measuring(&self.store).await;
     }
 
-    /// Never returns.
+    /// Sends new records to the database in batches. It never returns.
     pub(crate) async fn keep_flushing(&self) {
         loop {
             self.written.notified().await;
@@ -179,12 +185,14 @@ impl Audit {
 }
 
 impl Pending {
-    /// Only the first end counts.
+    /// Records the action's outcome. Any call after the first does nothing.
     pub(crate) fn end(&mut self, outcome: String, ran: bool) {
         if self.entry.outcome.is_none() {
             let now = AuditEntry::micros(SystemTime::now());
-            (self.entry.outcome, self.entry.ended_at, self.entry.ran) = (Some(outcome), Some(now), ran);
-            if let Err(cause) = self.audit.write(&mut lock(&self.audit.recent), &self.entry) {
+            self.entry.outcome = Some(outcome);
+            self.entry.ended_at = Some(now);
+            self.entry.ran = ran;
+            if let Err(cause) = self.audit.write(&mut lock(&self.audit.buffer), &self.entry) {
                 error!("cannot write the audit journal: {cause}");
             }
         }
@@ -197,7 +205,8 @@ impl Pending {
 }
 
 impl Drop for Pending {
-    /// A command outlives its call and this service, so its record stays open for the next one.
+    /// A command outlives its call and this service, so its record stays open for the next service to
+    /// end.
     fn drop(&mut self) {
         if self.entry.action != COMMAND {
             self.end("unknown".into(), false);
@@ -205,7 +214,8 @@ impl Drop for Pending {
     }
 }
 
-/// The reason alone: a message may quote a file or a value.
+/// The outcome of a failed action. It holds only the reason, because the message may quote a file or a
+/// value.
 pub(crate) fn failure(error: &CallError) -> String {
     format!("failed: {}", error.reason().label())
 }

@@ -10,7 +10,7 @@ use regex::Regex;
 
 /// A word of letters and digits that is this long is more likely a key than a name.
 const RANDOM_WORD_BYTES: usize = 8;
-/// The same goes for a word of letters in both cases, or of digits alone.
+/// A word of letters in both cases, or of digits alone, is more likely a key once it is this long.
 const LONG_WORD_BYTES: usize = 16;
 const SYSTEM_FOLDERS: [&str; 11] =
     ["~", ".", "..", "/dev", "/etc", "/home", "/opt", "/run", "/tmp", "/usr", "/var"];
@@ -20,7 +20,7 @@ static SECRET_NAME: LazyLock<Regex> = LazyLock::new(|| {
         "secret|passw|passphrase|credential|cookie|(key|token|pass|pwd|auth|jwt|dsn|salt)([_0-9]|$)|(^|_)(pat|pin|pw)(_|$)",
     )
 });
-/// These hold public values that can look random.
+/// Variables with these names hold public values that can look random.
 static PUBLIC_NAME: LazyLock<Regex> =
     LazyLock::new(|| pattern("(^|_)(branch|commit|dir|file|host|image|model|name|path|sha|version)$"));
 /// A value may say what it is, or have punctuation that is common in passwords and rare in settings.
@@ -41,7 +41,8 @@ pub(super) fn is_secret(name: &str, value: &str) -> bool {
     !PUBLIC_NAME.is_match(name) && (SECRET_VALUE.is_match(value) || words.any(looks_random))
 }
 
-/// A leading slash is not enough, since a key in base64 can begin with one.
+/// Whether the value is a path in a well-known folder. A leading slash is not enough, since a key in
+/// base64 can begin with one.
 pub(super) fn is_path(value: &str) -> bool {
     let mut folders = DURABLE_FOLDERS.iter().map(|(_, folder)| *folder).chain(SYSTEM_FOLDERS);
     let is_inside =

@@ -34,7 +34,8 @@ pub(crate) struct Meter {
 }
 
 impl Meter {
-    /// `call` is from [`Budget::open_call`]. Cancelling `cut` must end the call.
+    /// Makes the meter of one call. `call` is from [`Budget::open_call`]. Cancelling `cut` must end the
+    /// call.
     pub(crate) fn new(call: Share, account: Arc<Account>, cut: CancellationToken) -> Arc<Self> {
         Arc::new(Self { budget: call.budget.clone(), account, cut, held: Mutex::default(), _call: call })
     }
@@ -49,14 +50,15 @@ impl Meter {
         CURRENT.try_with(Arc::clone).ok()
     }
 
-    /// Waits for a share of `bytes`. `buffered` is what is in memory meanwhile.
+    /// Waits for a share of `bytes`. `buffered` is how much the call holds in memory while it waits.
     pub(crate) async fn take(&self, pool: Pool, bytes: usize, buffered: usize) -> Result<Share, Refusal> {
-        let (account, cut) = (self.account.clone(), self.cut.clone());
+        let account = self.account.clone();
+        let cut = self.cut.clone();
         let claim = Claim { account, amount: bytes as u64, cut, stalls_at: None };
         self.budget.take(pool, claim, buffered as u64).await
     }
 
-    /// Like [`Self::take`], and keeps the share until the call ends.
+    /// Waits for a share as [`Self::take`] does, and keeps it until the call ends.
     pub(crate) async fn hold(&self, pool: Pool, bytes: usize, buffered: usize) -> Result<(), Refusal> {
         let share = self.take(pool, bytes, buffered).await?;
         lock(&self.held).push(share);
@@ -65,7 +67,8 @@ impl Meter {
 
     /// Makes room for a reply, which is in memory once as it arrived and once as it leaves.
     pub(crate) async fn hold_reply(&self, bytes: usize, buffered: usize) -> Result<(), CallError> {
-        // The request has done its work. Calls that kept its share here could wait for each other.
+        // The request's share is returned first. Calls that kept theirs while they waited here could
+        // deadlock.
         lock(&self.held).clear();
         self.hold(Pool::Messages, 2 * bytes, buffered).await.map_err(Refusal::midway)?;
         self.renew(WORK_TIMEOUT);
@@ -84,7 +87,9 @@ impl Meter {
 
     /// The call's shares stall unless this is called again within `time_limit`.
     pub(crate) fn renew(&self, time_limit: Duration) {
-        lock(&self.held).iter().for_each(|share| share.renew(time_limit));
+        for share in lock(&self.held).iter() {
+            share.renew(time_limit);
+        }
     }
 
     /// Passes on a stream that may be idle for hours, and charges for it only while it is backed up.
@@ -117,7 +122,8 @@ impl Meter {
                         unconsumed.wait().await;
                     }
                     Err(refusal) => {
-                        return drop(sender.send((Err(refusal.midway().into()), unconsumed.token())));
+                        let _ = sender.send((Err(refusal.midway().into()), unconsumed.token()));
+                        return;
                     }
                 }
             }

@@ -5,8 +5,8 @@
 //! claim that does not fit waits in its key's queue. A share that has moved no data for a while is
 //! stalled, and its call is cut if a smaller holder needs the room.
 
+mod accounts;
 mod framing;
-mod ledger;
 mod meter;
 
 use std::{
@@ -18,10 +18,10 @@ use berth_proto::v1::Reason;
 use bytesize::ByteSize;
 use tokio_util::sync::CancellationToken;
 
-use self::ledger::{Claim, Ledger, Level, OwnStalls};
+use self::accounts::{Accounts, Claim, Level, OwnStallPolicy};
 pub(crate) use self::{
+    accounts::{Account, Limits},
     framing::{Framing, PREFIX_BYTES},
-    ledger::{Account, Limits},
     meter::Meter,
 };
 use crate::{
@@ -37,14 +37,15 @@ pub(crate) const WINDOW_BYTES: usize = berth_proto::limits::STREAM_WINDOW as usi
 pub(crate) const PEER_TIMEOUT: Duration = Duration::from_secs(2);
 /// A share is stalled once it has waited this long for the sandbox to do its work.
 pub(crate) const WORK_TIMEOUT: Duration = Duration::from_secs(15);
-/// Berth's clients keep repeating a call that was held this long, so a moving queue never fails them.
+/// How long a claim may wait. Berth's clients keep repeating a call that was held this long, so a queue
+/// that moves never fails them.
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
 const SWEEP_EVERY: Duration = Duration::from_millis(250);
 const RETRY_HINT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Pool {
-    /// Open calls and connections. It counts them, and the other pools count bytes.
+    /// Open calls and connections. This pool counts them, and the other pools count bytes.
     Calls,
     /// Uploads, downloads, snapshots and the largest requests.
     Transfers,
@@ -59,7 +60,7 @@ pub(crate) struct Budget {
     pub(crate) calls: Limits,
     /// The limits on the bytes of the three other pools together.
     pub(crate) memory: Limits,
-    ledgers: [Mutex<Ledger>; 4],
+    pools: [Mutex<Accounts>; 4],
     swept_at: Mutex<Instant>,
 }
 
@@ -81,16 +82,16 @@ impl Budget {
             tenant: memory.tenant / 8 * count,
             service: memory.service / 8 * count,
         };
-        // In the order of the variants of `Pool`.
-        let ledgers = [
-            Ledger::new(calls, OwnStalls::RefuseTheWaiter),
-            Ledger::new(eighths(3), OwnStalls::RefuseTheWaiter),
+        // The pools are in the order of the variants of `Pool`.
+        let pools = [
+            Accounts::new(calls, OwnStallPolicy::RefuseWaiter),
+            Accounts::new(eighths(3), OwnStallPolicy::RefuseWaiter),
             // A caller may read its commands' output in any order, and a cut output stream resumes.
-            Ledger::new(eighths(2), OwnStalls::CutThem),
-            Ledger::new(eighths(3), OwnStalls::RefuseTheWaiter),
+            Accounts::new(eighths(2), OwnStallPolicy::CancelStalled),
+            Accounts::new(eighths(3), OwnStallPolicy::RefuseWaiter),
         ];
         let swept_at = Mutex::new(Instant::now());
-        Arc::new(Self { calls, memory, ledgers: ledgers.map(Mutex::new), swept_at })
+        Arc::new(Self { calls, memory, pools: pools.map(Mutex::new), swept_at })
     }
 
     /// Counts one more open call. It never waits.
@@ -111,19 +112,20 @@ impl Budget {
     fn take_now(self: &Arc<Self>, pool: Pool, account: &Arc<Account>, amount: u64) -> Result<Share, Level> {
         let claim =
             Claim { account: account.clone(), amount, cut: CancellationToken::new(), stalls_at: None };
-        let id = self.ledger(pool).take(claim).map_err(|(_, level)| level)?;
+        let id = self.accounts(pool).take(claim).map_err(|(_, level)| level)?;
         Ok(Share { budget: self.clone(), pool, id })
     }
 
-    /// `buffered` is what the claim holds in memory while it waits. Dropping the future is safe.
+    /// Waits until the claim is granted. `buffered` is what the claim holds in memory while it waits.
+    /// Dropping the future is safe.
     async fn take(self: &Arc<Self>, pool: Pool, claim: Claim, buffered: u64) -> Result<Share, Refusal> {
         let account = claim.account.clone();
         let (id, mut answer, level) = {
-            let mut ledger = self.ledger(pool);
-            match ledger.take(claim) {
+            let mut accounts = self.accounts(pool);
+            match accounts.take(claim) {
                 Ok(id) => return Ok(Share { budget: self.clone(), pool, id }),
                 Err((claim, level)) => {
-                    let (id, answer) = ledger.enqueue(claim);
+                    let (id, answer) = accounts.enqueue(claim);
                     (id, answer, level)
                 }
             }
@@ -144,7 +146,8 @@ impl Budget {
         Err(self.refusal(pool, level))
     }
 
-    /// Every waiter calls this, and one of them does the work for all.
+    /// Cuts the stalled shares that keep others waiting. Every waiter calls this, and one of them does
+    /// the work for all.
     fn sweep(&self) {
         let now = Instant::now();
         {
@@ -154,28 +157,28 @@ impl Budget {
             }
             *swept_at = now;
         }
-        self.ledger(Pool::Transfers).sweep(now);
-        self.ledger(Pool::Messages).sweep(now);
+        self.accounts(Pool::Transfers).sweep(now);
+        self.accounts(Pool::Messages).sweep(now);
     }
 
-    fn ledger(&self, pool: Pool) -> std::sync::MutexGuard<'_, Ledger> {
-        lock(&self.ledgers[pool as usize])
+    fn accounts(&self, pool: Pool) -> std::sync::MutexGuard<'_, Accounts> {
+        lock(&self.pools[pool as usize])
     }
 
     fn refusal(&self, pool: Pool, level: Level) -> Refusal {
         let limits = if pool == Pool::Calls { self.calls } else { self.memory };
-        let (holder, limit, suffix) = match level {
+        let (scope, limit, suffix) = match level {
             Level::Key => ("this key", limits.key, "_per_key"),
             Level::Tenant => ("this tenant", limits.tenant, "_per_tenant"),
             Level::Service => ("the service", limits.service, ""),
         };
         Refusal(if pool == Pool::Calls {
             format!(
-                "{holder} is at its limit of {limit} open calls (`in_flight.calls{suffix}`); close some, or try again"
+                "{scope} is at its limit of {limit} open calls (`in_flight.calls{suffix}`); close some, or try again"
             )
         } else {
             format!(
-                "{holder} is at its limit of {} for data in flight (`in_flight.memory{suffix}`); read or close its open transfers, or try again",
+                "{scope} is at its limit of {} for data in flight (`in_flight.memory{suffix}`); read or close its open transfers, or try again",
                 ByteSize(limit)
             )
         })
@@ -185,13 +188,13 @@ impl Budget {
 impl Share {
     /// The share stalls unless this is called again within `time_limit`.
     pub(crate) fn renew(&self, time_limit: Duration) {
-        self.budget.ledger(self.pool).renew(self.id, Some(Instant::now() + time_limit));
+        self.budget.accounts(self.pool).renew(self.id, Some(Instant::now() + time_limit));
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.budget.ledger(self.pool).release(self.id);
+        self.budget.accounts(self.pool).release(self.id);
     }
 }
 
@@ -201,7 +204,7 @@ impl Refusal {
         CallError::with_retry(Reason::RateLimited, self.0, Some(RETRY_HINT))
     }
 
-    /// The answer to a call that may have had an effect, which `RATE_LIMITED` would deny.
+    /// The answer to a call that may have had an effect. `RATE_LIMITED` would promise that it had none.
     pub(crate) fn midway(self) -> CallError {
         CallError::with_retry(Reason::Unavailable, self.0, Some(RETRY_HINT))
     }

@@ -14,12 +14,13 @@ use crate::{
 
 const GIB: u64 = 1 << 30;
 const TIB: u64 = 1 << 40;
-/// The host holds one awake sandbox for each this much of its memory.
+/// By default the host holds as many awake sandboxes as this goes into its memory.
 const MEMORY_PER_SANDBOX: u64 = 32 << 20;
-/// The service has one open call for each this much of its memory for data in flight.
+/// By default the service allows as many open calls as this goes into its memory for data in flight.
 const MEMORY_PER_CALL: u64 = 128 << 10;
 const FEWEST_CALLS: u64 = 1024;
-/// One sandbox cannot use more than these, however large the host is.
+/// A key's default limits stop at these values, since one sandbox cannot use more, however large the host
+/// is.
 const MOST_MEMORY_PER_KEY: u64 = 256 << 20;
 const MOST_CALLS_PER_KEY: u64 = 2048;
 /// A bucket and a Postgres server do not tell their sizes, so these stand in for them.
@@ -45,7 +46,7 @@ pub(crate) struct Capacity {
     pub(crate) evict_after: Option<Duration>,
 }
 
-/// For each tenant. `berth tenant set` can replace the first six for one tenant.
+/// What each tenant may hold. `berth tenant set` can replace the first six for one tenant.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Quota {
@@ -168,7 +169,8 @@ impl Config {
         }
     }
 
-    /// On a small disk the floors are out of reach, and the disk's reserve is what stops growth.
+    /// Derives the limits on snapshots and on the audit log. On a small disk their minimums are out of
+    /// reach, and the disk's reserve is what stops growth.
     fn derive_storage(&mut self, snapshot_disk: u64, database_disk: u64) {
         let largest_disk = self.templates.values().map(|template| template.disk).max().unwrap_or(0);
         let one_snapshot = snapshot_bytes(largest_disk);

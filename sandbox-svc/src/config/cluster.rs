@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::values;
 
-/// It may hold a password, so it is never shown.
+/// The URL of a Postgres database. It may hold a password, so it is never shown.
 #[derive(Clone, Deserialize)]
 pub(crate) struct DatabaseUrl(pub(crate) String);
 
@@ -32,12 +32,12 @@ impl TryFrom<String> for SnapshotLocation {
             let (name, prefix) = rest.split_once('/').unwrap_or((rest, ""));
             (!name.is_empty()).then(|| Self::Bucket { name: name.into(), prefix: prefix.into() })
         };
-        let place = match text.split_once("://") {
+        let location = match text.split_once("://") {
             Some(("s3", rest)) => bucket(rest),
             None if !text.is_empty() => Some(Self::Folder(text.into())),
             _ => None,
         };
-        place.ok_or(
+        location.ok_or(
             "write a folder's path, or a bucket as \"s3://BUCKET/PREFIX\" with its endpoint in AWS_ENDPOINT",
         )
     }
@@ -89,7 +89,7 @@ pub(crate) struct Placement {
     pub(crate) memory_request: Option<u64>,
 }
 
-/// Written out as Kubernetes spells it.
+/// A pod's toleration, which serializes with the field names that Kubernetes uses.
 #[derive(Clone, Debug, Deserialize, serde::Serialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Toleration {

@@ -51,7 +51,7 @@ pub struct Config {
     pub(crate) templates: BTreeMap<String, Template>,
 }
 
-/// PEM files.
+/// The PEM files with which the service speaks TLS.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tls {
@@ -84,7 +84,7 @@ impl Default for Config {
             metrics_listen: None,
             allow_plaintext: false,
             tls: None,
-            // Leaves time to tidy up within the ten seconds that Docker allows before SIGKILL.
+            // This leaves time to tidy up within the ten seconds that Docker allows before SIGKILL.
             drain_timeout: Duration::from_secs(8),
             reconcile_every: Duration::from_secs(30),
             disk_limit: DiskPolicy::Auto,
@@ -110,7 +110,7 @@ impl Default for Audit {
 }
 
 impl Config {
-    /// The address in the file, if it has one.
+    /// The address to listen at that the config file names, if it has one.
     pub fn listen(&self) -> Option<&str> {
         self.listen.as_deref()
     }
@@ -131,16 +131,19 @@ impl Config {
             std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
         };
         self.database = variable("BERTH_DATABASE").map(cluster::DatabaseUrl).or(self.database);
-        let place = variable("BERTH_SNAPSHOTS").map(SnapshotLocation::try_from).transpose();
-        self.snapshots =
-            place.map_err(|mistake| crate::Error(format!("BERTH_SNAPSHOTS: {mistake}")))?.or(self.snapshots);
+        if let Some(text) = variable("BERTH_SNAPSHOTS") {
+            let location = SnapshotLocation::try_from(text)
+                .map_err(|mistake| crate::Error(format!("BERTH_SNAPSHOTS: {mistake}")))?;
+            self.snapshots = Some(location);
+        }
         if let Some(kubernetes) = &mut self.kubernetes {
             kubernetes.guest_image = variable("BERTH_GUEST_IMAGE").or(kubernetes.guest_image.take());
         }
         Ok(self)
     }
 
-    /// Replicas that each used their own data folder would not be one service.
+    /// Checks that a shared database comes with a shared identity and shared snapshots. Replicas that
+    /// each used their own data folder would not be one service.
     pub(crate) fn check_sharing(&self) -> Result<(), crate::Error> {
         let mistake = match (&self.database, &self.identity_dir, &self.snapshots) {
             (Some(_), None, _) => {

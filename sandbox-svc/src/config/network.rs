@@ -14,9 +14,9 @@ use crate::domain::{Destination, Rule};
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct EgressConfig {
     pub(crate) proxy: Option<UpstreamProxy>,
-    /// The proxy gets names and not addresses, so checking addresses is its job.
+    /// Whether the proxy is given names and not addresses. If so, checking the addresses is its job.
     pub(crate) proxy_resolves: bool,
-    /// Reached without the proxy.
+    /// The destinations that are reached without the proxy.
     pub(crate) direct: Vec<Rule>,
     pub(crate) ca_files: Vec<PathBuf>,
 }
@@ -32,15 +32,15 @@ impl TryFrom<String> for UpstreamProxy {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        // The text is not quoted, since it may hold a password.
-        let wrong = "this is not a proxy's address; write it as \"http://HOST:PORT\" or \"http://USER:PASSWORD@HOST:PORT\"";
-        let url = Url::parse(text.trim()).ok().filter(|url| url.scheme() == "http").ok_or(wrong)?;
-        let address =
-            Destination::new(url.host_str().ok_or(wrong)?, url.port_or_known_default().ok_or(wrong)?)
-                .ok_or(wrong)?;
-        let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
-        let encoded = BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>());
-        Ok(Self { address, authorization: (pair != ":").then(|| format!("Basic {encoded}")) })
+        // The error does not quote the text, since it may hold a password.
+        let mistake = "this is not a proxy's address; write it as \"http://HOST:PORT\" or \"http://USER:PASSWORD@HOST:PORT\"";
+        let url = Url::parse(text.trim()).ok().filter(|url| url.scheme() == "http").ok_or(mistake)?;
+        let host = url.host_str().ok_or(mistake)?;
+        let port = url.port_or_known_default().ok_or(mistake)?;
+        let address = Destination::new(host, port).ok_or(mistake)?;
+        let credentials = format!("{}:{}", url.username(), url.password().unwrap_or_default());
+        let encoded = BASE64_STANDARD.encode(percent_decode_str(&credentials).collect::<Vec<_>>());
+        Ok(Self { address, authorization: (credentials != ":").then(|| format!("Basic {encoded}")) })
     }
 }
 
@@ -58,12 +58,13 @@ pub(crate) struct Preview {
     pub(crate) url: Option<PreviewUrl>,
 }
 
-/// Such as `https://*.example.net`, where the star is each preview's own name.
+/// The pattern of preview URLs, such as `https://*.example.net`, where the star is each preview's own
+/// name.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct PreviewUrl {
     pub(crate) scheme: String,
-    /// With its port, if that is not the scheme's.
+    /// The domain, followed by its port if that is not the scheme's default.
     pub(crate) domain: String,
 }
 

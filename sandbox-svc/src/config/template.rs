@@ -8,7 +8,8 @@ use serde::Deserialize;
 use super::{cluster::Placement, values};
 use crate::domain::{Limits, Rule};
 
-/// The guest takes about eight pids and a few megabytes; below these nothing useful is left.
+/// The guest takes about eight pids and a few megabytes; below these minimums, nothing useful is left for
+/// commands.
 pub(super) const MIN_MEMORY: u64 = 32 << 20;
 pub(super) const MIN_PIDS: u32 = 16;
 pub(super) const MIN_CPUS: f64 = 0.01;
@@ -74,7 +75,8 @@ impl Template {
         Limits { memory: self.memory, cpus: self.cpus, pids: self.pids, disk: self.disk }
     }
 
-    /// Never raises a limit, even if the template has been lowered since the client asked.
+    /// The template with the lower limits that a client asked for. This never raises a limit, even if the
+    /// template has been lowered since the client asked.
     pub(crate) fn lowered(&self, asked: Limits) -> Self {
         fn lower<T: PartialOrd>(own: T, asked: T, least: T) -> T {
             if least <= asked && asked < own { asked } else { own }
@@ -88,7 +90,7 @@ impl Template {
         }
     }
 
-    /// Says which limit a client may not ask for.
+    /// Fails, and names the limit, if a client asks for one that is out of range.
     pub(crate) fn check_lowering(&self, asked: Limits) -> Result<(), String> {
         fn within<T: PartialOrd + Default + std::fmt::Display>(
             name: &str,

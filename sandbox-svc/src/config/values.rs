@@ -1,4 +1,5 @@
-//! Each kind of value in the config, checked as it is read so that an error has a line.
+//! Parses each kind of value in the config. A value is checked as it is read, so that an error can name
+//! its line.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -73,7 +74,7 @@ pub(super) fn some_size<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u6
     size(input, 0).map(Some)
 }
 
-/// Less than this would not hold one transfer.
+/// Reads a limit on data in flight. Less than 8 MiB would not hold one transfer.
 pub(super) fn some_buffer<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
     size(input, 8 << 20).map(Some)
 }
@@ -148,6 +149,6 @@ pub(super) fn pids<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error>
 
 pub(super) fn env<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, String>, D::Error> {
     let env = BTreeMap::deserialize(input)?;
-    validate::env(&env).map_err(|status| Error::custom(status.message()))?;
+    validate::env(&env).map_err(|error| Error::custom(error.message()))?;
     Ok(env)
 }

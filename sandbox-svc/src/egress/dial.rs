@@ -1,4 +1,4 @@
-//! Opening a connection to the outside, directly or through the operator's proxy.
+//! Opens a connection to the outside, directly or through the operator's proxy.
 
 use std::{
     io,
@@ -29,18 +29,19 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(20);
-/// An address that has not answered by then gets a rival, so that broken IPv6 costs little.
+/// If an address has not answered after this long, the next one is tried alongside it, so that broken
+/// IPv6 costs little.
 const HEAD_START: Duration = Duration::from_millis(250);
 const MOST_ADDRESSES: usize = 8;
 const PROXY_REPLY_BYTES: usize = 16 << 10;
 
-pub(super) enum Undialled {
-    /// None of its addresses is allowed.
+pub(super) enum DialError {
+    /// None of the destination's addresses is allowed.
     Private,
     Failed(io::Error),
 }
 
-impl From<io::Error> for Undialled {
+impl From<io::Error> for DialError {
     fn from(cause: io::Error) -> Self {
         Self::Failed(cause)
     }
@@ -57,23 +58,25 @@ pub(super) struct Dialler {
 
 impl Dialler {
     pub(super) fn new(config: &EgressConfig) -> Result<Self, Error> {
-        let (mut roots, mut extra_ca_pem) = (RootCertStore::empty(), String::new());
+        let mut roots = RootCertStore::empty();
+        let mut extra_ca_pem = String::new();
         for path in &config.ca_files {
-            let wrong = |cause: &dyn std::fmt::Display| {
+            let unusable = |cause: &dyn std::fmt::Display| {
                 Error(format!("cannot use {} in `egress.ca_files`: {cause}", path.display()))
             };
-            let file = std::fs::read(path).map_err(|cause| wrong(&cause))?;
+            let file = std::fs::read(path).map_err(|cause| unusable(&cause))?;
             let file = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file);
             let found: Vec<_> = CertificateDer::pem_slice_iter(file)
                 .collect::<Result<_, _>>()
-                .map_err(|cause| wrong(&cause))?;
+                .map_err(|cause| unusable(&cause))?;
             if found.is_empty() {
-                return Err(wrong(&"it has no certificate; give a PEM file"));
+                return Err(unusable(&"it has no certificate; give a PEM file"));
             }
             for certificate in found {
-                // Written anew, so that a private key in the same file stays out of the sandboxes.
+                // The certificate is encoded anew, so that a private key in the same file stays out of
+                // the sandboxes.
                 extra_ca_pem += &pem::encode(&pem::Pem::new("CERTIFICATE", &*certificate));
-                roots.add(certificate).map_err(|cause| wrong(&cause))?;
+                roots.add(certificate).map_err(|cause| unusable(&cause))?;
             }
         }
         let builder = ClientConfig::builder_with_provider(crate::crypto())
@@ -94,37 +97,32 @@ impl Dialler {
         destination: &Destination,
         policy: &Policy,
         lookups: &Arc<Semaphore>,
-    ) -> Result<TcpStream, Undialled> {
-        let proxy = self
-            .config
-            .proxy
-            .as_ref()
-            .filter(|_| !self.config.direct.iter().any(|rule| rule.matches(destination)));
+    ) -> Result<TcpStream, DialError> {
+        let is_direct = self.config.direct.iter().any(|rule| rule.matches(destination));
+        let proxy = self.config.proxy.as_ref().filter(|_| !is_direct);
         let dialling = async {
             let mut addresses: Vec<IpAddr> = match (&destination.host, proxy) {
                 (Host::Address(address), _) => vec![*address],
                 (Host::Name(_), Some(proxy)) if self.config.proxy_resolves && !destination.is_loopback() => {
-                    return Ok(through(proxy, destination).await?);
+                    return Ok(connect_through(proxy, destination).await?);
                 }
                 (Host::Name(name), _) => look_up(name.clone(), lookups.clone()).await?,
             };
             addresses.retain(|address| policy.admits_address(*address, destination.port));
             if addresses.is_empty() {
-                return Err(Undialled::Private);
+                return Err(DialError::Private);
             }
             let mut attempts = Vec::new();
-            for (turn, address) in (0..).zip(addresses).take(MOST_ADDRESSES) {
+            for (index, address) in (0..).zip(addresses).take(MOST_ADDRESSES) {
                 attempts.push(Box::pin(async move {
-                    if turn > 0 {
-                        tokio::time::sleep(HEAD_START * turn).await;
+                    if index > 0 {
+                        tokio::time::sleep(HEAD_START * index).await;
                     }
                     match proxy {
                         Some(proxy) => {
-                            through(
-                                proxy,
-                                &Destination { host: Host::Address(address), port: destination.port },
-                            )
-                            .await
+                            let resolved =
+                                Destination { host: Host::Address(address), port: destination.port };
+                            connect_through(proxy, &resolved).await
                         }
                         None => TcpStream::connect((address, destination.port)).await,
                     }
@@ -143,17 +141,18 @@ impl Dialler {
     }
 }
 
-/// A lookup holds a shared thread and cannot be cancelled, so it keeps one of `places` to its end.
-async fn look_up(name: String, places: Arc<Semaphore>) -> io::Result<Vec<IpAddr>> {
-    let place = places.acquire_owned().await.map_err(io::Error::other)?;
+/// A lookup holds a shared thread and cannot be cancelled, so it keeps a permit of `lookups` until it
+/// ends.
+async fn look_up(name: String, lookups: Arc<Semaphore>) -> io::Result<Vec<IpAddr>> {
+    let permit = lookups.acquire_owned().await.map_err(io::Error::other)?;
     let lookup = move || {
-        let _place = place;
+        let _permit = permit;
         Ok((name, 0).to_socket_addrs()?.map(|found| found.ip().to_canonical()).collect())
     };
     tokio::task::spawn_blocking(lookup).await?
 }
 
-async fn through(proxy: &UpstreamProxy, destination: &Destination) -> io::Result<TcpStream> {
+async fn connect_through(proxy: &UpstreamProxy, destination: &Destination) -> io::Result<TcpStream> {
     let failed =
         |cause: &dyn std::fmt::Display| io::Error::other(format!("the service's own proxy failed: {cause}"));
     let mut socket = TcpStream::connect((proxy.address.host.bare(), proxy.address.port))
@@ -161,21 +160,16 @@ async fn through(proxy: &UpstreamProxy, destination: &Destination) -> io::Result
         .map_err(|cause| failed(&cause))?;
     let credentials: String =
         proxy.authorization.iter().map(|value| format!("Proxy-Authorization: {value}\r\n")).collect();
-    socket
-        .write_all(
-            format!("CONNECT {destination} HTTP/1.1\r\nHost: {destination}\r\n{credentials}\r\n").as_bytes(),
-        )
-        .await?;
-    // By the byte, since what follows the headers is the destination's.
+    let request = format!("CONNECT {destination} HTTP/1.1\r\nHost: {destination}\r\n{credentials}\r\n");
+    socket.write_all(request.as_bytes()).await?;
+    // The reply is read one byte at a time, since what follows the headers is the destination's.
     let mut reply = Vec::new();
     while !reply.ends_with(b"\r\n\r\n") && reply.len() < PROXY_REPLY_BYTES {
         reply.push(socket.read_u8().await.map_err(|cause| failed(&cause))?);
     }
-    match String::from_utf8_lossy(&reply)
-        .split_whitespace()
-        .nth(1)
-        .and_then(|status| status.parse::<u16>().ok())
-    {
+    let text = String::from_utf8_lossy(&reply);
+    let status = text.split_whitespace().nth(1).and_then(|status| status.parse::<u16>().ok());
+    match status {
         Some(200..300) if reply.ends_with(b"\r\n\r\n") => Ok(socket),
         status => Err(failed(&format_args!("it answered {}", status.unwrap_or(0)))),
     }

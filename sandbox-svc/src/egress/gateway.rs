@@ -14,7 +14,13 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Egress, Policy, Traffic, dial::Undialled, metered::Metered, proxy, relay::spawn_in};
+use super::{
+    Egress, Policy, Traffic,
+    audited::AuditedStream,
+    dial::DialError,
+    proxy::{self, ConnectionPermit},
+    relay::spawn_in,
+};
 use crate::{
     domain::{Destination, Owner, Record},
     link::Link,
@@ -23,11 +29,13 @@ use crate::{
     store::AuditEntry,
 };
 
-/// Connections over the cap that are taken only to be told so. Further ones wait in the sandbox.
+/// How many connections over the sandbox's cap are accepted at once, only to be told of the cap. Further
+/// ones wait in the sandbox.
 const REFUSING_AT_ONCE: usize = 8;
 const LOOKUPS_AT_ONCE: usize = 4;
 
-/// Dropping it cuts the sandbox's connections, and leaves no call open on a guest that is about to be frozen.
+/// Keeps a sandbox's gateway running. Dropping the handle cuts the sandbox's connections, and leaves no
+/// call open on a guest that is about to be frozen.
 pub(crate) struct EgressHandle {
     policy: watch::Sender<Policy>,
     _closes: DropGuard,
@@ -41,7 +49,8 @@ impl EgressHandle {
         policy: Policy,
         connections: u32,
     ) -> Self {
-        let (policy, scope) = (watch::Sender::new(policy), CancellationToken::new());
+        let policy = watch::Sender::new(policy);
+        let scope = CancellationToken::new();
         let gateway = Gateway {
             egress,
             owner: record.owner.clone(),
@@ -50,10 +59,10 @@ impl EgressHandle {
             policy: policy.subscribe(),
             connections,
             lookups: Arc::new(Semaphore::new(LOOKUPS_AT_ONCE)),
-            allowed: Pace::new(500, Duration::from_millis(20)),
-            blocked: Pace::new(100, Duration::from_millis(500)),
+            allowed: RateLimiter::new(500, Duration::from_millis(20)),
+            blocked: RateLimiter::new(100, Duration::from_millis(500)),
         };
-        spawn_in(&scope, Arc::new(gateway).take_connections(scope.clone()));
+        spawn_in(&scope, Arc::new(gateway).accept_connections(scope.clone()));
         Self { policy, _closes: scope.drop_guard() }
     }
 
@@ -63,11 +72,15 @@ impl EgressHandle {
 }
 
 /// Why a request is not passed on, in words for whoever runs in the sandbox.
-pub(super) struct Refusal(pub(super) StatusCode, pub(super) String);
+pub(super) struct ProxyError {
+    pub(super) status: StatusCode,
+    pub(super) message: String,
+}
 
-impl Refusal {
+impl ProxyError {
     pub(super) fn unreachable(destination: &Destination, cause: impl std::fmt::Display) -> Self {
-        Self(StatusCode::BAD_GATEWAY, format!("Berth could not reach {destination}: {cause}."))
+        let message = format!("Berth could not reach {destination}: {cause}.");
+        Self { status: StatusCode::BAD_GATEWAY, message }
     }
 }
 
@@ -80,28 +93,34 @@ pub(super) struct Gateway {
     pub(super) connections: u32,
     lookups: Arc<Semaphore>,
     /// Every attempt is recorded, so a sandbox is slowed before it can flood the log.
-    allowed: Pace,
-    blocked: Pace,
+    allowed: RateLimiter,
+    blocked: RateLimiter,
 }
 
 impl Gateway {
-    async fn take_connections(self: Arc<Self>, scope: CancellationToken) {
-        let places = Arc::new(Semaphore::new(self.connections as usize));
-        let waiting_room = Arc::new(Semaphore::new(REFUSING_AT_ONCE));
-        while let Ok(seat) = waiting_room.clone().acquire_owned().await {
+    async fn accept_connections(self: Arc<Self>, scope: CancellationToken) {
+        let under_cap = Arc::new(Semaphore::new(self.connections as usize));
+        let over_cap = Arc::new(Semaphore::new(REFUSING_AT_ONCE));
+        while let Ok(over_cap_permit) = over_cap.clone().acquire_owned().await {
             match self.link.accept().await {
                 Ok(tunnel) => {
-                    let place = places.clone().try_acquire_owned().map_err(|_| seat);
+                    let permit = match under_cap.clone().try_acquire_owned() {
+                        Ok(permit) => {
+                            drop(over_cap_permit);
+                            ConnectionPermit::UnderCap { _permit: permit }
+                        }
+                        Err(_) => ConnectionPermit::OverCap { _permit: over_cap_permit },
+                    };
                     let scope = scope.child_token();
                     match self.egress.budget.open_connection(&self.owner, &scope) {
-                        Ok(meter) => proxy::spawn(self.clone(), tunnel.metered(&meter), place, scope),
+                        Ok(meter) => proxy::spawn(self.clone(), tunnel.metered(&meter), permit, scope),
                         Err(refusal) => {
                             let why = refusal.at_start();
                             self.block(StatusCode::SERVICE_UNAVAILABLE, "the proxy", why.message()).await;
                         }
                     }
                 }
-                Err(status) if !self.link.is_open() || status.reason() == Reason::Unsupported => {
+                Err(error) if !self.link.is_open() || error.reason() == Reason::Unsupported => {
                     return;
                 }
                 Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
@@ -117,27 +136,27 @@ impl Gateway {
         &self,
         destination: &Destination,
         scope: &CancellationToken,
-    ) -> Result<Box<dyn Stream>, Refusal> {
+    ) -> Result<Box<dyn Stream>, ProxyError> {
         let policy = self.policy.borrow().clone();
         let mut why = policy.explain();
         if policy.admits(destination) {
             self.allowed.wait().await;
             let record = self.egress.audit.begin(self.entry("egress.connect", destination.to_string()));
-            let mut traffic =
-                Traffic::new(record.map_err(|status| Refusal::unreachable(destination, status.message()))?);
+            let record = record.map_err(|error| ProxyError::unreachable(destination, error.message()))?;
+            let mut traffic = Traffic::new(record);
             match self.egress.dialler.dial(destination, &policy, &self.lookups).await {
                 Ok(socket) => {
-                    return Ok(Box::new(Metered {
+                    return Ok(Box::new(AuditedStream {
                         socket,
                         traffic,
-                        forbidden: Some(self.forbidden(destination).boxed()),
+                        forbidden: Some(self.until_forbidden(destination).boxed()),
                     }));
                 }
-                Err(Undialled::Failed(cause)) => {
+                Err(DialError::Failed(cause)) => {
                     traffic.record.end("failed: unreachable".into(), false);
-                    return Err(Refusal::unreachable(destination, cause));
+                    return Err(ProxyError::unreachable(destination, cause));
                 }
-                Err(Undialled::Private) => traffic.record.end("failed: blocked".into(), false),
+                Err(DialError::Private) => traffic.record.end("failed: blocked".into(), false),
             }
             why = "its address is a private or reserved one, which the operator has not listed".into();
         }
@@ -146,31 +165,32 @@ impl Gateway {
             && let Ok(tunnel) = self.link.connect(destination.port).await
         {
             let meter = self.egress.budget.open_connection(&self.owner, scope);
-            let meter =
-                meter.map_err(|refusal| Refusal::unreachable(destination, refusal.at_start().message()))?;
+            let meter = meter
+                .map_err(|refusal| ProxyError::unreachable(destination, refusal.at_start().message()))?;
             return Ok(Box::new(tunnel.metered(&meter).into_stream(scope.clone(), ())));
         }
         Err(self.block(StatusCode::FORBIDDEN, &destination.to_string(), &why).await)
     }
 
-    fn forbidden(&self, destination: &Destination) -> impl Future<Output = ()> + use<> {
+    fn until_forbidden(&self, destination: &Destination) -> impl Future<Output = ()> + use<> {
         let (mut policy, destination) = (self.policy.clone(), destination.clone());
         async move { drop(policy.wait_for(|policy| !policy.admits(&destination)).await) }
     }
 
     /// Records a refusal, and has the guest add it to the end of the commands that are running.
-    pub(super) async fn block(&self, status: StatusCode, what: &str, why: &str) -> Refusal {
+    pub(super) async fn block(&self, status: StatusCode, what: &str, why: &str) -> ProxyError {
         self.blocked.wait().await;
         if let Ok(mut record) = self.egress.audit.begin(self.entry("egress.blocked", what.into())) {
             record.end(format!("blocked: {why:.300}"), false);
         }
-        let refusal = Refusal(status, format!("Berth blocked the connection to {what}: {why}."));
-        self.tell(&refusal).await;
-        refusal
+        let message = format!("Berth blocked the connection to {what}: {why}.");
+        let error = ProxyError { status, message };
+        self.tell_guest(&error).await;
+        error
     }
 
-    pub(super) async fn tell(&self, Refusal(_, message): &Refusal) {
-        let _ = self.link.tell_blocked(message.clone()).await;
+    pub(super) async fn tell_guest(&self, error: &ProxyError) {
+        let _ = self.link.tell_blocked(error.message.clone()).await;
     }
 
     fn entry(&self, action: &str, detail: String) -> AuditEntry {
@@ -187,25 +207,27 @@ impl Gateway {
 }
 
 /// Lets a burst through at once, and then one for each interval.
-struct Pace {
+struct RateLimiter {
     burst: Duration,
     interval: Duration,
     paid_until: Mutex<Instant>,
 }
 
-impl Pace {
+impl RateLimiter {
     fn new(burst: u32, interval: Duration) -> Self {
         Self { burst: interval * burst, interval, paid_until: Mutex::new(Instant::now()) }
     }
 
-    /// A caller who gives up owes nothing.
+    /// Waits until the rate allows one more. A caller that is cancelled while it waits is not counted.
     async fn wait(&self) {
         loop {
             let excess = {
-                let (mut paid_until, now) = (lock(&self.paid_until), Instant::now());
+                let mut paid_until = lock(&self.paid_until);
+                let now = Instant::now();
                 let excess = paid_until.saturating_duration_since(now + self.burst);
                 if excess.is_zero() {
-                    return *paid_until = now.max(*paid_until) + self.interval;
+                    *paid_until = now.max(*paid_until) + self.interval;
+                    return;
                 }
                 excess
             };

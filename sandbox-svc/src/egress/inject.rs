@@ -1,5 +1,5 @@
-//! Putting secrets into a request, and keeping them out of its reply: many servers quote a key
-//! that they refuse, and some echo every header.
+//! Puts secrets into a request, and keeps them out of its reply: many servers quote a key that they
+//! refuse, and some echo every header.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -17,32 +17,33 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::{
     relay::Body,
-    secrets::{Secret, Usable},
+    secrets::{Secret, Unsealed},
 };
 
-/// Returns what must not come back.
-pub(super) fn inject(headers: &mut HeaderMap, secrets: &[Arc<Secret>]) -> Blanker {
-    fill(headers, secrets.iter().filter_map(|secret| Some((secret.placeholder(), secret.usable.as_ref()?))))
+/// Replaces the placeholders in `headers` with their secrets. Returns the redactor for the reply.
+pub(super) fn inject(headers: &mut HeaderMap, secrets: &[Arc<Secret>]) -> Redactor {
+    let unsealed =
+        secrets.iter().filter_map(|secret| Some((secret.placeholder(), secret.unsealed.as_ref()?)));
+    fill(headers, unsealed)
 }
 
-fn fill<'a>(headers: &mut HeaderMap, secrets: impl Iterator<Item = (String, &'a Usable)>) -> Blanker {
+fn fill<'a>(headers: &mut HeaderMap, secrets: impl Iterator<Item = (String, &'a Unsealed)>) -> Redactor {
     let mut hidden = Vec::new();
     for (placeholder, secret) in secrets {
         hidden.extend(spellings(&secret.value));
         let http::header::Entry::Occupied(mut values) = headers.entry(&secret.header) else { continue };
         for value in values.iter_mut() {
             let Ok(text) = value.to_str() else { continue };
-            let basic = text.get(..6).filter(|scheme| scheme.eq_ignore_ascii_case("basic "));
-            let pair =
-                basic.and_then(|_| String::from_utf8(BASE64_STANDARD.decode(text[6..].trim()).ok()?).ok());
-            let filled = match pair.filter(|pair| pair.contains(&placeholder)) {
-                Some(pair) => {
-                    let encoded = BASE64_STANDARD.encode(pair.replacen(&placeholder, &secret.value, 1));
-                    hidden.push(encoded.trim_end_matches('=').into());
-                    format!("Basic {encoded}")
-                }
-                None => text.replacen(&placeholder, &secret.value, 1),
-            };
+            let filled =
+                match basic_credentials(text).filter(|credentials| credentials.contains(&placeholder)) {
+                    Some(credentials) => {
+                        let encoded =
+                            BASE64_STANDARD.encode(credentials.replacen(&placeholder, &secret.value, 1));
+                        hidden.push(encoded.trim_end_matches('=').into());
+                        format!("Basic {encoded}")
+                    }
+                    None => text.replacen(&placeholder, &secret.value, 1),
+                };
             if let Ok(mut filled) = HeaderValue::try_from(filled) {
                 filled.set_sensitive(true);
                 *value = filled;
@@ -53,7 +54,17 @@ fn fill<'a>(headers: &mut HeaderMap, secrets: impl Iterator<Item = (String, &'a 
         // A compressed reply could not be searched.
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     }
-    Blanker { hidden, ..Blanker::default() }
+    Redactor { hidden, ..Redactor::default() }
+}
+
+/// Decodes the `USER:PASSWORD` in a header of HTTP's Basic scheme.
+fn basic_credentials(header: &str) -> Option<String> {
+    let (scheme, encoded) = header.split_at_checked(6)?;
+    if !scheme.eq_ignore_ascii_case("basic ") {
+        return None;
+    }
+    let decoded = BASE64_STANDARD.decode(encoded.trim()).ok()?;
+    String::from_utf8(decoded).ok()
 }
 
 /// The value as it is, and as JSON and URLs would quote it.
@@ -65,17 +76,19 @@ fn spellings(value: &str) -> BTreeSet<String> {
 
 /// Overwrites secrets with stars, so that lengths stay true.
 #[derive(Default)]
-pub(super) struct Blanker {
+pub(super) struct Redactor {
     hidden: Vec<String>,
     /// The end of the bytes so far, if it could be the start of a secret.
     held: Vec<u8>,
-    /// That end as it came. One secret may be part of another, which stars would hide from the search.
-    held_unblanked: Vec<u8>,
+    /// The bytes of `held` as they arrived, without stars. One secret may be part of another, which stars
+    /// would hide from the search.
+    held_original: Vec<u8>,
 }
 
-impl Blanker {
-    /// `None` for a reply that cannot be searched.
-    pub(super) fn clean(self, response: Response<Body>) -> Option<Response<Body>> {
+impl Redactor {
+    /// Redacts a reply's headers and body. Returns `None` for a compressed reply, which cannot be
+    /// searched.
+    pub(super) fn redact_response(self, response: Response<Body>) -> Option<Response<Body>> {
         if self.hidden.is_empty() {
             return Some(response);
         }
@@ -86,24 +99,24 @@ impl Blanker {
         head.extensions.clear();
         for value in head.headers.values_mut() {
             let mut bytes = value.as_bytes().to_vec();
-            self.blank(value.as_bytes(), &mut bytes);
+            self.redact(value.as_bytes(), &mut bytes);
             *value = HeaderValue::from_bytes(&bytes).ok()?;
         }
         let pieces = stream::try_unfold(Some((self, body.into_data_stream())), async |state| {
-            let Some((mut this, mut body)) = state else { return Ok(None) };
+            let Some((mut redactor, mut body)) = state else { return Ok(None) };
             Ok(Some(match body.try_next().await? {
-                Some(data) => (this.pass(&data), Some((this, body))),
-                None => (this.held.into(), None),
+                Some(data) => (redactor.pass(&data), Some((redactor, body))),
+                None => (redactor.held.into(), None),
             }))
         });
         Some(Response::from_parts(head, StreamBody::new(pieces.map_ok(Frame::data)).boxed_unsync()))
     }
 
     /// Puts stars in `copy` wherever `original` has a secret.
-    fn blank(&self, original: &[u8], copy: &mut [u8]) {
+    fn redact(&self, original: &[u8], copy: &mut [u8]) {
         for secret in &self.hidden {
             for start in memmem::find_iter(original, secret) {
-                // The search skips those that overlap this one, as in a secret that repeats itself.
+                // The search skips matches that overlap this one, as in a secret that repeats itself.
                 let near = &original[start..original.len().min(start + 2 * secret.len() - 1)];
                 let last = memmem::rfind(near, secret.as_bytes()).unwrap_or(0);
                 copy[start..start + last + secret.len()].fill(b'*');
@@ -111,15 +124,18 @@ impl Blanker {
         }
     }
 
-    /// Holds back whatever could be the start of any secret: holding only true starts would let a
-    /// sandbox guess one by the character. A line end holds nothing, so events are not delayed.
+    /// Redacts one piece of the body. It holds back whatever could be the start of any secret: holding
+    /// only true starts would let a sandbox guess one by the character. A line end holds nothing, so
+    /// events are not delayed.
     fn pass(&mut self, data: &[u8]) -> Bytes {
-        let [original, mut bytes] = [&self.held_unblanked, &self.held].map(|held| [held, data].concat());
-        self.blank(&original, &mut bytes);
+        let original = [self.held_original.as_slice(), data].concat();
+        let mut bytes = [self.held.as_slice(), data].concat();
+        self.redact(&original, &mut bytes);
         let longest = self.hidden.iter().map(String::len).max().unwrap_or(0);
         let printable = bytes.iter().rev().take(longest).take_while(|byte| matches!(byte, b' '..=b'~'));
         let start = bytes.len() - printable.count();
-        (self.held, self.held_unblanked) = (bytes.split_off(start), original[start..].into());
+        self.held = bytes.split_off(start);
+        self.held_original = original[start..].to_vec();
         bytes.into()
     }
 }
@@ -135,7 +151,7 @@ mod tests {
     #[test]
     fn what_is_held_back_tells_nothing_of_the_secret() {
         let passed = |guess: &str| {
-            Blanker { hidden: vec!["plum-pie".into()], ..Blanker::default() }.pass(guess.as_bytes())
+            Redactor { hidden: vec!["plum-pie".into()], ..Redactor::default() }.pass(guess.as_bytes())
         };
         assert_eq!(passed("is it really plu"), passed("is it really pla"));
         assert_eq!(Vec::from_iter(spellings("a/b+")), ["a%2Fb%2B", "a/b+", r"a\/b+"]);
@@ -144,34 +160,35 @@ mod tests {
     #[test]
     fn a_secret_is_blanked_wherever_the_pieces_break() {
         for size in 1..30 {
-            let mut blanker = Blanker { hidden: vec!["sk-sk-plum".into()], ..Blanker::default() };
+            let mut redactor = Redactor { hidden: vec!["sk-sk-plum".into()], ..Redactor::default() };
             let mut passed: Vec<u8> = b"a sk-sk-sk-plum, sk-sk-plum\n\n"
                 .chunks(size)
-                .flat_map(|piece| blanker.pass(piece))
+                .flat_map(|piece| redactor.pass(piece))
                 .collect();
-            assert!(blanker.held.is_empty());
-            passed.extend(blanker.pass(b"sk-s").into_iter().chain(blanker.held));
+            assert!(redactor.held.is_empty());
+            passed.extend(redactor.pass(b"sk-s").into_iter().chain(redactor.held));
             assert_eq!(str::from_utf8(&passed).unwrap(), "a sk-**********, **********\n\nsk-s");
         }
     }
 
     /// The secrets' placeholders are `<0>`, `<1>` and so on.
-    fn filled(headers: &mut HeaderMap, values: &[&str]) -> Blanker {
+    fn filled(headers: &mut HeaderMap, values: &[&str]) -> Redactor {
         let destination = Destination::new("a.test", 443).unwrap();
-        let usable = |value: &&str| Usable {
+        let unsealed = |value: &&str| Unsealed {
             destination: destination.clone(),
             header: AUTHORIZATION,
             value: (*value).into(),
         };
-        let secrets: Vec<_> = values.iter().map(usable).collect();
+        let secrets: Vec<_> = values.iter().map(unsealed).collect();
         fill(headers, secrets.iter().enumerate().map(|(index, secret)| (format!("<{index}>"), secret)))
     }
 
-    fn cleaned(blanker: Blanker, pieces: Vec<&[u8]>) -> Vec<u8> {
+    fn redacted(redactor: Redactor, pieces: Vec<&[u8]>) -> Vec<u8> {
         let frames: Vec<_> =
             pieces.into_iter().map(|piece| Ok(Frame::data(Bytes::copy_from_slice(piece)))).collect();
-        let reply =
-            blanker.clean(Response::new(StreamBody::new(stream::iter(frames)).boxed_unsync())).unwrap();
+        let reply = redactor
+            .redact_response(Response::new(StreamBody::new(stream::iter(frames)).boxed_unsync()))
+            .unwrap();
         reply.into_body().collect().now_or_never().unwrap().unwrap().to_bytes().into()
     }
 
@@ -184,7 +201,10 @@ mod tests {
         ] {
             for size in [1, 9, 99] {
                 let pieces = reply.as_bytes().chunks(size).collect();
-                assert_eq!(cleaned(filled(&mut HeaderMap::new(), &secrets), pieces), vec![b'*'; reply.len()]);
+                assert_eq!(
+                    redacted(filled(&mut HeaderMap::new(), &secrets), pieces),
+                    vec![b'*'; reply.len()]
+                );
             }
         }
     }
@@ -204,7 +224,7 @@ mod tests {
             let request =
                 HeaderMap::from_iter([AUTHORIZATION, http::header::COOKIE].map(|name| (name, value.clone())));
             let mut sent = request.clone();
-            let blanker = filled(&mut sent, &secrets);
+            let redactor = filled(&mut sent, &secrets);
             assert_eq!(sent[http::header::COOKIE], value);
 
             // The server quotes the header, and the secrets in each spelling.
@@ -214,8 +234,8 @@ mod tests {
             rng.rearrange(&mut quotes);
             let reply = quotes.join(*rng.pick(&[&b""[..], b"\n"]));
             let reply = rng.mutate(&reply, &words);
-            let whole = cleaned(blanker, vec![&reply]);
-            let cut = cleaned(filled(&mut request.clone(), &secrets), rng.pieces(&reply));
+            let whole = redacted(redactor, vec![&reply]);
+            let cut = redacted(filled(&mut request.clone(), &secrets), rng.pieces(&reply));
             assert_eq!(cut.escape_ascii().to_string(), whole.escape_ascii().to_string(), "{secrets:?}");
             assert_eq!(whole.len(), reply.len());
             assert!(whole.iter().zip(&reply).all(|(new, old)| new == old || *new == b'*'));

@@ -5,10 +5,10 @@
 //! server  ◀── guest ◀══════════════ link ═══ Forward, or a preview URL
 //! ```
 
+mod audited;
 mod dial;
 mod gateway;
 mod inject;
-mod metered;
 mod policy;
 mod proxy;
 pub(crate) mod relay;
@@ -19,8 +19,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use berth_proto::sandbox::PROXY_PORT;
 
+pub(crate) use self::{audited::Traffic, gateway::EgressHandle, policy::Policy};
 use self::{dial::Dialler, secrets::Secrets};
-pub(crate) use self::{gateway::EgressHandle, metered::Traffic, policy::Policy};
 use crate::{
     Error,
     audit::Audit,
@@ -66,15 +66,16 @@ impl Egress {
         allow: &[Rule],
     ) -> (BTreeMap<String, String>, String) {
         // Where the host's loopback is allowed, only the proxy can tell it from the sandbox's own.
-        let own = if allow.iter().any(Rule::names_loopback) { "" } else { "localhost,127.0.0.1,::1" };
+        let no_proxy = if allow.iter().any(Rule::names_loopback) { "" } else { "localhost,127.0.0.1,::1" };
         let proxy = format!("http://127.0.0.1:{PROXY_PORT}");
         let mut env = BTreeMap::from([("NODE_USE_ENV_PROXY".to_owned(), "1".to_owned())]);
-        for (name, value) in [("http_proxy", &*proxy), ("https_proxy", &proxy), ("no_proxy", own)] {
+        for (name, value) in [("http_proxy", &*proxy), ("https_proxy", &proxy), ("no_proxy", no_proxy)] {
             env.extend([name.into(), name.to_uppercase()].map(|name| (name, value.into())));
         }
         let secrets = self.secrets.of(owner);
         env.extend(secrets.iter().map(|secret| (secret.name().into(), secret.placeholder())));
-        // Even with no secret yet: a process that is running when the first is set must trust it too.
+        // The proxy's CA is trusted even before there is a secret, because a process that is running when
+        // the first one is set must trust it too.
         let trusted = format!("{}{}", self.keys.ca_pem, self.dialler.extra_ca_pem);
         (env, if allow.is_empty() { String::new() } else { trusted })
     }

@@ -8,13 +8,15 @@ const SHOWN_RULES: usize = 12;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Policy {
-    /// The operator's. Only these can open an address that is not public.
+    /// The operator's rules. Only these can open an address that is not public.
     pub(crate) template: Vec<Rule>,
+    /// The tenant's rules for this sandbox, if it has set any. A destination must match both lists.
     pub(crate) narrowed: Option<Vec<Rule>>,
 }
 
 impl Policy {
-    /// Asked before any lookup, so that a name which is not allowed cannot carry data out through DNS.
+    /// Whether the rules allow a destination. This is asked before any lookup, so that a name which is
+    /// not allowed cannot carry data out through DNS.
     pub(super) fn admits(&self, destination: &Destination) -> bool {
         [&self.template]
             .into_iter()
@@ -22,12 +24,12 @@ impl Policy {
             .all(|rules| rules.iter().any(|rule| rule.matches(destination)))
     }
 
-    /// Asked of the very address that is then connected to.
+    /// Whether an address may be reached. This is asked of the very address that is then connected to.
     pub(super) fn admits_address(&self, address: IpAddr, port: u16) -> bool {
         is_public(address) || self.template.iter().any(|rule| rule.opens(address, port))
     }
 
-    /// Follows "Berth blocked the connection to HOST:".
+    /// Says what the sandbox may reach. The text follows "Berth blocked the connection to HOST:".
     pub(super) fn explain(&self) -> String {
         let rules = self.narrowed.as_ref().unwrap_or(&self.template);
         let shown: Vec<_> = rules.iter().take(SHOWN_RULES).map(Rule::to_string).collect();

@@ -1,8 +1,8 @@
 //! The HTTP proxy, for one connection from a sandbox.
 //!
-//! A `CONNECT` is joined to its destination unread, unless a secret is bound to that: then the
-//! proxy ends the TLS itself, and passes each request on over TLS that it has verified. One to
-//! port 80 is read too, so that its `Host` cannot name another site on the same server.
+//! A `CONNECT` is joined to its destination unread, unless a secret is bound to that destination: then
+//! the proxy ends the TLS itself, and passes each request on over TLS that it has verified. A `CONNECT`
+//! to port 80 is read too, so that its `Host` cannot name another site on the same server.
 
 use std::{sync::Arc, time::Duration};
 
@@ -23,24 +23,30 @@ use tokio_rustls::LazyConfigAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    gateway::{Gateway, Refusal},
+    gateway::{Gateway, ProxyError},
     inject::inject,
     relay::{self, Body, Peer, spawn_in},
-    splice::{Broken, DENIED_ALERT, check_name, splice},
+    splice::{DENIED_ALERT, SpliceError, check_name, splice},
 };
 use crate::{domain::Destination, link::Tunnel, runtime::Stream};
 
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(30);
 
-/// A place under the sandbox's cap, or only one in which to be refused.
-type Place = Result<OwnedSemaphorePermit, OwnedSemaphorePermit>;
+/// Counts one open connection of a sandbox until it is dropped.
+pub(super) enum ConnectionPermit {
+    /// The connection is within the sandbox's cap, and is served.
+    UnderCap { _permit: OwnedSemaphorePermit },
+    /// The connection was accepted only so that its request can be refused with a reason.
+    OverCap { _permit: OwnedSemaphorePermit },
+}
 
-/// Every task of the connection holds it, so its place is free only when all have ended.
-struct Session {
+/// One connection from a sandbox. Each of its tasks holds this, so the permit is returned only when all
+/// have ended.
+struct ProxyConnection {
     gateway: Arc<Gateway>,
-    place: Arc<Place>,
+    permit: Arc<ConnectionPermit>,
     scope: CancellationToken,
-    /// The connection that the last request used.
+    /// The connection to a server that the last request used.
     peer: Mutex<Option<(Route, Peer)>>,
 }
 
@@ -50,47 +56,51 @@ struct Route {
     tls: bool,
 }
 
-pub(super) fn spawn(gateway: Arc<Gateway>, tunnel: Tunnel, place: Place, scope: CancellationToken) {
-    let place = Arc::new(place);
-    let stream = tunnel.into_stream(scope.clone(), place.clone());
-    let session = Arc::new(Session { gateway, place, scope: scope.clone(), peer: Mutex::default() });
-    spawn_in(&scope, relay::serve(stream, move |request| session.clone().answer(request, None)));
+pub(super) fn spawn(
+    gateway: Arc<Gateway>,
+    tunnel: Tunnel,
+    permit: ConnectionPermit,
+    scope: CancellationToken,
+) {
+    let permit = Arc::new(permit);
+    let stream = tunnel.into_stream(scope.clone(), permit.clone());
+    let connection =
+        Arc::new(ProxyConnection { gateway, permit, scope: scope.clone(), peer: Mutex::default() });
+    spawn_in(&scope, relay::serve(stream, move |request| connection.clone().answer(request, None)));
 }
 
-impl Session {
-    /// `inside` is the route of the `CONNECT` that the request came in, if it did.
+impl ProxyConnection {
+    /// Answers one request. `inside` is the route of the `CONNECT` that the request came in, if it did.
     fn answer(
         self: Arc<Self>,
         request: Request<Incoming>,
         inside: Option<Route>,
     ) -> BoxFuture<'static, Response<Body>> {
         async move {
-            let answered = match (inside.or_else(|| route(&request)), &*self.place) {
-                (None, _) => Err(Refusal(
-                    StatusCode::BAD_REQUEST,
-                    "This is Berth's proxy; it takes CONNECT and whole http or https URLs.".into(),
-                )),
-                (Some(route), Err(_)) => {
+            let answered = match (inside.or_else(|| route(&request)), &*self.permit) {
+                (None, _) => Err(ProxyError {
+                    status: StatusCode::BAD_REQUEST,
+                    message: "This is Berth's proxy; it takes CONNECT and whole http or https URLs.".into(),
+                }),
+                (Some(route), ConnectionPermit::OverCap { .. }) => {
                     let why =
                         format!("this sandbox has {} connections open already", self.gateway.connections);
-                    Err(self
-                        .gateway
-                        .block(StatusCode::TOO_MANY_REQUESTS, &route.destination.to_string(), &why)
-                        .await)
+                    let destination = route.destination.to_string();
+                    Err(self.gateway.block(StatusCode::TOO_MANY_REQUESTS, &destination, &why).await)
                 }
-                (Some(route), Ok(_)) if request.method() == Method::CONNECT => {
+                (Some(route), ConnectionPermit::UnderCap { .. }) if request.method() == Method::CONNECT => {
                     self.clone().connect(request, route.destination).await
                 }
-                (Some(route), Ok(_)) => self.forward(request, route).await,
+                (Some(route), ConnectionPermit::UnderCap { .. }) => self.forward(request, route).await,
             };
-            let refusal = match answered {
+            let error = match answered {
                 Ok(response) => return response,
-                Err(refusal) => refusal,
+                Err(error) => error,
             };
-            if refusal.0 == StatusCode::BAD_GATEWAY {
-                self.gateway.tell(&refusal).await;
+            if error.status == StatusCode::BAD_GATEWAY {
+                self.gateway.tell_guest(&error).await;
             }
-            let mut response = relay::text(refusal.0, &refusal.1);
+            let mut response = relay::text(error.status, &error.message);
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             response
         }
@@ -101,13 +111,14 @@ impl Session {
         self: Arc<Self>,
         request: Request<Incoming>,
         destination: Destination,
-    ) -> Result<Response<Body>, Refusal> {
+    ) -> Result<Response<Body>, ProxyError> {
         let Gateway { egress, owner, .. } = &*self.gateway;
         let has_secrets =
             !egress.secrets.bound_to(&destination, owner).is_empty() && self.gateway.admits(&destination);
         let route = Route { destination: destination.clone(), tls: has_secrets };
         let server = if has_secrets || destination.port == 80 {
-            // Before the answer, so that a bad certificate is told as an error of the CONNECT.
+            // The server is connected to before the answer, so that a bad certificate is reported as an
+            // error of the CONNECT.
             *self.peer.lock().await = Some((route.clone(), self.new_peer(&route).await?));
             None
         } else {
@@ -123,7 +134,7 @@ impl Session {
                     Ok(())
                 }
             };
-            let Err(Broken::OtherName(name)) = carried else { return None };
+            let Err(SpliceError::OtherName(name)) = carried else { return None };
             let why = name.map_or("its TLS handshake cannot be read".into(), |name| {
                 format!("its TLS handshake asks for {name}")
             });
@@ -132,32 +143,38 @@ impl Session {
         Ok(Response::new(Body::default()))
     }
 
-    async fn intercept(self: &Arc<Self>, client: TokioIo<Upgraded>, route: Route) -> Result<(), Broken> {
+    async fn intercept(self: &Arc<Self>, client: TokioIo<Upgraded>, route: Route) -> Result<(), SpliceError> {
         let destination = &route.destination;
         let handshake = async {
             let mut start = LazyConfigAcceptor::new(Acceptor::default(), client)
                 .await
-                .map_err(|_| Broken::OtherName(None))?;
-            if let Err(refusal) = check_name(start.client_hello().server_name(), &destination.host) {
+                .map_err(|_| SpliceError::OtherName(None))?;
+            if let Err(error) = check_name(start.client_hello().server_name(), &destination.host) {
                 let _ = start.io.write_all(&DENIED_ALERT).await;
-                return Err(refusal);
+                return Err(error);
             }
-            let config = self.gateway.egress.keys.impersonate(&destination.host).map_err(|_| Broken::Io)?;
+            let config =
+                self.gateway.egress.keys.impersonate(&destination.host).map_err(|_| SpliceError::Io)?;
             Ok(start.into_stream(config).await?)
         };
-        let stream = timeout(HANDSHAKE_WAIT, handshake).await.map_err(|_| Broken::Io)??;
+        let stream = timeout(HANDSHAKE_WAIT, handshake).await.map_err(|_| SpliceError::Io)??;
         self.serve_inside(stream, route).await;
         Ok(())
     }
 
     async fn serve_inside(self: &Arc<Self>, stream: impl Stream + 'static, route: Route) {
-        let session = self.clone();
-        relay::serve(stream, move |request| session.clone().answer(request, Some(route.clone()))).await;
+        let connection = self.clone();
+        relay::serve(stream, move |request| connection.clone().answer(request, Some(route.clone()))).await;
     }
 
-    async fn forward(&self, mut request: Request<Incoming>, route: Route) -> Result<Response<Body>, Refusal> {
-        let (mut kept, destination) = (self.peer.lock().await, &route.destination);
-        let mut peer = kept
+    async fn forward(
+        &self,
+        mut request: Request<Incoming>,
+        route: Route,
+    ) -> Result<Response<Body>, ProxyError> {
+        let mut last_peer = self.peer.lock().await;
+        let destination = &route.destination;
+        let mut peer = last_peer
             .take()
             .filter(|(last, _)| *last == route && self.gateway.admits(destination))
             .map(|(_, peer)| peer);
@@ -170,35 +187,42 @@ impl Session {
             Some(peer) => peer,
             None => self.new_peer(&route).await?,
         };
-        // Never the sandbox's own: on a shared server it could name a site that is not allowed.
+        // The sandbox's own `Host` header is never passed on: on a shared server it could name a site
+        // that is not allowed.
         let authority = destination.to_string();
         let host = authority.strip_suffix(if route.tls { ":443" } else { ":80" }).unwrap_or(&authority);
-        request
-            .headers_mut()
-            .insert(HOST, host.parse().map_err(|cause| Refusal::unreachable(destination, cause))?);
+        let host =
+            host.parse::<HeaderValue>().map_err(|cause| ProxyError::unreachable(destination, cause))?;
+        request.headers_mut().insert(HOST, host);
         let may_have_secrets = route.tls && self.gateway.admits(destination);
         let secrets = if may_have_secrets {
             self.gateway.egress.secrets.bound_to(destination, &self.gateway.owner)
         } else {
             Vec::new()
         };
-        let blanker = inject(request.headers_mut(), &secrets);
-        let response = peer.send(request).await.map_err(|cause| Refusal::unreachable(destination, cause))?;
+        let redactor = inject(request.headers_mut(), &secrets);
+        let response =
+            peer.send(request).await.map_err(|cause| ProxyError::unreachable(destination, cause))?;
         let unsearchable = || {
-            Refusal::unreachable(destination, "it compressed its reply, which must be searched for secrets")
+            ProxyError::unreachable(
+                destination,
+                "it compressed its reply, which must be searched for secrets",
+            )
         };
-        let response = blanker.clean(response).ok_or_else(unsearchable)?;
-        *kept = Some((route, peer));
+        let response = redactor.redact_response(response).ok_or_else(unsearchable)?;
+        *last_peer = Some((route, peer));
         Ok(response)
     }
 
-    async fn new_peer(&self, Route { destination, tls }: &Route) -> Result<Peer, Refusal> {
+    async fn new_peer(&self, Route { destination, tls }: &Route) -> Result<Peer, ProxyError> {
         let mut stream = self.gateway.open(destination, &self.scope).await?;
         if *tls {
             let secured = self.gateway.egress.dialler.secure(&destination.host, stream).await;
-            stream = Box::new(secured.map_err(|cause| Refusal::unreachable(destination, cause))?);
+            stream = Box::new(secured.map_err(|cause| ProxyError::unreachable(destination, cause))?);
         }
-        Peer::new(stream, self.scope.clone()).await.map_err(|cause| Refusal::unreachable(destination, cause))
+        Peer::new(stream, self.scope.clone())
+            .await
+            .map_err(|cause| ProxyError::unreachable(destination, cause))
     }
 }
 
@@ -211,7 +235,9 @@ fn route(request: &Request<Incoming>) -> Option<Route> {
         _ => return None,
     };
     let host_and_port = uri.authority()?.as_str().rsplit('@').next()?;
-    Some(Route { destination: Destination::parse(host_and_port, if tls { 443 } else { 80 })?, tls })
+    let default_port = if tls { 443 } else { 80 };
+    let destination = Destination::parse(host_and_port, default_port)?;
+    Some(Route { destination, tls })
 }
 
 #[cfg(test)]
@@ -278,7 +304,7 @@ mod tests {
             assert!(runtime.block_on(first_route(rng.pieces(&bytes))) == whole, "{}", bytes.escape_ascii());
             let Some((uri, Route { destination, tls })) = whole else { return false };
             HeaderValue::try_from(destination.to_string()).unwrap();
-            // Whoever checked the URL with another parser must have seen the same place.
+            // Whoever checked the URL with another parser must have seen the same destination.
             let text = if uri.scheme().is_some() { uri.to_string() } else { format!("https://{uri}") };
             if let Ok(url) = url::Url::parse(&text) {
                 let expected =

@@ -1,4 +1,4 @@
-//! Passing HTTP/1 requests on, for the proxy and for previews.
+//! Passes HTTP/1 requests on, for the proxy and for previews.
 
 use std::convert::Infallible;
 
@@ -79,7 +79,8 @@ impl Peer {
         self.sender.ready().await.is_ok()
     }
 
-    /// After an upgrade, such as to a WebSocket, the two connections are joined.
+    /// Passes a request on to the server. After an upgrade, such as to a WebSocket, the two connections
+    /// are joined.
     pub(crate) async fn send(&mut self, mut request: Request<Incoming>) -> hyper::Result<Response<Body>> {
         let client_side = hyper::upgrade::on(&mut request);
         strip_hop_headers(request.headers_mut());
@@ -98,7 +99,8 @@ impl Peer {
     }
 }
 
-/// hyper frames each body itself, by the headers that are left.
+/// Removes the headers that concern only one hop. hyper frames each body itself, by the headers that are
+/// left.
 fn strip_hop_headers(headers: &mut HeaderMap) {
     let named = headers
         .get_all(CONNECTION)
@@ -112,22 +114,20 @@ fn strip_hop_headers(headers: &mut HeaderMap) {
         .filter(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))
         .cloned();
     let is_framing = |name: &&str| matches!(*name, "host" | "content-length" | "transfer-encoding");
-    named
-        .iter()
-        .map(String::as_str)
-        .filter(|name| !is_framing(name))
-        .chain(HOP_HEADERS)
-        .for_each(|name| drop(headers.remove(name)));
+    let removable = named.iter().map(String::as_str).filter(|name| !is_framing(name));
+    for name in removable.chain(HOP_HEADERS) {
+        headers.remove(name);
+    }
     if let Some(protocol) = upgrade {
         headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
         headers.insert(UPGRADE, protocol);
     }
 }
 
-/// The text is in the status line too, which is all that some clients show.
+/// A plain-text response. The text is in the status line too, which is all that some clients show.
 pub(crate) fn text(status: StatusCode, message: &str) -> Response<Body> {
-    let mut response =
-        Response::new(Full::from(format!("{message}\n")).map_err(|never| match never {}).boxed_unsync());
+    let body: Body = Full::from(format!("{message}\n")).map_err(|never| match never {}).boxed_unsync();
+    let mut response = Response::new(body);
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));

@@ -19,24 +19,24 @@ use crate::{
     store::{Store, StoredSecret, stored_now},
 };
 
-/// For the whole tenant, and for each key.
+/// How many secrets there may be for the whole tenant, and for each key.
 const MOST_SECRETS: usize = 64;
-/// Of a tenant and all its keys together.
+/// How many secrets a tenant and all its keys may have together.
 const MOST_IN_ALL: usize = 20_000;
 const NAME_BYTES: usize = 128;
-/// A shorter value would be blanked in replies wherever it occurs by chance.
+/// A shorter value would be redacted in replies wherever it occurs by chance.
 const VALUE_BYTES: std::ops::RangeInclusive<usize> = 8..=8192;
-/// These frame or route a request.
+/// These headers frame or route a request, so no secret may go into them.
 const NOT_FOR_SECRETS: [&str; 6] =
     ["host", "content-length", "transfer-encoding", "connection", "upgrade", "accept-encoding"];
 
 pub(crate) struct Secret {
     stored: StoredSecret,
-    /// `None` if it was sealed with other keys.
-    pub(super) usable: Option<Usable>,
+    /// The decrypted secret, or `None` if it was sealed with other keys.
+    pub(super) unsealed: Option<Unsealed>,
 }
 
-pub(super) struct Usable {
+pub(super) struct Unsealed {
     pub(super) destination: Destination,
     pub(super) header: HeaderName,
     pub(super) value: String,
@@ -44,18 +44,21 @@ pub(super) struct Usable {
 
 impl Secret {
     fn new(stored: StoredSecret, keys: &Keys) -> Self {
-        let usable = || {
-            let (destination, header) = (Destination::parse(&stored.host, 443)?, stored.header.parse().ok()?);
-            Some(Usable { destination, header, value: keys.open(&stored.sealed, &binding(&stored))? })
+        let unsealed = || {
+            let destination = Destination::parse(&stored.host, 443)?;
+            let header = stored.header.parse().ok()?;
+            let value = keys.open(&stored.sealed, &binding(&stored))?;
+            Some(Unsealed { destination, header, value })
         };
-        Self { usable: usable(), stored }
+        Self { unsealed: unsealed(), stored }
     }
 
     pub(super) fn name(&self) -> &str {
         &self.stored.name
     }
 
-    /// It ends in a word of its own, so that none is the start of another.
+    /// The text that a sandbox sees in place of the value. It ends in a fixed word, so that no
+    /// placeholder is the start of another.
     pub(super) fn placeholder(&self) -> String {
         format!("berth-secret-{}-placeholder", self.stored.name)
     }
@@ -67,7 +70,7 @@ impl Secret {
     pub(crate) fn describe(&self) -> v1::Secret {
         let StoredSecret { name, key, host, header, updated_at, .. } = self.stored.clone();
         let problem = "it was sealed with other keys; restore the service's keys.json, or set it again";
-        let problem = if self.usable.is_none() { problem.into() } else { String::new() };
+        let problem = if self.unsealed.is_none() { problem.into() } else { String::new() };
         v1::Secret {
             name,
             key,
@@ -80,19 +83,20 @@ impl Secret {
     }
 }
 
-/// Whoever can write to the database must not be able to point a secret at another host.
+/// The fields that a sealed value is tied to. Whoever can write to the database must not be able to point
+/// a secret at another host.
 fn binding(secret: &StoredSecret) -> String {
     serde_json::json!([secret.tenant, secret.name, secret.key, secret.host, secret.header]).to_string()
 }
 
-/// By key, then by name.
-type OfTenant = HashMap<String, BTreeMap<String, Arc<Secret>>>;
+/// One tenant's secrets, by key and then by name.
+type TenantSecrets = HashMap<String, BTreeMap<String, Arc<Secret>>>;
 
 pub(crate) struct Secrets {
     store: Store,
     keys: Arc<Keys>,
-    by_tenant: Mutex<HashMap<String, OfTenant>>,
-    /// Rises with each change, so that a guest's variables are known to be stale.
+    by_tenant: Mutex<HashMap<String, TenantSecrets>>,
+    /// This rises with each change, so that a guest's variables are known to be stale.
     generation: AtomicU64,
     replicas: Arc<Replicas>,
 }
@@ -103,13 +107,16 @@ impl Secrets {
         replicas: Arc<Replicas>,
         keys: Arc<Keys>,
     ) -> Result<Self, CallError> {
-        let (stored, (by_tenant, generation)) = (store.secrets().await?, Default::default());
-        let secrets = Self { store, keys, by_tenant, generation, replicas };
-        let unusable = stored
-            .into_iter()
-            .map(|stored| secrets.remember(stored))
-            .filter(|secret| secret.usable.is_none())
-            .count();
+        let all_stored = store.secrets().await?;
+        let secrets =
+            Self { store, keys, by_tenant: Mutex::default(), generation: AtomicU64::new(0), replicas };
+        let mut unusable = 0;
+        for stored in all_stored {
+            let secret = secrets.remember(stored);
+            if secret.unsealed.is_none() {
+                unusable += 1;
+            }
+        }
         if unusable > 0 {
             tracing::warn!(
                 "{unusable} secrets were sealed with other keys; restore keys.json, or set them again"
@@ -130,7 +137,7 @@ impl Secrets {
         self.generation.load(Ordering::Acquire)
     }
 
-    /// The tenant's, and over them the key's own.
+    /// The secrets of one sandbox: its tenant's and its key's. Where both have a name, the key's wins.
     pub(super) fn of(&self, owner: &Owner) -> Vec<Arc<Secret>> {
         let all = lock(&self.by_tenant);
         let scopes = ["", &owner.key].into_iter().filter_map(|key| all.get(&owner.tenant)?.get(key));
@@ -139,13 +146,14 @@ impl Secrets {
 
     /// The values that the audit log must mask in this owner's commands.
     pub(crate) fn values(&self, owner: &Owner) -> Vec<String> {
-        self.of(owner).iter().filter_map(|secret| Some(secret.usable.as_ref()?.value.clone())).collect()
+        self.of(owner).iter().filter_map(|secret| Some(secret.unsealed.as_ref()?.value.clone())).collect()
     }
 
     pub(super) fn bound_to(&self, destination: &Destination, owner: &Owner) -> Vec<Arc<Secret>> {
         let mut secrets = self.of(owner);
-        secrets
-            .retain(|secret| secret.usable.as_ref().is_some_and(|usable| usable.destination == *destination));
+        secrets.retain(|secret| {
+            secret.unsealed.as_ref().is_some_and(|unsealed| unsealed.destination == *destination)
+        });
         secrets
     }
 
@@ -177,12 +185,14 @@ impl Secrets {
             .keys
             .seal(value, &binding(&stored))
             .ok_or_else(|| CallError::new(Reason::Internal, "cannot seal the secret"))?;
-        let _turn = self.replicas.lock(ACCESS_LOCK).await?;
-        let is_full = |all: &OfTenant| {
+        let _lock = self.replicas.lock(ACCESS_LOCK).await?;
+        let is_full = |all: &TenantSecrets| {
             let own = all.get(&stored.key);
-            !own.is_some_and(|own| own.contains_key(&stored.name))
-                && (own.map_or(0, BTreeMap::len) >= MOST_SECRETS
-                    || all.values().map(BTreeMap::len).sum::<usize>() >= MOST_IN_ALL)
+            if own.is_some_and(|own| own.contains_key(&stored.name)) {
+                return false;
+            }
+            let own_count = own.map_or(0, BTreeMap::len);
+            own_count >= MOST_SECRETS || all.values().map(BTreeMap::len).sum::<usize>() >= MOST_IN_ALL
         };
         if lock(&self.by_tenant).get(tenant).is_some_and(is_full) {
             return Err(CallError::new(
@@ -201,8 +211,9 @@ impl Secrets {
     }
 
     pub(crate) async fn remove(&self, tenant: &str, name: &str, key: &str) -> Result<bool, CallError> {
-        let _turn = self.replicas.lock(ACCESS_LOCK).await?;
-        // First in memory, so that a failing disk cannot keep a leaked secret in use.
+        let _lock = self.replicas.lock(ACCESS_LOCK).await?;
+        // The secret is removed from memory first, so that a failing disk cannot keep a leaked secret in
+        // use.
         self.forget(tenant, name, key);
         // No such secret was ever stored, and the name may be too long for a message.
         if name.len() > NAME_BYTES {
@@ -212,7 +223,7 @@ impl Secrets {
         self.replicas.publish(changed(tenant, name, key), remove).await
     }
 
-    /// Another replica has changed it.
+    /// Reads a secret from the store again, after another replica has changed it.
     pub(crate) async fn reload(&self, tenant: &str, name: &str, key: &str) -> Result<(), CallError> {
         match self.store.secret(tenant, name, key).await? {
             Some(stored) => drop(self.remember(stored)),
@@ -223,13 +234,15 @@ impl Secrets {
 
     fn forget(&self, tenant: &str, name: &str, key: &str) {
         if let Some(all) = lock(&self.by_tenant).get_mut(tenant) {
-            all.get_mut(key).map(|own| own.remove(name));
+            if let Some(own) = all.get_mut(key) {
+                own.remove(name);
+            }
             all.retain(|_, own| !own.is_empty());
         }
         self.generation.fetch_add(1, Ordering::Release);
     }
 
-    /// Drops those that the store has erased: one key's, or with no key the whole tenant's.
+    /// Drops the secrets that the store has erased: one key's, or with no key the whole tenant's.
     pub(crate) async fn reload_erased(&self, tenant: &str, key: Option<&str>) -> Result<(), CallError> {
         for secret in self.list(tenant, "", u32::MAX) {
             match key {
@@ -246,7 +259,7 @@ fn changed(tenant: &str, name: &str, key: &str) -> Message {
     Message::Secret { tenant: tenant.into(), name: name.into(), key: key.into() }
 }
 
-/// No message quotes a field: the value may have been put in the wrong one.
+/// Validates a new secret. No error quotes a field, because the value may have been put in the wrong one.
 fn checked(tenant: &str, secret: v1::Secret, value: &str) -> Result<StoredSecret, String> {
     let v1::Secret { name, key, host, header, .. } = secret;
     let is_variable = name.starts_with(|c: char| !c.is_ascii_digit())
@@ -270,7 +283,8 @@ fn checked(tenant: &str, secret: v1::Secret, value: &str) -> Result<StoredSecret
         || !value.bytes().all(|byte| matches!(byte, b' '..=b'~'))
         || value.trim() != value
     {
-        let (least, most) = (VALUE_BYTES.start(), VALUE_BYTES.end());
+        let least = VALUE_BYTES.start();
+        let most = VALUE_BYTES.end();
         return Err(format!(
             "the secret's value must be {least} to {most} printable ASCII characters, with no space or line end around it"
         ));

@@ -1,4 +1,4 @@
-//! Joining two connections, and looking at the start of one for a TLS name.
+//! Joins two connections, and checks the server name in the client's TLS handshake.
 
 use std::{io, time::Duration};
 
@@ -14,50 +14,53 @@ use crate::{domain::Host, runtime::Stream};
 /// How long one side may be silent once the other has closed. Without it, a server that never
 /// closes would keep one of the sandbox's connections for good.
 const HALF_CLOSED_WAIT: Duration = Duration::from_mins(2);
-/// The fatal alert `access_denied`.
+/// The fatal TLS alert `access_denied`.
 pub(super) const DENIED_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
 
-pub(super) enum Broken {
+pub(super) enum SpliceError {
     Io,
     /// The TLS handshake is for this other name, or cannot be read.
     OtherName(Option<String>),
 }
 
-impl From<io::Error> for Broken {
+impl From<io::Error> for SpliceError {
     fn from(_: io::Error) -> Self {
         Self::Io
     }
 }
 
-/// With a `host`, a TLS handshake for any other name is not passed on.
+/// Copies bytes both ways until both sides have closed. With a `host`, a TLS handshake for any other name
+/// is not passed on.
 pub(super) async fn splice(
     client: impl Stream,
     server: impl Stream,
     host: Option<&Host>,
-) -> Result<(), Broken> {
-    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
-        (tokio::io::split(client), tokio::io::split(server));
+) -> Result<(), SpliceError> {
+    let (mut from_client, mut to_client) = tokio::io::split(client);
+    let (mut from_server, mut to_server) = tokio::io::split(server);
     let half_closed = watch::Sender::new(false);
     // The server is read meanwhile, since in some protocols it speaks first.
     let outward = async {
         if let Some(host) = host {
-            to_server.write_all(&first_bytes(&mut from_client, host).await?).await?;
+            let start = first_bytes(&mut from_client, host).await?;
+            to_server.write_all(&start).await?;
         }
-        pour(&mut from_client, &mut to_server, &half_closed).await
+        copy_one_way(&mut from_client, &mut to_server, &half_closed).await
     };
-    let poured = tokio::try_join!(outward, pour(&mut from_server, &mut to_client, &half_closed));
-    if let Err(Broken::OtherName(_)) = poured {
+    let copied = tokio::try_join!(outward, copy_one_way(&mut from_server, &mut to_client, &half_closed));
+    if let Err(SpliceError::OtherName(_)) = copied {
         let _ = to_client.write_all(&DENIED_ALERT).await;
     }
-    poured.map(drop)
+    copied.map(drop)
 }
 
-async fn pour(
+async fn copy_one_way(
     from: &mut (impl AsyncRead + Unpin),
     to: &mut (impl AsyncWrite + Unpin),
     half_closed: &watch::Sender<bool>,
-) -> Result<(), Broken> {
-    let (mut piece, mut other_side) = (Vec::with_capacity(PIECE_BYTES), half_closed.subscribe());
+) -> Result<(), SpliceError> {
+    let mut piece = Vec::with_capacity(PIECE_BYTES);
+    let mut other_side = half_closed.subscribe();
     loop {
         let too_quiet = async {
             drop(other_side.wait_for(|closed| *closed).await);
@@ -77,9 +80,11 @@ async fn pour(
     Ok(())
 }
 
-/// All of a TLS hello for `host`, or the first bytes of another protocol.
-async fn first_bytes(client: &mut (impl AsyncRead + Unpin), host: &Host) -> Result<Vec<u8>, Broken> {
-    let (mut bytes, mut given, mut acceptor) = (Vec::with_capacity(4096), 0, Acceptor::default());
+/// Reads all of a TLS hello for `host`, or the first bytes of another protocol.
+async fn first_bytes(client: &mut (impl AsyncRead + Unpin), host: &Host) -> Result<Vec<u8>, SpliceError> {
+    let mut bytes = Vec::with_capacity(4096);
+    let mut given = 0;
+    let mut acceptor = Acceptor::default();
     client.read_buf(&mut bytes).await?;
     // Every kind and version of TLS record counts, since servers overlook odd ones.
     if !matches!(bytes[..], [20..=24, ..]) {
@@ -87,20 +92,20 @@ async fn first_bytes(client: &mut (impl AsyncRead + Unpin), host: &Host) -> Resu
     }
     loop {
         if given == bytes.len() && (bytes.len() > PIECE_BYTES || client.read_buf(&mut bytes).await? == 0) {
-            return Err(Broken::OtherName(None));
+            return Err(SpliceError::OtherName(None));
         }
-        given += acceptor.read_tls(&mut &bytes[given..]).map_err(|_| Broken::OtherName(None))?;
-        if let Some(accepted) = acceptor.accept().map_err(|_| Broken::OtherName(None))? {
+        given += acceptor.read_tls(&mut &bytes[given..]).map_err(|_| SpliceError::OtherName(None))?;
+        if let Some(accepted) = acceptor.accept().map_err(|_| SpliceError::OtherName(None))? {
             return check_name(accepted.client_hello().server_name(), host).map(|()| bytes);
         }
     }
 }
 
-/// A handshake with no name asks for no other host.
-pub(super) fn check_name(asked: Option<&str>, host: &Host) -> Result<(), Broken> {
+/// Fails if a handshake asks for another name than `host`. One that asks for no name passes.
+pub(super) fn check_name(asked: Option<&str>, host: &Host) -> Result<(), SpliceError> {
     match asked {
         Some(name) if !name.trim_end_matches('.').eq_ignore_ascii_case(&host.bare()) => {
-            Err(Broken::OtherName(Some(name.into())))
+            Err(SpliceError::OtherName(Some(name.into())))
         }
         _ => Ok(()),
     }
@@ -120,8 +125,8 @@ mod tests {
             .unwrap()
             .with_root_certificates(RootCertStore::empty())
             .with_no_client_auth();
-        let (mut connection, mut bytes) =
-            (ClientConnection::new(Arc::new(config), name.try_into().unwrap()).unwrap(), Vec::new());
+        let mut connection = ClientConnection::new(Arc::new(config), name.try_into().unwrap()).unwrap();
+        let mut bytes = Vec::new();
         connection.write_tls(&mut bytes).unwrap();
         bytes
     }
@@ -180,14 +185,16 @@ mod tests {
 
     #[test]
     fn fuzz_tls_hellos() {
-        let (host, words) = (Host::Name("a.test".into()), ["\0", "\0\0", ".", "b", "\x16\x03\x01\0\0"]);
+        let host = Host::Name("a.test".into());
+        let words = ["\0", "\0\0", ".", "b", "\x16\x03\x01\0\0"];
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
         berth_fuzz::run(3000, |rng| {
-            // Made by hand, since a real one has random bytes that no seed repeats.
+            // The hello is put together here, since a real one has random bytes that no seed repeats.
             let mut extensions = vec![vec![0, 13, 0, 4, 0, 2, 4, 3], vec![0, 43, 0, 3, 2, 3, 4]];
             for _ in 0..*rng.pick(&[0, 1, 1, 1, 1, 2]) {
                 let entries = (0..*rng.pick(&[1, 1, 1, 2])).flat_map(|_| {
-                    let (kind, name) = (u8::from(rng.one_in(9)), rng.pick(&["a.test", "A.test.", "b.test"]));
+                    let kind = u8::from(rng.one_in(9));
+                    let name = rng.pick(&["a.test", "A.test.", "b.test"]);
                     let name =
                         if rng.one_in(4) { rng.mutate(name.as_bytes(), &words) } else { (*name).into() };
                     [vec![kind], with_length(2, &name[..name.len().min(300)])].concat()

@@ -13,14 +13,15 @@ pub(crate) struct Disk {
 }
 
 impl Disk {
-    /// The one that holds `path`, or would hold it. Some network file systems report no size.
+    /// Measures the file system that holds `path`, or would hold it. Some network file systems report no
+    /// size.
     pub(crate) fn of(path: &Path) -> Option<Self> {
         let path = std::path::absolute(path).ok()?;
-        let status = path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
-        // Blocks that are reserved for root count as neither used nor free, as `df` has it.
-        let used = status.f_blocks.saturating_sub(status.f_bfree).saturating_mul(status.f_frsize);
-        let free = status.f_bavail.saturating_mul(status.f_frsize);
-        (status.f_blocks > 0).then_some(Self { free, size: used.saturating_add(free) })
+        let statistics = path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+        // Blocks that are reserved for root count as neither used nor free, as in `df`.
+        let used = statistics.f_blocks.saturating_sub(statistics.f_bfree).saturating_mul(statistics.f_frsize);
+        let free = statistics.f_bavail.saturating_mul(statistics.f_frsize);
+        (statistics.f_blocks > 0).then_some(Self { free, size: used.saturating_add(free) })
     }
 }
 

@@ -44,8 +44,9 @@ fn cgroup_limit(mount: &Path, membership: &str) -> Option<u64> {
     files.into_iter().filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
 }
 
-/// By default glibc keeps freed buffers of up to 32 MiB in a heap for each thread, and reserves 64 MiB
-/// of address space for each heap. The process could then hold many times its budget.
+/// Limits how much freed memory the allocator keeps. By default glibc keeps freed buffers of up to 32 MiB
+/// in a heap for each thread, and reserves 64 MiB of address space for each heap. The process could then
+/// hold many times its budget.
 pub(crate) fn limit_allocator_cache() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: `mallopt` takes no pointers, and locks the allocator while it changes a setting.

@@ -1,5 +1,5 @@
-//! The key that seals secrets, and the CA whose certificates sandboxes trust. They are kept apart
-//! from the database, so that a copy of that alone reveals nothing.
+//! The key that seals secrets, and the CA whose certificates sandboxes trust. They are kept apart from
+//! the database, so that a copy of the database alone reveals nothing.
 
 use std::{fs, io, path::Path, sync::Arc};
 
@@ -17,7 +17,7 @@ use crate::{Error, domain::Host, host::replace_file};
 
 const VERSION: u32 = 1;
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Serialize, Deserialize)]
 struct KeyFile {
@@ -32,12 +32,13 @@ pub(crate) struct Keys {
     sealing: RandomizedNonceKey,
     issuer: Issuer<'static, KeyPair>,
     pub(crate) ca_pem: String,
-    /// Tells two sets of keys apart, and reveals neither.
+    /// A digest that tells two sets of keys apart, and reveals neither.
     pub(crate) digest: String,
 }
 
 impl Keys {
-    /// Makes the file if there is none. With no path, the keys last as long as the process.
+    /// Reads the keys, and first makes their file if there is none. With no path, the keys last as long
+    /// as the process.
     pub(crate) fn load(path: Option<&Path>) -> Result<Self, Error> {
         let loaded = || {
             let file = match path.map(fs::read) {
@@ -45,27 +46,31 @@ impl Keys {
                 Some(Err(cause)) if cause.kind() != io::ErrorKind::NotFound => return Err(cause.into()),
                 _ => {
                     let file = KeyFile::new()?;
-                    path.map(|path| replace_file(path, &serde_json::to_string(&file)?, 0o600)).transpose()?;
+                    if let Some(path) = path {
+                        let json = serde_json::to_string(&file).map_err(io::Error::from)?;
+                        replace_file(path, &json, 0o600)?;
+                    }
                     file
                 }
             };
             Self::of(file)
         };
         let name = path.unwrap_or(Path::new("memory")).display();
-        loaded().map_err(|cause: Failure| {
+        loaded().map_err(|cause: BoxError| {
             Error(format!("cannot use the keys in {name}: {cause}; mend the file's rights, or restore it"))
         })
     }
 
-    fn of(file: KeyFile) -> Result<Self, Failure> {
+    fn of(file: KeyFile) -> Result<Self, BoxError> {
         if file.version > VERSION {
             return Err(format!("they have format {}, so upgrade Berth", file.version).into());
         }
         let mut params = CertificateParams::default();
-        params.distinguished_name = named("Berth sandbox proxy");
+        params.distinguished_name = common_name("Berth sandbox proxy");
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        // Signed anew at each start. With the same name and key, a copy from before stays good.
+        // The CA's certificate is signed anew at each start. Its name and key stay the same, so earlier
+        // copies stay valid.
         let key = KeyPair::from_pem(&file.ca_key)?;
         Ok(Self {
             digest: format!("{:x}", Sha256::digest(format!("{} {}", file.sealing_key, file.ca_key))),
@@ -75,7 +80,7 @@ impl Keys {
         })
     }
 
-    /// It opens only with the same `binding`.
+    /// Encrypts a value, which [`Self::open`] will decrypt only if it is given the same `binding`.
     pub(crate) fn seal(&self, value: &str, binding: &str) -> Option<Vec<u8>> {
         let mut sealed = value.as_bytes().to_vec();
         let nonce = self.sealing.seal_in_place_append_tag(Aad::from(binding), &mut sealed).ok()?;
@@ -89,10 +94,11 @@ impl Keys {
         String::from_utf8(value.into()).ok()
     }
 
-    /// What the proxy needs to stand in for `host`.
-    pub(crate) fn impersonate(&self, host: &Host) -> Result<Arc<ServerConfig>, Failure> {
-        let (key, mut params) = (KeyPair::generate()?, CertificateParams::new([host.bare()])?);
-        params.distinguished_name = named("A host behind the Berth sandbox proxy");
+    /// The TLS settings, with a new certificate, that let the proxy answer as `host`.
+    pub(crate) fn impersonate(&self, host: &Host) -> Result<Arc<ServerConfig>, BoxError> {
+        let key = KeyPair::generate()?;
+        let mut params = CertificateParams::new([host.bare()])?;
+        params.distinguished_name = common_name("A host behind the Berth sandbox proxy");
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
@@ -107,7 +113,7 @@ impl Keys {
 }
 
 impl KeyFile {
-    fn new() -> Result<Self, Failure> {
+    fn new() -> Result<Self, BoxError> {
         let mut key = [0; 32];
         aws_lc_rs::rand::fill(&mut key)?;
         Ok(Self {
@@ -118,7 +124,7 @@ impl KeyFile {
     }
 }
 
-fn named(name: &str) -> DistinguishedName {
+fn common_name(name: &str) -> DistinguishedName {
     let mut distinguished = DistinguishedName::new();
     distinguished.push(DnType::CommonName, name);
     distinguished

@@ -1,6 +1,6 @@
-//! The files that make a service the same one across restarts and replicas: the admin's token, the
-//! keys and the instance's name. They are not in the database, so they outlive its loss, and a copy
-//! of that alone reveals no secret.
+//! The files that make a service the same one across restarts and replicas: the admin's token, the keys
+//! and the instance's name. They are not in the database, so they outlive its loss, and a copy of the
+//! database alone reveals no secret.
 
 mod keys;
 
@@ -19,7 +19,7 @@ const TOKEN: &str = "token";
 const INSTANCE: &str = "instance";
 const KEYS: &str = "keys.json";
 
-/// A folder with those files.
+/// A folder with a service's admin token, keys and instance name.
 #[derive(Clone, Debug)]
 pub struct Identity(PathBuf);
 
@@ -32,9 +32,8 @@ impl Identity {
     /// Makes whichever files are missing, and checks the others.
     pub fn complete(&self) -> Result<(), Error> {
         self.create()?;
-        for (name, content, mode) in
-            [(TOKEN, new_token(), 0o600), (INSTANCE, format!("{:.12}", new_id()), 0o644)]
-        {
+        let files = [(TOKEN, new_token(), 0o600), (INSTANCE, format!("{:.12}", new_id()), 0o644)];
+        for (name, content, mode) in files {
             if !self.0.join(name).exists() {
                 replace_file(&self.0.join(name), &format!("{content}\n"), mode)
                     .map_err(self.unusable(name))?;
@@ -49,7 +48,8 @@ impl Identity {
         self.keys().map(drop)
     }
 
-    /// Takes the files of `source`, unless it has others.
+    /// Copies the files of `source` into this folder. It fails if a file is here already with other
+    /// content.
     pub(crate) fn copy_from(&self, source: &Self) -> Result<(), Error> {
         self.create()?;
         for name in [TOKEN, INSTANCE, KEYS] {
@@ -109,7 +109,7 @@ impl Identity {
     }
 }
 
-/// Two random ids give 244 random bits.
+/// Makes a token's secret. Its two random ids give 244 random bits.
 pub(crate) fn new_token() -> String {
     format!("berth_{}{}", new_id(), new_id())
 }

@@ -20,11 +20,12 @@ use crate::{
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
-/// A session can take a lock twice, so this process's tasks take turns here first.
+/// A Postgres session can take the same lock twice, so this process's tasks first exclude each other with
+/// these mutexes.
 #[derive(Default)]
 pub(super) struct Local(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
 
-/// Held until it is dropped.
+/// A lock that is held until this is dropped.
 pub(crate) struct NamedLock {
     _shared: Option<SessionLock>,
     _local: OwnedMutexGuard<()>,
@@ -35,11 +36,11 @@ impl Local {
         let mut all = lock(&self.0);
         all.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
             if all.len() == all.capacity() {
-                all.retain(|_, turn| turn.strong_count() > 0);
+                all.retain(|_, mutex| mutex.strong_count() > 0);
             }
-            let turn = Arc::default();
-            all.insert(name.into(), Arc::downgrade(&turn));
-            turn
+            let mutex = Arc::default();
+            all.insert(name.into(), Arc::downgrade(&mutex));
+            mutex
         })
     }
 }
@@ -48,12 +49,13 @@ impl Replicas {
     pub(crate) async fn lock(&self, name: &str) -> Result<NamedLock, CallError> {
         let _local = self.locks.of(name).lock_owned().await;
         let Some(session) = &self.session else { return Ok(NamedLock { _shared: None, _local }) };
-        // Whoever waits holds the gate, so a busy replica cannot take turn after turn.
+        // Whoever waits holds the gate, so a busy replica cannot take the lock again and again while
+        // another waits.
         let _gate = wait_for(session, &format!("gate {name}")).await?;
         Ok(NamedLock { _shared: Some(wait_for(session, name).await?), _local })
     }
 
-    /// `None` if it stays taken for that long.
+    /// Takes the lock, or returns `None` if it stays taken for all of `time_limit`.
     pub(crate) async fn lock_within(
         &self,
         name: &str,
@@ -63,12 +65,12 @@ impl Replicas {
         loop {
             match self.try_lock(name).await? {
                 None if began.elapsed() < time_limit => tokio::time::sleep(LONGEST_PAUSE).await,
-                turn => return Ok(turn),
+                guard => return Ok(guard),
             }
         }
     }
 
-    /// `None` if it is taken.
+    /// Takes the lock, or returns `None` at once if it is taken.
     pub(crate) async fn try_lock(&self, name: &str) -> Result<Option<NamedLock>, CallError> {
         let Ok(_local) = self.locks.of(name).try_lock_owned() else { return Ok(None) };
         let Some(session) = &self.session else { return Ok(Some(NamedLock { _shared: None, _local })) };
@@ -76,7 +78,7 @@ impl Replicas {
     }
 }
 
-/// Never waits inside Postgres, which would hold up the session's other locks.
+/// Polls for the lock. Waiting inside Postgres would hold up the session's other locks.
 async fn wait_for(session: &Session, name: &str) -> Result<SessionLock, CallError> {
     let mut pause = FIRST_PAUSE;
     loop {

@@ -15,11 +15,11 @@ pub(super) enum Envelope {
     Answer { from: i64, number: u64, answer: Value },
 }
 
-/// One that says that something has changed names it, and the hearer reads it from the store.
+/// A message about a change only names what has changed, and the receiver reads that from the store.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub(crate) enum Message {
-    /// Answered with what replicas must agree on.
+    /// A replica has started. The answer is the settings that replicas must agree on.
     Joined,
     Sandbox {
         owner: Owner,
@@ -40,8 +40,8 @@ pub(crate) enum Message {
         name: String,
         key: String,
     },
-    /// Answered with when the sandbox was last called and last worked in. With `idle_since`, the
-    /// hearer stops passing calls to it unless it has worked after that.
+    /// The answer is when the sandbox was last called and last worked in. With `idle_since`, the receiver
+    /// stops passing calls to it unless it has worked after that.
     Use {
         owner: Owner,
         idle_since: Option<SystemTime>,
@@ -52,17 +52,18 @@ pub(crate) enum Message {
         last_call: SystemTime,
         last_work: SystemTime,
     },
-    /// Answered with a sandbox that may be stopped for the tenant's sake, and how idle it must be.
+    /// The answer is a sandbox that may be stopped for the tenant's sake, and how idle it must be.
     Victim {
         tenant: String,
         on_host: bool,
-        /// The fingerprints of those that have been tried.
+        /// The fingerprints of the sandboxes that have been tried.
         #[serde(default)]
         asked: HashSet<u32>,
     },
-    /// Answered with whether a warm sandbox was given up.
+    /// The answer is whether a warm sandbox was given up.
     ShrinkPool,
-    /// Answered with how many of the tenant's commands run, and whether that with this digest is one.
+    /// The answer is how many of the tenant's commands run, and whether the command with this digest is
+    /// among them.
     Commands {
         tenant: String,
         digest: String,

@@ -1,7 +1,7 @@
 //! The services that share one database: which of them run, taking locks, and asking each other.
 //!
-//! They talk through Postgres alone, so they need no address of each other. On SQLite there is one,
-//! which waits for nobody.
+//! They talk through Postgres alone, so they need no address of each other. On SQLite there is only one
+//! replica, which waits for nobody.
 
 mod locks;
 mod message;
@@ -33,22 +33,23 @@ use crate::{
     store::{AuditEntry, Session, Store},
 };
 
-/// Longer than Postgres takes to end the session of a replica that is frozen or cut off.
+/// How long a replica waits for answers. This is longer than Postgres takes to end the session of a
+/// replica that is frozen or cut off.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(25);
 
-/// Held across a change to the tenants, tokens or secrets in the store and in every replica's memory,
-/// which callers must not cancel.
+/// This lock is held while tenants, tokens or secrets change in the store and in every replica's memory.
+/// Callers must not cancel such a change.
 pub(crate) const ACCESS_LOCK: &str = "access";
 
 pub(crate) struct Replicas {
-    /// Never used again, not even by the same program after a restart.
+    /// This replica's id. It is never used again, not even by the same program after a restart.
     pub(crate) id: i64,
     store: Store,
     session: Option<Session>,
     deaf: CancellationToken,
     locks: locks::Local,
     next_number: AtomicU64,
-    /// By the number of the question.
+    /// Where the answers to each open question go, by the question's number.
     waiting: Mutex<HashMap<u64, mpsc::UnboundedSender<(i64, Value)>>>,
 }
 
@@ -68,8 +69,8 @@ impl Replicas {
         Ok(Arc::new(Self { id, store, session, deaf, locks, next_number, waiting }))
     }
 
-    /// From here on the others wait for its answers, so it misses no change that it does not then load.
-    /// `setting` is what all replicas must agree on.
+    /// Joins the other replicas. From here on they wait for this one's answers, so it misses no change
+    /// that it does not then load. `setting` is what all replicas must agree on.
     pub(crate) async fn join(
         self: &Arc<Self>,
         setting: Vec<(&'static str, String)>,
@@ -150,7 +151,8 @@ impl Replicas {
         self.ask::<()>(message).await.map(drop)
     }
 
-    /// One that is too old to know the message gives no answer.
+    /// Sends a message to every other replica, and collects the answers. A replica that is too old to
+    /// know the message gives no answer.
     pub(crate) async fn ask<T: DeserializeOwned>(&self, message: Message) -> Result<Vec<T>, CallError> {
         let Some(mut live) = self.membership().filter(|_| self.has_others()) else { return Ok(Vec::new()) };
         let mut silent = live.borrow_and_update().clone();
@@ -193,7 +195,8 @@ impl Replicas {
         let _ = timeout(ANSWER_TIMEOUT, self.send(Some(question.from), json!(answer).to_string())).await;
     }
 
-    /// Tries until it is sent: the change that it tells of has been stored.
+    /// Sends a notification, and retries until that succeeds, because the change that it tells of has
+    /// been stored.
     async fn send(&self, to: Option<i64>, text: String) {
         while let Err(cause) = self.store.notify(to, text.clone()).await {
             tracing::warn!("cannot reach the other replicas: {cause}");
@@ -201,7 +204,7 @@ impl Replicas {
         }
     }
 
-    /// Whether there can be others.
+    /// Whether the database is one that other replicas can share.
     pub(crate) fn is_shared(&self) -> bool {
         self.session.is_some()
     }
@@ -210,19 +213,19 @@ impl Replicas {
         self.session.as_ref().is_some_and(|session| session.live.borrow().len() > 1)
     }
 
-    /// This one too.
+    /// The ids of the replicas that are running, including this one.
     pub(crate) fn live(&self) -> BTreeSet<i64> {
         let mut live = self.membership().map(|roll| roll.borrow().clone()).unwrap_or_default();
         live.insert(self.id);
         live
     }
 
-    /// The oldest does what only one needs to.
+    /// Whether this is the oldest replica, which does the work that only one needs to do.
     pub(crate) fn is_oldest(&self) -> bool {
         self.live().first() == Some(&self.id)
     }
 
-    /// Changes when a replica comes or goes.
+    /// The ids of the running replicas, which change when a replica comes or goes.
     pub(crate) fn membership(&self) -> Option<watch::Receiver<BTreeSet<i64>>> {
         self.session.as_ref().map(|session| session.live.clone())
     }

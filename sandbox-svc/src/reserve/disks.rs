@@ -22,7 +22,7 @@ pub(crate) enum Role {
 impl Role {
     pub(crate) const ALL: [Self; 3] = [Self::Data, Self::Snapshots, Self::Sandboxes];
 
-    /// Its label in the metrics.
+    /// The role's label in the metrics.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Data => "data",
@@ -32,12 +32,13 @@ impl Role {
     }
 
     pub(crate) fn examine(self, disk: Disk) -> Finding {
-        let (place, refused) = match self {
+        let (contents, refused) = match self {
             Self::Data => ("the data folder", "snapshots there and new sandboxes"),
             Self::Snapshots => ("the snapshots", "snapshots"),
             Self::Sandboxes => ("the sandboxes' files", "new sandboxes"),
         };
-        let room = format!("the disk of {place} has {} free of {}", ByteSize(disk.free), ByteSize(disk.size));
+        let room =
+            format!("the disk of {contents} has {} free of {}", ByteSize(disk.free), ByteSize(disk.size));
         let (verdict, state) = match disk.pressure() {
             Pressure::None => return Finding::new(Verdict::Fine, room),
             Pressure::Low => {
@@ -53,7 +54,7 @@ impl Role {
     }
 }
 
-/// A folder on each of them that this machine can see.
+/// A folder on each disk that the service fills and this machine can see.
 pub(crate) struct Disks(Vec<(Role, PathBuf)>);
 
 impl Disks {

@@ -1,8 +1,10 @@
-//! Keeps room on the data folder's disk, so that what frees room works however full that gets.
+//! Keeps room on the data folder's disk, so that the calls which free room work however full the disk
+//! gets.
 //!
-//! The service stops its own growth early: first snapshots and new sandboxes, and then every call
-//! that would add to the audit log. Against other programs, it holds blocks in advance. Those of
-//! SQLite's write-ahead log let commits go on, and a ballast file is given up slice by slice.
+//! The service stops its own growth early: first snapshots and new sandboxes, and then every call that
+//! would add to the audit log. Other programs can fill the disk too, so the service allocates blocks in
+//! advance. The blocks of SQLite's write-ahead log let commits go on, and a ballast file is given up
+//! slice by slice.
 
 mod disks;
 
@@ -51,7 +53,7 @@ pub(crate) struct Reserve {
 }
 
 impl Reserve {
-    /// Gives up some of the ballast if the service could not start otherwise.
+    /// Opens the reserve, and gives up some of the ballast if the service could not start otherwise.
     pub(crate) fn open(data: &DataDir) -> Arc<Self> {
         let bytes = Disk::of(data.path()).map_or(LARGEST_BALLAST, Disk::ballast);
         let reserve = Self { data: data.clone(), ballast: Mutex::default(), bytes };
@@ -91,7 +93,7 @@ impl Reserve {
         }
     }
 
-    /// Takes whatever blocks are missing, if there is room. Returns how the disk stood before.
+    /// Takes whatever blocks are missing, if there is room. Returns the disk's room as it was before.
     pub(crate) fn fill(&self) -> Option<Disk> {
         let disk = self.disk();
         // Even on a full disk the log takes what it can, since timers and audit records commit through it.
@@ -103,13 +105,15 @@ impl Reserve {
         disk
     }
 
-    /// SQLite keeps its locks on other files, so closing this one releases none of them.
+    /// Allocates blocks for the write-ahead log. SQLite keeps its locks on other files, so closing this
+    /// one releases none of them.
     #[cfg(target_os = "linux")]
     fn fill_log(&self, bytes: u64) -> io::Result<()> {
         use std::os::unix::fs::MetadataExt;
         let path = self.data.database().with_extension("db-wal");
         if path.metadata()?.blocks() * 512 < bytes {
-            fallocate(OpenOptions::new().write(true).open(path)?, FallocateFlags::KEEP_SIZE, 0, bytes)?;
+            let log = OpenOptions::new().write(true).open(path)?;
+            fallocate(log, FallocateFlags::KEEP_SIZE, 0, bytes)?;
         }
         Ok(())
     }
@@ -130,7 +134,8 @@ impl Reserve {
         if grow(ballast, length + slices * slice).is_ok() {
             return ballast.set_len(length);
         }
-        ballast.set_len(length.saturating_sub(slices * slice).max(kept * slice).min(length))
+        let shortened = length.saturating_sub(slices * slice).max(kept * slice);
+        ballast.set_len(shortened.min(length))
     }
 
     /// The service goes on without a ballast if it cannot have one.
@@ -140,7 +145,9 @@ impl Reserve {
             let mut options = OpenOptions::new();
             *ballast = options.write(true).create(true).truncate(false).mode(0o600).open(self.path()).ok();
         }
-        if let Some(Err(cause)) = ballast.as_ref().map(work) {
+        if let Some(file) = ballast.as_ref()
+            && let Err(cause) = work(file)
+        {
             tracing::debug!("cannot resize {}: {cause}", self.path().display());
         }
     }
@@ -160,5 +167,8 @@ fn grow(file: &File, length: u64) -> io::Result<()> {
         Err(rustix::io::Errno::OPNOTSUPP) => file.write_all_at(&vec![0; (length - old) as usize], old),
         allocated => allocated.map_err(io::Error::from),
     };
-    grown.inspect_err(|_| drop(file.set_len(old)))
+    if grown.is_err() {
+        let _ = file.set_len(old);
+    }
+    grown
 }

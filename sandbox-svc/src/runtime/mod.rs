@@ -24,18 +24,19 @@ static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berth-guest"));
 const INSTANCE_LABEL: &str = "berth.instance";
 const UNIT_LABEL: &str = "berth.unit";
 
-/// The guest's alone: a command loses them when it leaves uid 0. CHOWN hands over new folders, and
-/// DAC_OVERRIDE lets the disk watch count folders that a command has locked.
+/// The capabilities that only the guest has. A command loses them when it leaves uid 0. CHOWN hands over
+/// new folders, and DAC_OVERRIDE lets the disk watch count folders that a command has locked.
 const GUEST_CAPABILITIES: [&str; 5] = ["CHOWN", "DAC_OVERRIDE", "KILL", "SETGID", "SETUID"];
 
-/// What package managers need besides, where commands are root.
+/// The further capabilities that package managers need, for templates whose commands are root.
 const ROOT_CAPABILITIES: [&str; 5] = ["FOWNER", "FSETID", "NET_BIND_SERVICE", "SETFCAP", "SYS_CHROOT"];
 
 fn capabilities(template: &Template) -> impl Iterator<Item = &'static str> {
     GUEST_CAPABILITIES.into_iter().chain(ROOT_CAPABILITIES.into_iter().filter(|_| template.root))
 }
 
-/// A label can be set by anyone who reaches the runtime, and a unit's name goes into paths and URLs.
+/// Whether a text has the form of a unit's name. A label can be set by anyone who reaches the runtime,
+/// and a unit's name goes into paths and URLs.
 fn is_unit(name: &str) -> bool {
     name.len() == 32 && name.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
@@ -96,7 +97,7 @@ pub(crate) type Result<T, E = RuntimeError> = std::result::Result<T, E>;
 pub(crate) enum GuestState {
     Running,
     Paused,
-    /// Or not there at all.
+    /// The guest has ended, or does not exist at all.
     Stopped,
 }
 
@@ -125,16 +126,16 @@ impl Stored {
 /// overlap, except those that destroy it.
 #[async_trait]
 pub(crate) trait Runtime: Send + Sync {
-    /// What it offers and lacks. This changes nothing.
+    /// What the runtime offers and lacks. This changes nothing.
     fn findings(&self) -> Vec<Finding>;
 
-    /// Where sandboxes have a network, tries whether they are kept from it. `None` if they have
-    /// none, or the operator accepts that they are not.
+    /// Tests whether sandboxes are cut off from the runtime's network. Returns `None` if they have no
+    /// network, or if the operator accepts an open one.
     async fn test_isolation(&self, _: &Template) -> Result<Option<Finding>> {
         Ok(None)
     }
 
-    /// The same for replicas that see the same units.
+    /// A text that identifies the engine or namespace. It is equal for replicas that see the same units.
     fn place(&self) -> String;
 
     /// The memory of the one host, if there is only one.
@@ -147,7 +148,7 @@ pub(crate) trait Runtime: Send + Sync {
         None
     }
 
-    /// More starts at once than this only make each of them slower.
+    /// How many units may start at once. More would only make each of them slower.
     fn starts_at_once(&self) -> usize;
 
     fn can_pause(&self) -> bool;
@@ -158,7 +159,7 @@ pub(crate) trait Runtime: Send + Sync {
     /// when the template's image does. It makes nothing.
     async fn check(&self, template: &Template) -> Result<String>;
 
-    /// What a new unit would get.
+    /// The kind of disk limit that a new unit would get.
     fn disk_limit(&self, template: &Template) -> DiskLimit;
 
     /// Makes the guest of a new unit run, making whatever is missing.
@@ -181,7 +182,7 @@ pub(crate) trait Runtime: Send + Sync {
     /// What the guest last logged, to explain why it does not answer.
     async fn recent_log(&self, unit: &str) -> String;
 
-    /// Why a guest that was running is not.
+    /// Says why a guest has stopped running.
     async fn exit_cause(&self, unit: &str) -> String;
 
     /// Freezes or thaws every process. Streams stay open.
@@ -197,7 +198,7 @@ pub(crate) trait Runtime: Send + Sync {
     /// name, and can hold no workspace, is removed.
     async fn survey(&self) -> Result<HashMap<String, GuestState>>;
 
-    /// Slower than a survey.
+    /// Lists the units that have storage. This is slower than [`Self::survey`].
     async fn stored(&self) -> Result<Stored>;
 
     /// Removes what was shared between sandboxes and is no longer used. With `all`, also what the

@@ -14,7 +14,7 @@ use crate::{Finding, config::Template};
 /// A runtime that never changes, or connects to, a unit of another instance.
 pub(crate) struct OwnUnits {
     runtime: Box<dyn Runtime>,
-    /// The instance of each such unit. The database cannot learn of further ones while it is served.
+    /// The instance of each foreign unit. The database cannot learn of further ones while it is served.
     foreign: HashMap<String, String>,
 }
 
@@ -23,7 +23,8 @@ impl OwnUnits {
     pub(crate) async fn of(runtime: Box<dyn Runtime>) -> Result<Self> {
         let mut foreign = runtime.stored().await?.foreign_units;
         if !foreign.is_empty() {
-            // Volumes keep their first labels, so a unit whose guest has this instance's is its own.
+            // Volumes keep their first labels, so a unit is this instance's if its guest has this
+            // instance's label.
             let guests = runtime.survey().await?;
             foreign.retain(|unit, _| !guests.contains_key(unit));
         }

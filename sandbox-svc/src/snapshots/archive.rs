@@ -14,82 +14,86 @@ const PAX_BYTES: usize = 64 << 10;
 const FORMAT_BYTES: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Examiner {
-    wanted: Wanted,
-    /// What has come of the wanted bytes.
+pub(super) struct TarValidator {
+    expected: Expected,
+    /// The part of the expected bytes that has arrived.
     gathered: Vec<u8>,
-    /// How many bytes come before them.
+    /// How many bytes must be skipped before the expected ones.
     skip: u64,
-    /// The first bytes of all, which tell other kinds of archive.
+    /// The first bytes of the stream, which identify other kinds of archive.
     start: Vec<u8>,
     pax_size: Option<u64>,
     format: Option<String>,
 }
 
+/// What comes next in the stream.
 #[derive(Clone, Copy, Default)]
-enum Wanted {
+enum Expected {
     #[default]
     Header,
-    /// Each with the size of the member.
+    /// The records of a PAX header, with their size.
     PaxRecords(u64),
+    /// The content of the member that names an export's format, with its size.
     Format(u64),
     /// A block of a sparse member's extents, with the size of the content that follows the last.
     Extents(u64),
     SecondEndBlock,
     Ended,
-    Broken,
+    Invalid,
 }
 
-impl Examiner {
+impl TarValidator {
     pub(super) fn feed(&mut self, mut data: &[u8]) {
         self.start.extend(data.iter().take(4 - self.start.len()));
         loop {
             let skipped = self.skip.min(data.len() as u64);
-            (self.skip, data) = (self.skip - skipped, &data[skipped as usize..]);
-            let length = match self.wanted {
-                Wanted::Header | Wanted::Extents(_) | Wanted::SecondEndBlock => BLOCK,
-                Wanted::PaxRecords(size) => size.min(PAX_BYTES as u64) as usize,
-                Wanted::Format(size) => size.min(FORMAT_BYTES as u64) as usize,
-                Wanted::Ended | Wanted::Broken => return,
+            self.skip -= skipped;
+            data = &data[skipped as usize..];
+            let length = match self.expected {
+                Expected::Header | Expected::Extents(_) | Expected::SecondEndBlock => BLOCK,
+                Expected::PaxRecords(size) => size.min(PAX_BYTES as u64) as usize,
+                Expected::Format(size) => size.min(FORMAT_BYTES as u64) as usize,
+                Expected::Ended | Expected::Invalid => return,
             };
-            let taken;
-            (taken, data) = data.split_at(data.len().min(length - self.gathered.len()));
+            let missing = length - self.gathered.len();
+            let (taken, rest) = data.split_at(data.len().min(missing));
+            data = rest;
             self.gathered.extend(taken);
             if self.gathered.len() < length {
                 return;
             }
             let gathered = std::mem::take(&mut self.gathered);
-            self.wanted = self.take(&gathered).unwrap_or(Wanted::Broken);
+            self.expected = self.take(&gathered).unwrap_or(Expected::Invalid);
         }
     }
 
-    fn take(&mut self, bytes: &[u8]) -> Option<Wanted> {
-        let size = match self.wanted {
-            Wanted::Header => return self.take_header(bytes),
-            Wanted::PaxRecords(size) => {
+    fn take(&mut self, bytes: &[u8]) -> Option<Expected> {
+        let size = match self.expected {
+            Expected::Header => return self.take_header(bytes),
+            Expected::PaxRecords(size) => {
                 let mut records = tar::PaxExtensions::new(bytes).map_while(Result::ok);
                 let stated = records.find(|record| record.key() == Ok("size"));
                 self.pax_size = stated.and_then(|size| size.value().ok()?.parse().ok());
                 size
             }
-            Wanted::Format(size) => {
+            Expected::Format(size) => {
                 self.format = Some(str::from_utf8(bytes).ok()?.trim().into());
                 size
             }
-            Wanted::Extents(size) => {
+            Expected::Extents(size) => {
                 let mut block = tar::GnuExtSparseHeader::new();
                 block.as_mut_bytes().copy_from_slice(bytes);
-                return Some(if block.is_extended() { self.wanted } else { self.skip_content(size) });
+                return Some(if block.is_extended() { self.expected } else { self.skip_content(size) });
             }
-            _ => return Some(Wanted::Ended),
+            _ => return Some(Expected::Ended),
         };
         self.skip = size.next_multiple_of(BLOCK as u64) - bytes.len() as u64;
-        Some(Wanted::Header)
+        Some(Expected::Header)
     }
 
-    fn take_header(&mut self, bytes: &[u8]) -> Option<Wanted> {
+    fn take_header(&mut self, bytes: &[u8]) -> Option<Expected> {
         if bytes.iter().all(|&byte| byte == 0) {
-            return Some(Wanted::SecondEndBlock);
+            return Some(Expected::SecondEndBlock);
         }
         let mut header = tar::Header::from_byte_slice(bytes).clone();
         let stated = header.cksum().ok()?;
@@ -100,29 +104,29 @@ impl Examiner {
         }
         let name = header.path_bytes();
         Some(if header.entry_type().is_pax_local_extensions() {
-            Wanted::PaxRecords(size)
+            Expected::PaxRecords(size)
         } else if header.entry_type().is_gnu_sparse() && header.as_gnu()?.is_extended() {
-            Wanted::Extents(size)
+            Expected::Extents(size)
         } else if name.strip_prefix(b"./").unwrap_or(&name) == SNAPSHOT_MARKER.as_bytes() {
-            Wanted::Format(size)
+            Expected::Format(size)
         } else {
             self.skip_content(size)
         })
     }
 
-    fn skip_content(&mut self, size: u64) -> Wanted {
+    fn skip_content(&mut self, size: u64) -> Expected {
         self.skip = size.next_multiple_of(BLOCK as u64);
-        Wanted::Header
+        Expected::Header
     }
 
-    /// Returns whether it is a plain tar, and not an export.
+    /// Fails unless the stream was a whole tar. Returns true for a plain tar, and false for an export.
     pub(super) fn finish(self) -> Result<bool, CallError> {
         let is_known =
             |format: &str| format.parse().is_ok_and(|format| (1..=SNAPSHOT_FORMAT).contains(&format));
-        let fault = match (self.wanted, self.format, &self.start[..]) {
-            (Wanted::Ended, None, _) => return Ok(true),
-            (Wanted::Ended, Some(format), _) if is_known(&format) => return Ok(false),
-            (Wanted::Ended, Some(format), _) => {
+        let fault = match (self.expected, self.format, &self.start[..]) {
+            (Expected::Ended, None, _) => return Ok(true),
+            (Expected::Ended, Some(format), _) if is_known(&format) => return Ok(false),
+            (Expected::Ended, Some(format), _) => {
                 let message = format!(
                     "the snapshot has format {format:?}, and this Berth reads up to {SNAPSHOT_FORMAT}; upgrade Berth"
                 );
@@ -137,7 +141,7 @@ impl Examiner {
                 | [b'B', b'Z', b'h', _],
             ) => "is compressed; decompress it first",
             (_, _, [b'P', b'K', 3, 4]) => "is a zip; repack it as a tar",
-            (Wanted::Broken, ..) => "is not a tar, or is damaged; send a plain, uncompressed tar",
+            (Expected::Invalid, ..) => "is not a tar, or is damaged; send a plain, uncompressed tar",
             _ => "stops before a tar's end marker; send the whole of a tar",
         };
         Err(CallError::new(Reason::InvalidArchive, format!("the file {fault}")))
@@ -160,12 +164,12 @@ mod tests {
     }
 
     fn verdict(tar: &[u8], piece: usize) -> Result<bool, String> {
-        let mut examiner = Examiner::default();
+        let mut validator = TarValidator::default();
         for piece in tar.chunks(piece) {
-            examiner.feed(piece);
-            assert!(examiner.gathered.len() < PAX_BYTES);
+            validator.feed(piece);
+            assert!(validator.gathered.len() < PAX_BYTES);
         }
-        examiner.finish().map_err(|error| error.message().into())
+        validator.finish().map_err(|error| error.message().into())
     }
 
     #[test]

@@ -14,7 +14,8 @@ use tokio::io::AsyncWriteExt;
 
 use super::backend::{Backend, Content, Draft};
 
-/// S3 takes 10,000 parts, so this allows 156 GiB. One part is filled while the one before it is sent.
+/// S3 takes up to 10,000 parts, so parts of this size allow 156 GiB. One part is filled while the one
+/// before it is sent.
 const PART_BYTES: usize = 16 << 20;
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 

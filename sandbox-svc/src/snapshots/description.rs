@@ -12,7 +12,7 @@ use crate::{access::Access, domain::CallError, store::Snapshot};
 struct Description {
     #[serde(flatten)]
     snapshot: Snapshot,
-    /// Missing where the name is the id.
+    /// The tenant's name. If it is missing, the name is the same as the tenant's id.
     tenant_name: Option<String>,
 }
 
@@ -34,7 +34,7 @@ impl Snapshots {
         let Some(storage) = &self.storage else { return Ok(found) };
         for name in storage.names().await.map_err(unwritable)? {
             let Some((id, DESCRIPTION)) = name.split_once('.') else { continue };
-            let Ok(_hold) = self.hold(id).await else { continue };
+            let Ok(_guard) = self.lock_snapshot(id).await else { continue };
             if self.store.snapshot(id).await?.is_some() {
                 continue;
             }
@@ -62,7 +62,8 @@ impl Snapshots {
         Ok(found)
     }
 
-    /// Returns the name of its tenant, or `None` if its owner has been erased.
+    /// Gives a snapshot its row again. Returns the name of its tenant, or `None` if its owner has been
+    /// erased.
     async fn adopt(
         &self,
         description: Description,
@@ -83,6 +84,7 @@ impl Snapshots {
             }
         }
         self.store.save_snapshot(&snapshot, false).await?;
-        self.remove_if_unready(&snapshot.id).await.map(|()| None)
+        self.remove_if_unready(&snapshot.id).await?;
+        Ok(None)
     }
 }

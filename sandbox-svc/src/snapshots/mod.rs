@@ -15,7 +15,7 @@ use berth_proto::v1::Reason;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sha2::{Digest, Sha256};
 
-use self::{archive::Examiner, storage::unwritable};
+use self::{archive::TarValidator, storage::unwritable};
 pub(crate) use self::{quota::SnapshotLimits, storage::SnapshotStorage};
 use crate::{
     access::Tenant,
@@ -28,42 +28,47 @@ use crate::{
 /// How long an erasure waits for a snapshot that is being written.
 const WRITER_TIMEOUT: Duration = Duration::from_secs(10);
 const TAR: &str = "tar";
-/// The name carries the format's version.
+/// The extension of a snapshot's description, which carries the format's version.
 const DESCRIPTION: &str = "v1.json";
 
 /// The files with which a new sandbox, or a restored one, begins.
 pub(crate) struct Files {
     pub(crate) tar: Chunks,
-    /// The tar is not an export, and stands for `/workspace`.
+    /// Whether the tar is a plain one and not an export. A plain tar holds the content of `/workspace`.
     pub(crate) plain: bool,
 }
 
 pub(crate) struct Snapshots {
     store: Store,
     replicas: Arc<Replicas>,
-    /// A throwaway service has none.
+    /// Where the files are kept. A throwaway service has no such storage.
     storage: Option<SnapshotStorage>,
     limits: SnapshotLimits,
 }
 
-/// The right to change one snapshot. Unless that ends up ready, it is removed when this is dropped.
-struct Hold(Arc<Snapshots>, String, Option<NamedLock>);
+/// The right to change one snapshot. If the snapshot is not ready when this is dropped, it is removed.
+struct SnapshotGuard {
+    snapshots: Arc<Snapshots>,
+    id: String,
+    lock: Option<NamedLock>,
+}
 
-impl Hold {
-    /// For work that has tidied up after itself.
+impl SnapshotGuard {
+    /// Unlocks the snapshot without removing it, for work that has tidied up after itself.
     fn release(mut self) {
-        self.2 = None;
+        self.lock = None;
     }
 }
 
-impl Drop for Hold {
+impl Drop for SnapshotGuard {
     fn drop(&mut self) {
-        let Some(turn) = self.2.take() else { return };
-        let (snapshots, id) = (self.0.clone(), std::mem::take(&mut self.1));
+        let Some(lock) = self.lock.take() else { return };
+        let snapshots = self.snapshots.clone();
+        let id = std::mem::take(&mut self.id);
         tokio::spawn(async move {
-            // What fails here is done at the next start.
+            // If this fails, the next start of the service removes the snapshot.
             let _ = snapshots.remove_if_unready(&id).await;
-            drop(turn);
+            drop(lock);
         });
     }
 }
@@ -83,20 +88,22 @@ impl Snapshots {
         self.storage.as_ref().map_or(0, SnapshotStorage::buffer_bytes)
     }
 
-    /// Those that nobody is writing or deleting any more.
+    /// Removes the unfinished snapshots that nobody is writing or deleting any more.
     pub(crate) async fn remove_abandoned(self: &Arc<Self>) -> Result<(), CallError> {
         for id in self.store.snapshot_ids(false).await? {
-            if let Ok(hold) = self.hold(&id).await {
-                self.remove_if_unready(&id).await.map(|()| hold.release())?;
+            if let Ok(guard) = self.lock_snapshot(&id).await {
+                self.remove_if_unready(&id).await?;
+                guard.release();
             }
         }
         Ok(())
     }
 
-    /// For those of an erasure. One that is still being written is removed by its writer.
+    /// Removes the snapshots that an erasure covers. One that is still being written is removed by its
+    /// writer.
     pub(crate) async fn remove_condemned(&self, ids: Vec<String>) -> Result<(), CallError> {
         for id in ids {
-            if let Some(_turn) = self.replicas.lock_within(&lock_name(&id), WRITER_TIMEOUT).await? {
+            if let Some(_lock) = self.replicas.lock_within(&lock_name(&id), WRITER_TIMEOUT).await? {
                 self.remove_if_unready(&id).await?;
             }
         }
@@ -107,7 +114,8 @@ impl Snapshots {
         Ok(self.store.snapshot(id).await?.filter(|(_, ready)| *ready).map(|(snapshot, _)| snapshot))
     }
 
-    /// `draft` gives the names. If its id is a finished snapshot's, that is returned and `tar` is not awaited.
+    /// Stores `tar` as a snapshot with the id, owner and name of `draft`. If its id is a finished
+    /// snapshot's, that is returned and `tar` is not awaited.
     pub(crate) async fn save(
         self: &Arc<Self>,
         mut draft: Snapshot,
@@ -117,7 +125,7 @@ impl Snapshots {
         if let Some(first) = self.find(&draft.id).await? {
             return Ok(first);
         }
-        let hold = self.hold(&draft.id).await?;
+        let guard = self.lock_snapshot(&draft.id).await?;
         if let Some(first) = self.find(&draft.id).await? {
             return Ok(first);
         }
@@ -135,52 +143,60 @@ impl Snapshots {
             ))
         };
         if let Err(error) = written.await {
-            // Before the reply, so that the caller's next try has the quota back.
+            // The snapshot is removed before the reply, so that the caller's next try has the quota back.
             self.remove_if_unready(&draft.id).await?;
-            hold.release();
+            guard.release();
             return Err(error);
         }
-        hold.release();
+        guard.release();
         Ok(draft)
     }
 
     async fn write(&self, draft: &mut Snapshot, tenant: &Tenant, mut tar: Chunks) -> Result<(), CallError> {
         let mut file = self.storage()?.create(&format!("{}.{TAR}", draft.id)).await.map_err(unwritable)?;
-        let (mut hash, mut examiner, mut counted) = (Sha256::new(), Examiner::default(), 0);
+        let mut hash = Sha256::new();
+        let mut validator = TarValidator::default();
+        let mut counted = 0;
         while let Some(data) = tar.try_next().await? {
             draft.size += data.len() as u64;
             self.check_disk()?;
-            if draft.size - counted >= self.step(tenant) {
-                counted = self.count(draft, tenant).await?;
+            if draft.size - counted >= self.count_interval(tenant) {
+                counted = self.count_bytes(draft, tenant).await?;
             }
             hash.update(&data);
-            examiner.feed(&data);
+            validator.feed(&data);
             file.write(data).await.map_err(unwritable)?;
         }
-        self.count(draft, tenant).await?;
-        (draft.sha256, draft.plain) = (format!("{:x}", hash.finalize()), examiner.finish()?);
+        self.count_bytes(draft, tenant).await?;
+        draft.plain = validator.finish()?;
+        draft.sha256 = format!("{:x}", hash.finalize());
         file.finish().await.map_err(unwritable)
     }
 
     pub(crate) async fn delete(self: &Arc<Self>, snapshot: &Snapshot) -> Result<(), CallError> {
-        let hold = self.hold(&snapshot.id).await?;
+        let guard = self.lock_snapshot(&snapshot.id).await?;
         self.store.save_snapshot(snapshot, false).await?;
-        self.remove_if_unready(&snapshot.id).await.map(|()| hold.release())
+        self.remove_if_unready(&snapshot.id).await?;
+        guard.release();
+        Ok(())
     }
 
     /// Reads the whole file once before it hands out any, so that damage is found while nothing has changed.
     pub(crate) async fn files(self: &Arc<Self>, snapshot: Snapshot) -> Result<Files, CallError> {
-        let (mut tar, mut hash) = (self.read(&snapshot, 0).await?, Sha256::new());
+        let mut tar = self.read(&snapshot, 0).await?;
+        let mut hash = Sha256::new();
         while let Some(data) = tar.try_next().await? {
             hash.update(data);
         }
         if format!("{:x}", hash.finalize()) != snapshot.sha256 {
             return Err(damaged(&snapshot.id, "its checksum is wrong"));
         }
-        // Opened when it is first read, which a slow start puts off for longer than a bucket waits.
-        let (own, plain) = (self.clone(), snapshot.plain);
+        // The file is opened again only when it is first read. A slow start can put that off for longer
+        // than a bucket keeps a download open.
+        let snapshots = self.clone();
+        let plain = snapshot.plain;
         Ok(Files {
-            tar: stream::once(async move { own.read(&snapshot, 0).await }).try_flatten().boxed(),
+            tar: stream::once(async move { snapshots.read(&snapshot, 0).await }).try_flatten().boxed(),
             plain,
         })
     }
@@ -199,17 +215,18 @@ impl Snapshots {
         }
     }
 
-    async fn hold(self: &Arc<Self>, id: &str) -> Result<Hold, CallError> {
+    async fn lock_snapshot(self: &Arc<Self>, id: &str) -> Result<SnapshotGuard, CallError> {
         match self.replicas.try_lock(&lock_name(id)).await? {
             None => Err(CallError::new(
                 Reason::Unavailable,
                 "another call is working on that snapshot; try again",
             )),
-            turn => Ok(Hold(self.clone(), id.into(), turn)),
+            lock => Ok(SnapshotGuard { snapshots: self.clone(), id: id.into(), lock }),
         }
     }
 
-    /// Ids are made by the service, never by a caller.
+    /// Removes a snapshot's files and row unless it is ready. The id is safe in a path, since the service
+    /// makes ids and no caller does.
     async fn remove_if_unready(&self, id: &str) -> Result<(), CallError> {
         if self.store.snapshot(id).await?.is_some_and(|(_, ready)| !ready) {
             for kind in [DESCRIPTION, TAR] {
@@ -231,7 +248,8 @@ fn lock_name(id: &str) -> String {
     format!("snapshot {id}")
 }
 
-/// A bucket that does not answer says nothing of the file.
+/// Describes a failure to read a snapshot. A bucket that does not answer is no sign that the file is
+/// damaged.
 fn unreadable(id: &str) -> impl Fn(io::Error) -> CallError + use<> {
     let id = id.to_owned();
     move |cause| match cause.kind() {

@@ -8,7 +8,7 @@ use super::Snapshots;
 use crate::{Config, access::Tenant, domain::CallError, host::Pressure, reserve, store::Snapshot};
 
 const SMALLEST_STEP: u64 = 1 << 20;
-/// Each count is a commit, so a snapshot that fills its quota is counted only this often.
+/// Each count is a commit, so a snapshot that fills its quota is counted only this many times.
 const STEPS: u64 = 256;
 
 pub(crate) struct SnapshotLimits {
@@ -32,11 +32,14 @@ impl SnapshotLimits {
 }
 
 impl Snapshots {
-    /// Refuses a new snapshot, whose row exists already, before any of it is read.
+    /// Checks the limits on the number of snapshots before any data is read. The new snapshot's row
+    /// exists already, and counts.
     pub(super) async fn admit(&self, draft: &Snapshot, tenant: &Tenant) -> Result<(), CallError> {
-        let (totals, limits) = (self.store.snapshot_totals(draft).await?, &self.limits);
-        let refuse =
-            |holder: &str, most: u64, setting| Err(over(holder, &format!("{most} snapshots"), setting));
+        let totals = self.store.snapshot_totals(draft).await?;
+        let limits = &self.limits;
+        let refuse = |scope: &str, most: u64, setting| {
+            Err(quota_exceeded(scope, &format!("{most} snapshots"), setting))
+        };
         if !draft.key.is_empty() && totals.count_of_key > limits.count_per_key {
             refuse("this key", limits.count_per_key, "quota.snapshot_count_per_key")
         } else if totals.count_of_tenant > limits.count_per_tenant {
@@ -57,23 +60,24 @@ impl Snapshots {
         )
     }
 
-    /// How much may be written between two calls of [`Self::count`].
-    pub(super) fn step(&self, tenant: &Tenant) -> u64 {
+    /// How much may be written between two calls of [`Self::count_bytes`].
+    pub(super) fn count_interval(&self, tenant: &Tenant) -> u64 {
         let of_tenant = tenant.quota().snapshot_bytes.unwrap_or(u64::MAX);
         (of_tenant.min(self.limits.bytes_per_key).min(self.limits.bytes) / STEPS).max(SMALLEST_STEP)
     }
 
     /// Counts what has been written so far, and returns that size. Each writer stores its size before
     /// it reads the others', so racing ones cannot all pass a limit.
-    pub(super) async fn count(&self, draft: &Snapshot, tenant: &Tenant) -> Result<u64, CallError> {
-        let refuse = |holder: &str, most, setting| {
-            Err(over(holder, &format!("{} of snapshots", ByteSize(most)), setting))
+    pub(super) async fn count_bytes(&self, draft: &Snapshot, tenant: &Tenant) -> Result<u64, CallError> {
+        let refuse = |scope: &str, most, setting| {
+            Err(quota_exceeded(scope, &format!("{} of snapshots", ByteSize(most)), setting))
         };
         let quota = tenant.quota().snapshot_bytes;
         if !self.store.grow_snapshot(draft, quota).await? {
             return refuse(&format!("tenant {}", tenant.name), quota.unwrap_or_default(), "quota.snapshots");
         }
-        let (totals, limits) = (self.store.snapshot_totals(draft).await?, &self.limits);
+        let totals = self.store.snapshot_totals(draft).await?;
+        let limits = &self.limits;
         if !draft.key.is_empty() && totals.bytes_of_key > limits.bytes_per_key {
             refuse("this key", limits.bytes_per_key, "quota.snapshots_per_key")
         } else if totals.bytes > limits.bytes {
@@ -84,10 +88,10 @@ impl Snapshots {
     }
 }
 
-fn over(holder: &str, limit: &str, setting: &str) -> CallError {
+fn quota_exceeded(scope: &str, limit: &str, setting: &str) -> CallError {
     let remedy = "delete some, or ask the operator for more";
     CallError::new(
         Reason::QuotaExceeded,
-        format!("{holder} would pass its quota of {limit} (`{setting}`); {remedy}"),
+        format!("{scope} would pass its quota of {limit} (`{setting}`); {remedy}"),
     )
 }

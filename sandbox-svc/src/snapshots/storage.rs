@@ -94,7 +94,7 @@ impl SnapshotStorage {
         self.0.open(name, offset).await
     }
 
-    /// It is no failure if there is no such file.
+    /// Removes a file, and succeeds if there is none.
     pub(super) async fn remove(&self, name: &str) -> io::Result<()> {
         match self.0.remove(name).await {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),

@@ -17,7 +17,8 @@ pub(crate) struct StoredTenant {
     pub(crate) removed: bool,
     /// The sequence number of the latest erasure of one of its users.
     pub(crate) last_erasure: u64,
-    /// By the field names of `berth.v1.Quota`. `None` is no limit; a field left out follows the config.
+    /// The tenant's own quota, by the field names of `berth.v1.Quota`. `None` is no limit; a field left
+    /// out follows the config.
     pub(crate) quota: BTreeMap<String, Option<f64>>,
     pub(crate) created_at: SystemTime,
 }
@@ -76,7 +77,7 @@ impl FromRow for Token {
 }
 
 impl Store {
-    /// The removed ones too.
+    /// Lists all tenants, including the removed ones.
     pub(crate) async fn tenants(&self) -> Result<Vec<StoredTenant>> {
         Ok(sql!("SELECT * FROM tenants").all(&self.pool).await?)
     }
@@ -94,8 +95,8 @@ impl Store {
         Ok(())
     }
 
-    /// Hands the name, quota and tokens of the tenant `from` to a new one with the id `to`. False if
-    /// `from` has made use of its id.
+    /// Hands the name, quota and tokens of the tenant `from` to a new one with the id `to`. Returns false
+    /// if `from` has made use of its id.
     pub(crate) async fn change_tenant_id(&self, from: &str, to: &str) -> Result<bool> {
         let mut work = self.begin().await?;
         let retire = "UPDATE tenants SET removed = TRUE WHERE id = $1 \
@@ -143,7 +144,7 @@ impl Store {
         Ok(())
     }
 
-    /// Returns the ids of those removed.
+    /// Deletes the tokens that ended before the given time, other than `except`, and returns their ids.
     pub(crate) async fn forget_tokens(&self, ended_before: SystemTime, except: &str) -> Result<Vec<String>> {
         let delete = "DELETE FROM tokens WHERE expires_at < $1 AND id != $2 RETURNING id";
         Ok(sql!(delete, epoch_millis(ended_before), except).all(&self.pool).await?)

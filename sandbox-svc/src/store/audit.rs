@@ -9,14 +9,15 @@ use super::{
     sql::{FromRow, Row, sql},
 };
 
-/// Rows deleted in one statement, so that other writers get their turns.
+/// How many rows one statement deletes. The limit keeps other writers from waiting long.
 const DELETE_BATCH: u32 = 5000;
 
-/// Also a line of the journal. Times are microseconds since the Unix epoch.
+/// One record of the audit log, which is also a line of the journal. Times are microseconds since the
+/// Unix epoch.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct AuditEntry {
-    /// Unique.
+    /// When the action began. No two records have the same time, so it is also the record's key.
     pub(crate) at: i64,
     pub(crate) tenant: String,
     pub(crate) token: String,
@@ -28,9 +29,9 @@ pub(crate) struct AuditEntry {
     pub(crate) detail: String,
     pub(crate) outcome: Option<String>,
     pub(crate) ended_at: Option<i64>,
-    /// It is a command that ran.
+    /// Whether the action is a command that ran.
     pub(crate) ran: bool,
-    /// The one that is to end it.
+    /// The replica that is to end the record.
     pub(crate) replica: i64,
 }
 
@@ -61,7 +62,7 @@ impl FromRow for AuditEntry {
     }
 }
 
-/// An empty text matches everything.
+/// Selects audit records. An empty text matches everything.
 pub(crate) struct AuditFilter {
     pub(crate) tenant: Option<String>,
     pub(crate) key: String,
@@ -129,7 +130,7 @@ impl Store {
         Ok(open)
     }
 
-    /// Newest first.
+    /// Finds up to `count` records that match the filter, newest first.
     pub(crate) async fn search_audit(&self, filter: &AuditFilter, count: u32) -> Result<Vec<AuditEntry>> {
         let AuditFilter { tenant, key, action, token, contains, at } = filter;
         let query = match tenant {
@@ -153,7 +154,7 @@ impl Store {
         Ok(sql!(select, &owner.tenant, &owner.key, since, &record.id, count).all(&self.readers).await?)
     }
 
-    /// The record of a command that ended later stays.
+    /// Deletes the records from before the given time. The record of a command that ended later stays.
     pub(crate) async fn forget_audit(&self, before: SystemTime) -> Result<()> {
         let delete =
             "DELETE FROM audit WHERE at IN (SELECT at FROM audit WHERE at < $1 AND ended_at < $1 LIMIT $2)";

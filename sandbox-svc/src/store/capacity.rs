@@ -1,4 +1,4 @@
-//! Quotas and the host's capacity. They are checked inside the transaction that would pass them.
+//! Quotas and the host's capacity. They are checked inside the transaction that would exceed them.
 
 use berth_proto::v1::Quota;
 
@@ -15,12 +15,12 @@ pub(crate) struct Room<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Shortage {
-    /// Otherwise the tenant's.
+    /// Whether the limit is the host's capacity. Otherwise it is the tenant's quota.
     pub(crate) of_host: bool,
     pub(crate) resource: Resource,
 }
 
-/// Each with the limit that was met.
+/// The resource that is short, with the limit that was met.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Resource {
     Sandboxes(u64),
@@ -28,7 +28,7 @@ pub(crate) enum Resource {
     Cpus(f64),
 }
 
-/// A count, bytes of memory and thousandths of a core.
+/// A count of sandboxes, bytes of memory and thousandths of a core.
 pub(super) type Held = [i64; 3];
 
 pub(super) const HELD_BY_TENANT: &str = "SELECT (SELECT count(*) FROM sandboxes WHERE tenant = $1), \
@@ -38,13 +38,14 @@ pub(super) const HELD_ON_HOST: &str = "SELECT count(*), \
     CAST(coalesce(sum(memory), 0) AS BIGINT), CAST(coalesce(sum(millicpus), 0) AS BIGINT) FROM \
     (SELECT memory, millicpus FROM sandboxes WHERE awake UNION ALL SELECT memory, millicpus FROM spare_units WHERE awake) AS held";
 
-/// Whole numbers, so that ten sandboxes of 0.1 cores are exactly one core.
+/// Cores are counted in whole thousandths, so that ten sandboxes of 0.1 cores are exactly one core.
 pub(super) fn millicpus(cpus: f64) -> i64 {
     (cpus * 1000.0).round() as i64
 }
 
 impl Room<'_> {
-    /// A tenant that is over a lowered quota of sandboxes may still wake those that it has.
+    /// Checks the tenant's quota, and then the host's capacity. A tenant that is over a lowered quota of
+    /// sandboxes may still wake those that it has.
     pub(super) async fn check(
         &self,
         work: &mut Work,

@@ -13,7 +13,7 @@ use super::{
     sql::{FromRow, On, Pool, Row, Work, sql},
 };
 
-/// Audit records changed in one statement, so that other writers get their turns.
+/// How many audit records one statement changes. The limit keeps other writers from waiting long.
 const BATCH: u32 = 5000;
 
 /// What is condemned, and has yet to be removed from the runtime and the snapshots' storage.
@@ -23,10 +23,10 @@ pub(crate) struct Erased {
     pub(crate) snapshots: Vec<String>,
 }
 
-/// Whose erasures a listing has.
+/// Selects the erasures for a listing.
 pub(crate) enum ErasureFilter<'a> {
     All,
-    /// Those of its users, and of the earlier tenants that had its name.
+    /// The erasures of the tenant's users, and of the earlier tenants that had its name.
     Tenant {
         id: &'a str,
         name: &'a str,
@@ -45,7 +45,7 @@ impl FromRow for Erasure {
 }
 
 impl Store {
-    /// A repeat of `request_id` condemns nothing new.
+    /// Erases a user. A repeat of `request_id` condemns nothing new.
     pub(crate) async fn erase_user(&self, owner: &Owner, request_id: &str) -> Result<Erased> {
         let Owner { tenant, key } = owner;
         let (mut work, digest) = (self.begin().await?, user_digest(tenant, key));
@@ -65,7 +65,7 @@ impl Store {
         Ok(erased)
     }
 
-    /// `None` if it has sandboxes, unless `force` is set.
+    /// Erases a tenant. Returns `None`, and erases nothing, if it has sandboxes and `force` is not set.
     pub(crate) async fn erase_tenant(&self, tenant: &str, force: bool) -> Result<Option<Erased>> {
         let mut work = self.begin().await?;
         let in_use = "SELECT EXISTS (SELECT 1 FROM sandboxes WHERE tenant = $1 AND state != 'destroying')";
@@ -74,7 +74,8 @@ impl Store {
         }
         record(&mut work, tenant, "", "").await?;
         sql!("UPDATE tenants SET removed = TRUE WHERE id = $1", tenant).run(&mut work).await?;
-        // They are kept for a while, so that an agent service which holds one learns why it has ended.
+        // The tokens are kept for a while, so that an agent service which holds one learns why it has
+        // ended.
         let end = "UPDATE tokens SET revoked = TRUE, expires_at = $2, key = '', name = '' WHERE tenant = $1";
         sql!(end, tenant, now()).run(&mut work).await?;
         condemn(&mut work, tenant, None).await?;
@@ -90,7 +91,7 @@ impl Store {
         Ok(work.commit().await?)
     }
 
-    /// Likewise for the users of every removed tenant.
+    /// Takes the keys and the details out of the audit records and events of every removed tenant.
     pub(crate) async fn blank_removed_history(&self) -> Result<()> {
         let audit = "UPDATE audit SET key = '', detail = '' WHERE at IN \
             (SELECT at FROM audit WHERE tenant IN (SELECT id FROM tenants WHERE removed) AND key > '' LIMIT $1)";
@@ -101,7 +102,7 @@ impl Store {
         Ok(())
     }
 
-    /// SQLite's log holds the old pages until it is written over.
+    /// Clears erased data out of SQLite's log, which holds the old pages until it is written over.
     pub(crate) async fn drop_old_pages(&self) -> Result<()> {
         if let Pool::Sqlite(_) = self.pool {
             sql!("PRAGMA wal_checkpoint(TRUNCATE)").run(&self.pool).await?;
@@ -114,7 +115,8 @@ impl Store {
         is_erased((&self.pool).into(), owner, made_at).await
     }
 
-    /// Erasures are written under the write lock, so none can appear below `after` later.
+    /// Lists the erasures that follow `after`. They are written under the write lock, so none can appear
+    /// below `after` later.
     pub(crate) async fn erasures(
         &self,
         filter: ErasureFilter<'_>,
@@ -148,7 +150,7 @@ pub(super) async fn is_erased(on: On<'_>, owner: &Owner, made_at: SystemTime) ->
     Ok(sql!(select, &owner.tenant, digest, AuditEntry::micros(made_at)).one(on).await?)
 }
 
-/// Returns the erasure's sequence number.
+/// Records an erasure, and returns its sequence number.
 async fn record(work: &mut Work, tenant: &str, digest: &str, request_id: &str) -> Result<i64> {
     let latest: i64 = sql!("SELECT coalesce(max(sequence), 0) FROM erasures").one(&mut *work).await?;
     let sequence = AuditEntry::micros(SystemTime::now()).max(latest + 1);
@@ -158,7 +160,7 @@ async fn record(work: &mut Work, tenant: &str, digest: &str, request_id: &str) -
     Ok(sequence)
 }
 
-/// With no key, this is for every key of the tenant.
+/// Condemns what one key has, or with no key what every key of the tenant has.
 async fn condemn(work: &mut Work, tenant: &str, key: Option<&str>) -> Result<()> {
     let destroy = "UPDATE sandboxes SET state = 'destroying', cause = $3, version = version + 1 \
         WHERE tenant = $1 AND ($2 IS NULL OR key = $2)";

@@ -53,7 +53,8 @@ impl Store {
         self.new_events.send_replace(());
     }
 
-    /// Events are written under the write lock, so none can appear below this later.
+    /// The latest event's sequence number. Events are written under the write lock, so none can appear
+    /// below it later.
     pub(crate) async fn latest_event(&self) -> Result<i64> {
         let query = self.either(
             "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'events'",
@@ -62,7 +63,8 @@ impl Store {
         if let Some(latest) = sql!(query).first(&self.readers).await? {
             return Ok(latest);
         }
-        // All have been forgotten. Without the lock, the counter could show one that is not yet committed.
+        // All events have been forgotten, so the counter is read. Without the lock, the counter could
+        // show one that is not yet committed.
         let counter =
             "SELECT CASE WHEN is_called THEN last_value ELSE last_value - 1 END FROM events_sequence_seq";
         Ok(sql!(counter).one(&mut self.begin().await?).await?)

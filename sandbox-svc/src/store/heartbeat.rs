@@ -13,7 +13,8 @@ use super::{
     time,
 };
 
-/// Enough for owners to renew, and for daily users to come back.
+/// The longest that deletion is postponed. It is enough for owners to renew, and for daily users to come
+/// back.
 const LONGEST_HOLD: Duration = Duration::from_hours(24);
 
 impl Store {
@@ -32,10 +33,10 @@ impl Store {
         Ok(())
     }
 
-    /// Returns the time before which no timer may destroy a sandbox. After a silence of more than
-    /// `usual`, that is as far ahead as the silence was long, and what was half made is forgotten
-    /// rather than undone, since it may have been finished and used. A copy may be out of date however
-    /// young it is, so it gets the longest time.
+    /// Returns the time before which no timer may destroy a sandbox. If no service has written for longer
+    /// than `usual`, deletion is postponed by the length of that downtime. Half-made sandboxes are then
+    /// forgotten rather than undone, since they may have been finished and used. A copy of a database may
+    /// be out of date however young it is, so it gets the longest postponement.
     pub(crate) async fn postpone_deletion_after_downtime(&self, usual: Duration) -> Result<SystemTime> {
         let medium = self.medium().await?;
         let (mut work, now) = (self.begin().await?, now());
@@ -70,7 +71,8 @@ impl Store {
         }
     }
 
-    /// The same for the replicas that use this very database now, and for no service that uses a copy.
+    /// A text that is the same for the replicas that use this very database now, and for no service that
+    /// uses a copy.
     pub(crate) async fn fingerprint(&self) -> Result<String> {
         match &self.pool {
             Pool::Sqlite(pool) => {

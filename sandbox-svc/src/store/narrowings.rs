@@ -9,7 +9,7 @@ use super::{
 };
 use crate::domain::Rule;
 
-/// For a sandbox that has been destroyed.
+/// Keeps the narrowed hosts of a sandbox that has been destroyed.
 pub(super) async fn keep(work: &mut Work, record: &Record) -> Result<()> {
     let Owner { tenant, key } = &record.owner;
     sql!("DELETE FROM narrowings WHERE tenant = $1 AND key = $2", tenant, key).run(&mut *work).await?;

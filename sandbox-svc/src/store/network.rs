@@ -81,7 +81,7 @@ impl Store {
         Ok(sql!(delete, tenant, name, key).run(&self.pool).await? > 0)
     }
 
-    /// False if the sandbox has `most` that still work, or has gone.
+    /// Adds a preview. Returns false if the sandbox has `most` previews that still work, or has gone.
     pub(crate) async fn add_preview(&self, hash: &[u8], preview: &Preview, most: u32) -> Result<bool> {
         let (mut work, Preview { id, sandbox, port, token, expires_at, .. }) = (self.begin().await?, preview);
         sql!("DELETE FROM previews WHERE sandbox = $1 AND expires_at <= $2", sandbox, now())
@@ -96,14 +96,14 @@ impl Store {
         Ok(added)
     }
 
-    /// Unless it has expired.
+    /// Finds the preview with this hash, unless it has expired.
     pub(crate) async fn preview(&self, hash: &[u8]) -> Result<Option<Preview>> {
         let select = "SELECT previews.*, tenant, key FROM previews JOIN sandboxes ON sandboxes.id = sandbox \
             WHERE hash = $1 AND expires_at > $2";
         Ok(sql!(select, hash, now()).first(&self.readers).await?)
     }
 
-    /// An empty id stands for all.
+    /// Removes one of a sandbox's previews, or all of them if `id` is empty. Returns how many it removed.
     pub(crate) async fn remove_previews(&self, sandbox: &str, id: &str) -> Result<u64> {
         let delete = "DELETE FROM previews WHERE sandbox = $1 AND $2 IN ('', id) AND expires_at > $3";
         Ok(sql!(delete, sandbox, id, now()).run(&self.pool).await?)

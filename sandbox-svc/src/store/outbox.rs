@@ -1,4 +1,5 @@
-//! Messages between replicas that must arrive even if their notification does not. Postgres only.
+//! Messages between replicas that must arrive even if their notification does not. Only Postgres has this
+//! table.
 
 use super::{Result, Store, sql::sql};
 
@@ -16,7 +17,8 @@ impl Store {
         Ok(sql!("SELECT message FROM outbox ORDER BY id").all(&self.pool).await?)
     }
 
-    /// A replica that cannot read the outbox for this long has left by then.
+    /// Deletes the messages that are over five minutes old. A replica that cannot read the outbox for
+    /// that long has left by then.
     pub(crate) async fn expire_outbox(&self) -> Result<()> {
         sql!("DELETE FROM outbox WHERE at < now() - interval '5 minutes'").run(&self.pool).await?;
         Ok(())

@@ -50,7 +50,8 @@ const UPDATE: &str = "UPDATE sandboxes SET version = $2, unit = $3, state = $4, 
     WHERE id = $1 AND version = $2 - 1 AND tenant = $12 AND key = $13";
 
 impl Store {
-    /// Replaces `old`, or inserts if there is none. With a `room`, only if the result fits in it.
+    /// Replaces `old`, or inserts if there is none. With a `room`, it saves only if the result fits in
+    /// it.
     pub(crate) async fn save(
         &self,
         old: Option<&Record>,
@@ -122,7 +123,7 @@ impl Store {
         Ok(sql!(query, tenant, after, json(labels), count).all(&self.readers).await?)
     }
 
-    /// Those whose state is half changed come first, then the other awake ones.
+    /// Lists every sandbox. Those whose state is half changed come first, then the other awake ones.
     pub(crate) async fn all_sandboxes(&self) -> Result<Vec<Record>> {
         let query = "SELECT * FROM sandboxes ORDER BY state IN ('running', 'paused', 'stopped'), NOT awake";
         Ok(sql!(query).all(&self.readers).await?)

@@ -47,7 +47,7 @@ impl Store {
         Ok(sql!(delete, tenant, now(), except, signed(count)).all(&self.pool).await?)
     }
 
-    /// An upper bound that costs no scan.
+    /// An upper bound on the audit log's size, which costs no scan.
     pub(crate) async fn audit_bytes_at_most(&self) -> Result<u64> {
         let query = self.either(
             "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size",

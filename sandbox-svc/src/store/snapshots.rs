@@ -1,4 +1,4 @@
-//! The table of snapshots. A row comes before its file and goes after it.
+//! The table of snapshots. A row is written before its file, and deleted after it.
 
 use std::time::SystemTime;
 
@@ -10,7 +10,7 @@ use super::{
     time,
 };
 
-/// Also in the file beside each tar, from which a lost database is rebuilt.
+/// A snapshot's row. It is also in the file beside each tar, from which a lost database is rebuilt.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Snapshot {
     pub(crate) id: String,
@@ -20,7 +20,7 @@ pub(crate) struct Snapshot {
     pub(crate) name: String,
     pub(crate) size: u64,
     pub(crate) sha256: String,
-    /// Its tar is not an export, and stands for `/workspace`.
+    /// Whether the tar is a plain one and not an export. A plain tar holds the content of `/workspace`.
     pub(crate) plain: bool,
     pub(crate) created_at: SystemTime,
 }
@@ -30,7 +30,7 @@ impl Snapshot {
         Owner { tenant: self.tenant.clone(), key: self.key.clone() }
     }
 
-    /// Its place in a listing.
+    /// The snapshot's position in a listing.
     pub(crate) fn position(&self) -> String {
         format!("{:016}{}", epoch_millis(self.created_at), self.id)
     }
@@ -51,7 +51,7 @@ impl FromRow for Snapshot {
     }
 }
 
-/// With whether it is ready.
+/// A snapshot, and whether it is ready.
 struct Stored(Snapshot, bool);
 
 impl FromRow for Stored {
@@ -61,7 +61,8 @@ impl FromRow for Stored {
 }
 
 impl Store {
-    /// False, and nothing is saved, if it is to be ready and its owner was erased after it was begun.
+    /// Saves a snapshot's row. Returns false, and saves nothing, if it is to be ready and its owner was
+    /// erased after it was begun.
     pub(crate) async fn save_snapshot(&self, snapshot: &Snapshot, ready: bool) -> Result<bool> {
         let mut work = self.begin().await?;
         if ready && erasures::is_erased((&mut work).into(), &snapshot.owner(), snapshot.created_at).await? {
@@ -87,7 +88,8 @@ impl Store {
         Ok(true)
     }
 
-    /// Sets the size of one being written. False if that takes its tenant over `quota`.
+    /// Sets the size of a snapshot that is being written. Returns false if that takes its tenant over
+    /// `quota`.
     pub(crate) async fn grow_snapshot(&self, snapshot: &Snapshot, quota: Option<u64>) -> Result<bool> {
         let mut work = self.begin().await?;
         let update = "UPDATE snapshots SET size = $2 WHERE id = $1 AND ($4 IS NULL OR \
@@ -104,13 +106,13 @@ impl Store {
         Ok(fits)
     }
 
-    /// With whether it is ready.
+    /// Finds a snapshot, and says whether it is ready.
     pub(crate) async fn snapshot(&self, id: &str) -> Result<Option<(Snapshot, bool)>> {
         let row = sql!("SELECT * FROM snapshots WHERE id = $1", id).first(&self.pool).await?;
         Ok(row.map(|Stored(snapshot, ready)| (snapshot, ready)))
     }
 
-    /// Those that follow the [`Snapshot::position`] in `after`. An empty `key` matches all.
+    /// Lists the snapshots that follow the [`Snapshot::position`] in `after`. An empty `key` matches all.
     pub(crate) async fn snapshots(
         &self,
         tenant: &str,

@@ -14,7 +14,7 @@ use crate::{config::Capacity, domain::Limits};
 /// What the store knows a unit to be.
 pub(crate) enum Holder {
     Sandbox(Owner, State),
-    /// Pooled or being filled.
+    /// The unit is in the warm pool, or is being started for it.
     Spare,
     Retired {
         holds_room: bool,
@@ -37,7 +37,7 @@ impl FromRow for Known {
     }
 }
 
-/// A sandbox takes `unit`, and gives up `old`. False if the unit is being destroyed.
+/// A sandbox takes `unit`, and gives up `old`. Returns false if the unit is being destroyed.
 pub(super) async fn hand_over(work: &mut Work, unit: &str, old: Option<&str>) -> Result<bool> {
     let delete = "DELETE FROM spare_units WHERE unit = $1 RETURNING retired_at IS NOT NULL";
     let is_retired = sql!(delete, unit).first(&mut *work).await?.unwrap_or(false);
@@ -47,7 +47,8 @@ pub(super) async fn hand_over(work: &mut Work, unit: &str, old: Option<&str>) ->
     Ok(!is_retired)
 }
 
-/// Never a sandbox's: a save that was reported as failed may have been committed all the same.
+/// Retires a unit unless a sandbox has it. That is checked here because a save that was reported as
+/// failed may have been committed all the same.
 pub(super) async fn retire(work: &mut Work, unit: &str) -> Result<bool> {
     let upsert = "INSERT INTO spare_units (unit, retired_at) SELECT $1, $2 \
         WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE unit = $1) ON CONFLICT (unit) DO UPDATE SET retired_at = $2";
@@ -55,7 +56,8 @@ pub(super) async fn retire(work: &mut Work, unit: &str) -> Result<bool> {
 }
 
 impl Store {
-    /// With `room`, the unit holds those limits of that capacity. False if they do not fit.
+    /// Records a spare unit. With `room`, its limits count toward that capacity, and this returns false
+    /// if they do not fit.
     pub(crate) async fn add_spare(
         &self,
         unit: &str,
@@ -78,7 +80,7 @@ impl Store {
         Ok(true)
     }
 
-    /// Records that the unit is to be destroyed. False if it is a sandbox's, and so must not be.
+    /// Records that the unit is to be destroyed. Returns false if it is a sandbox's, and so must not be.
     pub(crate) async fn retire(&self, unit: &str) -> Result<bool> {
         let mut work = self.begin().await?;
         let is_retired = retire(&mut work, unit).await?;
@@ -99,13 +101,13 @@ impl Store {
         Ok(units)
     }
 
-    /// Makes it a unit that the store does not know.
+    /// Deletes a spare unit's row, after which the store does not know the unit.
     pub(crate) async fn forget_spare(&self, unit: &str) -> Result<()> {
         sql!("DELETE FROM spare_units WHERE unit = $1", unit).run(&self.pool).await?;
         Ok(())
     }
 
-    /// A retired unit has been destroyed.
+    /// Gives back the capacity of a retired unit that has been destroyed.
     pub(crate) async fn release(&self, unit: &str) -> Result<()> {
         sql!("UPDATE spare_units SET awake = FALSE WHERE unit = $1 AND awake", unit).run(&self.pool).await?;
         Ok(())
@@ -118,7 +120,8 @@ impl Store {
         Ok(())
     }
 
-    /// One query, so that a unit on its way from one table to the other is not missed.
+    /// Says what each known unit is. This is one query, so that a unit on its way from one table to the
+    /// other is not missed.
     pub(crate) async fn holders(&self) -> Result<HashMap<String, Holder>> {
         let query = "SELECT unit, tenant, key, state, awake FROM sandboxes UNION ALL \
             SELECT unit, '', '', CASE WHEN retired_at IS NULL THEN 'spare' ELSE 'retired' END, awake FROM spare_units";

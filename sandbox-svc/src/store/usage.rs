@@ -12,7 +12,8 @@ use super::{
     sql::{Work, sql},
 };
 
-/// Far above any true reading, and low enough that a lying guest overflows no sum.
+/// The cap on a guest's readings. It is far above any true one, and low enough that a lying guest
+/// overflows no sum.
 const LARGEST_READING: u64 = 1 << 45;
 
 pub(crate) struct HostUsage {
@@ -40,7 +41,8 @@ fn totals(running: i64, cpu: i64, commands: i64) -> Option<Totals> {
 }
 
 impl Store {
-    /// Safe to repeat, and in any order: the guest's processor clock only rises within one start.
+    /// Records a guest's readings. This is safe to repeat, and in any order, because the guest's
+    /// processor clock only rises within one start.
     pub(crate) async fn note_usage(&self, record: &Record, look: &LookResponse) -> Result<()> {
         let mut work = self.begin().await?;
         let bounded = |reading: u64| reading.min(LARGEST_READING) as i64;

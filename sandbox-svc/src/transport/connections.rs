@@ -1,5 +1,5 @@
-//! Limits the API's connections. A new one takes the place of one that is of no use, so nobody can
-//! lock others out by opening many.
+//! Limits the API's connections. At the limit, a new one replaces one that is idle or has shown no token,
+//! so nobody can lock others out by opening many.
 
 use std::{
     net::SocketAddr,
@@ -14,7 +14,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::lock;
 
-/// A connection has this long for its handshake and its first call before it can lose its place.
+/// A connection has this long for its handshake and its first call before it can be closed to make room.
 const GRACE: Duration = Duration::from_secs(1);
 const RECHECK_EVERY: Duration = Duration::from_millis(20);
 /// There may always be this many connections that have shown no token.
@@ -22,7 +22,7 @@ const FEWEST_ANONYMOUS: usize = 64;
 
 pub(crate) struct Connection {
     pub(crate) peer: SocketAddr,
-    /// Cancelled to close the connection, and also once it has closed.
+    /// Cancelling this closes the connection. It is also cancelled once the connection has closed.
     pub(super) closing: CancellationToken,
     opened_at: Instant,
     last_call: Mutex<Instant>,
@@ -31,7 +31,7 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    /// One of its calls has shown a valid token.
+    /// Records that one of the connection's calls has shown a valid token.
     pub(crate) fn note_authenticated(&self) {
         self.is_authenticated.store(true, Ordering::Relaxed);
     }
@@ -47,14 +47,15 @@ impl Connection {
 }
 
 pub(super) struct Connections {
-    /// The oldest comes first.
+    /// The open connections, oldest first.
     open: Mutex<Vec<Arc<Connection>>>,
     most: usize,
     most_anonymous: usize,
 }
 
 impl Connections {
-    /// There are more places than the service can have open calls, so some connection is always idle.
+    /// The limit is higher than the service's limit on open calls, so at the limit some connection is
+    /// always idle.
     pub(super) fn new(most_calls: usize) -> Self {
         let most_anonymous = (most_calls / 8).max(FEWEST_ANONYMOUS);
         Self { open: Mutex::default(), most: most_calls + most_anonymous, most_anonymous }
@@ -76,7 +77,8 @@ impl Connections {
         connection
     }
 
-    /// Returns false if there is no place, and no connection can be closed yet.
+    /// Closes a connection if a limit has been reached. Returns false if one must be closed and none can
+    /// be closed yet.
     fn make_room(&self) -> bool {
         let mut open = lock(&self.open);
         open.retain(|connection| !connection.closing.is_cancelled());
@@ -90,6 +92,8 @@ impl Connections {
         } else {
             return true;
         };
-        victim.inspect(|connection| connection.closing.cancel()).is_some()
+        let Some(victim) = victim else { return false };
+        victim.closing.cancel();
+        true
     }
 }

@@ -24,7 +24,8 @@ use crate::budget::Budget;
 
 const PING_AFTER: Duration = Duration::from_secs(30);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// A failure to accept, such as for want of descriptors, would otherwise repeat at once.
+/// The pause after a failure to accept. Such a failure, as for want of descriptors, would otherwise
+/// repeat at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// Each connection buffers a frame, so a service with less than this for data in flight uses small ones.
 const ROOM_FOR_LARGE_FRAMES: u64 = 1 << 30;
@@ -51,7 +52,8 @@ impl Transport {
     /// Returns once `go_away` is cancelled and every connection has closed.
     pub(crate) async fn serve(self, listener: TcpListener) {
         let connections = Connections::new(self.budget.calls.service as usize);
-        let (transport, tasks) = (Arc::new(self), TaskTracker::new());
+        let transport = Arc::new(self);
+        let tasks = TaskTracker::new();
         let accepting = async {
             loop {
                 let Ok((socket, peer)) = listener.accept().await else {
@@ -86,7 +88,8 @@ impl Transport {
             Some(tls) => Either::Left(timeout(HANDSHAKE_TIMEOUT, tls.accept(socket)).await??),
             None => Either::Right(socket),
         };
-        let (routes, shared) = (self.routes.clone(), connection.clone());
+        let routes = self.routes.clone();
+        let shared = connection.clone();
         let service = service_fn(move |mut request: http::Request<Incoming>| {
             request.extensions_mut().insert(addresses.clone());
             request.extensions_mut().insert(shared.clone());
@@ -100,21 +103,19 @@ impl Transport {
         Ok(serving.await?)
     }
 
-    fn settings(&self, connection: &Arc<Connection>) -> http2::Builder<Calls> {
+    fn settings(&self, connection: &Arc<Connection>) -> http2::Builder<CallExecutor> {
         let memory = self.budget.memory.service;
         // This is above the budget's limit, so a caller gets a refusal that names the setting.
         let streams = u32::try_from(2 * self.budget.calls.service).unwrap_or(u32::MAX);
-        let mut builder = http2::Builder::new(Calls(connection.clone()));
+        let frame_bytes =
+            if memory < ROOM_FOR_LARGE_FRAMES { SMALL_FRAME_BYTES } else { limits::FRAME_BYTES };
+        let mut builder = http2::Builder::new(CallExecutor(connection.clone()));
         builder
             .timer(TokioTimer::new())
             .keep_alive_interval(PING_AFTER)
             .initial_stream_window_size(limits::STREAM_WINDOW)
             .initial_connection_window_size(memory.min(limits::CONNECTION_WINDOW.into()) as u32)
-            .max_frame_size(if memory < ROOM_FOR_LARGE_FRAMES {
-                SMALL_FRAME_BYTES
-            } else {
-                limits::FRAME_BYTES
-            })
+            .max_frame_size(frame_bytes)
             .max_concurrent_streams(streams)
             .max_pending_accept_reset_streams(streams as usize)
             // Data that was on its way to a refused call counts as an error, and must not end the other calls.
@@ -125,9 +126,9 @@ impl Transport {
 
 /// Runs each call of a connection as a task that can be cancelled.
 #[derive(Clone)]
-struct Calls(Arc<Connection>);
+struct CallExecutor(Arc<Connection>);
 
-impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Calls {
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for CallExecutor {
     fn execute(&self, call: F) {
         let canceller = CancellationToken::new();
         let call = canceller.clone().run_until_cancelled_owned(call);

@@ -139,7 +139,8 @@ fn confinement(template: &Template) -> HostConfig {
             (RUN_FOLDER, "mode=700,size=65536"),
             (TRUST_FOLDER, "mode=755,size=4m"),
         ])),
-        // Likewise, System V memory must go when its last process does, and its queues stay small.
+        // System V memory belongs to no process either, so it must go when its last process does, and its
+        // queues stay small.
         sysctls: Some(pairs([
             ("kernel.shm_rmid_forced", "1"),
             ("kernel.msgmni", "64"),

@@ -12,12 +12,15 @@ use berth_proto::sandbox::DIRECT_SOCKET;
 use rustix::fs::{FileType, Mode, OFlags};
 use tokio::net::UnixStream;
 
-/// A guest that has no socket after this long is old, full or under a runtime that hides sockets.
+/// A guest that has no socket after this long has a full disk, predates the socket, or is under a runtime
+/// that hides sockets.
 const BOOT_WAIT: Duration = Duration::from_millis(250);
 
-/// `folders` are where the private storage may be mounted on this host.
+/// Connects to the guest's socket, if it can. `folders` are where the private storage may be mounted on
+/// this host.
 pub(super) async fn open(folders: &[PathBuf]) -> Option<UnixStream> {
-    let (folder, began) = (folders.iter().find(|folder| folder.exists())?, Instant::now());
+    let folder = folders.iter().find(|folder| folder.exists())?;
+    let began = Instant::now();
     while began.elapsed() < BOOT_WAIT {
         if let Ok(stream) = connect(&folder.join(DIRECT_SOCKET)).await {
             return Some(stream);
@@ -27,7 +30,8 @@ pub(super) async fn open(folders: &[PathBuf]) -> Option<UnixStream> {
     None
 }
 
-/// The guest can write that name, so it is pinned, and never followed to a socket of the host.
+/// The guest can replace the socket with a link. So the file is opened once, without following links, and
+/// the connection goes through that descriptor and never to a socket of the host.
 async fn connect(path: &Path) -> io::Result<UnixStream> {
     let pinned = rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
     if FileType::from_raw_mode(rustix::fs::fstat(&pinned)?.st_mode) != FileType::Socket {
@@ -43,7 +47,8 @@ mod tests {
     #[tokio::test]
     async fn a_link_to_another_socket_is_not_followed() {
         let folder = tempfile::tempdir().unwrap();
-        let (real, link) = (folder.path().join("real"), folder.path().join("link"));
+        let real = folder.path().join("real");
+        let link = folder.path().join("link");
         let _listener = tokio::net::UnixListener::bind(&real).unwrap();
         std::os::unix::fs::symlink(&real, &link).unwrap();
         assert!(connect(&real).await.is_ok() && connect(&link).await.is_err());

@@ -30,7 +30,7 @@ const DATA: &str = "_data";
 const DEVICE_LINK: &str = "device";
 const BYTES_PER_INODE: u64 = 8192;
 const INODE_BYTES: u64 = 256;
-/// The guest's ledger, and the file system's own small tables.
+/// The room for the guest's ledger, and for the file system's own small tables.
 const FIXED_BYTES: u64 = 4 * MIB + MIB / 2;
 /// The same files take a few more or fewer blocks in each file system, so a full disk can be restored
 /// only with room to spare. Commands cannot use these blocks.
@@ -45,7 +45,7 @@ pub(super) struct HardDisks {
 /// A disk that the engine can mount for as long as this lives.
 pub(super) struct Attached {
     pub(super) mount_point: PathBuf,
-    /// It is no larger than the limit asks for.
+    /// Whether the disk is no larger than the limit asks for.
     pub(super) fits_limit: bool,
     link: PathBuf,
     _device: File,
@@ -58,7 +58,8 @@ impl Drop for Attached {
 }
 
 impl HardDisks {
-    /// An error says what to do for them.
+    /// Checks that this host can give sandboxes disks of their own. An error says what to do so that it
+    /// can.
     pub(super) fn find(engine: &SystemInfo) -> Result<Self, String> {
         let volumes = Path::new(engine.docker_root_dir.as_deref().unwrap_or_default()).join("volumes");
         let host = rustix::system::uname();
@@ -67,12 +68,8 @@ impl HardDisks {
         if !rustix::process::geteuid().is_root() || !same_host {
             return Err("run the service as root on Docker's host, outside any container".into());
         }
-        if engine
-            .security_options
-            .iter()
-            .flatten()
-            .any(|option| option.contains("userns") || option.contains("rootless"))
-        {
+        let mut security_options = engine.security_options.iter().flatten();
+        if security_options.any(|option| option.contains("userns") || option.contains("rootless")) {
             return Err("run Docker as root, without user namespaces".into());
         }
         loop_device::check()
@@ -103,23 +100,28 @@ impl HardDisks {
 
     /// Whether e2fsck finds more wrong with the image than it can safely mend by itself.
     pub(super) async fn is_damaged(&self, volume: &str) -> bool {
-        let (e2fsck, path) = (self.tools.join("e2fsck"), self.volumes.join(volume).join(IMAGE));
+        let e2fsck = self.tools.join("e2fsck");
+        let path = self.volumes.join(volume).join(IMAGE);
         let check = move || {
             let image = loop_device::lock_detached(&path).ok()?;
             Command::new(e2fsck).arg("-fp").arg(&path).stdin(image).output().ok()?.status.code()
         };
-        // 4 stands for errors that are left, and 8 for an image that is no file system.
+        // In the exit code, 4 stands for errors that are left, and 8 for an image that is no file system.
         matches!(tokio::task::spawn_blocking(check).await, Ok(Some(code)) if code & (4 | 8) != 0)
     }
 
-    /// Grows the image if need be. With `may_format`, it makes one that is missing.
+    /// Attaches the volume's image to a loop device, and first grows it if need be. With `may_format`, it
+    /// makes the image if that is missing.
     pub(super) async fn attach(&self, volume: &str, limit: u64, may_format: bool) -> io::Result<Attached> {
-        let (disks, folder) = (self.clone(), self.volumes.join(volume));
+        let disks = self.clone();
+        let folder = self.volumes.join(volume);
         tokio::task::spawn_blocking(move || disks.attach_in(&folder, limit, may_format)).await?
     }
 
     fn attach_in(&self, folder: &Path, limit: u64, may_format: bool) -> io::Result<Attached> {
-        let (path, mount_point, link) = (folder.join(IMAGE), folder.join(DATA), folder.join(DEVICE_LINK));
+        let path = folder.join(IMAGE);
+        let mount_point = folder.join(DATA);
+        let link = folder.join(DEVICE_LINK);
         // The engine wants the bind mounts' sources to exist before the disk is mounted over them.
         for (part, _) in DURABLE_FOLDERS {
             match fs::create_dir(mount_point.join(part)) {
@@ -142,9 +144,10 @@ impl HardDisks {
     }
 
     fn format(&self, path: &Path, skeleton: &Path, limit: u64) -> io::Result<()> {
-        // A killed service's mke2fs may still be writing the draft of that attempt.
-        let draft = path.with_extension(crate::new_id());
-        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        // The temporary name is new each time, because a killed service's mke2fs may still be writing to
+        // the last one.
+        let temporary = path.with_extension(crate::new_id());
+        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
         let mut mke2fs = Command::new(self.tools.join("mke2fs"));
         mke2fs.args([
             "-q",
@@ -159,12 +162,17 @@ impl HardDisks {
             "lazy_journal_init=1",
         ]);
         mke2fs.args([format!("-b{BLOCK}"), format!("-i{BYTES_PER_INODE}"), format!("-I{INODE_BYTES}")]);
-        mke2fs.arg(format!("-Jsize={}", journal_bytes(limit) / MIB)).arg("-d").args([skeleton, &draft]);
+        mke2fs.arg(format!("-Jsize={}", journal_bytes(limit) / MIB)).arg("-d").args([skeleton, &temporary]);
         let made = file.set_len(with_reserve(image_bytes(limit))).and_then(|()| run(&mut mke2fs, 0));
-        made.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))
+        let renamed = made.and_then(|()| fs::rename(&temporary, path));
+        if renamed.is_err() {
+            let _ = fs::remove_file(&temporary);
+        }
+        renamed
     }
 
-    /// The tools inherit the image's lock, so none that outlives this service can meet a mount.
+    /// Grows the image to fit `limit`. The tools inherit the image's lock, so it is never mounted under a
+    /// tool that has outlived this service.
     fn grow(&self, image: &File, path: &Path, limit: u64) -> io::Result<()> {
         // resize2fs leaves out a last block group that is too small to be of use.
         let is_grown = file_system_bytes(image)? + 8 * MIB > image.metadata()?.len();
@@ -184,7 +192,8 @@ fn journal_bytes(limit: u64) -> u64 {
     (limit / 64).clamp(4 * MIB, 64 * MIB) / MIB * MIB
 }
 
-/// Leaves about `limit` for files, after the journal, the inode tables and the kernel's own reserve.
+/// The size of an image that leaves about `limit` for files, after the journal, the inode tables and the
+/// kernel's own reserve.
 fn image_bytes(limit: u64) -> u64 {
     let rest = limit + journal_bytes(limit) + FIXED_BYTES;
     let rest = rest + (rest / 48).min(16 * MIB);
@@ -195,7 +204,8 @@ fn with_reserve(image_bytes: u64) -> u64 {
     (image_bytes + image_bytes / (100 / RESERVED_PERCENT - 1)).next_multiple_of(BLOCK)
 }
 
-/// From the superblock, which has the two halves of the count of blocks at these offsets.
+/// Reads the file system's size from the superblock, which has the two halves of the count of blocks at
+/// these offsets.
 fn file_system_bytes(image: &File) -> io::Result<u64> {
     let mut count = [0; 8];
     image.read_exact_at(&mut count[..4], 1024 + 0x4)?;
@@ -208,6 +218,6 @@ fn run(tool: &mut Command, worst_code: i32) -> io::Result<()> {
     if output.status.code().is_some_and(|code| code <= worst_code) {
         return Ok(());
     }
-    let said = String::from_utf8_lossy(&output.stderr);
-    Err(io::Error::other(format!("{} failed: {}", tool.get_program().display(), said.trim())))
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    Err(io::Error::other(format!("{} failed: {}", tool.get_program().display(), stderr.trim())))
 }

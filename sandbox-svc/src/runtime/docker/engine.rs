@@ -19,12 +19,13 @@ use crate::{
     runtime::{Result, RuntimeError},
 };
 
-const USUAL_HOST: &str = "unix:///var/run/docker.sock";
+const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
 const OLDEST_API: (u32, u32) = (1, 41);
-const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
-/// A call that takes this long has the engine pinged, and is given up if the ping takes too long.
-const SUSPECT_AFTER: Duration = Duration::from_secs(2);
+/// Once a call has taken this long, the engine is pinged. The call is given up if the ping takes too
+/// long.
+const PING_AFTER: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 const CONFLICT: u16 = 409;
 
@@ -33,40 +34,41 @@ pub(super) struct Engine {
     host: String,
     api_version: String,
     pub(super) info: SystemInfo,
-    /// The last ping got no answer.
-    silent: AtomicBool,
+    /// Whether the last ping got no answer.
+    is_unresponsive: AtomicBool,
 }
 
 pub(super) struct Image {
     pub(super) id: String,
-    /// The folders that it declares with `VOLUME`, sorted.
+    /// The folders that the image declares with `VOLUME`, sorted.
     pub(super) volumes: Vec<String>,
 }
 
 impl Engine {
     pub(super) async fn connect() -> Result<Self> {
         let host = env::var("DOCKER_HOST").ok().filter(|host| !host.is_empty());
-        let host = host.unwrap_or_else(|| USUAL_HOST.into());
-        let greeting = async {
+        let host = host.unwrap_or_else(|| DEFAULT_HOST.into());
+        let connecting = async {
             let api = Docker::connect_with_host(&host)?.with_timeout(CALL_TIMEOUT);
             let (version, info) = tokio::try_join!(api.version(), api.info())?;
             Ok((api, version.api_version.unwrap_or_default(), info))
         };
-        match timeout(GREETING_TIMEOUT, greeting).await.unwrap_or(Err(Error::RequestTimeoutError)) {
+        match timeout(CONNECT_TIMEOUT, connecting).await.unwrap_or(Err(Error::RequestTimeoutError)) {
             Ok((api, api_version, info)) => {
-                Ok(Self { api, host, api_version, info, silent: AtomicBool::new(false) })
+                Ok(Self { api, host, api_version, info, is_unresponsive: AtomicBool::new(false) })
             }
             Err(cause) => Err(unavailable(&host, &cause)),
         }
     }
 
     pub(super) fn is_local(&self) -> bool {
-        self.host == USUAL_HOST
+        self.host == DEFAULT_HOST
     }
 
     pub(super) fn findings(&self) -> Vec<Finding> {
         let info = &self.info;
-        let (version, api) = (info.server_version.as_deref().unwrap_or("?"), &self.api_version);
+        let version = info.server_version.as_deref().unwrap_or("?");
+        let api = &self.api_version;
         let cgroup = info.cgroup_version.map(|version| version.to_string()).unwrap_or_default();
         let numbers =
             api.split_once('.').and_then(|(major, minor)| Some((major.parse().ok()?, minor.parse().ok()?)));
@@ -94,12 +96,10 @@ impl Engine {
                 findings.push(Finding::new(Verdict::Broken, text));
             }
         }
-        if !info
-            .security_options
-            .iter()
-            .flatten()
-            .any(|option| option.contains("name=seccomp") && !option.contains("unconfined"))
-        {
+        let mut security_options = info.security_options.iter().flatten();
+        let has_seccomp =
+            security_options.any(|option| option.contains("name=seccomp") && !option.contains("unconfined"));
+        if !has_seccomp {
             findings.push(Finding::new(
                 Verdict::Warning,
                 "Docker applies no seccomp filter; enable its default profile",
@@ -133,27 +133,28 @@ impl Engine {
         }
     }
 
-    /// Tells a slow call from an engine that has stopped answering, and fails quickly for the latter.
-    pub(super) async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        if self.silent.load(Ordering::Relaxed) {
+    /// Runs `work`, and pings the engine while it is slow. If the engine has stopped answering, this
+    /// fails quickly.
+    pub(super) async fn unless_unresponsive<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        if self.is_unresponsive.load(Ordering::Relaxed) {
             self.ping(PING_TIMEOUT / 5).await?;
         }
         let watch = async {
             loop {
-                sleep(SUSPECT_AFTER).await;
+                sleep(PING_AFTER).await;
                 self.ping(PING_TIMEOUT).await?;
             }
         };
         tokio::select! {
             biased;
             done = work => done,
-            silent = watch => silent,
+            failed = watch => failed,
         }
     }
 
     async fn ping(&self, time_limit: Duration) -> Result<()> {
         let answer = timeout(time_limit, self.api.ping()).await.unwrap_or(Err(Error::RequestTimeoutError));
-        self.silent.store(answer.is_err(), Ordering::Relaxed);
+        self.is_unresponsive.store(answer.is_err(), Ordering::Relaxed);
         answer.map(drop).map_err(|cause| unavailable(&self.host, &cause))
     }
 
@@ -208,16 +209,16 @@ impl Engine {
             .map_err(self.failed("create the container"))
     }
 
-    /// Also removes its unnamed volumes, such as those that its image declares.
+    /// Removes a container together with its unnamed volumes, such as those that its image declares.
     pub(super) async fn remove_container(&self, name: &str) -> Result<()> {
         let options = RemoveContainerOptions { force: true, v: true, link: false };
-        patiently(|| self.api.remove_container(name, Some(options.clone())))
+        retry_while_conflicting(|| self.api.remove_container(name, Some(options.clone())))
             .await
             .map_err(self.failed("remove the container"))
     }
 
     pub(super) async fn remove_volume(&self, name: &str) -> Result<()> {
-        patiently(|| self.api.remove_volume(name, None::<RemoveVolumeOptions>))
+        retry_while_conflicting(|| self.api.remove_volume(name, None::<RemoveVolumeOptions>))
             .await
             .map_err(self.failed("remove a volume"))
     }
@@ -232,12 +233,14 @@ pub(super) fn found<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
 }
 
 /// A removal conflicts with one that is already under way, so it waits for that to end.
-async fn patiently<F: Future<Output = Result<(), Error>>>(remove: impl Fn() -> F) -> Result<(), Error> {
-    let give_up = Instant::now() + Duration::from_secs(10);
+async fn retry_while_conflicting<F: Future<Output = Result<(), Error>>>(
+    remove: impl Fn() -> F,
+) -> Result<(), Error> {
+    let deadline = Instant::now() + Duration::from_secs(10);
     loop {
         match found(remove().await) {
             Err(Error::DockerResponseServerError { status_code: CONFLICT, .. })
-                if Instant::now() < give_up =>
+                if Instant::now() < deadline =>
             {
                 sleep(Duration::from_millis(25)).await
             }

@@ -17,18 +17,19 @@ const GUEST_HASH: &str = env!("BERTH_GUEST_HASH");
 pub(super) const GUEST_LABEL: &str = "berth.guest";
 
 impl DockerRuntime {
-    /// Named by content, so an upgrade never changes the file under a running guest.
+    /// The volume is named by the guest's content, so an upgrade never changes the file under a running
+    /// guest.
     fn guest_volume(&self) -> String {
         format!("berth-guest-{}-{GUEST_HASH}", self.instance)
     }
 
-    async fn turn_at_guests(&self) -> Result<Option<NamedLock>> {
+    async fn lock_guest_volumes(&self) -> Result<Option<NamedLock>> {
         let Some(replicas) = &self.replicas else { return Ok(None) };
         replicas
             .lock("guest volumes")
             .await
             .map(Some)
-            .map_err(|status| RuntimeError::Unavailable(status.message().into()))
+            .map_err(|error| RuntimeError::Unavailable(error.message().into()))
     }
 
     pub(super) fn guest_mount(&self) -> Mount {
@@ -38,7 +39,7 @@ impl DockerRuntime {
     /// Fills the shared volume through a container that is never started. That container comes into
     /// being with the volume and is removed last, so a volume without one is known to be whole.
     pub(super) async fn deliver_guest(&self, image: &str) -> Result<()> {
-        let _one_at_a_time = self.turn_at_guests().await?;
+        let _lock = self.lock_guest_volumes().await?;
         let name = self.guest_volume();
         if self.engine.container(&name).await?.is_none() {
             if self.engine.has_volume(&name).await? {
@@ -72,7 +73,7 @@ impl DockerRuntime {
 
     /// The engine refuses to remove a volume that any container mounts, which is the test for "unused".
     pub(super) async fn remove_unused_guests(&self, all: bool) -> Result<()> {
-        let _one_at_a_time = self.turn_at_guests().await?;
+        let _lock = self.lock_guest_volumes().await?;
         let filters = with_labels(vec![format!("{INSTANCE_LABEL}={}", self.instance), GUEST_LABEL.into()]);
         let listed = self.engine.api.list_volumes(Some(ListVolumesOptions { filters })).await;
         let volumes = listed.map_err(self.engine.failed("list volumes"))?.volumes.unwrap_or_default();

@@ -29,12 +29,14 @@ pub(super) fn check() -> io::Result<()> {
     open(CONTROL).map(drop)
 }
 
-/// The image's device, open. `prepare` runs first, unless the image is attached already.
+/// Attaches the image to a device, and returns the device, open. `prepare` runs first, unless the image
+/// is attached already.
 ///
 /// A device keeps the open file that it was given, and so that file's lock. Two devices would let
 /// two mounts write one image.
 pub(super) fn attach(path: &Path, prepare: impl FnOnce(&File) -> io::Result<()>) -> io::Result<File> {
-    let (image, began) = (open(path)?, Instant::now());
+    let image = open(path)?;
+    let began = Instant::now();
     loop {
         match image.try_lock() {
             Ok(()) => return prepare(&image).and_then(|()| attach_new(&image)),
@@ -53,9 +55,10 @@ pub(super) fn attach(path: &Path, prepare: impl FnOnce(&File) -> io::Result<()>)
     }
 }
 
-/// The image, open and locked. It fails if the image stays attached to a device.
+/// Opens and locks the image. It fails if the image stays attached to a device.
 pub(super) fn lock_detached(path: &Path) -> io::Result<File> {
-    let (image, began) = (open(path)?, Instant::now());
+    let image = open(path)?;
+    let began = Instant::now();
     loop {
         match image.try_lock() {
             Err(TryLockError::WouldBlock) if began.elapsed() < DETACH_TIME => {
@@ -69,10 +72,12 @@ pub(super) fn lock_detached(path: &Path) -> io::Result<File> {
 fn attach_new(image: &File) -> io::Result<File> {
     // SAFETY: the structure is plain integers, for which zero is valid.
     let mut config: loop_config = unsafe { std::mem::zeroed() };
-    (config.fd, config.block_size) = (image.as_raw_fd() as u32, 4096);
+    config.fd = image.as_raw_fd() as u32;
+    config.block_size = 4096;
     // Without direct I/O the host would cache each block twice. The kernel drops it where it cannot work.
     config.info.lo_flags = LO_FLAGS_AUTOCLEAR as u32 | LO_FLAGS_DIRECT_IO as u32;
-    let (control, began) = (open(CONTROL)?, Instant::now());
+    let control = open(CONTROL)?;
+    let began = Instant::now();
     loop {
         // SAFETY: this request takes no argument.
         let number = checked(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE as _) })?;
@@ -82,7 +87,7 @@ fn attach_new(image: &File) -> io::Result<File> {
                 .map(|_| device)
         });
         match configured {
-            // Someone else took it first, or is letting go of it.
+            // Another process took the device first, or is letting go of it.
             Err(cause)
                 if matches!(cause.raw_os_error(), Some(libc::EBUSY | libc::ENXIO))
                     && began.elapsed() < TIMEOUT =>
@@ -97,8 +102,11 @@ fn attach_new(image: &File) -> io::Result<File> {
 fn existing(path: &Path, image: &fs::Metadata) -> Option<File> {
     fs::read_dir("/sys/block").ok()?.flatten().find_map(|block| {
         let backing = fs::read_to_string(block.path().join("loop/backing_file")).ok()?;
-        (Path::new(backing.trim_end()) == path.canonicalize().ok()?).then_some(())?;
-        // Asked again once it is open, since only then can it not be given to another image.
+        if Path::new(backing.trim_end()) != path.canonicalize().ok()? {
+            return None;
+        }
+        // The device is checked again once it is open, since until then it could be given to another
+        // image.
         let device = open(Path::new("/dev").join(block.file_name())).ok()?;
         // SAFETY: the structure is plain integers, and the kernel writes no more than its size.
         let info = unsafe {

@@ -33,27 +33,28 @@ use crate::{
     replicas::Replicas,
 };
 
-/// The guest needs about a second at worst; after this the engine kills it.
+/// How long the guest has to stop before the engine kills it. It needs about a second at worst.
 const STOP_SECONDS: i32 = 5;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Launch {
     New,
-    /// Its storage must be there, and its container is replaced if that is out of date.
+    /// The unit's storage must be there, and its container is replaced if that is out of date.
     Resume,
-    /// As little as possible is changed.
+    /// The unit's template is not known, so as little as possible is changed.
     Revive,
 }
 
 pub(crate) struct DockerRuntime {
     engine: Engine,
     instance: String,
-    /// Nothing may outlive the link: the container removes itself, and its volumes go with it.
+    /// If this is set, nothing may outlive the link: the container removes itself, and its volumes go
+    /// with it.
     throwaway: bool,
     policy: DiskPolicy,
-    /// An error says what this service lacks for them.
+    /// The means to enforce hard disk limits, or a text that says what this service lacks for them.
     hard_disks: Result<HardDisks, String>,
-    /// For taking turns at the guest's volume. One that only examines the engine has none.
+    /// Provides the lock on the guest's volume. A runtime that only examines the engine has none.
     replicas: Option<Arc<Replicas>>,
 }
 
@@ -79,16 +80,16 @@ impl DockerRuntime {
         template: &Template,
         existing: Option<&ContainerInspectResponse>,
     ) -> Result<Image> {
-        match (
-            self.engine.image(&template.image).await,
-            existing.and_then(|existing| existing.image.as_ref()),
-        ) {
+        let found = self.engine.image(&template.image).await;
+        let existing_image = existing.and_then(|existing| existing.image.as_ref());
+        match (found, existing_image) {
             (Err(RuntimeError::ImageNotFound(_)), Some(old)) => self.engine.image(old).await,
             (found, _) => found,
         }
     }
 
-    /// The container is only a shell around the storage.
+    /// Starts the unit's container. The durable files are in the storage, so the container can be
+    /// replaced.
     async fn launch(&self, unit: &str, template: &Template, kind: Launch) -> Result<DiskLimit> {
         let name = container::name(unit);
         let existing = self.inspect(unit).await?;
@@ -96,7 +97,7 @@ impl DockerRuntime {
             self.stop(unit).await?;
         }
         let image = self.image_for(template, existing.as_ref()).await?;
-        // Holds the loop device until the engine has mounted it.
+        // This value holds the loop device until the engine has mounted it.
         let storage = self.prepare_storage(unit, template, kind).await?;
         let mut wanted = self.describe(unit, template, &image, &storage);
         if kind != Launch::New {
@@ -105,10 +106,10 @@ impl DockerRuntime {
         if !self.throwaway {
             self.deliver_guest(&image.id).await?;
         }
-        if !existing
+        let can_reuse = existing
             .as_ref()
-            .is_some_and(|existing| kind == Launch::Revive || container::is_current(existing, &wanted))
-        {
+            .is_some_and(|existing| kind == Launch::Revive || container::is_current(existing, &wanted));
+        if !can_reuse {
             if existing.is_some() {
                 info!(unit, "replacing an outdated container");
                 self.engine.remove_container(&name).await?;
@@ -119,7 +120,8 @@ impl DockerRuntime {
         if self.throwaway {
             self.copy_guest_into(&name).await?;
         } else if kind == Launch::Resume {
-            // Until a container held them, the volumes could still be removed.
+            // The storage is checked again, because until a container held the volumes they could still
+            // be removed.
             self.find_storage(unit).await?;
         }
         self.engine
@@ -186,7 +188,7 @@ impl Runtime for DockerRuntime {
     async fn check(&self, template: &Template) -> Result<String> {
         self.engine.check_cpus(template.cpus)?;
         self.engine.check_runtime(template.runtime.as_deref())?;
-        Ok(self.engine.guard(self.engine.image(&template.image)).await?.id)
+        Ok(self.engine.unless_unresponsive(self.engine.image(&template.image)).await?.id)
     }
 
     fn disk_limit(&self, template: &Template) -> DiskLimit {
@@ -195,11 +197,11 @@ impl Runtime for DockerRuntime {
     }
 
     async fn start(&self, unit: &str, template: &Template) -> Result<DiskLimit> {
-        self.engine.guard(self.launch(unit, template, Launch::New)).await
+        self.engine.unless_unresponsive(self.launch(unit, template, Launch::New)).await
     }
 
     async fn resume(&self, unit: &str, template: &Template) -> Result<DiskLimit> {
-        match self.engine.guard(self.launch(unit, template, Launch::Resume)).await {
+        match self.engine.unless_unresponsive(self.launch(unit, template, Launch::Resume)).await {
             Err(RuntimeError::Refused(cause)) => {
                 self.check_storage(unit).await?;
                 self.check_disk(unit).await?;
@@ -210,18 +212,18 @@ impl Runtime for DockerRuntime {
     }
 
     async fn check_storage(&self, unit: &str) -> Result<()> {
-        self.engine.guard(self.find_storage(unit)).await
+        self.engine.unless_unresponsive(self.find_storage(unit)).await
     }
 
     async fn revive(&self, unit: &str, fallback: &Template) -> Result<()> {
-        self.engine.guard(self.launch(unit, fallback, Launch::Revive)).await.map(drop)
+        self.engine.unless_unresponsive(self.launch(unit, fallback, Launch::Revive)).await.map(drop)
     }
 
     async fn guest_state(&self, unit: &str) -> Result<GuestState> {
-        // Whatever keeps the engine from saying this is no fault of the sandbox.
+        // Whatever keeps the engine from answering is no fault of the sandbox.
         let found = self
             .engine
-            .guard(self.inspect(unit))
+            .unless_unresponsive(self.inspect(unit))
             .await
             .map_err(|cause| RuntimeError::Unavailable(cause.to_string()))?;
         Ok(found.as_ref().map_or(GuestState::Stopped, state_of_container))
@@ -234,18 +236,18 @@ impl Runtime for DockerRuntime {
         {
             return Ok(Box::new(stream));
         }
-        self.engine.guard(relay::open(&self.engine, &container::name(unit))).await
+        self.engine.unless_unresponsive(relay::open(&self.engine, &container::name(unit))).await
     }
 
     async fn recent_log(&self, unit: &str) -> String {
         let options = LogsOptions { stderr: true, tail: "3".into(), ..Default::default() };
         let lines = self.engine.api.logs(&container::name(unit), Some(options)).take(3);
         let text = lines.filter_map(|line| async { Some(line.ok()?.to_string()) }).collect::<String>();
-        self.engine.guard(async { Ok(text.await) }).await.unwrap_or_default().trim().to_owned()
+        self.engine.unless_unresponsive(async { Ok(text.await) }).await.unwrap_or_default().trim().to_owned()
     }
 
     async fn exit_cause(&self, unit: &str) -> String {
-        match self.engine.guard(self.inspect(unit)).await.map(|found| found?.state?.exit_code) {
+        match self.engine.unless_unresponsive(self.inspect(unit)).await.map(|found| found?.state?.exit_code) {
             Ok(Some(code)) => format!("its container ended with exit code {code}"),
             Ok(None) => "its container was removed".into(),
             Err(_) => String::new(),
@@ -253,14 +255,15 @@ impl Runtime for DockerRuntime {
     }
 
     async fn set_paused(&self, unit: &str, paused: bool) -> Result<()> {
-        let (name, api) = (container::name(unit), &self.engine.api);
+        let name = container::name(unit);
+        let api = &self.engine.api;
         let change = async {
             let changed =
                 if paused { api.pause_container(&name).await } else { api.unpause_container(&name).await };
             changed.map_err(self.engine.failed("pause or resume the container"))
         };
         let wanted = if paused { GuestState::Paused } else { GuestState::Running };
-        match self.engine.guard(change).await {
+        match self.engine.unless_unresponsive(change).await {
             Err(RuntimeError::Refused(_)) if self.guest_state(unit).await? == wanted => Ok(()),
             changed => changed,
         }
@@ -272,7 +275,7 @@ impl Runtime for DockerRuntime {
             let stopped = self.engine.api.stop_container(&container::name(unit), Some(options)).await;
             engine::found(stopped).map(drop).map_err(self.engine.failed("stop the container"))
         };
-        self.engine.guard(stop).await
+        self.engine.unless_unresponsive(stop).await
     }
 
     async fn destroy(&self, unit: &str) -> Result<()> {
@@ -280,33 +283,33 @@ impl Runtime for DockerRuntime {
             self.engine.remove_container(&container::name(unit)).await?;
             self.remove_storage(unit).await
         };
-        self.engine.guard(destroy).await
+        self.engine.unless_unresponsive(destroy).await
     }
 
     async fn survey(&self) -> Result<HashMap<String, GuestState>> {
-        self.engine.guard(self.survey_containers()).await
+        self.engine.unless_unresponsive(self.survey_containers()).await
     }
 
     async fn stored(&self) -> Result<Stored> {
-        self.engine.guard(self.survey_volumes()).await
+        self.engine.unless_unresponsive(self.survey_volumes()).await
     }
 
     async fn tidy(&self, all: bool) {
         if !self.throwaway {
-            let _ = self.engine.guard(self.remove_unused_guests(all)).await;
+            let _ = self.engine.unless_unresponsive(self.remove_unused_guests(all)).await;
         }
     }
 
     async fn lock_holder(&self, name: &str) -> Result<Option<String>> {
-        self.engine.guard(self.read_lock(name)).await
+        self.engine.unless_unresponsive(self.read_lock(name)).await
     }
 
     async fn make_lock(&self, name: &str, holder: &str) -> Result<String> {
-        self.engine.guard(self.create_lock(name, holder)).await
+        self.engine.unless_unresponsive(self.create_lock(name, holder)).await
     }
 
     async fn remove_lock(&self, name: &str) -> Result<()> {
-        self.engine.guard(self.engine.remove_volume(name)).await
+        self.engine.unless_unresponsive(self.engine.remove_volume(name)).await
     }
 }
 

@@ -1,4 +1,5 @@
-//! A unit's volumes. It keeps the kind of storage that it was made with, whatever the config now says.
+//! A unit's volumes. A unit keeps the kind of storage that it was made with, whatever the config now
+//! says.
 
 use std::{collections::HashMap, path::PathBuf};
 
@@ -17,7 +18,7 @@ use crate::{
 
 const DISK: &str = "disk";
 const PRIVATE: &str = "private";
-/// On an empty volume that the engine made in place of one that had gone.
+/// Marks an empty volume that the engine made in place of one that had gone.
 const SUBSTITUTE_LABEL: &str = "berth.substitute";
 
 pub(super) enum Storage {
@@ -45,7 +46,8 @@ fn image_volume(unit: &str, index: usize) -> String {
     volume(unit, &format!("image-{index}"))
 }
 
-/// The engine makes any volume that a container names, and only then uses the labels given here.
+/// Marks the volumes that the engine would make in place of missing ones. It makes any missing volume
+/// that a container names, and applies a mount's labels only to a volume that it makes.
 pub(super) fn label_substitutes(container: &mut ContainerCreateBody) {
     let mounts = container.host_config.iter_mut().flat_map(|host| host.mounts.iter_mut().flatten());
     for labels in mounts.filter_map(|mount| mount.volume_options.as_mut()?.labels.as_mut()) {
@@ -60,7 +62,7 @@ impl DockerRuntime {
     pub(super) async fn find_storage(&self, unit: &str) -> Result<()> {
         let lost = |how: String| Err(RuntimeError::Lost(how));
         if self.throwaway {
-            // Its volumes go when its container stops.
+            // A throwaway unit's volumes go when its container stops.
             let is_there = self.inspect(unit).await?.is_some();
             return if is_there { Ok(()) } else { lost("its container has ended".into()) };
         }
@@ -76,12 +78,8 @@ impl DockerRuntime {
         let parts: Vec<_> = DURABLE_FOLDERS.iter().map(|(part, _)| *part).chain([PRIVATE]).collect();
         let mut missing = Vec::new();
         for name in parts.iter().map(|part| volume(unit, part)) {
-            if self
-                .engine
-                .volume(&name)
-                .await?
-                .is_none_or(|found| found.labels.contains_key(SUBSTITUTE_LABEL))
-            {
+            let found = self.engine.volume(&name).await?;
+            if found.is_none_or(|found| found.labels.contains_key(SUBSTITUTE_LABEL)) {
                 missing.push(name);
             }
         }
@@ -94,9 +92,11 @@ impl DockerRuntime {
         }
     }
 
-    /// For a unit that did not start. Fails with [`RuntimeError::Lost`] if its disk is past repair.
+    /// Checks the disk of a unit that did not start. Fails with [`RuntimeError::Lost`] if its disk is
+    /// past repair.
     pub(super) async fn check_disk(&self, unit: &str) -> Result<()> {
-        let (Ok(disks), name) = (&self.hard_disks, volume(unit, DISK)) else { return Ok(()) };
+        let Ok(disks) = &self.hard_disks else { return Ok(()) };
+        let name = volume(unit, DISK);
         if disks.is_damaged(&name).await {
             return Err(RuntimeError::Lost(format!(
                 "the file system in the Docker volume {name} is damaged"
@@ -171,9 +171,8 @@ impl DockerRuntime {
                 ..Default::default()
             },
         });
-        folders
-            .chain([named(if matches!(storage, Storage::Volumes) { PRIVATE } else { DISK }, PRIVATE_FOLDER)])
-            .collect()
+        let private_part = if matches!(storage, Storage::Volumes) { PRIVATE } else { DISK };
+        folders.chain([named(private_part, PRIVATE_FOLDER)]).collect()
     }
 
     /// An image's `VOLUME` would be writable and outside the disk limit, so it becomes a read-only copy.
@@ -182,10 +181,10 @@ impl DockerRuntime {
         &self,
         unit: &str,
         image: &Image,
-        taken: &[&str],
+        mounted: &[&str],
         labels: &HashMap<String, String>,
     ) -> Vec<Mount> {
-        let folders = image.volumes.iter().filter(|folder| !taken.contains(&folder.trim_end_matches('/')));
+        let folders = image.volumes.iter().filter(|folder| !mounted.contains(&folder.trim_end_matches('/')));
         let mounts = folders.enumerate().map(|(index, folder)| {
             let mut copy = mount(Some(image_volume(unit, index)), folder, labels);
             copy.read_only = Some(true);
@@ -200,7 +199,7 @@ impl DockerRuntime {
         while self.engine.has_volume(&image_volume(unit, count)).await? {
             count += 1;
         }
-        // From the last, so that the count finds what a crash leaves.
+        // The last is removed first, so that the count finds what a crash leaves.
         for index in (0..count).rev() {
             self.engine.remove_volume(&image_volume(unit, index)).await?;
         }

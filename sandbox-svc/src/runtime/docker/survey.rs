@@ -39,8 +39,9 @@ impl DockerRuntime {
         }));
         let mut units = HashMap::new();
         for container in listed.await.map_err(self.engine.failed("list containers"))? {
-            let (labels, names) = (container.labels.unwrap_or_default(), container.names.unwrap_or_default());
-            let condition = match container.state {
+            let labels = container.labels.unwrap_or_default();
+            let names = container.names.unwrap_or_default();
+            let state = match container.state {
                 Some(State::RUNNING | State::RESTARTING) => GuestState::Running,
                 Some(State::PAUSED) => GuestState::Paused,
                 _ => GuestState::Stopped,
@@ -48,11 +49,11 @@ impl DockerRuntime {
             let created =
                 SystemTime::UNIX_EPOCH + Duration::from_secs(container.created.unwrap_or(0).max(0) as u64);
             let is_stray = if labels.contains_key(THROWAWAY_LABEL) {
-                condition == GuestState::Stopped && created.elapsed().is_ok_and(|age| age > THROWAWAY_AGE)
+                state == GuestState::Stopped && created.elapsed().is_ok_and(|age| age > THROWAWAY_AGE)
             } else if let Some(unit) =
                 unit_in(&labels).filter(|unit| names.contains(&format!("/{}", name(unit))))
             {
-                units.insert(unit.clone(), condition);
+                units.insert(unit.clone(), state);
                 false
             } else {
                 !labels.contains_key(GUEST_LABEL)
@@ -71,9 +72,10 @@ impl DockerRuntime {
         let listed =
             self.engine.api.list_volumes(Some(options)).await.map_err(self.engine.failed("list volumes"))?;
         let mut stored = Stored::default();
-        for volume in
-            listed.volumes.iter().flatten().filter(|volume| !volume.labels.contains_key(THROWAWAY_LABEL))
-        {
+        for volume in listed.volumes.iter().flatten() {
+            if volume.labels.contains_key(THROWAWAY_LABEL) {
+                continue;
+            }
             stored.note(&self.instance, |name| volume.labels.get(name));
         }
         Ok(stored)

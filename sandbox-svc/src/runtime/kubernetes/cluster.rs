@@ -31,33 +31,39 @@ pub(super) struct Cluster {
 }
 
 impl Cluster {
-    /// As the pod's service account, or else as `KUBECONFIG` says.
+    /// Connects as the pod's service account, or else as `KUBECONFIG` says.
     pub(super) async fn connect(namespace: &str) -> Result<Self> {
         Self::connect_with(&Config::infer().await.map_err(no_cluster)?, namespace).await
     }
 
     async fn connect_with(config: &Config, namespace: &str) -> Result<Self> {
         let client = client(config).map_err(no_cluster)?;
-        let (pods, claims) =
-            (Api::namespaced(client.clone(), namespace), Api::namespaced(client.clone(), namespace));
-        let mut cluster =
-            Self { pods, claims, events: Api::namespaced(client.clone(), namespace), version: String::new() };
+        let mut cluster = Self {
+            pods: Api::namespaced(client.clone(), namespace),
+            claims: Api::namespaced(client.clone(), namespace),
+            events: Api::namespaced(client.clone(), namespace),
+            version: String::new(),
+        };
         cluster.version = cluster.call("read its version", client.apiserver_version()).await?.git_version;
         Ok(cluster)
     }
 
-    /// `deed` follows "to".
-    pub(super) async fn call<T>(&self, deed: &str, call: impl Future<Output = kube::Result<T>>) -> Result<T> {
-        let away = |cause: &dyn std::fmt::Display| {
+    /// Runs a call with a time limit, and words its error. `action` follows "to" there, as in "read a pod".
+    pub(super) async fn call<T>(
+        &self,
+        action: &str,
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T> {
+        let unavailable = |cause: &dyn std::fmt::Display| {
             RuntimeError::Unavailable(format!(
-                "cannot reach Kubernetes to {deed} ({cause}); check its API server, and try again"
+                "cannot reach Kubernetes to {action} ({cause}); check its API server, and try again"
             ))
         };
-        match timeout(CALL_TIMEOUT, call).await.map_err(|cause| away(&cause))? {
+        match timeout(CALL_TIMEOUT, call).await.map_err(|cause| unavailable(&cause))? {
             Ok(answer) => Ok(answer),
             Err(kube::Error::Api(status)) if status.message.contains("exceeded quota") => {
                 Err(RuntimeError::Full(format!(
-                    "Kubernetes refused to {deed}: {}; raise the namespace's ResourceQuota",
+                    "Kubernetes refused to {action}: {}; raise the namespace's ResourceQuota",
                     status.message
                 )))
             }
@@ -65,16 +71,16 @@ impl Cluster {
                 if (400..500).contains(&status.code) && !matches!(status.code, 409 | 429) =>
             {
                 Err(RuntimeError::Refused(format!(
-                    "Kubernetes refused to {deed}: {}; check the template, the namespace and the service's Role",
+                    "Kubernetes refused to {action}: {}; check the template, the namespace and the service's Role",
                     status.message
                 )))
             }
-            Err(cause) => Err(away(&cause)),
+            Err(cause) => Err(unavailable(&cause)),
         }
     }
 
-    /// The caller has made sure that no pod has this name. So if one exists now, an attempt that
-    /// was answered with a server error has made it after all.
+    /// Makes a pod. The caller has made sure that no pod has this name. So if one exists now, an attempt
+    /// that was answered with a server error has made it after all.
     pub(super) async fn create_pod(&self, pod: &Pod) -> Result<Pod> {
         let options = PostParams::default();
         match self.call("make a pod", unless_exists(self.pods.create(&options, pod))).await? {
@@ -100,7 +106,8 @@ impl Cluster {
         Ok(Box::new(tokio::io::join(output, input)))
     }
 
-    /// Only an event says why a volume does not mount, or a pod gets no network.
+    /// The pod's latest warning. Only an event says why a volume does not mount, or a pod gets no
+    /// network.
     pub(super) async fn last_warning(&self, uid: &str) -> Option<String> {
         let options = ListParams::default().fields(&format!("involvedObject.uid={uid},type=Warning"));
         let events = self.call("list events", self.events.list(&options)).await.ok()?.items;
@@ -170,12 +177,12 @@ mod tests {
     use crate::lock;
 
     /// A status code, the reason in the body, and the seconds of `Retry-After`.
-    type Failure = (u16, &'static str, u64);
+    type ErrorReply = (u16, &'static str, u64);
 
     /// An API server that answers with the queued failures, and then with success.
     #[derive(Default)]
     struct FakeServer {
-        failures: Mutex<VecDeque<Failure>>,
+        failures: Mutex<VecDeque<ErrorReply>>,
         /// The method and body of each request.
         requests: Mutex<Vec<(String, String)>>,
     }
@@ -208,7 +215,7 @@ mod tests {
                 .into_response()
         }
 
-        fn fail_with(&self, failures: &[Failure]) {
+        fn fail_with(&self, failures: &[ErrorReply]) {
             lock(&self.requests).clear();
             *lock(&self.failures) = failures.iter().copied().collect();
         }

@@ -15,7 +15,7 @@ use crate::runtime::GUEST;
 pub(super) const LISTEN_FOR: Duration = Duration::from_mins(5);
 pub(super) const REACHED: &str = "reached";
 pub(super) const BLOCKED: &str = "blocked";
-/// Long enough for one lost packet to be sent again.
+/// This is long enough for one lost packet to be sent again.
 const REACH_TIMEOUT: Duration = Duration::from_millis(2500);
 
 /// Does what `args` name: `install`, `listen` or `reach ADDRESS`.

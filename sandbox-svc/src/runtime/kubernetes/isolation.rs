@@ -13,7 +13,7 @@ use super::{
     KubernetesRuntime,
     inside::{BLOCKED, LISTEN_FOR, REACHED},
     pod::CONTAINER,
-    standing::Phase,
+    pod_state::Phase,
 };
 use crate::{
     Finding, Verdict,
@@ -32,7 +32,8 @@ enum Reach {
     Always(&'static str),
 }
 
-/// On the service's own pod, if it is told its address. The kernel completes connections to it.
+/// Listens on the service's own pod, if that is told its address. Nothing needs to accept, since the
+/// kernel completes connections.
 fn own_listener() -> Result<Option<TcpListener>> {
     let listener = std::env::var("BERTH_POD_IP").ok().map(|address| TcpListener::bind((address.as_str(), 0)));
     listener
@@ -41,7 +42,8 @@ fn own_listener() -> Result<Option<TcpListener>> {
 }
 
 impl KubernetesRuntime {
-    /// The pods are placed as `template`'s are. An error means that the test could not run.
+    /// Tests whether a pod can reach another pod or this service. The pods are placed as `template`'s
+    /// are. An error means that the test could not run.
     pub(super) async fn test_network_policy(&self, template: &Template) -> Result<Finding> {
         let names = [(); 2].map(|()| format!("{PREFIX}{:.12}", new_id()));
         let reached = self.reaches(&names[0], &names[1], template).await;
@@ -84,8 +86,10 @@ impl KubernetesRuntime {
             .address
             .parse()
             .map_err(|_| RuntimeError::Refused("the test pod has no address".into()))?;
-        let (address, began) = (SocketAddr::new(address, PROXY_PORT), Instant::now());
-        // Otherwise a listener that is not up would pass for one that is protected.
+        let address = SocketAddr::new(address, PROXY_PORT);
+        let began = Instant::now();
+        // The listener must first reach itself, or one that is not up would pass for one that is
+        // protected.
         while !self.try_from_pod(listener, address).await? {
             if began.elapsed() > SETTLING_TIME * 4 {
                 return Err(RuntimeError::Refused("the test pod does not reach its own address".into()));
@@ -97,8 +101,10 @@ impl KubernetesRuntime {
             ("another", Some(address)),
             ("this service", own.as_ref().and_then(|own| own.local_addr().ok())),
         ];
-        let (began, mut reach) = (Instant::now(), Reach::Nothing);
-        for (what, address) in targets.into_iter().filter_map(|(what, address)| Some((what, address?))) {
+        let began = Instant::now();
+        let mut reach = Reach::Nothing;
+        for (what, address) in targets {
+            let Some(address) = address else { continue };
             while self.try_from_pod(caller, address).await? {
                 if began.elapsed() > SETTLING_TIME {
                     return Ok(Reach::Always(what));
@@ -112,19 +118,19 @@ impl KubernetesRuntime {
 
     async fn try_from_pod(&self, pod: &str, address: SocketAddr) -> Result<bool> {
         let address = &address.to_string();
-        let (stream, mut said) =
-            (self.cluster.exec(pod, &["berth", "in-pod", "reach", address]).await?, String::new());
-        let _ = tokio::time::timeout(SETTLING_TIME * 6, stream.take(256).read_to_string(&mut said)).await;
-        match said.trim() {
+        let stream = self.cluster.exec(pod, &["berth", "in-pod", "reach", address]).await?;
+        let mut output = String::new();
+        let _ = tokio::time::timeout(SETTLING_TIME * 6, stream.take(256).read_to_string(&mut output)).await;
+        match output.trim() {
             REACHED => Ok(true),
             BLOCKED => Ok(false),
-            said => Err(RuntimeError::Refused(format!(
-                "the test pod said {said:?}; `guest_image` must hold this Berth"
+            output => Err(RuntimeError::Refused(format!(
+                "the test pod said {output:?}; `guest_image` must hold this Berth"
             ))),
         }
     }
 
-    /// Those that a replica left when it was killed.
+    /// Removes the test pods that a replica left when it was killed.
     pub(super) async fn remove_ended_probes(&self) {
         for (name, phase) in self.pods.all().unwrap_or_default() {
             if name.starts_with(PREFIX) && phase == Phase::Ended {

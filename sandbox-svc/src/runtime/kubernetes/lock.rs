@@ -29,25 +29,24 @@ impl KubernetesRuntime {
             "metadata": {"name": name, "labels": {INSTANCE_LABEL: self.instance}},
             "spec": {"holderIdentity": holder},
         }))?;
-        // It may be removed between the two calls.
+        // This loops because another service may make or remove the lease between the two calls.
         loop {
             if let Some(holder) = self.read_lock(name).await? {
                 return Ok(holder);
             }
-            let (leases, options) = (self.leases(), PostParams::default());
-            if self
-                .cluster
-                .call("make a lease", unless_exists(leases.create(&options, &lease)))
-                .await?
-                .is_some()
-            {
+            let leases = self.leases();
+            let options = PostParams::default();
+            let created =
+                self.cluster.call("make a lease", unless_exists(leases.create(&options, &lease))).await?;
+            if created.is_some() {
                 return Ok(holder.into());
             }
         }
     }
 
     pub(super) async fn delete_lock(&self, name: &str) -> Result<()> {
-        let (leases, options) = (self.leases(), DeleteParams::default());
+        let leases = self.leases();
+        let options = DeleteParams::default();
         self.cluster.call("delete a lease", unless_missing(leases.delete(name, &options))).await.map(drop)
     }
 }

@@ -5,8 +5,8 @@ pub(crate) mod inside;
 mod isolation;
 mod lock;
 mod pod;
+mod pod_state;
 mod retry;
-mod standing;
 mod watch;
 
 use std::{
@@ -25,7 +25,7 @@ use tokio::time::timeout;
 
 use self::{
     cluster::{Cluster, unless_exists, unless_missing},
-    standing::{Phase, Standing},
+    pod_state::{Phase, PodState},
     watch::Pods,
 };
 use super::{GuestState, INSTANCE_LABEL, Result, Runtime, RuntimeError, Stored, Stream, UNIT_LABEL};
@@ -47,7 +47,7 @@ pub(crate) struct KubernetesRuntime {
     settings: Kubernetes,
     guest_image: String,
     policy: DiskPolicy,
-    /// Set for as long as the watch is to run.
+    /// Dropping this ends the watch on the pods.
     _watching: tokio_util::sync::DropGuard,
 }
 
@@ -70,16 +70,18 @@ impl KubernetesRuntime {
     }
 
     /// The watch may lag behind what another replica has done, so this asks the API server.
-    async fn look_up(&self, name: &str) -> Result<Option<Standing>> {
+    async fn look_up(&self, name: &str) -> Result<Option<PodState>> {
         let found = self.cluster.call("read a pod", self.cluster.pods.get_opt(name)).await?;
-        Ok(found.as_ref().map(Standing::of))
+        Ok(found.as_ref().map(PodState::of))
     }
 
     /// Makes the pod, and waits until its containers run.
-    async fn launch(&self, pod: serde_json::Value) -> Result<Standing> {
-        let (pod, began) = (pod::typed(pod)?, Instant::now());
+    async fn launch(&self, pod: serde_json::Value) -> Result<PodState> {
+        let pod = pod::typed(pod)?;
+        let began = Instant::now();
         let made = self.cluster.create_pod(&pod).await?;
-        let (name, made) = (made.metadata.name.clone().unwrap_or_default(), Standing::of(&made));
+        let name = made.metadata.name.clone().unwrap_or_default();
+        let made = PodState::of(&made);
         let mut last = made.clone();
         let settled = self.pods.until(&name, |seen| {
             let seen = seen.filter(|seen| seen.uid == made.uid)?;
@@ -87,7 +89,8 @@ impl KubernetesRuntime {
             (!matches!(seen.phase, Phase::Starting | Phase::Unscheduled)).then_some(())
         });
         let _ = timeout(self.settings.start_timeout, settled).await;
-        let (why, waited) = (&last.why, began.elapsed().as_secs());
+        let why = &last.why;
+        let waited = began.elapsed().as_secs();
         Err(match last.phase {
             Phase::Running => return Ok(last),
             Phase::NoImage => RuntimeError::ImageNotFound(format!(
@@ -100,19 +103,19 @@ impl KubernetesRuntime {
                 "the sandbox's pod did not start in {waited} s ({}); mend that, or raise `kubernetes.start_timeout`",
                 self.cluster.last_warning(&made.uid).await.unwrap_or_else(|| why.clone()),
             )),
-            Phase::Ended | Phase::Leaving | Phase::Gone => {
+            Phase::Ended | Phase::Terminating | Phase::Gone => {
                 RuntimeError::Refused(format!("the sandbox's pod did not start: {why}"))
             }
         })
     }
 
-    async fn delete_pod(&self, name: &str, grace: u32) -> Result<Option<Standing>> {
+    async fn delete_pod(&self, name: &str, grace: u32) -> Result<Option<PodState>> {
         let options = DeleteParams::default().grace_period(grace);
         let deleted = self
             .cluster
             .call("delete a pod", unless_missing(self.cluster.pods.delete(name, &options)))
             .await?;
-        Ok(deleted.and_then(|deleted| deleted.left()).as_ref().map(Standing::of))
+        Ok(deleted.and_then(|deleted| deleted.left()).as_ref().map(PodState::of))
     }
 }
 
@@ -124,16 +127,15 @@ impl Runtime for KubernetesRuntime {
             self.cluster.version, self.settings.namespace
         );
         let mut findings = vec![Finding::new(Verdict::Fine, found)];
-        findings.extend((self.policy == DiskPolicy::Hard).then(|| {
-            Finding::new(
-                Verdict::Broken,
-                "on Kubernetes Berth cannot tell whether a volume keeps to its size; remove `disk_limit`",
-            )
-        }));
-        findings.extend(self.settings.allow_open_network.then(|| {
+        if self.policy == DiskPolicy::Hard {
+            let text =
+                "on Kubernetes Berth cannot tell whether a volume keeps to its size; remove `disk_limit`";
+            findings.push(Finding::new(Verdict::Broken, text));
+        }
+        if self.settings.allow_open_network {
             let text = "`allow_open_network` is set, so nothing checks that sandboxes are kept from the cluster's network";
-            Finding::new(Verdict::Warning, text)
-        }));
+            findings.push(Finding::new(Verdict::Warning, text));
+        }
         findings
     }
 
@@ -157,7 +159,7 @@ impl Runtime for KubernetesRuntime {
         false
     }
 
-    /// Only a node can tell whether it can have an image.
+    /// This checks nothing, because only a node can tell whether it can have an image.
     async fn check(&self, template: &Template) -> Result<String> {
         Ok(template.image.clone())
     }
@@ -172,7 +174,8 @@ impl Runtime for KubernetesRuntime {
 
     async fn start(&self, unit: &str, template: &Template) -> Result<DiskLimit> {
         self.stop(unit).await?;
-        let (claim, options) = (pod::typed(self.describe_claim(unit, template))?, PostParams::default());
+        let claim = pod::typed(self.describe_claim(unit, template))?;
+        let options = PostParams::default();
         self.cluster
             .call("make a volume claim", unless_exists(self.cluster.claims.create(&options, &claim)))
             .await?;
@@ -209,8 +212,7 @@ impl Runtime for KubernetesRuntime {
 
     async fn guest_state(&self, unit: &str) -> Result<GuestState> {
         let name = pod::name(unit);
-        let runs =
-            |standing: Option<Standing>| standing.is_some_and(|standing| standing.phase == Phase::Running);
+        let runs = |state: Option<PodState>| state.is_some_and(|state| state.phase == Phase::Running);
         let is_running = runs(self.pods.get(&name))
             || runs(self.look_up(&name).await.map_err(|cause| RuntimeError::Unavailable(cause.to_string()))?);
         Ok(if is_running { GuestState::Running } else { GuestState::Stopped })
@@ -229,8 +231,8 @@ impl Runtime for KubernetesRuntime {
 
     async fn recent_log(&self, unit: &str) -> String {
         let options = LogParams { tail_lines: Some(3), limit_bytes: Some(4096), ..Default::default() };
-        let words = self.cluster.call("read a log", self.cluster.pods.logs(&pod::name(unit), &options)).await;
-        words.unwrap_or_default().trim().into()
+        let log = self.cluster.call("read a log", self.cluster.pods.logs(&pod::name(unit), &options)).await;
+        log.unwrap_or_default().trim().into()
     }
 
     async fn exit_cause(&self, unit: &str) -> String {
@@ -238,7 +240,7 @@ impl Runtime for KubernetesRuntime {
         let known = self.look_up(&name).await.ok().flatten().or_else(|| self.pods.get(&name));
         known
             .filter(|known| known.phase != Phase::Running)
-            .map_or(standing::DELETED.into(), |known| known.why)
+            .map_or(pod_state::DELETED.into(), |known| known.why)
     }
 
     async fn set_paused(&self, _: &str, paused: bool) -> Result<()> {
@@ -249,22 +251,23 @@ impl Runtime for KubernetesRuntime {
     /// Waits until the pod has gone, so that two guests never share a volume.
     async fn stop(&self, unit: &str) -> Result<()> {
         let name = pod::name(unit);
-        let Some(leaving) = self.delete_pod(&name, STOP_SECONDS).await? else { return Ok(()) };
+        let Some(terminating) = self.delete_pod(&name, STOP_SECONDS).await? else { return Ok(()) };
         let gone = self.pods.until(&name, |seen| {
-            seen.filter(|seen| seen.uid == leaving.uid && seen.phase == Phase::Gone).map(drop)
+            seen.filter(|seen| seen.uid == terminating.uid && seen.phase == Phase::Gone).map(drop)
         });
         if timeout(STOP_TIMEOUT, gone).await.is_ok() || self.look_up(&name).await?.is_none() {
             return Ok(());
         }
         Err(RuntimeError::Unavailable(format!(
             "the pod {name} does not end on node {}; if that node is down, delete it from the cluster, or taint it as out of service",
-            leaving.node,
+            terminating.node,
         )))
     }
 
     /// Kubernetes removes the claim once the pod has gone.
     async fn destroy(&self, unit: &str) -> Result<()> {
-        let (name, options) = (pod::name(unit), DeleteParams::default());
+        let name = pod::name(unit);
+        let options = DeleteParams::default();
         self.delete_pod(&name, 1).await?;
         self.cluster
             .call("delete a volume claim", unless_missing(self.cluster.claims.delete(&name, &options)))
@@ -274,16 +277,17 @@ impl Runtime for KubernetesRuntime {
 
     async fn survey(&self) -> Result<HashMap<String, GuestState>> {
         let unit = |(name, phase): (String, Phase)| {
-            let condition = if phase == Phase::Running { GuestState::Running } else { GuestState::Stopped };
-            Some((pod::unit_of(&name)?.to_owned(), condition))
+            let state = if phase == Phase::Running { GuestState::Running } else { GuestState::Stopped };
+            Some((pod::unit_of(&name)?.to_owned(), state))
         };
         Ok(self.pods.all()?.into_iter().filter_map(unit).collect())
     }
 
-    /// Not from a watch: what is missing here may be destroyed, so it must not be out of date.
+    /// This asks the API server and not a watch. What is missing here may be destroyed, so the list must
+    /// not be out of date.
     async fn stored(&self) -> Result<Stored> {
-        let (mut stored, mut options) =
-            (Stored::default(), ListParams::default().labels(UNIT_LABEL).limit(PAGE));
+        let mut stored = Stored::default();
+        let mut options = ListParams::default().labels(UNIT_LABEL).limit(PAGE);
         loop {
             let page =
                 self.cluster.call("list volume claims", self.cluster.claims.list_metadata(&options)).await?;

@@ -17,7 +17,7 @@ pub(super) const CONTAINER: &str = "sandbox";
 const PREFIX: &str = "berth-";
 /// Sandboxes are mostly idle, so by default a node's cores are promised ten times over.
 const CPU_SHARE: f64 = 0.1;
-/// Room on the volume for the ledger, beside a tenth for the file system's own needs.
+/// Room on the volume for the guest's ledger, besides a tenth for the file system's own needs.
 const PRIVATE_BYTES: u64 = 32 << 20;
 
 pub(super) fn name(unit: &str) -> String {
@@ -76,7 +76,8 @@ impl KubernetesRuntime {
             ("trust", TRUST_FOLDER, 4 << 20),
         ];
         for (volume, folder, bytes) in in_memory {
-            // Whole pages, or a full one would be over its limit, and the pod evicted.
+            // The size is rounded up to whole pages, or a full volume would be over its limit, and the
+            // pod evicted.
             let bytes = bytes.next_multiple_of(64 << 10);
             volumes.push(
                 json!({"name": volume, "emptyDir": {"medium": "Memory", "sizeLimit": bytes.to_string()}}),
@@ -84,7 +85,8 @@ impl KubernetesRuntime {
             mounts.push(json!({"name": volume, "mountPath": folder}));
         }
 
-        let (placement, cores) = (&template.kubernetes, |cpus: f64| format!("{}m", (cpus * 1000.0).ceil()));
+        let placement = &template.kubernetes;
+        let cores = |cpus: f64| format!("{}m", (cpus * 1000.0).ceil());
         let mut resources = json!({
             "limits": {"memory": template.memory.to_string(), "cpu": cores(template.cpus)},
             "requests": {
@@ -103,10 +105,12 @@ impl KubernetesRuntime {
         installer["resources"] = resources.clone();
         let mut sandbox = self.container(CONTAINER, &template.image, &[GUEST_PROGRAM, "init"], template.root);
         sandbox["securityContext"]["capabilities"]["add"] = capabilities(template).collect();
-        (sandbox["args"], sandbox["volumeMounts"], sandbox["resources"]) =
-            (json!(settings.to_args()), json!(mounts), resources);
+        sandbox["args"] = json!(settings.to_args());
+        sandbox["volumeMounts"] = json!(mounts);
+        sandbox["resources"] = resources;
         let mut spec = self.spec(sandbox, template);
-        (spec["initContainers"], spec["volumes"]) = (json!([installer]), json!(volumes));
+        spec["initContainers"] = json!([installer]);
+        spec["volumes"] = json!(volumes);
         json!({"metadata": self.metadata(unit), "spec": spec})
     }
 

@@ -1,4 +1,4 @@
-//! Sends a request to the API server again while its answer says that the failure will pass.
+//! Sends a request to the API server again while its answer says that the failure is transient.
 //!
 //! kube's own retry policy does not fit: it sees only the status code, and the two meanings of a
 //! 409 differ only in the body.
@@ -51,7 +51,7 @@ where
         let is_failed_exec = is_exec && answer.status == StatusCode::INTERNAL_SERVER_ERROR;
         let time_limit = if is_failed_exec { FAILED_EXEC_TIMEOUT } else { TIMEOUT };
         let pause = retry_after(&answer.headers).saturating_add(pauses.next().unwrap_or_default());
-        if !will_pass(answer.status, &explanation) || began.elapsed().saturating_add(pause) > time_limit {
+        if !is_transient(answer.status, &explanation) || began.elapsed().saturating_add(pause) > time_limit {
             return Ok(Response::from_parts(answer, Either::Right(Full::new(explanation))));
         }
         sleep(pause).await;
@@ -60,7 +60,7 @@ where
 
 /// Berth never updates an object, so a `Conflict` can only be about something that the server
 /// updates on its behalf, such as the usage of a ResourceQuota.
-fn will_pass(code: StatusCode, explanation: &[u8]) -> bool {
+fn is_transient(code: StatusCode, explanation: &[u8]) -> bool {
     if code == StatusCode::CONFLICT {
         let status = serde_json::from_slice::<Status>(explanation);
         return !status.is_ok_and(|status| status.reason == reason::ALREADY_EXISTS);
@@ -68,7 +68,7 @@ fn will_pass(code: StatusCode, explanation: &[u8]) -> bool {
     code == StatusCode::TOO_MANY_REQUESTS || code.is_server_error()
 }
 
-/// The API server always gives it in seconds.
+/// Reads `Retry-After`, which the API server always gives in seconds.
 fn retry_after(headers: &http::HeaderMap) -> Duration {
     let text = headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok());
     Duration::from_secs(text.and_then(|text| text.parse().ok()).unwrap_or(0))

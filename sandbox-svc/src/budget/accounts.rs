@@ -11,12 +11,13 @@ use std::{
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-/// Whom a share is charged to.
+/// The tenant and key to which a share is charged.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Account {
     /// The tenant's id.
     pub(crate) tenant: String,
-    /// It is empty for a call that names no key, which only the wider limits bind.
+    /// The key is empty for a call that names none. Only the tenant's and the service's limits bind such
+    /// a call.
     pub(crate) key: String,
 }
 
@@ -37,11 +38,12 @@ pub(crate) struct Limits {
 
 /// What happens to a waiter whose own key has let its shares stall.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum OwnStalls {
-    RefuseTheWaiter,
-    CutThem,
+pub(super) enum OwnStallPolicy {
+    RefuseWaiter,
+    CancelStalled,
 }
 
+/// A request for part of a pool. Once it is granted, it is called a share.
 pub(super) struct Claim {
     pub(super) account: Arc<Account>,
     pub(super) amount: u64,
@@ -57,9 +59,9 @@ struct Waiter {
     answer: oneshot::Sender<Result<(), Level>>,
 }
 
-pub(super) struct Ledger {
+pub(super) struct Accounts {
     limits: Limits,
-    own_stalls: OwnStalls,
+    own_stall_policy: OwnStallPolicy,
     held: u64,
     held_by_tenant: HashMap<String, u64>,
     held_by_key: HashMap<Arc<Account>, u64>,
@@ -68,11 +70,11 @@ pub(super) struct Ledger {
     next_id: u64,
 }
 
-impl Ledger {
-    pub(super) fn new(limits: Limits, own_stalls: OwnStalls) -> Self {
+impl Accounts {
+    pub(super) fn new(limits: Limits, own_stall_policy: OwnStallPolicy) -> Self {
         Self {
             limits,
-            own_stalls,
+            own_stall_policy,
             held: 0,
             held_by_tenant: HashMap::new(),
             held_by_key: HashMap::new(),
@@ -130,7 +132,7 @@ impl Ledger {
         // The largest holders give way first, and of their shares the longest stalled.
         stalled.sort_by_key(|share| {
             let account = &share.account;
-            (Reverse(self.of_tenant(account)), Reverse(self.of_key(account)), share.stalls_at)
+            (Reverse(self.tenant_total(account)), Reverse(self.key_total(account)), share.stalls_at)
         });
         let mut stalled_by_key = HashMap::<&Account, u64>::new();
         for share in &stalled {
@@ -139,11 +141,15 @@ impl Ledger {
 
         let mut seen = HashSet::new();
         let mut refused = HashMap::new();
-        for Waiter { claim, .. } in self.waiting.iter().filter(|waiter| seen.insert(&waiter.claim.account)) {
+        for Waiter { claim, .. } in &self.waiting {
+            // Only the first waiter of each key counts, since the others cannot overtake it.
+            if !seen.insert(&claim.account) {
+                continue;
+            }
             let Some((level, missing)) = self.shortage(claim) else { continue };
             let own_stalled = stalled_by_key.get(&*claim.account).copied().unwrap_or(0);
-            let is_mostly_stalled = 2 * own_stalled > self.of_key(&claim.account);
-            if is_mostly_stalled && self.own_stalls == OwnStalls::RefuseTheWaiter {
+            let is_mostly_stalled = 2 * own_stalled > self.key_total(&claim.account);
+            if is_mostly_stalled && self.own_stall_policy == OwnStallPolicy::RefuseWaiter {
                 refused.insert(claim.account.clone(), level);
                 continue;
             }
@@ -171,11 +177,11 @@ impl Ledger {
         if share.cut.is_cancelled() {
             false
         } else if holder == waiter {
-            self.own_stalls == OwnStalls::CutThem
+            self.own_stall_policy == OwnStallPolicy::CancelStalled
         } else if holder.tenant == waiter.tenant {
-            level != Level::Key && self.of_key(holder) > self.of_key(waiter)
+            level != Level::Key && self.key_total(holder) > self.key_total(waiter)
         } else {
-            level == Level::Service && self.of_tenant(holder) > self.of_tenant(waiter)
+            level == Level::Service && self.tenant_total(holder) > self.tenant_total(waiter)
         }
     }
 
@@ -187,7 +193,7 @@ impl Ledger {
                 self.waiting.push_back(waiter);
             } else {
                 self.grant(waiter.id, waiter.claim);
-                // A waiter that has gone releases its id all the same.
+                // If the waiter has given up, dropping its `Share` returns what was just granted.
                 let _ = waiter.answer.send(Ok(()));
             }
         }
@@ -202,28 +208,28 @@ impl Ledger {
 
     /// The narrowest level that lacks room for the claim, and how much it lacks.
     fn shortage(&self, Claim { account, amount, .. }: &Claim) -> Option<(Level, u64)> {
-        let of_key = self.of_key(account);
-        let of_tenant = self.of_tenant(account);
+        let key_total = self.key_total(account);
+        let tenant_total = self.tenant_total(account);
         // The last eighth of a shared limit is kept for those that hold little, so they never wait.
         let usable = |limit: u64, own: u64| {
             let holds_little = own == 0 || own + amount <= limit / 64;
             if holds_little { limit } else { limit - limit / 8 }
         };
         let levels = [
-            (Level::Key, of_key, if account.key.is_empty() { u64::MAX } else { self.limits.key }),
-            (Level::Tenant, of_tenant, usable(self.limits.tenant, of_key)),
-            (Level::Service, self.held, usable(self.limits.service, of_tenant)),
+            (Level::Key, key_total, if account.key.is_empty() { u64::MAX } else { self.limits.key }),
+            (Level::Tenant, tenant_total, usable(self.limits.tenant, key_total)),
+            (Level::Service, self.held, usable(self.limits.service, tenant_total)),
         ];
         // A claim that is larger than a limit is granted alone, so every valid request can succeed.
         let lacking = levels.into_iter().find(|&(_, held, limit)| held > 0 && held + amount > limit);
         lacking.map(|(level, held, limit)| (level, held + amount - limit))
     }
 
-    fn of_tenant(&self, account: &Account) -> u64 {
+    fn tenant_total(&self, account: &Account) -> u64 {
         self.held_by_tenant.get(&account.tenant).copied().unwrap_or(0)
     }
 
-    fn of_key(&self, account: &Account) -> u64 {
+    fn key_total(&self, account: &Account) -> u64 {
         self.held_by_key.get(account).copied().unwrap_or(0)
     }
 }
@@ -251,12 +257,12 @@ mod tests {
     }
 
     /// Takes shares of 4 until one is refused, and returns their ids and tokens.
-    fn fill(ledger: &mut Ledger, tenant: &str, key: &str) -> (Vec<(u64, CancellationToken)>, Level) {
+    fn fill(accounts: &mut Accounts, tenant: &str, key: &str) -> (Vec<(u64, CancellationToken)>, Level) {
         let mut taken = Vec::new();
         loop {
             let claim = claim(tenant, key, 4);
             let cut = claim.cut.clone();
-            match ledger.take(claim) {
+            match accounts.take(claim) {
                 Ok(id) => taken.push((id, cut)),
                 Err((_, level)) => return (taken, level),
             }
@@ -265,9 +271,9 @@ mod tests {
 
     #[test]
     fn each_level_has_a_limit_whose_last_part_is_kept_for_newcomers() {
-        let mut ledger = Ledger::new(LIMITS, OwnStalls::RefuseTheWaiter);
+        let mut accounts = Accounts::new(LIMITS, OwnStallPolicy::RefuseWaiter);
         let mut filled = |tenant, key| {
-            let (taken, level) = fill(&mut ledger, tenant, key);
+            let (taken, level) = fill(&mut accounts, tenant, key);
             (4 * taken.len(), level)
         };
         assert_eq!(filled("a", "1"), (32, Level::Key));
@@ -279,36 +285,38 @@ mod tests {
 
     #[test]
     fn a_claim_over_the_limit_goes_alone_and_is_not_overtaken() {
-        let mut ledger = Ledger::new(LIMITS, OwnStalls::RefuseTheWaiter);
-        let small = ledger.take(claim("a", "1", 1)).ok().unwrap();
-        let (large, mut answer) = ledger.enqueue(claim("a", "1", 40));
-        assert!(ledger.take(claim("a", "1", 1)).is_err());
-        ledger.release(small);
+        let mut accounts = Accounts::new(LIMITS, OwnStallPolicy::RefuseWaiter);
+        let small = accounts.take(claim("a", "1", 1)).ok().unwrap();
+        let (large, mut answer) = accounts.enqueue(claim("a", "1", 40));
+        assert!(accounts.take(claim("a", "1", 1)).is_err());
+        accounts.release(small);
         assert_eq!(answer.try_recv(), Ok(Ok(())));
-        ledger.release(large);
-        assert!(ledger.held == 0 && ledger.held_by_key.is_empty() && ledger.held_by_tenant.is_empty());
+        accounts.release(large);
+        assert!(accounts.held == 0 && accounts.held_by_key.is_empty() && accounts.held_by_tenant.is_empty());
     }
 
     #[test]
     fn stalled_shares_give_way_to_a_smaller_holder_and_not_to_their_own_key() {
-        let mut ledger = Ledger::new(LIMITS, OwnStalls::RefuseTheWaiter);
+        let mut accounts = Accounts::new(LIMITS, OwnStallPolicy::RefuseWaiter);
         let now = Instant::now();
         let later = now + Duration::from_secs(2);
-        let (hog, _) = fill(&mut ledger, "a", "");
-        let (moving, _) = fill(&mut ledger, "b", "");
-        hog.iter().for_each(|(id, _)| ledger.renew(*id, Some(later)));
-        let (_, mut own) = ledger.enqueue(claim("a", "", 4));
-        let (_, mut other) = ledger.enqueue(claim("c", "1", 24));
+        let (hog, _) = fill(&mut accounts, "a", "");
+        let (moving, _) = fill(&mut accounts, "b", "");
+        for (id, _) in &hog {
+            accounts.renew(*id, Some(later));
+        }
+        let (_, mut own) = accounts.enqueue(claim("a", "", 4));
+        let (_, mut other) = accounts.enqueue(claim("c", "1", 24));
         let cut = |shares: &[(u64, CancellationToken)]| -> Vec<u64> {
             shares.iter().filter(|(_, cut)| cut.is_cancelled()).map(|(id, _)| *id).collect()
         };
 
-        ledger.sweep(now);
+        accounts.sweep(now);
         assert!(cut(&hog).is_empty() && own.try_recv().is_err());
-        ledger.sweep(later);
+        accounts.sweep(later);
         assert_eq!(own.try_recv(), Ok(Err(Level::Tenant)));
         assert_eq!((cut(&hog).len(), cut(&moving).len()), (2, 0));
-        cut(&hog).into_iter().for_each(|id| ledger.release(id));
+        cut(&hog).into_iter().for_each(|id| accounts.release(id));
         assert_eq!(other.try_recv(), Ok(Ok(())));
     }
 }

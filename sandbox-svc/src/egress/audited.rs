@@ -17,7 +17,7 @@ use crate::audit::Pending;
 /// An audit record that ends, when it is dropped, with the bytes that went each way.
 pub(crate) struct Traffic {
     pub(crate) record: Pending,
-    /// From the sandbox.
+    /// How many bytes the sandbox has sent.
     pub(crate) sent: u64,
     pub(crate) received: u64,
 }
@@ -34,21 +34,21 @@ impl Drop for Traffic {
     }
 }
 
-pub(super) struct Metered {
+pub(super) struct AuditedStream {
     pub(super) socket: TcpStream,
     pub(super) traffic: Traffic,
-    /// `None` once it has resolved.
+    /// Resolves when the policy stops allowing the destination, and is `None` from then on.
     pub(super) forbidden: Option<BoxFuture<'static, ()>>,
 }
 
-impl Metered {
+impl AuditedStream {
     fn check(&mut self, context: &mut Context<'_>) -> io::Result<()> {
         self.forbidden.take_if(|forbidden| forbidden.poll_unpin(context).is_ready());
         if self.forbidden.is_some() { Ok(()) } else { Err(io::ErrorKind::ConnectionAborted.into()) }
     }
 }
 
-impl AsyncRead for Metered {
+impl AsyncRead for AuditedStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -62,7 +62,7 @@ impl AsyncRead for Metered {
     }
 }
 
-impl AsyncWrite for Metered {
+impl AsyncWrite for AuditedStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

@@ -1,11 +1,11 @@
-//! How a pod stands, and why, from its status.
+//! Reads from a pod's status which phase it is in, and why.
 
 use k8s_openapi::api::core::v1::Pod;
 
 pub(super) const DELETED: &str = "its pod was deleted";
 const NO_IMAGE: [&str; 3] = ["ErrImagePull", "ErrImageNeverPull", "InvalidImageName"];
-/// The kubelet tries again, and after these it may well succeed.
-const PASSING: [&str; 6] =
+/// The kubelet tries again, and after errors with these words it may well succeed.
+const TRANSIENT_ERRORS: [&str; 6] =
     ["qps exceeded", "too many requests", "toomanyrequests", "timeout", "deadline exceeded", "unavailable"];
 const NO_CONTAINER: [&str; 3] = ["CreateContainerConfigError", "CreateContainerError", "RunContainerError"];
 
@@ -16,24 +16,24 @@ pub(super) enum Phase {
     NoImage,
     Running,
     Ended,
-    /// Deleted, but perhaps still running.
-    Leaving,
+    /// The pod has been deleted, but may still be running.
+    Terminating,
     Gone,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Standing {
+pub(super) struct PodState {
     pub(super) uid: String,
     pub(super) node: String,
     pub(super) address: String,
     pub(super) phase: Phase,
-    /// Why it does not run.
+    /// Why the pod does not run.
     pub(super) why: String,
 }
 
-impl Standing {
+impl PodState {
     pub(super) fn of(pod: &Pod) -> Self {
-        let (phase, why) = judge(pod);
+        let (phase, why) = classify(pod);
         Self {
             uid: pod.metadata.uid.clone().unwrap_or_default(),
             node: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default(),
@@ -48,50 +48,50 @@ impl Standing {
     }
 }
 
-fn judge(pod: &Pod) -> (Phase, String) {
+fn classify(pod: &Pod) -> (Phase, String) {
     let Some(status) = &pod.status else { return (Phase::Starting, String::new()) };
-    let said = |reason: &Option<String>, message: &Option<String>| {
+    let explain = |reason: &Option<String>, message: &Option<String>| {
         reason.iter().chain(message).map(|text| text.trim()).collect::<Vec<_>>().join(": ")
     };
     let condition = |kind: &str, value: &str| {
         let found =
             status.conditions.iter().flatten().find(|found| found.type_ == kind && found.status == value);
-        found.map(|found| said(&found.reason, &found.message))
+        found.map(|found| explain(&found.reason, &found.message))
     };
-    let displaced = || {
+    let disruption = || {
         status
             .reason
             .as_ref()
-            .map(|_| said(&status.reason, &status.message))
+            .map(|_| explain(&status.reason, &status.message))
             .or(condition("DisruptionTarget", "True"))
     };
     if pod.metadata.deletion_timestamp.is_some() {
-        return (Phase::Leaving, displaced().unwrap_or(DELETED.into()));
+        return (Phase::Terminating, disruption().unwrap_or(DELETED.into()));
     }
-    let [first, main] = [&status.init_container_statuses, &status.container_statuses]
+    let [init, main] = [&status.init_container_statuses, &status.container_statuses]
         .map(|containers| containers.iter().flatten().find_map(|container| container.state.as_ref()));
-    let failed = first.and_then(|state| state.terminated.as_ref()).filter(|end| end.exit_code != 0);
+    let failed = init.and_then(|state| state.terminated.as_ref()).filter(|end| end.exit_code != 0);
     let end = failed.or(main.and_then(|state| state.terminated.as_ref()));
     if end.is_some() || matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")) {
         let exit =
-            end.map(|end| format!("{} (exit code {})", said(&end.reason, &end.message), end.exit_code));
-        return (Phase::Ended, displaced().or(exit).unwrap_or("its pod has ended".into()));
+            end.map(|end| format!("{} (exit code {})", explain(&end.reason, &end.message), end.exit_code));
+        return (Phase::Ended, disruption().or(exit).unwrap_or("its pod has ended".into()));
     }
     if main.is_some_and(|state| state.running.is_some()) {
         return (Phase::Running, String::new());
     }
-    let Some(waiting) = [first, main].into_iter().find_map(|state| state?.waiting.as_ref()) else {
+    let Some(waiting) = [init, main].into_iter().find_map(|state| state?.waiting.as_ref()) else {
         return condition("PodScheduled", "False")
             .map_or((Phase::Starting, "it is pending".into()), |why| (Phase::Unscheduled, why));
     };
     let message = waiting.message.as_deref().unwrap_or_default().to_lowercase();
     let phase = match waiting.reason.as_deref().unwrap_or_default() {
-        _ if PASSING.iter().any(|words| message.contains(words)) => Phase::Starting,
+        _ if TRANSIENT_ERRORS.iter().any(|words| message.contains(words)) => Phase::Starting,
         reason if NO_IMAGE.contains(&reason) => Phase::NoImage,
         reason if NO_CONTAINER.contains(&reason) => Phase::Ended,
         _ => Phase::Starting,
     };
-    (phase, said(&waiting.reason, &waiting.message))
+    (phase, explain(&waiting.reason, &waiting.message))
 }
 
 #[cfg(test)]
@@ -105,7 +105,8 @@ mod tests {
         let phase = |message| {
             let container = json!({"name": "sandbox", "image": "", "imageID": "", "ready": false, "restartCount": 0,
                 "state": {"waiting": {"reason": "ErrImagePull", "message": message}}});
-            judge(&serde_json::from_value(json!({"status": {"containerStatuses": [container]}})).unwrap()).0
+            classify(&serde_json::from_value(json!({"status": {"containerStatuses": [container]}})).unwrap())
+                .0
         };
         assert_eq!(["pull QPS exceeded", "manifest not found"].map(phase), [Phase::Starting, Phase::NoImage]);
     }
@@ -114,13 +115,13 @@ mod tests {
     fn the_kubelets_own_reason_comes_before_the_exit_that_it_caused() {
         let container = json!({"name": "sandbox", "image": "", "imageID": "", "ready": false, "restartCount": 0,
             "state": {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}});
-        let judged = |status| judge(&serde_json::from_value(json!({"status": status})).unwrap());
+        let classified = |status| classify(&serde_json::from_value(json!({"status": status})).unwrap());
         assert_eq!(
-            judged(json!({"phase": "Running", "containerStatuses": [container]})),
+            classified(json!({"phase": "Running", "containerStatuses": [container]})),
             (Phase::Ended, "OOMKilled (exit code 137)".into())
         );
         assert_eq!(
-            judged(
+            classified(
                 json!({"phase": "Failed", "reason": "Evicted", "message": "The node was low on memory. ", "containerStatuses": [container]})
             ),
             (Phase::Ended, "Evicted: The node was low on memory.".into())
