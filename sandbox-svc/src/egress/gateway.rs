@@ -173,7 +173,8 @@ impl Gateway {
     }
 
     fn until_forbidden(&self, destination: &Destination) -> impl Future<Output = ()> + use<> {
-        let (mut policy, destination) = (self.policy.clone(), destination.clone());
+        let mut policy = self.policy.clone();
+        let destination = destination.clone();
         async move { drop(policy.wait_for(|policy| !policy.admits(&destination)).await) }
     }
 

@@ -34,16 +34,17 @@ fn fill<'a>(headers: &mut HeaderMap, secrets: impl Iterator<Item = (String, &'a 
         let http::header::Entry::Occupied(mut values) = headers.entry(&secret.header) else { continue };
         for value in values.iter_mut() {
             let Ok(text) = value.to_str() else { continue };
-            let filled =
-                match basic_credentials(text).filter(|credentials| credentials.contains(&placeholder)) {
-                    Some(credentials) => {
-                        let encoded =
-                            BASE64_STANDARD.encode(credentials.replacen(&placeholder, &secret.value, 1));
-                        hidden.push(encoded.trim_end_matches('=').into());
-                        format!("Basic {encoded}")
-                    }
-                    None => text.replacen(&placeholder, &secret.value, 1),
-                };
+            let credentials =
+                basic_credentials(text).filter(|credentials| credentials.contains(&placeholder));
+            let filled = match credentials {
+                Some(credentials) => {
+                    let encoded =
+                        BASE64_STANDARD.encode(credentials.replacen(&placeholder, &secret.value, 1));
+                    hidden.push(encoded.trim_end_matches('=').into());
+                    format!("Basic {encoded}")
+                }
+                None => text.replacen(&placeholder, &secret.value, 1),
+            };
             if let Ok(mut filled) = HeaderValue::try_from(filled) {
                 filled.set_sensitive(true);
                 *value = filled;

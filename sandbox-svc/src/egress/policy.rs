@@ -136,8 +136,10 @@ mod tests {
 
         #[test]
         fn every_spelling_of_an_address_gets_one_verdict(first in prop_oneof![any::<u8>(), Just(10), Just(127), Just(169), Just(172), Just(192)], rest: [u8; 3]) {
-            let (address, everything) = (Ipv4Addr::new(first, rest[0], rest[1], rest[2]), policy("*"));
-            let (bits, verdict) = (address.to_bits(), reaches(&everything, &address.to_string()));
+            let address = Ipv4Addr::new(first, rest[0], rest[1], rest[2]);
+            let everything = policy("*");
+            let bits = address.to_bits();
+            let verdict = reaches(&everything, &address.to_string());
             prop_assert!(!(verdict && (address.is_private() || address.is_loopback() || address.is_link_local() || address.is_multicast())));
             let nat64 = Ipv6Addr::from_bits(0x64_ff9b << 96 | u128::from(bits));
             let spellings = [format!("{bits}"), format!("{bits:#x}"), format!("0{bits:o}"), format!("{first}.{}", bits & 0xff_ffff), format!("[{}]", address.to_ipv6_mapped()), format!("[{nat64}]")];
@@ -148,7 +150,8 @@ mod tests {
 
         #[test]
         fn a_rule_within_others_matches_nothing_more(narrow in any_rule(), wide in prop::collection::vec(any_rule(), 1..4)) {
-            let (narrow, wide) = (rules(&narrow).remove(0), rules(&wide.join(" ")));
+            let narrow = rules(&narrow).remove(0);
+            let wide = rules(&wide.join(" "));
             prop_assert!(narrow.is_within(std::slice::from_ref(&narrow)));
             for host in ["a.test", "b.test", "a.a.test", "c.b.a.test", "c.test", "10.0.0.0", "10.0.0.1", "10.9.9.9"].into_iter().filter(|_| narrow.is_within(&wide)) {
                 for port in [1, 79, 80, 81, 82, 443, 444, 445] {

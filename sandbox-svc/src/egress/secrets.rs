@@ -137,7 +137,7 @@ impl Secrets {
         self.generation.load(Ordering::Acquire)
     }
 
-    /// The secrets of one sandbox: its tenant's and its key's. Where both have a name, the key's wins.
+    /// The secrets of one sandbox: its tenant's and its key's. If two have the same name, the key's wins.
     pub(super) fn of(&self, owner: &Owner) -> Vec<Arc<Secret>> {
         let all = lock(&self.by_tenant);
         let scopes = ["", &owner.key].into_iter().filter_map(|key| all.get(&owner.tenant)?.get(key));

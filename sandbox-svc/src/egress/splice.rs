@@ -167,7 +167,8 @@ mod tests {
 
     /// Every name that a lenient server could find in the hello.
     fn names_in(mut records: &[u8]) -> Option<Vec<String>> {
-        let (mut message, mut names) = (Vec::new(), Vec::new());
+        let mut message = Vec::new();
+        let mut names = Vec::new();
         while let Some(record) = records.split_off(..3).and_then(|_| take(2, &mut records)) {
             message.extend(record);
         }

@@ -157,8 +157,8 @@ impl Replicas {
         let Some(mut live) = self.membership().filter(|_| self.has_others()) else { return Ok(Vec::new()) };
         let mut silent = live.borrow_and_update().clone();
         silent.remove(&self.id);
-        let (number, (sender, mut received)) =
-            (self.next_number.fetch_add(1, Ordering::Relaxed), mpsc::unbounded_channel());
+        let number = self.next_number.fetch_add(1, Ordering::Relaxed);
+        let (sender, mut received) = mpsc::unbounded_channel();
         {
             let mut waiting = lock(&self.waiting);
             waiting.retain(|_, asker| !asker.is_closed());
