@@ -24,7 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let guest = fs::read(build_guest(&target, &out)?)?;
     fs::write(out.join("berth-guest"), &guest)?;
-    println!("cargo::rustc-env=BERTH_GUEST_HASH={:.16x}", Sha256::digest(&guest));
+    println!("cargo::rustc-env=BERTH_GUEST_HASH={:.16}", hex::encode(Sha256::digest(&guest)));
     Ok(())
 }
 

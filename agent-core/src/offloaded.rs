@@ -28,7 +28,7 @@ static UNTAGGED: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 fn tag(thread_id: &str) -> String {
-    format!("-{:.16x}", Sha256::digest(thread_id))
+    format!("-{:.16}", hex::encode(Sha256::digest(thread_id)))
 }
 
 /// A new path in `folder` for the running thread.

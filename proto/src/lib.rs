@@ -40,7 +40,7 @@ pub const AGENT_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), 
 
 /// What stands for a user in a [`v1::Erasure`].
 pub fn user_digest(tenant_id: &str, key: &str) -> String {
-    format!("{:x}", Sha256::digest(format!("{tenant_id}\0{key}")))
+    hex::encode(Sha256::digest(format!("{tenant_id}\0{key}")))
 }
 
 impl v1::Output {

@@ -15,7 +15,7 @@ use tokio::time::sleep;
 
 use crate::{
     access::{Access, CommandPermit, Tenant},
-    audit::{self, Audit, Pending},
+    audit::{self, Audit, OpenRecord},
     domain::{CallError, Label, Owner},
     lifecycle::{Sandboxes, Target},
     lock,
@@ -66,7 +66,7 @@ struct TrackedCommand {
 }
 
 struct Progress {
-    record: Pending,
+    record: OpenRecord,
     outcome: Option<Outcome>,
     followed: bool,
     /// Whether some request under this audit record may have started the command, and did not merely repeat
@@ -99,7 +99,7 @@ impl Commands {
     }
 
     /// Follows the commands that a replica left running when it went.
-    pub(crate) fn inherit(self: &Arc<Self>, running: Vec<Pending>) {
+    pub(crate) fn inherit(self: &Arc<Self>, running: Vec<OpenRecord>) {
         for record in running {
             let tenant = self.access.tenant(&record.entry.tenant);
             let permit = tenant.ok().map(|tenant| tenant.readmit_command());
@@ -189,7 +189,7 @@ impl Commands {
         Ok(CommandGuard(Some(command)))
     }
 
-    fn track(self: &Arc<Self>, record: Pending, _permit: Option<CommandPermit>) -> Arc<TrackedCommand> {
+    fn track(self: &Arc<Self>, record: OpenRecord, _permit: Option<CommandPermit>) -> Arc<TrackedCommand> {
         let entry = &record.entry;
         let owner = Owner { tenant: entry.tenant.clone(), key: entry.key.clone() };
         let identity = identity(entry);
@@ -205,7 +205,7 @@ fn identity(entry: &AuditEntry) -> CommandIdentity {
 
 /// Identifies a command to other replicas by a hash, since its text may be too long for a message.
 fn digest(command: &CommandIdentity) -> String {
-    format!("{} {:x}", command.0, Sha256::digest(format!("{command:?}")))
+    format!("{} {}", command.0, hex::encode(Sha256::digest(format!("{command:?}"))))
 }
 
 impl CommandGuard {

@@ -45,12 +45,12 @@ impl InstanceLock {
     /// Fails if a service with another database is running under this instance's name.
     pub(crate) async fn take(runtime: &dyn Runtime, instance: &str, database: &str) -> Result<Self, Error> {
         // The instance's name is hashed, because it may not be a valid name on Kubernetes.
-        let name = format!("berth-lock-{:.16x}", Sha256::digest(instance));
+        let name = format!("berth-lock-{:.16}", hex::encode(Sha256::digest(instance)));
         let own = Self {
             instance: instance.into(),
             challenge: format!("{name}-challenge"),
             name,
-            holder: format!("{:.32x}", Sha256::digest(database)),
+            holder: format!("{:.32}", hex::encode(Sha256::digest(database))),
             checked_at: Mutex::new(SystemTime::now()),
             lost: CancellationToken::new(),
         };

@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     access::{Access, hash},
-    budget::{Budget, Refusal},
+    budget::{Budget, LimitReached},
     config::PreviewUrl,
     domain::CallError,
     egress::relay::{self, Body, Peer, spawn_in},
@@ -110,7 +110,7 @@ impl Previews {
         let Preview { owner, sandbox, port, expires_at, .. } =
             preview.ok_or_else(|| CallError::new(Reason::SandboxNotFound, UNKNOWN))?;
         let scope = self.tasks.closing().child_token();
-        let meter = self.budget.open_connection(&owner, &scope).map_err(Refusal::at_start)?;
+        let meter = self.budget.open_connection(&owner, &scope).map_err(LimitReached::into_rate_limited)?;
         let lease = self.sandboxes.lease(&Target { owner, id: Some(sandbox) }, Purpose::Work).await?;
         let tunnel = lease.link().connect(port).await?.metered(&meter);
         let stream_ended = CancellationToken::new();

@@ -137,7 +137,7 @@ async fn seven_hundred_megabytes_arrive_exact_across_every_kind_of_cut() {
     }
     assert_eq!(stdout.read(&mut block).await.unwrap(), 0);
     let finished = cli::wait(exec).await;
-    assert_eq!((finished.code, finished.stderr), (0, format!("{:x}", digest.finalize())));
+    assert_eq!((finished.code, finished.stderr), (0, hex::encode(digest.finalize())));
     assert!(peak_mib(&sh(&sandbox, "cat /proc/1/status").await) < 32);
 }
 

@@ -33,7 +33,7 @@ impl<'a> Cached<'a> {
 }
 
 fn digest(record: &str) -> String {
-    format!("{:x}", Sha256::digest(record))
+    hex::encode(Sha256::digest(record))
 }
 
 /// A failure costs only time, so it ends no run, and a thread still opens on a full disk.

@@ -97,7 +97,7 @@ impl CallMaker {
 
 /// Sends a thread's requests to the same cache, without telling the provider its id.
 pub(super) fn cache_key(context: &Context) -> Option<String> {
-    context.thread_id().map(|id| format!("{:.32x}", Sha256::digest(id)))
+    context.thread_id().map(|id| format!("{:.32}", hex::encode(Sha256::digest(id))))
 }
 
 pub(super) fn data_url(block: &Block) -> Option<String> {

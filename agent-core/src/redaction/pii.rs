@@ -176,7 +176,9 @@ impl Pii {
     pub(crate) fn replacement(&self, value: &str) -> String {
         match self.strategy {
             PiiStrategy::Redact | PiiStrategy::Block => self.label(),
-            PiiStrategy::Hash => format!("<{}:{:.HASH_DIGITS$x}>", self.kind, Sha256::digest(value)),
+            PiiStrategy::Hash => {
+                format!("<{}:{:.HASH_DIGITS$}>", self.kind, hex::encode(Sha256::digest(value)))
+            }
             PiiStrategy::Mask => {
                 let count = value.chars().count();
                 let hidden = count - (count / 2).min(4);

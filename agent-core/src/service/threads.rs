@@ -26,7 +26,7 @@ const DEEPEST_TASK: u32 = 3;
 pub(super) fn thread_id(tenant: &str, user: &str, request_id: &str) -> ServiceResult<String> {
     check_request_id(request_id)?;
     let request_id = if request_id.is_empty() { &uuid::Uuid::new_v4().to_string() } else { request_id };
-    Ok(format!("{:.24x}", Sha256::digest(json!([tenant, user, request_id]).to_string())))
+    Ok(format!("{:.24}", hex::encode(Sha256::digest(json!([tenant, user, request_id]).to_string()))))
 }
 
 impl Core {

@@ -44,7 +44,7 @@ impl Data {
 
     /// Checkpoints would stop a second process too, but only after it had begun.
     pub(super) fn lock_thread(&self, thread: &str) -> Result<ThreadLock> {
-        let path = self.folder()?.join(format!("thread-{:.32x}.lock", Sha256::digest(thread)));
+        let path = self.folder()?.join(format!("thread-{:.32}.lock", hex::encode(Sha256::digest(thread))));
         let file = File::create(&path)
             .with_context(|| format!("cannot write {}; choose another --data-dir", path.display()))?;
         match file.try_lock() {

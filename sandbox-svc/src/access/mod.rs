@@ -283,7 +283,7 @@ impl Access {
     ) -> Result<Arc<Tenant>, CallError> {
         let _lock = self.replicas.lock(ACCESS_LOCK).await?;
         let tenant = self.find_or_make(name).await?;
-        self.save(change.applied_to(tenant.stored())).await
+        self.save(change.applied_to(tenant.list_storage())).await
     }
 
     pub(crate) async fn ensure_tenant(&self, name: &str) -> Result<Arc<Tenant>, CallError> {

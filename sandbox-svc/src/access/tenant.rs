@@ -50,7 +50,7 @@ impl Tenant {
         Self { id, name, created_at, starts: Semaphore::new(starts_at_once), state: Mutex::new(state) }
     }
 
-    pub(super) fn stored(&self) -> StoredTenant {
+    pub(super) fn list_storage(&self) -> StoredTenant {
         lock(&self.state).stored.clone()
     }
 

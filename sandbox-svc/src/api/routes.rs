@@ -51,7 +51,7 @@ pub(crate) fn routes(core: &Arc<Service>) -> Result<(Routes, Health), Error> {
     // These are macros because the generated servers share no trait for their size limit.
     macro_rules! metered {
         ($service:expr, $message_bytes:expr) => {
-            Metered {
+            Budgeted {
                 service: $service.max_decoding_message_size($message_bytes),
                 budget: core.budget().clone(),
                 message_bytes: $message_bytes,

@@ -55,7 +55,7 @@ pub(crate) fn command_detail<'a>(
         None => "".into(),
     };
     if !with_text {
-        return format!("sha256:{:x}", Sha256::digest(text.as_bytes()));
+        return format!("sha256:{}", hex::encode(Sha256::digest(text.as_bytes())));
     }
     let variables = command.env.iter().chain(variables);
     // Most commands hold the value of no variable, and finding that out is cheaper than judging it.

@@ -12,6 +12,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use berth_database::replace_nul;
 use berth_proto::v1::Reason;
 use tokio::sync::Notify;
 use tracing::error;
@@ -25,7 +26,7 @@ use crate::{
     host::is_disk_full,
     lock,
     replicas::{Message, Replicas},
-    store::{AuditEntry, SEATS, Store, without_nul},
+    store::{AuditEntry, MAX_REPLICAS, Store},
 };
 
 pub(crate) const COMMAND: &str = "command";
@@ -53,7 +54,7 @@ struct Buffer {
 }
 
 /// The record of an action that has begun and not yet ended.
-pub(crate) struct Pending {
+pub(crate) struct OpenRecord {
     audit: Arc<Audit>,
     pub(crate) entry: AuditEntry,
 }
@@ -90,13 +91,13 @@ impl Audit {
     }
 
     /// Returns the commands that a replica left running. Its other open records end as unknown.
-    pub(crate) async fn inherit(self: &Arc<Self>, replica: i64) -> Result<Vec<Pending>, CallError> {
+    pub(crate) async fn inherit(self: &Arc<Self>, replica: i64) -> Result<Vec<OpenRecord>, CallError> {
         let open = self.store.inherit_audit(replica, self.replicas.id).await?;
-        let open = open.into_iter().map(|entry| Pending { audit: self.clone(), entry });
+        let open = open.into_iter().map(|entry| OpenRecord { audit: self.clone(), entry });
         Ok(open.filter(|pending| pending.entry.action == COMMAND).collect())
     }
 
-    pub(crate) fn begin(self: &Arc<Self>, mut entry: AuditEntry) -> Result<Pending, CallError> {
+    pub(crate) fn begin(self: &Arc<Self>, mut entry: AuditEntry) -> Result<OpenRecord, CallError> {
         self.admission.admit(&entry)?;
         let mut buffer = lock(&self.buffer);
         if buffer.batch.len() > BACKLOG_BYTES {
@@ -105,19 +106,19 @@ impl Audit {
         buffer.latest = AuditEntry::micros(SystemTime::now()).max(buffer.latest + 1);
         if self.replicas.is_shared() {
             // The time is the record's key, so each replica has microseconds of its own.
-            buffer.latest += (self.replicas.id - buffer.latest).rem_euclid(SEATS);
+            buffer.latest += (self.replicas.id - buffer.latest).rem_euclid(MAX_REPLICAS);
         }
         entry.at = buffer.latest;
         entry.replica = self.replicas.id;
         self.write(&mut buffer, &entry).map_err(unwritable)?;
-        Ok(Pending { audit: self.clone(), entry })
+        Ok(OpenRecord { audit: self.clone(), entry })
     }
 
     fn write(&self, buffer: &mut Buffer, entry: &AuditEntry) -> std::io::Result<()> {
         let mut line = serde_json::to_string(entry)?;
         if line.contains("\\u0000") {
-            let [key, id, detail] = [&entry.key, &entry.id, &entry.detail].map(|text| without_nul(text));
-            let outcome = entry.outcome.as_deref().map(without_nul);
+            let [key, id, detail] = [&entry.key, &entry.id, &entry.detail].map(|text| replace_nul(text));
+            let outcome = entry.outcome.as_deref().map(replace_nul);
             line = serde_json::to_string(&AuditEntry { key, id, detail, outcome, ..entry.clone() })?;
         }
         let journalled = buffer.journal.as_mut().map_or(Ok(()), |journal| journal.append(&line));
@@ -184,7 +185,7 @@ impl Audit {
     }
 }
 
-impl Pending {
+impl OpenRecord {
     /// Records the action's outcome. Any call after the first does nothing.
     pub(crate) fn end(&mut self, outcome: String, ran: bool) {
         if self.entry.outcome.is_none() {
@@ -204,7 +205,7 @@ impl Pending {
     }
 }
 
-impl Drop for Pending {
+impl Drop for OpenRecord {
     /// A command outlives its call and this service, so its record stays open for the next service to
     /// end.
     fn drop(&mut self) {

@@ -13,7 +13,7 @@ use tokio_util::{
 };
 
 use super::{
-    Account, Budget, Claim, PEER_TIMEOUT, Pool, Refusal, SMALL_BYTES, Share, WINDOW_BYTES, WORK_TIMEOUT,
+    Account, Budget, Claim, LimitReached, PEER_TIMEOUT, Pool, SMALL_BYTES, Share, WINDOW_BYTES, WORK_TIMEOUT,
 };
 use crate::{domain::CallError, lock};
 
@@ -51,7 +51,12 @@ impl Meter {
     }
 
     /// Waits for a share of `bytes`. `buffered` is how much the call holds in memory while it waits.
-    pub(crate) async fn take(&self, pool: Pool, bytes: usize, buffered: usize) -> Result<Share, Refusal> {
+    pub(crate) async fn take(
+        &self,
+        pool: Pool,
+        bytes: usize,
+        buffered: usize,
+    ) -> Result<Share, LimitReached> {
         let account = self.account.clone();
         let cut = self.cut.clone();
         let claim = Claim { account, amount: bytes as u64, cut, stalls_at: None };
@@ -59,7 +64,7 @@ impl Meter {
     }
 
     /// Waits for a share as [`Self::take`] does, and keeps it until the call ends.
-    pub(crate) async fn hold(&self, pool: Pool, bytes: usize, buffered: usize) -> Result<(), Refusal> {
+    pub(crate) async fn hold(&self, pool: Pool, bytes: usize, buffered: usize) -> Result<(), LimitReached> {
         let share = self.take(pool, bytes, buffered).await?;
         lock(&self.held).push(share);
         Ok(())
@@ -70,7 +75,7 @@ impl Meter {
         // The request's share is returned first. Calls that kept theirs while they waited here could
         // deadlock.
         lock(&self.held).clear();
-        self.hold(Pool::Messages, 2 * bytes, buffered).await.map_err(Refusal::midway)?;
+        self.hold(Pool::Messages, 2 * bytes, buffered).await.map_err(LimitReached::into_unavailable)?;
         self.renew(WORK_TIMEOUT);
         Ok(())
     }
@@ -122,7 +127,7 @@ impl Meter {
                         unconsumed.wait().await;
                     }
                     Err(refusal) => {
-                        let _ = sender.send((Err(refusal.midway().into()), unconsumed.token()));
+                        let _ = sender.send((Err(refusal.into_unavailable().into()), unconsumed.token()));
                         return;
                     }
                 }

@@ -73,7 +73,7 @@ pub(crate) struct Share {
 
 /// The limit that a claim met.
 #[derive(Debug)]
-pub(crate) struct Refusal(String);
+pub(crate) struct LimitReached(String);
 
 impl Budget {
     pub(crate) fn new(calls: Limits, memory: Limits) -> Arc<Self> {
@@ -95,7 +95,7 @@ impl Budget {
     }
 
     /// Counts one more open call. It never waits.
-    pub(crate) fn open_call(self: &Arc<Self>, account: &Arc<Account>) -> Result<Share, Refusal> {
+    pub(crate) fn open_call(self: &Arc<Self>, account: &Arc<Account>) -> Result<Share, LimitReached> {
         self.take_now(Pool::Calls, account, 1).map_err(|level| self.refusal(Pool::Calls, level))
     }
 
@@ -104,7 +104,7 @@ impl Budget {
         self: &Arc<Self>,
         owner: &Owner,
         cut: &CancellationToken,
-    ) -> Result<Arc<Meter>, Refusal> {
+    ) -> Result<Arc<Meter>, LimitReached> {
         let account = Arc::new(Account { tenant: owner.tenant.clone(), key: owner.key.clone() });
         Ok(Meter::new(self.open_call(&account)?, account, cut.clone()))
     }
@@ -118,7 +118,7 @@ impl Budget {
 
     /// Waits until the claim is granted. `buffered` is what the claim holds in memory while it waits.
     /// Dropping the future is safe.
-    async fn take(self: &Arc<Self>, pool: Pool, claim: Claim, buffered: u64) -> Result<Share, Refusal> {
+    async fn take(self: &Arc<Self>, pool: Pool, claim: Claim, buffered: u64) -> Result<Share, LimitReached> {
         let account = claim.account.clone();
         let (id, mut answer, level) = {
             let mut accounts = self.accounts(pool);
@@ -165,14 +165,14 @@ impl Budget {
         lock(&self.pools[pool as usize])
     }
 
-    fn refusal(&self, pool: Pool, level: Level) -> Refusal {
+    fn refusal(&self, pool: Pool, level: Level) -> LimitReached {
         let limits = if pool == Pool::Calls { self.calls } else { self.memory };
         let (scope, limit, suffix) = match level {
             Level::Key => ("this key", limits.key, "_per_key"),
             Level::Tenant => ("this tenant", limits.tenant, "_per_tenant"),
             Level::Service => ("the service", limits.service, ""),
         };
-        Refusal(if pool == Pool::Calls {
+        LimitReached(if pool == Pool::Calls {
             format!(
                 "{scope} is at its limit of {limit} open calls (`in_flight.calls{suffix}`); close some, or try again"
             )
@@ -198,14 +198,14 @@ impl Drop for Share {
     }
 }
 
-impl Refusal {
+impl LimitReached {
     /// The answer to a call that has done nothing yet.
-    pub(crate) fn at_start(self) -> CallError {
+    pub(crate) fn into_rate_limited(self) -> CallError {
         CallError::with_retry(Reason::RateLimited, self.0, Some(RETRY_HINT))
     }
 
     /// The answer to a call that may have had an effect. `RATE_LIMITED` would promise that it had none.
-    pub(crate) fn midway(self) -> CallError {
+    pub(crate) fn into_unavailable(self) -> CallError {
         CallError::with_retry(Reason::Unavailable, self.0, Some(RETRY_HINT))
     }
 }

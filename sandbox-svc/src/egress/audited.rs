@@ -12,18 +12,18 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::audit::Pending;
+use crate::audit::OpenRecord;
 
 /// An audit record that ends, when it is dropped, with the bytes that went each way.
 pub(crate) struct Traffic {
-    pub(crate) record: Pending,
+    pub(crate) record: OpenRecord,
     /// How many bytes the sandbox has sent.
     pub(crate) sent: u64,
     pub(crate) received: u64,
 }
 
 impl Traffic {
-    pub(crate) fn new(record: Pending) -> Self {
+    pub(crate) fn new(record: OpenRecord) -> Self {
         Self { record, sent: 0, received: 0 }
     }
 }

@@ -115,7 +115,7 @@ impl Gateway {
                     match self.egress.budget.open_connection(&self.owner, &scope) {
                         Ok(meter) => proxy::spawn(self.clone(), tunnel.metered(&meter), permit, scope),
                         Err(refusal) => {
-                            let why = refusal.at_start();
+                            let why = refusal.into_rate_limited();
                             self.block(StatusCode::SERVICE_UNAVAILABLE, "the proxy", why.message()).await;
                         }
                     }
@@ -165,8 +165,9 @@ impl Gateway {
             && let Ok(tunnel) = self.link.connect(destination.port).await
         {
             let meter = self.egress.budget.open_connection(&self.owner, scope);
-            let meter = meter
-                .map_err(|refusal| ProxyError::unreachable(destination, refusal.at_start().message()))?;
+            let meter = meter.map_err(|refusal| {
+                ProxyError::unreachable(destination, refusal.into_rate_limited().message())
+            })?;
             return Ok(Box::new(tunnel.metered(&meter).into_stream(scope.clone(), ())));
         }
         Err(self.block(StatusCode::FORBIDDEN, &destination.to_string(), &why).await)

@@ -73,7 +73,7 @@ impl Keys {
         // copies stay valid.
         let key = KeyPair::from_pem(&file.ca_key)?;
         Ok(Self {
-            digest: format!("{:x}", Sha256::digest(format!("{} {}", file.sealing_key, file.ca_key))),
+            digest: hex::encode(Sha256::digest(format!("{} {}", file.sealing_key, file.ca_key))),
             sealing: RandomizedNonceKey::new(&AES_256_GCM, &BASE64_STANDARD.decode(file.sealing_key)?)?,
             ca_pem: params.self_signed(&key)?.pem(),
             issuer: Issuer::new(params, key),

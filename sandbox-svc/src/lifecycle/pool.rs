@@ -203,7 +203,7 @@ impl Sandboxes {
     async fn remove_if_unclaimed(&self, unit: &str) -> Result<(), CallError> {
         let _changing = self.pool.changing.read().await;
         let is_there = self.runtime.guest_state(unit).await? != GuestState::Stopped
-            || self.runtime.stored().await?.units.contains(unit);
+            || self.runtime.list_storage().await?.units.contains(unit);
         if is_there && !self.read_owner(unit).await?.pristine {
             return Ok(self.store.forget_spare(unit).await?);
         }

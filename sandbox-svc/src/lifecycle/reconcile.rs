@@ -20,7 +20,7 @@ use crate::{
     domain::{CallError, Owner, State},
     lock,
     runtime::GuestState,
-    store::Holder,
+    store::UnitUse,
 };
 
 /// How long the store remembers a retired unit. It is far longer than the runtime can take over a call that
@@ -123,7 +123,7 @@ impl Sandboxes {
         let guests = guests.await;
         self.metrics.engine_up.set(guests.is_ok().into());
         let guests = guests?;
-        let stored = if with_storage { self.runtime.stored().await?.units } else { BTreeSet::new() };
+        let stored = if with_storage { self.runtime.list_storage().await?.units } else { BTreeSet::new() };
         // The store is read last. A unit is recorded before it is made, so one that is being made now
         // cannot be mistaken for an orphan.
         let holders = self.store.holders().await?;
@@ -131,12 +131,12 @@ impl Sandboxes {
         for (unit, holder) in &holders {
             let lacks_storage = with_storage && !stored.contains(unit);
             match (holder, guests.get(unit).unwrap_or(&GuestState::Stopped)) {
-                (Holder::Sandbox(owner, state), guest_state)
+                (UnitUse::Sandbox(owner, state), guest_state)
                     if *state != state_of(*guest_state) || lacks_storage =>
                 {
                     self.send(owner, Request::Check(tokio::sync::oneshot::channel().0));
                 }
-                (Holder::Retired { holds_room }, _)
+                (UnitUse::Retired { holds_room }, _)
                     if *holds_room || guests.contains_key(unit) || stored.contains(unit) =>
                 {
                     self.discard(unit).await;
@@ -157,7 +157,7 @@ impl Sandboxes {
                 }
             }
             if stored.iter().any(|unit| !holders.contains_key(unit)) || !unknown.is_empty() {
-                let still_stored = self.runtime.stored().await?.units;
+                let still_stored = self.runtime.list_storage().await?.units;
                 *unknown = &stored & &still_stored;
                 unknown.retain(|unit| !holders.contains_key(unit));
             }

@@ -40,7 +40,7 @@ impl Sandboxes {
     pub(crate) async fn recover(self: &Arc<Self>, dry_run: bool) -> Result<RecoverResponse, CallError> {
         let _replica_lock = self.replicas.lock(UNKNOWN_UNITS_LOCK).await?;
         let mut unknown = self.unknown_units.lock().await;
-        let stored = self.runtime.stored().await?;
+        let stored = self.runtime.list_storage().await?;
         let holders = self.store.holders().await?;
         *unknown = stored.units.into_iter().filter(|unit| !holders.contains_key(unit)).collect();
         let answers = stream::iter(unknown.clone())

@@ -103,13 +103,13 @@ pub(crate) enum GuestState {
 
 /// The storage that the runtime holds.
 #[derive(Default)]
-pub(crate) struct Stored {
+pub(crate) struct Inventory {
     pub(crate) units: BTreeSet<String>,
     /// The units of other instances, each with its instance's name.
     pub(crate) foreign_units: HashMap<String, String>,
 }
 
-impl Stored {
+impl Inventory {
     /// Sorts a volume by its labels, and so decides what the reconciler may destroy.
     fn note<'a>(&mut self, own_instance: &str, label: impl Fn(&str) -> Option<&'a String>) {
         let Some(instance) = label(INSTANCE_LABEL) else { return };
@@ -136,7 +136,7 @@ pub(crate) trait Runtime: Send + Sync {
     }
 
     /// A text that identifies the engine or namespace. It is equal for replicas that see the same units.
-    fn place(&self) -> String;
+    fn location(&self) -> String;
 
     /// The memory of the one host, if there is only one.
     fn host_memory(&self) -> Option<u64> {
@@ -199,7 +199,7 @@ pub(crate) trait Runtime: Send + Sync {
     async fn survey(&self) -> Result<HashMap<String, GuestState>>;
 
     /// Lists the units that have storage. This is slower than [`Self::survey`].
-    async fn stored(&self) -> Result<Stored>;
+    async fn list_storage(&self) -> Result<Inventory>;
 
     /// Removes what was shared between sandboxes and is no longer used. With `all`, also what the
     /// next sandbox would use.

@@ -8,7 +8,7 @@ use std::{collections::HashMap, path::PathBuf};
 use async_trait::async_trait;
 use berth_proto::v1::{DiskLimit, ProcessLimit};
 
-use super::{GuestState, Result, Runtime, RuntimeError, Stored, Stream};
+use super::{GuestState, Inventory, Result, Runtime, RuntimeError, Stream};
 use crate::{Finding, config::Template};
 
 /// A runtime that never changes, or connects to, a unit of another instance.
@@ -21,7 +21,7 @@ pub(crate) struct OwnUnits {
 impl OwnUnits {
     /// The caller must hold the instance's lock.
     pub(crate) async fn of(runtime: Box<dyn Runtime>) -> Result<Self> {
-        let mut foreign = runtime.stored().await?.foreign_units;
+        let mut foreign = runtime.list_storage().await?.foreign_units;
         if !foreign.is_empty() {
             // Volumes keep their first labels, so a unit is this instance's if its guest has this
             // instance's label.
@@ -115,8 +115,8 @@ impl Runtime for OwnUnits {
         self.runtime.test_isolation(template).await
     }
 
-    fn place(&self) -> String {
-        self.runtime.place()
+    fn location(&self) -> String {
+        self.runtime.location()
     }
 
     fn host_memory(&self) -> Option<u64> {
@@ -151,8 +151,8 @@ impl Runtime for OwnUnits {
         self.runtime.survey().await
     }
 
-    async fn stored(&self) -> Result<Stored> {
-        self.runtime.stored().await
+    async fn list_storage(&self) -> Result<Inventory> {
+        self.runtime.list_storage().await
     }
 
     async fn tidy(&self, all: bool) {

@@ -18,7 +18,7 @@ use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 use super::{Service, slices::Sliced};
 use crate::{
     access::{Grant, Tenant},
-    audit::{Pending, failure, mask},
+    audit::{OpenRecord, failure, mask},
     domain::{CallError, Owner, validate},
     lifecycle::{Lease, Purpose, Target},
     link::{GUEST_TIMEOUT, Link, Method, Replies, holding, within},
@@ -118,7 +118,7 @@ impl Call {
         key: &str,
         id: &str,
         detail: &str,
-    ) -> Result<Pending, CallError> {
+    ) -> Result<OpenRecord, CallError> {
         let masked = mask(detail, std::iter::empty());
         self.service.audit.begin(self.audit_entry(action, key, id, masked))
     }
@@ -257,7 +257,7 @@ impl Call {
 
 /// Runs `change` to its end even if the caller hangs up.
 pub(super) async fn run_to_completion<T: Send + 'static>(
-    audit: Pending,
+    audit: OpenRecord,
     change: impl Future<Output = Result<T, CallError>> + Send + 'static,
 ) -> Result<T, CallError> {
     let task = tokio::spawn(async { audit.end_with(change.await) });

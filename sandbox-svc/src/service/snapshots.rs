@@ -26,7 +26,7 @@ impl Call {
         // The id is derived from the request, so a retry gets the same one. NUL is a safe separator, since
         // no tenant's id or key holds one.
         let id = Sha256::digest(format!("{}\0{}\0{request_id}", target.owner.tenant, target.owner.key));
-        let draft = self.draft(format!("{id:.32x}"), target.owner.key.clone(), name);
+        let draft = self.draft(format!("{:.32}", hex::encode(id)), target.owner.key.clone(), name);
         let audit = self.begin_audit("snapshot.create", &draft.key, &draft.id, &draft.name)?;
         let tar = async {
             let lease = self.service.sandboxes.lease(&target, Purpose::Copy).await?;

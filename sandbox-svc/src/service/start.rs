@@ -137,7 +137,7 @@ impl Startup {
         let shared_settings = vec![
             ("other keys", keys.digest.clone()),
             ("another instance name", instance.clone()),
-            ("another runtime", runtime.place()),
+            ("another runtime", runtime.location()),
         ];
         let questions = replicas.join(shared_settings).await?;
         // The data folder's own snapshots need no claim, since a copy of the folder has copies of them.

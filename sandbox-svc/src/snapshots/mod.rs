@@ -169,7 +169,7 @@ impl Snapshots {
         }
         self.count_bytes(draft, tenant).await?;
         draft.plain = validator.finish()?;
-        draft.sha256 = format!("{:x}", hash.finalize());
+        draft.sha256 = hex::encode(hash.finalize());
         file.finish().await.map_err(unwritable)
     }
 
@@ -188,7 +188,7 @@ impl Snapshots {
         while let Some(data) = tar.try_next().await? {
             hash.update(data);
         }
-        if format!("{:x}", hash.finalize()) != snapshot.sha256 {
+        if hex::encode(hash.finalize()) != snapshot.sha256 {
             return Err(damaged(&snapshot.id, "its checksum is wrong"));
         }
         // The file is opened again only when it is first read. A slow start can put that off for longer

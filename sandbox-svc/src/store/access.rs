@@ -2,13 +2,10 @@
 
 use std::{collections::BTreeMap, time::SystemTime};
 
+use berth_database::{FromRow, Row, sql};
 use berth_proto::v1::Role;
 
-use super::{
-    Result, Store, epoch_millis, from_json, json,
-    sql::{FromRow, Row, sql},
-    stored_now, time,
-};
+use super::{Result, Store, epoch_millis, from_json, json, stored_now, time};
 
 #[derive(Clone, Debug)]
 pub(crate) struct StoredTenant {
@@ -98,21 +95,21 @@ impl Store {
     /// Hands the name, quota and tokens of the tenant `from` to a new one with the id `to`. Returns false
     /// if `from` has made use of its id.
     pub(crate) async fn change_tenant_id(&self, from: &str, to: &str) -> Result<bool> {
-        let mut work = self.begin().await?;
+        let mut transaction = self.begin().await?;
         let retire = "UPDATE tenants SET removed = TRUE WHERE id = $1 \
             AND NOT EXISTS (SELECT 1 FROM events WHERE tenant = $1) \
             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE tenant = $1) \
             AND NOT EXISTS (SELECT 1 FROM snapshots WHERE tenant = $1) \
             AND NOT EXISTS (SELECT 1 FROM secrets WHERE tenant = $1) \
             AND NOT EXISTS (SELECT 1 FROM erasures WHERE tenant = $1)";
-        if sql!(retire, from).run(&mut work).await? == 0 {
+        if sql!(retire, from).run(&mut transaction).await? == 0 {
             return Ok(false);
         }
         let insert = "INSERT INTO tenants (id, name, quota, created_at) \
             SELECT $2, name, quota, created_at FROM tenants WHERE id = $1";
-        sql!(insert, from, to).run(&mut work).await?;
-        sql!("UPDATE tokens SET tenant = $2 WHERE tenant = $1", from, to).run(&mut work).await?;
-        work.commit().await?;
+        sql!(insert, from, to).run(&mut transaction).await?;
+        sql!("UPDATE tokens SET tenant = $2 WHERE tenant = $1", from, to).run(&mut transaction).await?;
+        transaction.commit().await?;
         Ok(true)
     }
 

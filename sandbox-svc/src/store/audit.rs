@@ -4,10 +4,9 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Record, Result, Store,
-    sql::{FromRow, Row, sql},
-};
+use berth_database::{FromRow, Row, sql};
+
+use super::{Record, Result, Store};
 
 /// How many rows one statement deletes. The limit keeps other writers from waiting long.
 const DELETE_BATCH: u32 = 5000;
@@ -106,9 +105,9 @@ const ADD_TO_POSTGRES: &str = "WITH written AS (INSERT INTO audit \
 impl Store {
     /// Takes a JSON array of entries. One that has an outcome ends the record begun before it.
     pub(crate) async fn add_audit(&self, entries: String) -> Result<()> {
-        let mut work = self.begin().await?;
-        sql!(self.either(ADD_TO_SQLITE, ADD_TO_POSTGRES), entries).run(&mut work).await?;
-        Ok(work.commit().await?)
+        let mut transaction = self.begin().await?;
+        sql!(self.either(ADD_TO_SQLITE, ADD_TO_POSTGRES), entries).run(&mut transaction).await?;
+        Ok(transaction.commit().await?)
     }
 
     pub(crate) async fn latest_audit(&self) -> Result<i64> {
@@ -123,10 +122,10 @@ impl Store {
 
     /// Gives the open records of one replica to another.
     pub(crate) async fn inherit_audit(&self, from: i64, to: i64) -> Result<Vec<AuditEntry>> {
-        let mut work = self.begin().await?;
+        let mut transaction = self.begin().await?;
         let update = "UPDATE audit SET replica = $2 WHERE outcome IS NULL AND replica = $1 RETURNING *";
-        let open = sql!(update, from, to).all(&mut work).await?;
-        work.commit().await?;
+        let open = sql!(update, from, to).all(&mut transaction).await?;
+        transaction.commit().await?;
         Ok(open)
     }
 

@@ -1,11 +1,9 @@
 //! Quotas and the host's capacity. They are checked inside the transaction that would exceed them.
 
+use berth_database::{Transaction, sql};
 use berth_proto::v1::Quota;
 
-use super::{
-    Result,
-    sql::{Work, sql},
-};
+use super::Result;
 use crate::config::Capacity;
 
 pub(crate) struct Room<'a> {
@@ -48,26 +46,29 @@ impl Room<'_> {
     /// sandboxes may still wake those that it has.
     pub(super) async fn check(
         &self,
-        work: &mut Work,
+        transaction: &mut Transaction,
         tenant: &str,
         is_new: bool,
     ) -> Result<Option<Shortage>> {
         let Quota { sandboxes, memory_bytes, cpus, .. } = self.quota;
         if sandboxes.is_some() || memory_bytes.is_some() || cpus.is_some() {
-            let held = sql!(HELD_BY_TENANT, tenant).one(&mut *work).await?;
+            let held = sql!(HELD_BY_TENANT, tenant).one(&mut *transaction).await?;
             if let Some(resource) = passed(held, sandboxes.filter(|_| is_new), memory_bytes, cpus) {
                 return Ok(Some(Shortage { of_host: false, resource }));
             }
         }
-        check_host(work, self.capacity).await
+        check_host(transaction, self.capacity).await
     }
 }
 
-pub(super) async fn check_host(work: &mut Work, capacity: &Capacity) -> Result<Option<Shortage>> {
+pub(super) async fn check_host(
+    transaction: &mut Transaction,
+    capacity: &Capacity,
+) -> Result<Option<Shortage>> {
     if (capacity.sandboxes, capacity.memory, capacity.cpus) == (None, None, None) {
         return Ok(None);
     }
-    let held = sql!(HELD_ON_HOST).one(work).await?;
+    let held = sql!(HELD_ON_HOST).one(transaction).await?;
     let resource = passed(held, capacity.sandboxes, capacity.memory, capacity.cpus);
     Ok(resource.map(|resource| Shortage { of_host: true, resource }))
 }

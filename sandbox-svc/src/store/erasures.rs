@@ -3,15 +3,13 @@
 
 use std::time::SystemTime;
 
+use berth_database::{FromRow, Row, Target, Transaction, sql};
 use berth_proto::{
     user_digest,
     v1::{Cause, Erasure},
 };
 
-use super::{
-    AuditEntry, Owner, Result, Store, now,
-    sql::{FromRow, On, Row, Work, sql},
-};
+use super::{AuditEntry, Owner, Result, Store, now};
 
 /// How many audit records one statement changes. The limit keeps other writers from waiting long.
 const BATCH: u32 = 5000;
@@ -50,47 +48,49 @@ impl Store {
     /// Erases a user. A repeat of `request_id` condemns nothing new.
     pub(crate) async fn erase_user(&self, owner: &Owner, request_id: &str) -> Result<Erased> {
         let Owner { tenant, key } = owner;
-        let (mut work, digest) = (self.begin().await?, user_digest(tenant, key));
+        let (mut transaction, digest) = (self.begin().await?, user_digest(tenant, key));
         let repeat = "SELECT EXISTS (SELECT 1 FROM erasures WHERE tenant = $1 AND user_digest = $2 AND request_id = $3)";
-        let is_repeat: bool = sql!(repeat, tenant, &digest, request_id).one(&mut work).await?;
+        let is_repeat: bool = sql!(repeat, tenant, &digest, request_id).one(&mut transaction).await?;
         if !is_repeat {
-            let sequence = record(&mut work, tenant, &digest, request_id).await?;
+            let sequence = record(&mut transaction, tenant, &digest, request_id).await?;
             sql!("UPDATE tenants SET last_erasure = $2 WHERE id = $1", tenant, sequence)
-                .run(&mut work)
+                .run(&mut transaction)
                 .await?;
-            sql!("DELETE FROM tokens WHERE tenant = $1 AND key = $2", tenant, key).run(&mut work).await?;
-            condemn(&mut work, tenant, Some(key)).await?;
-            blank_user(&mut work, owner).await?;
+            sql!("DELETE FROM tokens WHERE tenant = $1 AND key = $2", tenant, key)
+                .run(&mut transaction)
+                .await?;
+            condemn(&mut transaction, tenant, Some(key)).await?;
+            blank_user(&mut transaction, owner).await?;
         }
-        let erased = condemned(&mut work, tenant, Some(key)).await?;
-        work.commit().await?;
+        let erased = condemned(&mut transaction, tenant, Some(key)).await?;
+        transaction.commit().await?;
         Ok(erased)
     }
 
     /// Erases a tenant. Returns `None`, and erases nothing, if it has sandboxes and `force` is not set.
     pub(crate) async fn erase_tenant(&self, tenant: &str, force: bool) -> Result<Option<Erased>> {
-        let mut work = self.begin().await?;
+        let mut transaction = self.begin().await?;
         let in_use = "SELECT EXISTS (SELECT 1 FROM sandboxes WHERE tenant = $1 AND state != 'destroying')";
-        if !force && sql!(in_use, tenant).one(&mut work).await? {
+        if !force && sql!(in_use, tenant).one(&mut transaction).await? {
             return Ok(None);
         }
-        record(&mut work, tenant, "", "").await?;
-        sql!("UPDATE tenants SET removed = TRUE WHERE id = $1", tenant).run(&mut work).await?;
+        record(&mut transaction, tenant, "", "").await?;
+        sql!("UPDATE tenants SET removed = TRUE WHERE id = $1", tenant).run(&mut transaction).await?;
         // The tokens are kept for a while, so that an agent service which holds one learns why it has
         // ended.
         let end = "UPDATE tokens SET revoked = TRUE, expires_at = $2, key = '', name = '' WHERE tenant = $1";
-        sql!(end, tenant, now()).run(&mut work).await?;
-        condemn(&mut work, tenant, None).await?;
-        let erased = condemned(&mut work, tenant, None).await?;
-        work.commit().await?;
+        sql!(end, tenant, now()).run(&mut transaction).await?;
+        condemn(&mut transaction, tenant, None).await?;
+        let erased = condemned(&mut transaction, tenant, None).await?;
+        transaction.commit().await?;
         Ok(Some(erased))
     }
 
     /// Takes the key and the details out of the user's audit records and events.
     pub(crate) async fn blank_user_history(&self, owner: &Owner) -> Result<()> {
-        let mut work = self.begin().await?;
-        blank_user(&mut work, owner).await?;
-        Ok(work.commit().await?)
+        let mut transaction = self.begin().await?;
+        blank_user(&mut transaction, owner).await?;
+        Ok(transaction.commit().await?)
     }
 
     /// Takes the keys and the details out of the audit records and events of every removed tenant.
@@ -146,7 +146,7 @@ impl Store {
     }
 }
 
-pub(super) async fn is_erased(on: On<'_>, owner: &Owner, made_at: SystemTime) -> Result<bool> {
+pub(super) async fn is_erased(on: Target<'_>, owner: &Owner, made_at: SystemTime) -> Result<bool> {
     let select = "SELECT EXISTS (SELECT 1 FROM erasures WHERE tenant = $1 \
         AND (user_digest = '' OR (user_digest = $2 AND sequence >= $3)))";
     let digest = user_digest(&owner.tenant, &owner.key);
@@ -154,48 +154,48 @@ pub(super) async fn is_erased(on: On<'_>, owner: &Owner, made_at: SystemTime) ->
 }
 
 /// Records an erasure, and returns its sequence number.
-async fn record(work: &mut Work, tenant: &str, digest: &str, request_id: &str) -> Result<i64> {
-    let latest: i64 = sql!("SELECT coalesce(max(sequence), 0) FROM erasures").one(&mut *work).await?;
+async fn record(transaction: &mut Transaction, tenant: &str, digest: &str, request_id: &str) -> Result<i64> {
+    let latest: i64 = sql!("SELECT coalesce(max(sequence), 0) FROM erasures").one(&mut *transaction).await?;
     let sequence = AuditEntry::micros(SystemTime::now()).max(latest + 1);
     sql!("INSERT INTO erasures VALUES ($1, $2, $3, $4)", sequence, tenant, digest, request_id)
-        .run(work)
+        .run(transaction)
         .await?;
     Ok(sequence)
 }
 
 /// Condemns what one key has, or with no key what every key of the tenant has.
-async fn condemn(work: &mut Work, tenant: &str, key: Option<&str>) -> Result<()> {
+async fn condemn(transaction: &mut Transaction, tenant: &str, key: Option<&str>) -> Result<()> {
     let destroy = "UPDATE sandboxes SET state = 'destroying', cause = $3, version = version + 1 \
         WHERE tenant = $1 AND ($2 IS NULL OR key = $2)";
-    sql!(destroy, tenant, key, Cause::Requested as i64).run(&mut *work).await?;
+    sql!(destroy, tenant, key, Cause::Requested as i64).run(&mut *transaction).await?;
     for statement in [
         "UPDATE snapshots SET ready = FALSE WHERE tenant = $1 AND ($2 IS NULL OR key = $2)",
         "DELETE FROM secrets WHERE tenant = $1 AND ($2 IS NULL OR key = $2)",
         "DELETE FROM narrowings WHERE tenant = $1 AND ($2 IS NULL OR key = $2)",
     ] {
-        sql!(statement, tenant, key).run(&mut *work).await?;
+        sql!(statement, tenant, key).run(&mut *transaction).await?;
     }
     Ok(())
 }
 
-async fn condemned(work: &mut Work, tenant: &str, key: Option<&str>) -> Result<Erased> {
+async fn condemned(transaction: &mut Transaction, tenant: &str, key: Option<&str>) -> Result<Erased> {
     let keys =
         "SELECT key FROM sandboxes WHERE tenant = $1 AND ($2 IS NULL OR key = $2) AND state = 'destroying'";
     let snapshots = "SELECT id FROM snapshots WHERE tenant = $1 AND ($2 IS NULL OR key = $2) AND NOT ready";
     Ok(Erased {
-        keys: sql!(keys, tenant, key).all(&mut *work).await?,
-        snapshots: sql!(snapshots, tenant, key).all(work).await?,
+        keys: sql!(keys, tenant, key).all(&mut *transaction).await?,
+        snapshots: sql!(snapshots, tenant, key).all(transaction).await?,
     })
 }
 
 /// What the key has done since its latest erasure is left as it is, but for the end of the erased sandbox.
-async fn blank_user(work: &mut Work, Owner { tenant, key }: &Owner) -> Result<()> {
+async fn blank_user(transaction: &mut Transaction, Owner { tenant, key }: &Owner) -> Result<()> {
     let latest = "SELECT max(sequence) FROM erasures WHERE tenant = $1 AND user_digest = $2";
-    let erased_at: i64 = sql!(latest, tenant, user_digest(tenant, key)).one(&mut *work).await?;
+    let erased_at: i64 = sql!(latest, tenant, user_digest(tenant, key)).one(&mut *transaction).await?;
     let audit = "UPDATE audit SET key = '', detail = '' WHERE tenant = $1 AND key = $2 AND at <= $3";
-    sql!(audit, tenant, key, erased_at).run(&mut *work).await?;
+    sql!(audit, tenant, key, erased_at).run(&mut *transaction).await?;
     let events = "UPDATE events SET key = '' WHERE tenant = $1 AND key = $2 \
         AND sandbox NOT IN (SELECT id FROM sandboxes WHERE tenant = $1 AND key = $2 AND state != 'destroying')";
-    sql!(events, tenant, key).run(work).await?;
+    sql!(events, tenant, key).run(transaction).await?;
     Ok(())
 }

@@ -2,14 +2,11 @@
 
 use std::time::SystemTime;
 
+use berth_database::{FromRow, Row, Transaction, sql};
 use berth_proto::v1::{SandboxEvent, SandboxState};
 use tokio::sync::watch;
 
-use super::{
-    Record, Result, Store, epoch_millis, now,
-    sql::{FromRow, Row, Work, sql},
-    time,
-};
+use super::{Record, Result, Store, epoch_millis, now, time};
 
 const BATCH: u32 = 500;
 
@@ -20,11 +17,11 @@ pub(crate) struct EventFilter {
     pub(crate) since: SystemTime,
 }
 
-pub(super) async fn add(work: &mut Work, record: &Record, state: SandboxState) -> Result<()> {
+pub(super) async fn add(transaction: &mut Transaction, record: &Record, state: SandboxState) -> Result<()> {
     let insert =
         "INSERT INTO events (at, tenant, key, sandbox, state, cause) VALUES ($1, $2, $3, $4, $5, $6)";
     let Record { owner, id, cause, .. } = record;
-    sql!(insert, now(), &owner.tenant, &owner.key, id, state as i64, *cause as i64).run(work).await?;
+    sql!(insert, now(), &owner.tenant, &owner.key, id, state as i64, *cause as i64).run(transaction).await?;
     Ok(())
 }
 

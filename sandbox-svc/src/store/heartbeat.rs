@@ -7,7 +7,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{Result, Store, millis, now, sql::sql, time};
+use berth_database::sql;
+
+use super::{Result, Store, millis, now, time};
 
 /// The longest that deletion is postponed. It is enough for owners to renew, and for daily users to come
 /// back.
@@ -34,25 +36,29 @@ impl Store {
     /// forgotten rather than undone, since they may have been finished and used. A copy of a database may
     /// be out of date however young it is, so it gets the longest postponement.
     pub(crate) async fn postpone_deletion_after_downtime(&self, usual: Duration) -> Result<SystemTime> {
-        let medium = self.medium().await?;
-        let (mut work, now) = (self.begin().await?, now());
-        let [at, mut until]: [i64; 2] = sql!("SELECT at, hold_until FROM heartbeat").one(&mut work).await?;
-        let is_copy = sql!("SELECT medium NOT IN ('', $1) FROM heartbeat", &medium).one(&mut work).await?;
+        let medium = self.storage_id().await?;
+        let (mut transaction, now) = (self.begin().await?, now());
+        let [at, mut until]: [i64; 2] =
+            sql!("SELECT at, hold_until FROM heartbeat").one(&mut transaction).await?;
+        let is_copy =
+            sql!("SELECT medium NOT IN ('', $1) FROM heartbeat", &medium).one(&mut transaction).await?;
         let silence = if is_copy { i64::MAX } else { now - at };
         if silence > millis(usual) {
             until = until.max(now + silence.min(millis(LONGEST_HOLD)));
-            sql!("DELETE FROM sandboxes WHERE state = 'creating'").run(&mut work).await?;
-            sql!("DELETE FROM spare_units WHERE retired_at IS NULL AND NOT awake").run(&mut work).await?;
+            sql!("DELETE FROM sandboxes WHERE state = 'creating'").run(&mut transaction).await?;
+            sql!("DELETE FROM spare_units WHERE retired_at IS NULL AND NOT awake")
+                .run(&mut transaction)
+                .await?;
         }
         sql!("UPDATE heartbeat SET at = $1, hold_until = $2, medium = $3", now, until, medium)
-            .run(&mut work)
+            .run(&mut transaction)
             .await?;
-        work.commit().await?;
+        transaction.commit().await?;
         Ok(time(until))
     }
 
     /// A text that a copy of the database does not share with the original.
-    pub(crate) async fn medium(&self) -> Result<String> {
+    pub(crate) async fn storage_id(&self) -> Result<String> {
         match self.pool.as_sqlite() {
             Some(pool) => {
                 // A database in memory has no file.

@@ -15,7 +15,6 @@ mod sandboxes;
 mod session;
 mod sizes;
 mod snapshots;
-mod sql;
 #[cfg(test)]
 mod tests;
 mod units;
@@ -26,7 +25,6 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-pub(crate) use berth_database::replace_nul as without_nul;
 use berth_database::{Pool, Transaction, is_disk_full, is_fenced};
 use berth_proto::v1::Reason;
 use tokio::sync::watch;
@@ -39,9 +37,9 @@ pub(crate) use self::{
     events::EventFilter,
     network::{Preview, StoredSecret},
     sandboxes::Saved,
-    session::{SEATS, Session, SessionLock},
+    session::{MAX_REPLICAS, Session, SessionLock},
     snapshots::Snapshot,
-    units::Holder,
+    units::UnitUse,
 };
 use crate::domain::{CallError, Owner, Record, State};
 

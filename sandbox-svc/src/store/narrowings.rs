@@ -3,21 +3,20 @@
 
 use std::time::SystemTime;
 
-use super::{
-    Owner, Record, Result, Store, erasures, from_json, json,
-    sql::{Work, sql},
-};
+use berth_database::{Transaction, sql};
+
+use super::{Owner, Record, Result, Store, erasures, from_json, json};
 use crate::domain::Rule;
 
 /// Keeps the narrowed hosts of a sandbox that has been destroyed.
-pub(super) async fn keep(work: &mut Work, record: &Record) -> Result<()> {
+pub(super) async fn keep(transaction: &mut Transaction, record: &Record) -> Result<()> {
     let Owner { tenant, key } = &record.owner;
-    sql!("DELETE FROM narrowings WHERE tenant = $1 AND key = $2", tenant, key).run(&mut *work).await?;
+    sql!("DELETE FROM narrowings WHERE tenant = $1 AND key = $2", tenant, key).run(&mut *transaction).await?;
     let made_at = record.details.created_at.unwrap_or(SystemTime::UNIX_EPOCH);
     if let Some(hosts) = record.details.granted_hosts()
-        && !erasures::is_erased((&mut *work).into(), &record.owner, made_at).await?
+        && !erasures::is_erased((&mut *transaction).into(), &record.owner, made_at).await?
     {
-        sql!("INSERT INTO narrowings VALUES ($1, $2, $3)", tenant, key, json(hosts)).run(work).await?;
+        sql!("INSERT INTO narrowings VALUES ($1, $2, $3)", tenant, key, json(hosts)).run(transaction).await?;
     }
     Ok(())
 }

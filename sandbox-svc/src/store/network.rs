@@ -2,11 +2,9 @@
 
 use std::time::SystemTime;
 
-use super::{
-    Owner, Result, Store, epoch_millis, now,
-    sql::{FromRow, Row, sql},
-    time,
-};
+use berth_database::{FromRow, Row, sql};
+
+use super::{Owner, Result, Store, epoch_millis, now, time};
 
 #[derive(Clone, Debug)]
 pub(crate) struct StoredSecret {
@@ -83,16 +81,17 @@ impl Store {
 
     /// Adds a preview. Returns false if the sandbox has `most` previews that still work, or has gone.
     pub(crate) async fn add_preview(&self, hash: &[u8], preview: &Preview, most: u32) -> Result<bool> {
-        let (mut work, Preview { id, sandbox, port, token, expires_at, .. }) = (self.begin().await?, preview);
+        let (mut transaction, Preview { id, sandbox, port, token, expires_at, .. }) =
+            (self.begin().await?, preview);
         sql!("DELETE FROM previews WHERE sandbox = $1 AND expires_at <= $2", sandbox, now())
-            .run(&mut work)
+            .run(&mut transaction)
             .await?;
         let insert = "INSERT INTO previews SELECT $1, $2, id, $4, $5, $6 FROM sandboxes \
             WHERE id = $3 AND (SELECT count(*) FROM previews WHERE sandbox = $3) < $7";
         let insert =
             sql!(insert, hash, id, sandbox, i64::from(*port), token, epoch_millis(*expires_at), most);
-        let added = insert.run(&mut work).await? > 0;
-        work.commit().await?;
+        let added = insert.run(&mut transaction).await? > 0;
+        transaction.commit().await?;
         Ok(added)
     }
 

@@ -1,7 +1,9 @@
 //! Messages between replicas that must arrive even if their notification does not. Only Postgres has this
 //! table.
 
-use super::{Result, Store, sql::sql};
+use berth_database::sql;
+
+use super::{Result, Store};
 
 impl Store {
     pub(crate) async fn add_to_outbox(&self, message: String) -> Result<i64> {

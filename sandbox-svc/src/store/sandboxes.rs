@@ -2,14 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use berth_database::{FromRow, Row, sql};
 use berth_proto::v1::SandboxState;
 
 use super::{
-    Result, Room, Shortage, Store,
-    capacity::millicpus,
-    events, from_json, json, narrowings, now,
-    sql::{FromRow, Row, sql},
-    units, usage,
+    Result, Room, Shortage, Store, capacity::millicpus, events, from_json, json, narrowings, now, units,
+    usage,
 };
 use crate::domain::{Owner, Record, State};
 
@@ -58,10 +56,10 @@ impl Store {
         new: &Record,
         room: Option<&Room<'_>>,
     ) -> Result<Saved> {
-        let (mut work, now) = (self.begin().await?, now());
+        let (mut transaction, now) = (self.begin().await?, now());
         let new = Record { version: old.map_or(0, |old| old.version) + 1, ..new.clone() };
         if old.is_some_and(|old| old.state == State::Running) {
-            usage::add_running_time(&mut work, &new, now).await?;
+            usage::add_running_time(&mut transaction, &new, now).await?;
         }
         let write = sql!(
             if old.is_some() { UPDATE } else { INSERT },
@@ -79,24 +77,24 @@ impl Store {
             &new.owner.tenant,
             &new.owner.key,
         );
-        if write.run(&mut work).await? == 0 {
+        if write.run(&mut transaction).await? == 0 {
             return Ok(Saved::Raced);
         }
         if old.is_none_or(|old| old.unit != new.unit)
-            && !units::hand_over(&mut work, &new.unit, old.map(|old| old.unit.as_str())).await?
+            && !units::hand_over(&mut transaction, &new.unit, old.map(|old| old.unit.as_str())).await?
         {
             return Ok(Saved::Raced);
         }
         if let Some(room) = room
-            && let Some(shortage) = room.check(&mut work, &new.owner.tenant, old.is_none()).await?
+            && let Some(shortage) = room.check(&mut transaction, &new.owner.tenant, old.is_none()).await?
         {
             return Ok(Saved::Short(shortage));
         }
         let is_newly_lost = |old: &Record| new.details.storage_lost && !old.details.storage_lost;
         if old.is_none_or(|old| old.state != new.state || is_newly_lost(old)) {
-            events::add(&mut work, &new, new.state.public()).await?;
+            events::add(&mut transaction, &new, new.state.public()).await?;
         }
-        work.commit().await?;
+        transaction.commit().await?;
         self.wake_watchers();
         Ok(Saved::Done(Box::new(new)))
     }
@@ -131,14 +129,14 @@ impl Store {
 
     /// Removes the row of a sandbox whose destroy was recorded and is done.
     pub(crate) async fn remove(&self, record: &Record) -> Result<()> {
-        let mut work = self.begin().await?;
+        let mut transaction = self.begin().await?;
         let delete = "DELETE FROM sandboxes WHERE id = $1 AND state = 'destroying'";
-        if sql!(delete, &record.id).run(&mut work).await? == 1 {
-            units::retire(&mut work, &record.unit).await?;
-            narrowings::keep(&mut work, record).await?;
-            events::add(&mut work, record, SandboxState::Destroyed).await?;
+        if sql!(delete, &record.id).run(&mut transaction).await? == 1 {
+            units::retire(&mut transaction, &record.unit).await?;
+            narrowings::keep(&mut transaction, record).await?;
+            events::add(&mut transaction, record, SandboxState::Destroyed).await?;
         }
-        work.commit().await?;
+        transaction.commit().await?;
         self.wake_watchers();
         Ok(())
     }

@@ -10,7 +10,7 @@ use super::{Result, Store, StoreError};
 
 /// How many replicas can run at once. A replica's seat is the remainder of its id by this number, and
 /// no two that run at once have the same seat.
-pub(crate) const SEATS: i64 = 64;
+pub(crate) const MAX_REPLICAS: i64 = 64;
 /// The first half of the advisory lock whose second half is a seat.
 const SEAT_LOCK: i32 = 0x4245_0002;
 /// Every replica listens on this channel, and on one of its own.
@@ -42,14 +42,14 @@ impl Store {
     /// Draws ids until one has a free seat, and returns that id with the lock on its seat.
     async fn take_seat(&self, session: &berth_database::Session) -> Result<(i64, SessionLock)> {
         // It goes round twice, because replicas that start at the same time draw some of the ids.
-        for _ in 0..SEATS * 2 {
+        for _ in 0..MAX_REPLICAS * 2 {
             let replica: i64 = sql!("SELECT nextval('replicas')").one(&self.pool).await?;
-            let seat = LockKey::Pair(SEAT_LOCK, (replica % SEATS) as i32);
+            let seat = LockKey::Pair(SEAT_LOCK, (replica % MAX_REPLICAS) as i32);
             if let Some(lock) = session.try_lock(seat).await? {
                 return Ok((replica, lock));
             }
         }
-        let message = format!("{SEATS} replicas use it already, which is the most");
+        let message = format!("{MAX_REPLICAS} replicas use it already, which is the most");
         Err(sqlx::Error::Configuration(message.into()).into())
     }
 

@@ -1,6 +1,8 @@
 //! How much of the database and of the snapshots each tenant and key holds.
 
-use super::{Result, Snapshot, Store, now, sql::sql};
+use berth_database::sql;
+
+use super::{Result, Snapshot, Store, now};
 
 /// About what an audit record takes besides its key and its detail.
 const AUDIT_RECORD_BYTES: i64 = 160;

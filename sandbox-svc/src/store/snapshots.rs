@@ -4,11 +4,9 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Owner, Result, Store, epoch_millis, erasures,
-    sql::{FromRow, Row, sql},
-    time,
-};
+use berth_database::{FromRow, Row, sql};
+
+use super::{Owner, Result, Store, epoch_millis, erasures, time};
 
 /// A snapshot's row. It is also in the file beside each tar, from which a lost database is rebuilt.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -64,8 +62,10 @@ impl Store {
     /// Saves a snapshot's row. Returns false, and saves nothing, if it is to be ready and its owner was
     /// erased after it was begun.
     pub(crate) async fn save_snapshot(&self, snapshot: &Snapshot, ready: bool) -> Result<bool> {
-        let mut work = self.begin().await?;
-        if ready && erasures::is_erased((&mut work).into(), &snapshot.owner(), snapshot.created_at).await? {
+        let mut transaction = self.begin().await?;
+        if ready
+            && erasures::is_erased((&mut transaction).into(), &snapshot.owner(), snapshot.created_at).await?
+        {
             return Ok(false);
         }
         let Snapshot { id, tenant, key, name, size, sha256, plain, created_at } = snapshot;
@@ -83,15 +83,15 @@ impl Store {
             *plain,
             epoch_millis(*created_at)
         );
-        upsert.run(&mut work).await?;
-        work.commit().await?;
+        upsert.run(&mut transaction).await?;
+        transaction.commit().await?;
         Ok(true)
     }
 
     /// Sets the size of a snapshot that is being written. Returns false if that takes its tenant over
     /// `quota`.
     pub(crate) async fn grow_snapshot(&self, snapshot: &Snapshot, quota: Option<u64>) -> Result<bool> {
-        let mut work = self.begin().await?;
+        let mut transaction = self.begin().await?;
         let update = "UPDATE snapshots SET size = $2 WHERE id = $1 AND ($4 IS NULL OR \
             $2 + (SELECT coalesce(sum(size), 0) FROM snapshots WHERE tenant = $3 AND id != $1) <= $4)";
         let update = sql!(
@@ -101,8 +101,8 @@ impl Store {
             &snapshot.tenant,
             quota.map(|bytes| bytes as i64)
         );
-        let fits = update.run(&mut work).await? == 1;
-        work.commit().await?;
+        let fits = update.run(&mut transaction).await? == 1;
+        transaction.commit().await?;
         Ok(fits)
     }
 

@@ -1,5 +1,6 @@
 //! What sandboxes and tenants use.
 
+use berth_database::{Transaction, sql};
 use berth_proto::{
     guest::LookResponse,
     v1::{GetSandboxUsageResponse, GetTenantUsageResponse, Totals},
@@ -9,7 +10,6 @@ use super::{
     Record, Result, Store,
     capacity::{HELD_BY_TENANT, HELD_ON_HOST, Held},
     duration, now,
-    sql::{Work, sql},
 };
 
 /// The cap on a guest's readings. It is far above any true one, and low enough that a lying guest
@@ -24,13 +24,13 @@ pub(crate) struct HostUsage {
 }
 
 /// Counts the time since the row of a running sandbox last changed.
-pub(super) async fn add_running_time(work: &mut Work, record: &Record, now: i64) -> Result<()> {
+pub(super) async fn add_running_time(transaction: &mut Transaction, record: &Record, now: i64) -> Result<()> {
     for update in [
         "UPDATE tenants SET running = running + $2 - own.changed_at \
          FROM (SELECT tenant, changed_at FROM sandboxes WHERE id = $1 AND changed_at < $2) AS own WHERE id = own.tenant",
         "UPDATE sandboxes SET running = running + $2 - changed_at WHERE id = $1 AND changed_at < $2",
     ] {
-        sql!(update, &record.id, now).run(&mut *work).await?;
+        sql!(update, &record.id, now).run(&mut *transaction).await?;
     }
     Ok(())
 }
@@ -44,20 +44,24 @@ impl Store {
     /// Records a guest's readings. This is safe to repeat, and in any order, because the guest's
     /// processor clock only rises within one start.
     pub(crate) async fn note_usage(&self, record: &Record, look: &LookResponse) -> Result<()> {
-        let mut work = self.begin().await?;
+        let mut transaction = self.begin().await?;
         let bounded = |reading: u64| reading.min(LARGEST_READING) as i64;
         let start = record.details.starts as i64;
         let seen = "SELECT CASE WHEN seen_start = $2 THEN seen_cpu ELSE 0 END FROM sandboxes WHERE id = $1 AND seen_start <= $2";
-        let Some::<i64>(seen) = sql!(seen, &record.id, start).first(&mut work).await? else { return Ok(()) };
+        let Some::<i64>(seen) = sql!(seen, &record.id, start).first(&mut transaction).await? else {
+            return Ok(());
+        };
         let added = (bounded(look.cpu_millis) - seen).max(0);
         let update = "UPDATE sandboxes SET cpu = cpu + $2, seen_start = $3, seen_cpu = $4, seen_memory = $5, \
                       seen_pids = $6, seen_disk = $7 WHERE id = $1";
         let (memory, disk) = (bounded(look.memory_bytes), bounded(look.disk_bytes));
-        sql!(update, &record.id, added, start, seen + added, memory, look.pids, disk).run(&mut work).await?;
-        sql!("UPDATE tenants SET cpu = cpu + $1 WHERE id = $2", added, &record.owner.tenant)
-            .run(&mut work)
+        sql!(update, &record.id, added, start, seen + added, memory, look.pids, disk)
+            .run(&mut transaction)
             .await?;
-        Ok(work.commit().await?)
+        sql!("UPDATE tenants SET cpu = cpu + $1 WHERE id = $2", added, &record.owner.tenant)
+            .run(&mut transaction)
+            .await?;
+        Ok(transaction.commit().await?)
     }
 
     pub(crate) async fn sandbox_usage(&self, id: &str) -> Result<GetSandboxUsageResponse> {

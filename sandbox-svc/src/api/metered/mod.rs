@@ -19,7 +19,9 @@ use tower::ServiceExt;
 
 use self::request::Incoming;
 use crate::{
-    budget::{Account, Budget, Meter, PREFIX_BYTES, Pool, Refusal, SMALL_BYTES, WINDOW_BYTES, WORK_TIMEOUT},
+    budget::{
+        Account, Budget, LimitReached, Meter, PREFIX_BYTES, Pool, SMALL_BYTES, WINDOW_BYTES, WORK_TIMEOUT,
+    },
     service::Caller,
     transport::{self, Connection},
 };
@@ -66,7 +68,7 @@ impl Flow {
 }
 
 #[derive(Clone)]
-pub(super) struct Metered<S> {
+pub(super) struct Budgeted<S> {
     pub(super) service: S,
     pub(super) budget: Arc<Budget>,
     /// The size limit of one message. The service refuses a larger one by its announced length alone.
@@ -75,11 +77,11 @@ pub(super) struct Metered<S> {
     pub(super) snapshot_bytes: usize,
 }
 
-impl<S: NamedService> NamedService for Metered<S> {
+impl<S: NamedService> NamedService for Budgeted<S> {
     const NAME: &'static str = S::NAME;
 }
 
-impl<S> Service<Request<Body>> for Metered<S>
+impl<S> Service<Request<Body>> for Budgeted<S>
 where
     S: Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send>,
     S: Clone + Send + 'static,
@@ -98,7 +100,7 @@ where
     }
 }
 
-impl<S> Metered<S>
+impl<S> Budgeted<S>
 where
     S: Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send> + Send,
 {
@@ -107,7 +109,7 @@ where
         let method = head.uri.path().rsplit('/').next().unwrap_or_default();
         let flow = Flow::of(method);
         let mut account = Arc::new(account_of(&head.extensions));
-        let call = self.budget.open_call(&account).map_err(Refusal::at_start)?;
+        let call = self.budget.open_call(&account).map_err(LimitReached::into_rate_limited)?;
 
         let incoming = Incoming::peek(body, flow, self.message_bytes).await?;
         // A tenant's token serves many users, and one user's transfers must not hold up the others'.
@@ -136,7 +138,10 @@ where
         if bytes > 0 {
             let is_transfer = stream_bytes > 0 || message > WINDOW_BYTES;
             let pool = if is_transfer { Pool::Transfers } else { Pool::Messages };
-            meter.hold(pool, bytes, incoming.buffered_bytes()).await.map_err(Refusal::at_start)?;
+            meter
+                .hold(pool, bytes, incoming.buffered_bytes())
+                .await
+                .map_err(LimitReached::into_rate_limited)?;
             // A copy's progress does not show here, and depends on no caller, so it never stalls.
             if flow != Flow::Copy {
                 meter.renew(WORK_TIMEOUT);

@@ -17,7 +17,7 @@ use tonic::{Status, body::Body};
 use super::Flow;
 use crate::{
     budget::{
-        Framing, Meter, PEER_TIMEOUT, PREFIX_BYTES, Pool, Refusal, SMALL_BYTES, Share, WINDOW_BYTES,
+        Framing, LimitReached, Meter, PEER_TIMEOUT, PREFIX_BYTES, Pool, SMALL_BYTES, Share, WINDOW_BYTES,
         WORK_TIMEOUT,
     },
     domain::validate,
@@ -157,7 +157,7 @@ impl Reader {
             self.large_message = None;
             if length > USUAL_MESSAGE_BYTES && length <= self.message_limit {
                 let share = self.meter.take(Pool::Messages, MESSAGES_UNDER_WAY * length, 0).await;
-                self.large_message = Some(share.map_err(Refusal::midway)?);
+                self.large_message = Some(share.map_err(LimitReached::into_unavailable)?);
                 self.renew(WORK_TIMEOUT);
             }
         }

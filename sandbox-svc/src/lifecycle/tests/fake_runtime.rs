@@ -15,7 +15,7 @@ use crate::{
     Finding, clock,
     config::Template,
     lock,
-    runtime::{GuestState, Result, Runtime, RuntimeError, Stored, Stream},
+    runtime::{GuestState, Inventory, Result, Runtime, RuntimeError, Stream},
 };
 
 #[derive(Default)]
@@ -151,8 +151,8 @@ impl Runtime for FakeRuntime {
         Ok(lock(&self.units).iter().map(|(name, unit)| (name.clone(), unit.state)).collect())
     }
 
-    async fn stored(&self) -> Result<Stored> {
-        Ok(Stored { units: self.units().into_iter().collect(), ..Default::default() })
+    async fn list_storage(&self) -> Result<Inventory> {
+        Ok(Inventory { units: self.units().into_iter().collect(), ..Default::default() })
     }
 
     async fn check(&self, template: &Template) -> Result<String> {
@@ -173,7 +173,7 @@ impl Runtime for FakeRuntime {
         Vec::new()
     }
 
-    fn place(&self) -> String {
+    fn location(&self) -> String {
         "memory".into()
     }
 

@@ -110,7 +110,10 @@ impl DockerRuntime {
         };
         let mut canonical = serde_json::json!(body);
         canonical.sort_all_objects();
-        labels.insert(REVISION_LABEL.into(), format!("{:.16x}", Sha256::digest(canonical.to_string())));
+        labels.insert(
+            REVISION_LABEL.into(),
+            format!("{:.16}", hex::encode(Sha256::digest(canonical.to_string()))),
+        );
         body.labels = Some(labels);
         body
     }

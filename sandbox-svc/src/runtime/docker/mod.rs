@@ -26,7 +26,7 @@ use self::{
     disk::HardDisks,
     engine::{Engine, Image},
 };
-use super::{GuestState, Result, Runtime, RuntimeError, Stored, Stream};
+use super::{GuestState, Inventory, Result, Runtime, RuntimeError, Stream};
 use crate::{
     Finding, Verdict,
     config::{DiskPolicy, Template},
@@ -169,7 +169,7 @@ impl Runtime for DockerRuntime {
         (is_local && root.exists()).then(|| root.join("volumes"))
     }
 
-    fn place(&self) -> String {
+    fn location(&self) -> String {
         format!("engine {}", self.engine.info.id.as_deref().unwrap_or_default())
     }
 
@@ -290,7 +290,7 @@ impl Runtime for DockerRuntime {
         self.engine.unless_unresponsive(self.survey_containers()).await
     }
 
-    async fn stored(&self) -> Result<Stored> {
+    async fn list_storage(&self) -> Result<Inventory> {
         self.engine.unless_unresponsive(self.survey_volumes()).await
     }
 

@@ -16,7 +16,7 @@ use super::{
     container::{THROWAWAY_LABEL, name},
     guest::GUEST_LABEL,
 };
-use crate::runtime::{GuestState, INSTANCE_LABEL, Result, Stored, UNIT_LABEL, is_unit};
+use crate::runtime::{GuestState, INSTANCE_LABEL, Inventory, Result, UNIT_LABEL, is_unit};
 
 /// A throwaway container that has not started after this long was left by a killed `berth run`.
 const THROWAWAY_AGE: Duration = Duration::from_mins(5);
@@ -66,12 +66,12 @@ impl DockerRuntime {
         Ok(units)
     }
 
-    pub(super) async fn survey_volumes(&self) -> Result<Stored> {
+    pub(super) async fn survey_volumes(&self) -> Result<Inventory> {
         let options =
             ListVolumesOptions { filters: with_labels(vec![INSTANCE_LABEL.into(), UNIT_LABEL.into()]) };
         let listed =
             self.engine.api.list_volumes(Some(options)).await.map_err(self.engine.failed("list volumes"))?;
-        let mut stored = Stored::default();
+        let mut stored = Inventory::default();
         for volume in listed.volumes.iter().flatten() {
             if volume.labels.contains_key(THROWAWAY_LABEL) {
                 continue;

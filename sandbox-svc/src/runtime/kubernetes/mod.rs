@@ -28,7 +28,7 @@ use self::{
     pod_state::{Phase, PodState},
     watch::Pods,
 };
-use super::{GuestState, INSTANCE_LABEL, Result, Runtime, RuntimeError, Stored, Stream, UNIT_LABEL};
+use super::{GuestState, INSTANCE_LABEL, Inventory, Result, Runtime, RuntimeError, Stream, UNIT_LABEL};
 use crate::{
     Finding, Verdict,
     config::{DiskPolicy, Kubernetes, Template},
@@ -147,7 +147,7 @@ impl Runtime for KubernetesRuntime {
         }
     }
 
-    fn place(&self) -> String {
+    fn location(&self) -> String {
         format!("namespace {}", self.settings.namespace)
     }
 
@@ -285,8 +285,8 @@ impl Runtime for KubernetesRuntime {
 
     /// This asks the API server and not a watch. What is missing here may be destroyed, so the list must
     /// not be out of date.
-    async fn stored(&self) -> Result<Stored> {
-        let mut stored = Stored::default();
+    async fn list_storage(&self) -> Result<Inventory> {
+        let mut stored = Inventory::default();
         let mut options = ListParams::default().labels(UNIT_LABEL).limit(PAGE);
         loop {
             let page =
