@@ -126,6 +126,7 @@ pub use tools::{FunctionTool, Todos, tool};
 pub use user::User;
 
 /// Compiles the examples of the manual.
-#[cfg(all(doctest, feature = "server"))]
+#[cfg(all(doctest, feature = "config", feature = "server"))]
 #[doc = include_str!("../../docs/agent-library.md")]
+#[doc = include_str!("../../docs/guides/add-a-tool.md")]
 struct Manual;
