@@ -17,7 +17,7 @@ use berth_proto::{
 use tonic::service::Routes;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use super::{Api, gate::Gate, metered::Metered};
+use super::{Api, gate::Gate, metered::Budgeted};
 use crate::{Error, service::Service};
 
 /// Health checks and reflection need no token, and their requests are only names.

@@ -9,9 +9,9 @@ mod values;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
+use berth_common::Tls;
 use serde::Deserialize;
 
-pub use self::file::read_toml;
 pub(crate) use bounds::{Capacity, Quota};
 pub(crate) use cluster::{Kubernetes, SnapshotLocation};
 pub(crate) use network::{EgressConfig, PreviewUrl, UpstreamProxy};
@@ -49,15 +49,6 @@ pub struct Config {
     pub(crate) preview: network::Preview,
     #[serde(deserialize_with = "values::templates")]
     pub(crate) templates: BTreeMap<String, Template>,
-}
-
-/// The PEM files with which the service speaks TLS.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Tls {
-    pub(crate) cert: PathBuf,
-    pub(crate) key: PathBuf,
-    pub(crate) client_ca: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
