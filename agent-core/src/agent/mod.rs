@@ -174,7 +174,8 @@ impl Agent {
         let context = &self.step_context(state, context);
         let redactor = context.redactor();
         let status = match redactor.latest(state) {
-            Ok(()) => self.advance(state, context).await,
+            // The box keeps the future of a step shallow, so that callers stay within the recursion limit.
+            Ok(()) => Box::pin(self.advance(state, context)).await,
             Err(blocked) => Err(blocked),
         };
         // Middleware may have added messages.

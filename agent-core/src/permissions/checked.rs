@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::{Mode, Operation, Rules, rebase};
-use crate::path;
 
 /// A path as it was asked for, and where its links led. Both must pass the rules of every agent.
 #[derive(Clone)]

@@ -46,7 +46,8 @@ impl LockedThread {
 
     pub(super) async fn commit_with(&mut self, events: &[Entry], cleanups: &[Cleanup]) -> ServiceResult<()> {
         self.record.updated_at = Some(SystemTime::now());
-        self.core.table.save(&self.record, events, cleanups).await?;
+        // A transaction's future is deeply nested. The box keeps callers within the compiler's recursion limit.
+        Box::pin(self.core.table.save(&self.record, events, cleanups)).await?;
         self.live.changed.send_replace(());
         Ok(())
     }

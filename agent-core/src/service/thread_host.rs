@@ -84,7 +84,7 @@ impl TaskHost for ThreadHost {
         };
         let core = self.core.clone();
         let owner = self.owner.clone();
-        self.core.detached(async move { core.start(&owner, request).await }).await?;
+        self.core.detached(Box::pin(async move { core.start(&owner, request).await })).await?;
         Ok(())
     }
 
@@ -101,7 +101,7 @@ impl TaskHost for ThreadHost {
         let core = self.core.clone();
         let owner = self.owner.clone();
         let id = id.to_owned();
-        let thread = self.core.detached(async move { core.cancel(&owner, &id).await }).await?;
+        let thread = self.core.detached(Box::pin(async move { core.cancel(&owner, &id).await })).await?;
         Ok(ThreadInfo::from_wire(thread))
     }
 

@@ -237,7 +237,7 @@ impl Context {
 
     /// For a backend with links: fails unless its `path` still leads to the `real` one that the
     /// permissions let through.
-    pub(crate) fn check_destination(&self, path: &str, real: &str) -> Result<(), BackendError> {
+    pub(crate) fn check_destination(&self, path: &str, real: &str) -> Result<()> {
         match &self.checked {
             // A path with no links is the one that was asked for, which has passed too.
             Some(checked) if path != real && path::join(&self.mount, real) != checked.real => {
