@@ -137,7 +137,7 @@ impl Core {
             Ok(thread) => thread,
             Err(error) => return RunResult { status: Err(error.to_string()), state: None },
         };
-        // Without the box, the nested futures of a run are deeper than the compiler's recursion limit.
+        // The box keeps the nested futures of a run within the compiler's recursion limit.
         let running = AssertUnwindSafe(Box::pin(self.prepare_and_run(record, &mut thread, &context)));
         let status = match running.catch_unwind().await {
             Ok(status) => status.map_err(|error| error.message().into()),
