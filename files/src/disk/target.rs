@@ -159,7 +159,7 @@ impl Locked<'_> {
 /// Carries over the user's extended attributes and the access control list. Not every file system
 /// has them, so a failure is ignored.
 fn copy_attributes(old: &File, new: &File) {
-    let Ok(length @ 1..) = rustix::fs::flistxattr(old, &mut [0_u8; 0][..]) else { return };
+    let Ok(length @ 1..) = rustix::fs::flistxattr_query(old) else { return };
     let mut names = vec![0_u8; length];
     let Ok(length) = rustix::fs::flistxattr(old, &mut names[..]) else { return };
     let is_carried = |name: &&[u8]| name.starts_with(b"user.") || *name == b"system.posix_acl_access";
