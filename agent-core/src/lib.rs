@@ -52,6 +52,8 @@
 //! 8. **The service:** `service` serves agents over gRPC.
 //! 9. **Config files:** `config` makes agents and services from TOML.
 
+// The service nests its futures more deeply than the compiler allows by default.
+#![recursion_limit = "256"]
 // The harness has hooks that only the service calls. The build with all features still finds unused code.
 #![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
 

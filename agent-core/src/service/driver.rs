@@ -138,7 +138,7 @@ impl Core {
             Err(error) => return RunResult { status: Err(error.to_string()), state: None },
         };
         // The box keeps the nested futures of a run within the compiler's recursion limit.
-        let running = AssertUnwindSafe(Box::pin(self.prepare_and_run(record, &mut thread, &context)));
+        let running = AssertUnwindSafe(self.prepare_and_run(record, &mut thread, &context).boxed());
         let status = match running.catch_unwind().await {
             Ok(status) => status.map_err(|error| error.message().into()),
             Err(_) => Err("a tool or middleware panicked; the service's log has more".into()),

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use berth_client::ThreadInfo;
 use berth_proto::v1::{self, Reason, WhenBusy};
+use futures_util::FutureExt;
 
 use super::{Caller, Core, Record, ServiceError, lock};
 use crate::{
@@ -84,7 +85,7 @@ impl TaskHost for ThreadHost {
         };
         let core = self.core.clone();
         let owner = self.owner.clone();
-        self.core.detached(Box::pin(async move { core.start(&owner, request).await })).await?;
+        self.core.detached(async move { core.start(&owner, request).await }.boxed()).await?;
         Ok(())
     }
 
