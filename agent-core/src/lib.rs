@@ -30,7 +30,7 @@
 //!
 //! | Feature | Adds |
 //! | --- | --- |
-//! | `sqlite`, `postgres` | `Database`. Either feature compiles both drivers |
+//! | `sqlite`, `postgres` | `Database`, on SQLite or on either |
 //! | `mcp` | `McpServer` and `McpSessions` |
 //! | `server` | `AgentService`, with the three features above |
 //! | `config` | `AgentConfig`, which reads `agent.toml`, with `mcp`. With `server`, also `ConfiguredService` |

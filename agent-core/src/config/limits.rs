@@ -44,9 +44,11 @@ impl Limits {
     pub(super) fn over_defaults(&self) -> ServiceLimits {
         let count = |given: Option<NonZeroU64>| given.map(NonZeroU64::get);
         let bytes = |given: Option<Size>| given.map(|size| size.0);
-        let mut limits = ServiceLimits::default();
-        limits.bytes_per_user = bytes(self.bytes_per_user);
-        limits.bytes_per_tenant = bytes(self.bytes_per_tenant);
+        let mut limits = ServiceLimits {
+            bytes_per_user: bytes(self.bytes_per_user),
+            bytes_per_tenant: bytes(self.bytes_per_tenant),
+            ..Default::default()
+        };
         for (limit, given) in [
             (&mut limits.threads_per_user, count(self.threads_per_user)),
             (&mut limits.threads_per_tenant, count(self.threads_per_tenant)),

@@ -131,7 +131,7 @@ impl Access {
             match lock(&self.cache).removed.get(&id) {
                 Some(name) => CallError::tenant_removed(
                     &id,
-                    format!("tenant {name:?} has been removed, with its tokens; ask for a new token"),
+                    format!("tenant {name:?} has been removed, with its tokens; ask for a new token, and set BERTH_TOKEN to it"),
                 ),
                 None => error,
             }

@@ -6,19 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use berth_database::SessionEnded;
 use berth_proto::v1::Reason;
-use sha2::{Digest, Sha256};
 use tokio::sync::OwnedMutexGuard;
 
 use super::Replicas;
-use crate::{
-    domain::CallError,
-    lock,
-    store::{Session, SessionLock},
-};
+use crate::{domain::CallError, lock, store::SessionLock};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(1);
-const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 /// A Postgres session can take the same lock twice, so this process's tasks first exclude each other with
 /// these mutexes.
@@ -51,8 +46,8 @@ impl Replicas {
         let Some(session) = &self.session else { return Ok(NamedLock { _shared: None, _local }) };
         // Whoever waits holds the gate, so a busy replica cannot take the lock again and again while
         // another waits.
-        let _gate = wait_for(session, &format!("gate {name}")).await?;
-        Ok(NamedLock { _shared: Some(wait_for(session, name).await?), _local })
+        let _gate = session.lock(&format!("gate {name}")).await.map_err(session_ended)?;
+        Ok(NamedLock { _shared: Some(session.lock(name).await.map_err(session_ended)?), _local })
     }
 
     /// Takes the lock, or returns `None` if it stays taken for all of `time_limit`.
@@ -64,7 +59,7 @@ impl Replicas {
         let began = Instant::now();
         loop {
             match self.try_lock(name).await? {
-                None if began.elapsed() < time_limit => tokio::time::sleep(LONGEST_PAUSE).await,
+                None if began.elapsed() < time_limit => tokio::time::sleep(RETRY_PAUSE).await,
                 guard => return Ok(guard),
             }
         }
@@ -74,24 +69,11 @@ impl Replicas {
     pub(crate) async fn try_lock(&self, name: &str) -> Result<Option<NamedLock>, CallError> {
         let Ok(_local) = self.locks.of(name).try_lock_owned() else { return Ok(None) };
         let Some(session) = &self.session else { return Ok(Some(NamedLock { _shared: None, _local })) };
-        Ok(try_for(session, name).await?.map(|held| NamedLock { _shared: Some(held), _local }))
+        let held = session.try_lock(name).await.map_err(session_ended)?;
+        Ok(held.map(|held| NamedLock { _shared: Some(held), _local }))
     }
 }
 
-/// Polls for the lock. Waiting inside Postgres would hold up the session's other locks.
-async fn wait_for(session: &Session, name: &str) -> Result<SessionLock, CallError> {
-    let mut pause = FIRST_PAUSE;
-    loop {
-        if let Some(held) = try_for(session, name).await? {
-            return Ok(held);
-        }
-        tokio::time::sleep(pause).await;
-        pause = LONGEST_PAUSE.min(pause * 2);
-    }
-}
-
-async fn try_for(session: &Session, name: &str) -> Result<Option<SessionLock>, CallError> {
-    let key = Sha256::digest(name).iter().take(8).fold(0, |key, &byte| key << 8 | i64::from(byte));
-    let ended = || CallError::new(Reason::Unavailable, "this replica has lost its database; try again");
-    session.try_lock(key).await.ok_or_else(ended)
+fn session_ended(_: SessionEnded) -> CallError {
+    CallError::new(Reason::Unavailable, "this replica has lost its database; try again")
 }

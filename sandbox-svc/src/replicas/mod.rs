@@ -81,7 +81,7 @@ impl Replicas {
         let own = json!(setting.iter().cloned().collect::<HashMap<_, _>>());
         tokio::spawn(self.clone().hear(heard, questions, own));
         session.join();
-        session.call_roll().await;
+        session.refresh_membership().await;
         for theirs in self.ask::<HashMap<String, String>>(Message::Joined).await? {
             if let Some((what, _)) =
                 setting.iter().find(|(what, own)| theirs.get(*what).is_some_and(|theirs| theirs != own))
@@ -107,7 +107,7 @@ impl Replicas {
                 Ok(Envelope::Question { from, number, message }) if from != self.id => {
                     let question = Question { message, from, number };
                     if let (Message::Joined, Some(session)) = (&question.message, &self.session) {
-                        session.call_roll().await;
+                        session.refresh_membership().await;
                         self.answer(&question, setting.clone()).await;
                     } else {
                         let _ = questions.send(question);

@@ -94,14 +94,18 @@ fn channel(replica: Option<i64>) -> String {
 }
 
 impl Session {
-    /// Tries to take a lock, which succeeds too if this session holds it already. The outer `None` means
-    /// that the session has ended, and the inner one that another replica holds the lock.
-    pub(crate) async fn try_lock(&self, key: i64) -> Option<Option<SessionLock>> {
-        self.session.try_lock(LockKey::Single(key)).await.ok()
+    /// Waits for the lock with this name. The wait ends at once if this session holds it already.
+    pub(crate) async fn lock(&self, name: &str) -> Result<SessionLock, SessionEnded> {
+        self.session.lock(LockKey::from_name(name)).await
+    }
+
+    /// Takes the lock with this name, or returns `None` if another replica holds it.
+    pub(crate) async fn try_lock(&self, name: &str) -> Result<Option<SessionLock>, SessionEnded> {
+        self.session.try_lock(LockKey::from_name(name)).await
     }
 
     /// Makes this replica one of the live ones, and fences its store: from now on, a write commits only
-    /// while the session lasts. Await [`Self::call_roll`] before the next write.
+    /// while the session lasts. Await [`Self::refresh_membership`] before the next write.
     pub(crate) fn join(&self) {
         // The sequence `replicas` gives 32-bit numbers.
         let replica = self.replica as i32;
@@ -110,7 +114,7 @@ impl Session {
     }
 
     /// Brings `live` up to date, unless the session has ended.
-    pub(crate) async fn call_roll(&self) {
+    pub(crate) async fn refresh_membership(&self) {
         let _ = self.session.heartbeat().await;
     }
 

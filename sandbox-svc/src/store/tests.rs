@@ -199,7 +199,7 @@ async fn start_replica(url: &str) -> (Store, Session) {
     let clone = store.clone();
     let session = store.session().await.unwrap().unwrap();
     session.join();
-    session.call_roll().await;
+    session.refresh_membership().await;
     (clone, session)
 }
 
@@ -219,7 +219,7 @@ async fn a_replica_that_has_lost_its_session_can_no_longer_write() {
             AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
         let terminate = sql!(terminate, i64::from(open::POSTGRES.liveness_lock), lost_session.replica);
         assert!(terminate.one::<bool>(&other.pool).await.unwrap());
-        other_session.call_roll().await;
+        other_session.refresh_membership().await;
         assert_eq!(*other_session.live.borrow(), [other_session.replica].into());
 
         // The first write is a transaction, and the second is a single statement.

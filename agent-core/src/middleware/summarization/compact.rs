@@ -106,8 +106,8 @@ impl Compaction<'_> {
             request.system_mut().push(INSTRUCTIONS.into());
             match next.run(request, &quiet).await {
                 Err(error) if error.kind() == ErrorKind::ContextOverflow && attempts < SUMMARY_ATTEMPTS => {
-                    room = room / 2;
-                    attempts = attempts + 1;
+                    room /= 2;
+                    attempts += 1;
                 }
                 reply => break reply?,
             }
