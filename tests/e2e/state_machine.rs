@@ -24,6 +24,11 @@ impl Modelled {
         self.starts += u64::from(!self.awake);
         self.awake = true;
     }
+
+    /// A snapshot or a fork starts a stopped sandbox, and stops it again afterwards.
+    fn copy(&mut self) {
+        self.starts += u64::from(!self.awake);
+    }
 }
 
 #[derive(Default)]
@@ -123,7 +128,7 @@ async fn apply(
         7 => service.restart().await,
         8 => {
             model.snapshots.push((sandbox.snapshot("").await.unwrap().id, modelled.content.clone()));
-            modelled.wake();
+            modelled.copy();
         }
         9 if !model.snapshots.is_empty() => {
             let (id, content) = &model.snapshots[random.below(model.snapshots.len())];
@@ -136,7 +141,7 @@ async fn apply(
         10 => {
             let new_key = KEYS[random.below(KEYS.len())];
             let forked = sandbox.fork(new_key).await;
-            modelled.wake();
+            modelled.copy();
             if model.sandboxes.contains_key(new_key) {
                 assert_fails(forked, ErrorKind::SandboxExists, new_key);
             } else if is_full {
@@ -144,7 +149,7 @@ async fn apply(
             } else {
                 model.sandboxes.insert(
                     new_key,
-                    Modelled { id: forked.unwrap().id().into(), starts: 1, ..modelled.clone() },
+                    Modelled { id: forked.unwrap().id().into(), awake: true, starts: 1, ..modelled.clone() },
                 );
             }
         }
