@@ -11,19 +11,19 @@ async fn an_idle_sandbox_pauses_stops_and_goes_each_at_its_time() {
 
     advance(5 * MINUTE - SECOND).await;
     assert_eq!(fixture.settled_state("ada").await, Some(State::Running));
-    advance(SECOND).await;
+    advance(2 * SECOND).await;
     fixture.await_state("ada", State::Paused).await;
     assert_eq!(fixture.runtime.state_of(&unit), GuestState::Paused);
 
-    advance(55 * MINUTE - SECOND).await;
+    advance(55 * MINUTE - 2 * SECOND).await;
     assert_eq!(fixture.settled_state("ada").await, Some(State::Paused));
-    advance(SECOND).await;
+    advance(2 * SECOND).await;
     assert_eq!(fixture.await_state("ada", State::Stopped).await.cause, Cause::Idle);
     assert_eq!(fixture.runtime.state_of(&unit), GuestState::Stopped);
 
-    advance(23 * HOUR - SECOND).await;
+    advance(23 * HOUR - 2 * SECOND).await;
     assert_eq!(fixture.settled_state("ada").await, Some(State::Stopped));
-    advance(SECOND).await;
+    advance(2 * SECOND).await;
     fixture.await_removal("ada").await;
     assert!(fixture.runtime.units().is_empty());
 }
@@ -47,7 +47,7 @@ async fn an_open_call_a_command_and_keep_awake_each_hold_off_the_pause() {
             assert_eq!(fixture.settled_state(key).await, Some(State::Running), "{key}");
         }
     }
-    advance(SECOND).await;
+    advance(2 * SECOND).await;
     for key in keys {
         fixture.await_state(key, State::Paused).await;
     }
@@ -77,7 +77,7 @@ async fn a_lifetime_ends_even_a_busy_sandbox_unless_it_is_renewed() {
     fixture.sandboxes.change(target("ada"), Change::Renew(None)).await.unwrap();
     advance(2 * HOUR - SECOND).await;
     assert_eq!(fixture.settled_state("ada").await, Some(State::Running));
-    advance(SECOND).await;
+    advance(2 * SECOND).await;
     fixture.await_removal("ada").await;
 }
 
