@@ -27,7 +27,9 @@ pub(crate) async fn until(what: &str, mut probe: impl AsyncFnMut() -> bool) {
     let began = Instant::now();
     while !probe().await {
         assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
-        tokio::time::sleep(Duration::from_millis(20)).await;
+        // Many probes start a program, so a long wait asks less often and leaves the processor to the test.
+        let pause = (began.elapsed() / 8).clamp(Duration::from_millis(20), Duration::from_millis(100));
+        tokio::time::sleep(pause).await;
     }
 }
 
