@@ -32,6 +32,8 @@ fn setting(name: &str, default: u64) -> u64 {
 #[derive(Default)]
 struct Notes {
     is_over: Cell<bool>,
+    /// The units that a user has been given. Any other is still being made, and holds nothing of theirs.
+    held: RefCell<BTreeSet<String>>,
     /// The units whose volumes the saboteur has tried to remove, and those where it succeeded.
     aimed_at: RefCell<BTreeSet<String>>,
     removed: RefCell<BTreeSet<String>>,
@@ -98,7 +100,8 @@ async fn nothing_is_repeated_exceeded_leaked_or_silently_lost() {
     }
     let (removed, reported) = (notes.removed.take(), notes.reported.take());
     let unreported = &removed - &reported;
-    assert!(unreported.is_subset(&notes.given_up.take()), "a loss was never reported");
+    let silent = &unreported - &notes.given_up.take();
+    assert!(silent.is_empty(), "the loss of these units was never reported: {silent:?}");
     let commands = audited_commands(&client).await;
     assert!(users.iter().all(|user| user.ids.is_subset(&commands)), "a command is not in the audit log");
     let most_awake = most_awake(&client).await;

@@ -101,14 +101,16 @@ impl<'a> Saboteur<'a> {
         let sandboxes = persist(async || client.list().await).await.unwrap();
         let units = sandboxes.into_iter().map(|info| info.unit).filter(|unit| !unit.is_empty());
         let Some(unit) = self.pick(units.collect()) else { return false };
+        let is_held = self.notes.held.borrow().contains(&unit);
         let volumes = volumes_of(&unit);
         self.notes.aimed_at.borrow_mut().insert(unit.clone());
         engine(&["rm", "--force", &format!("berth-{unit}")]).await;
         let mut has_removed = false;
         for volume in volumes {
-            has_removed |= engine(&["volume", "rm", &volume]).await;
+            // A copy of one of the image's own volumes is made again, and is no loss.
+            has_removed |= engine(&["volume", "rm", &volume]).await && !volume.contains("-image-");
         }
-        has_removed && self.notes.removed.borrow_mut().insert(unit)
+        is_held && has_removed && self.notes.removed.borrow_mut().insert(unit)
     }
 
     async fn fill_data_folder(&mut self) {

@@ -76,6 +76,7 @@ impl<'a> User<'a> {
             let sandbox = persist(async || self.client.sandbox(&self.key).await).await?;
             self.sandbox = Some(sandbox.clone());
             assert_eq!(persist(async || sandbox.ls("").await).await?.items.len(), 0, "it began with files");
+            self.note_unit(&sandbox).await?;
             return self.write(&sandbox, MARKER.into()).await;
         };
         let name = format!("n{:x}", self.random.next());
@@ -118,6 +119,12 @@ impl<'a> User<'a> {
         persist(async || sandbox.restore(&id).await).await?;
         self.notes.given_up.borrow_mut().insert(unit);
         self.restores += 1;
+        self.note_unit(sandbox).await
+    }
+
+    async fn note_unit(&self, sandbox: &Sandbox) -> Result<()> {
+        let unit = unit_of(sandbox).await?;
+        self.notes.held.borrow_mut().insert(unit);
         Ok(())
     }
 
@@ -150,6 +157,7 @@ impl<'a> User<'a> {
             self.contents = Contents::default();
             self.write(sandbox, MARKER.into()).await?;
         }
+        self.note_unit(sandbox).await?;
         if let Some((id, command)) = &self.last_command {
             persist(async || sandbox.run(command.clone()).await).await?;
             let ran = read(sandbox, "tally").await?.contains(id);
