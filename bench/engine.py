@@ -18,6 +18,14 @@ def client() -> Any:
     return docker.from_env(max_pool_size=32, timeout=300)
 
 
+def has_gvisor() -> bool:
+    return "runsc" in client().info()["Runtimes"]
+
+
+def has_bridge() -> bool:
+    return any(network.name == "bridge" for network in client().networks.list())
+
+
 def containers(label: str) -> list[str]:
     return [each["Id"] for each in client().api.containers(all=True, filters={"label": label})]
 

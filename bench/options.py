@@ -12,8 +12,8 @@ from typing import TypeVar
 T = TypeVar("T")
 
 IMAGE = "berth-sandbox"
-PARTS = ("speed", "harness", "scale", "overload", "growth")
-PEERS = ("local", "docker-exec", "swe-rex", "llm-sandbox", "berth")
+PARTS = ("speed", "programs", "harness", "scale", "overload", "growth")
+PEERS = ("local", "docker-exec", "swe-rex", "llm-sandbox", "berth", "docker-exec-gvisor", "berth-gvisor")
 SPEED_ROWS = (
     *("warm", "cold", "true", "write", "read", "edit"),
     *("grep", "glob", "upload", "download", "fleet", "memory"),
@@ -71,6 +71,7 @@ def parse() -> Options:
         help=f"speed: {', '.join(SPEED_ROWS)}; growth: {', '.join(GROWTH_ROWS)}",
     )
     add("--seconds", type=float, help="how long each latency is sampled: 2 by default")
+    add("--second-engine", action="store_true", help="use an engine of its own, with overlay2 and gVisor")
     add("--real-keys", action="store_true", help="scale: make and stop a sandbox for every known key")
     args = parser.parse_args()
     target = Path(os.environ.get("CARGO_TARGET_DIR", "target")).resolve()

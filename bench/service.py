@@ -34,6 +34,7 @@ requests_per_second = 100000
 
 [templates.default]
 image = "{image}"
+runtime = "{runtime}"
 pause_after = "6h"
 stop_after = "12h"
 warm = {warm}
@@ -95,13 +96,13 @@ class Service:
 
 @contextmanager
 def serve(
-    options: Options, *, warm: int = 0, cpus: float = 1, memory_cap: int | None = None
+    options: Options, *, warm: int = 0, cpus: float = 1, memory_cap: int | None = None, runtime: str = "runc"
 ) -> Iterator[tuple[Service, Client]]:
     """On leaving, its sandboxes and its folder are removed too."""
     instance = f"bench-{uuid.uuid4().hex[:12]}"
     with ExitStack() as stack:
         service = Service(options.binary, stack.enter_context(scratch(options.folder)), memory_cap)
-        config = _CONFIG.format(instance=instance, image=IMAGE, warm=warm, cpus=cpus)
+        config = _CONFIG.format(instance=instance, image=IMAGE, warm=warm, cpus=cpus, runtime=runtime)
         (service.folder / "berth.toml").write_text(config)
         stack.callback(engine.remove_labelled, f"berth.instance={instance}")
         stack.callback(service.stop)

@@ -108,3 +108,23 @@ need_busybox() {
 need_root() {
     ((EUID == 0)) || fail "$1 needs root; run: sudo env \"PATH=\$PATH\" \"RUSTUP_HOME=\$HOME/.rustup\" $0"
 }
+
+# debian_13 VARIANT PACKAGES TARGET [OPTION...]: makes a Debian 13 system from this host's own mirror.
+debian_13() {
+    need mmdebstrap mmdebstrap
+    local sources=/etc/apt/sources.list.d/debian.sources mirror
+    [[ -f $sources ]] || sources=/etc/apt/sources.list
+    mirror=$(awk '/^(URIs:|deb) / { for (i = 2; i <= NF; i++) if ($i ~ /:\/\//) { print $i; exit } }' "$sources")
+    mmdebstrap --quiet --variant="$1" --include="$2" --dpkgopt='path-exclude=/usr/share/'{doc,man,locale}'/*' \
+        "${@:4}" trixie "$3" "deb $mirror trixie main"
+}
+
+# need_unpacked NAME PACKAGES: unpacks Debian 13's packages in $tools/NAME, and installs nothing.
+need_unpacked() {
+    [[ -d $tools/$1 ]] && return
+    echo "Unpacking $1" >&2
+    mkdir -p "$tools"
+    rm -rf --one-file-system "${tools:?}/$1.partial"
+    debian_13 extract "$2" "$tools/$1.partial"
+    mv "$tools/$1.partial" "$tools/$1"
+}

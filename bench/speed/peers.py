@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 from berth_sandbox import Sandbox
 from berth_sandbox.deepagents import BerthSandbox
 from deepagents.backends.protocol import SandboxBackendProtocol
+from docker.types import Mount
 from llm_sandbox import SandboxSession
 from llm_sandbox.pool import PoolConfig, create_pool_manager
 from swerex.deployment.docker import DockerDeployment
@@ -46,6 +47,14 @@ class Peer(ABC):
     name: ClassVar[str]
     """As `--only` knows it."""
     rows: ClassVar[Sequence[str]] = _rows_but("warm")
+    runtime: ClassVar[str] = "runc"
+
+    @classmethod
+    def obstacle(cls) -> str | None:
+        """Says why it cannot run on this engine, if it cannot."""
+        if cls.runtime == "runsc" and not engine.has_gvisor():
+            return "this engine has no gVisor; `--second-engine` starts one that has"
+        return None
 
     def __init__(self, options: Options, fleet: int, stack: ExitStack) -> None:
         """Does the untimed work that an application does once. `stack` undoes it."""
@@ -86,11 +95,27 @@ class DockerExec(Peer):
 
     def open(self) -> Place:
         containers = engine.client().containers
-        return Place(ExecSandbox(containers.run(IMAGE, "sleep infinity", labels=self.labels, detach=True)))
+        container = containers.run(IMAGE, "sleep infinity", labels=self.labels, runtime=self.runtime, detach=True)
+        return Place(ExecSandbox(container))
+
+
+class DockerExecUnderGvisor(DockerExec):
+    name = "docker-exec-gvisor"
+    runtime = "runsc"
+
+    def open(self) -> Place:
+        # gVisor keeps /tmp to itself, where Docker's archive calls cannot reach.
+        options = {"labels": self.labels, "runtime": self.runtime, "mounts": [Mount("/bench", None)], "user": "0"}
+        container = engine.client().containers.run(IMAGE, "sleep infinity", detach=True, **options)
+        return Place(ExecSandbox(container), "/bench")
 
 
 class SweRex(Peer):
     name = "swe-rex"
+
+    @classmethod
+    def obstacle(cls) -> str | None:
+        return None if engine.has_bridge() else "it needs a published port, and this engine has no network"
 
     def __init__(self, options: Options, fleet: int, stack: ExitStack) -> None:
         ensure_rex_image(options.folder)
@@ -151,7 +176,7 @@ class Berth(Peer):
     def __init__(self, options: Options, fleet: int, stack: ExitStack) -> None:
         # The peers have no limit on CPU.
         warm = fleet if "warm" in self.rows else 0
-        _, self._client = stack.enter_context(serve(options, warm=warm, cpus=2))
+        _, self._client = stack.enter_context(serve(options, warm=warm, cpus=2, runtime=self.runtime))
         self._sandboxes: list[Sandbox] = []
 
     def open(self) -> Place:
@@ -170,4 +195,16 @@ class BerthWithNoPool(Berth):
     rows = ("cold",)
 
 
-CONTESTANTS: tuple[type[Peer], ...] = (Local, DockerExec, SweRex, LlmSandbox, Berth, BerthWithNoPool)
+class BerthUnderGvisor(Berth):
+    name = "berth-gvisor"
+    runtime = "runsc"
+
+
+class BerthUnderGvisorWithNoPool(BerthUnderGvisor):
+    rows = ("cold",)
+
+
+CONTESTANTS: tuple[type[Peer], ...] = (
+    *(Local, DockerExec, SweRex, LlmSandbox, Berth, BerthWithNoPool),
+    *(DockerExecUnderGvisor, BerthUnderGvisor, BerthUnderGvisorWithNoPool),
+)

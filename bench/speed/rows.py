@@ -50,6 +50,7 @@ _TIMES_AS_FAST = [
     ("download", "docker-exec", 1),
     ("fleet", "swe-rex", 2.5),
 ]
+_TIMES_AS_FAST_UNDER_GVISOR = 3
 _COLD_START_RATIO = 1.25
 _IDLE_MIB = 3
 
@@ -70,6 +71,9 @@ def add_tables(report: Report, results: Results, sizes: Sizes) -> None:
             over, under = (ours, theirs) if row == "fleet" else (theirs, ours)
             name = f"{titles[row]}: times as fast as {peer}"
             report.ratio(name, over, under, _UNITS.get(row, "ms"), at_least(times))
+    if (ours := medians.get(("true", "berth-gvisor"))) and (theirs := medians.get(("true", "docker-exec-gvisor"))):
+        name = f"{titles['true']} under gVisor: times as fast as docker-exec"
+        report.ratio(name, theirs, ours, "ms", at_least(_TIMES_AS_FAST_UNDER_GVISOR))
     if (ours := medians.get(("cold", "berth"))) and (theirs := medians.get(("cold", "docker-exec"))):
         name = f"{titles['cold']}: times as long as docker-exec"
         report.ratio(name, ours, theirs, "ms", at_most(_COLD_START_RATIO))

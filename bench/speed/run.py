@@ -26,6 +26,10 @@ def run(options: Options, report: Report) -> None:
     logging.disable(logging.INFO)  # SWE-ReX logs to stdout, where the tables go.
     sizes = options.size(Sizes(fleet=16, files=2000, blob_mib=64), Sizes(fleet=2, files=200, blob_mib=2))
     kinds = [kind for kind in CONTESTANTS if kind.name in options.peers]
+    obstacles = {kind.name: obstacle for kind in kinds if (obstacle := kind.obstacle())}
+    for name, obstacle in obstacles.items():
+        report.note(f"{name} was left out: {obstacle}.")
+    kinds = [kind for kind in kinds if kind.name not in obstacles]
     chosen = list(options.chosen(SPEED_ROWS))
     results: Results = {kind.name: {} for kind in kinds}
     for kind in kinds:

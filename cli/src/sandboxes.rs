@@ -133,11 +133,14 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
                     "name": template.name, "image": template.image, "limits": limits(template.limits),
                     "disk_limit": template.disk_limit.to_string(), "root": template.root, "allow": template.allow,
                     "process_limit": template.process_limit.to_string(), "pauses": template.pauses,
+                    "isolation": template.isolation.to_string(),
                     "warm": template.warm, "warm_ready": template.warm_ready, "problem": template.problem,
                 })
             });
-            return format
-                .list(templates, &["name", "image", "disk_limit", "warm", "warm_ready", "allow", "problem"]);
+            return format.list(
+                templates,
+                &["name", "image", "isolation", "disk_limit", "warm", "warm_ready", "allow", "problem"],
+            );
         }
         SandboxCommand::Stop(keys) => {
             return for_each(&client, keys, async |sandbox| sandbox.stop().await).await;
@@ -198,8 +201,10 @@ fn list(sandboxes: &[SandboxInfo], format: Format) -> Result<ExitCode> {
         }
         object
     };
-    let code =
-        format.list(sandboxes.iter().map(row), &["key", "state", "template", "created_at", "labels"])?;
+    let code = format.list(
+        sandboxes.iter().map(row),
+        &["key", "state", "template", "isolation", "created_at", "labels"],
+    )?;
     for sandbox in sandboxes.iter().filter(|sandbox| sandbox.storage_lost) {
         let key = terminal::shell_word(&sandbox.key);
         terminal::say(format!(
@@ -246,6 +251,7 @@ pub(crate) fn describe(sandbox: &SandboxInfo) -> Value {
         "labels": sandbox.labels,
         "limits": limits(sandbox.limits),
         "disk_limit": sandbox.disk_limit.to_string(),
+        "isolation": sandbox.isolation.to_string(),
         "created_at": time(sandbox.created_at),
         "expires_at": sandbox.expires_at.map(time),
         "starts": sandbox.starts,

@@ -57,7 +57,9 @@ pub use network::{NewSecret, Preview, Secret, Tunnel};
 pub use outcome::{Captured, End, Notice, NoticeKind, Outcome, Output, ProcessInfo, RunResult};
 pub use process::{Event, Events, Process, Stdin};
 pub use sandbox::Sandbox;
-pub use sandbox_info::{Cause, DiskLimit, Limits, ProcessLimit, SandboxInfo, SandboxState, Template};
+pub use sandbox_info::{
+    Cause, DiskLimit, Isolation, Limits, ProcessLimit, SandboxInfo, SandboxState, Template,
+};
 pub use snapshots::{Snapshot, SnapshotExport};
 pub use thread_info::{Approval, RestorePoint, ThreadInfo, ThreadStatus};
 pub use transfer::{Download, TreeDownload};

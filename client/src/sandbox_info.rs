@@ -29,6 +29,8 @@ pub struct SandboxInfo {
     pub limits: Limits,
     /// How its disk limit is enforced.
     pub disk_limit: DiskLimit,
+    /// What kept it from the host's kernel when it last ran.
+    pub isolation: Isolation,
     /// When it was first acquired.
     pub created_at: SystemTime,
     /// When it will be destroyed, if it has a lifetime.
@@ -56,6 +58,7 @@ impl SandboxInfo {
         Self {
             state: SandboxState::from_wire(sandbox.state()),
             disk_limit: DiskLimit::from_wire(sandbox.disk_limit()),
+            isolation: Isolation::from_wire(sandbox.isolation()),
             last_stop: system_time(sandbox.stopped_at).map(|at| (at, Cause::from_wire(sandbox.stop_cause()))),
             limits: Limits::from_wire(sandbox.limits),
             created_at: required_time(sandbox.created_at),
@@ -88,6 +91,8 @@ pub struct Template {
     pub disk_limit: DiskLimit,
     /// How the process limit of its sandboxes is enforced.
     pub process_limit: ProcessLimit,
+    /// The isolation that its sandboxes get when they start.
+    pub isolation: Isolation,
     /// Whether an idle sandbox is paused before it is stopped.
     pub pauses: bool,
     /// Whether commands run as root, on a writable root file system.
@@ -106,6 +111,7 @@ impl Template {
     pub(crate) fn from_wire(template: v1::Template) -> Self {
         let disk_limit = DiskLimit::from_wire(template.disk_limit());
         let process_limit = ProcessLimit::from_wire(template.process_limit());
+        let isolation = Isolation::from_wire(template.isolation());
         let v1::Template { name, image, limits, pauses, root, allow, warm, warm_ready, problem, .. } =
             template;
         Self {
@@ -114,6 +120,7 @@ impl Template {
             limits: Limits::from_wire(limits),
             disk_limit,
             process_limit,
+            isolation,
             pauses,
             root,
             allow,
@@ -194,6 +201,8 @@ wire_enum! {
         StorageLost,
         /// [`crate::Sandbox::reset`] gave it new, empty storage.
         Reset,
+        /// Its template now asks for an isolation that it did not have.
+        TemplateChanged,
     }
 }
 
@@ -215,5 +224,17 @@ wire_enum! {
         /// The kernel enforces the limit that the Kubernetes node sets for every pod. A command that alone
         /// passes the template's limit is killed.
         Node,
+    }
+}
+
+wire_enum! {
+    /// What stands between a sandbox's programs and the host's kernel.
+    Isolation {
+        /// Namespaces and a seccomp filter, on the host's own kernel.
+        Container,
+        /// gVisor's kernel answers the programs' system calls.
+        Gvisor,
+        /// A Linux kernel that is not the host's, as under Kata Containers.
+        Vm,
     }
 }

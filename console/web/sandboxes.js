@@ -11,6 +11,9 @@ const TABS = new Map([["processes", processesTab], ["files", filesTab], ["snapsh
 
 const stateBadge = ({ state, storage_lost }) => badge(storage_lost ? "storage lost" : state);
 
+const ISOLATIONS = new Map([["container", "Host's kernel"], ["gvisor", "gVisor"], ["vm", "Virtual machine"]]);
+const isolationName = (isolation) => ISOLATIONS.get(isolation) ?? "Not known";
+
 function lossNotice(sandbox) {
   const reset = risky("Reset", "The sandbox starts afresh, with no files.", () => call("Reset", { sandbox }));
   const notice = problem("This sandbox's files are gone, and it runs nothing until you restore a snapshot or reset it.");
@@ -21,16 +24,17 @@ export const sandboxesPage = ({ path: [key, tab, ...rest], signal }) => (key ? s
 
 function listPage(signal) {
   const load = (page_token) => call("List", { page_token }).then((page) => [page.sandboxes, page.next_page_token]);
-  const row = ({ key, state, storage_lost, template, limits, created_at }) => [
+  const row = ({ key, state, storage_lost, template, isolation, limits, created_at }) => [
     link(key, "sandboxes", key),
     stateBadge({ state, storage_lost }),
     template,
+    isolationName(isolation),
     `${limits.cpus} CPU · ${size(limits.memory_bytes)} · ${size(limits.disk_bytes)} disk`,
     when(created_at),
   ];
   const draw = (sandboxes) =>
     sandboxes.length
-      ? table(["Key", "State", "Template", "Limits", "Made"], sandboxes.map(row))
+      ? table(["Key", "State", "Template", "Isolation", "Limits", "Made"], sandboxes.map(row))
       : empty("No sandboxes yet", "A user gets one with their first thread, or with `berth exec KEY`.");
   return [heading("Sandboxes"), paged(signal, 2000, load, draw)];
 }
@@ -48,8 +52,8 @@ function sandboxPage(key, tab = "processes", rest, signal) {
     last = now;
     return { ...usage, totals: null, cores: Number(cores.toFixed(2)) };
   };
-  const draw = ({ sandbox: { state, storage_lost, template, limits }, cores, memory_bytes, disk_bytes, pids }) => [
-    h("div.meter", {}, h("span.muted", {}, `Template ${template}`), stateBadge({ state, storage_lost })),
+  const draw = ({ sandbox: { state, storage_lost, template, isolation, limits }, cores, memory_bytes, disk_bytes, pids }) => [
+    h("div.meter", {}, h("span.muted", {}, `Template ${template} · ${isolationName(isolation)}`), stateBadge({ state, storage_lost })),
     meter("CPU", cores, limits.cpus),
     meter("Memory", memory_bytes, limits.memory_bytes, size),
     meter("Disk", disk_bytes, limits.disk_bytes, size),

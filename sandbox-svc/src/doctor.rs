@@ -8,16 +8,28 @@ use crate::{
     runtime,
 };
 
+/// What a look at the host has found.
+pub struct Examination {
+    /// The result of each check.
+    pub findings: Vec<Finding>,
+    /// The templates for which nothing that was found keeps a sandbox from starting.
+    pub ready_templates: Vec<String>,
+}
+
 /// Looks at the engine, the disks and each template's image. It changes nothing.
-pub async fn examine_host(config: &Config, data: Option<&DataDir>) -> Vec<Finding> {
+pub async fn examine_host(config: &Config, data: Option<&DataDir>) -> Examination {
     let examine_disks = |runtime: Option<&dyn runtime::Runtime>| {
         Disks::new(config, data, runtime).measure().map(|(role, disk)| role.examine(disk)).collect::<Vec<_>>()
     };
     let runtime = match runtime::connect(config, "doctor", false, None).await {
         Ok(runtime) => runtime,
-        Err(error) => return [vec![Finding::new(Verdict::Broken, error)], examine_disks(None)].concat(),
+        Err(error) => {
+            let findings = [vec![Finding::new(Verdict::Broken, error)], examine_disks(None)].concat();
+            return Examination { findings, ready_templates: Vec::new() };
+        }
     };
     let mut findings = runtime.findings();
+    let can_confine = findings.iter().all(|finding| finding.verdict != Verdict::Broken);
     findings.extend(examine_disks(Some(&*runtime)));
     if let Err(error) = crate::listener::tls(config) {
         findings.push(Finding::new(Verdict::Broken, error));
@@ -25,24 +37,22 @@ pub async fn examine_host(config: &Config, data: Option<&DataDir>) -> Vec<Findin
     if let Err(error) = config.check_sharing() {
         findings.push(Finding::new(Verdict::Broken, error));
     }
-    // On Kubernetes the images are not checked, because only a node can tell whether it can have an
-    // image.
-    for (name, template) in config.templates.iter().filter(|_| config.kubernetes.is_none()) {
-        findings.push(match runtime.check(template).await {
-            Ok(_) => {
-                let limit = runtime.disk_limit(template).label();
-                Finding::new(
-                    Verdict::Fine,
-                    format!(
-                        "template {name}: image {} is ready, and its disk limit is {limit}",
-                        template.image
-                    ),
-                )
-            }
-            Err(error) => Finding::new(Verdict::Broken, format!("template {name}: {error}")),
-        });
+    let mut ready_templates = Vec::new();
+    for (name, template) in &config.templates {
+        if let Err(error) = runtime.check(template).await {
+            findings.push(Finding::new(Verdict::Broken, format!("template {name}: {error}")));
+            continue;
+        }
+        ready_templates.extend(can_confine.then(|| name.clone()));
+        // On Kubernetes the image has not been checked, because only a node can tell whether it can have it.
+        if config.kubernetes.is_none() {
+            let limit = runtime.disk_limit(template).label();
+            let text =
+                format!("template {name}: image {} is ready, and its disk limit is {limit}", template.image);
+            findings.push(Finding::new(Verdict::Fine, text));
+        }
     }
-    findings
+    Examination { findings, ready_templates }
 }
 
 /// Looks at the disks of a service that may run elsewhere, as its metrics show them.

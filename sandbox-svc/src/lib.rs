@@ -52,7 +52,7 @@ use std::time::Duration;
 
 pub use config::Config;
 pub use data_dir::DataDir;
-pub use doctor::{examine_host, examine_metrics};
+pub use doctor::{Examination, examine_host, examine_metrics};
 pub use domain::{Finding, Verdict};
 pub use identity::Identity;
 pub use migrate::migrate;

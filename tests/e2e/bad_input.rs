@@ -56,7 +56,7 @@ async fn a_wrong_image_template_key_token_or_address_names_the_remedy() {
     exec(&"k".repeat(257), "default").await.assert_fails(125, &["257 bytes", "256 bytes"]);
     service.berth(&["exec", "ada", "--timeout", "soon", "--", "true"]).await.assert_fails(125, &["30s"]);
     service.berth(&["rm", "nobody"]).await.assert_fails(1, &["nobody", "berth ls"]);
-    assert_has(&service.berth(&["doctor"]).await.stdout, "FAIL  its template missing");
+    assert_has(&service.berth(&["doctor", "--quick"]).await.stdout, "FAIL  its template missing");
 
     finish(service.command(&["ls"]).env("BERTH_TOKEN", "wrong"))
         .await

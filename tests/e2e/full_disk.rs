@@ -13,7 +13,7 @@ async fn snapshots_stop_before_the_disk_is_full_and_the_doctor_warns_first() {
     let client = service.client();
     let sandbox = client.sandbox("ada").await.unwrap();
     sandbox.write("f", Seeded(1).bytes(4 << 20)).await.unwrap();
-    assert_has(&service.berth(&["doctor"]).await.ok(), "ok    the disk of the data folder");
+    assert_has(&service.berth(&["doctor", "--quick"]).await.ok(), "ok    the disk of the data folder");
 
     let mut saved = Vec::new();
     let mut warned_at = None;
@@ -22,7 +22,7 @@ async fn snapshots_stop_before_the_disk_is_full_and_the_doctor_warns_first() {
             Ok(snapshot) => saved.push(snapshot),
             refused => break refused,
         }
-        if service.berth(&["doctor"]).await.ok().contains("warn  the disk of the data folder") {
+        if service.berth(&["doctor", "--quick"]).await.ok().contains("warn  the disk of the data folder") {
             warned_at.get_or_insert(saved.len());
         }
     };
@@ -63,8 +63,8 @@ async fn whatever_frees_room_works_on_a_disk_that_another_program_keeps_full() {
     ada.stop().await.unwrap();
 
     service.kill();
-    let mut doctor = cli::berth_in(service.folder(), &["doctor", "--config", "berth.toml"]);
-    let found = finish(doctor.env("BERTH_DATA_DIR", "data")).await;
+    let doctor = ["doctor", "--quick", "--config", "berth.toml", "--data-dir", "data"];
+    let found = finish(&mut cli::berth_in(service.folder(), &doctor)).await;
     assert_has(&found.stdout, "FAIL  the disk of the data folder");
     // The launch would free this file's block.
     std::fs::remove_file(service.path("data/url")).unwrap();

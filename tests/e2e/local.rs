@@ -130,7 +130,7 @@ async fn commands_at_once_start_one_local_service_and_say_so() {
     let both = futures_util::future::join_all(both.map(wait)).await;
     assert_eq!(both.iter().filter(|finished| finished.stderr.contains("started a local service")).count(), 1);
     assert_eq!(both.into_iter().map(Finished::ok).collect::<Vec<_>>(), ["ada\n", "bob\n"]);
-    assert_has(&finish(&mut home.command(&["doctor"])).await.ok(), "accepts the token");
+    assert_has(&finish(&mut home.command(&["doctor", "--quick"])).await.ok(), "accepts the token");
 
     home.signal_service(Signal::KILL);
     until("it is gone", async || !home.data().is_held()).await;

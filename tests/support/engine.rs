@@ -22,6 +22,12 @@ pub(crate) fn docker(args: &[&str]) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// The path of the socket that the `docker` command uses.
+pub(crate) fn socket() -> String {
+    let host = docker(&["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]);
+    host.trim().strip_prefix("unix://").expect("the tests need an engine with a Unix socket").into()
+}
+
 pub(crate) fn inspect(name: &str) -> Value {
     serde_json::from_str::<Value>(&docker(&["inspect", name])).unwrap()[0].take()
 }
@@ -113,13 +119,24 @@ impl Labelled {
 impl Drop for Labelled {
     /// Never panics, since it also runs after a failure.
     fn drop(&mut self) {
-        for (list, remove) in
-            [(["ps", "--all"], &["rm", "--force", "--volumes"][..]), (["volume", "ls"], &["volume", "rm"])]
-        {
+        let remove_listed = |list: [&str; 2], remove: &[&str]| {
             let listed = Command::new("docker").args(list).args(["--quiet", "--filter", &self.0]).output();
             let names =
                 listed.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
-            let _ = Command::new("docker").args(remove).args(names.lines()).output();
+            if !names.is_empty() {
+                let _ = Command::new("docker").args(remove).args(names.lines()).output();
+            }
+            names.is_empty()
+        };
+        // gVisor cannot kill a paused container.
+        remove_listed(["ps", "--filter=status=paused"], &["unpause"]);
+        // The engine finishes making a container even if the service that asked for it has been killed.
+        for _ in 0..5 {
+            let had_no_container = remove_listed(["ps", "--all"], &["rm", "--force", "--volumes"]);
+            let had_no_volume = remove_listed(["volume", "ls"], &["volume", "rm"]);
+            if had_no_container && had_no_volume {
+                break;
+            }
         }
     }
 }
@@ -129,7 +146,9 @@ pub(crate) fn ensure_images() {
     static DONE: OnceLock<()> = OnceLock::new();
     DONE.get_or_init(|| {
         docker(&["version"]);
-        build_image("sandbox", "berth-sandbox");
+        if !super::host::is_emulated() {
+            build_image("sandbox", "berth-sandbox");
+        }
         if docker(&["images", "--quiet", BUSYBOX]).is_empty() {
             // Settings that Berth must override.
             let changes = [

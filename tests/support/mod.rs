@@ -4,6 +4,7 @@ pub(crate) mod agents;
 pub(crate) mod cli;
 pub(crate) mod cluster;
 pub(crate) mod engine;
+pub(crate) mod host;
 pub(crate) mod model;
 pub(crate) mod proxy;
 pub(crate) mod pty;
@@ -107,9 +108,14 @@ impl Seeded {
     }
 }
 
-/// The most memory that a process has ever held, in MiB, from its `/proc/PID/status`.
+/// Prints the names of the sandbox's network devices. gVisor has no `/sys/class/net`.
+pub(crate) const NETWORK_DEVICES: &str = "grep -o '[a-z0-9]*:' /proc/net/dev | tr -d :";
+
+/// The most memory that a process has ever held, in MiB, from its `/proc/PID/status`. gVisor only says what
+/// it holds now.
 pub(crate) fn peak_mib(status: &str) -> u64 {
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+    let line = field("VmHWM:").or_else(|| field("VmRSS:")).unwrap();
     line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() / 1024
 }
 

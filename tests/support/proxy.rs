@@ -54,8 +54,7 @@ impl Proxy {
     }
 
     pub(crate) fn to_engine(socket: &Path) -> Self {
-        let host = std::env::var("DOCKER_HOST").unwrap_or_default();
-        let engine = host.strip_prefix("unix://").unwrap_or("/var/run/docker.sock").to_owned();
+        let engine = super::engine::socket();
         Self::start(String::new(), UnixListener::bind(socket).unwrap().into(), move || {
             UnixStream::connect(&engine).map(Into::into)
         })

@@ -199,6 +199,7 @@ impl Service {
 
     /// Takes effect at the next launch.
     pub(crate) fn configure(&self, config: &str) {
+        let config = super::host::with_runtime(config);
         let mut text = format!("instance = \"{}\"\n{config}\n", self.instance);
         if self.stores.is_some() {
             text.insert_str(0, &format!("identity_dir = {:?}\n", self.identity));

@@ -11,6 +11,7 @@ mod unpack;
 mod writer;
 
 pub use pack::{pack, pack_snapshot};
+pub use sparse::Holes;
 pub use unpack::{unpack, unpack_snapshot};
 
 /// The unit of a tar. Headers take one, and content is padded to a whole number of them.

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use tar::EntryType;
 
 use super::links::HardLinks;
-use super::sparse::{Extent, find_extents};
+use super::sparse::{Extent, HOLE_BYTES, Holes, find_extents};
 use super::taken::TakenNames;
 use super::writer::{Writer, header_for, new_header, stored_bytes};
 use super::{BUFFER_BYTES, Footprint, Part, SNAPSHOT_PATH_BYTES, Totals};
@@ -43,13 +43,15 @@ pub fn pack_snapshot(
     marker: (&str, &str),
     parts: &[Part<'_>],
     link_memory: u32,
+    holes: Holes,
     out: impl Write,
 ) -> Result<Footprint> {
     let mut packer = Packer::new(Path::new("/"), out);
     packer.add_marker(marker.0, marker.1).map_err(cannot_send(packer.dir))?;
     for part in parts {
         packer.dir = part.dir;
-        packer.snapshot = Some(Snapshot { links: HardLinks::default(), link_memory: link_memory as usize });
+        packer.snapshot =
+            Some(Snapshot { links: HardLinks::default(), link_memory: link_memory as usize, holes });
         let prefix = format!("{}/", part.name);
         let stat = rustix::fs::stat(part.dir).at(part.dir)?;
         packer.add_header(EntryType::Directory, prefix.as_bytes(), b"", &stat)?;
@@ -71,6 +73,7 @@ struct Packer<'a, W: Write> {
 }
 
 struct Snapshot {
+    holes: Holes,
     links: HardLinks,
     link_memory: usize,
 }
@@ -168,7 +171,11 @@ impl<'a, W: Write> Packer<'a, W> {
     /// Returns whether the file still had all that `stat` promised.
     fn add_version(&mut self, name: &[u8], file: &File, stat: &Stat, path: &Path) -> Result<bool> {
         let size = stat.st_size as u64;
-        let sparse = if self.snapshot.is_some() { find_extents(file, stat).at(path)? } else { None };
+        let holes = self.snapshot.as_ref().map(|snapshot| snapshot.holes);
+        let sparse = match holes {
+            Some(holes) => find_extents(file, stat, holes, &mut self.buffer).at(path)?,
+            None => None,
+        };
         let begun = match &sparse {
             Some(extents) => self.out.sparse_header(name, stat, extents),
             None => self.out.header(header_for(EntryType::Regular, size, stat), name, b""),
@@ -181,7 +188,12 @@ impl<'a, W: Write> Packer<'a, W> {
             is_whole &= self.add_extent(file, extent, path)?;
         }
         self.out.pad(stored_bytes(extents)).map_err(cannot_send(self.dir))?;
-        self.footprint.add(stat);
+        let mut on_disk = *stat;
+        if holes == Some(Holes::Scan) {
+            // A kernel that shows no holes counts blocks for them too.
+            on_disk.st_blocks = (stored_bytes(extents).next_multiple_of(HOLE_BYTES) / 512) as _;
+        }
+        self.footprint.add(&on_disk);
         Ok(is_whole)
     }
 
@@ -209,7 +221,7 @@ impl<'a, W: Write> Packer<'a, W> {
 
     fn note_packed(&mut self, name: &[u8], stat: &Stat) -> Result<()> {
         self.taken.take(name);
-        let Some(Snapshot { links, link_memory }) = &mut self.snapshot else { return Ok(()) };
+        let Some(Snapshot { links, link_memory, .. }) = &mut self.snapshot else { return Ok(()) };
         links.remember(name, stat);
         if links.memory() > *link_memory {
             let detail = format!(

@@ -8,14 +8,14 @@ use std::process::Command;
 
 use berth_files::ErrorKind::*;
 use berth_files::Result;
-use berth_files::tree::{Footprint, Part, pack_snapshot, unpack, unpack_snapshot};
+use berth_files::tree::{Footprint, Holes, Part, pack_snapshot, unpack, unpack_snapshot};
 
 use crate::support::*;
 
 const LINK_MEMORY: u32 = 32 << 20;
 
 fn save_to(dir: &Path, out: impl Write) -> Result<Footprint> {
-    pack_snapshot(("marker", "2\n"), &[Part { name: "w", dir }], LINK_MEMORY, out)
+    pack_snapshot(("marker", "2\n"), &[Part { name: "w", dir }], LINK_MEMORY, Holes::Ask, out)
 }
 
 fn save(dir: &Path) -> Vec<u8> {
@@ -112,7 +112,7 @@ fn links_stay_links_however_many_and_long_their_names() {
     assert_eq!(counts.filter(|&count| count == 2).count(), 10_000);
 
     let parts = [Part { name: "w", dir: source.root() }];
-    assert_fails(pack_snapshot(("marker", ""), &parts, 1000, io::sink()), TooLarge, "hard links");
+    assert_fails(pack_snapshot(("marker", ""), &parts, 1000, Holes::Ask, io::sink()), TooLarge, "hard links");
 }
 
 #[test]

@@ -26,6 +26,7 @@ use tokio::{
 use crate::{
     api::{Api, Tunnels},
     budget::Budget,
+    counters::Counters,
     disk::DiskWatch,
     ledger::Ledger,
     link,
@@ -60,7 +61,8 @@ pub(crate) fn main(settings: GuestSettings) -> io::Result<()> {
             ledger.sync_in_background(threads.clone())?;
         }
         let disk = DiskWatch::start(&settings)?;
-        let processes = Processes::start(&settings, ledger.clone(), threads.clone(), disk.clone());
+        let counters = Counters::start(&settings)?;
+        let processes = Processes::start(&settings, ledger.clone(), threads.clone(), disk.clone(), counters);
         let budget = Budget::new(settings.memory_bytes);
         let tunnels = Tunnels::listen(budget.connections.clone()).await?;
         serve(Api::new(processes, ledger, threads, disk, tunnels, budget), settings.exit_unlinked).await

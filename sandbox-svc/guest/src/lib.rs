@@ -8,9 +8,10 @@
 
 mod api;
 mod budget;
-mod cgroup;
+mod counters;
 mod disk;
 mod frames;
+mod gvisor;
 mod idle;
 mod init;
 mod ledger;

@@ -47,7 +47,8 @@ pub(crate) fn relay() -> io::Result<()> {
         }
     };
     frames::send_with_fds(socket.as_fd(), &[0], &[io::stdin().as_fd(), io::stdout().as_fd()])?;
-    socket.read(&mut [0]).map(drop)
+    // Unlike a single read, this goes on after the interruption that a freeze causes under gVisor.
+    socket.read_to_end(&mut Vec::new()).map(drop)
 }
 
 pub(crate) fn listen() -> io::Result<UnixListener> {

@@ -1,6 +1,6 @@
 //! Threads that touch files with the sandbox user's rights.
 //!
-//! Only their file-system ids change. If a thread's real uid were the user's, a command could signal
+//! Only their effective ids change. If a thread's real uid were the user's, a command could signal
 //! the thread or lower its resource limits, and either would affect the whole of PID 1.
 
 use std::{
@@ -16,8 +16,11 @@ use berth_proto::{
     v1::Reason,
 };
 use rustix::{
-    process::Gid,
-    thread::{CapabilitySet, capabilities, set_capabilities, set_thread_groups},
+    process::{Gid, Uid},
+    thread::{
+        CapabilitySet, capabilities, set_capabilities, set_thread_groups, set_thread_res_gid,
+        set_thread_res_uid,
+    },
 };
 use tokio::sync::oneshot;
 use tonic::Status;
@@ -51,7 +54,7 @@ impl UserThreads {
         for _ in 0..THREADS {
             let queue = queue.clone();
             thread::Builder::new().spawn(move || {
-                set_file_ids(id());
+                act_as(id());
                 let next = || lock(&queue).recv();
                 while let Ok(job) = next() {
                     // A panic must not end the thread. The caller learns of it when its reply is dropped.
@@ -84,7 +87,7 @@ where
 {
     let (job, result) = job(work);
     let spawned = thread::Builder::new().spawn(|| {
-        set_file_ids(id());
+        act_as(id());
         job();
     });
     spawned.map_err(|cause| {
@@ -113,25 +116,22 @@ where
 /// their owner has locked, and a disk that was full to its last block. The thread must end afterwards.
 /// If the runtime refuses these rights, all other snapshots can still be restored.
 pub(crate) fn gain_rights_to_restore() {
-    let _ = set_thread_groups(&[Gid::from_raw(RESERVE_GROUP_ID)]);
     if let Ok(mut sets) = capabilities(None) {
-        sets.effective |= CapabilitySet::DAC_OVERRIDE;
+        sets.effective |= CapabilitySet::DAC_OVERRIDE | CapabilitySet::SETGID;
         let _ = set_capabilities(None, sets);
     }
+    let _ = set_thread_groups(&[Gid::from_raw(RESERVE_GROUP_ID)]);
 }
 
-/// Sets the file-system uid and gid of this thread alone. The kernel suspends the thread's file
-/// capabilities while the id is not 0.
-pub(crate) fn set_file_ids(id: u32) {
-    // SAFETY: these calls take and return plain integers.
-    let now = unsafe {
-        libc::setfsgid(id);
-        libc::setfsuid(id);
-        // These calls report no errors. Passing an invalid id changes nothing and returns the current one.
-        (libc::setfsuid(u32::MAX), libc::setfsgid(u32::MAX))
-    };
-    if now != (id as i32, id as i32) {
-        eprintln!("berth-guest: cannot act as uid {id}; the container needs SETUID and SETGID");
+/// Sets the effective uid and gid of this thread alone. The kernel suspends the thread's capabilities while
+/// the id is not 0. gVisor lacks `setfsuid`, which would change less.
+pub(crate) fn act_as(id: u32) {
+    // Changing the group takes a capability, so the thread becomes root again first.
+    let changed = set_thread_res_uid(None, Uid::ROOT, None)
+        .and_then(|()| set_thread_res_gid(None, Gid::from_raw(id), None))
+        .and_then(|()| set_thread_res_uid(None, Uid::from_raw(id), None));
+    if let Err(cause) = changed {
+        eprintln!("berth-guest: cannot act as uid {id} ({cause}); the container needs SETUID and SETGID");
         std::process::exit(1);
     }
 }

@@ -150,6 +150,15 @@ impl Config {
         )))
     }
 
+    /// Keeps only what decides how sandboxes are made, for a service that tries them and stores nothing.
+    pub fn for_trial(mut self) -> Self {
+        for template in self.templates.values_mut() {
+            template.warm = 0;
+        }
+        let Self { disk_limit, kubernetes, templates, .. } = self;
+        Self { disk_limit, kubernetes, templates, ..Self::default() }
+    }
+
     /// Keeps only what one throwaway job needs: the default template, with `image` in place of its
     /// own if one is given.
     pub fn only_default(mut self, image: Option<&str>) -> Result<Self, crate::Error> {

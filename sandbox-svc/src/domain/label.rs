@@ -62,7 +62,7 @@ mod tests {
         assert_eq!(
             labels::<Cause>(),
             "requested, idle, evicted, expired, abandoned, died, failed, restored, recovered, storage \
-             lost, reset"
+             lost, reset, template changed"
         );
         assert_eq!(labels::<DiskLimit>(), "hard, watched");
         assert_eq!(labels::<EndKind>(), "exited, signalled, timed out, cancelled, out of memory, lost");

@@ -54,6 +54,8 @@ pub(crate) struct Details {
     /// The limits that the sandbox was last started with.
     pub(crate) limits: Limits,
     pub(crate) hard_disk: bool,
+    /// The isolation that its guest last had, as the number of a `berth.v1.Isolation`.
+    pub(crate) isolation: i32,
     pub(crate) abandon_after: Option<Duration>,
     pub(crate) created_at: Option<SystemTime>,
     pub(crate) expires_at: Option<SystemTime>,

@@ -331,7 +331,11 @@ impl Driver {
     }
 
     async fn connect(&mut self, target: &Target, purpose: Purpose) -> Result<Lease, CallError> {
-        target.pick(self.settled().await?)?;
+        let record = target.pick(self.settled().await?)?;
+        if purpose == Purpose::Copy {
+            self.delete_if_due(&record).await?;
+            target.pick(self.record.clone())?;
+        }
         self.wake(purpose).await
     }
 

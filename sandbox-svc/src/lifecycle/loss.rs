@@ -35,6 +35,7 @@ impl Driver {
         // The runtime cannot detect a volume that was emptied, or made again under its old name, so the
         // guest is asked.
         let link = sandboxes.open_link(&record.unit, HelloRequest::default()).await?;
+        record.details.isolation = sandboxes.confirm_isolation(&link, template)?.into();
         if link.greeting().pristine && !record.details.maybe_unclaimed {
             return Err(
                 RuntimeError::Lost("its volume is empty, and no longer names its owner".into()).into()

@@ -16,6 +16,7 @@ mod admission;
 mod copy;
 mod driver;
 mod hosts;
+mod isolation;
 mod loss;
 mod metadata;
 mod pool;

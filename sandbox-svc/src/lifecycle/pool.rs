@@ -131,7 +131,9 @@ impl Sandboxes {
         let started = async {
             let _start_permit = self.start_queue.start_permit(None).await;
             self.runtime.start(&unit, template).await?;
-            self.open_link(&unit, HelloRequest::default()).await
+            let link = self.open_link(&unit, HelloRequest::default()).await?;
+            self.confirm_isolation(&link, template)?;
+            Ok(link)
         };
         match started.await {
             Ok(link) => self.pool.add(name, WarmSandbox { unit, link, image }),

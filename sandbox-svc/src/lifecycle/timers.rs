@@ -171,6 +171,19 @@ impl Driver {
         }
     }
 
+    /// Destroys a stopped sandbox whose `delete_after` has passed. Requests go before timers, so copies that
+    /// follow each other closely would otherwise put that off for ever.
+    pub(super) async fn delete_if_due(&mut self, record: &Record) -> Result<(), CallError> {
+        let since = self.idle_since(record);
+        let delete_after = self.sandboxes.template_or_default(record).delete_after;
+        let is_due =
+            delete_after.is_some_and(|after| (since + after).max(self.sandboxes.hold_until) <= clock::now());
+        if is_due && record.state == State::Stopped {
+            self.go_idle(Transition::Destroy(Cause::Idle), since).await?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn evict(&mut self, idle: Duration) -> Result<(), CallError> {
         if self.settled().await?.is_some() {
             self.read_idle_clock().await?;

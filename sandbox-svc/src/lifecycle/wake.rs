@@ -26,7 +26,7 @@ use crate::{
     egress::{EgressHandle, Policy},
     link::Link,
     new_id,
-    runtime::GuestState,
+    runtime::{GuestState, OUT_OF_MEMORY},
     snapshots::Files,
 };
 
@@ -46,7 +46,13 @@ impl Sandboxes {
         let tenant = record.details.claimed_tenant.as_ref().unwrap_or(&record.owner.tenant).clone();
         let details = RecoveryMetadata::of(record, self.access.name_of(&record.owner.tenant));
         let template = record.details.template.clone();
-        HelloRequest { owner: Some(guest::Owner { tenant, key, template, details }), env, certificates }
+        let owner = Some(guest::Owner { tenant, key, template, details });
+        HelloRequest {
+            owner,
+            env,
+            certificates,
+            ran_out_of_memory: record.details.stop_detail == OUT_OF_MEMORY,
+        }
     }
 
     pub(super) fn policy(&self, record: &Record) -> Policy {
@@ -124,6 +130,8 @@ impl Driver {
                 lowered: spec.limits,
                 limits: template.limits(),
                 hard_disk: sandboxes.runtime.disk_limit(&template) == DiskLimit::Hard,
+                // A warm sandbox has been checked for this, and any other is checked when it starts.
+                isolation: warm.as_ref().map_or(0, |_| sandboxes.runtime.isolation(&template).into()),
                 abandon_after: spec.abandon_after,
                 created_at: Some(clock::now()),
                 expires_at,
@@ -197,7 +205,7 @@ impl Driver {
         self.slot.lease(purpose, |_| true).ok_or_else(raced)
     }
 
-    /// Gives a `Running` sandbox a link if it has none. Returns false if its guest turns out to have died.
+    /// Gives a `Running` sandbox a link if it has none. Returns false if the sandbox is stopped instead.
     pub(super) async fn relink(&mut self) -> Result<bool, CallError> {
         let record = self.current()?;
         let mut failure = None;
@@ -206,6 +214,9 @@ impl Driver {
                 self.publish(record, link);
             }
             return Ok(true);
+        }
+        if self.stop_if_less_isolated(&record).await? {
+            return Ok(false);
         }
         for attempt in 1..=LINK_ATTEMPTS {
             let began = Instant::now();
@@ -273,7 +284,9 @@ impl Driver {
         let _start_permit = self.sandboxes.start_queue.start_permit(Some(&tenant)).await;
         record.details.hard_disk =
             self.sandboxes.runtime.start(&record.unit, template).await? == DiskLimit::Hard;
-        self.sandboxes.open_link(&record.unit, self.sandboxes.hello(record)).await
+        let link = self.sandboxes.open_link(&record.unit, self.sandboxes.hello(record)).await?;
+        record.details.isolation = self.sandboxes.confirm_isolation(&link, template)?.into();
+        Ok(link)
     }
 
     /// Stores the record of a sandbox whose new guest runs, and lets calls reach that guest.

@@ -2,6 +2,7 @@
 //! of units: a guest with its storage, under an opaque name.
 
 mod docker;
+mod isolation;
 #[cfg(feature = "kubernetes")]
 pub(crate) mod kubernetes;
 mod own_units;
@@ -12,7 +13,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use berth_proto::v1::{DiskLimit, ProcessLimit, Reason};
+use berth_proto::v1::{DiskLimit, Isolation, ProcessLimit, Reason};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use self::docker::DockerRuntime;
@@ -20,6 +21,9 @@ pub(crate) use self::own_units::OwnUnits;
 use crate::{Config, Finding, config::Template, domain::CallError, replicas::Replicas};
 
 static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berth-guest"));
+
+/// What [`Runtime::exit_cause`] says of a sandbox that its host ended for lack of memory.
+pub(crate) const OUT_OF_MEMORY: &str = "its host ended it for lack of memory";
 
 const INSTANCE_LABEL: &str = "berth.instance";
 const UNIT_LABEL: &str = "berth.unit";
@@ -55,7 +59,7 @@ pub(crate) async fn connect(
         Some(settings) => {
             Box::new(kubernetes::KubernetesRuntime::connect(instance, settings, config.disk_limit).await?)
         }
-        None => Box::new(DockerRuntime::connect(instance, throwaway, config.disk_limit, replicas).await?),
+        None => Box::new(DockerRuntime::connect(config, instance, throwaway, replicas).await?),
     })
 }
 
@@ -158,6 +162,14 @@ pub(crate) trait Runtime: Send + Sync {
     /// Fails if sandboxes of this template cannot be made. Otherwise it returns a text that changes
     /// when the template's image does. It makes nothing.
     async fn check(&self, template: &Template) -> Result<String>;
+
+    /// The isolation that a unit of this template is to have when it starts.
+    fn isolation(&self, template: &Template) -> Isolation;
+
+    /// The release of the one host's kernel, if there is only one host.
+    fn host_kernel(&self) -> Option<&str> {
+        None
+    }
 
     /// The kind of disk limit that a new unit would get.
     fn disk_limit(&self, template: &Template) -> DiskLimit;

@@ -6,7 +6,7 @@
 use std::{collections::HashMap, path::PathBuf};
 
 use async_trait::async_trait;
-use berth_proto::v1::{DiskLimit, ProcessLimit};
+use berth_proto::v1::{DiskLimit, Isolation, ProcessLimit};
 
 use super::{GuestState, Inventory, Result, Runtime, RuntimeError, Stream};
 use crate::{Finding, config::Template};
@@ -141,6 +141,14 @@ impl Runtime for OwnUnits {
 
     async fn check(&self, template: &Template) -> Result<String> {
         self.runtime.check(template).await
+    }
+
+    fn isolation(&self, template: &Template) -> Isolation {
+        self.runtime.isolation(template)
+    }
+
+    fn host_kernel(&self) -> Option<&str> {
+        self.runtime.host_kernel()
     }
 
     fn disk_limit(&self, template: &Template) -> DiskLimit {

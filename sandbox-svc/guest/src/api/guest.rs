@@ -1,5 +1,7 @@
 //! Implements `berth.guest.v1.GuestService`, the calls that only the service makes.
 
+use std::sync::atomic::Ordering;
+
 use berth_proto::{
     error,
     guest::{guest_service_server::GuestService, *},
@@ -9,7 +11,7 @@ use berth_proto::{
 use tonic::{Request, Response, Streaming};
 
 use super::{Api, Replies, Reply, owner};
-use crate::ledger;
+use crate::{gvisor, ledger};
 
 const CAPABILITIES: [&str; 6] = [
     capability::PROCESSES,
@@ -23,11 +25,16 @@ const CAPABILITIES: [&str; 6] = [
 #[tonic::async_trait]
 impl GuestService for Api {
     async fn hello(&self, request: Request<HelloRequest>) -> Reply<HelloResponse> {
-        let HelloRequest { owner, env, certificates } = request.into_inner();
+        let HelloRequest { owner, env, certificates, ran_out_of_memory } = request.into_inner();
         let failed = |cause| error(Reason::SandboxFailed, format!("cannot claim the sandbox: {cause}"));
-        let mut reply =
-            HelloResponse { capabilities: CAPABILITIES.map(Into::into).into(), ..Default::default() };
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
+        let mut reply = HelloResponse {
+            capabilities: CAPABILITIES.map(Into::into).into(),
+            kernel: Some(Kernel { release, gvisor: gvisor::is_kernel() }),
+            ..Default::default()
+        };
         if let Some(owner) = owner {
+            self.processes.ran_out_of_memory.store(ran_out_of_memory, Ordering::Relaxed);
             if owner::claim(&owner).map_err(failed)? {
                 self.processes.clock.touch();
             }
@@ -46,14 +53,14 @@ impl GuestService for Api {
     async fn look(&self, request: Request<LookRequest>) -> Reply<LookResponse> {
         let disk_bytes = self.disk.used(request.into_inner().measure_disk).await;
         let (idle_for, commands) = self.processes.clock.read();
-        let cgroup = &self.processes.cgroup;
+        let counters = &self.processes.counters;
         Ok(Response::new(LookResponse {
             idle_for: idle_for.try_into().ok(),
             commands,
-            memory_bytes: cgroup.memory_bytes(),
-            pids: cgroup.pids() as u32,
+            memory_bytes: counters.memory_bytes(),
+            pids: counters.pids() as u32,
             disk_bytes,
-            cpu_millis: cgroup.cpu_millis(),
+            cpu_millis: counters.cpu_millis(),
         }))
     }
 

@@ -12,7 +12,12 @@ use berth_proto::{
     sandbox::{DURABLE_FOLDERS, PRIVATE_FOLDER},
 };
 use prost::Message;
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::{
+    fs::{FallocateFlags, fallocate},
+    io::Errno,
+};
+
+const BLOCK_BYTES: u64 = 4096;
 
 /// The file's name carries the version of its format.
 fn path() -> PathBuf {
@@ -57,7 +62,12 @@ fn store(owner: &Owner, sync: bool) -> io::Result<()> {
 fn overwrite(owner: &Owner) -> io::Result<()> {
     let file = File::options().write(true).open(path())?;
     let bytes = owner.encode_to_vec();
-    fallocate(&file, FallocateFlags::KEEP_SIZE, 0, bytes.len() as u64)?;
+    match fallocate(&file, FallocateFlags::KEEP_SIZE, 0, bytes.len() as u64) {
+        // gVisor cannot reserve blocks so. The write is then made only if it needs none.
+        Err(Errno::OPNOTSUPP)
+            if bytes.len() as u64 <= file.metadata()?.len().next_multiple_of(BLOCK_BYTES) => {}
+        reserved => reserved?,
+    }
     file.write_all_at(&bytes, 0)?;
     file.set_len(bytes.len() as u64)?;
     file.sync_all()

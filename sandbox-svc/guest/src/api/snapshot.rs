@@ -14,7 +14,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tonic::{Status, Streaming};
 
 use super::{Api, Replies, paths::failed, pump};
-use crate::user::{gain_rights_to_restore, set_file_ids};
+use crate::user::{act_as, gain_rights_to_restore};
 
 fn parts() -> Vec<Part<'static>> {
     let name = |folder: &'static str| if folder == HOME { "home" } else { &folder[1..] };
@@ -27,9 +27,10 @@ impl Api {
         let link_memory = self.budget.link_memory;
         let chunks = pump::produce(move |out| {
             // Root's rights save even a file that its owner may not read. The walk follows no symbolic link.
-            set_file_ids(0);
+            act_as(0);
             let marker = (SNAPSHOT_MARKER, &*format!("{SNAPSHOT_FORMAT}\n"));
-            let footprint = tree::pack_snapshot(marker, &parts(), link_memory, out).map_err(failed)?;
+            let holes = if crate::gvisor::is_kernel() { tree::Holes::Scan } else { tree::Holes::Ask };
+            let footprint = tree::pack_snapshot(marker, &parts(), link_memory, holes, out).map_err(failed)?;
             disk.check_restorable(footprint)
         });
         Ok(chunks.await?.map_ok(|data| Chunk { data }).boxed())

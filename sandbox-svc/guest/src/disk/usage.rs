@@ -1,14 +1,15 @@
 //! Measures how much the sandbox has written.
 
-use std::{collections::HashSet, fs, os::unix::fs::MetadataExt, time::SystemTime};
+use std::{collections::HashSet, fs, os::unix::fs::MetadataExt, path::Path, time::SystemTime};
 
 use berth_files::tree::Footprint;
 use berth_proto::sandbox::{DURABLE_FOLDERS, PRIVATE_FOLDER, WORKSPACE};
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, openat, statat, statvfs};
 
 use crate::{
+    gvisor,
     supervisor::descendants,
-    user::{self, set_file_ids},
+    user::{self, act_as},
 };
 
 /// Each inode is counted as this many bytes, so that empty files count too.
@@ -69,7 +70,7 @@ fn other_writable(mounts: &str) -> Vec<String> {
 }
 
 /// Adds up the entries below `root` for which `counts` is true, without leaving the file system of `root`.
-fn tree_bytes(root: &str, linked: &mut HashSet<u64>, counts: impl Fn(&Stat) -> bool) -> u64 {
+fn tree_bytes(root: &str, linked: &mut HashSet<(u64, u64)>, counts: impl Fn(&Stat) -> bool) -> u64 {
     let Ok(top) = rustix::fs::stat(root) else { return 0 };
     if !FileType::from_raw_mode(top.st_mode).is_dir() {
         return top.st_blocks as u64 * 512;
@@ -91,7 +92,7 @@ fn tree_bytes(root: &str, linked: &mut HashSet<u64>, counts: impl Fn(&Stat) -> b
         if is_folder && stat.st_dev != top.st_dev {
             continue;
         }
-        if counts(&stat) && (is_folder || stat.st_nlink <= 1 || linked.insert(stat.st_ino)) {
+        if counts(&stat) && (is_folder || stat.st_nlink <= 1 || linked.insert((stat.st_dev, stat.st_ino))) {
             total += stat.st_blocks as u64 * 512 + INODE_BYTES;
         }
         if is_folder {
@@ -112,18 +113,29 @@ fn deleted_but_open(others: &[String]) -> u64 {
     let mut seen = HashSet::new();
     let mut total = 0;
     // Without CAP_SYS_PTRACE, only the user may look at the user's descriptors.
-    set_file_ids(user::id());
+    act_as(user::id());
     for pid in descendants::pids() {
         let descriptors =
             fs::read_dir(format!("/proc/{}/fd", pid.as_raw_pid())).into_iter().flatten().flatten();
-        for file in descriptors.filter_map(|descriptor| fs::metadata(descriptor.path()).ok()) {
-            if file.nlink() == 0 && devices.contains(&file.dev()) && seen.insert(file.ino()) {
+        for path in descriptors.map(|descriptor| descriptor.path()) {
+            let Ok(file) = fs::metadata(&path) else { continue };
+            if devices.contains(&file.dev())
+                && has_no_name(&path, &file)
+                && seen.insert((file.dev(), file.ino()))
+            {
                 total += file.blocks() * 512;
             }
         }
     }
-    set_file_ids(0);
+    act_as(0);
     total
+}
+
+/// gVisor goes on counting the link of a file that has been deleted, but says so in the descriptor's path.
+fn has_no_name(descriptor: &Path, file: &fs::Metadata) -> bool {
+    let says_deleted =
+        || fs::read_link(descriptor).is_ok_and(|path| path.to_string_lossy().ends_with(" (deleted)"));
+    file.nlink() == 0 || (gvisor::is_kernel() && file.nlink() == 1 && says_deleted())
 }
 
 /// Tracks how much the whole file system has grown, which is a cheap upper bound on what this sandbox added.

@@ -15,7 +15,7 @@ use std::{
 
 use berth_proto::{
     guest::{Report, Spawn, order::Order, report},
-    v1::{End, EndKind, Notice, NoticeKind},
+    v1::{End, EndKind, Notice},
 };
 use rustix::process::{Pid, Signal};
 use tokio::{sync::mpsc, time::Instant};
@@ -24,23 +24,22 @@ use tonic::Status;
 use super::{
     Process, Processes,
     capture::Capture,
-    freeze::Freeze,
     handle::{Cause, Control, Phase, to_ledger},
-    launch, notice,
+    launch, notices,
     output::Stream,
     pipes::Pipes,
 };
 use crate::{
     idle::Busy,
-    ledger, lock, size,
+    ledger, lock,
     supervisor::{
-        Supervisor,
+        Freeze, Supervisor,
         descendants::{self, Table},
     },
 };
 
 /// A process stuck in the kernel cannot be killed, and its caller must still get an answer.
-const KILL_WAIT: Duration = Duration::from_secs(10);
+const KILL_WAIT: Duration = Duration::from_secs(20);
 /// A supervisor that takes longer than this to kill may be starved by its processes, so the guest helps.
 const HELP_AFTER: Duration = Duration::from_millis(500);
 
@@ -84,9 +83,11 @@ enum Descendants {
 pub(super) async fn drive(shared: Arc<Processes>, process: Arc<Process>, job: Job) {
     let Job { busy, mut spawn, fds, pipes, controls, capture, timeout, record, reserved } = job;
     let _active = shared.disk.activity();
+    let _watched = shared.counters.watch().map(|watch| watch.activity());
     let freed = shared.free_pids().await;
+    spawn.max_processes = shared.counters.watch().map(|watch| watch.max_processes());
     spawn.max_file_bytes = shared.disk.max_file_bytes().await;
-    let before = Counters::read(&shared);
+    let before = Counts::read(&shared);
     let (supervisor, group) = match start(&shared, spawn, fds).await {
         Ok(started) => started,
         Err(refusal) => {
@@ -148,6 +149,10 @@ async fn start(
     spawn: Spawn,
     fds: Vec<OwnedFd>,
 ) -> Result<(Supervisor, Option<Pid>), Status> {
+    // The limit that gVisor keeps for the user does not hold back a supervisor, which is root.
+    if spawn.max_processes.is_some() && shared.counters.pids() >= shared.settings.pids {
+        return Err(launch::no_resources(io::Error::from_raw_os_error(libc::EAGAIN)));
+    }
     let mut supervisor = loop {
         let mut supervisor = shared.supervisors.take().map_err(launch::no_resources)?;
         match supervisor.order(Order::Spawn(spawn.clone()), &fds).await {
@@ -259,9 +264,9 @@ impl Driver {
 
     fn help_to_kill(&self) {
         if let Some(supervisor) = self.supervisor.pid()
-            && let Some(_freeze) = Freeze::if_crowded(self.shared.cgroup.pids())
+            && let Some(freeze) = Freeze::if_crowded(self.shared.counters.pids())
         {
-            descendants::kill(&Table::read().below(supervisor));
+            descendants::kill(&Table::read_while(|| freeze.renew()).below(supervisor));
         }
     }
 
@@ -272,16 +277,11 @@ impl Driver {
         }
     }
 
-    async fn build_end(
-        &mut self,
-        status: Option<ExitStatus>,
-        before: &Counters,
-        freed: Option<Notice>,
-    ) -> End {
+    async fn build_end(&mut self, status: Option<ExitStatus>, before: &Counts, freed: Option<Notice>) -> End {
         for (stream, data) in self.pipes.drain() {
             self.store_output(stream, &data).await;
         }
-        let after = Counters::read(&self.shared);
+        let after = Counts::read(&self.shared);
         let oom_kills = after.oom_kills.saturating_sub(before.oom_kills);
         let mut end = classify(status, self.killed, oom_kills > 0);
         end.ended_at = Some(SystemTime::now().into());
@@ -293,36 +293,17 @@ impl Driver {
 
         let settings = &self.shared.settings;
         if oom_kills > 0 {
-            let limit = size(settings.memory_bytes);
-            let message = format!(
-                "The sandbox reached its memory limit of {limit}, and the kernel killed {oom_kills} of its processes."
-            );
-            end.notices.push(notice(NoticeKind::MemoryLimit, message));
+            end.notices.push(notices::killed_for_memory(settings, oom_kills));
         }
         if self.killed == Some(Cause::ProcessLimit) {
-            let message = format!(
-                "The command passed the sandbox's limit of {} processes and threads, and was killed.",
-                settings.pids
-            );
-            end.notices.push(notice(NoticeKind::ProcessLimit, message));
-        } else if after.refused_forks > before.refused_forks {
-            let limit = if settings.in_pod {
-                "node's limit on".into()
-            } else {
-                format!("limit of {}", settings.pids)
-            };
-            let message =
-                format!("The sandbox reached its {limit} processes and threads, so some could not start.");
-            end.notices.push(notice(NoticeKind::ProcessLimit, message));
+            end.notices.push(notices::killed_for_processes(settings));
+        } else if after.times_at_process_limit > before.times_at_process_limit {
+            end.notices.push(notices::at_process_limit(settings));
         }
         // A shell reports a child's signal as 128 plus its number.
         let file_too_large = end.signal == Some(libc::SIGXFSZ) || end.exit_code == Some(128 + libc::SIGXFSZ);
         if file_too_large || self.killed == Some(Cause::DiskLimit) || self.shared.disk.is_over() {
-            let message = format!(
-                "The sandbox reached its disk limit of {}; delete files to go on.",
-                size(settings.disk_bytes)
-            );
-            end.notices.push(notice(NoticeKind::DiskLimit, message));
+            end.notices.push(notices::at_disk_limit(settings));
         }
         if let Some(capture) = self.capture.take() {
             let (captured, failure) = capture.finish(&self.shared).await;
@@ -333,19 +314,19 @@ impl Driver {
     }
 }
 
-/// These counters cover the whole container, so a rise may have been caused by another command.
-struct Counters {
+/// These counts cover the whole container, so a rise may have been caused by another command.
+struct Counts {
     at: std::time::Instant,
     oom_kills: u64,
-    refused_forks: u64,
+    times_at_process_limit: u64,
 }
 
-impl Counters {
+impl Counts {
     fn read(shared: &Processes) -> Self {
         Self {
             at: std::time::Instant::now(),
-            oom_kills: shared.cgroup.oom_kills(),
-            refused_forks: shared.cgroup.refused_forks(),
+            oom_kills: shared.counters.oom_kills(),
+            times_at_process_limit: shared.counters.times_at_process_limit(),
         }
     }
 }

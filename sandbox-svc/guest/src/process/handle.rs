@@ -77,6 +77,15 @@ impl State {
 }
 
 impl Process {
+    /// Adds a notice to the end of a process that has ended.
+    pub(super) fn add_notice(&self, notice: v1::Notice) {
+        self.state.send_modify(|state| {
+            if let Phase::Ended(end, _) = &mut state.phase {
+                end.notices.push(notice);
+            }
+        });
+    }
+
     /// Rebuilds a process of which only the ledger's record is left. One that never finished ends as lost.
     pub(super) fn from_record(id: &str, record: Record) -> Arc<Self> {
         let Finished { kind, code, count } = record.result.unwrap_or_default();

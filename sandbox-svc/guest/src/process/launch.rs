@@ -92,6 +92,7 @@ impl Launcher {
             env,
             working_dir,
             max_file_bytes: 0,
+            max_processes: None,
             user,
             terminal,
             file: static_shell.map(Into::into),

@@ -4,9 +4,9 @@ mod background;
 mod blocked;
 mod capture;
 mod driver;
-mod freeze;
 mod handle;
 mod launch;
+mod notices;
 mod output;
 mod overruns;
 mod pipes;
@@ -52,7 +52,7 @@ use self::{
     table::Table,
 };
 use crate::{
-    cgroup::Cgroup,
+    counters::Counters,
     disk::DiskWatch,
     idle::IdleClock,
     ledger::{self, Ledger, digest},
@@ -66,15 +66,17 @@ pub(crate) struct Processes {
     table: Mutex<Table>,
     launcher: Launcher,
     supervisors: Pool,
-    pub(crate) cgroup: Cgroup,
+    pub(crate) counters: Counters,
     pub(crate) clock: IdleClock,
     pub(crate) blocked: Blocked,
     background: Background,
     launched: Notify,
     /// The notice of a background kill, which the next command to end will report.
     pending_kill_notice: Mutex<Option<Notice>>,
-    /// The count of refused forks when a command last started with pids to spare.
-    refused_forks_when_calm: AtomicU64,
+    /// How often the process limit had been met when a command last started with pids to spare.
+    times_at_limit_when_calm: AtomicU64,
+    /// Whether the host ended the sandbox's previous run for lack of memory, as the service has said.
+    pub(crate) ran_out_of_memory: AtomicBool,
     ledger: Arc<Ledger>,
     threads: UserThreads,
     disk: DiskWatch,
@@ -87,19 +89,21 @@ impl Processes {
         ledger: Arc<Ledger>,
         threads: UserThreads,
         disk: DiskWatch,
+        counters: Counters,
     ) -> Arc<Self> {
         let processes = Arc::new(Self {
             settings: settings.clone(),
             table: Mutex::new(Table::new(settings.memory_bytes)),
             launcher: Launcher::new(),
             supervisors: Pool::default(),
-            cgroup: Cgroup::find(),
+            counters,
             clock: IdleClock::new(),
             blocked: Blocked::default(),
             background: Background::new(),
             launched: Notify::new(),
             pending_kill_notice: Mutex::default(),
-            refused_forks_when_calm: AtomicU64::new(0),
+            times_at_limit_when_calm: AtomicU64::new(0),
+            ran_out_of_memory: AtomicBool::new(false),
             ledger,
             threads,
             disk,
@@ -242,7 +246,13 @@ impl Processes {
         if let Some(process) = lock(&self.table).get(id) {
             return Ok(Some(process));
         }
-        Ok(self.ledger.find(&ledger::of_process(id))?.map(|record| Process::from_record(id, record)))
+        let Some(record) = self.ledger.find(&ledger::of_process(id))? else { return Ok(None) };
+        let was_cut_short = record.result.is_none();
+        let process = Process::from_record(id, record);
+        if was_cut_short && self.ran_out_of_memory.load(Ordering::Relaxed) {
+            process.add_notice(notices::ended_by_host(&self.settings));
+        }
+        Ok(Some(process))
     }
 }
 

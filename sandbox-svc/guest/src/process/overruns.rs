@@ -7,10 +7,13 @@ use std::{
 
 use berth_proto::v1::{Notice, NoticeKind};
 
-use super::{Process, Processes, freeze::Freeze, handle::Cause, notice};
+use super::{Process, Processes, handle::Cause, notice};
 use crate::{
     lock,
-    supervisor::descendants::{self, Member, Table},
+    supervisor::{
+        Freeze,
+        descendants::{self, Member, Table},
+    },
 };
 
 /// A command needs a pid for its supervisor, one for a shell, and one for the program that the shell runs.
@@ -22,7 +25,8 @@ const PIDS_FOR_A_PIPELINE: u64 = 8;
 const CROWDED_PERCENT: u64 = 75;
 /// A fork bomb's count hovers just under the limit, so the sandbox counts as nearly full from this share.
 const NEARLY_FULL_PERCENT: u64 = 90;
-const KILL_WAIT: Duration = Duration::from_secs(5);
+/// Hundreds of processes take many seconds to end under gVisor.
+const KILL_WAIT: Duration = Duration::from_secs(20);
 const COUNT_EVERY: Duration = Duration::from_millis(50);
 
 impl Processes {
@@ -30,10 +34,10 @@ impl Processes {
     /// Otherwise they could make the sandbox useless for good, since not even `kill` could start.
     pub(super) async fn free_pids(&self) -> Option<Notice> {
         let limit = self.settings.pids;
-        let used = self.cgroup.pids();
-        let refused_forks = self.cgroup.refused_forks();
+        let used = self.counters.pids();
+        let times_at_limit = self.counters.times_at_process_limit();
         if used * 100 < limit * CROWDED_PERCENT {
-            self.refused_forks_when_calm.store(refused_forks, Relaxed);
+            self.times_at_limit_when_calm.store(times_at_limit, Relaxed);
             return None;
         }
         let has_background =
@@ -45,21 +49,22 @@ impl Processes {
         let is_full =
             used + PIDS_FOR_A_COMMAND > limit || (is_nearly_full && self.forks_are_being_refused().await);
         // A shell sleeps for seconds before it tries a fork again, and then takes whatever is free.
-        let has_been_full = refused_forks > self.refused_forks_when_calm.load(Relaxed);
+        let has_been_full = times_at_limit > self.times_at_limit_when_calm.load(Relaxed);
         if !is_full && !has_been_full && used + PIDS_FOR_A_PIPELINE <= limit {
             return None;
         }
-        let freeze = Freeze::if_crowded(used);
-        let left_behind = self.process_trees().filter(|(process, _)| in_background(process));
-        let sizes: Vec<_> = left_behind.map(|(process, members)| (process, threads(&members))).collect();
+        let sizes: Vec<_> = {
+            let _freeze = Freeze::if_crowded(used);
+            let left_behind = self.process_trees().filter(|(process, _)| in_background(process));
+            left_behind.map(|(process, members)| (process, threads(&members))).collect()
+        };
         let background_holds_most = sizes.iter().map(|(_, size)| size).sum::<u64>() > used / 2;
         if !is_full && !background_holds_most {
             // Running commands hold the pids, so there is no need to look again until more are refused.
-            self.refused_forks_when_calm.store(refused_forks, Relaxed);
+            self.times_at_limit_when_calm.store(times_at_limit, Relaxed);
             return None;
         }
         let (largest, _) = sizes.into_iter().max_by_key(|(_, size)| *size)?;
-        drop(freeze);
         let _ = tokio::time::timeout(KILL_WAIT, largest.cancel()).await;
         Some(self.background_was_killed(&largest))
     }
@@ -72,15 +77,16 @@ impl Processes {
             let mut used = 0;
             while self.list().iter().any(|process| process.state().supervisor.is_some()) {
                 tokio::time::sleep(COUNT_EVERY).await;
-                let before = std::mem::replace(&mut used, self.cgroup.pids());
+                let before = std::mem::replace(&mut used, self.counters.pids());
                 if used <= self.settings.pids {
                     continue;
                 }
                 // The sandbox is frozen only while the count rises, since only a fork bomb outruns the
                 // search.
-                let freeze = if used > before { Freeze::if_crowded(used) } else { None };
-                let killed = self.kill_overruns();
-                drop(freeze);
+                let killed = {
+                    let _freeze = if used > before { Freeze::if_crowded(used) } else { None };
+                    self.kill_overruns()
+                };
                 for process in killed {
                     let _ = tokio::time::timeout(KILL_WAIT, process.gone()).await;
                     used = 0;
@@ -124,9 +130,9 @@ impl Processes {
     }
 
     async fn forks_are_being_refused(&self) -> bool {
-        let before = self.cgroup.refused_forks();
+        let before = self.counters.times_at_process_limit();
         tokio::time::sleep(Duration::from_millis(20)).await;
-        self.cgroup.refused_forks() > before
+        self.counters.times_at_process_limit() > before
     }
 
     /// Kills commands when the disk overruns its limit. The writer is not known, so running commands are

@@ -5,7 +5,7 @@ use std::{io, os::fd::OwnedFd};
 use rustix::{
     buffer::spare_capacity,
     event::{Timespec, epoll},
-    fs::Mode,
+    fs::{Mode, Uid},
     io::Errno,
     pipe::{PipeFlags, pipe_with},
 };
@@ -27,7 +27,12 @@ pub(super) struct Pipes {
 /// Makes a pipe that the sandbox user may reopen, as a command does when it uses `/dev/stdout`.
 pub(super) fn shared_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
     let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
-    rustix::fs::fchmod(&read, Mode::from_raw_mode(0o666))?;
+    if crate::gvisor::is_kernel() {
+        // gVisor lets a pipe's owner be changed, and not its mode.
+        rustix::fs::fchown(&read, Some(Uid::from_raw(crate::user::id())), None)?;
+    } else {
+        rustix::fs::fchmod(&read, Mode::from_raw_mode(0o666))?;
+    }
     Ok((read, write))
 }
 

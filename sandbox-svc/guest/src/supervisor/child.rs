@@ -84,7 +84,7 @@ fn prepare(spawn: &Spawn, working_dir: &CStr, fds: &[OwnedFd]) -> io::Result<()>
             return Err(io::Error::last_os_error());
         }
     }
-    limit(spawn.max_file_bytes)?;
+    limit(spawn)?;
     if spawn.terminal {
         process::ioctl_tiocsctty(rustix::stdio::stdin())?;
     }
@@ -107,17 +107,18 @@ fn prepare(spawn: &Spawn, working_dir: &CStr, fds: &[OwnedFd]) -> io::Result<()>
     Ok(())
 }
 
-fn limit(max_file_bytes: u64) -> io::Result<()> {
+fn limit(spawn: &Spawn) -> io::Result<()> {
     process::setsid()?;
     // At the memory limit the kernel must pick a command, never the guest. Some runtimes lack the file.
     if let Ok(score) = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY, Mode::empty()) {
         rustix::io::write(score, b"1000")?;
     }
     process::nice(NICENESS)?;
-    process::setrlimit(
-        Resource::Fsize,
-        Rlimit { current: Some(max_file_bytes), maximum: Some(max_file_bytes) },
-    )?;
+    let fixed = |most| Rlimit { current: Some(most), maximum: Some(most) };
+    process::setrlimit(Resource::Fsize, fixed(spawn.max_file_bytes))?;
+    if let Some(most) = spawn.max_processes {
+        process::setrlimit(Resource::Nproc, fixed(most))?;
+    }
     process::setrlimit(Resource::Core, Rlimit { current: Some(0), ..process::getrlimit(Resource::Core) })?;
     Ok(())
 }

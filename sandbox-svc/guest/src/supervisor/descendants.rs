@@ -16,14 +16,26 @@ pub(crate) struct Table(HashMap<Pid, Vec<Member>>);
 
 impl Table {
     pub(crate) fn read() -> Self {
+        Self::read_while(|| {})
+    }
+
+    /// Works like [`Self::read`], and calls `meanwhile` after every few processes.
+    pub(crate) fn read_while(meanwhile: impl Fn()) -> Self {
         let mut children: HashMap<Pid, Vec<Member>> = HashMap::new();
-        for pid in pids() {
+        for (index, pid) in pids().enumerate() {
+            if index % 8 == 0 {
+                meanwhile();
+            }
             let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_pid())).unwrap_or_default();
             if let Some((parent, member)) = parse(pid, &stat) {
                 children.entry(parent).or_default().push(member);
             }
         }
         Self(children)
+    }
+
+    pub(crate) fn children(&self, parent: Pid) -> Vec<Pid> {
+        self.0.get(&parent).into_iter().flatten().map(|child| child.pid).collect()
     }
 
     /// Takes the descendants of `root` out of the table, parents first.

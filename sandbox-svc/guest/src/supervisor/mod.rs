@@ -5,6 +5,7 @@
 
 mod child;
 pub(crate) mod descendants;
+mod freeze;
 mod handle;
 mod vfork;
 
@@ -26,6 +27,7 @@ use rustix::{
 };
 
 pub(crate) use child::SCRIPT_FD;
+pub(crate) use freeze::Freeze;
 pub(crate) use handle::{Pool, Supervisor};
 
 use self::vfork::Forker;

@@ -60,8 +60,11 @@ impl Forker {
 
     /// Returns whether the child may share this process's memory. The child runs as the sandbox user for a
     /// moment before it starts its program. The kernel keeps that user's debuggers away from it, and so from
-    /// this root process's memory, unless the host has set `suid_dumpable` to 1.
+    /// this root process's memory, unless the host has set `suid_dumpable` to 1. gVisor has no such setting.
     fn may_share(&self) -> bool {
+        if crate::gvisor::is_kernel() {
+            return true;
+        }
         let mut setting = [b'1'];
         self.suid_dumpable.as_ref().inspect(|file| drop(file.read_at(&mut setting, 0)));
         matches!(setting, [b'0' | b'2'])

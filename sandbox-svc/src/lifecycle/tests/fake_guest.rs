@@ -45,8 +45,13 @@ impl Guest {
                 self.owner = hello.owner.or(self.owner.take());
                 let capabilities = [capability::PROCESSES, capability::WATCH, capability::SNAPSHOTS];
                 let capabilities = capabilities.map(String::from).into();
-                HelloResponse { capabilities, owner: self.owner.clone(), pristine: self.owner.is_none() }
-                    .encode_to_vec()
+                HelloResponse {
+                    capabilities,
+                    owner: self.owner.clone(),
+                    pristine: self.owner.is_none(),
+                    kernel: None,
+                }
+                .encode_to_vec()
             }
             "Look" => {
                 let idle_for = clock::now().duration_since(self.busy_until).unwrap_or_default();

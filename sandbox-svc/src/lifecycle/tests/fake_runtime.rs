@@ -7,7 +7,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use berth_proto::v1::{DiskLimit, ProcessLimit};
+use berth_proto::v1::{DiskLimit, Isolation, ProcessLimit};
 use tokio_util::sync::CancellationToken;
 
 use super::fake_guest::{self, Guest};
@@ -187,6 +187,10 @@ impl Runtime for FakeRuntime {
 
     fn process_limit(&self) -> ProcessLimit {
         ProcessLimit::Own
+    }
+
+    fn isolation(&self, _: &Template) -> Isolation {
+        Isolation::Container
     }
 
     fn disk_limit(&self, _: &Template) -> DiskLimit {

@@ -68,6 +68,22 @@ async fn a_copy_of_a_stopped_sandbox_does_not_postpone_its_deletion() {
 }
 
 #[tokio::test]
+async fn copies_that_follow_each_other_closely_do_not_postpone_deletion() {
+    let fixture = Fixture::new(IDLE_STEPS).await;
+    fixture.acquire("ada").await;
+    fixture.sandboxes.stop(target("ada")).await.unwrap();
+
+    advance(23 * HOUR).await;
+    let first = fixture.sandboxes.lease(&target("ada"), Purpose::Copy).await.unwrap();
+    advance(2 * HOUR).await;
+    assert_eq!(fixture.settled_state("ada").await, Some(State::Running));
+    drop(first);
+    fixture.sandboxes.undo_wake_for_copy(&target("ada")).await;
+    assert!(fixture.sandboxes.lease(&target("ada"), Purpose::Copy).await.is_err());
+    assert_eq!(fixture.record("ada").await, None);
+}
+
+#[tokio::test]
 async fn a_lifetime_ends_even_a_busy_sandbox_unless_it_is_renewed() {
     let fixture = Fixture::new("[templates.default]\nlifetime = '2h'").await;
     let unit = fixture.acquire("ada").await.unit;

@@ -3,8 +3,8 @@
 use std::{collections::HashMap, time::Duration};
 
 use berth_proto::{
-    sandbox::{GUEST_FOLDER, GUEST_PROGRAM, GuestSettings, RUN_FOLDER, TRUST_FOLDER},
-    v1::DiskLimit,
+    sandbox::{GUEST_PROGRAM, GuestSettings, RUN_FOLDER, TRUST_FOLDER},
+    v1::{DiskLimit, Isolation},
 };
 use bollard::models::{
     ContainerCreateBody, ContainerInspectResponse, HealthConfig, HostConfig, HostConfigLogConfig, Mount,
@@ -15,14 +15,18 @@ use sha2::{Digest, Sha256};
 use super::{DockerRuntime, engine::Image, storage::Storage};
 use crate::{
     config::Template,
-    runtime::{INSTANCE_LABEL, UNIT_LABEL, capabilities},
+    runtime::{INSTANCE_LABEL, UNIT_LABEL, capabilities, isolation::HostLimits},
 };
 
 /// Marks what belongs to a `berth run`, which may share its instance with a service.
 pub(super) const THROWAWAY_LABEL: &str = "berth.throwaway";
+pub(super) const GVISOR_LABEL: &str = "berth.gvisor";
 /// A hash of the rest of the description, which shows when a container is out of date.
 const REVISION_LABEL: &str = "berth.revision";
 
+/// A throwaway container has a volume here, and the guest is copied into it before the first start. With a
+/// volume further down, that copy would leave this folder to an owner that `userns-remap` locks out.
+pub(super) const THROWAWAY_FOLDER: &str = "/.berth";
 const THROWAWAY_GRACE: Duration = Duration::from_secs(10);
 
 pub(super) fn name(unit: &str) -> String {
@@ -33,6 +37,11 @@ pub(super) fn is_current(existing: &ContainerInspectResponse, wanted: &Container
     let revision = |labels: Option<&HashMap<String, String>>| labels?.get(REVISION_LABEL).cloned();
     revision(existing.config.as_ref().and_then(|config| config.labels.as_ref()))
         == revision(wanted.labels.as_ref())
+}
+
+pub(super) fn is_under_gvisor(container: &ContainerInspectResponse) -> bool {
+    let labels = container.config.as_ref().and_then(|config| config.labels.as_ref());
+    labels.is_some_and(|labels| labels.contains_key(GVISOR_LABEL))
 }
 
 /// Mounts a volume, which the engine makes, empty and labelled, if it is missing.
@@ -80,7 +89,7 @@ impl DockerRuntime {
         let mut labels = self.unit_labels(unit);
         let mut mounts = self.storage_mounts(unit, storage, &labels);
         mounts.push(if self.throwaway {
-            mount(None, GUEST_FOLDER, &labels)
+            mount(None, THROWAWAY_FOLDER, &labels)
         } else {
             Mount { read_only: Some(true), ..self.guest_mount() }
         });
@@ -92,6 +101,7 @@ impl DockerRuntime {
                 .collect();
             mounts.extend(self.image_mounts(unit, image, &taken, &labels));
         }
+        let isolation = self.engine.host.isolation(template);
         let mut body = ContainerCreateBody {
             image: Some(image.id.clone()),
             hostname: Some("sandbox".into()),
@@ -104,7 +114,8 @@ impl DockerRuntime {
             host_config: Some(HostConfig {
                 mounts: Some(mounts),
                 auto_remove: Some(self.throwaway),
-                ..confinement(template)
+                runtime: self.engine.host.runtime_for(template).map(Into::into),
+                ..confinement(template, HostLimits::of(template, isolation))
             }),
             ..Default::default()
         };
@@ -114,17 +125,17 @@ impl DockerRuntime {
             REVISION_LABEL.into(),
             format!("{:.16}", hex::encode(Sha256::digest(canonical.to_string()))),
         );
+        labels.extend((isolation == Isolation::Gvisor).then(|| (GVISOR_LABEL.into(), String::new())));
         body.labels = Some(labels);
         body
     }
 }
 
-fn confinement(template: &Template) -> HostConfig {
+fn confinement(template: &Template, limits: HostLimits) -> HostConfig {
     let memory = template.memory as i64;
     // Files in memory belong to no process, so no kill frees them: they must stay well below the limit.
     let in_memory = |bytes: i64| format!("rw,nosuid,nodev,mode=1777,size={bytes},nr_inodes={}", bytes / 4096);
     HostConfig {
-        runtime: template.runtime.clone(),
         readonly_rootfs: Some(!template.root),
         network_mode: Some("none".into()),
         ipc_mode: Some("private".into()),
@@ -132,10 +143,10 @@ fn confinement(template: &Template) -> HostConfig {
         cap_add: Some(capabilities(template).map(Into::into).collect()),
         security_opt: Some(vec!["no-new-privileges".into()]),
         init: Some(false),
-        memory: Some(memory),
-        memory_swap: Some(memory),
+        memory: Some(limits.memory as i64),
+        memory_swap: Some(limits.memory as i64),
         nano_cpus: Some((template.cpus * 1e9) as i64),
-        pids_limit: Some(template.pids.into()),
+        pids_limit: Some(limits.pids as i64),
         tmpfs: Some(pairs([
             ("/tmp", &format!("exec,{}", in_memory(memory / 4))),
             ("/dev/shm", &in_memory(memory / 8)),

@@ -18,9 +18,8 @@ use std::{
 };
 
 use berth_proto::sandbox::{DURABLE_FOLDERS, RESERVE_GROUP_ID};
-use bollard::models::SystemInfo;
 
-use super::loop_device;
+use super::{host::Host, loop_device};
 
 const BLOCK: u64 = 4096;
 const MIB: u64 = 1 << 20;
@@ -60,17 +59,24 @@ impl Drop for Attached {
 impl HardDisks {
     /// Checks that this host can give sandboxes disks of their own. An error says what to do so that it
     /// can.
-    pub(super) fn find(engine: &SystemInfo) -> Result<Self, String> {
+    pub(super) fn find(engine_host: &Host) -> Result<Self, String> {
+        if engine_host.is_podman {
+            return Err("use Docker in place of Podman".into());
+        }
+        if engine_host.has_security_option("userns") || engine_host.has_security_option("rootless") {
+            return Err("run Docker as root, without user namespaces".into());
+        }
+        // Docker does not relabel the bind mounts through which a sandbox reaches its disk.
+        if engine_host.has_security_option("selinux") {
+            return Err("use a Docker that does not label containers for SELinux".into());
+        }
+        let engine = &engine_host.info;
         let volumes = Path::new(engine.docker_root_dir.as_deref().unwrap_or_default()).join("volumes");
         let host = rustix::system::uname();
         let same_host =
             engine.name.as_deref() == host.nodename().to_str().ok() && volumes.join("metadata.db").exists();
         if !rustix::process::geteuid().is_root() || !same_host {
             return Err("run the service as root on Docker's host, outside any container".into());
-        }
-        let mut security_options = engine.security_options.iter().flatten();
-        if security_options.any(|option| option.contains("userns") || option.contains("rootless")) {
-            return Err("run Docker as root, without user namespaces".into());
         }
         loop_device::check()
             .map_err(|cause| format!("use Linux 5.8 or later with the `loop` module ({cause})"))?;

@@ -36,36 +36,55 @@ impl DockerRuntime {
         mount(Some(self.guest_volume()), GUEST_FOLDER, &self.labels(GUEST_LABEL, GUEST_HASH))
     }
 
-    /// Fills the shared volume through a container that is never started. That container comes into
-    /// being with the volume and is removed last, so a volume without one is known to be whole.
+    /// Fills the shared volume through a container that is never started. A container is there from before
+    /// the volume exists until it is full, so a volume without one is known to be whole.
     pub(super) async fn deliver_guest(&self, image: &str) -> Result<()> {
         let _lock = self.lock_guest_volumes().await?;
         let name = self.guest_volume();
-        if self.engine.container(&name).await?.is_none() {
-            if self.engine.has_volume(&name).await? {
-                return Ok(());
-            }
-            let filler = ContainerCreateBody {
-                image: Some(image.into()),
-                entrypoint: Some(vec![GUEST_PROGRAM.into()]),
-                labels: Some(self.labels(GUEST_LABEL, GUEST_HASH)),
-                host_config: Some(HostConfig {
-                    mounts: Some(vec![self.guest_mount()]),
-                    network_mode: Some("none".into()),
-                    ..Default::default()
-                }),
-                ..Default::default()
-            };
-            self.engine.create_container(&name, filler).await?;
+        // Docker makes a container and its volumes in one step. Podman needs a marker to cover the gap.
+        let marker = self.engine.host.is_podman.then(|| marker_name(&name));
+        let first = marker.as_ref().unwrap_or(&name);
+        let was_cut_short = self.engine.container(first).await?.is_some();
+        if !was_cut_short && self.engine.has_volume(&name).await? {
+            return Ok(());
         }
-        self.copy_guest_into(&name).await?;
-        self.engine.remove_container(&name).await
+        if let Some(marker) = &marker {
+            self.ensure_unstarted(marker, image, Vec::new()).await?;
+        }
+        self.ensure_unstarted(&name, image, vec![self.guest_mount()]).await?;
+        self.copy_guest_into(&name, GUEST_FOLDER).await?;
+        self.remove_fillers(&name).await
     }
 
-    pub(super) async fn copy_guest_into(&self, container: &str) -> Result<()> {
-        let archive =
-            archive().map_err(|cause| RuntimeError::Refused(format!("cannot pack the guest: {cause}")))?;
-        let options = UploadToContainerOptions { path: GUEST_FOLDER.into(), ..Default::default() };
+    async fn ensure_unstarted(&self, name: &str, image: &str, mounts: Vec<Mount>) -> Result<()> {
+        if self.engine.container(name).await?.is_some() {
+            return Ok(());
+        }
+        let host_config =
+            HostConfig { mounts: Some(mounts), network_mode: Some("none".into()), ..Default::default() };
+        let body = ContainerCreateBody {
+            image: Some(image.into()),
+            entrypoint: Some(vec![GUEST_PROGRAM.into()]),
+            labels: Some(self.labels(GUEST_LABEL, GUEST_HASH)),
+            host_config: Some(host_config),
+            ..Default::default()
+        };
+        self.engine.create_container(name, body).await
+    }
+
+    async fn remove_fillers(&self, volume: &str) -> Result<()> {
+        self.engine.remove_container(volume).await?;
+        if self.engine.host.is_podman {
+            self.engine.remove_container(&marker_name(volume)).await?;
+        }
+        Ok(())
+    }
+
+    /// Copies the guest into the container's volume at `folder`.
+    pub(super) async fn copy_guest_into(&self, container: &str, folder: &str) -> Result<()> {
+        let archive = archive(&GUEST_PROGRAM[folder.len() + 1..])
+            .map_err(|cause| RuntimeError::Refused(format!("cannot pack the guest: {cause}")))?;
+        let options = UploadToContainerOptions { path: folder.into(), ..Default::default() };
         let upload =
             self.engine.api.upload_to_container(container, Some(options), bollard::body_full(archive.into()));
         upload.await.map_err(self.engine.failed("take the guest"))
@@ -78,20 +97,24 @@ impl DockerRuntime {
         let listed = self.engine.api.list_volumes(Some(ListVolumesOptions { filters })).await;
         let volumes = listed.map_err(self.engine.failed("list volumes"))?.volumes.unwrap_or_default();
         for volume in volumes.iter().filter(|volume| all || volume.name != self.guest_volume()) {
-            self.engine.remove_container(&volume.name).await?;
+            self.remove_fillers(&volume.name).await?;
             let _ = self.engine.api.remove_volume(&volume.name, None::<RemoveVolumeOptions>).await;
         }
         Ok(())
     }
 }
 
-fn archive() -> std::io::Result<Vec<u8>> {
+fn marker_name(volume: &str) -> String {
+    format!("{volume}-unfilled")
+}
+
+fn archive(name: &str) -> std::io::Result<Vec<u8>> {
     let mut header = tar::Header::new_gnu();
     header.set_size(GUEST.len() as u64);
     header.set_mode(0o500);
     header.set_uid(0);
     header.set_gid(0);
     let mut archive = tar::Builder::new(Vec::new());
-    archive.append_data(&mut header, &GUEST_PROGRAM[GUEST_FOLDER.len() + 1..], GUEST)?;
+    archive.append_data(&mut header, name, GUEST)?;
     archive.into_inner()
 }

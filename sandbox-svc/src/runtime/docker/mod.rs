@@ -1,20 +1,28 @@
-//! Sandboxes as Docker containers, with their durable folders on volumes.
+//! Sandboxes as containers of Docker or Podman, with their durable folders on volumes.
 
 mod container;
 mod direct;
 mod disk;
+mod endpoint;
 mod engine;
 mod guest;
+mod host;
 mod lock;
 mod loop_device;
+mod oci_runtime;
+mod oom;
+mod podman;
 mod relay;
 mod storage;
 mod survey;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{Arc, OnceLock},
+};
 
 use async_trait::async_trait;
-use berth_proto::v1::{DiskLimit, ProcessLimit};
+use berth_proto::v1::{DiskLimit, Isolation, ProcessLimit};
 use bollard::{
     models::ContainerInspectResponse,
     query_parameters::{LogsOptions, StopContainerOptions},
@@ -25,10 +33,11 @@ use tracing::info;
 use self::{
     disk::HardDisks,
     engine::{Engine, Image},
+    oom::OomWatch,
 };
-use super::{GuestState, Inventory, Result, Runtime, RuntimeError, Stream};
+use super::{GuestState, Inventory, OUT_OF_MEMORY, Result, Runtime, RuntimeError, Stream};
 use crate::{
-    Finding, Verdict,
+    Config, Finding, Verdict,
     config::{DiskPolicy, Template},
     replicas::Replicas,
 };
@@ -56,22 +65,48 @@ pub(crate) struct DockerRuntime {
     hard_disks: Result<HardDisks, String>,
     /// Provides the lock on the guest's volume. A runtime that only examines the engine has none.
     replicas: Option<Arc<Replicas>>,
+    /// Whether the engine lists gVisor, or a template asks for it.
+    may_have_gvisor: bool,
+    /// This is started with the first link to a sandbox under gVisor.
+    oom_watch: OnceLock<OomWatch>,
 }
 
 impl DockerRuntime {
     pub(crate) async fn connect(
+        config: &Config,
         instance: &str,
         throwaway: bool,
-        policy: DiskPolicy,
         replicas: Option<Arc<Replicas>>,
     ) -> Result<Self> {
         let engine = Engine::connect().await?;
-        let hard_disks = HardDisks::find(&engine.info);
-        Ok(Self { engine, instance: instance.into(), throwaway, policy, hard_disks, replicas })
+        let asks_for_gvisor = |template| engine.host.isolation(template) == Isolation::Gvisor;
+        Ok(Self {
+            instance: instance.into(),
+            throwaway,
+            policy: config.disk_limit,
+            hard_disks: HardDisks::find(&engine.host),
+            replicas,
+            may_have_gvisor: engine.host.has_gvisor() || config.templates.values().any(asks_for_gvisor),
+            oom_watch: OnceLock::new(),
+            engine,
+        })
     }
 
     async fn inspect(&self, unit: &str) -> Result<Option<ContainerInspectResponse>> {
         self.engine.container(&container::name(unit)).await
+    }
+
+    async fn is_under_gvisor(&self, unit: &str) -> Result<bool> {
+        let found = self.engine.unless_unresponsive(self.inspect(unit)).await?;
+        Ok(found.as_ref().is_some_and(container::is_under_gvisor))
+    }
+
+    /// Neither Podman nor gVisor can signal a paused container.
+    async fn thaw_for_signal(&self, unit: &str) {
+        if self.engine.host.is_podman || self.may_have_gvisor {
+            // This fails if the container is not paused.
+            let _ = self.engine.api.unpause_container(&container::name(unit)).await;
+        }
     }
 
     /// A container whose image has been untagged goes on with the one that it has.
@@ -92,6 +127,8 @@ impl DockerRuntime {
     /// replaced.
     async fn launch(&self, unit: &str, template: &Template, kind: Launch) -> Result<DiskLimit> {
         let name = container::name(unit);
+        self.engine.host.check_runtime(template)?;
+        self.oom_watch.get().inspect(|watch| watch.forget(unit));
         let existing = self.inspect(unit).await?;
         if existing.as_ref().is_some_and(|existing| state_of_container(existing) != GuestState::Stopped) {
             self.stop(unit).await?;
@@ -118,7 +155,7 @@ impl DockerRuntime {
             self.engine.create_container(&name, wanted).await?;
         }
         if self.throwaway {
-            self.copy_guest_into(&name).await?;
+            self.copy_guest_into(&name, container::THROWAWAY_FOLDER).await?;
         } else if kind == Launch::Resume {
             // The storage is checked again, because until a container held the volumes they could still
             // be removed.
@@ -159,18 +196,21 @@ impl Runtime for DockerRuntime {
     }
 
     fn host_memory(&self) -> Option<u64> {
-        self.engine.info.mem_total?.try_into().ok()
+        self.engine.host.info.mem_total?.try_into().ok()
     }
 
     fn storage_folder(&self) -> Option<std::path::PathBuf> {
-        let info = &self.engine.info;
+        let info = &self.engine.host.info;
         let is_local = info.name.as_deref() == rustix::system::uname().nodename().to_str().ok();
         let root = std::path::Path::new(info.docker_root_dir.as_deref()?);
         (is_local && root.exists()).then(|| root.join("volumes"))
     }
 
     fn location(&self) -> String {
-        format!("engine {}", self.engine.info.id.as_deref().unwrap_or_default())
+        let host = &self.engine.host;
+        // Podman makes up a new id each time that it is asked.
+        let name = if host.is_podman { &host.info.name } else { &host.info.id };
+        format!("engine {}", name.as_deref().unwrap_or_default())
     }
 
     fn starts_at_once(&self) -> usize {
@@ -186,9 +226,17 @@ impl Runtime for DockerRuntime {
     }
 
     async fn check(&self, template: &Template) -> Result<String> {
-        self.engine.check_cpus(template.cpus)?;
-        self.engine.check_runtime(template.runtime.as_deref())?;
+        self.engine.host.check_cpus(template.cpus)?;
+        self.engine.host.check_runtime(template)?;
         Ok(self.engine.unless_unresponsive(self.engine.image(&template.image)).await?.id)
+    }
+
+    fn isolation(&self, template: &Template) -> Isolation {
+        self.engine.host.isolation(template)
+    }
+
+    fn host_kernel(&self) -> Option<&str> {
+        self.engine.host.info.kernel_version.as_deref()
     }
 
     fn disk_limit(&self, template: &Template) -> DiskLimit {
@@ -230,8 +278,14 @@ impl Runtime for DockerRuntime {
     }
 
     async fn connect(&self, unit: &str) -> Result<Box<dyn Stream>> {
-        // An operator who puts a proxy in front of the engine means the links to pass through it.
+        let is_gvisor = self.may_have_gvisor && self.is_under_gvisor(unit).await?;
+        if is_gvisor {
+            self.oom_watch.get_or_init(|| OomWatch::start(self.engine.api.clone(), &self.instance));
+        }
+        // An operator who puts a proxy in front of the engine means the links to pass through it. gVisor
+        // keeps a sandbox's sockets from the host.
         if self.engine.is_local()
+            && !is_gvisor
             && let Some(stream) = direct::open(&self.private_folders(unit)).await
         {
             return Ok(Box::new(stream));
@@ -247,10 +301,18 @@ impl Runtime for DockerRuntime {
     }
 
     async fn exit_cause(&self, unit: &str) -> String {
-        match self.engine.unless_unresponsive(self.inspect(unit)).await.map(|found| found?.state?.exit_code) {
-            Ok(Some(code)) => format!("its container ended with exit code {code}"),
-            Ok(None) => "its container was removed".into(),
-            Err(_) => String::new(),
+        if self.oom_watch.get().is_some_and(|watch| watch.has_ended(unit)) {
+            return OUT_OF_MEMORY.into();
+        }
+        let Ok(found) = self.engine.unless_unresponsive(self.inspect(unit)).await else {
+            return String::new();
+        };
+        let is_gvisor = found.as_ref().is_some_and(container::is_under_gvisor);
+        match found.and_then(|found| found.state).map(|state| (state.oom_killed, state.exit_code)) {
+            // Under other runtimes the flag is also set when only a command was killed.
+            Some((Some(true), _)) if is_gvisor => OUT_OF_MEMORY.into(),
+            Some((_, Some(code))) => format!("its container ended with exit code {code}"),
+            _ => "its container was removed".into(),
         }
     }
 
@@ -272,6 +334,7 @@ impl Runtime for DockerRuntime {
     async fn stop(&self, unit: &str) -> Result<()> {
         let options = StopContainerOptions { t: Some(STOP_SECONDS), signal: None };
         let stop = async {
+            self.thaw_for_signal(unit).await;
             let stopped = self.engine.api.stop_container(&container::name(unit), Some(options)).await;
             engine::found(stopped).map(drop).map_err(self.engine.failed("stop the container"))
         };
@@ -279,7 +342,9 @@ impl Runtime for DockerRuntime {
     }
 
     async fn destroy(&self, unit: &str) -> Result<()> {
+        self.oom_watch.get().inspect(|watch| watch.forget(unit));
         let destroy = async {
+            self.thaw_for_signal(unit).await;
             self.engine.remove_container(&container::name(unit)).await?;
             self.remove_storage(unit).await
         };

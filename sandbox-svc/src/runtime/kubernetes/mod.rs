@@ -18,7 +18,7 @@ use std::{
 use async_trait::async_trait;
 use berth_proto::{
     sandbox::GUEST_PROGRAM,
-    v1::{DiskLimit, ProcessLimit},
+    v1::{DiskLimit, Isolation, ProcessLimit},
 };
 use kube::api::{DeleteParams, ListParams, LogParams, PostParams};
 use tokio::time::timeout;
@@ -162,6 +162,10 @@ impl Runtime for KubernetesRuntime {
     /// This checks nothing, because only a node can tell whether it can have an image.
     async fn check(&self, template: &Template) -> Result<String> {
         Ok(template.image.clone())
+    }
+
+    fn isolation(&self, template: &Template) -> Isolation {
+        pod::isolation(template)
     }
 
     fn disk_limit(&self, _: &Template) -> DiskLimit {

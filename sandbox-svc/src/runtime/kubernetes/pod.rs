@@ -1,8 +1,11 @@
 //! What a sandbox's pod and claim look like. Every hardening decision is in this file, and all of it
 //! passes the `baseline` Pod Security Standard.
 
-use berth_proto::sandbox::{
-    DURABLE_FOLDERS, GUEST_FOLDER, GUEST_PROGRAM, GuestSettings, PRIVATE_FOLDER, RUN_FOLDER, TRUST_FOLDER,
+use berth_proto::{
+    sandbox::{
+        DURABLE_FOLDERS, GUEST_FOLDER, GUEST_PROGRAM, GuestSettings, PRIVATE_FOLDER, RUN_FOLDER, TRUST_FOLDER,
+    },
+    v1::Isolation,
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -10,7 +13,10 @@ use serde_json::{Value, json};
 use super::{KubernetesRuntime, STOP_SECONDS};
 use crate::{
     config::Template,
-    runtime::{INSTANCE_LABEL, Result, RuntimeError, UNIT_LABEL, capabilities, is_unit},
+    runtime::{
+        INSTANCE_LABEL, Result, RuntimeError, UNIT_LABEL, capabilities, is_unit,
+        isolation::{HostLimits, promised_by},
+    },
 };
 
 pub(super) const CONTAINER: &str = "sandbox";
@@ -26,6 +32,14 @@ pub(super) fn name(unit: &str) -> String {
 
 pub(super) fn unit_of(name: &str) -> Option<&str> {
     name.strip_prefix(PREFIX).filter(|unit| is_unit(unit))
+}
+
+/// The service cannot see a node's kernel, so gVisor is the only other kernel that it can confirm.
+pub(super) fn isolation(template: &Template) -> Isolation {
+    match template.runtime.as_deref().map(promised_by) {
+        Some(Isolation::Gvisor) => Isolation::Gvisor,
+        _ => Isolation::Container,
+    }
 }
 
 pub(super) fn typed<T: DeserializeOwned>(description: Value) -> Result<T> {
@@ -87,8 +101,9 @@ impl KubernetesRuntime {
 
         let placement = &template.kubernetes;
         let cores = |cpus: f64| format!("{}m", (cpus * 1000.0).ceil());
+        let host_limits = HostLimits::of(template, isolation(template));
         let mut resources = json!({
-            "limits": {"memory": template.memory.to_string(), "cpu": cores(template.cpus)},
+            "limits": {"memory": host_limits.memory.to_string(), "cpu": cores(template.cpus)},
             "requests": {
                 "memory": placement.memory_request.unwrap_or(template.memory).min(template.memory).to_string(),
                 "cpu": cores(placement.cpu_request.unwrap_or(template.cpus * CPU_SHARE).min(template.cpus)),

@@ -72,6 +72,8 @@ class SandboxInfo:
     labels: dict[str, str]
     limits: Limits
     disk_limit: str
+    isolation: str | None
+    """What it last ran in: "container", "gvisor" or "vm". None if that is not known."""
     created_at: datetime | None
     expires_at: datetime | None
     starts: int
@@ -92,6 +94,7 @@ class Template:
     limits: Limits
     disk_limit: str
     process_limit: str
+    isolation: str | None
     pauses: bool
     root: bool
     warm: int

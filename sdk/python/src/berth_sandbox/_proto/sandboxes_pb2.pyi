@@ -11,6 +11,13 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Isolation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ISOLATION_UNSPECIFIED: _ClassVar[Isolation]
+    ISOLATION_CONTAINER: _ClassVar[Isolation]
+    ISOLATION_GVISOR: _ClassVar[Isolation]
+    ISOLATION_VM: _ClassVar[Isolation]
+
 class DiskLimit(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     DISK_LIMIT_UNSPECIFIED: _ClassVar[DiskLimit]
@@ -31,6 +38,7 @@ class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CAUSE_RECOVERED: _ClassVar[Cause]
     CAUSE_STORAGE_LOST: _ClassVar[Cause]
     CAUSE_RESET: _ClassVar[Cause]
+    CAUSE_TEMPLATE_CHANGED: _ClassVar[Cause]
 
 class SandboxState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -50,6 +58,10 @@ class ProcessLimit(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     PROCESS_LIMIT_UNSPECIFIED: _ClassVar[ProcessLimit]
     PROCESS_LIMIT_OWN: _ClassVar[ProcessLimit]
     PROCESS_LIMIT_NODE: _ClassVar[ProcessLimit]
+ISOLATION_UNSPECIFIED: Isolation
+ISOLATION_CONTAINER: Isolation
+ISOLATION_GVISOR: Isolation
+ISOLATION_VM: Isolation
 DISK_LIMIT_UNSPECIFIED: DiskLimit
 DISK_LIMIT_HARD: DiskLimit
 DISK_LIMIT_WATCHED: DiskLimit
@@ -65,6 +77,7 @@ CAUSE_RESTORED: Cause
 CAUSE_RECOVERED: Cause
 CAUSE_STORAGE_LOST: Cause
 CAUSE_RESET: Cause
+CAUSE_TEMPLATE_CHANGED: Cause
 SANDBOX_STATE_UNSPECIFIED: SandboxState
 SANDBOX_STATE_CREATING: SandboxState
 SANDBOX_STATE_RUNNING: SandboxState
@@ -88,7 +101,7 @@ class SandboxRef(_message.Message):
     def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Sandbox(_message.Message):
-    __slots__ = ("key", "id", "state", "template", "created_at", "tenant", "labels", "limits", "disk_limit", "expires_at", "starts", "stopped_at", "stop_cause", "unit", "allow", "stop_detail", "storage_lost")
+    __slots__ = ("key", "id", "state", "template", "created_at", "tenant", "labels", "limits", "disk_limit", "expires_at", "starts", "stopped_at", "stop_cause", "unit", "allow", "stop_detail", "storage_lost", "isolation")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +126,7 @@ class Sandbox(_message.Message):
     ALLOW_FIELD_NUMBER: _ClassVar[int]
     STOP_DETAIL_FIELD_NUMBER: _ClassVar[int]
     STORAGE_LOST_FIELD_NUMBER: _ClassVar[int]
+    ISOLATION_FIELD_NUMBER: _ClassVar[int]
     key: str
     id: str
     state: SandboxState
@@ -130,7 +144,8 @@ class Sandbox(_message.Message):
     allow: AllowList
     stop_detail: str
     storage_lost: bool
-    def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., template: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tenant: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., expires_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., starts: _Optional[int] = ..., stopped_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., stop_cause: _Optional[_Union[Cause, str]] = ..., unit: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., stop_detail: _Optional[str] = ..., storage_lost: _Optional[bool] = ...) -> None: ...
+    isolation: Isolation
+    def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., template: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tenant: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., expires_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., starts: _Optional[int] = ..., stopped_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., stop_cause: _Optional[_Union[Cause, str]] = ..., unit: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., stop_detail: _Optional[str] = ..., storage_lost: _Optional[bool] = ..., isolation: _Optional[_Union[Isolation, str]] = ...) -> None: ...
 
 class AllowList(_message.Message):
     __slots__ = ("hosts",)
@@ -139,7 +154,7 @@ class AllowList(_message.Message):
     def __init__(self, hosts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Template(_message.Message):
-    __slots__ = ("name", "image", "limits", "problem", "disk_limit", "warm", "warm_ready", "root", "allow", "pauses", "process_limit")
+    __slots__ = ("name", "image", "limits", "problem", "disk_limit", "warm", "warm_ready", "root", "allow", "pauses", "process_limit", "isolation")
     NAME_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
@@ -151,6 +166,7 @@ class Template(_message.Message):
     ALLOW_FIELD_NUMBER: _ClassVar[int]
     PAUSES_FIELD_NUMBER: _ClassVar[int]
     PROCESS_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    ISOLATION_FIELD_NUMBER: _ClassVar[int]
     name: str
     image: str
     limits: Limits
@@ -162,7 +178,8 @@ class Template(_message.Message):
     allow: _containers.RepeatedScalarFieldContainer[str]
     pauses: bool
     process_limit: ProcessLimit
-    def __init__(self, name: _Optional[str] = ..., image: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., problem: _Optional[str] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., warm: _Optional[int] = ..., warm_ready: _Optional[int] = ..., root: _Optional[bool] = ..., allow: _Optional[_Iterable[str]] = ..., pauses: _Optional[bool] = ..., process_limit: _Optional[_Union[ProcessLimit, str]] = ...) -> None: ...
+    isolation: Isolation
+    def __init__(self, name: _Optional[str] = ..., image: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., problem: _Optional[str] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., warm: _Optional[int] = ..., warm_ready: _Optional[int] = ..., root: _Optional[bool] = ..., allow: _Optional[_Iterable[str]] = ..., pauses: _Optional[bool] = ..., process_limit: _Optional[_Union[ProcessLimit, str]] = ..., isolation: _Optional[_Union[Isolation, str]] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("memory_bytes", "cpus", "pids", "disk_bytes")

@@ -9,13 +9,17 @@ async fn a_command_can_have_a_terminal() {
     let service = Service::start().await;
     for template in ["default", "busybox"] {
         let sandbox = service.sandbox(template).await;
-        let script = Command::shell(
-            "stty size; echo own > /dev/tty; echo wrong >&2; seq 20000 | tail -n 20000; exit 3",
-        );
+        // The gVisor of Debian 13 has no /dev/tty.
+        let terminal = if host::is_gvisor() { "/dev/stdout" } else { "/dev/tty" };
+        let script = Command::shell(format!(
+            "stty size; echo own > {terminal}; echo wrong >&2; seq 20000 | tail -n 20000; exit 3"
+        ));
         let result = sandbox.run(script.terminal(11, 22)).await.unwrap();
         assert!(
             result.text().starts_with("11 22\r\nown\r\nwrong\r\n1\r\n")
-                && result.text().ends_with("\n20000\r\n")
+                && result.text().ends_with("\n20000\r\n"),
+            "{:.200}",
+            result.text()
         );
         assert_eq!(result.exit_code(), Some(3));
         assert_fails(

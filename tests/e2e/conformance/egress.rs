@@ -125,7 +125,7 @@ async fn pip_and_git_work_where_allowed_and_say_why_where_not() {
         .await
         .assert_fails(128, &[&blocked]);
     assert_eq!(other.take_requests(), "");
-    assert_eq!(sh(&sandbox, "ls /sys/class/net").await, "lo\n");
+    assert_eq!(sh(&sandbox, NETWORK_DEVICES).await, "lo\n");
     assert_has(&audited(&service, "egress.blocked").await.concat(), &format!("localhost:{}", other.port));
 }
 
@@ -239,7 +239,7 @@ async fn stalled_tunnels_delay_nothing_and_a_gibibyte_passes_in_flat_memory() {
     static ZEROS: [u8; PIECE] = [0; PIECE];
     let served = Arc::new(AtomicU64::new(0));
     let gibibyte = async |State(served): State<Arc<AtomicU64>>| {
-        Body::from_stream(stream::iter(0..(1 << 30) / PIECE).map(move |_| {
+        Body::from_stream(stream::iter(0..host::bulk((1 << 30) / PIECE)).map(move |_| {
             served.fetch_add(PIECE as u64, Ordering::Relaxed);
             Ok::<_, Infallible>(Bytes::from_static(&ZEROS))
         }))
@@ -263,15 +263,18 @@ async fn stalled_tunnels_delay_nothing_and_a_gibibyte_passes_in_flat_memory() {
     })
     .await;
 
-    let guest_peak =
-        async || peak_mib(&sh(&sandbox, "cat /proc/[0-9]*/status | grep ^VmHWM | sort -nk2 | tail -1").await);
+    let guest_peak = async || peak_mib(&sh(&sandbox, "cat /proc/1/status").await);
+    let bytes = host::bulk((1 << 30) / PIECE) * PIECE;
     let before = peak_mib_of(service.pid());
-    assert_eq!(sh(&sandbox, &format!("curl -s {} | wc -c", site.url)).await, "1073741824\n");
+    assert_eq!(sh(&sandbox, &format!("curl -s {} | wc -c", site.url)).await, format!("{bytes}\n"));
     let (after, guest) = (peak_mib_of(service.pid()), guest_peak().await);
     assert!(after < before + 24 && guest < 64, "service {before} to {after} MiB, guest {guest} MiB");
     stalled.cancel().await.unwrap();
     until("its bytes are audited", async || {
-        audited(&service, "egress.connect").await.concat().contains("received 10738")
+        audited(&service, "egress.connect")
+            .await
+            .concat()
+            .contains(&format!("received {}", (bytes + 5000) / 1_000_000))
     })
     .await;
 }

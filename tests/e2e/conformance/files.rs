@@ -125,7 +125,10 @@ async fn no_special_file_hangs_or_floods_a_call() {
         assert!(sandbox.grep(Grep::new("x").path(path)).await.is_err());
     }
     assert_fails(sandbox.read("loop", 0, 1).await, ErrorKind::InvalidPath, "loop");
-    assert_fails(sandbox.download("map").await, ErrorKind::TooLarge, "no fixed size");
+    // gVisor has no such endless file.
+    if !host::is_gvisor() {
+        assert_fails(sandbox.download("map").await, ErrorKind::TooLarge, "no fixed size");
+    }
     assert_fails(sandbox.edit("sparse", "x", "y", false).await, ErrorKind::TooLarge, "sparse");
     assert!(matches!(sandbox.read("sparse", 0, 1).await.unwrap(), Content::Text(page) if page.truncated));
     assert_eq!(sandbox.grep(Grep::new("plum")).await.unwrap().items.len(), 1);

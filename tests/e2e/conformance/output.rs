@@ -57,12 +57,13 @@ async fn a_flood_is_capped_and_marked_and_memory_stays_flat() {
     let service = Service::alone().await;
     let sandbox = service.sandbox("small").await;
     let before = peak_mib_of(service.pid());
-    let result = run(&sandbox, "printf head; head -c 700000000 /dev/zero; printf tail; exit 5").await;
-    assert_eq!((result.exit_code(), result.outcome.output_bytes), (Some(5), 700_000_008));
+    let flood = host::bulk(700_000_000) as u64;
+    let result = run(&sandbox, &format!("printf head; head -c {flood} /dev/zero; printf tail; exit 5")).await;
+    assert_eq!((result.exit_code(), result.outcome.output_bytes), (Some(5), flood + 8));
     let [Output::Stdout(head), Output::Gap(gap), Output::Stdout(tail)] = &result.output[..] else {
         panic!("{} pieces", result.output.len())
     };
-    assert_eq!((head.len(), *gap, tail.len()), (512 << 10, 700_000_008 - (1 << 20), 512 << 10));
+    assert_eq!((head.len(), *gap, tail.len()), (512 << 10, flood + 8 - (1 << 20), 512 << 10));
     assert!(head.starts_with(b"head") && tail.ends_with(b"tail"));
     assert!(peak_mib(&sh(&sandbox, "cat /proc/1/status").await) < 24);
     assert!(peak_mib_of(service.pid()) < before + 24);

@@ -4,6 +4,8 @@
 //! one pass takes many seconds, while stopping them all takes one system call. Programs can notice
 //! the freeze, and its end also resumes jobs that the user had stopped, so it is only for emergencies.
 
+use std::sync::{Mutex, MutexGuard};
+
 use rustix::process::getpid;
 
 /// Fewer processes than this cannot starve the guest.
@@ -11,16 +13,29 @@ const MIN_PIDS_TO_FREEZE: u64 = 64;
 
 /// The sandbox is frozen until this is dropped. Never hold one across an await, since the supervisors and
 /// the link's relay are frozen too.
-pub(super) struct Freeze(());
+pub(crate) struct Freeze {
+    /// Only one freeze exists at a time, or the end of one would end the other too.
+    _turn: MutexGuard<'static, ()>,
+}
 
 impl Freeze {
-    pub(super) fn if_crowded(pids: u64) -> Option<Self> {
+    pub(crate) fn if_crowded(pids: u64) -> Option<Self> {
         // Only for PID 1 does a signal to all processes mean the sandbox, with the sender safe from being
         // stopped.
-        (pids >= MIN_PIDS_TO_FREEZE && getpid().is_init()).then(|| {
-            signal_all(libc::SIGSTOP);
-            Self(())
-        })
+        (pids >= MIN_PIDS_TO_FREEZE && getpid().is_init()).then(Self::now)
+    }
+
+    /// Only PID 1 may call this.
+    pub(crate) fn now() -> Self {
+        static TURN: Mutex<()> = Mutex::new(());
+        let turn = crate::lock(&TURN);
+        signal_all(libc::SIGSTOP);
+        Self { _turn: turn }
+    }
+
+    /// Also stops the processes that have appeared since the freeze began.
+    pub(crate) fn renew(&self) {
+        signal_all(libc::SIGSTOP);
     }
 }
 

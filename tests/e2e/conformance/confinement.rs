@@ -11,14 +11,16 @@ async fn the_defaults_are_hardened_in_any_image() {
     for template in ["default", "busybox"] {
         let sandbox = service.sandbox(template).await;
         assert_eq!(
-            sh(&sandbox, "id -u; id -G; ls -A /workspace; ls /sys/class/net; pwd -P").await,
+            sh(&sandbox, &format!("id -u; id -G; ls -A /workspace; {NETWORK_DEVICES}; pwd -P")).await,
             "1000\n1000\nlo\n/workspace\n"
         );
         let status = sh(&sandbox, "cat /proc/self/status").await;
-        for line in
-            ["CapEff:\t0000000000000000", "CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"]
-        {
-            assert_has(&status, line);
+        assert_has(&status, "CapEff:\t0000000000000000");
+        assert_has(&status, "CapPrm:\t0000000000000000");
+        // gVisor is itself the filter of system calls, and ignores set-user-ID bits.
+        if !host::is_gvisor() {
+            assert_has(&status, "NoNewPrivs:\t1");
+            assert_has(&status, "Seccomp:\t2");
         }
         sh(
             &sandbox,
@@ -35,7 +37,7 @@ async fn the_defaults_are_hardened_in_any_image() {
             "ls /.berth/private",
             "ls /.berth/run",
             "rm /.berth/bin/berth-guest",
-            "cat /proc/1/environ",
+            "exec 3< /proc/1/mem",
         ] {
             assert_ne!(run(&sandbox, forbidden).await.exit_code(), Some(0), "{forbidden}");
         }
@@ -44,7 +46,8 @@ async fn the_defaults_are_hardened_in_any_image() {
         let host = &container["HostConfig"];
         let limits = ["ReadonlyRootfs", "NetworkMode", "Memory", "MemorySwap", "NanoCpus", "PidsLimit"]
             .map(|name| host[name].clone());
-        assert_eq!(json!(limits), json!([true, "none", 1 << 30, 1 << 30, 1_000_000_000, 256]));
+        let [memory, pids] = host::engine_limits(1 << 30, 256);
+        assert_eq!(json!(limits), json!([true, "none", memory, memory, 1_000_000_000, pids]));
         let is_own = |mount: &serde_json::Value| {
             mount["Source"].as_str().unwrap().contains(&format!("/volumes/berth-{}-", sandbox.id()))
         };
@@ -63,7 +66,8 @@ async fn file_calls_have_only_the_users_rights() {
     let service = Service::start().await;
     let sandbox = service.sandbox("default").await;
     sh(&sandbox, "ln -s /.berth/private/ledger ledger; echo secret > locked; chmod 000 locked; echo kept > fixed; chmod 444 fixed").await;
-    for path in ["ledger", "locked", "/etc/shadow", "/proc/1/environ", "/proc/self/mem"] {
+    for path in ["ledger", "locked", "/etc/shadow", "/proc/1/mem", "/proc/self/mem", "/proc/thread-self/mem"]
+    {
         assert_fails(sandbox.read(path, 0, 1).await, ErrorKind::FilePermissionDenied, "");
         assert_fails(sandbox.download(path).await, ErrorKind::FilePermissionDenied, "");
     }

@@ -31,7 +31,8 @@ async fn a_client_can_lower_a_limit_and_never_raise_one() {
     docker(&["rm", "--force", &container_of(&sandbox)]);
     assert_ne!(run(&sandbox, "head -c 20M /dev/zero > f").await.exit_code(), Some(0));
     let host = inspect(&container_of(&sandbox))["HostConfig"].take();
-    assert_eq!([&host["Memory"], &host["NanoCpus"], &host["PidsLimit"]], [64 << 20, 500_000_000, 32]);
+    let [memory, pids] = host::engine_limits(64 << 20, 32);
+    assert_eq!([&host["Memory"], &host["NanoCpus"], &host["PidsLimit"]], [memory, 500_000_000, pids]);
     service.berth(&["create", "ada", "--pids", "16"]).await.assert_fails(1, &["already"]);
 }
 
@@ -45,10 +46,18 @@ async fn a_template_can_give_root_or_name_a_runtime() {
         sh(&root, "id -u; cat /etc/motd; touch /usr/bin/x; chown 5 /usr/bin/x; chmod 700 /usr/bin/x").await,
         "0\nwritten\n"
     );
-    assert_ne!(run(&root, "mount -t tmpfs none /mnt || mknod /dev/x b 7 0").await.exit_code(), Some(0));
+    // gVisor lets root make a device file, but has no device of the host's behind it.
+    assert_ne!(
+        run(&root, "mount -t tmpfs none /mnt || { mknod /dev/x b 7 0 && : < /dev/x; }").await.exit_code(),
+        Some(0)
+    );
     root.stop().await.unwrap();
-    assert_eq!(sh(&root, "cat /etc/motd; ls /sys/class/net").await, "written\nlo\n");
+    assert_eq!(sh(&root, &format!("cat /etc/motd; {NETWORK_DEVICES}")).await, "written\nlo\n");
 
+    if host::is_podman() {
+        let named = service.client().acquire(Acquire::new("k").template("named")).await;
+        return assert_fails(named, ErrorKind::SandboxFailed, "containers.conf");
+    }
     assert_eq!(
         inspect(&container_of(&service.sandbox("named").await))["HostConfig"]["Runtime"],
         "io.containerd.runc.v2"

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use berth_client::{Acquire, Command, ErrorKind, Sandbox};
+use berth_client::{Acquire, Command, DiskLimit, ErrorKind, Sandbox};
 
 use crate::support::{engine::*, *};
 
@@ -29,7 +29,9 @@ async fn modes_links_and_odd_names_survive_every_way_of_copying() {
         let client = service.client();
         let ada =
             client.acquire(Acquire::new("ada").env("OWN", "ada's").label("plan", "paid")).await.unwrap();
-        sh(&ada, ODD_FILES).await;
+        // Under gVisor, a watched limit counts a sparse file by its length.
+        let counts_holes = host::is_gvisor() && ada.info().await.unwrap().disk_limit == DiskLimit::Watched;
+        sh(&ada, &ODD_FILES.replace("40M", if counts_holes { "10M" } else { "40M" })).await;
         let original = survey(&ada).await;
         let id = service.berth(&["snapshot", "create", "ada"]).await.ok().trim().to_owned();
 

@@ -50,7 +50,11 @@ async fn sparse_files_larger_than_the_disk_come_back_and_cost_only_their_data() 
 #[tokio::test]
 async fn a_disk_with_no_block_and_no_inode_left_comes_back() {
     let (_service, sandbox) = sandbox_with("auto", "16MiB").await;
-    assert_eq!(sandbox.info().await.unwrap().disk_limit, DiskLimit::Hard);
+    assert_eq!(sandbox.info().await.unwrap().disk_limit, host::disk_limit());
+    if host::disk_limit() == DiskLimit::Watched {
+        // Such a disk has no last block. The next test covers one that is full.
+        return;
+    }
     // The same names fill a different number of blocks in each file system's directories.
     let fill = "import contextlib, itertools, os\nfull = contextlib.suppress(OSError)\n\
         for folder in range(40): os.mkdir(str(folder))\nbig = os.open('big', os.O_CREAT | os.O_WRONLY)\n\
@@ -80,8 +84,8 @@ async fn long_paths_and_links_into_locked_folders_come_back() {
     // A restore cannot keep so many folders with such long paths unlocked until its end.
     let tree = "import os\nos.mkdir('a'); open('a/f', 'w').write('linked'); os.link('a/f', 'z'); os.chmod('a', 0)\n\
         for level in range(30): os.mkdir('n' * 250); os.chdir('n' * 250)\n\
-        for folder in range(1500): os.mkdir(str(folder))\nopen('deep', 'w').write('deep')";
-    python(&sandbox, tree).await;
+        for folder in range(COUNT): os.mkdir(str(folder))\nopen('deep', 'w').write('deep')";
+    python(&sandbox, &tree.replace("COUNT", &host::bulk(1500).to_string())).await;
     let survey = "stat -c '%a %h' a z; find n* | sort | cksum; find n* -name deep -execdir cat {} +";
     assert_comes_back(&sandbox, survey).await;
 }

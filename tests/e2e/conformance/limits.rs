@@ -189,7 +189,7 @@ async fn a_snapshot_and_the_memory_backed_folders_go_by_the_sandboxs_size() {
 
 #[tokio::test]
 async fn empty_files_count_toward_either_kind_of_disk_limit() {
-    for (policy, kind) in [("hard", DiskLimit::Hard), ("watched", DiskLimit::Watched)] {
+    for (policy, kind) in [("auto", host::disk_limit()), ("watched", DiskLimit::Watched)] {
         let service = Service::with(&format!("disk_limit = '{policy}'\n{BUSYBOX}disk = '64MiB'")).await;
         let sandbox = service.sandbox("default").await;
         assert_eq!(sandbox.info().await.unwrap().disk_limit, kind);

@@ -98,12 +98,12 @@ async fn a_command_and_its_reader_outlive_the_service() {
     assert_eq!((finished.stdout.as_str(), finished.code), ("a\nb\n", 9));
 }
 
-/// 700 MB of seeded bytes on stdout, then their hash on stderr.
+/// So many megabytes of seeded bytes on stdout, then their hash on stderr.
 const LONG_STREAM: &str = "
 import hashlib, random, sys
 generator, digest = random.Random(7), hashlib.sha256()
 pool = generator.randbytes(2_000_000)
-for _ in range(700):
+for _ in range(int(sys.argv[1])):
     start = generator.randrange(1_000_000)
     block = pool[start:start + 1_000_000]
     digest.update(block)
@@ -118,19 +118,22 @@ async fn seven_hundred_megabytes_arrive_exact_across_every_kind_of_cut() {
     let sandbox = service.sandbox("small").await;
     let proxy = Proxy::to_service(service.address());
     let mut exec = service
-        .command(&["exec", "small", "--", "python", "-c", LONG_STREAM])
+        .command(&["exec", "small", "--", "python", "-c", LONG_STREAM, &host::bulk(700).to_string()])
         .env("BERTH_URL", &proxy.url)
         .spawn()
         .unwrap();
     let (mut stdout, mut block, mut digest) =
         (exec.stdout.take().unwrap(), vec![0; 1_000_000], Sha256::new());
-    for megabytes in 0..700 {
-        match megabytes {
-            100 => proxy.cut(),
-            250 => service.engine().cut(),
-            400 => service.restart().await,
-            650 => assert!(peak_mib_of(exec.id().unwrap()) < 64 && peak_mib_of(service.pid()) < 96),
-            _ => {}
+    for megabytes in 0..host::bulk(700) {
+        match [100, 250, 400, 650].iter().position(|&at| host::bulk(at) == megabytes) {
+            Some(0) => proxy.cut(),
+            Some(1) => service.engine().cut(),
+            Some(2) => service.restart().await,
+            Some(_) => {
+                let peaks = [exec.id().unwrap(), service.pid()].map(peak_mib_of);
+                assert!(peaks[0] < 64 && peaks[1] < 96, "{peaks:?}");
+            }
+            None => {}
         }
         tokio::time::timeout(PATIENCE, stdout.read_exact(&mut block)).await.unwrap().unwrap();
         digest.update(&block);

@@ -18,7 +18,7 @@ pub(crate) struct Cgroup {
 }
 
 impl Cgroup {
-    pub(crate) fn find() -> Self {
+    pub(super) fn find() -> Self {
         let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         Self::find_in(Path::new("/sys/fs/cgroup"), &membership)
     }
@@ -43,27 +43,27 @@ impl Cgroup {
     }
 
     /// Returns how many processes the kernel has killed at the memory limit.
-    pub(crate) fn oom_kills(&self) -> u64 {
+    pub(super) fn oom_kills(&self) -> u64 {
         counter(&self.memory_events, "oom_kill ")
     }
 
     /// Returns how many forks the process limit has refused.
-    pub(crate) fn refused_forks(&self) -> u64 {
+    pub(super) fn refused_forks(&self) -> u64 {
         counter(&self.pids_events, "max ")
     }
 
     /// Returns the memory in use. Like `docker stats`, it leaves out the file cache that is easiest to drop.
-    pub(crate) fn memory_bytes(&self) -> u64 {
+    pub(super) fn memory_bytes(&self) -> u64 {
         counter(&self.memory_current, "").saturating_sub(counter(&self.memory_stat, "inactive_file "))
     }
 
-    pub(crate) fn cpu_millis(&self) -> u64 {
+    pub(super) fn cpu_millis(&self) -> u64 {
         let under_v1 = counter(&self.cpu_nanos, "") / 1_000_000;
         let under_v2 = counter(&self.cpu_stat, "usage_usec ") / 1000;
         under_v1.max(under_v2)
     }
 
-    pub(crate) fn pids(&self) -> u64 {
+    pub(super) fn pids(&self) -> u64 {
         counter(&self.pids_current, "")
     }
 }

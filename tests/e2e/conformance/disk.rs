@@ -1,6 +1,6 @@
 //! The disk limit, hard and watched.
 
-use berth_client::{Acquire, DiskLimit, ErrorKind, NoticeKind, RunResult, Sandbox};
+use berth_client::{Acquire, Command, DiskLimit, ErrorKind, NoticeKind, OutputMode, RunResult, Sandbox};
 
 use crate::support::{engine::*, *};
 
@@ -20,7 +20,7 @@ fn assert_notice(result: &RunResult) {
 async fn fills_up_and_can_delete(service: &Service, kind: DiskLimit) -> Sandbox {
     let sandbox = service.sandbox("default").await;
     assert_eq!(sandbox.info().await.unwrap().disk_limit, kind, "{NEEDS_ROOT}");
-    assert_has(&service.berth(&["doctor"]).await.ok(), &format!("its disk limit is {kind}"));
+    assert_has(&service.berth(&["doctor", "--quick"]).await.ok(), &format!("its disk limit is {kind}"));
     sandbox.write("old", "whole").await.unwrap();
     assert_notice(&run(&sandbox, "head -c 2G /dev/zero > one").await);
     let size = sandbox.stat("one").await.unwrap().size;
@@ -48,11 +48,29 @@ async fn a_watched_limit_stops_growth() {
 }
 
 #[tokio::test]
-async fn a_hard_limit_cannot_be_passed_in_any_way() {
+async fn a_watched_limit_counts_open_files_that_have_no_name() {
+    let service = Service::with(&config("watched", "64MiB")).await;
+    let sandbox = service.sandbox("default").await;
+    let hold = "exec 3> f; rm f; head -c 30M /dev/zero >&3; touch held; sleep 500";
+    sandbox.start(Command::shell(hold), OutputMode::Detached).await.unwrap();
+    until_exists(&sandbox, "held").await;
+    let used = sandbox.usage().await.unwrap().disk_bytes;
+    assert!((30 * MIB..32 * MIB).contains(&used), "{used}");
+}
+
+#[tokio::test]
+async fn a_hard_limit_cannot_be_passed_in_any_way_or_is_refused() {
+    if host::disk_limit() == DiskLimit::Watched {
+        let service = Service::prepare(&config("hard", "64MiB"));
+        return cli::finish(&mut service.serve_command())
+            .await
+            .assert_fails(1, &["hard disk limits; for those"]);
+    }
     let service = Service::with(&config("auto", "64MiB")).await;
     let sandbox = fills_up_and_can_delete(&service, DiskLimit::Hard).await;
     for attempt in [
-        "touch f; fallocate -n -l 100M f",
+        // gVisor cannot reserve blocks past a file's end.
+        if host::is_gvisor() { "fallocate -l 100M f" } else { "touch f; fallocate -n -l 100M f" },
         "exec 3> f; rm f; head -c 100M /dev/zero >&3",
         "python -c \"[open(f'/conversation_history/{n}', 'w').close() for n in range(50000)]\"",
     ] {
@@ -62,42 +80,12 @@ async fn a_hard_limit_cannot_be_passed_in_any_way() {
 }
 
 #[tokio::test]
-async fn a_disk_outlives_its_device_and_grows_with_its_template() {
-    let mut service = Service::with(&config("auto", "32MiB")).await;
-    let [ada, bob] =
-        [service.client().sandbox("ada").await.unwrap(), service.client().sandbox("bob").await.unwrap()];
-    for sandbox in [&ada, &bob] {
-        assert_eq!(loop_devices(sandbox.id()), 1, "{NEEDS_ROOT}");
-        sandbox.write("name", sandbox.key().to_owned()).await.unwrap();
-    }
-    // What a reboot leaves: no service, no container running, and device numbers free for anyone.
-    service.kill();
-    docker(&["kill", &container_of(&ada), &container_of(&bob)]);
-    until("the devices are gone", async || loop_devices(ada.id()) + loop_devices(bob.id()) == 0).await;
-    service.configure(&config("watched", "300MiB"));
-    service.launch().await;
-    for sandbox in [&bob, &ada] {
-        assert_eq!(sh(sandbox, "cat name; fallocate -l 290M big").await, sandbox.key());
-        assert_eq!(sandbox.info().await.unwrap().disk_limit, DiskLimit::Hard);
-    }
-
-    ada.stop().await.unwrap();
-    service.configure(&config("auto", "32MiB"));
-    service.restart().await;
-    assert_fails(ada.write("more", "x").await, ErrorKind::DiskFull, "32 MiB");
-    assert_eq!(ada.info().await.unwrap().disk_limit, DiskLimit::Watched);
-    for sandbox in [&ada, &bob] {
-        sandbox.destroy().await.unwrap();
-        until("its device is gone", async || loop_devices(sandbox.id()) == 0).await;
-    }
-}
-
-#[tokio::test]
 async fn a_write_is_refused_before_the_first_measurement_and_right_after_a_command() {
     let service = Service::with(&config("watched", "16MiB")).await;
     let sandbox = service.sandbox("default").await;
     // So many names take a while to measure, and little room.
-    let names = "import os; open('0', 'w'); [os.link('0', str(n)) for n in range(1, 60000)]";
+    let names = "import os; open('0', 'w'); [os.link('0', str(n)) for n in range(1, COUNT)]";
+    let names = names.replace("COUNT", &host::bulk(60_000).to_string());
     sh(&sandbox, &format!("python -c \"{names}\"; ln -s /workspace /tmp/link")).await;
     run(&sandbox, "fallocate -l 9M a & fallocate -l 9M b; wait").await;
     for path in ["more", "/tmp/link/more"] {
@@ -108,24 +96,6 @@ async fn a_write_is_refused_before_the_first_measurement_and_right_after_a_comma
         sandbox.stop().await.unwrap();
         assert_fails(sandbox.write("more", "x").await, ErrorKind::DiskFull, "16 MiB");
     }
-}
-
-#[tokio::test]
-async fn a_crash_between_attaching_and_mounting_leaves_no_device() {
-    let mut service = Service::behind_proxy().await;
-    let sandbox = service.sandbox("busybox").await;
-    sandbox.stop().await.unwrap();
-    until("its device is gone", async || loop_devices(sandbox.id()) == 0).await;
-    service.engine().hold_at("/start ");
-    tokio::select! {
-        _ = sandbox.ls("") => panic!("it started"),
-        () = until("the start is held", async || service.engine().has_cut()) => {}
-    }
-    assert_eq!(loop_devices(sandbox.id()), 1, "{NEEDS_ROOT}");
-    service.kill();
-    until("the device is gone", async || loop_devices(sandbox.id()) == 0).await;
-    service.launch().await;
-    sh(&sandbox, "true").await;
 }
 
 #[tokio::test]

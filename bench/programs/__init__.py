@@ -1,0 +1,1 @@
+"""Everyday programs under runc and under gVisor."""

@@ -1,0 +1,24 @@
+//! What a sandbox is promised on every engine and runtime. `scripts/conformance` points these tests at one.
+//!
+//! Where hosts rightly differ, a test asks [`crate::support::host`] which result to expect.
+
+mod commands;
+mod confinement;
+mod disk;
+mod doctor;
+mod egress;
+mod files;
+mod guest_memory;
+mod host;
+mod limits;
+mod output;
+mod ports;
+mod restorable;
+mod resuming;
+mod runaway;
+mod secrets;
+mod snapshots;
+mod templates;
+mod terminal;
+mod transfers;
+mod unread_output;
