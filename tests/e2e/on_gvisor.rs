@@ -59,7 +59,7 @@ async fn hogs_and_bombs_end_their_command_and_never_the_sandbox() {
     let service = Service::with("[templates.default]\nmemory = '256MiB'\ncpus = 2").await;
     let sandbox = service.sandbox("default").await;
     sh(&sandbox, "mkfifo gate").await;
-    let bystander = sandbox.start(Command::argv(["cat", "gate"]), OutputMode::Detached).await.unwrap();
+    let bystander = sandbox.start(Command::shell("read -r line <>gate"), OutputMode::Detached).await.unwrap();
     let at_once = "import os\nr, w = os.pipe()\nfor _ in range(24):\n \
         if os.fork() == 0: os.close(w); os.read(r, 1); b'x' * (1 << 30); os._exit(0)\n\
         os.close(w)\nfor _ in range(24): os.wait()";
@@ -74,7 +74,7 @@ async fn hogs_and_bombs_end_their_command_and_never_the_sandbox() {
         assert_has(memory_notice(&result), "memory limit of 256 MiB, and Berth killed");
         assert_eq!(count_processes(&sandbox, "python").await, 0);
     }
-    sh(&sandbox, ": >gate").await;
+    sh(&sandbox, "echo >gate").await;
     assert_eq!(bystander.wait().await.unwrap().end, End::Exited(0));
     assert_eq!(sandbox.info().await.unwrap().starts, 1);
 }

@@ -77,12 +77,12 @@ async fn a_fork_bomb_that_starves_the_guest_is_killed_and_the_others_run_on() {
     let service = Service::with("[templates.crowded]\npids = 512").await;
     let sandbox = service.sandbox("crowded").await;
     sh(&sandbox, "mkfifo gate").await;
-    let bystander = sandbox.start(Command::argv(["cat", "gate"]), OutputMode::Detached).await.unwrap();
+    let bystander = sandbox.start(Command::shell("read -r line <>gate"), OutputMode::Detached).await.unwrap();
     let bomb = "import os\nwhile True:\n try: os.fork() or os.setsid()\n except OSError: pass";
     let timed =
         sandbox.run(Command::argv(["python", "-c", bomb]).timeout(Duration::from_secs(1))).await.unwrap();
     assert_eq!(timed.outcome.end, End::TimedOut);
-    sh(&sandbox, ": >gate").await;
+    sh(&sandbox, "echo >gate").await;
     assert_eq!(bystander.wait().await.unwrap().end, End::Exited(0));
     assert_eq!(count_processes(&sandbox, "python").await, 0);
     assert_unharmed(&service, &sandbox).await;

@@ -22,6 +22,8 @@ const KILLS_IN_A_ROW: Duration = Duration::from_secs(5);
 const LOOK_EVERY: Duration = Duration::from_millis(10);
 /// gVisor frees memory in the background. It is taken to be done when none has been freed for this long.
 const RELEASE_LULL: Duration = Duration::from_millis(100);
+/// It gets longer before a further command loses a process, since a busy gVisor frees memory in bursts.
+const LULL_BEFORE_ANOTHER_COMMAND: Duration = Duration::from_secs(3);
 /// A process that is stuck in the kernel must not keep the sandbox frozen for longer than this.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
@@ -57,12 +59,21 @@ impl<'a> Killer<'a> {
             self.row.clear();
         }
         let mut candidates = self.candidates();
+        let mut last_victim = None;
         loop {
             if self.segments.remove_unattached() {
-                self.wait_for_release();
+                self.wait_for_release(RELEASE_LULL);
+            }
+            if let (Some(last), Some(next)) = (last_victim, candidates.last())
+                && last != next.supervisor
+            {
+                self.wait_for_release(LULL_BEFORE_ANOTHER_COMMAND);
+                // The last command may have made new processes since the list was read.
+                candidates = self.candidates();
             }
             let Some(largest) = candidates.pop().filter(|_| self.is_over()) else { break };
             let supervisor = largest.supervisor;
+            last_victim = Some(supervisor);
             self.row.push(supervisor);
             if self.row.iter().filter(|&&other| other == supervisor).count() > KILLS_BEFORE_ALL {
                 self.kill_all_below(supervisor);
@@ -71,7 +82,7 @@ impl<'a> Killer<'a> {
             } else {
                 self.kill(&[largest.pid]);
             }
-            self.wait_for_release();
+            self.wait_for_release(RELEASE_LULL);
             self.last_kill = Instant::now();
         }
         self.freeze = None;
@@ -133,10 +144,10 @@ impl<'a> Killer<'a> {
     }
 
     /// A reading that came too soon would cost another process its life.
-    fn wait_for_release(&self) {
+    fn wait_for_release(&self, lull: Duration) {
         let mut least = u64::MAX;
         let mut fell_at = Instant::now();
-        while fell_at.elapsed() < RELEASE_LULL {
+        while fell_at.elapsed() < lull {
             let held = self.memory.held_bytes();
             if held <= self.limit {
                 return;

@@ -63,11 +63,11 @@ struct Driver {
     pipes: Pipes,
     controls: mpsc::UnboundedReceiver<Control>,
     capture: Option<Capture>,
-    /// This is when to kill the command. After a kill is ordered it is when to help, and then when to give
-    /// up.
+    /// This is when to kill the command. After a kill is ordered, it is when to help next.
     deadline: Option<Instant>,
     killed: Option<Cause>,
-    helped: bool,
+    /// When the guest first helped to kill.
+    helping_since: Option<Instant>,
     descendants: Descendants,
 }
 
@@ -113,7 +113,7 @@ pub(super) async fn drive(shared: Arc<Processes>, process: Arc<Process>, job: Jo
         capture,
         deadline,
         killed: None,
-        helped: false,
+        helping_since: None,
         descendants: Descendants::Alive,
     };
     let status = driver.follow_command().await;
@@ -253,11 +253,14 @@ impl Driver {
     async fn expire(&mut self) {
         match self.killed {
             None => self.handle_control(Control::Kill(Cause::Timeout)).await,
-            Some(_) if self.helped => self.descendants = Descendants::Unreachable,
+            Some(_) if self.helping_since.is_some_and(|since| since.elapsed() > KILL_WAIT) => {
+                self.descendants = Descendants::Unreachable;
+            }
+            // The help is repeated, since a fork bomb may not have crowded the sandbox yet.
             Some(_) => {
+                self.helping_since.get_or_insert_with(Instant::now);
                 self.help_to_kill();
-                self.helped = true;
-                self.deadline = Some(Instant::now() + KILL_WAIT);
+                self.deadline = Some(Instant::now() + HELP_AFTER);
             }
         }
     }

@@ -10,6 +10,8 @@ use rustix::process::getpid;
 
 /// Fewer processes than this cannot starve the guest.
 const MIN_PIDS_TO_FREEZE: u64 = 64;
+/// gVisor gives the guest no priority, so there it takes fewer.
+const MIN_PIDS_UNDER_GVISOR: u64 = 20;
 
 /// The sandbox is frozen until this is dropped. Never hold one across an await, since the supervisors and
 /// the link's relay are frozen too.
@@ -20,9 +22,10 @@ pub(crate) struct Freeze {
 
 impl Freeze {
     pub(crate) fn if_crowded(pids: u64) -> Option<Self> {
+        let least = if crate::gvisor::is_kernel() { MIN_PIDS_UNDER_GVISOR } else { MIN_PIDS_TO_FREEZE };
         // Only for PID 1 does a signal to all processes mean the sandbox, with the sender safe from being
         // stopped.
-        (pids >= MIN_PIDS_TO_FREEZE && getpid().is_init()).then(Self::now)
+        (pids >= least && getpid().is_init()).then(Self::now)
     }
 
     /// Only PID 1 may call this.
