@@ -95,7 +95,9 @@ class DockerExec(Peer):
 
     def open(self) -> Place:
         containers = engine.client().containers
-        container = containers.run(IMAGE, "sleep infinity", labels=self.labels, runtime=self.runtime, detach=True)
+        container = containers.run(
+            IMAGE, "sleep infinity", labels=self.labels, runtime=self.runtime, detach=True
+        )
         return Place(ExecSandbox(container))
 
 
@@ -105,7 +107,12 @@ class DockerExecUnderGvisor(DockerExec):
 
     def open(self) -> Place:
         # gVisor keeps /tmp to itself, where Docker's archive calls cannot reach.
-        options = {"labels": self.labels, "runtime": self.runtime, "mounts": [Mount("/bench", None)], "user": "0"}
+        options = {
+            "labels": self.labels,
+            "runtime": self.runtime,
+            "mounts": [Mount("/bench", None)],
+            "user": "0",
+        }
         container = engine.client().containers.run(IMAGE, "sleep infinity", detach=True, **options)
         return Place(ExecSandbox(container), "/bench")
 

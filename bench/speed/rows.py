@@ -71,7 +71,9 @@ def add_tables(report: Report, results: Results, sizes: Sizes) -> None:
             over, under = (ours, theirs) if row == "fleet" else (theirs, ours)
             name = f"{titles[row]}: times as fast as {peer}"
             report.ratio(name, over, under, _UNITS.get(row, "ms"), at_least(times))
-    if (ours := medians.get(("true", "berth-gvisor"))) and (theirs := medians.get(("true", "docker-exec-gvisor"))):
+    if (ours := medians.get(("true", "berth-gvisor"))) and (
+        theirs := medians.get(("true", "docker-exec-gvisor"))
+    ):
         name = f"{titles['true']} under gVisor: times as fast as docker-exec"
         report.ratio(name, theirs, ours, "ms", at_least(_TIMES_AS_FAST_UNDER_GVISOR))
     if (ours := medians.get(("cold", "berth"))) and (theirs := medians.get(("cold", "docker-exec"))):
