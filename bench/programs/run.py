@@ -18,8 +18,10 @@ _JOBS = {
     "Python: start": ("python -c 'print(1)'", "1"),
     "Python: arithmetic": ("python -c 'print(sum(n * n % 7 for n in range(7_000_000)))'", "14000000"),
     "pandas: a workbook, there and back": (
-        "python -c \"import pandas as p; p.DataFrame({'a': range(999)}).to_excel('t.xlsx'); "
-        "print(p.read_excel('t.xlsx').a.sum())\"",
+        (
+            "python -c \"import pandas as p; p.DataFrame({'a': range(999)}).to_excel('t.xlsx'); "
+            "print(p.read_excel('t.xlsx').a.sum())\""
+        ),
         "498501",
     ),
     "matplotlib: a chart": (
@@ -31,19 +33,25 @@ _JOBS = {
         "499500",
     ),
     "SQLite: 200 transactions": (
-        "python -c \"import sqlite3; d = sqlite3.connect('t.db', isolation_level=None); d.execute('create table t(n)'); "
-        "[d.execute('insert into t values (1)') for _ in range(200)]; print(*next(d.execute('select sum(n) from t')))\"",
+        (
+            "python -c \"import sqlite3; d = sqlite3.connect('t.db', isolation_level=None); d.execute('create table t(n)'); "
+            "[d.execute('insert into t values (1)') for _ in range(200)]; print(*next(d.execute('select sum(n) from t')))\""
+        ),
         "200",
     ),
     "A virtual environment with pip": ("python -m venv v && v/bin/pip --version | cut -c 1-3", "pip"),
     "git: commit 500 files": (
-        "git init -q . && seq 500 | split -l 1 -a 3 && git add . && "
-        "git -c user.name=a -c user.email=a@berth.test commit -qm a && git ls-files | wc -l",
+        (
+            "git init -q . && seq 500 | split -l 1 -a 3 && git add . && "
+            "git -c user.name=a -c user.email=a@berth.test commit -qm a && git ls-files | wc -l"
+        ),
         "500",
     ),
     "A web server and curl": (
-        "echo hi > page; python -m http.server 8000 >/dev/null 2>&1 & "
-        "until curl -s 127.0.0.1:8000/page; do sleep 0.01; done; kill $!; wait",
+        (
+            "echo hi > page; python -m http.server 8000 >/dev/null 2>&1 & "
+            "until curl -s 127.0.0.1:8000/page; do sleep 0.01; done; kill $!; wait"
+        ),
         "hi",
     ),
     "Shell: start 200 programs": ("for n in $(seq 200); do /bin/echo $n; done | wc -l", "200"),
