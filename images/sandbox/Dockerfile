@@ -2,8 +2,9 @@
 ARG BASE=debian:trixie-slim
 FROM $BASE
 
-COPY install-packages.sh sandbox/packages.txt sandbox/configure.sh /tmp/recipe/
+COPY install-packages.sh install-wheels.sh sandbox/packages.txt sandbox/requirements.txt sandbox/configure.sh /tmp/recipe/
 RUN sh /tmp/recipe/install-packages.sh /tmp/recipe/packages.txt \
+    && sh /tmp/recipe/install-wheels.sh /tmp/recipe/requirements.txt \
     && sh /tmp/recipe/configure.sh \
     && rm -r /tmp/recipe
 

@@ -6,7 +6,7 @@ set -eu
 if taken=$(getent passwd 1000); then userdel "${taken%%:*}"; fi
 if taken=$(getent group 1000); then groupdel "${taken%%:*}"; fi
 groupadd --gid 1000 sandbox
-useradd --uid 1000 --gid 1000 --no-create-home --home-dir /home/sandbox --shell /bin/bash sandbox
+useradd --comment sandbox --uid 1000 --gid 1000 --no-create-home --home-dir /home/sandbox --shell /bin/bash sandbox
 install --directory --owner=sandbox --group=sandbox /home/sandbox /workspace
 
 # Every shell loads the locale, and from an archive that takes one file in place of twelve.
@@ -31,7 +31,6 @@ END
 
 # Matplotlib takes each glyph from the first family that has it. Changing its built-in defaults
 # keeps the fallback after `rcdefaults()` and beside a user's own matplotlibrc.
-defaults=/usr/share/matplotlib/mpl-data/matplotlibrc
+defaults=$(echo /usr/local/lib/python3*/dist-packages/matplotlib/mpl-data/matplotlibrc)
 sed -i 's/^#font\.family:.*/#font.family: sans-serif, WenQuanYi Micro Hei/' "$defaults"
 grep -q WenQuanYi "$defaults"
-echo 'backend: Agg' >/etc/matplotlibrc

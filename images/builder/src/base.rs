@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow, ensure};
 use tokio::process::Command;
 
 use crate::docker::{self, RECIPE_LABEL};
-use crate::recipe::{BOOTSTRAP_SCRIPT, Packages};
+use crate::recipe::Packages;
 use crate::steps::{Interrupted, StepRunner, Stop, say};
 
 const PUBLIC_BASE: &str = "debian:trixie-slim";
@@ -113,15 +113,14 @@ async fn bootstrap(steps: &mut StepRunner, packages: &Packages, scratch: &Path) 
     );
 
     let name = packages.base_name;
-    let script = scratch.join(BOOTSTRAP_SCRIPT.path);
+    let script = packages.write_bootstrap(scratch)?;
     let tar_file = scratch.join("base.tar");
-    fs::write(&script, BOOTSTRAP_SCRIPT.text)?;
     let mut bootstrap = Command::new("sh");
     bootstrap.arg(script).arg(&tar_file).args(packages.names());
     let title = format!("Installing Debian packages for {name}");
     if let Err(error) = steps.run(&title, bootstrap, Stop::OnSignal).await {
         let remedy = if rustix::process::geteuid().is_root() {
-            "Check that `apt-get update` works and that TMPDIR has 2 GB free"
+            "Check that `apt-get update` works, that pip can reach its index, and that TMPDIR has 4 GB free"
         } else {
             "mmdebstrap needs root or user namespaces. Run this command with sudo"
         };

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 /// A file that is compiled into the program.
@@ -19,7 +19,7 @@ macro_rules! embed {
     };
 }
 
-pub(crate) const BOOTSTRAP_SCRIPT: EmbeddedFile = embed!("bootstrap.sh");
+const BOOTSTRAP_SCRIPT: EmbeddedFile = embed!("bootstrap.sh");
 const INSTALL_SCRIPT: EmbeddedFile = embed!("install-packages.sh");
 
 pub(crate) struct Recipe {
@@ -37,13 +37,20 @@ pub(crate) struct Packages {
     /// The name of a base that is bootstrapped with them.
     pub(crate) base_name: &'static str,
     list: EmbeddedFile,
+    /// The list of Python libraries and the script that installs them, if the image has any.
+    wheels: &'static [EmbeddedFile],
 }
 
-const MINIMAL: Packages = Packages { base_name: "berth-base:minimal", list: embed!("minimal-packages.txt") };
+const MINIMAL: Packages =
+    Packages { base_name: "berth-base:minimal", list: embed!("minimal-packages.txt"), wheels: &[] };
 
 pub(crate) const SANDBOX: Recipe = Recipe {
     name: "berth-sandbox",
-    packages: Packages { base_name: "berth-base:sandbox", list: embed!("sandbox/packages.txt") },
+    packages: Packages {
+        base_name: "berth-base:sandbox",
+        list: embed!("sandbox/packages.txt"),
+        wheels: &[embed!("sandbox/requirements.txt"), embed!("install-wheels.sh")],
+    },
     holds_binary: false,
     dockerfile: embed!("sandbox/Dockerfile"),
     scripts: &[INSTALL_SCRIPT, embed!("sandbox/configure.sh")],
@@ -66,6 +73,14 @@ impl Packages {
         without_comments.flat_map(str::split_whitespace)
     }
 
+    /// Writes the script that bootstraps a base into `folder`, beside the files that it reads. Returns its path.
+    pub(crate) fn write_bootstrap(&self, folder: &Path) -> io::Result<PathBuf> {
+        for file in self.wheels.iter().chain([&BOOTSTRAP_SCRIPT]) {
+            fs::write(folder.join(file.path.rsplit('/').next().unwrap_or(file.path)), file.text)?;
+        }
+        Ok(folder.join(BOOTSTRAP_SCRIPT.path))
+    }
+
     pub(crate) fn fingerprint(&self) -> String {
         fingerprint((self, BOOTSTRAP_SCRIPT))
     }
@@ -79,7 +94,7 @@ impl Recipe {
 
     /// Writes what `docker build` needs into `folder`.
     pub(crate) fn write_context(&self, folder: &Path, labels: &str, binary: Option<&[u8]>) -> io::Result<()> {
-        for file in self.scripts.iter().chain([&self.packages.list]) {
+        for file in self.scripts.iter().chain(self.packages.wheels).chain([&self.packages.list]) {
             let path = folder.join(file.path);
             fs::create_dir_all(path.parent().unwrap_or(folder))?;
             fs::write(path, file.text)?;
@@ -140,7 +155,7 @@ mod tests {
     #[test]
     fn comments_are_not_packages() {
         let list = EmbeddedFile { path: "", text: "# a list\n\ngit # why\ncurl\n" };
-        let packages = Packages { base_name: "", list };
+        let packages = Packages { base_name: "", list, wheels: &[] };
         assert_eq!(packages.names().collect::<Vec<_>>(), ["git", "curl"]);
     }
 }
