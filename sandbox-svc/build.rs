@@ -11,7 +11,7 @@ use std::{
 use sha2::{Digest, Sha256};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    for source in ["guest", "../files", "../proto", "../Cargo.lock", "../Cargo.toml"] {
+    for source in ["guest", "system", "../files", "../proto", "../Cargo.lock", "../Cargo.toml"] {
         println!("cargo::rerun-if-changed={source}");
     }
     println!("cargo::rerun-if-env-changed=BERTH_GUEST_PROFILE");

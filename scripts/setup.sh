@@ -99,6 +99,14 @@ need_stores() {
 }
 
 # An image with no libc can use only the static build.
+# The programs that the conformance suite lends to its sandboxes, to see that real clients reach their servers.
+need_clients() {
+    [[ -n $(postgres_program initdb || true) ]] || need initdb postgresql
+    need_python
+    [[ -d $target/test-libraries/aiohttp ]] ||
+        "$python/bin/pip" install --quiet --disable-pip-version-check --target "$target/test-libraries" aiohttp
+}
+
 need_busybox() {
     if [[ ! -x /bin/busybox ]] || ldd /bin/busybox >/dev/null 2>&1; then
         need busybox-static busybox-static

@@ -24,9 +24,12 @@ pub(crate) struct CommandArgs {
     /// Set a variable; NAME alone passes on yours
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = values::variable)]
     env: Vec<(String, String)>,
-    /// Start in this folder [default: /workspace]
+    /// Start in this folder [default: the sandbox's working folder]
     #[arg(short, long, value_name = "PATH")]
     workdir: Option<String>,
+    /// Run as this user, in a sandbox whose template has `sudo` or `root`
+    #[arg(short, long, value_name = "NAME")]
+    user: Option<String>,
     /// Give the command no input. Otherwise it reads ours, unless that is a terminal
     #[arg(short, long)]
     no_stdin: bool,
@@ -81,6 +84,7 @@ enum Ending {
 fn build(args: CommandArgs, with_input: bool) -> Command {
     let mut command = args.script.map_or_else(|| Command::argv(args.argv), Command::shell);
     command = command.max_output_bytes(WINDOW_BYTES).working_dir(args.workdir.unwrap_or_default());
+    command = command.user(args.user.unwrap_or_default());
     for (name, value) in args.env {
         command = command.env(name, value);
     }

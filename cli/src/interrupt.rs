@@ -24,6 +24,11 @@ impl Interrupts {
         })
     }
 
+    /// Leaves SIGHUP to the caller, and returns it. It then arrives even under nohup.
+    pub(crate) fn take_hangup(&mut self) -> io::Result<Signal> {
+        self.hangup.take().map_or_else(|| signal(SignalKind::hangup()), Ok)
+    }
+
     /// Returns the exit code that a shell would report for the signal.
     pub(crate) async fn next(&mut self) -> u8 {
         let code = tokio::select! {

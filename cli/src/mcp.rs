@@ -65,7 +65,7 @@ impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("berth", env!("CARGO_PKG_VERSION")))
-            .with_instructions("These tools act in a private Linux sandbox, not on the user's machine. Files in /workspace last.")
+            .with_instructions("These tools act in a private Linux sandbox, not on the user's machine. Files in the working directory last.")
     }
 
     async fn list_tools(

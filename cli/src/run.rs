@@ -28,7 +28,7 @@ pub(crate) struct Args {
     /// Any Linux image that is on the engine; with BERTH_URL, one that a template has
     #[arg(long)]
     image: Option<String>,
-    /// Copy a file or folder into /workspace first
+    /// Copy a file or folder into the working folder first
     #[arg(long, value_name = "LOCAL")]
     put: Vec<PathBuf>,
     /// Copy a file or folder into the current folder afterwards
@@ -96,7 +96,7 @@ async fn work(sandbox: &Sandbox, args: Args, interrupts: &mut Interrupts) -> Res
     for path in args.put {
         tokio::select! {
             code = interrupts.next() => return Ok(code),
-            copied = copy(Place::Local(path), Place::Sandbox(sandbox.clone(), "/workspace/".into())) => copied?,
+            copied = copy(Place::Local(path), Place::Sandbox(sandbox.clone(), format!("{}/", sandbox.workdir()))) => copied?,
         }
     }
     let mut code = follow(sandbox, args.command, None, interrupts).await?;

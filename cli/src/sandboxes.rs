@@ -4,6 +4,7 @@ use std::{process::ExitCode, time::Duration};
 
 use anyhow::{Result, bail};
 use berth_client::{Acquire, Limits, Sandbox, SandboxInfo};
+use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use crate::{
@@ -12,6 +13,9 @@ use crate::{
     terminal::{self, with_spinner},
     values,
 };
+
+/// How many sandboxes are stopped or removed at once.
+const AT_ONCE: usize = 8;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum SandboxCommand {
@@ -80,8 +84,11 @@ pub(crate) struct OneSandbox {
 #[derive(clap::Args)]
 pub(crate) struct Keys {
     /// Whose sandbox
-    #[arg(required = true, value_name = "KEY")]
+    #[arg(required_unless_present = "label", conflicts_with = "label", value_name = "KEY")]
     keys: Vec<String>,
+    /// Every sandbox with this label, in place of keys; if repeated, with all of them
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = values::pair)]
+    label: Vec<(String, String)>,
 }
 
 #[derive(clap::Args)]
@@ -91,6 +98,9 @@ pub(crate) struct CreateArgs {
     /// The template [default: default]
     #[arg(long, value_name = "NAME")]
     template: Option<String>,
+    /// An image that the template allows, in place of its own; it is pulled if need be
+    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    image: Option<String>,
     /// Start with this snapshot's files
     #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     snapshot: Option<String>,
@@ -133,7 +143,8 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
                     "name": template.name, "image": template.image, "limits": limits(template.limits),
                     "disk_limit": template.disk_limit.to_string(), "root": template.root, "allow": template.allow,
                     "process_limit": template.process_limit.to_string(), "pauses": template.pauses,
-                    "isolation": template.isolation.to_string(),
+                    "isolation": template.isolation.to_string(), "images": template.images, "sudo": template.sudo,
+                    "mounts": template.mounts,
                     "warm": template.warm, "warm_ready": template.warm_ready, "problem": template.problem,
                 })
             });
@@ -167,6 +178,9 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
                 Err(error) if error.kind() == berth_client::ErrorKind::SandboxNotFound => {}
                 Err(error) => return Err(error.into()),
             }
+            if let Some(image) = &args.image {
+                pull(&client, args.template.as_deref().unwrap_or_default(), image).await?;
+            }
             let sandbox = with_spinner("starting the sandbox", client.acquire(args.into())).await?;
             (format, sandbox.info().await?)
         }
@@ -190,6 +204,20 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
         }
     };
     format.either(&describe(&info), "")
+}
+
+/// Pulls an image if it is missing. A log gets one line about that, and a terminal a bar too.
+pub(crate) async fn pull(client: &berth_client::Client, template: &str, image: &str) -> Result<()> {
+    let mut bar = None;
+    let show = |done, total| {
+        let bar = bar.get_or_insert_with(|| {
+            terminal::say(format!("pulling {image}"));
+            terminal::byte_bar(image, Some(total))
+        });
+        bar.set_length(total);
+        bar.set_position(done);
+    };
+    Ok(client.pull_image(template, image, show).await?)
 }
 
 fn list(sandboxes: &[SandboxInfo], format: Format) -> Result<ExitCode> {
@@ -219,6 +247,7 @@ impl From<CreateArgs> for Acquire {
     fn from(args: CreateArgs) -> Self {
         let mut acquire = Self::new(args.sandbox.key)
             .template(args.template.unwrap_or_default())
+            .image(args.image.unwrap_or_default())
             .snapshot(args.snapshot.unwrap_or_default())
             .memory_bytes(args.memory.unwrap_or_default())
             .cpus(args.cpus.unwrap_or_default())
@@ -246,6 +275,8 @@ pub(crate) fn describe(sandbox: &SandboxInfo) -> Value {
         "state": sandbox.state.to_string(),
         "storage_lost": sandbox.storage_lost,
         "template": sandbox.template,
+        "image": sandbox.image,
+        "workdir": sandbox.workdir,
         "id": sandbox.id,
         "tenant": sandbox.tenant,
         "labels": sandbox.labels,
@@ -273,9 +304,22 @@ async fn for_each(
     keys: Keys,
     act: impl AsyncFn(Sandbox) -> berth_client::Result<()>,
 ) -> Result<ExitCode> {
+    let labelled = if keys.label.is_empty() { Vec::new() } else { client.list_labelled(keys.label).await? };
+    if keys.keys.is_empty() && labelled.is_empty() {
+        terminal::say("no sandbox has those labels");
+    }
+    let named = keys.keys.into_iter().map(|key| (key, None));
+    let chosen = named.chain(labelled.into_iter().map(|sandbox| (sandbox.key, Some(sandbox.id))));
+    let act_on = async |(key, id): (String, Option<String>)| match (client.get(key).await, id) {
+        // A sandbox that was listed may have gone since, and its key may have a new one with other labels.
+        (Ok(sandbox), Some(id)) if sandbox.id() != id => Ok(()),
+        (Err(error), Some(_)) if error.kind() == berth_client::ErrorKind::SandboxNotFound => Ok(()),
+        (sandbox, _) => act(sandbox?).await,
+    };
+    let mut results = stream::iter(chosen).map(&act_on).buffered(AT_ONCE);
     let mut code = ExitCode::SUCCESS;
-    for key in keys.keys {
-        if let Err(error) = async { act(client.get(key).await?).await }.await {
+    while let Some(result) = results.next().await {
+        if let Err(error) = result {
             terminal::say(error);
             code = ExitCode::FAILURE;
         }

@@ -40,8 +40,10 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
     let _ = setrlimit(Resource::Nofile, open_files);
 
     let mut interrupts = Interrupts::new()?;
-    let (mut config, data) =
-        (local::config(args.config)?.with_environment()?, local::data_dir(args.data_dir)?);
+    let mut hangups = interrupts.take_hangup()?;
+    let config_path = local::config_path(args.config);
+    let mut config = local::config(config_path.clone())?.with_environment()?;
+    let data = local::data_dir(args.data_dir)?;
     if args.allow_plaintext {
         config.allow_plaintext();
     }
@@ -52,7 +54,22 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
     if let Some(path) = &args.write_token {
         server.share_token(path)?;
     }
-    server.run(async { _ = interrupts.next().await }).await?;
+    let reload = server.reloader();
+    let reloading = async {
+        while hangups.recv().await.is_some() {
+            match local::config(config_path.clone()) {
+                Ok(config) => reload(config).await,
+                Err(mistake) => tracing::error!("the old templates stay in force: {mistake:#}"),
+            }
+        }
+    };
+    let until_interrupted = async {
+        tokio::select! {
+            _ = interrupts.next() => {}
+            () = reloading => {}
+        }
+    };
+    server.run(until_interrupted).await?;
     telemetry.finish().await;
     Ok(ExitCode::SUCCESS)
 }

@@ -78,6 +78,24 @@ impl Client {
         })
     }
 
+    /// Pulls an image that `template` allows, if the engine lacks it. `progress` gets the bytes that have come,
+    /// and the size of the layers that are known so far. [`Self::acquire`] pulls too, but shows no progress.
+    pub async fn pull_image(
+        &self,
+        template: &str,
+        image: &str,
+        mut progress: impl FnMut(u64, u64),
+    ) -> Result<()> {
+        let request = v1::PullImageRequest { template: template.into(), image: image.into() };
+        let connection = &self.connection;
+        let open = || async { connection.once(connection.sandboxes().pull_image(request.clone())).await };
+        let mut replies = crate::retry::Resuming::new();
+        while let Some(reply) = replies.next(connection, true, open).await? {
+            progress(reply.done_bytes, reply.total_bytes);
+        }
+        Ok(())
+    }
+
     /// Returns the templates that the operator offers.
     pub async fn templates(&self) -> Result<Vec<Template>> {
         let reply = call!(self.connection, sandboxes.list_templates(v1::ListTemplatesRequest {}))?;
@@ -99,6 +117,13 @@ impl Acquire {
     /// Names the template. It is an error if the sandbox exists with another.
     pub fn template(mut self, name: impl Into<String>) -> Self {
         self.0.template = name.into();
+        self
+    }
+
+    /// Names an image that matches the template's `images`, in place of its own. It is pulled if the engine lacks
+    /// it. It is an error if the sandbox exists with another.
+    pub fn image(mut self, name: impl Into<String>) -> Self {
+        self.0.image = name.into();
         self
     }
 

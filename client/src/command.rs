@@ -40,10 +40,21 @@ impl Command {
         self
     }
 
-    /// Sets where it starts. The default is `/workspace`.
+    /// Sets where it starts. The default is the sandbox's working folder.
     pub fn working_dir(mut self, path: impl Into<String>) -> Self {
         self.wire.working_dir = path.into();
         self
+    }
+
+    /// Runs it as this user, which is a name or a uid. See [`Sandbox::as_user`](crate::Sandbox::as_user).
+    pub fn user(mut self, user: impl Into<String>) -> Self {
+        self.wire.user = user.into();
+        self
+    }
+
+    /// Returns the command with `user` as its user, unless it names one itself.
+    pub(crate) fn or_user(self, user: &str) -> Self {
+        if self.wire.user.is_empty() { self.user(user) } else { self }
     }
 
     /// Sets a variable, over the image's and the sandbox's.

@@ -108,6 +108,10 @@ error_kinds! {
     TemplateMismatch,
     /// The template's image is not on the engine.
     ImageNotFound,
+    /// The template does not let a caller choose this image.
+    ImageNotAllowed,
+    /// The sandbox has no such user, or its template does not let a call name one.
+    UserNotAllowed,
     /// The container engine does not answer.
     RuntimeUnavailable,
     /// The sandbox could not be started, or misbehaved.

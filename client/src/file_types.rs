@@ -147,7 +147,7 @@ impl Match {
 pub struct Grep(pub(crate) v1::GrepRequest);
 
 impl Grep {
-    /// Looks for this literal, case-sensitive text in `/workspace`.
+    /// Looks for this literal, case-sensitive text in the working folder.
     pub fn new(pattern: impl Into<String>) -> Self {
         Self(v1::GrepRequest { pattern: pattern.into(), ..Default::default() })
     }

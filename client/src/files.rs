@@ -1,4 +1,4 @@
-//! File operations that take one round trip. A relative path starts at `/workspace`.
+//! File operations that take one round trip. A relative path starts at the working folder.
 
 use berth_proto::v1::{self, read_response};
 use bytes::Bytes;
@@ -11,13 +11,14 @@ use crate::{
 impl Sandbox {
     /// Describes one path, following links.
     pub async fn stat(&self, path: &str) -> Result<Entry> {
-        let request = v1::StatRequest { sandbox: self.reference(), path: path.into() };
+        let request =
+            v1::StatRequest { sandbox: self.reference(), user: self.user.clone(), path: path.into() };
         Entry::of(call!(self.connection, files.stat(request))?.entry)
     }
 
     /// Lists one directory.
     pub async fn ls(&self, path: &str) -> Result<Found<Entry>> {
-        let request = v1::LsRequest { sandbox: self.reference(), path: path.into() };
+        let request = v1::LsRequest { sandbox: self.reference(), user: self.user.clone(), path: path.into() };
         let reply = call!(self.connection, files.ls(request))?;
         let truncation = if reply.truncated { v1::Truncation::Limit } else { v1::Truncation::Unspecified };
         Ok(Found::from_wire(reply.entries, Entry::from_wire, truncation.into()))
@@ -25,8 +26,13 @@ impl Sandbox {
 
     /// Reads up to `limit` lines after skipping `offset`, or all of a small binary file.
     pub async fn read(&self, path: &str, offset: u64, limit: u64) -> Result<Content> {
-        let request =
-            v1::ReadRequest { sandbox: self.reference(), path: path.into(), offset, limit: Some(limit) };
+        let request = v1::ReadRequest {
+            sandbox: self.reference(),
+            user: self.user.clone(),
+            path: path.into(),
+            offset,
+            limit: Some(limit),
+        };
         match call!(self.connection, files.read(request))?.content {
             Some(read_response::Content::Page(page)) => Ok(Content::Text(Page::from_wire(page))),
             Some(read_response::Content::Binary(bytes)) => Ok(Content::Binary(bytes)),
@@ -38,6 +44,7 @@ impl Sandbox {
     pub async fn write(&self, path: &str, content: impl Into<Bytes>) -> Result<()> {
         let request = v1::WriteRequest {
             sandbox: self.reference(),
+            user: self.user.clone(),
             path: path.into(),
             content: content.into(),
             request_id: new_id(),
@@ -49,6 +56,7 @@ impl Sandbox {
     pub async fn edit(&self, path: &str, old: &str, new: &str, replace_all: bool) -> Result<u64> {
         let request = v1::EditRequest {
             sandbox: self.reference(),
+            user: self.user.clone(),
             path: path.into(),
             old_text: old.into(),
             new_text: new.into(),
@@ -60,15 +68,20 @@ impl Sandbox {
 
     /// Removes a file, a link or a whole tree.
     pub async fn delete(&self, path: &str) -> Result<()> {
-        let request =
-            v1::DeleteRequest { sandbox: self.reference(), path: path.into(), request_id: new_id() };
+        let request = v1::DeleteRequest {
+            sandbox: self.reference(),
+            user: self.user.clone(),
+            path: path.into(),
+            request_id: new_id(),
+        };
         call!(self.connection, files.delete(request)).map(drop)
     }
 
-    /// Finds files by name below `path`, or below `/workspace`.
+    /// Finds files by name below `path`, or below the working folder.
     pub async fn glob(&self, pattern: &str, path: Option<&str>) -> Result<Found<Entry>> {
         let request = v1::GlobRequest {
             sandbox: self.reference(),
+            user: self.user.clone(),
             pattern: pattern.into(),
             path: path.unwrap_or_default().into(),
         };
@@ -78,7 +91,7 @@ impl Sandbox {
 
     /// Finds lines that hold a literal text.
     pub async fn grep(&self, search: Grep) -> Result<Found<Match>> {
-        let request = v1::GrepRequest { sandbox: self.reference(), ..search.0 };
+        let request = v1::GrepRequest { sandbox: self.reference(), user: self.user.clone(), ..search.0 };
         let reply = call!(self.connection, files.grep(request))?;
         Ok(Found::from_wire(reply.matches, Match::from_wire, reply.truncation))
     }

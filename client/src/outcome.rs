@@ -123,6 +123,8 @@ impl Notice {
             v1::NoticeKind::CaptureFailed => NoticeKind::CaptureFailed,
             v1::NoticeKind::BackgroundEnded => NoticeKind::BackgroundEnded,
             v1::NoticeKind::Blocked => NoticeKind::Blocked,
+            v1::NoticeKind::StartFailed => NoticeKind::StartFailed,
+            v1::NoticeKind::UnsavedChanges => NoticeKind::UnsavedChanges,
         };
         Self { kind, message: notice.message }
     }
@@ -142,6 +144,10 @@ pub enum NoticeKind {
     DiskLimit,
     /// The capture file could not be written in full.
     CaptureFailed,
+    /// The template's start command failed.
+    StartFailed,
+    /// The latest changes outside the durable folders may be lost, or cannot be saved.
+    UnsavedChanges,
     /// The proxy refused, or could not make, a connection.
     Blocked,
     /// A kind that is newer than this client.

@@ -13,6 +13,7 @@ impl Sandbox {
     /// Dropping the future cancels the command, unless it has an id of the caller's: then it runs
     /// on, and running the same command again attaches to it.
     pub async fn run(&self, command: Command) -> Result<RunResult> {
+        let command = command.or_user(&self.user);
         if command.open_stdin {
             return Err(Error::new(
                 ErrorKind::InvalidArgument,
@@ -41,6 +42,7 @@ impl Sandbox {
 
     /// Starts a command and returns at once. It runs on if the handle is dropped.
     pub async fn start(&self, command: Command, mode: OutputMode) -> Result<Process> {
+        let command = command.or_user(&self.user);
         if !command.input.is_empty() {
             return Err(Error::new(
                 ErrorKind::InvalidArgument,

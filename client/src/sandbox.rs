@@ -7,7 +7,7 @@ use berth_proto::v1;
 use crate::{
     Error, ErrorKind, Result, SandboxInfo,
     connection::{Connection, call},
-    wire::wire_duration,
+    wire::{or_workspace, wire_duration},
 };
 
 /// One user's sandbox. Process and file calls wake it if it is paused or stopped.
@@ -18,12 +18,20 @@ use crate::{
 pub struct Sandbox {
     pub(crate) connection: Arc<Connection>,
     reference: v1::SandboxRef,
+    workdir: String,
+    /// The user that its calls act as. It is empty for the sandbox's own.
+    pub(crate) user: String,
 }
 
 impl Sandbox {
     pub(crate) fn new(connection: Arc<Connection>, sandbox: Option<v1::Sandbox>) -> Result<Self> {
-        let v1::Sandbox { key, id, .. } = sandbox.ok_or_else(|| Error::malformed("sandbox"))?;
-        Ok(Self { connection, reference: v1::SandboxRef { key, id } })
+        let v1::Sandbox { key, id, workdir, .. } = sandbox.ok_or_else(|| Error::malformed("sandbox"))?;
+        Ok(Self {
+            connection,
+            reference: v1::SandboxRef { key, id },
+            workdir: or_workspace(workdir),
+            user: String::new(),
+        })
     }
 
     pub(crate) fn reference(&self) -> Option<v1::SandboxRef> {
@@ -38,6 +46,17 @@ impl Sandbox {
     /// Returns its opaque id, which is never reused.
     pub fn id(&self) -> &str {
         &self.reference.id
+    }
+
+    /// Returns the folder in which commands start, as it was when this handle was made.
+    pub fn workdir(&self) -> &str {
+        &self.workdir
+    }
+
+    /// Returns a handle whose commands and file calls act as `user`, which is a name or a uid. Any but the
+    /// sandbox's own user needs a template with `sudo` or `root`.
+    pub fn as_user(&self, user: impl Into<String>) -> Self {
+        Self { user: user.into(), ..self.clone() }
     }
 
     /// Describes it as it is now, without waking it.

@@ -6,7 +6,7 @@ use berth_proto::v1;
 
 use crate::{
     Error, Result,
-    wire::{required_time, system_time, unless_empty, wire_enum},
+    wire::{or_workspace, required_time, system_time, unless_empty, wire_enum},
 };
 
 /// What the service knows about a sandbox.
@@ -23,6 +23,10 @@ pub struct SandboxInfo {
     pub state: SandboxState,
     /// The template that it was made from.
     pub template: String,
+    /// The name of the image that it stays on. `None` if it follows its template's image.
+    pub image: Option<String>,
+    /// The folder in which commands start, and which relative paths start from.
+    pub workdir: String,
     /// The caller's own notes on it.
     pub labels: BTreeMap<String, String>,
     /// The limits that it was last started with.
@@ -67,6 +71,8 @@ impl SandboxInfo {
             id: sandbox.id,
             tenant: sandbox.tenant,
             template: sandbox.template,
+            image: unless_empty(sandbox.image),
+            workdir: or_workspace(sandbox.workdir),
             labels: sandbox.labels,
             starts: sandbox.starts,
             stop_detail: unless_empty(sandbox.stop_detail),
@@ -85,6 +91,8 @@ pub struct Template {
     pub name: String,
     /// The container image.
     pub image: String,
+    /// Patterns for the images that [`crate::Acquire::image`] may name.
+    pub images: Vec<String>,
     /// The most that a sandbox may use.
     pub limits: Limits,
     /// How the disk limit of a new sandbox is enforced.
@@ -97,6 +105,10 @@ pub struct Template {
     pub pauses: bool,
     /// Whether commands run as root, on a writable root file system.
     pub root: bool,
+    /// Whether commands run as the sandbox's user, who may become root.
+    pub sudo: bool,
+    /// The folders at which the operator's volumes are mounted, read-only.
+    pub mounts: Vec<String>,
     /// The hosts that its sandboxes may reach.
     pub allow: Vec<String>,
     /// How many sandboxes the operator wants kept ready.
@@ -112,17 +124,33 @@ impl Template {
         let disk_limit = DiskLimit::from_wire(template.disk_limit());
         let process_limit = ProcessLimit::from_wire(template.process_limit());
         let isolation = Isolation::from_wire(template.isolation());
-        let v1::Template { name, image, limits, pauses, root, allow, warm, warm_ready, problem, .. } =
-            template;
+        let v1::Template {
+            name,
+            image,
+            images,
+            limits,
+            pauses,
+            root,
+            sudo,
+            mounts,
+            allow,
+            warm,
+            warm_ready,
+            problem,
+            ..
+        } = template;
         Self {
             name,
             image,
+            images,
             limits: Limits::from_wire(limits),
             disk_limit,
             process_limit,
             isolation,
             pauses,
             root,
+            sudo,
+            mounts,
             allow,
             warm,
             warm_ready,
@@ -135,13 +163,13 @@ impl Template {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Limits {
-    /// Memory, with `/tmp` and `/dev/shm` counted in.
+    /// Memory, with `/dev/shm` counted in.
     pub memory_bytes: u64,
     /// Processor time, in cores.
     pub cpus: f64,
     /// Processes and threads at once.
     pub pids: u32,
-    /// The total size of the durable folders.
+    /// All the files that it has written, those in `/tmp` too.
     pub disk_bytes: u64,
 }
 

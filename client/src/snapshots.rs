@@ -11,7 +11,7 @@ use crate::{
     connection::{call, list_all, new_id},
     retry::Resuming,
     upload::Envelope,
-    wire::required_time,
+    wire::{required_time, unless_empty},
 };
 
 /// The saved files of a sandbox.
@@ -24,6 +24,8 @@ pub struct Snapshot {
     pub key: String,
     /// The caller's note on it.
     pub name: String,
+    /// The name of the image whose changes it holds, if it holds more than the durable folders.
+    pub image: Option<String>,
     /// The size of its tar.
     pub size: u64,
     /// The SHA-256 of its tar, in hexadecimal.
@@ -34,9 +36,17 @@ pub struct Snapshot {
 
 impl Snapshot {
     fn of(snapshot: Option<v1::Snapshot>) -> Result<Self> {
-        let v1::Snapshot { id, key, name, size_bytes, sha256, created_at } =
+        let v1::Snapshot { id, key, name, image, size_bytes, sha256, created_at } =
             snapshot.ok_or_else(|| Error::malformed("snapshot"))?;
-        Ok(Self { id, key, name, size: size_bytes, sha256, created_at: required_time(created_at) })
+        Ok(Self {
+            id,
+            key,
+            name,
+            image: unless_empty(image),
+            size: size_bytes,
+            sha256,
+            created_at: required_time(created_at),
+        })
     }
 }
 

@@ -18,7 +18,8 @@ impl Sandbox {
     pub async fn upload(&self, path: &str, mode: Option<u32>, source: impl AsyncRead + Unpin) -> Result<u64> {
         use upload_request::Part;
         let message = |part| v1::UploadRequest { part: Some(part) };
-        let header = v1::UploadHeader { sandbox: self.reference(), path: path.into(), mode };
+        let header =
+            v1::UploadHeader { sandbox: self.reference(), user: self.user.clone(), path: path.into(), mode };
         let envelope = Envelope {
             first: message(Part::Header(header)),
             data: |data| v1::UploadRequest { part: Some(Part::Data(data)) },
@@ -32,7 +33,8 @@ impl Sandbox {
     pub async fn upload_tree(&self, path: &str, tar: impl AsyncRead + Unpin) -> Result<u64> {
         use upload_tree_request::Part;
         let message = |part| v1::UploadTreeRequest { part: Some(part) };
-        let header = v1::UploadTreeHeader { sandbox: self.reference(), path: path.into() };
+        let header =
+            v1::UploadTreeHeader { sandbox: self.reference(), user: self.user.clone(), path: path.into() };
         let envelope = Envelope {
             first: message(Part::Header(header)),
             data: |data| v1::UploadTreeRequest { part: Some(Part::Data(data)) },
@@ -44,8 +46,12 @@ impl Sandbox {
 
     /// Opens a file for streaming out.
     pub async fn download(&self, path: &str) -> Result<Download> {
-        let mut request =
-            v1::DownloadRequest { sandbox: self.reference(), path: path.into(), ..Default::default() };
+        let mut request = v1::DownloadRequest {
+            sandbox: self.reference(),
+            user: self.user.clone(),
+            path: path.into(),
+            ..Default::default()
+        };
         let connection = &self.connection;
         let mut replies = Resuming::new();
         let open = || async { connection.once(connection.files().download(request.clone())).await };
@@ -56,7 +62,8 @@ impl Sandbox {
 
     /// Streams out the contents of a directory as a tar. Treat that tar as untrusted.
     pub async fn download_tree(&self, path: &str) -> Result<TreeDownload> {
-        let request = v1::DownloadTreeRequest { sandbox: self.reference(), path: path.into() };
+        let request =
+            v1::DownloadTreeRequest { sandbox: self.reference(), user: self.user.clone(), path: path.into() };
         let stream = call!(self.connection, files.download_tree(request))?;
         Ok(TreeDownload { sandbox: self.clone(), stream })
     }

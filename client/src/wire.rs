@@ -61,6 +61,11 @@ pub(crate) fn unless_empty(text: String) -> Option<String> {
     Some(text).filter(|text| !text.is_empty())
 }
 
+/// A service from before there were working folders names none.
+pub(crate) fn or_workspace(workdir: String) -> String {
+    unless_empty(workdir).unwrap_or_else(|| berth_proto::sandbox::WORKSPACE.into())
+}
+
 #[cfg(test)]
 mod tests {
     use crate::ThreadStatus;

@@ -25,7 +25,7 @@ async function save(sandbox, path) {
   URL.revokeObjectURL(href);
 }
 
-export function filesTab(sandbox, [folder = "/workspace"], signal) {
+export function filesTab(sandbox, [folder = sandbox.workdir], signal) {
   const open = (text, path) => link(text, "sandboxes", sandbox.key, "files", path);
   const row = (entry) => {
     const name = baseName(entry.path);

@@ -52,8 +52,13 @@ function sandboxPage(key, tab = "processes", rest, signal) {
     last = now;
     return { ...usage, totals: null, cores: Number(cores.toFixed(2)) };
   };
-  const draw = ({ sandbox: { state, storage_lost, template, isolation, limits }, cores, memory_bytes, disk_bytes, pids }) => [
-    h("div.meter", {}, h("span.muted", {}, `Template ${template} · ${isolationName(isolation)}`), stateBadge({ state, storage_lost })),
+  const draw = ({ sandbox: { state, storage_lost, template, image, isolation, limits }, cores, memory_bytes, disk_bytes, pids }) => [
+    h(
+      "div.meter",
+      {},
+      h("span.muted", {}, [`Template ${template}`, image, isolationName(isolation)].filter(Boolean).join(" · ")),
+      stateBadge({ state, storage_lost }),
+    ),
     meter("CPU", cores, limits.cpus),
     meter("Memory", memory_bytes, limits.memory_bytes, size),
     meter("Disk", disk_bytes, limits.disk_bytes, size),

@@ -26,7 +26,7 @@ impl Reason {
 
             // The call was refused before it began.
             Forbidden | Unsupported | RateLimited | QuotaExceeded | HostFull | DataFolderFull
-            | SandboxBusy | DiskFull | StorageLost | ThreadBusy => false,
+            | SandboxBusy | DiskFull | StorageLost | ThreadBusy | ImageNotAllowed | UserNotAllowed => false,
             // The request is wrong.
             InvalidArgument | TooLarge | IdReused | InvalidKey | InvalidPath | InvalidPattern
             | InvalidArchive | OffsetPastEnd => false,

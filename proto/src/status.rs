@@ -104,9 +104,8 @@ fn code_of(reason: Reason) -> Code {
         | TenantNotFound | TokenNotFound | SnapshotNotFound | ThreadNotFound => Code::NotFound,
         TemplateMismatch | ImageNotFound | SandboxFailed | ProgramNotExecutable | StdinClosed
         | ProcessEnded | NotADirectory | IsADirectory | NotAFile | FilePermissionDenied | NotText
-        | NoMatch | ManyMatches | FileIo | TenantNotEmpty | PortClosed | ThreadBusy => {
-            Code::FailedPrecondition
-        }
+        | NoMatch | ManyMatches | FileIo | TenantNotEmpty | PortClosed | ThreadBusy | ImageNotAllowed
+        | UserNotAllowed => Code::FailedPrecondition,
         SandboxStopped | FileChanged => Code::Aborted,
         SandboxBusy | DiskFull | RateLimited | QuotaExceeded | HostFull | DataFolderFull => {
             Code::ResourceExhausted

@@ -97,6 +97,17 @@ impl Server {
         })
     }
 
+    /// Returns a function that gives the running service the templates and the volumes of another config.
+    pub fn reloader(&self) -> impl AsyncFn(Config) + use<> {
+        let service = self.service.clone();
+        async move |config| {
+            if let Err(error) = service.replace_templates(config).await {
+                warn!("the timers of stopped sandboxes may still be the old ones: {}", error.message());
+            }
+            info!("reloaded the templates and the volumes; any other setting takes a restart");
+        }
+    }
+
     /// Serves until `shutdown` resolves. Then it refuses new work, lets open calls finish for up to
     /// the drain timeout, and returns. Sandboxes and their commands run on.
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {

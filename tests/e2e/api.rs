@@ -72,6 +72,7 @@ async fn a_repeated_change_happens_once_even_after_a_restart() {
         new_text: "ab".into(),
         request_id: "e".into(),
         replace_all: true,
+        ..Default::default()
     };
     for _ in 0..2 {
         for _ in 0..2 {
@@ -102,7 +103,7 @@ async fn the_least_request_works_and_an_upload_needs_its_commit() {
     let header = upload_request::Part::Header(UploadHeader {
         sandbox: by_key("default"),
         path: "f".into(),
-        mode: None,
+        ..Default::default()
     });
     let parts =
         [header, upload_request::Part::Data("new".into())].map(|part| UploadRequest { part: Some(part) });

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, process};
 
-use berth_client::{Client, ThreadStatus};
+use berth_client::{Acquire, Client, ThreadStatus};
 use futures_util::future::join_all;
 use serde_json::json;
 
@@ -156,6 +156,21 @@ async fn two_users_run_their_scripts_in_their_own_containers_and_no_sandbox_mean
         "id -u; test ! -e /var/run/docker.sock",
     ];
     assert_ne!(finish(&mut stack.compose(&socket).into()).await.ok().trim(), "0");
+}
+
+#[tokio::test]
+async fn roots_changes_outlive_the_container_and_are_forked() {
+    let instance = Service::prepare("[templates.default]\nimages = ['berth-test-*']\nsudo = true");
+    let (stack, ..) = Stack::up(&instance).await;
+    let token = stack.says(&["exec", "-T", "service", "cat", "/run/berth/token"]).await;
+    let client = Client::builder().url(stack.url("service", "7420").await).token(token).build().unwrap();
+    let sandbox = client.acquire(Acquire::new("ada").image(BUSYBOX)).await.unwrap();
+    sh(&sandbox, "sudo sh -c 'mkdir /app; echo plum > /app/file; rm /bin/vi'").await;
+    let fork = sandbox.fork("fork").await.unwrap();
+    docker(&["rm", "--force", "--volumes", &container_of(&sandbox)]);
+    for sandbox in [sandbox, fork] {
+        assert_eq!(sh(&sandbox, "cat /app/file; [ ! -e /bin/vi ]").await, "plum\n");
+    }
 }
 
 #[tokio::test]

@@ -54,12 +54,16 @@ fn cases(snapshot_id: String, token_id: String) -> Vec<Case> {
         upload_request::Part::Header(UploadHeader {
             sandbox: sandbox.clone(),
             path: "up".into(),
-            mode: None,
+            ..Default::default()
         }),
         upload_request::Part::Commit(Commit {}),
     ];
     let tree = [
-        upload_tree_request::Part::Header(UploadTreeHeader { sandbox: sandbox.clone(), path: "tree".into() }),
+        upload_tree_request::Part::Header(UploadTreeHeader {
+            sandbox: sandbox.clone(),
+            path: "tree".into(),
+            ..Default::default()
+        }),
         upload_tree_request::Part::Data(vec![0; 1024].into()),
     ];
     let import = {
@@ -74,6 +78,7 @@ fn cases(snapshot_id: String, token_id: String) -> Vec<Case> {
         case!("Get", hidden, GetRequest { sandbox }),
         case!("List", open, ListRequest {}),
         case!("ListTemplates", open, ListTemplatesRequest {}),
+        case!("PullImage", open, PullImageRequest { image: "berth-sandbox".into() }),
         case!("Renew", hidden, RenewRequest { sandbox }),
         case!("KeepAwake", hidden, KeepAwakeRequest { sandbox }),
         case!("SetLabels", hidden, SetLabelsRequest { sandbox, remove: vec![CANARY.into()] }),

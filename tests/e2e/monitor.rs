@@ -90,7 +90,7 @@ async fn usage_adds_up_over_starts_and_outlives_the_sandbox() {
         sh(&sandbox, "python -c 'import time\nwhile time.process_time() < 0.5: pass'").await;
         sandbox.stop().await.unwrap();
     }
-    sh(&sandbox, "head -c 10M /dev/urandom > f; head -c 50M /dev/zero > /tmp/f").await;
+    sh(&sandbox, "head -c 10M /dev/urandom > f; head -c 50M /dev/zero > /dev/shm/f").await;
     let usage = sandbox.usage().await.unwrap();
     assert!(
         (10 << 20..11 << 20).contains(&usage.disk_bytes) && usage.memory_bytes >= 50 << 20 && usage.pids > 1,

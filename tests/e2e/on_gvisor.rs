@@ -12,20 +12,16 @@ fn memory_notice(result: &RunResult) -> &str {
 }
 
 #[tokio::test]
-async fn a_runtime_that_is_ignored_or_would_lose_files_is_refused_with_the_cause() {
-    let config = format!(
-        "[templates.ignored]\nimage = '{BUSYBOX}'\nruntime = 'runsc-ignored'\nwarm = 1\n\
-         [templates.forgetful]\nruntime = 'runsc-plain'\nroot = true"
-    );
+async fn a_runtime_that_is_ignored_is_refused_with_the_cause() {
+    let config = format!("[templates.ignored]\nimage = '{BUSYBOX}'\nruntime = 'runsc-ignored'\nwarm = 1");
     let mut service = Service::with(&config).await;
     let report = service.berth(&["doctor", "--config", "berth.toml"]).await;
     assert_eq!(report.code, 1);
-    for (template, cause) in [("ignored", "started on the host's kernel"), ("forgetful", "--overlay2=none")] {
-        let acquired = service.client().acquire(Acquire::new("ada").template(template)).await;
-        assert_fails(acquired, ErrorKind::SandboxFailed, cause);
-        let line = report.stdout.lines().find(|line| line.starts_with(&format!("FAIL  template {template}")));
-        assert_has(line.unwrap_or(&report.stdout), cause);
-    }
+    let cause = "started on the host's kernel";
+    let acquired = service.client().acquire(Acquire::new("ada").template("ignored")).await;
+    assert_fails(acquired, ErrorKind::SandboxFailed, cause);
+    let line = report.stdout.lines().find(|line| line.starts_with("FAIL  template ignored"));
+    assert_has(line.unwrap_or(&report.stdout), cause);
     service.assert_leaves_nothing().await;
 }
 

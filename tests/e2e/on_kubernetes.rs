@@ -213,6 +213,30 @@ async fn a_workspace_moves_from_docker_as_a_snapshot() {
 }
 
 #[tokio::test]
+async fn roots_changes_outlive_the_pod_and_a_program_needs_no_proxy() {
+    let site = site::Site::start(axum::Router::new().fallback(async || "fig"), None).await;
+    let service = Service::with(&format!(
+        "[templates.default]\nimages = ['berth-test-*']\nsudo = true\nallow = ['localhost:{}']\n\
+         [templates.data]\nmounts = {{ '/rows' = 'rows' }}\n[volumes.rows]\nclaim = 'no-such-claim'",
+        site.port
+    ))
+    .await;
+    let sandbox = service.client().acquire(Acquire::new("ada").image("berth-test-busybox")).await.unwrap();
+    sh(&sandbox, "sudo sh -c 'mkdir /app; echo plum > /app/file; chown 7 /app/file; rm /bin/vi'").await;
+    let fork = sandbox.fork("fork").await.unwrap();
+    kubectl(&["delete", "pod", SANDBOXES, &pod_name(&sandbox).await]);
+    for sandbox in [&sandbox, &fork] {
+        let seen = sh(sandbox, "cat /app/file; stat -c %u /app/file; id -u; [ ! -e /bin/vi ]").await;
+        assert_eq!(seen, "plum\n7\n1000\n");
+    }
+
+    let request = format!("printf 'GET / HTTP/1.0\\r\\n\\r\\n' | nc localhost {}", site.port);
+    assert_has(&sh(&fork, &request).await, "fig");
+    let missing = service.client().acquire(Acquire::new("bob").template("data")).await;
+    assert_fails(missing, ErrorKind::SandboxFailed, "no-such-claim");
+}
+
+#[tokio::test]
 async fn a_killed_replica_and_a_rolling_restart_lose_no_output_and_repeat_nothing() {
     let (service, replicas) = (Service::deployed().await, both_replicas().await);
     let client = service.client();

@@ -76,6 +76,32 @@ impl OwnImage {
         image
     }
 
+    /// Builds one from another image, with the rest of a Dockerfile.
+    pub(crate) fn from(base: &str, steps: &str) -> Self {
+        ensure_images();
+        let name = format!("berth-test-{}", uuid::Uuid::new_v4().simple());
+        let context = tempfile::tempdir().unwrap();
+        // The label keeps two tests from sharing a layer, which the first to end would remove.
+        std::fs::write(context.path().join("Dockerfile"), format!("FROM {base}\nLABEL own={name}\n{steps}"))
+            .unwrap();
+        docker(&[
+            "build",
+            "--quiet",
+            "--force-rm",
+            "--network=none",
+            "--tag",
+            &name,
+            context.path().to_str().unwrap(),
+        ]);
+        Self { builds: vec![docker(&["images", "--quiet", &name]).trim().into()], name }
+    }
+
+    /// Loads what `docker save` wrote.
+    pub(crate) fn load(archive: &std::path::Path, name: &str) -> Self {
+        docker(&["load", "--input", archive.to_str().unwrap()]);
+        Self { builds: vec![docker(&["images", "--quiet", name]).trim().into()], name: name.into() }
+    }
+
     pub(crate) fn rebuild(&mut self, changes: &[&str]) {
         import_busybox(&self.name, changes);
         self.builds.push(docker(&["images", "--quiet", &self.name]).trim().into());
@@ -111,7 +137,9 @@ impl Labelled {
 
     /// Leaves out the instance's lock, and the guest's volume, which a running service keeps for the next sandbox.
     pub(crate) fn sandbox_volumes(&self) -> Vec<String> {
-        let is_shared = |name: &str| name.starts_with("berth-guest-") || name.starts_with("berth-lock-");
+        let is_shared = |name: &str| {
+            ["berth-guest-", "berth-lock-", "berth-image-"].iter().any(|start| name.starts_with(start))
+        };
         self.volumes().into_iter().filter(|name| !is_shared(name)).collect()
     }
 }
@@ -136,6 +164,16 @@ impl Drop for Labelled {
             let had_no_volume = remove_listed(["volume", "ls"], &["volume", "rm"]);
             if had_no_container && had_no_volume {
                 break;
+            }
+        }
+        if let Some(instance) = self.0.strip_prefix("label=berth.instance=") {
+            let tags = format!("--filter=reference=berth-*:{instance}-*");
+            let listed =
+                Command::new("docker").args(["images", "--format={{.Repository}}:{{.Tag}}", &tags]).output();
+            let listed =
+                listed.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
+            for tag in listed.lines().filter(|tag| tag.contains(instance)) {
+                let _ = Command::new("docker").args(["rmi", tag]).output();
             }
         }
     }

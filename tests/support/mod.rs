@@ -9,6 +9,7 @@ pub(crate) mod model;
 pub(crate) mod proxy;
 pub(crate) mod pty;
 pub(crate) mod raw;
+pub(crate) mod resolver;
 mod service;
 pub(crate) mod site;
 pub(crate) mod small_disk;
@@ -81,6 +82,17 @@ pub(crate) fn admitted<T>(results: Vec<Result<T, Error>>, kind: ErrorKind) -> Ve
 #[track_caller]
 pub(crate) fn assert_has(text: &str, words: &str) {
     assert!(text.contains(words), "{words:?} is not in: {text}");
+}
+
+#[track_caller]
+pub(crate) fn assert_told(result: &RunResult, kind: berth_client::NoticeKind, words: &str) {
+    let mut notices = result.outcome.notices.iter();
+    assert!(
+        notices.any(|notice| notice.kind == kind && notice.message.contains(words)),
+        "{:?} {}",
+        result.outcome,
+        result.text()
+    );
 }
 
 /// A small seeded generator (SplitMix64).

@@ -12,7 +12,10 @@ use std::{
 };
 
 use berth_client::{Acquire, Client, NewToken, Sandbox};
-use rustix::process::{Resource, Rlimit, Signal, setrlimit};
+use rustix::{
+    mount::{MountPropagationFlags, mount_bind, mount_change},
+    process::{Resource, Rlimit, Signal, setrlimit},
+};
 use tempfile::TempDir;
 use tokio::process::Command;
 
@@ -46,6 +49,8 @@ pub(crate) struct Service {
     pub(crate) env: Vec<(&'static str, String)>,
     /// Resource limits for the next launch.
     pub(crate) limits: Vec<(Resource, u64)>,
+    /// The name server that it asks in place of the machine's, from the next launch on.
+    pub(crate) name_server: Option<std::net::Ipv4Addr>,
     /// Further keys of the config's `[kubernetes]` table, on the cluster.
     pub(crate) kubernetes: String,
     /// Between the service and Docker or the API server, if the test asked for one.
@@ -111,6 +116,7 @@ impl Service {
             made: Labelled::instance(&instance),
             env: Vec::new(),
             limits: Vec::new(),
+            name_server: None,
             kubernetes: "allow_open_network = true\n".into(),
             engine: None,
             process: None,
@@ -236,6 +242,18 @@ impl Service {
             let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
             // SAFETY: The closure makes one system call and allocates nothing, which is safe after a fork.
             unsafe { command.pre_exec(move || Ok(setrlimit(resource, limit)?)) };
+        }
+        if let Some(address) = self.name_server {
+            fs::write(self.path("resolv.conf"), format!("nameserver {address}\n")).unwrap();
+            let file = std::ffi::CString::new(self.path("resolv.conf").to_str().unwrap()).unwrap();
+            // SAFETY: The closure only makes system calls, and the new mount is in the child's own namespace.
+            unsafe {
+                command.pre_exec(move || {
+                    rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS)?;
+                    mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+                    Ok(mount_bind(file.as_c_str(), c"/etc/resolv.conf")?)
+                })
+            };
         }
         if self.engine.is_some() {
             command.env("DOCKER_HOST", format!("unix://{}", self.path("docker.sock").display()));

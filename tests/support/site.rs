@@ -31,7 +31,8 @@ impl Authority {
     }
 
     fn acceptor(&self) -> TlsAcceptor {
-        let (key, names) = (KeyPair::generate().unwrap(), ["localhost", "127.0.0.1"].map(String::from));
+        let (key, names) =
+            (KeyPair::generate().unwrap(), ["localhost", "127.0.0.1", "*.allowed.test"].map(String::from));
         let certificate = CertificateParams::new(names).unwrap().signed_by(&key, &self.0).unwrap();
         let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
             .with_safe_default_protocol_versions()

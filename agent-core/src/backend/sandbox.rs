@@ -16,7 +16,7 @@ const ENDED_OUTPUT_BYTES: usize = 16 << 20;
 #[async_trait]
 impl Files for client::Sandbox {
     fn working_directory(&self) -> &str {
-        "/workspace"
+        self.workdir()
     }
 
     /// The API does not tell where a link leads, so a path through one is refused.
@@ -247,6 +247,7 @@ fn ends_the_run(kind: ErrorKind) -> bool {
             | ErrorKind::SandboxNotFound
             | ErrorKind::TemplateNotFound
             | ErrorKind::ImageNotFound
+            | ErrorKind::ImageNotAllowed
             | ErrorKind::RuntimeUnavailable
             | ErrorKind::SandboxFailed
             | ErrorKind::StorageLost

@@ -17,7 +17,11 @@ const STATE_BYTES: u64 = 64 << 20;
 pub(super) async fn put(local: &Path, sandbox: Option<&Sandbox>, state: &mut State) -> Result<()> {
     let put = match sandbox {
         Some(sandbox) => {
-            copy(Place::Local(local.into()), Place::Sandbox(sandbox.clone(), "/workspace/".into())).await
+            copy(
+                Place::Local(local.into()),
+                Place::Sandbox(sandbox.clone(), format!("{}/", sandbox.workdir())),
+            )
+            .await
         }
         None => put_in_state(local, state),
     };

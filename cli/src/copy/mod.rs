@@ -41,6 +41,9 @@ pub(crate) struct Args {
     /// The most to copy from a sandbox to this machine [default: twice its disk and memory, and 1GiB more]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     max_size: Option<u64>,
+    /// Read and write in the sandbox as this user, if its template has `sudo` or `root`
+    #[arg(short, long, value_name = "NAME")]
+    user: Option<String>,
 }
 
 pub(crate) async fn main(args: Args) -> Result<ExitCode> {
@@ -50,16 +53,18 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
         bail!("neither side is in a sandbox; write one as KEY:/path");
     }
     let client = connect::client().await?;
+    let user = args.user.unwrap_or_default();
     let source = match from {
-        Some((key, path)) => Place::Sandbox(client.get(key).await?, path),
+        Some((key, path)) => Place::Sandbox(client.get(key).await?.as_user(&user), path),
         None => Place::local(&args.source),
     };
     // The source is checked first, so that a wrong one does not leave a new sandbox behind.
     source.existing_kind().await?;
     let destination = match to {
-        Some((key, path)) => {
-            Place::Sandbox(terminal::with_spinner("starting the sandbox", client.sandbox(key)).await?, path)
-        }
+        Some((key, path)) => Place::Sandbox(
+            terminal::with_spinner("starting the sandbox", client.sandbox(key)).await?.as_user(&user),
+            path,
+        ),
         None => Place::local(&args.destination),
     };
     let mut interrupts = Interrupts::new()?;

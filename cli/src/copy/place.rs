@@ -107,7 +107,7 @@ impl Place {
     pub(super) async fn existing_kind(&self) -> Result<Kind> {
         self.kind().await?.with_context(|| match self {
             Self::Sandbox(..) => {
-                format!("{self} was not found in the sandbox; a relative path starts at /workspace")
+                format!("{self} was not found in the sandbox; a relative path starts at its working folder")
             }
             _ => format!("{self} was not found; check the path"),
         })

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Seek};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, fchown};
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
@@ -79,6 +80,8 @@ impl Staged {
         let metadata = self.file.metadata()?;
         self.file.rewind()?;
         io::copy(&mut self.file, &mut copy.file)?;
+        // Only root can have given the file another owner, and so only root has to do it again.
+        let _ = fchown(&copy.file, Some(metadata.uid()), Some(metadata.gid()));
         copy.file.set_permissions(metadata.permissions())?;
         copy.file.set_modified(metadata.modified()?)?;
         Ok(copy)

@@ -2,11 +2,12 @@
 
 use std::ffi::OsStr;
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use cap_std::fs::Dir;
-use rustix::fs::{Timespec, Timestamps, UTIME_OMIT};
+use rustix::fs::{AtFlags, Gid, Timespec, Timestamps, UTIME_OMIT, Uid};
 
 use crate::disk::children::split_long_path;
 use crate::error::{AtPath, quote};
@@ -105,5 +106,26 @@ pub(super) fn modified_at(seconds: i64) -> Timestamps {
     Timestamps {
         last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
         last_modification: Timespec { tv_sec: seconds, tv_nsec: 0 },
+    }
+}
+
+/// The user and the group that an entry belongs to.
+#[derive(Clone, Copy)]
+pub(super) struct Owner(Uid, Gid);
+
+impl Owner {
+    /// Returns `None` for ids that Linux does not have.
+    pub(super) fn new(uid: u64, gid: u64) -> Option<Self> {
+        let valid = |id: u64| u32::try_from(id).ok().filter(|&id| id != u32::MAX);
+        Some(Self(Uid::from_raw(valid(uid)?), Gid::from_raw(valid(gid)?)))
+    }
+
+    /// This clears the file's setuid bit, so the mode must be set afterwards.
+    pub(super) fn give_open(self, file: impl AsFd) -> io::Result<()> {
+        Ok(rustix::fs::fchown(file, Some(self.0), Some(self.1))?)
+    }
+
+    pub(super) fn give(self, parent: &Dir, name: &OsStr) -> io::Result<()> {
+        Ok(rustix::fs::chownat(parent, name, Some(self.0), Some(self.1), AtFlags::SYMLINK_NOFOLLOW)?)
     }
 }

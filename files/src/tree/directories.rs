@@ -46,6 +46,10 @@ impl Directories {
         if !make_writable(destination, path).map_err(|error| destination.failure(error, path))? {
             return Ok(());
         }
+        if let Some(owner) = member.owner {
+            let given = destination.locate(path).and_then(|(parent, name)| owner.give(&parent, name));
+            given.map_err(|error| destination.failure(error, path))?;
+        }
         self.close_unless(destination, |other| other != path && path.starts_with(other))?;
         path.clone_into(&mut self.latest);
         self.open.push((path.as_os_str().len(), Attributes { mode: member.mode, modified: member.modified }));

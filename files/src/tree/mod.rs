@@ -1,5 +1,6 @@
 //! Whole directories as uncompressed tar streams.
 
+mod changes;
 mod destination;
 mod directories;
 mod links;
@@ -10,7 +11,8 @@ mod taken;
 mod unpack;
 mod writer;
 
-pub use pack::{pack, pack_snapshot};
+pub use changes::{Changes, Root};
+pub use pack::{Contents, pack, pack_snapshot};
 pub use sparse::Holes;
 pub use unpack::{unpack, unpack_snapshot};
 

@@ -1,6 +1,7 @@
 //! Packs a directory into a tar. Commands may change the directory meanwhile, and the tar can still be
 //! unpacked.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -9,12 +10,13 @@ use std::path::Path;
 
 use rustix::fs::{FileType, Stat};
 use rustix::io::Errno;
-use tar::EntryType;
+use tar::{EntryType, Header};
 
+use super::changes::{Changes, LISTINGS_PART, ROOT_PART, listing};
 use super::links::HardLinks;
 use super::sparse::{Extent, HOLE_BYTES, Holes, find_extents};
 use super::taken::TakenNames;
-use super::writer::{Writer, header_for, new_header, stored_bytes};
+use super::writer::{Writer, new_header, stored_bytes};
 use super::{BUFFER_BYTES, Footprint, Part, SNAPSHOT_PATH_BYTES, Totals};
 use crate::deadline::Deadline;
 use crate::disk::walk::{Visit, Walk};
@@ -31,31 +33,48 @@ const ATTEMPTS: usize = 3;
 /// has no end marker.
 pub fn pack(dir: &Path, out: impl Write) -> Result<Totals> {
     let mut packer = Packer::new(dir, out);
-    packer.add_contents(b"")?;
+    packer.add_contents(b"", None)?;
     packer.out.finish().map_err(cannot_send(dir))?;
     Ok(packer.totals)
 }
 
-/// Works like [`pack`], for several directories, with hard links and holes kept. The first member is a
-/// file of the name and content in `marker`. It fails if the names of the files that have several
-/// take over `link_memory` bytes.
-pub fn pack_snapshot(
-    marker: (&str, &str),
-    parts: &[Part<'_>],
-    link_memory: u32,
-    holes: Holes,
-    out: impl Write,
-) -> Result<Footprint> {
+/// What goes into a snapshot.
+#[derive(Clone, Copy)]
+pub struct Contents<'a> {
+    /// The name and content of each of the small files that come first.
+    pub notes: &'a [(&'a str, &'a str)],
+    /// The directories that are packed whole.
+    pub parts: &'a [Part<'a>],
+    /// The changes to an image. With these, every member also has its owner.
+    pub changes: Option<Changes<'a>>,
+    /// The most memory that the names of files with several links may take.
+    pub link_memory: u32,
+    /// How the holes of sparse files are found.
+    pub holes: Holes,
+}
+
+/// Works like [`pack`], for several directories, with hard links and holes kept.
+pub fn pack_snapshot(contents: Contents<'_>, out: impl Write) -> Result<Footprint> {
+    let Contents { notes, parts, changes, link_memory, holes } = contents;
     let mut packer = Packer::new(Path::new("/"), out);
-    packer.add_marker(marker.0, marker.1).map_err(cannot_send(packer.dir))?;
-    for part in parts {
+    packer.has_owners = changes.is_some();
+    for (name, content) in notes {
+        packer.add_note(name, content.as_bytes())?;
+    }
+    let whole = parts.iter().map(|part| (*part, None));
+    let root = changes.map(|changes| (Part { name: ROOT_PART, dir: changes.root.dir }, Some(changes)));
+    // The root comes first, since a full disk's reserve is open only to the parts that are unpacked directly.
+    for (part, changes) in root.into_iter().chain(whole) {
         packer.dir = part.dir;
         packer.snapshot =
             Some(Snapshot { links: HardLinks::default(), link_memory: link_memory as usize, holes });
         let prefix = format!("{}/", part.name);
         let stat = rustix::fs::stat(part.dir).at(part.dir)?;
         packer.add_header(EntryType::Directory, prefix.as_bytes(), b"", &stat)?;
-        packer.add_contents(prefix.as_bytes())?;
+        if changes.is_some() {
+            packer.add_listing(Path::new(""), File::open(part.dir).at(part.dir)?)?;
+        }
+        packer.add_contents(prefix.as_bytes(), changes)?;
     }
     packer.out.finish().map_err(cannot_send(packer.dir))?;
     Ok(packer.footprint)
@@ -67,6 +86,8 @@ struct Packer<'a, W: Write> {
     buffer: Vec<u8>,
     /// This is set for a snapshot. Otherwise each name of a file is packed as a copy, and holes as zeros.
     snapshot: Option<Snapshot>,
+    has_owners: bool,
+    listings: u64,
     taken: TakenNames,
     totals: Totals,
     footprint: Footprint,
@@ -85,28 +106,42 @@ impl<'a, W: Write> Packer<'a, W> {
             out: Writer::new(out),
             buffer: vec![0; BUFFER_BYTES],
             snapshot: None,
+            has_owners: false,
+            listings: 0,
             taken: TakenNames::default(),
             totals: Totals::default(),
             footprint: Footprint::default(),
         }
     }
 
-    fn add_marker(&mut self, name: &str, content: &str) -> io::Result<()> {
+    fn add_note(&mut self, name: &str, content: &[u8]) -> Result<()> {
         let mut header = new_header(EntryType::Regular, content.len() as u64);
         header.set_mode(0o644);
-        self.out.header(header, name.as_bytes(), b"")?;
-        self.out.content(content.as_bytes())?;
-        self.out.pad(content.len() as u64)
+        let begun = self.out.header(header, name.as_bytes(), b"");
+        let written = begun.and_then(|()| self.out.content(content));
+        written.and_then(|()| self.out.pad(content.len() as u64)).map_err(cannot_send(self.dir))
     }
 
-    fn add_contents(&mut self, prefix: &[u8]) -> Result<()> {
-        let mut walk = Walk::new(self.dir, Deadline::NEVER, |_, kind| kind != EntryKind::Other)?;
+    fn add_listing(&mut self, path: &Path, directory: File) -> Result<()> {
+        let content = listing(path, directory).at(&self.dir.join(path))?;
+        self.listings += 1;
+        self.add_note(&format!("{LISTINGS_PART}/{}", self.listings), &content)
+    }
+
+    /// Packs what is below the directory, or with `changes` only what differs from the image.
+    fn add_contents(&mut self, prefix: &[u8], changes: Option<Changes<'_>>) -> Result<()> {
+        let wanted = |path: &[u8], kind| {
+            let path = Path::new(OsStr::from_bytes(path));
+            kind != EntryKind::Other
+                && changes.is_none_or(|changes| !changes.root.excludes(path) && (changes.may_differ)(path))
+        };
+        let mut walk = Walk::new(self.dir, Deadline::NEVER, wanted)?;
         if self.snapshot.is_some() {
             walk.allow_long_paths();
         }
         while let Some(visit) = walk.next() {
             match visit {
-                Ok(visit) => self.add(prefix, &visit)?,
+                Ok(visit) => self.add(prefix, &visit, changes)?,
                 Err(error) if Errno::from_io_error(&error).is_some_and(is_gone) => {}
                 Err(error) => return Err(Error::io(error, &self.dir.join(walk.position()))),
             }
@@ -115,7 +150,7 @@ impl<'a, W: Write> Packer<'a, W> {
     }
 
     /// Packs what has the name now, which may not be what the walk saw there.
-    fn add(&mut self, prefix: &[u8], visit: &Visit<'_>) -> Result<()> {
+    fn add(&mut self, prefix: &[u8], visit: &Visit<'_>, changes: Option<Changes<'_>>) -> Result<()> {
         let path = self.dir.join(visit.relative_path);
         let name = &[prefix, visit.relative_path.as_os_str().as_bytes()].concat()[..];
         if name.len() > SNAPSHOT_PATH_BYTES {
@@ -126,11 +161,21 @@ impl<'a, W: Write> Packer<'a, W> {
             return Ok(());
         }
         let Some(stat) = unless_gone(visit.stat(), &path)? else { return Ok(()) };
+        if changes.is_some_and(|changes| !(changes.differs)(visit.relative_path, &stat)) {
+            return Ok(());
+        }
         let earlier_name = self.snapshot.as_ref().and_then(|snapshot| snapshot.links.earlier_name(&stat));
         match (FileType::from_raw_mode(stat.st_mode), earlier_name) {
             (FileType::Directory, _) if visit.kind == EntryKind::Directory => {
                 self.footprint.add(&stat);
-                self.add_header(EntryType::Directory, &[name, b"/"].concat(), b"", &stat)
+                self.add_header(EntryType::Directory, &[name, b"/"].concat(), b"", &stat)?;
+                if changes.is_some()
+                    && let Some(directory) = unless_gone(visit.open(), &path)?
+                    && directory.metadata().at(&path)?.is_dir()
+                {
+                    self.add_listing(visit.relative_path, directory)?;
+                }
+                Ok(())
             }
             (FileType::RegularFile | FileType::Symlink, Some(first)) => {
                 self.taken.take(name);
@@ -177,8 +222,11 @@ impl<'a, W: Write> Packer<'a, W> {
             None => None,
         };
         let begun = match &sparse {
-            Some(extents) => self.out.sparse_header(name, stat, extents),
-            None => self.out.header(header_for(EntryType::Regular, size, stat), name, b""),
+            Some(extents) => {
+                let header = self.header_for(EntryType::GNUSparse, stored_bytes(extents), stat);
+                self.out.sparse_header(header, name, size, extents)
+            }
+            None => self.out.header(self.header_for(EntryType::Regular, size, stat), name, b""),
         };
         begun.map_err(cannot_send(self.dir))?;
         let whole = 0..size;
@@ -216,7 +264,18 @@ impl<'a, W: Write> Packer<'a, W> {
 
     fn add_header(&mut self, kind: EntryType, name: &[u8], target: &[u8], stat: &Stat) -> Result<()> {
         self.totals.entries += 1;
-        self.out.header(header_for(kind, 0, stat), name, target).map_err(cannot_send(self.dir))
+        self.out.header(self.header_for(kind, 0, stat), name, target).map_err(cannot_send(self.dir))
+    }
+
+    fn header_for(&self, kind: EntryType, size: u64, stat: &Stat) -> Header {
+        let mut header = new_header(kind, size);
+        header.set_mode(stat.st_mode & 0o7777);
+        header.set_mtime(stat.st_mtime.max(0) as u64);
+        if self.has_owners {
+            header.set_uid(stat.st_uid.into());
+            header.set_gid(stat.st_gid.into());
+        }
+        header
     }
 
     fn note_packed(&mut self, name: &[u8], stat: &Stat) -> Result<()> {

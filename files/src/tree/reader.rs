@@ -9,6 +9,7 @@ use std::path::Path;
 
 use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header, PaxExtensions};
 
+use super::destination::Owner;
 use super::sparse::{Extent, MAX_EXTENTS};
 use super::writer::stored_bytes;
 use super::{BLOCK_BYTES, BUFFER_BYTES, padding};
@@ -29,6 +30,8 @@ pub(super) struct Member {
     pub(super) mode: u32,
     /// In seconds since 1970.
     pub(super) modified: i64,
+    /// The owner that it is to be given, if any.
+    pub(super) owner: Option<Owner>,
 }
 
 /// What long-name and pax records say about the next member.
@@ -241,6 +244,7 @@ fn member(header: &Header, overrides: Overrides) -> io::Result<Member> {
         file_size: size,
         extents: std::iter::once(0..size).collect(),
         mode: header.mode()? & 0o7777,
+        owner: header.uid().ok().zip(header.gid().ok()).and_then(|(uid, gid)| Owner::new(uid, gid)),
         // The cast restores a time before 1970, which GNU tar stores in two's complement.
         modified: overrides.modified.map_or_else(|| header.mtime().map(|time| time as i64), Ok)?,
     })

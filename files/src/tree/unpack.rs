@@ -11,6 +11,7 @@ use cap_std::fs::Dir;
 use rustix::fs::{AtFlags, Mode};
 use tar::EntryType;
 
+use super::changes::{LISTING_BYTES, LISTINGS_PART, ROOT_PART, Root};
 use super::destination::{Destination, modified_at};
 use super::directories::Directories;
 use super::reader::{Member, Reader};
@@ -26,30 +27,48 @@ use crate::{Error, Result};
 /// Each file is replaced whole or not at all; the members before a failure stay. Pipes and devices
 /// are skipped. It returns at the tar's end marker, without waiting for `input` to end.
 pub fn unpack(input: impl Read, dir: &Path) -> Result<Totals> {
-    unpack_parts(input, "", &[Part { name: "", dir }], false)
+    unpack_parts(input, &[], &[Part { name: "", dir }], None, false)
 }
 
-/// Works like [`unpack`], for what [`super::pack_snapshot`] wrote, less the member named `marker`.
+/// Works like [`unpack`], for what [`super::pack_snapshot`] wrote, less the members named in `notes`.
 /// Setuid and setgid are kept, blocks of zeros become holes, and paths may be longer than Linux names.
-pub fn unpack_snapshot(input: impl Read, marker: &str, parts: &[Part<'_>]) -> Result<Totals> {
-    unpack_parts(input, marker, parts, true)
+/// With a `root`, the snapshot's changes are made to that, and every entry gets its owner.
+pub fn unpack_snapshot(
+    input: impl Read,
+    notes: &[&str],
+    parts: &[Part<'_>],
+    root: Option<Root<'_>>,
+) -> Result<Totals> {
+    unpack_parts(input, notes, parts, root, true)
 }
 
-fn unpack_parts(input: impl Read, marker: &str, parts: &[Part<'_>], is_snapshot: bool) -> Result<Totals> {
+fn unpack_parts(
+    input: impl Read,
+    notes: &[&str],
+    parts: &[Part<'_>],
+    root: Option<Root<'_>>,
+    is_snapshot: bool,
+) -> Result<Totals> {
     let longest_name = if is_snapshot { SNAPSHOT_PATH_BYTES } else { PATH_BYTES };
-    let unpackers = parts.iter().map(|part| {
+    let has_owners = root.is_some();
+    let whole = parts.iter().map(|part| (*part, None));
+    let parts: Vec<_> =
+        whole.chain(root.map(|root| (Part { name: ROOT_PART, dir: root.dir }, Some(root)))).collect();
+    let unpackers = parts.iter().map(|&(part, root)| {
         let destination = Destination::create(part.dir, longest_name)?;
         Ok(Unpacker {
             name: part.name,
             is_snapshot,
+            has_owners,
+            root,
             destination,
             directories: Directories::default(),
             totals: Totals::default(),
         })
     });
     let mut unpackers = unpackers.collect::<Result<Vec<_>>>()?;
-    let Some(first) = parts.first() else { return Ok(Totals::default()) };
-    let mut outcome = distribute(Reader::new(input, first.dir), marker, &mut unpackers);
+    let Some((first, _)) = parts.first() else { return Ok(Totals::default()) };
+    let mut outcome = distribute(Reader::new(input, first.dir), notes, &mut unpackers);
     let mut totals = Totals::default();
     for mut unpacker in unpackers {
         outcome = outcome.and(unpacker.directories.finish(&unpacker.destination));
@@ -62,12 +81,20 @@ fn unpack_parts(input: impl Read, marker: &str, parts: &[Part<'_>], is_snapshot:
 }
 
 /// Gives each member to the unpacker of the part that it is in.
-fn distribute(mut reader: Reader<'_, impl Read>, marker: &str, unpackers: &mut [Unpacker<'_>]) -> Result<()> {
+fn distribute(
+    mut reader: Reader<'_, impl Read>,
+    notes: &[&str],
+    unpackers: &mut [Unpacker<'_>],
+) -> Result<()> {
     while let Some(member) = reader.next()? {
         let path = unpackers[0].destination.relative_path(&member.name)?;
         if let Some(unpacker) = unpackers.iter_mut().find(|unpacker| path.starts_with(unpacker.name)) {
             unpacker.unpack_member(member, &mut reader)?;
-        } else if path == Path::new(marker) || path.as_os_str().is_empty() {
+        } else if let Some(last) = unpackers.last()
+            && let Some(root) = last.root.filter(|_| path.starts_with(LISTINGS_PART))
+        {
+            last.unpack_listing(root, &member, &mut reader)?;
+        } else if notes.iter().any(|note| path == Path::new(note)) || path.as_os_str().is_empty() {
             reader.content(&member, |_, _| Ok(()))?;
         } else {
             return Err(unpackers[0].outsider(&path));
@@ -80,6 +107,9 @@ struct Unpacker<'a> {
     /// What its members' names start with.
     name: &'a str,
     is_snapshot: bool,
+    has_owners: bool,
+    /// This is set for the part that holds the changes to an image.
+    root: Option<Root<'a>>,
     destination: Destination<'a>,
     directories: Directories,
     totals: Totals,
@@ -95,13 +125,42 @@ impl Unpacker<'_> {
         self.destination.refuse(path, "is outside the snapshot's folders, or links two of them")
     }
 
+    fn unpack_listing(
+        &self,
+        root: Root<'_>,
+        member: &Member,
+        reader: &mut Reader<'_, impl Read>,
+    ) -> Result<()> {
+        if member.size > LISTING_BYTES {
+            return Err(self.destination.refuse(LISTINGS_PART.as_ref(), "has a listing that is too long"));
+        }
+        let mut content = Vec::new();
+        reader.content(member, |data, _| {
+            content.extend_from_slice(data);
+            Ok(())
+        })?;
+        // A tar that was packed again by hand also has a member for the part itself, which is empty.
+        let Some(end) = memchr::memchr(0, &content) else { return Ok(()) };
+        let path = self.destination.relative_path(&content[..end])?;
+        let applied = root.apply_listing(&self.destination, &path, &content[end..]);
+        applied.map_err(|error| self.destination.failure(error, &path))
+    }
+
     fn unpack_member(&mut self, mut member: Member, reader: &mut Reader<'_, impl Read>) -> Result<()> {
         if !self.is_snapshot {
             member.mode &= 0o1777;
         }
+        member.owner = member.owner.filter(|_| self.has_owners);
         let member = &member;
         let path = self.path_of(&member.name)?;
         let is_destination = path.as_os_str().is_empty();
+        if let Some(root) = self.root.filter(|_| !is_destination) {
+            if root.excludes(&path) {
+                return reader.content(member, |_, _| Ok(()));
+            }
+            let cleared = root.make_way(&self.destination, &path, member.kind == EntryType::Directory);
+            cleared.map_err(|error| self.destination.failure(error, &path))?;
+        }
         let refuse = |fault| Err(self.destination.refuse(OsStr::from_bytes(&member.name).as_ref(), fault));
         match member.kind {
             EntryType::Fifo | EntryType::Char | EntryType::Block => return Ok(()),
@@ -166,6 +225,9 @@ impl Unpacker<'_> {
         link_replacing(&parent, name, |name| {
             rustix::fs::symlinkat(member.link_target.as_slice(), &parent, name)
         })?;
+        if let Some(owner) = member.owner {
+            owner.give(&parent, name)?;
+        }
         Ok(rustix::fs::utimensat(&parent, name, &modified_at(member.modified), AtFlags::SYMLINK_NOFOLLOW)?)
     }
 
@@ -180,6 +242,9 @@ impl Unpacker<'_> {
 }
 
 fn install(staged: Staged, parent: &Dir, name: &OsStr, member: &Member) -> io::Result<()> {
+    if let Some(owner) = member.owner {
+        owner.give_open(staged.file())?;
+    }
     rustix::fs::fchmod(staged.file(), Mode::from_raw_mode(member.mode))?;
     rustix::fs::futimens(staged.file(), &modified_at(member.modified))?;
     let _lock = NameLock::acquire(parent, name)?;

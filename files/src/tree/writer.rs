@@ -5,7 +5,6 @@
 
 use std::io::{self, BufWriter, Write};
 
-use rustix::fs::Stat;
 use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
 use super::sparse::Extent;
@@ -28,9 +27,13 @@ impl<W: Write> Writer<W> {
     }
 
     /// Begins a file of which only `extents` are stored, in the format of `tar --sparse`.
-    pub(super) fn sparse_header(&mut self, name: &[u8], stat: &Stat, extents: &[Extent]) -> io::Result<()> {
-        let size = stat.st_size as u64;
-        let mut header = header_for(EntryType::GNUSparse, stored_bytes(extents), stat);
+    pub(super) fn sparse_header(
+        &mut self,
+        mut header: Header,
+        name: &[u8],
+        size: u64,
+        extents: &[Extent],
+    ) -> io::Result<()> {
         // GNU tar takes the file's length from the last extent, which may be empty.
         let mut extents = extents.iter().cloned().chain(std::iter::once(size..size)).peekable();
         if let Some(fields) = header.as_gnu_mut() {
@@ -89,14 +92,6 @@ fn fill_extents(fields: &mut [GnuSparseHeader], extents: &mut impl Iterator<Item
 
 pub(super) fn stored_bytes(extents: &[Extent]) -> u64 {
     extents.iter().map(|extent| extent.end - extent.start).sum()
-}
-
-/// Returns a header with the mode and time in `stat`.
-pub(super) fn header_for(kind: EntryType, size: u64, stat: &Stat) -> Header {
-    let mut header = new_header(kind, size);
-    header.set_mode(stat.st_mode & 0o7777);
-    header.set_mtime(stat.st_mtime.max(0) as u64);
-    header
 }
 
 pub(super) fn new_header(kind: EntryType, size: u64) -> Header {

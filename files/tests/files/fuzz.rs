@@ -142,7 +142,7 @@ fn case(rng: &mut Rng) -> bool {
         let before = outside();
         let input = Pieces(pieces.into());
         let result = match is_snapshot {
-            true => unpack_snapshot(input, "a", &[Part { name: "w", dir: &dir }]),
+            true => unpack_snapshot(input, &["a"], &[Part { name: "w", dir: &dir }], None),
             false => unpack(input, &dir),
         };
         let inside = listing(&dir);

@@ -8,14 +8,16 @@ use std::process::Command;
 
 use berth_files::ErrorKind::*;
 use berth_files::Result;
-use berth_files::tree::{Footprint, Holes, Part, pack_snapshot, unpack, unpack_snapshot};
+use berth_files::tree::{Contents, Footprint, Holes, Part, pack_snapshot, unpack, unpack_snapshot};
 
 use crate::support::*;
 
 const LINK_MEMORY: u32 = 32 << 20;
 
 fn save_to(dir: &Path, out: impl Write) -> Result<Footprint> {
-    pack_snapshot(("marker", "2\n"), &[Part { name: "w", dir }], LINK_MEMORY, Holes::Ask, out)
+    let parts = &[Part { name: "w", dir }];
+    let notes = &[("marker", "2\n")];
+    pack_snapshot(Contents { notes, parts, changes: None, link_memory: LINK_MEMORY, holes: Holes::Ask }, out)
 }
 
 fn save(dir: &Path) -> Vec<u8> {
@@ -26,7 +28,7 @@ fn save(dir: &Path) -> Vec<u8> {
 
 fn restore(tar: &[u8]) -> Scratch {
     let copy = Scratch::new();
-    unpack_snapshot(tar, "marker", &[Part { name: "w", dir: copy.root() }]).unwrap();
+    unpack_snapshot(tar, &["marker"], &[Part { name: "w", dir: copy.root() }], None).unwrap();
     copy
 }
 
@@ -112,7 +114,9 @@ fn links_stay_links_however_many_and_long_their_names() {
     assert_eq!(counts.filter(|&count| count == 2).count(), 10_000);
 
     let parts = [Part { name: "w", dir: source.root() }];
-    assert_fails(pack_snapshot(("marker", ""), &parts, 1000, Holes::Ask, io::sink()), TooLarge, "hard links");
+    let contents =
+        Contents { notes: &[], parts: &parts, changes: None, link_memory: 1000, holes: Holes::Ask };
+    assert_fails(pack_snapshot(contents, io::sink()), TooLarge, "hard links");
 }
 
 #[test]

@@ -1,15 +1,9 @@
 //! PID 1: prepares the sandbox, accepts links, reaps orphans, and shuts down.
 
-use std::{
-    fs::{self, Permissions},
-    io,
-    os::unix::fs::{MetadataExt, PermissionsExt, chown},
-    path::Path,
-    sync::Arc,
-    time::Duration,
-};
+use std::{env, io, path::Path, sync::Arc, time::Duration};
 
-use berth_proto::sandbox::{DURABLE_FOLDERS, GuestSettings, PRIVATE_FOLDER, RUN_FOLDER, TRUST_FOLDER};
+use berth_proto::sandbox::{GuestSettings, PRIVATE_FOLDER, RootFiles, TMP};
+use berth_system::switch_root::SEEDS;
 use futures_util::future::OptionFuture;
 use rustix::{
     fs::Mode,
@@ -24,14 +18,19 @@ use tokio::{
 };
 
 use crate::{
-    api::{Api, Tunnels},
+    api::{Api, Parts, Tunnels},
     budget::Budget,
     counters::Counters,
     disk::DiskWatch,
+    gvisor,
     ledger::Ledger,
     link,
-    process::Processes,
+    network::Network,
+    process::{PendingNotices, Processes},
+    root::{self, ImageChanges, Saver},
+    seed, system,
     user::{self, UserThreads},
+    workdir,
 };
 
 /// How long a stop waits for commands to die, and then for their results to be sent.
@@ -47,8 +46,10 @@ pub(crate) fn main(settings: GuestSettings) -> io::Result<()> {
     let mut open_files = process::getrlimit(Resource::Nofile);
     open_files.current = open_files.maximum;
     process::setrlimit(Resource::Nofile, open_files)?;
-    user::set_id(settings.user());
-    prepare_folders(settings.user())?;
+    let (changes, is_first_start) = prepare_system(&settings)?;
+    let device = Network::open_device(&settings);
+    gvisor::drop_set_up_rights()?;
+    let (network, openings) = Network::start(&settings, device)?;
 
     // Every long-lived thread is started now, since none can be started once the process limit is reached.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -62,10 +63,34 @@ pub(crate) fn main(settings: GuestSettings) -> io::Result<()> {
         }
         let disk = DiskWatch::start(&settings)?;
         let counters = Counters::start(&settings)?;
-        let processes = Processes::start(&settings, ledger.clone(), threads.clone(), disk.clone(), counters);
         let budget = Budget::new(settings.memory_bytes);
-        let tunnels = Tunnels::listen(budget.connections.clone()).await?;
-        serve(Api::new(processes, ledger, threads, disk, tunnels, budget), settings.exit_unlinked).await
+        let notices = PendingNotices::default();
+        let saved_changes = changes.clone().filter(|_| settings.root_files == RootFiles::Saved);
+        let start_saver =
+            |changes| Saver::start(changes, is_first_start, budget.link_memory, notices.clone());
+        let saver = saved_changes.map(start_saver).transpose()?;
+        let processes = Processes::start(
+            &settings,
+            ledger.clone(),
+            threads.clone(),
+            disk.clone(),
+            counters,
+            notices,
+            saver.clone(),
+        );
+        let tunnels = Tunnels::listen(budget.connections.clone(), network, openings).await?;
+        let parts = Parts {
+            settings: settings.clone(),
+            processes,
+            ledger,
+            threads,
+            disk,
+            tunnels,
+            budget,
+            changes,
+            saver,
+        };
+        serve(Api::new(parts), settings.exit_unlinked).await
     })
 }
 
@@ -81,19 +106,36 @@ fn tune_allocator() {
     }
 }
 
-fn prepare_folders(user: u32) -> io::Result<()> {
-    // Kubernetes makes its volumes writable by all.
-    for (folder, mode) in [(PRIVATE_FOLDER, 0o700), (RUN_FOLDER, 0o700), (TRUST_FOLDER, 0o755)] {
-        fs::set_permissions(folder, Permissions::from_mode(mode))?;
+/// Prepares the root, the user and the folders. It also returns whether this root is new to the guest.
+fn prepare_system(settings: &GuestSettings) -> io::Result<(Option<Arc<ImageChanges>>, bool)> {
+    let image_workdir = env::current_dir()?;
+    env::set_current_dir("/")?;
+    root::enter(settings)?;
+    if settings.root_files == RootFiles::OnDisk {
+        user::use_reserve();
     }
-    for (_, folder) in DURABLE_FOLDERS {
-        if fs::metadata(folder)?.uid() != user {
-            // Only a new folder is still root's, and it has whatever mode its volume has.
-            let _ = fs::set_permissions(folder, Permissions::from_mode(0o755));
-            chown(folder, Some(user), Some(user))?;
-        }
+    let is_first_start = root::note_start();
+    let changes = ImageChanges::of(settings, is_first_start)?.map(Arc::new);
+    let account = system::choose_user(settings);
+    user::set(account.clone(), settings.can_be_root());
+    if is_first_start {
+        system::add_user(&account);
     }
-    Ok(())
+    if is_first_start && settings.root_files == RootFiles::OnDisk {
+        system::write_network_files()?;
+    }
+    if settings.can_be_root() {
+        system::add_sudo();
+    }
+    let has_run = Path::new(PRIVATE_FOLDER).join("ledger").exists();
+    system::prepare_folders(&account, has_run && settings.sudo && !settings.root)?;
+    if seed::is_due(settings) {
+        // Where the root is the container's own, the engine or an init container has made the copies.
+        seed::copy(settings, SEEDS, "")?;
+        seed::finish(settings, &account)?;
+    }
+    workdir::choose(settings, image_workdir)?;
+    Ok((changes, is_first_start))
 }
 
 async fn serve(api: Api, exit_unlinked: Option<Duration>) -> io::Result<()> {
@@ -124,5 +166,10 @@ async fn serve(api: Api, exit_unlinked: Option<Duration>) -> io::Result<()> {
     if let Err(cause) = api.processes.save_unread_output() {
         eprintln!("berth-guest: cannot save the output that is unread: {cause}");
     }
+    if let Some(Err(cause)) = api.saver.as_ref().map(|saver| saver.save(true)) {
+        eprintln!("berth-guest: cannot save the changes to the image: {cause}");
+    }
+    // This gives the room back at once. If it is cut short, the next start finishes it.
+    system::empty(TMP);
     Ok(())
 }

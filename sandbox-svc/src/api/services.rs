@@ -15,6 +15,8 @@ use super::{
 
 #[tonic::async_trait]
 impl SandboxService for Api {
+    type PullImageStream = ReplyStream<PullImageResponse>;
+
     async fn acquire(&self, request: Request<AcquireRequest>) -> GrpcResult<AcquireResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.acquire_sandbox(request).await)
@@ -66,6 +68,11 @@ impl SandboxService for Api {
     ) -> GrpcResult<ListTemplatesResponse> {
         let (call, _) = self.begin(request)?;
         reply(call.list_templates().await)
+    }
+
+    async fn pull_image(&self, request: Request<PullImageRequest>) -> GrpcResult<Self::PullImageStream> {
+        let (call, request) = self.begin(request)?;
+        reply_stream(call.pull_image(request).await)
     }
 }
 

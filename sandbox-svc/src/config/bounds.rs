@@ -42,6 +42,9 @@ pub(crate) struct Capacity {
     #[serde(deserialize_with = "values::some_size")]
     pub(crate) snapshots: Option<u64>,
     pub(crate) snapshot_count: u64,
+    /// What the images that Berth has pulled may take before unused ones are removed.
+    #[serde(deserialize_with = "values::some_size")]
+    pub(crate) images: Option<u64>,
     #[serde(deserialize_with = "values::period_or_never")]
     pub(crate) evict_after: Option<Duration>,
 }
@@ -95,6 +98,7 @@ impl Default for Capacity {
             cpus: None,
             snapshots: None,
             snapshot_count: 1_000_000,
+            images: None,
             evict_after: Some(Duration::from_secs(30)),
         }
     }

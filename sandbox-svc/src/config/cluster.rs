@@ -77,7 +77,7 @@ pub(crate) enum PullPolicy {
 }
 
 /// Where and how a template's pods are scheduled.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Placement {
     pub(crate) storage_class: Option<String>,
@@ -90,7 +90,7 @@ pub(crate) struct Placement {
 }
 
 /// A pod's toleration, which serializes with the field names that Kubernetes uses.
-#[derive(Clone, Debug, Deserialize, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, serde::Serialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Toleration {
     key: Option<String>,

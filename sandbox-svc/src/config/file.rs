@@ -11,6 +11,7 @@ impl Config {
     /// Reads a TOML file. An error names the file, the line and the key.
     pub fn load(path: &Path) -> Result<Self, Error> {
         let mut config: Self = read_toml(path)?;
+        config.resolve_mounts().map_err(|mistake| Error(format!("{}: {mistake}", path.display())))?;
         let tls = config
             .tls
             .iter_mut()

@@ -6,6 +6,7 @@ mod file;
 mod network;
 mod template;
 mod values;
+mod volumes;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
@@ -16,8 +17,9 @@ pub(crate) use bounds::{Capacity, Quota};
 pub(crate) use cluster::{Kubernetes, SnapshotLocation};
 pub(crate) use network::{EgressConfig, PreviewUrl, UpstreamProxy};
 pub(crate) use template::{MIN_DISK, Template};
+pub(crate) use volumes::{SharedMount, Volume};
 
-use crate::domain::Name;
+use crate::domain::{Name, check_image_name};
 
 pub(crate) const DEFAULT_TEMPLATE: &str = "default";
 
@@ -49,6 +51,7 @@ pub struct Config {
     pub(crate) preview: network::Preview,
     #[serde(deserialize_with = "values::templates")]
     pub(crate) templates: BTreeMap<String, Template>,
+    volumes: BTreeMap<Name, Volume>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -90,6 +93,7 @@ impl Default for Config {
             egress: EgressConfig::default(),
             preview: network::Preview::default(),
             templates: [(DEFAULT_TEMPLATE.into(), Template::default())].into(),
+            volumes: BTreeMap::new(),
         }
     }
 }
@@ -164,7 +168,8 @@ impl Config {
     pub fn only_default(mut self, image: Option<&str>) -> Result<Self, crate::Error> {
         let mut template = self.templates.remove(DEFAULT_TEMPLATE).unwrap_or_default();
         if let Some(image) = image {
-            template.image = values::check_image(image.into()).map_err(crate::Error)?;
+            check_image_name(image).map_err(crate::Error)?;
+            template.image = image.into();
         }
         let template =
             Template { warm: 0, pause_after: None, stop_after: None, delete_after: None, ..template };

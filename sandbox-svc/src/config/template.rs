@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use bytesize::ByteSize;
 use serde::Deserialize;
 
-use super::{cluster::Placement, values};
-use crate::domain::{Limits, Rule};
+use super::{SharedMount, cluster::Placement, values, volumes};
+use crate::domain::{ImagePattern, KeptImage, Limits, Rule};
 
 /// The guest takes about eight pids and a few megabytes; below these minimums, nothing useful is left for
 /// commands.
@@ -15,11 +15,12 @@ pub(super) const MIN_PIDS: u32 = 16;
 pub(super) const MIN_CPUS: f64 = 0.01;
 pub(crate) const MIN_DISK: u64 = 8 << 20;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Template {
     #[serde(deserialize_with = "values::image")]
     pub(crate) image: String,
+    pub(crate) images: Vec<ImagePattern>,
     #[serde(deserialize_with = "values::memory")]
     pub(crate) memory: u64,
     #[serde(deserialize_with = "values::cpus")]
@@ -32,6 +33,14 @@ pub(crate) struct Template {
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) runtime: Option<String>,
     pub(crate) root: bool,
+    pub(crate) sudo: bool,
+    #[serde(deserialize_with = "values::folder")]
+    pub(crate) workdir: Option<String>,
+    /// The script that runs at each start. It is empty if there is none.
+    #[serde(deserialize_with = "values::script")]
+    pub(crate) start: String,
+    #[serde(deserialize_with = "volumes::mounts")]
+    pub(crate) mounts: BTreeMap<String, String>,
     pub(crate) warm: u32,
     #[serde(deserialize_with = "values::period_or_never")]
     pub(crate) pause_after: Option<Duration>,
@@ -45,6 +54,12 @@ pub(crate) struct Template {
     #[serde(deserialize_with = "values::connections")]
     pub(crate) connections: u32,
     pub(crate) kubernetes: Placement,
+    /// The volumes that `mounts` names.
+    #[serde(skip)]
+    pub(crate) volumes: Vec<SharedMount>,
+    /// The image that one sandbox stays on, in place of `image`. See [`Self::on_image`].
+    #[serde(skip)]
+    pub(crate) kept: Option<KeptImage>,
 }
 
 impl Default for Template {
@@ -58,6 +73,13 @@ impl Default for Template {
             env: BTreeMap::new(),
             runtime: None,
             root: false,
+            sudo: false,
+            images: Vec::new(),
+            workdir: None,
+            start: String::new(),
+            mounts: BTreeMap::new(),
+            volumes: Vec::new(),
+            kept: None,
             warm: 0,
             pause_after: Some(Duration::from_mins(5)),
             stop_after: Some(Duration::from_hours(1)),
@@ -71,6 +93,25 @@ impl Default for Template {
 }
 
 impl Template {
+    pub(crate) fn can_be_root(&self) -> bool {
+        self.root || self.sudo
+    }
+
+    /// Returns the template for a sandbox that stays on `image`. Such a sandbox keeps its changes to the root
+    /// file system. One that can be root always stays on an image, which by default is the template's.
+    pub(crate) fn on_image(self, image: Option<KeptImage>) -> Self {
+        let own = self.can_be_root().then(|| KeptImage::named(&self.image, false));
+        Self { kept: image.or(own), ..self }
+    }
+
+    pub(crate) fn has_chosen_image(&self) -> bool {
+        self.kept.as_ref().is_some_and(|kept| kept.chosen)
+    }
+
+    pub(crate) fn allows_image(&self, image: &str) -> bool {
+        self.images.iter().any(|pattern| pattern.matches(image))
+    }
+
     pub(crate) fn limits(&self) -> Limits {
         Limits { memory: self.memory, cpus: self.cpus, pids: self.pids, disk: self.disk }
     }

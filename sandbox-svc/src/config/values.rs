@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use berth_proto::limits;
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de::Error};
 
@@ -12,7 +13,7 @@ use super::{
 };
 use crate::{
     FOREVER,
-    domain::{Name, validate},
+    domain::{Name, check_image_name, validate},
 };
 
 pub(super) fn templates<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, Template>, D::Error> {
@@ -89,19 +90,34 @@ pub(super) fn some_amount<'de, D: Deserializer<'de>>(input: D) -> Result<Option<
 }
 
 pub(super) fn image<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
-    check_image(String::deserialize(input)?).map_err(Error::custom)
+    let image = String::deserialize(input)?;
+    check_image_name(&image).map_err(Error::custom)?;
+    Ok(image)
 }
 
-/// The name goes into a URL of the engine's API, so it may hold only what image names do.
-pub(super) fn check_image(image: String) -> Result<String, String> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_./:@".contains(c);
-    if image.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && image.chars().all(allowed)
-        && !image.contains("..")
-    {
-        return Ok(image);
+pub(super) fn folder<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    check_folder(&String::deserialize(input)?).map(Some).map_err(Error::custom)
+}
+
+/// Checks the path of a folder in a sandbox, and returns it with no needless slash.
+pub(super) fn check_folder(folder: &str) -> Result<String, String> {
+    let parts: Vec<&str> = folder.trim().split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+    let is_plain =
+        !parts.contains(&"..") && !folder.contains(char::is_control) && validate::folder(folder).is_ok();
+    if folder.trim().starts_with('/') && is_plain {
+        return Ok(format!("/{}", parts.join("/")));
     }
-    Err(format!("{image:?} is not an image's name; write it as NAME or NAME:TAG"))
+    Err(format!("{folder:?} is not a folder in the sandbox; write its whole path, as \"/data\""))
+}
+
+pub(super) fn script<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    let script = String::deserialize(input)?;
+    if script.contains('\0') || script.len() > limits::SCRIPT_BYTES {
+        return Err(Error::custom(
+            "this script is too long or holds a NUL; put it in the image, and name its file",
+        ));
+    }
+    Ok(script)
 }
 
 pub(super) fn memory<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {

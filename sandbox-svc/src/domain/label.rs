@@ -74,7 +74,8 @@ mod tests {
              tenant not empty, token not found, data folder full, invalid key, sandbox not found, \
              template not found, template mismatch, image not found, runtime unavailable, sandbox failed, \
              sandbox stopped, sandbox busy, sandbox exists, snapshot not found, snapshot damaged, storage \
-             lost, process not found, program not found, program not executable, stdin closed, process \
+             lost, image not allowed, user not allowed, \
+             process not found, program not found, program not executable, stdin closed, process \
              ended, port closed, file not found, not a directory, is a directory, not a file, file \
              permission denied, disk full, invalid path, invalid pattern, not text, offset past end, no \
              match, many matches, invalid archive, file changed, file io, thread not found, thread busy"

@@ -3,6 +3,7 @@
 mod address;
 mod error;
 mod finding;
+mod image;
 mod label;
 mod limits;
 mod name;
@@ -16,6 +17,9 @@ pub use self::finding::{Finding, Verdict};
 pub(crate) use self::{
     address::is_public,
     error::{CallError, Detail},
+    image::{
+        ImagePattern, KEPT_REPOSITORY, KeptImage, PULLED_REPOSITORY, check_image_name, short_image_name,
+    },
     label::Label,
     limits::{Limits, snapshot_bytes},
     name::Name,

@@ -8,7 +8,7 @@ use std::{
 use berth_proto::v1::Cause;
 use serde::{Deserialize, Serialize};
 
-use super::{Limits, Rule, State};
+use super::{KeptImage, Limits, Rule, State};
 
 /// The tenant and the key that a sandbox belongs to. An owner has at most one sandbox at a time.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -41,6 +41,10 @@ pub(crate) struct Record {
 #[serde(default)]
 pub(crate) struct Details {
     pub(crate) template: String,
+    /// The image that the sandbox stays on. Without one, it follows its template's image.
+    pub(crate) image: Option<KeptImage>,
+    /// The folder in which commands start, as its guest last named it.
+    pub(crate) workdir: String,
     pub(crate) env: BTreeMap<String, String>,
     /// The hosts that the sandbox has been narrowed to. `None` stands for the template's list.
     pub(crate) allow: Option<Vec<Rule>>,

@@ -2,6 +2,7 @@
 
 use std::{fmt, net::IpAddr, ops::RangeInclusive, str::FromStr};
 
+use berth_proto::guest::LoopbackRule;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +20,7 @@ pub(crate) enum Host {
 impl Host {
     /// Parses a host as a browser does, so `0x7f.1` and `2130706433` are addresses here, as they are to a
     /// resolver.
-    fn parse(text: &str) -> Option<Self> {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
         let name = match url::Host::parse(text).ok()? {
             url::Host::Ipv4(address) => return Some(Self::Address(address.into())),
             url::Host::Ipv6(address) => return Some(Self::Address(address.to_canonical())),
@@ -142,6 +143,25 @@ impl Hosts {
 impl Rule {
     fn has_port(&self, port: u16) -> bool {
         self.ports.as_ref().map_or(WEB_PORTS.contains(&port), |ports| ports.contains(&port))
+    }
+
+    /// Whether the rule allows this name on some port.
+    pub(crate) fn covers_name(&self, name: &str) -> bool {
+        self.hosts.contains(&Hosts::Name(name.into()))
+    }
+
+    /// Lists the IPv4 loopback addresses and the ports that the rule names, for the guest.
+    pub(crate) fn loopback_ranges(&self) -> Vec<LoopbackRule> {
+        let Hosts::Range(IpNet::V4(range)) = &self.hosts else { return Vec::new() };
+        let ports =
+            self.ports.clone().map_or_else(|| WEB_PORTS.map(|port| port..=port).into(), |ports| vec![ports]);
+        let describe = |ports: RangeInclusive<u16>| LoopbackRule {
+            first_address: range.network().to_bits(),
+            last_address: range.broadcast().to_bits(),
+            first_port: (*ports.start()).into(),
+            last_port: (*ports.end()).into(),
+        };
+        ports.into_iter().filter(|_| self.names_loopback()).map(describe).collect()
     }
 
     pub(crate) fn matches(&self, destination: &Destination) -> bool {

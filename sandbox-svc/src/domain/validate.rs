@@ -13,6 +13,8 @@ use crate::{
     new_id,
 };
 
+const USER_BYTES: usize = 256;
+
 type Checked<T = ()> = Result<T, CallError>;
 
 pub(crate) fn invalid(message: impl Into<String>) -> CallError {
@@ -75,10 +77,17 @@ pub(crate) fn path(path: &str) -> Checked {
     if path.is_empty() {
         return Err(CallError::new(
             Reason::InvalidPath,
-            "the path is empty; give an absolute one, or one relative to /workspace",
+            "the path is empty; give an absolute one, or one relative to the working folder",
         ));
     }
     folder(path)
+}
+
+pub(crate) fn user(user: &str) -> Checked {
+    if user.len() > USER_BYTES || user.contains(char::is_control) {
+        return Err(invalid("`user` is not a user; give a name such as \"root\", or a uid"));
+    }
+    Ok(())
 }
 
 pub(crate) fn terminal(TerminalSize { rows, columns }: TerminalSize) -> Checked {
@@ -213,6 +222,7 @@ pub(crate) fn command(
         env: variables,
         timeout,
         terminal: size_of_terminal,
+        user: name_of_user,
         ..
     }) = command
     else {
@@ -242,6 +252,7 @@ pub(crate) fn command(
         terminal(size_of_terminal)?;
     }
     folder(working_dir)?;
+    user(name_of_user)?;
     env(variables)?;
     duration("timeout", *timeout)?;
     size(

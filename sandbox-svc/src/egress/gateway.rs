@@ -22,8 +22,8 @@ use super::{
     relay::spawn_in,
 };
 use crate::{
-    domain::{Destination, Owner, Record},
-    link::Link,
+    domain::{Destination, Host, Owner, Record},
+    link::{Link, Tunnel},
     lock,
     runtime::Stream,
     store::AuditEntry,
@@ -103,7 +103,7 @@ impl Gateway {
         let over_cap = Arc::new(Semaphore::new(REFUSING_AT_ONCE));
         while let Ok(over_cap_permit) = over_cap.clone().acquire_owned().await {
             match self.link.accept().await {
-                Ok(tunnel) => {
+                Ok((tunnel, destination)) => {
                     let permit = match under_cap.clone().try_acquire_owned() {
                         Ok(permit) => {
                             drop(over_cap_permit);
@@ -113,7 +113,9 @@ impl Gateway {
                     };
                     let scope = scope.child_token();
                     match self.egress.budget.open_connection(&self.owner, &scope) {
-                        Ok(meter) => proxy::spawn(self.clone(), tunnel.metered(&meter), permit, scope),
+                        Ok(meter) => {
+                            proxy::spawn(self.clone(), tunnel.metered(&meter), destination, permit, scope)
+                        }
                         Err(refusal) => {
                             let why = refusal.into_rate_limited();
                             self.block(StatusCode::SERVICE_UNAVAILABLE, "the proxy", why.message()).await;
@@ -132,9 +134,22 @@ impl Gateway {
         self.policy.borrow().admits(destination)
     }
 
+    /// Tells the guest whether a name is allowed. The name goes to no resolver until a program connects to it.
+    pub(super) async fn answer_lookup(&self, name: &str, tunnel: Tunnel) {
+        let Some(Host::Name(name)) = Host::parse(name) else { return tunnel.answer_lookup(false).await };
+        let policy = self.policy.borrow().clone();
+        let is_allowed = policy.admits_name(&name);
+        if !is_allowed {
+            self.block(StatusCode::FORBIDDEN, &name, &policy.explain()).await;
+        }
+        tunnel.answer_lookup(is_allowed).await;
+    }
+
+    /// Connects to a destination. With `may_turn_back`, a loopback one can be the sandbox's own server.
     pub(super) async fn open(
         &self,
         destination: &Destination,
+        may_turn_back: bool,
         scope: &CancellationToken,
     ) -> Result<Box<dyn Stream>, ProxyError> {
         let policy = self.policy.borrow().clone();
@@ -161,7 +176,8 @@ impl Gateway {
             why = "its address is a private or reserved one, which the operator has not listed".into();
         }
         // Some tools send requests for the sandbox's own servers to the proxy too.
-        if destination.is_loopback()
+        if may_turn_back
+            && destination.is_loopback()
             && let Ok(tunnel) = self.link.connect(destination.port).await
         {
             let meter = self.egress.budget.open_connection(&self.owner, scope);

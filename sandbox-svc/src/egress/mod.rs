@@ -1,7 +1,7 @@
 //! All traffic of sandboxes, which have no network interface but loopback.
 //!
 //! ```text
-//! command ──▶ guest's proxy port ══ link ══▶ proxy ──▶ gateway (policy, audit) ──▶ dial ──▶ host
+//! command ──▶ guest ══════════════ link ══▶ proxy ──▶ gateway (policy, audit) ──▶ dial ──▶ host
 //! server  ◀── guest ◀══════════════ link ═══ Forward, or a preview URL
 //! ```
 

@@ -24,6 +24,14 @@ impl Policy {
             .all(|rules| rules.iter().any(|rule| rule.matches(destination)))
     }
 
+    /// Whether the rules allow a name on some port, so that a lookup of it is to be answered.
+    pub(super) fn admits_name(&self, name: &str) -> bool {
+        [&self.template]
+            .into_iter()
+            .chain(&self.narrowed)
+            .all(|rules| rules.iter().any(|rule| rule.covers_name(name)))
+    }
+
     /// Whether an address may be reached. This is asked of the very address that is then connected to.
     pub(super) fn admits_address(&self, address: IpAddr, port: u16) -> bool {
         is_public(address) || self.template.iter().any(|rule| rule.opens(address, port))

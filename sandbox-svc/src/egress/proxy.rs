@@ -3,15 +3,18 @@
 //! A `CONNECT` is joined to its destination unread, unless a secret is bound to that destination: then
 //! the proxy ends the TLS itself, and passes each request on over TLS that it has verified. A `CONNECT`
 //! to port 80 is read too, so that its `Host` cannot name another site on the same server.
+//!
+//! A connection of a program that knows no proxy is treated as a `CONNECT` to the destination that the guest names.
 
 use std::{sync::Arc, time::Duration};
 
+use berth_proto::guest;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{
     HeaderValue, Method, Request, Response, StatusCode,
     header::{CONNECTION, HOST},
 };
-use hyper::{body::Incoming, upgrade::Upgraded};
+use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use rustls::server::Acceptor;
 use tokio::{
@@ -44,6 +47,8 @@ pub(super) enum ConnectionPermit {
 /// have ended.
 struct ProxyConnection {
     gateway: Arc<Gateway>,
+    /// Whether the program knows nothing of the proxy.
+    is_direct: bool,
     permit: Arc<ConnectionPermit>,
     scope: CancellationToken,
     /// The connection to a server that the last request used.
@@ -56,20 +61,64 @@ struct Route {
     tls: bool,
 }
 
+/// A destination that has been reached for a `CONNECT`.
+struct Reached {
+    route: Route,
+    /// The connection to the server, unless the proxy is to read the requests and pass them on.
+    server: Option<Box<dyn Stream>>,
+}
+
 pub(super) fn spawn(
     gateway: Arc<Gateway>,
     tunnel: Tunnel,
+    destination: Option<guest::Destination>,
     permit: ConnectionPermit,
     scope: CancellationToken,
 ) {
-    let permit = Arc::new(permit);
-    let stream = tunnel.into_stream(scope.clone(), permit.clone());
-    let connection =
-        Arc::new(ProxyConnection { gateway, permit, scope: scope.clone(), peer: Mutex::default() });
-    spawn_in(&scope, relay::serve(stream, move |request| connection.clone().answer(request, None)));
+    let is_direct = destination.is_some();
+    let connection = Arc::new(ProxyConnection {
+        gateway,
+        is_direct,
+        permit: Arc::new(permit),
+        scope: scope.clone(),
+        peer: Mutex::default(),
+    });
+    match destination {
+        Some(destination) => spawn_in(&scope, connection.serve_direct(tunnel, destination)),
+        None => {
+            let stream = tunnel.into_stream(scope.clone(), connection.permit.clone());
+            spawn_in(&scope, relay::serve(stream, move |request| connection.clone().answer(request, None)));
+        }
+    }
 }
 
 impl ProxyConnection {
+    async fn serve_direct(self: Arc<Self>, mut tunnel: Tunnel, named: guest::Destination) -> Option<()> {
+        if named.port == 0 {
+            self.gateway.answer_lookup(&named.host, tunnel).await;
+            return None;
+        }
+        let destination = Destination::new(&named.host, named.port.try_into().ok()?)?;
+        let reached = match *self.permit {
+            ConnectionPermit::UnderCap { .. } => self.reach(destination).await,
+            ConnectionPermit::OverCap { .. } => Err(self.refuse_over_cap(&destination).await),
+        };
+        match reached {
+            Ok(reached) => {
+                tunnel.admit().await;
+                self.carry(tunnel.into_stream(self.scope.clone(), self.permit.clone()), reached).await;
+            }
+            Err(error) if error.status == StatusCode::BAD_GATEWAY => self.gateway.tell_guest(&error).await,
+            Err(_) => {}
+        }
+        None
+    }
+
+    async fn refuse_over_cap(&self, destination: &Destination) -> ProxyError {
+        let why = format!("this sandbox has {} connections open already", self.gateway.connections);
+        self.gateway.block(StatusCode::TOO_MANY_REQUESTS, &destination.to_string(), &why).await
+    }
+
     /// Answers one request. `inside` is the route of the `CONNECT` that the request came in, if it did.
     fn answer(
         self: Arc<Self>,
@@ -83,10 +132,7 @@ impl ProxyConnection {
                     message: "This is Berth's proxy; it takes CONNECT and whole http or https URLs.".into(),
                 }),
                 (Some(route), ConnectionPermit::OverCap { .. }) => {
-                    let why =
-                        format!("this sandbox has {} connections open already", self.gateway.connections);
-                    let destination = route.destination.to_string();
-                    Err(self.gateway.block(StatusCode::TOO_MANY_REQUESTS, &destination, &why).await)
+                    Err(self.refuse_over_cap(&route.destination).await)
                 }
                 (Some(route), ConnectionPermit::UnderCap { .. }) if request.method() == Method::CONNECT => {
                     self.clone().connect(request, route.destination).await
@@ -112,38 +158,50 @@ impl ProxyConnection {
         request: Request<Incoming>,
         destination: Destination,
     ) -> Result<Response<Body>, ProxyError> {
-        let Gateway { egress, owner, .. } = &*self.gateway;
-        let has_secrets =
-            !egress.secrets.bound_to(&destination, owner).is_empty() && self.gateway.admits(&destination);
-        let route = Route { destination: destination.clone(), tls: has_secrets };
-        let server = if has_secrets || destination.port == 80 {
-            // The server is connected to before the answer, so that a bad certificate is reported as an
-            // error of the CONNECT.
-            *self.peer.lock().await = Some((route.clone(), self.new_peer(&route).await?));
-            None
-        } else {
-            Some(self.gateway.open(&destination, &self.scope).await?)
-        };
+        let reached = self.reach(destination).await?;
         spawn_in(&self.scope.clone(), async move {
-            let client = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
-            let carried = match server {
-                Some(server) => splice(client, server, Some(&destination.host)).await,
-                None if route.tls => self.intercept(client, route).await,
-                None => {
-                    self.serve_inside(client, route).await;
-                    Ok(())
-                }
-            };
-            let Err(SpliceError::OtherName(name)) = carried else { return None };
-            let why = name.map_or("its TLS handshake cannot be read".into(), |name| {
-                format!("its TLS handshake asks for {name}")
-            });
-            Some(self.gateway.block(StatusCode::FORBIDDEN, &destination.to_string(), &why).await)
+            if let Ok(client) = hyper::upgrade::on(request).await {
+                self.carry(TokioIo::new(client), reached).await;
+            }
         });
         Ok(Response::new(Body::default()))
     }
 
-    async fn intercept(self: &Arc<Self>, client: TokioIo<Upgraded>, route: Route) -> Result<(), SpliceError> {
+    async fn reach(&self, destination: Destination) -> Result<Reached, ProxyError> {
+        let Gateway { egress, owner, .. } = &*self.gateway;
+        let has_secrets =
+            !egress.secrets.bound_to(&destination, owner).is_empty() && self.gateway.admits(&destination);
+        let route = Route { destination, tls: has_secrets };
+        if has_secrets || route.destination.port == 80 {
+            // The server is connected to before the answer, so that a bad certificate is reported as an
+            // error of the CONNECT.
+            *self.peer.lock().await = Some((route.clone(), self.new_peer(&route).await?));
+            return Ok(Reached { route, server: None });
+        }
+        let server = self.gateway.open(&route.destination, !self.is_direct, &self.scope).await?;
+        Ok(Reached { route, server: Some(server) })
+    }
+
+    async fn carry(self: &Arc<Self>, client: impl Stream + 'static, Reached { route, server }: Reached) {
+        let destination = route.destination.clone();
+        let carried = match server {
+            Some(server) => splice(client, server, Some(&destination)).await,
+            None if route.tls => self.intercept(client, route).await,
+            None => return self.serve_inside(client, route).await,
+        };
+        if let Err(SpliceError::OtherName(name)) = carried {
+            let why = name.map_or("its TLS handshake cannot be read".into(), |name| {
+                format!("its TLS handshake asks for {name}")
+            });
+            self.gateway.block(StatusCode::FORBIDDEN, &destination.to_string(), &why).await;
+        }
+    }
+
+    async fn intercept(
+        self: &Arc<Self>,
+        client: impl Stream + 'static,
+        route: Route,
+    ) -> Result<(), SpliceError> {
         let destination = &route.destination;
         let handshake = async {
             let mut start = LazyConfigAcceptor::new(Acceptor::default(), client)
@@ -215,7 +273,7 @@ impl ProxyConnection {
     }
 
     async fn new_peer(&self, Route { destination, tls }: &Route) -> Result<Peer, ProxyError> {
-        let mut stream = self.gateway.open(destination, &self.scope).await?;
+        let mut stream = self.gateway.open(destination, !self.is_direct, &self.scope).await?;
         if *tls {
             let secured = self.gateway.egress.dialler.secure(&destination.host, stream).await;
             stream = Box::new(secured.map_err(|cause| ProxyError::unreachable(destination, cause))?);

@@ -9,7 +9,10 @@ use tokio::{
     sync::watch,
 };
 
-use crate::{domain::Host, runtime::Stream};
+use crate::{
+    domain::{Destination, Host},
+    runtime::Stream,
+};
 
 /// How long one side may be silent once the other has closed. Without it, a server that never
 /// closes would keep one of the sandbox's connections for good.
@@ -29,20 +32,20 @@ impl From<io::Error> for SpliceError {
     }
 }
 
-/// Copies bytes both ways until both sides have closed. With a `host`, a TLS handshake for any other name
+/// Copies bytes both ways until both sides have closed. With a `destination`, a TLS handshake for any other name
 /// is not passed on.
 pub(super) async fn splice(
     client: impl Stream,
     server: impl Stream,
-    host: Option<&Host>,
+    destination: Option<&Destination>,
 ) -> Result<(), SpliceError> {
     let (mut from_client, mut to_client) = tokio::io::split(client);
     let (mut from_server, mut to_server) = tokio::io::split(server);
     let half_closed = watch::Sender::new(false);
     // The server is read meanwhile, since in some protocols it speaks first.
     let outward = async {
-        if let Some(host) = host {
-            let start = first_bytes(&mut from_client, host).await?;
+        if let Some(destination) = destination {
+            let start = first_bytes(&mut from_client, destination).await?;
             to_server.write_all(&start).await?;
         }
         copy_one_way(&mut from_client, &mut to_server, &half_closed).await
@@ -80,14 +83,17 @@ async fn copy_one_way(
     Ok(())
 }
 
-/// Reads all of a TLS hello for `host`, or the first bytes of another protocol.
-async fn first_bytes(client: &mut (impl AsyncRead + Unpin), host: &Host) -> Result<Vec<u8>, SpliceError> {
+/// Reads all of a TLS hello for `destination`, or the first bytes of another protocol.
+async fn first_bytes(
+    client: &mut (impl AsyncRead + Unpin),
+    destination: &Destination,
+) -> Result<Vec<u8>, SpliceError> {
     let mut bytes = Vec::with_capacity(4096);
     let mut given = 0;
     let mut acceptor = Acceptor::default();
     client.read_buf(&mut bytes).await?;
     // Every kind and version of TLS record counts, since servers overlook odd ones.
-    if !matches!(bytes[..], [20..=24, ..]) {
+    if !matches!(bytes[..], [20..=24, ..]) || (destination.port != 443 && starts_with_own_length(&bytes)) {
         return Ok(bytes);
     }
     loop {
@@ -96,9 +102,17 @@ async fn first_bytes(client: &mut (impl AsyncRead + Unpin), host: &Host) -> Resu
         }
         given += acceptor.read_tls(&mut &bytes[given..]).map_err(|_| SpliceError::OtherName(None))?;
         if let Some(accepted) = acceptor.accept().map_err(|_| SpliceError::OtherName(None))? {
-            return check_name(accepted.client_hello().server_name(), host).map(|()| bytes);
+            return check_name(accepted.client_hello().server_name(), &destination.host).map(|()| bytes);
         }
     }
+}
+
+/// MySQL's and MongoDB's clients begin with their message's length, whose first byte can be a TLS record's.
+/// A second byte of 3 is TLS's version, and so always counts as TLS.
+fn starts_with_own_length(bytes: &[u8]) -> bool {
+    let &[low, middle, 0, ..] = bytes else { return false };
+    let length = usize::from(u16::from_le_bytes([low, middle]));
+    middle != 3 && [length, length + 4].contains(&bytes.len())
 }
 
 /// Fails if a handshake asks for another name than `host`. One that asks for no name passes.
@@ -149,8 +163,19 @@ mod tests {
             (hello("a.test")[..40].into(), false),
         ];
         for (bytes, passes) in cases {
-            let read = first_bytes(&mut (&bytes[..1]).chain(&bytes[1..]), &Host::Name("a.test".into())).await;
+            let read =
+                first_bytes(&mut (&bytes[..1]).chain(&bytes[1..]), &Destination::new("a.test", 443).unwrap())
+                    .await;
             assert_eq!(read.is_ok_and(|read| bytes.starts_with(&read)), passes, "{bytes:?}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_databases_message_is_not_taken_for_a_hello() {
+        let message = [&[22, 1, 0, 1][..], &[7; 0x116]].concat();
+        for (port, passes) in [(3306, true), (443, false)] {
+            let read = first_bytes(&mut &message[..], &Destination::new("a.test", port).unwrap()).await;
+            assert_eq!(read.is_ok(), passes);
         }
     }
 
@@ -186,7 +211,7 @@ mod tests {
 
     #[test]
     fn fuzz_tls_hellos() {
-        let host = Host::Name("a.test".into());
+        let host = Destination::new("a.test", 443).unwrap();
         let words = ["\0", "\0\0", ".", "b", "\x16\x03\x01\0\0"];
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
         berth_fuzz::run(3000, |rng| {

@@ -34,6 +34,7 @@ fn is_reserved(reason: Reason) -> bool {
             | TemplateNotFound
             | TemplateMismatch
             | ImageNotFound
+            | ImageNotAllowed
             | RuntimeUnavailable
             | Forbidden
             | RateLimited

@@ -45,6 +45,17 @@ pub(crate) struct Method {
     pub(crate) bounds: Bounds,
 }
 
+impl Method {
+    /// Returns the method for a request that names `user`. An older guest would act as its own user instead.
+    pub(crate) fn for_user(self, user: &str) -> Self {
+        if user.is_empty() {
+            self
+        } else {
+            Self { capability: berth_proto::sandbox::capability::USERS, ..self }
+        }
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Channel {
     sender: http2::SendRequest<Body>,

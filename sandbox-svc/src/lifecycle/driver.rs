@@ -10,7 +10,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use berth_proto::v1::{Cause, Reason};
+use berth_proto::{
+    guest::HelloRequest,
+    v1::{Cause, Reason},
+};
 use futures_util::future::OptionFuture;
 use tokio::sync::{mpsc, oneshot};
 use tracing::{Instrument, Span, info, info_span, warn};
@@ -55,6 +58,8 @@ pub(super) enum Request {
     Check(Responder<()>),
     /// Another replica has changed the record.
     Reload,
+    /// The timers are to be worked out again.
+    TemplatesChanged,
     /// Returns a link to the sandbox if it is running. This does not count as use.
     Link(Responder<Option<Link>>),
 }
@@ -73,7 +78,7 @@ impl Request {
             | Self::Evict(_, reply)
             | Self::Check(reply)
             | Self::UndoWakeForCopy(reply) => answer(reply, Err(error)),
-            Self::Reload => {}
+            Self::Reload | Self::TemplatesChanged => {}
         }
     }
 }
@@ -151,6 +156,13 @@ pub(super) async fn drive(
 impl Driver {
     /// Handles a request, or with `None` a timer or a closed link.
     async fn handle(&mut self, request: Option<Request>) {
+        if let Some(Request::TemplatesChanged) = request {
+            // The driver may have published a link meanwhile, with the old hosts.
+            if let Some(record) = self.slot.record() {
+                self.slot.update(record.clone(), self.sandboxes.policy(&record));
+            }
+            return;
+        }
         if let Some(Request::Reload) = request {
             // A reload takes no lock. Its failure can wait until the next step, which reads the record
             // anyway.
@@ -200,7 +212,7 @@ impl Driver {
                 answer(reply, Ok(()));
             }
             Some(Request::Link(reply)) => answer(reply, self.running_link().await),
-            Some(Request::Reload) | None => self.maintain(was_cut).await,
+            Some(Request::Reload | Request::TemplatesChanged) | None => self.maintain(was_cut).await,
         }
     }
 
@@ -311,7 +323,7 @@ impl Driver {
         let found = self.settled().await?;
         match &found {
             Some(record) => {
-                spec.accepts(record)?;
+                spec.accepts(record, &self.sandboxes.template_or_default(record).image)?;
                 if spec.narrows(record) {
                     let change = Change::Allow { rules: spec.allow, may_widen: true };
                     self.change(&Target::exactly(record), change).await?;
@@ -370,7 +382,7 @@ impl Driver {
         let mut record = target.pick(self.settled().await?)?;
         let sets_labels = matches!(change, Change::Labels { .. });
         let sets_hosts = matches!(change, Change::Allow { .. });
-        change.apply(&mut record, self.sandboxes.template_or_default(&self.current()?))?;
+        change.apply(&mut record, &self.sandboxes.template_or_default(&self.current()?))?;
         let sandboxes = self.sandboxes.clone();
         let record = if sets_hosts {
             // The keeper enforces the list of hosts, so the change is published in a way that it cannot
@@ -445,6 +457,7 @@ impl Driver {
                 State::Stopping => {
                     self.store_final_usage().await;
                     let _open_for_last_replies = self.retire_link();
+                    self.save_root(&record).await;
                     self.sandboxes.runtime.stop(&record.unit).await?;
                     self.apply(Transition::Stopped).await?;
                 }
@@ -460,6 +473,25 @@ impl Driver {
             }
         }
         Ok(self.record.clone())
+    }
+
+    /// Has a guest that is about to stop save its changes to the image, unless they are on its own disk. If that
+    /// fails, the guest tells its next command of whatever was lost.
+    pub(super) async fn save_root(&self, record: &Record) {
+        if record.details.image.is_none() || record.details.hard_disk {
+            return;
+        }
+        let saved = async {
+            match self.sandboxes.runtime.guest_state(&record.unit).await? {
+                GuestState::Stopped => return Ok(()),
+                GuestState::Paused => self.sandboxes.runtime.set_paused(&record.unit, false).await?,
+                GuestState::Running => {}
+            }
+            self.sandboxes.open_link(&record.unit, HelloRequest::default()).await?.finish().await.map(drop)
+        };
+        if let Err(error) = saved.await {
+            warn!("the latest changes to the image may not be saved: {}", error.message());
+        }
     }
 
     pub(super) fn current(&self) -> Result<Record, CallError> {

@@ -39,7 +39,7 @@ impl Driver {
     /// it did. A template that names none ends no command for the sake of a better default.
     pub(super) async fn stop_if_less_isolated(&mut self, record: &Record) -> Result<bool, CallError> {
         let template = self.sandboxes.template_or_default(record);
-        let wanted = self.sandboxes.runtime.isolation(template);
+        let wanted = self.sandboxes.runtime.isolation(&template);
         let is_demanded = template.runtime.is_some() && wanted != Isolation::Container;
         if !is_demanded || record.details.isolation == i32::from(wanted) {
             return Ok(false);

@@ -30,8 +30,10 @@ impl Driver {
     ) -> Result<Link, CallError> {
         let sandboxes = &self.sandboxes;
         let tenant = sandboxes.access.tenant(&self.owner.tenant)?;
+        sandboxes.fetch_image(template).await?;
         let _start_permit = sandboxes.start_queue.start_permit(Some(&tenant)).await;
         record.details.hard_disk = sandboxes.runtime.resume(&record.unit, template).await? == DiskLimit::Hard;
+        record.details.image = sandboxes.confirm_image(&record.unit, template).await?;
         // The runtime cannot detect a volume that was emptied, or made again under its old name, so the
         // guest is asked.
         let link = sandboxes.open_link(&record.unit, HelloRequest::default()).await?;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{driver::Driver, loss::is_loss};
 use crate::{
-    domain::{CallError, Limits, Record, Rule, State},
+    domain::{CallError, KeptImage, Limits, Record, Rule, State},
     link::Link,
 };
 
@@ -28,6 +28,7 @@ pub(super) struct RecoveryMetadata {
     pub(super) narrowed_by_key: bool,
     pub(super) granted: Option<Vec<Rule>>,
     pub(super) lowered: Limits,
+    pub(super) image: Option<KeptImage>,
     pub(super) created_at: Option<SystemTime>,
 }
 
@@ -43,6 +44,7 @@ impl RecoveryMetadata {
             narrowed_by_key: details.narrowed_by_key,
             granted: details.granted,
             lowered: details.lowered,
+            image: details.image,
             created_at: details.created_at,
         };
         serde_json::json!(metadata).to_string()
@@ -72,7 +74,7 @@ impl Driver {
                 written
             }
             _ => {
-                let template = self.template_of(&record)?;
+                let template = sandboxes.template_of(&record)?;
                 let link = self.resume_unit(&mut record, &template).await;
                 let written = async { self.send_metadata(&link?, &record).await }.await;
                 sandboxes.runtime.stop(&record.unit).await?;

@@ -16,6 +16,7 @@ mod admission;
 mod copy;
 mod driver;
 mod hosts;
+mod images;
 mod isolation;
 mod loss;
 mod metadata;
@@ -26,6 +27,7 @@ mod replicas;
 mod restore;
 mod slot;
 mod spec;
+mod templates;
 #[cfg(test)]
 mod tests;
 mod timers;
@@ -41,8 +43,9 @@ use berth_proto::v1::Reason;
 use tokio::sync::{mpsc, oneshot};
 use tracing::{Span, warn};
 
-use self::{admission::StartQueue, driver::Request, pool::Pool, slot::Slot};
+use self::{admission::StartQueue, driver::Request, pool::Pool, slot::Slot, templates::Templates};
 pub(crate) use self::{
+    images::choose as choose_image,
     slot::{Activity, Lease, Purpose},
     spec::{Change, FileSource, SandboxSpec, Target},
 };
@@ -51,7 +54,7 @@ use crate::{
     Error,
     access::Access,
     audit::Audit,
-    config::{Config, Template},
+    config::Config,
     domain::{CallError, Owner, Record},
     egress::Egress,
     instance_lock::InstanceLock,
@@ -83,6 +86,8 @@ pub(crate) struct Dependencies {
 /// All the sandboxes of the service: their drivers, the warm pool and the queue for starts.
 pub(crate) struct Sandboxes {
     config: Arc<Config>,
+    /// These begin as the config's, which are not to be used once the service runs.
+    templates: Mutex<Arc<Templates>>,
     store: Store,
     replicas: Arc<Replicas>,
     runtime: Arc<dyn Runtime>,
@@ -128,6 +133,7 @@ impl Sandboxes {
         }
         Ok(Arc::new(Self {
             start_queue: StartQueue::new(runtime.starts_at_once()),
+            templates: Mutex::new(templates::shared(config.templates.clone())),
             slots: Mutex::default(),
             pool: Pool::default(),
             unknown_units: Default::default(),
@@ -160,7 +166,7 @@ impl Sandboxes {
         let target = Target { owner, id: None };
         match self.lease_from_slot(&target, Purpose::Work) {
             Some(lease) if !spec.narrows(lease.record()) => {
-                spec.accepts(lease.record())?;
+                spec.accepts(lease.record(), &self.template_or_default(lease.record()).image)?;
                 Ok((lease.record().clone(), false))
             }
             _ => self.ask(&target.owner, |reply| Request::Acquire(Box::new(spec), reply)).await,
@@ -261,17 +267,6 @@ impl Sandboxes {
     async fn confirm_instance(&self) -> Result<(), CallError> {
         let Some(instance_lock) = &self.instance_lock else { return Ok(()) };
         instance_lock.confirm(&*self.runtime).await
-    }
-
-    pub(crate) fn template(&self, name: &str) -> Result<&Template, CallError> {
-        self.config.templates.get(name).ok_or_else(|| {
-            let offered: Vec<&str> = self.config.templates.keys().map(String::as_str).collect();
-            let message = format!(
-                "the service's config has no template {name:?}; add it, or choose from: {}",
-                offered.join(", ")
-            );
-            CallError::new(Reason::TemplateNotFound, message)
-        })
     }
 
     fn has_expired(&self, record: &Record) -> bool {

@@ -5,7 +5,7 @@
 //! another config begins with none. The store records their units as spare units.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -20,7 +20,12 @@ use tracing::{info, warn};
 
 use super::Sandboxes;
 use crate::{
-    config::Template, domain::CallError, link::Link, lock, new_id, replicas::Message, runtime::GuestState,
+    config::Template,
+    domain::{CallError, KeptImage},
+    link::Link,
+    lock, new_id,
+    replicas::Message,
+    runtime::GuestState,
 };
 
 /// How often the pool looks for a rebuilt image, a dead warm sandbox or free room.
@@ -33,7 +38,9 @@ const REFILL_DELAY: Duration = Duration::from_millis(50);
 pub(super) struct Pool {
     /// The warm sandboxes that can be claimed, by the name of their template.
     ready: Mutex<HashMap<String, VecDeque<WarmSandbox>>>,
-    /// Signals each claim to the tasks that refill the pool.
+    /// The names of the templates that have a task to refill their pool.
+    tended: Mutex<HashSet<String>>,
+    /// Signals each claim and each change of the templates to the tasks that refill the pool.
     taken: watch::Sender<()>,
     /// This is read-locked while a warm sandbox holds room but is not in `ready`, because it is being made
     /// or removed.
@@ -45,6 +52,10 @@ pub(super) struct WarmSandbox {
     pub(super) link: Link,
     /// The image, as the runtime's check identified it when this sandbox was made.
     image: String,
+    /// The template as it was then.
+    template: Arc<Template>,
+    /// The image that the sandbox stays on, if it does.
+    pub(super) kept: Option<KeptImage>,
 }
 
 impl Pool {
@@ -52,8 +63,8 @@ impl Pool {
         lock(&self.ready).get(template).map_or(0, VecDeque::len)
     }
 
-    pub(super) fn take(&self, template: &str) -> Option<WarmSandbox> {
-        let warm = self.take_where(Some(template), |warm| warm.link.is_open())?;
+    pub(super) fn take(&self, name: &str, template: &Template) -> Option<WarmSandbox> {
+        let warm = self.take_where(Some(name), |warm| warm.link.is_open() && *warm.template == *template)?;
         self.taken.send_replace(());
         Some(warm)
     }
@@ -79,9 +90,12 @@ impl Pool {
 
 impl Sandboxes {
     pub(super) fn keep_pools_filled(self: &Arc<Self>) {
-        for (name, _) in self.config.templates.iter().filter(|(_, template)| template.warm > 0) {
-            // The task is not cancelled at shutdown, so that it leaves no half-made warm sandbox.
-            self.tasks.spawn_uncancelled(self.clone().keep_pool_filled(name.clone()));
+        self.pool.taken.send_replace(());
+        for (name, template) in self.templates().iter() {
+            if template.warm > 0 && lock(&self.pool.tended).insert(name.clone()) {
+                // The task is not cancelled at shutdown, so that it leaves no half-made warm sandbox.
+                self.tasks.spawn_uncancelled(self.clone().keep_pool_filled(name.clone()));
+            }
         }
     }
 
@@ -89,7 +103,7 @@ impl Sandboxes {
         let mut taken = self.pool.taken.subscribe();
         let mut failures = 0;
         while !self.tasks.closing().is_cancelled() {
-            match self.refill_step(&name, &self.config.templates[&name]).await {
+            match self.refill_step(&name).await {
                 Ok(true) => continue,
                 Ok(false) => failures = 0,
                 Err(error) => {
@@ -110,10 +124,15 @@ impl Sandboxes {
     }
 
     /// Removes one outdated warm sandbox or starts one new one, and says whether there may be more to do.
-    async fn refill_step(&self, name: &str, template: &Template) -> Result<bool, CallError> {
-        let image = self.runtime.check(template).await?;
+    async fn refill_step(&self, name: &str) -> Result<bool, CallError> {
+        // A template that has been removed counts as one with no pool.
+        let offered = self.template(name).unwrap_or_default();
+        let template = &(*offered).clone().on_image(None);
+        let image = if template.warm > 0 { self.runtime.check(template).await? } else { String::new() };
         let _changing = self.pool.changing.read().await;
-        let stale = self.pool.take_where(Some(name), |warm| warm.image != image || !warm.link.is_open());
+        let is_stale =
+            |warm: &WarmSandbox| warm.image != image || warm.template != offered || !warm.link.is_open();
+        let stale = self.pool.take_where(Some(name), is_stale);
         if let Some(stale) = stale {
             info!(template = name, "replacing a warm sandbox that is outdated or dead");
             self.discard(&stale.unit).await;
@@ -133,10 +152,12 @@ impl Sandboxes {
             self.runtime.start(&unit, template).await?;
             let link = self.open_link(&unit, HelloRequest::default()).await?;
             self.confirm_isolation(&link, template)?;
-            Ok(link)
+            Ok((link, self.confirm_image(&unit, template).await?))
         };
         match started.await {
-            Ok(link) => self.pool.add(name, WarmSandbox { unit, link, image }),
+            Ok((link, kept)) => {
+                self.pool.add(name, WarmSandbox { unit, link, image, template: offered, kept })
+            }
             Err(error) => {
                 self.discard(&unit).await;
                 return Err(error);

@@ -164,6 +164,11 @@ impl Sandboxes {
             self.runtime.tidy(false).await;
             self.store.forget_retired(REMEMBER_RETIRED).await?;
         }
+        // An unknown unit may stay on any image.
+        let has_chosen_images = self.templates().values().any(|template| !template.images.is_empty());
+        if unknown.is_empty() && (with_storage || has_chosen_images) {
+            self.tidy_images().await?;
+        }
         if unknown.len() > known_before {
             warn!(
                 "the engine has {} workspaces that the database does not know; they are kept, and `berth recover` finds their owners",

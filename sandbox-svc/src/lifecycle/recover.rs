@@ -18,7 +18,7 @@ use super::{Sandboxes, driver::Request, metadata::RecoveryMetadata};
 use crate::clock;
 use crate::{
     config::{MIN_DISK, Template},
-    domain::{CallError, Details, Owner, Record, State, validate},
+    domain::{CallError, Details, KeptImage, Owner, Record, State, validate},
     new_id,
     runtime::GuestState,
     store::Saved,
@@ -125,12 +125,21 @@ impl Sandboxes {
     }
 
     /// Returns a template with which to start an unknown unit. Any usable one will do, since the guest runs
-    /// in any image. Its disk limit is the smallest possible, so that no disk is grown.
+    /// in any image. Its disk limit is the smallest possible, so that no disk is grown, and with `sudo` the
+    /// guest leaves the owners of its folders as they are.
     async fn any_template(&self) -> Result<Template, CallError> {
         let mut failure = CallError::new(Reason::TemplateNotFound, "the config has no template");
-        for template in self.config.templates.values() {
-            match self.runtime.check(template).await {
-                Ok(_) => return Ok(Template { disk: MIN_DISK, root: false, ..template.clone() }),
+        for template in self.templates().values() {
+            let plain = Template {
+                disk: MIN_DISK,
+                root: false,
+                sudo: true,
+                workdir: None,
+                volumes: Vec::new(),
+                ..(**template).clone()
+            };
+            match self.runtime.check(&plain).await {
+                Ok(_) => return Ok(plain),
                 Err(cause) => failure = cause.into(),
             }
         }
@@ -155,6 +164,7 @@ impl Sandboxes {
             narrowed_by_key,
             granted,
             lowered,
+            image,
             created_at,
         } = RecoveryMetadata::read(claim);
         let name = tenant_name.unwrap_or_else(|| claim.tenant.clone());
@@ -163,6 +173,7 @@ impl Sandboxes {
         validate::key(&claim.key)?;
         validate::labels(&labels)?;
         validate::env(&env)?;
+        image.iter().try_for_each(KeptImage::check).map_err(validate::invalid)?;
         let tenant = if dry_run {
             self.access.successor(&claim.tenant, &name, made_at)
         } else {
@@ -182,7 +193,7 @@ impl Sandboxes {
         if dry_run {
             return Ok(owner.key);
         }
-        let template = self.template(&claim.template).cloned().unwrap_or_default().lowered(lowered);
+        let template = self.template(&claim.template).unwrap_or_default().lowered(lowered);
         let record = Record {
             id: if id.len() == unit.len() { id } else { new_id() },
             version: 0,
@@ -199,6 +210,7 @@ impl Sandboxes {
                 narrowed_by_key,
                 granted,
                 lowered,
+                image,
                 limits: template.limits(),
                 created_at,
                 idle_since: Some(clock::now()),

@@ -8,7 +8,7 @@ use berth_proto::{
 };
 use futures_util::future::OptionFuture;
 
-use super::{FileSource, Purpose, Target, driver::Driver};
+use super::{FileSource, Purpose, Target, driver::Driver, images::check_snapshot_image};
 use crate::{
     audit,
     domain::{CallError, Record, Transition},
@@ -32,15 +32,23 @@ impl Driver {
         if record.details.request_id == request_id {
             return Ok(record);
         }
-        // The image and the snapshot are checked first, so that a fault in either ends none of the
+        // The snapshot and the image are checked first, so that a fault in either ends none of the
         // sandbox's processes.
-        self.sandboxes.runtime.check(&self.template_of(&record)?).await?;
         let files = source.await?;
+        let mut template = self.sandboxes.template_of(&record)?;
+        if let Some(image) = &files.image {
+            check_snapshot_image(&record.details.template, &template, image)?;
+            template = template.on_image(Some(image.clone()));
+        }
+        self.sandboxes.fetch_image(&template).await?;
+        self.sandboxes.runtime.check(&template).await?;
         let old = match self.wake(Purpose::Work).await {
             Ok(lease) => Some(lease.link().clone()),
             // A pod whose volume is on a dead node finds no place, which looks like a full host.
             Err(error) => match error.reason() {
-                Reason::StorageLost | Reason::SandboxFailed | Reason::HostFull => None,
+                Reason::StorageLost | Reason::SandboxFailed | Reason::HostFull | Reason::ImageNotFound => {
+                    None
+                }
                 _ => return Err(error),
             },
         };
@@ -60,7 +68,7 @@ impl Driver {
         request_id: String,
     ) -> Result<(), CallError> {
         let before = self.current()?;
-        let limits = self.template_of(&before)?.limits();
+        let limits = self.sandboxes.template_of(&before)?.limits();
         let restoring = self.next(Transition::Restore { cause, limits })?;
         if before.awake && restoring.details.limits == before.details.limits {
             self.save(restoring).await?;
@@ -92,10 +100,14 @@ impl Driver {
         let ledger = OptionFuture::from(old.as_ref().map(Link::seal)).await.and_then(Result::ok);
         // The old unit stops before the new one starts, so the two never hold more memory than the quota
         // counts.
+        self.save_root(&self.current()?).await;
         self.sandboxes.runtime.stop(&self.current()?.unit).await?;
         self.sandboxes.store.add_spare(unit, self.sandboxes.replicas.id, None).await?;
         let mut record = self.next(Transition::Restored { unit: unit.into(), request_id })?;
-        let template = self.template_of(&record)?;
+        if let Some(image) = files.as_ref().and_then(|files| files.image.clone()) {
+            record.details.image = Some(image);
+        }
+        let template = self.sandboxes.template_of(&record)?;
         let new = self.start_unit(&mut record, &template).await?;
         if let Some(ledger) = ledger {
             new.inherit(ledger).await?;
@@ -104,7 +116,7 @@ impl Driver {
             new.recall(used_ids).await?;
         }
         if let Some(files) = files {
-            new.fill(files.tar, files.plain).await?;
+            new.fill(files.tar, files.plain, files.image.is_some()).await?;
         }
         self.run_on(record, new).await
     }

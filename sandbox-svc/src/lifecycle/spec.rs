@@ -14,7 +14,7 @@ use crate::clock;
 use crate::{
     audit::Audit,
     config::Template,
-    domain::{CallError, Limits, Owner, Record, Rule},
+    domain::{CallError, Limits, Owner, Record, Rule, short_image_name},
     snapshots::Files,
     store::AuditEntry,
 };
@@ -62,6 +62,8 @@ pub(crate) struct SandboxSpec {
     pub(crate) template: String,
     /// Whether an existing sandbox must have that template.
     pub(crate) requires_template: bool,
+    /// The image that the caller has asked for. An existing sandbox must have it too.
+    pub(crate) image: Option<String>,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) allow: Option<Vec<Rule>>,
@@ -90,7 +92,7 @@ impl SandboxSpec {
     }
 
     /// Fails if an existing sandbox cannot stand in for the one that the spec describes.
-    pub(super) fn accepts(&self, record: &Record) -> Result<(), CallError> {
+    pub(super) fn accepts(&self, record: &Record, template_image: &str) -> Result<(), CallError> {
         let key = &record.owner.key;
         let template = &record.details.template;
         if self.fork_id.as_ref().is_some_and(|id| *id != record.details.request_id) {
@@ -103,6 +105,15 @@ impl SandboxSpec {
             let message = format!(
                 "the sandbox of key {key:?} has template {template:?}, not {:?}; use another key, or remove it first",
                 self.template
+            );
+            return Err(CallError::new(Reason::TemplateMismatch, message));
+        }
+        let image = record.details.image.as_ref().map_or(template_image, |image| &image.name);
+        if let Some(asked) =
+            self.image.as_ref().filter(|asked| short_image_name(asked) != short_image_name(image))
+        {
+            let message = format!(
+                "the sandbox of key {key:?} has the image {image:?}, not {asked:?}; use another key, or remove it first"
             );
             return Err(CallError::new(Reason::TemplateMismatch, message));
         }

@@ -1,22 +1,16 @@
 //! A sandbox's timers. An idle sandbox is paused, then stopped and then destroyed, and an abandoned or
 //! expired one is destroyed. Only the sandbox's keeper runs these timers.
 
-use std::{
-    sync::LazyLock,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use berth_proto::{
     guest::LookResponse,
     v1::{Cause, Reason},
 };
 
-use super::{Sandboxes, driver::Driver};
+use super::driver::Driver;
 use crate::clock;
-use crate::{
-    config::Template,
-    domain::{CallError, Record, State, Transition},
-};
+use crate::domain::{CallError, Record, State, Transition};
 
 /// How often the usage of a running sandbox is read.
 const READ_USAGE_EVERY: Duration = Duration::from_mins(1);
@@ -29,9 +23,6 @@ const WAKE_GRACE: Duration = Duration::from_secs(5);
 /// How long a pause, a stop or a destroy is put off when a copy is under way.
 const COPY_WAIT: Duration = Duration::from_secs(1);
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
-
-/// The settings for a sandbox whose template has been removed from the config.
-static FALLBACK: LazyLock<Template> = LazyLock::new(Template::default);
 
 /// The times from which a driver works out what is due.
 pub(super) struct Clocks {
@@ -62,13 +53,6 @@ impl Clocks {
 
     pub(super) fn linked(&mut self) {
         self.linked_at = clock::now();
-    }
-}
-
-impl Sandboxes {
-    /// Returns the sandbox's template, or the default settings if the config no longer has it.
-    pub(super) fn template_or_default(&self, record: &Record) -> &Template {
-        self.template(&record.details.template).unwrap_or(&FALLBACK)
     }
 }
 

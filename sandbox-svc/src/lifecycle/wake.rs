@@ -16,13 +16,14 @@ use tracing::warn;
 use super::{
     Lease, Purpose, SandboxSpec, Sandboxes,
     driver::{Driver, raced},
+    images::{check_snapshot_image, choose},
     metadata::RecoveryMetadata,
     spec::expiry,
 };
 use crate::clock;
 use crate::{
     config::Template,
-    domain::{CallError, Details, Record, State, Transition, Wake},
+    domain::{CallError, Details, Record, Rule, State, Transition, Wake, short_image_name, validate},
     egress::{EgressHandle, Policy},
     link::Link,
     new_id,
@@ -37,10 +38,10 @@ const LINK_PAUSE: Duration = Duration::from_millis(150);
 impl Sandboxes {
     /// Builds the hello that tells a guest its owner, its environment and its recovery metadata.
     pub(super) fn hello(&self, record: &Record) -> HelloRequest {
-        let template = self.template(&record.details.template).ok();
-        let allow = template.map_or(&[][..], |template| &template.allow);
-        let (mut env, certificates) = self.egress.sandbox_environment(&record.owner, allow);
-        env.extend(template.map(|template| template.env.clone()).unwrap_or_default());
+        let template = self.template_or_default(record);
+        let (mut env, certificates) = self.egress.sandbox_environment(&record.owner, &template.allow);
+        let loopback = template.allow.iter().flat_map(Rule::loopback_ranges).collect();
+        env.extend(template.env.clone());
         env.extend(record.details.env.clone());
         let key = record.details.claimed_key.as_ref().unwrap_or(&record.owner.key).clone();
         let tenant = record.details.claimed_tenant.as_ref().unwrap_or(&record.owner.tenant).clone();
@@ -51,6 +52,7 @@ impl Sandboxes {
             owner,
             env,
             certificates,
+            loopback,
             ran_out_of_memory: record.details.stop_detail == OUT_OF_MEMORY,
         }
     }
@@ -103,13 +105,28 @@ impl Driver {
             self.narrow_new(&mut details, spec.allow, spec.may_widen, &offered.allow).await?;
             details.made_by_key = !spec.may_widen;
         }
-        let template = offered.lowered(spec.limits);
-        let expires_at = expiry(spec.lifetime, offered)?;
+        let expires_at = expiry(spec.lifetime, &offered)?;
         let files = OptionFuture::from(spec.files.take()).await.transpose()?;
-        // Warm sandboxes run with the template's own limits, so none suits a sandbox with lower ones.
-        let warm =
-            if template.limits() == offered.limits() { sandboxes.pool.take(&spec.template) } else { None };
+        let image = match (files.as_ref().and_then(|files| files.image.as_ref()), &spec.image) {
+            (Some(saved), Some(asked)) if saved.name != short_image_name(asked) => {
+                let message = format!(
+                    "the snapshot holds changes to the image {:?}, not {asked:?}; leave the image out",
+                    saved.name
+                );
+                return Err(CallError::new(Reason::TemplateMismatch, message));
+            }
+            (Some(saved), _) => {
+                check_snapshot_image(&spec.template, &offered, saved).map(|()| Some(saved.clone()))?
+            }
+            (None, Some(asked)) => choose(&spec.template, &offered, asked)?,
+            (None, None) => None,
+        };
+        // Warm sandboxes have the template's own image and limits, so none suits a sandbox with others.
+        let is_usual = image.is_none() && offered.lowered(spec.limits).limits() == offered.limits();
+        let template = offered.lowered(spec.limits).on_image(image);
+        let warm = if is_usual { sandboxes.pool.take(&spec.template, &offered) } else { None };
         if warm.is_none() {
+            sandboxes.fetch_image(&template).await?;
             sandboxes.runtime.check(&template).await?;
         }
         let id = warm.as_ref().map_or_else(new_id, |warm| warm.unit.clone());
@@ -126,6 +143,8 @@ impl Driver {
             labels: spec.labels,
             details: Details {
                 template: spec.template,
+                image: warm.as_ref().map_or(&template.kept, |warm| &warm.kept).clone(),
+                workdir: warm.as_ref().map(|warm| workdir_of(&warm.link)).unwrap_or_default(),
                 env: spec.env,
                 lowered: spec.limits,
                 limits: template.limits(),
@@ -158,7 +177,12 @@ impl Driver {
         };
         let from = if link.is_some() { "pool" } else { "new" };
         match link {
-            Some(link) if is_ready => self.publish(record, link),
+            Some(link) if is_ready => {
+                // If this fails, waking finds out why.
+                if let Ok(egress) = self.get_ready(&record, &link).await {
+                    self.publish(record, link, egress);
+                }
+            }
             // The warm sandbox did not answer. Waking repairs it, as it does any sandbox whose guest has
             // died.
             None if is_ready => {}
@@ -184,13 +208,13 @@ impl Driver {
             // If this fails, `relink` finds out why.
             let thawed = self.sandboxes.runtime.set_paused(&record.unit, false).await;
             if let Some(link) = self.paused_link.take().filter(|link| thawed.is_ok() && link.is_open()) {
-                self.publish(record, link);
+                self.publish(record, link, None);
                 self.sandboxes.metrics.start("paused", began.elapsed());
             }
         }
         if self.current()?.state == State::Stopped || !self.relink().await? {
             let record = self.current()?;
-            let template = self.template_of(&record)?;
+            let template = self.sandboxes.template_of(&record)?;
             // The runtime and the storage are checked first, so that nothing is evicted for a start that
             // cannot succeed.
             self.sandboxes.runtime.guest_state(&record.unit).await?;
@@ -211,7 +235,7 @@ impl Driver {
         let mut failure = None;
         if let Some(link) = self.slot.link().filter(Link::is_open) {
             if self.is_keeper() && !self.slot.has_egress() {
-                self.publish(record, link);
+                self.publish(record, link, None);
             }
             return Ok(true);
         }
@@ -229,11 +253,15 @@ impl Driver {
                 if guest_state == GuestState::Paused {
                     self.sandboxes.runtime.set_paused(&record.unit, false).await?;
                 }
-                self.sandboxes.open_link(&record.unit, self.sandboxes.hello(&record)).await
+                let link = self.sandboxes.open_link(&record.unit, self.sandboxes.hello(&record)).await?;
+                // A service may have died between its claim of a warm sandbox and this step.
+                let egress =
+                    if record.details.maybe_unclaimed { self.get_ready(&record, &link).await? } else { None };
+                Ok((link, egress))
             };
             match opened.await {
-                Ok(link) => {
-                    self.publish(record, link);
+                Ok((link, egress)) => {
+                    self.publish(record, link, egress);
                     return Ok(true);
                 }
                 Err(error) => failure = Some(error),
@@ -262,7 +290,7 @@ impl Driver {
                 None => self.start_unit(&mut record, template).await?,
             };
             if let Some(files) = files {
-                link.fill(files.tar, files.plain).await?;
+                link.fill(files.tar, files.plain, files.image.is_some()).await?;
             }
             self.run_on(record.after(Transition::Started, clock::now())?, link).await
         };
@@ -284,34 +312,59 @@ impl Driver {
         let _start_permit = self.sandboxes.start_queue.start_permit(Some(&tenant)).await;
         record.details.hard_disk =
             self.sandboxes.runtime.start(&record.unit, template).await? == DiskLimit::Hard;
+        record.details.image = self.sandboxes.confirm_image(&record.unit, template).await?;
         let link = self.sandboxes.open_link(&record.unit, self.sandboxes.hello(record)).await?;
         record.details.isolation = self.sandboxes.confirm_isolation(&link, template)?.into();
         Ok(link)
     }
 
     /// Stores the record of a sandbox whose new guest runs, and lets calls reach that guest.
-    pub(super) async fn run_on(&mut self, record: Record, link: Link) -> Result<(), CallError> {
+    pub(super) async fn run_on(&mut self, mut record: Record, link: Link) -> Result<(), CallError> {
+        record.details.workdir = workdir_of(&link);
+        let egress = self.get_ready(&record, &link).await?;
         let record = self.save(record).await?;
-        self.publish(record, link);
+        self.publish(record, link, egress);
         Ok(())
     }
 
-    /// Puts the link in the slot for calls to use. The keeper also opens the sandbox's egress handle.
-    fn publish(&mut self, record: Record, link: Link) {
+    /// Has a new guest bring back its changes to the image and run the start command, if it has either. That
+    /// command may need the network, so this returns the egress handle that it has opened for it.
+    async fn get_ready(&self, record: &Record, link: &Link) -> Result<Option<EgressHandle>, CallError> {
+        let start_command = self.sandboxes.template_or_default(record).start.clone();
+        if start_command.is_empty() && record.details.image.is_none() {
+            return Ok(None);
+        }
+        let egress = self.open_egress(record, link);
+        link.begin(start_command).await?;
+        Ok(Some(egress))
+    }
+
+    fn open_egress(&self, record: &Record, link: &Link) -> EgressHandle {
+        let policy = self.sandboxes.policy(record);
+        let connections = self.sandboxes.template_or_default(record).connections;
+        EgressHandle::open(self.sandboxes.egress.clone(), record, link.clone(), policy, connections)
+    }
+
+    /// Puts the link in the slot for calls to use. The keeper also holds the sandbox's egress handle, and opens
+    /// one if it is given none.
+    fn publish(&mut self, record: Record, link: Link, egress: Option<EgressHandle>) {
         if !record.is_awake_only_for_copy() {
             self.clocks.linked();
         }
         self.linked_unit.clone_from(&record.unit);
-        let egress = self.sandboxes.keeps(&record).then(|| {
-            let policy = self.sandboxes.policy(&record);
-            let connections = self.sandboxes.template_or_default(&record).connections;
-            EgressHandle::open(self.sandboxes.egress.clone(), &record, link.clone(), policy, connections)
-        });
+        let egress =
+            self.sandboxes.keeps(&record).then(|| egress.unwrap_or_else(|| self.open_egress(&record, &link)));
         self.is_visiting = egress.is_none();
         self.slot.publish(record, link, egress);
     }
+}
 
-    pub(super) fn template_of(&self, record: &Record) -> Result<Template, CallError> {
-        Ok(self.sandboxes.template(&record.details.template)?.lowered(record.details.lowered))
+/// A guest is not trusted, so a folder that is no proper path counts as none.
+fn workdir_of(link: &Link) -> String {
+    let workdir = &link.greeting().workdir;
+    if workdir.starts_with('/') && validate::folder(workdir).is_ok() {
+        workdir.clone()
+    } else {
+        String::new()
     }
 }

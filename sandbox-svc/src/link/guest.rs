@@ -23,12 +23,14 @@ macro_rules! method {
 
 pub(super) use method;
 
-use crate::domain::{CallError, snapshot_bytes};
+use crate::domain::{CallError, KeptImage, snapshot_bytes};
 
 pub(super) const HELLO: Method = method!("Hello", PROCESSES, FILES);
 const LEDGER_BYTES: u64 = 8 << 20;
 /// How long a guest may take to sync restored files, which can be gigabytes.
 const SYNC_TIMEOUT: Duration = Duration::from_mins(10);
+/// How long a stop waits for that, since root can make a guest take for ever.
+const SAVE_TIMEOUT: Duration = Duration::from_mins(2);
 
 impl Link {
     pub(crate) async fn hello(&self, request: HelloRequest) -> Result<HelloResponse, CallError> {
@@ -53,14 +55,19 @@ impl Link {
             .ok_or_else(|| misbehaved("a process with no end"))
     }
 
-    /// Streams the sandbox's files as a tar. `disk` is its disk limit, which bounds the tar's size.
-    pub(crate) async fn pack(&self, disk: u64) -> Result<Chunks, CallError> {
+    /// Streams the sandbox's files as a tar. `disk` is its disk limit, which bounds the tar's size. With an
+    /// `image`, the tar also has the changes to that.
+    pub(crate) async fn pack(&self, disk: u64, image: Option<&KeptImage>) -> Result<Chunks, CallError> {
         let too_large = || {
             let message =
                 "the snapshot would be over twice the sandbox's disk limit; delete some of its files";
             CallError::new(Reason::TooLarge, message)
         };
-        self.chunks(method!("Pack", SNAPSHOTS, FILES), PackRequest {}, snapshot_bytes(disk), too_large).await
+        // An older guest would leave the changes out, and not say so.
+        let method =
+            if image.is_some() { method!("Pack", USERS, FILES) } else { method!("Pack", SNAPSHOTS, FILES) };
+        let image = image.map(|image| serde_json::json!(image).to_string()).unwrap_or_default();
+        self.chunks(method, PackRequest { image }, snapshot_bytes(disk), too_large).await
     }
 
     /// Ends the guest's commands for good, and returns its ledger, which lists the ids that have been used.
@@ -82,9 +89,29 @@ impl Link {
     }
 
     /// Unpacks a snapshot into a new guest's empty storage.
-    pub(crate) async fn fill(&self, tar: Chunks, plain: bool) -> Result<FillResponse, CallError> {
-        let requests = tar.map_ok(|data| FillRequest { data, plain });
+    pub(crate) async fn fill(
+        &self,
+        tar: Chunks,
+        plain: bool,
+        with_root: bool,
+    ) -> Result<FillResponse, CallError> {
+        let requests = tar.map_ok(|data| FillRequest { data, plain, with_root });
         self.feed(method!("Fill", SNAPSHOTS, SMALL), requests, SYNC_TIMEOUT).await
+    }
+
+    /// Has the guest get ready for commands. One that is older than this step has nothing to get ready.
+    pub(crate) async fn begin(&self, start_command: String) -> Result<(), CallError> {
+        let method = method!("Begin", USERS, SMALL);
+        if self.check_support(method).is_ok() {
+            let _: BeginResponse =
+                within(SYNC_TIMEOUT, self.unary(method, BeginRequest { start_command })).await?;
+        }
+        Ok(())
+    }
+
+    /// Ends the guest's commands for good, and has it save its changes to the image.
+    pub(crate) async fn finish(&self) -> Result<FinishResponse, CallError> {
+        within(SAVE_TIMEOUT, self.unary(method!("Finish", USERS, SMALL), FinishRequest {})).await
     }
 
     async fn chunks(

@@ -10,15 +10,25 @@ mod own_units;
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
+    time::Duration,
 };
 
 use async_trait::async_trait;
-use berth_proto::v1::{DiskLimit, Isolation, ProcessLimit, Reason};
+use berth_proto::{
+    sandbox::{DURABLE_FOLDERS, GuestSettings, TMP, VAR_TMP},
+    v1::{DiskLimit, Isolation, ProcessLimit, PullImageResponse, Reason},
+};
+use futures_util::stream::{self, BoxStream};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use self::docker::DockerRuntime;
 pub(crate) use self::own_units::OwnUnits;
-use crate::{Config, Finding, config::Template, domain::CallError, replicas::Replicas};
+use crate::{
+    Config, Finding,
+    config::Template,
+    domain::{CallError, KeptImage},
+    replicas::Replicas,
+};
 
 static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berth-guest"));
 
@@ -29,14 +39,50 @@ const INSTANCE_LABEL: &str = "berth.instance";
 const UNIT_LABEL: &str = "berth.unit";
 
 /// The capabilities that only the guest has. A command loses them when it leaves uid 0. CHOWN hands over
-/// new folders, and DAC_OVERRIDE lets the disk watch count folders that a command has locked.
-const GUEST_CAPABILITIES: [&str; 5] = ["CHOWN", "DAC_OVERRIDE", "KILL", "SETGID", "SETUID"];
+/// new folders, DAC_OVERRIDE lets the disk watch count folders that a command has locked, and
+/// NET_BIND_SERVICE is for the name server.
+const GUEST_CAPABILITIES: [&str; 6] =
+    ["CHOWN", "DAC_OVERRIDE", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"];
 
-/// The further capabilities that package managers need, for templates whose commands are root.
-const ROOT_CAPABILITIES: [&str; 5] = ["FOWNER", "FSETID", "NET_BIND_SERVICE", "SETFCAP", "SYS_CHROOT"];
+/// The further capabilities that package managers need, and that the guest needs to restore any user's files.
+const ROOT_CAPABILITIES: [&str; 4] = ["FOWNER", "FSETID", "SETFCAP", "SYS_CHROOT"];
+
+/// The file from which programs learn how many cores there are.
+const ONLINE_CORES: &str = "/sys/devices/system/cpu/online";
+
+/// The folders that are on the sandbox's storage but in no snapshot, each with the name of its part there.
+const TEMPORARY_FOLDERS: [(&str, &str); 2] = [("tmp", TMP), ("var-tmp", VAR_TMP)];
 
 fn capabilities(template: &Template) -> impl Iterator<Item = &'static str> {
-    GUEST_CAPABILITIES.into_iter().chain(ROOT_CAPABILITIES.into_iter().filter(|_| template.root))
+    GUEST_CAPABILITIES.into_iter().chain(ROOT_CAPABILITIES.into_iter().filter(|_| template.kept.is_some()))
+}
+
+/// Lists the folders to mount from the sandbox's storage. A root that is kept has its own `/var/tmp`.
+fn stored_folders(template: &Template) -> impl Iterator<Item = (&'static str, &'static str)> {
+    let temporary =
+        TEMPORARY_FOLDERS.into_iter().filter(|(_, folder)| *folder == TMP || template.kept.is_none());
+    DURABLE_FOLDERS.into_iter().chain(temporary)
+}
+
+/// Returns those of the guest's settings that follow from the template alone.
+fn guest_settings(template: &Template) -> GuestSettings {
+    GuestSettings {
+        memory_bytes: template.memory,
+        pids: template.pids.into(),
+        cores: template.cpus.ceil() as u64,
+        disk_bytes: template.disk,
+        root: template.root,
+        sudo: template.sudo,
+        workdir: template.workdir.clone(),
+        mounts: template.volumes.iter().map(|mount| mount.folder.clone()).collect(),
+        network: !template.allow.is_empty(),
+        ..GuestSettings::default()
+    }
+}
+
+/// Returns the content of [`ONLINE_CORES`].
+fn online_cores(cores: u64) -> String {
+    if cores > 1 { format!("0-{}\n", cores - 1) } else { "0\n".into() }
 }
 
 /// Whether a text has the form of a unit's name. A label can be set by anyone who reaches the runtime,
@@ -68,7 +114,7 @@ pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum RuntimeError {
     #[error("{0}")]
     Unavailable(String),
@@ -126,6 +172,19 @@ impl Inventory {
     }
 }
 
+/// The progress of a pull. It ends when the image is ready, or with the reason why it is not.
+pub(crate) type PullProgress = BoxStream<'static, Result<PullImageResponse>>;
+
+/// What decides which images may be removed.
+pub(crate) struct ImageNeeds {
+    /// The ids of the images that sandboxes and snapshots stay on, and the names of the templates' own.
+    pub(crate) in_use: BTreeSet<String>,
+    /// What the images that Berth has pulled may take together.
+    pub(crate) most_bytes: Option<u64>,
+    /// An image that was pulled or used more recently than this stays, since its sandbox may be on its way.
+    pub(crate) grace: Duration,
+}
+
 /// Each method may be called twice, or after one that never finished. Calls for one unit never
 /// overlap, except those that destroy it.
 #[async_trait]
@@ -162,6 +221,19 @@ pub(crate) trait Runtime: Send + Sync {
     /// Fails if sandboxes of this template cannot be made. Otherwise it returns a text that changes
     /// when the template's image does. It makes nothing.
     async fn check(&self, template: &Template) -> Result<String>;
+
+    /// Pulls the image that a sandbox stays on if it is missing, unless the runtime does that by itself.
+    async fn pull(&self, _: &KeptImage) -> Result<PullProgress> {
+        Ok(Box::pin(stream::empty()))
+    }
+
+    /// Identifies the image that a unit has just started on, and keeps it for later starts.
+    async fn keep_image(&self, unit: &str, asked: &KeptImage) -> Result<KeptImage>;
+
+    /// Lets go of the images that nothing needs, and removes those of Berth's own if room is short.
+    async fn tidy_images(&self, _: &ImageNeeds) -> Result<()> {
+        Ok(())
+    }
 
     /// The isolation that a unit of this template is to have when it starts.
     fn isolation(&self, template: &Template) -> Isolation;

@@ -8,8 +8,8 @@ use std::{collections::HashMap, path::PathBuf};
 use async_trait::async_trait;
 use berth_proto::v1::{DiskLimit, Isolation, ProcessLimit};
 
-use super::{GuestState, Inventory, Result, Runtime, RuntimeError, Stream};
-use crate::{Finding, config::Template};
+use super::{GuestState, ImageNeeds, Inventory, PullProgress, Result, Runtime, RuntimeError, Stream};
+use crate::{Finding, config::Template, domain::KeptImage};
 
 /// A runtime that never changes, or connects to, a unit of another instance.
 pub(crate) struct OwnUnits {
@@ -141,6 +141,18 @@ impl Runtime for OwnUnits {
 
     async fn check(&self, template: &Template) -> Result<String> {
         self.runtime.check(template).await
+    }
+
+    async fn pull(&self, image: &KeptImage) -> Result<PullProgress> {
+        self.runtime.pull(image).await
+    }
+
+    async fn keep_image(&self, unit: &str, asked: &KeptImage) -> Result<KeptImage> {
+        self.runtime_for(unit)?.keep_image(unit, asked).await
+    }
+
+    async fn tidy_images(&self, needs: &ImageNeeds) -> Result<()> {
+        self.runtime.tidy_images(needs).await
     }
 
     fn isolation(&self, template: &Template) -> Isolation {

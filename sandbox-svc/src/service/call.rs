@@ -47,6 +47,11 @@ pub(crate) struct Call {
     pub(super) _open: TaskTrackerToken,
 }
 
+/// Returns an audit record's detail for a call that names `user`.
+pub(super) fn with_user(detail: &str, user: &str) -> String {
+    if user.is_empty() { detail.into() } else { format!("(as {user}) {detail}") }
+}
+
 impl Call {
     pub(super) fn role(&self) -> Role {
         self.grant.token().role

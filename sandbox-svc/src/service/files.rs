@@ -5,49 +5,64 @@ use berth_proto::{limits::CONTENT_BYTES, sandbox::capability, v1::*};
 use futures_util::{StreamExt, TryStreamExt};
 use prost::Message;
 
-use super::{CallResult, call::Call};
+use super::{
+    CallResult,
+    call::{Call, with_user},
+};
 use crate::{
     domain::{CallError, validate},
     lifecycle::{Purpose, Target},
     link::{Bounds, GUEST_TIMEOUT, Method, Replies, misbehaved},
 };
 
+/// Checks the user that a request names, and returns the guest's method for it.
 macro_rules! method {
-    ($name:literal) => {
+    ($name:literal, $user:expr) => {{
+        validate::user(&$user)?;
         Method {
             path: concat!("/berth.v1.FileService/", $name),
             capability: capability::FILES,
             bounds: Bounds::FILES,
         }
-    };
+        .for_user(&$user)
+    }};
 }
 
 impl Call {
     pub(crate) async fn stat_file(self, mut request: StatRequest) -> CallResult<StatResponse> {
         validate::path(&request.path)?;
+        let method = method!("Stat", request.user);
         let target = self.target(request.sandbox.take())?;
-        self.call_file_method(&target, method!("Stat"), request).await
+        self.call_file_method(&target, method, request).await
     }
 
     pub(crate) async fn list_folder(self, mut request: LsRequest) -> CallResult<LsResponse> {
         validate::folder(&request.path)?;
+        let method = method!("Ls", request.user);
         let target = self.target(request.sandbox.take())?;
-        self.call_file_method(&target, method!("Ls"), request).await
+        self.call_file_method(&target, method, request).await
     }
 
     pub(crate) async fn read_file(self, mut request: ReadRequest) -> CallResult<ReadResponse> {
         validate::path(&request.path)?;
+        let method = method!("Read", request.user);
         let target = self.target(request.sandbox.take())?;
-        self.call_file_method(&target, method!("Read"), request).await
+        self.call_file_method(&target, method, request).await
     }
 
     pub(crate) async fn write_file(self, mut request: WriteRequest) -> CallResult<WriteResponse> {
         validate::path(&request.path)?;
         validate::id_or_new(&mut request.request_id)?;
         validate::size("the content", request.content.len(), CONTENT_BYTES, "upload it instead")?;
+        let method = method!("Write", request.user);
         let target = self.target(request.sandbox.take())?;
-        let audit = self.begin_audit("file.write", &target.owner.key, &request.request_id, &request.path)?;
-        audit.end_with(self.call_file_method(&target, method!("Write"), request).await)
+        let audit = self.begin_audit(
+            "file.write",
+            &target.owner.key,
+            &request.request_id,
+            &with_user(&request.path, &request.user),
+        )?;
+        audit.end_with(self.call_file_method(&target, method, request).await)
     }
 
     pub(crate) async fn edit_file(self, mut request: EditRequest) -> CallResult<EditResponse> {
@@ -55,32 +70,46 @@ impl Call {
         validate::id_or_new(&mut request.request_id)?;
         let longest = request.old_text.len().max(request.new_text.len());
         validate::size("a text of the edit", longest, CONTENT_BYTES, "upload the new file instead")?;
+        let method = method!("Edit", request.user);
         let target = self.target(request.sandbox.take())?;
-        let audit = self.begin_audit("file.edit", &target.owner.key, &request.request_id, &request.path)?;
-        audit.end_with(self.call_file_method(&target, method!("Edit"), request).await)
+        let audit = self.begin_audit(
+            "file.edit",
+            &target.owner.key,
+            &request.request_id,
+            &with_user(&request.path, &request.user),
+        )?;
+        audit.end_with(self.call_file_method(&target, method, request).await)
     }
 
     pub(crate) async fn delete_file(self, mut request: DeleteRequest) -> CallResult<DeleteResponse> {
         validate::path(&request.path)?;
         validate::id_or_new(&mut request.request_id)?;
+        let method = method!("Delete", request.user);
         let target = self.target(request.sandbox.take())?;
-        let audit = self.begin_audit("file.delete", &target.owner.key, &request.request_id, &request.path)?;
-        audit.end_with(self.call_file_method(&target, method!("Delete"), request).await)
+        let audit = self.begin_audit(
+            "file.delete",
+            &target.owner.key,
+            &request.request_id,
+            &with_user(&request.path, &request.user),
+        )?;
+        audit.end_with(self.call_file_method(&target, method, request).await)
     }
 
     pub(crate) async fn glob(self, mut request: GlobRequest) -> CallResult<GlobResponse> {
         validate::folder(&request.path)?;
         validate::pattern(&request.pattern)?;
+        let method = method!("Glob", request.user);
         let target = self.target(request.sandbox.take())?;
-        self.call_file_method(&target, method!("Glob"), request).await
+        self.call_file_method(&target, method, request).await
     }
 
     pub(crate) async fn grep(self, mut request: GrepRequest) -> CallResult<GrepResponse> {
         validate::folder(&request.path)?;
         validate::pattern(&request.pattern)?;
         validate::pattern(&request.glob)?;
+        let method = method!("Grep", request.user);
         let target = self.target(request.sandbox.take())?;
-        self.call_file_method(&target, method!("Grep"), request).await
+        self.call_file_method(&target, method, request).await
     }
 
     pub(crate) async fn upload_file(
@@ -98,10 +127,12 @@ impl Call {
                 "`mode` holds more than permission bits; use a value such as 0o644, which is 420",
             ));
         }
+        let method = method!("Upload", header.user);
         let target = self.target(header.sandbox.take())?;
-        let audit = self.begin_audit("file.upload", &target.owner.key, "", &header.path)?;
+        let audit =
+            self.begin_audit("file.upload", &target.owner.key, "", &with_user(&header.path, &header.user))?;
         let first = UploadRequest { part: Some(Part::Header(header)) };
-        audit.end_with(self.upload_to_guest(&target, method!("Upload"), first, messages).await)
+        audit.end_with(self.upload_to_guest(&target, method, first, messages).await)
     }
 
     pub(crate) async fn download_file(
@@ -110,9 +141,14 @@ impl Call {
     ) -> CallResult<Replies<DownloadResponse>> {
         validate::path(&request.path)?;
         let mut size = DownloadSize { offset: request.offset, left: None };
+        let method = method!("Download", request.user);
         let target = self.target(request.sandbox.take())?;
-        let audit = self.begin_audit("file.download", &target.owner.key, "", &request.path)?;
-        let method = method!("Download");
+        let audit = self.begin_audit(
+            "file.download",
+            &target.owner.key,
+            "",
+            &with_user(&request.path, &request.user),
+        )?;
         let opened = self.stream_from_guest(&target, Purpose::Work, method, GUEST_TIMEOUT, request).await;
         let replies = audit.end_with(opened)?;
         Ok(replies.map(move |reply| size.check(reply?)).boxed())
@@ -128,10 +164,12 @@ impl Call {
             return Err(validate::no_header());
         };
         validate::folder(&header.path)?;
+        let method = method!("UploadTree", header.user);
         let target = self.target(header.sandbox.take())?;
-        let audit = self.begin_audit("file.upload", &target.owner.key, "", &header.path)?;
+        let audit =
+            self.begin_audit("file.upload", &target.owner.key, "", &with_user(&header.path, &header.user))?;
         let first = UploadTreeRequest { part: Some(Part::Header(header)) };
-        audit.end_with(self.upload_to_guest(&target, method!("UploadTree"), first, messages).await)
+        audit.end_with(self.upload_to_guest(&target, method, first, messages).await)
     }
 
     pub(crate) async fn download_tree(
@@ -139,9 +177,14 @@ impl Call {
         mut request: DownloadTreeRequest,
     ) -> CallResult<Replies<DownloadTreeResponse>> {
         validate::folder(&request.path)?;
+        let method = method!("DownloadTree", request.user);
         let target = self.target(request.sandbox.take())?;
-        let audit = self.begin_audit("file.download", &target.owner.key, "", &request.path)?;
-        let method = method!("DownloadTree");
+        let audit = self.begin_audit(
+            "file.download",
+            &target.owner.key,
+            "",
+            &with_user(&request.path, &request.user),
+        )?;
         let opened = self.stream_from_guest(&target, Purpose::Work, method, GUEST_TIMEOUT, request).await;
         audit.end_with(opened)
     }

@@ -6,13 +6,13 @@ use crate::domain::{CallError, State};
 impl Service {
     /// All the metrics, in the OpenMetrics text format.
     pub(crate) async fn metrics_text(&self) -> Result<String, CallError> {
-        let Self { metrics, store, config, sandboxes, .. } = self;
+        let Self { metrics, store, sandboxes, .. } = self;
         let usage = store.host_usage().await?;
         for name in State::ALL.map(State::name) {
             let count = usage.by_state.iter().find(|(state, _)| state == name).map_or(0, |(_, count)| *count);
             metrics.sandboxes.get_or_create(&[("state", name.into())]).set(count);
         }
-        for name in config.templates.keys() {
+        for name in sandboxes.templates().keys() {
             metrics
                 .pool_ready
                 .get_or_create(&[("template", name.clone())])

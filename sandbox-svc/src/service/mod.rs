@@ -125,6 +125,11 @@ impl Service {
         self.snapshots.buffer_bytes()
     }
 
+    /// Puts the templates and the volumes of `config` in force.
+    pub(crate) async fn replace_templates(&self, config: Config) -> Result<(), CallError> {
+        self.sandboxes.replace_templates(config.templates).await
+    }
+
     pub(crate) fn is_draining(&self) -> bool {
         self.calls.is_closed()
     }

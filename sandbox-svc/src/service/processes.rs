@@ -2,7 +2,10 @@
 
 use berth_proto::{limits, sandbox::capability, v1::*};
 
-use super::{CallResult, call::Call};
+use super::{
+    CallResult,
+    call::{Call, with_user},
+};
 use crate::{
     audit::{self, command_detail},
     commands::CommandGuard,
@@ -28,8 +31,8 @@ fn for_terminal(method: Method, uses_terminal: bool) -> Method {
     Method { capability, ..method }
 }
 
-fn has_terminal(command: &Option<Command>) -> bool {
-    command.as_ref().is_some_and(|command| command.terminal.is_some())
+fn for_command(method: Method, command: Option<&Command>) -> Method {
+    command.map_or(method, |command| for_terminal(method, command.terminal.is_some()).for_user(&command.user))
 }
 
 /// Whether the guest has a process with this id. It lets a caller attach only to an id that it knows.
@@ -55,7 +58,7 @@ impl Call {
         let time_limit = timeout.map_or(UNLIMITED, |timeout| timeout.saturating_add(GUEST_TIMEOUT));
         let (lease, command_guard) =
             self.admit_command(request.sandbox.take(), &request.process_id, request.command.as_ref()).await?;
-        let method = for_terminal(method!("Run", RUN), has_terminal(&request.command));
+        let method = for_command(method!("Run", RUN), request.command.as_ref());
         let reply = self.call_leased_guest::<_, RunResponse>(lease, method, time_limit, request).await;
         let reply =
             reply.map(|(reply, is_first)| RunResponse { repeated: reply.repeated && is_first, ..reply });
@@ -73,7 +76,7 @@ impl Call {
         }
         let (lease, command_guard) =
             self.admit_command(request.sandbox.take(), &request.process_id, request.command.as_ref()).await?;
-        let method = for_terminal(method!("Start", PROCESSES), has_terminal(&request.command));
+        let method = for_command(method!("Start", PROCESSES), request.command.as_ref());
         let reply = self.call_leased_guest::<_, StartResponse>(lease, method, GUEST_TIMEOUT, request).await;
         let reply =
             reply.map(|(reply, is_first)| StartResponse { repeated: reply.repeated && is_first, ..reply });
@@ -187,14 +190,18 @@ impl Call {
         let leased = self.service.sandboxes.lease(&target, Purpose::Work).await;
         let details = leased.as_ref().ok().map(|lease| &lease.record().details);
         let config = &self.service.config;
-        let template = details.and_then(|details| config.templates.get(&details.template));
-        let variables =
-            details.map(|details| &details.env).into_iter().chain(template.map(|template| &template.env));
+        let template = details.and_then(|details| self.service.sandboxes.template(&details.template).ok());
+        let variables = details
+            .map(|details| &details.env)
+            .into_iter()
+            .chain(template.as_ref().map(|template| &template.env));
         // The text is left out if there is no lease, since it cannot be masked without the sandbox's
         // variables.
         let with_text = config.audit.command_text && details.is_some();
         let secrets = self.service.egress.secrets.values(&target.owner);
-        let detail = command.map(|command| command_detail(command, variables.flatten(), &secrets, with_text));
+        let detail = command.map(|command| {
+            with_user(&command_detail(command, variables.flatten(), &secrets, with_text), &command.user)
+        });
         let mut entry = self.audit_entry(audit::COMMAND, &target.owner.key, id, detail.unwrap_or_default());
         let admitted = async {
             let lease = leased?;

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use berth_proto::v1::*;
-use futures_util::future::join_all;
+use berth_proto::{sandbox::WORKSPACE, v1::*};
+use futures_util::{StreamExt, TryStreamExt, future::join_all, stream};
 
 use super::{CallResult, Service, call::Call, page::Page};
 use crate::{
     config::DEFAULT_TEMPLATE,
-    domain::{CallError, Record, validate},
-    lifecycle::{Change, Purpose, SandboxSpec, Target},
+    domain::{CallError, Record, check_image_name, validate},
+    lifecycle::{Change, Purpose, SandboxSpec, Target, choose_image},
+    link::Replies,
 };
 
 const LONGEST_KEEP_AWAKE: Duration = Duration::from_hours(24);
@@ -28,11 +29,17 @@ impl Call {
         };
         let requires_template = !request.template.is_empty();
         let template = self.template_for(&owner.key, request.template)?;
-        let entry =
-            self.audit_entry("sandbox.create", &owner.key, &request.snapshot_id, format!("{template:.63}"));
+        let image = Some(request.image).filter(|image| !image.is_empty());
+        image.as_deref().map(check_image_name).transpose().map_err(validate::invalid)?;
+        let detail = format!(
+            "{template:.63}{}",
+            image.as_ref().map(|image| format!(" on {image}")).unwrap_or_default()
+        );
+        let entry = self.audit_entry("sandbox.create", &owner.key, &request.snapshot_id, detail);
         let spec = SandboxSpec {
             requires_template,
             template,
+            image,
             audit: Some((self.service.audit.clone(), entry)),
             env: request.env,
             allow: validate::allow(request.allow)?,
@@ -132,10 +139,10 @@ impl Call {
     }
 
     pub(crate) async fn list_templates(self) -> CallResult<ListTemplatesResponse> {
-        let Service { config, runtime, sandboxes, .. } = &*self.service;
-        let offered = config.templates.iter();
+        let Service { runtime, sandboxes, .. } = &*self.service;
+        let all = sandboxes.templates();
         let offered =
-            offered.filter(|(name, _)| self.role() != Role::Key || **name == self.grant.token().template);
+            all.iter().filter(|(name, _)| self.role() != Role::Key || **name == self.grant.token().template);
         let templates = offered.map(async |(name, template)| Template {
             name: name.clone(),
             problem: match runtime.check(template).await {
@@ -149,11 +156,30 @@ impl Call {
             warm: template.warm,
             warm_ready: sandboxes.warm_count(name) as u32,
             root: template.root,
+            sudo: template.sudo,
+            images: template.images.iter().map(ToString::to_string).collect(),
+            mounts: template.mounts.keys().cloned().collect(),
             pauses: template.pause_after.is_some() && runtime.can_pause(),
             process_limit: runtime.process_limit().into(),
             allow: template.allow.iter().map(ToString::to_string).collect(),
         });
         Ok(ListTemplatesResponse { templates: join_all(templates).await })
+    }
+
+    pub(crate) async fn pull_image(
+        self,
+        request: PullImageRequest,
+    ) -> CallResult<Replies<PullImageResponse>> {
+        check_image_name(&request.image).map_err(validate::invalid)?;
+        let key = self.only_key().unwrap_or_default();
+        let name = self.template_for(&key, request.template)?;
+        let sandboxes = &self.service.sandboxes;
+        let Some(image) = choose_image(&name, &*sandboxes.template(&name)?, &request.image)? else {
+            return Ok(stream::empty().boxed());
+        };
+        let audit = self.begin_audit("image.pull", &key, "", &image.name)?;
+        let progress = audit.end_with(sandboxes.pull_image(&image).await)?;
+        Ok(self.stream(progress.map_err(CallError::from).boxed()))
     }
 }
 
@@ -191,6 +217,8 @@ impl Call {
             id: record.id.clone(),
             state: record.state.public().into(),
             template: details.template.clone(),
+            image: details.image.as_ref().map(|image| image.name.clone()).unwrap_or_default(),
+            workdir: if details.workdir.is_empty() { WORKSPACE.into() } else { details.workdir.clone() },
             created_at: details.created_at.map(Into::into),
             tenant: self.tenant.name.clone(),
             labels: record.labels.clone(),

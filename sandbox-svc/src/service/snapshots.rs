@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 
 use super::{CallResult, call::Call, page::Page};
 use crate::{
-    domain::{CallError, Record, snapshot_bytes, validate},
+    domain::{CallError, KeptImage, Record, snapshot_bytes, validate},
     lifecycle::{FileSource, Purpose, SandboxSpec},
     link::{Chunks, Replies, at_most, holding},
     new_id,
@@ -30,8 +30,9 @@ impl Call {
         let audit = self.begin_audit("snapshot.create", &draft.key, &draft.id, &draft.name)?;
         let tar = async {
             let lease = self.service.sandboxes.lease(&target, Purpose::Copy).await?;
-            let tar = lease.link().pack(lease.record().details.limits.disk).await?;
-            Ok(holding(lease, tar))
+            let image = self.image_of(lease.record());
+            let tar = lease.link().pack(lease.record().details.limits.disk, image.as_ref()).await?;
+            Ok((holding(lease, tar), image))
         };
         let saved = audit.end_with(self.service.snapshots.save(draft, &self.tenant, tar).await);
         self.service.sandboxes.undo_wake_for_copy(&target).await;
@@ -87,9 +88,10 @@ impl Call {
             // other's keys cannot wait for each other.
             let original = self.service.sandboxes.lease(&target, Purpose::Copy).await?;
             let Record { labels, details, .. } = original.record().clone();
+            let image = self.image_of(original.record());
             let files = async move {
-                let tar = original.link().pack(details.limits.disk).await?;
-                Ok(Files { tar: holding(original, tar), plain: false })
+                let tar = original.link().pack(details.limits.disk, image.as_ref()).await?;
+                Ok(Files { tar: holding(original, tar), plain: false, image })
             };
             let spec = SandboxSpec {
                 template: details.template,
@@ -140,7 +142,7 @@ impl Call {
                 )),
             }
         }));
-        let largest_disk = self.service.config.templates.values().map(|template| template.disk).max();
+        let largest_disk = self.service.sandboxes.templates().values().map(|template| template.disk).max();
         let too_large = || {
             CallError::new(
                 Reason::TooLarge,
@@ -148,8 +150,8 @@ impl Call {
             )
         };
         let tar = at_most(tar, snapshot_bytes(largest_disk.unwrap_or_default()), too_large);
-        let saved =
-            audit.end_with(self.service.snapshots.save(draft, &self.tenant, async { Ok(tar) }).await)?;
+        let saved = audit
+            .end_with(self.service.snapshots.save(draft, &self.tenant, async { Ok((tar, None)) }).await)?;
         Ok(ImportSnapshotResponse { snapshot: Some(describe(&saved)) })
     }
 }
@@ -167,6 +169,21 @@ impl Call {
         files.boxed()
     }
 
+    /// Returns the image whose changes belong in a copy of the sandbox. A root sandbox that has run since before
+    /// an upgrade has such changes and no image yet. Its guest then refuses the copy, and does not leave them out.
+    fn image_of(&self, record: &Record) -> Option<KeptImage> {
+        // Only a guest from before that upgrade names no working folder.
+        let of_old_guest = || {
+            self.service
+                .sandboxes
+                .template_of(record)
+                .ok()
+                .filter(|template| template.root && record.details.workdir.is_empty())?
+                .kept
+        };
+        record.details.image.clone().or_else(of_old_guest)
+    }
+
     fn scope(&self) -> Scope {
         Scope { tenant: self.tenant.id.clone(), key: self.only_key() }
     }
@@ -175,7 +192,17 @@ impl Call {
     fn draft(&self, id: String, key: String, name: String) -> store::Snapshot {
         let tenant = self.tenant.id.clone();
         let created_at = store::stored_now();
-        store::Snapshot { id, tenant, key, name, size: 0, sha256: String::new(), plain: false, created_at }
+        store::Snapshot {
+            id,
+            tenant,
+            key,
+            name,
+            size: 0,
+            sha256: String::new(),
+            plain: false,
+            image: None,
+            created_at,
+        }
     }
 }
 
@@ -200,6 +227,7 @@ impl Scope {
 }
 
 fn describe(snapshot: &store::Snapshot) -> Snapshot {
-    let store::Snapshot { id, key, name, size, sha256, created_at, .. } = snapshot.clone();
-    Snapshot { id, key, name, size_bytes: size, sha256, created_at: Some(created_at.into()) }
+    let store::Snapshot { id, key, name, size, sha256, image, created_at, .. } = snapshot.clone();
+    let image = image.map(|image| image.name).unwrap_or_default();
+    Snapshot { id, key, name, image, size_bytes: size, sha256, created_at: Some(created_at.into()) }
 }

@@ -3,15 +3,16 @@
 //! `tar::Archive` does not fit: it reads long names of any size, and takes a cut tar for a whole one.
 
 use berth_proto::{
-    sandbox::{SNAPSHOT_FORMAT, SNAPSHOT_MARKER},
+    sandbox::{SNAPSHOT_FORMAT, SNAPSHOT_IMAGE, SNAPSHOT_MARKER},
     v1::Reason,
 };
 
-use crate::domain::CallError;
+use crate::domain::{CallError, KeptImage};
 
 const BLOCK: usize = 512;
 const PAX_BYTES: usize = 64 << 10;
 const FORMAT_BYTES: usize = 16;
+const IMAGE_BYTES: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct TarValidator {
@@ -24,6 +25,7 @@ pub(super) struct TarValidator {
     start: Vec<u8>,
     pax_size: Option<u64>,
     format: Option<String>,
+    image: Vec<u8>,
 }
 
 /// What comes next in the stream.
@@ -35,6 +37,8 @@ enum Expected {
     PaxRecords(u64),
     /// The content of the member that names an export's format, with its size.
     Format(u64),
+    /// The content of the member that names an export's image, with its size.
+    Image(u64),
     /// A block of a sparse member's extents, with the size of the content that follows the last.
     Extents(u64),
     SecondEndBlock,
@@ -53,6 +57,7 @@ impl TarValidator {
                 Expected::Header | Expected::Extents(_) | Expected::SecondEndBlock => BLOCK,
                 Expected::PaxRecords(size) => size.min(PAX_BYTES as u64) as usize,
                 Expected::Format(size) => size.min(FORMAT_BYTES as u64) as usize,
+                Expected::Image(size) => size.min(IMAGE_BYTES as u64) as usize,
                 Expected::Ended | Expected::Invalid => return,
             };
             let missing = length - self.gathered.len();
@@ -80,6 +85,10 @@ impl TarValidator {
                 self.format = Some(str::from_utf8(bytes).ok()?.trim().into());
                 size
             }
+            Expected::Image(size) => {
+                self.image = bytes.into();
+                size
+            }
             Expected::Extents(size) => {
                 let mut block = tar::GnuExtSparseHeader::new();
                 block.as_mut_bytes().copy_from_slice(bytes);
@@ -102,13 +111,16 @@ impl TarValidator {
         if stated != header.cksum().ok()? || size > 1 << 60 {
             return None;
         }
-        let name = header.path_bytes();
+        let path = header.path_bytes();
+        let name = path.strip_prefix(b"./").unwrap_or(&path);
         Some(if header.entry_type().is_pax_local_extensions() {
             Expected::PaxRecords(size)
         } else if header.entry_type().is_gnu_sparse() && header.as_gnu()?.is_extended() {
             Expected::Extents(size)
-        } else if name.strip_prefix(b"./").unwrap_or(&name) == SNAPSHOT_MARKER.as_bytes() {
+        } else if name == SNAPSHOT_MARKER.as_bytes() {
             Expected::Format(size)
+        } else if name == SNAPSHOT_IMAGE.as_bytes() {
+            Expected::Image(size)
         } else {
             self.skip_content(size)
         })
@@ -117,6 +129,22 @@ impl TarValidator {
     fn skip_content(&mut self, size: u64) -> Expected {
         self.skip = size.next_multiple_of(BLOCK as u64);
         Expected::Header
+    }
+
+    /// Returns the image whose changes the tar says that it holds.
+    pub(super) fn claimed_image(&self) -> Result<Option<KeptImage>, CallError> {
+        if self.format.as_deref() != Some("3") {
+            return Ok(None);
+        }
+        match serde_json::from_slice::<KeptImage>(&self.image) {
+            Ok(image) if image.check().is_ok() => Ok(Some(KeptImage { imported: true, ..image })),
+            _ => Err(CallError::new(
+                Reason::InvalidArchive,
+                format!(
+                    "the snapshot's member {SNAPSHOT_IMAGE} is missing or damaged; export the snapshot again"
+                ),
+            )),
+        }
     }
 
     /// Fails unless the stream was a whole tar. Returns true for a plain tar, and false for an export.

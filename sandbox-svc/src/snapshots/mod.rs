@@ -19,7 +19,7 @@ use self::{archive::TarValidator, storage::unwritable};
 pub(crate) use self::{quota::SnapshotLimits, storage::SnapshotStorage};
 use crate::{
     access::Tenant,
-    domain::CallError,
+    domain::{CallError, KeptImage},
     link::Chunks,
     replicas::{NamedLock, Replicas},
     store::{Snapshot, Store},
@@ -36,6 +36,8 @@ pub(crate) struct Files {
     pub(crate) tar: Chunks,
     /// Whether the tar is a plain one and not an export. A plain tar holds the content of `/workspace`.
     pub(crate) plain: bool,
+    /// The image whose changes the tar holds.
+    pub(crate) image: Option<KeptImage>,
 }
 
 pub(crate) struct Snapshots {
@@ -115,12 +117,13 @@ impl Snapshots {
     }
 
     /// Stores `tar` as a snapshot with the id, owner and name of `draft`. If its id is a finished
-    /// snapshot's, that is returned and `tar` is not awaited.
+    /// snapshot's, that is returned and `tar` is not awaited. A tar that comes with no image of its sandbox's
+    /// has only its own word for one.
     pub(crate) async fn save(
         self: &Arc<Self>,
         mut draft: Snapshot,
         tenant: &Tenant,
-        tar: impl Future<Output = Result<Chunks, CallError>>,
+        tar: impl Future<Output = Result<(Chunks, Option<KeptImage>), CallError>>,
     ) -> Result<Snapshot, CallError> {
         if let Some(first) = self.find(&draft.id).await? {
             return Ok(first);
@@ -133,7 +136,9 @@ impl Snapshots {
         self.store.save_snapshot(&draft, false).await?;
         let written = async {
             self.admit(&draft, tenant).await?;
-            self.write(&mut draft, tenant, tar.await?).await?;
+            let (tar, image) = tar.await?;
+            draft.image = image;
+            self.write(&mut draft, tenant, tar).await?;
             self.describe(&draft, &tenant.name).await?;
             if self.store.save_snapshot(&draft, true).await? {
                 return Ok(());
@@ -168,7 +173,11 @@ impl Snapshots {
             file.write(data).await.map_err(unwritable)?;
         }
         self.count_bytes(draft, tenant).await?;
+        let claimed = validator.claimed_image();
         draft.plain = validator.finish()?;
+        if draft.image.is_none() {
+            draft.image = claimed?;
+        }
         draft.sha256 = hex::encode(hash.finalize());
         file.finish().await.map_err(unwritable)
     }
@@ -194,10 +203,11 @@ impl Snapshots {
         // The file is opened again only when it is first read. A slow start can put that off for longer
         // than a bucket keeps a download open.
         let snapshots = self.clone();
-        let plain = snapshot.plain;
+        let (plain, image) = (snapshot.plain, snapshot.image.clone());
         Ok(Files {
             tar: stream::once(async move { snapshots.read(&snapshot, 0).await }).try_flatten().boxed(),
             plain,
+            image,
         })
     }
 

@@ -14,10 +14,12 @@ const SQLITE_MIGRATIONS: &[&str] = &[
     include_str!("../../migrations/sqlite/0002_network.sql"),
     include_str!("../../migrations/sqlite/0003_replicas.sql"),
     include_str!("../../migrations/sqlite/0004_owners.sql"),
+    include_str!("../../migrations/sqlite/0005_images.sql"),
 ];
 const POSTGRES_MIGRATIONS: &[&str] = &[
     include_str!("../../migrations/postgres/0001_tables.sql"),
     include_str!("../../migrations/postgres/0002_owners.sql"),
+    include_str!("../../migrations/postgres/0003_images.sql"),
 ];
 
 pub(super) const SQLITE: SqliteSettings = SqliteSettings {

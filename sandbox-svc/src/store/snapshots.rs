@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use berth_database::{FromRow, Row, sql};
 
-use super::{Owner, Result, Store, epoch_millis, erasures, time};
+use super::{Owner, Result, Store, epoch_millis, erasures, from_json, json, time};
+use crate::domain::KeptImage;
 
 /// A snapshot's row. It is also in the file beside each tar, from which a lost database is rebuilt.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -20,6 +21,9 @@ pub(crate) struct Snapshot {
     pub(crate) sha256: String,
     /// Whether the tar is a plain one and not an export. A plain tar holds the content of `/workspace`.
     pub(crate) plain: bool,
+    /// The image whose changes the tar holds.
+    #[serde(default)]
+    pub(crate) image: Option<KeptImage>,
     pub(crate) created_at: SystemTime,
 }
 
@@ -36,6 +40,7 @@ impl Snapshot {
 
 impl FromRow for Snapshot {
     fn from_row(row: &Row) -> sqlx::Result<Self> {
+        let image: String = row.get("image")?;
         Ok(Self {
             id: row.get("id")?,
             tenant: row.get("tenant")?,
@@ -44,6 +49,7 @@ impl FromRow for Snapshot {
             size: row.get::<i64>("size")? as u64,
             sha256: row.get("sha256")?,
             plain: row.get("plain")?,
+            image: (!image.is_empty()).then(|| from_json(&image)).transpose()?,
             created_at: time(row.get("created_at")?),
         })
     }
@@ -68,9 +74,9 @@ impl Store {
         {
             return Ok(false);
         }
-        let Snapshot { id, tenant, key, name, size, sha256, plain, created_at } = snapshot;
-        let upsert = "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) \
-            ON CONFLICT (id) DO UPDATE SET name = $4, ready = $5, size = $6, sha256 = $7, plain = $8, created_at = $9";
+        let Snapshot { id, tenant, key, name, size, sha256, plain, image, created_at } = snapshot;
+        let upsert = "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) \
+            ON CONFLICT (id) DO UPDATE SET name = $4, ready = $5, size = $6, sha256 = $7, plain = $8, created_at = $9, image = $10";
         let upsert = sql!(
             upsert,
             id,
@@ -81,7 +87,8 @@ impl Store {
             *size as i64,
             sha256,
             *plain,
-            epoch_millis(*created_at)
+            epoch_millis(*created_at),
+            image.as_ref().map(json).unwrap_or_default()
         );
         upsert.run(&mut transaction).await?;
         transaction.commit().await?;
@@ -124,6 +131,18 @@ impl Store {
         let query = "SELECT * FROM snapshots WHERE ready AND tenant = $1 AND $2 IN ('', key) \
                      AND (created_at, id) > ($3, $4) ORDER BY created_at, id LIMIT $5";
         Ok(sql!(query, tenant, key, time.parse().unwrap_or(-1_i64), id, count).all(&self.readers).await?)
+    }
+
+    /// Lists the images that sandboxes and snapshots stay on.
+    pub(crate) async fn kept_images(&self) -> Result<Vec<KeptImage>> {
+        let query = self.either(
+            "SELECT image FROM snapshots WHERE image != '' UNION \
+             SELECT details ->> 'image' FROM sandboxes WHERE details ->> 'image' IS NOT NULL",
+            "SELECT image FROM snapshots WHERE image != '' UNION \
+             SELECT details::json ->> 'image' FROM sandboxes WHERE details::json ->> 'image' IS NOT NULL",
+        );
+        let texts: Vec<String> = sql!(query).all(&self.readers).await?;
+        Ok(texts.iter().map(|text| from_json(text)).collect::<sqlx::Result<_>>()?)
     }
 
     pub(crate) async fn snapshot_ids(&self, ready: bool) -> Result<Vec<String>> {

@@ -22,6 +22,9 @@ CONFIG = """
 [templates.busybox]
 image = "berth-test-busybox"
 disk = "64MiB"
+[templates.task]
+images = ["berth-test-*"]
+sudo = true
 [templates.networked]
 allow = ["*.berth.test"]
 """
@@ -81,6 +84,9 @@ class Service:
             docker("rm", "--force", "--volumes", *containers)
         if volumes := docker("volume", "ls", "-q", "--filter", self.label):
             docker("volume", "rm", *volumes)
+        instance = self.label.rpartition("=")[2]
+        if tags := docker("images", "--format={{.Repository}}:{{.Tag}}", f"berth-kept:{instance}-*"):
+            docker("rmi", *tags)
 
 
 @pytest.fixture(scope="session")

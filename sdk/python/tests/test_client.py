@@ -210,7 +210,20 @@ def test_ctrl_c_kills_the_command(service, sandbox):
     assert sleepers(sandbox) == 0
 
 
-def test_mutual_tls(tmp_path):
+def test_a_chosen_image_is_changed_as_root_and_forked(client):
+    with pytest.raises(errors.ImageNotAllowedError, match="berth-test-"):
+        client.sandbox("task", template="task", image="other")
+    box = client.sandbox("task", template="task", image="berth-test-busybox")
+    box.write("/etc/fruit", "plum", user="root")
+    box.edit("/etc/fruit", "plum", "pear", user="root")
+    fork = box.fork("trial")
+    assert fork.run("id -u; cat /etc/fruit", user="root").text == "0\npear"
+    assert fork.info().image == "berth-test-busybox"
+    fork.destroy()
+    box.destroy()
+
+
+def test_mutual_tls(tmp_path, monkeypatch):
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout key.pem -out cert.pem"
     extensions = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
     subprocess.run(request.split() + extensions, cwd=tmp_path, check=True, capture_output=True)
@@ -223,5 +236,7 @@ def test_mutual_tls(tmp_path):
         )
         with pytest.raises(errors.UnavailableError, match="TLS"):
             Client(service.url, service.token, ca_file=cert).who_am_i()
+        monkeypatch.setenv("SSL_CERT_FILE", str(cert))
+        assert Client(service.url, service.token, cert_file=cert, key_file=key).who_am_i().role == "admin"
     finally:
         service.close()

@@ -78,6 +78,24 @@ def test_a_whole_run(sandbox, scripted, way):
     assert sandbox.grep("Count to half a million.", "/conversation_history").matches
 
 
+def test_a_relative_path_names_the_file_that_a_command_finds(sandbox, scripted):
+    calls = [
+        ("write_file", {"file_path": "sum.py", "content": "from lib.terms import *; print(a - b)"}),
+        ("write_file", {"file_path": "lib2/terms.py", "content": "a, b = 40, 2"}),
+        ("edit_file", {"file_path": "sum.py", "old_string": "a - b", "new_string": "a + b"}),
+        ("execute", {"command": "mv lib2 lib && python sum.py"}),
+        ("read_file", {"file_path": "lib/terms.py"}),
+    ]
+
+    def script(request):
+        results = [message["content"] for message in request["messages"] if message["role"] == "tool"]
+        return calls[len(results)] if len(results) < len(calls) else json.dumps(results)
+
+    agent = create_deep_agent(model=scripted(script), backend=BerthSandbox(sandbox))
+    results = json.loads(invoke(agent, "sync", "Add.")["messages"][-1].content)
+    assert results[3].startswith("42\n") and "a, b = 40, 2" in results[4], results
+
+
 @pytest.mark.parametrize("way", ["sync", "async"])
 def test_two_users_of_one_agent_see_only_their_own_files(client, scripted, way):
     users, together = [f"{name}-{way}" for name in ("ada", "bob")], threading.Barrier(2, timeout=120)

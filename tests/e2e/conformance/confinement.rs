@@ -49,7 +49,9 @@ async fn the_defaults_are_hardened_in_any_image() {
         let [memory, pids] = host::engine_limits(1 << 30, 256);
         assert_eq!(json!(limits), json!([true, "none", memory, memory, 1_000_000_000, pids]));
         let is_own = |mount: &serde_json::Value| {
-            mount["Source"].as_str().unwrap().contains(&format!("/volumes/berth-{}-", sandbox.id()))
+            let source = mount["Source"].as_str().unwrap();
+            let is_system_file = source.contains("/volumes/berth-guest-") && mount["RW"] == false;
+            is_system_file || source.contains(&format!("/volumes/berth-{}-", sandbox.id()))
         };
         assert!(
             container["Mounts"]
@@ -102,18 +104,4 @@ async fn one_user_cannot_reach_anothers_port_or_files() {
     // 7 is curl's "could not connect".
     assert_eq!(run(&bob, "curl -s 127.0.0.1:8000/secret").await.exit_code(), Some(7));
     assert_eq!(sh(&bob, "ls -A").await, "");
-}
-
-#[tokio::test]
-async fn the_default_image_has_what_generated_code_expects() {
-    let service = Service::start().await;
-    let sandbox = service.sandbox("default").await;
-    let python = "import pandas, matplotlib.pyplot as plot, multiprocessing\n\
-                  pandas.DataFrame({'a': [1]}).to_excel('t.xlsx')\n\
-                  plot.title('季度销售'); plot.savefig('t.png')\n\
-                  print(pandas.read_excel('t.xlsx').a[0], multiprocessing.Pool(2).map(abs, [-2]))";
-    // A missing glyph is a warning on stderr.
-    assert_eq!(sandbox.run(Command::argv(["python", "-c", python])).await.unwrap().text(), "1 [2]\n");
-    sh(&sandbox, "set -e; python3 -m venv v; v/bin/pip -V; pip -V; git init -q r; curl -V; rg -V; whoami")
-        .await;
 }

@@ -87,11 +87,11 @@ async fn a_write_is_refused_before_the_first_measurement_and_right_after_a_comma
     let names = "import os; open('0', 'w'); [os.link('0', str(n)) for n in range(1, COUNT)]";
     let names = names.replace("COUNT", &host::bulk(60_000).to_string());
     sh(&sandbox, &format!("python -c \"{names}\"; ln -s /workspace /tmp/link")).await;
-    run(&sandbox, "fallocate -l 9M a & fallocate -l 9M b; wait").await;
-    for path in ["more", "/tmp/link/more"] {
+    // This goes far over, because what other tests free on the same disk hides growth for a while.
+    run(&sandbox, "for n in $(seq 20); do fallocate -l 15M big$n & done; wait").await;
+    for path in ["more", "/tmp/link/more", "/tmp/more"] {
         assert_fails(sandbox.write(path, "x").await, ErrorKind::DiskFull, "16 MiB");
     }
-    sandbox.write("/tmp/fine", "x").await.unwrap();
     for _ in 0..3 {
         sandbox.stop().await.unwrap();
         assert_fails(sandbox.write("more", "x").await, ErrorKind::DiskFull, "16 MiB");
@@ -104,7 +104,8 @@ async fn an_images_volume_and_a_writable_root_do_not_escape_the_limit() {
     let template = |name, root| {
         format!("[templates.{name}]\nimage = \"{}\"\ndisk = \"64MiB\"\nroot = {root}\n", image.name)
     };
-    let service = Service::with(&(template("plain", false) + &template("root", true))).await;
+    let templates = template("plain", false) + &template("root", true);
+    let service = Service::with(&format!("disk_limit = 'watched'\n{templates}")).await;
     let plain = service.sandbox("plain").await;
     assert_has(&run(&plain, "ls /open; touch /open/f").await.text(), "kept\ntouch: /open/f: Read-only");
     plain.destroy().await.unwrap();
@@ -112,7 +113,6 @@ async fn an_images_volume_and_a_writable_root_do_not_escape_the_limit() {
 
     for folder in ["/open", "/bin"] {
         let root = service.client().acquire(Acquire::new(folder).template("root")).await.unwrap();
-        assert_eq!(root.info().await.unwrap().disk_limit, DiskLimit::Watched);
         assert!(root.usage().await.unwrap().disk_bytes < MIB);
         assert_notice(
             &run(

@@ -77,7 +77,7 @@ async fn a_request_at_its_limit_is_taken_and_one_over_it_is_refused() {
     write(128).await.unwrap();
     assert_too_large(write(129).await, "128");
     let upload = async |bytes| {
-        let header = v1::UploadHeader { sandbox: named.clone(), path: "f".into(), mode: None };
+        let header = v1::UploadHeader { sandbox: named.clone(), path: "f".into(), ..Default::default() };
         let parts = [Part::Header(header), Part::Data(text(bytes).into()), Part::Commit(v1::Commit {})];
         let messages = stream::iter(parts.map(|part| v1::UploadRequest { part: Some(part) }));
         FileServiceClient::new(channel.clone()).upload(signed(&service, messages)).await
@@ -169,10 +169,10 @@ async fn connections_in_are_capped_and_connections_out_are_paced() {
 }
 
 #[tokio::test]
-async fn a_snapshot_and_the_memory_backed_folders_go_by_the_sandboxs_size() {
+async fn a_snapshot_and_shared_memory_go_by_the_sandboxs_size() {
     let mut service = Service::with(&format!("{BUSYBOX}disk = '128MiB'\nmemory = '128MiB'")).await;
     let (client, sandbox) = (service.client(), service.sandbox("default").await);
-    assert_eq!(sh(&sandbox, "df -m /tmp /dev/shm | awk 'NR > 1 { print $2 }'").await, "32\n16\n");
+    assert_eq!(sh(&sandbox, "df -m /dev/shm | awk 'NR > 1 { print $2 }'").await, "16\n");
 
     // Holes do not count, so only a lowered disk limit lets files pass the 80 MiB that a snapshot may have.
     sh(&sandbox, "for n in $(seq 11); do yes | head -c 8388608 > file$n; done").await;

@@ -4,17 +4,21 @@
 
 mod commands;
 mod confinement;
+mod direct_connections;
 mod disk;
 mod doctor;
 mod egress;
+mod environment;
 mod files;
 mod guest_memory;
 mod host;
+mod images;
 mod limits;
 mod output;
 mod ports;
 mod restorable;
 mod resuming;
+mod root;
 mod runaway;
 mod secrets;
 mod snapshots;

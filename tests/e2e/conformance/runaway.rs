@@ -160,16 +160,21 @@ async fn no_signal_or_limit_reaches_the_guest() {
 }
 
 #[tokio::test]
-async fn a_full_tmp_fails_writes_and_nothing_else() {
+async fn full_shared_memory_fails_writes_and_nothing_else() {
     let service = Service::start().await;
     let sandbox = service.sandbox("small").await;
-    sandbox.write("/tmp/old", "whole").await.unwrap();
-    assert_has(
-        &run(&sandbox, "cat /dev/zero > /tmp/fill; cat /dev/zero > /dev/shm/fill").await.text(),
-        "No space left",
+    sandbox.write("/dev/shm/old", "whole").await.unwrap();
+    assert_has(&run(&sandbox, "cat /dev/zero > /dev/shm/fill").await.text(), "No space left");
+    assert_fails(
+        sandbox.write("/dev/shm/old", vec![b'x'; 1 << 20]).await,
+        ErrorKind::DiskFull,
+        "/dev/shm/old",
     );
-    assert_fails(sandbox.write("/tmp/old", vec![b'x'; 1 << 20]).await, ErrorKind::DiskFull, "/tmp/old");
-    assert_fails(sandbox.edit("/tmp/old", "whole", "half", false).await, ErrorKind::DiskFull, "/tmp/old");
-    assert_eq!(sh(&sandbox, "cat /tmp/old; ls -A /tmp").await, "wholefill\nold\n");
+    assert_fails(
+        sandbox.edit("/dev/shm/old", "whole", "half", false).await,
+        ErrorKind::DiskFull,
+        "/dev/shm/old",
+    );
+    assert_eq!(sh(&sandbox, "cat /dev/shm/old; ls -A /dev/shm").await, "wholefill\nold\n");
     assert_unharmed(&service, &sandbox).await;
 }

@@ -129,7 +129,7 @@ async fn a_bad_import_is_refused_with_its_remedy_and_stores_nothing() {
         (&whole[..1500], "end marker"),
         (&whole[..whole.len() - 1024], "end marker"),
         (&[b'x'; 4096], "not a tar"),
-        (&tar_of(&[("./.berth-snapshot", b"3\n")]), "upgrade Berth"),
+        (&tar_of(&[("./.berth-snapshot", b"4\n")]), "upgrade Berth"),
     ];
     for (tar, remedy) in bad {
         assert_fails(service.client().import_snapshot("", "", tar).await, ErrorKind::InvalidArchive, remedy);

@@ -8,37 +8,46 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{
     Api, Replies, Reply,
-    paths::{failed, failed_change, is_in_tmp, resolve},
+    paths::{failed, failed_change, resolve},
 };
+use crate::user;
 
 const DEFAULT_READ_LINES: u64 = 2000;
 
 impl Api {
-    /// Runs `operation` on `path` with the user's rights.
-    async fn read_as_user<T: Send + 'static>(
+    /// Runs `operation` on `path` with the rights of the user that a call names.
+    async fn read_as<T: Send + 'static>(
         &self,
-        path: String,
+        user: &str,
+        path: &str,
         operation: impl FnOnce(&Path) -> Result<T, files::Error> + Send + 'static,
     ) -> Result<T, Status> {
-        self.threads.run(move || operation(&resolve(&path)?).map_err(failed)).await
+        let account = user::named(user)?;
+        let path = resolve(path, &account)?;
+        self.threads.run_as(&account, move || operation(&path).map_err(failed)).await
     }
 
-    /// Fails if `bytes` more would not fit, unless this is a retry, or `path` is not on the disk.
-    pub(super) async fn reserve(
+    /// Works like [`Self::read_as`], for an operation that changes files.
+    async fn change_as<T: Send + 'static>(
         &self,
+        user: &str,
         path: &str,
-        bytes: usize,
-        request_id: Option<&str>,
-    ) -> Result<(), Status> {
+        operation: impl FnOnce(&Path) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        let account = user::named(user)?;
+        let path = resolve(path, &account)?;
+        let writer = self.saver.as_ref().map(|saver| saver.writer());
+        let change = move || {
+            let _writer = writer;
+            operation(&path)
+        };
+        self.threads.run_as(&account, change).await
+    }
+
+    /// Fails if `bytes` more would not fit, unless this is a retry.
+    pub(super) async fn reserve(&self, bytes: usize, request_id: Option<&str>) -> Result<(), Status> {
         if bytes == 0 {
             return Ok(());
-        }
-        if path.starts_with("/tmp/") {
-            // /tmp is in memory, but a symbolic link there may lead to the disk.
-            let path = path.to_owned();
-            if self.threads.run(move || Ok(is_in_tmp(&resolve(&path)?))).await? {
-                return Ok(());
-            }
         }
         match self.disk.reserve(bytes as u64).await {
             Err(_) if request_id.is_some_and(|id| self.once.is_known(id)) => Ok(()),
@@ -50,12 +59,14 @@ impl Api {
 #[tonic::async_trait]
 impl FileService for Api {
     async fn stat(&self, request: Request<StatRequest>) -> Reply<StatResponse> {
-        let found = self.read_as_user(request.into_inner().path, disk::stat).await?;
+        let StatRequest { path, user, .. } = request.into_inner();
+        let found = self.read_as(&user, &path, disk::stat).await?;
         Ok(Response::new(StatResponse { entry: Some(entry(found)) }))
     }
 
     async fn ls(&self, request: Request<LsRequest>) -> Reply<LsResponse> {
-        let listing = self.read_as_user(request.into_inner().path, disk::ls).await?;
+        let LsRequest { path, user, .. } = request.into_inner();
+        let listing = self.read_as(&user, &path, disk::ls).await?;
         Ok(Response::new(LsResponse {
             entries: listing.entries.into_iter().map(entry).collect(),
             truncated: listing.truncated,
@@ -63,9 +74,9 @@ impl FileService for Api {
     }
 
     async fn read(&self, request: Request<ReadRequest>) -> Reply<ReadResponse> {
-        let ReadRequest { path, offset, limit, .. } = request.into_inner();
+        let ReadRequest { path, offset, limit, user, .. } = request.into_inner();
         let limit = limit.unwrap_or(DEFAULT_READ_LINES);
-        let content = match self.read_as_user(path, move |path| disk::read(path, offset, limit)).await? {
+        let content = match self.read_as(&user, &path, move |path| disk::read(path, offset, limit)).await? {
             Content::Binary(bytes) => Some(read_response::Content::Binary(bytes.into())),
             Content::Text(files::Page {
                 text,
@@ -89,62 +100,63 @@ impl FileService for Api {
     }
 
     async fn write(&self, request: Request<WriteRequest>) -> Reply<WriteResponse> {
-        let WriteRequest { path, content, request_id, .. } = request.into_inner();
-        self.reserve(&path, content.len(), Some(&request_id)).await?;
+        let WriteRequest { path, content, request_id, user, .. } = request.into_inner();
+        self.reserve(content.len(), Some(&request_id)).await?;
         let once = self.once.clone();
-        let write = move || {
-            let file = resolve(&path)?;
-            once.run(&request_id, &[b"write", path.as_bytes(), &content], || {
-                disk::write(&file, &content).map(|_| 0).map_err(failed_change(&file))
+        let named = path.clone();
+        let write = move |file: &Path| {
+            once.run(&request_id, &[b"write", named.as_bytes(), &content], || {
+                disk::write(file, &content).map(|_| 0).map_err(failed_change(file))
             })
         };
-        self.threads.run(write).await?;
+        self.change_as(&user, &path, write).await?;
         Ok(Response::new(WriteResponse {}))
     }
 
     async fn edit(&self, request: Request<EditRequest>) -> Reply<EditResponse> {
-        let EditRequest { path, old_text, new_text, replace_all, request_id, .. } = request.into_inner();
-        self.reserve(&path, new_text.len().saturating_sub(old_text.len()), Some(&request_id)).await?;
+        let EditRequest { path, old_text, new_text, replace_all, request_id, user, .. } =
+            request.into_inner();
+        self.reserve(new_text.len().saturating_sub(old_text.len()), Some(&request_id)).await?;
         // Replacing every occurrence can add more than was reserved.
         let _active = replace_all.then(|| self.disk.activity());
         let once = self.once.clone();
-        let edit = move || {
-            let file = resolve(&path)?;
+        let named = path.clone();
+        let edit = move |file: &Path| {
             let parts =
-                [b"edit", path.as_bytes(), old_text.as_bytes(), new_text.as_bytes(), &[replace_all.into()]];
+                [b"edit", named.as_bytes(), old_text.as_bytes(), new_text.as_bytes(), &[replace_all.into()]];
             once.run(&request_id, &parts, || {
-                disk::edit(&file, &old_text, &new_text, replace_all).map_err(failed_change(&file))
+                disk::edit(file, &old_text, &new_text, replace_all).map_err(failed_change(file))
             })
         };
-        Ok(Response::new(EditResponse { occurrences: self.threads.run(edit).await? }))
+        Ok(Response::new(EditResponse { occurrences: self.change_as(&user, &path, edit).await? }))
     }
 
     async fn delete(&self, request: Request<DeleteRequest>) -> Reply<DeleteResponse> {
-        let DeleteRequest { path, request_id, .. } = request.into_inner();
+        let DeleteRequest { path, request_id, user, .. } = request.into_inner();
         let once = self.once.clone();
-        let delete = move || {
-            let file = resolve(&path)?;
-            once.run(&request_id, &[b"delete", path.as_bytes()], || {
-                disk::delete(&file).map(|_| 0).map_err(failed_change(&file))
+        let named = path.clone();
+        let delete = move |file: &Path| {
+            once.run(&request_id, &[b"delete", named.as_bytes()], || {
+                disk::delete(file).map(|_| 0).map_err(failed_change(file))
             })
         };
-        self.threads.run(delete).await?;
+        self.change_as(&user, &path, delete).await?;
         Ok(Response::new(DeleteResponse {}))
     }
 
     async fn glob(&self, request: Request<GlobRequest>) -> Reply<GlobResponse> {
-        let GlobRequest { pattern, path, .. } = request.into_inner();
-        let found = self.read_as_user(path, move |root| disk::glob(root, &pattern)).await?;
+        let GlobRequest { pattern, path, user, .. } = request.into_inner();
+        let found = self.read_as(&user, &path, move |root| disk::glob(root, &pattern)).await?;
         let truncation = truncation(found.truncation).into();
         Ok(Response::new(GlobResponse { entries: found.items.into_iter().map(entry).collect(), truncation }))
     }
 
     async fn grep(&self, request: Request<GrepRequest>) -> Reply<GrepResponse> {
-        let GrepRequest { pattern, path, glob, max_count, .. } = request.into_inner();
+        let GrepRequest { pattern, path, glob, max_count, user, .. } = request.into_inner();
         let glob = (!glob.is_empty()).then_some(glob);
         let max_count = (max_count > 0).then_some(max_count);
         let found = self
-            .read_as_user(path, move |root| disk::grep(root, &pattern, glob.as_deref(), max_count))
+            .read_as(&user, &path, move |root| disk::grep(root, &pattern, glob.as_deref(), max_count))
             .await?;
         let truncation = truncation(found.truncation).into();
         let matches =

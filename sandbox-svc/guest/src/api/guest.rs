@@ -11,38 +11,43 @@ use berth_proto::{
 use tonic::{Request, Response, Streaming};
 
 use super::{Api, Replies, Reply, owner};
-use crate::{gvisor, ledger};
+use crate::{gvisor, ledger, workdir};
 
-const CAPABILITIES: [&str; 6] = [
+const CAPABILITIES: [&str; 7] = [
     capability::PROCESSES,
     capability::FILES,
     capability::WATCH,
     capability::SNAPSHOTS,
     capability::NETWORK,
     capability::TERMINALS,
+    capability::USERS,
 ];
 
 #[tonic::async_trait]
 impl GuestService for Api {
     async fn hello(&self, request: Request<HelloRequest>) -> Reply<HelloResponse> {
-        let HelloRequest { owner, env, certificates, ran_out_of_memory } = request.into_inner();
+        let HelloRequest { owner, env, certificates, ran_out_of_memory, loopback } = request.into_inner();
         let failed = |cause| error(Reason::SandboxFailed, format!("cannot claim the sandbox: {cause}"));
         let release = rustix::system::uname().release().to_string_lossy().into_owned();
         let mut reply = HelloResponse {
             capabilities: CAPABILITIES.map(Into::into).into(),
             kernel: Some(Kernel { release, gvisor: gvisor::is_kernel() }),
+            workdir: workdir::get().to_string_lossy().into_owned(),
             ..Default::default()
         };
+        let is_seeded = !self.settings.seeded_folders().is_empty();
         if let Some(owner) = owner {
             self.processes.ran_out_of_memory.store(ran_out_of_memory, Ordering::Relaxed);
-            if owner::claim(&owner).map_err(failed)? {
+            if owner::claim(&owner, is_seeded).map_err(failed)? {
                 self.processes.clock.touch();
             }
+            self.tunnels.network.set_loopback_rules(loopback);
             let trusting = crate::trust::install(&certificates).map_err(failed)?;
             self.processes.set_sandbox_env(trusting.into_iter().chain(env).collect());
         } else {
             reply.owner = owner::stored().map_err(failed)?;
-            reply.pristine = reply.owner.is_none() && owner::folders_are_empty();
+            // Seeded folders are never empty, so there only the owner's record shows that they were in use.
+            reply.pristine = reply.owner.is_none() && (is_seeded || owner::folders_are_empty());
             if reply.pristine {
                 self.processes.warm_up().await;
             }
@@ -70,6 +75,14 @@ impl GuestService for Api {
         Ok(Response::new(AwaitEndResponse { process: Some(process.describe()) }))
     }
 
+    async fn begin(&self, request: Request<BeginRequest>) -> Reply<BeginResponse> {
+        self.get_ready(request.into_inner().start_command).await.map(|()| Response::new(BeginResponse {}))
+    }
+
+    async fn finish(&self, _: Request<FinishRequest>) -> Reply<FinishResponse> {
+        self.get_ready_to_stop().await.map(|()| Response::new(FinishResponse {}))
+    }
+
     type AcceptStream = Replies<ForwardResponse>;
 
     async fn accept(&self, request: Request<Streaming<ForwardRequest>>) -> Reply<Self::AcceptStream> {
@@ -89,8 +102,8 @@ impl GuestService for Api {
 
     type PackStream = Replies<Chunk>;
 
-    async fn pack(&self, _: Request<PackRequest>) -> Reply<Self::PackStream> {
-        self.send_snapshot().await.map(Response::new)
+    async fn pack(&self, request: Request<PackRequest>) -> Reply<Self::PackStream> {
+        self.send_snapshot(request.into_inner().image).await.map(Response::new)
     }
 
     type SealStream = Replies<Chunk>;

@@ -7,6 +7,7 @@ mod owner;
 pub(crate) mod paths;
 mod processes;
 mod pump;
+mod readiness;
 mod snapshot;
 mod transfer;
 mod tunnel;
@@ -16,6 +17,7 @@ use std::{convert::Infallible, sync::Arc};
 use berth_proto::{
     guest::guest_service_server::GuestServiceServer,
     limits::MESSAGE_BYTES,
+    sandbox::GuestSettings,
     v1::{
         file_service_server::{self, FileServiceServer},
         process_service_server::{self, ProcessServiceServer},
@@ -23,42 +25,57 @@ use berth_proto::{
 };
 use futures_util::stream::BoxStream;
 use hyper::body::Incoming;
+use tokio::sync::OnceCell;
 use tonic::{Response, Status, body::Body, codegen::Service};
 
 pub(crate) use self::tunnel::Tunnels;
-use crate::{budget::Budget, disk::DiskWatch, ledger::Ledger, process::Processes, user::UserThreads};
+use crate::{
+    budget::Budget,
+    disk::DiskWatch,
+    ledger::Ledger,
+    process::Processes,
+    root::{ImageChanges, Saver},
+    user::UserThreads,
+};
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
+/// The parts of the guest that its calls work with.
+pub(crate) struct Parts {
+    pub(crate) settings: GuestSettings,
+    pub(crate) processes: Arc<Processes>,
+    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) threads: UserThreads,
+    pub(crate) disk: DiskWatch,
+    pub(crate) tunnels: Tunnels,
+    pub(crate) budget: Budget,
+    pub(crate) changes: Option<Arc<ImageChanges>>,
+    pub(crate) saver: Option<Arc<Saver>>,
+}
+
 #[derive(Clone)]
 pub(crate) struct Api {
-    pub(crate) processes: Arc<Processes>,
-    ledger: Arc<Ledger>,
+    parts: Arc<Parts>,
     once: Arc<once::Once>,
-    threads: UserThreads,
-    disk: DiskWatch,
-    tunnels: Arc<Tunnels>,
-    budget: Arc<Budget>,
+    /// This is set once the guest has got ready for commands.
+    begun: Arc<OnceCell<()>>,
+}
+
+impl std::ops::Deref for Api {
+    type Target = Parts;
+
+    fn deref(&self) -> &Parts {
+        &self.parts
+    }
 }
 
 impl Api {
-    pub(crate) fn new(
-        processes: Arc<Processes>,
-        ledger: Arc<Ledger>,
-        threads: UserThreads,
-        disk: DiskWatch,
-        tunnels: Tunnels,
-        budget: Budget,
-    ) -> Self {
+    pub(crate) fn new(parts: Parts) -> Self {
         Self {
-            processes,
-            ledger: ledger.clone(),
-            once: Arc::new(once::Once::new(ledger)),
-            threads,
-            disk,
-            tunnels: Arc::new(tunnels),
-            budget: Arc::new(budget),
+            once: Arc::new(once::Once::new(parts.ledger.clone())),
+            parts: Arc::new(parts),
+            begun: Arc::default(),
         }
     }
 
@@ -66,8 +83,8 @@ impl Api {
         self,
         request: http::Request<Incoming>,
     ) -> Result<http::Response<Body>, Infallible> {
-        let budget = self.budget.clone();
-        Ok(budget.serve(request, |request| self.dispatch(request)).await)
+        let parts = self.parts.clone();
+        Ok(parts.budget.serve(request, |request| self.dispatch(request)).await)
     }
 
     async fn dispatch(self, request: http::Request<Body>) -> http::Response<Body> {

@@ -34,8 +34,8 @@ pub(super) fn stored() -> io::Result<Option<Owner>> {
 }
 
 /// Records `owner`, and returns whether the sandbox had no owner before.
-pub(super) fn claim(owner: &Owner) -> io::Result<bool> {
-    let Some(stored) = stored()? else { return store(owner, false).map(|()| true) };
+pub(super) fn claim(owner: &Owner, sync_first: bool) -> io::Result<bool> {
+    let Some(stored) = stored()? else { return store(owner, sync_first).map(|()| true) };
     if (&stored.tenant, &stored.key) != (&owner.tenant, &owner.key) {
         return Err(io::Error::other("its storage belongs to another key"));
     }
@@ -46,7 +46,7 @@ pub(super) fn claim(owner: &Owner) -> io::Result<bool> {
     Ok(false)
 }
 
-/// Replaces the record atomically. A first claim is not synced, since the new owner is waiting for it.
+/// Replaces the record atomically. A first claim is usually not synced, since the new owner is waiting for it.
 fn store(owner: &Owner, sync: bool) -> io::Result<()> {
     let draft = path().with_extension("new");
     fs::write(&draft, owner.encode_to_vec())?;

@@ -5,37 +5,36 @@ use std::path::{Component, Path, PathBuf};
 use berth_files::{Error, ErrorKind, disk};
 use berth_proto::{
     error,
-    sandbox::{DURABLE_FOLDERS, HOME, WORKSPACE},
+    sandbox::{DURABLE_FOLDERS, TMP, VAR_TMP, WORKSPACE},
     v1::Reason,
 };
+use berth_system::accounts::Account;
 use tonic::Status;
 
-/// Reads `path` as a shell in the workspace would. The empty path is the workspace.
-pub(crate) fn resolve(path: &str) -> Result<PathBuf, Status> {
+use crate::{user, workdir};
+
+/// Reads `path` as a shell of `account` would in the working folder. The empty path is that folder.
+pub(crate) fn resolve(path: &str, account: &Account) -> Result<PathBuf, Status> {
     let (base, path) = match path.strip_prefix('~') {
-        Some(rest) if rest.is_empty() || rest.starts_with('/') => (HOME, rest.trim_start_matches('/')),
-        _ => (WORKSPACE, path),
+        Some(rest) if rest.is_empty() || rest.starts_with('/') => {
+            (Path::new(&account.home), rest.trim_start_matches('/'))
+        }
+        _ => (workdir::get(), path),
     };
-    disk::resolve(Path::new(base), if path.is_empty() { "." } else { path }).map_err(failed)
+    disk::resolve(base, if path.is_empty() { "." } else { path }).map_err(failed)
 }
 
 pub(crate) fn is_writable(path: &Path) -> bool {
-    let mut folders = DURABLE_FOLDERS.iter().map(|(_, folder)| *folder).chain(["/tmp", "/dev/shm"]);
+    let mut folders = DURABLE_FOLDERS.iter().map(|(_, folder)| *folder).chain([TMP, VAR_TMP, "/dev/shm"]);
     folders.any(|folder| path.starts_with(folder))
         && !path.components().any(|part| part == Component::ParentDir)
-}
-
-/// Returns whether a file at `path` would be in `/tmp` once symbolic links are followed.
-pub(super) fn is_in_tmp(path: &Path) -> bool {
-    let existing = path.ancestors().find(|ancestor| ancestor.symlink_metadata().is_ok());
-    existing.and_then(|existing| existing.canonicalize().ok()).is_some_and(|real| real.starts_with("/tmp"))
 }
 
 pub(crate) fn failed(cause: Error) -> Status {
     error(reason(&cause), cause.to_string())
 }
 
-/// Works like [`failed`], and adds which folders are writable if `path` is outside them.
+/// Works like [`failed`], and adds where or how files can be changed if `path` is out of reach.
 pub(crate) fn failed_change(path: &Path) -> impl Fn(Error) -> Status {
     move |cause| {
         let misplaced = match cause.kind() {
@@ -45,13 +44,19 @@ pub(crate) fn failed_change(path: &Path) -> impl Fn(Error) -> Status {
             }
             _ => false,
         };
-        if !misplaced || crate::user::id() == 0 {
-            return failed(cause);
-        }
+        let advice = match cause.kind() {
+            _ if !misplaced => return failed(cause),
+            ErrorKind::PermissionDenied if user::may_change() => {
+                "Name the user `root` in the call, or use `sudo`".into()
+            }
+            _ if user::may_change() => return failed(cause),
+            _ => format!(
+                "Files can be changed only under {WORKSPACE}, {} and /tmp; a relative path starts at {}",
+                user::own().home,
+                workdir::get().display()
+            ),
+        };
         let cause_text = cause.to_string();
-        let advice = format!(
-            "Files can be changed only under {WORKSPACE}, {HOME} and /tmp; a relative path starts at {WORKSPACE}"
-        );
         error(reason(&cause), format!("{}. {advice}", cause_text.trim_end_matches('.')))
     }
 }

@@ -1,8 +1,12 @@
 //! Joins a stream of chunks to blocking work on a thread of its own, with a little buffer between.
 
-use std::io::{self, BufWriter, Read, Write};
+use std::{
+    io::{self, BufWriter, Read, Write},
+    sync::Arc,
+};
 
 use berth_proto::{error, limits::CHUNK_BYTES, v1::Reason};
+use berth_system::accounts::Account;
 use bytes::{Buf, Bytes};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
@@ -14,10 +18,11 @@ use crate::user::run_on_new_thread;
 
 /// Streams out what `work` writes. A failure before its first byte fails the call itself.
 pub(super) async fn produce<T>(
+    account: Arc<Account>,
     work: impl FnOnce(&mut dyn Write) -> Result<T, Status> + Send + 'static,
 ) -> Result<Replies<Bytes>, Status> {
     let (sender, receiver) = mpsc::channel(2);
-    let done = run_on_new_thread(move || {
+    let done = run_on_new_thread(account, move || {
         let mut out = BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(sender));
         let done = work(&mut out)
             .and_then(|_| out.flush().map_err(|_| error(Reason::Unavailable, "the reader has gone")));
@@ -35,13 +40,15 @@ impl Api {
     /// Feeds `chunks` to `work`, each after `reserve` has found room for it on the disk.
     pub(super) async fn consume<T: Send + 'static, F: Future<Output = Result<(), Status>>>(
         &self,
+        account: Arc<Account>,
         mut chunks: impl Stream<Item = Result<Bytes, Status>> + Unpin,
         reserve: impl Fn(usize) -> F,
         work: impl FnOnce(ChunkReader) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
         let _active = self.disk.activity();
+        let _writer = self.saver.as_ref().map(|saver| saver.writer());
         let (sender, receiver) = mpsc::channel(2);
-        let done = run_on_new_thread(move || work(ChunkReader { receiver, chunk: Bytes::new() }))?;
+        let done = run_on_new_thread(account, move || work(ChunkReader { receiver, chunk: Bytes::new() }))?;
         let feed = async move {
             while let Some(data) = chunks.try_next().await? {
                 reserve(data.len()).await?;

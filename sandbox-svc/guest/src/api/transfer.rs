@@ -20,7 +20,7 @@ use super::{
     paths::{failed, failed_change, resolve},
     pump,
 };
-use crate::user::UserThreads;
+use crate::user::{self, UserThreads};
 
 /// Files in /proc claim to be empty, and some of them never end.
 const UNSIZED_FILE_BYTES: u64 = 4 << 20;
@@ -36,26 +36,31 @@ impl Api {
         let Some(Part::Header(header)) = messages.message().await?.and_then(|message| message.part) else {
             return Err(out_of_order());
         };
-        let name = header.path.clone();
+        let account = user::named(&header.user)?;
+        let path = resolve(&header.path, &account)?;
+        let _writer = self.saver.as_ref().map(|saver| saver.writer());
         let begin = move || {
-            let path = resolve(&name)?;
             let file = Replacement::begin(&path, header.mode).map_err(failed_change(&path))?;
             Ok((Arc::new(path), file))
         };
-        let (path, mut file) = self.threads.run(begin).await?;
+        let (path, mut file) = self.threads.run_as(&account, begin).await?;
         loop {
             let path = path.clone();
             match messages.message().await?.map(|message| message.part) {
                 Some(Some(Part::Data(data))) => {
-                    self.reserve(&header.path, data.len(), None).await?;
+                    self.reserve(data.len(), None).await?;
                     file = self
                         .threads
-                        .run(move || file.write(&data).map(|_| file).map_err(failed_change(&path)))
+                        .run_as(&account, move || {
+                            file.write(&data).map(|_| file).map_err(failed_change(&path))
+                        })
                         .await?;
                 }
                 Some(Some(Part::Commit(_))) => {
-                    let size_bytes =
-                        self.threads.run(move || file.commit().map_err(failed_change(&path))).await?;
+                    let size_bytes = self
+                        .threads
+                        .run_as(&account, move || file.commit().map_err(failed_change(&path)))
+                        .await?;
                     return Ok(UploadResponse { size_bytes });
                 }
                 Some(_) => return Err(out_of_order()),
@@ -75,7 +80,9 @@ impl Api {
     ) -> Result<Replies<DownloadResponse>, Status> {
         use download_response::Part;
         let offset = request.offset;
-        let (source, header) = self.threads.run(move || Source::open(&request)).await?;
+        let account = user::named(&request.user)?;
+        let path = resolve(&request.path, &account)?;
+        let (source, header) = self.threads.run_as(&account, move || Source::open(path, &request)).await?;
         let threads = self.threads.clone();
         let source = Arc::new(source);
         let data = stream::try_unfold(offset, move |offset| source.clone().chunk(offset, threads.clone()));
@@ -91,14 +98,15 @@ impl Api {
         let Some(Part::Header(header)) = messages.message().await?.and_then(|message| message.part) else {
             return Err(out_of_order());
         };
-        let folder = resolve(&header.path)?;
+        let account = user::named(&header.user)?;
+        let folder = resolve(&header.path, &account)?;
         let chunks = messages.map(|message| match message?.part {
             Some(Part::Data(data)) => Ok(data),
             _ => Err(out_of_order()),
         });
         let unpack = move |tar| tree::unpack(tar, &folder).map_err(failed_change(&folder));
-        let reserve = |bytes| self.reserve(&header.path, bytes, None);
-        let totals = self.consume(chunks, reserve, unpack).await?;
+        let reserve = |bytes| self.reserve(bytes, None);
+        let totals = self.consume(account, chunks, reserve, unpack).await?;
         Ok(UploadTreeResponse { entries: totals.entries, size_bytes: totals.bytes })
     }
 
@@ -106,8 +114,9 @@ impl Api {
         &self,
         request: DownloadTreeRequest,
     ) -> Result<Replies<DownloadTreeResponse>, Status> {
-        let folder = resolve(&request.path)?;
-        let chunks = pump::produce(move |out| tree::pack(&folder, out).map_err(failed)).await?;
+        let account = user::named(&request.user)?;
+        let folder = resolve(&request.path, &account)?;
+        let chunks = pump::produce(account, move |out| tree::pack(&folder, out).map_err(failed)).await?;
         Ok(chunks.map(|data| Ok(DownloadTreeResponse { data: data? })).boxed())
     }
 }
@@ -123,8 +132,7 @@ enum Source {
 }
 
 impl Source {
-    fn open(request: &DownloadRequest) -> Result<(Self, DownloadHeader), Status> {
-        let path = resolve(&request.path)?;
+    fn open(path: PathBuf, request: &DownloadRequest) -> Result<(Self, DownloadHeader), Status> {
         let io_failed = |cause| failed(berth_files::Error::io(cause, &path));
         let (file, found) = disk::open(&path).map_err(failed)?;
         let metadata = file.metadata().map_err(io_failed)?;

@@ -13,20 +13,24 @@ use berth_proto::{
     tunnel::PIECE_BYTES,
     v1::{ForwardRequest, ForwardResponse, Reason},
 };
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use prost::Message;
 use tokio::{
     io::AsyncWriteExt,
     net::{
         TcpListener, TcpStream,
         tcp::{OwnedReadHalf, OwnedWriteHalf},
     },
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc},
     task::JoinSet,
 };
 use tonic::{Status, Streaming};
 
 use super::Replies;
-use crate::budget::Pool;
+use crate::{
+    budget::Pool,
+    network::{Network, Opening},
+};
 
 const CONNECT_WAIT: Duration = Duration::from_secs(10);
 /// A program that takes longer to read a piece of data counts as having stalled.
@@ -34,6 +38,9 @@ const STALL_AFTER: Duration = Duration::from_millis(100);
 
 pub(crate) struct Tunnels {
     proxy: TcpListener,
+    pub(super) network: Network,
+    /// The connections and lookups of programs that know no proxy.
+    openings: Mutex<mpsc::Receiver<Opening>>,
     inward: Arc<Semaphore>,
     /// This pool pays for the data of connections that have stalled.
     unread: Arc<Pool>,
@@ -41,20 +48,57 @@ pub(crate) struct Tunnels {
 
 impl Tunnels {
     /// Takes the proxy's port before any command can.
-    pub(crate) async fn listen(unread: Arc<Pool>) -> io::Result<Self> {
+    pub(crate) async fn listen(
+        unread: Arc<Pool>,
+        mut network: Network,
+        openings: mpsc::Receiver<Opening>,
+    ) -> io::Result<Self> {
+        network.answer_lookups();
         let proxy = TcpListener::bind((Ipv4Addr::LOCALHOST, PROXY_PORT)).await?;
-        Ok(Self { proxy, inward: Arc::new(Semaphore::new(limits::INWARD_CONNECTIONS)), unread })
+        let inward = Arc::new(Semaphore::new(limits::INWARD_CONNECTIONS));
+        Ok(Self { proxy, network, openings: Mutex::new(openings), inward, unread })
     }
 
-    /// Waits for a program to connect to the proxy. The kernel queues connections until a service asks for
-    /// one.
+    /// Waits for a program to make a connection. Connections are queued until a service asks for one.
     pub(super) async fn accept(
         &self,
         requests: Streaming<ForwardRequest>,
     ) -> Result<Replies<ForwardResponse>, Status> {
-        let (socket, _) =
-            self.proxy.accept().await.map_err(|cause| error(Reason::SandboxBusy, cause.to_string()))?;
-        Ok(carry(socket, requests, self.unread.clone(), None))
+        tokio::select! {
+            accepted = self.proxy.accept() => {
+                let (socket, _) = accepted.map_err(|cause| error(Reason::SandboxBusy, cause.to_string()))?;
+                Ok(begin(carry(socket, requests, self.unread.clone(), None)))
+            }
+            Some(opening) = self.next_opening() => Ok(self.offer(opening, requests)),
+        }
+    }
+
+    async fn next_opening(&self) -> Option<Opening> {
+        let mut openings = self.openings.lock().await;
+        loop {
+            // Its program may have given up while no service was linked.
+            match openings.recv().await {
+                Some(opening) if opening.admitted.is_closed() => {}
+                next => return next,
+            }
+        }
+    }
+
+    /// Names the destination to the service, and carries the connection if the service admits it.
+    fn offer(&self, opening: Opening, mut requests: Streaming<ForwardRequest>) -> Replies<ForwardResponse> {
+        let Opening { destination, admitted, socket } = opening;
+        let unread = self.unread.clone();
+        let carried = async move {
+            let is_admitted = matches!(requests.message().await, Ok(Some(_)));
+            let _ = admitted.send(is_admitted);
+            let socket = if is_admitted { socket.await.ok() } else { None };
+            Ok::<_, Status>(match socket.and_then(|socket| TcpStream::from_std(socket).ok()) {
+                Some(socket) => carry(socket, requests, unread, None),
+                None => stream::empty().boxed(),
+            })
+        };
+        let first = ForwardResponse { data: destination.encode_to_vec().into(), end: false };
+        stream::iter([Ok(first)]).chain(stream::once(carried).try_flatten()).boxed()
     }
 
     pub(super) async fn connect(
@@ -70,14 +114,14 @@ impl Tunnels {
             )
         })?;
         // The proxy's port is refused, or whoever has a preview URL could use the sandbox's secrets.
-        let addresses = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()]
+        let addresses = [IpAddr::from(self.network.own_address(port)), Ipv6Addr::LOCALHOST.into()]
             .into_iter()
             .filter(|_| port != PROXY_PORT);
         for address in addresses {
             if let Ok(Ok(socket)) =
                 tokio::time::timeout(CONNECT_WAIT, TcpStream::connect((address, port))).await
             {
-                return Ok(carry(socket, requests, self.unread.clone(), Some(permit)));
+                return Ok(begin(carry(socket, requests, self.unread.clone(), Some(permit))));
             }
         }
         Err(error(
@@ -115,6 +159,11 @@ fn carry(
     let replies = stream::select(pieces, written).inspect(move |_| {
         let _held = &permit;
     });
+    replies.boxed()
+}
+
+/// Puts the empty message in front that tells the service of the connection.
+fn begin(replies: Replies<ForwardResponse>) -> Replies<ForwardResponse> {
     stream::iter([Ok(ForwardResponse::default())]).chain(replies).boxed()
 }
 

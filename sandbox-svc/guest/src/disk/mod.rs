@@ -25,6 +25,8 @@ use berth_proto::{error, sandbox::GuestSettings, v1::Reason};
 use tokio::sync::{Notify, oneshot};
 use tonic::Status;
 
+pub(crate) use self::usage::other_mounts;
+
 const TICK: Duration = Duration::from_millis(100);
 /// Others may free space on the same file system, which hides growth from the cheap check.
 const MEASURE_AT_LEAST_EVERY: Duration = Duration::from_secs(10);
@@ -77,7 +79,7 @@ impl DiskWatch {
         let (wake, woken) = mpsc::channel();
         if !shared.hard {
             let watcher = shared.clone();
-            let mounts = usage::WritableMounts::find(settings.root);
+            let mounts = usage::WritableMounts::find(settings);
             std::thread::Builder::new().spawn(move || watcher.watch(&mounts, &woken))?;
         }
         Ok(Self { shared, wake })

@@ -1,16 +1,20 @@
 //! Measures how much the sandbox has written.
 
-use std::{collections::HashSet, fs, os::unix::fs::MetadataExt, path::Path, time::SystemTime};
+use std::{
+    collections::HashSet,
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
 
 use berth_files::tree::Footprint;
-use berth_proto::sandbox::{DURABLE_FOLDERS, PRIVATE_FOLDER, WORKSPACE};
+use berth_proto::sandbox::{
+    DURABLE_FOLDERS, GuestSettings, PRIVATE_FOLDER, RootFiles, TMP, VAR_TMP, WORKSPACE,
+};
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, openat, statat, statvfs};
 
-use crate::{
-    gvisor,
-    supervisor::descendants,
-    user::{self, act_as},
-};
+use crate::{gvisor, root::FIRST_START_MARKER, supervisor::descendants, user};
 
 /// Each inode is counted as this many bytes, so that empty files count too.
 pub(super) const INODE_BYTES: u64 = 256;
@@ -18,13 +22,14 @@ pub(super) const INODE_BYTES: u64 = 256;
 const MAX_DEPTH: usize = 4096;
 const TOO_MUCH: u64 = 1 << 50;
 
-/// This file is made when a sandbox with a writable root first starts. Files that have changed since then
-/// count as written by the sandbox.
-const FIRST_START_MARKER: &str = "/.berth/born";
 const IN_MEMORY: [&str; 8] = ["proc", "sysfs", "tmpfs", "devtmpfs", "devpts", "mqueue", "cgroup", "cgroup2"];
 
 /// The places on disk that a command may be able to write.
 pub(super) struct WritableMounts {
+    /// Whether all of them are on one file system, which holds nothing else.
+    is_one_disk: bool,
+    /// Mounts that began empty.
+    own: Vec<&'static str>,
     /// Mounts that began with the image's content, such as a writable root.
     from_image: Vec<String>,
     /// The time of the first start, in seconds and nanoseconds.
@@ -32,41 +37,65 @@ pub(super) struct WritableMounts {
 }
 
 impl WritableMounts {
-    pub(super) fn find(root: bool) -> Self {
-        if root {
-            let _ = fs::File::create_new(FIRST_START_MARKER);
-        }
+    pub(super) fn find(settings: &GuestSettings) -> Self {
         let marked_at = fs::metadata(FIRST_START_MARKER).and_then(|marker| marker.modified());
         let first_start = marked_at.unwrap_or_else(|_| SystemTime::now());
         let since_epoch = first_start.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        let mounts = fs::read_to_string("/proc/self/mounts").unwrap_or_default();
+        let mounts = other_mounts();
+        let mut from_image = [mounts.writable, mounts.files].concat();
+        let temporary =
+            [TMP, VAR_TMP].into_iter().filter(|folder| from_image.iter().any(|other| other == folder));
+        let own: Vec<_> = DURABLE_FOLDERS.iter().map(|(_, folder)| *folder).chain(temporary).collect();
+        from_image.retain(|folder| !own.contains(&folder.as_str()));
         Self {
-            from_image: other_writable(&mounts),
+            is_one_disk: settings.root_files == RootFiles::OnDisk,
+            own,
+            from_image,
             first_start: (since_epoch.as_secs() as i64, since_epoch.subsec_nanos().into()),
         }
     }
 
     /// Counts blocks, not lengths, so sparse files count little and preallocated ones in full.
     pub(super) fn measure(&self) -> u64 {
+        if self.is_one_disk {
+            return taken();
+        }
         let mut linked = HashSet::new();
-        let durable: u64 =
-            DURABLE_FOLDERS.iter().map(|(_, folder)| tree_bytes(folder, &mut linked, |_| true)).sum();
+        let own: u64 = self.own.iter().map(|folder| tree_bytes(folder, &mut linked, |_| true)).sum();
         let is_new = |stat: &Stat| (stat.st_ctime, stat.st_ctime_nsec) >= self.first_start;
         let others: u64 = self.from_image.iter().map(|folder| tree_bytes(folder, &mut linked, is_new)).sum();
-        durable + others + deleted_but_open(&self.from_image)
+        own + others
+            + deleted_but_open(self.own.iter().copied().chain(self.from_image.iter().map(String::as_str)))
     }
 }
 
-fn other_writable(mounts: &str) -> Vec<String> {
-    let is_ours =
-        |folder: &str| folder == PRIVATE_FOLDER || DURABLE_FOLDERS.iter().any(|(_, ours)| folder == *ours);
-    let writable = mounts.lines().filter_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
-        [_, folder, kind, options, ..] if options.starts_with("rw") && !IN_MEMORY.contains(&kind) => {
-            Some(folder.replace("\\040", " "))
+/// The mount points other than those of the durable folders and the private storage.
+pub(crate) struct OtherMounts {
+    /// The folders on a disk that can be written, which may include the root.
+    pub(crate) writable: Vec<String>,
+    /// The rest, other than the root. They are read-only, in memory, or single files that the engine provides.
+    pub(crate) unwritable: Vec<PathBuf>,
+    /// The single files among those that can be written.
+    files: Vec<String>,
+}
+
+pub(crate) fn other_mounts() -> OtherMounts {
+    let mut found = OtherMounts { writable: Vec::new(), unwritable: Vec::new(), files: Vec::new() };
+    for line in fs::read_to_string("/proc/self/mounts").unwrap_or_default().lines() {
+        let [_, folder, kind, options, ..] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
+        let folder = folder.replace("\\040", " ");
+        if folder == PRIVATE_FOLDER || DURABLE_FOLDERS.iter().any(|(_, ours)| folder == *ours) {
+            continue;
         }
-        _ => None,
-    });
-    writable.filter(|folder| !is_ours(folder)).collect()
+        let is_writable = options.starts_with("rw") && !IN_MEMORY.contains(&kind);
+        if is_writable && Path::new(&folder).is_dir() {
+            found.writable.push(folder);
+        } else if folder != "/" {
+            found.files.extend(is_writable.then(|| folder.clone()));
+            found.unwritable.push(folder.into());
+        }
+    }
+    found
 }
 
 /// Adds up the entries below `root` for which `counts` is true, without leaving the file system of `root`.
@@ -107,14 +136,18 @@ fn tree_bytes(root: &str, linked: &mut HashSet<(u64, u64)>, counts: impl Fn(&Sta
 }
 
 /// Adds up the files that are open but have no name, such as uploads under way. They still take space.
-fn deleted_but_open(others: &[String]) -> u64 {
-    let folders = DURABLE_FOLDERS.iter().map(|(_, folder)| *folder).chain(others.iter().map(String::as_str));
+fn deleted_but_open<'a>(folders: impl Iterator<Item = &'a str>) -> u64 {
     let devices: Vec<u64> = folders.filter_map(|folder| Some(fs::metadata(folder).ok()?.dev())).collect();
     let mut seen = HashSet::new();
     let mut total = 0;
-    // Without CAP_SYS_PTRACE, only the user may look at the user's descriptors.
-    act_as(user::id());
     for pid in descendants::pids() {
+        // Without CAP_SYS_PTRACE, only its own user may look at a process's descriptors.
+        let Ok(owner) = fs::metadata(format!("/proc/{}", pid.as_raw_pid())) else { continue };
+        if pid.is_init() {
+            user::act_as(user::own());
+        } else {
+            user::act_with(owner.uid(), owner.gid(), &[]);
+        }
         let descriptors =
             fs::read_dir(format!("/proc/{}/fd", pid.as_raw_pid())).into_iter().flatten().flatten();
         for path in descriptors.map(|descriptor| descriptor.path()) {
@@ -127,7 +160,7 @@ fn deleted_but_open(others: &[String]) -> u64 {
             }
         }
     }
-    act_as(0);
+    user::act_as_root();
     total
 }
 

@@ -8,7 +8,9 @@ mod shared_memory;
 mod usage;
 mod watch;
 
-use std::sync::LazyLock;
+use std::{io, sync::LazyLock};
+
+use rustix::thread::{CapabilitySet, capabilities, remove_capability_from_bounding_set, set_capabilities};
 
 pub(crate) use self::{usage::Usage, watch::LimitWatch};
 
@@ -21,4 +23,19 @@ pub(crate) fn is_kernel() -> bool {
             || names.release().to_string_lossy().contains("gvisor")
     });
     *IS_KERNEL
+}
+
+/// Gives up the capabilities that only the set-up of the root and the network needs, so that root's commands
+/// never get them. A container has them only if it was meant for gVisor. No other thread may exist yet.
+pub(crate) fn drop_set_up_rights() -> io::Result<()> {
+    let for_set_up = CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN | CapabilitySet::SETPCAP;
+    let mut sets = capabilities(None)?;
+    if !sets.permitted.contains(CapabilitySet::SETPCAP) {
+        return Ok(());
+    }
+    for_set_up.iter().try_for_each(remove_capability_from_bounding_set)?;
+    sets.effective -= for_set_up;
+    sets.permitted -= for_set_up;
+    sets.inheritable -= for_set_up;
+    Ok(set_capabilities(None, sets)?)
 }

@@ -15,7 +15,7 @@ pub(super) struct Segments {
 impl Segments {
     /// Returns whether it removed any.
     pub(super) fn remove_unattached(&mut self) -> bool {
-        user::act_as(user::id());
+        user::act_as(user::own());
         // gVisor cannot list segments, but it numbers them in order, so a new one shows the highest id.
         // SAFETY: this takes plain integers.
         let newest = unsafe { libc::shmget(libc::IPC_PRIVATE, 1, 0o600) };
@@ -31,7 +31,7 @@ impl Segments {
             }
             Some(_) => true,
         });
-        user::act_as(0);
+        user::act_as_root();
         removed_any
     }
 }

@@ -1,9 +1,10 @@
 //! Copies a command's output to a file in the sandbox.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use berth_files::disk::Replacement;
 use berth_proto::v1::{self, Captured, Notice, NoticeKind};
+use berth_system::accounts::Account;
 use tonic::Status;
 
 use super::{Processes, notice};
@@ -12,6 +13,7 @@ use crate::api::paths::{failed_change, resolve};
 /// If writing the file fails, the command runs on and its output is still kept in memory as usual.
 pub(super) struct Capture {
     path: PathBuf,
+    account: Arc<Account>,
     threshold: u64,
     max_bytes: u64,
     /// Output held back until it is known to pass the threshold.
@@ -23,9 +25,10 @@ pub(super) struct Capture {
 }
 
 impl Capture {
-    pub(super) fn new(request: &v1::Capture) -> Result<Self, Status> {
+    pub(super) fn new(request: &v1::Capture, account: &Arc<Account>) -> Result<Self, Status> {
         Ok(Self {
-            path: resolve(&request.path)?,
+            path: resolve(&request.path, account)?,
+            account: account.clone(),
             threshold: request.threshold_bytes.into(),
             max_bytes: if request.max_bytes == 0 { u64::MAX } else { request.max_bytes },
             held: Vec::new(),
@@ -62,7 +65,7 @@ impl Capture {
             file.write(&data).map_err(failed_change(&path))?;
             Ok(file)
         };
-        self.file = Some(shared.threads.run(append).await?);
+        self.file = Some(shared.threads.run_as(&self.account, append).await?);
         self.written += length;
         Ok(())
     }
@@ -74,7 +77,11 @@ impl Capture {
         let mut captured = None;
         if let Some(file) = self.file {
             let path = self.path.clone();
-            match shared.threads.run(move || file.commit().map_err(failed_change(&path))).await {
+            match shared
+                .threads
+                .run_as(&self.account, move || file.commit().map_err(failed_change(&path)))
+                .await
+            {
                 Ok(_) => {
                     captured =
                         Some(Captured { path: self.path.to_string_lossy().into(), size_bytes: self.written })

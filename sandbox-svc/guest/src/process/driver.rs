@@ -17,13 +17,15 @@ use berth_proto::{
     guest::{Report, Spawn, order::Order, report},
     v1::{End, EndKind, Notice},
 };
+use berth_system::accounts::Account;
 use rustix::process::{Pid, Signal};
 use tokio::{sync::mpsc, time::Instant};
 use tonic::Status;
 
 use super::{
-    Process, Processes,
+    Origin, Process, Processes,
     capture::Capture,
+    filters,
     handle::{Cause, Control, Phase, to_ledger},
     launch, notices,
     output::Stream,
@@ -42,9 +44,13 @@ use crate::{
 const KILL_WAIT: Duration = Duration::from_secs(20);
 /// A supervisor that takes longer than this to kill may be starved by its processes, so the guest helps.
 const HELP_AFTER: Duration = Duration::from_millis(500);
+/// After a command has ended, its filters are first looked at after this long.
+const FILTER_PAUSE: Duration = Duration::from_millis(2);
 
 pub(super) struct Job {
-    pub(super) busy: Busy,
+    pub(super) origin: Origin,
+    pub(super) account: Arc<Account>,
+    pub(super) busy: Option<Busy>,
     pub(super) spawn: Spawn,
     pub(super) fds: Vec<OwnedFd>,
     pub(super) pipes: Pipes,
@@ -81,8 +87,10 @@ enum Descendants {
 }
 
 pub(super) async fn drive(shared: Arc<Processes>, process: Arc<Process>, job: Job) {
-    let Job { busy, mut spawn, fds, pipes, controls, capture, timeout, record, reserved } = job;
+    let Job { origin, account, busy, mut spawn, fds, pipes, controls, capture, timeout, record, reserved } =
+        job;
     let _active = shared.disk.activity();
+    let _writer = shared.saver.as_ref().map(|saver| saver.writer());
     let _watched = shared.counters.watch().map(|watch| watch.activity());
     let freed = shared.free_pids().await;
     spawn.max_processes = shared.counters.watch().map(|watch| watch.max_processes());
@@ -120,11 +128,17 @@ pub(super) async fn drive(shared: Arc<Processes>, process: Arc<Process>, job: Jo
     if let (Descendants::Unreachable, Some(group)) = (&driver.descendants, group) {
         let _ = rustix::process::kill_process_group(group, Signal::KILL);
     }
-    let end = driver.build_end(status, &before, freed).await;
+    driver.follow_filters(&account).await;
+    let mut end = driver.build_end(status, &before, freed).await;
+    if origin == Origin::Caller && end.kind() != EndKind::Lost {
+        end.notices.extend(driver.shared.background.take_notice());
+        end.notices.extend(driver.shared.pending.take());
+    }
     let shared = driver.shared.clone();
     let process = driver.process.clone();
     shared.ledger.finish(record, to_ledger(&end, process.state().log.length()));
-    let leaves_children = driver.descendants == Descendants::Alive && driver.killed.is_none();
+    let leaves_children =
+        driver.descendants == Descendants::Alive && driver.killed.is_none() && origin == Origin::Caller;
     if leaves_children {
         shared.background.began();
     }
@@ -202,6 +216,34 @@ impl Driver {
             }
         }
         None
+    }
+
+    /// Goes on reading output for as long as the command's filters are at work on it.
+    async fn follow_filters(&mut self, account: &Arc<Account>) {
+        let ended = Instant::now();
+        let mut is_flowing = true;
+        let mut next_look = ended + FILTER_PAUSE;
+        let Some(supervisor) = self.supervisor.pid().filter(|_| self.killed.is_none()) else { return };
+        while self.descendants == Descendants::Alive && self.pipes.have_writers() {
+            let free = self.process.state().log.free();
+            tokio::select! {
+                biased;
+                report = self.supervisor.report() => drop(self.record_report(report)),
+                () = tokio::time::sleep_until(next_look) => {
+                    let waited = ended.elapsed();
+                    let is_flowing = std::mem::take(&mut is_flowing);
+                    let look = move || Ok(filters::are_busy(supervisor, waited, is_flowing));
+                    if !self.shared.threads.run_as(account, look).await.unwrap_or(false) {
+                        return;
+                    }
+                    next_look = Instant::now() + FILTER_PAUSE.max(waited / 8);
+                }
+                (stream, data) = self.pipes.read(free), if free > 0 => {
+                    self.store_output(stream, &data).await;
+                    is_flowing = true;
+                }
+            }
+        }
     }
 
     /// Reads and discards what background children write, so that they neither block nor get SIGPIPE.
@@ -289,10 +331,6 @@ impl Driver {
         let mut end = classify(status, self.killed, oom_kills > 0);
         end.ended_at = Some(SystemTime::now().into());
         end.notices.extend(freed.into_iter().chain(self.shared.blocked.since(before.at)));
-        if end.kind() != EndKind::Lost {
-            end.notices.extend(self.shared.background.take_notice());
-            end.notices.extend(lock(&self.shared.pending_kill_notice).take());
-        }
 
         let settings = &self.shared.settings;
         if oom_kills > 0 {

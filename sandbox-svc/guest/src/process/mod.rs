@@ -4,16 +4,19 @@ mod background;
 mod blocked;
 mod capture;
 mod driver;
+mod filters;
 mod handle;
 mod launch;
 mod notices;
 mod output;
 mod overruns;
+mod pending;
 mod pipes;
 mod shell;
+mod start_command;
 mod stdin;
 mod table;
-mod terminal;
+pub(crate) mod terminal;
 mod unread;
 
 use std::{
@@ -38,6 +41,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use tonic::Status;
 
 pub(crate) use handle::Process;
+pub(crate) use pending::PendingNotices;
 
 use self::{
     background::Background,
@@ -57,9 +61,18 @@ use crate::{
     idle::IdleClock,
     ledger::{self, Ledger, digest},
     lock,
+    root::Saver,
     supervisor::Pool,
-    user::UserThreads,
+    user::{self, UserThreads},
 };
+
+/// Who has asked for a command.
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    Caller,
+    /// It is the template's start command, which keeps no sandbox awake and reports no notices.
+    Template,
+}
 
 pub(crate) struct Processes {
     settings: GuestSettings,
@@ -71,8 +84,8 @@ pub(crate) struct Processes {
     pub(crate) blocked: Blocked,
     background: Background,
     launched: Notify,
-    /// The notice of a background kill, which the next command to end will report.
-    pending_kill_notice: Mutex<Option<Notice>>,
+    pending: PendingNotices,
+    saver: Option<Arc<Saver>>,
     /// How often the process limit had been met when a command last started with pids to spare.
     times_at_limit_when_calm: AtomicU64,
     /// Whether the host ended the sandbox's previous run for lack of memory, as the service has said.
@@ -90,18 +103,21 @@ impl Processes {
         threads: UserThreads,
         disk: DiskWatch,
         counters: Counters,
+        pending: PendingNotices,
+        saver: Option<Arc<Saver>>,
     ) -> Arc<Self> {
         let processes = Arc::new(Self {
             settings: settings.clone(),
             table: Mutex::new(Table::new(settings.memory_bytes)),
-            launcher: Launcher::new(),
-            supervisors: Pool::default(),
+            launcher: Launcher::new(settings),
+            supervisors: Pool::new(settings.can_be_root()),
             counters,
             clock: IdleClock::new(),
             blocked: Blocked::default(),
             background: Background::new(),
             launched: Notify::new(),
-            pending_kill_notice: Mutex::default(),
+            pending,
+            saver,
             times_at_limit_when_calm: AtomicU64::new(0),
             ran_out_of_memory: AtomicBool::new(false),
             ledger,
@@ -135,6 +151,15 @@ impl Processes {
     /// leaves nothing half begun.
     pub(crate) fn admit(
         self: &Arc<Self>,
+        request: v1::StartRequest,
+        input: Bytes,
+    ) -> Result<(Arc<Process>, bool), Status> {
+        self.admit_from(Origin::Caller, request, input)
+    }
+
+    fn admit_from(
+        self: &Arc<Self>,
+        origin: Origin,
         request: v1::StartRequest,
         input: Bytes,
     ) -> Result<(Arc<Process>, bool), Status> {
@@ -172,9 +197,10 @@ impl Processes {
         lock(&self.table).make_room(reserved)?;
 
         let summary = launch::summary(&command);
-        let capture = request.capture.as_ref().map(Capture::new).transpose()?;
-        let (spawn, script) = self.launcher.prepare(command)?;
-        let stdio = open_stdio(terminal, request.open_stdin || !input.is_empty(), merged);
+        let account = user::named(&command.user)?;
+        let capture = request.capture.as_ref().map(|capture| Capture::new(capture, &account)).transpose()?;
+        let (spawn, script) = self.launcher.prepare(command, &account)?;
+        let stdio = open_stdio(terminal, request.open_stdin || !input.is_empty(), merged, account.uid);
         let (stdin, pipes, ends) = stdio.map_err(launch::no_resources)?;
         let fds = ends.into_iter().chain(script).collect();
         let record = self.ledger.begin(ledger::of_process(&id), request_digest)?;
@@ -197,9 +223,20 @@ impl Processes {
             let process = process.clone();
             tokio::spawn(async move { process.write_stdin(Some(0), &input, true).await });
         }
-        let busy = self.clock.command();
-        let job =
-            Job { busy, spawn, fds, pipes, controls: controls_received, capture, timeout, record, reserved };
+        let busy = (origin == Origin::Caller).then(|| self.clock.command());
+        let job = Job {
+            origin,
+            account,
+            busy,
+            spawn,
+            fds,
+            pipes,
+            controls: controls_received,
+            capture,
+            timeout,
+            record,
+            reserved,
+        };
         tokio::spawn(driver::drive(self.clone(), process.clone(), job));
         Ok((process, false))
     }
@@ -242,6 +279,13 @@ impl Processes {
         }
     }
 
+    /// Waits until the descendants of every command have gone too.
+    pub(crate) async fn all_gone(&self) {
+        for process in self.list() {
+            let _ = process.gone().await;
+        }
+    }
+
     fn find(&self, id: &str) -> Result<Option<Arc<Process>>, Status> {
         if let Some(process) = lock(&self.table).get(id) {
             return Ok(Some(process));
@@ -261,17 +305,18 @@ fn open_stdio(
     terminal: Option<v1::TerminalSize>,
     has_input: bool,
     merged: bool,
+    uid: u32,
 ) -> io::Result<(Stdin, Pipes, [OwnedFd; 3])> {
     if let Some(size) = terminal {
-        let (master, slave) = terminal::open(size)?;
+        let (master, slave) = terminal::open(size, uid)?;
         return Ok((
             Stdin::of_terminal(master.try_clone()?)?,
             Pipes::of_terminal(master)?,
             [slave.try_clone()?, slave.try_clone()?, slave],
         ));
     }
-    let (stdin, input) = Stdin::new(has_input)?;
-    let (pipes, [output, errors]) = Pipes::open(merged)?;
+    let (stdin, input) = Stdin::new(has_input, uid)?;
+    let (pipes, [output, errors]) = Pipes::open(merged, uid)?;
     Ok((stdin, pipes, [input, output, errors]))
 }
 

@@ -8,12 +8,9 @@ use std::{
 use berth_proto::v1::{Notice, NoticeKind};
 
 use super::{Process, Processes, handle::Cause, notice};
-use crate::{
-    lock,
-    supervisor::{
-        Freeze,
-        descendants::{self, Member, Table},
-    },
+use crate::supervisor::{
+    Freeze,
+    descendants::{self, Member, Table},
 };
 
 /// A command needs a pid for its supervisor, one for a shell, and one for the program that the shell runs.
@@ -103,7 +100,7 @@ impl Processes {
             self.process_trees().filter(|(_, members)| threads(members) > self.settings.pids)
         {
             if in_background(&process) {
-                *lock(&self.pending_kill_notice) = Some(self.background_was_killed(&process));
+                self.pending.add(NoticeKind::ProcessLimit, self.background_was_killed(&process).message);
             }
             process.kill(Cause::ProcessLimit);
             descendants::kill(&members);

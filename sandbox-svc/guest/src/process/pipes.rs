@@ -24,12 +24,12 @@ pub(super) struct Pipes {
     terminal: Option<OwnedFd>,
 }
 
-/// Makes a pipe that the sandbox user may reopen, as a command does when it uses `/dev/stdout`.
-pub(super) fn shared_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+/// Makes a pipe that the user `uid` may reopen, as a command does when it uses `/dev/stdout`.
+pub(super) fn shared_pipe(uid: u32) -> io::Result<(OwnedFd, OwnedFd)> {
     let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
     if crate::gvisor::is_kernel() {
         // gVisor lets a pipe's owner be changed, and not its mode.
-        rustix::fs::fchown(&read, Some(Uid::from_raw(crate::user::id())), None)?;
+        rustix::fs::fchown(&read, Some(Uid::from_raw(uid)), None)?;
     } else {
         rustix::fs::fchmod(&read, Mode::from_raw_mode(0o666))?;
     }
@@ -38,12 +38,12 @@ pub(super) fn shared_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
 
 impl Pipes {
     /// Returns the pipes, and the command's ends of them: its stdout and its stderr.
-    pub(super) fn open(merged: bool) -> io::Result<(Self, [OwnedFd; 2])> {
-        let (stdout_reader, stdout) = shared_pipe()?;
+    pub(super) fn open(merged: bool, uid: u32) -> io::Result<(Self, [OwnedFd; 2])> {
+        let (stdout_reader, stdout) = shared_pipe(uid)?;
         let (stderr_reader, stderr) = if merged {
             (None, stdout.try_clone()?)
         } else {
-            let (reader, writer) = shared_pipe()?;
+            let (reader, writer) = shared_pipe(uid)?;
             (Some(reader), writer)
         };
         let pipes = Self::watch([Some(stdout_reader), stderr_reader], None)?;
@@ -83,6 +83,11 @@ impl Pipes {
                 }
             }
         }
+    }
+
+    /// Returns whether some process may still write to the pipes. A terminal never says.
+    pub(super) fn have_writers(&self) -> bool {
+        self.ends.iter().any(Option::is_some)
     }
 
     /// Reads what the pipes hold at this moment, and nothing that a background child adds later.

@@ -62,11 +62,11 @@ impl Shell {
         }
         // Running a dynamic shell is the only way to load the libraries that it needs.
         let mut shell = Command::new(&self.name);
-        let user = crate::user::id();
+        let user = crate::user::own();
         shell
             .args(["-c", ":"])
-            .uid(user)
-            .gid(user)
+            .uid(user.uid)
+            .gid(user.gid)
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(Stdio::null());

@@ -17,11 +17,11 @@ pub(super) struct Stdin {
 
 impl Stdin {
     /// Returns the guest's end and the command's end. Unless `open` is set, the command reads an empty input.
-    pub(super) fn new(open: bool) -> io::Result<(Self, OwnedFd)> {
+    pub(super) fn new(open: bool, uid: u32) -> io::Result<(Self, OwnedFd)> {
         if !open {
             return Ok((Self::default(), std::fs::File::open("/dev/null")?.into()));
         }
-        let (read, write) = shared_pipe()?;
+        let (read, write) = shared_pipe(uid)?;
         Ok((Self { pipe: Some(pipe::Sender::from_owned_fd(write)?), ..Self::default() }, read))
     }
 

@@ -10,13 +10,13 @@ use rustix::{
 };
 
 /// Returns the guest's end, which does not block, and the command's.
-pub(super) fn open(size: TerminalSize) -> io::Result<(OwnedFd, OwnedFd)> {
+pub(crate) fn open(size: TerminalSize, uid: u32) -> io::Result<(OwnedFd, OwnedFd)> {
     let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
     pty::unlockpt(&master)?;
     let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
     let slave = rustix::fs::open(pty::ptsname(&master, Vec::new())?, flags, Mode::empty())?;
     // The user owns the terminal so that the command can reopen it, as it does when it uses /dev/stdout.
-    rustix::fs::fchown(&slave, Some(Uid::from_raw(crate::user::id())), None)?;
+    rustix::fs::fchown(&slave, Some(Uid::from_raw(uid)), None)?;
     let mut settings = termios::tcgetattr(&slave)?;
     settings.input_modes |= InputModes::IUTF8;
     termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;

@@ -1,4 +1,4 @@
-//! Starts a command as the sandbox user.
+//! Starts a command as its user.
 
 use std::{
     convert::Infallible,
@@ -43,15 +43,16 @@ pub(super) fn spawn(forker: &mut Forker, spawn: &Spawn, fds: &[OwnedFd]) -> Repo
 }
 
 fn start(forker: &mut Forker, spawn: &Spawn, fds: &[OwnedFd]) -> Result<i32, i32> {
-    let file = spawn.file.as_ref().or(spawn.argv.first()).filter(|_| fds.len() >= 3).ok_or(libc::EINVAL)?;
-    let file = c_string(file)?;
+    let file = spawn.file.as_ref().map(String::as_bytes).or(spawn.argv.first().map(Vec::as_slice));
+    let file = c_string(file.filter(|_| fds.len() >= 3).ok_or(libc::EINVAL)?)?;
+    let groups: Vec<Gid> = spawn.groups.iter().map(|&id| Gid::from_raw(id)).collect();
     let working_dir = c_string(&spawn.working_dir)?;
     let argv = spawn.argv.iter().map(c_string).collect::<Result<Vec<_>, _>>()?;
     let env = spawn.env.iter().map(c_string).collect::<Result<Vec<_>, _>>()?;
     let argv = null_terminated(&argv);
     let env = null_terminated(&env);
     let exec = || {
-        let Err(cause) = prepare(spawn, &working_dir, fds).and_then(|()| {
+        let Err(cause) = prepare(spawn, &working_dir, &groups, fds).and_then(|()| {
             // SAFETY: the list ends in a null pointer, and its strings outlive the call.
             unsafe { libc::execvp(file.as_ptr(), argv.as_ptr()) };
             Err::<Infallible, _>(io::Error::last_os_error())
@@ -77,7 +78,7 @@ fn c_string(text: impl AsRef<[u8]>) -> Result<CString, i32> {
     CString::new(text.as_ref()).map_err(|_| libc::EINVAL)
 }
 
-fn prepare(spawn: &Spawn, working_dir: &CStr, fds: &[OwnedFd]) -> io::Result<()> {
+fn prepare(spawn: &Spawn, working_dir: &CStr, groups: &[Gid], fds: &[OwnedFd]) -> io::Result<()> {
     for (fd, number) in fds.iter().zip([0, 1, 2, SCRIPT_FD]) {
         // SAFETY: the descriptors that are replaced are the child's own copies, which it does not use.
         if unsafe { libc::dup2(fd.as_raw_fd(), number) } < 0 {
@@ -90,8 +91,8 @@ fn prepare(spawn: &Spawn, working_dir: &CStr, fds: &[OwnedFd]) -> io::Result<()>
     }
     // The workspace is entered with root's rights, so that a user who has locked it can still run
     // the command that unlocks it. It is a mount point, so it cannot be a link to somewhere else.
-    let is_in_workspace = spawn.working_dir == WORKSPACE && process::chdir(working_dir).is_ok();
-    become_user(spawn.user)?;
+    let is_in_workspace = spawn.working_dir == WORKSPACE.as_bytes() && process::chdir(working_dir).is_ok();
+    become_user(spawn, groups)?;
     if !is_in_workspace {
         process::chdir(working_dir)
             .map_err(|errno| io::Error::from_raw_os_error(errno.raw_os_error() + FROM_CHDIR))?;
@@ -123,11 +124,11 @@ fn limit(spawn: &Spawn) -> io::Result<()> {
     Ok(())
 }
 
-/// Switches to the sandbox user. Leaving uid 0 drops every capability.
-fn become_user(id: u32) -> io::Result<()> {
-    let uid = Uid::from_raw(id);
-    let gid = Gid::from_raw(id);
-    thread::set_thread_groups(&[])?;
+/// Switches to the command's user. Leaving uid 0 drops every capability.
+fn become_user(spawn: &Spawn, groups: &[Gid]) -> io::Result<()> {
+    let uid = Uid::from_raw(spawn.user);
+    let gid = Gid::from_raw(spawn.group);
+    thread::set_thread_groups(groups)?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     thread::set_thread_res_uid(uid, uid, uid)?;
     Ok(thread::set_no_new_privs(true)?)

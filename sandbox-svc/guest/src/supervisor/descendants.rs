@@ -56,6 +56,10 @@ pub(crate) fn kill(members: &[Member]) {
     }
 }
 
+pub(crate) fn parent_of(pid: Pid) -> Option<Pid> {
+    Some(parse(pid, &fs::read(format!("/proc/{}/stat", pid.as_raw_pid())).ok()?)?.0)
+}
+
 pub(crate) fn pids() -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))

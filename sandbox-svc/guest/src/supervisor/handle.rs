@@ -6,20 +6,17 @@ use std::{
         fd::{AsFd, OwnedFd},
         unix::net,
     },
-    process::{Command, Stdio},
     sync::Mutex,
 };
 
-use berth_proto::{
-    guest::{Order, Report, order},
-    sandbox::GUEST_PROGRAM,
-};
+use berth_proto::guest::{Order, Report, order};
 use rustix::process::Pid;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::UnixStream,
 };
 
+use super::Role;
 use crate::{frames, lock};
 
 /// Idle supervisors spare a command the cost of starting one, but each takes a pid and some memory.
@@ -34,13 +31,11 @@ pub(crate) struct Supervisor {
 }
 
 impl Supervisor {
-    fn start() -> io::Result<Self> {
+    fn start(role: Role) -> io::Result<Self> {
         let (ours, theirs) = net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        let mut command = Command::new(GUEST_PROGRAM);
-        command.arg("supervise").env_clear().stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
         // Nothing here waits for the supervisor, since PID 1's loop reaps it.
-        let pid = Pid::from_raw(command.spawn()?.id() as i32);
+        let pid = Pid::from_raw(role.start(theirs)?.id() as i32);
         Ok(Self { pid, socket: UnixStream::from_std(ours)?, received: Vec::new(), pooled: false })
     }
 
@@ -73,18 +68,24 @@ impl Supervisor {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct Pool(Mutex<Vec<Supervisor>>);
+pub(crate) struct Pool {
+    idle: Mutex<Vec<Supervisor>>,
+    role: Role,
+}
 
 impl Pool {
+    pub(crate) fn new(offers_sudo: bool) -> Self {
+        Self { idle: Mutex::default(), role: if offers_sudo { Role::OffersSudo } else { Role::Plain } }
+    }
+
     pub(crate) fn take(&self) -> io::Result<Supervisor> {
-        let idle = lock(&self.0).pop();
-        idle.map_or_else(Supervisor::start, Ok)
+        let idle = lock(&self.idle).pop();
+        idle.map_or_else(|| Supervisor::start(self.role), Ok)
     }
 
     /// Takes back a supervisor that has reported itself idle.
     pub(crate) fn give_back(&self, supervisor: Supervisor) {
-        let mut idle = lock(&self.0);
+        let mut idle = lock(&self.idle);
         if idle.len() < IDLE_KEPT {
             idle.push(Supervisor { pooled: true, ..supervisor });
         }

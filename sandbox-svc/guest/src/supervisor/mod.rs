@@ -7,13 +7,14 @@ mod child;
 pub(crate) mod descendants;
 mod freeze;
 mod handle;
+mod role;
 mod vfork;
 
 use std::{
     io::{self, Read, Write},
     os::{
-        fd::{AsFd, FromRawFd, OwnedFd},
-        unix::net::UnixStream,
+        fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd},
+        unix::net::{UnixListener, UnixStream},
     },
     time::Duration,
 };
@@ -29,6 +30,7 @@ use rustix::{
 pub(crate) use child::SCRIPT_FD;
 pub(crate) use freeze::Freeze;
 pub(crate) use handle::{Pool, Supervisor};
+pub(crate) use role::{Role, sudo_address};
 
 use self::vfork::Forker;
 use crate::frames;
@@ -41,26 +43,39 @@ struct Parent {
     has_children: bool,
 }
 
-pub(crate) fn main() -> io::Result<()> {
+pub(crate) fn main(role: Role) -> io::Result<()> {
     process::set_child_subreaper(Some(process::getpid()))?;
     let guest = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     // This reserves the script's number, so that no descriptor that a spawn needs can have it.
     let _reserved = rustix::io::fcntl_dupfd_cloexec(&guest, SCRIPT_FD)?;
     restore_default_signals();
-    let child_ended = child_signals()?;
+    let child_ended = catch_signals(&[libc::SIGCHLD])?;
     let mut parent = Parent { guest, forker: Forker::new()?, command: None, has_children: false };
+    let listen = || UnixListener::bind_addr(&sudo_address(process::getpid())?);
+    let sudo = (role == Role::OffersSudo).then(listen).transpose()?;
     loop {
-        let mut watched =
-            [PollFd::new(&child_ended, PollFlags::IN), PollFd::new(&parent.guest, PollFlags::IN)];
+        let sources =
+            [child_ended.as_fd(), parent.guest.as_fd()].into_iter().chain(sudo.as_ref().map(AsFd::as_fd));
+        let mut watched: Vec<_> = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
-        let [ended, ordered] = watched.map(|fd| !fd.revents().is_empty());
+        let [ended, ordered, asked] =
+            [0, 1, 2].map(|index| watched.get(index).is_some_and(|fd| !fd.revents().is_empty()));
+        if let Some(listener) = sudo.as_ref().filter(|_| asked) {
+            // If this fails, as at the process limit, `sudo` sees its connection close and says so.
+            let _ = listener.accept().and_then(|(socket, _)| Role::ServesSudo.start(socket));
+        }
         if ended {
-            rustix::io::read(&child_ended, &mut [0; size_of::<libc::signalfd_siginfo>()])?;
+            next_signal(child_ended.as_fd())?;
             let status = parent.reap();
             parent.report_end(status)?;
         }
         if ordered && !parent.handle_order()? {
-            parent.kill_all();
+            if role == Role::ServesSudo {
+                // The program ends with `sudo`. Its orphans pass to the supervisor above.
+                parent.signal(libc::SIGKILL);
+            } else {
+                parent.kill_all();
+            }
             return Ok(());
         }
     }
@@ -162,17 +177,26 @@ fn restore_default_signals() {
     }
 }
 
-/// Blocks SIGCHLD, and returns a descriptor that is readable while one is pending.
-fn child_signals() -> io::Result<OwnedFd> {
+/// Blocks the signals, and returns a descriptor that is readable while one is pending.
+pub(crate) fn catch_signals(signals: &[i32]) -> io::Result<OwnedFd> {
     // SAFETY: the set is initialised before it is used, and the new descriptor has no other owner.
     unsafe {
         let mut set = std::mem::zeroed();
         libc::sigemptyset(&mut set);
-        libc::sigaddset(&mut set, libc::SIGCHLD);
+        for &signal in signals {
+            libc::sigaddset(&mut set, signal);
+        }
         libc::sigprocmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
         match libc::signalfd(-1, &set, libc::SFD_CLOEXEC) {
             -1 => Err(io::Error::last_os_error()),
             fd => Ok(OwnedFd::from_raw_fd(fd)),
         }
     }
+}
+
+/// Takes a pending signal from the descriptor that [`catch_signals`] made, and returns its number.
+pub(crate) fn next_signal(signals: BorrowedFd<'_>) -> io::Result<i32> {
+    let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+    rustix::io::read(signals, &mut info)?;
+    Ok(i32::from_ne_bytes([info[0], info[1], info[2], info[3]]))
 }

@@ -52,7 +52,7 @@ impl Flow {
             "CreateSnapshot" | "Restore" | "Fork" => Self::Copy,
             "Upload" | "UploadTree" | "ImportSnapshot" => Self::Upload,
             "Download" | "DownloadTree" | "ExportSnapshot" => Self::Download,
-            "Attach" | "WatchEvents" | "Watch" => Self::Watch,
+            "Attach" | "PullImage" | "WatchEvents" | "Watch" => Self::Watch,
             "Forward" | "ServerReflectionInfo" => Self::Duplex,
             _ => Self::Unary,
         }

@@ -49,7 +49,7 @@ impl Guest {
                     capabilities,
                     owner: self.owner.clone(),
                     pristine: self.owner.is_none(),
-                    kernel: None,
+                    ..Default::default()
                 }
                 .encode_to_vec()
             }

@@ -14,6 +14,7 @@ use super::fake_guest::{self, Guest};
 use crate::{
     Finding, clock,
     config::Template,
+    domain::KeptImage,
     lock,
     runtime::{GuestState, Inventory, Result, Runtime, RuntimeError, Stream},
 };
@@ -157,6 +158,10 @@ impl Runtime for FakeRuntime {
 
     async fn check(&self, template: &Template) -> Result<String> {
         Ok(template.image.clone())
+    }
+
+    async fn keep_image(&self, _: &str, asked: &KeptImage) -> Result<KeptImage> {
+        Ok(asked.identified("sha256:0".into(), None))
     }
 
     async fn recent_log(&self, _: &str) -> String {

@@ -128,7 +128,7 @@ fn default_spec() -> SandboxSpec {
 
 /// A snapshot. The fake guest takes any content.
 fn some_files() -> FileSource {
-    async { Ok(Files { tar: stream::iter([Ok("tar".into())]).boxed(), plain: true }) }.boxed()
+    async { Ok(Files { tar: stream::iter([Ok("tar".into())]).boxed(), plain: true, image: None }) }.boxed()
 }
 
 async fn advance(time: Duration) {

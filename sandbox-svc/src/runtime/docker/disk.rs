@@ -1,6 +1,6 @@
 //! The hard disk limit: an ext4 image in the volume's own folder, which the engine mounts.
 //!
-//! The service mounts nothing. It attaches a loop device that detaches itself with its last user,
+//! The service attaches a loop device that detaches itself with its last user,
 //! and lends it to the engine through a link to its own open descriptor. So no device name is
 //! stored, a crash leaves nothing attached, and removing the volume removes the image.
 
@@ -20,13 +20,14 @@ use std::{
 use berth_proto::sandbox::{DURABLE_FOLDERS, RESERVE_GROUP_ID};
 
 use super::{host::Host, loop_device};
+use crate::runtime::TEMPORARY_FOLDERS;
 
 const BLOCK: u64 = 4096;
 const MIB: u64 = 1 << 20;
 /// The name carries the layout's version.
 const IMAGE: &str = "disk.v1.ext4";
 const DATA: &str = "_data";
-const DEVICE_LINK: &str = "device";
+pub(super) const DEVICE_LINK: &str = "device";
 const BYTES_PER_INODE: u64 = 8192;
 const INODE_BYTES: u64 = 256;
 /// The room for the guest's ledger, and for the file system's own small tables.
@@ -34,6 +35,16 @@ const FIXED_BYTES: u64 = 4 * MIB + MIB / 2;
 /// The same files take a few more or fewer blocks in each file system, so a full disk can be restored
 /// only with room to spare. Commands cannot use these blocks.
 const RESERVED_PERCENT: u64 = 2;
+
+/// Lists the folders on a disk that are mounted in its sandbox.
+pub(super) fn parts() -> impl Iterator<Item = &'static str> {
+    DURABLE_FOLDERS.into_iter().chain(TEMPORARY_FOLDERS).map(|(part, _)| part)
+}
+
+/// With `discard`, the image gives back to the host what the sandbox deletes.
+pub(super) fn mount_options() -> String {
+    format!("discard,resgid={RESERVE_GROUP_ID}")
+}
 
 #[derive(Clone)]
 pub(super) struct HardDisks {
@@ -43,6 +54,8 @@ pub(super) struct HardDisks {
 
 /// A disk that the engine can mount for as long as this lives.
 pub(super) struct Attached {
+    /// The folder of the disk's volume.
+    pub(super) volume: PathBuf,
     pub(super) mount_point: PathBuf,
     /// Whether the disk is no larger than the limit asks for.
     pub(super) fits_limit: bool,
@@ -88,14 +101,17 @@ impl HardDisks {
         Ok(Self { volumes, tools: tools.ok_or("install e2fsprogs")? })
     }
 
+    pub(super) fn folder(&self, volume: &str) -> PathBuf {
+        self.volumes.join(volume)
+    }
+
     pub(super) fn mount_point(&self, volume: &str) -> PathBuf {
         self.volumes.join(volume).join(DATA)
     }
 
     pub(super) fn volume_options(&self, volume: &str) -> HashMap<String, String> {
         let device = self.volumes.join(volume).join(DEVICE_LINK).display().to_string();
-        // With `discard`, the image gives back to the host what the sandbox deletes.
-        let flags = format!("nosuid,nodev,discard,resgid={RESERVE_GROUP_ID}");
+        let flags = format!("nosuid,nodev,{}", mount_options());
         let options = [("type", "ext4"), ("device", &device), ("o", &flags)];
         options.map(|(name, value)| (name.into(), value.into())).into()
     }
@@ -129,7 +145,7 @@ impl HardDisks {
         let mount_point = folder.join(DATA);
         let link = folder.join(DEVICE_LINK);
         // The engine wants the bind mounts' sources to exist before the disk is mounted over them.
-        for (part, _) in DURABLE_FOLDERS {
+        for part in parts() {
             match fs::create_dir(mount_point.join(part)) {
                 Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => return Err(cause),
                 _ => {}
@@ -142,6 +158,7 @@ impl HardDisks {
         let _ = fs::remove_file(&link);
         symlink(format!("/proc/{}/fd/{}", std::process::id(), device.as_raw_fd()), &link)?;
         Ok(Attached {
+            volume: folder.into(),
             mount_point,
             fits_limit: fs::metadata(&path)?.len() <= with_reserve(image_bytes(limit)),
             link,

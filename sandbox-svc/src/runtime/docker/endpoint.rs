@@ -36,6 +36,12 @@ impl Endpoint {
         self.host == DEFAULT_HOST
     }
 
+    /// Returns the pid of the process that listens on the engine's socket, if that is on this machine.
+    pub(super) async fn server_pid(&self) -> Option<i32> {
+        let socket = tokio::net::UnixStream::connect(self.host.strip_prefix("unix://")?).await.ok()?;
+        socket.peer_cred().ok()?.pid()
+    }
+
     /// Connects, and agrees on the newest version of the API that both sides speak.
     pub(super) async fn connect(&self) -> Result<Docker, Error> {
         let api = match self.certificates() {

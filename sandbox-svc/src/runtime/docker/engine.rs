@@ -1,6 +1,8 @@
 //! The connection to the Docker engine, and its errors in a user's terms.
 
 use std::{
+    fs::File,
+    path::PathBuf,
     sync::atomic::{AtomicBool, Ordering},
     time::Duration,
 };
@@ -8,7 +10,7 @@ use std::{
 use bollard::{
     Docker,
     errors::Error,
-    models::{ContainerCreateBody, ContainerInspectResponse, Volume},
+    models::{ContainerCreateBody, ContainerInspectResponse, ImageInspect, Volume},
     query_parameters::{
         CreateContainerOptions, InspectImageOptions, RemoveContainerOptions, RemoveVolumeOptions,
     },
@@ -23,6 +25,7 @@ use crate::{
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(60);
+const COPY_TIMEOUT: Duration = Duration::from_hours(1);
 /// Once a call has taken this long, the engine is pinged. The call is given up if the ping takes too
 /// long.
 const PING_AFTER: Duration = Duration::from_secs(2);
@@ -41,6 +44,42 @@ pub(super) struct Image {
     pub(super) id: String,
     /// The folders that the image declares with `VOLUME`, sorted.
     pub(super) volumes: Vec<String>,
+    pub(super) user: String,
+    pub(super) workdir: String,
+    /// Whether the image comes from Berth's own recipe, and so already lists the sandbox's user.
+    pub(super) is_berths: bool,
+    /// The names that the image has, with tags or with digests.
+    pub(super) names: Vec<String>,
+    /// The folders of the image's layers from the top down, if the kernel's overlay can use them as they are.
+    pub(super) layers: Option<Vec<PathBuf>>,
+}
+
+impl From<ImageInspect> for Image {
+    fn from(details: ImageInspect) -> Self {
+        let config = details.config.unwrap_or_default();
+        let mut volumes = config.volumes.unwrap_or_default();
+        volumes.sort();
+        let layers = details.graph_driver.filter(|driver| driver.name == "overlay2").map(|driver| {
+            let lists = ["UpperDir", "LowerDir"].into_iter().filter_map(|name| driver.data.get(name));
+            lists.flat_map(|list| list.split(':')).map(PathBuf::from).collect()
+        });
+        Self {
+            id: details.id.unwrap_or_default(),
+            volumes,
+            user: config.user.unwrap_or_default(),
+            workdir: config.working_dir.unwrap_or_default(),
+            is_berths: config.labels.is_some_and(|labels| labels.contains_key("berth.recipe")),
+            names: details.repo_tags.into_iter().chain(details.repo_digests).flatten().collect(),
+            layers,
+        }
+    }
+}
+
+impl Image {
+    /// Returns the part of the id that goes into the names of tags and volumes.
+    pub(super) fn short_id(id: &str) -> String {
+        format!("{:.24}", id.rsplit(':').next().unwrap_or(id))
+    }
 }
 
 impl Engine {
@@ -58,6 +97,11 @@ impl Engine {
         let lacks_swap = endpoint.is_usual() && rustix::system::sysinfo().totalswap == 0;
         let host = Host::new(version, info, lacks_swap);
         Ok(Self { api, endpoint, host, is_unresponsive: AtomicBool::new(false) })
+    }
+
+    /// Returns a client for the calls that copy a whole image.
+    pub(super) fn patient(&self) -> Docker {
+        self.api.clone().with_timeout(COPY_TIMEOUT)
     }
 
     pub(super) fn is_local(&self) -> bool {
@@ -112,23 +156,14 @@ impl Engine {
         }
     }
 
-    pub(super) async fn image(&self, image: &str) -> Result<Image> {
-        let Some(details) = found(self.api.inspect_image(image, None::<InspectImageOptions>).await)
-            .map_err(self.failed("look up the image"))?
-        else {
-            let remedy = match image {
-                "berth-sandbox" | "berth-sandbox:latest" => "build it with `berth image build`".into(),
-                _ => format!(
-                    "fetch it with `docker pull {image}`, or build the default image with `berth image build`"
-                ),
-            };
-            return Err(RuntimeError::ImageNotFound(format!(
-                "image {image:?} is not on the Docker engine; {remedy}"
-            )));
-        };
-        let mut volumes = details.config.and_then(|config| config.volumes).unwrap_or_default();
-        volumes.sort();
-        Ok(Image { id: details.id.unwrap_or_else(|| image.into()), volumes })
+    pub(super) async fn image(&self, image: &str) -> Result<Option<Image>> {
+        let details = found(self.api.inspect_image(image, None::<InspectImageOptions>).await);
+        Ok(details.map_err(self.failed("look up the image"))?.map(Image::from))
+    }
+
+    /// Opens the mount namespace in which the engine looks up the sources of mounts, if that can be told.
+    pub(super) async fn mount_namespace(&self) -> Option<File> {
+        File::open(format!("/proc/{}/ns/mnt", self.endpoint.server_pid().await?)).ok()
     }
 
     pub(super) async fn container(&self, name: &str) -> Result<Option<ContainerInspectResponse>> {

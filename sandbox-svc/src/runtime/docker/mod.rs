@@ -7,18 +7,30 @@ mod endpoint;
 mod engine;
 mod guest;
 mod host;
+mod image_files;
+mod images;
+mod launch;
 mod lock;
 mod loop_device;
+mod mounts;
 mod oci_runtime;
 mod oom;
 mod podman;
+mod pull;
 mod relay;
+mod root;
+mod shared;
 mod storage;
 mod survey;
+mod system_files;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Instant,
 };
 
 use async_trait::async_trait;
@@ -28,31 +40,22 @@ use bollard::{
     query_parameters::{LogsOptions, StopContainerOptions},
 };
 use futures_util::StreamExt;
-use tracing::info;
 
 use self::{
-    disk::HardDisks,
-    engine::{Engine, Image},
-    oom::OomWatch,
+    disk::HardDisks, engine::Engine, launch::Launch, oom::OomWatch, pull::Pulls, system_files::Delivered,
 };
-use super::{GuestState, Inventory, OUT_OF_MEMORY, Result, Runtime, RuntimeError, Stream};
+use super::{
+    GuestState, ImageNeeds, Inventory, OUT_OF_MEMORY, PullProgress, Result, Runtime, RuntimeError, Stream,
+};
 use crate::{
     Config, Finding, Verdict,
     config::{DiskPolicy, Template},
-    replicas::Replicas,
+    domain::KeptImage,
+    replicas::{NamedLock, Replicas},
 };
 
 /// How long the guest has to stop before the engine kills it. It needs about a second at worst.
 const STOP_SECONDS: i32 = 5;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Launch {
-    New,
-    /// The unit's storage must be there, and its container is replaced if that is out of date.
-    Resume,
-    /// The unit's template is not known, so as little as possible is changed.
-    Revive,
-}
 
 pub(crate) struct DockerRuntime {
     engine: Engine,
@@ -63,12 +66,18 @@ pub(crate) struct DockerRuntime {
     policy: DiskPolicy,
     /// The means to enforce hard disk limits, or a text that says what this service lacks for them.
     hard_disks: Result<HardDisks, String>,
-    /// Provides the lock on the guest's volume. A runtime that only examines the engine has none.
+    /// Provides the locks on shared volumes. A runtime that only examines the engine has none.
     replicas: Option<Arc<Replicas>>,
     /// Whether the engine lists gVisor, or a template asks for it.
-    may_have_gvisor: bool,
+    may_have_gvisor: AtomicBool,
     /// This is started with the first link to a sandbox under gVisor.
     oom_watch: OnceLock<OomWatch>,
+    delivered: Mutex<Delivered>,
+    pulls: Pulls,
+    /// This is read-locked while a container is made whose root is an unpacked image.
+    image_files: Arc<tokio::sync::RwLock<()>>,
+    /// When each image, by its id, was last asked for.
+    image_uses: Arc<Mutex<HashMap<String, Instant>>>,
 }
 
 impl DockerRuntime {
@@ -86,10 +95,21 @@ impl DockerRuntime {
             policy: config.disk_limit,
             hard_disks: HardDisks::find(&engine.host),
             replicas,
-            may_have_gvisor: engine.host.has_gvisor() || config.templates.values().any(asks_for_gvisor),
+            may_have_gvisor: (engine.host.has_gvisor() || config.templates.values().any(asks_for_gvisor))
+                .into(),
+            delivered: Mutex::default(),
+            pulls: Pulls::default(),
+            image_files: Arc::default(),
+            image_uses: Arc::default(),
             oom_watch: OnceLock::new(),
             engine,
         })
+    }
+
+    /// Takes one of the locks that all replicas share.
+    async fn lock(&self, name: &str) -> Result<Option<NamedLock>> {
+        let Some(replicas) = &self.replicas else { return Ok(None) };
+        replicas.lock(name).await.map(Some).map_err(|error| RuntimeError::Unavailable(error.message().into()))
     }
 
     async fn inspect(&self, unit: &str) -> Result<Option<ContainerInspectResponse>> {
@@ -103,70 +123,10 @@ impl DockerRuntime {
 
     /// Neither Podman nor gVisor can signal a paused container.
     async fn thaw_for_signal(&self, unit: &str) {
-        if self.engine.host.is_podman || self.may_have_gvisor {
+        if self.engine.host.is_podman || self.may_have_gvisor.load(Ordering::Relaxed) {
             // This fails if the container is not paused.
             let _ = self.engine.api.unpause_container(&container::name(unit)).await;
         }
-    }
-
-    /// A container whose image has been untagged goes on with the one that it has.
-    async fn image_for(
-        &self,
-        template: &Template,
-        existing: Option<&ContainerInspectResponse>,
-    ) -> Result<Image> {
-        let found = self.engine.image(&template.image).await;
-        let existing_image = existing.and_then(|existing| existing.image.as_ref());
-        match (found, existing_image) {
-            (Err(RuntimeError::ImageNotFound(_)), Some(old)) => self.engine.image(old).await,
-            (found, _) => found,
-        }
-    }
-
-    /// Starts the unit's container. The durable files are in the storage, so the container can be
-    /// replaced.
-    async fn launch(&self, unit: &str, template: &Template, kind: Launch) -> Result<DiskLimit> {
-        let name = container::name(unit);
-        self.engine.host.check_runtime(template)?;
-        self.oom_watch.get().inspect(|watch| watch.forget(unit));
-        let existing = self.inspect(unit).await?;
-        if existing.as_ref().is_some_and(|existing| state_of_container(existing) != GuestState::Stopped) {
-            self.stop(unit).await?;
-        }
-        let image = self.image_for(template, existing.as_ref()).await?;
-        // This value holds the loop device until the engine has mounted it.
-        let storage = self.prepare_storage(unit, template, kind).await?;
-        let mut wanted = self.describe(unit, template, &image, &storage);
-        if kind != Launch::New {
-            storage::label_substitutes(&mut wanted);
-        }
-        if !self.throwaway {
-            self.deliver_guest(&image.id).await?;
-        }
-        let can_reuse = existing
-            .as_ref()
-            .is_some_and(|existing| kind == Launch::Revive || container::is_current(existing, &wanted));
-        if !can_reuse {
-            if existing.is_some() {
-                info!(unit, "replacing an outdated container");
-                self.engine.remove_container(&name).await?;
-            }
-            self.remove_image_volumes(unit).await?;
-            self.engine.create_container(&name, wanted).await?;
-        }
-        if self.throwaway {
-            self.copy_guest_into(&name, container::THROWAWAY_FOLDER).await?;
-        } else if kind == Launch::Resume {
-            // The storage is checked again, because until a container held the volumes they could still
-            // be removed.
-            self.find_storage(unit).await?;
-        }
-        self.engine
-            .api
-            .start_container(&name, None)
-            .await
-            .map_err(self.engine.failed("start the container"))?;
-        Ok(storage.limit(template))
     }
 }
 
@@ -228,7 +188,20 @@ impl Runtime for DockerRuntime {
     async fn check(&self, template: &Template) -> Result<String> {
         self.engine.host.check_cpus(template.cpus)?;
         self.engine.host.check_runtime(template)?;
-        Ok(self.engine.unless_unresponsive(self.engine.image(&template.image)).await?.id)
+        self.check_volumes(template)?;
+        Ok(self.engine.unless_unresponsive(self.find_image(template)).await?.id)
+    }
+
+    async fn pull(&self, image: &KeptImage) -> Result<PullProgress> {
+        self.engine.unless_unresponsive(self.pull_if_missing(image)).await
+    }
+
+    async fn keep_image(&self, unit: &str, asked: &KeptImage) -> Result<KeptImage> {
+        self.engine.unless_unresponsive(self.tag_image_of(unit, asked)).await
+    }
+
+    async fn tidy_images(&self, needs: &ImageNeeds) -> Result<()> {
+        self.engine.unless_unresponsive(self.remove_unused_images(needs)).await
     }
 
     fn isolation(&self, template: &Template) -> Isolation {
@@ -240,7 +213,8 @@ impl Runtime for DockerRuntime {
     }
 
     fn disk_limit(&self, template: &Template) -> DiskLimit {
-        let hard = self.hard_disks.is_ok() && self.policy != DiskPolicy::Watched && !template.root;
+        let hard =
+            self.hard_disks.is_ok() && self.policy != DiskPolicy::Watched && !self.keeps_root_in_vm(template);
         if hard { DiskLimit::Hard } else { DiskLimit::Watched }
     }
 
@@ -278,7 +252,7 @@ impl Runtime for DockerRuntime {
     }
 
     async fn connect(&self, unit: &str) -> Result<Box<dyn Stream>> {
-        let is_gvisor = self.may_have_gvisor && self.is_under_gvisor(unit).await?;
+        let is_gvisor = self.may_have_gvisor.load(Ordering::Relaxed) && self.is_under_gvisor(unit).await?;
         if is_gvisor {
             self.oom_watch.get_or_init(|| OomWatch::start(self.engine.api.clone(), &self.instance));
         }
@@ -335,6 +309,7 @@ impl Runtime for DockerRuntime {
         let options = StopContainerOptions { t: Some(STOP_SECONDS), signal: None };
         let stop = async {
             self.thaw_for_signal(unit).await;
+            self.release_root(unit).await;
             let stopped = self.engine.api.stop_container(&container::name(unit), Some(options)).await;
             engine::found(stopped).map(drop).map_err(self.engine.failed("stop the container"))
         };
@@ -346,6 +321,7 @@ impl Runtime for DockerRuntime {
         let destroy = async {
             self.thaw_for_signal(unit).await;
             self.engine.remove_container(&container::name(unit)).await?;
+            self.release_root(unit).await;
             self.remove_storage(unit).await
         };
         self.engine.unless_unresponsive(destroy).await
@@ -362,6 +338,9 @@ impl Runtime for DockerRuntime {
     async fn tidy(&self, all: bool) {
         if !self.throwaway {
             let _ = self.engine.unless_unresponsive(self.remove_unused_guests(all)).await;
+        }
+        if all && !self.throwaway {
+            let _ = self.engine.unless_unresponsive(self.remove_image_files(|_| true)).await;
         }
     }
 

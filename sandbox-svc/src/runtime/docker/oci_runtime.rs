@@ -13,11 +13,10 @@ const GVISOR: &str = "runsc";
 
 impl Host {
     /// Returns the runtime to ask the engine for, or `None` for the engine's default. A template that names
-    /// none gets gVisor wherever that can run it.
+    /// none gets gVisor if the engine has it.
     pub(super) fn runtime_for<'a>(&self, template: &'a Template) -> Option<&'a str> {
         let has_gvisor = !self.is_podman && self.runtime(GVISOR).is_some();
-        let suits = !template.root || self.keeps_root_changes(GVISOR);
-        template.runtime.as_deref().or((has_gvisor && suits).then_some(GVISOR))
+        template.runtime.as_deref().or(has_gvisor.then_some(GVISOR))
     }
 
     pub(super) fn isolation(&self, template: &Template) -> Isolation {
@@ -56,14 +55,6 @@ impl Host {
                 "Docker has no runtime {name:?}; add it to Docker's daemon.json and restart the service, or choose from: {}",
                 known.join(", ")
             )
-        } else if template.root
-            && self.isolation(template) == Isolation::Gvisor
-            && !self.keeps_root_changes(name)
-        {
-            format!(
-                "the runtime {name:?} would drop root's changes to the image at each stop; add \"--overlay2=none\" to \
-                 its `runtimeArgs` in Docker's daemon.json and restart the service, or set `runtime = \"runc\"`"
-            )
         } else {
             return Ok(());
         };
@@ -81,12 +72,6 @@ impl Host {
     fn runtime(&self, name: &str) -> Option<&bollard::models::Runtime> {
         self.info.runtimes.as_ref()?.get(name)
     }
-
-    /// By default gVisor keeps changes to the root file system in a layer of its own, which ends with it.
-    fn keeps_root_changes(&self, runtime: &str) -> bool {
-        let arguments = self.runtime(runtime).and_then(|runtime| runtime.runtime_args.as_ref());
-        arguments.is_some_and(|arguments| arguments.join("=").contains("-overlay2=none"))
-    }
 }
 
 #[cfg(test)]
@@ -95,42 +80,34 @@ mod tests {
 
     use super::{super::host::tests::host, *};
 
-    fn template(runtime: Option<&str>, root: bool) -> Template {
-        Template { runtime: runtime.map(Into::into), root, ..Template::default() }
+    fn template(runtime: Option<&str>) -> Template {
+        Template { runtime: runtime.map(Into::into), ..Template::default() }
     }
 
     #[test]
-    fn a_template_gets_gvisor_unless_it_names_a_runtime_or_would_lose_files() {
-        let with = |arguments: &[&str]| {
-            let runtimes =
-                json!({"runc": {}, "runsc": {"runtimeArgs": arguments}, "safe": {"path": "/bin/runsc"}});
-            host("Engine", json!({"Runtimes": runtimes}))
-        };
+    fn a_template_gets_gvisor_unless_it_names_a_runtime() {
+        let with_gvisor =
+            || host("Engine", json!({"Runtimes": {"runc": {}, "runsc": {}, "safe": {"path": "/bin/runsc"}}}));
         let cases = [
-            (host("Engine", json!({})), template(None, false), Isolation::Container),
-            (with(&[]), template(None, false), Isolation::Gvisor),
-            (with(&[]), template(Some("runc"), false), Isolation::Container),
-            (with(&[]), template(Some("safe"), false), Isolation::Gvisor),
-            (with(&[]), template(Some("io.containerd.kata.v2"), false), Isolation::Vm),
-            (with(&[]), template(None, true), Isolation::Container),
-            (with(&["--overlay2=none"]), template(None, true), Isolation::Gvisor),
-            (with(&["--overlay2", "none"]), template(None, true), Isolation::Gvisor),
+            (host("Engine", json!({})), template(None), Isolation::Container),
+            (with_gvisor(), template(None), Isolation::Gvisor),
+            (with_gvisor(), template(Some("runc")), Isolation::Container),
+            (with_gvisor(), template(Some("safe")), Isolation::Gvisor),
+            (with_gvisor(), template(Some("io.containerd.kata.v2")), Isolation::Vm),
         ];
         for (host, template, isolation) in cases {
             host.check_runtime(&template).unwrap();
             assert_eq!(host.isolation(&template), isolation, "{template:?}");
         }
-        let refusal = with(&[]).check_runtime(&template(Some("runsc"), true)).unwrap_err();
-        assert!(refusal.to_string().contains("--overlay2=none"));
     }
 
     #[test]
     fn podman_runs_only_its_own_default() {
         let podman =
             host("Podman Engine", json!({"DefaultRuntime": "crun", "Runtimes": {"crun": {}, "runsc": {}}}));
-        assert_eq!(podman.isolation(&template(None, false)), Isolation::Container);
-        podman.check_runtime(&template(Some("crun"), false)).unwrap();
-        let refusal = podman.check_runtime(&template(Some("runsc"), false)).unwrap_err();
+        assert_eq!(podman.isolation(&template(None)), Isolation::Container);
+        podman.check_runtime(&template(Some("crun"))).unwrap();
+        let refusal = podman.check_runtime(&template(Some("runsc"))).unwrap_err();
         assert!(refusal.to_string().contains("containers.conf"));
     }
 }

@@ -5,8 +5,8 @@ use bollard::models::{ContainerCreateBody, Mount, MountType, VolumeCreateRequest
 use super::engine::Engine;
 use crate::runtime::Result;
 
-/// Podman gives a container with a read-only root these folders in memory, with no limit on their size.
-const UNASKED_FOLDERS: [&str; 2] = ["/run", "/var/tmp"];
+/// Podman gives a container with a read-only root this folder in memory, with no limit on its size.
+const UNASKED_FOLDER: &str = "/run";
 /// Podman passes its own values of these to every container, and a proxy's address can hold a password.
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "ftp_proxy", "no_proxy"];
 
@@ -18,14 +18,15 @@ impl Engine {
         body.env.get_or_insert_default().extend(names.map(|name| format!("{name}=")));
 
         let host = body.host_config.get_or_insert_default();
+        // Podman refuses these where there is no network, so the sandbox has them as system files.
+        (host.dns, host.dns_search, host.extra_hosts) = (None, None, None);
         let in_memory = host.tmpfs.get_or_insert_default();
         for options in in_memory.values_mut() {
             let known = options.split(',').filter(|option| !option.starts_with("nr_inodes="));
             *options = known.chain(["notmpcopyup"]).collect::<Vec<_>>().join(",");
         }
         if host.readonly_rootfs == Some(true) {
-            in_memory
-                .extend(UNASKED_FOLDERS.map(|folder| (folder.into(), "mode=755,size=1m,notmpcopyup".into())));
+            in_memory.insert(UNASKED_FOLDER.into(), "mode=755,size=1m,notmpcopyup".into());
         }
 
         let is_named_volume =

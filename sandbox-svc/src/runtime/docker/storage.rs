@@ -4,16 +4,21 @@
 use std::{collections::HashMap, path::PathBuf};
 
 use berth_proto::{
-    sandbox::{DURABLE_FOLDERS, PRIVATE_FOLDER},
+    sandbox::{DURABLE_FOLDERS, GuestSettings, PRIVATE_FOLDER},
     v1::DiskLimit,
 };
-use bollard::models::{ContainerCreateBody, Mount, MountType, VolumeCreateRequest};
+use bollard::models::{ContainerCreateBody, Mount, VolumeCreateRequest};
 use futures_util::future::try_join_all;
 
-use super::{DockerRuntime, Launch, container::mount, disk::Attached, engine::Image};
+use super::{
+    DockerRuntime, Launch,
+    container::{bind, mount},
+    disk::{self, Attached},
+    engine::Image,
+};
 use crate::{
     config::Template,
-    runtime::{Result, Runtime, RuntimeError, UNIT_LABEL},
+    runtime::{Result, Runtime, RuntimeError, UNIT_LABEL, stored_folders},
 };
 
 const DISK: &str = "disk";
@@ -30,9 +35,9 @@ pub(super) enum Storage {
 
 impl Storage {
     /// A disk is never shrunk, so a limit that was lowered afterwards is watched.
-    pub(super) fn limit(&self, template: &Template) -> DiskLimit {
+    pub(super) fn limit(&self) -> DiskLimit {
         match self {
-            Self::Disk(disk) if disk.fits_limit && !template.root => DiskLimit::Hard,
+            Self::Disk(disk) if disk.fits_limit => DiskLimit::Hard,
             _ => DiskLimit::Watched,
         }
     }
@@ -40,6 +45,21 @@ impl Storage {
 
 fn volume(unit: &str, part: &str) -> String {
     format!("berth-{unit}-{part}")
+}
+
+pub(super) fn disk_volume(unit: &str) -> String {
+    volume(unit, DISK)
+}
+
+/// Has the engine copy the image's files into the new volumes that are to begin with them.
+pub(super) fn seed_from_image(container: &mut ContainerCreateBody, settings: &GuestSettings) {
+    for mount in container.host_config.iter_mut().flat_map(|host| host.mounts.iter_mut().flatten()) {
+        let is_seeded =
+            mount.target.as_deref().is_some_and(|folder| settings.seeded_folders().contains(&folder));
+        if let Some(options) = mount.volume_options.as_mut().filter(|_| is_seeded) {
+            options.no_copy = None;
+        }
+    }
 }
 
 fn image_volume(unit: &str, index: usize) -> String {
@@ -157,19 +177,15 @@ impl DockerRuntime {
     pub(super) fn storage_mounts(
         &self,
         unit: &str,
+        template: &Template,
         storage: &Storage,
         labels: &HashMap<String, String>,
     ) -> Vec<Mount> {
         let named = |part, folder| mount((!self.throwaway).then(|| volume(unit, part)), folder, labels);
-        let folders = DURABLE_FOLDERS.into_iter().map(|(part, folder)| match storage {
+        let folders = stored_folders(template).map(|(part, folder)| match storage {
             Storage::Volumes => named(part, folder),
             // The engine mounts every volume on the host before it resolves any bind mount.
-            Storage::Disk(disk) => Mount {
-                typ: Some(MountType::BIND),
-                source: Some(disk.mount_point.join(part).display().to_string()),
-                target: Some(folder.into()),
-                ..Default::default()
-            },
+            Storage::Disk(disk) => bind(disk.mount_point.join(part), folder),
         });
         let private_part = if matches!(storage, Storage::Volumes) { PRIVATE } else { DISK };
         folders.chain([named(private_part, PRIVATE_FOLDER)]).collect()
@@ -209,7 +225,7 @@ impl DockerRuntime {
     pub(super) async fn remove_storage(&self, unit: &str) -> Result<()> {
         if !self.throwaway {
             self.remove_image_volumes(unit).await?;
-            let parts = DURABLE_FOLDERS.iter().map(|(part, _)| *part).chain([PRIVATE, DISK]);
+            let parts = disk::parts().chain([PRIVATE, DISK]);
             try_join_all(parts.map(async |part| self.engine.remove_volume(&volume(unit, part)).await))
                 .await?;
         }

@@ -15,6 +15,7 @@ use super::{
     DockerRuntime,
     container::{THROWAWAY_LABEL, name},
     guest::GUEST_LABEL,
+    image_files::IMAGE_LABEL,
 };
 use crate::runtime::{GuestState, INSTANCE_LABEL, Inventory, Result, UNIT_LABEL, is_unit};
 
@@ -56,7 +57,7 @@ impl DockerRuntime {
                 units.insert(unit.clone(), state);
                 false
             } else {
-                !labels.contains_key(GUEST_LABEL)
+                !labels.contains_key(GUEST_LABEL) && !labels.contains_key(IMAGE_LABEL)
             };
             if let Some(id) = container.id.filter(|_| is_stray) {
                 info!(container = id, "removing a stray container of this instance");

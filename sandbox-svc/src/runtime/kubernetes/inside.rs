@@ -8,21 +8,25 @@ use std::{
     time::Duration,
 };
 
-use berth_proto::sandbox::{GUEST_PROGRAM, PROXY_PORT};
+use berth_proto::sandbox::{GUEST_FOLDER, GUEST_PROGRAM, PROXY_PORT};
 
-use crate::runtime::GUEST;
+use crate::runtime::{GUEST, online_cores};
 
+/// The file beside the guest that lists the sandbox's cores.
+pub(super) const CORES_FILE: &str = "online";
 pub(super) const LISTEN_FOR: Duration = Duration::from_mins(5);
 pub(super) const REACHED: &str = "reached";
 pub(super) const BLOCKED: &str = "blocked";
 /// This is long enough for one lost packet to be sent again.
 const REACH_TIMEOUT: Duration = Duration::from_millis(2500);
 
-/// Does what `args` name: `install`, `listen` or `reach ADDRESS`.
+/// Does what `args` name: `install CORES`, `listen` or `reach ADDRESS`.
 pub fn run_in_pod(args: &[String]) -> io::Result<()> {
     match Vec::from_iter(args.iter().map(String::as_str))[..] {
-        ["install"] => {
-            File::options().write(true).create_new(true).mode(0o500).open(GUEST_PROGRAM)?.write_all(GUEST)
+        ["install", cores] => {
+            let cores = online_cores(cores.parse().map_err(io::Error::other)?);
+            std::fs::write(format!("{GUEST_FOLDER}/{CORES_FILE}"), cores)?;
+            File::options().write(true).create_new(true).mode(0o555).open(GUEST_PROGRAM)?.write_all(GUEST)
         }
         ["listen"] => {
             let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, PROXY_PORT))

@@ -31,7 +31,8 @@ use self::{
 use super::{GuestState, INSTANCE_LABEL, Inventory, Result, Runtime, RuntimeError, Stream, UNIT_LABEL};
 use crate::{
     Finding, Verdict,
-    config::{DiskPolicy, Kubernetes, Template},
+    config::{DiskPolicy, Kubernetes, SharedMount, Template, Volume},
+    domain::KeptImage,
 };
 
 /// The cluster does the work, so this bounds only the calls to it.
@@ -159,9 +160,32 @@ impl Runtime for KubernetesRuntime {
         false
     }
 
-    /// This checks nothing, because only a node can tell whether it can have an image.
+    /// This does not check the image, because only a node can tell whether it can have one.
     async fn check(&self, template: &Template) -> Result<String> {
+        for SharedMount { name, volume, .. } in &template.volumes {
+            let namespace = &self.settings.namespace;
+            let fault = match volume {
+                Volume::Path(_) => "is a folder of Docker's host".into(),
+                Volume::Claim(claim) => {
+                    match self.cluster.call("read a volume claim", self.cluster.claims.get_opt(claim)).await?
+                    {
+                        Some(_) => continue,
+                        None => format!("is missing: there is no claim {claim:?}"),
+                    }
+                }
+            };
+            return Err(RuntimeError::Refused(format!(
+                "the volume {name:?} {fault}; set `volumes.{name}.claim` to a persistent volume claim in {namespace}"
+            )));
+        }
         Ok(template.image.clone())
+    }
+
+    async fn keep_image(&self, unit: &str, asked: &KeptImage) -> Result<KeptImage> {
+        match self.pods.get(&pod::name(unit)).map(|pod| pod.image_id).filter(|id| !id.is_empty()) {
+            Some(id) => Ok(asked.identified(id.clone(), Some(id))),
+            None => Err(RuntimeError::Refused("the sandbox's pod ended as it started; try again".into())),
+        }
     }
 
     fn isolation(&self, template: &Template) -> Isolation {
@@ -189,6 +213,7 @@ impl Runtime for KubernetesRuntime {
     async fn resume(&self, unit: &str, template: &Template) -> Result<DiskLimit> {
         self.stop(unit).await?;
         self.check_storage(unit).await?;
+        self.check(template).await?;
         match self.launch(self.describe_pod(unit, template)).await {
             Ok(_) => Ok(DiskLimit::Watched),
             // The claim may have gone while the pod waited for it.

@@ -26,6 +26,8 @@ pub(super) struct PodState {
     pub(super) uid: String,
     pub(super) node: String,
     pub(super) address: String,
+    /// The id of the image that the pod's container runs, once it does.
+    pub(super) image_id: String,
     pub(super) phase: Phase,
     /// Why the pod does not run.
     pub(super) why: String,
@@ -34,7 +36,13 @@ pub(super) struct PodState {
 impl PodState {
     pub(super) fn of(pod: &Pod) -> Self {
         let (phase, why) = classify(pod);
+        let container = pod.status.as_ref().and_then(|status| status.container_statuses.as_ref()?.first());
         Self {
+            // Some runtimes put a scheme in front, such as `docker-pullable://`.
+            image_id: container
+                .and_then(|container| container.image_id.rsplit("://").next())
+                .unwrap_or_default()
+                .into(),
             uid: pod.metadata.uid.clone().unwrap_or_default(),
             node: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default(),
             address: pod.status.as_ref().and_then(|status| status.pod_ip.clone()).unwrap_or_default(),
@@ -68,9 +76,12 @@ fn classify(pod: &Pod) -> (Phase, String) {
     if pod.metadata.deletion_timestamp.is_some() {
         return (Phase::Terminating, disruption().unwrap_or(DELETED.into()));
     }
-    let [init, main] = [&status.init_container_statuses, &status.container_statuses]
-        .map(|containers| containers.iter().flatten().find_map(|container| container.state.as_ref()));
-    let failed = init.and_then(|state| state.terminated.as_ref()).filter(|end| end.exit_code != 0);
+    let [mut init_states, mut main_states] = [&status.init_container_statuses, &status.container_statuses]
+        .map(|containers| containers.iter().flatten().filter_map(|container| container.state.as_ref()));
+    // Init containers run in turn, so the first that has not succeeded is the one that matters.
+    let init = init_states.find(|state| state.terminated.as_ref().is_none_or(|end| end.exit_code != 0));
+    let main = main_states.next();
+    let failed = init.and_then(|state| state.terminated.as_ref());
     let end = failed.or(main.and_then(|state| state.terminated.as_ref()));
     if end.is_some() || matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")) {
         let exit =

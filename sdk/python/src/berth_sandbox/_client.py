@@ -25,9 +25,11 @@ _THROWAWAY_ABANDON_SECONDS = 3600
 
 
 class SandboxOptions(TypedDict, total=False):
-    """How to make a sandbox. Only `template` is checked against one that exists."""
+    """How to make a sandbox. Only `template` and `image` are checked against one that exists."""
 
     template: str
+    image: str
+    """An image that matches the template's `images`, in place of its own. It is pulled if need be."""
     env: Mapping[str, str] | None
     labels: Mapping[str, str] | None
     limits: Limits | None

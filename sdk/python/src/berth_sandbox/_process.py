@@ -27,6 +27,8 @@ class CommandOptions(TypedDict, total=False):
     id: str | None
     """Runs at most once under this id; a second use attaches to the first run."""
     cwd: str
+    user: str | None
+    """A name or a uid. Any but the sandbox's own user needs a template with `sudo` or `root`."""
     env: Mapping[str, str] | None
     timeout: Seconds | None
     """Kills it and its descendants after this long."""
@@ -54,6 +56,7 @@ def request_fields(
         "command": pb.Command(
             **program,
             working_dir=options.get("cwd"),
+            user=options.get("user"),
             env=options.get("env"),
             timeout=duration(options.get("timeout")),
             merge_stderr=options.get("merge_stderr", False),

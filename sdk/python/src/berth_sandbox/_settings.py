@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
+import ssl
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,6 +20,7 @@ StrPath = str | os.PathLike[str]
 
 _DEFAULT_URL = "http://127.0.0.1:7420"
 _TLS_VARIABLES = ("BERTH_CA_FILE", "BERTH_CLIENT_CERT_FILE", "BERTH_CLIENT_KEY_FILE")
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -91,9 +95,21 @@ def _credentials(
     key = _read(key_file, "BERTH_CLIENT_KEY_FILE")
     if bool(cert) != bool(key):
         raise ConfigError("a client certificate needs its key; give both files")
-    return grpc.ssl_channel_credentials(
-        *(pem.encode() if pem else None for pem in (_read(ca_file, "BERTH_CA_FILE"), key, cert))
-    )
+    authorities = _read(ca_file, "BERTH_CA_FILE") or _system_authorities()
+    return grpc.ssl_channel_credentials(*(pem.encode() if pem else None for pem in (authorities, key, cert)))
+
+
+def _system_authorities() -> str | None:
+    """Returns the CAs that the `berth` command trusts. Left to itself, gRPC would use a list of its own."""
+    paths = ssl.get_default_verify_paths()
+    files = [paths.cafile, os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH")]
+    if paths.capath:
+        files += [str(file) for file in Path(paths.capath).iterdir()]
+    certificates: dict[str, None] = {}
+    for file in filter(None, files):
+        with suppress(OSError):
+            certificates |= dict.fromkeys(_CERTIFICATE.findall(Path(file).read_text("ascii", "ignore")))
+    return "\n".join(certificates) or None
 
 
 def _read(path: StrPath | None, variable: str) -> str | None:

@@ -69,9 +69,9 @@ class UnauthenticatedError(BerthError):
 
 
 class ForbiddenError(BerthError):
-    """The token's role does not allow this."""
+    """The token's role, or the sandbox's template, does not allow this."""
 
-    _reasons = ("forbidden",)
+    _reasons = ("forbidden", "image_not_allowed", "user_not_allowed")
 
 
 class InvalidRequestError(BerthError):

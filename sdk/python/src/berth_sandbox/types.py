@@ -69,6 +69,9 @@ class SandboxInfo:
     tenant: str
     state: str
     template: str
+    image: str
+    """The name of the image that it stays on. It is empty if it follows its template's image."""
+    workdir: str
     labels: dict[str, str]
     limits: Limits
     disk_limit: str
@@ -91,12 +94,15 @@ class SandboxInfo:
 class Template:
     name: str
     image: str
+    images: list[str]
     limits: Limits
     disk_limit: str
     process_limit: str
     isolation: str | None
     pauses: bool
     root: bool
+    sudo: bool
+    mounts: list[str]
     warm: int
     warm_ready: int
     problem: str
@@ -267,6 +273,7 @@ class Snapshot:
     id: str
     key: str
     name: str
+    image: str
     size_bytes: int
     sha256: str
     created_at: datetime | None

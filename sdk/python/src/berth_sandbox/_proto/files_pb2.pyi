@@ -50,12 +50,14 @@ class Entry(_message.Message):
     def __init__(self, path: _Optional[str] = ..., kind: _Optional[_Union[EntryKind, str]] = ..., size_bytes: _Optional[int] = ..., mode: _Optional[int] = ..., modified_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class StatRequest(_message.Message):
-    __slots__ = ("sandbox", "path")
+    __slots__ = ("sandbox", "path", "user")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     path: str
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ...) -> None: ...
+    user: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
 
 class StatResponse(_message.Message):
     __slots__ = ("entry",)
@@ -64,12 +66,14 @@ class StatResponse(_message.Message):
     def __init__(self, entry: _Optional[_Union[Entry, _Mapping]] = ...) -> None: ...
 
 class LsRequest(_message.Message):
-    __slots__ = ("sandbox", "path")
+    __slots__ = ("sandbox", "path", "user")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     path: str
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ...) -> None: ...
+    user: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
 
 class LsResponse(_message.Message):
     __slots__ = ("entries", "truncated")
@@ -80,16 +84,18 @@ class LsResponse(_message.Message):
     def __init__(self, entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., truncated: _Optional[bool] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ("sandbox", "path", "offset", "limit")
+    __slots__ = ("sandbox", "path", "offset", "limit", "user")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     path: str
     offset: int
     limit: int
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., offset: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
+    user: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., offset: _Optional[int] = ..., limit: _Optional[int] = ..., user: _Optional[str] = ...) -> None: ...
 
 class ReadResponse(_message.Message):
     __slots__ = ("page", "binary")
@@ -116,36 +122,40 @@ class Page(_message.Message):
     def __init__(self, text: _Optional[str] = ..., start_line: _Optional[int] = ..., end_line: _Optional[int] = ..., total_lines: _Optional[int] = ..., next_offset: _Optional[int] = ..., truncated: _Optional[bool] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
-    __slots__ = ("sandbox", "path", "content", "request_id")
+    __slots__ = ("sandbox", "path", "content", "request_id", "user")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     path: str
     content: bytes
     request_id: str
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., content: _Optional[bytes] = ..., request_id: _Optional[str] = ...) -> None: ...
+    user: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., content: _Optional[bytes] = ..., request_id: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
 
 class WriteResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class EditRequest(_message.Message):
-    __slots__ = ("sandbox", "path", "old_text", "new_text", "replace_all", "request_id")
+    __slots__ = ("sandbox", "path", "old_text", "new_text", "replace_all", "request_id", "user")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     OLD_TEXT_FIELD_NUMBER: _ClassVar[int]
     NEW_TEXT_FIELD_NUMBER: _ClassVar[int]
     REPLACE_ALL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     path: str
     old_text: str
     new_text: str
     replace_all: bool
     request_id: str
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., old_text: _Optional[str] = ..., new_text: _Optional[str] = ..., replace_all: _Optional[bool] = ..., request_id: _Optional[str] = ...) -> None: ...
+    user: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., old_text: _Optional[str] = ..., new_text: _Optional[str] = ..., replace_all: _Optional[bool] = ..., request_id: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
 
 class EditResponse(_message.Message):
     __slots__ = ("occurrences",)
@@ -154,28 +164,32 @@ class EditResponse(_message.Message):
     def __init__(self, occurrences: _Optional[int] = ...) -> None: ...
 
 class DeleteRequest(_message.Message):
-    __slots__ = ("sandbox", "path", "request_id")
+    __slots__ = ("sandbox", "path", "request_id", "user")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     path: str
     request_id: str
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    user: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., request_id: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
 
 class DeleteResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class GlobRequest(_message.Message):
-    __slots__ = ("sandbox", "pattern", "path")
+    __slots__ = ("sandbox", "pattern", "path", "user")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PATTERN_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     pattern: str
     path: str
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., pattern: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+    user: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., pattern: _Optional[str] = ..., path: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
 
 class GlobResponse(_message.Message):
     __slots__ = ("entries", "truncation")
@@ -186,18 +200,20 @@ class GlobResponse(_message.Message):
     def __init__(self, entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., truncation: _Optional[_Union[Truncation, str]] = ...) -> None: ...
 
 class GrepRequest(_message.Message):
-    __slots__ = ("sandbox", "pattern", "path", "glob", "max_count")
+    __slots__ = ("sandbox", "pattern", "path", "glob", "max_count", "user")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PATTERN_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     GLOB_FIELD_NUMBER: _ClassVar[int]
     MAX_COUNT_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     pattern: str
     path: str
     glob: str
     max_count: int
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., pattern: _Optional[str] = ..., path: _Optional[str] = ..., glob: _Optional[str] = ..., max_count: _Optional[int] = ...) -> None: ...
+    user: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., pattern: _Optional[str] = ..., path: _Optional[str] = ..., glob: _Optional[str] = ..., max_count: _Optional[int] = ..., user: _Optional[str] = ...) -> None: ...
 
 class Match(_message.Message):
     __slots__ = ("path", "line", "text")
@@ -228,14 +244,16 @@ class UploadRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[UploadHeader, _Mapping]] = ..., data: _Optional[bytes] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ...) -> None: ...
 
 class UploadHeader(_message.Message):
-    __slots__ = ("sandbox", "path", "mode")
+    __slots__ = ("sandbox", "path", "mode", "user")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     path: str
     mode: int
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., mode: _Optional[int] = ...) -> None: ...
+    user: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., mode: _Optional[int] = ..., user: _Optional[str] = ...) -> None: ...
 
 class Commit(_message.Message):
     __slots__ = ()
@@ -248,16 +266,18 @@ class UploadResponse(_message.Message):
     def __init__(self, size_bytes: _Optional[int] = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
-    __slots__ = ("sandbox", "path", "offset", "version")
+    __slots__ = ("sandbox", "path", "offset", "version", "user")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     path: str
     offset: int
     version: str
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., offset: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
+    user: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., offset: _Optional[int] = ..., version: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
 
 class DownloadResponse(_message.Message):
     __slots__ = ("header", "data")
@@ -284,12 +304,14 @@ class UploadTreeRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[UploadTreeHeader, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class UploadTreeHeader(_message.Message):
-    __slots__ = ("sandbox", "path")
+    __slots__ = ("sandbox", "path", "user")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     path: str
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ...) -> None: ...
+    user: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
 
 class UploadTreeResponse(_message.Message):
     __slots__ = ("entries", "size_bytes")
@@ -300,12 +322,14 @@ class UploadTreeResponse(_message.Message):
     def __init__(self, entries: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
 
 class DownloadTreeRequest(_message.Message):
-    __slots__ = ("sandbox", "path")
+    __slots__ = ("sandbox", "path", "user")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     path: str
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ...) -> None: ...
+    user: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
 
 class DownloadTreeResponse(_message.Message):
     __slots__ = ("data",)

@@ -38,6 +38,8 @@ class NoticeKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NOTICE_KIND_CAPTURE_FAILED: _ClassVar[NoticeKind]
     NOTICE_KIND_BACKGROUND_ENDED: _ClassVar[NoticeKind]
     NOTICE_KIND_BLOCKED: _ClassVar[NoticeKind]
+    NOTICE_KIND_START_FAILED: _ClassVar[NoticeKind]
+    NOTICE_KIND_UNSAVED_CHANGES: _ClassVar[NoticeKind]
 OUTPUT_MODE_UNSPECIFIED: OutputMode
 OUTPUT_MODE_BUFFERED: OutputMode
 OUTPUT_MODE_STREAMED: OutputMode
@@ -56,9 +58,11 @@ NOTICE_KIND_DISK_LIMIT: NoticeKind
 NOTICE_KIND_CAPTURE_FAILED: NoticeKind
 NOTICE_KIND_BACKGROUND_ENDED: NoticeKind
 NOTICE_KIND_BLOCKED: NoticeKind
+NOTICE_KIND_START_FAILED: NoticeKind
+NOTICE_KIND_UNSAVED_CHANGES: NoticeKind
 
 class Command(_message.Message):
-    __slots__ = ("script", "argv", "working_dir", "env", "timeout", "merge_stderr", "terminal")
+    __slots__ = ("script", "argv", "working_dir", "env", "timeout", "merge_stderr", "terminal", "user")
     class EnvEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +77,7 @@ class Command(_message.Message):
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     MERGE_STDERR_FIELD_NUMBER: _ClassVar[int]
     TERMINAL_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     script: str
     argv: Argv
     working_dir: str
@@ -80,7 +85,8 @@ class Command(_message.Message):
     timeout: _duration_pb2.Duration
     merge_stderr: bool
     terminal: TerminalSize
-    def __init__(self, script: _Optional[str] = ..., argv: _Optional[_Union[Argv, _Mapping]] = ..., working_dir: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., merge_stderr: _Optional[bool] = ..., terminal: _Optional[_Union[TerminalSize, _Mapping]] = ...) -> None: ...
+    user: str
+    def __init__(self, script: _Optional[str] = ..., argv: _Optional[_Union[Argv, _Mapping]] = ..., working_dir: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., timeout: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., merge_stderr: _Optional[bool] = ..., terminal: _Optional[_Union[TerminalSize, _Mapping]] = ..., user: _Optional[str] = ...) -> None: ...
 
 class TerminalSize(_message.Message):
     __slots__ = ("rows", "columns")

@@ -101,7 +101,7 @@ class SandboxRef(_message.Message):
     def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Sandbox(_message.Message):
-    __slots__ = ("key", "id", "state", "template", "created_at", "tenant", "labels", "limits", "disk_limit", "expires_at", "starts", "stopped_at", "stop_cause", "unit", "allow", "stop_detail", "storage_lost", "isolation")
+    __slots__ = ("key", "id", "state", "template", "created_at", "tenant", "labels", "limits", "disk_limit", "expires_at", "starts", "stopped_at", "stop_cause", "unit", "allow", "stop_detail", "storage_lost", "isolation", "image", "workdir")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -127,6 +127,8 @@ class Sandbox(_message.Message):
     STOP_DETAIL_FIELD_NUMBER: _ClassVar[int]
     STORAGE_LOST_FIELD_NUMBER: _ClassVar[int]
     ISOLATION_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    WORKDIR_FIELD_NUMBER: _ClassVar[int]
     key: str
     id: str
     state: SandboxState
@@ -145,7 +147,9 @@ class Sandbox(_message.Message):
     stop_detail: str
     storage_lost: bool
     isolation: Isolation
-    def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., template: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tenant: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., expires_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., starts: _Optional[int] = ..., stopped_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., stop_cause: _Optional[_Union[Cause, str]] = ..., unit: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., stop_detail: _Optional[str] = ..., storage_lost: _Optional[bool] = ..., isolation: _Optional[_Union[Isolation, str]] = ...) -> None: ...
+    image: str
+    workdir: str
+    def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., template: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tenant: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., expires_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., starts: _Optional[int] = ..., stopped_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., stop_cause: _Optional[_Union[Cause, str]] = ..., unit: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., stop_detail: _Optional[str] = ..., storage_lost: _Optional[bool] = ..., isolation: _Optional[_Union[Isolation, str]] = ..., image: _Optional[str] = ..., workdir: _Optional[str] = ...) -> None: ...
 
 class AllowList(_message.Message):
     __slots__ = ("hosts",)
@@ -154,7 +158,7 @@ class AllowList(_message.Message):
     def __init__(self, hosts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Template(_message.Message):
-    __slots__ = ("name", "image", "limits", "problem", "disk_limit", "warm", "warm_ready", "root", "allow", "pauses", "process_limit", "isolation")
+    __slots__ = ("name", "image", "limits", "problem", "disk_limit", "warm", "warm_ready", "root", "allow", "pauses", "process_limit", "isolation", "images", "sudo", "mounts")
     NAME_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
@@ -167,6 +171,9 @@ class Template(_message.Message):
     PAUSES_FIELD_NUMBER: _ClassVar[int]
     PROCESS_LIMIT_FIELD_NUMBER: _ClassVar[int]
     ISOLATION_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    SUDO_FIELD_NUMBER: _ClassVar[int]
+    MOUNTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     image: str
     limits: Limits
@@ -179,7 +186,10 @@ class Template(_message.Message):
     pauses: bool
     process_limit: ProcessLimit
     isolation: Isolation
-    def __init__(self, name: _Optional[str] = ..., image: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., problem: _Optional[str] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., warm: _Optional[int] = ..., warm_ready: _Optional[int] = ..., root: _Optional[bool] = ..., allow: _Optional[_Iterable[str]] = ..., pauses: _Optional[bool] = ..., process_limit: _Optional[_Union[ProcessLimit, str]] = ..., isolation: _Optional[_Union[Isolation, str]] = ...) -> None: ...
+    images: _containers.RepeatedScalarFieldContainer[str]
+    sudo: bool
+    mounts: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., image: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., problem: _Optional[str] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., warm: _Optional[int] = ..., warm_ready: _Optional[int] = ..., root: _Optional[bool] = ..., allow: _Optional[_Iterable[str]] = ..., pauses: _Optional[bool] = ..., process_limit: _Optional[_Union[ProcessLimit, str]] = ..., isolation: _Optional[_Union[Isolation, str]] = ..., images: _Optional[_Iterable[str]] = ..., sudo: _Optional[bool] = ..., mounts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("memory_bytes", "cpus", "pids", "disk_bytes")
@@ -194,7 +204,7 @@ class Limits(_message.Message):
     def __init__(self, memory_bytes: _Optional[int] = ..., cpus: _Optional[float] = ..., pids: _Optional[int] = ..., disk_bytes: _Optional[int] = ...) -> None: ...
 
 class AcquireRequest(_message.Message):
-    __slots__ = ("key", "template", "env", "abandon_after", "labels", "limits", "lifetime", "snapshot_id", "allow")
+    __slots__ = ("key", "template", "env", "abandon_after", "labels", "limits", "lifetime", "snapshot_id", "allow", "image")
     class EnvEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -218,6 +228,7 @@ class AcquireRequest(_message.Message):
     LIFETIME_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_ID_FIELD_NUMBER: _ClassVar[int]
     ALLOW_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
     key: str
     template: str
     env: _containers.ScalarMap[str, str]
@@ -227,7 +238,8 @@ class AcquireRequest(_message.Message):
     lifetime: _duration_pb2.Duration
     snapshot_id: str
     allow: AllowList
-    def __init__(self, key: _Optional[str] = ..., template: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., abandon_after: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., lifetime: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., snapshot_id: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ...) -> None: ...
+    image: str
+    def __init__(self, key: _Optional[str] = ..., template: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., abandon_after: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., lifetime: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., snapshot_id: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., image: _Optional[str] = ...) -> None: ...
 
 class AcquireResponse(_message.Message):
     __slots__ = ("sandbox", "created")
@@ -370,3 +382,19 @@ class ListTemplatesResponse(_message.Message):
     TEMPLATES_FIELD_NUMBER: _ClassVar[int]
     templates: _containers.RepeatedCompositeFieldContainer[Template]
     def __init__(self, templates: _Optional[_Iterable[_Union[Template, _Mapping]]] = ...) -> None: ...
+
+class PullImageRequest(_message.Message):
+    __slots__ = ("template", "image")
+    TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    template: str
+    image: str
+    def __init__(self, template: _Optional[str] = ..., image: _Optional[str] = ...) -> None: ...
+
+class PullImageResponse(_message.Message):
+    __slots__ = ("done_bytes", "total_bytes")
+    DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    done_bytes: int
+    total_bytes: int
+    def __init__(self, done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...

@@ -23,6 +23,8 @@ from deepagents.backends.protocol import (
 from .._proto import files_pb2 as pb
 from .._sandbox import AsyncSandbox
 from ..errors import BerthError
+from . import _paths
+from ._paths import locate
 
 _FOLDER_CODES = {
     "file_not_found": "path_not_found",
@@ -58,7 +60,7 @@ _MAX_LINES = 1 << 62
 
 
 async def ls(sandbox: AsyncSandbox, path: str) -> LsResult:
-    reply = await sandbox._call("Ls", pb.LsRequest, path=path)
+    reply = await sandbox._call("Ls", pb.LsRequest, path=await locate(sandbox, path))
     entries = reply.entries
     if reply.truncated:
         # The protocol cannot mark a listing as partial, and a partial one would pass for the whole.
@@ -78,7 +80,7 @@ def folder_error(path: str, error: BerthError) -> str:
 async def read(sandbox: AsyncSandbox, path: str, offset: int, limit: int) -> ReadResult:
     offset = min(max(int(offset), 0), _MAX_LINES)
     limit = min(max(int(limit), 0), _MAX_LINES)
-    page = await sandbox.read(path, offset, limit)
+    page = await sandbox.read(await locate(sandbox, path), offset, limit)
     if isinstance(page, bytes):
         return ReadResult(file_data={"content": base64.b64encode(page).decode(), "encoding": "base64"})
     if not page.start_line:
@@ -104,20 +106,21 @@ def read_error(path: str, error: BerthError) -> ReadResult:
 
 
 async def write(sandbox: AsyncSandbox, path: str, content: str) -> WriteResult:
-    await sandbox.write(path, content)
-    return WriteResult(path=path)
+    return WriteResult(path=await _paths.write(sandbox, path, content))
 
 
 def write_error(path: str, error: BerthError) -> WriteResult:
     code = _TRANSFER_CODES.get(error.reason)
-    cause = f"{code} ({error})" if code else str(error)
+    # Deep Agents passes on no relative path, so advice to use one would mislead.
+    cause = f"{code} ({error})".replace("a relative path starts", "commands start") if code else str(error)
     return WriteResult(error=f"Failed to write file '{path}': {cause}{_may_have_run_note(error)}")
 
 
 async def edit(sandbox: AsyncSandbox, path: str, old: str, new: str, replace_all: bool) -> EditResult:
     if not old:
         return EditResult(error="Error: old_string cannot be empty; give the text to replace")
-    return EditResult(path=path, occurrences=await sandbox.edit(path, old, new, replace_all=replace_all))
+    occurrences = await sandbox.edit(await locate(sandbox, path), old, new, replace_all=replace_all)
+    return EditResult(path=path, occurrences=occurrences)
 
 
 def edit_error(path: str, error: BerthError) -> EditResult:
@@ -126,7 +129,7 @@ def edit_error(path: str, error: BerthError) -> EditResult:
 
 
 async def delete(sandbox: AsyncSandbox, path: str) -> DeleteResult:
-    await sandbox.delete(path)
+    await sandbox.delete(await locate(sandbox, path))
     return DeleteResult(path=path)
 
 
@@ -143,7 +146,7 @@ def _may_have_run_note(error: BerthError) -> str:
 
 
 async def glob(sandbox: AsyncSandbox, pattern: str, path: str) -> GlobResult:
-    reply = await sandbox._call("Glob", pb.GlobRequest, pattern=pattern, path=path)
+    reply = await sandbox._call("Glob", pb.GlobRequest, pattern=pattern, path=await locate(sandbox, path))
     result = GlobResult(matches=[{"path": entry.path, "is_dir": False} for entry in reply.entries])
     if reply.truncation:
         result.truncated = True
@@ -157,7 +160,7 @@ async def grep(
     # On the wire 0 means no limit, so a request for none asks for one to learn whether there are any.
     asked = 0 if max_count is None else min(max(max_count, 1), _MAX_LINES)
     reply = await sandbox._call(
-        "Grep", pb.GrepRequest, pattern=pattern, path=path, glob=glob, max_count=asked
+        "Grep", pb.GrepRequest, pattern=pattern, path=await locate(sandbox, path), glob=glob, max_count=asked
     )
     matches = reply.matches if max_count is None or max_count > 0 else []
     return GrepResult(

@@ -103,7 +103,7 @@ class Operations(ABC):
 
     async def glob(self, pattern: str, path: str | None = None) -> GlobResult:
         # From "/", the image's own files would crowd the user's out of the result.
-        root = path or ("/" if pattern.startswith("/") else "/workspace")
+        root = path or ("/" if pattern.startswith("/") else ".")
         return await self._attempt(
             lambda error: GlobResult(error=_files.folder_error(root, error)), _files.glob, pattern, root
         )
@@ -111,7 +111,7 @@ class Operations(ABC):
     async def grep(
         self, pattern: str, path: str | None = None, glob: str | None = None, *, max_count: int | None = None
     ) -> GrepResult:
-        root = path or "/workspace"
+        root = path or "."
         return await self._attempt(
             lambda error: GrepResult(error=_files.folder_error(root, error)),
             _files.grep,
