@@ -6,8 +6,8 @@ use std::{
 };
 
 use berth_client::{
-    Acquire, AuditQuery, Client, Command, Decision, DiskLimit, End, EventQuery, Sandbox, SandboxState,
-    ThreadStatus,
+    Acquire, AuditQuery, Client, Command, Decision, DiskLimit, End, ErrorKind, EventQuery, Sandbox,
+    SandboxState, ThreadStatus,
 };
 use rcgen::KeyPair;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -16,7 +16,7 @@ use serde_json::json;
 use crate::support::{
     agents::{Listening, turn},
     cli::finish,
-    engine::{docker, inspect},
+    engine::{OwnImage, docker, inspect},
     model::{ScriptedModel, results},
     *,
 };
@@ -34,7 +34,8 @@ const FILES: &str =
 pub(crate) struct Release(&'static str);
 
 pub(crate) const FIRST: Release = Release("0.1.0");
-const RELEASES: [Release; 2] = [FIRST, Release("0.2.0")];
+const FIRST_WITH_ROOTS: Release = Release("0.3.0");
+const RELEASES: [Release; 3] = [FIRST, Release("0.2.0"), FIRST_WITH_ROOTS];
 
 impl Release {
     pub(crate) fn file(self, name: &str) -> PathBuf {
@@ -173,6 +174,26 @@ async fn both_kinds_of_workspace_open_with_their_owners_and_ledgers() {
             );
         }
         assert_has_the_snapshot(&client).await;
+    }
+}
+
+#[tokio::test]
+async fn changes_to_an_image_open_from_both_kinds_of_storage_and_from_a_snapshot() {
+    let release = FIRST_WITH_ROOTS;
+    let image = OwnImage::load(&release.file("image.tar.gz"), "berth-test-fixture");
+    let service = Service::on_sqlite(&format!("[templates.task]\nimages = ['{}']\nroot = true", image.name));
+    plant(release, &service, "root-volumes.tar.gz");
+    plant(release, &service, "root-disk.tar.gz");
+    let service = service.started().await;
+    assert_eq!(service.client().recover(false).await.unwrap().found.len(), 2);
+    let imported = service.json(&["snapshot", "import", release.file("root.tar").to_str().unwrap()]).await;
+    let copy = Acquire::new("copy").template("task").snapshot(imported["id"].as_str().unwrap());
+    let client = service.tenant("acme").await;
+    for sandbox in [client.get("eve").await, client.get("fay").await, service.client().acquire(copy).await] {
+        let sandbox = sandbox.unwrap();
+        assert_eq!(sandbox.download("/app/fruit").await.unwrap().bytes().await.unwrap(), b"plum");
+        assert_eq!(sandbox.download("/etc/kept").await.unwrap().bytes().await.unwrap(), b"kept");
+        assert_fails(sandbox.stat("/etc/gone").await, ErrorKind::FileNotFound, "");
     }
 }
 
