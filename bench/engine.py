@@ -49,6 +49,13 @@ def cpu_seconds(container: str) -> float:
     return float(_stats(container)["cpu_stats"]["cpu_usage"]["total_usage"]) / 1e9
 
 
+def remove_tags(prefix: str) -> None:
+    for image in client().images.list():
+        for tag in image.tags:
+            if tag.startswith(prefix):
+                client().images.remove(tag)
+
+
 def remove_labelled(label: str) -> None:
     """Removes containers and volumes until none is left."""
     api = client().api

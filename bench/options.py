@@ -13,7 +13,16 @@ T = TypeVar("T")
 
 IMAGE = "berth-sandbox"
 PARTS = ("speed", "programs", "harness", "scale", "overload", "growth")
-PEERS = ("local", "docker-exec", "swe-rex", "llm-sandbox", "berth", "docker-exec-gvisor", "berth-gvisor")
+PEERS = (
+    "local",
+    "docker-exec",
+    "swe-rex",
+    "llm-sandbox",
+    "berth",
+    "berth-sudo",
+    "docker-exec-gvisor",
+    "berth-gvisor",
+)
 SPEED_ROWS = (
     *("warm", "cold", "true", "write", "read", "edit"),
     *("grep", "glob", "upload", "download", "fleet", "memory"),

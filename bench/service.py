@@ -96,14 +96,21 @@ class Service:
 
 @contextmanager
 def serve(
-    options: Options, *, warm: int = 0, cpus: float = 1, memory_cap: int | None = None, runtime: str = "runc"
+    options: Options,
+    *,
+    warm: int = 0,
+    cpus: float = 1,
+    memory_cap: int | None = None,
+    runtime: str = "runc",
+    sudo: bool = False,
 ) -> Iterator[tuple[Service, Client]]:
     """On leaving, its sandboxes and its folder are removed too."""
     instance = f"bench-{uuid.uuid4().hex[:12]}"
     with ExitStack() as stack:
         service = Service(options.binary, stack.enter_context(scratch(options.folder)), memory_cap)
         config = _CONFIG.format(instance=instance, image=IMAGE, warm=warm, cpus=cpus, runtime=runtime)
-        (service.folder / "berth.toml").write_text(config)
+        (service.folder / "berth.toml").write_text(config + ("sudo = true\n" if sudo else ""))
+        stack.callback(engine.remove_tags, f"berth-kept:{instance}-")
         stack.callback(engine.remove_labelled, f"berth.instance={instance}")
         stack.callback(service.stop)
         service.start()

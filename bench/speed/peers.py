@@ -179,11 +179,13 @@ class LlmSandbox(Peer):
 class Berth(Peer):
     name = "berth"
     rows: ClassVar[Sequence[str]] = _rows_but("cold")
+    sudo: ClassVar[bool] = False
 
     def __init__(self, options: Options, fleet: int, stack: ExitStack) -> None:
         # The peers have no limit on CPU.
         warm = fleet if "warm" in self.rows else 0
-        _, self._client = stack.enter_context(serve(options, warm=warm, cpus=2, runtime=self.runtime))
+        service = serve(options, warm=warm, cpus=2, runtime=self.runtime, sudo=self.sudo)
+        _, self._client = stack.enter_context(service)
         self._sandboxes: list[Sandbox] = []
 
     def open(self) -> Place:
@@ -202,6 +204,17 @@ class BerthWithNoPool(Berth):
     rows = ("cold",)
 
 
+class BerthWithSudo(Berth):
+    name = "berth-sudo"
+    rows = ("cold",)
+    sudo = True
+
+    def __init__(self, options: Options, fleet: int, stack: ExitStack) -> None:
+        super().__init__(options, fleet, stack)
+        # The first use of an image may have to unpack it, which happens once.
+        self._client.sandbox("first").run("true")
+
+
 class BerthUnderGvisor(Berth):
     name = "berth-gvisor"
     runtime = "runsc"
@@ -212,6 +225,6 @@ class BerthUnderGvisorWithNoPool(BerthUnderGvisor):
 
 
 CONTESTANTS: tuple[type[Peer], ...] = (
-    *(Local, DockerExec, SweRex, LlmSandbox, Berth, BerthWithNoPool),
+    *(Local, DockerExec, SweRex, LlmSandbox, Berth, BerthWithNoPool, BerthWithSudo),
     *(DockerExecUnderGvisor, BerthUnderGvisor, BerthUnderGvisorWithNoPool),
 )

@@ -52,6 +52,7 @@ _TIMES_AS_FAST = [
 ]
 _TIMES_AS_FAST_UNDER_GVISOR = 3
 _COLD_START_RATIO = 1.25
+_SUDO_START_RATIO = 1.5
 _IDLE_MIB = 3
 
 
@@ -79,6 +80,9 @@ def add_tables(report: Report, results: Results, sizes: Sizes) -> None:
     if (ours := medians.get(("cold", "berth"))) and (theirs := medians.get(("cold", "docker-exec"))):
         name = f"{titles['cold']}: times as long as docker-exec"
         report.ratio(name, ours, theirs, "ms", at_most(_COLD_START_RATIO))
+    if (ours := medians.get(("cold", "berth-sudo"))) and (default := medians.get(("cold", "berth"))):
+        name = f"{titles['cold']}, with sudo: times as long as without"
+        report.ratio(name, ours, default, "ms", at_most(_SUDO_START_RATIO))
     if idle := medians.get(("memory", "berth")):
         report.figure(titles["memory"], idle, "MiB", at_most(_IDLE_MIB))
 
