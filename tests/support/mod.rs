@@ -121,7 +121,8 @@ impl Seeded {
 }
 
 /// Prints the names of the sandbox's network devices. gVisor has no `/sys/class/net`.
-pub(crate) const NETWORK_DEVICES: &str = "grep -o '[a-z0-9]*:' /proc/net/dev | tr -d :";
+/// It leaves out `berth0`, which under gVisor leads to the guest and no further.
+pub(crate) const NETWORK_DEVICES: &str = "grep -o '[a-z0-9]*:' /proc/net/dev | tr -d : | grep -v berth0";
 
 /// The most memory that a process has ever held, in MiB, from its `/proc/PID/status`. gVisor only says what
 /// it holds now.

@@ -63,6 +63,10 @@ pub fn switch_root(settings: &GuestSettings, carry: Carry) -> io::Result<()> {
         }
     }
     unmount(".", UnmountFlags::DETACH)?;
+    if matches!(carry, Carry::Copy) {
+        // gVisor ends a sandbox as soon as nothing uses the root that it started on.
+        std::mem::forget(old_root);
+    }
     chdir("/")?;
     fs::create_dir(DONE)
 }

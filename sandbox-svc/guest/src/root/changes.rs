@@ -166,6 +166,10 @@ impl ImageChanges {
 /// Most engines make a program copy a folder of the image to move it, which gives each file a new time of
 /// change. Where a folder can be renamed, its files move with no sign of that.
 fn can_rename_image_folders() -> io::Result<bool> {
+    // gVisor's own overlay copies the folder as it renames it, so trying would be slow and would fill the disk.
+    if gvisor::is_kernel() && rustix::fs::statfs("/")?.f_type == libc::OVERLAYFS_SUPER_MAGIC {
+        return Ok(false);
+    }
     let holds_no_mount = ["/usr/share", "/usr/lib", "/usr/bin", "/bin"].map(Path::new);
     let is_folder = |folder: &&Path| folder.symlink_metadata().is_ok_and(|found| found.is_dir());
     let Some(folder) = holds_no_mount.into_iter().find(is_folder) else { return Ok(true) };
