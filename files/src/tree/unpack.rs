@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use cap_std::fs::Dir;
-use rustix::fs::{AtFlags, Mode};
+use rustix::fs::{AtFlags, FileType, Mode};
 use tar::EntryType;
 
 use super::changes::{LISTING_BYTES, LISTINGS_PART, ROOT_PART, Root};
@@ -235,9 +235,21 @@ impl Unpacker<'_> {
         let (original_parent, original_name) = self.destination.locate(original)?;
         let (parent, name) = self.destination.prepare(path)?;
         let _lock = NameLock::acquire(&parent, name)?;
-        Ok(link_replacing(&parent, name, |name| {
+        let before = rustix::fs::statat(&original_parent, original_name, AtFlags::SYMLINK_NOFOLLOW)?;
+        link_replacing(&parent, name, |name| {
             rustix::fs::linkat(&original_parent, original_name, &parent, name, AtFlags::empty())
-        })?)
+        })?;
+
+        // gVisor's overlay gives a file to whoever links it, which also clears its setuid bit.
+        let after = rustix::fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        let has_changed =
+            (after.st_uid, after.st_gid, after.st_mode) != (before.st_uid, before.st_gid, before.st_mode);
+        if has_changed && FileType::from_raw_mode(before.st_mode).is_file() {
+            let file = parent.open(name)?;
+            std::os::unix::fs::fchown(&file, Some(before.st_uid), Some(before.st_gid))?;
+            rustix::fs::fchmod(&file, Mode::from_raw_mode(before.st_mode))?;
+        }
+        Ok(())
     }
 }
 
