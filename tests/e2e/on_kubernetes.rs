@@ -47,7 +47,7 @@ async fn a_pod_is_confined_and_the_api_says_what_differs() {
         find / -xdev -writable -not -type l 2>/dev/null | sort | xargs; touch /.berth/trust/x /.berth/bin/x 2>&1 | wc -l";
     assert_eq!(
         sh(&sandbox, survey).await,
-        "1000\n0000000000000000\n1\n2\n0\n3\n/conversation_history /home/sandbox /large_tool_results /tmp /workspace\n2\n"
+        "1000\n0000000000000000\n1\n2\n0\n3\n/conversation_history /home/sandbox /large_tool_results /tmp /var/tmp /workspace\n2\n"
     );
     let template = service.client().templates().await.unwrap().remove(0);
     assert_eq!(
@@ -216,7 +216,7 @@ async fn a_workspace_moves_from_docker_as_a_snapshot() {
 async fn roots_changes_outlive_the_pod_and_a_program_needs_no_proxy() {
     let site = site::Site::start(axum::Router::new().fallback(async || "fig"), None).await;
     let service = Service::with(&format!(
-        "[templates.default]\nimages = ['berth-test-*']\nsudo = true\nallow = ['localhost:{}']\n\
+        "[templates.default]\nimages = ['berth-test-*']\nsudo = true\ndisk = '1GiB'\nallow = ['localhost:{}']\n\
          [templates.data]\nmounts = {{ '/rows' = 'rows' }}\n[volumes.rows]\nclaim = 'no-such-claim'",
         site.port
     ))
