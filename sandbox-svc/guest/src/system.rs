@@ -55,6 +55,10 @@ pub(crate) fn add_user(account: &Account) {
         if old != new {
             let _ = fs::write(path, new);
         }
+        // Where the image has no such file, Podman makes one that only root can read.
+        if fs::metadata(path).is_ok_and(|found| found.mode() & 0o004 == 0) {
+            let _ = fs::set_permissions(path, Permissions::from_mode(0o644));
+        }
     }
 }
 

@@ -57,7 +57,9 @@ async fn berth_run_works_with_no_service_and_leaves_nothing() {
     let home = Service::prepare("");
     let args = ["run", "--image", BUSYBOX, "--get", "out", "-c", "id -u > out; ls -A"];
     let mut run = berth_in(home.folder(), &args);
-    assert_eq!(finish(run.env("BERTH_CONFIG", "berth.toml")).await.ok(), "out\n");
+    // Podman copies what the image has in /workspace to a volume that has no name.
+    let listing = if host::is_podman() { "from-the-image\nout\n" } else { "out\n" };
+    assert_eq!(finish(run.env("BERTH_CONFIG", "berth.toml")).await.ok(), listing);
     assert_eq!(std::fs::read_to_string(home.path("out")).unwrap(), "1000\n");
     assert_eq!((home.made.containers(), home.made.volumes()), (vec![], vec![]));
 }

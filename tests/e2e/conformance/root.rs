@@ -146,6 +146,8 @@ async fn a_crash_loses_no_change_or_says_so() {
             .await
             .unwrap();
         until_exists(&sandbox, "written").await;
+        // Podman's removal would give the guest time to save.
+        docker(&["kill", &container_of(&sandbox)]);
         remove_container(&sandbox).await;
         let after = run(&sandbox, "cat /early /late").await;
         if sandbox.info().await.unwrap().disk_limit == DiskLimit::Hard {

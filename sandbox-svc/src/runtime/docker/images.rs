@@ -183,11 +183,8 @@ impl DockerRuntime {
     }
 
     pub(super) async fn remove_unused_images(&self, needs: &ImageNeeds) -> Result<()> {
-        let listed = self
-            .engine
-            .api
-            .list_images(Some(ListImagesOptions { digests: true, ..Default::default() }))
-            .await;
+        // Both engines list digests unasked, and Podman answers with nothing if it is asked for them.
+        let listed = self.engine.api.list_images(None::<ListImagesOptions>).await;
         let mut images = listed.map_err(self.engine.failed("list images"))?;
         let present: BTreeSet<String> = images.iter().map(|image| Image::short_id(&image.id)).collect();
         let is_disk_low = || self.image_disk_pressure() >= Pressure::Low;
