@@ -227,7 +227,7 @@ async fn roots_changes_outlive_the_pod_and_a_program_needs_no_proxy() {
     kubectl(&["delete", "pod", SANDBOXES, &pod_name(&sandbox).await]);
     for sandbox in [&sandbox, &fork] {
         let seen = sh(sandbox, "cat /app/file; stat -c %u /app/file; id -u; [ ! -e /bin/vi ]").await;
-        assert_eq!(seen, "plum\n7\n1000\n");
+        assert_eq!(seen, "plum\n7\n4321\n");
     }
 
     let request = format!("printf 'GET / HTTP/1.0\\r\\n\\r\\n' | nc localhost {}", site.port);
