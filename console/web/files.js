@@ -25,7 +25,11 @@ async function save(sandbox, path) {
   URL.revokeObjectURL(href);
 }
 
-export function filesTab(sandbox, [folder = sandbox.workdir], signal) {
+export function filesTab(sandbox, [folder], signal) {
+  if (!folder) {
+    const showWorkdir = (usage) => filesTab(sandbox, [usage.sandbox.workdir], signal);
+    return live(h("div.stack"), signal, 0, () => call("GetSandboxUsage", { sandbox }), showWorkdir);
+  }
   const open = (text, path) => link(text, "sandboxes", sandbox.key, "files", path);
   const row = (entry) => {
     const name = baseName(entry.path);

@@ -84,7 +84,9 @@ impl Host {
                 ));
             }
         }
-        if info.swap_limit == Some(false) && !self.lacks_swap {
+        // Under cgroup v2, which has a swap limit, Podman can still report that there is none.
+        let is_misreported = self.is_podman && info.cgroup_version == Some(SystemInfoCgroupVersionEnum::_2);
+        if info.swap_limit == Some(false) && !self.lacks_swap && !is_misreported {
             faults.push(format!(
                 "{product} cannot limit swap on this host, so a sandbox could pass its memory limit; \
                  boot the host with `swapaccount=1`, or use cgroup v2"
@@ -180,7 +182,8 @@ pub(super) mod tests {
     #[test]
     fn what_only_looks_like_a_fault_is_accepted() {
         let go_name = if ARCH == "x86_64" { "amd64" } else { "arm64" };
-        let podman = host("Podman Engine", json!({"CpuCfsQuota": false, "Architecture": go_name}));
+        let podman =
+            host("Podman Engine", json!({"CpuCfsQuota": false, "SwapLimit": false, "Architecture": go_name}));
         let without_swap = Host { lacks_swap: true, ..host("Engine", json!({"SwapLimit": false})) };
         for host in [podman, without_swap] {
             assert_eq!(host.faults(), [""; 0]);

@@ -13,7 +13,7 @@ use std::{
 
 use berth_proto::sandbox::{RESERVE_GROUP_ID, UPPER_FOLDER};
 use rustix::{
-    mount::{MountFlags, UnmountFlags, mount, unmount},
+    mount::{MountFlags, UnmountFlags, mount, mount_remount, unmount},
     thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe},
 };
 
@@ -78,20 +78,16 @@ pub(super) fn mount_disk(
     let mounted = in_namespace(namespace.as_ref(), || {
         let staging = volume.join(STAGING);
         fs::create_dir_all(&staging)?;
-        // The first mount decides the options. By default root could fill the blocks that are held in reserve.
-        let for_root = layers.as_ref().map(|_| format!(",resuid={RESERVE_GROUP_ID}")).unwrap_or_default();
-        let options = CString::new(format!("{}{for_root}", disk::mount_options()))?;
-        mount(
-            volume.join(disk::DEVICE_LINK),
-            &staging,
-            "ext4",
-            MountFlags::NOSUID | MountFlags::NODEV,
-            options.as_c_str(),
-        )?;
+        let flags = MountFlags::NOSUID | MountFlags::NODEV;
+        let options = CString::new(disk::mount_options())?;
+        mount(volume.join(disk::DEVICE_LINK), &staging, "ext4", flags, options.as_c_str())?;
         let disk = File::open(&staging)?;
         disk::parts().try_for_each(|part| ensure_folder(&staging.join(part)))?;
         if let Some(layers) = &layers {
+            // An overlay that cannot make its work folder is read-only, so a full disk could never be emptied.
+            // Root may therefore use the blocks that are held in reserve until the overlay is mounted.
             mount_overlay(&staging, layers, &volume.join(ROOT))?;
+            mount_remount(&staging, flags, format!("{},resuid={RESERVE_GROUP_ID}", disk::mount_options()))?;
         }
         unmount(&staging, UnmountFlags::DETACH)?;
         Ok(disk)
