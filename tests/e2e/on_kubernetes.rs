@@ -216,7 +216,7 @@ async fn a_workspace_moves_from_docker_as_a_snapshot() {
 async fn roots_changes_outlive_the_pod_and_a_program_needs_no_proxy() {
     let site = site::Site::start(axum::Router::new().fallback(async || "fig"), None).await;
     let service = Service::with(&format!(
-        "[templates.default]\nimages = ['berth-test-*']\nsudo = true\ndisk = '1GiB'\nallow = ['localhost:{}']\n\
+        "[templates.default]\nimages = ['berth-test-*']\nsudo = true\ndisk = '1GiB'\nallow = ['127.0.0.1:{}']\n\
          [templates.data]\nmounts = {{ '/rows' = 'rows' }}\n[volumes.rows]\nclaim = 'no-such-claim'",
         site.port
     ))
@@ -230,7 +230,7 @@ async fn roots_changes_outlive_the_pod_and_a_program_needs_no_proxy() {
         assert_eq!(seen, "plum\n7\n4321\n");
     }
 
-    let request = format!("printf 'GET / HTTP/1.0\\r\\n\\r\\n' | nc localhost {}", site.port);
+    let request = format!("printf 'GET / HTTP/1.0\\r\\n\\r\\n' | nc 127.0.0.1 {}", site.port);
     assert_has(&sh(&fork, &request).await, "fig");
     let missing = service.client().acquire(Acquire::new("bob").template("data")).await;
     assert_fails(missing, ErrorKind::SandboxFailed, "no-such-claim");
