@@ -211,8 +211,9 @@ def test_ctrl_c_kills_the_command(service, sandbox):
 
 
 def test_a_chosen_image_is_changed_as_root_and_forked(client):
-    with pytest.raises(errors.ImageNotAllowedError, match="berth-test-"):
-        client.sandbox("task", template="task", image="other")
+    with pytest.raises(errors.ForbiddenError, match="berth-test-"):
+        client.pull_image("other", template="task")
+    client.pull_image("berth-test-busybox", template="task")
     box = client.sandbox("task", template="task", image="berth-test-busybox")
     box.write("/etc/fruit", "plum", user="root")
     box.edit("/etc/fruit", "plum", "pear", user="root")

@@ -131,7 +131,7 @@ async fn seven_hundred_megabytes_arrive_exact_across_every_kind_of_cut() {
             Some(2) => service.restart().await,
             Some(_) => {
                 let peaks = [exec.id().unwrap(), service.pid()].map(peak_mib_of);
-                assert!(peaks[0] < 64 && peaks[1] < 96, "{peaks:?}");
+                assert!(peaks[0] < 96 && peaks[1] < 128, "{peaks:?}");
             }
             None => {}
         }

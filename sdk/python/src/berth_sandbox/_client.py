@@ -137,6 +137,16 @@ class AsyncClient(Admin, Secrets):
         reply = await self._connection.call("ListTemplates", pb.ListTemplatesRequest())
         return [convert(Template, template) for template in reply.templates]
 
+    async def pull_image(
+        self, image: str, *, template: str = "", progress: Callable[[int, int], None] | None = None
+    ) -> None:
+        """Pulls an image ahead of its first sandbox. `progress` gets the bytes done and the total so far."""
+        request = pb.PullImageRequest(template=template, image=image)
+        async with aclosing(self._connection.replies("PullImage", lambda: request)) as replies:
+            async for reply in replies:
+                if progress:
+                    progress(reply.done_bytes, reply.total_bytes)
+
     async def snapshot(self, id: str) -> Snapshot:
         """Describes one snapshot."""
         reply = await self._connection.call("GetSnapshot", snapshots_pb2.GetSnapshotRequest(snapshot_id=id))

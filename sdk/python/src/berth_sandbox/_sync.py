@@ -148,6 +148,7 @@ class Client:
 
     sandboxes = blocking(AsyncClient.sandboxes)
     templates = blocking(AsyncClient.templates)
+    pull_image = blocking(AsyncClient.pull_image)
     snapshot = blocking(AsyncClient.snapshot)
     snapshots = blocking(AsyncClient.snapshots)
     delete_snapshot = blocking(AsyncClient.delete_snapshot)
