@@ -95,5 +95,5 @@ def test_a_sparse_file_fills_neither_memory_nor_disk(client, tmp_path):
 
 def test_deep_agents_get_no_partial_listing_as_a_whole_one(client):
     with client.throwaway(template="busybox") as sandbox:
-        sandbox.run("mkdir /tmp/many; cd /tmp/many; seq 10001 | xargs touch")
-        assert "over 10000 entries" in BerthSandbox(sandbox).ls("/tmp/many").error
+        sandbox.run("mkdir /dev/shm/many; cd /dev/shm/many; seq 10001 | xargs touch")
+        assert "over 10000 entries" in BerthSandbox(sandbox).ls("/dev/shm/many").error
