@@ -121,40 +121,22 @@ pub struct Template {
 
 impl Template {
     pub(crate) fn from_wire(template: v1::Template) -> Self {
-        let disk_limit = DiskLimit::from_wire(template.disk_limit());
-        let process_limit = ProcessLimit::from_wire(template.process_limit());
-        let isolation = Isolation::from_wire(template.isolation());
-        let v1::Template {
-            name,
-            image,
-            images,
-            limits,
-            pauses,
-            root,
-            sudo,
-            mounts,
-            allow,
-            warm,
-            warm_ready,
-            problem,
-            ..
-        } = template;
         Self {
-            name,
-            image,
-            images,
-            limits: Limits::from_wire(limits),
-            disk_limit,
-            process_limit,
-            isolation,
-            pauses,
-            root,
-            sudo,
-            mounts,
-            allow,
-            warm,
-            warm_ready,
-            problem: unless_empty(problem),
+            disk_limit: DiskLimit::from_wire(template.disk_limit()),
+            process_limit: ProcessLimit::from_wire(template.process_limit()),
+            isolation: Isolation::from_wire(template.isolation()),
+            limits: Limits::from_wire(template.limits),
+            name: template.name,
+            image: template.image,
+            images: template.images,
+            pauses: template.pauses,
+            root: template.root,
+            sudo: template.sudo,
+            mounts: template.mounts,
+            allow: template.allow,
+            warm: template.warm,
+            warm_ready: template.warm_ready,
+            problem: unless_empty(template.problem),
         }
     }
 }

@@ -122,8 +122,9 @@ impl Driver {
             (None, None) => None,
         };
         // Warm sandboxes have the template's own image and limits, so none suits a sandbox with others.
-        let is_usual = image.is_none() && offered.lowered(spec.limits).limits() == offered.limits();
-        let template = offered.lowered(spec.limits).on_image(image);
+        let lowered = offered.lowered(spec.limits);
+        let is_usual = image.is_none() && lowered.limits() == offered.limits();
+        let template = lowered.on_image(image);
         let warm = if is_usual { sandboxes.pool.take(&spec.template, &offered) } else { None };
         if warm.is_none() {
             sandboxes.fetch_image(&template).await?;

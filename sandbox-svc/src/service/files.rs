@@ -10,6 +10,7 @@ use super::{
     call::{Call, with_user},
 };
 use crate::{
+    audit::OpenRecord,
     domain::{CallError, validate},
     lifecycle::{Purpose, Target},
     link::{Bounds, GUEST_TIMEOUT, Method, Replies, misbehaved},
@@ -29,6 +30,17 @@ macro_rules! method {
 }
 
 impl Call {
+    fn begin_file_audit(
+        &self,
+        action: &str,
+        target: &Target,
+        id: &str,
+        path: &str,
+        user: &str,
+    ) -> CallResult<OpenRecord> {
+        self.begin_audit(action, &target.owner.key, id, &with_user(path, user))
+    }
+
     pub(crate) async fn stat_file(self, mut request: StatRequest) -> CallResult<StatResponse> {
         validate::path(&request.path)?;
         let method = method!("Stat", request.user);
@@ -56,12 +68,8 @@ impl Call {
         validate::size("the content", request.content.len(), CONTENT_BYTES, "upload it instead")?;
         let method = method!("Write", request.user);
         let target = self.target(request.sandbox.take())?;
-        let audit = self.begin_audit(
-            "file.write",
-            &target.owner.key,
-            &request.request_id,
-            &with_user(&request.path, &request.user),
-        )?;
+        let audit =
+            self.begin_file_audit("file.write", &target, &request.request_id, &request.path, &request.user)?;
         audit.end_with(self.call_file_method(&target, method, request).await)
     }
 
@@ -72,12 +80,8 @@ impl Call {
         validate::size("a text of the edit", longest, CONTENT_BYTES, "upload the new file instead")?;
         let method = method!("Edit", request.user);
         let target = self.target(request.sandbox.take())?;
-        let audit = self.begin_audit(
-            "file.edit",
-            &target.owner.key,
-            &request.request_id,
-            &with_user(&request.path, &request.user),
-        )?;
+        let audit =
+            self.begin_file_audit("file.edit", &target, &request.request_id, &request.path, &request.user)?;
         audit.end_with(self.call_file_method(&target, method, request).await)
     }
 
@@ -86,12 +90,8 @@ impl Call {
         validate::id_or_new(&mut request.request_id)?;
         let method = method!("Delete", request.user);
         let target = self.target(request.sandbox.take())?;
-        let audit = self.begin_audit(
-            "file.delete",
-            &target.owner.key,
-            &request.request_id,
-            &with_user(&request.path, &request.user),
-        )?;
+        let audit =
+            self.begin_file_audit("file.delete", &target, &request.request_id, &request.path, &request.user)?;
         audit.end_with(self.call_file_method(&target, method, request).await)
     }
 
@@ -129,8 +129,7 @@ impl Call {
         }
         let method = method!("Upload", header.user);
         let target = self.target(header.sandbox.take())?;
-        let audit =
-            self.begin_audit("file.upload", &target.owner.key, "", &with_user(&header.path, &header.user))?;
+        let audit = self.begin_file_audit("file.upload", &target, "", &header.path, &header.user)?;
         let first = UploadRequest { part: Some(Part::Header(header)) };
         audit.end_with(self.upload_to_guest(&target, method, first, messages).await)
     }
@@ -143,12 +142,7 @@ impl Call {
         let mut size = DownloadSize { offset: request.offset, left: None };
         let method = method!("Download", request.user);
         let target = self.target(request.sandbox.take())?;
-        let audit = self.begin_audit(
-            "file.download",
-            &target.owner.key,
-            "",
-            &with_user(&request.path, &request.user),
-        )?;
+        let audit = self.begin_file_audit("file.download", &target, "", &request.path, &request.user)?;
         let opened = self.stream_from_guest(&target, Purpose::Work, method, GUEST_TIMEOUT, request).await;
         let replies = audit.end_with(opened)?;
         Ok(replies.map(move |reply| size.check(reply?)).boxed())
@@ -166,8 +160,7 @@ impl Call {
         validate::folder(&header.path)?;
         let method = method!("UploadTree", header.user);
         let target = self.target(header.sandbox.take())?;
-        let audit =
-            self.begin_audit("file.upload", &target.owner.key, "", &with_user(&header.path, &header.user))?;
+        let audit = self.begin_file_audit("file.upload", &target, "", &header.path, &header.user)?;
         let first = UploadTreeRequest { part: Some(Part::Header(header)) };
         audit.end_with(self.upload_to_guest(&target, method, first, messages).await)
     }
@@ -179,12 +172,7 @@ impl Call {
         validate::folder(&request.path)?;
         let method = method!("DownloadTree", request.user);
         let target = self.target(request.sandbox.take())?;
-        let audit = self.begin_audit(
-            "file.download",
-            &target.owner.key,
-            "",
-            &with_user(&request.path, &request.user),
-        )?;
+        let audit = self.begin_file_audit("file.download", &target, "", &request.path, &request.user)?;
         let opened = self.stream_from_guest(&target, Purpose::Work, method, GUEST_TIMEOUT, request).await;
         audit.end_with(opened)
     }
