@@ -25,7 +25,7 @@ use crate::{
     config::Template,
     domain::{CallError, Details, Record, Rule, State, Transition, Wake, short_image_name, validate},
     egress::{EgressHandle, Policy},
-    link::Link,
+    link::{HELLO_TIMEOUT, Link},
     new_id,
     runtime::{GuestState, OUT_OF_MEMORY},
     snapshots::Files,
@@ -34,6 +34,9 @@ use crate::{
 /// The runtime takes a moment to learn that a container has died, and until then links to it fail.
 const LINK_ATTEMPTS: u32 = 4;
 const LINK_PAUSE: Duration = Duration::from_millis(150);
+
+/// A guest has changed its root well within this time.
+const LINK_RETRY_WAIT: Duration = Duration::from_millis(500);
 
 impl Sandboxes {
     /// Builds the hello that tells a guest its owner, its environment and its recovery metadata.
@@ -77,8 +80,18 @@ impl Sandboxes {
     }
 
     pub(super) async fn open_link(&self, unit: &str, hello: HelloRequest) -> Result<Link, CallError> {
-        let opened = async { Link::open(self.runtime.connect(unit).await?, hello).await };
-        let error = match opened.await {
+        let open = async || Link::open(self.runtime.connect(unit).await?, hello.clone()).await;
+        let began = Instant::now();
+        let mut opened = open().await;
+        // Under gVisor, a relay is lost if it starts while the guest changes to the root on the sandbox's disk.
+        if opened.as_ref().is_err_and(|error| error.reason() == Reason::SandboxFailed)
+            && began.elapsed() < HELLO_TIMEOUT
+            && matches!(self.runtime.guest_state(unit).await, Ok(GuestState::Running))
+        {
+            tokio::time::sleep(LINK_RETRY_WAIT).await;
+            opened = open().await;
+        }
+        let error = match opened {
             Ok(link) => return Ok(link),
             Err(error) => error,
         };

@@ -31,7 +31,7 @@ use crate::{
     runtime,
 };
 
-const HELLO_TIMEOUT: Duration = Duration::from_secs(20);
+pub(crate) const HELLO_TIMEOUT: Duration = Duration::from_secs(20);
 /// Larger requests than this are sent one at a time, since the guest holds each in the sandbox's own
 /// memory.
 const LARGE_REQUEST_BYTES: usize = 1 << 20;
