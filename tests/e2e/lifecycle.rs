@@ -86,7 +86,7 @@ async fn a_destroyed_key_starts_afresh_and_leaves_nothing() {
 async fn a_create_that_fails_at_any_step_leaves_nothing_and_a_retry_works() {
     let service = Service::behind_proxy().await;
     let client = service.client();
-    for step in ["/archive", "/containers/create", "/start ", "/exec ", "PRI * HTTP/2"] {
+    for step in ["/archive", "/containers/create", "/start ", "/exec "] {
         service.engine().cut_at(step);
         assert!(client.sandbox("ada").await.is_err(), "{step}");
         assert!(service.engine().has_cut());
@@ -98,7 +98,10 @@ async fn a_create_that_fails_at_any_step_leaves_nothing_and_a_retry_works() {
         );
         assert_eq!(service.made.sandbox_volumes(), [""; 0], "{step}");
     }
+    // A link that is lost while its guest runs is opened again.
+    service.engine().cut_at("PRI * HTTP/2");
     assert_eq!(sh(&client.sandbox("ada").await.unwrap(), "echo ok").await, "ok\n");
+    assert!(service.engine().has_cut());
     assert_eq!(service.made.containers().len(), 1);
 }
 
