@@ -1,6 +1,6 @@
 //! Decides which image a sandbox stays on, and holds it to that.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Instant};
 
 use berth_proto::v1::Reason;
 use futures_util::TryStreamExt;
@@ -92,11 +92,14 @@ impl Sandboxes {
     }
 
     pub(super) async fn tidy_images(&self) -> Result<(), CallError> {
+        let listed_at = Instant::now();
+        let id_or_name = |image: KeptImage| if image.id.is_empty() { image.name } else { image.id };
         let mut in_use: BTreeSet<String> =
-            self.store.kept_images().await?.into_iter().map(|image| image.id).collect();
+            self.store.kept_images().await?.into_iter().map(id_or_name).collect();
         in_use.extend(self.templates().values().map(|template| short_image_name(&template.image).into()));
         let needs = ImageNeeds {
             in_use,
+            listed_at,
             most_bytes: self.config.capacity.images,
             grace: 2 * self.config.reconcile_every,
         };

@@ -323,6 +323,8 @@ impl Driver {
         template: &Template,
     ) -> Result<Link, CallError> {
         let tenant = self.sandboxes.access.tenant(&self.owner.tenant)?;
+        // The image may have been removed while the sandbox waited for room. Its record now keeps it.
+        self.sandboxes.fetch_image(template).await?;
         let _start_permit = self.sandboxes.start_queue.start_permit(Some(&tenant)).await;
         record.details.hard_disk =
             self.sandboxes.runtime.start(&record.unit, template).await? == DiskLimit::Hard;

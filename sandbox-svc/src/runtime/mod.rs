@@ -10,7 +10,7 @@ mod own_units;
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use async_trait::async_trait;
@@ -177,11 +177,14 @@ pub(crate) type PullProgress = BoxStream<'static, Result<PullImageResponse>>;
 
 /// What decides which images may be removed.
 pub(crate) struct ImageNeeds {
-    /// The ids of the images that sandboxes and snapshots stay on, and the names of the templates' own.
+    /// The ids of the images that sandboxes and snapshots stay on, and the names of the templates' own and of
+    /// those on which sandboxes are being made.
     pub(crate) in_use: BTreeSet<String>,
+    /// When `in_use` was read.
+    pub(crate) listed_at: Instant,
     /// What the images that Berth has pulled may take together.
     pub(crate) most_bytes: Option<u64>,
-    /// An image that was pulled or used more recently than this stays, since its sandbox may be on its way.
+    /// An image that was pulled or used less than this before then stays, since its sandbox may be on its way.
     pub(crate) grace: Duration,
 }
 

@@ -57,6 +57,7 @@ fn not_found(template: &Template) -> RuntimeError {
 
 impl DockerRuntime {
     pub(super) async fn find_kept(&self, kept: &KeptImage) -> Result<Option<Image>> {
+        let _no_removal = self.image_removal.read().await;
         let found = match (kept.trusted_id(), kept.trusted_digest()) {
             (None, _) => self.engine.image(&kept.reference()).await?,
             (Some(id), digest) => match (self.engine.image(id).await?, digest) {
@@ -200,17 +201,19 @@ impl DockerRuntime {
         let most_bytes = needs.most_bytes.or(self.image_folder().is_none().then_some(UNSEEN_DISK_BYTES));
         let of_containers = self.images_of_containers().await?;
         let last_uses: HashMap<String, Instant> = lock(&self.image_uses).clone();
-        images.retain(|image| {
-            let is_recent = last_uses.get(&image.id).is_some_and(|used| used.elapsed() < needs.grace);
-            !is_recent && !needs.in_use.contains(&image.id) && !of_containers.contains(&image.id)
-        });
+        images.retain(|image| !needs.in_use.contains(&image.id) && !of_containers.contains(&image.id));
         images.sort_by_key(|image| last_uses.get(&image.id).copied());
         for image in &images {
-            let is_a_templates =
-                image.repo_tags.iter().any(|name| needs.in_use.contains(short_image_name(name)));
+            let _no_lookup = self.image_removal.write().await;
+            let last_use = lock(&self.image_uses).get(&image.id).copied();
+            if last_use.is_some_and(|used| used + needs.grace > needs.listed_at) {
+                continue;
+            }
+            let mut names = image.repo_tags.iter().chain(&image.repo_digests);
+            let is_named = names.any(|name| needs.in_use.contains(short_image_name(name)));
             let is_over = is_pulled(image) && most_bytes.is_some_and(|most| pulled_bytes > most);
             let kept = self.own_tags(image, KEPT_REPOSITORY);
-            if !is_a_templates && (is_over || is_disk_low()) {
+            if !is_named && (is_over || is_disk_low()) {
                 info!(image = image.repo_tags.join(" "), "removing an unused image to free room");
                 self.untag(self.own_names(image)).await;
                 lock(&self.image_uses).remove(&image.id);

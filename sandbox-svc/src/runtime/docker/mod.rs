@@ -76,6 +76,8 @@ pub(crate) struct DockerRuntime {
     pulls: Pulls,
     /// This is read-locked while a container is made whose root is an unpacked image.
     image_files: Arc<tokio::sync::RwLock<()>>,
+    /// This is write-locked while an image is removed, so that none goes just after it has been found.
+    image_removal: tokio::sync::RwLock<()>,
     /// When each image, by its id, was last asked for.
     image_uses: Arc<Mutex<HashMap<String, Instant>>>,
 }
@@ -100,6 +102,7 @@ impl DockerRuntime {
             delivered: Mutex::default(),
             pulls: Pulls::default(),
             image_files: Arc::default(),
+            image_removal: Default::default(),
             image_uses: Arc::default(),
             oom_watch: OnceLock::new(),
             engine,

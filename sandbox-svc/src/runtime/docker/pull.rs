@@ -103,13 +103,12 @@ impl DockerRuntime {
             instance: self.instance.clone(),
             is_podman: self.engine.host.is_podman,
             reference,
+            uses: self.image_uses.clone(),
         };
-        let (open, turns, uses) =
-            (self.pulls.open.clone(), self.pulls.turns.clone(), self.image_uses.clone());
+        let (open, turns) = (self.pulls.open.clone(), self.pulls.turns.clone());
         tokio::spawn(async move {
             let _turn = turns.acquire().await;
             let pulled = pull.run(&sender).await.map_err(|cause| pull.explain(cause));
-            let pulled = pulled.map(|id| _ = lock(&uses).insert(id, Instant::now()));
             lock(&open).remove(&pull.reference);
             sender.send_replace(State::Ended(pulled));
         });
@@ -122,11 +121,12 @@ struct Pull {
     instance: String,
     is_podman: bool,
     reference: String,
+    uses: Arc<Mutex<HashMap<String, Instant>>>,
 }
 
 impl Pull {
-    /// Pulls the image, marks it as pulled by Berth, and returns its id.
-    async fn run(&self, states: &watch::Sender<State>) -> Result<String, Error> {
+    /// Pulls the image, and marks it as pulled by Berth.
+    async fn run(&self, states: &watch::Sender<State>) -> Result<(), Error> {
         info!(image = self.reference, "pulling");
         let options = CreateImageOptions { from_image: Some(self.reference.clone()), ..Default::default() };
         let mut reports = self.api.create_image(Some(options), None, self.credentials().await);
@@ -137,6 +137,7 @@ impl Pull {
             states.send_replace(State::Pulling(layers.add(report)));
         }
         let image = Image::from(self.api.inspect_image(&self.reference, None::<InspectImageOptions>).await?);
+        lock(&self.uses).insert(image.id.clone(), Instant::now());
         // The engine lists a name with its default registry left out, or put in.
         let listed = image.names.iter().find(|name| **name == self.reference);
         let similar = image
@@ -150,7 +151,7 @@ impl Pull {
                 Some(TagImageOptions { repo: Some(PULLED_REPOSITORY.into()), tag: Some(tag) }),
             )
             .await?;
-        Ok(image.id)
+        Ok(())
     }
 
     fn registry(&self) -> &str {
