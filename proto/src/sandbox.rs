@@ -31,7 +31,7 @@ pub const PRIVATE_FOLDER: &str = "/.berth/private";
 pub const DIRECT_SOCKET: &str = "link";
 /// Memory-backed storage that only the guest can enter, so links work on a full disk.
 pub const RUN_FOLDER: &str = "/.berth/run";
-/// Memory-backed storage that commands can only read, for the bundle of CAs.
+/// Memory-backed storage that commands can only read, for the bundle of CAs and the machine's description.
 pub const TRUST_FOLDER: &str = "/.berth/trust";
 /// The port of the HTTP proxy on the sandbox's loopback.
 pub const PROXY_PORT: u16 = 7421;

@@ -215,7 +215,7 @@ async fn a_workspace_moves_from_docker_as_a_snapshot() {
 #[tokio::test]
 async fn roots_changes_outlive_the_pod_and_a_program_needs_no_proxy() {
     let site = site::Site::start(axum::Router::new().fallback(async || "fig"), None).await;
-    let service = Service::with(&format!(
+    let mut service = Service::with(&format!(
         "[templates.default]\nimages = ['berth-test-*']\nsudo = true\ndisk = '1GiB'\nallow = ['127.0.0.1:{}']\n\
          [templates.data]\nmounts = {{ '/rows' = 'rows' }}\n[volumes.rows]\nclaim = 'no-such-claim'",
         site.port
@@ -234,6 +234,18 @@ async fn roots_changes_outlive_the_pod_and_a_program_needs_no_proxy() {
     assert_has(&sh(&fork, &request).await, "fig");
     let missing = service.client().acquire(Acquire::new("bob").template("data")).await;
     assert_fails(missing, ErrorKind::SandboxFailed, "no-such-claim");
+
+    // The fork's own claim stands in for one that the operator has filled.
+    fork.write("row", "quince").await.unwrap();
+    let claim = pod_name(&fork).await;
+    let template = "[templates.data]\nimage = 'berth-test-busybox'\nsudo = true\nmounts = { '/rows' = 'rows' }";
+    service.configure(&format!("[templates.default]\n{template}\n[volumes.rows]\nclaim = '{claim}'"));
+    service.restart().await;
+    let reader = service.sandbox("data").await;
+    assert_has(&run(&reader, "sudo touch /rows/new").await.text(), "Read-only file system");
+    let seen = sh(&reader, "cat /rows/workspace/row; grep -c ^processor /proc/cpuinfo; head -1 /proc/meminfo").await;
+    let memory = (reader.info().await.unwrap().limits.memory_bytes >> 10).to_string();
+    assert_eq!(Vec::from_iter(seen.split_whitespace()), ["quince1", "MemTotal:", &memory, "kB"]);
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use std::{env, io, path::Path, sync::Arc, time::Duration};
 
 use berth_proto::sandbox::{GuestSettings, PRIVATE_FOLDER, RootFiles, TMP};
-use berth_system::switch_root::SEEDS;
+use berth_system::{machine, switch_root::SEEDS};
 use futures_util::future::OptionFuture;
 use rustix::{
     fs::Mode,
@@ -24,7 +24,7 @@ use crate::{
     disk::DiskWatch,
     gvisor,
     ledger::Ledger,
-    link,
+    link, meminfo,
     network::Network,
     process::{PendingNotices, Processes},
     root::{self, ImageChanges, Saver},
@@ -46,7 +46,11 @@ pub(crate) fn main(settings: GuestSettings) -> io::Result<()> {
     let mut open_files = process::getrlimit(Resource::Nofile);
     open_files.current = open_files.maximum;
     process::setrlimit(Resource::Nofile, open_files)?;
+    if !machine::replacement(machine::MEMINFO).exists() {
+        machine::write_replacements(settings.memory_bytes, settings.cores)?;
+    }
     let (changes, is_first_start) = prepare_system(&settings)?;
+    gvisor::describe_machine()?;
     let device = Network::open_device(&settings);
     gvisor::drop_set_up_rights()?;
     let (network, openings) = Network::start(&settings, device)?;
@@ -78,6 +82,7 @@ pub(crate) fn main(settings: GuestSettings) -> io::Result<()> {
             notices,
             saver.clone(),
         );
+        meminfo::keep_current(processes.clone(), settings.memory_bytes)?;
         let tunnels = Tunnels::listen(budget.connections.clone(), network, openings).await?;
         let parts = Parts {
             settings: settings.clone(),

@@ -18,6 +18,7 @@ mod idle;
 mod init;
 mod ledger;
 mod link;
+mod meminfo;
 mod network;
 mod pod;
 mod process;

@@ -2,4 +2,5 @@
 //! service does it otherwise.
 
 pub mod accounts;
+pub mod machine;
 pub mod switch_root;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use berth_client::{Command, End, NoticeKind};
+use berth_client::{Command, DiskLimit, End, NoticeKind};
 
 use crate::support::{engine::*, *};
 
@@ -44,6 +44,24 @@ async fn a_program_learns_the_truth_about_itself_in_any_image() {
     let thrown_away =
         cli::finish(&mut cli::berth_in(service.folder(), &["run", "--image", BUSYBOX, "-c", "whoami"])).await;
     assert_eq!(thrown_away.ok(), "sandbox\n");
+}
+
+#[tokio::test]
+async fn the_memory_and_the_cores_are_the_sandboxs_own() {
+    let service = Service::with(
+        "[templates.default]\nmemory = '300MiB'\n[templates.admin]\nmemory = '300MiB'\nsudo = true",
+    )
+    .await;
+    for template in ["default", "admin"] {
+        let sandbox = service.sandbox(template).await;
+        let ask = "free -m | awk '/Mem:/ {print $2}'; grep -c ^processor /proc/cpuinfo";
+        assert_eq!(sh(&sandbox, ask).await, "300\n1\n");
+        if host::is_gvisor() || host::disk_limit() == DiskLimit::Hard {
+            let hold = "import time\nheld = b'x' * (150 << 20)\n\
+                        while int(open('/proc/meminfo').read().split()[7]) > 150 << 10: time.sleep(0.05)";
+            sh(&sandbox, &format!("python -c \"{hold}\"")).await;
+        }
+    }
 }
 
 #[tokio::test]

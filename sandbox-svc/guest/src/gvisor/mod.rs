@@ -25,7 +25,16 @@ pub(crate) fn is_kernel() -> bool {
     *IS_KERNEL
 }
 
-/// Gives up the capabilities that only the set-up of the root and the network needs, so that root's commands
+/// Mounts the sandbox's own description of its machine, if the guest may. On Linux, that is done from outside.
+pub(crate) fn describe_machine() -> io::Result<()> {
+    if is_kernel() && capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN) {
+        usage::MemoryInfo::open()?;
+        berth_system::machine::mount_replacements()?;
+    }
+    Ok(())
+}
+
+/// Gives up the capabilities that only the set-up of the mounts and the network needs, so that root's commands
 /// never get them. A container has them only if it was meant for gVisor. No other thread may exist yet.
 pub(crate) fn drop_set_up_rights() -> io::Result<()> {
     let for_set_up = CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN | CapabilitySet::SETPCAP;

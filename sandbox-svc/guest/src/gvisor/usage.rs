@@ -1,6 +1,6 @@
 //! Reads what a gVisor sandbox uses.
 
-use std::{fs, fs::File, io, os::unix::fs::FileExt};
+use std::{fs, fs::File, io, os::unix::fs::FileExt, sync::OnceLock};
 
 use rustix::process::Pid;
 
@@ -21,11 +21,14 @@ impl Usage {
 }
 
 /// The open file `/proc/meminfo`, which is slower to read and exact.
-pub(super) struct MemoryInfo(File);
+pub(super) struct MemoryInfo(&'static File);
 
 impl MemoryInfo {
+    /// The file stays open from the first call on, since another is then mounted over it.
     pub(super) fn open() -> io::Result<Self> {
-        File::open("/proc/meminfo").map(Self)
+        static FILE: OnceLock<File> = OnceLock::new();
+        let file = File::open("/proc/meminfo")?;
+        Ok(Self(FILE.get_or_init(|| file)))
     }
 
     /// Returns the memory that the host cannot take back: that of programs, and of files in `/tmp`.

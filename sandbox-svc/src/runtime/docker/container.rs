@@ -177,18 +177,14 @@ impl DockerRuntime {
     }
 }
 
-/// Lists what the guest needs to carry connections and to enter its root.
+/// Lists what the guest needs to carry connections and to make its mounts.
 fn set_up_capabilities(settings: &GuestSettings, isolation: Isolation) -> Vec<&'static str> {
     if isolation != Isolation::Gvisor {
         // This lets the guest connect a program's own socket, so that the socket keeps its options.
         return Vec::from_iter(settings.network.then_some("SYS_PTRACE"));
     }
     // These are rights in gVisor's kernel alone, and the guest gives them up before any command runs.
-    let needs = [(settings.network, "NET_ADMIN"), (settings.root_files == RootFiles::OnDisk, "SYS_ADMIN")];
-    let mut needed: Vec<_> =
-        needs.into_iter().filter_map(|(is_needed, name)| is_needed.then_some(name)).collect();
-    needed.extend((!needed.is_empty()).then_some("SETPCAP"));
-    needed
+    settings.network.then_some("NET_ADMIN").into_iter().chain(["SYS_ADMIN", "SETPCAP"]).collect()
 }
 
 fn confinement(template: &Template, limits: HostLimits) -> HostConfig {

@@ -86,8 +86,8 @@ impl DockerRuntime {
         let started = self.engine.api.start_container(&name, None).await;
         started.map_err(self.engine.failed("start the container")).map_err(self.blame_volume(template))?;
         drop(mounted);
-        if settings.root_files == RootFiles::OnDisk && !is_gvisor {
-            self.switch_root_of(unit, settings).await?;
+        if self.hard_disks.is_ok() && self.engine.host.isolation(template) == Isolation::Container {
+            self.finish_mounts(unit, settings).await?;
         }
         Ok(storage.limit())
     }

@@ -14,10 +14,13 @@ use std::{
 };
 
 use berth_proto::{
-    sandbox::{GuestSettings, NEW_ROOT},
+    sandbox::{GuestSettings, NEW_ROOT, RootFiles},
     v1::Isolation,
 };
-use berth_system::switch_root::{Carry, WAITING, switch_root};
+use berth_system::{
+    machine,
+    switch_root::{Carry, WAITING, switch_root},
+};
 use bollard::models::Mount;
 use tokio::task::spawn_blocking;
 
@@ -98,29 +101,42 @@ impl DockerRuntime {
         }
     }
 
-    /// Makes the overlay the root of the unit's container, whose guest waits for that.
-    pub(super) async fn switch_root_of(&self, unit: &str, settings: GuestSettings) -> Result<()> {
+    /// Makes the mounts that a container has no right to make: the description of its machine, and the overlay
+    /// as its root if it has one. The guest waits only for the overlay.
+    pub(super) async fn finish_mounts(&self, unit: &str, settings: GuestSettings) -> Result<()> {
         let container = self.inspect(unit).await?.unwrap_or_default();
         let pid = container.state.and_then(|state| state.pid).unwrap_or_default();
-        let switch = move || {
+        let has_overlay = settings.root_files == RootFiles::OnDisk;
+        let mount = move || {
             let namespace = namespace_of(pid, &container.id.ok_or(io::ErrorKind::NotFound)?)?;
             in_namespace(Some(&namespace), || {
-                let began = Instant::now();
-                while !Path::new(WAITING).exists() {
-                    if began.elapsed() > GUEST_TIMEOUT {
-                        return Err(io::Error::other("its guest did not start"));
-                    }
-                    sleep(Duration::from_millis(1));
+                wait_for(&machine::replacement(machine::MEMINFO))?;
+                machine::mount_replacements()?;
+                if has_overlay {
+                    wait_for(Path::new(WAITING))?;
+                    switch_root(&settings, Carry::Move)?;
                 }
-                switch_root(&settings, Carry::Move)
+                Ok(())
             })
         };
-        spawn_blocking(switch)
-            .await
-            .map_err(io::Error::other)
-            .flatten()
-            .map_err(refused("enter the sandbox's root"))
+        match spawn_blocking(mount).await.map_err(io::Error::other).flatten() {
+            Err(cause) if has_overlay => Err(refused("enter the sandbox's root")(cause)),
+            // If the guest has ended, the link finds out why. Otherwise only its description is the host's.
+            _ => Ok(()),
+        }
     }
+}
+
+/// Waits until the guest has made `path`.
+fn wait_for(path: &Path) -> io::Result<()> {
+    let began = Instant::now();
+    while !path.exists() {
+        if began.elapsed() > GUEST_TIMEOUT {
+            return Err(io::Error::other("its guest did not start"));
+        }
+        sleep(Duration::from_millis(1));
+    }
+    Ok(())
 }
 
 /// Opens the mount namespace of a container's first process. That process may have ended and its pid been used

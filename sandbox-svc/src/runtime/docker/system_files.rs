@@ -3,11 +3,19 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    fs,
     io::Read,
+    sync::LazyLock,
 };
 
-use berth_proto::sandbox::{GUEST_FOLDER, HOST_ADDRESS, HOST_NAME, NAME_SERVER};
-use berth_system::accounts::{Accounts, GROUP, PASSWD};
+use berth_proto::{
+    sandbox::{GUEST_FOLDER, HOST_ADDRESS, HOST_NAME, NAME_SERVER},
+    v1::Isolation,
+};
+use berth_system::{
+    accounts::{Accounts, GROUP, PASSWD},
+    machine::{CPUINFO, MEMINFO, cpuinfo, meminfo},
+};
 use bollard::{
     models::{Mount, Volume},
     query_parameters::DownloadFromContainerOptions,
@@ -58,7 +66,19 @@ fn mounts(volume: &Volume, files: &[(&str, String)]) -> Vec<Mount> {
 impl DockerRuntime {
     /// Lists each file's path in the sandbox, with its content.
     fn system_files(&self, template: &Template, accounts: Option<Accounts>) -> Vec<(&'static str, String)> {
-        let mut files = vec![(ONLINE_CORES, online_cores(template.cpus.ceil() as u64))];
+        let cores = template.cpus.ceil() as u64;
+        let mut files = vec![(ONLINE_CORES, online_cores(cores))];
+        // Where the service can mount, it puts the guest's own files here, whose figures are kept current.
+        if self.hard_disks.is_err() && self.engine.host.isolation(template) == Isolation::Container {
+            static HOST_CORES: LazyLock<Option<String>> = LazyLock::new(|| fs::read_to_string(CPUINFO).ok());
+            let kernel = rustix::system::uname();
+            let is_same_host =
+                self.engine.host.info.kernel_version.as_deref() == kernel.release().to_str().ok();
+            files.push((MEMINFO, meminfo(template.memory, 0)));
+            files.extend(
+                HOST_CORES.iter().filter(|_| is_same_host).map(|host| (CPUINFO, cpuinfo(host, cores))),
+            );
+        }
         files.extend(
             accounts.into_iter().flat_map(|accounts| [(PASSWD, accounts.passwd), (GROUP, accounts.group)]),
         );

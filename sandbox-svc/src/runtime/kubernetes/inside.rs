@@ -20,12 +20,13 @@ pub(super) const BLOCKED: &str = "blocked";
 /// This is long enough for one lost packet to be sent again.
 const REACH_TIMEOUT: Duration = Duration::from_millis(2500);
 
-/// Does what `args` name: `install CORES`, `listen` or `reach ADDRESS`.
+/// Does what `args` name: `install CORES MEMORY`, `listen` or `reach ADDRESS`.
 pub fn run_in_pod(args: &[String]) -> io::Result<()> {
     match Vec::from_iter(args.iter().map(String::as_str))[..] {
-        ["install", cores] => {
-            let cores = online_cores(cores.parse().map_err(io::Error::other)?);
-            std::fs::write(format!("{GUEST_FOLDER}/{CORES_FILE}"), cores)?;
+        ["install", cores, memory] => {
+            let cores = cores.parse().map_err(io::Error::other)?;
+            std::fs::write(format!("{GUEST_FOLDER}/{CORES_FILE}"), online_cores(cores))?;
+            berth_system::machine::write_replacements(memory.parse().map_err(io::Error::other)?, cores)?;
             File::options().write(true).create_new(true).mode(0o555).open(GUEST_PROGRAM)?.write_all(GUEST)
         }
         ["listen"] => {

@@ -108,6 +108,10 @@ impl KubernetesRuntime {
         for (file, path) in accounts.chain([(CORES_FILE, ONLINE_CORES)]) {
             mounts.push(json!({"name": "guest", "subPath": file, "mountPath": path, "readOnly": true}));
         }
+        // Under gVisor, the guest needs the kernel's own figures to enforce the limit on memory.
+        for file in ["meminfo", "cpuinfo"].into_iter().filter(|_| template.runtime.is_none()) {
+            mounts.push(json!({"name": "trust", "subPath": file, "mountPath": format!("/proc/{file}"), "readOnly": true}));
+        }
         for (index, mount) in template.volumes.iter().enumerate() {
             let Volume::Claim(claim) = &mount.volume else { continue };
             let name = format!("shared-{index}");
@@ -169,9 +173,10 @@ impl KubernetesRuntime {
     /// sandbox's own container will not see.
     fn init_containers(&self, template: &Template, settings: &GuestSettings) -> Vec<Value> {
         let guest_mount = json!({"name": "guest", "mountPath": GUEST_FOLDER});
-        let install = ["berth", "in-pod", "install", &settings.cores.to_string()];
+        let install =
+            ["berth", "in-pod", "install", &settings.cores.to_string(), &settings.memory_bytes.to_string()];
         let mut installer = self.container("guest", &self.guest_image, &install, false);
-        installer["volumeMounts"] = json!([guest_mount]);
+        installer["volumeMounts"] = json!([guest_mount, {"name": "trust", "mountPath": TRUST_FOLDER}]);
         let step = |name| {
             let mut container =
                 self.container(name, &image_of(template), &[GUEST_PROGRAM, "prepare-pod", name], false);
