@@ -222,6 +222,7 @@ impl Driver {
     async fn follow_filters(&mut self, account: &Arc<Account>) {
         let ended = Instant::now();
         let mut is_flowing = true;
+        let mut looks = 0;
         let mut next_look = ended + FILTER_PAUSE;
         let Some(supervisor) = self.supervisor.pid().filter(|_| self.killed.is_none()) else { return };
         while self.descendants == Descendants::Alive && self.pipes.have_writers() {
@@ -232,7 +233,8 @@ impl Driver {
                 () = tokio::time::sleep_until(next_look) => {
                     let waited = ended.elapsed();
                     let is_flowing = std::mem::take(&mut is_flowing);
-                    let look = move || Ok(filters::are_busy(supervisor, waited, is_flowing));
+                    looks += 1;
+                    let look = move || Ok(filters::are_busy(supervisor, waited, looks, is_flowing));
                     if !self.shared.threads.run_as(account, look).await.unwrap_or(false) {
                         return;
                     }
