@@ -36,6 +36,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(".berth.v1")
         .bytes(".berth.guest.v1.Chunk")
         .bytes(".berth.guest.v1.FillRequest")
+        .boxed(".berth.guest.v1.Spawn.plain")
         .btree_map(".")
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())

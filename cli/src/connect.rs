@@ -23,12 +23,19 @@ pub(crate) async fn client() -> Result<Client> {
     if is_remote() {
         return Ok(Client::from_env()?);
     }
-    let data = local::data_dir(None)?;
+    client_of(&local::data_dir(None)?).await
+}
+
+/// Works like [`client`], with another data folder than the usual one.
+pub(crate) async fn client_of(data: &DataDir) -> Result<Client> {
+    if is_remote() {
+        return Ok(Client::from_env()?);
+    }
     let url = match data.service_url() {
         Some(url) => url,
-        None => start(&data).await?,
+        None => start(data).await?,
     };
-    local_client(&data, url)
+    local_client(data, url)
 }
 
 /// Uses the folder's own token unless the user has given another.
@@ -50,6 +57,14 @@ pub(crate) fn agents() -> Result<AgentClient> {
     data.service_url()
         .context("no service runs on this machine; start `berth agent serve`, or set BERTH_AGENT_URL")?;
     Ok(with_local_token(&data, Client::builder())?.build_agents()?)
+}
+
+/// Makes a client of the agent service at `BERTH_AGENT_URL`, with the token that [`client_of`] would use.
+pub(crate) fn agents_of(data: Option<&DataDir>) -> Result<AgentClient> {
+    match data.filter(|_| !is_remote()) {
+        Some(data) => Ok(with_local_token(data, Client::builder())?.build_agents()?),
+        None => Ok(AgentClient::from_env()?),
+    }
 }
 
 async fn start(data: &DataDir) -> Result<String> {

@@ -5,6 +5,7 @@
 
 #[cfg(feature = "agent")]
 mod agent;
+mod backup;
 mod completions;
 mod connect;
 mod copy;
@@ -84,6 +85,9 @@ enum Command {
     /// Erase a user's data
     #[command(subcommand)]
     User(user::UserCommand),
+    /// Back up a whole service, and bring it back
+    #[command(subcommand)]
+    Backup(backup::BackupCommand),
     /// Give workspaces and snapshots back to their owners after the database was lost
     Recover(recover::Args),
     /// Serve a sandbox's tools to an MCP client, over stdio
@@ -162,6 +166,7 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Token(command) => token::main(command).await,
         Command::Tenant(command) => tenant::main(command).await,
         Command::User(command) => user::main(command).await,
+        Command::Backup(command) => backup::main(command).await,
         Command::Recover(args) => recover::main(args).await,
         #[cfg(feature = "agent")]
         Command::Mcp(args) => mcp::main(args).await,

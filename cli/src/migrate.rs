@@ -43,7 +43,7 @@ pub(crate) async fn main(args: Args) -> Result<ExitCode> {
     let counts: Vec<_> = tables.iter().map(|(table, rows)| format!("{table} {rows}")).collect();
     say(format!("copied these rows: {}", counts.join(", ")));
     if config.uses_kubernetes() {
-        say("workspaces stay in Docker: on Kubernetes each sandbox is empty until you restore its snapshot");
+        say("workspaces that are in Docker stay there; to bring them along, migrate a restored backup");
     }
     say("start the service with the new config, and never again with the old one");
     Ok(ExitCode::SUCCESS)

@@ -35,12 +35,13 @@ pub(crate) enum SandboxCommand {
     Rm(Keys),
     /// Give a sandbox that has lost its storage a fresh start, with no files
     Reset(OneSandbox),
-    /// Copy a sandbox to a new key
+    /// Copy a sandbox to one or more new keys
     Fork {
         #[command(flatten)]
         original: OneSandbox,
-        /// A key that has no sandbox
-        new_key: String,
+        /// Keys that have no sandbox
+        #[arg(required = true, value_name = "NEW_KEY")]
+        new_keys: Vec<String>,
     },
     /// Set or remove a sandbox's labels
     Label {
@@ -184,10 +185,14 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
             let sandbox = with_spinner("starting the sandbox", client.acquire(args.into())).await?;
             (format, sandbox.info().await?)
         }
-        SandboxCommand::Fork { original, new_key } => {
-            let copy =
-                with_spinner("copying the sandbox", client.get(original.key).await?.fork(new_key)).await?;
-            (original.format, copy.info().await?)
+        SandboxCommand::Fork { original, new_keys } => {
+            let sandbox = client.get(original.key).await?;
+            let mut copies = Vec::new();
+            for copy in with_spinner("copying the sandbox", sandbox.fork_many(new_keys)).await? {
+                copies.push(describe(&copy.info().await?));
+            }
+            let described = if copies.len() == 1 { copies.remove(0) } else { copies.into() };
+            return original.format.either(&described, "");
         }
         SandboxCommand::Label { sandbox, labels, remove } => {
             let set = labels.into_iter().map(|(name, value)| (name, Some(value)));
@@ -273,6 +278,7 @@ pub(crate) fn describe(sandbox: &SandboxInfo) -> Value {
     json!({
         "key": sandbox.key,
         "state": sandbox.state.to_string(),
+        "shares_blocks": sandbox.shares_blocks,
         "storage_lost": sandbox.storage_lost,
         "template": sandbox.template,
         "image": sandbox.image,

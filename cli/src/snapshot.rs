@@ -84,7 +84,10 @@ pub(crate) async fn main(command: SnapshotCommand) -> Result<ExitCode> {
         }
         SnapshotCommand::Ls { key, format } => {
             let snapshots = client.snapshots(key.as_deref()).await?;
-            format.list(snapshots.iter().map(describe), &["id", "key", "size_bytes", "created_at", "name"])
+            format.list(
+                snapshots.iter().map(describe),
+                &["id", "key", "size_bytes", "stored_bytes", "created_at", "name"],
+            )
         }
         SnapshotCommand::Restore { key, id, format } => {
             let sandbox = client.get(key).await?;
@@ -134,6 +137,7 @@ fn describe(snapshot: &Snapshot) -> Value {
         "key": snapshot.key,
         "name": snapshot.name,
         "size_bytes": snapshot.size,
+        "stored_bytes": snapshot.stored_bytes,
         "sha256": snapshot.sha256,
         "created_at": time(snapshot.created_at),
     })

@@ -17,6 +17,7 @@
 
 mod admin;
 mod agents;
+mod backup;
 mod builder;
 mod client;
 mod command;
@@ -43,6 +44,7 @@ pub use admin::{
     Erasure, Identity, NewToken, Quota, QuotaChange, QuotaField, Recovered, Recovery, Role, Tenant, Token,
 };
 pub use agents::{AgentClient, Decision, NewThread, Prompt, ThreadEvent, ThreadEvents};
+pub use backup::{DatabaseExport, ExportData, FilesExport};
 pub use builder::ClientBuilder;
 pub use bytes::Bytes;
 pub use client::{Acquire, Client, SandboxPage};

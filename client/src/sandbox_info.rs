@@ -33,6 +33,8 @@ pub struct SandboxInfo {
     pub limits: Limits,
     /// How its disk limit is enforced.
     pub disk_limit: DiskLimit,
+    /// Whether its snapshots share blocks with its disk, and so are quick at any size.
+    pub shares_blocks: bool,
     /// What kept it from the host's kernel when it last ran.
     pub isolation: Isolation,
     /// When it was first acquired.
@@ -79,6 +81,7 @@ impl SandboxInfo {
             unit: sandbox.unit,
             allow: sandbox.allow.map(|list| list.hosts),
             storage_lost: sandbox.storage_lost,
+            shares_blocks: sandbox.shares_blocks,
         }
     }
 }

@@ -26,17 +26,20 @@ pub struct Snapshot {
     pub name: String,
     /// The name of the image whose changes it holds, if it holds more than the durable folders.
     pub image: Option<String>,
-    /// The size of its tar.
+    /// The size of its tar. While `sha256` is empty, it is the room that its files take.
     pub size: u64,
-    /// The SHA-256 of its tar, in hexadecimal.
+    /// The SHA-256 of its tar, in hexadecimal. For a large snapshot that shares blocks, it is empty until
+    /// [`Client::snapshot`] has been called.
     pub sha256: String,
+    /// What it counts toward the quotas, besides what is counted for other snapshots.
+    pub stored_bytes: u64,
     /// When it was begun.
     pub created_at: SystemTime,
 }
 
 impl Snapshot {
     fn of(snapshot: Option<v1::Snapshot>) -> Result<Self> {
-        let v1::Snapshot { id, key, name, image, size_bytes, sha256, created_at } =
+        let v1::Snapshot { id, key, name, image, size_bytes, sha256, stored_bytes, created_at } =
             snapshot.ok_or_else(|| Error::malformed("snapshot"))?;
         Ok(Self {
             id,
@@ -45,6 +48,7 @@ impl Snapshot {
             image: unless_empty(image),
             size: size_bytes,
             sha256,
+            stored_bytes,
             created_at: required_time(created_at),
         })
     }
@@ -70,9 +74,23 @@ impl Sandbox {
 
     /// Copies it to a key that has no sandbox.
     pub async fn fork(&self, new_key: impl Into<String>) -> Result<Sandbox> {
+        self.fork_many([new_key]).await?.pop().ok_or_else(|| Error::malformed("sandbox"))
+    }
+
+    /// Copies it to each of up to 256 keys that have no sandbox. It makes all of the copies or none.
+    pub async fn fork_many(&self, new_keys: impl IntoIterator<Item: Into<String>>) -> Result<Vec<Sandbox>> {
+        let mut keys = new_keys.into_iter().map(Into::into);
+        let Some(new_key) = keys.next() else { return Ok(Vec::new()) };
+        let further_keys: Vec<String> = keys.collect();
+        let count = further_keys.len();
         let request =
-            v1::ForkRequest { sandbox: self.reference(), new_key: new_key.into(), request_id: new_id() };
-        Sandbox::new(self.connection.clone(), call!(self.connection, snapshots.fork(request))?.sandbox)
+            v1::ForkRequest { sandbox: self.reference(), new_key, further_keys, request_id: new_id() };
+        let reply = call!(self.connection, snapshots.fork(request))?;
+        if reply.further_sandboxes.len() != count {
+            return Err(Error::malformed("further copies"));
+        }
+        let copies = [reply.sandbox].into_iter().chain(reply.further_sandboxes.into_iter().map(Some));
+        copies.map(|copy| Sandbox::new(self.connection.clone(), copy)).collect()
     }
 }
 

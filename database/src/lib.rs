@@ -8,6 +8,7 @@
 //! - A [`Session`] is a replica's lasting connection to Postgres. It shows that the replica is alive,
 //!   holds its locks, and receives its notifications.
 //! - [`copy_tables`] moves a service from SQLite to Postgres.
+//! - [`Pool::dump`] and [`Pool::load`] take a database into a backup and out of it.
 //!
 //! # Fencing
 //!
@@ -23,6 +24,7 @@
 
 mod copy;
 mod dispatch;
+mod dump;
 mod error;
 mod migrations;
 mod nul;
@@ -43,6 +45,7 @@ mod transaction;
 pub use self::postgres::{PostgresPool, PostgresTransaction};
 pub use self::{
     copy::{CopyError, copy_tables},
+    dump::LoadError,
     error::{OpenError, SessionEnded, is_disk_full, is_fenced},
     migrations::{FormatRecord, Migrations},
     nul::{escape_nul, replace_nul, unescape_nul},

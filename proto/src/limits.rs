@@ -48,3 +48,5 @@ pub const STREAM_WINDOW: u32 = MIB as u32;
 pub const CONNECTION_WINDOW: u32 = 1 << 30;
 /// The HTTP/2 frame size. With the default of 16 KiB, bulk transfers spend their time in system calls.
 pub const FRAME_BYTES: u32 = CHUNK_BYTES as u32;
+/// The most copies that one fork makes.
+pub const FORKS: usize = 256;

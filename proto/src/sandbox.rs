@@ -27,6 +27,10 @@ pub const NEW_ROOT: &str = "/.berth/root";
 pub const UPPER_FOLDER: &str = "root.v1/upper";
 /// Durable storage that only the guest can enter.
 pub const PRIVATE_FOLDER: &str = "/.berth/private";
+/// The file in that storage that lists the used ids. It exists once a guest has run there.
+pub const LEDGER_FILE: &str = "ledger";
+/// This file is in that storage once the folders have been seeded from the image.
+pub const SEEDED_FILE: &str = "seeded";
 /// A socket in that storage, on which a service on the same host can link without a relay.
 pub const DIRECT_SOCKET: &str = "link";
 /// Memory-backed storage that only the guest can enter, so links work on a full disk.
@@ -49,15 +53,22 @@ pub const GUEST_FOLDER: &str = "/.berth/bin";
 pub const GUEST_PROGRAM: &str = "/.berth/bin/berth-guest";
 
 /// The member of a snapshot that holds its format's number. Beside it is a directory for each
-/// durable folder, named as the last part of that folder's path is, except that `$HOME` is `home`.
+/// durable folder.
 pub const SNAPSHOT_MARKER: &str = ".berth-snapshot";
 /// The newest number in that member. Format 2 adds sparse members, and paths longer than Linux names.
 /// Format 3 adds owners and the changes to an image, and only a sandbox that stays on an image writes it.
 pub const SNAPSHOT_FORMAT: u32 = 3;
+/// The format of a snapshot that has no changes to an image.
+pub const PLAIN_SNAPSHOT_FORMAT: u32 = 2;
 /// The member of a snapshot in format 3 that names its image, as JSON.
 pub const SNAPSHOT_IMAGE: &str = ".berth-image";
 /// The group that may use a hard disk's reserved blocks. Only the guest joins it, for a restore.
 pub const RESERVE_GROUP_ID: u32 = 65_533;
+
+/// Returns the name that one of the [`DURABLE_FOLDERS`] has in a snapshot.
+pub fn name_in_snapshot(folder: &str) -> &str {
+    if folder == HOME { "home" } else { &folder[1..] }
+}
 
 /// What a guest can list in its hello.
 pub mod capability {

@@ -125,6 +125,26 @@ impl DataDir {
         self.0.join("snapshots")
     }
 
+    /// The folder in which the restore of a backup is put together.
+    pub(crate) fn restoring(&self) -> PathBuf {
+        self.0.join("restoring")
+    }
+
+    pub(crate) fn check_not_restoring(&self) -> Result<(), Error> {
+        if self.restoring().exists() {
+            let folder = self.0.display();
+            return Err(Error(format!(
+                "the restore of a backup into {folder} was cut short; run `berth backup restore` again"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Whether a service has ever kept its database here.
+    pub fn has_database(&self) -> bool {
+        self.database().exists()
+    }
+
     pub(crate) fn database(&self) -> PathBuf {
         self.0.join("berth.db")
     }
@@ -149,7 +169,7 @@ impl DataDir {
         let _ = fs::remove_file(self.0.join("url"));
     }
 
-    fn unusable(&self, cause: io::Error) -> Error {
+    pub(crate) fn unusable(&self, cause: io::Error) -> Error {
         let remedy = if is_disk_full(&cause) { "free some room on its disk" } else { "mend its rights" };
         Error(format!(
             "cannot use the data folder {}: {cause}; {remedy}, or choose another with --data-dir",

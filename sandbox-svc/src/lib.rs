@@ -7,7 +7,7 @@
 //! | Front door | `server`, `api`, `transport` | Speaks gRPC, and only translates |
 //! | Core | `service`, `commands`, `previews` | Decides what a caller may do, records it, and does it |
 //! | Sandboxes | `lifecycle`, `egress`, `snapshots`, `link` | Changes their state, and carries their traffic |
-//! | Resources | `store`, `runtime`, `replicas`, `access`, `audit` | The database, the containers, and who is who |
+//! | Resources | `store`, `storage`, `runtime`, `replicas`, `access`, `audit` | The database, the containers, and who is who |
 //! | Domain | `domain`, `config` | Types and rules, with no I/O |
 //!
 //! `layers.txt` has the full order, which `scripts/check-layers` enforces.
@@ -20,6 +20,7 @@
 mod access;
 mod api;
 mod audit;
+pub mod backup;
 mod budget;
 mod clock;
 mod commands;
@@ -44,6 +45,7 @@ mod runtime;
 mod server;
 mod service;
 mod snapshots;
+mod storage;
 mod store;
 mod tasks;
 mod transport;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::{
     agent_erasure::database_holds,
     agent_service::{BUSYBOX, execute},
-    support::{agents::*, cli::finish, engine::*, model::*, proxy::Proxy, *},
+    support::{agents::*, cli::finish, model::*, proxy::Proxy, *},
 };
 
 /// A call whose result is offloaded, and holds `mark` in its middle.
@@ -157,7 +157,7 @@ async fn a_run_reports_lost_files_and_a_rewind_needs_no_old_disk() {
     turn(&client, &id, json!([execute("echo precious > a")])).await;
     turn(&client, &id, json!([])).await;
     let sandbox = service.client().get("ada").await.unwrap();
-    remove_storage(&sandbox).await;
+    service.remove_storage(&sandbox).await;
 
     let asked = model.requests().len();
     let failed = turn(&client, &id, json!([execute("cat a")])).await;

@@ -65,7 +65,14 @@ async fn runs_queue_cancel_and_outlive_a_crash_with_gapless_events() {
         }
         assert_eq!(run(&sandbox, "pidof sleep").await.text(), "");
     }
-    assert_fails(client.rewind(&id, 1, false).await, ErrorKind::InvalidArgument, "no snapshot");
+    // Snapshots are taken by default only where they are cheap.
+    let rewound = client.rewind(&id, 1, false).await;
+    if sandbox.info().await.unwrap().shares_blocks {
+        rewound.unwrap();
+        assert_fails(sandbox.stat("first").await, ErrorKind::FileNotFound, "");
+    } else {
+        assert_fails(rewound, ErrorKind::InvalidArgument, "no snapshot");
+    }
 }
 
 #[tokio::test]

@@ -50,6 +50,7 @@ async fn no_agent_rpc_or_console_route_serves_a_stranger() {
                 CreateThreadRequest { user: "victim".into(), ..Default::default() }.encode_to_vec(),
                 [Some(Reason::Forbidden), None],
             ),
+            "ExportThreads" => (Vec::new(), [Some(Reason::Forbidden); 2]),
             "ListThreads" => (Vec::new(), [None; 2]),
             _ => (
                 DeleteThreadRequest { thread_id: id.clone() }.encode_to_vec(),

@@ -33,24 +33,26 @@ async fn by_default_awake_sandboxes_fit_in_the_hosts_memory_and_leave_room_for_a
 
 #[tokio::test]
 async fn snapshots_are_limited_in_number_and_size_for_each_key_each_tenant_and_in_all() {
-    let limits = "[quota]\nsnapshot_count_per_key = 2\nsnapshot_count = 3\nsnapshots_per_key = '3MiB'\n\
-                  [capacity]\nsnapshot_count = 5\nsnapshots = '5MiB'\n";
+    let limits = "[quota]\nsnapshot_count_per_key = 2\nsnapshot_count = 3\nsnapshots_per_key = '6MiB'\n\
+                  [capacity]\nsnapshot_count = 5\nsnapshots = '12MiB'\n";
     let service = Service::with(&format!("{limits}{SANDBOXES}")).await;
     let (first, second) = (service.client(), service.tenant("second").await);
     let sandboxes =
         [first.sandbox("ada"), first.sandbox("bob"), second.sandbox("ada"), second.sandbox("bob")];
     let [ada, bob, carol, dan] = &try_join_all(sandboxes).await.unwrap()[..] else { panic!() };
+    let mut random = Seeded(1);
     for sandbox in [ada, bob, carol] {
-        sandbox.write("f", Seeded(1).bytes(2 << 20)).await.unwrap();
+        sandbox.write("f", random.bytes(4 << 20)).await.unwrap();
     }
     let refused = async |sandbox: &berth_client::Sandbox, words| {
         assert_fails(sandbox.snapshot("").await, ErrorKind::QuotaExceeded, words);
     };
 
     ada.snapshot("").await.unwrap();
-    refused(ada, "3.0 MiB of snapshots (`quota.snapshots_per_key`)").await;
+    ada.write("f", random.bytes(4 << 20)).await.unwrap();
+    refused(ada, "6.0 MiB of snapshots (`quota.snapshots_per_key`)").await;
     bob.snapshot("").await.unwrap();
-    refused(carol, "5.0 MiB of snapshots (`capacity.snapshots`)").await;
+    refused(carol, "12.0 MiB of snapshots (`capacity.snapshots`)").await;
     ada.delete("f").await.unwrap();
     let spare = ada.snapshot("").await.unwrap();
     refused(ada, "2 snapshots (`quota.snapshot_count_per_key`)").await;

@@ -125,6 +125,12 @@ fn cases(snapshot_id: String, token_id: String) -> Vec<Case> {
         case!("CreateSnapshot", hidden, CreateSnapshotRequest { sandbox }),
         case!("GetSnapshot", no_snapshot, GetSnapshotRequest { snapshot_id }),
         case!("ListSnapshots", open, ListSnapshotsRequest {}),
+        case!(
+            "ExportFiles",
+            admins,
+            ExportFilesRequest { what: Some(export_files_request::What::SnapshotId(snapshot_id.clone())) }
+        ),
+        case!("ExportDatabase", admins, ExportDatabaseRequest {}),
         case!("ExportSnapshot", no_snapshot, ExportSnapshotRequest { snapshot_id }),
         case!("Restore", hidden, RestoreRequest { sandbox, snapshot_id }),
         case!("Fork", hidden, ForkRequest { sandbox, new_key: "intruder-key".into() }),

@@ -8,16 +8,17 @@ const SANDBOXES: &str = "[templates.default]\nimage = 'berth-test-busybox'\n";
 
 #[tokio::test]
 async fn snapshots_stop_before_the_disk_is_full_and_the_doctor_warns_first() {
-    let (mut service, disk) = Service::on_small_disk(SANDBOXES, 64);
+    // With a watched limit, snapshots are stored in the data folder.
+    let (mut service, disk) = Service::on_small_disk(&format!("disk_limit = 'watched'\n{SANDBOXES}"), 64);
     service.launch().await;
     let client = service.client();
     let sandbox = client.sandbox("ada").await.unwrap();
-    sandbox.write("f", Seeded(1).bytes(4 << 20)).await.unwrap();
     assert_has(&service.berth(&["doctor", "--quick"]).await.ok(), "ok    the disk of the data folder");
 
     let mut saved = Vec::new();
     let mut warned_at = None;
     let refusal = loop {
+        sandbox.write("f", Seeded(saved.len() as u64).bytes(2 << 20)).await.unwrap();
         match sandbox.snapshot("").await {
             Ok(snapshot) => saved.push(snapshot),
             refused => break refused,
@@ -32,8 +33,9 @@ async fn snapshots_stop_before_the_disk_is_full_and_the_doctor_warns_first() {
     assert_eq!(service.snapshot_files(), 2 * saved.len());
     assert_eq!(sh(&sandbox, "echo still").await, "still\n");
 
-    client.delete_snapshot(&saved[0].id).await.unwrap();
-    client.delete_snapshot(&saved[1].id).await.unwrap();
+    for snapshot in &saved[..3] {
+        client.delete_snapshot(&snapshot.id).await.unwrap();
+    }
     sandbox.snapshot("").await.unwrap();
 }
 

@@ -1,8 +1,8 @@
-//! The loop devices behind a hard disk limit.
+//! The disks and loop devices behind a hard disk limit.
 
-use berth_client::{DiskLimit, ErrorKind};
+use berth_client::{Command, DiskLimit, ErrorKind};
 
-use crate::support::{engine::*, *};
+use crate::support::{engine::*, small_disk::SmallDisk, *};
 
 const NEEDS_ROOT: &str = "the hard disk limit needs root on Docker's host; run the tests as root";
 
@@ -57,4 +57,58 @@ async fn a_crash_between_attaching_and_mounting_leaves_no_device() {
     until("the device is gone", async || loop_devices(sandbox.id()) == 0).await;
     service.launch().await;
     sh(&sandbox, "true").await;
+}
+
+#[tokio::test]
+async fn a_disk_that_a_killed_service_left_frozen_is_thawed() {
+    let mut service = Service::with(&config("auto", "32MiB")).await;
+    let sandbox = service.sandbox("default").await;
+    // This is how a copy leaves things at its worst moment.
+    std::fs::write(service.in_pool(&format!("frozen/{}", sandbox.id())), "").unwrap();
+    let mount = inspect(&format!("berth-{}-disk", sandbox.id()))["Mountpoint"].take();
+    service.kill();
+    assert!(
+        std::process::Command::new("fsfreeze")
+            .args(["--freeze", mount.as_str().unwrap()])
+            .status()
+            .unwrap()
+            .success()
+    );
+    service.launch().await;
+    assert_eq!(sh(&sandbox, "echo plum > f; sync f; cat f").await, "plum\n");
+    assert_eq!(service.count_in_pool("frozen"), 0);
+}
+
+#[tokio::test]
+async fn new_work_is_refused_before_the_hosts_disk_is_full() {
+    let template = "[templates.default]\nimage = 'berth-test-busybox'\ndisk = '1GiB'";
+    let mut service = Service::prepare(&format!("disks = 'disks'\n{template}"));
+    let disk = SmallDisk::mount(&service.path("disks"), 256);
+    service.launch().await;
+    let (ada, bob) =
+        (service.client().sandbox("ada").await.unwrap(), service.client().sandbox("bob").await.unwrap());
+    bob.write("kept", "kept").await.unwrap();
+
+    let mut count = 0;
+    let refusal = loop {
+        count += 1;
+        let write = format!("dd if=/dev/zero of=f{count} bs=1M count=4 conv=fsync; sleep 0.1");
+        match ada.run(Command::argv(["sh", "-ec", &write])).await {
+            Ok(result) => assert_eq!(result.exit_code(), Some(0), "{}", result.text()),
+            refused => break refused,
+        }
+    };
+    assert_fails(refusal, ErrorKind::HostFull, "in reserve; delete files");
+    assert!(disk.free_bytes() > 8 << 20);
+    assert_fails(bob.write("more", "x").await, ErrorKind::HostFull, "`disks`");
+    assert_fails(bob.fork("copy").await, ErrorKind::HostFull, "");
+    assert_fails(service.client().sandbox("carol").await, ErrorKind::HostFull, "");
+    assert_eq!(bob.download("kept").await.unwrap().bytes().await.unwrap(), b"kept");
+
+    ada.delete("f1").await.unwrap();
+    ada.destroy().await.unwrap();
+    until("there is room again", async || {
+        bob.snapshot("").await.is_ok() && bob.write("more", "x").await.is_ok()
+    })
+    .await;
 }

@@ -53,7 +53,7 @@ async fn removed_volumes_are_reported_until_a_reset_and_no_id_runs_again() {
         assert!(!sandbox.reset().await.unwrap());
         assert_eq!(sh(&sandbox, "cat tally").await, "ran\n");
 
-        remove_storage(&sandbox).await;
+        service.remove_storage(&sandbox).await;
         let refused = Command::shell("echo new").id("refused");
         assert_fails(sandbox.run(refused.clone()).await, ErrorKind::StorageLost, "none of its volumes");
         service.restart().await;
@@ -74,7 +74,7 @@ async fn removed_volumes_are_reported_until_a_reset_and_no_id_runs_again() {
 async fn a_loss_is_announced_though_nobody_calls() {
     let mut service = service_with("auto").await;
     let sandbox = service.sandbox("default").await;
-    remove_storage(&sandbox).await;
+    service.remove_storage(&sandbox).await;
     service.restart().await;
     until("there is an event", async || count_events(&service.client(), Cause::StorageLost).await == 1).await;
     assert!(sandbox.info().await.unwrap().storage_lost);
@@ -107,7 +107,7 @@ async fn storage_that_comes_back_is_used_and_never_reset() {
     let sandbox = service.sandbox("default").await;
     sandbox.write("f", "kept").await.unwrap();
     sandbox.stop().await.unwrap();
-    let image = volume_folder(&sandbox, "disk").await.join("disk.v1.ext4");
+    let image = service.disk_of(&sandbox.info().await.unwrap().unit);
     fs::rename(&image, image.with_extension("away")).unwrap();
     assert_lost(&sandbox).await;
     fs::rename(image.with_extension("away"), &image).unwrap();
@@ -126,8 +126,7 @@ async fn a_restore_needs_no_old_disk() {
         sandbox.stop().await.unwrap();
         let unit = sandbox.info().await.unwrap().unit;
         until("the disk is detached", async || loop_devices(&unit) == 0).await;
-        let image = volume_folder(&sandbox, "disk").await.join("disk.v1.ext4");
-        let image = fs::File::options().write(true).open(image).unwrap();
+        let image = fs::File::options().write(true).open(service.disk_of(&unit)).unwrap();
         image.write_all_at(&vec![0; 1 << 20], 0).unwrap();
         if is_noticed_first {
             assert_fails(sandbox.ls("").await, ErrorKind::StorageLost, "damaged");
@@ -144,7 +143,7 @@ async fn a_restore_needs_no_old_disk() {
 async fn a_command_that_a_power_loss_cuts_does_not_run_again() {
     let service = service_with("hard").await;
     let sandbox = service.sandbox("default").await;
-    let image = volume_folder(&sandbox, "disk").await.join("disk.v1.ext4");
+    let image = service.disk_of(&sandbox.info().await.unwrap().unit);
     sh(&sandbox, "sync -f .").await;
     let command = Command::shell("sleep 600").id("cut");
     sandbox.start(command.clone(), OutputMode::Detached).await.unwrap();

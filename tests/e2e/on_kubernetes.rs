@@ -238,12 +238,14 @@ async fn roots_changes_outlive_the_pod_and_a_program_needs_no_proxy() {
     // The fork's own claim stands in for one that the operator has filled.
     fork.write("row", "quince").await.unwrap();
     let claim = pod_name(&fork).await;
-    let template = "[templates.data]\nimage = 'berth-test-busybox'\nsudo = true\nmounts = { '/rows' = 'rows' }";
+    let template =
+        "[templates.data]\nimage = 'berth-test-busybox'\nsudo = true\nmounts = { '/rows' = 'rows' }";
     service.configure(&format!("[templates.default]\n{template}\n[volumes.rows]\nclaim = '{claim}'"));
     service.restart().await;
     let reader = service.sandbox("data").await;
     assert_has(&run(&reader, "sudo touch /rows/new").await.text(), "Read-only file system");
-    let seen = sh(&reader, "cat /rows/workspace/row; grep -c ^processor /proc/cpuinfo; head -1 /proc/meminfo").await;
+    let seen =
+        sh(&reader, "cat /rows/workspace/row; grep -c ^processor /proc/cpuinfo; head -1 /proc/meminfo").await;
     let memory = (reader.info().await.unwrap().limits.memory_bytes >> 10).to_string();
     assert_eq!(Vec::from_iter(seen.split_whitespace()), ["quince1", "MemTotal:", &memory, "kB"]);
 }
@@ -378,4 +380,30 @@ async fn the_deployed_agent_service_runs_a_command_in_a_pod() {
     assert_eq!(ended.status, ThreadStatus::Finished, "{ended:?}");
     assert_has(&ended.answer.unwrap(), "42");
     agents.delete_thread(&thread.id).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_backup_from_docker_is_restored_onto_the_cluster() {
+    let templates = "[templates.default]\nimage = 'berth-test-busybox'\nsudo = true\ndisk = '1GiB'";
+    let mut service = Service::on_sqlite(templates);
+    std::fs::write(service.path("berth.toml"), format!("instance = '{}'\n{templates}", service.instance()))
+        .unwrap();
+    service.launch().await;
+    let sandbox = service.tenant("acme").await.sandbox("ada").await.unwrap();
+    sh(&sandbox, "echo before > state; sudo sh -c 'mkdir /app; echo plum > /app/file; rm /bin/vi'").await;
+    let snapshot = sandbox.snapshot("").await.unwrap();
+    sh(&sandbox, "echo after > state").await;
+    assert_eq!(service.made.running().len(), 1);
+    service.berth(&["backup", "create", "backups"]).await.ok();
+
+    service.lose_host();
+    std::fs::remove_dir_all(service.path("data")).unwrap();
+    service.berth(&["backup", "restore", "backups", "--data-dir=data"]).await.ok();
+    service.configure(templates);
+    service.launch().await;
+    let survey = "cat state /app/file; [ ! -e /bin/vi ]";
+    assert_eq!(sh(&sandbox, survey).await, "after\nplum\n");
+    assert_eq!(pod_of(&sandbox).await["status"]["phase"], "Running");
+    sandbox.restore(&snapshot.id).await.unwrap();
+    assert_eq!(sh(&sandbox, survey).await, "before\nplum\n");
 }

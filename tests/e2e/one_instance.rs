@@ -62,7 +62,8 @@ async fn a_copy_takes_over_from_a_frozen_original_and_destroys_nothing_that_was_
 
 #[tokio::test]
 async fn a_copy_under_another_instance_name_leaves_the_originals_sandboxes_alone() {
-    let mut service = Service::on_sqlite(&format!("{SMALL}warm = 1")).started().await;
+    let mut service =
+        Service::on_sqlite(&format!("snapshots = 'data/snapshots'\n{SMALL}warm = 1")).started().await;
     let keys = ["destroyed", "restored", "erased"];
     for key in keys {
         let sandbox = service.client().acquire(Acquire::new(key)).await.unwrap();
@@ -73,6 +74,7 @@ async fn a_copy_under_another_instance_name_leaves_the_originals_sandboxes_alone
     service.kill();
     let mut copy = copy_of(&service);
     let _old_name = copy.rename_instance();
+    std::fs::remove_file(copy.path("data/snapshots/instance")).unwrap();
     service.launch().await;
     copy.launch().await;
 

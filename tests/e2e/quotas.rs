@@ -77,14 +77,23 @@ async fn racing_snapshots_stay_within_the_quota() {
     let service = Service::with(SMALL).await;
     let client = limit(&service, "acme", QuotaField::SnapshotBytes, (10 << 20) as f64).await;
     let sandbox = client.sandbox("ada").await.unwrap();
-    sandbox.write("f", Seeded(1).bytes(3 << 20)).await.unwrap();
-    let mut saved = admitted(join_all((0..6).map(|_| sandbox.snapshot(""))).await, ErrorKind::QuotaExceeded);
+    // Only content that is new to the tenant counts.
+    let import = async |seed| {
+        let mut archive = tar::Builder::new(Vec::new());
+        let mut header = tar::Header::new_gnu();
+        header.set_size(3 << 20);
+        archive.append_data(&mut header, "f", &Seeded(seed).bytes(3 << 20)[..]).unwrap();
+        client.import_snapshot("", "", &archive.into_inner().unwrap()[..]).await
+    };
+    let mut saved = admitted(join_all((0..6).map(import)).await, ErrorKind::QuotaExceeded);
     // Half-written ones count too, so the race may leave room, all of which must then be usable.
     while saved.len() < 3 {
-        saved.push(sandbox.snapshot("").await.unwrap());
+        saved.push(import(10 + saved.len() as u64).await.unwrap());
     }
+    sandbox.write("f", Seeded(20).bytes(3 << 20)).await.unwrap();
     assert_fails(sandbox.snapshot("").await, ErrorKind::QuotaExceeded, "10.0 MiB");
-    assert_eq!((saved.len(), client.usage().await.unwrap().snapshot_bytes), (3, 3 * saved[0].size));
+    let stored: u64 = saved.iter().map(|snapshot| snapshot.stored_bytes).sum();
+    assert_eq!((saved.len(), client.usage().await.unwrap().snapshot_bytes), (3, stored));
     assert_eq!(service.snapshot_files(), 2 * 3);
     client.delete_snapshot(&saved[0].id).await.unwrap();
     sandbox.snapshot("").await.unwrap();

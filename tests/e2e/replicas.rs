@@ -79,7 +79,7 @@ async fn a_change_through_one_holds_in_the_other_when_the_call_returns() {
     kept.destroy().await.unwrap();
     assert_fails(visited.stat("note").await, ErrorKind::SandboxNotFound, "destroyed");
     b.client().delete_snapshot(&snapshot.id).await.unwrap();
-    assert_eq!(a.stores().objects(), 0);
+    assert_eq!((a.snapshot_files(), a.chunk_files()), (0, 0));
 }
 
 #[tokio::test]
@@ -205,7 +205,8 @@ async fn a_service_moves_from_sqlite_with_all_that_it_has() {
     sh(&sandbox, "rm big").await;
 
     let stores = Stores::new();
-    fs::write(service.path("new.toml"), "identity_dir = 'identity'").unwrap();
+    let config = format!("instance = '{}'\nidentity_dir = 'identity'", service.instance());
+    fs::write(service.path("new.toml"), config).unwrap();
     let migrate = async |service: &Service| {
         cli::finish(service.command(&["migrate", "--config=new.toml", "--data-dir=data"]).envs(stores.env()))
             .await
@@ -223,7 +224,7 @@ async fn a_service_moves_from_sqlite_with_all_that_it_has() {
     service.launch().await;
 
     assert_eq!(client.list_labelled([("plan", "pro")]).await.unwrap()[0].id, sandbox.id());
-    assert_eq!((client.secrets().await.unwrap()[0].problem.clone(), stores.objects()), (None, 2));
+    assert_eq!(client.secrets().await.unwrap()[0].problem, None);
     assert_eq!(sandbox.usage().await.unwrap().totals.commands, 2);
     sandbox.restore(&snapshot.id).await.unwrap();
     assert_eq!(sh(&sandbox, "md5sum -c sum").await, "big: OK\n");

@@ -25,9 +25,9 @@ impl Modelled {
         self.awake = true;
     }
 
-    /// A snapshot or a fork starts a stopped sandbox, and stops it again afterwards.
-    fn copy(&mut self) {
-        self.starts += u64::from(!self.awake);
+    /// Unless its disk shares blocks, a snapshot or a fork starts a stopped sandbox, and stops it again afterwards.
+    fn copy(&mut self, shares_blocks: bool) {
+        self.starts += u64::from(!self.awake && !shares_blocks);
     }
 }
 
@@ -100,7 +100,8 @@ async fn apply(
         return;
     };
     let sandbox = client.get(key).await.unwrap();
-    let container = format!("berth-{}", sandbox.info().await.unwrap().unit);
+    let info = sandbox.info().await.unwrap();
+    let container = format!("berth-{}", info.unit);
     match operation {
         0..=2 => {
             let added = random.next().to_string();
@@ -128,7 +129,7 @@ async fn apply(
         7 => service.restart().await,
         8 => {
             model.snapshots.push((sandbox.snapshot("").await.unwrap().id, modelled.content.clone()));
-            modelled.copy();
+            modelled.copy(info.shares_blocks);
         }
         9 if !model.snapshots.is_empty() => {
             let (id, content) = &model.snapshots[random.below(model.snapshots.len())];
@@ -141,7 +142,7 @@ async fn apply(
         10 => {
             let new_key = KEYS[random.below(KEYS.len())];
             let forked = sandbox.fork(new_key).await;
-            modelled.copy();
+            modelled.copy(info.shares_blocks);
             if model.sandboxes.contains_key(new_key) {
                 assert_fails(forked, ErrorKind::SandboxExists, new_key);
             } else if is_full {

@@ -91,5 +91,5 @@ async fn snapshots_are_deleted_from_a_bucket_that_has_no_bulk_delete() {
     let snapshot = sandbox.snapshot("").await.unwrap();
     assert_eq!(service.snapshot_files(), 2);
     client.delete_snapshot(&snapshot.id).await.unwrap();
-    assert_eq!((service.snapshot_files(), bucket.snared()), (0, 0));
+    assert_eq!((service.snapshot_files(), service.chunk_files(), bucket.snared()), (0, 0, 0));
 }

@@ -41,12 +41,10 @@ pub(crate) fn volumes_of(unit: &str) -> Vec<String> {
     docker(&["volume", "ls", "--quiet", "--filter", &filter]).lines().map(String::from).collect()
 }
 
-/// Stops the sandbox, and removes its container and its volumes as a prune would.
-pub(crate) async fn remove_storage(sandbox: &berth_client::Sandbox) {
-    sandbox.stop().await.unwrap();
-    let unit = sandbox.info().await.unwrap().unit;
+/// Removes a stopped unit's container and its volumes, as `docker system prune --volumes` would.
+pub(crate) fn prune(unit: &str) {
     docker(&["rm", "--force", &format!("berth-{unit}")]);
-    for volume in volumes_of(&unit) {
+    for volume in volumes_of(unit) {
         docker(&["volume", "rm", &volume]);
     }
 }
@@ -167,6 +165,7 @@ impl Drop for Labelled {
             }
         }
         if let Some(instance) = self.0.strip_prefix("label=berth.instance=") {
+            let _ = std::fs::remove_dir_all(super::disks::POOLS.join(instance));
             let tags = format!("--filter=reference=berth-*:{instance}-*");
             let listed =
                 Command::new("docker").args(["images", "--format={{.Repository}}:{{.Tag}}", &tags]).output();

@@ -3,6 +3,7 @@
 pub(crate) mod agents;
 pub(crate) mod cli;
 pub(crate) mod cluster;
+pub(crate) mod disks;
 pub(crate) mod engine;
 pub(crate) mod host;
 pub(crate) mod model;
@@ -93,6 +94,10 @@ pub(crate) fn assert_told(result: &RunResult, kind: berth_client::NoticeKind, wo
         result.outcome,
         result.text()
     );
+}
+
+pub(crate) fn sha256(data: &[u8]) -> String {
+    hex::encode(<sha2::Sha256 as sha2::Digest>::digest(data))
 }
 
 /// A small seeded generator (SplitMix64).

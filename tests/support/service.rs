@@ -176,9 +176,29 @@ impl Service {
         }
     }
 
+    /// Ends it, and removes all that it has on the engine and its host.
+    pub(crate) fn lose_host(&mut self) {
+        self.kill();
+        drop(Labelled::instance(&self.instance));
+    }
+
+    pub(crate) fn has_stores(&self) -> bool {
+        self.stores.is_some()
+    }
+
+    /// How many files its snapshots have besides their chunks. Each has two.
     pub(crate) fn snapshot_files(&self) -> usize {
-        let in_folder = || fs::read_dir(self.path("data/snapshots")).unwrap().count();
-        self.stores.as_ref().map_or_else(in_folder, |stores| stores.objects())
+        self.files_of_snapshots("") + self.count_in_pool("snapshots")
+    }
+
+    pub(crate) fn chunk_files(&self) -> usize {
+        self.files_of_snapshots("chunks/")
+    }
+
+    fn files_of_snapshots(&self, folder: &str) -> usize {
+        let entries = fs::read_dir(self.path("data/snapshots").join(folder)).into_iter().flatten().flatten();
+        let in_folder = || entries.filter(|entry| entry.path().is_file()).count();
+        self.stores.as_ref().map_or_else(in_folder, |stores| stores.objects(folder))
     }
 
     pub(crate) fn proxied(mut self) -> Self {
@@ -284,6 +304,10 @@ impl Service {
         self.process.take().unwrap().wait().unwrap()
     }
 
+    pub(crate) fn is_running(&self) -> bool {
+        self.process.is_some()
+    }
+
     pub(crate) fn pid(&self) -> u32 {
         self.process.as_ref().unwrap().id()
     }
@@ -350,14 +374,18 @@ impl Service {
     /// Waits until the engine has nothing of this service's but the guest's volume.
     pub(crate) async fn until_nothing_is_left(&self) {
         until("nothing is left", async || {
-            self.made.containers().is_empty() && self.made.sandbox_volumes().is_empty()
+            self.made.containers().is_empty()
+                && self.made.sandbox_volumes().is_empty()
+                && self.count_in_pool("units") == 0
         })
         .await;
     }
 
     /// Ends it, and checks that the engine has nothing of it. A replica leaves the guest's volume to the others.
     pub(crate) async fn assert_leaves_nothing(&mut self) {
+        let has_snapshots = self.count_in_pool("snapshots") > 0;
         assert!(self.terminate().await.success());
+        assert!(has_snapshots || self.stores.is_some() || !self.pool_folder().exists());
         let volumes = if self.stores.is_some() { self.made.sandbox_volumes() } else { self.made.volumes() };
         assert_eq!((self.made.containers(), volumes), (vec![], vec![]));
     }

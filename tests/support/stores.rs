@@ -53,9 +53,14 @@ impl Stores {
         output.stdout
     }
 
-    /// How many files of snapshots the bucket has for this test.
-    pub(crate) fn objects(&self) -> usize {
-        let url = format!("{}/berth?list-type=2&prefix={}", server("BERTH_TEST_S3"), self.name);
+    /// How many files of snapshots the bucket has for this test, directly in `folder`.
+    pub(crate) fn objects(&self, folder: &str) -> usize {
+        let folder = folder.replace('/', "%2F");
+        let url = format!(
+            "{}/berth?delimiter=%2F&list-type=2&prefix={}%2F{folder}",
+            server("BERTH_TEST_S3"),
+            self.name
+        );
         let mut curl = Command::new("curl");
         curl.args(["--silent", "--fail", "--noproxy", "*", "--aws-sigv4", "aws:amz:us-east-1:s3"]);
         curl.args([

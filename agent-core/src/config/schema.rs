@@ -53,7 +53,7 @@ pub(super) struct Serve {
     pub(super) limits: Option<super::limits::Limits>,
     pub(super) agents: BTreeMap<String, PathBuf>,
     pub(super) sandbox: Option<bool>,
-    pub(super) snapshots: usize,
+    pub(super) snapshots: Option<usize>,
 }
 
 impl Serve {

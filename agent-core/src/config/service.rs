@@ -165,7 +165,7 @@ impl AgentConfig {
         let factory = self.assemble(store.clone()).await?;
         let serve = &self.keys.serve;
         Ok(HostedAgent::with(move |sandbox| factory.build(sandbox))
-            .snapshots(serve.snapshots)
+            .with(serve.snapshots, HostedAgent::snapshots)
             .with(&self.keys.template, HostedAgent::template)
             .when(serve.sandbox == Some(false), HostedAgent::without_sandbox))
     }

@@ -6,7 +6,7 @@ use berth_proto::{
     limits,
     v1::{agent_service_server::AgentService, *},
 };
-use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status};
 
 use super::{Caller, Core, ServiceError, ServiceResult, admission::Reservation, threads::PAGE_BYTES};
@@ -114,6 +114,25 @@ impl AgentService for Api {
             request,
             |core, caller, request| async move { core.watch((caller, headers), request).await },
         )
+        .await
+    }
+
+    type ExportThreadsStream = BoxStream<'static, Result<ExportThreadsResponse, Status>>;
+
+    async fn export_threads(
+        &self,
+        request: Request<ExportThreadsRequest>,
+    ) -> Reply<Self::ExportThreadsStream> {
+        self.answer(request, |core, caller, _| async move {
+            if !caller.is_admin {
+                return Err(ServiceError::new(
+                    Reason::Forbidden,
+                    "this token may not back the service up; use an admin's token",
+                ));
+            }
+            let rows = core.store.export().map_err(|error| Status::from(ServiceError::from(error)));
+            Ok(rows.map_ok(|data| ExportThreadsResponse { data }).boxed())
+        })
         .await
     }
 

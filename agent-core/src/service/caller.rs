@@ -18,6 +18,7 @@ pub(crate) struct Caller {
     pub(super) template: Option<String>,
     /// The sequence number of the tenant's last erasure when the caller's token was checked.
     pub(super) last_erasure: u64,
+    pub(super) is_admin: bool,
 }
 
 /// What the service knows of its own token.
@@ -30,7 +31,7 @@ impl Caller {
     pub(super) fn owner_of(record: &Record) -> Self {
         let Record { tenant, tenant_name, user, token_template: template, .. } = record.clone();
         // An erasure of this user stops the run, and then looks again for tasks that it has started.
-        Self { tenant, tenant_name, user: Some(user), template, last_erasure: u64::MAX }
+        Self { tenant, tenant_name, user: Some(user), template, last_erasure: u64::MAX, is_admin: false }
     }
 
     pub(super) fn sees(&self, record: &Record) -> bool {
@@ -81,7 +82,14 @@ impl Core {
         }
         let last_erasure = self.catch_up(&tenant, identity.last_erasure).await?;
         let tenant_name = Some(identity.tenant_name);
-        Ok(Caller { tenant, tenant_name, user: token.key, template: token.template, last_erasure })
+        Ok(Caller {
+            tenant,
+            tenant_name,
+            user: token.key,
+            template: token.template,
+            last_erasure,
+            is_admin: token.role == Role::Admin,
+        })
     }
 
     /// Identifies the service's own token, once. Every call, run and erasure waits for this, so it also

@@ -11,6 +11,8 @@ use berth_proto::v1::Reason;
 use super::{Core, Record, ServiceError, ServiceResult, locks::not_found};
 use crate::{Agent, AgentBuilder, Result, run::guards::Guards};
 
+const USUAL_SNAPSHOTS: usize = 10;
+
 /// An agent as an [`AgentService`](crate::AgentService) offers it. Its tools and backends find
 /// the [`User`](crate::User) in each run's context.
 #[derive(Clone)]
@@ -20,7 +22,8 @@ pub struct HostedAgent {
     guards: OnceLock<Arc<Guards>>,
     pub(super) has_sandbox: bool,
     pub(super) template: Option<String>,
-    pub(super) snapshots: usize,
+    /// `None` leaves it to what a snapshot costs.
+    pub(super) snapshots: Option<usize>,
 }
 
 impl HostedAgent {
@@ -38,7 +41,7 @@ impl HostedAgent {
             guards: OnceLock::new(),
             has_sandbox: true,
             template: None,
-            snapshots: 0,
+            snapshots: None,
         }
     }
 
@@ -52,9 +55,21 @@ impl HostedAgent {
         Self { template: Some(name.into()), ..self }
     }
 
-    /// Saves the workspace before each prompt, and keeps this many snapshots for each thread.
+    /// Saves the workspace before each prompt, and keeps this many snapshots for each thread. By default it keeps
+    /// ten where snapshots share blocks with their sandbox, and takes none elsewhere.
     pub fn snapshots(self, count: usize) -> Self {
-        Self { snapshots: count, ..self }
+        Self { snapshots: Some(count), ..self }
+    }
+
+    pub(super) fn snapshots_to_keep(&self) -> usize {
+        self.snapshots.unwrap_or(USUAL_SNAPSHOTS)
+    }
+
+    pub(super) async fn takes_snapshots_of(&self, sandbox: &Sandbox) -> berth_client::Result<bool> {
+        match self.snapshots {
+            Some(count) => Ok(count > 0),
+            None => Ok(sandbox.info().await?.shares_blocks),
+        }
     }
 
     pub(super) fn build(&self, sandbox: Option<Sandbox>) -> Result<Agent> {

@@ -232,7 +232,7 @@ impl LockedThread {
     /// Deletes the oldest snapshots and points that are over their limits. A snapshot that cannot be deleted
     /// now keeps its point until the next time.
     async fn prune(&mut self) -> ServiceResult<()> {
-        let kept = self.core.hosted(&self.record.agent)?.snapshots.clamp(1, MOST_POINTS);
+        let kept = self.core.hosted(&self.record.agent)?.snapshots_to_keep().clamp(1, MOST_POINTS);
         let with_files =
             (0..self.record.points.len()).rev().filter(|at| self.record.points[*at].snapshot.is_some());
         let old: Vec<_> = with_files.skip(kept).collect();

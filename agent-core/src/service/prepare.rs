@@ -60,8 +60,12 @@ impl Core {
         if let Some(prompt) = &record.prompt
             && prompt.id != applied.prompt_id
         {
-            let takes_snapshot = hosted.snapshots > 0 && record.parent.is_none();
-            let to_snapshot = sandbox.as_ref().filter(|_| takes_snapshot);
+            let to_snapshot = match &sandbox {
+                Some(sandbox) if record.parent.is_none() && hosted.takes_snapshots_of(sandbox).await? => {
+                    Some(sandbox)
+                }
+                _ => None,
+            };
             self.apply_prompt(record, prompt, thread, &agent, to_snapshot, context).await?;
             applied.prompt_id.clone_from(&prompt.id);
         }

@@ -34,7 +34,8 @@ impl Core {
         let thread = &record.id;
         let mut jobs = Vec::new();
         if let Some(key) = &record.sandbox_key {
-            let takes_snapshots = self.agents.get(&record.agent).is_none_or(|agent| agent.snapshots > 0);
+            let takes_snapshots =
+                self.agents.get(&record.agent).is_none_or(|agent| agent.snapshots_to_keep() > 0);
             if takes_snapshots || record.points.iter().any(|point| point.snapshot.is_some()) {
                 jobs.push(Job::Snapshots { thread: thread.clone(), key: key.clone() });
             }

@@ -1,8 +1,13 @@
-//! Moving a SQLite file's contents to Postgres.
+//! Copying all of a database: from SQLite to Postgres, into a backup, and out of one.
 
-use berth_database::{CopyError, Transaction, copy_tables, escape_nul, sql};
+use std::path::Path;
 
-use super::Database;
+use berth_database::{CopyError, Pool, Transaction, copy_tables, escape_nul, sql, unescape_nul};
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+use tokio::io::AsyncBufRead;
+
+use super::{Database, sqlite::SETTINGS};
 use crate::{Error, ErrorKind, Result};
 
 const TABLES: &[&str] = &[
@@ -18,6 +23,28 @@ const TABLES: &[&str] = &[
 ];
 
 impl Database {
+    /// Streams everything in the database as it is at one instant, even while it is in use.
+    pub fn export(&self) -> impl Stream<Item = Result<Bytes>> + Send + use<> {
+        let database = self.clone();
+        let rows = self.pool.dump(TABLES.into(), &SETTINGS, unescape_nul);
+        rows.map_ok(Bytes::from).map_err(move |cause| database.query_failure(cause))
+    }
+
+    /// Makes a new SQLite file with what [`Self::export`] wrote.
+    pub async fn import(path: impl AsRef<Path>, export: impl AsyncBufRead + Unpin) -> Result<()> {
+        let path = path.as_ref();
+        if path.exists() {
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                format!("{} exists; name a new file", path.display()),
+            ));
+        }
+        let loaded = Pool::load(path, &SETTINGS, export, |_| true).await;
+        loaded.map_err(|cause| {
+            Error::new(ErrorKind::Storage, format!("cannot load the agent's database: {cause}"))
+        })
+    }
+
     /// Copies all of this SQLite file into an empty Postgres, in one transaction, and returns how
     /// many threads that was. It is refused while an agent service uses the file.
     pub async fn copy_to(&self, target: &Self) -> Result<u64> {

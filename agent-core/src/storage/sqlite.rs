@@ -20,7 +20,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../../migrations/sqlite/0004_owners.sql"),
 ];
 
-const SETTINGS: SqliteSettings = SqliteSettings {
+pub(super) const SETTINGS: SqliteSettings = SqliteSettings {
     migrations: Migrations { scripts: MIGRATIONS, record: FormatRecord::Counter },
     busy_timeout: Duration::from_secs(30),
 };

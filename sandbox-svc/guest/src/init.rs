@@ -1,8 +1,8 @@
 //! PID 1: prepares the sandbox, accepts links, reaps orphans, and shuts down.
 
-use std::{env, io, path::Path, sync::Arc, time::Duration};
+use std::{env, io, os::unix::process::CommandExt, path::Path, process::Command, sync::Arc, time::Duration};
 
-use berth_proto::sandbox::{GuestSettings, PRIVATE_FOLDER, RootFiles, TMP};
+use berth_proto::sandbox::{GUEST_PROGRAM, GuestSettings, LEDGER_FILE, PRIVATE_FOLDER, RootFiles, TMP};
 use berth_system::{machine, switch_root::SEEDS};
 use futures_util::future::OptionFuture;
 use rustix::{
@@ -58,7 +58,7 @@ pub(crate) fn main(settings: GuestSettings) -> io::Result<()> {
     // Every long-lived thread is started now, since none can be started once the process limit is reached.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
-        let ledger = Arc::new(Ledger::open(&Path::new(PRIVATE_FOLDER).join("ledger"))?);
+        let ledger = Arc::new(Ledger::open(&Path::new(PRIVATE_FOLDER).join(LEDGER_FILE))?);
         let threads = UserThreads::start()?;
         if settings.in_pod {
             ledger.keep_synced(Path::new(PRIVATE_FOLDER))?;
@@ -132,7 +132,7 @@ fn prepare_system(settings: &GuestSettings) -> io::Result<(Option<Arc<ImageChang
     if settings.can_be_root() {
         system::add_sudo();
     }
-    let has_run = Path::new(PRIVATE_FOLDER).join("ledger").exists();
+    let has_run = Path::new(PRIVATE_FOLDER).join(LEDGER_FILE).exists();
     system::prepare_folders(&account, has_run && settings.sudo && !settings.root)?;
     if seed::is_due(settings) {
         // Where the root is the container's own, the engine or an init container has made the copies.
@@ -141,6 +141,11 @@ fn prepare_system(settings: &GuestSettings) -> io::Result<(Option<Arc<ImageChang
     }
     workdir::choose(settings, image_workdir)?;
     Ok((changes, is_first_start))
+}
+
+/// Starts the guest afresh in this process, which closes every link. It returns only if that fails.
+fn restart() -> io::Error {
+    Command::new(GUEST_PROGRAM).args(env::args_os().skip(1)).current_dir("/").exec()
 }
 
 async fn serve(api: Api, exit_unlinked: Option<Duration>) -> io::Result<()> {
@@ -162,6 +167,7 @@ async fn serve(api: Api, exit_unlinked: Option<Duration>) -> io::Result<()> {
             _ = child_ended.recv() => while let Ok(Some(_)) = process::wait(WaitOptions::NOHANG) {},
             () = sleep(exit_unlinked.unwrap_or_default()), if exit_unlinked.is_some() && links.is_empty() => break,
             _ = terminate.recv() => break,
+            () = api.restart.notified() => return Err(restart()),
         }
     }
     // Whatever is left after these waits dies with PID 1, and the ledger reports it as lost.

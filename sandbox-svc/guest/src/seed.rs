@@ -10,14 +10,14 @@ use std::{
 };
 
 use berth_files::tree::{self, Contents, Holes, Part};
-use berth_proto::sandbox::{GuestSettings, PRIVATE_FOLDER};
+use berth_proto::sandbox::{GuestSettings, PRIVATE_FOLDER, SEEDED_FILE};
 use berth_system::accounts::Account;
 
 const LINK_MEMORY: u32 = 16 << 20;
 
 /// This file is in the private storage once the folders have been seeded.
 pub(crate) fn marker() -> PathBuf {
-    Path::new(PRIVATE_FOLDER).join("seeded")
+    Path::new(PRIVATE_FOLDER).join(SEEDED_FILE)
 }
 
 pub(crate) fn is_due(settings: &GuestSettings) -> bool {

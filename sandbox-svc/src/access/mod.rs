@@ -30,7 +30,7 @@ use crate::{
 
 pub(crate) const DEFAULT_TENANT: &str = "default";
 /// The id of the token in the data folder.
-const INITIAL_TOKEN: &str = "initial";
+pub(crate) const INITIAL_TOKEN: &str = "initial";
 /// The cap, in seconds, on the interval between calls. Without it, a rate near zero would overflow.
 const LONGEST_CALL_INTERVAL: f64 = 1e9;
 

@@ -55,7 +55,6 @@ pub(crate) fn routes(core: &Arc<Service>) -> Result<(Routes, Health), Error> {
                 service: $service.max_decoding_message_size($message_bytes),
                 budget: core.budget().clone(),
                 message_bytes: $message_bytes,
-                snapshot_bytes: core.snapshot_buffer_bytes(),
             }
         };
     }

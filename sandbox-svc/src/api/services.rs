@@ -309,6 +309,9 @@ impl NetworkService for Api {
 
 #[tonic::async_trait]
 impl AdminService for Api {
+    type ExportDatabaseStream = ReplyStream<ExportDatabaseResponse>;
+    type ExportFilesStream = ReplyStream<ExportFilesResponse>;
+
     async fn who_am_i(&self, request: Request<WhoAmIRequest>) -> GrpcResult<WhoAmIResponse> {
         let (call, _) = self.begin(request)?;
         reply(call.who_am_i().await)
@@ -362,6 +365,22 @@ impl AdminService for Api {
     async fn recover(&self, request: Request<RecoverRequest>) -> GrpcResult<RecoverResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.recover(request).await)
+    }
+
+    async fn export_database(
+        &self,
+        request: Request<ExportDatabaseRequest>,
+    ) -> GrpcResult<Self::ExportDatabaseStream> {
+        let (call, _) = self.begin(request)?;
+        reply_stream(call.export_database().await)
+    }
+
+    async fn export_files(
+        &self,
+        request: Request<ExportFilesRequest>,
+    ) -> GrpcResult<Self::ExportFilesStream> {
+        let (call, request) = self.begin(request)?;
+        reply_stream(call.export_files(request).await)
     }
 }
 

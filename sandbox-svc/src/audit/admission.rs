@@ -44,11 +44,13 @@ pub(crate) struct Admission {
     paid_until: Mutex<HashMap<String, Instant>>,
 }
 
-/// Whether the action must work on a full disk: it frees room, ends something or takes away a right.
+/// Whether the action must work on a full disk: it saves data, frees room, ends something or takes away a right.
 pub(super) fn is_essential(action: &str) -> bool {
     matches!(
         action,
-        "file.delete"
+        "backup.database"
+            | "backup.files"
+            | "file.delete"
             | "preview.revoke"
             | "process.cancel"
             | "process.signal"

@@ -20,7 +20,8 @@ impl Config {
             Some(SnapshotLocation::Folder(folder)) => Some(folder),
             _ => None,
         };
-        for file in tls.chain(&mut config.egress.ca_files).chain(&mut config.identity_dir).chain(snapshots) {
+        let folders = config.identity_dir.iter_mut().chain(&mut config.disks).chain(snapshots);
+        for file in tls.chain(&mut config.egress.ca_files).chain(folders) {
             *file = path.parent().unwrap_or(path).join(&file);
         }
         Ok(config)

@@ -39,6 +39,7 @@ pub struct Config {
     #[serde(deserialize_with = "values::period")]
     pub(crate) reconcile_every: Duration,
     pub(crate) disk_limit: DiskPolicy,
+    pub(crate) disks: Option<PathBuf>,
     pub(crate) database: Option<cluster::DatabaseUrl>,
     pub(crate) identity_dir: Option<PathBuf>,
     pub(crate) snapshots: Option<SnapshotLocation>,
@@ -82,6 +83,7 @@ impl Default for Config {
             drain_timeout: Duration::from_secs(8),
             reconcile_every: Duration::from_secs(30),
             disk_limit: DiskPolicy::Auto,
+            disks: None,
             database: None,
             identity_dir: None,
             snapshots: None,
@@ -159,8 +161,8 @@ impl Config {
         for template in self.templates.values_mut() {
             template.warm = 0;
         }
-        let Self { disk_limit, kubernetes, templates, .. } = self;
-        Self { disk_limit, kubernetes, templates, ..Self::default() }
+        let Self { disk_limit, disks, kubernetes, templates, .. } = self;
+        Self { disk_limit, disks, kubernetes, templates, ..Self::default() }
     }
 
     /// Keeps only what one throwaway job needs: the default template, with `image` in place of its

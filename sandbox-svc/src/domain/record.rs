@@ -85,6 +85,9 @@ pub(crate) struct Details {
     pub(crate) maybe_unclaimed: bool,
     /// Whether the sandbox's storage is gone or damaged. `stop_detail` then says how.
     pub(crate) storage_lost: bool,
+    /// The hidden snapshot that has the sandbox's files, from the restore of a backup until it first starts. Its
+    /// unit has no storage meanwhile.
+    pub(crate) files_from_backup: Option<String>,
     /// The request id of the fork that made the sandbox, or of its latest restore, by which a retry is
     /// recognised.
     pub(crate) request_id: String,

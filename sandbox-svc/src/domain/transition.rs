@@ -141,6 +141,7 @@ impl Record {
         self.unit = unit;
         let details = &mut self.details;
         details.request_id = request_id;
+        details.files_from_backup = None;
         // The new storage is labelled with the sandbox's present owner.
         details.claimed_key = None;
         details.claimed_tenant = None;

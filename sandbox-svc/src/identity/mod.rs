@@ -5,6 +5,7 @@
 mod keys;
 
 use std::{
+    collections::BTreeMap,
     fs::{self, DirBuilder},
     io,
     os::unix::fs::DirBuilderExt,
@@ -63,6 +64,29 @@ impl Identity {
                     self.0.join(name).display(),
                     source.0.display(),
                 )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the token and the keys by their files' names, if the keys are those with this digest.
+    pub(crate) fn secret_files(&self, keys_digest: &str) -> Result<BTreeMap<String, String>, Error> {
+        if !self.has_keys() || self.keys()?.digest != keys_digest {
+            return Err(Error(format!(
+                "{} does not have the service's keys; run this where the service runs, and name their folder with \
+                 --data-dir or --identity-dir",
+                self.0.display()
+            )));
+        }
+        [TOKEN, KEYS].into_iter().map(|name| Ok((name.into(), self.read(name)?))).collect()
+    }
+
+    /// Writes those of the identity's files that `files` has.
+    pub(crate) fn write_files(&self, files: &BTreeMap<String, String>) -> Result<(), Error> {
+        for name in [TOKEN, INSTANCE, KEYS] {
+            if let Some(content) = files.get(name) {
+                replace_file(&self.0.join(name), &format!("{content}\n"), 0o600)
+                    .map_err(self.unusable(name))?;
             }
         }
         Ok(())

@@ -27,7 +27,6 @@ use crate::clock;
 use crate::{
     access::Tenant,
     domain::{CallError, Limits, Owner, Record},
-    host::{Disk, Pressure},
     lock,
     replicas::Message,
     store::{Resource, Room, Saved, Shortage},
@@ -98,7 +97,7 @@ impl Driver {
         let record = self.prepare_to_save(record);
         let tenant = sandboxes.access.tenant(&self.owner.tenant)?;
         if self.record.is_none() {
-            sandboxes.check_free_disk()?;
+            sandboxes.check_room_for_copies()?;
         }
         // A sandbox that waits for room is never a victim, so no two drivers can wait for each other to
         // stop.
@@ -128,19 +127,6 @@ impl Sandboxes {
         let quota = tenant.quota();
         let share = self.config.capacity.memory_share.filter(|_| self.access.tenants("", 2).len() > 1);
         Quota { memory_bytes: quota.memory_bytes.or(share), ..quota }
-    }
-
-    /// Refuses a new sandbox if the runtime's disk is nearly full. Disk limits are not reservations, so the
-    /// last of that disk is left to the sandboxes that exist.
-    fn check_free_disk(&self) -> Result<(), CallError> {
-        let disk = self.runtime.storage_folder().and_then(|folder| Disk::of(&folder));
-        let Some(disk) = disk.filter(|disk| disk.pressure() >= Pressure::NoGrowth) else { return Ok(()) };
-        let message = format!(
-            "the disk of the sandboxes' files (Docker's `data-root`) has {} free, and the service keeps {} in reserve; remove sandboxes, or ask the operator for more room",
-            ByteSize(disk.free),
-            ByteSize(disk.threshold(Pressure::NoGrowth)),
-        );
-        Err(CallError::new(Reason::HostFull, message))
     }
 
     /// Makes one attempt to free room, by removing a warm sandbox or by evicting an idle one. Returns false

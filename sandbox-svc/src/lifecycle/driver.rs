@@ -19,8 +19,8 @@ use tokio::sync::{mpsc, oneshot};
 use tracing::{Instrument, Span, info, info_span, warn};
 
 use super::{
-    Change, FileSource, Lease, Purpose, SandboxSpec, Sandboxes, Target, loss::is_loss, slot::Slot,
-    timers::Clocks,
+    Change, FileSource, Lease, Purpose, SandboxSpec, Sandboxes, Target, copy::Original, loss::is_loss,
+    slot::Slot, timers::Clocks,
 };
 use crate::clock;
 use crate::{
@@ -39,7 +39,7 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(5);
 /// pausing the sandbox.
 const EVICT_LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
-type Responder<T> = oneshot::Sender<Result<T, CallError>>;
+pub(super) type Responder<T> = oneshot::Sender<Result<T, CallError>>;
 
 pub(super) enum Request {
     Acquire(Box<SandboxSpec>, Responder<(Record, bool)>),
@@ -50,6 +50,8 @@ pub(super) enum Request {
     Change(Target, Change, Responder<Record>),
     Restore(Target, FileSource, String, Responder<Record>),
     Reset(Target, Responder<(Record, bool)>),
+    Copy(Target, Responder<Original>),
+    Backup(Target, Responder<Original>),
     /// Returns a sandbox that was woken for a copy to the state that it was in before.
     UndoWakeForCopy(Responder<()>),
     /// Stops the sandbox if it has been idle for this long.
@@ -65,10 +67,19 @@ pub(super) enum Request {
 }
 
 impl Request {
+    /// Whether a client is waiting for the answer, as opposed to the service itself or a backup.
+    pub(super) fn has_caller(&self) -> bool {
+        !matches!(
+            self,
+            Self::Backup(..) | Self::Check(_) | Self::Reload | Self::TemplatesChanged | Self::Link(_)
+        )
+    }
+
     fn refuse(self, error: CallError) {
         match self {
             Self::Acquire(_, reply) | Self::Reset(_, reply) => answer(reply, Err(error)),
             Self::Connect(.., reply) => answer(reply, Err(error)),
+            Self::Copy(_, reply) | Self::Backup(_, reply) => answer(reply, Err(error)),
             Self::Follow(_, reply) => answer(reply, Err(error)),
             Self::Link(reply) => answer(reply, Err(error)),
             Self::Stop(_, reply) | Self::Change(.., reply) | Self::Restore(.., reply) => {
@@ -146,6 +157,7 @@ pub(super) async fn drive(
             () = sleep_until(due) => (None, Span::none()),
         };
         drop(link);
+        request.iter().for_each(|request| driver.slot.note_taken(request));
         let tenant = sandboxes.access.name_of(&driver.owner.tenant);
         let span = info_span!(parent: &parent, "sandbox", tenant, key = ?driver.owner.key);
         // The future is boxed so that a driver which only waits takes little memory.
@@ -205,6 +217,8 @@ impl Driver {
                 answer(reply, self.restore(&target, files, id).await)
             }
             Some(Request::Reset(target, reply)) => answer(reply, self.reset(&target).await),
+            Some(Request::Copy(target, reply)) => answer(reply, self.copy(&target).await),
+            Some(Request::Backup(target, reply)) => self.copy_for_backup(&target, reply).await,
             Some(Request::UndoWakeForCopy(reply)) => answer(reply, self.undo_wake_for_copy().await),
             Some(Request::Evict(idle, reply)) => answer(reply, self.evict(idle).await),
             Some(Request::Check(reply)) => {
@@ -343,11 +357,7 @@ impl Driver {
     }
 
     async fn connect(&mut self, target: &Target, purpose: Purpose) -> Result<Lease, CallError> {
-        let record = target.pick(self.settled().await?)?;
-        if purpose == Purpose::Copy {
-            self.delete_if_due(&record).await?;
-            target.pick(self.record.clone())?;
-        }
+        target.pick(self.settled().await?)?;
         self.wake(purpose).await
     }
 
@@ -466,6 +476,7 @@ impl Driver {
                     self.retire_link();
                     self.sandboxes.runtime.destroy(&record.unit).await?;
                     self.sandboxes.store.remove(&record).await?;
+                    self.sandboxes.remove_files_from_backup(&record).await;
                     self.record = None;
                     self.announce().await;
                     info!(id = record.id, cause = record.cause.label(), "destroyed");

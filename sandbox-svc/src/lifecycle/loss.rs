@@ -34,22 +34,36 @@ impl Driver {
         let _start_permit = sandboxes.start_queue.start_permit(Some(&tenant)).await;
         record.details.hard_disk = sandboxes.runtime.resume(&record.unit, template).await? == DiskLimit::Hard;
         record.details.image = sandboxes.confirm_image(&record.unit, template).await?;
+        let link = sandboxes.open_link(&record.unit, HelloRequest::default()).await?;
+        self.claim_again(record, &link, template).await?;
+        Ok(link)
+    }
+
+    /// Tells a guest that has just started on the sandbox's storage who its owner is.
+    pub(super) async fn claim_again(
+        &self,
+        record: &mut Record,
+        link: &Link,
+        template: &Template,
+    ) -> Result<(), CallError> {
+        record.details.isolation = self.sandboxes.confirm_isolation(link, template)?.into();
         // The runtime cannot detect a volume that was emptied, or made again under its old name, so the
         // guest is asked.
-        let link = sandboxes.open_link(&record.unit, HelloRequest::default()).await?;
-        record.details.isolation = sandboxes.confirm_isolation(&link, template)?.into();
         if link.greeting().pristine && !record.details.maybe_unclaimed {
             return Err(
                 RuntimeError::Lost("its volume is empty, and no longer names its owner".into()).into()
             );
         }
-        link.hello(sandboxes.hello(record)).await?;
-        Ok(link)
+        link.hello(self.sandboxes.hello(record)).await.map(drop)
     }
 
     /// Fails if the storage of a stopped sandbox is missing.
     pub(super) async fn check_storage(&mut self) -> Result<(), CallError> {
-        match self.sandboxes.runtime.check_storage(&self.current()?.unit).await {
+        let record = self.current()?;
+        if record.details.files_from_backup.is_some() {
+            return Ok(());
+        }
+        match self.sandboxes.runtime.check_storage(&record.unit).await {
             Ok(()) => Ok(()),
             Err(cause) => Err(self.note_if_lost(cause.into()).await),
         }

@@ -66,6 +66,8 @@ impl Driver {
         let sandboxes = self.sandboxes.clone();
         let written = match (record.state, self.slot.link()) {
             (State::Running, Some(link)) => self.send_metadata(&link, &record).await,
+            // Its first start writes the metadata.
+            _ if record.details.files_from_backup.is_some() => Ok(()),
             (State::Paused, _) => {
                 sandboxes.runtime.set_paused(&record.unit, false).await?;
                 let link = sandboxes.open_link(&record.unit, HelloRequest::default()).await;

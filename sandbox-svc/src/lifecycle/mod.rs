@@ -15,6 +15,8 @@
 mod admission;
 mod copy;
 mod driver;
+mod filling;
+mod host_disk;
 mod hosts;
 mod images;
 mod isolation;
@@ -41,9 +43,12 @@ use std::{
 
 use berth_proto::v1::Reason;
 use tokio::sync::{mpsc, oneshot};
-use tracing::{Span, warn};
+use tracing::warn;
 
-use self::{admission::StartQueue, driver::Request, pool::Pool, slot::Slot, templates::Templates};
+use self::{
+    admission::StartQueue, driver::Request, host_disk::DiskGauge, pool::Pool, slot::Slot,
+    templates::Templates,
+};
 pub(crate) use self::{
     images::choose as choose_image,
     slot::{Activity, Lease, Purpose},
@@ -62,6 +67,7 @@ use crate::{
     metrics::Metrics,
     replicas::Replicas,
     runtime::Runtime,
+    snapshots::Snapshots,
     store::Store,
     tasks::Tasks,
 };
@@ -75,6 +81,7 @@ pub(crate) struct Dependencies {
     pub(crate) store: Store,
     pub(crate) replicas: Arc<Replicas>,
     pub(crate) runtime: Arc<dyn Runtime>,
+    pub(crate) snapshots: Arc<Snapshots>,
     pub(crate) access: Arc<Access>,
     pub(crate) egress: Arc<Egress>,
     pub(crate) audit: Arc<Audit>,
@@ -91,6 +98,7 @@ pub(crate) struct Sandboxes {
     store: Store,
     replicas: Arc<Replicas>,
     runtime: Arc<dyn Runtime>,
+    snapshots: Arc<Snapshots>,
     access: Arc<Access>,
     egress: Arc<Egress>,
     audit: Arc<Audit>,
@@ -102,6 +110,7 @@ pub(crate) struct Sandboxes {
     slots: Mutex<HashMap<Owner, Arc<Slot>>>,
     pool: Pool,
     start_queue: StartQueue,
+    disk_gauge: DiskGauge,
     /// No timer destroys a sandbox before this time.
     hold_until: SystemTime,
     /// The units that the runtime has and the store does not know. The mutex is held while any of them is
@@ -116,6 +125,7 @@ impl Sandboxes {
             store,
             replicas,
             runtime,
+            snapshots,
             access,
             egress,
             audit,
@@ -136,12 +146,14 @@ impl Sandboxes {
             templates: Mutex::new(templates::shared(config.templates.clone())),
             slots: Mutex::default(),
             pool: Pool::default(),
+            disk_gauge: DiskGauge::default(),
             unknown_units: Default::default(),
             hold_until,
             config,
             store,
             replicas,
             runtime,
+            snapshots,
             access,
             egress,
             audit,
@@ -305,6 +317,6 @@ impl Sandboxes {
             self.tasks.spawn_uncancelled(driver::drive(self.clone(), owner.clone(), slot.clone(), received));
             slots.insert(owner.clone(), slot);
         }
-        let _ = slots[owner].requests.send((request, Span::current()));
+        slots[owner].send(request);
     }
 }

@@ -51,9 +51,9 @@ pub(super) struct WarmSandbox {
     pub(super) unit: String,
     pub(super) link: Link,
     /// The image, as the runtime's check identified it when this sandbox was made.
-    image: String,
+    pub(super) image: String,
     /// The template as it was then.
-    template: Arc<Template>,
+    pub(super) template: Arc<Template>,
     /// The image that the sandbox stays on, if it does.
     pub(super) kept: Option<KeptImage>,
 }

@@ -42,20 +42,26 @@ impl Driver {
         }
         self.sandboxes.fetch_image(&template).await?;
         self.sandboxes.runtime.check(&template).await?;
-        let old = match self.wake(Purpose::Work).await {
-            Ok(lease) => Some(lease.link().clone()),
-            // A pod whose volume is on a dead node finds no place, which looks like a full host.
-            Err(error) => match error.reason() {
-                Reason::StorageLost | Reason::SandboxFailed | Reason::HostFull | Reason::ImageNotFound => {
-                    None
-                }
-                _ => return Err(error),
-            },
-        };
+        self.sandboxes.check_room_for_copies()?;
+        let old = if record.details.files_from_backup.is_some() { None } else { self.old_guest().await? };
         // A start that failed may not have been undone yet.
         self.settle().await?;
         self.replace_unit(old, Cause::Restored, Some(files), request_id).await?;
         target.pick(self.record.clone())
+    }
+
+    /// Wakes the sandbox for its ledger, and returns the link. One that cannot start is restored without that.
+    async fn old_guest(&mut self) -> Result<Option<Link>, CallError> {
+        match self.wake(Purpose::Work).await {
+            Ok(lease) => Ok(Some(lease.link().clone())),
+            // A pod whose volume is on a dead node finds no place, which looks like a full host.
+            Err(error) => match error.reason() {
+                Reason::StorageLost | Reason::SandboxFailed | Reason::HostFull | Reason::ImageNotFound => {
+                    Ok(None)
+                }
+                _ => Err(error),
+            },
+        }
     }
 
     /// Gives the sandbox a new unit, filled with `files`. `old` is the link to the present guest, if that
@@ -80,6 +86,7 @@ impl Driver {
         let swapped = self.swap(old, &unit, files, request_id).await;
         let unused_unit = if swapped.is_ok() { &before.unit } else { &unit };
         self.sandboxes.discard(unused_unit).await;
+        self.sandboxes.remove_files_from_backup(&before).await;
         // The sandbox is settled even if the swap has failed.
         let settled = self.settled().await;
         swapped?;
@@ -108,15 +115,12 @@ impl Driver {
             record.details.image = Some(image);
         }
         let template = self.sandboxes.template_of(&record)?;
-        let new = self.start_unit(&mut record, &template).await?;
+        let new = self.start_with_files(&mut record, &template, None, files).await?;
         if let Some(ledger) = ledger {
             new.inherit(ledger).await?;
         } else {
             let used_ids = self.used_ids(&record).await?;
             new.recall(used_ids).await?;
-        }
-        if let Some(files) = files {
-            new.fill(files.tar, files.plain, files.image.is_some()).await?;
         }
         self.run_on(record, new).await
     }

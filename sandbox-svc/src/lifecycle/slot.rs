@@ -9,7 +9,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tracing::Span;
 
 use super::driver::Request;
@@ -33,6 +33,14 @@ pub(crate) enum Purpose {
     Follow,
     /// A snapshot or a fork reads the files. The sandbox stays awake meanwhile, but its idle clock runs on.
     Copy,
+    /// A backup reads the files. This is like a copy, except that the sandbox may become abandoned.
+    Backup,
+}
+
+impl Purpose {
+    fn is_call(self) -> bool {
+        !matches!(self, Self::Follow | Self::Backup)
+    }
 }
 
 /// When a sandbox was last called and last worked in. Each time is the present while such a call is open.
@@ -47,6 +55,8 @@ pub(crate) struct Activity {
 
 pub(super) struct Slot {
     pub(super) requests: mpsc::UnboundedSender<(Request, Span)>,
+    /// How many of the requests in the queue have a caller who is waiting.
+    callers: watch::Sender<usize>,
     inner: Mutex<Inner>,
 }
 
@@ -106,6 +116,7 @@ impl Slot {
         let work = LeaseCount { open: 0, last_closed: SystemTime::UNIX_EPOCH };
         Self {
             requests,
+            callers: watch::Sender::new(0),
             inner: Mutex::new(Inner {
                 published: None,
                 egress: None,
@@ -118,6 +129,21 @@ impl Slot {
         }
     }
 
+    pub(super) fn send(&self, request: Request) {
+        self.callers.send_modify(|count| *count += usize::from(request.has_caller()));
+        let _ = self.requests.send((request, Span::current()));
+    }
+
+    /// Notes that the driver has taken a request from the queue.
+    pub(super) fn note_taken(&self, request: &Request) {
+        self.callers.send_modify(|count| *count -= usize::from(request.has_caller()));
+    }
+
+    /// Resolves when a caller is waiting for the driver.
+    pub(super) async fn until_wanted(&self) {
+        let _ = self.callers.subscribe().wait_for(|count| *count > 0).await;
+    }
+
     pub(super) fn lease(
         self: &Arc<Self>,
         purpose: Purpose,
@@ -128,9 +154,9 @@ impl Slot {
         if !published.link.is_open() || !accepts(&published.record) {
             return None;
         }
-        inner.calls.open += usize::from(purpose != Purpose::Follow);
+        inner.calls.open += usize::from(purpose.is_call());
         inner.work.open += usize::from(matches!(purpose, Purpose::Work | Purpose::Follow));
-        inner.copies += usize::from(purpose == Purpose::Copy);
+        inner.copies += usize::from(matches!(purpose, Purpose::Copy | Purpose::Backup));
         inner.watchers += usize::from(purpose == Purpose::Watch);
         Some(Lease { slot: self.clone(), published, purpose })
     }
@@ -241,12 +267,12 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let mut inner = lock(&self.slot.inner);
-        if self.purpose != Purpose::Follow {
+        if self.purpose.is_call() {
             inner.calls.close();
         }
         match self.purpose {
             Purpose::Watch => inner.watchers -= 1,
-            Purpose::Copy => inner.copies -= 1,
+            Purpose::Copy | Purpose::Backup => inner.copies -= 1,
             Purpose::Work | Purpose::Follow => inner.work.close(),
         }
     }

@@ -18,6 +18,7 @@ use super::{
     driver::{Driver, raced},
     images::{check_snapshot_image, choose},
     metadata::RecoveryMetadata,
+    pool::WarmSandbox,
     spec::expiry,
 };
 use crate::clock;
@@ -138,7 +139,8 @@ impl Driver {
         let lowered = offered.lowered(spec.limits);
         let is_usual = image.is_none() && lowered.limits() == offered.limits();
         let template = lowered.on_image(image);
-        let warm = if is_usual { sandboxes.pool.take(&spec.template, &offered) } else { None };
+        let wants_warm = is_usual && sandboxes.is_quicker_warm(files.as_ref(), &template);
+        let warm = if wants_warm { sandboxes.pool.take(&spec.template, &offered) } else { None };
         if warm.is_none() {
             sandboxes.fetch_image(&template).await?;
             sandboxes.runtime.check(&template).await?;
@@ -182,24 +184,16 @@ impl Driver {
                 return Err(refusal);
             }
         };
-        let link = match warm {
-            Some(warm) => {
-                let is_claimed = warm.link.hello(sandboxes.hello(&record)).await.is_ok();
-                is_claimed.then_some(warm.link)
-            }
-            None => None,
-        };
-        let from = if link.is_some() { "pool" } else { "new" };
-        match link {
+        let mut from = if warm.is_some() { "pool" } else { "new" };
+        match warm.map(|warm| warm.link) {
             Some(link) if is_ready => {
-                // If this fails, waking finds out why.
-                if let Ok(egress) = self.get_ready(&record, &link).await {
+                // If a step fails, waking finds out why, and repairs the sandbox as it does any whose guest has died.
+                if link.hello(sandboxes.hello(&record)).await.is_err() {
+                    from = "new";
+                } else if let Ok(egress) = self.get_ready(&record, &link).await {
                     self.publish(record, link, egress);
                 }
             }
-            // The warm sandbox did not answer. Waking repairs it, as it does any sandbox whose guest has
-            // died.
-            None if is_ready => {}
             link => self.bring_up(&template, link, files).await?,
         }
         sandboxes.metrics.start(from, began.elapsed());
@@ -226,6 +220,10 @@ impl Driver {
                 self.sandboxes.metrics.start("paused", began.elapsed());
             }
         }
+        if let Some(id) = record.details.files_from_backup.clone() {
+            let files = self.sandboxes.files_from_backup(id).await?;
+            self.replace_unit(None, Cause::Restored, Some(files), record.details.request_id).await?;
+        }
         if self.current()?.state == State::Stopped || !self.relink().await? {
             let record = self.current()?;
             let template = self.sandboxes.template_of(&record)?;
@@ -234,8 +232,18 @@ impl Driver {
             self.sandboxes.runtime.guest_state(&record.unit).await?;
             self.check_storage().await?;
             let starting = self.next(Transition::Start { limits: template.limits(), wake })?;
-            self.admit(starting).await?;
-            if let Err(failure) = self.bring_up(&template, None, None).await {
+            let warm = match wake {
+                Wake::ForUse => self.sandboxes.warm_up_with_disk(&record, &template).await,
+                Wake::ForCopy => None,
+            };
+            let started = match warm {
+                Some(warm) => self.start_in(warm, starting, &template).await,
+                None => {
+                    self.admit(starting).await?;
+                    self.bring_up(&template, None, None).await
+                }
+            };
+            if let Err(failure) = started {
                 return Err(self.note_if_lost(failure).await);
             }
             self.sandboxes.metrics.start("stopped", began.elapsed());
@@ -293,45 +301,54 @@ impl Driver {
     async fn bring_up(
         &mut self,
         template: &Template,
-        link: Option<Link>,
+        warm: Option<Link>,
         files: Option<Files>,
     ) -> Result<(), CallError> {
         let mut record = self.current()?;
         let started = async {
-            let link = match link {
-                Some(link) => link,
-                None if record.state == State::Starting => self.resume_unit(&mut record, template).await?,
-                None => self.start_unit(&mut record, template).await?,
+            let link = match record.state {
+                State::Starting => self.resume_unit(&mut record, template).await?,
+                _ => self.start_with_files(&mut record, template, warm, files).await?,
             };
-            if let Some(files) = files {
-                link.fill(files.tar, files.plain, files.image.is_some()).await?;
-            }
             self.run_on(record.after(Transition::Started, clock::now())?, link).await
         };
         let result = started.await;
-        if let Err(error) = &result {
+        self.undo_if_failed(result).await
+    }
+
+    /// Starts a stopped sandbox in a warm unit that has a copy of its disk. The one unit takes the other's place in
+    /// one write to the store.
+    async fn start_in(
+        &mut self,
+        warm: WarmSandbox,
+        starting: Record,
+        template: &Template,
+    ) -> Result<(), CallError> {
+        let old_unit = starting.unit.clone();
+        let started = async {
+            let mut record = self.admit(starting).await?;
+            record.unit.clone_from(&warm.unit);
+            record.details.hard_disk = true;
+            self.claim_again(&mut record, &warm.link, template).await?;
+            self.run_on(record.after(Transition::Started, clock::now())?, warm.link).await
+        };
+        let result = started.await;
+        let sandboxes = self.sandboxes.clone();
+        if result.is_ok() {
+            self.sandboxes.tasks.spawn_uncancelled(async move { sandboxes.discard(&old_unit).await });
+        } else {
+            sandboxes.discard(&warm.unit).await;
+        }
+        self.undo_if_failed(result).await
+    }
+
+    async fn undo_if_failed(&mut self, started: Result<(), CallError>) -> Result<(), CallError> {
+        if let Err(error) = &started {
             warn!("did not start: {}", error.message());
             // If undoing fails too, the state stays unfinished and is retried on a timer.
             let _ = self.settled().await;
         }
-        result
-    }
-
-    pub(super) async fn start_unit(
-        &self,
-        record: &mut Record,
-        template: &Template,
-    ) -> Result<Link, CallError> {
-        let tenant = self.sandboxes.access.tenant(&self.owner.tenant)?;
-        // The image may have been removed while the sandbox waited for room. Its record now keeps it.
-        self.sandboxes.fetch_image(template).await?;
-        let _start_permit = self.sandboxes.start_queue.start_permit(Some(&tenant)).await;
-        record.details.hard_disk =
-            self.sandboxes.runtime.start(&record.unit, template).await? == DiskLimit::Hard;
-        record.details.image = self.sandboxes.confirm_image(&record.unit, template).await?;
-        let link = self.sandboxes.open_link(&record.unit, self.sandboxes.hello(record)).await?;
-        record.details.isolation = self.sandboxes.confirm_isolation(&link, template)?.into();
-        Ok(link)
+        started
     }
 
     /// Stores the record of a sandbox whose new guest runs, and lets calls reach that guest.

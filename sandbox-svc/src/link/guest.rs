@@ -114,6 +114,17 @@ impl Link {
         within(SAVE_TIMEOUT, self.unary(method!("Finish", USERS, SMALL), FinishRequest {})).await
     }
 
+    /// Has the guest start afresh, and waits until that has closed this link.
+    pub(crate) async fn restart(&self) -> Result<(), CallError> {
+        let restart = async {
+            let _ =
+                self.unary::<_, RestartResponse>(method!("Restart", USERS, SMALL), RestartRequest {}).await;
+            self.closed().await;
+            Ok(())
+        };
+        within(super::HELLO_TIMEOUT, restart).await
+    }
+
     async fn chunks(
         &self,
         method: Method,

@@ -2,10 +2,12 @@
 //! of units: a guest with its storage, under an opaque name.
 
 mod docker;
+mod extents;
 mod isolation;
 #[cfg(feature = "kubernetes")]
 pub(crate) mod kubernetes;
 mod own_units;
+mod shared_disks;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -22,7 +24,10 @@ use futures_util::stream::{self, BoxStream};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use self::docker::DockerRuntime;
-pub(crate) use self::own_units::OwnUnits;
+pub(crate) use self::{
+    own_units::OwnUnits,
+    shared_disks::{DiskCopy, SharedDisks},
+};
 use crate::{
     Config, Finding,
     config::Template,
@@ -211,6 +216,11 @@ pub(crate) trait Runtime: Send + Sync {
 
     /// A folder on the disk that holds the sandboxes' files, if that is on this machine.
     fn storage_folder(&self) -> Option<std::path::PathBuf> {
+        None
+    }
+
+    /// The means to copy disks by sharing their blocks, if units can have such disks.
+    fn shared_disks(&self) -> Option<&dyn SharedDisks> {
         None
     }
 

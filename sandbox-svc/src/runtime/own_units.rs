@@ -8,7 +8,9 @@ use std::{collections::HashMap, path::PathBuf};
 use async_trait::async_trait;
 use berth_proto::v1::{DiskLimit, Isolation, ProcessLimit};
 
-use super::{GuestState, ImageNeeds, Inventory, PullProgress, Result, Runtime, RuntimeError, Stream};
+use super::{
+    GuestState, ImageNeeds, Inventory, PullProgress, Result, Runtime, RuntimeError, SharedDisks, Stream,
+};
 use crate::{Finding, config::Template, domain::KeptImage};
 
 /// A runtime that never changes, or connects to, a unit of another instance.
@@ -125,6 +127,11 @@ impl Runtime for OwnUnits {
 
     fn storage_folder(&self) -> Option<PathBuf> {
         self.runtime.storage_folder()
+    }
+
+    /// Each instance has a pool of its own, so these reach no foreign unit.
+    fn shared_disks(&self) -> Option<&dyn SharedDisks> {
+        self.runtime.shared_disks()
     }
 
     fn starts_at_once(&self) -> usize {

@@ -225,6 +225,7 @@ impl Call {
         R: Message + Default + 'static,
     {
         let lease = self.service.sandboxes.lease(target, Purpose::Work).await?;
+        self.service.sandboxes.check_room_for_writes(lease.record())?;
         let rest = rest
             .map(validate::piece)
             .map_ok(|message| stream::iter(message.sliced().into_iter().map(Ok::<Q, CallError>)));

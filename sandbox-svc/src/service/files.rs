@@ -70,7 +70,7 @@ impl Call {
         let target = self.target(request.sandbox.take())?;
         let audit =
             self.begin_file_audit("file.write", &target, &request.request_id, &request.path, &request.user)?;
-        audit.end_with(self.call_file_method(&target, method, request).await)
+        audit.end_with(self.change_file(&target, method, request).await)
     }
 
     pub(crate) async fn edit_file(self, mut request: EditRequest) -> CallResult<EditResponse> {
@@ -82,7 +82,7 @@ impl Call {
         let target = self.target(request.sandbox.take())?;
         let audit =
             self.begin_file_audit("file.edit", &target, &request.request_id, &request.path, &request.user)?;
-        audit.end_with(self.call_file_method(&target, method, request).await)
+        audit.end_with(self.change_file(&target, method, request).await)
     }
 
     pub(crate) async fn delete_file(self, mut request: DeleteRequest) -> CallResult<DeleteResponse> {
@@ -186,6 +186,17 @@ impl Call {
         R: Message + Default + 'static,
     {
         self.call_guest(target, Purpose::Work, method, GUEST_TIMEOUT, request).await
+    }
+
+    /// Works like [`Self::call_file_method`], for a request that takes room.
+    async fn change_file<Q, R>(&self, target: &Target, method: Method, request: Q) -> CallResult<R>
+    where
+        Q: Message + Clone + 'static,
+        R: Message + Default + 'static,
+    {
+        let lease = self.service.sandboxes.lease(target, Purpose::Work).await?;
+        self.service.sandboxes.check_room_for_writes(lease.record())?;
+        Ok(self.call_leased_guest(lease, method, GUEST_TIMEOUT, request).await?.0)
     }
 }
 

@@ -6,9 +6,11 @@
 //! [`Call`] that it gets. Requests and replies are the plain structs that the `.proto` files describe.
 
 mod admin;
+mod backup;
 mod call;
 mod erase;
 mod files;
+mod fork;
 mod gauges;
 mod monitor;
 mod network;
@@ -53,6 +55,8 @@ type CallResult<T> = Result<T, CallError>;
 /// The parts of a running service. Each part holds only the others that it needs.
 pub(crate) struct Service {
     config: Arc<Config>,
+    /// The instance's name and the digest of its keys, which a backup notes.
+    identity: (String, String),
     store: Store,
     replicas: Arc<Replicas>,
     runtime: Arc<dyn Runtime>,
@@ -118,11 +122,6 @@ impl Service {
 
     pub(crate) fn tasks(&self) -> &Tasks {
         &self.tasks
-    }
-
-    /// How much memory it takes to write one snapshot, besides its stream.
-    pub(crate) fn snapshot_buffer_bytes(&self) -> usize {
-        self.snapshots.buffer_bytes()
     }
 
     /// Puts the templates and the volumes of `config` in force.

@@ -207,8 +207,12 @@ impl Call {
             let lease = leased?;
             self.service.sandboxes.sync_secrets(&lease).await;
             entry.sandbox = lease.record().id.clone();
-            let command_guard = match self.service.commands.admit(&self.tenant, &entry).await {
-                Err(refusal) if refusal.reason() == Reason::QuotaExceeded => {
+            let admitted = match self.service.sandboxes.check_room_for_writes(lease.record()) {
+                Ok(()) => self.service.commands.admit(&self.tenant, &entry).await,
+                Err(refusal) => Err(refusal),
+            };
+            let command_guard = match admitted {
+                Err(refusal) if matches!(refusal.reason(), Reason::QuotaExceeded | Reason::HostFull) => {
                     if !knows_process(&lease, id).await {
                         return Err(refusal);
                     }

@@ -232,6 +232,7 @@ impl Call {
             stop_detail: details.stop_detail.clone(),
             unit: record.unit.clone(),
             storage_lost: details.storage_lost,
+            shares_blocks: details.hard_disk && self.service.snapshots.keeps_disks(),
             allow: details
                 .allow
                 .as_ref()

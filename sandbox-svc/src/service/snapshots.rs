@@ -1,4 +1,4 @@
-//! Calls that save, restore, copy, export and import a sandbox's files.
+//! Calls that save, restore, export and import a sandbox's files.
 
 use berth_proto::v1::*;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
@@ -6,11 +6,11 @@ use sha2::{Digest, Sha256};
 
 use super::{CallResult, call::Call, page::Page};
 use crate::{
-    domain::{CallError, KeptImage, Record, snapshot_bytes, validate},
-    lifecycle::{FileSource, Purpose, SandboxSpec},
-    link::{Chunks, Replies, at_most, holding},
+    domain::{CallError, snapshot_bytes, validate},
+    lifecycle::FileSource,
+    link::{Chunks, Replies, at_most},
     new_id,
-    snapshots::{Files, Snapshots},
+    snapshots::{Content, Files, Snapshots},
     store,
 };
 
@@ -28,19 +28,22 @@ impl Call {
         let id = Sha256::digest(format!("{}\0{}\0{request_id}", target.owner.tenant, target.owner.key));
         let draft = self.draft(format!("{:.32}", hex::encode(id)), target.owner.key.clone(), name);
         let audit = self.begin_audit("snapshot.create", &draft.key, &draft.id, &draft.name)?;
-        let tar = async {
-            let lease = self.service.sandboxes.lease(&target, Purpose::Copy).await?;
-            let image = self.image_of(lease.record());
-            let tar = lease.link().pack(lease.record().details.limits.disk, image.as_ref()).await?;
-            Ok((holding(lease, tar), image))
+        let sandboxes = &self.service.sandboxes;
+        let files = async {
+            if self.service.snapshots.keeps_disks() {
+                sandboxes.check_room_for_copies()?;
+            }
+            let files = sandboxes.files_of(&sandboxes.original(&target).await?);
+            files.await
         };
-        let saved = audit.end_with(self.service.snapshots.save(draft, &self.tenant, tar).await);
+        let saved = audit.end_with(self.service.snapshots.save(draft, &self.tenant, files).await);
         self.service.sandboxes.undo_wake_for_copy(&target).await;
         Ok(CreateSnapshotResponse { snapshot: Some(describe(&saved?)) })
     }
 
     pub(crate) async fn get_snapshot(self, request: GetSnapshotRequest) -> CallResult<GetSnapshotResponse> {
         let snapshot = self.scope().find(&self.service.snapshots, &request.snapshot_id).await?;
+        let snapshot = self.service.snapshots.measured(snapshot).await?;
         Ok(GetSnapshotResponse { snapshot: Some(describe(&snapshot)) })
     }
 
@@ -75,40 +78,6 @@ impl Call {
         let restored = self.service.sandboxes.restore(target, files, format!("restore {request_id}")).await;
         let record = audit.end_with(restored)?;
         Ok(RestoreResponse { sandbox: Some(self.describe(&record)) })
-    }
-
-    pub(crate) async fn fork_sandbox(self, request: ForkRequest) -> CallResult<ForkResponse> {
-        let ForkRequest { sandbox, new_key, mut request_id } = request;
-        let target = self.target(sandbox)?;
-        let owner = self.owner(new_key)?;
-        validate::id_or_new(&mut request_id)?;
-        let audit = self.begin_audit("sandbox.fork", &owner.key, "", &target.owner.key)?;
-        let forked = async {
-            // The original is leased before the new key's driver is asked, so that two forks of each
-            // other's keys cannot wait for each other.
-            let original = self.service.sandboxes.lease(&target, Purpose::Copy).await?;
-            let Record { labels, details, .. } = original.record().clone();
-            let image = self.image_of(original.record());
-            let files = async move {
-                let tar = original.link().pack(details.limits.disk, image.as_ref()).await?;
-                Ok(Files { tar: holding(original, tar), plain: false, image })
-            };
-            let spec = SandboxSpec {
-                template: details.template,
-                env: details.env,
-                allow: details.allow,
-                labels,
-                limits: details.lowered,
-                files: Some(files.boxed()),
-                fork_id: Some(format!("fork {request_id}")),
-                ..SandboxSpec::default()
-            };
-            self.service.sandboxes.acquire(owner, spec).await
-        };
-        let forked = audit.end_with(forked.await);
-        self.service.sandboxes.undo_wake_for_copy(&target).await;
-        let (record, _) = forked?;
-        Ok(ForkResponse { sandbox: Some(self.describe(&record)) })
     }
 
     pub(crate) async fn export_snapshot(
@@ -150,8 +119,14 @@ impl Call {
             )
         };
         let tar = at_most(tar, snapshot_bytes(largest_disk.unwrap_or_default()), too_large);
-        let saved = audit
-            .end_with(self.service.snapshots.save(draft, &self.tenant, async { Ok((tar, None)) }).await)?;
+        let saved = audit.end_with(
+            self.service
+                .snapshots
+                .save(draft, &self.tenant, async {
+                    Ok(Files { content: Content::Tar { tar, plain: true }, image: None })
+                })
+                .await,
+        )?;
         Ok(ImportSnapshotResponse { snapshot: Some(describe(&saved)) })
     }
 }
@@ -169,21 +144,6 @@ impl Call {
         files.boxed()
     }
 
-    /// Returns the image whose changes belong in a copy of the sandbox. A root sandbox that has run since before
-    /// an upgrade has such changes and no image yet. Its guest then refuses the copy, and does not leave them out.
-    fn image_of(&self, record: &Record) -> Option<KeptImage> {
-        // Only a guest from before that upgrade names no working folder.
-        let of_old_guest = || {
-            self.service
-                .sandboxes
-                .template_of(record)
-                .ok()
-                .filter(|template| template.root && record.details.workdir.is_empty())?
-                .kept
-        };
-        record.details.image.clone().or_else(of_old_guest)
-    }
-
     fn scope(&self) -> Scope {
         Scope { tenant: self.tenant.id.clone(), key: self.only_key() }
     }
@@ -199,6 +159,9 @@ impl Call {
             name,
             size: 0,
             sha256: String::new(),
+            form: store::Form::Chunks,
+            stored_bytes: 0,
+            hidden: false,
             plain: false,
             image: None,
             created_at,
@@ -215,19 +178,33 @@ struct Scope {
 impl Scope {
     async fn find(&self, snapshots: &Snapshots, id: &str) -> Result<store::Snapshot, CallError> {
         let allowed = |found: &store::Snapshot| {
-            found.tenant == self.tenant && self.key.as_ref().is_none_or(|key| *key == found.key)
+            !found.hidden
+                && found.tenant == self.tenant
+                && self.key.as_ref().is_none_or(|key| *key == found.key)
         };
-        snapshots.find(id).await?.filter(allowed).ok_or_else(|| {
-            CallError::new(
-                Reason::SnapshotNotFound,
-                format!("no snapshot has the id {id:?}; `berth snapshot ls` lists them"),
-            )
-        })
+        snapshots.find(id).await?.filter(allowed).ok_or_else(|| not_found(id))
     }
 }
 
+pub(super) fn not_found(id: &str) -> CallError {
+    CallError::new(
+        Reason::SnapshotNotFound,
+        format!("no snapshot has the id {id:?}; `berth snapshot ls` lists them"),
+    )
+}
+
 fn describe(snapshot: &store::Snapshot) -> Snapshot {
-    let store::Snapshot { id, key, name, size, sha256, image, created_at, .. } = snapshot.clone();
+    let store::Snapshot { id, key, name, size, sha256, stored_bytes, image, created_at, .. } =
+        snapshot.clone();
     let image = image.map(|image| image.name).unwrap_or_default();
-    Snapshot { id, key, name, image, size_bytes: size, sha256, created_at: Some(created_at.into()) }
+    Snapshot {
+        id,
+        key,
+        name,
+        image,
+        size_bytes: size,
+        stored_bytes,
+        sha256,
+        created_at: Some(created_at.into()),
+    }
 }

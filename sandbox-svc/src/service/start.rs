@@ -27,7 +27,8 @@ use crate::{
     replicas::Replicas,
     reserve::{Disks, Reserve},
     runtime::{self, OwnUnits, Runtime},
-    snapshots::{SnapshotLimits, SnapshotStorage, Snapshots},
+    snapshots::{self, SnapshotLimits, Snapshots, place},
+    storage::Storage,
     store::Store,
     tasks::Tasks,
 };
@@ -41,7 +42,7 @@ pub(crate) struct Persistent {
     keys: Keys,
     /// This and the fields below are `None` for a throwaway service.
     data: Option<DataDir>,
-    storage: Option<SnapshotStorage>,
+    storage: Option<Storage>,
     reserve: Option<Arc<Reserve>>,
 }
 
@@ -49,6 +50,7 @@ impl Persistent {
     /// Opens the identity, the database and the snapshot storage. The caller must hold the data folder's
     /// lock.
     pub(crate) async fn open(config: &Config, data: &DataDir) -> Result<Self, Error> {
+        data.check_not_restoring()?;
         let reserve = Reserve::open(data);
         if config.identity_dir.is_none() {
             data.take_back_token()?;
@@ -64,11 +66,7 @@ impl Persistent {
         store.fit_log_in(reserve.bytes).await.map_err(CallError::from)?;
         reserve.fill();
 
-        let storage = match &config.snapshots {
-            Some(location) => SnapshotStorage::at(location)?,
-            None => SnapshotStorage::folder(data.snapshots())?,
-        };
-        storage.check().await?;
+        let storage = place::open(config, data).await?;
         let instance = config.instance.clone().map_or_else(|| identity.instance(), Ok)?;
         Ok(Self {
             token: identity.token()?,
@@ -142,7 +140,7 @@ impl Startup {
         let questions = replicas.join(shared_settings).await?;
         // The data folder's own snapshots need no claim, since a copy of the folder has copies of them.
         if let Some(storage) = storage.as_ref().filter(|_| config.snapshots.is_some()) {
-            storage.claim(&instance).await?;
+            place::claim(storage, &instance).await?;
         }
 
         host::limit_allocator_cache();
@@ -157,7 +155,15 @@ impl Startup {
         let admission = Admission::new(&config, reserve.clone());
         let audit =
             Audit::open(store.clone(), replicas.clone(), data.as_ref().map(DataDir::path), admission).await?;
-        let snapshots = Snapshots::new(store.clone(), replicas.clone(), storage, SnapshotLimits::of(&config));
+        let snapshots = Snapshots::new(snapshots::Dependencies {
+            store: store.clone(),
+            replicas: replicas.clone(),
+            runtime: Some(runtime.clone()),
+            storage,
+            may_stay_on_host: config.snapshots.is_none(),
+            limits: SnapshotLimits::of(&config),
+        });
+        let identity = (instance, keys.digest.clone());
         let egress =
             Egress::new(&config.egress, keys, store.clone(), replicas.clone(), audit.clone(), budget.clone())
                 .await?;
@@ -166,6 +172,7 @@ impl Startup {
             store: store.clone(),
             replicas: replicas.clone(),
             runtime: runtime.clone(),
+            snapshots: snapshots.clone(),
             access: access.clone(),
             egress: egress.clone(),
             audit: audit.clone(),
@@ -195,6 +202,7 @@ impl Startup {
             disks: Disks::new(&config, data.as_ref(), Some(&*runtime)),
             calls: TaskTracker::new(),
             config,
+            identity,
             store,
             replicas,
             runtime,

@@ -1,63 +1,112 @@
 //! The file beside each snapshot, from which its row is rebuilt when the database has been lost.
 
-use std::{io, sync::Arc};
+use std::{collections::HashSet, io, sync::Arc};
 
 use berth_proto::v1::Recovered;
 use serde::{Deserialize, Serialize};
 
-use super::{DESCRIPTION, Snapshots, storage::unwritable};
-use crate::{access::Access, domain::CallError, store::Snapshot};
+use super::{
+    Snapshots,
+    place::{content_file, described_by, description_file, unwritable},
+};
+use crate::{
+    access::Access,
+    domain::CallError,
+    storage::{Storage, chunks::Chunk, damage, is_damage},
+    store::{Form, Snapshot},
+};
 
 #[derive(Serialize, Deserialize)]
-struct Description {
+pub(super) struct Description {
     #[serde(flatten)]
-    snapshot: Snapshot,
+    pub(super) snapshot: Snapshot,
     /// The tenant's name. If it is missing, the name is the same as the tenant's id.
     tenant_name: Option<String>,
 }
 
+pub(super) async fn write(storage: &Storage, snapshot: &Snapshot, tenant_name: &str) -> io::Result<()> {
+    let description = Description { snapshot: snapshot.clone(), tenant_name: Some(tenant_name.into()) };
+    storage
+        .put(&description_file(&snapshot.id, snapshot.form), serde_json::to_vec(&description)?.into())
+        .await
+}
+
+pub(super) async fn read(storage: &Storage, name: &str) -> io::Result<Description> {
+    let text = storage.get(name).await?;
+    let mut description: Description = serde_json::from_slice(&text).map_err(|cause| damage(name, cause))?;
+    let snapshot = &mut description.snapshot;
+    snapshot.id = described_by(name).unwrap_or_default().into();
+    if snapshot.form == Form::Tar {
+        snapshot.stored_bytes = snapshot.size;
+    }
+    Ok(description)
+}
+
+/// Reads a description, and the list of chunks if its snapshot has one.
+async fn read_with_chunks(storage: &Storage, name: &str) -> io::Result<(Description, Vec<Chunk>)> {
+    let description = read(storage, name).await?;
+    let chunks = match description.snapshot.form {
+        Form::Chunks => storage.get_manifest(&content_file(&description.snapshot.id, Form::Chunks)).await?,
+        Form::Tar | Form::Disk => Vec::new(),
+    };
+    Ok((description, chunks))
+}
+
 impl Snapshots {
-    pub(super) async fn describe(&self, snapshot: &Snapshot, tenant_name: &str) -> Result<(), CallError> {
-        let description = Description { snapshot: snapshot.clone(), tenant_name: Some(tenant_name.into()) };
-        let name = format!("{}.{DESCRIPTION}", snapshot.id);
-        let text = serde_json::json!(description).to_string();
-        self.storage()?.write_small(&name, text.into()).await.map_err(unwritable)
+    /// Lists the descriptions in `storage` whose snapshots have no row.
+    async fn unknown_in(&self, storage: &Storage) -> Result<Vec<String>, CallError> {
+        let files = storage.list("").await.map_err(unwritable)?;
+        // A row is written before its files, so the rows are read last.
+        let known: HashSet<String> = self.store.every_snapshot_id().await?.into_iter().collect();
+        let names = files.into_iter().map(|(name, _)| name);
+        Ok(names.filter(|name| described_by(name).is_some_and(|id| !known.contains(id))).collect())
     }
 
-    /// Gives each described file that has no row its row again.
+    /// Records which chunks the snapshots with no row use. A database that was brought back from an earlier time
+    /// would otherwise have those collected before `berth recover` is run.
+    pub(super) async fn protect_unknown(&self) -> Result<(), CallError> {
+        let storage = self.storage()?;
+        for name in self.unknown_in(storage).await? {
+            match read_with_chunks(storage, &name).await {
+                Ok((description, chunks)) => self.store.add_chunks(&description.snapshot, &chunks).await?,
+                Err(cause) if is_damage(&cause) => {}
+                Err(cause) => return Err(unwritable(cause)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives each described snapshot that has no row its row again.
     pub(crate) async fn recover(
         self: &Arc<Self>,
         access: &Access,
         dry_run: bool,
     ) -> Result<Vec<Recovered>, CallError> {
         let mut found = Vec::new();
-        let Some(storage) = &self.storage else { return Ok(found) };
-        for name in storage.names().await.map_err(unwritable)? {
-            let Some((id, DESCRIPTION)) = name.split_once('.') else { continue };
-            let Ok(_guard) = self.lock_snapshot(id).await else { continue };
-            if self.store.snapshot(id).await?.is_some() {
-                continue;
-            }
-            let mut report = Recovered { snapshot_id: id.into(), ..Default::default() };
-            let described = async {
-                let text = storage.read_small(&name).await?;
-                io::Result::Ok(serde_json::from_slice::<Description>(&text)?)
-            };
-            match described.await {
-                Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,
-                Ok(mut description) => {
-                    description.snapshot.id = id.into();
-                    report.key = description.snapshot.key.clone();
-                    report.recovered_key = report.key.clone();
-                    let Some(tenant) = self.adopt(description, access, dry_run).await? else { continue };
-                    report.tenant = tenant;
+        for storage in self.storage.clone().into_iter().chain(self.host_storage()) {
+            for name in self.unknown_in(&storage).await? {
+                let id = described_by(&name).unwrap_or_default();
+                let Ok(_guard) = self.lock_snapshot(id).await else { continue };
+                if self.store.snapshot(id).await?.is_some() {
+                    continue;
                 }
-                Err(cause) => {
-                    report.problem =
-                        format!("{name} cannot be read ({cause}); import the tar beside it by hand")
+                let mut report = Recovered { snapshot_id: id.into(), ..Default::default() };
+                match read_with_chunks(&storage, &name).await {
+                    Err(_) if storage.size(&name).await.is_err_and(|cause| is_damage(&cause)) => continue,
+                    Ok((description, chunks)) => {
+                        report.key = description.snapshot.key.clone();
+                        report.recovered_key = report.key.clone();
+                        let Some(tenant) = self.adopt(description, &chunks, access, dry_run).await? else {
+                            continue;
+                        };
+                        report.tenant = tenant;
+                    }
+                    Err(cause) => {
+                        report.problem = format!("{name} cannot be read ({cause}); use a backup of it")
+                    }
                 }
+                found.push(report);
             }
-            found.push(report);
         }
         Ok(found)
     }
@@ -67,6 +116,7 @@ impl Snapshots {
     async fn adopt(
         &self,
         description: Description,
+        chunks: &[Chunk],
         access: &Access,
         dry_run: bool,
     ) -> Result<Option<String>, CallError> {
@@ -76,10 +126,14 @@ impl Snapshots {
         if dry_run {
             return Ok((!was_erased).then_some(name));
         }
+        self.store.add_chunks(&snapshot, chunks).await?;
         if !was_erased {
             let tenant = access.recover_tenant(&snapshot.tenant, &name, snapshot.created_at).await?;
             snapshot.tenant = tenant.id.clone();
             if self.store.save_snapshot(&snapshot, true).await? {
+                if snapshot.form == Form::Chunks {
+                    self.store.charge_for_chunks(&snapshot.id).await?;
+                }
                 return Ok(Some(tenant.name.clone()));
             }
         }

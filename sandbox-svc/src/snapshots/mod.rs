@@ -1,51 +1,75 @@
-//! Snapshots: tar files, each beside a description from which its row can be rebuilt.
+//! Snapshots. Each is a copy of a disk or a list of chunks, beside a description from which its row can be rebuilt.
+//! Older ones are whole tars.
 
 mod archive;
-mod backend;
-#[cfg(feature = "s3")]
-mod bucket;
+mod chunked;
 mod description;
-mod folder;
+mod disks;
+mod moving;
+pub(crate) mod place;
 mod quota;
-mod storage;
+mod reading;
 
-use std::{io, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use berth_proto::v1::Reason;
-use futures_util::{StreamExt, TryStreamExt, stream};
-use sha2::{Digest, Sha256};
+use tokio::sync::{OnceCell, Semaphore};
+use tokio_util::task::TaskTracker;
 
-use self::{archive::TarValidator, storage::unwritable};
-pub(crate) use self::{quota::SnapshotLimits, storage::SnapshotStorage};
+use self::place::{content_file, description_file, unwritable};
+pub(crate) use self::{chunked::BUFFER_BYTES, moving::register, quota::SnapshotLimits};
 use crate::{
     access::Tenant,
     domain::{CallError, KeptImage},
     link::Chunks,
     replicas::{NamedLock, Replicas},
-    store::{Snapshot, Store},
+    runtime::{DiskCopy, Runtime},
+    storage::Storage,
+    store::{Form, Snapshot, Store},
 };
 
 /// How long an erasure waits for a snapshot that is being written.
 const WRITER_TIMEOUT: Duration = Duration::from_secs(10);
-const TAR: &str = "tar";
-/// The extension of a snapshot's description, which carries the format's version.
-const DESCRIPTION: &str = "v1.json";
+const MEASURES_AT_ONCE: usize = 2;
 
-/// The files with which a new sandbox, or a restored one, begins.
+/// The files of a sandbox, on their way into a snapshot or another sandbox.
 pub(crate) struct Files {
-    pub(crate) tar: Chunks,
-    /// Whether the tar is a plain one and not an export. A plain tar holds the content of `/workspace`.
-    pub(crate) plain: bool,
-    /// The image whose changes the tar holds.
+    pub(crate) content: Content,
+    /// The image whose changes they include.
     pub(crate) image: Option<KeptImage>,
+}
+
+pub(crate) enum Content {
+    /// A `plain` tar is not an export, and holds the content of `/workspace`.
+    Tar {
+        tar: Chunks,
+        plain: bool,
+    },
+    Disk(DiskCopy),
+}
+
+pub(crate) struct Dependencies {
+    pub(crate) store: Store,
+    pub(crate) replicas: Arc<Replicas>,
+    /// Only a move to another host may lack this, and only if no snapshot is a disk.
+    pub(crate) runtime: Option<Arc<dyn Runtime>>,
+    /// A throwaway service has no storage.
+    pub(crate) storage: Option<Storage>,
+    /// Whether a snapshot may stay on this host's disk, which it may unless the config names a place.
+    pub(crate) may_stay_on_host: bool,
+    pub(crate) limits: SnapshotLimits,
 }
 
 pub(crate) struct Snapshots {
     store: Store,
     replicas: Arc<Replicas>,
-    /// Where the files are kept. A throwaway service has no such storage.
-    storage: Option<SnapshotStorage>,
+    runtime: Option<Arc<dyn Runtime>>,
+    storage: Option<Storage>,
+    may_stay_on_host: bool,
     limits: SnapshotLimits,
+    /// This is set once the chunks of the snapshots that the database does not know are safe from collection.
+    unknown_are_safe: OnceCell<()>,
+    measures: Semaphore,
 }
 
 /// The right to change one snapshot. If the snapshot is not ready when this is dropped, it is removed.
@@ -53,6 +77,8 @@ struct SnapshotGuard {
     snapshots: Arc<Snapshots>,
     id: String,
     lock: Option<NamedLock>,
+    /// The writes of its files. A removal waits for them, or a file could appear after it.
+    writes: TaskTracker,
 }
 
 impl SnapshotGuard {
@@ -60,14 +86,34 @@ impl SnapshotGuard {
     fn release(mut self) {
         self.lock = None;
     }
+
+    /// Removes the snapshot unless it is ready, and unlocks it.
+    async fn tidy(self) -> Result<(), CallError> {
+        self.writes.close();
+        self.writes.wait().await;
+        self.snapshots.remove_if_unready(&self.id).await?;
+        self.release();
+        Ok(())
+    }
+
+    /// Runs a write to its end, even if its caller hangs up.
+    fn write<T: Send + 'static, F>(&self, write: F) -> impl Future<Output = Result<T, CallError>> + use<T, F>
+    where
+        F: Future<Output = std::io::Result<T>> + Send + 'static,
+    {
+        let task = self.writes.spawn(write);
+        async { task.await.map_err(std::io::Error::other).flatten().map_err(unwritable) }
+    }
 }
 
 impl Drop for SnapshotGuard {
     fn drop(&mut self) {
         let Some(lock) = self.lock.take() else { return };
-        let snapshots = self.snapshots.clone();
+        let (snapshots, writes) = (self.snapshots.clone(), self.writes.clone());
         let id = std::mem::take(&mut self.id);
         tokio::spawn(async move {
+            writes.close();
+            writes.wait().await;
             // If this fails, the next start of the service removes the snapshot.
             let _ = snapshots.remove_if_unready(&id).await;
             drop(lock);
@@ -76,32 +122,32 @@ impl Drop for SnapshotGuard {
 }
 
 impl Snapshots {
-    pub(crate) fn new(
-        store: Store,
-        replicas: Arc<Replicas>,
-        storage: Option<SnapshotStorage>,
-        limits: SnapshotLimits,
-    ) -> Arc<Self> {
-        Arc::new(Self { store, replicas, storage, limits })
+    pub(crate) fn new(dependencies: Dependencies) -> Arc<Self> {
+        let Dependencies { store, replicas, runtime, storage, may_stay_on_host, limits } = dependencies;
+        let (unknown_are_safe, measures) = (OnceCell::new(), Semaphore::new(MEASURES_AT_ONCE));
+        Arc::new(Self {
+            store,
+            replicas,
+            runtime,
+            storage,
+            may_stay_on_host,
+            limits,
+            unknown_are_safe,
+            measures,
+        })
     }
 
-    /// How much writing one snapshot holds in memory.
-    pub(crate) fn buffer_bytes(&self) -> usize {
-        self.storage.as_ref().map_or(0, SnapshotStorage::buffer_bytes)
-    }
-
-    /// Removes the unfinished snapshots that nobody is writing or deleting any more.
+    /// Removes the unfinished snapshots that nobody is writing or deleting any more, and the chunks that are left.
     pub(crate) async fn remove_abandoned(self: &Arc<Self>) -> Result<(), CallError> {
         for id in self.store.snapshot_ids(false).await? {
             if let Ok(guard) = self.lock_snapshot(&id).await {
-                self.remove_if_unready(&id).await?;
-                guard.release();
+                guard.tidy().await?;
             }
         }
-        Ok(())
+        self.collect_chunks().await
     }
 
-    /// Removes the snapshots that an erasure covers. One that is still being written is removed by its
+    /// Removes snapshots that the store has marked for that. One that is still being written is removed by its
     /// writer.
     pub(crate) async fn remove_condemned(&self, ids: Vec<String>) -> Result<(), CallError> {
         for id in ids {
@@ -116,14 +162,13 @@ impl Snapshots {
         Ok(self.store.snapshot(id).await?.filter(|(_, ready)| *ready).map(|(snapshot, _)| snapshot))
     }
 
-    /// Stores `tar` as a snapshot with the id, owner and name of `draft`. If its id is a finished
-    /// snapshot's, that is returned and `tar` is not awaited. A tar that comes with no image of its sandbox's
-    /// has only its own word for one.
+    /// Stores `files` as a snapshot with the id, owner and name of `draft`. If its id is a finished snapshot's, that
+    /// is returned and `files` is not awaited. A tar that comes with no image has only its own word for one.
     pub(crate) async fn save(
         self: &Arc<Self>,
         mut draft: Snapshot,
         tenant: &Tenant,
-        tar: impl Future<Output = Result<(Chunks, Option<KeptImage>), CallError>>,
+        files: impl Future<Output = Result<Files, CallError>>,
     ) -> Result<Snapshot, CallError> {
         if let Some(first) = self.find(&draft.id).await? {
             return Ok(first);
@@ -133,13 +178,25 @@ impl Snapshots {
             return Ok(first);
         }
         self.check_disk()?;
+        // An attempt that a crash cut short may have left files and a charge.
+        self.remove_if_unready(&draft.id).await?;
         self.store.save_snapshot(&draft, false).await?;
         let written = async {
             self.admit(&draft, tenant).await?;
-            let (tar, image) = tar.await?;
-            draft.image = image;
-            self.write(&mut draft, tenant, tar).await?;
-            self.describe(&draft, &tenant.name).await?;
+            let files = files.await?;
+            draft.image.clone_from(&files.image);
+            let _no_other_disk = match &files.content {
+                Content::Disk(copy) if self.keeps_disks() => {
+                    Some(self.write_disk(&mut draft, tenant, copy, &guard).await?)
+                }
+                _ => {
+                    let (tar, _) = self.tar_of(files).await?;
+                    self.write_chunks(&mut draft, tenant, tar, &guard).await.map(|()| None)?
+                }
+            };
+            let (storage, snapshot, tenant_name) =
+                (self.storage_of(draft.form)?, draft.clone(), tenant.name.clone());
+            guard.write(async move { description::write(&storage, &snapshot, &tenant_name).await }).await?;
             if self.store.save_snapshot(&draft, true).await? {
                 return Ok(());
             }
@@ -149,80 +206,19 @@ impl Snapshots {
         };
         if let Err(error) = written.await {
             // The snapshot is removed before the reply, so that the caller's next try has the quota back.
-            self.remove_if_unready(&draft.id).await?;
-            guard.release();
+            guard.tidy().await?;
             return Err(error);
         }
         guard.release();
         Ok(draft)
     }
 
-    async fn write(&self, draft: &mut Snapshot, tenant: &Tenant, mut tar: Chunks) -> Result<(), CallError> {
-        let mut file = self.storage()?.create(&format!("{}.{TAR}", draft.id)).await.map_err(unwritable)?;
-        let mut hash = Sha256::new();
-        let mut validator = TarValidator::default();
-        let mut counted = 0;
-        while let Some(data) = tar.try_next().await? {
-            draft.size += data.len() as u64;
-            self.check_disk()?;
-            if draft.size - counted >= self.count_interval(tenant) {
-                counted = self.count_bytes(draft, tenant).await?;
-            }
-            hash.update(&data);
-            validator.feed(&data);
-            file.write(data).await.map_err(unwritable)?;
-        }
-        self.count_bytes(draft, tenant).await?;
-        let claimed = validator.claimed_image();
-        draft.plain = validator.finish()?;
-        if draft.image.is_none() {
-            draft.image = claimed?;
-        }
-        draft.sha256 = hex::encode(hash.finalize());
-        file.finish().await.map_err(unwritable)
-    }
-
     pub(crate) async fn delete(self: &Arc<Self>, snapshot: &Snapshot) -> Result<(), CallError> {
         let guard = self.lock_snapshot(&snapshot.id).await?;
+        let no_other_disk = self.pass_on_disk_charge(snapshot).await?;
         self.store.save_snapshot(snapshot, false).await?;
-        self.remove_if_unready(&snapshot.id).await?;
-        guard.release();
-        Ok(())
-    }
-
-    /// Reads the whole file once before it hands out any, so that damage is found while nothing has changed.
-    pub(crate) async fn files(self: &Arc<Self>, snapshot: Snapshot) -> Result<Files, CallError> {
-        let mut tar = self.read(&snapshot, 0).await?;
-        let mut hash = Sha256::new();
-        while let Some(data) = tar.try_next().await? {
-            hash.update(data);
-        }
-        if hex::encode(hash.finalize()) != snapshot.sha256 {
-            return Err(damaged(&snapshot.id, "its checksum is wrong"));
-        }
-        // The file is opened again only when it is first read. A slow start can put that off for longer
-        // than a bucket keeps a download open.
-        let snapshots = self.clone();
-        let (plain, image) = (snapshot.plain, snapshot.image.clone());
-        Ok(Files {
-            tar: stream::once(async move { snapshots.read(&snapshot, 0).await }).try_flatten().boxed(),
-            plain,
-            image,
-        })
-    }
-
-    pub(crate) async fn read(&self, snapshot: &Snapshot, offset: u64) -> Result<Chunks, CallError> {
-        if offset > snapshot.size {
-            return Err(CallError::new(
-                Reason::OffsetPastEnd,
-                format!("offset {offset} is past the snapshot's {} bytes", snapshot.size),
-            ));
-        }
-        let opened = self.storage()?.open(&format!("{}.{TAR}", snapshot.id), offset).await;
-        match opened.map_err(unreadable(&snapshot.id))? {
-            (size, tar) if size == snapshot.size => Ok(tar.map_err(unreadable(&snapshot.id)).boxed()),
-            _ => Err(damaged(&snapshot.id, "its size is wrong")),
-        }
+        drop(no_other_disk);
+        guard.tidy().await
     }
 
     async fn lock_snapshot(self: &Arc<Self>, id: &str) -> Result<SnapshotGuard, CallError> {
@@ -231,48 +227,47 @@ impl Snapshots {
                 Reason::Unavailable,
                 "another call is working on that snapshot; try again",
             )),
-            lock => Ok(SnapshotGuard { snapshots: self.clone(), id: id.into(), lock }),
+            lock => {
+                Ok(SnapshotGuard { snapshots: self.clone(), id: id.into(), lock, writes: TaskTracker::new() })
+            }
         }
     }
 
     /// Removes a snapshot's files and row unless it is ready. The id is safe in a path, since the service
     /// makes ids and no caller does.
     async fn remove_if_unready(&self, id: &str) -> Result<(), CallError> {
-        if self.store.snapshot(id).await?.is_some_and(|(_, ready)| !ready) {
-            for kind in [DESCRIPTION, TAR] {
-                self.storage()?.remove(&format!("{id}.{kind}")).await.map_err(unwritable)?;
+        let Some((snapshot, false)) = self.store.snapshot(id).await? else { return Ok(()) };
+        // A row that was never ready does not say whether its snapshot became a disk.
+        let on_host = self.host_storage().map(|storage| (storage, Form::Disk));
+        let stored = (snapshot.form != Form::Disk).then_some((self.storage()?.clone(), snapshot.form));
+        for (storage, form) in on_host.into_iter().chain(stored) {
+            for name in [description_file(id, form), content_file(id, form)] {
+                storage.remove(&name).await.map_err(unwritable)?;
             }
-            self.store.remove_snapshot(id).await?;
         }
-        Ok(())
+        if snapshot.form != Form::Chunks {
+            return Ok(self.store.remove_snapshot(id).await?);
+        }
+        self.unknown_are_safe.get_or_try_init(|| self.protect_unknown()).await?;
+        self.store.remove_snapshot(id).await?;
+        self.collect_chunks().await
     }
 
-    fn storage(&self) -> Result<&SnapshotStorage, CallError> {
+    fn storage(&self) -> Result<&Storage, CallError> {
         self.storage
             .as_ref()
             .ok_or_else(|| CallError::new(Reason::Unsupported, "a throwaway service keeps no snapshots"))
+    }
+
+    /// The place of the files of a snapshot in this form.
+    fn storage_of(&self, form: Form) -> Result<Storage, CallError> {
+        match form {
+            Form::Disk => self.host_storage().ok_or_else(disks::out_of_reach),
+            Form::Tar | Form::Chunks => self.storage().cloned(),
+        }
     }
 }
 
 fn lock_name(id: &str) -> String {
     format!("snapshot {id}")
-}
-
-/// Describes a failure to read a snapshot. A bucket that does not answer is no sign that the file is
-/// damaged.
-fn unreadable(id: &str) -> impl Fn(io::Error) -> CallError + use<> {
-    let id = id.to_owned();
-    move |cause| match cause.kind() {
-        io::ErrorKind::Other => CallError::new(
-            Reason::Unavailable,
-            format!("cannot read snapshot {id} ({cause}); check its bucket, and try again"),
-        ),
-        _ => damaged(&id, cause),
-    }
-}
-
-fn damaged(id: &str, cause: impl std::fmt::Display) -> CallError {
-    let message =
-        format!("the file of snapshot {id} is damaged ({cause}); restore it from a backup, or use another");
-    CallError::new(Reason::SnapshotDamaged, message)
 }

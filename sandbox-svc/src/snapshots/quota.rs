@@ -66,14 +66,20 @@ impl Snapshots {
         (of_tenant.min(self.limits.bytes_per_key).min(self.limits.bytes) / STEPS).max(SMALLEST_STEP)
     }
 
-    /// Counts what has been written so far, and returns that size. Each writer stores its size before
-    /// it reads the others', so racing ones cannot all pass a limit.
-    pub(super) async fn count_bytes(&self, draft: &Snapshot, tenant: &Tenant) -> Result<u64, CallError> {
+    /// Charges the snapshot for `added` more bytes. Each writer stores its charge before it reads the others',
+    /// so racing ones cannot all pass a limit.
+    pub(super) async fn count_bytes(
+        &self,
+        draft: &mut Snapshot,
+        tenant: &Tenant,
+        added: u64,
+    ) -> Result<(), CallError> {
+        draft.stored_bytes += added;
         let refuse = |scope: &str, most, setting| {
             Err(quota_exceeded(scope, &format!("{} of snapshots", ByteSize(most)), setting))
         };
         let quota = tenant.quota().snapshot_bytes;
-        if !self.store.grow_snapshot(draft, quota).await? {
+        if !self.store.grow_snapshot(draft, added, quota).await? {
             return refuse(&format!("tenant {}", tenant.name), quota.unwrap_or_default(), "quota.snapshots");
         }
         let totals = self.store.snapshot_totals(draft).await?;
@@ -83,7 +89,7 @@ impl Snapshots {
         } else if totals.bytes > limits.bytes {
             refuse("the service", limits.bytes, "capacity.snapshots")
         } else {
-            Ok(draft.size)
+            Ok(())
         }
     }
 }

@@ -1,11 +1,14 @@
 //! Moving a SQLite database's rows to Postgres.
 
+use std::path::Path;
+
 use berth_database::{CopyError, copy_tables, replace_nul, sql};
 
 use super::{Result, Store, StoreError};
+use crate::{Error, domain::CallError};
 
 /// Each table comes after those that it refers to.
-const TABLES: &[&str] = &[
+pub(super) const TABLES: &[&str] = &[
     "heartbeat",
     "tenants",
     "tokens",
@@ -18,12 +21,27 @@ const TABLES: &[&str] = &[
     "previews",
     "erasures",
     "narrowings",
+    "chunks",
+    "chunk_uses",
 ];
 
 impl Store {
     /// Returns whether no service has ever started on this database.
     pub(crate) async fn is_unused(&self) -> Result<bool> {
         Ok(sql!("SELECT NOT EXISTS (SELECT 1 FROM tenants)").one(&self.pool).await?)
+    }
+
+    /// Copies this SQLite database to a new file, and opens that.
+    pub(crate) async fn copy_to_file(&self, path: &Path) -> Result<Self, Error> {
+        let copied = sql!("VACUUM INTO $1", path.to_string_lossy().into_owned()).run(&self.pool).await;
+        copied.map_err(|cause| CallError::from(StoreError(cause)))?;
+        Self::open(Some(path)).await
+    }
+
+    pub(crate) async fn forget_all_chunks(&self) -> Result<()> {
+        sql!("DELETE FROM chunk_uses").run(&self.pool).await?;
+        sql!("DELETE FROM chunks").run(&self.pool).await?;
+        Ok(())
     }
 
     /// Copies every row of the SQLite database `source`, or none, and returns how many each table has.

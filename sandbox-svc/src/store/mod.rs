@@ -2,7 +2,9 @@
 
 mod access;
 mod audit;
+mod backup;
 mod capacity;
+mod chunks;
 mod copy;
 mod erasures;
 mod events;
@@ -38,7 +40,7 @@ pub(crate) use self::{
     network::{Preview, StoredSecret},
     sandboxes::Saved,
     session::{MAX_REPLICAS, Session, SessionLock},
-    snapshots::Snapshot,
+    snapshots::{Form, Snapshot},
     units::UnitUse,
 };
 use crate::domain::{CallError, Owner, Record, State};

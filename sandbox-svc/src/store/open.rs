@@ -15,11 +15,13 @@ const SQLITE_MIGRATIONS: &[&str] = &[
     include_str!("../../migrations/sqlite/0003_replicas.sql"),
     include_str!("../../migrations/sqlite/0004_owners.sql"),
     include_str!("../../migrations/sqlite/0005_images.sql"),
+    include_str!("../../migrations/sqlite/0006_chunks.sql"),
 ];
 const POSTGRES_MIGRATIONS: &[&str] = &[
     include_str!("../../migrations/postgres/0001_tables.sql"),
     include_str!("../../migrations/postgres/0002_owners.sql"),
     include_str!("../../migrations/postgres/0003_images.sql"),
+    include_str!("../../migrations/postgres/0004_chunks.sql"),
 ];
 
 pub(super) const SQLITE: SqliteSettings = SqliteSettings {

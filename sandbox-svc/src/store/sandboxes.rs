@@ -6,8 +6,8 @@ use berth_database::{FromRow, Row, sql};
 use berth_proto::v1::SandboxState;
 
 use super::{
-    Result, Room, Shortage, Store, capacity::millicpus, events, from_json, json, narrowings, now, units,
-    usage,
+    Result, Room, Shortage, Store, capacity::millicpus, events, from_json, json, narrowings, now, snapshots,
+    units, usage,
 };
 use crate::domain::{Owner, Record, State};
 
@@ -90,6 +90,11 @@ impl Store {
         {
             return Ok(Saved::Short(shortage));
         }
+        if let Some(id) = old.and_then(|old| old.details.files_from_backup.as_ref())
+            && new.details.files_from_backup.is_none()
+        {
+            snapshots::condemn(&mut transaction, id).await?;
+        }
         let is_newly_lost = |old: &Record| new.details.storage_lost && !old.details.storage_lost;
         if old.is_none_or(|old| old.state != new.state || is_newly_lost(old)) {
             events::add(&mut transaction, &new, new.state.public()).await?;
@@ -102,6 +107,10 @@ impl Store {
     pub(crate) async fn find(&self, owner: &Owner) -> Result<Option<Record>> {
         let select = "SELECT * FROM sandboxes WHERE tenant = $1 AND key = $2";
         Ok(sql!(select, &owner.tenant, &owner.key).first(&self.pool).await?)
+    }
+
+    pub(crate) async fn find_by_id(&self, id: &str) -> Result<Option<Record>> {
+        Ok(sql!("SELECT * FROM sandboxes WHERE id = $1", id).first(&self.pool).await?)
     }
 
     /// The tenant's sandboxes whose keys follow `after` and that have all of `labels`, in order.
@@ -133,6 +142,9 @@ impl Store {
         let delete = "DELETE FROM sandboxes WHERE id = $1 AND state = 'destroying'";
         if sql!(delete, &record.id).run(&mut transaction).await? == 1 {
             units::retire(&mut transaction, &record.unit).await?;
+            if let Some(id) = &record.details.files_from_backup {
+                snapshots::condemn(&mut transaction, id).await?;
+            }
             narrowings::keep(&mut transaction, record).await?;
             events::add(&mut transaction, record, SandboxState::Destroyed).await?;
         }

@@ -22,8 +22,8 @@ pub(crate) struct SnapshotTotals {
 impl Store {
     pub(crate) async fn snapshot_totals(&self, snapshot: &Snapshot) -> Result<SnapshotTotals> {
         let query = "SELECT count(*) FILTER (WHERE tenant = $1 AND key = $2), count(*) FILTER (WHERE tenant = $1), \
-            count(*), CAST(coalesce(sum(size) FILTER (WHERE tenant = $1 AND key = $2), 0) AS BIGINT), \
-            CAST(coalesce(sum(size), 0) AS BIGINT) FROM snapshots";
+            count(*), CAST(coalesce(sum(stored_bytes) FILTER (WHERE tenant = $1 AND key = $2), 0) AS BIGINT), \
+            CAST(coalesce(sum(stored_bytes), 0) AS BIGINT) FROM snapshots WHERE NOT hidden";
         let totals: [i64; 5] = sql!(query, &snapshot.tenant, &snapshot.key).one(&self.readers).await?;
         let [count_of_key, count_of_tenant, count, bytes_of_key, bytes] = totals.map(|total| total as u64);
         Ok(SnapshotTotals { count_of_key, count_of_tenant, count, bytes_of_key, bytes })

@@ -84,7 +84,7 @@ impl Store {
         let query = "SELECT running + (SELECT CAST(coalesce(sum($2 - changed_at), 0) AS BIGINT) FROM sandboxes \
                 WHERE tenant = $1 AND state = 'running' AND changed_at < $2), cpu, commands, \
             (SELECT CAST(coalesce(sum(seen_disk), 0) AS BIGINT) FROM sandboxes WHERE tenant = $1), \
-            (SELECT CAST(coalesce(sum(size), 0) AS BIGINT) FROM snapshots WHERE tenant = $1) FROM tenants WHERE id = $1";
+            (SELECT CAST(coalesce(sum(stored_bytes), 0) AS BIGINT) FROM snapshots WHERE tenant = $1 AND NOT hidden) FROM tenants WHERE id = $1";
         let row = sql!(query, tenant, now()).first(&self.readers).await?;
         let [running, cpu, commands, disk, snapshots]: [i64; 5] = row.unwrap_or_default();
         Ok(GetTenantUsageResponse {
@@ -102,7 +102,7 @@ impl Store {
         let by_state =
             sql!("SELECT state, count(*) FROM sandboxes GROUP BY state").all(&self.readers).await?;
         let [_, memory, millicpus]: Held = sql!(HELD_ON_HOST).one(&self.readers).await?;
-        let snapshots = "SELECT CAST(coalesce(sum(size), 0) AS BIGINT) FROM snapshots";
+        let snapshots = "SELECT CAST(coalesce(sum(stored_bytes), 0) AS BIGINT) FROM snapshots";
         let snapshot_bytes = sql!(snapshots).one(&self.readers).await?;
         Ok(HostUsage { by_state, memory, cpus: millicpus as f64 / 1000.0, snapshot_bytes })
     }

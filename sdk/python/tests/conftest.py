@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -42,6 +43,18 @@ def docker(*args):
     return subprocess.run(["docker", *args], capture_output=True, text=True, check=True).stdout.split()
 
 
+def remove_instance(instance):
+    """Removes all that a service which has ended had on the engine and its host."""
+    label = f"label=berth.instance={instance}"
+    if containers := docker("ps", "-aq", "--filter", label):
+        docker("rm", "--force", "--volumes", *containers)
+    if volumes := docker("volume", "ls", "-q", "--filter", label):
+        docker("volume", "rm", *volumes)
+    if tags := docker("images", "--format={{.Repository}}:{{.Tag}}", f"berth-kept:{instance}-*"):
+        docker("rmi", *tags)
+    shutil.rmtree(Path(*docker("info", "--format={{.DockerRootDir}}"), "berth", instance), ignore_errors=True)
+
+
 class Service:
     """A `berth serve` of the tests' own."""
 
@@ -80,13 +93,7 @@ class Service:
     def close(self):
         self.process.terminate()
         self.process.wait()
-        if containers := docker("ps", "-aq", "--filter", self.label):
-            docker("rm", "--force", "--volumes", *containers)
-        if volumes := docker("volume", "ls", "-q", "--filter", self.label):
-            docker("volume", "rm", *volumes)
-        instance = self.label.rpartition("=")[2]
-        if tags := docker("images", "--format={{.Repository}}:{{.Tag}}", f"berth-kept:{instance}-*"):
-            docker("rmi", *tags)
+        remove_instance(self.label.rpartition("=")[2])
 
 
 @pytest.fixture(scope="session")
@@ -158,8 +165,8 @@ def sleepers(sandbox):
     return len(sandbox.run("pgrep -x sleep").stdout.split())
 
 
-def lose_storage(sandbox):
-    """Stops the sandbox, and removes its container and volumes behind the service's back."""
+def lose_storage(service, sandbox):
+    """Stops the sandbox, and removes its container, volumes and disk behind the service's back."""
     sandbox.stop()
     unit = sandbox.info().unit
     assert unit, "an empty name would match every sandbox on the engine"
@@ -167,6 +174,9 @@ def lose_storage(sandbox):
     if containers := docker("ps", "-aq", "--filter", name):
         docker("rm", "--force", "--volumes", *containers)
     docker("volume", "rm", *docker("volume", "ls", "-q", "--filter", name))
+    # The pool of disks is mounted at no path, and the service holds it open.
+    for disk in Path(f"/proc/{service.process.pid}/fd").glob(f"*/units/{unit}.ext4"):
+        disk.unlink(missing_ok=True)
 
 
 @contextmanager

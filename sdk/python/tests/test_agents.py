@@ -265,7 +265,7 @@ def test_a_user_edits_rewinds_and_manages_their_own_sandbox_in_the_console(stack
 
 
 def test_the_console_shows_a_loss_of_storage_and_offers_a_reset(stack, service, sandbox, page):
-    lose_storage(sandbox)
+    lose_storage(service, sandbox)
     with pytest.raises(errors.StorageLostError):
         sandbox.ls()
     page.goto(f"{stack.console}/#/sandboxes")

@@ -1,4 +1,4 @@
-"""A sandbox whose volumes were removed, as each client shows it. The model is scripted."""
+"""A sandbox whose storage was removed, as each client shows it. The model is scripted."""
 
 import json
 import subprocess
@@ -12,12 +12,12 @@ from mcp import ClientSession, StdioServerParameters, stdio_client
 
 
 @pytest.fixture
-def lost(client):
+def lost(service, client):
     """A sandbox that ran the command `once`, was saved in a snapshot, and then lost its storage."""
     with client.throwaway(template="busybox") as sandbox:
         sandbox.run("echo ran >> tally", id="once")
         snapshot = sandbox.snapshot()
-        lose_storage(sandbox)
+        lose_storage(service, sandbox)
         yield sandbox
         client.delete_snapshot(snapshot.id)
 

@@ -22,7 +22,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from conftest import BERTH, ROOT, docker, until
+from conftest import BERTH, ROOT, remove_instance, until
 from markdown_it import MarkdownIt
 
 MARKDOWN = MarkdownIt("commonmark").enable("table")
@@ -120,11 +120,7 @@ class Reader:
 
     def close(self):
         self.stop_service()
-        label = f"label=berth.instance={self.instance}"
-        if containers := docker("ps", "-aq", "--filter", label):
-            docker("rm", "--force", "--volumes", *containers)
-        if volumes := docker("volume", "ls", "-q", "--filter", label):
-            docker("volume", "rm", *volumes)
+        remove_instance(self.instance)
 
     def stop_service(self):
         """Stops the service that a page started in the background, whose pid is in its lock file."""

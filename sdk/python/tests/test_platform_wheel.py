@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 from berth_sandbox._local import ensure_service
-from conftest import BERTH, ROOT, docker, until
+from conftest import BERTH, ROOT, remove_instance, until
 
 SDK = ROOT / "sdk/python"
 platform_tag = runpy.run_path(str(SDK / "platform_wheel.py"))["platform_tag"]
@@ -106,11 +106,7 @@ class User:
 
     def close(self):
         self.kill_service()
-        label = f"label=berth.instance={self.instance}"
-        if containers := docker("ps", "-aq", "--filter", label):
-            docker("rm", "--force", "--volumes", *containers)
-        if volumes := docker("volume", "ls", "-q", "--filter", label):
-            docker("volume", "rm", *volumes)
+        remove_instance(self.instance)
 
 
 @pytest.fixture

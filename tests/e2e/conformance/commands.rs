@@ -210,6 +210,50 @@ async fn stdin_takes_each_byte_once() {
 }
 
 #[tokio::test]
+async fn a_plain_command_cannot_tell_that_no_shell_ran() {
+    let service = Service::start().await;
+    let sandbox = service.sandbox("default").await;
+    let programs = "mkdir -p ~/.local/bin sub; ln -s sub link; cd ~/.local/bin; \
+        echo 'echo $BASH_VERSION' > bare; printf '#!/bin/sh\\necho $0 $1 $_' > script; echo '#!/nothing' > broken; \
+        chmod +x *; touch locked; mkdir folder; echo 'echo sourced' > /workspace/rc";
+    sh(&sandbox, programs).await;
+    let scripts = [
+        "env",
+        "/usr/bin/env",
+        "true",
+        "false",
+        "ls /proc/self/fd",
+        "cat /proc/self/cmdline",
+        "grep -E Sig.gn /proc/self/status",
+        "script a=b",
+        "bare",
+        "broken",
+        "locked",
+        "folder",
+        "nothing",
+        "./sub",
+        "-x",
+    ];
+    let variables =
+        [("OWN", "1"), ("BASH_ENV", "/workspace/rc"), ("SHLVL", "4"), ("LC_ALL", "xx"), ("PS1", "a")];
+    let mut cases = Vec::from_iter(scripts.map(|script| (script, variables[0], "")));
+    cases.extend(variables.map(|variable| ("env", variable, "link")));
+    for (script, (name, value), folder) in cases {
+        let outcome = async |command: Command| {
+            let result =
+                sandbox.run(command.env(name, value).working_dir(folder).merge_stderr()).await.unwrap();
+            // Bash passes the variables on in an order of its own.
+            let mut lines = Vec::from_iter(result.text().lines().map(String::from));
+            lines.sort();
+            (lines, result.outcome.end)
+        };
+        let in_bash = outcome(Command::argv(["/usr/bin/bash", "-c", "--", script])).await;
+        assert_eq!(outcome(Command::shell(script)).await, in_bash, "{script} with {name}");
+    }
+    assert_eq!(sh(&sandbox, "env").await.lines().last(), Some("_=/usr/bin/env"));
+}
+
+#[tokio::test]
 async fn the_images_static_bash_is_bash_to_a_script() {
     let service = Service::start().await;
     let sandbox = service.sandbox("default").await;

@@ -21,6 +21,7 @@ mod resuming;
 mod root;
 mod runaway;
 mod secrets;
+mod sharing;
 mod snapshots;
 mod templates;
 mod terminal;

@@ -3,6 +3,7 @@
 use std::fs;
 
 use berth_client::{Acquire, Command, DiskLimit, ErrorKind, Sandbox};
+use tokio::io::AsyncWriteExt;
 
 use crate::support::{engine::*, *};
 
@@ -83,10 +84,10 @@ async fn a_failed_restore_leaves_the_workspace_as_it_was() {
     sandbox.run(Command::shell("echo once >> f; head -c 50M /dev/urandom > big").id("once")).await.unwrap();
     let before = sh(&sandbox, "cksum *").await;
 
-    let damaged = import(tar_of(&[("new", b"new")])).await;
-    fs::write(service.path(&format!("data/snapshots/{damaged}.tar")), tar_of(&[("new", b"NEW")])).unwrap();
+    let damaged = import(tar_of(&[("new", b"NEW")])).await;
+    fs::write(service.path(&format!("data/snapshots/{damaged}.chunks.v1.zst")), "").unwrap();
     let bad = [
-        (damaged, ErrorKind::SnapshotDamaged, "checksum"),
+        (damaged, ErrorKind::SnapshotDamaged, "cut short"),
         (import(tar_of(&[("new", b"new"), ("../out", b"")])).await, ErrorKind::InvalidArchive, "outside"),
         (
             import(tar_of(&[(".berth-snapshot", b"1\n"), ("etc/passwd", b"")])).await,
@@ -134,13 +135,13 @@ async fn a_bad_import_is_refused_with_its_remedy_and_stores_nothing() {
     for (tar, remedy) in bad {
         assert_fails(service.client().import_snapshot("", "", tar).await, ErrorKind::InvalidArchive, remedy);
     }
-    let (client, stored) =
-        (service.client(), || fs::read_dir(service.path("data/snapshots")).unwrap().count());
-    let (_held_open, source) = tokio::io::duplex(1);
+    let client = service.client();
+    let (mut held_open, source) = tokio::io::duplex(16 << 20);
+    held_open.write_all(&tar_of(&[("f", &Seeded(1).bytes(9 << 20))])[..8 << 20]).await.unwrap();
     tokio::select! {
         _ = client.import_snapshot("", "", source) => panic!("it ended"),
-        () = until("it has begun", async || stored() == 1) => {}
+        () = until("it has begun", async || service.chunk_files() > 0) => {}
     }
-    until("it is undone", async || stored() == 0).await;
+    until("it is undone", async || service.chunk_files() + service.snapshot_files() == 0).await;
     assert_eq!(client.snapshots(None).await.unwrap(), []);
 }

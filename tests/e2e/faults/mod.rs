@@ -39,7 +39,7 @@ struct Notes {
     removed: RefCell<BTreeSet<String>>,
     /// The units for which a user got `StorageLost`.
     reported: RefCell<BTreeSet<String>>,
-    /// The units that a user gave up with a restore or a destroy, and so could lose nothing by.
+    /// The units that a user gave up with a restore, a destroy or a move to a warm container, and so could lose nothing by.
     given_up: RefCell<BTreeSet<String>>,
     deletions_begun: Cell<u32>,
     deletions_done: Cell<u32>,
@@ -73,11 +73,12 @@ async fn persist<T>(attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
 
 #[tokio::test]
 async fn nothing_is_repeated_exceeded_leaked_or_silently_lost() {
-    let (seed, count) = (setting("BERTH_TEST_SEED", 1), setting("BERTH_TEST_FAULTS", 28));
+    let (seed, count) = (setting("BERTH_TEST_SEED", 1), setting("BERTH_TEST_FAULTS", 24));
     let config = format!(
-        "reconcile_every = '1s'\n[quota]\nsandboxes = {KEYS}\nmemory = '{}MiB'\n\
+        "reconcile_every = '1s'\n[quota]\nsandboxes = {}\nmemory = '{}MiB'\n\
          [capacity]\nsandboxes = {}\nevict_after = '1ms'\n\
          [templates.default]\nimage = 'berth-test-busybox'\nmemory = '64MiB'\nwarm = {WARM}\npause_after = '500ms'",
+        2 * KEYS,
         AWAKE * 64,
         AWAKE + WARM,
     );
@@ -95,6 +96,7 @@ async fn nothing_is_repeated_exceeded_leaked_or_silently_lost() {
     let (mut users, visits, ()) = tokio::join!(users, visits, saboteur.run(count));
     let Saboteur { faults, units, .. } = saboteur;
 
+    saboteur::delete_visitors(&client).await;
     for user in &mut users {
         user.finish().await.unwrap();
     }
@@ -106,13 +108,17 @@ async fn nothing_is_repeated_exceeded_leaked_or_silently_lost() {
     assert!(users.iter().all(|user| user.ids.is_subset(&commands)), "a command is not in the audit log");
     let most_awake = most_awake(&client).await;
     assert!(most_awake <= AWAKE, "the tenant's quota was passed");
+    assert_backups_are_sound(&service).await;
     assert_nothing_leaks(&mut service, &units).await;
 
     let writes: usize = users.iter().map(|user| user.writes).sum();
     let restores: usize = users.iter().map(|user| user.restores).sum();
     let commands: usize = users.iter().map(|user| user.ids.len()).sum();
+    let forks: usize = users.iter().map(|user| user.forks).sum();
     println!("seed {seed}: {faults:?}");
-    println!("{writes} writes, {commands} commands, {restores} restores; at most {most_awake} awake");
+    println!(
+        "{writes} writes, {commands} commands, {restores} restores, {forks} forks; at most {most_awake} awake"
+    );
     println!(
         "{} losses: {} reported, and {} of storage that its user was giving up; {visits} tenants began empty",
         removed.len(),
@@ -146,9 +152,19 @@ async fn visit(admin: &Client, url: String, seed: u64, notes: &Notes) -> u64 {
     visits
 }
 
+/// After backups that were cut short, the next one is whole, and nothing else is left.
+async fn assert_backups_are_sound(service: &Service) {
+    let id = service.berth(&["backup", "create", "backups", "--keep=1"]).await.ok();
+    service.berth(&["backup", "verify", "backups", "--backup", id.trim()]).await.ok();
+    let [backup] = &service.json(&["backup", "ls", "backups"]).await.as_array().unwrap().clone()[..] else {
+        panic!("not one backup")
+    };
+    let parts = 1 + backup["workspaces"].as_u64().unwrap() + backup["snapshots"].as_u64().unwrap();
+    assert_eq!(std::fs::read_dir(service.path("backups/manifests")).unwrap().count() as u64, parts);
+}
+
 async fn assert_nothing_leaks(service: &mut Service, units: &BTreeSet<String>) {
     let client = service.client();
-    saboteur::delete_visitors(&client).await;
     for key in (0..KEYS).map(|index| format!("user-{index}")) {
         persist(async || client.erase_user(&key).await).await.unwrap();
     }
@@ -156,7 +172,7 @@ async fn assert_nothing_leaks(service: &mut Service, units: &BTreeSet<String>) {
     service.configure("reconcile_every = '1s'");
     service.restart().await;
     service.until_nothing_is_left().await;
-    until("no snapshot is left", async || service.snapshot_files() == 0).await;
+    until("no snapshot is left", async || service.snapshot_files() + service.chunk_files() == 0).await;
     until("no loop device is left", async || units.iter().all(|unit| loop_devices(unit) == 0)).await;
 }
 

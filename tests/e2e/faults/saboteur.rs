@@ -17,17 +17,19 @@ pub(super) enum Fault {
     ContainerRemoved,
     LinksCut,
     ServiceKilled,
-    VolumesRemoved,
+    BackupCut,
+    StorageRemoved,
     DataFolderFilled,
     TenantDeleted,
 }
 
-const DECK: [Fault; 7] = [
+const DECK: [Fault; 8] = [
     Fault::ContainerKilled,
     Fault::ContainerRemoved,
     Fault::LinksCut,
     Fault::ServiceKilled,
-    Fault::VolumesRemoved,
+    Fault::BackupCut,
+    Fault::StorageRemoved,
     Fault::DataFolderFilled,
     Fault::TenantDeleted,
 ];
@@ -86,7 +88,8 @@ impl<'a> Saboteur<'a> {
         match fault {
             Fault::ContainerKilled => return engine(&["kill", &container]).await,
             Fault::ContainerRemoved => return engine(&["rm", "--force", "--volumes", &container]).await,
-            Fault::VolumesRemoved => return self.remove_volumes().await,
+            Fault::StorageRemoved => return self.remove_storage().await,
+            Fault::BackupCut => self.cut_backup().await,
             Fault::TenantDeleted => return self.delete_tenant().await,
             Fault::LinksCut => self.service.engine().cut(),
             Fault::ServiceKilled => self.service.restart().await,
@@ -95,20 +98,29 @@ impl<'a> Saboteur<'a> {
         true
     }
 
+    /// Kills the service during a backup, and then the backup.
+    async fn cut_backup(&mut self) {
+        let mut backup = self.service.command(&["backup", "create", "backups", "--keep=1"]).spawn().unwrap();
+        self.pause(1500).await;
+        self.service.restart().await;
+        self.pause(1000).await;
+        let _ = backup.kill().await;
+    }
+
     /// The sandbox may be at work, so this races with the service making its container again.
-    async fn remove_volumes(&mut self) -> bool {
+    async fn remove_storage(&mut self) -> bool {
         let client = self.service.client();
         let sandboxes = persist(async || client.list().await).await.unwrap();
-        let units = sandboxes.into_iter().map(|info| info.unit).filter(|unit| !unit.is_empty());
+        let users = sandboxes.into_iter().filter(|info| !info.key.ends_with("-fork"));
+        let units = users.map(|info| info.unit).filter(|unit| !unit.is_empty());
         let Some(unit) = self.pick(units.collect()) else { return false };
         let is_held = self.notes.held.borrow().contains(&unit);
         let volumes = volumes_of(&unit);
         self.notes.aimed_at.borrow_mut().insert(unit.clone());
+        let has_removed = std::fs::remove_file(self.service.disk_of(&unit)).is_ok();
         engine(&["rm", "--force", &format!("berth-{unit}")]).await;
-        let mut has_removed = false;
         for volume in volumes {
-            // A copy of one of the image's own volumes is made again, and is no loss.
-            has_removed |= engine(&["volume", "rm", &volume]).await && !volume.contains("-image-");
+            engine(&["volume", "rm", &volume]).await;
         }
         is_held && has_removed && self.notes.removed.borrow_mut().insert(unit)
     }

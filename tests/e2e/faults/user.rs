@@ -36,6 +36,9 @@ pub(super) struct User<'a> {
     pub(super) ids: BTreeSet<String>,
     pub(super) writes: usize,
     pub(super) restores: usize,
+    pub(super) forks: usize,
+    /// The unit that the sandbox was last seen to have.
+    unit: String,
 }
 
 impl<'a> User<'a> {
@@ -52,6 +55,8 @@ impl<'a> User<'a> {
             ids: BTreeSet::new(),
             writes: 0,
             restores: 0,
+            forks: 0,
+            unit: String::new(),
         }
     }
 
@@ -59,6 +64,7 @@ impl<'a> User<'a> {
         while !self.notes.is_over.get() {
             let result = self.step().await;
             self.recover_from(result).await?;
+            self.note_unit().await?;
             let pause = self.random.below(60).pow(2) as u64 / 5;
             tokio::time::sleep(Duration::from_millis(pause)).await;
         }
@@ -68,7 +74,8 @@ impl<'a> User<'a> {
     pub(super) async fn finish(&mut self) -> Result<()> {
         let Some(sandbox) = self.sandbox.clone() else { return Ok(()) };
         let result = self.verify(&sandbox).await;
-        self.recover_from(result).await
+        self.recover_from(result).await?;
+        self.note_unit().await
     }
 
     async fn step(&mut self) -> Result<()> {
@@ -76,7 +83,6 @@ impl<'a> User<'a> {
             let sandbox = persist(async || self.client.sandbox(&self.key).await).await?;
             self.sandbox = Some(sandbox.clone());
             assert_eq!(persist(async || sandbox.ls("").await).await?.items.len(), 0, "it began with files");
-            self.note_unit(&sandbox).await?;
             return self.write(&sandbox, MARKER.into()).await;
         };
         let name = format!("n{:x}", self.random.next());
@@ -84,7 +90,9 @@ impl<'a> User<'a> {
             0 => self.destroy(&sandbox).await,
             1 | 2 => self.save_and_restore(&sandbox).await,
             3 => persist(async || sandbox.stop().await).await,
-            4..20 => self.write(&sandbox, name).await,
+            4 => self.fork(&sandbox).await,
+            5 => self.store_and_collect().await,
+            6..20 => self.write(&sandbox, name).await,
             _ => self.run(&sandbox, name).await,
         }
     }
@@ -119,12 +127,49 @@ impl<'a> User<'a> {
         persist(async || sandbox.restore(&id).await).await?;
         self.notes.given_up.borrow_mut().insert(unit);
         self.restores += 1;
-        self.note_unit(sandbox).await
+        Ok(())
     }
 
-    async fn note_unit(&self, sandbox: &Sandbox) -> Result<()> {
+    async fn fork(&mut self, sandbox: &Sandbox) -> Result<()> {
+        let key = format!("{}-fork", self.key);
+        let copy = persist(async || match sandbox.fork(&key).await {
+            // An earlier attempt made it, and its answer was lost.
+            Err(error) if error.kind() == ErrorKind::SandboxExists => self.client.get(&key).await,
+            forked => forked,
+        })
+        .await?;
+        self.verify(&copy).await?;
+        self.forks += 1;
+        persist(async || copy.destroy().await).await
+    }
+
+    /// Stores the latest snapshot again as chunks, which all of the tenant's users share, and deletes that copy.
+    async fn store_and_collect(&mut self) -> Result<()> {
+        let Some((id, _)) = &self.saved else { return Ok(()) };
+        let export = async |id: &str| {
+            let (mut export, mut tar) = (self.client.export_snapshot(id).await?, Vec::new());
+            while let Some(data) = export.chunk().await? {
+                tar.extend(data);
+            }
+            Ok(tar)
+        };
+        let tar = persist(async || export(id).await).await?;
+        let copy = persist(async || self.client.import_snapshot(&self.key, "", &tar[..]).await).await?.id;
+        assert!(persist(async || export(&copy).await).await? == tar, "{}: a snapshot has changed", self.key);
+        match persist(async || self.client.delete_snapshot(&copy).await).await {
+            Err(error) if error.kind() == ErrorKind::SnapshotNotFound => Ok(()),
+            deleted => deleted,
+        }
+    }
+
+    /// A wake may move the files to a warm container's unit. They are checked there as anywhere else.
+    async fn note_unit(&mut self) -> Result<()> {
+        let Some(sandbox) = &self.sandbox else { return Ok(()) };
         let unit = unit_of(sandbox).await?;
-        self.notes.held.borrow_mut().insert(unit);
+        self.notes.held.borrow_mut().insert(unit.clone());
+        if unit != self.unit {
+            self.notes.given_up.borrow_mut().insert(std::mem::replace(&mut self.unit, unit));
+        }
         Ok(())
     }
 
@@ -157,7 +202,6 @@ impl<'a> User<'a> {
             self.contents = Contents::default();
             self.write(sandbox, MARKER.into()).await?;
         }
-        self.note_unit(sandbox).await?;
         if let Some((id, command)) = &self.last_command {
             persist(async || sandbox.run(command.clone()).await).await?;
             let ran = read(sandbox, "tally").await?.contains(id);

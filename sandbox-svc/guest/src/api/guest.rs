@@ -83,6 +83,11 @@ impl GuestService for Api {
         self.get_ready_to_stop().await.map(|()| Response::new(FinishResponse {}))
     }
 
+    async fn restart(&self, _: Request<RestartRequest>) -> Reply<RestartResponse> {
+        self.restart.notify_one();
+        std::future::pending().await
+    }
+
     type AcceptStream = Replies<ForwardResponse>;
 
     async fn accept(&self, request: Request<Streaming<ForwardRequest>>) -> Reply<Self::AcceptStream> {

@@ -25,7 +25,7 @@ use berth_proto::{
 };
 use futures_util::stream::BoxStream;
 use hyper::body::Incoming;
-use tokio::sync::OnceCell;
+use tokio::sync::{Notify, OnceCell};
 use tonic::{Response, Status, body::Body, codegen::Service};
 
 pub(crate) use self::tunnel::Tunnels;
@@ -60,6 +60,8 @@ pub(crate) struct Api {
     once: Arc<once::Once>,
     /// This is set once the guest has got ready for commands.
     begun: Arc<OnceCell<()>>,
+    /// This tells the guest to start afresh.
+    pub(crate) restart: Arc<Notify>,
 }
 
 impl std::ops::Deref for Api {
@@ -76,6 +78,7 @@ impl Api {
             once: Arc::new(once::Once::new(parts.ledger.clone())),
             parts: Arc::new(parts),
             begun: Arc::default(),
+            restart: Arc::default(),
         }
     }
 

@@ -7,7 +7,10 @@ use berth_proto::{
     error,
     guest::{Chunk, FillRequest},
     limits::CHUNK_BYTES,
-    sandbox::{DURABLE_FOLDERS, HOME, SNAPSHOT_FORMAT, SNAPSHOT_IMAGE, SNAPSHOT_MARKER, WORKSPACE},
+    sandbox::{
+        DURABLE_FOLDERS, PLAIN_SNAPSHOT_FORMAT, SNAPSHOT_FORMAT, SNAPSHOT_IMAGE, SNAPSHOT_MARKER, WORKSPACE,
+        name_in_snapshot,
+    },
     v1::Reason,
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -16,12 +19,11 @@ use tonic::{Status, Streaming};
 use super::{Api, Replies, paths::failed, pump};
 use crate::{system, user};
 
-/// The format of a snapshot that has no changes to an image.
-const PLAIN_FORMAT: u32 = 2;
-
 fn parts() -> Vec<Part<'static>> {
-    let name = |folder: &'static str| if folder == HOME { "home" } else { &folder[1..] };
-    DURABLE_FOLDERS.iter().map(|(_, folder)| Part { name: name(folder), dir: Path::new(folder) }).collect()
+    DURABLE_FOLDERS
+        .iter()
+        .map(|(_, folder)| Part { name: name_in_snapshot(folder), dir: Path::new(folder) })
+        .collect()
 }
 
 impl Api {
@@ -29,7 +31,8 @@ impl Api {
         let api = self.clone();
         // Root's rights save even a file that its owner may not read. The walk follows no symbolic link.
         let chunks = pump::produce(user::root(), move |out| {
-            let format = format!("{}\n", if api.changes.is_some() { SNAPSHOT_FORMAT } else { PLAIN_FORMAT });
+            let format =
+                format!("{}\n", if api.changes.is_some() { SNAPSHOT_FORMAT } else { PLAIN_SNAPSHOT_FORMAT });
             let notes = [(SNAPSHOT_MARKER, format.as_str()), (SNAPSHOT_IMAGE, image.as_str())];
             let holes = if crate::gvisor::is_kernel() { tree::Holes::Scan } else { tree::Holes::Ask };
             let link_memory = api.budget.link_memory;

@@ -25,7 +25,7 @@ use berth_system::accounts::Account;
 use rustix::fs::{MemfdFlags, memfd_create};
 use tonic::Status;
 
-use super::shell::Shell;
+use super::{plain, shell::Shell};
 use crate::{api::paths::resolve, lock, supervisor::SCRIPT_FD, system::SUDO_FOLDER, user, workdir};
 
 const SUMMARY_BYTES: usize = 200;
@@ -139,6 +139,12 @@ impl Launcher {
         // The static shell is not used with `LD_PRELOAD`, which has no effect on a static program.
         let static_shell =
             self.shell.static_build.filter(|_| is_script && !env.contains_key(&b"LD_PRELOAD"[..]));
+        let plain = match &argv[..] {
+            [.., script] if is_script && self.shell.is_systems_bash => {
+                plain::command(script, &env, &working_dir)
+            }
+            _ => None,
+        };
         let env = env.into_iter().map(|(name, value)| [name, b"=", value].concat()).collect();
         let spawn = Spawn {
             argv: argv.into_iter().map(String::into_bytes).collect(),
@@ -151,6 +157,7 @@ impl Launcher {
             groups: account.groups.clone(),
             terminal,
             file: static_shell.map(Into::into),
+            plain: plain.map(Box::new),
         };
         Ok((spawn, file))
     }

@@ -12,6 +12,7 @@ mod output;
 mod overruns;
 mod pending;
 mod pipes;
+mod plain;
 mod shell;
 mod start_command;
 mod stdin;

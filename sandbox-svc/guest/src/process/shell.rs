@@ -25,6 +25,7 @@ const MAX_READ_AHEAD_BYTES: u64 = 4 << 20;
 pub(super) struct Shell {
     /// The shell's path, which a script sees as `$0`.
     pub(super) name: String,
+    pub(super) is_systems_bash: bool,
     pub(super) static_build: Option<&'static str>,
 }
 
@@ -43,11 +44,12 @@ impl Shell {
             .find_map(|path| path.into_os_string().into_string().ok());
         let name = found.unwrap_or_else(|| "/bin/sh".into());
         // A derived image may have put another bash in front of the system's.
-        let is_systems = matches!(&*name, "/bin/bash" | "/usr/bin/bash");
+        let is_systems_bash = matches!(&*name, "/bin/bash" | "/usr/bin/bash");
         Self {
             name,
+            is_systems_bash,
             static_build: Some(STATIC_BASH)
-                .filter(|static_build| is_systems && Path::new(static_build).is_file()),
+                .filter(|static_build| is_systems_bash && Path::new(static_build).is_file()),
         }
     }
 

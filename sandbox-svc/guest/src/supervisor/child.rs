@@ -49,10 +49,21 @@ fn start(forker: &mut Forker, spawn: &Spawn, fds: &[OwnedFd]) -> Result<i32, i32
     let working_dir = c_string(&spawn.working_dir)?;
     let argv = spawn.argv.iter().map(c_string).collect::<Result<Vec<_>, _>>()?;
     let env = spawn.env.iter().map(c_string).collect::<Result<Vec<_>, _>>()?;
+    let plain = spawn.plain.clone().unwrap_or_default();
+    let plain_file = c_string(&plain.file)?;
+    let plain_argv = plain.argv.iter().map(c_string).collect::<Result<Vec<_>, _>>()?;
+    let added_env = plain.env.iter().map(c_string).collect::<Result<Vec<_>, _>>()?;
+    let plain_argv = null_terminated(&plain_argv);
+    let plain_env = null_terminated(env.iter().chain(&added_env));
     let argv = null_terminated(&argv);
     let env = null_terminated(&env);
     let exec = || {
         let Err(cause) = prepare(spawn, &working_dir, &groups, fds).and_then(|()| {
+            if spawn.plain.is_some() {
+                // If this fails, the shell meets the same failure and reports it in its own way.
+                // SAFETY: the lists end in null pointers, and their strings outlive the call.
+                unsafe { libc::execve(plain_file.as_ptr(), plain_argv.as_ptr(), plain_env.as_ptr()) };
+            }
             // SAFETY: the list ends in a null pointer, and its strings outlive the call.
             unsafe { libc::execvp(file.as_ptr(), argv.as_ptr()) };
             Err::<Infallible, _>(io::Error::last_os_error())
@@ -70,8 +81,8 @@ fn start(forker: &mut Forker, spawn: &Spawn, fds: &[OwnedFd]) -> Result<i32, i32
 }
 
 /// Returns the list as C expects it. The pointers are valid for as long as `strings` is.
-fn null_terminated(strings: &[CString]) -> Vec<*const c_char> {
-    strings.iter().map(|text| text.as_ptr()).chain([null()]).collect()
+fn null_terminated<'a>(strings: impl IntoIterator<Item = &'a CString>) -> Vec<*const c_char> {
+    strings.into_iter().map(|text| text.as_ptr()).chain([null()]).collect()
 }
 
 fn c_string(text: impl AsRef<[u8]>) -> Result<CString, i32> {

@@ -23,6 +23,8 @@ use crate::{
         Account, Budget, LimitReached, Meter, PREFIX_BYTES, Pool, SMALL_BYTES, WINDOW_BYTES, WORK_TIMEOUT,
     },
     service::Caller,
+    snapshots::BUFFER_BYTES,
+    storage::BATCH_BYTES,
     transport::{self, Connection},
 };
 
@@ -51,7 +53,9 @@ impl Flow {
         match method {
             "CreateSnapshot" | "Restore" | "Fork" => Self::Copy,
             "Upload" | "UploadTree" | "ImportSnapshot" => Self::Upload,
-            "Download" | "DownloadTree" | "ExportSnapshot" => Self::Download,
+            "Download" | "DownloadTree" | "ExportSnapshot" | "ExportDatabase" | "ExportFiles" => {
+                Self::Download
+            }
             "Attach" | "PullImage" | "WatchEvents" | "Watch" => Self::Watch,
             "Forward" | "ServerReflectionInfo" => Self::Duplex,
             _ => Self::Unary,
@@ -73,8 +77,6 @@ pub(super) struct Budgeted<S> {
     pub(super) budget: Arc<Budget>,
     /// The size limit of one message. The service refuses a larger one by its announced length alone.
     pub(super) message_bytes: usize,
-    /// How many bytes the writing of a snapshot buffers besides its stream.
-    pub(super) snapshot_bytes: usize,
 }
 
 impl<S: NamedService> NamedService for Budgeted<S> {
@@ -133,7 +135,9 @@ where
             Flow::Unary | Flow::Watch | Flow::Duplex => 0,
         };
         let writes_snapshot = matches!(method, "CreateSnapshot" | "ImportSnapshot");
-        let snapshot_bytes = if writes_snapshot { self.snapshot_bytes } else { 0 };
+        let reads_snapshot = matches!(method, "Restore" | "ExportSnapshot" | "ExportFiles");
+        let snapshot_bytes =
+            usize::from(writes_snapshot) * BUFFER_BYTES + usize::from(reads_snapshot) * BATCH_BYTES;
         let bytes = request_bytes + stream_bytes + snapshot_bytes;
         if bytes > 0 {
             let is_transfer = stream_bytes > 0 || message > WINDOW_BYTES;

@@ -30,6 +30,7 @@ use crate::{
     replicas::Replicas,
     runtime::GuestState,
     snapshots::Files,
+    snapshots::{self, SnapshotLimits, Snapshots},
     store::Store,
     tasks::Tasks,
 };
@@ -109,6 +110,14 @@ async fn start(config: Arc<Config>, store: Store, runtime: Arc<FakeRuntime>) -> 
         metrics: Arc::new(Metrics::new()),
         tasks: Tasks::default(),
         instance_lock: None,
+        snapshots: Snapshots::new(snapshots::Dependencies {
+            store: store.clone(),
+            replicas: replicas.clone(),
+            runtime: None,
+            storage: None,
+            may_stay_on_host: false,
+            limits: SnapshotLimits::of(&config),
+        }),
         config,
         store,
         replicas,
@@ -128,7 +137,13 @@ fn default_spec() -> SandboxSpec {
 
 /// A snapshot. The fake guest takes any content.
 fn some_files() -> FileSource {
-    async { Ok(Files { tar: stream::iter([Ok("tar".into())]).boxed(), plain: true, image: None }) }.boxed()
+    async {
+        Ok(Files {
+            content: snapshots::Content::Tar { tar: stream::iter([Ok("tar".into())]).boxed(), plain: true },
+            image: None,
+        })
+    }
+    .boxed()
 }
 
 async fn advance(time: Duration) {

@@ -4,7 +4,7 @@
 use std::{
     io,
     os::fd::AsRawFd,
-    path::{Path, PathBuf},
+    path::Path,
     time::{Duration, Instant},
 };
 
@@ -12,14 +12,35 @@ use berth_proto::sandbox::DIRECT_SOCKET;
 use rustix::fs::{FileType, Mode, OFlags};
 use tokio::net::UnixStream;
 
+use super::{
+    DockerRuntime,
+    disk::{HardDisks, mount_disk},
+    loop_device,
+};
+
 /// A guest that has no socket after this long has a full disk, predates the socket, or is under a runtime
 /// that hides sockets.
 const BOOT_WAIT: Duration = Duration::from_millis(250);
 
-/// Connects to the guest's socket, if it can. `folders` are where the private storage may be mounted on
-/// this host.
-pub(super) async fn open(folders: &[PathBuf]) -> Option<UnixStream> {
-    let folder = folders.iter().find(|folder| folder.exists())?;
+impl DockerRuntime {
+    /// Connects to the guest's socket, if it can.
+    pub(super) async fn connect_directly(&self, unit: &str) -> Option<UnixStream> {
+        let disks = self.hard_disks.as_ref().ok()?;
+        if !disks.is_plugged_in(unit) {
+            return open(self.private_folders(unit).iter().find(|folder| folder.exists())?).await;
+        }
+        // The engine has mounted only the disk that the container started with.
+        let unit = unit.to_owned();
+        let mount = move |disks: &HardDisks| {
+            mount_disk(&loop_device::find(&disks.pool.open()?.disk_of(&unit)).ok_or(io::ErrorKind::NotFound)?)
+        };
+        let disk = self.on_disks("reach the sandbox's disk", mount).await.ok()?;
+        open(&disk.path()).await
+    }
+}
+
+/// `folder` is where the private storage is mounted on this host.
+async fn open(folder: &Path) -> Option<UnixStream> {
     let began = Instant::now();
     while began.elapsed() < BOOT_WAIT {
         if let Ok(stream) = connect(&folder.join(DIRECT_SOCKET)).await {

@@ -1,31 +1,37 @@
-//! The hard disk limit: an ext4 image in the volume's own folder, which the engine mounts.
+//! The hard disk limit: an ext4 image in the pool, which the engine mounts as a volume.
 //!
-//! The service attaches a loop device that detaches itself with its last user,
-//! and lends it to the engine through a link to its own open descriptor. So no device name is
-//! stored, a crash leaves nothing attached, and removing the volume removes the image.
+//! The service attaches a loop device that detaches itself with its last user, and lends it to the engine through
+//! a link to its own open descriptor. So no device name is stored, and a crash leaves nothing attached. The volume
+//! holds only that link, and is made again if it has been pruned.
 
 use std::{
     collections::HashMap,
     env,
-    fs::{self, File, OpenOptions},
+    fs::{self, File},
     io,
     os::{
         fd::AsRawFd,
-        unix::fs::{FileExt, OpenOptionsExt, symlink},
+        unix::fs::{FileExt, symlink},
     },
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::Arc,
 };
 
 use berth_proto::sandbox::{DURABLE_FOLDERS, RESERVE_GROUP_ID};
 
-use super::{host::Host, loop_device};
-use crate::runtime::TEMPORARY_FOLDERS;
+use super::{host::Host, loop_device, mounts::Detached, pool::PoolFolder, storage::disk_volume};
+use crate::runtime::{TEMPORARY_FOLDERS, shared_disks::give_name};
 
 const BLOCK: u64 = 4096;
 const MIB: u64 = 1 << 20;
-/// The name carries the layout's version.
-const IMAGE: &str = "disk.v1.ext4";
+/// The name under which Berth 0.1 kept an image in its volume's folder.
+const OLD_IMAGE: &str = "disk.v1.ext4";
+/// This file is in a volume's folder while its container has a disk that the engine knows nothing of.
+pub(super) const PLUGGED_IN: &str = "plugged-in";
+/// The tools get the image as their input. They thereby inherit its lock, so it is never mounted under a tool that
+/// has outlived this service.
+const INPUT: &str = "/proc/self/fd/0";
 const DATA: &str = "_data";
 pub(super) const DEVICE_LINK: &str = "device";
 const BYTES_PER_INODE: u64 = 8192;
@@ -46,8 +52,18 @@ pub(super) fn mount_options() -> String {
     format!("discard,resgid={RESERVE_GROUP_ID}")
 }
 
+pub(super) fn mount_disk(device: &File) -> io::Result<Detached> {
+    Detached::new("ext4", device, &mount_options())
+}
+
+/// Whether the image is no larger than `limit` asks for.
+pub(super) fn fits(image: &fs::Metadata, limit: u64) -> bool {
+    image.len() <= with_reserve(image_bytes(limit))
+}
+
 #[derive(Clone)]
 pub(super) struct HardDisks {
+    pub(super) pool: Arc<PoolFolder>,
     volumes: PathBuf,
     tools: PathBuf,
 }
@@ -60,7 +76,7 @@ pub(super) struct Attached {
     /// Whether the disk is no larger than the limit asks for.
     pub(super) fits_limit: bool,
     link: PathBuf,
-    _device: File,
+    pub(super) device: File,
 }
 
 impl Drop for Attached {
@@ -72,7 +88,7 @@ impl Drop for Attached {
 impl HardDisks {
     /// Checks that this host can give sandboxes disks of their own. An error says what to do so that it
     /// can.
-    pub(super) fn find(engine_host: &Host) -> Result<Self, String> {
+    pub(super) fn find(engine_host: &Host, folder: Option<&Path>, instance: &str) -> Result<Self, String> {
         if engine_host.is_podman {
             return Err("use Docker in place of Podman".into());
         }
@@ -98,7 +114,10 @@ impl HardDisks {
             ["/usr/sbin", "/sbin"].map(PathBuf::from).into_iter().chain(env::split_paths(&path));
         let tools = folders
             .find(|folder| ["mke2fs", "e2fsck", "resize2fs"].iter().all(|tool| folder.join(tool).exists()));
-        Ok(Self { volumes, tools: tools.ok_or("install e2fsprogs")? })
+        let folder = folder.map_or_else(|| volumes.with_file_name("berth"), Into::into);
+        let folder = std::path::absolute(folder).map_err(|cause| format!("mend `disks` ({cause})"))?;
+        let pool = Arc::new(PoolFolder::new(folder.join(instance)));
+        Ok(Self { pool, volumes, tools: tools.ok_or("install e2fsprogs")? })
     }
 
     pub(super) fn folder(&self, volume: &str) -> PathBuf {
@@ -116,34 +135,49 @@ impl HardDisks {
         options.map(|(name, value)| (name.into(), value.into())).into()
     }
 
-    pub(super) fn lacks_image(&self, volume: &str) -> bool {
-        matches!(self.volumes.join(volume).join(IMAGE).try_exists(), Ok(false))
+    pub(super) fn old_image(&self, unit: &str) -> PathBuf {
+        self.folder(&disk_volume(unit)).join(OLD_IMAGE)
+    }
+
+    pub(super) fn is_plugged_in(&self, unit: &str) -> bool {
+        self.folder(&disk_volume(unit)).join(PLUGGED_IN).exists()
+    }
+
+    /// Returns the path of the unit's image, if it has one.
+    pub(super) fn image_of(&self, unit: &str) -> io::Result<Option<PathBuf>> {
+        let in_pool = self.pool.existing()?.map(|pool| pool.disk_of(unit));
+        // The pool comes last too, since a disk may be moving there.
+        for path in in_pool.iter().chain([&self.old_image(unit)]).chain(&in_pool) {
+            if path.try_exists()? {
+                return Ok(Some(path.clone()));
+            }
+        }
+        Ok(None)
     }
 
     /// Whether e2fsck finds more wrong with the image than it can safely mend by itself.
-    pub(super) async fn is_damaged(&self, volume: &str) -> bool {
-        let e2fsck = self.tools.join("e2fsck");
-        let path = self.volumes.join(volume).join(IMAGE);
-        let check = move || {
-            let image = loop_device::lock_detached(&path).ok()?;
-            Command::new(e2fsck).arg("-fp").arg(&path).stdin(image).output().ok()?.status.code()
+    pub(super) fn is_damaged(&self, unit: &str) -> bool {
+        let check = || {
+            let image = loop_device::lock_detached(&self.image_of(unit).ok()??).ok()?;
+            Command::new(self.tools.join("e2fsck"))
+                .args(["-fp", INPUT])
+                .stdin(image)
+                .output()
+                .ok()?
+                .status
+                .code()
         };
         // In the exit code, 4 stands for errors that are left, and 8 for an image that is no file system.
-        matches!(tokio::task::spawn_blocking(check).await, Ok(Some(code)) if code & (4 | 8) != 0)
+        check().is_some_and(|code| code & (4 | 8) != 0)
     }
 
-    /// Attaches the volume's image to a loop device, and first grows it if need be. With `may_format`, it
-    /// makes the image if that is missing.
-    pub(super) async fn attach(&self, volume: &str, limit: u64, may_format: bool) -> io::Result<Attached> {
-        let disks = self.clone();
-        let folder = self.volumes.join(volume);
-        tokio::task::spawn_blocking(move || disks.attach_in(&folder, limit, may_format)).await?
-    }
-
-    fn attach_in(&self, folder: &Path, limit: u64, may_format: bool) -> io::Result<Attached> {
-        let path = folder.join(IMAGE);
+    /// Attaches the unit's image to a loop device, and first grows it if need be. With `may_format`, it makes the
+    /// image if that is missing.
+    pub(super) fn attach(&self, unit: &str, limit: u64, may_format: bool) -> io::Result<Attached> {
+        let folder = self.folder(&disk_volume(unit));
         let mount_point = folder.join(DATA);
         let link = folder.join(DEVICE_LINK);
+        let _ = fs::remove_file(folder.join(PLUGGED_IN));
         // The engine wants the bind mounts' sources to exist before the disk is mounted over them.
         for part in parts() {
             match fs::create_dir(mount_point.join(part)) {
@@ -151,26 +185,21 @@ impl HardDisks {
                 _ => {}
             }
         }
-        if may_format && !path.try_exists()? {
-            self.format(&path, &mount_point, limit)?;
-        }
-        let device = loop_device::attach(&path, |image| self.grow(image, &path, limit))?;
+        let path = match self.image_of(unit)? {
+            Some(path) => path,
+            None if may_format => self.format(unit, &mount_point, limit)?,
+            None => return Err(io::ErrorKind::NotFound.into()),
+        };
+        let device = loop_device::attach(&path, |image| self.grow(image, limit))?;
         let _ = fs::remove_file(&link);
         symlink(format!("/proc/{}/fd/{}", std::process::id(), device.as_raw_fd()), &link)?;
-        Ok(Attached {
-            volume: folder.into(),
-            mount_point,
-            fits_limit: fs::metadata(&path)?.len() <= with_reserve(image_bytes(limit)),
-            link,
-            _device: device,
-        })
+        Ok(Attached { volume: folder, mount_point, fits_limit: fits(&path.metadata()?, limit), link, device })
     }
 
-    fn format(&self, path: &Path, skeleton: &Path, limit: u64) -> io::Result<()> {
-        // The temporary name is new each time, because a killed service's mke2fs may still be writing to
-        // the last one.
-        let temporary = path.with_extension(crate::new_id());
-        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
+    fn format(&self, unit: &str, skeleton: &Path, limit: u64) -> io::Result<PathBuf> {
+        let pool = self.pool.open()?;
+        let image = pool.new_file()?;
+        image.set_len(with_reserve(image_bytes(limit)))?;
         let mut mke2fs = Command::new(self.tools.join("mke2fs"));
         mke2fs.args([
             "-q",
@@ -185,18 +214,14 @@ impl HardDisks {
             "lazy_journal_init=1",
         ]);
         mke2fs.args([format!("-b{BLOCK}"), format!("-i{BYTES_PER_INODE}"), format!("-I{INODE_BYTES}")]);
-        mke2fs.arg(format!("-Jsize={}", journal_bytes(limit) / MIB)).arg("-d").args([skeleton, &temporary]);
-        let made = file.set_len(with_reserve(image_bytes(limit))).and_then(|()| run(&mut mke2fs, 0));
-        let renamed = made.and_then(|()| fs::rename(&temporary, path));
-        if renamed.is_err() {
-            let _ = fs::remove_file(&temporary);
-        }
-        renamed
+        mke2fs.arg(format!("-Jsize={}", journal_bytes(limit) / MIB)).arg("-d").arg(skeleton);
+        run(mke2fs.arg(INPUT).stdin(image.try_clone()?), 0)?;
+        give_name(&image, &pool.disk_of(unit))?;
+        Ok(pool.disk_of(unit))
     }
 
-    /// Grows the image to fit `limit`. The tools inherit the image's lock, so it is never mounted under a
-    /// tool that has outlived this service.
-    fn grow(&self, image: &File, path: &Path, limit: u64) -> io::Result<()> {
+    /// Grows the image to fit `limit`.
+    fn grow(&self, image: &File, limit: u64) -> io::Result<()> {
         // resize2fs leaves out a last block group that is too small to be of use.
         let is_grown = file_system_bytes(image)? + 8 * MIB > image.metadata()?.len();
         if image.metadata()?.len() >= image_bytes(limit) && is_grown {
@@ -205,8 +230,8 @@ impl HardDisks {
         let length = with_reserve(image_bytes(limit)).max(image.metadata()?.len());
         image.set_len(length)?;
         // e2fsck exits with 1 when it has mended something.
-        run(Command::new(self.tools.join("e2fsck")).arg("-fp").arg(path).stdin(image.try_clone()?), 1)?;
-        run(Command::new(self.tools.join("resize2fs")).arg(path).stdin(image.try_clone()?), 0)?;
+        run(Command::new(self.tools.join("e2fsck")).args(["-fp", INPUT]).stdin(image.try_clone()?), 1)?;
+        run(Command::new(self.tools.join("resize2fs")).arg(INPUT).stdin(image.try_clone()?), 0)?;
         image.set_len(length)
     }
 }

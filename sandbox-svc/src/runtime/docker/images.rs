@@ -26,7 +26,7 @@ use crate::{
     domain::{KEPT_REPOSITORY, KeptImage, PULLED_REPOSITORY, short_image_name},
     host::{Disk, Pressure},
     lock,
-    runtime::{ImageNeeds, Result, Runtime, RuntimeError},
+    runtime::{ImageNeeds, Result, RuntimeError},
 };
 
 /// What pulled images may take by default on an engine whose disk the service cannot see.
@@ -143,7 +143,7 @@ impl DockerRuntime {
     /// Returns a folder on the disk that holds the engine's images. For a service in a container of the same
     /// engine, that is the container's own root.
     fn image_folder(&self) -> Option<PathBuf> {
-        self.storage_folder().or_else(|| self.engine.is_local().then(|| "/".into()))
+        self.volumes_folder().or_else(|| self.engine.is_local().then(|| "/".into()))
     }
 
     pub(super) fn image_disk_pressure(&self) -> Pressure {

@@ -11,7 +11,7 @@ use std::{
 
 use linux_raw_sys::loop_device::{
     LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO, LOOP_CONFIGURE, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64,
-    loop_config, loop_info64,
+    LOOP_SET_CAPACITY, loop_config, loop_info64,
 };
 
 const CONTROL: &str = "/dev/loop-control";
@@ -35,6 +35,19 @@ pub(super) fn check() -> io::Result<()> {
 /// A device keeps the open file that it was given, and so that file's lock. Two devices would let
 /// two mounts write one image.
 pub(super) fn attach(path: &Path, prepare: impl FnOnce(&File) -> io::Result<()>) -> io::Result<File> {
+    attach_after(DETACH_TIME, path, prepare)
+}
+
+/// Works like [`attach`], and does not wait for a device that the image has to go.
+pub(super) fn share(path: &Path) -> io::Result<File> {
+    attach_after(Duration::ZERO, path, |_| Ok(()))
+}
+
+fn attach_after(
+    wait: Duration,
+    path: &Path,
+    prepare: impl FnOnce(&File) -> io::Result<()>,
+) -> io::Result<File> {
     let image = open(path)?;
     let began = Instant::now();
     loop {
@@ -46,8 +59,8 @@ pub(super) fn attach(path: &Path, prepare: impl FnOnce(&File) -> io::Result<()>)
             }
             Err(TryLockError::WouldBlock) => {}
         }
-        if began.elapsed() > DETACH_TIME
-            && let Some(device) = existing(path, &image.metadata()?)
+        if began.elapsed() >= wait
+            && let Some(device) = find(path)
         {
             return Ok(device);
         }
@@ -69,7 +82,8 @@ pub(super) fn lock_detached(path: &Path) -> io::Result<File> {
     }
 }
 
-fn attach_new(image: &File) -> io::Result<File> {
+/// Attaches an image that has no device.
+pub(super) fn attach_new(image: &File) -> io::Result<File> {
     // SAFETY: the structure is plain integers, for which zero is valid.
     let mut config: loop_config = unsafe { std::mem::zeroed() };
     config.fd = image.as_raw_fd() as u32;
@@ -99,10 +113,18 @@ fn attach_new(image: &File) -> io::Result<File> {
     }
 }
 
-fn existing(path: &Path, image: &fs::Metadata) -> Option<File> {
+/// Has the device take the size that its image has now.
+pub(super) fn update_size(device: &File) -> io::Result<()> {
+    // SAFETY: this request takes no argument.
+    checked(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_SET_CAPACITY as _) }).map(drop)
+}
+
+/// Opens the device that the image is attached to, if there is one.
+pub(super) fn find(path: &Path) -> Option<File> {
+    let image = path.metadata().ok()?;
     fs::read_dir("/sys/block").ok()?.flatten().find_map(|block| {
         let backing = fs::read_to_string(block.path().join("loop/backing_file")).ok()?;
-        if Path::new(backing.trim_end()) != path.canonicalize().ok()? {
+        if Path::new(backing.trim_end()).file_name() != path.file_name() {
             return None;
         }
         // The device is checked again once it is open, since until then it could be given to another
@@ -122,6 +144,6 @@ fn open(path: impl AsRef<Path>) -> io::Result<File> {
     OpenOptions::new().read(true).write(true).open(path)
 }
 
-fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
+pub(super) fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }

@@ -1,5 +1,6 @@
 //! Sandboxes as containers of Docker or Podman, with their durable folders on volumes.
 
+mod capture;
 mod container;
 mod direct;
 mod disk;
@@ -14,18 +15,23 @@ mod lock;
 mod loop_device;
 mod mounts;
 mod oci_runtime;
+mod old_disks;
 mod oom;
+mod pack;
 mod podman;
+mod pool;
 mod pull;
 mod relay;
 mod root;
 mod shared;
+mod sharing;
 mod storage;
 mod survey;
 mod system_files;
 
 use std::{
     collections::HashMap,
+    path::{Path, PathBuf},
     sync::{
         Arc, Mutex, OnceLock,
         atomic::{AtomicBool, Ordering},
@@ -45,7 +51,8 @@ use self::{
     disk::HardDisks, engine::Engine, launch::Launch, oom::OomWatch, pull::Pulls, system_files::Delivered,
 };
 use super::{
-    GuestState, ImageNeeds, Inventory, OUT_OF_MEMORY, PullProgress, Result, Runtime, RuntimeError, Stream,
+    GuestState, ImageNeeds, Inventory, OUT_OF_MEMORY, PullProgress, Result, Runtime, RuntimeError,
+    SharedDisks, Stream,
 };
 use crate::{
     Config, Finding, Verdict,
@@ -95,7 +102,7 @@ impl DockerRuntime {
             instance: instance.into(),
             throwaway,
             policy: config.disk_limit,
-            hard_disks: HardDisks::find(&engine.host),
+            hard_disks: HardDisks::find(&engine.host, config.disks.as_deref(), instance),
             replicas,
             may_have_gvisor: (engine.host.has_gvisor() || config.templates.values().any(asks_for_gvisor))
                 .into(),
@@ -113,6 +120,14 @@ impl DockerRuntime {
     async fn lock(&self, name: &str) -> Result<Option<NamedLock>> {
         let Some(replicas) = &self.replicas else { return Ok(None) };
         replicas.lock(name).await.map(Some).map_err(|error| RuntimeError::Unavailable(error.message().into()))
+    }
+
+    /// The folder of the engine's volumes, if that is on this machine.
+    fn volumes_folder(&self) -> Option<PathBuf> {
+        let info = &self.engine.host.info;
+        let is_local = info.name.as_deref() == rustix::system::uname().nodename().to_str().ok();
+        let root = Path::new(info.docker_root_dir.as_deref()?);
+        (is_local && root.exists()).then(|| root.join("volumes"))
     }
 
     async fn inspect(&self, unit: &str) -> Result<Option<ContainerInspectResponse>> {
@@ -162,11 +177,15 @@ impl Runtime for DockerRuntime {
         self.engine.host.info.mem_total?.try_into().ok()
     }
 
-    fn storage_folder(&self) -> Option<std::path::PathBuf> {
-        let info = &self.engine.host.info;
-        let is_local = info.name.as_deref() == rustix::system::uname().nodename().to_str().ok();
-        let root = std::path::Path::new(info.docker_root_dir.as_deref()?);
-        (is_local && root.exists()).then(|| root.join("volumes"))
+    fn storage_folder(&self) -> Option<PathBuf> {
+        match &self.hard_disks {
+            Ok(disks) if self.policy != DiskPolicy::Watched => Some(disks.pool.path.clone()),
+            _ => self.volumes_folder(),
+        }
+    }
+
+    fn shared_disks(&self) -> Option<&dyn SharedDisks> {
+        (self.hard_disks.is_ok() && !self.throwaway).then_some(self)
     }
 
     fn location(&self) -> String {
@@ -259,11 +278,12 @@ impl Runtime for DockerRuntime {
         if is_gvisor {
             self.oom_watch.get_or_init(|| OomWatch::start(self.engine.api.clone(), &self.instance));
         }
+        self.thaw_abandoned_disks().await;
         // An operator who puts a proxy in front of the engine means the links to pass through it. gVisor
         // keeps a sandbox's sockets from the host.
         if self.engine.is_local()
             && !is_gvisor
-            && let Some(stream) = direct::open(&self.private_folders(unit)).await
+            && let Some(stream) = self.connect_directly(unit).await
         {
             return Ok(Box::new(stream));
         }
@@ -311,6 +331,7 @@ impl Runtime for DockerRuntime {
     async fn stop(&self, unit: &str) -> Result<()> {
         let options = StopContainerOptions { t: Some(STOP_SECONDS), signal: None };
         let stop = async {
+            self.thaw_abandoned_disks().await;
             self.thaw_for_signal(unit).await;
             self.release_root(unit).await;
             let stopped = self.engine.api.stop_container(&container::name(unit), Some(options)).await;
@@ -322,6 +343,7 @@ impl Runtime for DockerRuntime {
     async fn destroy(&self, unit: &str) -> Result<()> {
         self.oom_watch.get().inspect(|watch| watch.forget(unit));
         let destroy = async {
+            self.thaw_abandoned_disks().await;
             self.thaw_for_signal(unit).await;
             self.engine.remove_container(&container::name(unit)).await?;
             self.release_root(unit).await;
@@ -331,11 +353,14 @@ impl Runtime for DockerRuntime {
     }
 
     async fn survey(&self) -> Result<HashMap<String, GuestState>> {
+        self.thaw_abandoned_disks().await;
         self.engine.unless_unresponsive(self.survey_containers()).await
     }
 
     async fn list_storage(&self) -> Result<Inventory> {
-        self.engine.unless_unresponsive(self.survey_volumes()).await
+        let mut stored = self.engine.unless_unresponsive(self.survey_volumes()).await?;
+        stored.units.extend(self.units_in_pool().await?);
+        Ok(stored)
     }
 
     async fn tidy(&self, all: bool) {
@@ -344,6 +369,9 @@ impl Runtime for DockerRuntime {
         }
         if all && !self.throwaway {
             let _ = self.engine.unless_unresponsive(self.remove_image_files(|_| true)).await;
+            let _ = self.on_disks("remove the pool", |disks| disks.pool.remove_if_empty()).await;
+        } else if !self.throwaway {
+            let _ = self.engine.unless_unresponsive(self.move_old_disks()).await;
         }
     }
 

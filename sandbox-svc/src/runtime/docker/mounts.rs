@@ -6,14 +6,22 @@ use std::{
     ffi::CString,
     fs::{self, DirBuilder, File},
     io,
-    os::{fd::AsFd, unix::fs::DirBuilderExt},
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::fs::DirBuilderExt,
+    },
     path::{Path, PathBuf},
     thread,
 };
 
 use berth_proto::sandbox::{RESERVE_GROUP_ID, UPPER_FOLDER};
 use rustix::{
-    mount::{MountFlags, UnmountFlags, mount, mount_remount, unmount},
+    fs::{CWD, Mode, OFlags},
+    mount::{
+        FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, UnmountFlags, fsconfig_create,
+        fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, mount, mount_remount, move_mount, unmount,
+    },
+    process::{chroot, fchdir},
     thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe},
 };
 
@@ -43,6 +51,55 @@ pub(super) fn in_namespace<T: Send>(
             .join()
             .map_err(|_| io::Error::other("a thread panicked"))?
     })
+}
+
+/// A file system that is mounted at no path, until this is dropped.
+pub(super) struct Detached {
+    pub(super) root: File,
+    mount: OwnedFd,
+}
+
+impl Detached {
+    /// Mounts a device. If it is mounted elsewhere already, both mounts are of the same file system.
+    pub(super) fn new(kind: &str, device: &File, options: &str) -> io::Result<Self> {
+        let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+        fsconfig_set_string(
+            &context,
+            "source",
+            fs::read_link(format!("/proc/self/fd/{}", device.as_raw_fd()))?,
+        )?;
+        for option in options.split(',') {
+            match option.split_once('=') {
+                Some((name, value)) => fsconfig_set_string(&context, name, value)?,
+                None => fsconfig_set_flag(&context, option)?,
+            }
+        }
+        fsconfig_create(&context)?;
+        let flags = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
+        let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?;
+        let root = rustix::fs::openat(&mount, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Self { root: root.into(), mount })
+    }
+
+    /// A path to the file system's root. It must never be canonicalized, which would give the host's root.
+    pub(super) fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.root.as_raw_fd()).into()
+    }
+
+    /// Runs `work` with this file system as its root, so that no link there leads out of it.
+    pub(super) fn as_root<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+        in_namespace(None, || {
+            fchdir(&self.root)?;
+            chroot(".")?;
+            work()
+        })
+    }
+
+    /// Gives the mount a place in the calling thread's namespace.
+    pub(super) fn mount_at(&self, path: &Path) -> io::Result<()> {
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+        Ok(move_mount(&self.mount, "", CWD, path, flags)?)
+    }
 }
 
 /// Keeps a disk's file system open, and its root mounted if it has one.
@@ -102,7 +159,7 @@ pub(super) fn mount_disk(
 }
 
 /// Makes sure that `path` is a folder. The engine and the kernel would follow a link there to the host's files.
-fn ensure_folder(path: &Path) -> io::Result<()> {
+pub(super) fn ensure_folder(path: &Path) -> io::Result<()> {
     match path.symlink_metadata() {
         Ok(found) if found.is_dir() => return Ok(()),
         Ok(_) => fs::remove_file(path)?,
@@ -113,7 +170,7 @@ fn ensure_folder(path: &Path) -> io::Result<()> {
     fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o755))
 }
 
-fn mount_overlay(disk: &Path, layers: &Layers, target: &Path) -> io::Result<()> {
+pub(super) fn mount_overlay(disk: &Path, layers: &Layers, target: &Path) -> io::Result<()> {
     let upper = disk.join(UPPER_FOLDER);
     let work = upper.with_file_name("work");
     upper.parent().into_iter().chain([&*upper, &work]).try_for_each(ensure_folder)?;

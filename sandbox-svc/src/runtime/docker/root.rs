@@ -21,7 +21,7 @@ use berth_system::{
     machine,
     switch_root::{Carry, WAITING, switch_root},
 };
-use bollard::models::Mount;
+use bollard::models::{ContainerInspectResponse, Mount};
 use tokio::task::spawn_blocking;
 
 use super::{
@@ -73,7 +73,7 @@ impl DockerRuntime {
                 ));
             }
             (Some(_), Ok(disks)) => Some(self.layers_of(image, disks).await?).unzip(),
-            // Nothing has run on a new disk, so its folders need no check.
+            // A new disk is empty or a copy, whose folders were checked when it was made.
             _ if kind == Launch::New => return Ok(None),
             _ => (None, None),
         };
@@ -105,10 +105,9 @@ impl DockerRuntime {
     /// as its root if it has one. The guest waits only for the overlay.
     pub(super) async fn finish_mounts(&self, unit: &str, settings: GuestSettings) -> Result<()> {
         let container = self.inspect(unit).await?.unwrap_or_default();
-        let pid = container.state.and_then(|state| state.pid).unwrap_or_default();
         let has_overlay = settings.root_files == RootFiles::OnDisk;
         let mount = move || {
-            let namespace = namespace_of(pid, &container.id.ok_or(io::ErrorKind::NotFound)?)?;
+            let namespace = namespace_of(&container)?;
             in_namespace(Some(&namespace), || {
                 wait_for(&machine::replacement(machine::MEMINFO))?;
                 machine::mount_replacements()?;
@@ -141,7 +140,9 @@ fn wait_for(path: &Path) -> io::Result<()> {
 
 /// Opens the mount namespace of a container's first process. That process may have ended and its pid been used
 /// again, so the process is first pinned and then checked.
-fn namespace_of(pid: i64, container_id: &str) -> io::Result<File> {
+pub(super) fn namespace_of(container: &ContainerInspectResponse) -> io::Result<File> {
+    let pid = container.state.as_ref().and_then(|state| state.pid).unwrap_or_default();
+    let container_id = container.id.as_ref().ok_or(io::ErrorKind::NotFound)?;
     let process = File::open(format!("/proc/{pid}"))?;
     let pinned = format!("/proc/self/fd/{}", process.as_raw_fd());
     if !fs::read_to_string(format!("{pinned}/cgroup"))?.contains(container_id) {

@@ -1,7 +1,7 @@
 //! A unit's volumes. A unit keeps the kind of storage that it was made with, whatever the config now
 //! says.
 
-use std::{collections::HashMap, path::PathBuf};
+use std::{collections::HashMap, fs, io, path::PathBuf, time::Duration};
 
 use berth_proto::{
     sandbox::{DURABLE_FOLDERS, GuestSettings, PRIVATE_FOLDER},
@@ -9,11 +9,13 @@ use berth_proto::{
 };
 use bollard::models::{ContainerCreateBody, Mount, VolumeCreateRequest};
 use futures_util::future::try_join_all;
+use tracing::warn;
 
 use super::{
     DockerRuntime, Launch,
+    capture::thaw_abandoned,
     container::{bind, mount},
-    disk::{self, Attached},
+    disk::{self, Attached, HardDisks},
     engine::Image,
 };
 use crate::{
@@ -86,13 +88,13 @@ impl DockerRuntime {
             let is_there = self.inspect(unit).await?.is_some();
             return if is_there { Ok(()) } else { lost("its container has ended".into()) };
         }
-        let disk = volume(unit, DISK);
-        if self.engine.has_volume(&disk).await? {
+        if self.has_disk(unit).await? {
+            return Ok(());
+        }
+        if self.engine.has_volume(&disk_volume(unit)).await? {
             return match &self.hard_disks {
-                Ok(disks) if disks.lacks_image(&disk) => {
-                    lost(format!("the Docker volume {disk} has no disk in it"))
-                }
-                _ => Ok(()),
+                Ok(disks) => lost(format!("its disk is not in {}", disks.pool.path.display())),
+                Err(_) => Ok(()),
             };
         }
         let parts: Vec<_> = DURABLE_FOLDERS.iter().map(|(part, _)| *part).chain([PRIVATE]).collect();
@@ -115,12 +117,55 @@ impl DockerRuntime {
     /// Checks the disk of a unit that did not start. Fails with [`RuntimeError::Lost`] if its disk is
     /// past repair.
     pub(super) async fn check_disk(&self, unit: &str) -> Result<()> {
-        let Ok(disks) = &self.hard_disks else { return Ok(()) };
-        let name = volume(unit, DISK);
-        if disks.is_damaged(&name).await {
-            return Err(RuntimeError::Lost(format!(
-                "the file system in the Docker volume {name} is damaged"
-            )));
+        let unit = unit.to_owned();
+        if self.on_disks("check the disk", move |disks| Ok(disks.is_damaged(&unit))).await.unwrap_or(false) {
+            return Err(RuntimeError::Lost("the file system on its disk is damaged".into()));
+        }
+        Ok(())
+    }
+
+    async fn has_disk(&self, unit: &str) -> Result<bool> {
+        if self.hard_disks.is_err() {
+            return Ok(false);
+        }
+        let unit = unit.to_owned();
+        self.on_disks("look for the sandbox's disk", move |disks| Ok(disks.image_of(&unit)?.is_some())).await
+    }
+
+    pub(super) async fn units_in_pool(&self) -> Result<Vec<String>> {
+        if self.hard_disks.is_err() {
+            return Ok(Vec::new());
+        }
+        let list = |disks: &HardDisks| disks.pool.existing()?.map_or(Ok(Vec::new()), |pool| pool.units());
+        self.on_disks("list the sandboxes' disks", list).await
+    }
+
+    /// A process that writes to a frozen disk cannot even be killed, so this comes before anything that waits for one.
+    pub(super) async fn thaw_abandoned_disks(&self) {
+        if self.shared_disks().is_some() {
+            let thaw =
+                |disks: &HardDisks| disks.pool.existing()?.map_or(Ok(()), |pool| thaw_abandoned(&pool));
+            if let Err(cause) = self.on_disks("thaw a disk", thaw).await {
+                warn!("{cause}");
+            }
+        }
+    }
+
+    async fn remove_disk(&self, unit: &str) -> Result<()> {
+        let unit = unit.to_owned();
+        let remove = move |disks: &HardDisks| {
+            let Some(pool) = disks.pool.existing()? else { return Ok(None) };
+            match fs::remove_file(pool.disk_of(&unit)) {
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+                removed => removed.map(|()| Some(pool)),
+            }
+        };
+        if let Some(pool) = self.on_disks("remove the sandbox's disk", remove).await? {
+            tokio::spawn(async move {
+                // The kernel frees the blocks in the background, once the loop device has gone.
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                let _ = tokio::task::spawn_blocking(move || pool.return_room()).await;
+            });
         }
         Ok(())
     }
@@ -140,6 +185,7 @@ impl DockerRuntime {
         }
         let exists = self.engine.has_volume(&name).await?;
         if !exists
+            && !self.has_disk(unit).await?
             && (kind != Launch::New
                 || self.disk_limit(template) == DiskLimit::Watched
                 || self.engine.has_volume(&volume(unit, DURABLE_FOLDERS[0].0)).await?)
@@ -160,10 +206,10 @@ impl DockerRuntime {
             };
             self.engine.api.create_volume(request).await.map_err(self.engine.failed("create a volume"))?;
         }
-        let attached = disks.attach(&name, template.disk, kind != Launch::Resume).await;
-        attached.map(Storage::Disk).map_err(|cause| {
-            RuntimeError::Refused(format!("cannot prepare the sandbox's disk ({cause}); check the free space and loop devices of Docker's host"))
-        })
+        let _no_move = self.move_old_disk(unit).await?;
+        let (unit, limit) = (unit.to_owned(), template.disk);
+        let attach = move |disks: &HardDisks| disks.attach(&unit, limit, kind != Launch::Resume);
+        self.on_disks("prepare the sandbox's disk", attach).await.map(Storage::Disk)
     }
 
     /// Where the unit's private storage may be on this host, if this service can reach the engine's volumes.
@@ -228,6 +274,9 @@ impl DockerRuntime {
             let parts = disk::parts().chain([PRIVATE, DISK]);
             try_join_all(parts.map(async |part| self.engine.remove_volume(&volume(unit, part)).await))
                 .await?;
+        }
+        if self.shared_disks().is_some() {
+            self.remove_disk(unit).await?;
         }
         Ok(())
     }

@@ -148,3 +148,16 @@ class AsyncSandbox(Network):
         """Copies it to a key that has no sandbox."""
         reply = await self._call("Fork", snapshots_pb2.ForkRequest, new_key=new_key, request_id=new_id())
         return AsyncSandbox(self._connection, new_key, reply.sandbox.id)
+
+    async def fork_many(self, new_keys: Sequence[str]) -> list[AsyncSandbox]:
+        """Copies it to each of up to 256 keys that have no sandbox. It makes all of the copies or none."""
+        if isinstance(new_keys, str):
+            raise TypeError("fork_many takes a list of keys; for one key, use fork")
+        if not new_keys:
+            return []
+        first, *further = new_keys
+        reply = await self._call(
+            "Fork", snapshots_pb2.ForkRequest, new_key=first, further_keys=further, request_id=new_id()
+        )
+        copies = zip(new_keys, [reply.sandbox, *reply.further_sandboxes], strict=True)
+        return [AsyncSandbox(self._connection, key, copy.id) for key, copy in copies]

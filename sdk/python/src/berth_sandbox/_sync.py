@@ -73,6 +73,10 @@ class Sandbox:
         """Copies it to a key that has no sandbox."""
         return Sandbox(finish(self._inner.fork(new_key)))
 
+    def fork_many(self, new_keys: Sequence[str]) -> list[Sandbox]:
+        """Copies it to each of up to 256 keys that have no sandbox. It makes all of the copies or none."""
+        return [Sandbox(copy) for copy in finish(self._inner.fork_many(new_keys))]
+
     run = blocking(AsyncSandbox.run)
     processes = blocking(AsyncSandbox.processes)
     info = blocking(AsyncSandbox.info)

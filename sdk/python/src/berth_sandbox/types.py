@@ -88,6 +88,8 @@ class SandboxInfo:
     """The hosts that it has been narrowed to. None means all that its template allows."""
     storage_lost: bool
     """Its files are gone or damaged, so it must be restored or reset before it can run."""
+    shares_blocks: bool
+    """Its snapshots share blocks with its disk, and so are quick at any size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -276,6 +278,8 @@ class Snapshot:
     image: str
     size_bytes: int
     sha256: str
+    """For a large snapshot that shares blocks, this is empty until `Client.snapshot` has been called."""
+    stored_bytes: int
     created_at: datetime | None
 
 

@@ -269,3 +269,35 @@ class Recovered(_message.Message):
     recovered_key: str
     problem: str
     def __init__(self, unit: _Optional[str] = ..., snapshot_id: _Optional[str] = ..., tenant: _Optional[str] = ..., key: _Optional[str] = ..., recovered_key: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
+
+class ExportDatabaseRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ExportDatabaseResponse(_message.Message):
+    __slots__ = ("data", "instance", "keys_digest")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    instance: str
+    keys_digest: str
+    def __init__(self, data: _Optional[bytes] = ..., instance: _Optional[str] = ..., keys_digest: _Optional[str] = ...) -> None: ...
+
+class ExportFilesRequest(_message.Message):
+    __slots__ = ("sandbox_id", "snapshot_id")
+    SANDBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_ID_FIELD_NUMBER: _ClassVar[int]
+    sandbox_id: str
+    snapshot_id: str
+    def __init__(self, sandbox_id: _Optional[str] = ..., snapshot_id: _Optional[str] = ...) -> None: ...
+
+class ExportFilesResponse(_message.Message):
+    __slots__ = ("data", "image", "plain")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    PLAIN_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    image: str
+    plain: bool
+    def __init__(self, data: _Optional[bytes] = ..., image: _Optional[str] = ..., plain: _Optional[bool] = ...) -> None: ...

@@ -101,7 +101,7 @@ class SandboxRef(_message.Message):
     def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Sandbox(_message.Message):
-    __slots__ = ("key", "id", "state", "template", "created_at", "tenant", "labels", "limits", "disk_limit", "expires_at", "starts", "stopped_at", "stop_cause", "unit", "allow", "stop_detail", "storage_lost", "isolation", "image", "workdir")
+    __slots__ = ("key", "id", "state", "template", "created_at", "tenant", "labels", "limits", "disk_limit", "expires_at", "starts", "stopped_at", "stop_cause", "unit", "allow", "stop_detail", "storage_lost", "isolation", "image", "workdir", "shares_blocks")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +129,7 @@ class Sandbox(_message.Message):
     ISOLATION_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     WORKDIR_FIELD_NUMBER: _ClassVar[int]
+    SHARES_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     key: str
     id: str
     state: SandboxState
@@ -149,7 +150,8 @@ class Sandbox(_message.Message):
     isolation: Isolation
     image: str
     workdir: str
-    def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., template: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tenant: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., expires_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., starts: _Optional[int] = ..., stopped_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., stop_cause: _Optional[_Union[Cause, str]] = ..., unit: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., stop_detail: _Optional[str] = ..., storage_lost: _Optional[bool] = ..., isolation: _Optional[_Union[Isolation, str]] = ..., image: _Optional[str] = ..., workdir: _Optional[str] = ...) -> None: ...
+    shares_blocks: bool
+    def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., template: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tenant: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., expires_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., starts: _Optional[int] = ..., stopped_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., stop_cause: _Optional[_Union[Cause, str]] = ..., unit: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., stop_detail: _Optional[str] = ..., storage_lost: _Optional[bool] = ..., isolation: _Optional[_Union[Isolation, str]] = ..., image: _Optional[str] = ..., workdir: _Optional[str] = ..., shares_blocks: _Optional[bool] = ...) -> None: ...
 
 class AllowList(_message.Message):
     __slots__ = ("hosts",)

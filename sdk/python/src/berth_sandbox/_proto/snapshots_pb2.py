@@ -18,7 +18,7 @@ from berth_sandbox._proto import sandboxes_pb2 as berth_dot_v1_dot_sandboxes__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x62\x65rth/v1/snapshots.proto\x12\x08\x62\x65rth.v1\x1a\x14\x62\x65rth/v1/files.proto\x1a\x18\x62\x65rth/v1/sandboxes.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x94\x01\n\x08Snapshot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12\x0e\n\x06sha256\x18\x05 \x01(\t\x12.\n\ncreated_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05image\x18\x07 \x01(\t\"`\n\x15\x43reateSnapshotRequest\x12%\n\x07sandbox\x18\x01 \x01(\x0b\x32\x14.berth.v1.SandboxRef\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\">\n\x16\x43reateSnapshotResponse\x12$\n\x08snapshot\x18\x01 \x01(\x0b\x32\x12.berth.v1.Snapshot\")\n\x12GetSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\";\n\x13GetSnapshotResponse\x12$\n\x08snapshot\x18\x01 \x01(\x0b\x32\x12.berth.v1.Snapshot\"J\n\x14ListSnapshotsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\"W\n\x15ListSnapshotsResponse\x12%\n\tsnapshots\x18\x01 \x03(\x0b\x32\x12.berth.v1.Snapshot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\",\n\x15\x44\x65leteSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteSnapshotResponse\"`\n\x0eRestoreRequest\x12%\n\x07sandbox\x18\x01 \x01(\x0b\x32\x14.berth.v1.SandboxRef\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"5\n\x0fRestoreResponse\x12\"\n\x07sandbox\x18\x01 \x01(\x0b\x32\x11.berth.v1.Sandbox\"Y\n\x0b\x46orkRequest\x12%\n\x07sandbox\x18\x01 \x01(\x0b\x32\x14.berth.v1.SandboxRef\x12\x0f\n\x07new_key\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"2\n\x0c\x46orkResponse\x12\"\n\x07sandbox\x18\x01 \x01(\x0b\x32\x11.berth.v1.Sandbox\"<\n\x15\x45xportSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"&\n\x16\x45xportSnapshotResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x85\x01\n\x15ImportSnapshotRequest\x12\x30\n\x06header\x18\x01 \x01(\x0b\x32\x1e.berth.v1.ImportSnapshotHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\"\n\x06\x63ommit\x18\x03 \x01(\x0b\x32\x10.berth.v1.CommitH\x00\x42\x06\n\x04part\"1\n\x14ImportSnapshotHeader\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\">\n\x16ImportSnapshotResponse\x12$\n\x08snapshot\x18\x01 \x01(\x0b\x32\x12.berth.v1.Snapshot2\xfe\x04\n\x0fSnapshotService\x12S\n\x0e\x43reateSnapshot\x12\x1f.berth.v1.CreateSnapshotRequest\x1a .berth.v1.CreateSnapshotResponse\x12J\n\x0bGetSnapshot\x12\x1c.berth.v1.GetSnapshotRequest\x1a\x1d.berth.v1.GetSnapshotResponse\x12P\n\rListSnapshots\x12\x1e.berth.v1.ListSnapshotsRequest\x1a\x1f.berth.v1.ListSnapshotsResponse\x12S\n\x0e\x44\x65leteSnapshot\x12\x1f.berth.v1.DeleteSnapshotRequest\x1a .berth.v1.DeleteSnapshotResponse\x12>\n\x07Restore\x12\x18.berth.v1.RestoreRequest\x1a\x19.berth.v1.RestoreResponse\x12\x35\n\x04\x46ork\x12\x15.berth.v1.ForkRequest\x1a\x16.berth.v1.ForkResponse\x12U\n\x0e\x45xportSnapshot\x12\x1f.berth.v1.ExportSnapshotRequest\x1a .berth.v1.ExportSnapshotResponse0\x01\x12U\n\x0eImportSnapshot\x12\x1f.berth.v1.ImportSnapshotRequest\x1a .berth.v1.ImportSnapshotResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x62\x65rth/v1/snapshots.proto\x12\x08\x62\x65rth.v1\x1a\x14\x62\x65rth/v1/files.proto\x1a\x18\x62\x65rth/v1/sandboxes.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xaa\x01\n\x08Snapshot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12\x0e\n\x06sha256\x18\x05 \x01(\t\x12.\n\ncreated_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05image\x18\x07 \x01(\t\x12\x14\n\x0cstored_bytes\x18\x08 \x01(\x04\"`\n\x15\x43reateSnapshotRequest\x12%\n\x07sandbox\x18\x01 \x01(\x0b\x32\x14.berth.v1.SandboxRef\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\">\n\x16\x43reateSnapshotResponse\x12$\n\x08snapshot\x18\x01 \x01(\x0b\x32\x12.berth.v1.Snapshot\")\n\x12GetSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\";\n\x13GetSnapshotResponse\x12$\n\x08snapshot\x18\x01 \x01(\x0b\x32\x12.berth.v1.Snapshot\"J\n\x14ListSnapshotsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\"W\n\x15ListSnapshotsResponse\x12%\n\tsnapshots\x18\x01 \x03(\x0b\x32\x12.berth.v1.Snapshot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\",\n\x15\x44\x65leteSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteSnapshotResponse\"`\n\x0eRestoreRequest\x12%\n\x07sandbox\x18\x01 \x01(\x0b\x32\x14.berth.v1.SandboxRef\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"5\n\x0fRestoreResponse\x12\"\n\x07sandbox\x18\x01 \x01(\x0b\x32\x11.berth.v1.Sandbox\"o\n\x0b\x46orkRequest\x12%\n\x07sandbox\x18\x01 \x01(\x0b\x32\x14.berth.v1.SandboxRef\x12\x0f\n\x07new_key\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x14\n\x0c\x66urther_keys\x18\x04 \x03(\t\"`\n\x0c\x46orkResponse\x12\"\n\x07sandbox\x18\x01 \x01(\x0b\x32\x11.berth.v1.Sandbox\x12,\n\x11\x66urther_sandboxes\x18\x02 \x03(\x0b\x32\x11.berth.v1.Sandbox\"<\n\x15\x45xportSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"&\n\x16\x45xportSnapshotResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x85\x01\n\x15ImportSnapshotRequest\x12\x30\n\x06header\x18\x01 \x01(\x0b\x32\x1e.berth.v1.ImportSnapshotHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\"\n\x06\x63ommit\x18\x03 \x01(\x0b\x32\x10.berth.v1.CommitH\x00\x42\x06\n\x04part\"1\n\x14ImportSnapshotHeader\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\">\n\x16ImportSnapshotResponse\x12$\n\x08snapshot\x18\x01 \x01(\x0b\x32\x12.berth.v1.Snapshot2\xfe\x04\n\x0fSnapshotService\x12S\n\x0e\x43reateSnapshot\x12\x1f.berth.v1.CreateSnapshotRequest\x1a .berth.v1.CreateSnapshotResponse\x12J\n\x0bGetSnapshot\x12\x1c.berth.v1.GetSnapshotRequest\x1a\x1d.berth.v1.GetSnapshotResponse\x12P\n\rListSnapshots\x12\x1e.berth.v1.ListSnapshotsRequest\x1a\x1f.berth.v1.ListSnapshotsResponse\x12S\n\x0e\x44\x65leteSnapshot\x12\x1f.berth.v1.DeleteSnapshotRequest\x1a .berth.v1.DeleteSnapshotResponse\x12>\n\x07Restore\x12\x18.berth.v1.RestoreRequest\x1a\x19.berth.v1.RestoreResponse\x12\x35\n\x04\x46ork\x12\x15.berth.v1.ForkRequest\x1a\x16.berth.v1.ForkResponse\x12U\n\x0e\x45xportSnapshot\x12\x1f.berth.v1.ExportSnapshotRequest\x1a .berth.v1.ExportSnapshotResponse0\x01\x12U\n\x0eImportSnapshot\x12\x1f.berth.v1.ImportSnapshotRequest\x1a .berth.v1.ImportSnapshotResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,41 +26,41 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, __name__, _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SNAPSHOT']._serialized_start=120
-  _globals['_SNAPSHOT']._serialized_end=268
-  _globals['_CREATESNAPSHOTREQUEST']._serialized_start=270
-  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=366
-  _globals['_CREATESNAPSHOTRESPONSE']._serialized_start=368
-  _globals['_CREATESNAPSHOTRESPONSE']._serialized_end=430
-  _globals['_GETSNAPSHOTREQUEST']._serialized_start=432
-  _globals['_GETSNAPSHOTREQUEST']._serialized_end=473
-  _globals['_GETSNAPSHOTRESPONSE']._serialized_start=475
-  _globals['_GETSNAPSHOTRESPONSE']._serialized_end=534
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=536
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=610
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=612
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=699
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=701
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=745
-  _globals['_DELETESNAPSHOTRESPONSE']._serialized_start=747
-  _globals['_DELETESNAPSHOTRESPONSE']._serialized_end=771
-  _globals['_RESTOREREQUEST']._serialized_start=773
-  _globals['_RESTOREREQUEST']._serialized_end=869
-  _globals['_RESTORERESPONSE']._serialized_start=871
-  _globals['_RESTORERESPONSE']._serialized_end=924
-  _globals['_FORKREQUEST']._serialized_start=926
-  _globals['_FORKREQUEST']._serialized_end=1015
-  _globals['_FORKRESPONSE']._serialized_start=1017
-  _globals['_FORKRESPONSE']._serialized_end=1067
-  _globals['_EXPORTSNAPSHOTREQUEST']._serialized_start=1069
-  _globals['_EXPORTSNAPSHOTREQUEST']._serialized_end=1129
-  _globals['_EXPORTSNAPSHOTRESPONSE']._serialized_start=1131
-  _globals['_EXPORTSNAPSHOTRESPONSE']._serialized_end=1169
-  _globals['_IMPORTSNAPSHOTREQUEST']._serialized_start=1172
-  _globals['_IMPORTSNAPSHOTREQUEST']._serialized_end=1305
-  _globals['_IMPORTSNAPSHOTHEADER']._serialized_start=1307
-  _globals['_IMPORTSNAPSHOTHEADER']._serialized_end=1356
-  _globals['_IMPORTSNAPSHOTRESPONSE']._serialized_start=1358
-  _globals['_IMPORTSNAPSHOTRESPONSE']._serialized_end=1420
-  _globals['_SNAPSHOTSERVICE']._serialized_start=1423
-  _globals['_SNAPSHOTSERVICE']._serialized_end=2061
+  _globals['_SNAPSHOT']._serialized_end=290
+  _globals['_CREATESNAPSHOTREQUEST']._serialized_start=292
+  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=388
+  _globals['_CREATESNAPSHOTRESPONSE']._serialized_start=390
+  _globals['_CREATESNAPSHOTRESPONSE']._serialized_end=452
+  _globals['_GETSNAPSHOTREQUEST']._serialized_start=454
+  _globals['_GETSNAPSHOTREQUEST']._serialized_end=495
+  _globals['_GETSNAPSHOTRESPONSE']._serialized_start=497
+  _globals['_GETSNAPSHOTRESPONSE']._serialized_end=556
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=558
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=632
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=634
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=721
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=723
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=767
+  _globals['_DELETESNAPSHOTRESPONSE']._serialized_start=769
+  _globals['_DELETESNAPSHOTRESPONSE']._serialized_end=793
+  _globals['_RESTOREREQUEST']._serialized_start=795
+  _globals['_RESTOREREQUEST']._serialized_end=891
+  _globals['_RESTORERESPONSE']._serialized_start=893
+  _globals['_RESTORERESPONSE']._serialized_end=946
+  _globals['_FORKREQUEST']._serialized_start=948
+  _globals['_FORKREQUEST']._serialized_end=1059
+  _globals['_FORKRESPONSE']._serialized_start=1061
+  _globals['_FORKRESPONSE']._serialized_end=1157
+  _globals['_EXPORTSNAPSHOTREQUEST']._serialized_start=1159
+  _globals['_EXPORTSNAPSHOTREQUEST']._serialized_end=1219
+  _globals['_EXPORTSNAPSHOTRESPONSE']._serialized_start=1221
+  _globals['_EXPORTSNAPSHOTRESPONSE']._serialized_end=1259
+  _globals['_IMPORTSNAPSHOTREQUEST']._serialized_start=1262
+  _globals['_IMPORTSNAPSHOTREQUEST']._serialized_end=1395
+  _globals['_IMPORTSNAPSHOTHEADER']._serialized_start=1397
+  _globals['_IMPORTSNAPSHOTHEADER']._serialized_end=1446
+  _globals['_IMPORTSNAPSHOTRESPONSE']._serialized_start=1448
+  _globals['_IMPORTSNAPSHOTRESPONSE']._serialized_end=1510
+  _globals['_SNAPSHOTSERVICE']._serialized_start=1513
+  _globals['_SNAPSHOTSERVICE']._serialized_end=2151
 # @@protoc_insertion_point(module_scope)

@@ -12,7 +12,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Snapshot(_message.Message):
-    __slots__ = ("id", "key", "name", "size_bytes", "sha256", "created_at", "image")
+    __slots__ = ("id", "key", "name", "size_bytes", "sha256", "created_at", "image", "stored_bytes")
     ID_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,7 @@ class Snapshot(_message.Message):
     SHA256_FIELD_NUMBER: _ClassVar[int]
     CREATED_AT_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
+    STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
     id: str
     key: str
     name: str
@@ -27,7 +28,8 @@ class Snapshot(_message.Message):
     sha256: str
     created_at: _timestamp_pb2.Timestamp
     image: str
-    def __init__(self, id: _Optional[str] = ..., key: _Optional[str] = ..., name: _Optional[str] = ..., size_bytes: _Optional[int] = ..., sha256: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., image: _Optional[str] = ...) -> None: ...
+    stored_bytes: int
+    def __init__(self, id: _Optional[str] = ..., key: _Optional[str] = ..., name: _Optional[str] = ..., size_bytes: _Optional[int] = ..., sha256: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., image: _Optional[str] = ..., stored_bytes: _Optional[int] = ...) -> None: ...
 
 class CreateSnapshotRequest(_message.Message):
     __slots__ = ("sandbox", "name", "request_id")
@@ -102,20 +104,24 @@ class RestoreResponse(_message.Message):
     def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.Sandbox, _Mapping]] = ...) -> None: ...
 
 class ForkRequest(_message.Message):
-    __slots__ = ("sandbox", "new_key", "request_id")
+    __slots__ = ("sandbox", "new_key", "request_id", "further_keys")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     NEW_KEY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    FURTHER_KEYS_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     new_key: str
     request_id: str
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., new_key: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    further_keys: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., new_key: _Optional[str] = ..., request_id: _Optional[str] = ..., further_keys: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ForkResponse(_message.Message):
-    __slots__ = ("sandbox",)
+    __slots__ = ("sandbox", "further_sandboxes")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    FURTHER_SANDBOXES_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.Sandbox
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.Sandbox, _Mapping]] = ...) -> None: ...
+    further_sandboxes: _containers.RepeatedCompositeFieldContainer[_sandboxes_pb2.Sandbox]
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.Sandbox, _Mapping]] = ..., further_sandboxes: _Optional[_Iterable[_Union[_sandboxes_pb2.Sandbox, _Mapping]]] = ...) -> None: ...
 
 class ExportSnapshotRequest(_message.Message):
     __slots__ = ("snapshot_id", "offset")

@@ -1,0 +1,71 @@
+//! Deletes old backups, and then whatever none of the rest uses.
+
+use std::{collections::HashSet, io, num::NonZeroUsize};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::{BACKUPS, BEGUN, INDEX, MANIFESTS, Repository, index::Index, lock::Lock};
+use crate::{
+    Error,
+    storage::{chunks, is_damage},
+};
+
+const DELETES_AT_ONCE: usize = 16;
+
+impl Repository {
+    /// Keeps the newest `keep` finished backups, or with `None` all, and returns the ids of those that it deletes.
+    /// The newest backup that lacks nothing is always kept. So is an unfinished or damaged one, until a later one
+    /// has finished.
+    pub async fn prune(&self, keep: Option<NonZeroUsize>) -> Result<Vec<String>, Error> {
+        let lock = self.lock().await?;
+        let pruned = self.prune_locked(keep.map_or(usize::MAX, NonZeroUsize::get), &lock).await;
+        lock.release().await;
+        pruned
+    }
+
+    async fn prune_locked(&self, keep: usize, lock: &Lock) -> Result<Vec<String>, Error> {
+        let (mut kept, mut deleted) = (Vec::<Index>::new(), Vec::new());
+        for id in self.ids().await?.into_iter().rev() {
+            let has_whole = kept.iter().any(|index| index.unsaved.is_empty());
+            match self.index(&id).await? {
+                Ok(index) if kept.len() < keep || (!has_whole && index.unsaved.is_empty()) => {
+                    kept.push(index)
+                }
+                Err(_) if kept.is_empty() => {}
+                _ => deleted.push(id),
+            }
+        }
+        if !deleted.is_empty() {
+            self.delete(&deleted, &kept, lock).await.map_err(self.failed())?;
+        }
+        Ok(deleted)
+    }
+
+    async fn delete(&self, ids: &[String], kept: &[Index], lock: &Lock) -> io::Result<()> {
+        let (mut manifests, mut used) = (HashSet::new(), HashSet::new());
+        for part in kept.iter().flat_map(Index::parts) {
+            if manifests.insert(part.manifest.clone()) {
+                match self.manifest(part).await {
+                    Err(cause) if is_damage(&cause) => {}
+                    manifest => used.extend(manifest?.into_iter().map(|chunk| chunk.name)),
+                }
+            }
+        }
+        lock.confirm().await?;
+        // Until the last step these count as unfinished, so a pruning that is cut short is finished by the next.
+        for id in ids {
+            self.storage.remove(&format!("{BACKUPS}/{id}.{INDEX}")).await?;
+        }
+        for (folder, used) in [(MANIFESTS, manifests), (chunks::FOLDER, used)] {
+            let mut files = self.storage.list(folder).await?;
+            files.retain(|(name, _)| !used.contains(name));
+            lock.confirm().await?;
+            let delete = |(name, _)| async move { self.storage.remove(&format!("{folder}/{name}")).await };
+            stream::iter(files).map(Ok).try_for_each_concurrent(DELETES_AT_ONCE, delete).await?;
+        }
+        for id in ids {
+            self.storage.remove(&format!("{BACKUPS}/{id}.{BEGUN}")).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,69 @@
+//! The place of a service's snapshots, and the names of their files there.
+
+use std::io;
+
+use berth_proto::v1::Reason;
+
+use crate::{Config, DataDir, Error, domain::CallError, host::is_disk_full, storage::Storage, store::Form};
+
+/// This file holds the name of the instance whose snapshots these are.
+pub(crate) const OWNER_FILE: &str = "instance";
+
+/// Opens the folder or the bucket that the config names, or else the data folder's own.
+pub(crate) async fn open(config: &Config, data: &DataDir) -> Result<Storage, CallError> {
+    let storage = match &config.snapshots {
+        Some(location) => Storage::at(location).map_err(unwritable)?,
+        None => Storage::folder(data.snapshots()),
+    };
+    storage.prepare().await.map_err(unwritable)?;
+    Ok(storage)
+}
+
+/// Fails if the snapshots here are another instance's. A service with a copy of that instance's database would
+/// delete them, and `berth recover` would adopt them.
+pub(crate) async fn claim(storage: &Storage, instance: &str) -> Result<(), Error> {
+    let owner = match storage.get(OWNER_FILE).await {
+        Ok(owner) => owner,
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Vec::new(),
+        Err(cause) => return Err(unwritable(cause).into()),
+    };
+    if owner.is_empty() {
+        // A full disk must not keep the service from starting, and the next start tries again.
+        let _ = storage.put(OWNER_FILE, instance.to_owned().into()).await;
+    } else if owner != instance.as_bytes() {
+        return Err(Error(format!(
+            "the place that `snapshots` names belongs to the instance {:?}, and two instances would delete each \
+             other's snapshots; give this service a folder or prefix of its own, or, if that instance no longer \
+             uses this one, delete the file `{OWNER_FILE}` in it",
+            String::from_utf8_lossy(&owner)
+        )));
+    }
+    Ok(())
+}
+
+/// The name of the file that has a snapshot's content, or for chunks the list of them.
+pub(super) fn content_file(id: &str, form: Form) -> String {
+    match form {
+        Form::Tar => format!("{id}.tar"),
+        Form::Chunks => format!("{id}.chunks.v1.zst"),
+        Form::Disk => format!("{id}.v1.ext4"),
+    }
+}
+
+/// The name of a snapshot's description, which carries the version of its format.
+pub(super) fn description_file(id: &str, form: Form) -> String {
+    format!("{id}.v{}.json", if form == Form::Tar { 1 } else { 2 })
+}
+
+/// Returns the id of the snapshot that a file describes, if the file is a description.
+pub(super) fn described_by(name: &str) -> Option<&str> {
+    name.strip_suffix(".v1.json").or(name.strip_suffix(".v2.json"))
+}
+
+pub(crate) fn unwritable(cause: io::Error) -> CallError {
+    if is_disk_full(&cause) {
+        return CallError::data_folder_full("the disk of the service's snapshots is full");
+    }
+    let remedy = "check the disk that holds them, or their bucket and the AWS_ variables";
+    CallError::new(Reason::Internal, format!("cannot store snapshots ({cause}); {remedy}"))
+}
