@@ -35,7 +35,9 @@ pub(crate) struct Release(&'static str);
 
 pub(crate) const FIRST: Release = Release("0.1.0");
 const FIRST_WITH_ROOTS: Release = Release("0.3.0");
-const RELEASES: [Release; 3] = [FIRST, Release("0.2.0"), FIRST_WITH_ROOTS];
+const FIRST_WITH_POOL: Release = Release("0.4.0");
+const WITHOUT_POOL: [Release; 3] = [FIRST, Release("0.2.0"), FIRST_WITH_ROOTS];
+const RELEASES: [Release; 4] = [FIRST, Release("0.2.0"), FIRST_WITH_ROOTS, FIRST_WITH_POOL];
 
 impl Release {
     pub(crate) fn file(self, name: &str) -> PathBuf {
@@ -47,12 +49,20 @@ impl Release {
         fs::copy(self.file(name), to).unwrap();
     }
 
-    fn copy_snapshots(self, service: &Service) {
-        for entry in fs::read_dir(self.file("snapshots")).unwrap() {
-            let name = format!("snapshots/{}", entry.unwrap().file_name().display());
-            self.copy(&name, &service.path("data").join(&name));
-        }
+    fn copy_snapshots(self, folder: &str, service: &Service) {
+        fs::create_dir_all(service.path("data")).unwrap();
+        let mut copy = std::process::Command::new("cp");
+        succeed(copy.arg("-rT").args([self.file(folder), service.path("data/snapshots")]));
     }
+
+    fn unpack(self, archive: &str, folder: &Path) {
+        fs::create_dir_all(folder).unwrap();
+        succeed(std::process::Command::new("tar").arg("-xpzf").arg(self.file(archive)).current_dir(folder));
+    }
+}
+
+fn succeed(command: &mut std::process::Command) {
+    assert!(command.status().unwrap().success(), "this needs root");
 }
 
 async fn assert_has_the_files(sandbox: &Sandbox) {
@@ -93,7 +103,8 @@ async fn a_postgres_database_opens() {
 
 async fn assert_opens(release: Release, service: Service) -> Service {
     release.copy("keys.TEST-ONLY.json", &service.path("data/keys.json"));
-    release.copy_snapshots(&service);
+    let was_migrated = service.has_stores() && release.file("postgres-snapshots").exists();
+    release.copy_snapshots(if was_migrated { "postgres-snapshots" } else { "snapshots" }, &service);
     let service = service.started().await;
     let client = service.client_with(&fs::read_to_string(release.file("token.TEST-ONLY")).unwrap());
 
@@ -130,9 +141,7 @@ async fn assert_opens(release: Release, service: Service) -> Service {
 /// Makes the volumes that the engine would have kept. The unit is new, so that tests can run side by side.
 fn plant(release: Release, service: &Service, archive: &str) {
     let (unit, unpacked) = (uuid::Uuid::new_v4().simple(), tempfile::tempdir().unwrap());
-    let succeed =
-        |command: &mut std::process::Command| assert!(command.status().unwrap().success(), "this needs root");
-    succeed(std::process::Command::new("tar").arg("-xpzf").arg(release.file(archive)).current_dir(&unpacked));
+    release.unpack(archive, unpacked.path());
     let volumes = Path::new(docker(&["info", "--format", "{{.DockerRootDir}}"]).trim()).join("volumes");
     for part in fs::read_dir(&unpacked).unwrap().map(Result::unwrap) {
         let name = format!("berth-{unit}-{}", part.file_name().display());
@@ -148,30 +157,65 @@ fn plant(release: Release, service: &Service, archive: &str) {
     }
 }
 
+async fn assert_is_as_it_was(sandbox: &Sandbox, kind: DiskLimit) {
+    // The ledger gives the first run's end, and `runs` shows that there was no second.
+    assert_eq!(sandbox.run(Command::shell(FILES).id("first")).await.unwrap().outcome.end, End::Exited(3));
+    assert_has_the_files(sandbox).await;
+    assert_eq!(
+        (&*sh(sandbox, "echo $OWN").await, sandbox.info().await.unwrap().disk_limit),
+        ("kept\n", kind)
+    );
+}
+
+#[tokio::test]
+async fn a_pool_opens_with_its_disks_and_its_snapshot() {
+    let service = Service::on_sqlite(SERVICE);
+    FIRST_WITH_POOL.unpack("pool.tar.gz", &service.pool_folder());
+    let service = service.started().await;
+    service.client().recover(false).await.unwrap();
+    let client = service.tenant("acme").await;
+    let bob = client.get("bob").await.unwrap();
+    assert_is_as_it_was(&bob, DiskLimit::Hard).await;
+    sh(&bob, "rm fruit").await;
+    bob.restore(&client.snapshots(Some("bob")).await.unwrap()[0].id).await.unwrap();
+    assert_has_the_files(&bob).await;
+}
+
+#[tokio::test]
+async fn a_backup_is_restored() {
+    let service = Service::on_sqlite(SERVICE);
+    FIRST_WITH_POOL.unpack("backup.TEST-ONLY.tar.gz", &service.path(""));
+    let restore = ["backup", "restore", "backup", "--data-dir=data"];
+    let restored = finish(&mut service.command(&restore)).await;
+    assert_has(&restored.stderr, "2 workspaces, 2 snapshots, agent-service.db, agent.db");
+    let service = service.started().await;
+    let client = service.client_with(&fs::read_to_string(FIRST_WITH_POOL.file("token.TEST-ONLY")).unwrap());
+    assert_eq!(client.secrets().await.unwrap()[0].problem, None);
+    for snapshot in client.snapshots(None).await.unwrap() {
+        let sandbox = client.get(&snapshot.key).await.unwrap();
+        assert_has_the_files(&sandbox).await;
+        sandbox.restore(&snapshot.id).await.unwrap();
+        assert_has_the_files(&sandbox).await;
+    }
+    fs::create_dir(service.path("served")).unwrap();
+    fs::rename(service.path("data/agent-service.db"), service.path("served/agent-service.db")).unwrap();
+    assert_serves(&service, &ScriptedModel::start("127.0.0.1").await, "").await;
+}
+
 #[tokio::test]
 async fn both_kinds_of_workspace_open_with_their_owners_and_ledgers() {
-    for release in RELEASES {
+    for release in WITHOUT_POOL {
         let service = Service::on_sqlite(SERVICE);
         plant(release, &service, "volumes.tar.gz");
         plant(release, &service, "disk.tar.gz");
-        release.copy_snapshots(&service);
+        release.copy_snapshots("snapshots", &service);
         let service = service.started().await;
         // With no database, all that is known comes from the owner files and the snapshot's description.
         assert_eq!(service.client().recover(false).await.unwrap().found.len(), 3);
         let client = service.tenant("acme").await;
         assert_eq!(client.list_labelled([("plan", "paid")]).await.unwrap().len(), 2);
         for (key, kind) in [("ada", DiskLimit::Watched), ("bob", DiskLimit::Hard)] {
-            let sandbox = client.get(key).await.unwrap();
-            // The ledger gives the first run's end, and `runs` shows that there was no second.
-            assert_eq!(
-                sandbox.run(Command::shell(FILES).id("first")).await.unwrap().outcome.end,
-                End::Exited(3)
-            );
-            assert_has_the_files(&sandbox).await;
-            assert_eq!(
-                (&*sh(&sandbox, "echo $OWN").await, sandbox.info().await.unwrap().disk_limit),
-                ("kept\n", kind)
-            );
+            assert_is_as_it_was(&client.get(key).await.unwrap(), kind).await;
         }
         assert_has_the_snapshot(&client).await;
     }
