@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import docker
@@ -24,6 +25,15 @@ def has_gvisor() -> bool:
 
 def has_bridge() -> bool:
     return any(network.name == "bridge" for network in client().networks.list())
+
+
+def root_folder() -> Path:
+    return Path(client().info()["DockerRootDir"])
+
+
+def pool_folder(instance: str) -> Path:
+    """Where a service keeps its sandboxes' disks."""
+    return root_folder() / "berth" / instance
 
 
 def containers(label: str) -> list[str]:

@@ -11,8 +11,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-IMAGE = "berth-sandbox"
-PARTS = ("speed", "programs", "harness", "scale", "overload", "growth")
+IMAGE = os.environ.get("BERTH_BENCH_IMAGE", "berth-sandbox")
+PARTS = ("speed", "programs", "harness", "scale", "overload", "growth", "copies")
 PEERS = (
     "local",
     "docker-exec",
@@ -24,7 +24,7 @@ PEERS = (
     "berth-gvisor",
 )
 SPEED_ROWS = (
-    *("warm", "cold", "true", "write", "read", "edit"),
+    *("warm", "cold", "true", "script", "write", "read", "edit"),
     *("grep", "glob", "upload", "download", "fleet", "memory"),
 )
 GROWTH_ROWS = ("search", "text", "transfer", "output", "thread", "huge", "commands")

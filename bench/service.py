@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import socket
 import subprocess
 import uuid
@@ -103,14 +104,19 @@ def serve(
     memory_cap: int | None = None,
     runtime: str = "runc",
     sudo: bool = False,
+    disk: str = "",
+    disk_limit: str = "auto",
 ) -> Iterator[tuple[Service, Client]]:
     """On leaving, its sandboxes and its folder are removed too."""
     instance = f"bench-{uuid.uuid4().hex[:12]}"
     with ExitStack() as stack:
         service = Service(options.binary, stack.enter_context(scratch(options.folder)), memory_cap)
         config = _CONFIG.format(instance=instance, image=IMAGE, warm=warm, cpus=cpus, runtime=runtime)
-        (service.folder / "berth.toml").write_text(config + ("sudo = true\n" if sudo else ""))
+        config += "sudo = true\n" if sudo else ""
+        config += f'disk = "{disk}"\n' if disk else ""
+        (service.folder / "berth.toml").write_text(f'disk_limit = "{disk_limit}"\n{config}')
         stack.callback(engine.remove_tags, f"berth-kept:{instance}-")
+        stack.callback(shutil.rmtree, engine.pool_folder(instance), ignore_errors=True)
         stack.callback(engine.remove_labelled, f"berth.instance={instance}")
         stack.callback(service.stop)
         service.start()

@@ -23,6 +23,7 @@ _TITLES = {
     "warm": "New sandbox to first result, warm pool",
     "cold": "New sandbox to first result, no pool",
     "true": "`true`",
+    "script": "`true && true`, which needs a shell",
     "write": "Write 4 KiB",
     "read": "Read 100 lines",
     "edit": "Edit",

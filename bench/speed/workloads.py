@@ -28,7 +28,17 @@ class Workloads:
         self._seconds, self._files, self._blob_mib = seconds, files, blob_mib
 
     def by_row(self) -> dict[str, Callable[[], Samples]]:
-        rows = self.true, self.write, self.read, self.edit, self.grep, self.glob, self.upload, self.download
+        rows = (
+            self.true,
+            self.script,
+            self.write,
+            self.read,
+            self.edit,
+            self.grep,
+            self.glob,
+            self.upload,
+            self.download,
+        )
         return {row.__name__: row for row in rows}
 
     def _shell(self, command: str) -> str:
@@ -52,6 +62,9 @@ class Workloads:
 
     def true(self) -> Samples:
         return sample(lambda _: self._backend.execute("true"), is_silent_success, self._seconds / 4)
+
+    def script(self) -> Samples:
+        return sample(lambda _: self._backend.execute("true && true"), is_silent_success, self._seconds)
 
     def write(self) -> Samples:
         self._shell("mkdir new")

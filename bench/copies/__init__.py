@@ -1,0 +1,1 @@
+"""Forks, snapshots, restores, wakes and backups, by the size of the workspace."""
