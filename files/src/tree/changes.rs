@@ -51,7 +51,7 @@ impl Root<'_> {
             return Ok(());
         }
         if parent.symlink_metadata(name)?.is_dir() {
-            parent.remove_dir_all(name)
+            remove_around_mounts(parent, name)
         } else {
             parent.remove_file(name)
         }
@@ -89,6 +89,24 @@ impl Root<'_> {
         }
         unlisted.iter().try_for_each(|name| self.remove(&directory, name, &path.join(name)))
     }
+}
+
+/// Deletes a directory, but for any mount points in it. Kubernetes mounts a folder for each `VOLUME` of the image,
+/// which a snapshot from Docker does not list.
+fn remove_around_mounts(parent: &Dir, name: &OsStr) -> io::Result<()> {
+    match parent.remove_dir_all(name) {
+        Err(cause) if cause.kind() == io::ErrorKind::ResourceBusy => {}
+        removed => return removed,
+    }
+    let directory = parent.open_dir(name)?;
+    for entry in directory.entries()?.collect::<io::Result<Vec<_>>>()? {
+        if entry.file_type()?.is_dir() {
+            remove_around_mounts(&directory, &entry.file_name())?;
+        } else {
+            entry.remove_file()?;
+        }
+    }
+    Ok(())
 }
 
 /// Returns the content of a directory's member in the part `listings`.
