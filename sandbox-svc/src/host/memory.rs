@@ -53,9 +53,9 @@ pub(crate) fn limit_allocator_cache() {
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 8 << 20);
-        if getrlimit(Resource::As).current.is_some() {
-            libc::mallopt(libc::M_ARENA_MAX, 1);
-        }
+        // More heaps than cores would spare no waiting, and each keeps freed memory of its own.
+        let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as i32);
+        libc::mallopt(libc::M_ARENA_MAX, if getrlimit(Resource::As).current.is_some() { 1 } else { cores });
     }
 }
 
