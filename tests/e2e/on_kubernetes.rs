@@ -197,7 +197,8 @@ async fn a_workspace_moves_from_docker_as_a_snapshot() {
     assert!(service.terminate().await.success());
 
     let stores = Stores::new();
-    std::fs::write(service.path("new.toml"), "identity_dir = 'identity'").unwrap();
+    let config = format!("instance = '{}'\nidentity_dir = 'identity'", service.instance());
+    std::fs::write(service.path("new.toml"), config).unwrap();
     cli::finish(service.command(&["migrate", "--config=new.toml", "--data-dir=data"]).envs(stores.env()))
         .await
         .ok();
@@ -230,16 +231,15 @@ async fn roots_changes_outlive_the_pod_and_a_program_needs_no_proxy() {
         assert_eq!(seen, "plum\n7\n4321\n");
     }
 
-    let request = format!("printf 'GET / HTTP/1.0\\r\\n\\r\\n' | nc 127.0.0.1 {}", site.port);
+    let request = format!("wget -q -Y off -O - http://127.0.0.1:{}/", site.port);
     assert_has(&sh(&fork, &request).await, "fig");
     let missing = service.client().acquire(Acquire::new("bob").template("data")).await;
     assert_fails(missing, ErrorKind::SandboxFailed, "no-such-claim");
 
     // The fork's own claim stands in for one that the operator has filled.
-    fork.write("row", "quince").await.unwrap();
+    fork.write("/workspace/row", "quince").await.unwrap();
     let claim = pod_name(&fork).await;
-    let template =
-        "[templates.data]\nimage = 'berth-test-busybox'\nsudo = true\nmounts = { '/rows' = 'rows' }";
+    let template = "[templates.data]\nimage = 'berth-test-busybox'\nsudo = true\ndisk = '1GiB'\nmounts = { '/rows' = 'rows' }";
     service.configure(&format!("[templates.default]\n{template}\n[volumes.rows]\nclaim = '{claim}'"));
     service.restart().await;
     let reader = service.sandbox("data").await;

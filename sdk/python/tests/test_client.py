@@ -20,7 +20,9 @@ from conftest import Service, sleepers, until
 
 def test_the_whole_api_is_covered():
     source = "".join(path.read_text() for path in Path(berth_sandbox.__file__).parent.glob("*.py"))
-    assert _transport.METHODS.keys() - set(re.findall(r'"([A-Z]\w+)"', source)) == set()
+    # Only `berth backup` reads what these send.
+    only_for_backups = {"ExportDatabase", "ExportFiles", "ExportThreads"}
+    assert _transport.METHODS.keys() - set(re.findall(r'"([A-Z]\w+)"', source)) == only_for_backups
     assert set(_REASONS.values()) - errors._BY_REASON.keys() == {None}
     for name in ("Client", "Sandbox", "Process", "AgentClient"):
         sync, twin = (

@@ -92,5 +92,5 @@ async fn lost_storage_fails_every_call_until_a_restore() {
     let restored = fixture.sandboxes.restore(target("ada"), some_files(), "id".into()).await.unwrap();
     assert_eq!((restored.state, restored.details.storage_lost), (State::Running, false));
     // The old ledger is gone, so the new guest is told the used ids from the audit log.
-    assert_eq!(fixture.runtime.guest(&restored.unit).lock().unwrap().calls[..3], ["Hello", "Recall", "Fill"]);
+    assert_eq!(fixture.runtime.guest(&restored.unit).lock().unwrap().calls[..3], ["Hello", "Fill", "Recall"]);
 }

@@ -60,7 +60,7 @@ async fn a_copy_of_a_stopped_sandbox_does_not_postpone_its_deletion() {
     fixture.sandboxes.stop(target("ada")).await.unwrap();
 
     advance(23 * HOUR).await;
-    drop(fixture.sandboxes.lease(&target("ada"), Purpose::Copy).await.unwrap());
+    drop(fixture.sandboxes.original(&target("ada")).await.unwrap());
     fixture.sandboxes.undo_wake_for_copy(&target("ada")).await;
     assert_eq!(fixture.settled_state("ada").await, Some(State::Stopped));
     advance(HOUR).await;
@@ -74,12 +74,12 @@ async fn copies_that_follow_each_other_closely_do_not_postpone_deletion() {
     fixture.sandboxes.stop(target("ada")).await.unwrap();
 
     advance(23 * HOUR).await;
-    let first = fixture.sandboxes.lease(&target("ada"), Purpose::Copy).await.unwrap();
+    let first = fixture.sandboxes.original(&target("ada")).await.unwrap();
     advance(2 * HOUR).await;
     assert_eq!(fixture.settled_state("ada").await, Some(State::Running));
     drop(first);
     fixture.sandboxes.undo_wake_for_copy(&target("ada")).await;
-    assert!(fixture.sandboxes.lease(&target("ada"), Purpose::Copy).await.is_err());
+    assert!(fixture.sandboxes.original(&target("ada")).await.is_err());
     assert_eq!(fixture.record("ada").await, None);
 }
 
