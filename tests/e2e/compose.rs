@@ -167,7 +167,10 @@ async fn roots_changes_outlive_the_container_and_are_forked() {
     let sandbox = client.acquire(Acquire::new("ada").image(BUSYBOX)).await.unwrap();
     sh(&sandbox, "sudo sh -c 'mkdir /app; echo plum > /app/file; rm /bin/vi'").await;
     let fork = sandbox.fork("fork").await.unwrap();
-    docker(&["rm", "--force", "--volumes", &container_of(&sandbox)]);
+    let container = container_of(&sandbox);
+    let saves = || docker(&["exec", "--user=0", &container, "ls", "/.berth/private/saves.v1"]);
+    until("the changes are saved", async || !saves().contains("unsaved")).await;
+    docker(&["rm", "--force", "--volumes", &container]);
     for sandbox in [sandbox, fork] {
         assert_eq!(sh(&sandbox, "cat /app/file; [ ! -e /bin/vi ]").await, "plum\n");
     }
