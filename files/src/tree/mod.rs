@@ -1,6 +1,7 @@
 //! Whole directories as uncompressed tar streams.
 
 mod changes;
+mod chunks;
 mod destination;
 mod directories;
 mod links;
@@ -12,6 +13,7 @@ mod unpack;
 mod writer;
 
 pub use changes::{Changes, Root};
+pub use chunks::in_chunks;
 pub use pack::{Contents, pack, pack_snapshot};
 pub use sparse::Holes;
 pub use unpack::{unpack, unpack_snapshot};

@@ -52,13 +52,13 @@ async fn one_call_forks_many_and_they_outlive_their_original() {
 /// `BERTH_TEST_FORKS` chooses a longer run.
 #[tokio::test]
 async fn a_fork_holds_one_instant_of_a_database_that_is_being_written() {
-    let service = Service::start().await;
-    let sandbox = service.sandbox("default").await;
-    assert_eq!(sandbox.info().await.unwrap().disk_limit, host::disk_limit());
-    if host::disk_limit() == DiskLimit::Watched {
-        // Such a fork copies one file after another, and promises no instant.
-        return;
+    for policy in ["auto", "watched"] {
+        fork_a_busy_database(Service::with(&format!("disk_limit = '{policy}'")).await).await;
     }
+}
+
+async fn fork_a_busy_database(service: Service) {
+    let sandbox = service.sandbox("default").await;
     // With no sync, only a true instant leaves the database and its journal in step.
     let writer = "import os, sqlite3\ndatabase = sqlite3.connect('db')\n\
         database.executescript('PRAGMA synchronous = OFF; CREATE TABLE t (n INTEGER PRIMARY KEY, data); CREATE INDEX i ON t (data)')\n\
@@ -73,7 +73,9 @@ async fn a_fork_holds_one_instant_of_a_database_that_is_being_written() {
         assert_eq!(sh(&copy, check).await, "ok\n");
         copy.destroy().await.unwrap();
     }
-    assert_eq!(count_processes(&sandbox, "python").await, 1);
+    let version = "od -An -j24 -N4 db";
+    let before = sh(&sandbox, version).await;
+    until("the writer goes on", async || sh(&sandbox, version).await != before).await;
 }
 
 #[tokio::test]

@@ -1,11 +1,12 @@
 //! Joins a stream of chunks to blocking work on a thread of its own, with a little buffer between.
 
 use std::{
-    io::{self, BufWriter, Read, Write},
+    io::{self, Read, Write},
     sync::Arc,
 };
 
-use berth_proto::{error, limits::CHUNK_BYTES, v1::Reason};
+use berth_files::tree::in_chunks;
+use berth_proto::limits::CHUNK_BYTES;
 use berth_system::accounts::Account;
 use bytes::{Buf, Bytes};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
@@ -22,14 +23,8 @@ pub(super) async fn produce<T>(
     work: impl FnOnce(&mut dyn Write) -> Result<T, Status> + Send + 'static,
 ) -> Result<Replies<Bytes>, Status> {
     let (sender, receiver) = mpsc::channel(2);
-    let done = run_on_new_thread(account, move || {
-        let mut out = BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(sender));
-        let done = work(&mut out)
-            .and_then(|_| out.flush().map_err(|_| error(Reason::Unavailable, "the reader has gone")));
-        // After a failure the buffer is discarded, so that a reader never gets an archive's end marker.
-        drop(out.into_parts());
-        done
-    })?;
+    let send = move |data: &[u8]| sender.blocking_send(Bytes::copy_from_slice(data)).is_ok();
+    let done = run_on_new_thread(account, move || in_chunks(CHUNK_BYTES, send, work).map(drop))?;
     let failure = stream::once(done).filter_map(|done| async { done.err().map(Err) });
     let mut chunks = ReceiverStream::new(receiver).map(Ok).chain(failure).boxed();
     let first = chunks.try_next().await?;
@@ -77,19 +72,5 @@ impl Read for ChunkReader {
         let length = buffer.len().min(self.chunk.len());
         self.chunk.copy_to_slice(&mut buffer[..length]);
         Ok(length)
-    }
-}
-
-struct ChunkWriter(mpsc::Sender<Bytes>);
-
-impl Write for ChunkWriter {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        let data = &data[..data.len().min(CHUNK_BYTES)];
-        self.0.blocking_send(Bytes::copy_from_slice(data)).map_err(|_| io::ErrorKind::BrokenPipe)?;
-        Ok(data.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

@@ -29,8 +29,10 @@ fn parts() -> Vec<Part<'static>> {
 impl Api {
     pub(super) async fn send_snapshot(&self, image: String) -> Result<Replies<Chunk>, Status> {
         let api = self.clone();
+        let hold = self.processes.hold().await?;
         // Root's rights save even a file that its owner may not read. The walk follows no symbolic link.
         let chunks = pump::produce(user::root(), move |out| {
+            let _hold = hold;
             let format =
                 format!("{}\n", if api.changes.is_some() { SNAPSHOT_FORMAT } else { PLAIN_SNAPSHOT_FORMAT });
             let notes = [(SNAPSHOT_MARKER, format.as_str()), (SNAPSHOT_IMAGE, image.as_str())];

@@ -6,6 +6,7 @@ mod capture;
 mod driver;
 mod filters;
 mod handle;
+mod hold;
 mod launch;
 mod notices;
 mod output;

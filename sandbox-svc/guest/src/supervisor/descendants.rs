@@ -8,6 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 pub(crate) struct Member {
     pub(crate) pid: Pid,
     pub(crate) alive: bool,
+    pub(crate) stopped: bool,
     pub(crate) threads: u64,
 }
 
@@ -73,7 +74,8 @@ fn parse(pid: Pid, stat: &[u8]) -> Option<(Pid, Member)> {
     let parent = Pid::from_raw(fields.next()?.parse().ok().filter(|&parent| parent > 0)?)?;
     let threads = fields.nth(15)?.parse().ok()?;
     // A process whose first thread has exited shows as a zombie while its others run.
-    Some((parent, Member { pid, alive: !matches!(state, "Z" | "X") || threads > 1, threads }))
+    let alive = !matches!(state, "Z" | "X") || threads > 1;
+    Some((parent, Member { pid, alive, stopped: matches!(state, "T" | "t"), threads }))
 }
 
 #[cfg(test)]
@@ -85,7 +87,10 @@ mod tests {
         let pid = |number| Pid::from_raw(number).unwrap();
         let rest = "7 7 0 -1 4194304 90 0 0 0 0 0 0 0 20 0";
         let forged = [b"42 (\xff) Z 1 \n) S 7 ".as_slice(), format!("{rest} 1 0 55").as_bytes()].concat();
-        assert_eq!(parse(pid(42), &forged), Some((pid(7), Member { pid: pid(42), alive: true, threads: 1 })));
+        assert_eq!(
+            parse(pid(42), &forged),
+            Some((pid(7), Member { pid: pid(42), alive: true, stopped: false, threads: 1 }))
+        );
         assert!(!parse(pid(42), format!("42 (a) Z 7 {rest} 1 0").as_bytes()).unwrap().1.alive);
         assert!(parse(pid(42), format!("42 (a) Z 7 {rest} 3 0").as_bytes()).unwrap().1.alive);
     }

@@ -6,7 +6,7 @@
 use std::{
     env,
     fs::{self, File},
-    io::{self, BufWriter, Write},
+    io,
     path::{Path, PathBuf},
 };
 
@@ -72,11 +72,10 @@ pub(super) fn pack(
         link_memory: LINK_MEMORY,
         holes: Holes::Ask,
     };
-    let mut out = BufWriter::with_capacity(CHUNK_BYTES, Sender(out));
-    let packed = tree::pack_snapshot(contents, &mut out).map_err(io::Error::other).and_then(|_| out.flush());
-    // After a failure the buffer is discarded, so that the reader never gets a tar's end marker.
-    drop(out.into_parts());
-    packed
+    let send = |data: &[u8]| out.blocking_send(Bytes::copy_from_slice(data)).is_ok();
+    tree::in_chunks(CHUNK_BYTES, send, |out| tree::pack_snapshot(contents, out))
+        .map(drop)
+        .map_err(io::Error::other)
 }
 
 /// Leaves this thread with the disk at `/disk`, and with `layers` the sandbox's root at `/root`.
@@ -95,18 +94,4 @@ fn enter(image: &File, layers: Option<&Layers>, stage: &Path) -> io::Result<()> 
     pivot_root(".", ".")?;
     unmount(".", UnmountFlags::DETACH)?;
     env::set_current_dir("/")
-}
-
-struct Sender(mpsc::Sender<Bytes>);
-
-impl Write for Sender {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        let data = &data[..data.len().min(CHUNK_BYTES)];
-        self.0.blocking_send(Bytes::copy_from_slice(data)).map_err(|_| io::ErrorKind::BrokenPipe)?;
-        Ok(data.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
