@@ -65,7 +65,7 @@ async fn snapshots_in(data: &DataDir, store: &Store, config: &Config) -> Result<
         .iter()
         .any(|snapshot| snapshot.form == Form::Disk)
     {
-        let instance = config.instance.clone().map_or_else(|| data.identity().instance(), Ok)?;
+        let instance = config.instance_in(&data.identity())?;
         let mut on_docker = config.clone();
         on_docker.kubernetes = None;
         let docker = runtime::connect(&on_docker, instance.as_str(), false, Some(replicas.clone())).await;

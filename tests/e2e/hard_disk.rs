@@ -112,3 +112,27 @@ async fn new_work_is_refused_before_the_hosts_disk_is_full() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_running_command_runs_out_of_room_before_the_host_does() {
+    let template = "[templates.default]\nimage = 'berth-test-busybox'\ndisk = '1GiB'";
+    let mut service = Service::prepare(&format!("disks = 'disks'\n{template}"));
+    let disk = SmallDisk::mount(&service.path("disks"), 256);
+    service.launch().await;
+    let ada = service.client().sandbox("ada").await.unwrap();
+
+    let fill =
+        "until [ $(stat -f -c %a .) -lt 100000 ]; do sleep 0.1; done; dd if=/dev/zero of=big bs=1M; sync big";
+    let result = run(&ada, fill).await;
+    assert_has(&result.text(), "No space left on device");
+    assert_eq!(result.exit_code(), Some(0), "what was accepted must reach the disk: {}", result.text());
+    assert_told(&result, berth_client::NoticeKind::DiskLimit, "The host's disk is nearly full");
+    assert!(disk.free_bytes() > 1 << 20);
+
+    ada.delete("big").await.unwrap();
+    let write = || Command::shell("dd if=/dev/zero of=big bs=1M count=60 conv=fsync");
+    until("there is room again", async || {
+        ada.run(write()).await.is_ok_and(|result| result.exit_code() == Some(0))
+    })
+    .await;
+}

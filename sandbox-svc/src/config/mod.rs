@@ -112,6 +112,11 @@ impl Config {
         self.listen.as_deref()
     }
 
+    /// Returns the instance's name, which is the identity's unless the config has one.
+    pub(crate) fn instance_in(&self, identity: &crate::Identity) -> Result<Name, crate::Error> {
+        self.instance.clone().map_or_else(|| identity.instance(), Ok)
+    }
+
     /// Whether sandboxes are pods.
     pub fn uses_kubernetes(&self) -> bool {
         self.kubernetes.is_some()

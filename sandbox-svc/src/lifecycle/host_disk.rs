@@ -1,7 +1,7 @@
 //! Keeps room on the disk that holds the sandboxes' files. Disk limits are not reservations, so that disk can fill.
 
 use std::{
-    sync::Mutex,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -17,6 +17,10 @@ use crate::{
 
 /// Every command is checked, so the disk is measured no more often than this.
 const MEASURE_EVERY: Duration = Duration::from_millis(100);
+
+/// With more free room than this, commands cannot fill the disk between two looks at it.
+const PLENTY_BYTES: u64 = 16 << 30;
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 /// The last measurement, and its time.
 #[derive(Default)]
@@ -36,6 +40,23 @@ impl Sandboxes {
             return Ok(());
         }
         self.check_room(|disk| disk.threshold(Pressure::NoGrowth) / 2)
+    }
+
+    /// Keeps the commands that are already running from the last quarter of that rest. It never returns.
+    pub(super) async fn keep_limiting_growth(self: Arc<Self>) {
+        let Some(disks) = self.runtime.shared_disks() else { return };
+        // An earlier service may have left limits behind.
+        let mut has_limits = true;
+        loop {
+            let disk = self.runtime.storage_folder().and_then(|folder| Disk::of(&folder));
+            let spare = disk.map(|disk| disk.free.saturating_sub(disk.threshold(Pressure::NoGrowth) / 4));
+            let spare = spare.filter(|&spare| spare < PLENTY_BYTES);
+            if spare.is_some() || has_limits {
+                has_limits = disks.limit_growth(spare.unwrap_or(u64::MAX)).await.is_err() || spare.is_some();
+            }
+            let is_tight = spare.is_some_and(|spare| spare < PLENTY_BYTES / 8);
+            tokio::time::sleep(if is_tight { MEASURE_EVERY } else { LOOK_EVERY }).await;
+        }
     }
 
     fn check_room(&self, reserve: impl Fn(Disk) -> u64) -> Result<(), CallError> {

@@ -38,6 +38,7 @@ impl Sandboxes {
             }
         });
         self.tasks.spawn(self.clone().keep_reconciling());
+        self.tasks.spawn(self.clone().keep_limiting_growth());
         self.keep_pools_filled();
     }
 

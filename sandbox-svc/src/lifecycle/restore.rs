@@ -82,10 +82,13 @@ impl Driver {
             self.admit(restoring).await?;
         }
 
+        let disks = self.sandboxes.runtime.shared_disks();
+        let old_disk = OptionFuture::from(disks.map(|disks| disks.keep_mounted(&before.unit))).await;
         let unit = new_id();
         let swapped = self.swap(old, &unit, files, request_id).await;
         let unused_unit = if swapped.is_ok() { &before.unit } else { &unit };
         self.sandboxes.discard(unused_unit).await;
+        tokio::task::spawn_blocking(move || drop(old_disk));
         self.sandboxes.remove_files_from_backup(&before).await;
         // The sandbox is settled even if the swap has failed.
         let settled = self.settled().await;

@@ -49,6 +49,13 @@ pub(crate) trait SharedDisks: Send + Sync {
         image: Option<&KeptImage>,
     ) -> Result<BoxStream<'static, Result<Bytes, CallError>>>;
 
+    /// Keeps a running unit's disk mounted until the result is dropped. The last unmount drops all of the disk's
+    /// cached files, which takes longer the more there are, and a stop would otherwise wait for that.
+    async fn keep_mounted(&self, unit: &str) -> Option<File>;
+
+    /// Lets the running units' disks take only this much more of the host's room, until it is called again.
+    async fn limit_growth(&self, spare_bytes: u64) -> Result<()>;
+
     /// The folder in which copies can be kept. It is `None` until a unit has had a disk that shares blocks.
     fn snapshot_folder(&self) -> Option<PathBuf>;
 }

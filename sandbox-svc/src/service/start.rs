@@ -67,7 +67,7 @@ impl Persistent {
         reserve.fill();
 
         let storage = place::open(config, data).await?;
-        let instance = config.instance.clone().map_or_else(|| identity.instance(), Ok)?;
+        let instance = config.instance_in(&identity)?;
         Ok(Self {
             token: identity.token()?,
             instance: instance.as_str().into(),

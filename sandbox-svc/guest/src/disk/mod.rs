@@ -111,6 +111,11 @@ impl DiskWatch {
         }
     }
 
+    /// Returns whether a hard disk has free blocks that the service holds back, because its host lacks the room.
+    pub(crate) fn is_held_back(&self) -> bool {
+        self.shared.hard && usage::room() < 16 * SLACK_BYTES && usage::has_unusable_room()
+    }
+
     /// Resolves when usage is over the limit and has gone on growing.
     pub(crate) async fn overrun(&self) {
         self.shared.overrun.notified().await;

@@ -224,3 +224,9 @@ pub(super) fn taken() -> u64 {
     let used = statvfs(WORKSPACE).map_or(0, |system| (system.f_blocks - system.f_bfree) * system.f_frsize);
     used.saturating_sub(ledger_bytes())
 }
+
+/// Returns whether far more of the sandbox's own file system is free than commands may use.
+pub(super) fn has_unusable_room() -> bool {
+    statvfs(WORKSPACE)
+        .is_ok_and(|system| system.f_bfree.saturating_sub(system.f_bavail) > system.f_blocks / 10)
+}

@@ -345,7 +345,9 @@ impl Driver {
         }
         // A shell reports a child's signal as 128 plus its number.
         let file_too_large = end.signal == Some(libc::SIGXFSZ) || end.exit_code == Some(128 + libc::SIGXFSZ);
-        if file_too_large || self.killed == Some(Cause::DiskLimit) || self.shared.disk.is_over() {
+        if self.shared.disk.is_held_back() {
+            end.notices.push(notices::host_is_full());
+        } else if file_too_large || self.killed == Some(Cause::DiskLimit) || self.shared.disk.is_over() {
             end.notices.push(notices::at_disk_limit(settings));
         }
         if let Some(capture) = self.capture.take() {

@@ -55,3 +55,9 @@ pub(super) fn at_disk_limit(settings: &GuestSettings) -> Notice {
         format!("The sandbox reached its disk limit of {limit}; delete files to go on."),
     )
 }
+
+pub(super) fn host_is_full() -> Notice {
+    let message = "The host's disk is nearly full, so the sandbox cannot use all of its disk limit; \
+                   delete files, or ask the operator for more room.";
+    notice(NoticeKind::DiskLimit, message.into())
+}

@@ -21,27 +21,45 @@ use crate::runtime::{DiskCopy, shared_disks::link};
 
 const FIFREEZE: u32 = 0xC004_5877;
 const FITHAW: u32 = 0xC004_5878;
+const EXT4_IOC_CHECKPOINT: u32 = 0x4004_662B;
 
 pub(super) fn capture(pool: &Pool, unit: &str) -> io::Result<DiskCopy> {
     thaw_abandoned(pool)?;
     let path = pool.disk_of(unit);
     let image = File::open(&path)?;
-    let disk = mount_disk(&loop_device::share(&path)?)?;
+    let device = loop_device::share(&path)?;
+    let disk = mount_disk(&device)?;
     // Commands go on writing during a sync, and wait during a freeze, which then has little left to write.
     rustix::fs::syncfs(&disk.root)?;
+    let copy = match clone_if_quiet(pool, &image, &device, &disk.root) {
+        Ok(Some(copy)) => copy,
+        Ok(None) | Err(_) => clone_frozen(pool, unit, &image, &disk.root)?,
+    };
+    let used_bytes = remove_private_files(&copy)?;
+    Ok(DiskCopy { image: Arc::new(copy), used_bytes })
+}
 
+/// Clones a disk that has just been synced, and returns the clone if nothing has changed on the disk meanwhile. That
+/// saves a freeze, which takes tens of milliseconds however little there is to write. It fails before Linux 5.13.
+fn clone_if_quiet(pool: &Pool, image: &File, device: &File, root: &File) -> io::Result<Option<File>> {
+    // With an empty journal, the clone has nothing to replay when it is mounted.
+    request(root, EXT4_IOC_CHECKPOINT)?;
+    let before = loop_device::changed_sectors(device)?;
+    let copy = pool.clone_of(image)?;
+    rustix::fs::syncfs(root)?;
+    Ok((loop_device::changed_sectors(device)? == before).then_some(copy))
+}
+
+fn clone_frozen(pool: &Pool, unit: &str, image: &File, root: &File) -> io::Result<File> {
     // The marker is locked from before it has a name, so one that is not locked has lost its service.
     let marker = pool.frozen().join(unit);
     let marker_lock = pool.new_file()?;
     marker_lock.lock()?;
     link(&marker_lock, &marker)?;
-    let copy = request(&disk.root, FIFREEZE).and_then(|()| pool.clone_of(&image));
-    thaw(&disk.root)?;
+    let copy = request(root, FIFREEZE).and_then(|()| pool.clone_of(image));
+    thaw(root)?;
     fs::remove_file(marker)?;
-
-    let copy = copy?;
-    let used_bytes = remove_private_files(&copy)?;
-    Ok(DiskCopy { image: Arc::new(copy), used_bytes })
+    copy
 }
 
 /// Thaws the disks that a service had frozen when it was killed.
@@ -70,8 +88,10 @@ fn thaw(root: &File) -> io::Result<()> {
 }
 
 fn request(root: &File, request: u32) -> io::Result<()> {
-    // SAFETY: neither request reads its argument.
-    loop_device::checked(unsafe { libc::ioctl(root.as_raw_fd(), request as _, 0) }).map(drop)
+    let no_flags = 0u32;
+    // SAFETY: each request reads at most this one number.
+    loop_device::checked(unsafe { libc::ioctl(root.as_raw_fd(), request as _, &raw const no_flags) })
+        .map(drop)
 }
 
 /// Leaves only what belongs in a snapshot, and returns the room that this takes. The owner, the used ids, unread

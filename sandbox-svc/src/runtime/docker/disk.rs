@@ -23,7 +23,7 @@ use berth_proto::sandbox::{DURABLE_FOLDERS, RESERVE_GROUP_ID};
 use super::{host::Host, loop_device, mounts::Detached, pool::PoolFolder, storage::disk_volume};
 use crate::runtime::{TEMPORARY_FOLDERS, shared_disks::give_name};
 
-const BLOCK: u64 = 4096;
+pub(super) const BLOCK: u64 = 4096;
 const MIB: u64 = 1 << 20;
 /// The name under which Berth 0.1 kept an image in its volume's folder.
 const OLD_IMAGE: &str = "disk.v1.ext4";
@@ -40,7 +40,7 @@ const INODE_BYTES: u64 = 256;
 const FIXED_BYTES: u64 = 4 * MIB + MIB / 2;
 /// The same files take a few more or fewer blocks in each file system, so a full disk can be restored
 /// only with room to spare. Commands cannot use these blocks.
-const RESERVED_PERCENT: u64 = 2;
+pub(super) const RESERVED_PERCENT: u64 = 2;
 
 /// Lists the folders on a disk that are mounted in its sandbox.
 pub(super) fn parts() -> impl Iterator<Item = &'static str> {

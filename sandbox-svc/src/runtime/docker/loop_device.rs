@@ -1,6 +1,7 @@
 //! Loop devices that detach themselves, and never two for one image.
 
 use std::{
+    ffi::{OsStr, OsString},
     fs::{self, File, OpenOptions, TryLockError},
     io,
     os::{fd::AsRawFd, unix::fs::MetadataExt},
@@ -119,25 +120,45 @@ pub(super) fn update_size(device: &File) -> io::Result<()> {
     checked(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_SET_CAPACITY as _) }).map(drop)
 }
 
+/// Returns how many sectors have been written to the device, and how many have been discarded.
+pub(super) fn changed_sectors(device: &File) -> io::Result<(u64, u64)> {
+    let number = device.metadata()?.rdev();
+    let (major, minor) = (rustix::fs::major(number), rustix::fs::minor(number));
+    let text = fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/stat"))?;
+    let counter = |index| text.split_whitespace().nth(index)?.parse::<u64>().ok();
+    // The operator can turn the counters off.
+    let is_counting =
+        fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/queue/iostats"))?.trim() == "1";
+    counter(6).zip(counter(13)).filter(|_| is_counting).ok_or_else(|| io::ErrorKind::Unsupported.into())
+}
+
+/// Lists the name of each device that is attached, with the file name of its image.
+pub(super) fn attached() -> impl Iterator<Item = (OsString, OsString)> {
+    fs::read_dir("/sys/block").into_iter().flatten().flatten().filter_map(|block| {
+        let backing = fs::read_to_string(block.path().join("loop/backing_file")).ok()?;
+        Some((block.file_name(), Path::new(backing.trim_end()).file_name()?.into()))
+    })
+}
+
 /// Opens the device that the image is attached to, if there is one.
 pub(super) fn find(path: &Path) -> Option<File> {
+    attached()
+        .filter(|(_, image)| path.file_name() == Some(image))
+        .find_map(|(name, _)| open_if_of(&name, path))
+}
+
+/// Opens the device with this name if the image is attached to it. That is checked once the device is open, since
+/// until then it could be given to another image.
+pub(super) fn open_if_of(name: &OsStr, path: &Path) -> Option<File> {
     let image = path.metadata().ok()?;
-    fs::read_dir("/sys/block").ok()?.flatten().find_map(|block| {
-        let backing = fs::read_to_string(block.path().join("loop/backing_file")).ok()?;
-        if Path::new(backing.trim_end()).file_name() != path.file_name() {
-            return None;
-        }
-        // The device is checked again once it is open, since until then it could be given to another
-        // image.
-        let device = open(Path::new("/dev").join(block.file_name())).ok()?;
-        // SAFETY: the structure is plain integers, and the kernel writes no more than its size.
-        let info = unsafe {
-            let mut info: loop_info64 = std::mem::zeroed();
-            checked(libc::ioctl(device.as_raw_fd(), LOOP_GET_STATUS64 as _, &raw mut info)).ok()?;
-            info
-        };
-        ((info.lo_device, info.lo_inode) == (image.dev(), image.ino())).then_some(device)
-    })
+    let device = open(Path::new("/dev").join(name)).ok()?;
+    // SAFETY: the structure is plain integers, and the kernel writes no more than its size.
+    let info = unsafe {
+        let mut info: loop_info64 = std::mem::zeroed();
+        checked(libc::ioctl(device.as_raw_fd(), LOOP_GET_STATUS64 as _, &raw mut info)).ok()?;
+        info
+    };
+    ((info.lo_device, info.lo_inode) == (image.dev(), image.ino())).then_some(device)
 }
 
 fn open(path: impl AsRef<Path>) -> io::Result<File> {

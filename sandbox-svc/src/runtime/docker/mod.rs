@@ -6,6 +6,7 @@ mod direct;
 mod disk;
 mod endpoint;
 mod engine;
+mod growth;
 mod guest;
 mod host;
 mod image_files;
@@ -156,9 +157,14 @@ impl Runtime for DockerRuntime {
             (DiskPolicy::Watched, _) => {
                 Finding::new(Verdict::Fine, "disk limits are watched, as the config says")
             }
-            (_, Ok(_)) => {
-                Finding::new(Verdict::Fine, "disk limits are hard: each sandbox has its own file system")
-            }
+            (_, Ok(disks)) if disks.pool.could_share_blocks() => Finding::new(
+                Verdict::Fine,
+                "disk limits are hard: each sandbox has its own file system, and its copies share its blocks",
+            ),
+            (_, Ok(_)) => Finding::new(
+                Verdict::Warning,
+                "disk limits are hard, but forks and snapshots copy every file; for quick ones, use a kernel with XFS",
+            ),
             (DiskPolicy::Auto, Err(lack)) => Finding::new(
                 Verdict::Warning,
                 format!(

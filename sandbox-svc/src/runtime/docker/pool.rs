@@ -130,6 +130,17 @@ impl PoolFolder {
         Ok(opened.insert(Arc::new(pool)).clone())
     }
 
+    /// Returns whether a new pool here would share blocks, without making one.
+    pub(super) fn could_share_blocks(&self) -> bool {
+        let has_xfs = || {
+            let is_loaded =
+                fs::read_to_string("/proc/filesystems").is_ok_and(|kinds| kinds.contains("\txfs\n"));
+            let release = rustix::system::uname().release().to_string_lossy().into_owned();
+            is_loaded || Path::new("/lib/modules").join(release).join("kernel/fs/xfs").exists()
+        };
+        self.path.ancestors().find(|folder| folder.exists()).is_some_and(can_share_blocks) || has_xfs()
+    }
+
     /// Removes a pool that holds nothing. No other service may be using it.
     pub(super) fn remove_if_empty(&self) -> io::Result<()> {
         let Some(pool) = self.existing()? else { return Ok(()) };

@@ -25,7 +25,7 @@ use super::{
     DockerRuntime,
     capture::capture,
     disk::{self, HardDisks, PLUGGED_IN, mount_disk},
-    loop_device,
+    growth, loop_device,
     mounts::{ensure_folder, in_namespace},
     pack::pack,
     root::namespace_of,
@@ -169,6 +169,22 @@ impl SharedDisks for DockerRuntime {
             Some(Err(CallError::new(Reason::FileIo, format!("cannot pack the sandbox's files: {cause}"))))
         });
         Ok(ReceiverStream::new(pieces).map(Ok).chain(failure).boxed())
+    }
+
+    async fn keep_mounted(&self, unit: &str) -> Option<File> {
+        let unit = unit.to_owned();
+        let mount = move |disks: &HardDisks| {
+            let device = disks.image_of(&unit)?.and_then(|image| loop_device::find(&image));
+            device.map(|device| Ok(mount_disk(&device)?.root)).transpose()
+        };
+        self.on_disks("hold the sandbox's disk", mount).await.ok()?
+    }
+
+    async fn limit_growth(&self, spare_bytes: u64) -> Result<()> {
+        let limit = move |disks: &HardDisks| {
+            disks.pool.existing()?.map_or(Ok(()), |pool| growth::limit(&pool, spare_bytes))
+        };
+        self.on_disks("limit the growth of the disks", limit).await
     }
 
     fn snapshot_folder(&self) -> Option<PathBuf> {
