@@ -37,6 +37,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(".berth.guest.v1.Chunk")
         .bytes(".berth.guest.v1.FillRequest")
         .boxed(".berth.guest.v1.Spawn.plain")
+        .boxed(".berth.v1.CellOutput.kind.result")
+        .boxed(".berth.guest.v1.KernelReport.report.result")
         .btree_map(".")
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())

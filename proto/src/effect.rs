@@ -36,7 +36,8 @@ impl Reason {
             // Something that the request names is not in the state that the call needs.
             TenantNotEmpty | TemplateMismatch | SandboxExists | SnapshotDamaged | ProgramNotExecutable
             | StdinClosed | ProcessEnded | PortClosed | NotADirectory | IsADirectory | NotAFile
-            | FilePermissionDenied | NotText | NoMatch | ManyMatches | FileChanged | FileIo => false,
+            | FilePermissionDenied | NotText | NoMatch | ManyMatches | FileChanged | FileIo
+            | WatchNotFound => false,
         }
     }
 }

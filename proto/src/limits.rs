@@ -17,8 +17,12 @@ pub const NOTE_BYTES: usize = 256;
 pub const SCRIPT_BYTES: usize = 4 * MIB;
 /// The longest argument or `NAME=VALUE` pair, which is the most that Linux passes to a program.
 pub const ARGUMENT_BYTES: usize = 128 * KIB - 1;
-/// The largest total size of a command's arguments, and likewise of one set of variables.
-pub const ARGUMENTS_BYTES: usize = 512 * KIB;
+/// The largest total size of a command's arguments. Linux usually takes 2 MiB of arguments and variables together.
+pub const ARGUMENTS_BYTES: usize = 1280 * KIB;
+/// The most arguments. Linux takes fewer, since it counts a pointer for each.
+pub const ARGUMENTS: usize = 512 * KIB;
+/// The largest total size of one set of variables.
+pub const ENVIRONMENT_BYTES: usize = 512 * KIB;
 /// The most variables that one set may have.
 pub const VARIABLES: usize = 1024;
 /// The longest path or pattern.
@@ -35,6 +39,22 @@ pub const OUTPUT_BYTES: usize = 8 * MIB;
 pub const MESSAGE_BYTES: usize = 2 * CONTENT_BYTES + MIB;
 /// The size in which Berth itself streams data.
 pub const CHUNK_BYTES: usize = 256 * KIB;
+/// The most results that a cell keeps.
+pub const CELL_RESULTS: usize = 1000;
+/// The most that those results take together.
+pub const CELL_RESULT_BYTES: usize = 8 * MIB;
+/// The longest message of a cell's error.
+pub const CELL_ERROR_BYTES: usize = 4 * MIB;
+/// How many of the interpreter's contexts a sandbox remembers.
+pub const CONTEXTS: usize = 256;
+/// The longest note on a process.
+pub const PROCESS_NOTE_BYTES: usize = 2 * KIB;
+/// The most watches that a sandbox may have at once.
+pub const WATCHES: usize = 32;
+/// How many of its latest changes a watch keeps.
+pub const WATCH_CHANGES: usize = 4096;
+/// The most folders that one watch covers.
+pub const WATCHED_FOLDERS: usize = 16_384;
 /// How many processes a sandbox keeps in memory, running or ended.
 pub const PROCESSES: usize = 1024;
 /// The most entries in a sandbox's own list of allowed hosts.

@@ -8,6 +8,12 @@ pub const USER_ID: u32 = 1000;
 pub const WORKSPACE: &str = "/workspace";
 /// The sandbox user's `$HOME`.
 pub const HOME: &str = "/home/sandbox";
+/// The name that the sandbox user has for programs that were written for E2B.
+pub const E2B_USER: &str = "user";
+/// Where such programs expect that user's home. The storage of [`HOME`] is mounted there too.
+pub const E2B_HOME: &str = "/home/user";
+/// The interpreter's context for cells that name none.
+pub const DEFAULT_CONTEXT: &str = "default";
 /// The writable folders that outlive the container, each with the name of its storage.
 pub const DURABLE_FOLDERS: [(&str, &str); 4] = [
     ("workspace", WORKSPACE),
@@ -86,6 +92,8 @@ pub mod capability {
     pub const TERMINALS: &str = "terminals";
     /// The guest heeds the `user` of a command or a file call, and serves `Begin` and `Finish`.
     pub const USERS: &str = "users";
+    /// The guest runs cells, moves, makes and watches folders, and heeds notes, `only_reader` and `no_follow`.
+    pub const CELLS: &str = "cells";
 }
 
 /// Where the changes to a sandbox's root file system are kept.
@@ -127,6 +135,8 @@ pub struct GuestSettings {
     pub mounts: Vec<String>,
     /// The template allows some hosts, so connections that pass the proxy by are to be carried too.
     pub network: bool,
+    /// The user has the name [`E2B_USER`] and the home [`E2B_HOME`].
+    pub e2b_user: bool,
     /// The sandbox is a Kubernetes pod, whose process limit is the node's.
     pub in_pod: bool,
     /// The guest exits after this long with no link, so that a throwaway sandbox cannot be leaked.
@@ -143,6 +153,7 @@ impl GuestSettings {
     pub fn mounts_to_carry(&self) -> Vec<&str> {
         let fixed = ["/proc", "/dev", "/sys", GUEST_FOLDER, PRIVATE_FOLDER, RUN_FOLDER, TRUST_FOLDER, TMP];
         let durable = DURABLE_FOLDERS.map(|(_, folder)| folder);
+        let durable = durable.into_iter().chain(self.e2b_user.then_some(E2B_HOME));
         fixed.into_iter().chain(durable).chain(self.mounts.iter().map(String::as_str)).collect()
     }
 
@@ -165,6 +176,7 @@ impl GuestSettings {
             ("sudo", self.sudo),
             ("network", self.network),
             ("pod", self.in_pod),
+            ("e2b-user", self.e2b_user),
         ];
         args.extend(flags.iter().filter(|(_, is_set)| *is_set).map(|(name, _)| format!("{name}=1")));
         match self.root_files {
@@ -193,6 +205,7 @@ impl GuestSettings {
                 ("root", "1", _) => settings.root = true,
                 ("sudo", "1", _) => settings.sudo = true,
                 ("network", "1", _) => settings.network = true,
+                ("e2b-user", "1", _) => settings.e2b_user = true,
                 ("pod", "1", _) => settings.in_pod = true,
                 ("root-files", "on-disk", _) => settings.root_files = RootFiles::OnDisk,
                 ("root-files", "saved", _) => settings.root_files = RootFiles::Saved,

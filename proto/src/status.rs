@@ -101,7 +101,9 @@ fn code_of(reason: Reason) -> Code {
         SnapshotDamaged | StorageLost => Code::DataLoss,
         Unsupported => Code::Unimplemented,
         SandboxNotFound | TemplateNotFound | ProcessNotFound | ProgramNotFound | FileNotFound
-        | TenantNotFound | TokenNotFound | SnapshotNotFound | ThreadNotFound => Code::NotFound,
+        | TenantNotFound | TokenNotFound | SnapshotNotFound | ThreadNotFound | WatchNotFound => {
+            Code::NotFound
+        }
         TemplateMismatch | ImageNotFound | SandboxFailed | ProgramNotExecutable | StdinClosed
         | ProcessEnded | NotADirectory | IsADirectory | NotAFile | FilePermissionDenied | NotText
         | NoMatch | ManyMatches | FileIo | TenantNotEmpty | PortClosed | ThreadBusy | ImageNotAllowed

@@ -18,6 +18,11 @@ pub fn stat(path: &Path) -> Result<Entry> {
     Ok(entry(path, &rustix::fs::stat(path).at(path)?))
 }
 
+/// Describes `path`, or the link itself if it is one.
+pub fn stat_link(path: &Path) -> Result<Entry> {
+    Ok(entry(path, &rustix::fs::lstat(path).at(path)?))
+}
+
 /// Opens a regular file for reading, following links, and describes it as it is now.
 pub fn open(path: &Path) -> Result<(File, Entry)> {
     Access::OPEN.open(path)

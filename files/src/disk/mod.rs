@@ -3,6 +3,7 @@
 //! Paths are absolute, as [`resolve`] makes them.
 
 mod access;
+mod arrange;
 mod change;
 pub(crate) mod children;
 mod delete;
@@ -16,9 +17,11 @@ mod target;
 pub(crate) mod walk;
 
 pub use access::Access;
+pub use arrange::{make_directory, move_by_copy, rename, tree_bytes};
 pub use change::{Replacement, edit, write};
 pub use delete::delete;
-pub use inspect::{open, read, stat};
+pub use inspect::{open, read, stat, stat_link};
 pub use list::ls;
 pub use path::resolve;
 pub use search::{glob, grep};
+pub use staged::is_temporary_name;

@@ -118,6 +118,12 @@ pub(super) fn temporary_name() -> String {
     format!(".berth-{:016x}", RandomState::new().hash_one(()))
 }
 
+/// Whether this is one of the names that a file has for a moment, before it replaces another.
+pub fn is_temporary_name(name: &OsStr) -> bool {
+    let digits = name.to_str().and_then(|name| name.strip_prefix(".berth-"));
+    digits.is_some_and(|digits| digits.len() == 16 && digits.bytes().all(|digit| digit.is_ascii_hexdigit()))
+}
+
 #[cfg(test)]
 mod tests {
     use std::fs;

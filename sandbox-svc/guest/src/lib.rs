@@ -29,6 +29,7 @@ mod supervisor;
 mod system;
 mod trust;
 mod user;
+mod watch;
 mod workdir;
 
 use std::{io, path::Path, process::ExitCode};

@@ -18,7 +18,8 @@ pub(crate) fn prepare(mut args: impl Iterator<Item = String>) -> io::Result<()> 
         "user" => fs::write(user_file(), format!("{}:{}", getuid().as_raw(), getgid().as_raw())),
         "accounts" => {
             let image = Accounts::read();
-            let corrected = image.with(&image.usual(settings.root));
+            let usual = image.usual(settings.root);
+            let corrected = image.with(&if settings.e2b_user { image.for_e2b(usual) } else { usual });
             fs::write(format!("{GUEST_FOLDER}/passwd"), corrected.passwd)?;
             fs::write(format!("{GUEST_FOLDER}/group"), corrected.group)
         }

@@ -22,6 +22,11 @@ pub(crate) const SUDO_FOLDER: &str = "/usr/local/bin";
 /// Chooses the sandbox's own user. A chosen image keeps its `USER` unless that is root, and that user's home.
 pub(crate) fn choose_user(settings: &GuestSettings) -> Account {
     let accounts = Accounts::read();
+    let account = user_of_image(settings, &accounts);
+    if settings.e2b_user { accounts.for_e2b(account) } else { account }
+}
+
+fn user_of_image(settings: &GuestSettings, accounts: &Accounts) -> Account {
     let usual = accounts.usual(settings.root);
     let Some(mut name) = settings.image_user.clone() else { return usual };
     if settings.in_pod {

@@ -1,6 +1,6 @@
 //! Reads an image's `/etc/passwd` and `/etc/group`, and adds the sandbox's user to them.
 
-use berth_proto::sandbox::{HOME, USER_ID};
+use berth_proto::sandbox::{E2B_HOME, E2B_USER, HOME, USER_ID};
 
 /// The file that lists the users.
 pub const PASSWD: &str = "/etc/passwd";
@@ -84,6 +84,22 @@ impl Accounts {
         }
     }
 
+    /// Returns the account as programs that were written for E2B expect it. Root keeps its name.
+    pub fn for_e2b(&self, account: Account) -> Account {
+        let is_taken = self.find(E2B_USER).is_some_and(|other| other.uid != account.uid);
+        let name = if account.uid == 0 || is_taken { account.name } else { E2B_USER.into() };
+        Account { name, home: E2B_HOME.into(), ..account }
+    }
+
+    /// Returns the names of a user and a group. One that is not listed goes by its number.
+    pub fn names_of(&self, uid: u32, gid: u32) -> (String, String) {
+        let name = |text, columns, id: u32| {
+            let row = rows(text, columns).find(|row| row[2].parse() == Ok(id));
+            row.map_or_else(|| id.to_string(), |row| format!("{:.64}", row[0]))
+        };
+        (name(&self.passwd, 7, uid), name(&self.group, 4, gid))
+    }
+
     fn groups_of(&self, name: &str) -> Vec<u32> {
         let listing = rows(&self.group, 4).filter(|row| row[3].split(',').any(|member| member == name));
         listing.filter_map(|row| row[2].parse().ok()).collect()
@@ -103,9 +119,13 @@ impl Accounts {
         let Account { name, uid, gid, home, shell, .. } = account;
         let mut passwd = String::new();
         let mut is_listed = false;
+        // An account that has been given another name takes the place of the one that had its ids.
+        let (old_name, _) = self.names_of(*uid, *gid);
+        let is_renamed = name == E2B_USER && home == E2B_HOME && self.find(name).is_none();
+        let listed_name = if is_renamed { &old_name } else { name };
         for line in self.passwd.lines() {
             match line.split(':').collect::<Vec<_>>()[..] {
-                [listed, password, _, _, comment, _, shell] if listed == name => {
+                [listed, password, _, _, comment, _, shell] if listed == listed_name => {
                     // Git takes an author's name from the comment, and refuses an empty one.
                     let comment = if comment.trim_matches(',').is_empty() { name } else { comment };
                     passwd += &format!("{name}:{password}:{uid}:{gid}:{comment}:{home}:{shell}\n");
@@ -117,7 +137,11 @@ impl Accounts {
         if !is_listed {
             passwd += &format!("{name}:*:{uid}:{gid}:{name}:{home}:{shell}\n");
         }
-        let mut group: String = self.group.lines().map(|line| format!("{line}\n")).collect();
+        let group_line = |line: &str| match line.split_once(':') {
+            Some((listed, rest)) if is_renamed && listed == old_name => format!("{name}:{rest}\n"),
+            _ => format!("{line}\n"),
+        };
+        let mut group: String = self.group.lines().map(group_line).collect();
         if !rows(&self.group, 4).any(|row| row[2].parse() == Ok(*gid)) {
             group += &format!("{}:*:{gid}:\n", free_name(&self.group, 4, name, *gid));
         }
@@ -152,6 +176,17 @@ mod tests {
             assert!(after.passwd.starts_with("root:x:0:0:root:/root:") && after.passwd.ends_with(last_line));
             assert!(after.group.contains("app,other\n") && after.group.ends_with(":*:1000:\n"), "{after:?}");
             assert_eq!(after.with(&after.usual(false)), after);
+        }
+    }
+
+    #[test]
+    fn the_user_for_e2b_takes_the_place_of_the_images() {
+        for passwd in ["", "node:x:1000:1000::/home/node:/bin/bash"] {
+            let before = image(passwd);
+            let after = before.with(&before.for_e2b(before.usual(false)));
+            assert_eq!(after.names_of(1000, 1000), ("user".into(), "user".into()));
+            assert_eq!(after.find("1000").unwrap().home, "/home/user");
+            assert_eq!(after.with(&after.for_e2b(after.usual(false))), after);
         }
     }
 

@@ -8,11 +8,13 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{
     Api, Replies, Reply,
+    entries::{self, entry},
     paths::{failed, failed_change, resolve},
 };
 use crate::user;
 
 const DEFAULT_READ_LINES: u64 = 2000;
+const DIRECTORY_BYTES: usize = 4096;
 
 impl Api {
     /// Runs `operation` on `path` with the rights of the user that a call names.
@@ -44,6 +46,26 @@ impl Api {
         self.threads.run_as(&account, change).await
     }
 
+    /// Moves at most once, in the given way. Returns false, and leaves the id unused, if that way cannot do it.
+    async fn try_move(
+        &self,
+        request: &MoveRequest,
+        way: fn(&Path, &Path) -> files::Result<bool>,
+    ) -> Result<bool, Status> {
+        let MoveRequest { source, destination, request_id, user, .. } = request.clone();
+        let to = resolve(&destination, &*user::named(&user)?)?;
+        let once = self.once.clone();
+        let attempt = move |from: &Path| {
+            let mut is_possible = true;
+            let moved = once.run(&request_id, &[b"move", source.as_bytes(), destination.as_bytes()], || {
+                is_possible = way(from, &to).map_err(failed_change(&to))?;
+                if is_possible { Ok(0) } else { Err(Status::aborted("")) }
+            });
+            if is_possible { moved.map(|_| true) } else { Ok(false) }
+        };
+        self.change_as(&user, &request.source, attempt).await
+    }
+
     /// Fails if `bytes` more would not fit, unless this is a retry.
     pub(super) async fn reserve(&self, bytes: usize, request_id: Option<&str>) -> Result<(), Status> {
         if bytes == 0 {
@@ -59,18 +81,14 @@ impl Api {
 #[tonic::async_trait]
 impl FileService for Api {
     async fn stat(&self, request: Request<StatRequest>) -> Reply<StatResponse> {
-        let StatRequest { path, user, .. } = request.into_inner();
-        let found = self.read_as(&user, &path, disk::stat).await?;
-        Ok(Response::new(StatResponse { entry: Some(entry(found)) }))
+        let StatRequest { path, user, no_follow, .. } = request.into_inner();
+        let found = self.read_as(&user, &path, move |path| entries::stat(path, !no_follow)).await?;
+        Ok(Response::new(StatResponse { entry: Some(found) }))
     }
 
     async fn ls(&self, request: Request<LsRequest>) -> Reply<LsResponse> {
         let LsRequest { path, user, .. } = request.into_inner();
-        let listing = self.read_as(&user, &path, disk::ls).await?;
-        Ok(Response::new(LsResponse {
-            entries: listing.entries.into_iter().map(entry).collect(),
-            truncated: listing.truncated,
-        }))
+        self.read_as(&user, &path, entries::ls).await.map(Response::new)
     }
 
     async fn read(&self, request: Request<ReadRequest>) -> Reply<ReadResponse> {
@@ -144,6 +162,51 @@ impl FileService for Api {
         Ok(Response::new(DeleteResponse {}))
     }
 
+    async fn make_directory(&self, request: Request<MakeDirectoryRequest>) -> Reply<MakeDirectoryResponse> {
+        let MakeDirectoryRequest { path, request_id, user, .. } = request.into_inner();
+        self.reserve(DIRECTORY_BYTES, Some(&request_id)).await?;
+        let once = self.once.clone();
+        let named = path.clone();
+        let make = move |folder: &Path| {
+            once.run(&request_id, &[b"make", named.as_bytes()], || {
+                disk::make_directory(folder).map(u64::from).map_err(failed_change(folder))
+            })
+        };
+        Ok(Response::new(MakeDirectoryResponse { created: self.change_as(&user, &path, make).await? == 1 }))
+    }
+
+    async fn r#move(&self, request: Request<MoveRequest>) -> Reply<MoveResponse> {
+        let request = request.into_inner();
+        if !self.try_move(&request, disk::rename).await? {
+            let bytes = self.read_as(&request.user, &request.source, disk::tree_bytes).await?;
+            self.reserve(
+                bytes.try_into().unwrap_or(usize::MAX).min(usize::MAX / 2),
+                Some(&request.request_id),
+            )
+            .await?;
+            self.try_move(&request, |from, to| disk::move_by_copy(from, to).map(|()| true)).await?;
+        }
+        Ok(Response::new(MoveResponse {}))
+    }
+
+    async fn start_watch(&self, request: Request<StartWatchRequest>) -> Reply<StartWatchResponse> {
+        let StartWatchRequest { path, user, recursive, watch_id, .. } = request.into_inner();
+        let account = user::named(&user)?;
+        let folder = resolve(&path, &account)?;
+        self.watches.start(watch_id, (folder, recursive), account, self.threads.clone()).await?;
+        Ok(Response::new(StartWatchResponse {}))
+    }
+
+    async fn read_watch(&self, request: Request<ReadWatchRequest>) -> Reply<ReadWatchResponse> {
+        let ReadWatchRequest { watch_id, after, wait, .. } = request.into_inner();
+        let wait = wait.and_then(|wait| wait.try_into().ok()).unwrap_or_default();
+        self.watches.read(&watch_id, after, wait).await.map(Response::new)
+    }
+
+    async fn stop_watch(&self, request: Request<StopWatchRequest>) -> Reply<StopWatchResponse> {
+        Ok(Response::new(StopWatchResponse { existed: self.watches.stop(&request.into_inner().watch_id) }))
+    }
+
     async fn glob(&self, request: Request<GlobRequest>) -> Reply<GlobResponse> {
         let GlobRequest { pattern, path, user, .. } = request.into_inner();
         let found = self.read_as(&user, &path, move |root| disk::glob(root, &pattern)).await?;
@@ -182,22 +245,6 @@ impl FileService for Api {
 
     async fn download_tree(&self, request: Request<DownloadTreeRequest>) -> Reply<Self::DownloadTreeStream> {
         self.send_tree(request.into_inner()).await.map(Response::new)
-    }
-}
-
-pub(super) fn entry(entry: files::Entry) -> Entry {
-    let kind = match entry.kind {
-        files::EntryKind::File => EntryKind::File,
-        files::EntryKind::Directory => EntryKind::Directory,
-        files::EntryKind::Symlink => EntryKind::Symlink,
-        _ => EntryKind::Other,
-    };
-    Entry {
-        path: entry.path,
-        kind: kind.into(),
-        size_bytes: entry.size,
-        mode: entry.mode,
-        modified_at: entry.modified.map(Into::into),
     }
 }
 

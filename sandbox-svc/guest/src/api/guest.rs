@@ -13,7 +13,7 @@ use tonic::{Request, Response, Streaming};
 use super::{Api, Replies, Reply, owner};
 use crate::{gvisor, ledger, workdir};
 
-const CAPABILITIES: [&str; 7] = [
+const CAPABILITIES: [&str; 8] = [
     capability::PROCESSES,
     capability::FILES,
     capability::WATCH,
@@ -21,6 +21,7 @@ const CAPABILITIES: [&str; 7] = [
     capability::NETWORK,
     capability::TERMINALS,
     capability::USERS,
+    capability::CELLS,
 ];
 
 #[tonic::async_trait]
@@ -123,7 +124,8 @@ impl GuestService for Api {
     }
 
     async fn recall(&self, request: Request<RecallRequest>) -> Reply<RecallResponse> {
-        let RecallRequest { process_ids, request_ids } = request.into_inner();
+        let RecallRequest { process_ids, request_ids, contexts } = request.into_inner();
+        self.processes.recall_contexts(contexts);
         // Commands are recorded last, so that they are the last to be overwritten in the ledger's ring.
         let changes = request_ids.iter().map(|id| ledger::of_file_change(id));
         self.ledger.record_as_lost(changes.chain(process_ids.iter().map(|id| ledger::of_process(id))))?;

@@ -1,5 +1,6 @@
 //! The gRPC services that the guest offers on a link. The service has already checked each request.
 
+mod entries;
 mod files;
 mod guest;
 mod once;
@@ -36,6 +37,7 @@ use crate::{
     process::Processes,
     root::{ImageChanges, Saver},
     user::UserThreads,
+    watch::Watches,
 };
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -58,6 +60,7 @@ pub(crate) struct Parts {
 pub(crate) struct Api {
     parts: Arc<Parts>,
     once: Arc<once::Once>,
+    watches: Arc<Watches>,
     /// This is set once the guest has got ready for commands.
     begun: Arc<OnceCell<()>>,
     /// This tells the guest to start afresh.
@@ -77,6 +80,7 @@ impl Api {
         Self {
             once: Arc::new(once::Once::new(parts.ledger.clone())),
             parts: Arc::new(parts),
+            watches: Arc::default(),
             begun: Arc::default(),
             restart: Arc::default(),
         }

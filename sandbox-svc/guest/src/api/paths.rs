@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use berth_files::{Error, ErrorKind, disk};
 use berth_proto::{
     error,
-    sandbox::{DURABLE_FOLDERS, TMP, VAR_TMP, WORKSPACE},
+    sandbox::{DURABLE_FOLDERS, E2B_HOME, TMP, VAR_TMP, WORKSPACE},
     v1::Reason,
 };
 use berth_system::accounts::Account;
@@ -25,7 +25,11 @@ pub(crate) fn resolve(path: &str, account: &Account) -> Result<PathBuf, Status> 
 }
 
 pub(crate) fn is_writable(path: &Path) -> bool {
-    let mut folders = DURABLE_FOLDERS.iter().map(|(_, folder)| *folder).chain([TMP, VAR_TMP, "/dev/shm"]);
+    let mut folders = DURABLE_FOLDERS
+        .iter()
+        .map(|(_, folder)| *folder)
+        .chain([TMP, VAR_TMP, "/dev/shm"])
+        .chain((user::own().home == E2B_HOME).then_some(E2B_HOME));
     folders.any(|folder| path.starts_with(folder))
         && !path.components().any(|part| part == Component::ParentDir)
 }

@@ -12,7 +12,10 @@ use futures_util::{StreamExt, stream};
 use tonic::{Request, Response, Status};
 
 use super::{Api, Replies, Reply};
-use crate::{budget::Share, process::Process};
+use crate::{
+    budget::Share,
+    process::{Process, State},
+};
 
 /// Readers are sent chunks of this size once there are many. A `Run` with less output is not counted.
 const SMALL_CHUNK_BYTES: usize = 32 << 10;
@@ -35,11 +38,12 @@ impl ProcessService for Api {
         let (process, repeated) = self.processes.admit(start, stdin)?;
         process.ended().await?;
         // The share is twice the output, since the reply is one copy of it and its encoding is another.
-        let bytes = process.state().log.memory();
+        let bytes = process.state().memory();
         let share =
             if bytes > SMALL_CHUNK_BYTES { Some(self.budget.calls.wait_for(2 * bytes).await?) } else { None };
         let output = process.state().log.read(0, usize::MAX);
-        Ok(holding(share, RunResponse { process: Some(process.describe()), output, repeated }))
+        let cell_output = process.state().cell.outputs.clone();
+        Ok(holding(share, RunResponse { process: Some(process.describe()), output, repeated, cell_output }))
     }
 
     async fn start(&self, request: Request<StartRequest>) -> Reply<StartResponse> {
@@ -51,21 +55,29 @@ impl ProcessService for Api {
     type AttachStream = Replies<AttachResponse>;
 
     async fn attach(&self, request: Request<AttachRequest>) -> Reply<Self::AttachStream> {
-        let AttachRequest { process_id, offset, .. } = request.into_inner();
+        let AttachRequest { process_id, offset, cell_outputs_received, only_reader, .. } =
+            request.into_inner();
         let process = self.processes.get(&process_id)?;
+        let only_reader = only_reader.then(|| OnlyReader(process.clone()));
         let chunk_bytes = if self.budget.output.is_half_free() { CHUNK_BYTES } else { SMALL_CHUNK_BYTES };
         let share = self.budget.output.take(CHUNKS_HELD * chunk_bytes).await?;
-        let state = process.state();
         // The length of a lost command's output is not known.
-        let lost = state.end().is_some_and(|end| end.kind() == EndKind::Lost);
-        if offset > state.log.length() && !lost {
+        let lost = process.state().end().is_some_and(|end| end.kind() == EndKind::Lost);
+        let length = process.state().log.length();
+        if offset > length && !lost {
             let message = format!(
-                "offset {offset} is past the {} bytes written so far; attach from an earlier one",
-                state.log.length()
+                "offset {offset} is past the {length} bytes written so far; attach from an earlier one"
             );
             return Err(error(Reason::OffsetPastEnd, message));
         }
-        let reader = Reader { process: process.clone(), offset, chunk_bytes, first: true };
+        let reader = Reader {
+            process,
+            offset,
+            cell_outputs: cell_outputs_received as usize,
+            chunk_bytes,
+            first: true,
+            only_reader,
+        };
         Ok(holding(Some(share), stream::try_unfold(Some(reader), Reader::next).boxed()))
     }
 
@@ -108,6 +120,28 @@ impl ProcessService for Api {
         let processes = self.processes.list().iter().map(|process| process.describe()).collect();
         Ok(Response::new(ListProcessesResponse { processes }))
     }
+
+    async fn create_context(&self, request: Request<CreateContextRequest>) -> Reply<CreateContextResponse> {
+        let context = self.processes.create_context(&request.into_inner().context.unwrap_or_default())?;
+        Ok(Response::new(CreateContextResponse { context: Some(context) }))
+    }
+
+    async fn list_contexts(&self, _: Request<ListContextsRequest>) -> Reply<ListContextsResponse> {
+        Ok(Response::new(ListContextsResponse { contexts: self.processes.list_contexts() }))
+    }
+
+    async fn restart_context(
+        &self,
+        request: Request<RestartContextRequest>,
+    ) -> Reply<RestartContextResponse> {
+        let existed = self.processes.end_context(&request.into_inner().name, false).await;
+        Ok(Response::new(RestartContextResponse { existed }))
+    }
+
+    async fn delete_context(&self, request: Request<DeleteContextRequest>) -> Reply<DeleteContextResponse> {
+        let existed = self.processes.end_context(&request.into_inner().name, true).await;
+        Ok(Response::new(DeleteContextResponse { existed }))
+    }
 }
 
 /// Attaches `share` to the reply, so that it stays taken until the reply has been sent.
@@ -122,18 +156,34 @@ fn holding<T>(share: Option<Share>, reply: T) -> Response<T> {
 struct Reader {
     process: Arc<Process>,
     offset: u64,
+    /// How many of a cell's outputs have been sent.
+    cell_outputs: usize,
     chunk_bytes: usize,
     first: bool,
+    only_reader: Option<OnlyReader>,
+}
+
+/// Lets a streamed process run on without a reader, once this is dropped.
+struct OnlyReader(Arc<Process>);
+
+impl Drop for OnlyReader {
+    fn drop(&mut self) {
+        self.0.detach();
+    }
 }
 
 impl Reader {
     async fn next(reader: Option<Self>) -> Result<Option<(AttachResponse, Option<Self>)>, Status> {
-        let Some(Self { process, offset, chunk_bytes, first }) = reader else { return Ok(None) };
-        process.until(|state| first || state.log.length() > offset || state.end().is_some()).await?;
-        let output = process.state().log.read(offset, chunk_bytes);
-        let offset = output.last().map_or(offset, Output::next_offset);
-        let last = process.state().end().is_some() && offset >= process.state().log.length();
-        let described = (first || last).then(|| {
+        let Some(mut reader) = reader else { return Ok(None) };
+        let process = reader.process.clone();
+        let first = std::mem::take(&mut reader.first);
+        process.until(|state| first || reader.has_more(state) || state.end().is_some()).await?;
+        let mut reply = reader.take(&process.state());
+        let last = process.state().end().is_some() && !reader.has_more(&process.state());
+        if reader.only_reader.is_some() && !reply.output.is_empty() {
+            process.acknowledge(reader.offset);
+        }
+        reply.process = (first || last).then(|| {
             let mut described = process.describe();
             // A reader learns of the end only once it has all the output.
             if !last {
@@ -141,7 +191,21 @@ impl Reader {
             }
             described
         });
-        let rest = (!last).then_some(Self { process, offset, chunk_bytes, first: false });
-        Ok(Some((AttachResponse { output, process: described }, rest)))
+        Ok(Some((reply, (!last).then_some(reader))))
+    }
+
+    fn has_more(&self, state: &State) -> bool {
+        state.log.length() > self.offset || state.cell.outputs.len() > self.cell_outputs
+    }
+
+    /// Takes the next output, which stops at a cell's next result so that the two stay in order.
+    fn take(&mut self, state: &State) -> AttachResponse {
+        let next = state.cell.outputs.get(self.cell_outputs);
+        let before_next = next.map_or(u64::MAX, |next| next.offset.saturating_sub(self.offset));
+        let output = state.log.read(self.offset, before_next.min(self.chunk_bytes as u64) as usize);
+        self.offset = output.last().map_or(self.offset, Output::next_offset);
+        let cell_output = Vec::from_iter(next.filter(|next| next.offset <= self.offset).cloned());
+        self.cell_outputs += cell_output.len();
+        AttachResponse { output, process: None, cell_output }
     }
 }

@@ -16,7 +16,7 @@ use tonic::{Status, Streaming};
 
 use super::{
     Api, Replies,
-    files::entry,
+    entries::entry,
     paths::{failed, failed_change, resolve},
     pump,
 };

@@ -37,7 +37,7 @@ impl Budget {
             "Download" => (&self.transfers, Cost::Fixed(MIB)),
             "Upload" | "UploadTree" | "DownloadTree" => (&self.transfers, Cost::Fixed(2 * MIB)),
             "Pack" => (&self.snapshots, Cost::Fixed(2 * MIB)),
-            "Read" | "ListProcesses" => (&self.calls, Cost::Fixed(MIB)),
+            "Read" | "ListProcesses" | "ListContexts" => (&self.calls, Cost::Fixed(MIB)),
             "Ls" | "Glob" | "Grep" => (&self.calls, Cost::Fixed(2 * MIB)),
             "Write" | "Edit" => (&self.calls, Cost::Request),
             "Run" | "Start" => (&self.calls, Cost::Decoding),

@@ -112,8 +112,10 @@ impl DiskWatch {
     }
 
     /// Returns whether a hard disk has free blocks that the service holds back, because its host lacks the room.
-    pub(crate) fn is_held_back(&self) -> bool {
-        self.shared.hard && usage::room() < 16 * SLACK_BYTES && usage::has_unusable_room()
+    /// The service keeps a margin while data is being written, so a write can fail with more room left afterwards.
+    pub(crate) fn is_held_back(&self, command_failed: bool) -> bool {
+        let little = if command_failed { 256 * SLACK_BYTES } else { 16 * SLACK_BYTES };
+        self.shared.hard && usage::room() < little && usage::has_unusable_room()
     }
 
     /// Resolves when usage is over the limit and has gone on growing.

@@ -10,7 +10,7 @@ use std::{
 
 use berth_files::tree::Footprint;
 use berth_proto::sandbox::{
-    DURABLE_FOLDERS, GuestSettings, PRIVATE_FOLDER, RootFiles, TMP, VAR_TMP, WORKSPACE,
+    DURABLE_FOLDERS, E2B_HOME, GuestSettings, PRIVATE_FOLDER, RootFiles, TMP, VAR_TMP, WORKSPACE,
 };
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, openat, statat, statvfs};
 
@@ -46,7 +46,8 @@ impl WritableMounts {
         let temporary =
             [TMP, VAR_TMP].into_iter().filter(|folder| from_image.iter().any(|other| other == folder));
         let own: Vec<_> = DURABLE_FOLDERS.iter().map(|(_, folder)| *folder).chain(temporary).collect();
-        from_image.retain(|folder| !own.contains(&folder.as_str()));
+        let is_second_home = |folder: &str| settings.e2b_user && folder == E2B_HOME;
+        from_image.retain(|folder| !own.contains(&folder.as_str()) && !is_second_home(folder));
         Self {
             is_one_disk: settings.root_files == RootFiles::OnDisk,
             own,

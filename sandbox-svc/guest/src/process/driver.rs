@@ -108,6 +108,7 @@ pub(super) async fn drive(shared: Arc<Processes>, process: Arc<Process>, job: Jo
     process.state.send_modify(|state| {
         state.phase = Phase::Running;
         state.supervisor = supervisor.pid();
+        state.pid = group;
     });
     shared.launched.notify_one();
 
@@ -329,27 +330,10 @@ impl Driver {
             self.store_output(stream, &data).await;
         }
         let after = Counts::read(&self.shared);
-        let oom_kills = after.oom_kills.saturating_sub(before.oom_kills);
-        let mut end = classify(status, self.killed, oom_kills > 0);
+        let mut end = classify(status, self.killed, after.oom_kills > before.oom_kills);
         end.ended_at = Some(SystemTime::now().into());
-        end.notices.extend(freed.into_iter().chain(self.shared.blocked.since(before.at)));
-
-        let settings = &self.shared.settings;
-        if oom_kills > 0 {
-            end.notices.push(notices::killed_for_memory(settings, oom_kills));
-        }
-        if self.killed == Some(Cause::ProcessLimit) {
-            end.notices.push(notices::killed_for_processes(settings));
-        } else if after.times_at_process_limit > before.times_at_process_limit {
-            end.notices.push(notices::at_process_limit(settings));
-        }
-        // A shell reports a child's signal as 128 plus its number.
-        let file_too_large = end.signal == Some(libc::SIGXFSZ) || end.exit_code == Some(128 + libc::SIGXFSZ);
-        if self.shared.disk.is_held_back() {
-            end.notices.push(notices::host_is_full());
-        } else if file_too_large || self.killed == Some(Cause::DiskLimit) || self.shared.disk.is_over() {
-            end.notices.push(notices::at_disk_limit(settings));
-        }
+        end.notices.extend(freed);
+        before.add_notices(&after, &self.shared, self.killed, &mut end);
         if let Some(capture) = self.capture.take() {
             let (captured, failure) = capture.finish(&self.shared).await;
             end.captured = captured;
@@ -360,18 +344,40 @@ impl Driver {
 }
 
 /// These counts cover the whole container, so a rise may have been caused by another command.
-struct Counts {
+pub(super) struct Counts {
     at: std::time::Instant,
     oom_kills: u64,
     times_at_process_limit: u64,
 }
 
 impl Counts {
-    fn read(shared: &Processes) -> Self {
+    pub(super) fn read(shared: &Processes) -> Self {
         Self {
             at: std::time::Instant::now(),
             oom_kills: shared.counters.oom_kills(),
             times_at_process_limit: shared.counters.times_at_process_limit(),
+        }
+    }
+
+    /// Tells of each limit that was met between these counts and those `after`.
+    pub(super) fn add_notices(&self, after: &Self, shared: &Processes, killed: Option<Cause>, end: &mut End) {
+        end.notices.extend(shared.blocked.since(self.at));
+        let settings = &shared.settings;
+        let oom_kills = after.oom_kills.saturating_sub(self.oom_kills);
+        if oom_kills > 0 {
+            end.notices.push(notices::killed_for_memory(settings, oom_kills));
+        }
+        if killed == Some(Cause::ProcessLimit) {
+            end.notices.push(notices::killed_for_processes(settings));
+        } else if after.times_at_process_limit > self.times_at_process_limit {
+            end.notices.push(notices::at_process_limit(settings));
+        }
+        // A shell reports a child's signal as 128 plus its number.
+        let file_too_large = end.signal == Some(libc::SIGXFSZ) || end.exit_code == Some(128 + libc::SIGXFSZ);
+        if shared.disk.is_held_back(end.exit_code != Some(0)) {
+            end.notices.push(notices::host_is_full());
+        } else if file_too_large || killed == Some(Cause::DiskLimit) || shared.disk.is_over() {
+            end.notices.push(notices::at_disk_limit(settings));
         }
     }
 }
@@ -393,7 +399,7 @@ fn classify(status: Option<ExitStatus>, killed: Option<Cause>, oom_seen: bool) -
     }
 }
 
-async fn sleep_until(deadline: Option<Instant>) {
+pub(super) async fn sleep_until(deadline: Option<Instant>) {
     match deadline {
         Some(deadline) => tokio::time::sleep_until(deadline).await,
         None => std::future::pending().await,

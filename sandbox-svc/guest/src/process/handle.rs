@@ -7,7 +7,7 @@ use std::{
 
 use berth_proto::{
     error,
-    v1::{self, End, EndKind, OutputMode, Reason},
+    v1::{self, CellOutput, End, EndKind, OutputMode, Reason, cell_output},
 };
 use rustix::process::Pid;
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
@@ -24,6 +24,7 @@ pub(crate) struct Process {
     /// The digest of the request that was made under this id.
     pub(super) request: Digest,
     pub(super) summary: String,
+    pub(super) note: String,
     pub(super) started_at: SystemTime,
     pub(super) mode: OutputMode,
     pub(super) room: usize,
@@ -37,6 +38,25 @@ pub(crate) struct State {
     pub(super) phase: Phase,
     /// This is set while the command or any of its descendants lives.
     pub(super) supervisor: Option<Pid>,
+    pub(super) pid: Option<Pid>,
+    /// Whether it is an interpreter that waits for a cell.
+    pub(super) is_idle: bool,
+    pub(crate) cell: CellState,
+}
+
+/// What a cell has besides its output.
+#[derive(Default)]
+pub(crate) struct CellState {
+    pub(crate) outputs: Vec<CellOutput>,
+    bytes: usize,
+    pub(super) execution_count: u64,
+}
+
+impl CellState {
+    /// Returns the number of outputs, and their size.
+    pub(super) fn size(&self) -> (usize, usize) {
+        (self.outputs.len(), self.bytes)
+    }
 }
 
 pub(super) enum Phase {
@@ -64,6 +84,19 @@ pub(super) enum Cause {
 }
 
 impl State {
+    pub(super) fn new(log: OutputLog, phase: Phase) -> Self {
+        Self { log, phase, supervisor: None, pid: None, is_idle: false, cell: CellState::default() }
+    }
+
+    pub(crate) fn memory(&self) -> usize {
+        self.log.memory() + self.cell.bytes
+    }
+
+    pub(super) fn add_cell_output(&mut self, kind: cell_output::Kind) {
+        self.cell.bytes += kind.encoded_len();
+        self.cell.outputs.push(CellOutput { offset: self.log.length(), kind: Some(kind) });
+    }
+
     pub(crate) fn end(&self) -> Option<&End> {
         match &self.phase {
             Phase::Ended(end, _) => Some(end),
@@ -96,15 +129,12 @@ impl Process {
             signal: (kind == Some(EndKind::Signalled)).then_some(code.into()),
             ..End::default()
         };
-        let state = State {
-            log: OutputLog::forgotten(count),
-            phase: Phase::Ended(end, Instant::now()),
-            supervisor: None,
-        };
+        let state = State::new(OutputLog::forgotten(count), Phase::Ended(end, Instant::now()));
         Arc::new(Self {
             id: id.into(),
             request: record.request,
             summary: String::new(),
+            note: String::new(),
             started_at: record.began,
             mode: OutputMode::Unspecified,
             room: 0,
@@ -128,6 +158,9 @@ impl Process {
             max_output_bytes: self.room as u32,
             output_bytes: state.log.length(),
             end: state.end().cloned(),
+            pid: state.pid.map_or(0, |pid| pid.as_raw_pid() as u32),
+            note: self.note.clone(),
+            execution_count: state.cell.execution_count,
         }
     }
 
@@ -187,6 +220,11 @@ impl Process {
 
     pub(crate) fn acknowledge(&self, offset: u64) {
         self.state.send_modify(|state| state.log.acknowledge(offset));
+    }
+
+    /// Has a streamed process keep only its newest output from now on.
+    pub(crate) fn detach(&self) {
+        self.state.send_modify(|state| state.log.detach());
     }
 
     pub(crate) async fn write_stdin(

@@ -117,7 +117,7 @@ impl Launcher {
                 let guard = if script.starts_with(['-', '+']) { " " } else { "" };
                 vec![self.shell.name.clone(), "-c".into(), format!("{guard}{script}")]
             }
-            None => return Err(error(Reason::InvalidArgument, "the command needs a `script` or an `argv`")),
+            _ => return Err(error(Reason::InvalidArgument, "the command needs a `script` or an `argv`")),
         };
         // If this fails, entering the folder gives the error.
         let _ = workdir::make();
@@ -156,6 +156,7 @@ impl Launcher {
             group: account.gid,
             groups: account.groups.clone(),
             terminal,
+            no_own_group: command.no_own_group && !terminal,
             file: static_shell.map(Into::into),
             plain: plain.map(Box::new),
         };
@@ -177,6 +178,7 @@ pub(super) fn summary(command: &Command) -> String {
     match &command.program {
         Some(Program::Script(script)) => cut(script),
         Some(Program::Argv(argv)) => cut(&argv.args.join(" ")),
+        Some(Program::Cell(cell)) => cut(&cell.code),
         None => String::new(),
     }
 }

@@ -7,6 +7,7 @@ mod driver;
 mod filters;
 mod handle;
 mod hold;
+mod interpreter;
 mod launch;
 mod notices;
 mod output;
@@ -42,7 +43,7 @@ use prost::Message;
 use tokio::sync::{Notify, mpsc, watch};
 use tonic::Status;
 
-pub(crate) use handle::Process;
+pub(crate) use handle::{Process, State};
 pub(crate) use pending::PendingNotices;
 
 use self::{
@@ -50,7 +51,8 @@ use self::{
     blocked::Blocked,
     capture::Capture,
     driver::Job,
-    handle::{Cause, Phase, State},
+    handle::{Cause, Phase},
+    interpreter::{CellJob, Contexts},
     launch::Launcher,
     output::OutputLog,
     pipes::Pipes,
@@ -74,6 +76,8 @@ enum Origin {
     Caller,
     /// It is the template's start command, which keeps no sandbox awake and reports no notices.
     Template,
+    /// It is a kernel of the interpreter, which does neither of those things either.
+    Interpreter,
 }
 
 pub(crate) struct Processes {
@@ -85,6 +89,7 @@ pub(crate) struct Processes {
     pub(crate) clock: IdleClock,
     pub(crate) blocked: Blocked,
     background: Background,
+    contexts: Contexts,
     launched: Notify,
     pending: PendingNotices,
     saver: Option<Arc<Saver>>,
@@ -117,6 +122,7 @@ impl Processes {
             clock: IdleClock::new(),
             blocked: Blocked::default(),
             background: Background::new(),
+            contexts: Contexts::load(),
             launched: Notify::new(),
             pending,
             saver,
@@ -156,14 +162,16 @@ impl Processes {
         request: v1::StartRequest,
         input: Bytes,
     ) -> Result<(Arc<Process>, bool), Status> {
-        self.admit_from(Origin::Caller, request, input)
+        self.admit_from(Origin::Caller, request, input, None)
     }
 
+    /// `own_streams` take the place of the command's stdout and stderr, and the third is passed as a script would be.
     fn admit_from(
         self: &Arc<Self>,
         origin: Origin,
         request: v1::StartRequest,
         input: Bytes,
+        own_streams: Option<[OwnedFd; 3]>,
     ) -> Result<(Arc<Process>, bool), Status> {
         let mode = match request.output_mode() {
             OutputMode::Unspecified => OutputMode::Detached,
@@ -195,31 +203,52 @@ impl Processes {
             room => room as usize,
         };
         let held_back = request.capture.as_ref().map_or(0, |capture| capture.threshold_bytes as usize);
-        let reserved = room + input.len() + held_back;
+        let cell = CellJob::of(self, &command)?;
+        let reserved = room + input.len() + held_back + cell.as_ref().map_or(0, CellJob::bytes);
         lock(&self.table).make_room(reserved)?;
 
-        let summary = launch::summary(&command);
+        let (controls, controls_received) = mpsc::unbounded_channel();
+        let mut process = Process {
+            id,
+            request: request_digest,
+            summary: launch::summary(&command),
+            note: request.note,
+            started_at: SystemTime::now(),
+            mode,
+            room,
+            state: watch::Sender::new(State::new(OutputLog::new(mode, room), Phase::Starting)),
+            controls,
+            stdin: Default::default(),
+        };
+        if let Some(cell) = cell {
+            let record = self.ledger.begin(ledger::of_process(&process.id), request_digest)?;
+            let process = Arc::new(process);
+            lock(&self.table).add(process.clone(), reserved);
+            let held = (self.clock.command(), record, reserved);
+            tokio::spawn(interpreter::drive(
+                self.clone(),
+                process.clone(),
+                cell,
+                controls_received,
+                timeout,
+                held,
+            ));
+            return Ok((process, false));
+        }
+
         let account = user::named(&command.user)?;
         let capture = request.capture.as_ref().map(|capture| Capture::new(capture, &account)).transpose()?;
         let (spawn, script) = self.launcher.prepare(command, &account)?;
         let stdio = open_stdio(terminal, request.open_stdin || !input.is_empty(), merged, account.uid);
         let (stdin, pipes, ends) = stdio.map_err(launch::no_resources)?;
-        let fds = ends.into_iter().chain(script).collect();
-        let record = self.ledger.begin(ledger::of_process(&id), request_digest)?;
+        let mut fds: Vec<_> = ends.into_iter().chain(script).collect();
+        if let Some(streams) = own_streams {
+            fds.splice(1.., streams);
+        }
+        let record = self.ledger.begin(ledger::of_process(&process.id), request_digest)?;
 
-        let (controls, controls_received) = mpsc::unbounded_channel();
-        let state = State { log: OutputLog::new(mode, room), phase: Phase::Starting, supervisor: None };
-        let process = Arc::new(Process {
-            id,
-            request: request_digest,
-            summary,
-            started_at: SystemTime::now(),
-            mode,
-            room,
-            state: watch::Sender::new(state),
-            controls,
-            stdin: stdin.into(),
-        });
+        process.stdin = stdin.into();
+        let process = Arc::new(process);
         lock(&self.table).add(process.clone(), reserved);
         if !input.is_empty() {
             let process = process.clone();

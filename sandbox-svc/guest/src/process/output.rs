@@ -84,6 +84,10 @@ impl OutputLog {
         }
     }
 
+    pub(crate) fn detach(&mut self) {
+        self.unacknowledged = None;
+    }
+
     /// Streamed output may exceed [`Self::free`], as when the pipes are drained at the end.
     pub(crate) fn append(&mut self, stream: Stream, mut data: &[u8]) {
         if self.tail.end() == self.head.end() && self.head.runs.len() < self.head.max_runs() {

@@ -147,7 +147,8 @@ impl Processes {
 }
 
 fn in_background(process: &Process) -> bool {
-    process.state().end().is_some()
+    let state = process.state();
+    state.end().is_some() || state.is_idle
 }
 
 fn threads(members: &[Member]) -> u64 {

@@ -49,7 +49,7 @@ impl Processes {
             output_mode: OutputMode::Detached.into(),
             ..Default::default()
         };
-        let (process, _) = self.admit_from(Origin::Template, request, Bytes::new())?;
+        let (process, _) = self.admit_from(Origin::Template, request, Bytes::new(), None)?;
         process.ended().await?;
         let state = process.state();
         let how = match state.end().and_then(|end| end.exit_code) {

@@ -80,8 +80,8 @@ impl Table {
             self.by_id.remove(&process.id);
             return;
         }
-        self.ended_bytes += state.log.memory();
-        self.ended.push_back((process.clone(), state.log.memory()));
+        self.ended_bytes += state.memory();
+        self.ended.push_back((process.clone(), state.memory()));
     }
 
     fn busy(&self) -> Status {

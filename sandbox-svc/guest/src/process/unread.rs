@@ -14,7 +14,7 @@ use std::{
 use berth_proto::{
     limits::CHUNK_BYTES,
     sandbox::PRIVATE_FOLDER,
-    v1::{self, AttachResponse, Output, OutputMode, output::Piece},
+    v1::{self, AttachResponse, CellOutput, Output, OutputMode, output::Piece},
 };
 use tokio::sync::{mpsc, watch};
 
@@ -54,9 +54,9 @@ impl Processes {
     pub(super) fn load_unread_output(&self) {
         let Ok(file) = File::open(path()) else { return };
         let mut file = BufReader::new(file);
-        while let Ok((described, log)) = read_process(&mut file) {
+        while let Ok((described, log, cell_outputs)) = read_process(&mut file) {
             let Ok(Some(record)) = self.ledger.find(&ledger::of_process(&described.id)) else { continue };
-            let process = rebuild_process(described, log, record.request);
+            let process = rebuild_process(described, log, cell_outputs, record.request);
             let mut table = lock(&self.table);
             table.add(process.clone(), 0);
             table.settle(&process, 0);
@@ -71,15 +71,17 @@ fn write_process(file: &mut impl Write, process: &Process) -> io::Result<()> {
         let output = process.state().log.read(offset, CHUNK_BYTES);
         let Some(last) = output.last() else { break };
         offset = last.next_offset();
-        file.write_all(&frames::encode(&AttachResponse { output, process: None }))?;
+        file.write_all(&frames::encode(&AttachResponse { output, ..AttachResponse::default() }))?;
     }
-    file.write_all(&frames::encode(&AttachResponse { output: Vec::new(), process: Some(process.describe()) }))
+    let cell_output = process.state().cell.outputs.clone();
+    let end = AttachResponse { output: Vec::new(), process: Some(process.describe()), cell_output };
+    file.write_all(&frames::encode(&end))
 }
 
-fn read_process(file: &mut impl Read) -> io::Result<(v1::Process, OutputLog)> {
+fn read_process(file: &mut impl Read) -> io::Result<(v1::Process, OutputLog, Vec<CellOutput>)> {
     let mut log = None;
     loop {
-        let AttachResponse { output, process } = frames::read(file)?;
+        let AttachResponse { output, process, cell_output } = frames::read(file)?;
         for Output { offset, piece } in output {
             let log = log.get_or_insert_with(|| OutputLog::unread_from(offset));
             match piece {
@@ -89,27 +91,36 @@ fn read_process(file: &mut impl Read) -> io::Result<(v1::Process, OutputLog)> {
             }
         }
         if let Some(process) = process {
-            return Ok((process, log.ok_or(io::ErrorKind::InvalidData)?));
+            return Ok((process, log.ok_or(io::ErrorKind::InvalidData)?, cell_output));
         }
     }
 }
 
-fn rebuild_process(described: v1::Process, log: OutputLog, request: Digest) -> Arc<Process> {
+fn rebuild_process(
+    described: v1::Process,
+    log: OutputLog,
+    cell_outputs: Vec<CellOutput>,
+    request: Digest,
+) -> Arc<Process> {
     let end = described.end.unwrap_or_default();
     let ended_at = end.ended_at.and_then(|time| SystemTime::try_from(time).ok());
     let age = ended_at.and_then(|time| time.elapsed().ok()).unwrap_or_default();
     let phase = Phase::Ended(end, Instant::now().checked_sub(age).unwrap_or_else(Instant::now));
+    let mut state = State::new(log, phase);
+    state.cell.outputs = cell_outputs;
+    state.cell.execution_count = described.execution_count;
     Arc::new(Process {
         id: described.id,
         request,
         summary: described.summary,
+        note: described.note,
         started_at: described
             .started_at
             .and_then(|time| time.try_into().ok())
             .unwrap_or_else(SystemTime::now),
         mode: OutputMode::Streamed,
         room: described.max_output_bytes as usize,
-        state: watch::Sender::new(State { log, phase, supervisor: None }),
+        state: watch::Sender::new(state),
         controls: mpsc::unbounded_channel().0,
         stdin: Default::default(),
     })
@@ -123,7 +134,7 @@ mod tests {
     fn the_fixture_opens_and_a_cut_copy_gives_no_half_command() {
         let file =
             fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/0.2.0/unread.v1")).unwrap();
-        let (process, log) = read_process(&mut &file[..]).unwrap();
+        let (process, log, _) = read_process(&mut &file[..]).unwrap();
         assert_eq!(process.end.unwrap().exit_code, Some(3));
         assert_eq!(log.read(0, 100)[0].piece, Some(Piece::Stdout("plum\n".into())));
         assert!((0..file.len()).all(|length| read_process(&mut &file[..length]).is_err()));

@@ -120,7 +120,9 @@ fn prepare(spawn: &Spawn, working_dir: &CStr, groups: &[Gid], fds: &[OwnedFd]) -
 }
 
 fn limit(spawn: &Spawn) -> io::Result<()> {
-    process::setsid()?;
+    if !spawn.no_own_group {
+        process::setsid()?;
+    }
     // At the memory limit the kernel must pick a command, never the guest. Some runtimes lack the file.
     if let Ok(score) = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY, Mode::empty()) {
         rustix::io::write(score, b"1000")?;

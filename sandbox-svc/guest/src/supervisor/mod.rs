@@ -38,7 +38,7 @@ use crate::frames;
 struct Parent {
     guest: UnixStream,
     forker: Forker,
-    /// The command itself, until it is reaped. Its pid is also its process group's.
+    /// The command itself, until it is reaped. Its pid is also its process group's, if it has one.
     command: Option<Pid>,
     has_children: bool,
 }
@@ -49,6 +49,11 @@ pub(crate) fn main(role: Role) -> io::Result<()> {
     // This reserves the script's number, so that no descriptor that a spawn needs can have it.
     let _reserved = rustix::io::fcntl_dupfd_cloexec(&guest, SCRIPT_FD)?;
     restore_default_signals();
+    if role != Role::ServesSudo {
+        // A command may stay in this process group, and its `kill 0` must end neither the guest nor its supervisor.
+        let _ = process::setsid();
+        catch_signals(&[libc::SIGHUP, libc::SIGINT, libc::SIGTERM])?;
+    }
     let child_ended = catch_signals(&[libc::SIGCHLD])?;
     let mut parent = Parent { guest, forker: Forker::new()?, command: None, has_children: false };
     let listen = || UnixListener::bind_addr(&sudo_address(process::getpid())?);
@@ -112,9 +117,12 @@ impl Parent {
     }
 
     fn signal(&self, signal: i32) {
-        if let Some(command) = self.command {
-            // SAFETY: this takes plain integers. rustix has no safe form for real-time signals.
-            unsafe { libc::killpg(command.as_raw_pid(), signal) };
+        let Some(command) = self.command.map(Pid::as_raw_pid) else { return };
+        // SAFETY: these take plain integers. rustix has no safe form for real-time signals.
+        unsafe {
+            if libc::killpg(command, signal) != 0 {
+                libc::kill(command, signal);
+            }
         }
     }
 
