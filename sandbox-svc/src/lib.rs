@@ -4,7 +4,7 @@
 //!
 //! | Layer | Modules | Job |
 //! | --- | --- | --- |
-//! | Front door | `server`, `api`, `transport` | Speaks gRPC, and only translates |
+//! | Front doors | `server`, `api`, `e2b`, `transport` | Speak gRPC and E2B's protocol, and only translate |
 //! | Core | `service`, `commands`, `previews` | Decides what a caller may do, records it, and does it |
 //! | Sandboxes | `lifecycle`, `egress`, `snapshots`, `link` | Changes their state, and carries their traffic |
 //! | Resources | `store`, `storage`, `runtime`, `replicas`, `access`, `audit` | The database, the containers, and who is who |
@@ -28,6 +28,7 @@ mod config;
 mod data_dir;
 mod doctor;
 mod domain;
+mod e2b;
 mod egress;
 mod guest_rpc;
 mod host;
@@ -56,6 +57,7 @@ pub use config::Config;
 pub use data_dir::DataDir;
 pub use doctor::{Examination, examine_host, examine_metrics};
 pub use domain::{Finding, Verdict};
+pub use e2b::{e2b_routes, e2b_variables};
 pub use identity::Identity;
 pub use migrate::migrate;
 #[cfg(feature = "kubernetes")]

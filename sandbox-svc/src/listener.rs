@@ -39,7 +39,7 @@ fn acceptor(Pems { cert, key, client_ca }: &Pems) -> Result<TlsAcceptor, tower::
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(verifier)
         .with_single_cert(certificates(cert)?, PrivateKeyDer::from_pem_slice(key)?)?;
-    tls.alpn_protocols = vec![b"h2".into()];
+    tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Ok(Arc::new(tls).into())
 }
 

@@ -103,37 +103,54 @@ impl Previews {
         })
     }
 
-    async fn forward(self: &Arc<Self>, mut request: Request<Incoming>) -> Result<Response<Body>, CallError> {
+    async fn forward(self: &Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>, CallError> {
         let host = request.headers().get(HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
         let label = host.split('.').next().unwrap_or_default().to_ascii_lowercase();
         let preview = self.find(&label).await?.filter(|_| request.method() != Method::CONNECT);
         let Preview { owner, sandbox, port, expires_at, .. } =
             preview.ok_or_else(|| CallError::new(Reason::SandboxNotFound, UNKNOWN))?;
+        let origin = self.url.origin(&label);
+        let ended = self.clone().until_ended(label, expires_at);
+        self.pass_on(request, (Target { owner, id: Some(sandbox) }, port), &origin, ended).await
+    }
+
+    /// Passes a request for the origin `public` to a port of a sandbox. The connection is cut when `ended` resolves.
+    pub(crate) async fn pass_on(
+        &self,
+        mut request: Request<Incoming>,
+        (target, port): (Target, u16),
+        public: &str,
+        ended: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<Response<Body>, CallError> {
         let scope = self.tasks.closing().child_token();
-        let meter = self.budget.open_connection(&owner, &scope).map_err(LimitReached::into_rate_limited)?;
-        let lease = self.sandboxes.lease(&Target { owner, id: Some(sandbox) }, Purpose::Work).await?;
+        let meter =
+            self.budget.open_connection(&target.owner, &scope).map_err(LimitReached::into_rate_limited)?;
+        let lease = self.sandboxes.lease(&target, Purpose::Work).await?;
         let tunnel = lease.link().connect(port).await?.metered(&meter);
         let stream_ended = CancellationToken::new();
         let stream = tunnel.into_stream(scope.clone(), (lease, stream_ended.clone().drop_guard()));
-        spawn_in(&stream_ended, self.clone().cut_at_end(label.clone(), expires_at, scope.clone()));
+        let cut = scope.clone();
+        spawn_in(&stream_ended, async move {
+            ended.await;
+            cut.cancel();
+        });
 
-        let public = self.url.origin(&label);
         let local = format!("localhost:{port}");
-        present_as_local(request.headers_mut(), &public, &local);
+        present_as_local(request.headers_mut(), public, &local);
         let sent = async { Peer::new(stream, scope).await?.send(request).await };
         let mut response =
             sent.await.map_err(|cause| CallError::new(Reason::PortClosed, cause.to_string()))?;
-        keep_to_origin(response.headers_mut(), &public, port);
+        keep_to_origin(response.headers_mut(), public, port);
         Ok(response)
     }
 
-    /// Cancels `scope`, which cuts the connection, once the URL has expired or been revoked.
-    async fn cut_at_end(self: Arc<Self>, label: String, end: SystemTime, scope: CancellationToken) {
+    /// Resolves once the URL has expired or been revoked.
+    async fn until_ended(self: Arc<Self>, label: String, end: SystemTime) {
         loop {
             let time_left = end.duration_since(SystemTime::now()).unwrap_or_default();
             tokio::time::sleep(RECHECK_EVERY.min(time_left)).await;
             if !matches!(self.find(&label).await, Ok(Some(_))) {
-                return scope.cancel();
+                return;
             }
         }
     }

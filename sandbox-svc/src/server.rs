@@ -3,15 +3,19 @@
 use std::{fs::File, path::Path, pin::pin, sync::Arc, time::Duration};
 
 use berth_common::{listen, local_url};
+use futures_util::FutureExt;
 use tokio::{net::TcpListener, time::timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
+use tonic::body::Body;
 use tracing::{info, warn};
 
 use crate::{
-    Config, DataDir, Error, api, host, listener,
+    Config, DataDir, Error, api,
+    e2b::Door,
+    host, listener,
     service::{Persistent, Service, Startup},
-    transport::Transport,
+    transport::{HttpHandler, Transport},
 };
 
 /// After the drain, the drivers get this long to finish their steps, and the warm pool to be removed.
@@ -115,8 +119,16 @@ impl Server {
         let (routes, health) = api::routes(&service)?;
         health.set_serving(true).await;
         let go_away = CancellationToken::new();
-        let transport =
-            Transport { tls: self.tls, routes, budget: service.budget().clone(), go_away: go_away.clone() };
+        let door = Door::new(service.clone(), self.tls.is_some());
+        let http: HttpHandler =
+            Arc::new(move |request| door.clone().answer(request).map(|reply| reply.map(Body::new)).boxed());
+        let transport = Transport {
+            tls: self.tls,
+            routes,
+            http,
+            budget: service.budget().clone(),
+            go_away: go_away.clone(),
+        };
         let mut serving = pin!(transport.serve(self.listener));
         if let Some((data, _)) = &self.data {
             data.publish_url(&self.url)?;

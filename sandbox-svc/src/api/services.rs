@@ -37,6 +37,11 @@ impl SandboxService for Api {
         reply(call.stop_sandbox(request).await)
     }
 
+    async fn pause(&self, request: Request<PauseRequest>) -> GrpcResult<PauseResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.pause_sandbox(request).await)
+    }
+
     async fn destroy(&self, request: Request<DestroyRequest>) -> GrpcResult<DestroyResponse> {
         let (call, request) = self.continue_work(request)?;
         reply(call.destroy_sandbox(request).await)
@@ -120,6 +125,35 @@ impl ProcessService for Api {
         reply(call.cancel_process(request).await)
     }
 
+    async fn create_context(
+        &self,
+        request: Request<CreateContextRequest>,
+    ) -> GrpcResult<CreateContextResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.create_context(request).await)
+    }
+
+    async fn list_contexts(&self, request: Request<ListContextsRequest>) -> GrpcResult<ListContextsResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.list_contexts(request).await)
+    }
+
+    async fn restart_context(
+        &self,
+        request: Request<RestartContextRequest>,
+    ) -> GrpcResult<RestartContextResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.restart_context(request).await)
+    }
+
+    async fn delete_context(
+        &self,
+        request: Request<DeleteContextRequest>,
+    ) -> GrpcResult<DeleteContextResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.delete_context(request).await)
+    }
+
     async fn list_processes(
         &self,
         request: Request<ListProcessesRequest>,
@@ -162,6 +196,34 @@ impl FileService for Api {
     async fn delete(&self, request: Request<DeleteRequest>) -> GrpcResult<DeleteResponse> {
         let (call, request) = self.begin(request)?;
         reply(call.delete_file(request).await)
+    }
+
+    async fn make_directory(
+        &self,
+        request: Request<MakeDirectoryRequest>,
+    ) -> GrpcResult<MakeDirectoryResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.make_directory(request).await)
+    }
+
+    async fn r#move(&self, request: Request<MoveRequest>) -> GrpcResult<MoveResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.move_file(request).await)
+    }
+
+    async fn start_watch(&self, request: Request<StartWatchRequest>) -> GrpcResult<StartWatchResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.start_watch(request).await)
+    }
+
+    async fn read_watch(&self, request: Request<ReadWatchRequest>) -> GrpcResult<ReadWatchResponse> {
+        let (call, request) = self.begin(request)?;
+        reply(call.read_watch(request).await)
+    }
+
+    async fn stop_watch(&self, request: Request<StopWatchRequest>) -> GrpcResult<StopWatchResponse> {
+        let (call, request) = self.continue_work(request)?;
+        reply(call.stop_watch(request).await)
     }
 
     async fn glob(&self, request: Request<GlobRequest>) -> GrpcResult<GlobResponse> {

@@ -27,7 +27,7 @@ static SECRETS: LazyLock<Regex> = LazyLock::new(|| {
         format!(r"((?i-u:--[\w-]*{name})[ \t]+){value}"),
         r"((?i-u:bearer|authorization: *basic) +)[A-Za-z0-9._~+/=-]{6,}".into(),
         r"(://[^ \t\r\n/:@]*:)[^ \t\r\n/@]+(@)".into(),
-        r"(?-u:\b)(?:berth_[0-9a-f]{32,}|(?:sk-|gh[pousr]_|github_pat_|xox[a-z]-|AKIA)[A-Za-z0-9_-]{16,})"
+        r"(?-u:\b)(?:(?:berth|e2b)_[0-9a-f]{32,}|(?:sk-|gh[pousr]_|github_pat_|xox[a-z]-|AKIA)[A-Za-z0-9_-]{16,})"
             .into(),
         r"-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*".into(),
     ];
@@ -52,6 +52,7 @@ pub(crate) fn command_detail<'a>(
         Some(Program::Argv(argv)) => {
             argv.args.iter().map(|arg| quoted(arg)).collect::<Vec<_>>().join(" ").into()
         }
+        Some(Program::Cell(cell)) => format!("(python) {}", cell.code).into(),
         None => "".into(),
     };
     if !with_text {

@@ -74,10 +74,15 @@ impl Meter {
     pub(crate) async fn hold_reply(&self, bytes: usize, buffered: usize) -> Result<(), CallError> {
         // The request's share is returned first. Calls that kept theirs while they waited here could
         // deadlock.
-        lock(&self.held).clear();
+        self.release();
         self.hold(Pool::Messages, 2 * bytes, buffered).await.map_err(LimitReached::into_unavailable)?;
         self.renew(WORK_TIMEOUT);
         Ok(())
+    }
+
+    /// Returns the shares that the call has been holding.
+    pub(crate) fn release(&self) {
+        lock(&self.held).clear();
     }
 
     /// Ends the call, and resets its stream.

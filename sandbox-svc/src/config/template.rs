@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use berth_proto::sandbox::E2B_HOME;
 use bytesize::ByteSize;
 use serde::Deserialize;
 
@@ -60,6 +61,9 @@ pub(crate) struct Template {
     /// The image that one sandbox stays on, in place of `image`. See [`Self::on_image`].
     #[serde(skip)]
     pub(crate) kept: Option<KeptImage>,
+    /// See [`Self::with_e2b_user`].
+    #[serde(skip)]
+    pub(crate) e2b_user: bool,
 }
 
 impl Default for Template {
@@ -80,6 +84,7 @@ impl Default for Template {
             mounts: BTreeMap::new(),
             volumes: Vec::new(),
             kept: None,
+            e2b_user: false,
             warm: 0,
             pause_after: Some(Duration::from_mins(5)),
             stop_after: Some(Duration::from_hours(1)),
@@ -102,6 +107,12 @@ impl Template {
     pub(crate) fn on_image(self, image: Option<KeptImage>) -> Self {
         let own = self.can_be_root().then(|| KeptImage::named(&self.image, false));
         Self { kept: image.or(own), ..self }
+    }
+
+    /// Returns the template for a sandbox whose user has, or has not, the name and the home that E2B's have.
+    pub(crate) fn with_e2b_user(self, e2b_user: bool) -> Self {
+        let workdir = self.workdir.clone().or(e2b_user.then(|| E2B_HOME.into()));
+        Self { e2b_user, workdir, ..self }
     }
 
     pub(crate) fn has_chosen_image(&self) -> bool {

@@ -64,6 +64,12 @@ pub(crate) struct Details {
     pub(crate) created_at: Option<SystemTime>,
     pub(crate) expires_at: Option<SystemTime>,
     pub(crate) awake_until: Option<SystemTime>,
+    /// Whether the sandbox is to be paused at `awake_until`.
+    pub(crate) pauses_after_awake: bool,
+    /// Whether a caller has had the sandbox paused, and nothing has used it since.
+    pub(crate) paused_on_request: bool,
+    /// Whether its user has the name and the home that programs for E2B expect.
+    pub(crate) e2b_user: bool,
     /// Since when the sandbox has been idle, kept here for while the guest cannot be asked. A running
     /// sandbox has this only while it is awake for nothing but a copy of its files.
     pub(crate) idle_since: Option<SystemTime>,

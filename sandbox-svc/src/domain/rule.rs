@@ -145,6 +145,11 @@ impl Rule {
         self.ports.as_ref().map_or(WEB_PORTS.contains(&port), |ports| ports.contains(&port))
     }
 
+    /// Returns the end of the rule's text that names its ports, which is empty for the usual ones.
+    pub(crate) fn ports_suffix(&self) -> String {
+        split_port(self.text.trim()).1.map(|ports| format!(":{ports}")).unwrap_or_default()
+    }
+
     /// Whether the rule allows this name on some port.
     pub(crate) fn covers_name(&self, name: &str) -> bool {
         self.hosts.contains(&Hosts::Name(name.into()))

@@ -157,6 +157,7 @@ impl Record {
 impl Details {
     fn end_idleness(&mut self) {
         self.idle_since = None;
+        self.paused_on_request = false;
         self.stop_after_copy = false;
     }
 }

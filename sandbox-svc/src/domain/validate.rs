@@ -83,6 +83,13 @@ pub(crate) fn path(path: &str) -> Checked {
     folder(path)
 }
 
+pub(crate) fn context(name: &str) -> Checked {
+    if name.contains(char::is_control) {
+        return Err(invalid("the context's name holds a control character; use plain text"));
+    }
+    size("the context's name", name.len(), limits::ID_BYTES, "use a shorter one")
+}
+
 pub(crate) fn user(user: &str) -> Checked {
     if user.len() > USER_BYTES || user.contains(char::is_control) {
         return Err(invalid("`user` is not a user; give a name such as \"root\", or a uid"));
@@ -208,7 +215,7 @@ pub(crate) fn env(env: &BTreeMap<String, String>) -> Checked {
         )?;
     }
     let total = env.iter().map(|(name, value)| name.len() + value.len() + 2).sum();
-    size("the environment", total, limits::ARGUMENTS_BYTES, "put the data in a file")
+    size("the environment", total, limits::ENVIRONMENT_BYTES, "put the data in a file")
 }
 
 pub(crate) fn command(
@@ -232,6 +239,16 @@ pub(crate) fn command(
         Program::Script(script) => {
             size("the script", script.len(), limits::SCRIPT_BYTES, "upload it as a file and run that")?;
             std::slice::from_ref(script)
+        }
+        Program::Cell(_) if size_of_terminal.is_some() || capture.is_some() => {
+            return Err(invalid(
+                "a cell can have no terminal and no capture; run Python as a command for those",
+            ));
+        }
+        Program::Cell(cell) => {
+            context(&cell.context)?;
+            size("the code", cell.code.len(), limits::SCRIPT_BYTES, "upload the data as a file")?;
+            std::slice::from_ref(&cell.code)
         }
         Program::Argv(argv) if argv.args.first().is_none_or(String::is_empty) => {
             return Err(invalid("the command names no program"));

@@ -35,7 +35,7 @@ use crate::{
 pub(crate) struct Egress {
     pub(crate) secrets: Secrets,
     dialler: Dialler,
-    keys: Arc<Keys>,
+    pub(crate) keys: Arc<Keys>,
     audit: Arc<Audit>,
     budget: Arc<Budget>,
 }

@@ -36,12 +36,18 @@ impl Bounds {
     pub(crate) const PROCESSES: Self =
         Self { bytes: 4 << 20, fields: 32 * limits::PROCESSES, nested: &[1, 7] };
     /// The bounds for streamed output. At worst, each byte of a chunk is a piece of output of its own.
-    pub(crate) const ATTACH: Self =
-        Self { bytes: 24 * limits::CHUNK_BYTES, fields: limits::CHUNK_BYTES + 1024, nested: &[2, 7] };
+    pub(crate) const ATTACH: Self = Self {
+        bytes: 24 * limits::CHUNK_BYTES + limits::CELL_RESULT_BYTES,
+        fields: limits::CHUNK_BYTES + 1024,
+        nested: &[2, 7],
+    };
     /// The bounds for a command's whole output. The guest keeps at most one piece for every eight bytes
     /// that the output may take.
-    pub(crate) const RUN: Self =
-        Self { bytes: 3 * limits::OUTPUT_BYTES, fields: limits::OUTPUT_BYTES / 8 + 1024, nested: &[1, 7] };
+    pub(crate) const RUN: Self = Self {
+        bytes: 3 * limits::OUTPUT_BYTES + limits::CELL_RESULT_BYTES + limits::CELL_ERROR_BYTES,
+        fields: limits::OUTPUT_BYTES / 8 + limits::CELL_RESULTS + 1024,
+        nested: &[1, 7],
+    };
 }
 
 pub(super) struct BoundedCodec<Q, R>(Bounds, PhantomData<fn(Q) -> R>);
@@ -128,11 +134,19 @@ mod tests {
             ..Process::default()
         });
         let output = vec![Output::default(); 30];
-        let run =
-            RunResponse { repeated: false, process: process.clone(), output: output.clone() }.encode_to_vec();
+        let run = RunResponse {
+            repeated: false,
+            process: process.clone(),
+            output: output.clone(),
+            cell_output: vec![],
+        }
+        .encode_to_vec();
         assert_eq!(count_fields(&run, Bounds::RUN.nested), Some(532));
         assert_eq!(
-            count_fields(&AttachResponse { process, output }.encode_to_vec(), Bounds::ATTACH.nested),
+            count_fields(
+                &AttachResponse { process, output, cell_output: vec![] }.encode_to_vec(),
+                Bounds::ATTACH.nested
+            ),
             Some(532)
         );
         assert_eq!(count_fields(&run[..100], Bounds::RUN.nested), None);
@@ -175,12 +189,18 @@ mod tests {
             let output = vec![Output { offset: 3, piece: Some(Piece::Stdout("ab".into())) }; rng.below(30)];
             let process = Some(one.clone());
             match rng.below(5) {
-                0 => check(rng, &RunResponse { repeated: true, process, output }, Bounds::RUN, |reply| {
-                    reply.output.len() + reply.process.iter().map(notices).sum::<usize>()
-                }),
-                1 => check(rng, &AttachResponse { process, output }, Bounds::ATTACH, |reply| {
-                    reply.output.len() + reply.process.iter().map(notices).sum::<usize>()
-                }),
+                0 => check(
+                    rng,
+                    &RunResponse { repeated: true, process, output, cell_output: vec![] },
+                    Bounds::RUN,
+                    |reply| reply.output.len() + reply.process.iter().map(notices).sum::<usize>(),
+                ),
+                1 => check(
+                    rng,
+                    &AttachResponse { process, output, cell_output: vec![] },
+                    Bounds::ATTACH,
+                    |reply| reply.output.len() + reply.process.iter().map(notices).sum::<usize>(),
+                ),
                 2 => {
                     let sample = ListProcessesResponse { processes: vec![one; 2] };
                     check(rng, &sample, Bounds::PROCESSES, |reply| {

@@ -12,9 +12,10 @@ pub(super) fn translate(status: &Status, is_retired: bool) -> CallError {
         (Some(reason), _) if is_reserved(reason) => misbehaved("an answer that is not allowed"),
         (None, Code::OutOfRange) => misbehaved("an answer that is not allowed"),
         (None, Code::Unimplemented) => outdated(),
-        (None | Some(Reason::Unavailable), _) if is_retired => {
-            CallError::new(Reason::SandboxStopped, "the sandbox was stopped or destroyed during the call")
-        }
+        (None | Some(Reason::Unavailable), _) if is_retired => CallError::new(
+            Reason::SandboxStopped,
+            "the sandbox was paused, stopped or destroyed during the call",
+        ),
         (None, _) => {
             CallError::new(Reason::Unavailable, "the link to the sandbox was cut; repeat the request")
         }

@@ -46,6 +46,11 @@ pub(crate) struct Method {
 }
 
 impl Method {
+    /// Returns the method for a request that may have a field which came with cells. An older guest would ignore it.
+    pub(crate) fn for_cells(self, has_field: bool) -> Self {
+        if has_field { Self { capability: berth_proto::sandbox::capability::CELLS, ..self } } else { self }
+    }
+
     /// Returns the method for a request that names `user`. An older guest would act as its own user instead.
     pub(crate) fn for_user(self, user: &str) -> Self {
         if user.is_empty() {

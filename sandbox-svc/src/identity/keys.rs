@@ -3,7 +3,10 @@
 
 use std::{fs, io, path::Path, sync::Arc};
 
-use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
+use aws_lc_rs::{
+    aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey},
+    hmac,
+};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
@@ -30,6 +33,7 @@ struct KeyFile {
 
 pub(crate) struct Keys {
     sealing: RandomizedNonceKey,
+    signing: hmac::Key,
     issuer: Issuer<'static, KeyPair>,
     pub(crate) ca_pem: String,
     /// A digest that tells two sets of keys apart, and reveals neither.
@@ -74,6 +78,10 @@ impl Keys {
         let key = KeyPair::from_pem(&file.ca_key)?;
         Ok(Self {
             digest: hex::encode(Sha256::digest(format!("{} {}", file.sealing_key, file.ca_key))),
+            signing: hmac::Key::new(
+                hmac::HMAC_SHA256,
+                &Sha256::digest(format!("signing {}", file.sealing_key)),
+            ),
             sealing: RandomizedNonceKey::new(&AES_256_GCM, &BASE64_STANDARD.decode(file.sealing_key)?)?,
             ca_pem: params.self_signed(&key)?.pem(),
             issuer: Issuer::new(params, key),
@@ -92,6 +100,10 @@ impl Keys {
         let mut sealed = sealed.to_vec();
         let value = self.sealing.open_in_place(Nonce::from(nonce), Aad::from(binding), &mut sealed).ok()?;
         String::from_utf8(value.into()).ok()
+    }
+
+    pub(crate) fn sign(&self, statement: &str) -> String {
+        hex::encode(hmac::sign(&self.signing, statement.as_bytes()))
     }
 
     /// The TLS settings, with a new certificate, that let the proxy answer as `host`.

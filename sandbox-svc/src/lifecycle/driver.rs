@@ -46,6 +46,8 @@ pub(super) enum Request {
     Connect(Target, Purpose, Responder<Lease>),
     Follow(Target, Responder<Option<Lease>>),
     Stop(Target, Responder<Record>),
+    /// The flag says that its processes are to end.
+    Pause(Target, bool, Responder<Record>),
     Destroy(Target, Responder<()>),
     Change(Target, Change, Responder<Record>),
     Restore(Target, FileSource, String, Responder<Record>),
@@ -82,9 +84,10 @@ impl Request {
             Self::Copy(_, reply) | Self::Backup(_, reply) => answer(reply, Err(error)),
             Self::Follow(_, reply) => answer(reply, Err(error)),
             Self::Link(reply) => answer(reply, Err(error)),
-            Self::Stop(_, reply) | Self::Change(.., reply) | Self::Restore(.., reply) => {
-                answer(reply, Err(error))
-            }
+            Self::Stop(_, reply)
+            | Self::Pause(.., reply)
+            | Self::Change(.., reply)
+            | Self::Restore(.., reply) => answer(reply, Err(error)),
             Self::Destroy(_, reply)
             | Self::Evict(_, reply)
             | Self::Check(reply)
@@ -211,6 +214,9 @@ impl Driver {
             }
             Some(Request::Follow(target, reply)) => answer(reply, self.follow(&target).await),
             Some(Request::Stop(target, reply)) => answer(reply, self.stop(&target).await),
+            Some(Request::Pause(target, ends_processes, reply)) => {
+                answer(reply, self.pause(&target, ends_processes).await)
+            }
             Some(Request::Destroy(target, reply)) => answer(reply, self.destroy(&target).await),
             Some(Request::Change(target, change, reply)) => answer(reply, self.change(&target, change).await),
             Some(Request::Restore(target, files, id, reply)) => {
@@ -362,7 +368,13 @@ impl Driver {
     }
 
     async fn follow(&mut self, target: &Target) -> Result<Option<Lease>, CallError> {
-        let state = target.pick(self.settled().await?)?.state;
+        let Record { state, details, .. } = target.pick(self.settled().await?)?;
+        if state == State::Paused && details.paused_on_request {
+            return Err(CallError::new(
+                Reason::Unavailable,
+                "the command is frozen, and goes on when its sandbox does",
+            ));
+        }
         if state != State::Running || !self.relink().await? {
             return Ok(None);
         }

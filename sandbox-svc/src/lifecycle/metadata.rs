@@ -28,6 +28,7 @@ pub(super) struct RecoveryMetadata {
     pub(super) narrowed_by_key: bool,
     pub(super) granted: Option<Vec<Rule>>,
     pub(super) lowered: Limits,
+    pub(super) e2b_user: bool,
     pub(super) image: Option<KeptImage>,
     pub(super) created_at: Option<SystemTime>,
 }
@@ -44,6 +45,7 @@ impl RecoveryMetadata {
             narrowed_by_key: details.narrowed_by_key,
             granted: details.granted,
             lowered: details.lowered,
+            e2b_user: details.e2b_user,
             image: details.image,
             created_at: details.created_at,
         };

@@ -164,6 +164,7 @@ impl Sandboxes {
             narrowed_by_key,
             granted,
             lowered,
+            e2b_user,
             image,
             created_at,
         } = RecoveryMetadata::read(claim);
@@ -210,6 +211,7 @@ impl Sandboxes {
                 narrowed_by_key,
                 granted,
                 lowered,
+                e2b_user,
                 image,
                 limits: template.limits(),
                 created_at,

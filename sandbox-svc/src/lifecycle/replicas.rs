@@ -81,7 +81,10 @@ impl Sandboxes {
             }
             // After a pause or a death, the calls that are cut are to be repeated, so the link is closed
             // and not retired.
-            Some(stored) if stored.state == State::Paused || stored.cause == Cause::Died => {
+            Some(stored)
+                if (stored.state == State::Paused && !stored.details.paused_on_request)
+                    || stored.cause == Cause::Died =>
+            {
                 if let Some(link) = slot.withdraw() {
                     link.close();
                 }

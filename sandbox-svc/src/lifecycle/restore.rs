@@ -106,6 +106,7 @@ impl Driver {
     ) -> Result<(), CallError> {
         self.store_final_usage().await;
         self.retire_link();
+        let contexts = OptionFuture::from(old.as_ref().map(Link::contexts)).await.unwrap_or_default();
         // The ledger moves across, so that no command of the old unit can run again in the new one.
         let ledger = OptionFuture::from(old.as_ref().map(Link::seal)).await.and_then(Result::ok);
         // The old unit stops before the new one starts, so the two never hold more memory than the quota
@@ -121,6 +122,9 @@ impl Driver {
         let new = self.start_with_files(&mut record, &template, None, files).await?;
         if let Some(ledger) = ledger {
             new.inherit(ledger).await?;
+            if !contexts.is_empty() {
+                new.recall(RecallRequest { contexts, ..Default::default() }).await?;
+            }
         } else {
             let used_ids = self.used_ids(&record).await?;
             new.recall(used_ids).await?;

@@ -71,6 +71,7 @@ pub(crate) struct SandboxSpec {
     /// may not.
     pub(crate) may_widen: bool,
     pub(crate) limits: Limits,
+    pub(crate) e2b_user: bool,
     pub(crate) lifetime: Option<Duration>,
     pub(crate) abandon_after: Option<Duration>,
     pub(crate) files: Option<FileSource>,
@@ -124,7 +125,7 @@ impl SandboxSpec {
 /// A change to a record that needs no running sandbox.
 pub(crate) enum Change {
     Renew(Option<Duration>),
-    KeepAwake(Duration),
+    KeepAwake { duration: Duration, then_pause: bool },
     Labels { set: BTreeMap<String, String>, remove: Vec<String> },
     Allow { rules: Option<Vec<Rule>>, may_widen: bool },
 }
@@ -133,7 +134,12 @@ impl Change {
     pub(super) fn apply(self, record: &mut Record, template: &Template) -> Result<(), CallError> {
         match self {
             Self::Renew(lifetime) => record.details.expires_at = expiry(lifetime, template)?,
-            Self::KeepAwake(duration) => record.details.awake_until = Some(clock::now() + duration),
+            Self::KeepAwake { duration, then_pause } => {
+                record.details.awake_until = Some(clock::now() + duration);
+                record.details.pauses_after_awake = then_pause;
+                // The end of an earlier request may have paused the sandbox a moment ago.
+                record.details.paused_on_request = false;
+            }
             Self::Allow { rules, may_widen } => {
                 hosts::apply(&mut record.details, rules, may_widen, &template.allow)?;
             }

@@ -49,7 +49,8 @@ impl Sandboxes {
     /// Returns the template as it applies to one sandbox, with that sandbox's own limits and image.
     pub(crate) fn template_of(&self, record: &Record) -> Result<Template, CallError> {
         let details = &record.details;
-        Ok(self.template(&details.template)?.lowered(details.lowered).on_image(details.image.clone()))
+        let template = self.template(&details.template)?.lowered(details.lowered);
+        Ok(template.on_image(details.image.clone()).with_e2b_user(details.e2b_user))
     }
 
     /// Puts new templates in force. Running sandboxes get their hosts, variables and timers at once, and the

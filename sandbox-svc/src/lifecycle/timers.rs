@@ -8,7 +8,7 @@ use berth_proto::{
     v1::{Cause, Reason},
 };
 
-use super::driver::Driver;
+use super::{Target, driver::Driver, pause::pause_due_at};
 use crate::clock;
 use crate::domain::{CallError, Record, State, Transition};
 
@@ -106,6 +106,7 @@ impl Driver {
             running.then(|| self.clocks.usage_read_at + READ_USAGE_EVERY),
             record.details.expires_at.map(|end| end.max(self.sandboxes.hold_until)),
             self.abandoned_at(record),
+            pause_due_at(record),
         ];
         let idle_times = self.idle_steps(record).map(|(_, time)| time);
         let earliest = times.into_iter().flatten().chain(idle_times).min()?;
@@ -126,6 +127,9 @@ impl Driver {
             return Ok(());
         }
         let record = self.current()?;
+        if pause_due_at(&record).is_some_and(|time| time <= clock::now()) {
+            return self.pause(&Target::exactly(&record), false).await.map(drop);
+        }
         let is_abandoned = || self.abandoned_at(&record).is_some_and(|time| time <= clock::now());
         if is_abandoned() {
             // Another replica may have had a more recent call.

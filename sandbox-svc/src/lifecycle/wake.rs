@@ -135,10 +135,10 @@ impl Driver {
             (None, Some(asked)) => choose(&spec.template, &offered, asked)?,
             (None, None) => None,
         };
-        // Warm sandboxes have the template's own image and limits, so none suits a sandbox with others.
+        // Warm sandboxes have the template's own image, limits and user, so none suits a sandbox with others.
         let lowered = offered.lowered(spec.limits);
-        let is_usual = image.is_none() && lowered.limits() == offered.limits();
-        let template = lowered.on_image(image);
+        let is_usual = image.is_none() && lowered.limits() == offered.limits() && !spec.e2b_user;
+        let template = lowered.on_image(image).with_e2b_user(spec.e2b_user);
         let wants_warm = is_usual && sandboxes.is_quicker_warm(files.as_ref(), &template);
         let warm = if wants_warm { sandboxes.pool.take(&spec.template, &offered) } else { None };
         if warm.is_none() {
@@ -162,6 +162,7 @@ impl Driver {
                 image: warm.as_ref().map_or(&template.kept, |warm| &warm.kept).clone(),
                 workdir: warm.as_ref().map(|warm| workdir_of(&warm.link)).unwrap_or_default(),
                 env: spec.env,
+                e2b_user: spec.e2b_user,
                 lowered: spec.limits,
                 limits: template.limits(),
                 hard_disk: sandboxes.runtime.disk_limit(&template) == DiskLimit::Hard,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use berth_proto::{
     guest::*,
     sandbox::capability,
-    v1::{Process, Reason},
+    v1::{Context, ListContextsRequest, ListContextsResponse, Process, Reason},
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -83,7 +83,18 @@ impl Link {
         self.feed(method!("Inherit", SNAPSHOTS, SMALL), stream::iter(ledger).map(Ok), GUEST_TIMEOUT).await
     }
 
-    /// Tells a new guest which ids have been used, when the old guest's ledger is lost.
+    /// Returns the interpreter's contexts, or none if the guest cannot say.
+    pub(crate) async fn contexts(&self) -> Vec<Context> {
+        let method = Method {
+            path: "/berth.v1.ProcessService/ListContexts",
+            capability: capability::CELLS,
+            bounds: Bounds::FILES,
+        };
+        let reply = within(GUEST_TIMEOUT, self.unary(method, ListContextsRequest::default())).await;
+        reply.map(|ListContextsResponse { contexts }| contexts).unwrap_or_default()
+    }
+
+    /// Tells a new guest of the old one's contexts, and which ids have been used if the old ledger is lost.
     pub(crate) async fn recall(&self, ids: RecallRequest) -> Result<RecallResponse, CallError> {
         within(GUEST_TIMEOUT, self.unary(method!("Recall", SNAPSHOTS, SMALL), ids)).await
     }

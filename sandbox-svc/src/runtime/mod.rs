@@ -17,7 +17,7 @@ use std::{
 
 use async_trait::async_trait;
 use berth_proto::{
-    sandbox::{DURABLE_FOLDERS, GuestSettings, TMP, VAR_TMP},
+    sandbox::{DURABLE_FOLDERS, E2B_HOME, GuestSettings, TMP, VAR_TMP},
     v1::{DiskLimit, Isolation, ProcessLimit, PullImageResponse, Reason},
 };
 use futures_util::stream::{self, BoxStream};
@@ -66,7 +66,7 @@ fn capabilities(template: &Template) -> impl Iterator<Item = &'static str> {
 fn stored_folders(template: &Template) -> impl Iterator<Item = (&'static str, &'static str)> {
     let temporary =
         TEMPORARY_FOLDERS.into_iter().filter(|(_, folder)| *folder == TMP || template.kept.is_none());
-    DURABLE_FOLDERS.into_iter().chain(temporary)
+    DURABLE_FOLDERS.into_iter().chain(temporary).chain(template.e2b_user.then_some(("home", E2B_HOME)))
 }
 
 /// Returns those of the guest's settings that follow from the template alone.
@@ -78,6 +78,7 @@ fn guest_settings(template: &Template) -> GuestSettings {
         disk_bytes: template.disk,
         root: template.root,
         sudo: template.sudo,
+        e2b_user: template.e2b_user,
         workdir: template.workdir.clone(),
         mounts: template.volumes.iter().map(|mount| mount.folder.clone()).collect(),
         network: !template.allow.is_empty(),

@@ -1,6 +1,8 @@
 //! Calls on a sandbox's files. Each is checked here and passed to the guest. The service itself never opens
 //! a path that a caller names.
 
+use std::time::Duration;
+
 use berth_proto::{limits::CONTENT_BYTES, sandbox::capability, v1::*};
 use futures_util::{StreamExt, TryStreamExt};
 use prost::Message;
@@ -11,10 +13,20 @@ use super::{
 };
 use crate::{
     audit::OpenRecord,
-    domain::{CallError, validate},
+    domain::{CallError, State, validate},
     lifecycle::{Purpose, Target},
     link::{Bounds, GUEST_TIMEOUT, Method, Replies, misbehaved},
 };
+
+/// A read of a watch must end well within the time that a guest has for any answer.
+const LONGEST_WATCH_WAIT: Duration = Duration::from_secs(50);
+
+fn check_watch_id(id: &str) -> CallResult<()> {
+    if id.is_empty() {
+        return Err(validate::invalid("`watch_id` is empty; choose an id, such as a UUID"));
+    }
+    validate::process_id(id)
+}
 
 /// Checks the user that a request names, and returns the guest's method for it.
 macro_rules! method {
@@ -43,7 +55,7 @@ impl Call {
 
     pub(crate) async fn stat_file(self, mut request: StatRequest) -> CallResult<StatResponse> {
         validate::path(&request.path)?;
-        let method = method!("Stat", request.user);
+        let method = method!("Stat", request.user).for_cells(request.no_follow);
         let target = self.target(request.sandbox.take())?;
         self.call_file_method(&target, method, request).await
     }
@@ -93,6 +105,56 @@ impl Call {
         let audit =
             self.begin_file_audit("file.delete", &target, &request.request_id, &request.path, &request.user)?;
         audit.end_with(self.call_file_method(&target, method, request).await)
+    }
+
+    pub(crate) async fn make_directory(
+        self,
+        mut request: MakeDirectoryRequest,
+    ) -> CallResult<MakeDirectoryResponse> {
+        validate::path(&request.path)?;
+        validate::id_or_new(&mut request.request_id)?;
+        let method = method!("MakeDirectory", request.user).for_cells(true);
+        let target = self.target(request.sandbox.take())?;
+        let audit =
+            self.begin_file_audit("file.mkdir", &target, &request.request_id, &request.path, &request.user)?;
+        audit.end_with(self.change_file(&target, method, request).await)
+    }
+
+    pub(crate) async fn move_file(self, mut request: MoveRequest) -> CallResult<MoveResponse> {
+        validate::path(&request.source)?;
+        validate::path(&request.destination)?;
+        validate::id_or_new(&mut request.request_id)?;
+        let method = method!("Move", request.user).for_cells(true);
+        let target = self.target(request.sandbox.take())?;
+        let paths = format!("{} -> {}", request.source, request.destination);
+        let audit =
+            self.begin_file_audit("file.move", &target, &request.request_id, &paths, &request.user)?;
+        audit.end_with(self.change_file(&target, method, request).await)
+    }
+
+    pub(crate) async fn start_watch(self, mut request: StartWatchRequest) -> CallResult<StartWatchResponse> {
+        validate::folder(&request.path)?;
+        check_watch_id(&request.watch_id)?;
+        let method = method!("StartWatch", request.user).for_cells(true);
+        let target = self.target(request.sandbox.take())?;
+        self.call_file_method(&target, method, request).await
+    }
+
+    pub(crate) async fn read_watch(self, mut request: ReadWatchRequest) -> CallResult<ReadWatchResponse> {
+        check_watch_id(&request.watch_id)?;
+        request.wait = validate::delay("wait", request.wait)?.min(LONGEST_WATCH_WAIT).try_into().ok();
+        let target = self.target(request.sandbox.take())?;
+        self.call_file_method(&target, method!("ReadWatch", "").for_cells(true), request).await
+    }
+
+    /// This wakes no sandbox. The watch of one that is paused gives way when its room is needed.
+    pub(crate) async fn stop_watch(self, mut request: StopWatchRequest) -> CallResult<StopWatchResponse> {
+        check_watch_id(&request.watch_id)?;
+        let target = self.target(request.sandbox.take())?;
+        if self.service.sandboxes.get(&target).await?.state != State::Running {
+            return Ok(StopWatchResponse::default());
+        }
+        self.call_file_method(&target, method!("StopWatch", "").for_cells(true), request).await
     }
 
     pub(crate) async fn glob(self, mut request: GlobRequest) -> CallResult<GlobResponse> {

@@ -61,6 +61,7 @@ impl Call {
                 allow: details.allow.clone(),
                 labels: labels.clone(),
                 limits: details.lowered,
+                e2b_user: details.e2b_user,
                 files: Some(sandboxes.files_of(&original)),
                 fork_id: Some(fork_id.clone()),
                 ..SandboxSpec::default()

@@ -8,10 +8,12 @@
 mod admin;
 mod backup;
 mod call;
+mod contexts;
 mod erase;
 mod files;
 mod fork;
 mod gauges;
+mod lookups;
 mod monitor;
 mod network;
 mod page;

@@ -32,7 +32,22 @@ fn for_terminal(method: Method, uses_terminal: bool) -> Method {
 }
 
 fn for_command(method: Method, command: Option<&Command>) -> Method {
-    command.map_or(method, |command| for_terminal(method, command.terminal.is_some()).for_user(&command.user))
+    match command {
+        Some(command) if is_cell(Some(command)) || command.no_own_group => method.for_cells(true),
+        Some(command) => for_terminal(method, command.terminal.is_some()).for_user(&command.user),
+        None => method,
+    }
+}
+
+fn is_cell(command: Option<&Command>) -> bool {
+    matches!(command, Some(Command { program: Some(command::Program::Cell(_)), .. }))
+}
+
+fn check_input(command: Option<&Command>, has_input: bool) -> CallResult<()> {
+    if has_input && is_cell(command) {
+        return Err(validate::invalid("a cell has no input; put the data in its code, or in a file"));
+    }
+    Ok(())
 }
 
 /// Whether the guest has a process with this id. It lets a caller attach only to an id that it knows.
@@ -53,6 +68,7 @@ impl Call {
             limits::DATA_BYTES,
             "start the command and stream its input",
         )?;
+        check_input(request.command.as_ref(), !request.stdin.is_empty())?;
         let timeout =
             validate::duration("timeout", request.command.as_ref().and_then(|command| command.timeout))?;
         let time_limit = timeout.map_or(UNLIMITED, |timeout| timeout.saturating_add(GUEST_TIMEOUT));
@@ -69,6 +85,8 @@ impl Call {
     pub(crate) async fn start_command(self, mut request: StartRequest) -> CallResult<StartResponse> {
         validate::id_or_new(&mut request.process_id)?;
         validate::command(request.command.as_ref(), request.max_output_bytes, request.capture.as_ref())?;
+        check_input(request.command.as_ref(), request.open_stdin)?;
+        validate::size("the note", request.note.len(), limits::PROCESS_NOTE_BYTES, "use a shorter one")?;
         if OutputMode::try_from(request.output_mode).is_err() {
             return Err(validate::invalid(
                 "this service does not know that `output_mode`; upgrade it, or choose another",
@@ -90,7 +108,8 @@ impl Call {
     ) -> CallResult<Replies<AttachResponse>> {
         validate::process_id(&request.process_id)?;
         let target = self.target(request.sandbox.take())?;
-        self.stream_from_guest(&target, Purpose::Watch, method!("Attach", ATTACH), UNLIMITED, request).await
+        let method = method!("Attach", ATTACH).for_cells(request.only_reader);
+        self.stream_from_guest(&target, Purpose::Watch, method, UNLIMITED, request).await
     }
 
     pub(crate) async fn acknowledge_output(
@@ -161,6 +180,14 @@ impl Call {
         let method = method!("Cancel", PROCESSES);
         let reply = self.call_guest(&target, Purpose::Work, method, GUEST_TIMEOUT, request).await;
         audit.end_with(reply)
+    }
+
+    /// Cancels a command whose caller has gone. It does not wake a sandbox that has been paused or stopped meanwhile.
+    pub(crate) async fn cancel_unless_asleep(self, request: CancelRequest) -> CallResult<()> {
+        if self.service.sandboxes.get(&self.target(request.sandbox.clone())?).await?.state == State::Running {
+            self.cancel_process(request).await?;
+        }
+        Ok(())
     }
 
     pub(crate) async fn list_processes(

@@ -48,6 +48,7 @@ impl Call {
             limits: request.limits.unwrap_or_default().into(),
             lifetime: validate::duration("lifetime", request.lifetime)?,
             abandon_after: validate::duration("time to abandon after", request.abandon_after)?,
+            e2b_user: request.e2b_user,
             files,
             fork_id: None,
         };
@@ -88,6 +89,13 @@ impl Call {
         Ok(StopResponse { sandbox: Some(self.describe(&record)) })
     }
 
+    pub(crate) async fn pause_sandbox(self, request: PauseRequest) -> CallResult<PauseResponse> {
+        let target = self.target(request.sandbox)?;
+        let audit = self.begin_audit("sandbox.pause", &target.owner.key, "", "")?;
+        let record = audit.end_with(self.service.sandboxes.pause(target, request.end_processes).await)?;
+        Ok(PauseResponse { sandbox: Some(self.describe(&record)) })
+    }
+
     pub(crate) async fn destroy_sandbox(self, request: DestroyRequest) -> CallResult<DestroyResponse> {
         let target = self.target(request.sandbox)?;
         let audit = self.begin_audit("sandbox.destroy", &target.owner.key, "", "")?;
@@ -123,7 +131,14 @@ impl Call {
         }
         let _awake = self.service.sandboxes.lease(&target, Purpose::Work).await?;
         let detail = humantime::format_duration(duration).to_string();
-        let sandbox = self.change(target, "sandbox.keep_awake", &detail, Change::KeepAwake(duration)).await?;
+        let sandbox = self
+            .change(
+                target,
+                "sandbox.keep_awake",
+                &detail,
+                Change::KeepAwake { duration, then_pause: request.then_pause },
+            )
+            .await?;
         Ok(KeepAwakeResponse { sandbox })
     }
 
@@ -232,6 +247,12 @@ impl Call {
             stop_detail: details.stop_detail.clone(),
             unit: record.unit.clone(),
             storage_lost: details.storage_lost,
+            // A sandbox that was stopped when its pause fell due may have no timer to mark it.
+            paused_on_request: details.paused_on_request
+                || (details.pauses_after_awake
+                    && !record.awake
+                    && details.awake_until < Some(crate::clock::now())),
+            awake_until: details.awake_until.map(Into::into),
             shares_blocks: details.hard_disk && self.service.snapshots.keeps_disks(),
             allow: details
                 .allow

@@ -145,7 +145,8 @@ impl Store {
     /// their actions and ids.
     pub(crate) async fn used_ids(&self, record: &Record, count: u32) -> Result<Vec<(String, String)>> {
         let select = "SELECT action, id FROM audit WHERE tenant = $1 AND key = $2 AND at >= $3 \
-            AND (action = 'command' AND sandbox = $4 OR action IN ('file.write', 'file.edit', 'file.delete')) \
+            AND (action = 'command' AND sandbox = $4 OR action IN ('file.write', 'file.edit', 'file.delete', \
+            'file.mkdir', 'file.move')) \
             AND id != '' AND (outcome IS NULL OR outcome NOT LIKE 'failed:%' OR outcome = 'failed: unavailable') \
             ORDER BY at DESC LIMIT $5";
         let since = record.details.created_at.map_or(0, AuditEntry::micros);

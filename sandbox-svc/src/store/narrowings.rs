@@ -13,7 +13,9 @@ pub(super) async fn keep(transaction: &mut Transaction, record: &Record) -> Resu
     let Owner { tenant, key } = &record.owner;
     sql!("DELETE FROM narrowings WHERE tenant = $1 AND key = $2", tenant, key).run(&mut *transaction).await?;
     let made_at = record.details.created_at.unwrap_or(SystemTime::UNIX_EPOCH);
-    if let Some(hosts) = record.details.granted_hosts()
+    // The front door for E2B makes up a key for each sandbox, which no later one has.
+    let is_single_use = record.details.e2b_user && key.starts_with("e2b-");
+    if let Some(hosts) = record.details.granted_hosts().filter(|_| !is_single_use)
         && !erasures::is_erased((&mut *transaction).into(), &record.owner, made_at).await?
     {
         sql!("INSERT INTO narrowings VALUES ($1, $2, $3)", tenant, key, json(hosts)).run(transaction).await?;

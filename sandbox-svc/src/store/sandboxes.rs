@@ -130,6 +130,15 @@ impl Store {
         Ok(sql!(query, tenant, after, json(labels), count).all(&self.readers).await?)
     }
 
+    /// Returns the id of each sandbox that has this label, with the label's value.
+    pub(crate) async fn label_values(&self, label: &str) -> Result<Vec<(String, String)>> {
+        let query = self.either(
+            "SELECT sandboxes.id, label.value FROM sandboxes, json_each(sandboxes.labels) AS label WHERE label.key = $1",
+            "SELECT id, labels::jsonb ->> $1 FROM sandboxes WHERE labels::jsonb ->> $1 IS NOT NULL",
+        );
+        Ok(sql!(query, label).all(&self.readers).await?)
+    }
+
     /// Lists every sandbox. Those whose state is half changed come first, then the other awake ones.
     pub(crate) async fn all_sandboxes(&self) -> Result<Vec<Record>> {
         let query = "SELECT * FROM sandboxes ORDER BY state IN ('running', 'paused', 'stopped'), NOT awake";

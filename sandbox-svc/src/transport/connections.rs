@@ -41,6 +41,12 @@ impl Connection {
         self.calls.spawn(call);
     }
 
+    /// Counts a call that has no task of its own, until the result is dropped.
+    pub(super) fn begin_call(&self) -> impl Send + use<> {
+        *lock(&self.last_call) = Instant::now();
+        self.calls.token()
+    }
+
     fn is_anonymous(&self) -> bool {
         !self.is_authenticated.load(Ordering::Relaxed)
     }

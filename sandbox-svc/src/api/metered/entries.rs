@@ -26,7 +26,7 @@ pub(super) fn check(method: &str, message: &[u8]) -> Result<(), Status> {
     let mut limits = vec![(nested, MOST_ENTRIES)];
     if matches!(method, "Run" | "Start") {
         // Each argument counts at least one byte toward the limit on their size.
-        limits.push((&[3, 2], limits::ARGUMENTS_BYTES + MOST_ENTRIES));
+        limits.push((&[3, 2], limits::ARGUMENTS + MOST_ENTRIES));
     }
     for (nested, most) in limits {
         let count = count_fields(message, nested).ok_or_else(|| {

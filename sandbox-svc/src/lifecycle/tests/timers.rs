@@ -37,7 +37,11 @@ async fn an_open_call_a_command_and_keep_awake_each_hold_off_the_pause() {
     }
     let call = fixture.sandboxes.lease(&target("called"), Purpose::Work).await.unwrap();
     fixture.runtime.run_command_for(&fixture.record("busy").await.unwrap().unit, 2 * HOUR);
-    fixture.sandboxes.change(target("kept"), Change::KeepAwake(2 * HOUR)).await.unwrap();
+    fixture
+        .sandboxes
+        .change(target("kept"), Change::KeepAwake { duration: 2 * HOUR, then_pause: false })
+        .await
+        .unwrap();
 
     advance(2 * HOUR).await;
     drop(call);

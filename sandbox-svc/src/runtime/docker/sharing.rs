@@ -96,6 +96,7 @@ impl SharedDisks for DockerRuntime {
         self.disk_limit(template) == DiskLimit::Hard
             && self.isolation(template) == Isolation::Container
             && template.kept.is_none()
+            && !template.e2b_user
     }
 
     async fn plug_in(&self, unit: &str, template: &Template) -> Result<()> {

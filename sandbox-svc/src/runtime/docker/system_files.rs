@@ -42,8 +42,9 @@ pub(super) struct Delivered {
     /// When that volume was made. One that has been made again has none of the files.
     volume_made_at: Option<String>,
     names: HashSet<String>,
-    /// The corrected account files of each image, by its id. It is `None` where they need no correction.
-    accounts: HashMap<String, Option<Accounts>>,
+    /// The corrected account files of each image, by its id and by whether they are for E2B's user. It is `None` where
+    /// they need no correction.
+    accounts: HashMap<(String, bool), Option<Accounts>>,
 }
 
 fn name_of(content: &str) -> String {
@@ -52,7 +53,7 @@ fn name_of(content: &str) -> String {
 
 /// A root that is kept can be written, so its guest corrects the accounts there itself.
 fn needs_accounts(image: &Image, template: &Template) -> bool {
-    template.kept.is_none() && !image.is_berths
+    template.kept.is_none() && (!image.is_berths || template.e2b_user)
 }
 
 fn mounts(volume: &Volume, files: &[(&str, String)]) -> Vec<Mount> {
@@ -101,8 +102,11 @@ impl DockerRuntime {
         template: &Template,
     ) -> Option<Vec<Mount>> {
         let delivered = lock(&self.delivered);
-        let accounts =
-            if needs_accounts(image, template) { delivered.accounts.get(&image.id)?.clone() } else { None };
+        let accounts = if needs_accounts(image, template) {
+            delivered.accounts.get(&(image.id.clone(), template.e2b_user))?.clone()
+        } else {
+            None
+        };
         let files = self.system_files(template, accounts);
         let has_all = files.iter().all(|(_, content)| delivered.names.contains(&name_of(content)));
         (has_all && delivered.volume_made_at == volume.created_at).then(|| mounts(volume, &files))
@@ -119,9 +123,11 @@ impl DockerRuntime {
         if needs_accounts(image, template) {
             let (passwd, group) = (self.read_file(name, PASSWD).await?, self.read_file(name, GROUP).await?);
             if let Some(before) = passwd.zip(group).map(|(passwd, group)| Accounts { passwd, group }) {
-                accounts = Some(before.with(&before.usual(false))).filter(|after| *after != before);
+                let usual = before.usual(false);
+                let user = if template.e2b_user { before.for_e2b(usual) } else { usual };
+                accounts = Some(before.with(&user)).filter(|after| *after != before);
             }
-            lock(&self.delivered).accounts.insert(image.id.clone(), accounts.clone());
+            lock(&self.delivered).accounts.insert((image.id.clone(), template.e2b_user), accounts.clone());
         }
         let files = self.system_files(template, accounts);
         let gone =

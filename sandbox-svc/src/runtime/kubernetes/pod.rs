@@ -58,7 +58,7 @@ fn image_of(template: &Template) -> String {
 /// which Berth's own image is spared.
 fn needs_accounts(template: &Template) -> bool {
     let name = template.image.rsplit('/').next().unwrap_or_default();
-    template.kept.is_none() && name.split([':', '@']).next() != Some("berth-sandbox")
+    template.kept.is_none() && (template.e2b_user || name.split([':', '@']).next() != Some("berth-sandbox"))
 }
 
 pub(super) fn typed<T: DeserializeOwned>(description: Value) -> Result<T> {
