@@ -48,16 +48,29 @@ pub(crate) async fn follow(
     id: Option<String>,
     interrupts: &mut Interrupts,
 ) -> Result<u8> {
-    let process = sandbox.process(id.unwrap_or_else(|| uuid::Uuid::new_v4().simple().to_string()));
     let with_input = !args.no_stdin && !io::stdin().is_terminal();
-    let command = build(args, with_input).id(process.id());
+    let command = build(args, with_input);
+    follow_command(sandbox, command, id, with_input, interrupts, |_| Ok(())).await
+}
+
+/// Works like [`follow`] for any command, and gives a cell's results and its error to `show`.
+pub(crate) async fn follow_command(
+    sandbox: &Sandbox,
+    command: Command,
+    id: Option<String>,
+    with_input: bool,
+    interrupts: &mut Interrupts,
+    show: impl FnMut(Event) -> io::Result<()>,
+) -> Result<u8> {
+    let process = sandbox.process(id.unwrap_or_else(|| uuid::Uuid::new_v4().simple().to_string()));
+    let command = command.max_output_bytes(WINDOW_BYTES).id(process.id());
     let running = async {
         if let Err(error) = sandbox.start(command, OutputMode::Streamed).await {
             return not_started(error, &process);
         }
         tokio::select! {
             Err(error) = pass_input(&process), if with_input => Ok(Ending::Abandoned(Err(error))),
-            ending = pass_output(&process) => ending,
+            ending = pass_output(&process, show) => ending,
         }
     };
     let result = tokio::select! {
@@ -83,7 +96,7 @@ enum Ending {
 
 fn build(args: CommandArgs, with_input: bool) -> Command {
     let mut command = args.script.map_or_else(|| Command::argv(args.argv), Command::shell);
-    command = command.max_output_bytes(WINDOW_BYTES).working_dir(args.workdir.unwrap_or_default());
+    command = command.working_dir(args.workdir.unwrap_or_default());
     command = command.user(args.user.unwrap_or_default());
     for (name, value) in args.env {
         command = command.env(name, value);
@@ -133,7 +146,7 @@ async fn pass_input(process: &Process) -> Result<()> {
     }
 }
 
-async fn pass_output(process: &Process) -> Result<Ending> {
+async fn pass_output(process: &Process, mut show: impl FnMut(Event) -> io::Result<()>) -> Result<Ending> {
     let mut stdout = tokio::io::stdout();
     let mut stderr = tokio::io::stderr();
     let mut events = process.events(0);
@@ -155,7 +168,7 @@ async fn pass_output(process: &Process) -> Result<Ending> {
                 Ok(())
             }
             Event::Ended(outcome) => return Ok(Ending::Ended(report(&outcome))),
-            _ => Ok(()),
+            other => show(other),
         };
         match written {
             Ok(()) => {}

@@ -10,6 +10,7 @@ mod completions;
 mod connect;
 mod copy;
 mod doctor;
+mod e2b;
 mod exec;
 mod follow;
 mod image;
@@ -20,6 +21,7 @@ mod mcp;
 mod migrate;
 mod monitor;
 mod network;
+mod python;
 mod recover;
 mod report;
 mod run;
@@ -40,7 +42,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-/// From `exec` and `run`, whose other codes are the command's own.
+/// From `exec`, `run` and `python`, whose other codes are the command's own.
 const OWN_ERROR: u8 = 125;
 
 /// Private, durable, limited containers for the users of AI agents.
@@ -60,6 +62,8 @@ enum Command {
     Run(run::Args),
     /// Run a command in a key's sandbox, which is made if there is none
     Exec(exec::Args),
+    /// Run Python in a key's sandbox, with the variables of earlier calls
+    Python(python::Args),
     /// Open a shell in a key's sandbox, or attach to it again
     Shell(shell::Args),
     /// Copy a file or folder into, out of or between sandboxes
@@ -90,6 +94,9 @@ enum Command {
     Backup(backup::BackupCommand),
     /// Give workspaces and snapshots back to their owners after the database was lost
     Recover(recover::Args),
+    /// Point E2B's SDKs at this service
+    #[command(subcommand)]
+    E2b(e2b::E2bCommand),
     /// Serve a sandbox's tools to an MCP client, over stdio
     #[cfg(feature = "agent")]
     Mcp(mcp::Args),
@@ -122,7 +129,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let passes_codes = std::env::args_os().nth(1).is_some_and(|name| name == "exec" || name == "run");
+    let passes_codes =
+        std::env::args_os().nth(1).is_some_and(|name| name == "exec" || name == "run" || name == "python");
     let failure = |usual| ExitCode::from(if passes_codes { OWN_ERROR } else { usual });
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
@@ -156,6 +164,8 @@ async fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run(args) => run::main(args).await,
         Command::Exec(args) => exec::main(args).await,
+        Command::Python(args) => python::main(args).await,
+        Command::E2b(command) => e2b::main(command).await,
         Command::Shell(args) => shell::main(args).await,
         Command::Network(command) => network::main(command).await,
         Command::Secret(command) => secret::main(command).await,

@@ -38,7 +38,7 @@ struct Server {
 pub(crate) async fn main(args: Args) -> Result<ExitCode> {
     let acquire = Acquire::new(args.key).template(args.template.unwrap_or_default());
     let client = connect::client().await?;
-    let tools = Toolbox::new(client.acquire(acquire).await?)?;
+    let tools = Toolbox::with_python(client.acquire(acquire).await?)?;
     let calls = TaskTracker::new();
     let ending = CancellationToken::new();
     let mut interrupts = Interrupts::new()?;

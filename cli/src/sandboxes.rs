@@ -29,6 +29,8 @@ pub(crate) enum SandboxCommand {
         #[command(flatten)]
         format: Format,
     },
+    /// Freeze a sandbox's processes until its next use
+    Pause(Keys),
     /// End a sandbox's processes and keep its files
     Stop(Keys),
     /// Remove a sandbox and its files
@@ -153,6 +155,9 @@ pub(crate) async fn main(command: SandboxCommand) -> Result<ExitCode> {
                 templates,
                 &["name", "image", "isolation", "disk_limit", "warm", "warm_ready", "allow", "problem"],
             );
+        }
+        SandboxCommand::Pause(keys) => {
+            return for_each(&client, keys, async |sandbox| sandbox.pause().await.map(drop)).await;
         }
         SandboxCommand::Stop(keys) => {
             return for_each(&client, keys, async |sandbox| sandbox.stop().await).await;

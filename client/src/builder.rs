@@ -107,6 +107,13 @@ impl ClientBuilder {
 }
 
 impl Client {
+    /// Returns the service's URL and the token. It is only for Berth's own crates, which pass them on.
+    #[doc(hidden)]
+    pub fn address_and_token(&self) -> (&str, &str) {
+        let bearer = self.connection.headers.bearer.to_str().unwrap_or_default();
+        (&self.connection.url, bearer.trim_start_matches("Bearer "))
+    }
+
     /// Returns a client that shares this connection but has another token, and acts in that token's tenant.
     pub fn with_token(&self, token: &str) -> Result<Self> {
         let headers = Headers {

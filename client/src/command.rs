@@ -30,6 +30,16 @@ impl Command {
         Self::of(Program::Argv(v1::Argv { args: args.into_iter().map(Into::into).collect() }))
     }
 
+    /// Runs Python in the sandbox's interpreter, with the variables of earlier cells.
+    pub fn python(code: impl Into<String>) -> Self {
+        Self::python_in("", code)
+    }
+
+    /// Works like [`Self::python`] with the variables of another context, which is made if it is new.
+    pub fn python_in(context: impl Into<String>, code: impl Into<String>) -> Self {
+        Self::of(Program::Cell(v1::Cell { code: code.into(), context: context.into() }))
+    }
+
     fn of(program: Program) -> Self {
         Self { wire: v1::Command { program: Some(program), ..Default::default() }, ..Self::default() }
     }
@@ -63,7 +73,7 @@ impl Command {
         self
     }
 
-    /// Kills it and its descendants after this long. The default is no limit.
+    /// Kills it and its descendants after this long, or interrupts it if it is a cell. The default is no limit.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.wire.timeout = Some(wire_duration(timeout));
         self

@@ -35,7 +35,7 @@ const REPLY_BYTES: usize = usize::MAX;
 type Transport = InterceptedService<Channel, Headers>;
 
 pub(crate) struct Connection {
-    url: String,
+    pub(crate) url: String,
     channel: Channel,
     pub(crate) headers: Headers,
     transport: Transport,

@@ -160,6 +160,8 @@ error_kinds! {
     InvalidArchive,
     /// The file changed during its download.
     FileChanged,
+    /// The sandbox has no such watch, as after a stop.
+    WatchNotFound,
     /// The file system failed in some other way.
     FileIo,
     /// There is no such thread that the token may see.

@@ -5,7 +5,10 @@ use std::time::SystemTime;
 use berth_proto::v1;
 use bytes::Bytes;
 
-use crate::{Error, Result, wire::system_time};
+use crate::{
+    Error, Result,
+    wire::{system_time, unless_empty},
+};
 
 /// A file, directory or link in a sandbox.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +24,12 @@ pub struct Entry {
     pub mode: u32,
     /// When its content last changed.
     pub modified: Option<SystemTime>,
+    /// Its owner's name, or the uid if that has none. A search leaves this and the fields below unset.
+    pub owner: Option<String>,
+    /// Its group's name, or the gid if that has none.
+    pub group: Option<String>,
+    /// For a link, the path that it holds.
+    pub link_target: Option<String>,
 }
 
 impl Entry {
@@ -36,7 +45,16 @@ impl Entry {
             v1::EntryKind::Other | v1::EntryKind::Unspecified => EntryKind::Other,
         };
         let modified = system_time(entry.modified_at);
-        Self { path: entry.path, kind, size: entry.size_bytes, mode: entry.mode, modified }
+        Self {
+            path: entry.path,
+            kind,
+            size: entry.size_bytes,
+            mode: entry.mode,
+            modified,
+            owner: unless_empty(entry.owner),
+            group: unless_empty(entry.group),
+            link_target: unless_empty(entry.link_target),
+        }
     }
 }
 

@@ -11,8 +11,21 @@ use crate::{
 impl Sandbox {
     /// Describes one path, following links.
     pub async fn stat(&self, path: &str) -> Result<Entry> {
-        let request =
-            v1::StatRequest { sandbox: self.reference(), user: self.user.clone(), path: path.into() };
+        self.describe(path, false).await
+    }
+
+    /// Describes one path. If that is a link, it describes the link itself.
+    pub async fn lstat(&self, path: &str) -> Result<Entry> {
+        self.describe(path, true).await
+    }
+
+    async fn describe(&self, path: &str, no_follow: bool) -> Result<Entry> {
+        let request = v1::StatRequest {
+            sandbox: self.reference(),
+            user: self.user.clone(),
+            path: path.into(),
+            no_follow,
+        };
         Entry::of(call!(self.connection, files.stat(request))?.entry)
     }
 
@@ -75,6 +88,29 @@ impl Sandbox {
             request_id: new_id(),
         };
         call!(self.connection, files.delete(request)).map(drop)
+    }
+
+    /// Makes a directory and its parents. It returns false if the directory was there already.
+    pub async fn mkdir(&self, path: &str) -> Result<bool> {
+        let request = v1::MakeDirectoryRequest {
+            sandbox: self.reference(),
+            user: self.user.clone(),
+            path: path.into(),
+            request_id: new_id(),
+        };
+        Ok(call!(self.connection, files.make_directory(request))?.created)
+    }
+
+    /// Moves a file, a link or a whole tree. It makes parents, and replaces a file or an empty directory.
+    pub async fn rename(&self, source: &str, destination: &str) -> Result<()> {
+        let request = v1::MoveRequest {
+            sandbox: self.reference(),
+            user: self.user.clone(),
+            source: source.into(),
+            destination: destination.into(),
+            request_id: new_id(),
+        };
+        call!(self.connection, files.r#move(request)).map(drop)
     }
 
     /// Finds files by name below `path`, or below the working folder.

@@ -19,6 +19,7 @@ mod admin;
 mod agents;
 mod backup;
 mod builder;
+mod cell;
 mod client;
 mod command;
 mod connection;
@@ -38,6 +39,7 @@ mod snapshots;
 mod thread_info;
 mod transfer;
 mod upload;
+mod watch;
 mod wire;
 
 pub use admin::{
@@ -47,6 +49,7 @@ pub use agents::{AgentClient, Decision, NewThread, Prompt, ThreadEvent, ThreadEv
 pub use backup::{DatabaseExport, ExportData, FilesExport};
 pub use builder::ClientBuilder;
 pub use bytes::Bytes;
+pub use cell::{CellError, CellResult, Context};
 pub use client::{Acquire, Client, SandboxPage};
 pub use command::{Capture, Command, OutputMode};
 pub use error::{Error, ErrorKind, Result};
@@ -65,3 +68,4 @@ pub use sandbox_info::{
 pub use snapshots::{Snapshot, SnapshotExport};
 pub use thread_info::{Approval, RestorePoint, ThreadInfo, ThreadStatus};
 pub use transfer::{Download, TreeDownload};
+pub use watch::{Change, ChangeKind, Changes, Watch};

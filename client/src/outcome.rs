@@ -2,10 +2,10 @@
 
 use std::{fmt, time::SystemTime};
 
-use berth_proto::v1::{self, output::Piece};
+use berth_proto::v1::{self, cell_output::Kind, output::Piece};
 use bytes::Bytes;
 
-use crate::{Error, Result, wire::system_time};
+use crate::{CellError, CellResult, Error, Result, wire::system_time};
 
 /// A piece of output. It may end inside a character.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -125,6 +125,8 @@ impl Notice {
             v1::NoticeKind::Blocked => NoticeKind::Blocked,
             v1::NoticeKind::StartFailed => NoticeKind::StartFailed,
             v1::NoticeKind::UnsavedChanges => NoticeKind::UnsavedChanges,
+            v1::NoticeKind::VariablesLost => NoticeKind::VariablesLost,
+            v1::NoticeKind::ResultsDropped => NoticeKind::ResultsDropped,
         };
         Self { kind, message: notice.message }
     }
@@ -150,6 +152,10 @@ pub enum NoticeKind {
     UnsavedChanges,
     /// The proxy refused, or could not make, a connection.
     Blocked,
+    /// The variables of a cell's context have gone, as after a stop or at the memory limit.
+    VariablesLost,
+    /// A cell had more results than are kept.
+    ResultsDropped,
     /// A kind that is newer than this client.
     Other,
 }
@@ -172,6 +178,8 @@ pub struct ProcessInfo {
     pub id: String,
     /// The start of its script or arguments.
     pub summary: String,
+    /// Its pid in the sandbox, if that is known. For a cell it is the interpreter's.
+    pub pid: Option<u32>,
     /// When it started.
     pub started_at: SystemTime,
     /// How much it has written so far.
@@ -185,6 +193,7 @@ impl ProcessInfo {
         Self {
             id: process.id,
             summary: process.summary,
+            pid: Some(process.pid).filter(|&pid| pid != 0),
             output_bytes: process.output_bytes,
             started_at: system_time(process.started_at).unwrap_or(SystemTime::UNIX_EPOCH),
             outcome: process.end.map(|end| Outcome::from_wire(end, process.output_bytes)),
@@ -200,9 +209,34 @@ pub struct RunResult {
     pub outcome: Outcome,
     /// The output that was kept, in order of arrival.
     pub output: Vec<Output>,
+    /// For a cell, what it displayed, and then the value of its last expression.
+    pub results: Vec<CellResult>,
+    /// For a cell that did not succeed, why not.
+    pub error: Option<CellError>,
 }
 
 impl RunResult {
+    pub(crate) fn from_wire(reply: v1::RunResponse) -> Result<Self> {
+        let mut result = Self {
+            outcome: Outcome::of(reply.process)?,
+            output: reply.output.into_iter().filter_map(Output::from_wire).collect(),
+            results: Vec::new(),
+            error: None,
+        };
+        for kind in reply.cell_output.into_iter().filter_map(|output| output.kind) {
+            match kind {
+                Kind::Result(shown) => result.results.push(CellResult::from_wire(*shown)),
+                Kind::Error(error) => result.error = Some(CellError::from_wire(error)),
+            }
+        }
+        Ok(result)
+    }
+
+    /// Returns the value of a cell's last expression, as `repr` gives it.
+    pub fn value(&self) -> Option<&str> {
+        self.results.iter().find(|result| result.is_main)?.text.as_deref()
+    }
+
     /// Returns the exit code, if it exited.
     pub fn exit_code(&self) -> Option<i32> {
         match self.outcome.end {

@@ -2,10 +2,13 @@
 
 use std::collections::VecDeque;
 
-use berth_proto::{limits, v1};
+use berth_proto::{
+    limits,
+    v1::{self, cell_output::Kind},
+};
 use bytes::Bytes;
 
-use crate::{Outcome, Output, Result, Sandbox, connection::call, retry::Resuming};
+use crate::{CellError, CellResult, Outcome, Output, Result, Sandbox, connection::call, retry::Resuming};
 
 /// A handle to a command in a sandbox.
 #[derive(Clone, Debug)]
@@ -30,6 +33,8 @@ impl Process {
             process: self.clone(),
             replies: Resuming::new(),
             pending: VecDeque::new(),
+            pending_of_cell: VecDeque::new(),
+            received_of_cell: 0,
             ended: None,
             offset,
             acknowledged: 0,
@@ -93,7 +98,7 @@ impl Process {
         connection.at_most_once(attempt).await.map(drop)
     }
 
-    /// Kills it and every descendant. If it has not started yet, it never will.
+    /// Kills it and every descendant. If it has not started yet, it never will. A cell is interrupted instead.
     pub async fn cancel(&self) -> Result<Outcome> {
         let request = v1::CancelRequest {
             sandbox: self.sandbox.reference(),
@@ -110,6 +115,10 @@ impl Process {
 pub enum Event {
     /// The process wrote output.
     Output(Output),
+    /// A cell displayed a value, or its last expression had one.
+    Result(Box<CellResult>),
+    /// A cell failed.
+    Error(CellError),
     /// The process ended. No event follows this one.
     Ended(Outcome),
 }
@@ -120,6 +129,9 @@ pub struct Events {
     process: Process,
     replies: Resuming<v1::AttachResponse>,
     pending: VecDeque<v1::Output>,
+    /// A cell's results and error, which come after the pending output.
+    pending_of_cell: VecDeque<Kind>,
+    received_of_cell: u32,
     ended: Option<Outcome>,
     /// The offset up to which the caller has been given the output.
     offset: u64,
@@ -139,6 +151,13 @@ impl Events {
                 if let Some(output) = Output::from_wire(output) {
                     return Ok(Event::Output(output));
                 }
+            }
+            match self.pending_of_cell.pop_front() {
+                Some(Kind::Result(result)) => {
+                    return Ok(Event::Result(CellResult::from_wire(*result).into()));
+                }
+                Some(Kind::Error(error)) => return Ok(Event::Error(CellError::from_wire(error))),
+                None => {}
             }
             if let Some(outcome) = self.ended.clone() {
                 if let Some(request) = self.acknowledgement(1) {
@@ -165,12 +184,21 @@ impl Events {
             call!(connection, processes.acknowledge(request))?;
             self.acknowledged = offset;
         }
+        let cell_outputs_received = self.received_of_cell;
         let attach = || async {
-            let request = v1::AttachRequest { sandbox: sandbox.reference(), process_id: id.clone(), offset };
+            let request = v1::AttachRequest {
+                sandbox: sandbox.reference(),
+                process_id: id.clone(),
+                offset,
+                cell_outputs_received,
+                only_reader: false,
+            };
             connection.once(connection.processes().attach(request)).await
         };
         let message = self.replies.next(connection, false, attach).await?.unwrap_or_default();
         self.pending.extend(message.output);
+        self.received_of_cell += message.cell_output.len() as u32;
+        self.pending_of_cell.extend(message.cell_output.into_iter().filter_map(|output| output.kind));
         let Some(process) = message.process else { return Ok(()) };
         if process.output_mode() == v1::OutputMode::Streamed && !self.watching {
             self.acknowledge_every = Some(u64::from(process.max_output_bytes / 16).max(1));

@@ -3,7 +3,7 @@
 use berth_proto::v1;
 
 use crate::{
-    Command, Error, ErrorKind, Outcome, Output, OutputMode, Process, ProcessInfo, Result, RunResult, Sandbox,
+    Command, Error, ErrorKind, OutputMode, Process, ProcessInfo, Result, RunResult, Sandbox,
     connection::{call, new_id},
 };
 
@@ -33,11 +33,7 @@ impl Sandbox {
         };
         let reply = call!(self.connection, processes.run(request));
         guard.0 = None;
-        let reply = reply?;
-        Ok(RunResult {
-            outcome: Outcome::of(reply.process)?,
-            output: reply.output.into_iter().filter_map(Output::from_wire).collect(),
-        })
+        RunResult::from_wire(reply?)
     }
 
     /// Starts a command and returns at once. It runs on if the handle is dropped.
@@ -58,6 +54,7 @@ impl Sandbox {
             max_output_bytes: command.max_output_bytes,
             capture: command.capture,
             output_mode: mode.to_wire().into(),
+            note: String::new(),
         };
         call!(self.connection, processes.start(request))?;
         Ok(process)

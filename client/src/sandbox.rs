@@ -74,8 +74,11 @@ impl Sandbox {
 
     /// Wakes it, and keeps it from pausing or stopping for up to 24 hours. Zero ends an earlier request.
     pub async fn keep_awake(&self, duration: Duration) -> Result<()> {
-        let request =
-            v1::KeepAwakeRequest { sandbox: self.reference(), duration: Some(wire_duration(duration)) };
+        let request = v1::KeepAwakeRequest {
+            sandbox: self.reference(),
+            duration: Some(wire_duration(duration)),
+            then_pause: false,
+        };
         call!(self.connection, sandboxes.keep_awake(request)).map(drop)
     }
 
@@ -92,6 +95,13 @@ impl Sandbox {
             }
         }
         SandboxInfo::of(call!(self.connection, sandboxes.set_labels(request))?.sandbox)
+    }
+
+    /// Freezes every process, running commands too, until the next process or file call. On Kubernetes, which
+    /// cannot pause, it stops the sandbox.
+    pub async fn pause(&self) -> Result<SandboxInfo> {
+        let request = v1::PauseRequest { sandbox: self.reference(), end_processes: false };
+        SandboxInfo::of(call!(self.connection, sandboxes.pause(request))?.sandbox)
     }
 
     /// Ends every process and keeps the files.

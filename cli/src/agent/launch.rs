@@ -27,6 +27,9 @@ pub(super) struct Launch {
     /// Let the model keep a plan
     #[arg(long)]
     todos: bool,
+    /// Give the model a Python interpreter in the sandbox, which keeps variables and shows plots
+    #[arg(long)]
+    python: bool,
     /// Whose files the `store` routes hold [default: default]
     #[arg(long, value_name = "NAME")]
     pub(super) user: Option<String>,
@@ -82,6 +85,7 @@ impl Launch {
             template: self.template.or(saved.template),
             system: self.system.or(saved.system),
             todos: self.todos || saved.todos,
+            python: self.python || saved.python,
             user: self.user.or(saved.user),
             tuning: Tuning {
                 model: new.model.or(old.model),
@@ -110,6 +114,9 @@ impl Launch {
         }
         if let Some(text) = &self.system {
             config = config.system(text);
+        }
+        if self.python {
+            config = config.python();
         }
         if self.todos {
             config = config.todos();

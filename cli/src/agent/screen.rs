@@ -111,9 +111,14 @@ impl Screen {
 }
 
 pub(super) fn show_call(call: &ToolCall) -> String {
-    let command = call.parse::<Value>().ok().filter(|_| call.name == "execute");
-    match command.as_ref().and_then(|arguments| arguments["command"].as_str()) {
-        Some(command) => format!("execute {command}"),
+    let arguments = call.parse::<Value>().unwrap_or_default();
+    let code = match &*call.name {
+        "execute" => arguments["command"].as_str(),
+        "python" => arguments["code"].as_str(),
+        _ => None,
+    };
+    match code {
+        Some(code) => format!("{} {code}", call.name),
         None => format!("{} {}", call.name, call.arguments),
     }
 }
