@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use crate::{
-    Context, Invocation, Result, ToolCall, ToolResult, ToolSpec,
+    Context, Invocation, Result, Tool, ToolCall, ToolResult, ToolSpec,
     agent::turn,
     backend::Sandbox,
     run::{Entry, Registry},
-    tools::{execute_tool, file_tools},
+    tools::{execute_tool, file_tools, python_tool},
 };
 
 /// `execute` and the file tools on one sandbox, as an agent's model gets them.
@@ -17,8 +17,18 @@ pub struct Toolbox(Registry);
 impl Toolbox {
     /// The tools for `sandbox`.
     pub fn new(sandbox: impl Sandbox + 'static) -> Result<Self> {
+        Self::of(Arc::new(sandbox), None)
+    }
+
+    /// Works like [`Self::new`], and adds `python`, whose cells run in the interpreter's default context.
+    pub fn with_python(sandbox: impl Sandbox + 'static) -> Result<Self> {
         let sandbox = Arc::new(sandbox);
-        let tools = file_tools(sandbox.clone()).into_iter().chain([execute_tool(sandbox, None)]);
+        Self::of(sandbox.clone(), Some(python_tool(sandbox, None, Some("default"))))
+    }
+
+    fn of(sandbox: Arc<dyn Sandbox>, python: Option<Arc<dyn Tool>>) -> Result<Self> {
+        let tools =
+            file_tools(sandbox.clone()).into_iter().chain([execute_tool(sandbox, None)]).chain(python);
         Registry::new(tools.map(Entry::from), &Default::default()).map(Self)
     }
 

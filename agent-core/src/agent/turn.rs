@@ -9,7 +9,7 @@ use super::delegate::stop_children;
 use crate::{
     Block, Context, Event, Invocation, NextTool, Result, State, ToolCall, ToolError, ToolResult,
     call_limit::Call,
-    run::{EXECUTE, Output, Registry, guards::Admission, trace},
+    run::{Output, Registry, guards::Admission, runs_code, trace},
     state::Progress,
     tools::bound,
 };
@@ -162,7 +162,7 @@ async fn prepare(
     context: &Context,
 ) -> Result<Start> {
     let name = &invocation.call.name;
-    if name == EXECUTE
+    if runs_code(name)
         && !progress.started
         && let Err(refusal) = context.scope.guards.check_shell(&context.scope.backend)
     {

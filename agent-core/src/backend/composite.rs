@@ -256,6 +256,10 @@ impl<D: Sandbox> Sandbox for Composite<D> {
         self.default.execute(command, context).await
     }
 
+    async fn run_python(&self, variables: &str, cell: &Command, context: &Context) -> Result<Execution> {
+        self.default.run_python(variables, cell, context).await
+    }
+
     async fn cancel(&self, id: &str, context: &Context) -> Result<Execution> {
         self.default.cancel(id, context).await
     }

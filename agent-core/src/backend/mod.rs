@@ -4,6 +4,7 @@
 //! runs commands, and [`Composite`] joins backends by path. None runs a command on the host. Try
 //! your own with [`conformance`].
 
+mod cells;
 mod composite;
 mod conformance;
 mod disk;

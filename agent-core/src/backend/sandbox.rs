@@ -5,7 +5,9 @@ use berth_client::{self as client, ErrorKind, Outcome, Output};
 
 use super::{
     BackendError, BackendErrorKind, Bytes, Command, Content, DOWNLOAD_BYTES, Edit, End, Entry, EntryKind,
-    Execution, Files, Found, Listing, Match, Page, Result, Sandbox, Search, Truncation, too_large,
+    Execution, Files, Found, Listing, Match, Page, Result, Sandbox, Search, Truncation,
+    cells::{self, Shown},
+    too_large,
 };
 use crate::{Context, path};
 
@@ -119,6 +121,19 @@ impl Sandbox for client::Sandbox {
         }
     }
 
+    async fn run_python(&self, variables: &str, cell: &Command, _: &Context) -> Result<Execution> {
+        let request = client::Command::python_in(variables, &cell.script)
+            .id(&cell.id)
+            .timeout(cell.timeout)
+            .max_output_bytes(cell.max_output_bytes);
+        let result = match self.run(request).await {
+            Ok(result) => result,
+            Err(error) => return after_failed_run(&self.process(&cell.id), error).await,
+        };
+        let results = result.results.into_iter().map(Shown::from).collect();
+        Ok(cells::complete(execution(&result.output, result.outcome), results, result.error))
+    }
+
     async fn cancel(&self, id: &str, _: &Context) -> Result<Execution> {
         let process = self.process(id);
         let outcome = process.cancel().await?;
@@ -156,17 +171,26 @@ async fn with_output(process: &client::Process, outcome: Outcome) -> Execution {
     let mut events = process.watch(0);
     let mut output = Vec::new();
     let mut room = ENDED_OUTPUT_BYTES;
-    while events.offset() < outcome.output_bytes
-        && room > 0
-        && let Ok(client::Event::Output(piece)) = events.next().await
-    {
-        room = room.saturating_sub(size_of::<Output>() + data(&piece).len());
-        output.push(piece);
+    let (mut results, mut error) = (Vec::new(), None);
+    while room > 0 {
+        match events.next().await {
+            Ok(client::Event::Output(piece)) => {
+                room = room.saturating_sub(size_of::<Output>() + data(&piece).len());
+                output.push(piece);
+            }
+            Ok(client::Event::Result(shown)) => {
+                let shown = Shown::from(*shown);
+                room = room.saturating_sub(shown.size());
+                results.push(shown);
+            }
+            Ok(client::Event::Error(raised)) if error.is_none() => error = Some(raised),
+            _ => break,
+        }
     }
     if events.offset() < outcome.output_bytes {
         output.push(Output::Gap(outcome.output_bytes - events.offset()));
     }
-    execution(&output, outcome)
+    cells::complete(execution(&output, outcome), results, error)
 }
 
 fn in_doubt(error: &client::Error) -> BackendError {

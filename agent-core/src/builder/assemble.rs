@@ -10,7 +10,7 @@ use crate::{
     middleware::{interrupt, memory, offload, skills, summarization},
     permissions::Rules,
     run::{
-        Entry, Registry,
+        EXECUTE, Entry, PYTHON, Registry,
         guards::{GuardedFiles, Guards},
     },
     tools,
@@ -54,6 +54,12 @@ impl AgentBuilder {
         let output_bytes = offloads.then_some(OFFLOADED_OUTPUT_BYTES);
         built_in
             .extend(self.backend.sandbox.clone().map(|sandbox| tools::execute_tool(sandbox, output_bytes)));
+        if let Some(sandbox) =
+            self.backend.sandbox.clone().filter(|_| self.has_python && !is_excluded(PYTHON))
+        {
+            self.check_python_is_gated()?;
+            built_in.push(tools::python_tool(sandbox, output_bytes, None));
+        }
         built_in.extend(task);
         built_in.extend(self.has_todos.then(|| Arc::new(tools::WriteTodos) as _));
         let kept = |entry: &Entry| !is_excluded(&entry.tool.spec().name);
@@ -74,6 +80,16 @@ impl AgentBuilder {
             guards,
             prose_tools,
         })))
+    }
+
+    fn check_python_is_gated(&self) -> Result<()> {
+        let is_gated = |tool: &str| self.interrupts.iter().any(|rule| rule.tool == tool);
+        if is_gated(EXECUTE) && !is_gated(PYTHON) {
+            return Err(Error::config(
+                "execute needs approval, but python can run the same commands; interrupt on python too",
+            ));
+        }
+        Ok(())
     }
 
     fn stack(

@@ -10,7 +10,7 @@ use crate::{
     Agent, Error, Profile, Result, Subagent,
     agent::Limits,
     middleware::interrupt,
-    run::check_name,
+    run::{EXECUTE, check_name},
     subagents::{
         GENERAL_PURPOSE, SubagentSettings,
         task::{self, Runner, Task},
@@ -92,6 +92,8 @@ fn derive(parent: &AgentBuilder, name: &str, own: SubagentSettings) -> AgentBuil
         model: own.model.unwrap_or(parent.model),
         system: parent.system.into_iter().filter(|_| is_fork).chain(own.system).collect(),
         has_todos: parent.has_todos && is_fork,
+        // A subagent that may not run commands must not run them through Python.
+        has_python: parent.has_python && !own.excluded_tools.iter().any(|name| name == EXECUTE),
         tools: own.tools.unwrap_or(parent.tools),
         excluded_tools: [parent.excluded_tools, own.excluded_tools].concat(),
         middleware,

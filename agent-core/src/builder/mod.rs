@@ -28,6 +28,7 @@ pub struct AgentBuilder {
     backend: Backend,
     has_file_tools: bool,
     has_todos: bool,
+    has_python: bool,
     has_general_purpose: bool,
     tools: Vec<Entry>,
     excluded_tools: Vec<String>,
@@ -67,6 +68,7 @@ impl AgentBuilder {
             backend: Backend::default(),
             has_file_tools: false,
             has_todos: false,
+            has_python: false,
             has_general_purpose: is_deep,
             tools: Vec::new(),
             excluded_tools: Vec::new(),
@@ -135,6 +137,12 @@ impl AgentBuilder {
     /// Takes a tool away, from subagents too.
     pub fn without_tool(self, name: impl Into<String>) -> Self {
         self.set(|this| this.excluded_tools.push(name.into()))
+    }
+
+    /// Adds `python`, with which the model runs cells that keep their variables and show plots. Like `execute`, it
+    /// is offered only when there is a sandbox.
+    pub fn python(self) -> Self {
+        Self { has_python: true, ..self }
     }
 
     /// Adds `write_todos`, with which the model keeps a [plan](crate::Todos).

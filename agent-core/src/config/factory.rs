@@ -129,6 +129,7 @@ impl AgentConfig {
         let builder = if keys.plain { Agent::plain(model) } else { Agent::builder(model) };
         let mut builder = builder
             .with(self.system_prompt(&keys.system, keys.system_file.as_deref())?, AgentBuilder::system)
+            .when(keys.python, AgentBuilder::python)
             .when(keys.todos, AgentBuilder::todos)
             .with(keys.general_purpose, AgentBuilder::general_purpose)
             .with(keys.permissions.clone(), AgentBuilder::permission)

@@ -100,6 +100,12 @@ impl AgentConfig {
         self
     }
 
+    /// Turns `python` on.
+    pub fn python(mut self) -> Self {
+        self.keys.python = true;
+        self
+    }
+
     /// Turns `todos` on.
     pub fn todos(mut self) -> Self {
         self.keys.todos = true;

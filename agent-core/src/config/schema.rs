@@ -16,6 +16,7 @@ pub(super) struct Agent {
     pub(super) system_file: Option<PathBuf>,
     pub(super) plain: bool,
     pub(super) todos: bool,
+    pub(super) python: bool,
     pub(super) general_purpose: Option<bool>,
     pub(super) sandbox: Option<String>,
     pub(super) template: Option<String>,

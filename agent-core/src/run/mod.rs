@@ -25,5 +25,5 @@ pub(crate) use self::{
     context::StateLocation,
     middleware::{APPROVALS_MIDDLEWARE, Guard},
     registry::{Entry, NAME_BYTES, Registry, check_name, is_name_character},
-    tool::{EXECUTE, Output, RESULT_CHARS, object_schema, text_output},
+    tool::{EXECUTE, Output, PYTHON, RESULT_CHARS, object_schema, runs_code, text_output},
 };

@@ -7,6 +7,8 @@ use crate::{Block, Context, Invocation, ToolCall, ToolError, ToolSpec};
 
 /// The name of the tool that runs commands, which permissions and resuming treat specially.
 pub(crate) const EXECUTE: &str = "execute";
+/// The name of the tool that runs cells, which they treat in the same way.
+pub(crate) const PYTHON: &str = "python";
 /// The most characters of text in one result, which is about 20,000 tokens.
 pub(crate) const RESULT_CHARS: usize = 80_000;
 
@@ -40,6 +42,10 @@ pub trait Tool: Send + Sync {
 
 /// What a built-in tool returns.
 pub(crate) type Output = Result<Vec<Block>, ToolError>;
+
+pub(crate) fn runs_code(tool: &str) -> bool {
+    tool == EXECUTE || tool == PYTHON
+}
 
 pub(crate) fn text_output(text: impl Into<String>) -> Output {
     Ok(vec![Block::text(text)])

@@ -144,7 +144,8 @@ impl State {
     /// such a state on another sandbox would start it again.
     pub fn has_open_commands(&self) -> bool {
         let is_gated = self.phase.unfinished().any(|(_, call)| call.progress.gate.is_some());
-        let own = !is_gated && self.pending_calls().any(|pending| pending.call.name == "execute");
+        let own = !is_gated
+            && self.pending_calls().any(|pending| matches!(&*pending.call.name, "execute" | "python"));
         own || self.children.lock().values().any(Self::has_open_commands)
     }
 

@@ -60,7 +60,8 @@ impl Tool for Execute {
     }
 
     async fn call(&self, invocation: &Invocation, context: &Context) -> Output {
-        let command = command(&invocation.call, &invocation.execution_id, self.output_bytes)?;
+        let Arguments { command: script, timeout } = invocation.call.parse()?;
+        let command = command(&invocation.execution_id, script, timeout, self.output_bytes)?;
         text_output(report(self.sandbox.execute(&command, context).await?, Some(command.timeout)))
     }
 
@@ -74,8 +75,13 @@ impl Tool for Execute {
     }
 }
 
-fn command(call: &ToolCall, id: &str, max_output_bytes: u32) -> Result<Command, ToolError> {
-    let Arguments { command: script, timeout } = call.parse()?;
+/// Makes the command for a call, whose `timeout` is the model's argument.
+pub(super) fn command(
+    id: &str,
+    script: String,
+    timeout: Option<i64>,
+    max_output_bytes: u32,
+) -> Result<Command, ToolError> {
     // The sandbox does the cutting, so the count of what it dropped is the only one.
     let mut command = Command { max_output_bytes, ..Command::new(id, script) };
     command.timeout = match timeout.map(u64::try_from) {
@@ -94,11 +100,17 @@ fn command(call: &ToolCall, id: &str, max_output_bytes: u32) -> Result<Command, 
 }
 
 fn report(execution: Execution, timeout: Option<Duration>) -> String {
-    let Execution { output: mut report, end, dropped_bytes, notices } = execution;
+    let status = format!("Command {}", ending(execution.end, timeout));
+    with_status(execution, &status)
+}
+
+/// Returns the output, and then a line each for `status` and for all else that the model should know.
+pub(super) fn with_status(execution: Execution, status: &str) -> String {
+    let Execution { output: mut report, dropped_bytes, notices, .. } = execution;
     if !report.is_empty() && !report.ends_with('\n') {
         report.push('\n');
     }
-    report += &format!("[Command {}]", ending(end, timeout));
+    report += &format!("[{status}]");
     if dropped_bytes > 0 {
         report += &format!(
             "\n[Output truncated: {dropped_bytes} bytes were dropped. To see all of it, send it to a file.]"
@@ -108,7 +120,7 @@ fn report(execution: Execution, timeout: Option<Duration>) -> String {
     report
 }
 
-fn ending(end: End, timeout: Option<Duration>) -> String {
+pub(super) fn ending(end: End, timeout: Option<Duration>) -> String {
     match (end, timeout) {
         (End::Exited(0), _) => "succeeded with exit code 0".into(),
         (End::Exited(code), _) => format!("failed with exit code {code}"),

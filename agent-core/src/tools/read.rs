@@ -110,7 +110,7 @@ fn show_binary(path: &str, bytes: &[u8]) -> Output {
 }
 
 /// The formats that models take, by content: servers refuse a request whose image is misnamed.
-fn image_type(bytes: &[u8]) -> Option<&'static str> {
+pub(super) fn image_type(bytes: &[u8]) -> Option<&'static str> {
     match bytes {
         [0x89, b'P', b'N', b'G', ..] => Some("image/png"),
         [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),

@@ -236,3 +236,18 @@ async fn a_cancel_reaches_running_commands_and_those_of_an_earlier_process() {
         assert_eq!(result_texts(&state), ["so far\n[Command was cancelled]"; 2]);
     }
 }
+
+#[tokio::test]
+async fn python_is_no_way_around_the_limits_on_execute() {
+    let task = ("task", json!({"subagent_type": "reader", "description": "look"}));
+    let server = Server::start([calls(&[task]), says("seen"), says("done"), says("alone")]).await;
+    let with_python = || server.agent().sandbox(Recorder::succeeding()).python();
+    let error = with_python().interrupt_on("execute").build().err().unwrap();
+    assert!(error.to_string().contains("interrupt on python too"), "{error}");
+
+    let reader = agent_core::Subagent::new("reader", "reads").without_tool("execute");
+    run_to_end(with_python().subagent(reader), State::new("go")).await;
+    run_to_end(server.agent().python(), State::new("go")).await;
+    let offers_python = |request: &Value| request["tools"].to_string().contains(r#""name":"python""#);
+    assert_eq!(Vec::from_iter(server.requests().iter().map(offers_python)), [true, false, true, false]);
+}

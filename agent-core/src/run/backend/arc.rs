@@ -62,6 +62,10 @@ impl<S: Sandbox + ?Sized> Sandbox for Arc<S> {
         (**self).execute(command, context).await
     }
 
+    async fn run_python(&self, variables: &str, cell: &Command, context: &Context) -> Result<Execution> {
+        (**self).run_python(variables, cell, context).await
+    }
+
     async fn cancel(&self, id: &str, context: &Context) -> Result<Execution> {
         (**self).cancel(id, context).await
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 pub use berth_client::End;
+use bytes::Bytes;
 
 /// A shell command to run at most once.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,11 +43,13 @@ pub struct Execution {
     pub dropped_bytes: u64,
     /// Sentences about limits that were met while it ran.
     pub notices: Vec<String>,
+    /// The images that a cell showed, such as plots.
+    pub images: Vec<Bytes>,
 }
 
 impl Execution {
     /// An execution with all of its output, and no notices.
     pub fn new(output: impl Into<String>, end: End) -> Self {
-        Self { output: output.into(), end, dropped_bytes: 0, notices: Vec::new() }
+        Self { output: output.into(), end, dropped_bytes: 0, notices: Vec::new(), images: Vec::new() }
     }
 }

@@ -16,7 +16,11 @@ pub use self::{
     state::StateFiles,
 };
 use super::RESULT_CHARS;
-use crate::{Context, error::BackendError, path};
+use crate::{
+    Context,
+    error::{BackendError, BackendErrorKind},
+    path,
+};
 
 pub(crate) type Result<T> = std::result::Result<T, BackendError>;
 
@@ -70,6 +74,12 @@ pub trait Sandbox: Files {
     /// Runs a command to its end, or waits for the first run of its id. Dropping the future
     /// leaves the command running.
     async fn execute(&self, command: &Command, context: &Context) -> Result<Execution>;
+
+    /// Works like [`Self::execute`], but runs the script as Python, with the variables that earlier cells have left
+    /// in the context named `variables`. The output ends with the values that it showed, or with its traceback.
+    async fn run_python(&self, _variables: &str, _cell: &Command, _context: &Context) -> Result<Execution> {
+        Err(BackendError::new(BackendErrorKind::Other, "this sandbox has no Python interpreter; use execute"))
+    }
 
     /// Kills the command of this id with its descendants, and returns its end and its output so
     /// far. If it has not started, it never will.
