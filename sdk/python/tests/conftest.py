@@ -1,6 +1,9 @@
+import asyncio
+import inspect
 import json
 import os
 import re
+import shlex
 import shutil
 import socket
 import subprocess
@@ -24,7 +27,7 @@ CONFIG = """
 image = "berth-test-busybox"
 disk = "64MiB"
 [templates.task]
-images = ["berth-test-*"]
+images = ["berth-test-*", "berth-sandbox"]
 sudo = true
 [templates.networked]
 allow = ["*.berth.test"]
@@ -140,7 +143,9 @@ def model_server():
                 body = json.dumps(
                     {
                         "id": uuid.uuid4().hex,
+                        "model": "scripted",
                         "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
+                        "usage": {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2},
                     }
                 )
                 self.send_response(200)
@@ -209,3 +214,45 @@ def http_mcp_server():
             yield f"http://127.0.0.1:{port}/mcp"
         finally:
             server.kill()
+
+
+@pytest.fixture(scope="module")
+def e2b_variables(service):
+    """Points E2B's SDKs at the tests' service, with what `berth e2b env` prints."""
+    printed = subprocess.run(
+        [BERTH, "e2b", "env"], env=service.env, capture_output=True, text=True, check=True
+    )
+    variables = dict(shlex.split(line)[1].split("=", 1) for line in printed.stdout.splitlines())
+    # With any of these missing, the SDKs would call E2B's hosted service.
+    assert service.url.startswith("http://127.0.0.1:")
+    assert variables["E2B_API_URL"] == variables["E2B_SANDBOX_URL"] == service.url
+    assert variables["E2B_DOMAIN"] == f"localhost:{service.url.rpartition(':')[2]}"
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [
+            name for name in os.environ if name.startswith("E2B_") or name.lower().endswith("_proxy")
+        ]:
+            patch.delenv(name)
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield variables
+
+
+@pytest.fixture(scope="module")
+def berth_variables(service):
+    """Points code that makes its own client at the tests' service."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BERTH_URL", service.url)
+        patch.setenv("BERTH_TOKEN", service.token)
+        yield
+
+
+async def done(result):
+    """Lets one test drive both a synchronous class and its asyncio twin."""
+    return await result if inspect.isawaitable(result) else result
+
+
+async def eventually(probe):
+    deadline = time.monotonic() + 120
+    while not await done(probe()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        await asyncio.sleep(0.02)

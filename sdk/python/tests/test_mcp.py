@@ -15,10 +15,22 @@ async def test_the_official_client_lists_and_calls_the_tools(service, sandbox):
     async with stdio_client(server) as streams, ClientSession(*streams) as session:
         await session.initialize()
         names = [tool.name for tool in (await session.list_tools()).tools]
-        assert names == ["ls", "read_file", "write_file", "edit_file", "delete", "glob", "grep", "execute"]
+        assert names == [
+            "ls",
+            "read_file",
+            "write_file",
+            "edit_file",
+            "delete",
+            "glob",
+            "grep",
+            "execute",
+            "python",
+        ]
         calls = [
             ("write_file", {"file_path": "a.py", "content": "print(6 * 9)"}, "a.py"),
             ("edit_file", {"file_path": "a.py", "old_string": "9", "new_string": "7"}, "a.py"),
+            ("python", {"code": "x = 6"}, "succeeded"),
+            ("python", {"code": "x * 7"}, "42"),
             ("execute", {"command": f"python a.py; {PLOT}"}, "42"),
             ("grep", {"pattern": "6 * 7"}, "a.py"),
             ("delete", {"file_path": "a.py"}, "a.py"),

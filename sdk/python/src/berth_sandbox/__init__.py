@@ -9,11 +9,13 @@ resume from the byte where they were cut. Results are in `types`, and exceptions
 
 from . import errors, types
 from ._agents import AgentClient, AsyncAgentClient, Decision
+from ._cells import CellOptions
 from ._client import AsyncClient, ClientOptions, SandboxOptions
 from ._forward import PortForward
 from ._process import AsyncProcess, CommandOptions
 from ._sandbox import AsyncSandbox
-from ._sync import Client, Process, Sandbox
+from ._sync import Client, Process, Sandbox, Watch
+from ._watch import AsyncWatch
 from .errors import BerthError
 from .types import Capture, Limits, Quota
 
@@ -23,8 +25,10 @@ __all__ = [
     "AsyncClient",
     "AsyncProcess",
     "AsyncSandbox",
+    "AsyncWatch",
     "BerthError",
     "Capture",
+    "CellOptions",
     "Client",
     "ClientOptions",
     "CommandOptions",
@@ -35,6 +39,7 @@ __all__ = [
     "Quota",
     "Sandbox",
     "SandboxOptions",
+    "Watch",
     "errors",
     "types",
 ]

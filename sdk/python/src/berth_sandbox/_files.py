@@ -17,6 +17,7 @@ from ._proto import files_pb2 as pb
 from ._proto.sandboxes_pb2 import GetRequest, SandboxRef
 from ._settings import StrPath
 from ._streams import Sink, Source
+from ._watch import AsyncWatch
 from ._wire import convert, new_id
 from .errors import InvalidRequestError
 from .types import Entry, FoundFiles, FoundLines, Listing, Page
@@ -34,9 +35,10 @@ class Files:
     async def _call(self, name: str, request: Any, /, **fields: Any) -> Any:
         return await self._connection.call(name, request(sandbox=self._ref, **fields))
 
-    async def stat(self, path: str, *, user: str | None = None) -> Entry:
-        """Describes a path, following links."""
-        return convert(Entry, (await self._call("Stat", pb.StatRequest, path=path, user=user)).entry)
+    async def stat(self, path: str, *, follow_links: bool = True, user: str | None = None) -> Entry:
+        """Describes a path."""
+        reply = await self._call("Stat", pb.StatRequest, path=path, user=user, no_follow=not follow_links)
+        return convert(Entry, reply.entry)
 
     async def ls(self, path: str = "", *, user: str | None = None) -> Listing:
         """Lists one directory."""
@@ -70,6 +72,27 @@ class Files:
     async def delete(self, path: str, *, user: str | None = None) -> None:
         """Removes a file, a link or a whole tree."""
         await self._call("Delete", pb.DeleteRequest, path=path, user=user, request_id=new_id())
+
+    async def mkdir(self, path: str, *, user: str | None = None) -> bool:
+        """Makes a directory and its parents. It returns False if the directory was there already."""
+        reply = await self._call(
+            "MakeDirectory", pb.MakeDirectoryRequest, path=path, user=user, request_id=new_id()
+        )
+        return bool(reply.created)
+
+    async def move(self, source: str, destination: str, *, user: str | None = None) -> None:
+        """Moves a file, a link or a whole tree. It makes parents, and replaces a file or an empty directory."""
+        await self._call(
+            "Move", pb.MoveRequest, source=source, destination=destination, user=user, request_id=new_id()
+        )
+
+    async def watch(self, path: str = "", *, recursive: bool = False, user: str | None = None) -> AsyncWatch:
+        """Begins to note the changes in a directory, until the watch or the sandbox is stopped."""
+        id = new_id()
+        await self._call(
+            "StartWatch", pb.StartWatchRequest, path=path, user=user, recursive=recursive, watch_id=id
+        )
+        return AsyncWatch(self._connection, self._ref, id)
 
     async def glob(self, pattern: str, path: str = "", *, user: str | None = None) -> FoundFiles:
         """Finds files by name."""

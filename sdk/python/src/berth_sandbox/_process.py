@@ -6,12 +6,13 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from ._cells import shown
 from ._connection import Connection
 from ._proto import processes_pb2 as pb
 from ._proto.sandboxes_pb2 import SandboxRef
 from ._wire import Seconds, check_options, convert, duration, new_id
 from .errors import BerthError, UnavailableError
-from .types import Capture, End, Output
+from .types import Capture, CellError, CellResult, End, Output
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -92,16 +93,32 @@ class AsyncProcess:
 
         With `watch` it frees none of a streamed command's output, and so takes none from the reader.
         """
+        async with aclosing(self.events(offset, watch=watch)) as events:
+            async for event in events:
+                if isinstance(event, Output):
+                    yield event
+
+    async def events(
+        self, offset: int = 0, *, watch: bool = False
+    ) -> AsyncGenerator[Output | CellResult | CellError, None]:
+        """Works like `output`, and also yields a cell's results and its error, each in its place."""
         acknowledged = offset
         step = 0
-        attach = self._connection.replies("Attach", lambda: pb.AttachRequest(**self._names, offset=offset))
-        async with aclosing(attach) as replies:
+        received = 0
+
+        def the_rest() -> pb.AttachRequest:
+            return pb.AttachRequest(**self._names, offset=offset, cell_outputs_received=received)
+
+        async with aclosing(self._connection.replies("Attach", the_rest)) as replies:
             async for reply in replies:
                 if reply.process.output_mode == pb.OUTPUT_MODE_STREAMED and not watch:
                     step = max(reply.process.max_output_bytes // 16, 1)
                 for output in map(piece, reply.output):
                     offset = output.offset + output.size
                     yield output
+                for cell_output in reply.cell_output:
+                    received += 1
+                    yield shown(cell_output)
                 if reply.process.HasField("end"):
                     self.end = convert(End, reply.process.end)
                 if step and offset - acknowledged >= (1 if self.end else step):
@@ -148,7 +165,7 @@ class AsyncProcess:
         await self._connection.at_most_once("Signal", pb.SignalRequest(**self._names, signal=signal))
 
     async def cancel(self) -> End:
-        """Kills it and every descendant. If it has not started yet, it never will."""
+        """Kills it and every descendant, or interrupts it if it is a cell. If it has not started, it never will."""
         reply = await self._connection.call("Cancel", pb.CancelRequest(**self._names, forestall=True))
         self.end = convert(End, reply.process.end)
         return self.end

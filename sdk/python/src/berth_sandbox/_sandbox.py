@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
+from ._cells import CellOptions, cell_fields, shown
 from ._connection import Connection
 from ._network import Network
 from ._process import AsyncProcess, CommandOptions, piece, request_fields
@@ -13,7 +14,18 @@ from ._proto import monitor_pb2, processes_pb2, snapshots_pb2
 from ._proto import sandboxes_pb2 as pb
 from ._wire import Seconds, convert, duration, new_id
 from .errors import BerthError, SandboxNotFoundError
-from .types import End, ProcessInfo, RunResult, SandboxInfo, SandboxUsage, Snapshot
+from .types import (
+    Cell,
+    CellError,
+    CellResult,
+    Context,
+    End,
+    ProcessInfo,
+    RunResult,
+    SandboxInfo,
+    SandboxUsage,
+    Snapshot,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -71,7 +83,51 @@ class AsyncSandbox(Network):
         await self._launch("Start", request, options)
         return self.process(request.process_id)
 
-    async def _launch(self, name: str, request: Any, options: CommandOptions) -> Any:
+    async def run_code(self, code: str, **options: Unpack[CellOptions]) -> Cell:
+        """Runs Python with the variables of earlier cells. An exception or a timeout is a result.
+
+        Cancelling or interrupting the call interrupts the cell, unless it has an `id` of the caller's.
+        """
+        request = processes_pb2.RunRequest(**cell_fields(self._ref, code, options))
+        reply = await self._launch("Run", request, options)
+        outputs = [*map(shown, reply.cell_output)]
+        return Cell(
+            id=request.process_id,
+            end=convert(End, reply.process.end),
+            output=[*map(piece, reply.output)],
+            results=[output for output in outputs if isinstance(output, CellResult)],
+            error=next((output for output in outputs if isinstance(output, CellError)), None),
+        )
+
+    async def start_code(self, code: str, **options: Unpack[CellOptions]) -> AsyncProcess:
+        """Starts a cell and returns at once. Read its `events` to get its output and results as they come."""
+        fields = cell_fields(self._ref, code, options)
+        request = processes_pb2.StartRequest(**fields, output_mode=processes_pb2.OUTPUT_MODE_STREAMED)
+        await self._launch("Start", request, options)
+        return self.process(request.process_id)
+
+    async def create_context(self, name: str, *, cwd: str = "", user: str | None = None) -> Context:
+        """Makes a context of the interpreter that starts in `cwd` and runs as `user`, unless it exists."""
+        context = processes_pb2.Context(name=name, working_dir=cwd, user=user)
+        reply = await self._call("CreateContext", processes_pb2.CreateContextRequest, context=context)
+        return convert(Context, reply.context)
+
+    async def contexts(self) -> list[Context]:
+        """Returns the interpreter's contexts, oldest first."""
+        reply = await self._call("ListContexts", processes_pb2.ListContextsRequest)
+        return [convert(Context, context) for context in reply.contexts]
+
+    async def restart_context(self, name: str = "default") -> bool:
+        """Ends a context's running cell and drops its variables. It returns False if there is no such context."""
+        reply = await self._call("RestartContext", processes_pb2.RestartContextRequest, name=name)
+        return bool(reply.existed)
+
+    async def delete_context(self, name: str) -> bool:
+        """Works like `restart_context`, and also removes the context."""
+        reply = await self._call("DeleteContext", processes_pb2.DeleteContextRequest, name=name)
+        return bool(reply.existed)
+
+    async def _launch(self, name: str, request: Any, options: Mapping[str, object]) -> Any:
         try:
             return await self._connection.call(name, request)
         except (BerthError, GeneratorExit):
@@ -97,6 +153,10 @@ class AsyncSandbox(Network):
     async def usage(self) -> SandboxUsage:
         """Returns what it uses, without waking it."""
         return convert(SandboxUsage, await self._call("GetSandboxUsage", monitor_pb2.GetSandboxUsageRequest))
+
+    async def pause(self) -> SandboxInfo:
+        """Freezes every process until the next process or file call. On Kubernetes it stops the sandbox."""
+        return convert(SandboxInfo, (await self._call("Pause", pb.PauseRequest)).sandbox)
 
     async def stop(self) -> None:
         """Ends every process and keeps the files."""

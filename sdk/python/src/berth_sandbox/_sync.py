@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ._blocking import blocking, finish, iterating
+from ._cells import CellOptions
 from ._client import AsyncClient, ClientOptions, SandboxOptions
 from ._process import AsyncProcess, CommandOptions
 from ._sandbox import AsyncSandbox, Mode
+from ._watch import AsyncWatch
 from .types import End
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ class Process:
         return self._inner.end
 
     output = iterating(AsyncProcess.output)
+    events = iterating(AsyncProcess.events)
     wait = blocking(AsyncProcess.wait)
     write = blocking(AsyncProcess.write)
     send_keys = blocking(AsyncProcess.send_keys)
@@ -41,6 +44,22 @@ class Process:
 
     def __exit__(self, *_: object) -> None:
         finish(self._inner.__aexit__())
+
+
+class Watch:
+    """A directory whose changes the sandbox is noting. As a context manager, it is stopped on leaving."""
+
+    def __init__(self, inner: AsyncWatch) -> None:
+        self._inner = inner
+
+    read = blocking(AsyncWatch.read)
+    stop = blocking(AsyncWatch.stop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
 
 
 class Sandbox:
@@ -65,6 +84,14 @@ class Sandbox:
         """Starts a command and returns at once. See `AsyncSandbox.start`."""
         return Process(finish(self._inner.start(command, mode=mode, stdin=stdin, **options)))
 
+    def start_code(self, code: str, **options: Unpack[CellOptions]) -> Process:
+        """Starts a cell and returns at once. Read its `events` to get its output and results as they come."""
+        return Process(finish(self._inner.start_code(code, **options)))
+
+    def watch(self, path: str = "", *, recursive: bool = False, user: str | None = None) -> Watch:
+        """Begins to note the changes in a directory, until the watch or the sandbox is stopped."""
+        return Watch(finish(self._inner.watch(path, recursive=recursive, user=user)))
+
     def process(self, id: str) -> Process:
         """Returns a handle to a command that was started under `id`."""
         return Process(self._inner.process(id))
@@ -78,9 +105,15 @@ class Sandbox:
         return [Sandbox(copy) for copy in finish(self._inner.fork_many(new_keys))]
 
     run = blocking(AsyncSandbox.run)
+    run_code = blocking(AsyncSandbox.run_code)
+    create_context = blocking(AsyncSandbox.create_context)
+    contexts = blocking(AsyncSandbox.contexts)
+    restart_context = blocking(AsyncSandbox.restart_context)
+    delete_context = blocking(AsyncSandbox.delete_context)
     processes = blocking(AsyncSandbox.processes)
     info = blocking(AsyncSandbox.info)
     usage = blocking(AsyncSandbox.usage)
+    pause = blocking(AsyncSandbox.pause)
     stop = blocking(AsyncSandbox.stop)
     reset = blocking(AsyncSandbox.reset)
     destroy = blocking(AsyncSandbox.destroy)
@@ -99,6 +132,8 @@ class Sandbox:
     write = blocking(AsyncSandbox.write)
     edit = blocking(AsyncSandbox.edit)
     delete = blocking(AsyncSandbox.delete)
+    mkdir = blocking(AsyncSandbox.mkdir)
+    move = blocking(AsyncSandbox.move)
     glob = blocking(AsyncSandbox.glob)
     grep = blocking(AsyncSandbox.grep)
     upload = blocking(AsyncSandbox.upload)

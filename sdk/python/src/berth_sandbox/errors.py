@@ -109,6 +109,7 @@ class NotFoundError(BerthError):
         "snapshot_not_found",
         "tenant_not_found",
         "token_not_found",
+        "watch_not_found",
         "thread_not_found",
     )
 

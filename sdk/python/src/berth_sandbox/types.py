@@ -6,6 +6,7 @@ States, causes and kinds are lower-case strings, and later releases add more.
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Literal
@@ -15,9 +16,15 @@ __all__ = [
     "AuditRecord",
     "Capture",
     "Captured",
+    "Cell",
+    "CellError",
+    "CellResult",
+    "Changes",
+    "Context",
     "End",
     "Entry",
     "Erasure",
+    "FileChange",
     "FoundFiles",
     "FoundLines",
     "Identity",
@@ -172,6 +179,8 @@ class End:
 class ProcessInfo:
     id: str
     summary: str
+    pid: int
+    """Its pid in the sandbox, or for a cell the interpreter's. It is 0 if that is not known."""
     started_at: datetime | None
     output_bytes: int
     end: End | None
@@ -215,9 +224,95 @@ class RunResult:
     @property
     def text(self) -> str:
         """Both streams in order of arrival, with a mark where output was not kept."""
-        gap = b"\n[... %d bytes left out ...]\n"
-        pieces = (gap % piece.size if piece.stream == "gap" else piece.data for piece in self.output)
-        return b"".join(pieces).decode(errors="replace")
+        return _as_text(self.output)
+
+
+def _as_text(output: Iterable[Output]) -> str:
+    gap = b"\n[... %d bytes left out ...]\n"
+    pieces = (gap % piece.size if piece.stream == "gap" else piece.data for piece in output)
+    return b"".join(pieces).decode(errors="replace")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellResult:
+    """One value that a cell has shown, in each format that it has. HTML and SVG are as untrusted as the code."""
+
+    is_main: bool
+    """Whether it is the value of the cell's last expression."""
+    text: str | None
+    html: str | None
+    markdown: str | None
+    svg: str | None
+    latex: str | None
+    javascript: str | None
+    png: bytes | None
+    jpeg: bytes | None
+    pdf: bytes | None
+    json: Any
+    """A dict or a list, where the value is one that JSON can hold."""
+    data: dict[str, list[Any]] | None
+    """The columns of a pandas DataFrame."""
+    extra: dict[str, Any] | None
+    """Any other formats, by media type."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellError:
+    """An exception that a cell raised, or what else ended it. `name` is that of the exception's class."""
+
+    name: str
+    value: str
+    traceback: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """A finished cell. One that raised an exception or timed out has an `error`."""
+
+    id: str
+    end: End
+    output: list[Output]
+    results: list[CellResult]
+    """What it displayed, and the value of its last expression."""
+    error: CellError | None
+
+    @property
+    def text(self) -> str | None:
+        """The value of its last expression, as `repr` gives it."""
+        return next((result.text for result in self.results if result.is_main), None)
+
+    @property
+    def stdout(self) -> str:
+        return _as_text(piece for piece in self.output if piece.stream != "stderr")
+
+    @property
+    def stderr(self) -> str:
+        return _as_text(piece for piece in self.output if piece.stream == "stderr")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """A set of variables in the interpreter. Its Python process is `running` from its first cell on."""
+
+    name: str
+    working_dir: str
+    user: str
+    running: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileChange:
+    """A change below a watched directory: "created", "written", "removed", "renamed" or "attributes"."""
+
+    path: str
+    kind: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Changes:
+    changes: list[FileChange]
+    missed: bool
+    """Whether some changes before these were not kept, because too many came at once."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,6 +324,11 @@ class Entry:
     size_bytes: int
     mode: int
     modified_at: datetime | None
+    owner: str = ""
+    """Its owner's name, or the uid if that has none. A search leaves this and the fields below empty."""
+    group: str = ""
+    link_target: str = ""
+    """For a link, the path that it holds."""
 
 
 @dataclass(frozen=True, kw_only=True)

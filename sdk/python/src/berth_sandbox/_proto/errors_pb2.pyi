@@ -60,6 +60,7 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_INVALID_ARCHIVE: _ClassVar[Reason]
     REASON_FILE_CHANGED: _ClassVar[Reason]
     REASON_FILE_IO: _ClassVar[Reason]
+    REASON_WATCH_NOT_FOUND: _ClassVar[Reason]
     REASON_THREAD_NOT_FOUND: _ClassVar[Reason]
     REASON_THREAD_BUSY: _ClassVar[Reason]
 REASON_UNSPECIFIED: Reason
@@ -115,6 +116,7 @@ REASON_MANY_MATCHES: Reason
 REASON_INVALID_ARCHIVE: Reason
 REASON_FILE_CHANGED: Reason
 REASON_FILE_IO: Reason
+REASON_WATCH_NOT_FOUND: Reason
 REASON_THREAD_NOT_FOUND: Reason
 REASON_THREAD_BUSY: Reason
 

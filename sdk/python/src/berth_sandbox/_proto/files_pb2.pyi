@@ -1,6 +1,7 @@
 import datetime
 
 from berth_sandbox._proto import sandboxes_pb2 as _sandboxes_pb2
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -25,6 +26,15 @@ class Truncation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     TRUNCATION_LIMIT: _ClassVar[Truncation]
     TRUNCATION_TIME: _ClassVar[Truncation]
     TRUNCATION_UNREADABLE: _ClassVar[Truncation]
+
+class ChangeKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    CHANGE_KIND_UNSPECIFIED: _ClassVar[ChangeKind]
+    CHANGE_KIND_CREATED: _ClassVar[ChangeKind]
+    CHANGE_KIND_WRITTEN: _ClassVar[ChangeKind]
+    CHANGE_KIND_REMOVED: _ClassVar[ChangeKind]
+    CHANGE_KIND_RENAMED: _ClassVar[ChangeKind]
+    CHANGE_KIND_ATTRIBUTES: _ClassVar[ChangeKind]
 ENTRY_KIND_UNSPECIFIED: EntryKind
 ENTRY_KIND_FILE: EntryKind
 ENTRY_KIND_DIRECTORY: EntryKind
@@ -34,30 +44,48 @@ TRUNCATION_UNSPECIFIED: Truncation
 TRUNCATION_LIMIT: Truncation
 TRUNCATION_TIME: Truncation
 TRUNCATION_UNREADABLE: Truncation
+CHANGE_KIND_UNSPECIFIED: ChangeKind
+CHANGE_KIND_CREATED: ChangeKind
+CHANGE_KIND_WRITTEN: ChangeKind
+CHANGE_KIND_REMOVED: ChangeKind
+CHANGE_KIND_RENAMED: ChangeKind
+CHANGE_KIND_ATTRIBUTES: ChangeKind
 
 class Entry(_message.Message):
-    __slots__ = ("path", "kind", "size_bytes", "mode", "modified_at")
+    __slots__ = ("path", "kind", "size_bytes", "mode", "modified_at", "owner", "group", "link_target", "real_path", "target_kind")
     PATH_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     MODIFIED_AT_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    LINK_TARGET_FIELD_NUMBER: _ClassVar[int]
+    REAL_PATH_FIELD_NUMBER: _ClassVar[int]
+    TARGET_KIND_FIELD_NUMBER: _ClassVar[int]
     path: str
     kind: EntryKind
     size_bytes: int
     mode: int
     modified_at: _timestamp_pb2.Timestamp
-    def __init__(self, path: _Optional[str] = ..., kind: _Optional[_Union[EntryKind, str]] = ..., size_bytes: _Optional[int] = ..., mode: _Optional[int] = ..., modified_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    owner: str
+    group: str
+    link_target: str
+    real_path: str
+    target_kind: EntryKind
+    def __init__(self, path: _Optional[str] = ..., kind: _Optional[_Union[EntryKind, str]] = ..., size_bytes: _Optional[int] = ..., mode: _Optional[int] = ..., modified_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., owner: _Optional[str] = ..., group: _Optional[str] = ..., link_target: _Optional[str] = ..., real_path: _Optional[str] = ..., target_kind: _Optional[_Union[EntryKind, str]] = ...) -> None: ...
 
 class StatRequest(_message.Message):
-    __slots__ = ("sandbox", "path", "user")
+    __slots__ = ("sandbox", "path", "user", "no_follow")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     USER_FIELD_NUMBER: _ClassVar[int]
+    NO_FOLLOW_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     path: str
     user: str
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
+    no_follow: bool
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., user: _Optional[str] = ..., no_follow: _Optional[bool] = ...) -> None: ...
 
 class StatResponse(_message.Message):
     __slots__ = ("entry",)
@@ -178,6 +206,104 @@ class DeleteRequest(_message.Message):
 class DeleteResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class MakeDirectoryRequest(_message.Message):
+    __slots__ = ("sandbox", "path", "user", "request_id")
+    SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    sandbox: _sandboxes_pb2.SandboxRef
+    path: str
+    user: str
+    request_id: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., user: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class MakeDirectoryResponse(_message.Message):
+    __slots__ = ("created",)
+    CREATED_FIELD_NUMBER: _ClassVar[int]
+    created: bool
+    def __init__(self, created: _Optional[bool] = ...) -> None: ...
+
+class MoveRequest(_message.Message):
+    __slots__ = ("sandbox", "source", "destination", "user", "request_id")
+    SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    sandbox: _sandboxes_pb2.SandboxRef
+    source: str
+    destination: str
+    user: str
+    request_id: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., source: _Optional[str] = ..., destination: _Optional[str] = ..., user: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class MoveResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StartWatchRequest(_message.Message):
+    __slots__ = ("sandbox", "path", "user", "recursive", "watch_id")
+    SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    RECURSIVE_FIELD_NUMBER: _ClassVar[int]
+    WATCH_ID_FIELD_NUMBER: _ClassVar[int]
+    sandbox: _sandboxes_pb2.SandboxRef
+    path: str
+    user: str
+    recursive: bool
+    watch_id: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., path: _Optional[str] = ..., user: _Optional[str] = ..., recursive: _Optional[bool] = ..., watch_id: _Optional[str] = ...) -> None: ...
+
+class StartWatchResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReadWatchRequest(_message.Message):
+    __slots__ = ("sandbox", "watch_id", "after", "wait")
+    SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    WATCH_ID_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    sandbox: _sandboxes_pb2.SandboxRef
+    watch_id: str
+    after: int
+    wait: _duration_pb2.Duration
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., watch_id: _Optional[str] = ..., after: _Optional[int] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+
+class ReadWatchResponse(_message.Message):
+    __slots__ = ("changes", "position", "missed")
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
+    changes: _containers.RepeatedCompositeFieldContainer[FileChange]
+    position: int
+    missed: bool
+    def __init__(self, changes: _Optional[_Iterable[_Union[FileChange, _Mapping]]] = ..., position: _Optional[int] = ..., missed: _Optional[bool] = ...) -> None: ...
+
+class FileChange(_message.Message):
+    __slots__ = ("path", "kind")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    kind: ChangeKind
+    def __init__(self, path: _Optional[str] = ..., kind: _Optional[_Union[ChangeKind, str]] = ...) -> None: ...
+
+class StopWatchRequest(_message.Message):
+    __slots__ = ("sandbox", "watch_id")
+    SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    WATCH_ID_FIELD_NUMBER: _ClassVar[int]
+    sandbox: _sandboxes_pb2.SandboxRef
+    watch_id: str
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., watch_id: _Optional[str] = ...) -> None: ...
+
+class StopWatchResponse(_message.Message):
+    __slots__ = ("existed",)
+    EXISTED_FIELD_NUMBER: _ClassVar[int]
+    existed: bool
+    def __init__(self, existed: _Optional[bool] = ...) -> None: ...
 
 class GlobRequest(_message.Message):
     __slots__ = ("sandbox", "pattern", "path", "user")

@@ -101,7 +101,7 @@ class SandboxRef(_message.Message):
     def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Sandbox(_message.Message):
-    __slots__ = ("key", "id", "state", "template", "created_at", "tenant", "labels", "limits", "disk_limit", "expires_at", "starts", "stopped_at", "stop_cause", "unit", "allow", "stop_detail", "storage_lost", "isolation", "image", "workdir", "shares_blocks")
+    __slots__ = ("key", "id", "state", "template", "created_at", "tenant", "labels", "limits", "disk_limit", "expires_at", "starts", "stopped_at", "stop_cause", "unit", "allow", "stop_detail", "storage_lost", "isolation", "image", "workdir", "shares_blocks", "paused_on_request", "awake_until")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +130,8 @@ class Sandbox(_message.Message):
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     WORKDIR_FIELD_NUMBER: _ClassVar[int]
     SHARES_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_ON_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    AWAKE_UNTIL_FIELD_NUMBER: _ClassVar[int]
     key: str
     id: str
     state: SandboxState
@@ -151,7 +153,9 @@ class Sandbox(_message.Message):
     image: str
     workdir: str
     shares_blocks: bool
-    def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., template: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tenant: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., expires_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., starts: _Optional[int] = ..., stopped_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., stop_cause: _Optional[_Union[Cause, str]] = ..., unit: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., stop_detail: _Optional[str] = ..., storage_lost: _Optional[bool] = ..., isolation: _Optional[_Union[Isolation, str]] = ..., image: _Optional[str] = ..., workdir: _Optional[str] = ..., shares_blocks: _Optional[bool] = ...) -> None: ...
+    paused_on_request: bool
+    awake_until: _timestamp_pb2.Timestamp
+    def __init__(self, key: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[_Union[SandboxState, str]] = ..., template: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tenant: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., disk_limit: _Optional[_Union[DiskLimit, str]] = ..., expires_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., starts: _Optional[int] = ..., stopped_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., stop_cause: _Optional[_Union[Cause, str]] = ..., unit: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., stop_detail: _Optional[str] = ..., storage_lost: _Optional[bool] = ..., isolation: _Optional[_Union[Isolation, str]] = ..., image: _Optional[str] = ..., workdir: _Optional[str] = ..., shares_blocks: _Optional[bool] = ..., paused_on_request: _Optional[bool] = ..., awake_until: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class AllowList(_message.Message):
     __slots__ = ("hosts",)
@@ -206,7 +210,7 @@ class Limits(_message.Message):
     def __init__(self, memory_bytes: _Optional[int] = ..., cpus: _Optional[float] = ..., pids: _Optional[int] = ..., disk_bytes: _Optional[int] = ...) -> None: ...
 
 class AcquireRequest(_message.Message):
-    __slots__ = ("key", "template", "env", "abandon_after", "labels", "limits", "lifetime", "snapshot_id", "allow", "image")
+    __slots__ = ("key", "template", "env", "abandon_after", "labels", "limits", "lifetime", "snapshot_id", "allow", "image", "e2b_user")
     class EnvEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -231,6 +235,7 @@ class AcquireRequest(_message.Message):
     SNAPSHOT_ID_FIELD_NUMBER: _ClassVar[int]
     ALLOW_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
+    E2B_USER_FIELD_NUMBER: _ClassVar[int]
     key: str
     template: str
     env: _containers.ScalarMap[str, str]
@@ -241,7 +246,8 @@ class AcquireRequest(_message.Message):
     snapshot_id: str
     allow: AllowList
     image: str
-    def __init__(self, key: _Optional[str] = ..., template: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., abandon_after: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., lifetime: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., snapshot_id: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., image: _Optional[str] = ...) -> None: ...
+    e2b_user: bool
+    def __init__(self, key: _Optional[str] = ..., template: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., abandon_after: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., lifetime: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., snapshot_id: _Optional[str] = ..., allow: _Optional[_Union[AllowList, _Mapping]] = ..., image: _Optional[str] = ..., e2b_user: _Optional[bool] = ...) -> None: ...
 
 class AcquireResponse(_message.Message):
     __slots__ = ("sandbox", "created")
@@ -300,6 +306,20 @@ class StopResponse(_message.Message):
     sandbox: Sandbox
     def __init__(self, sandbox: _Optional[_Union[Sandbox, _Mapping]] = ...) -> None: ...
 
+class PauseRequest(_message.Message):
+    __slots__ = ("sandbox", "end_processes")
+    SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    END_PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    sandbox: SandboxRef
+    end_processes: bool
+    def __init__(self, sandbox: _Optional[_Union[SandboxRef, _Mapping]] = ..., end_processes: _Optional[bool] = ...) -> None: ...
+
+class PauseResponse(_message.Message):
+    __slots__ = ("sandbox",)
+    SANDBOX_FIELD_NUMBER: _ClassVar[int]
+    sandbox: Sandbox
+    def __init__(self, sandbox: _Optional[_Union[Sandbox, _Mapping]] = ...) -> None: ...
+
 class DestroyRequest(_message.Message):
     __slots__ = ("sandbox",)
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
@@ -339,12 +359,14 @@ class RenewResponse(_message.Message):
     def __init__(self, sandbox: _Optional[_Union[Sandbox, _Mapping]] = ...) -> None: ...
 
 class KeepAwakeRequest(_message.Message):
-    __slots__ = ("sandbox", "duration")
+    __slots__ = ("sandbox", "duration", "then_pause")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     DURATION_FIELD_NUMBER: _ClassVar[int]
+    THEN_PAUSE_FIELD_NUMBER: _ClassVar[int]
     sandbox: SandboxRef
     duration: _duration_pb2.Duration
-    def __init__(self, sandbox: _Optional[_Union[SandboxRef, _Mapping]] = ..., duration: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+    then_pause: bool
+    def __init__(self, sandbox: _Optional[_Union[SandboxRef, _Mapping]] = ..., duration: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., then_pause: _Optional[bool] = ...) -> None: ...
 
 class KeepAwakeResponse(_message.Message):
     __slots__ = ("sandbox",)
