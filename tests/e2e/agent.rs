@@ -54,6 +54,29 @@ async fn the_file_tools_and_the_shell_see_the_same_files() {
 }
 
 #[tokio::test]
+async fn the_python_tool_keeps_a_threads_variables_and_shows_plots() {
+    let (service, model) = (Service::start().await, ScriptedModel::start("127.0.0.1").await);
+    let script = json!([
+        ["python", { "code": "x = 41; print('set')" }],
+        ["python", { "code": "while True: pass", "timeout": 1 }],
+        ["python", { "code": "x / 0" }],
+        ["python", { "code": "from matplotlib import pyplot\npyplot.plot([x])\nx + 1" }],
+    ]);
+    finish(agent(&service, &model, script).arg("--python")).await.ok();
+    let last = model.requests().pop().unwrap();
+    let results = results_in(&last);
+    assert_eq!(results[0], "set\n[Cell succeeded]");
+    assert_has(results[1], "timed out after 1 s and was interrupted");
+    assert!(results[2].ends_with("ZeroDivisionError: division by zero\n[Cell failed]"), "{}", results[2]);
+    assert!(results[3].starts_with("42\n"), "{}", results[3]);
+    assert_has(&last.to_string(), "data:image/png;base64,iVBOR");
+
+    let other_thread = || agent(&service, &model, json!([["python", { "code": "x" }]]));
+    assert_has(&finish(other_thread().arg("--python")).await.ok(), "NameError");
+    assert_has(&finish(&mut other_thread()).await.ok(), "not a valid tool");
+}
+
+#[tokio::test]
 async fn ctrl_c_stops_the_agents_command() {
     let (service, model) = (Service::start().await, ScriptedModel::start("127.0.0.1").await);
     let sandbox = service.sandbox("default").await;

@@ -79,7 +79,7 @@ async fn a_request_over_a_limit_is_refused_and_the_sandbox_goes_on() {
     let too_large = [
         (Command::shell(over(4 << 20)), "upload it"),
         (Command::argv(["echo".into(), over(131_071)]), "131071"),
-        (Command::argv(vec![over(100_000); 6]), "524288"),
+        (Command::argv(vec![over(100_000); 14]), "1310720"),
         (Command::shell("true").env("A", over(131_071)), "in a file"),
         (Command::shell("true").input(over(4 << 20)), "stream its input"),
         (Command::shell("true").max_output_bytes((8 << 20) + 1), "capture"),

@@ -121,11 +121,10 @@ async fn a_running_command_runs_out_of_room_before_the_host_does() {
     service.launch().await;
     let ada = service.client().sandbox("ada").await.unwrap();
 
-    let fill =
-        "until [ $(stat -f -c %a .) -lt 100000 ]; do sleep 0.1; done; dd if=/dev/zero of=big bs=1M; sync big";
+    let fill = "until [ $(stat -f -c %a .) -lt 100000 ]; do sleep 0.1; done; dd if=/dev/zero of=big bs=1M; sync big && exit 7";
     let result = run(&ada, fill).await;
     assert_has(&result.text(), "No space left on device");
-    assert_eq!(result.exit_code(), Some(0), "what was accepted must reach the disk: {}", result.text());
+    assert_eq!(result.exit_code(), Some(7), "what was accepted must reach the disk: {}", result.text());
     assert_told(&result, berth_client::NoticeKind::DiskLimit, "The host's disk is nearly full");
     assert!(disk.free_bytes() > 1 << 20);
 

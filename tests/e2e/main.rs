@@ -25,6 +25,7 @@ mod compose;
 mod conformance;
 mod contexts;
 mod download_limits;
+mod e2b;
 mod erasure;
 mod every_rpc;
 mod faults;

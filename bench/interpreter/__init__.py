@@ -1,0 +1,1 @@
+"""The interpreter, and the front door for E2B's SDKs."""
