@@ -28,6 +28,7 @@ SPEED_ROWS = (
     *("grep", "glob", "upload", "download", "fleet", "memory"),
 )
 GROWTH_ROWS = ("search", "text", "transfer", "output", "thread", "huge", "commands")
+COPIES_ROWS = ("shared", "chunks")
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,10 @@ def parse() -> Options:
     add("--only", type=_some_of(PEERS), default=PEERS, metavar="PEER,...", help=f"speed: {', '.join(PEERS)}")
     add(
         "--rows",
-        type=_some_of(SPEED_ROWS + GROWTH_ROWS),
+        type=_some_of(SPEED_ROWS + GROWTH_ROWS + COPIES_ROWS),
         default=(),
         metavar="ROW,...",
-        help=f"speed: {', '.join(SPEED_ROWS)}; growth: {', '.join(GROWTH_ROWS)}",
+        help=f"speed: {', '.join(SPEED_ROWS)}; growth: {', '.join(GROWTH_ROWS)}; copies: shared, chunks",
     )
     add("--seconds", type=float, help="how long each latency is sampled: 2 by default")
     add("--second-engine", action="store_true", help="use an engine of its own, with overlay2 and gVisor")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from statistics import median
 
-from ..options import Options
+from ..options import COPIES_ROWS, Options
 from ..report import Report, amount, at_least, at_most, table
 from ..service import serve
 from .jobs import Cost, Jobs
@@ -17,13 +17,16 @@ _DISK = "4GiB"
 def run(options: Options, report: Report) -> None:
     sizes = options.size([0, 2000, 20_000], [0, 20, 200])
     rounds = options.size(5, 1)
-    shared = {files: _without_pool(options, "hard", files, rounds) for files in sizes}
-    warm = {files: _with_pool(options, files, rounds) for files in sizes}
-    _add_targets(report, empty=shared[0], full=shared[sizes[-1]], warm=warm[sizes[-1]])
-    _add_table(report, "Shared blocks", shared)
-    _add_table(report, "Shared blocks, warm pool", warm)
-    chunks = {files: _without_pool(options, "watched", files, 1) for files in sizes}
-    _add_table(report, "Chunks", chunks)
+    shared, warm, chunks = {}, {}, {}
+    if "shared" in options.chosen(COPIES_ROWS):
+        shared = {files: _without_pool(options, "hard", files, rounds) for files in sizes}
+        warm = {files: _with_pool(options, files, rounds) for files in sizes}
+        _add_targets(report, empty=shared[0], full=shared[sizes[-1]], warm=warm[sizes[-1]])
+        _add_table(report, "Shared blocks", shared)
+        _add_table(report, "Shared blocks, warm pool", warm)
+    if "chunks" in options.chosen(COPIES_ROWS):
+        chunks = {files: _without_pool(options, "watched", files, 1) for files in sizes}
+        _add_table(report, "Chunks", chunks)
 
     every_cost = [
         cost for kind in (shared, warm, chunks) for costs in kind.values() for cost in costs.values()
