@@ -10,12 +10,31 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    /// Whether a model's provider objected to something in the request, so that another request may succeed.
+    is_refusal: bool,
 }
 
 impl Error {
     /// An error whose message names the cause and, if there is one, the remedy.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), is_refusal: false }
+    }
+
+    pub(crate) fn refused(self) -> Self {
+        Self { is_refusal: true, ..self }
+    }
+
+    pub(crate) fn is_refusal(&self) -> bool {
+        self.is_refusal
+    }
+
+    /// Whether a server refused the request before any reply, for a cause that is not known.
+    pub(crate) fn may_be_for_size(&self) -> bool {
+        self.is_refusal && self.kind == ErrorKind::ModelRejected
+    }
+
+    pub(crate) fn reworded(self, reword: impl FnOnce(String) -> String) -> Self {
+        Self { message: reword(self.message), ..self }
     }
 
     pub(crate) fn config(message: impl Into<String>) -> Self {
@@ -61,7 +80,7 @@ pub enum ErrorKind {
     Conflict,
     /// A decision does not fit the calls that wait.
     InvalidDecision,
-    /// The model's answer does not fit the response format, or its summary is empty.
+    /// The model's reply was empty, cut off or filtered, or does not fit the response format or the rubric.
     InvalidResponse,
     /// Middleware refused some content.
     Blocked,

@@ -32,6 +32,7 @@
 //! | --- | --- |
 //! | `sqlite`, `postgres` | `Database`, on SQLite or on either |
 //! | `mcp` | `McpServer` and `McpSessions` |
+//! | `documents` | Large images, PDFs, workbooks, Word files and slides in `read_file` |
 //! | `server` | `AgentService`, with the three features above |
 //! | `config` | `AgentConfig`, which reads `agent.toml`, with `mcp`. With `server`, also `ConfiguredService` |
 //!
@@ -40,7 +41,7 @@
 //! A module uses only modules of its own layer or of an earlier one, and no modules form a cycle. The
 //! file `layers.txt` has the same order, and `scripts/check-layers` checks it.
 //!
-//! 1. **Basics:** `error`, `path`, `shared`, `text` and `user`.
+//! 1. **Basics:** `documents`, `error`, `path`, `shared`, `text` and `user`.
 //! 2. **Data:** `conversation` has messages, requests, replies and events, and `state` has all that a run
 //!    knows between two steps.
 //! 3. **Rules and saving:** `call_limit`, `permissions` and `redaction` decide what a run may do and show.
@@ -49,7 +50,7 @@
 //! 5. **Implementations of those traits:** `backend`, `model`, `tools`, `mcp`, `offloaded` and `middleware`.
 //! 6. **The loop:** `agent`.
 //! 7. **Ways to use the loop:** `subagents`, `thread`, `toolbox` and `builder`.
-//! 8. **The service:** `service` serves agents over gRPC.
+//! 8. **Built from agents:** `rubric` grades an agent's work, and `service` serves agents over gRPC.
 //! 9. **Config files:** `config` makes agents and services from TOML.
 
 // The service nests its futures more deeply than the compiler allows by default.
@@ -65,6 +66,8 @@ mod checkpoint;
 #[cfg(feature = "config")]
 mod config;
 mod conversation;
+#[cfg(feature = "documents")]
+mod documents;
 mod error;
 mod host;
 #[cfg(feature = "mcp")]
@@ -75,6 +78,7 @@ mod offloaded;
 mod path;
 mod permissions;
 mod redaction;
+mod rubric;
 mod run;
 #[cfg(feature = "server")]
 mod service;
@@ -111,6 +115,7 @@ pub use model::{ApiModel, ApiModelBuilder};
 pub use offloaded::Offloaded;
 pub use permissions::Permission;
 pub use redaction::{Pii, PiiStrategy};
+pub use rubric::Rubric;
 pub use run::{Context, Middleware, Model, ModelInfo, NextModel, NextTool, Tool};
 #[cfg(feature = "server")]
 pub use service::{AgentService, HostedAgent, ServiceLimits};

@@ -6,7 +6,7 @@ use crate::{
     Context, Invocation, Result, Tool, ToolCall, ToolResult, ToolSpec,
     agent::turn,
     backend::Sandbox,
-    run::{Entry, Registry},
+    run::{Entry, Registry, slips},
     tools::{execute_tool, file_tools, python_tool},
 };
 
@@ -38,7 +38,8 @@ impl Toolbox {
     }
 
     /// Runs one call. Any failure is in the result. Cancelling `context` kills a command.
-    pub async fn call(&self, call: ToolCall, context: &Context) -> ToolResult {
+    pub async fn call(&self, mut call: ToolCall, context: &Context) -> ToolResult {
+        slips::mend(&mut call, self.specs());
         let invocation = Invocation::new(call);
         let output = match context.unless_cancelled(self.0.dispatch(&invocation, context)).await {
             Some(output) => output,

@@ -81,6 +81,9 @@ impl ServerHandler for Server {
         request: CallToolRequestParams,
         from: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
+        if self.tools.specs().iter().all(|spec| spec.name != request.name) {
+            return Err(ErrorData::invalid_params(format!("Unknown tool: {:.100}", request.name), None));
+        }
         let arguments = serde_json::Value::Object(request.arguments.unwrap_or_default()).to_string();
         let call = ToolCall::new(from.id.to_string(), request.name, &arguments);
         let tools = self.tools.clone();

@@ -30,6 +30,8 @@ pub struct Entry {
     pub group: Option<String>,
     /// For a link, the path that it holds.
     pub link_target: Option<String>,
+    /// Whether a search found it among the files that its project ignores, such as those in `.venv`.
+    pub is_ignored: bool,
 }
 
 impl Entry {
@@ -54,6 +56,7 @@ impl Entry {
             owner: unless_empty(entry.owner),
             group: unless_empty(entry.group),
             link_target: unless_empty(entry.link_target),
+            is_ignored: entry.is_ignored,
         }
     }
 }
@@ -76,9 +79,9 @@ pub enum EntryKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Content {
-    /// A page of a UTF-8 file.
+    /// A page of a text file.
     Text(Page),
-    /// All of a media file, or of one that is not UTF-8.
+    /// All of a media file, or of any other that is not text.
     Binary(Bytes),
 }
 
@@ -98,12 +101,16 @@ pub struct Page {
     pub next_offset: Option<u64>,
     /// Whether the size limit cut the page short.
     pub truncated: bool,
+    /// The encoding in which the file was read, if that was a guess.
+    pub guessed_encoding: Option<String>,
 }
 
 impl Page {
     pub(crate) fn from_wire(page: v1::Page) -> Self {
-        let v1::Page { text, start_line, end_line, total_lines, next_offset, truncated } = page;
-        Self { text, start_line, end_line, total_lines, next_offset, truncated }
+        let v1::Page { text, start_line, end_line, total_lines, next_offset, truncated, guessed_encoding } =
+            page;
+        let guessed_encoding = unless_empty(guessed_encoding);
+        Self { text, start_line, end_line, total_lines, next_offset, truncated, guessed_encoding }
     }
 }
 
@@ -115,6 +122,10 @@ pub struct Found<T> {
     pub items: Vec<T>,
     /// Why there may be more.
     pub truncation: Option<Truncation>,
+    /// The first of the project's own files that a search for text skipped, because they are not text.
+    pub binary_files: Vec<String>,
+    /// How many more such files it skipped.
+    pub further_binary_files: u64,
 }
 
 impl<T> Found<T> {
@@ -125,7 +136,12 @@ impl<T> Found<T> {
             Ok(v1::Truncation::Time) => Some(Truncation::Time),
             Ok(v1::Truncation::Unreadable) => Some(Truncation::Unreadable),
         };
-        Self { items: items.into_iter().map(convert).collect(), truncation }
+        Self {
+            items: items.into_iter().map(convert).collect(),
+            truncation,
+            binary_files: Vec::new(),
+            further_binary_files: 0,
+        }
     }
 }
 
@@ -151,11 +167,18 @@ pub struct Match {
     pub line: u64,
     /// The line, without its line end.
     pub text: String,
+    /// With [`Grep::one_per_file`], how many further lines of the file match.
+    pub further_lines: u64,
+    /// Whether its project ignores the file, as it does those in `.venv`.
+    pub is_ignored: bool,
+    /// The encoding in which the file was read, if that was a guess.
+    pub guessed_encoding: Option<String>,
 }
 
 impl Match {
-    pub(crate) fn from_wire(v1::Match { path, line, text }: v1::Match) -> Self {
-        Self { path, line, text }
+    pub(crate) fn from_wire(found: v1::Match) -> Self {
+        let v1::Match { path, line, text, further_lines, is_ignored, guessed_encoding } = found;
+        Self { path, line, text, further_lines, is_ignored, guessed_encoding: unless_empty(guessed_encoding) }
     }
 }
 
@@ -179,6 +202,12 @@ impl Grep {
     /// Searches only the files that match this glob.
     pub fn glob(mut self, glob: impl Into<String>) -> Self {
         self.0.glob = glob.into();
+        self
+    }
+
+    /// Returns only the first match in each file, and counts the others.
+    pub fn one_per_file(mut self) -> Self {
+        self.0.one_per_file = true;
         self
     }
 

@@ -129,6 +129,11 @@ impl Sandbox {
     pub async fn grep(&self, search: Grep) -> Result<Found<Match>> {
         let request = v1::GrepRequest { sandbox: self.reference(), user: self.user.clone(), ..search.0 };
         let reply = call!(self.connection, files.grep(request))?;
-        Ok(Found::from_wire(reply.matches, Match::from_wire, reply.truncation))
+        let found = Found::from_wire(reply.matches, Match::from_wire, reply.truncation);
+        Ok(Found {
+            binary_files: reply.binary_files,
+            further_binary_files: reply.further_binary_files,
+            ..found
+        })
     }
 }

@@ -1,10 +1,11 @@
-//! Replaces literal text, and keeps the file's line ends consistent.
+//! Replaces literal text, and keeps the file's encoding and line ends.
 
 use std::borrow::Cow;
 use std::path::Path;
 
 use memchr::memmem;
 
+use crate::encoding::{encode, exact_encoding, is_binary, other_than_utf8, text_of};
 use crate::error::quote;
 use crate::limits::{EDIT_BYTES, MIB};
 use crate::{Error, ErrorKind, Result};
@@ -19,23 +20,41 @@ pub fn edit_bytes(
     old: &str,
     new: &str,
     replace_all: bool,
-) -> Result<(String, u64)> {
+) -> Result<(Vec<u8>, u64)> {
     check_old(Path::new(path), old)?;
     check_size(Path::new(path), bytes.len() as u64)?;
-    let text = str::from_utf8(bytes).map_err(|error| {
-        let detail = format!(
-            "not a text file, as the byte at offset {} is not UTF-8; convert it with iconv, or write it anew",
-            error.valid_up_to()
-        );
-        Error::at(ErrorKind::NotText, path, detail)
+    let not_text = |detail: String| Error::at(ErrorKind::NotText, path, detail);
+    if is_binary(bytes) && str::from_utf8(bytes).is_err() {
+        return Err(not_text("not a text file; change it with a command, or write it anew".into()));
+    }
+    let Some(encoding) = other_than_utf8(bytes) else { return replace(path, bytes, old, new, replace_all) };
+    let name = encoding.name();
+    let text = text_of(bytes);
+    let encoding = exact_encoding(encoding, &text, bytes).ok_or_else(|| {
+        not_text(format!(
+            "not a text file that {name} can hold without a loss; convert it with iconv, or write it anew"
+        ))
     })?;
+    let (edited, count) = replace(path, text.as_bytes(), old, new, replace_all)?;
+    let edited = encode(encoding, &String::from_utf8_lossy(&edited)).ok_or_else(|| {
+        let lacking = new.chars().find(|&c| encode(encoding, c.encode_utf8(&mut [0; 4])).is_none()).unwrap_or_default();
+        not_text(format!(
+            "the file seems to be in {name}, which has no {lacking:?}; use another character, or convert the file to UTF-8"
+        ))
+    })?;
+    Ok((edited, count))
+}
+
+/// `text` is UTF-8, perhaps with damaged bytes, which stay as they are.
+fn replace(path: &str, text: &[u8], old: &str, new: &str, replace_all: bool) -> Result<(Vec<u8>, u64)> {
     let Some(search) = Search::new(text, old) else {
         let detail =
             format!("String not found in file: {}; read the file and copy the text exactly", quote(old));
         return Err(Error::at(ErrorKind::NoMatch, path, detail));
     };
 
-    let lengths = [LineEnds::AsGiven, LineEnds::Crlf, LineEnds::Lf].map(|ends| ends.length(new) as u64);
+    let lengths =
+        [LineEnds::AsGiven, LineEnds::Crlf, LineEnds::Lf, LineEnds::Cr].map(|ends| ends.length(new) as u64);
     let mut count = 0;
     let mut added = 0;
     for (_, ends) in search.occurrences() {
@@ -52,14 +71,14 @@ pub fn edit_bytes(
     let length = text.len() as u64 - count * search.needle.len() as u64 + added;
     check_size(Path::new(path), length)?;
 
-    let mut edited = String::with_capacity(length as usize);
+    let mut edited = Vec::with_capacity(length as usize);
     let mut copied = 0;
     for (start, ends) in search.occurrences() {
-        edited.push_str(&text[copied..start]);
+        edited.extend_from_slice(&text[copied..start]);
         ends.append(new, &mut edited);
         copied = start + search.needle.len();
     }
-    edited.push_str(&text[copied..]);
+    edited.extend_from_slice(&text[copied..]);
     Ok((edited, count))
 }
 
@@ -88,6 +107,7 @@ enum LineEnds {
     AsGiven,
     Crlf,
     Lf,
+    Cr,
 }
 
 impl LineEnds {
@@ -96,45 +116,49 @@ impl LineEnds {
         match self {
             Self::AsGiven => text.len(),
             Self::Crlf => text.len() + count("\n") - count("\r\n"),
-            Self::Lf => text.len() - count("\r\n"),
+            Self::Lf | Self::Cr => text.len() - count("\r\n"),
         }
     }
 
-    fn append(self, text: &str, out: &mut String) {
+    fn append(self, text: &str, out: &mut Vec<u8>) {
         let end = match self {
-            Self::AsGiven => return out.push_str(text),
+            Self::AsGiven => return out.extend_from_slice(text.as_bytes()),
             Self::Crlf => "\r\n",
             Self::Lf => "\n",
+            Self::Cr => "\r",
         };
         for line in text.split_inclusive('\n') {
-            match line.strip_suffix('\n') {
-                Some(body) => out.extend([body.strip_suffix('\r').unwrap_or(body), end]),
-                None => out.push_str(line),
-            }
+            let parts = line
+                .strip_suffix('\n')
+                .map_or([line, ""], |body| [body.strip_suffix('\r').unwrap_or(body), end]);
+            parts.iter().for_each(|part| out.extend_from_slice(part.as_bytes()));
         }
     }
 
-    fn convert(self, text: &str) -> Cow<'_, str> {
-        let length = self.length(text);
-        if length == text.len() {
-            return Cow::Borrowed(text);
+    fn convert(self, text: &str) -> Cow<'_, [u8]> {
+        if matches!(self, Self::AsGiven) || !text.contains('\n') {
+            return Cow::Borrowed(text.as_bytes());
         }
-        let mut converted = String::with_capacity(length);
+        let mut converted = Vec::with_capacity(self.length(text));
         self.append(text, &mut converted);
         Cow::Owned(converted)
     }
 }
 
+/// Returns whether the lines end in a lone CR, as in a CSV file that Excel saves for the Macintosh.
+fn has_only_cr(text: &[u8]) -> bool {
+    memchr::memchr(b'\n', text).is_none() && memchr::memchr(b'\r', text).is_some()
+}
+
 /// The form of the old text that the file holds.
 struct Search<'a> {
     text: &'a [u8],
-    needle: Cow<'a, str>,
+    needle: Cow<'a, [u8]>,
     ends: LineEnds,
 }
 
 impl<'a> Search<'a> {
-    fn new(text: &'a str, old: &'a str) -> Option<Self> {
-        let text = text.as_bytes();
+    fn new(text: &'a [u8], old: &'a str) -> Option<Self> {
         // A leading LF would match the second half of a CRLF and leave its CR stranded.
         let splits_crlf = old.starts_with('\n')
             && memmem::find(text, old.as_bytes()).is_some_and(|at| text[..at].ends_with(b"\r"));
@@ -145,19 +169,20 @@ impl<'a> Search<'a> {
         };
         forms
             .into_iter()
+            .chain(has_only_cr(text).then_some(LineEnds::Cr))
             .filter(|ends| ends.length(old) <= text.len())
             .map(|ends| Self { text, needle: ends.convert(old), ends })
-            .find(|search| memmem::find(text, search.needle.as_bytes()).is_some())
+            .find(|search| memmem::find(text, &search.needle).is_some())
     }
 
     /// Returns where each occurrence starts, and the line ends that its replacement gets.
     fn occurrences(&self) -> impl Iterator<Item = (usize, LineEnds)> {
-        let within_one_line = !self.needle.contains('\n');
+        let within_one_line = !self.needle.contains(&b'\n');
         // The current line is remembered, so that many occurrences in one long line do not take quadratic
         // time.
         let mut next_line = 0;
         let mut ends = self.ends;
-        memmem::find_iter(self.text, self.needle.as_bytes()).map(move |start| {
+        memmem::find_iter(self.text, &*self.needle).map(move |start| {
             if within_one_line && start >= next_line {
                 (next_line, ends) = self.line_at(start);
             }
@@ -172,7 +197,11 @@ impl<'a> Search<'a> {
         let is_crlf = own_end
             .or_else(|| memchr::memrchr(b'\n', self.text))
             .is_some_and(|at| self.text[..at].ends_with(b"\r"));
-        let ends = if is_crlf { LineEnds::Crlf } else { LineEnds::AsGiven };
+        let ends = match (is_crlf, own_end) {
+            (true, _) => LineEnds::Crlf,
+            (false, None) if has_only_cr(self.text) => LineEnds::Cr,
+            (false, _) => LineEnds::AsGiven,
+        };
         (own_end.unwrap_or(self.text.len()), ends)
     }
 }

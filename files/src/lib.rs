@@ -12,9 +12,11 @@
 mod deadline;
 pub mod disk;
 mod edit;
+mod encoding;
 mod error;
 mod glob;
 mod grep;
+mod ignored;
 mod limits;
 mod lines;
 mod media;
@@ -24,9 +26,11 @@ mod text;
 pub mod tree;
 
 pub use edit::edit_bytes;
+pub use encoding::text_of;
 pub use error::{Error, ErrorKind, Result};
 pub use glob::Glob;
 pub use grep::Grep;
+pub use ignored::Ignored;
 pub use media::media_type;
 pub use read::read_bytes;
 pub use results::{Content, Entry, EntryKind, Found, Listing, Match, Page, Truncation};

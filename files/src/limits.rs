@@ -30,6 +30,8 @@ pub(crate) const ITEM_OVERHEAD: usize = 64;
 pub(crate) const PATTERN_BYTES: usize = 4 * KIB;
 pub(crate) const BRACE_EXPANSIONS: usize = 1000;
 pub(crate) const EXPANDED_PATTERN_BYTES: usize = 64 * KIB;
+/// The most binary files that a search names.
+pub(crate) const NAMED_BINARY_FILES: usize = 10;
 /// The longest line that grep holds in memory.
 pub(crate) const SEARCHED_LINE_BYTES: usize = 8 * MIB;
 /// The most that a match shows of its line.

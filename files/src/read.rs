@@ -1,10 +1,11 @@
 //! Reading a page of a text file, or the whole of a binary one.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, Read};
 use std::path::Path;
 
 use crate::deadline::{Deadline, is_timeout};
-use crate::limits::{COUNTED_FILE_BYTES, CUT_LINE_LOOKAHEAD, KIB, PAGE_BYTES, READ_TIME, SNIFF_BYTES};
+use crate::encoding::{Text, is_binary};
+use crate::limits::{COUNTED_FILE_BYTES, CUT_LINE_LOOKAHEAD, PAGE_BYTES, READ_TIME, SNIFF_BYTES};
 use crate::lines::Lines;
 use crate::{Content, Error, ErrorKind, Page, Result, media_type};
 
@@ -26,21 +27,20 @@ pub(crate) struct Request<'a> {
 impl Request<'_> {
     pub(crate) fn read(&self, input: impl Read) -> Result<Content> {
         let mut input = Deadline::after(READ_TIME).guard(input);
-        let mut head = Vec::with_capacity(SNIFF_BYTES + 1);
-        // One byte more tells a character cut by the window from one cut by the end of the file.
-        self.read_up_to(SNIFF_BYTES + 1, &mut input, &mut head)?;
-        if head.is_empty() {
-            return Ok(Content::Text(Page { total_lines: Some(0), ..Page::default() }));
-        }
-        if media_type(self.path).is_some() || !starts_as_text(&head) {
+        let mut head = Vec::with_capacity(SNIFF_BYTES);
+        self.read_up_to(SNIFF_BYTES, &mut input, &mut head)?;
+        if !head.is_empty() && (media_type(self.path).is_some() || is_binary(&head)) {
             return self.binary(head, input).map(Content::Binary);
+        }
+        let mut text = Text::new(head.as_slice().chain(input));
+        if text.fill_buf().map_err(|error| self.failure(error))?.is_empty() {
+            return Ok(Content::Text(Page { total_lines: Some(0), ..Page::default() }));
         }
         if self.limit == 0 {
             return Ok(Content::Text(Page::default()));
         }
-        let capacity = if head.len() > SNIFF_BYTES { 64 * KIB } else { KIB };
-        let rest = BufReader::with_capacity(capacity, input);
-        self.page(Lines::new(head.as_slice().chain(rest))).map(Content::Text)
+        let page = self.page(Lines::new(&mut text))?;
+        Ok(Content::Text(Page { guessed_encoding: text.guess(), ..page }))
     }
 
     fn binary(&self, mut bytes: Vec<u8>, input: impl Read) -> Result<Vec<u8>> {
@@ -73,7 +73,8 @@ impl Request<'_> {
             total_lines: remaining.map(|remaining| end_line + remaining),
             next_offset: (remaining != Some(0)).then_some(end_line),
             truncated: window.stop != Stop::BetweenLines,
-            text: self.decode(window)?,
+            text: window.into_text(),
+            guessed_encoding: None,
         })
     }
 
@@ -103,22 +104,6 @@ impl Request<'_> {
             count += 1;
         }
         Ok(None)
-    }
-
-    fn decode(&self, window: Window) -> Result<String> {
-        let mut bytes = window.bytes;
-        if window.stop == Stop::InsideOnlyLine
-            && let Err(error) = str::from_utf8(&bytes)
-            && error.error_len().is_none()
-        {
-            bytes.truncate(error.valid_up_to());
-        }
-        String::from_utf8(bytes).map_err(|error| {
-            let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            let line = self.offset + 1 + memchr::memchr_iter(b'\n', valid).count() as u64;
-            let detail = format!("not a text file, as line {line} is not UTF-8; read other lines, or convert the file with iconv");
-            Error::at(ErrorKind::NotText, self.path, detail)
-        })
     }
 
     fn read_up_to(&self, length: usize, input: impl Read, bytes: &mut Vec<u8>) -> Result<()> {
@@ -160,6 +145,15 @@ enum Stop {
 }
 
 impl Window {
+    fn into_text(mut self) -> String {
+        if self.stop == Stop::InsideOnlyLine {
+            let cut_character = self.bytes.utf8_chunks().last().map_or(0, |last| last.invalid().len());
+            self.bytes.truncate(self.bytes.len() - cut_character);
+        }
+        String::from_utf8(self.bytes)
+            .unwrap_or_else(|damaged| String::from_utf8_lossy(damaged.as_bytes()).into())
+    }
+
     fn fill(input: &mut Lines<impl BufRead>, limit: u64) -> io::Result<Self> {
         let mut bytes = Vec::new();
         if !input.take(PAGE_BYTES, |part| bytes.extend_from_slice(part))? {
@@ -182,13 +176,5 @@ impl Window {
             lines += 1;
         };
         Ok(Self { bytes, lines, stop })
-    }
-}
-
-fn starts_as_text(head: &[u8]) -> bool {
-    let window = &head[..head.len().min(SNIFF_BYTES)];
-    match str::from_utf8(window) {
-        Ok(_) => true,
-        Err(error) => error.error_len().is_none() && window.len() < head.len(),
     }
 }

@@ -16,6 +16,8 @@ pub struct Entry {
     pub mode: u32,
     /// When its content last changed, if that is known.
     pub modified: Option<SystemTime>,
+    /// Whether a search found it among the files that its project ignores, such as those in `.venv`.
+    pub is_ignored: bool,
 }
 
 impl Entry {
@@ -27,7 +29,7 @@ impl Entry {
         mode: u32,
         modified: Option<SystemTime>,
     ) -> Self {
-        Self { path: path.into(), kind, size, mode, modified }
+        Self { path: path.into(), kind, size, mode, modified, is_ignored: false }
     }
 }
 
@@ -66,9 +68,9 @@ impl Listing {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Content {
-    /// Some lines of a UTF-8 file.
+    /// Some lines of a text file.
     Text(Page),
-    /// All of a media file, or of one that is not UTF-8.
+    /// All of a media file, or of any other that is not text.
     Binary(Vec<u8>),
 }
 
@@ -89,6 +91,8 @@ pub struct Page {
     pub next_offset: Option<u64>,
     /// Whether the size limit left out lines that were asked for, or cut the only line.
     pub truncated: bool,
+    /// The encoding in which the file was read, if that was a guess.
+    pub guessed_encoding: Option<String>,
 }
 
 impl Page {
@@ -101,7 +105,15 @@ impl Page {
         next_offset: Option<u64>,
         truncated: bool,
     ) -> Self {
-        Self { text: text.into(), start_line, end_line, total_lines, next_offset, truncated }
+        Self {
+            text: text.into(),
+            start_line,
+            end_line,
+            total_lines,
+            next_offset,
+            truncated,
+            guessed_encoding: None,
+        }
     }
 }
 
@@ -115,12 +127,25 @@ pub struct Match {
     pub line: u64,
     /// The line without its end. A very long line is cut to the part around the first occurrence.
     pub text: String,
+    /// How many further lines of the file match. It is counted only by a search for one match in each file.
+    pub further_lines: u64,
+    /// Whether its project ignores the file, as it does those in `.venv`.
+    pub is_ignored: bool,
+    /// The encoding in which the file was read, if that was a guess.
+    pub guessed_encoding: Option<String>,
 }
 
 impl Match {
     /// Makes a match with these fields.
     pub fn new(path: impl Into<String>, line: u64, text: impl Into<String>) -> Self {
-        Self { path: path.into(), line, text: text.into() }
+        Self {
+            path: path.into(),
+            line,
+            text: text.into(),
+            further_lines: 0,
+            is_ignored: false,
+            guessed_encoding: None,
+        }
     }
 }
 
@@ -132,12 +157,16 @@ pub struct Found<T> {
     pub items: Vec<T>,
     /// Why some may be missing. `None` if the result is complete.
     pub truncation: Option<Truncation>,
+    /// The first of the project's own files that a search for text skipped, because they are not text.
+    pub binary_files: Vec<String>,
+    /// How many more such files it skipped.
+    pub further_binary_files: u64,
 }
 
 impl<T> Found<T> {
     /// Makes a result with these fields.
     pub fn new(items: Vec<T>, truncation: Option<Truncation>) -> Self {
-        Self { items, truncation }
+        Self { items, truncation, binary_files: Vec::new(), further_binary_files: 0 }
     }
 }
 

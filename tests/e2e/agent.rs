@@ -77,6 +77,29 @@ async fn the_python_tool_keeps_a_threads_variables_and_shows_plots() {
 }
 
 #[tokio::test]
+async fn the_doctor_says_what_a_model_can_do() {
+    let turn = |request: &Value| {
+        let (prompt, results) = (request["messages"][0].to_string(), results_in(request));
+        Some(match request["tools"][0]["function"]["name"].as_str() {
+            Some("stock") if !results.is_empty() => results.join(" and ").into(),
+            Some("stock") if prompt.contains("both") => {
+                json!([["stock", { "fruit": "pear" }], ["stock", { "fruit": "plum" }]])
+            }
+            Some("stock") => json!(["stock", { "fruit": "pears" }]),
+            Some(name) => json!([name, { "city": "Paris" }]),
+            None => "Blue".into(),
+        })
+    };
+    let (service, model) = (Service::start().await, ScriptedModel::answering(turn).await);
+    let ended =
+        finish(&mut model.agent(&service, &["doctor", "--model=openai-chat:scripted", "--json"])).await;
+    let checks: Vec<Value> = serde_json::from_str(&ended.stdout).unwrap();
+    let passed = Vec::from_iter(checks.iter().map(|check| check["result"] == "passed"));
+    assert_eq!((ended.code, passed), (1, vec![true, true, false, false, false, true]), "{checks:?}");
+    assert_has(&checks[2]["detail"].to_string(), "Blue");
+}
+
+#[tokio::test]
 async fn ctrl_c_stops_the_agents_command() {
     let (service, model) = (Service::start().await, ScriptedModel::start("127.0.0.1").await);
     let sandbox = service.sandbox("default").await;

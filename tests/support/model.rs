@@ -9,6 +9,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Service;
 
+#[path = "../../agent-core/tests/agent/rules.rs"]
+mod rules;
+
 pub(crate) struct ScriptedModel {
     pub(crate) port: u16,
     requests: Arc<Mutex<Vec<Value>>>,
@@ -38,6 +41,10 @@ impl ScriptedModel {
         let (requests, turn) = (Arc::<Mutex<Vec<Value>>>::default(), Arc::new(turn));
         let recorded = requests.clone();
         let complete = async move |Json(request): Json<Value>| {
+            if let Err(rule) = rules::check("openai-chat", &request) {
+                let error = json!({ "error": { "code": 402, "message": format!("a real server would refuse this: {rule}") } });
+                return ([("content-type", "application/json")], error.to_string());
+            }
             let choice =
                 choice(turn(&request).unwrap_or_else(|| from_prompt(&request)), results_in(&request).len());
             let chunk =

@@ -238,9 +238,14 @@ impl Agent {
                 }
                 Phase::Finish => {
                     for middleware in middleware.iter().rev() {
-                        middleware.after_agent(state, context).await?;
+                        // A rubric can send the model back to work.
+                        if state.phase != Phase::Model {
+                            middleware.after_agent(state, context).await?;
+                        }
                     }
-                    state.phase = Phase::Done;
+                    if state.phase != Phase::Model {
+                        state.phase = Phase::Done;
+                    }
                 }
                 Phase::Tools { .. } => return Ok(Status::Running),
                 Phase::Done => return Ok(Status::Finished),

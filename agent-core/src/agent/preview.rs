@@ -36,6 +36,6 @@ impl Model for Recorder {
 
     async fn reply(&self, request: &ModelRequest, _: &Context) -> Result<Reply> {
         *self.request.lock() = Some(request.clone());
-        Ok(Reply::new(Vec::new()))
+        Ok(Reply::new(vec![crate::Block::text("This request was not sent.")]))
     }
 }

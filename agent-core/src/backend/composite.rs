@@ -113,6 +113,11 @@ impl<D: Files> Composite<D> {
             found => found?,
         };
         all.truncation = all.truncation.max(found.truncation);
+        all.further_binary_files = all.further_binary_files.saturating_add(found.further_binary_files);
+        for mut path in found.binary_files {
+            target.show(&mut path);
+            all.binary_files.push(path);
+        }
         for mut item in found.items {
             target.show(path_of(&mut item));
             if self.target(path_of(&mut item)).is_ok_and(|owner| owner.prefix == target.prefix) {
@@ -231,12 +236,12 @@ impl<D: Files> Files for Composite<D> {
         for mount in mounts.iter().filter(|mount| mount.prefix != target.prefix) {
             let mut found = mount
                 .files
-                .grep(&Search { max_count, ..Search::new(&search.pattern) }, &mount.within(context))
+                .grep(&Search { max_count, path: None, glob: None, ..search.clone() }, &mount.within(context))
                 .await;
             if let (Ok(found), Some(filter)) = (&mut found, &filter) {
-                found
-                    .items
-                    .retain(|line| filter.matches(relative(&root, &path::join(mount.prefix, &line.path))));
+                let is_wanted = |path: &str| filter.matches(relative(&root, &path::join(mount.prefix, path)));
+                found.items.retain(|line| is_wanted(&line.path));
+                found.binary_files.retain(|path| is_wanted(path));
             }
             self.gather(&mut all, (mount, false), found, |line| &mut line.path)?;
         }

@@ -258,9 +258,11 @@ impl Files for DiskFiles {
     }
 
     async fn grep(&self, search: &Search, context: &Context) -> Result<Found<Match>> {
-        let Search { pattern, path, glob, max_count } = search.clone();
+        let Search { pattern, path, glob, max_count, one_per_file } = search.clone();
         self.at(path.as_deref().unwrap_or("/"), context, move |access, resolved| {
-            let mut found = access.grep(&resolved.real, &pattern, glob.as_deref(), Some(max_count))?;
+            let grep = berth_files::Grep::new(&pattern, glob.as_deref(), Some(max_count))?;
+            let mut found = access.run_grep(&resolved.real, grep.one_per_file(one_per_file))?;
+            found.binary_files.iter_mut().for_each(|path| resolved.show(path));
             found.items.iter_mut().for_each(|line| resolved.show(&mut line.path));
             Ok(found)
         })

@@ -21,8 +21,8 @@ pub use crate::{
     },
 };
 
-/// A download is limited to as much as one write to a sandbox takes.
-const DOWNLOAD_BYTES: usize = 16 << 20;
+/// A download is held in memory. This is enough for a large photograph or a scanned report.
+const DOWNLOAD_BYTES: usize = 64 << 20;
 
 fn too_large(path: &str) -> BackendError {
     BackendError::new(

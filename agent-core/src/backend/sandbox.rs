@@ -63,16 +63,12 @@ impl Files for client::Sandbox {
 
     async fn read(&self, path: &str, offset: u64, limit: u64, _: &Context) -> Result<Content> {
         match self.read(path, offset, limit).await? {
-            client::Content::Text(client::Page {
-                text,
-                start_line,
-                end_line,
-                total_lines,
-                next_offset,
-                truncated,
-                ..
-            }) => {
-                Ok(Content::Text(Page::new(text, start_line, end_line, total_lines, next_offset, truncated)))
+            client::Content::Text(read) => {
+                let client::Page { start_line, end_line, total_lines, next_offset, truncated, .. } = read;
+                let mut page =
+                    Page::new(read.text, start_line, end_line, total_lines, next_offset, truncated);
+                page.guessed_encoding = read.guessed_encoding;
+                Ok(Content::Text(page))
             }
             client::Content::Binary(bytes) => Ok(Content::Binary(bytes.into())),
             _ => Err(BackendError::new(
@@ -99,11 +95,12 @@ impl Files for client::Sandbox {
     }
 
     async fn grep(&self, search: &Search, _: &Context) -> Result<Found<Match>> {
-        let search = client::Grep::new(&search.pattern)
+        let request = client::Grep::new(&search.pattern)
             .path(search.path.as_deref().unwrap_or_default())
             .glob(search.glob.as_deref().unwrap_or_default())
             .max_count(search.max_count);
-        Ok(found(self.grep(search).await?, |found| Match::new(found.path, found.line, found.text)))
+        let request = if search.one_per_file { request.one_per_file() } else { request };
+        Ok(found(self.grep(request).await?, line))
     }
 }
 
@@ -234,7 +231,18 @@ fn found<T, U>(found: client::Found<T>, convert: fn(T) -> U) -> Found<U> {
         client::Truncation::Unreadable => Truncation::Unreadable,
         _ => Truncation::Limit,
     });
-    Found::new(found.items.into_iter().map(convert).collect(), truncation)
+    let mut converted = Found::new(found.items.into_iter().map(convert).collect(), truncation);
+    converted.binary_files = found.binary_files;
+    converted.further_binary_files = found.further_binary_files;
+    converted
+}
+
+fn line(found: client::Match) -> Match {
+    let mut line = Match::new(found.path, found.line, found.text);
+    line.further_lines = found.further_lines;
+    line.is_ignored = found.is_ignored;
+    line.guessed_encoding = found.guessed_encoding;
+    line
 }
 
 fn entry(entry: client::Entry) -> Entry {
@@ -244,7 +252,9 @@ fn entry(entry: client::Entry) -> Entry {
         client::EntryKind::Symlink => EntryKind::Symlink,
         _ => EntryKind::Other,
     };
-    Entry::new(entry.path, kind, entry.size, entry.mode, entry.modified)
+    let mut converted = Entry::new(entry.path, kind, entry.size, entry.mode, entry.modified);
+    converted.is_ignored = entry.is_ignored;
+    converted
 }
 
 impl From<client::Error> for BackendError {

@@ -28,7 +28,10 @@ impl AgentBuilder {
         self.backend.result_chars = tools::bound::result_chars(self.model.info().context_window);
         let profile = Profile::of(&self.model.info(), &self.profiles);
         let is_excluded = |name: &str| {
-            profile.excluded_tools.contains(name) || self.excluded_tools.iter().any(|each| each == name)
+            let is_in = |names: &Vec<String>| names.iter().any(|each| each == name);
+            let is_allowed = self.allowed_tools.as_ref().is_none_or(is_in)
+                || self.response_format.as_ref().is_some_and(|format| format.name == name);
+            profile.excluded_tools.contains(name) || is_in(&self.excluded_tools) || !is_allowed
         };
         let rules = if self.permissions.is_empty() {
             None

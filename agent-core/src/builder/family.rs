@@ -95,6 +95,7 @@ fn derive(parent: &AgentBuilder, name: &str, own: SubagentSettings) -> AgentBuil
         // A subagent that may not run commands must not run them through Python.
         has_python: parent.has_python && !own.excluded_tools.iter().any(|name| name == EXECUTE),
         tools: own.tools.unwrap_or(parent.tools),
+        allowed_tools: own.allowed_tools,
         excluded_tools: [parent.excluded_tools, own.excluded_tools].concat(),
         middleware,
         skills: parent.skills.into_iter().filter(|_| is_general || is_fork).chain(own.skills).collect(),
@@ -127,9 +128,14 @@ fn check_names(family: &[AgentBuilder], runners: &[Runner]) -> Result<()> {
         tools.extend(own.chain(added.clone().flat_map(|each| each.tools())).map(|tool| tool.spec().name));
         middleware.extend(added.filter_map(|each| each.name()).map(String::from));
     }
+    let check_tool =
+        |name: &String, what| if family[0].lacks_tools { Ok(()) } else { check_known(&tools, name, what) };
     for agent in family {
+        for name in agent.allowed_tools.iter().flatten() {
+            check_tool(name, "tool to allow named")?;
+        }
         for rule in &agent.interrupts {
-            check_known(&tools, &rule.tool, "tool to interrupt on named")?;
+            check_tool(&rule.tool, "tool to interrupt on named")?;
             if rule.allowed.as_ref().is_some_and(Vec::is_empty) {
                 return Err(Error::config(format!(
                     "no decision is allowed for {}; allow at least one",
@@ -138,10 +144,10 @@ fn check_names(family: &[AgentBuilder], runners: &[Runner]) -> Result<()> {
             }
         }
         for name in &agent.excluded_tools {
-            check_known(&tools, name, "tool to exclude named")?;
+            check_tool(name, "tool to exclude named")?;
         }
         for name in agent.middleware.iter().flat_map(|each| each.concerns()) {
-            check_known(&tools, &name, "tool named")?;
+            check_tool(&name, "tool named")?;
         }
         let of_profile = Profile::of(&agent.model.info(), &agent.profiles).excluded_middleware;
         for name in agent.excluded_middleware.iter().chain(&of_profile) {

@@ -32,6 +32,10 @@ pub struct AgentBuilder {
     has_general_purpose: bool,
     tools: Vec<Entry>,
     excluded_tools: Vec<String>,
+    /// The only tools that a subagent may have, if it has such a list.
+    allowed_tools: Option<Vec<String>>,
+    /// Whether an MCP server is down, so that settings may name tools which are not known yet.
+    lacks_tools: bool,
     middleware: Vec<Arc<dyn Middleware>>,
     excluded_middleware: Vec<String>,
     subagents: Vec<Subagent>,
@@ -72,6 +76,8 @@ impl AgentBuilder {
             has_general_purpose: is_deep,
             tools: Vec::new(),
             excluded_tools: Vec::new(),
+            allowed_tools: None,
+            lacks_tools: false,
             middleware: Vec::new(),
             excluded_middleware: Vec::new(),
             subagents: Vec::new(),
@@ -132,6 +138,20 @@ impl AgentBuilder {
     /// Adds tools of which the model gets only the names, until it asks for more with `describe_tools`.
     pub fn tools_on_demand(self, tools: impl IntoIterator<Item = Arc<dyn Tool>>) -> Self {
         self.set(|this| this.tools.extend(tools.into_iter().map(|tool| Entry { tool, on_demand: true })))
+    }
+
+    #[cfg(feature = "config")]
+    pub(crate) fn lacking_tools(self) -> Self {
+        Self { lacks_tools: true, ..self }
+    }
+
+    /// Adds tools to each subagent whose name is listed.
+    #[cfg(feature = "config")]
+    pub(crate) fn subagent_tools(mut self, names: &[String], tools: &[Arc<dyn Tool>]) -> Self {
+        for subagent in self.subagents.iter_mut().filter(|subagent| names.contains(&subagent.name)) {
+            *subagent = subagent.clone().tools(tools.to_vec());
+        }
+        self
     }
 
     /// Takes a tool away, from subagents too.

@@ -7,6 +7,7 @@ use std::{
     sync::Arc,
 };
 
+use super::late::LateServer;
 use super::{
     AgentConfig,
     parts::{self, With},
@@ -14,7 +15,7 @@ use super::{
     values::{Either, expand},
 };
 use crate::{
-    Agent, AgentBuilder, ApiModel, Context, Error, Result, Store, Subagent, Tool, User,
+    Agent, AgentBuilder, ApiModel, Context, Error, ErrorKind, Result, Store, Subagent, Tool, User,
     backend::{Composite, DiskFiles, Files, StateFiles, StoreFiles},
 };
 
@@ -31,12 +32,13 @@ pub struct AgentFactory {
     routes: Vec<(String, Arc<dyn Files>)>,
     folder: Option<DiskFiles>,
     is_plain: bool,
+    late_servers: Vec<LateServer>,
 }
 
 impl AgentFactory {
     /// Builds the agent. With no sandbox, it works in the config's `dir`, or else on the state's files.
     pub fn build(&self, sandbox: Option<berth_client::Sandbox>) -> Result<Agent> {
-        let builder = self.builder.clone();
+        let builder = self.builder.clone().with(&self.late_servers, |builder, server| server.add_to(builder));
         let builder = match (sandbox, &self.folder) {
             (Some(sandbox), _) => builder.sandbox(self.with_routes(sandbox)?),
             (None, Some(folder)) => builder.files(self.with_routes(folder.clone())?),
@@ -67,17 +69,28 @@ impl fmt::Debug for AgentFactory {
 }
 
 impl AgentConfig {
+    /// Makes the config's model alone.
+    pub fn api_model(&self) -> Result<ApiModel> {
+        let missing =
+            || Error::config("no model is named; pass --model PROVIDER:NAME, or --config with a `model`");
+        parts::model(self.keys.model.as_ref().ok_or_else(missing)?)
+    }
+
     /// Reads the files that the config names, connects to its MCP servers, and checks all of it.
     ///
     /// `store` holds the files of `store` routes. A run that uses one needs a [`User`] in its context.
     pub async fn assemble(&self, store: impl Store + Clone + 'static) -> Result<AgentFactory> {
+        self.assemble_with(store, false).await
+    }
+
+    /// With `goes_on_without_servers`, an MCP server that is down is no error, and its tools come once it is up.
+    pub(super) async fn assemble_with(
+        &self,
+        store: impl Store + Clone + 'static,
+        goes_on_without_servers: bool,
+    ) -> Result<AgentFactory> {
         let keys = &self.keys;
-        let Some(model) = &keys.model else {
-            return Err(Error::config(
-                "no model is named; pass --model PROVIDER:NAME, or --config with a `model`",
-            ));
-        };
-        let model = parts::model(model)?;
+        let model = self.api_model()?;
         if keys.sandbox.is_some() && keys.dir.is_some() {
             return Err(Error::config(
                 "there is both a sandbox and a `dir`; put the folder on a route instead",
@@ -89,8 +102,22 @@ impl AgentConfig {
             mounts.routes.push((prefix.clone(), self.route_files(prefix, route, store.clone())?));
         }
         let mut servers = McpTools::new();
+        let mut late_servers = Vec::new();
         for (name, mcp) in &keys.mcp {
-            servers.insert(name, self.connect(name, mcp).await?);
+            let server = self.mcp_server(name, mcp)?;
+            let tools = match server
+                .clone()
+                .connect()
+                .await
+                .map_err(|error| error.context(format!("[mcp.{name}]")))
+            {
+                Err(error) if goes_on_without_servers && error.kind() == ErrorKind::BackendUnavailable => {
+                    late_servers.push(LateServer::wait_for(server, name, keys, &error));
+                    Vec::new()
+                }
+                tools => tools?,
+            };
+            servers.insert(name, tools);
         }
 
         let mut builder = self.builder(model.clone())?;
@@ -117,7 +144,14 @@ impl AgentConfig {
             builder = builder.artifacts_root(ARTIFACTS);
         }
 
-        let factory = AgentFactory { model, builder, routes: mounts.routes, folder, is_plain: keys.plain };
+        let factory = AgentFactory {
+            model,
+            builder,
+            routes: mounts.routes,
+            folder,
+            is_plain: keys.plain,
+            late_servers,
+        };
         // A trial build finds the remaining mistakes, such as a misspelt tool, before a sandbox is started.
         factory.build(None)?;
         Ok(factory)
@@ -126,6 +160,7 @@ impl AgentConfig {
     /// Applies the keys that need neither a route nor an MCP server.
     fn builder(&self, model: ApiModel) -> Result<AgentBuilder> {
         let keys = &self.keys;
+        let rubric = keys.rubric.as_ref().map(|table| parts::rubric(table, &model)).transpose()?;
         let builder = if keys.plain { Agent::plain(model) } else { Agent::builder(model) };
         let mut builder = builder
             .with(self.system_prompt(&keys.system, keys.system_file.as_deref())?, AgentBuilder::system)
@@ -158,7 +193,7 @@ impl AgentConfig {
         if let Some(table) = &keys.tool_retry {
             builder = builder.middleware(parts::tool_retry(table));
         }
-        Ok(builder)
+        Ok(builder.with(rubric, AgentBuilder::middleware))
     }
 
     fn subagent<'a>(
@@ -182,6 +217,7 @@ impl AgentConfig {
         Ok(subagent
             .with(self.system_prompt(&table.system, table.system_file.as_deref())?, Subagent::system)
             .with(table.model.as_ref().map(parts::model).transpose()?, Subagent::model)
+            .with(&table.tools, Subagent::only_tools)
             .with(&table.without_tools, Subagent::without_tool)
             .with(table.permissions.clone(), Subagent::permissions)
             .with(table.interrupt_on.as_ref().map(parts::interrupts), Subagent::interrupt_on)

@@ -4,6 +4,7 @@
 //! agent together from those, and `service` does the same for the `[serve]` table.
 
 mod factory;
+mod late;
 mod limits;
 mod parts;
 mod schema;
@@ -59,7 +60,8 @@ impl AgentConfig {
         let path = path.as_ref();
         Ok(Self {
             keys: berth_common::read_toml(path).map_err(config_error)?,
-            folder: path.parent().unwrap_or(path).into(),
+            // A server's program starts in this folder, so a relative path to either would be followed twice.
+            folder: std::path::absolute(path).map_err(config_error)?.parent().unwrap_or(path).into(),
             file: Some(path.into()),
             private_folders: Vec::new(),
         })
@@ -97,6 +99,12 @@ impl AgentConfig {
     /// Replaces `template`.
     pub fn template(mut self, name: impl Into<String>) -> Self {
         self.keys.template = Some(name.into());
+        self
+    }
+
+    /// Sets the text of the `rubric`.
+    pub fn rubric(mut self, text: impl Into<String>) -> Self {
+        self.keys.rubric.get_or_insert_default().text = text.into();
         self
     }
 

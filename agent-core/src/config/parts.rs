@@ -1,6 +1,6 @@
 //! The library's counterpart of each table of the config.
 
-use std::{fs, path::Path, sync::Arc};
+use std::{fs, path::Path};
 
 use berth_client::Client;
 
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     ApiModel, AsyncSubagent, AsyncSubagents, CallLimit, Error, InterruptOn, McpServer, Pii, Profile,
-    ResponseFormat, Result, Summarization, Tool, ToolRetry,
+    ResponseFormat, Result, Rubric, Summarization, ToolRetry,
 };
 
 /// Calls a builder's methods for the keys that a config has set.
@@ -39,7 +39,9 @@ pub(super) fn model(given: &Either<String, schema::Model>) -> Result<ApiModel> {
         Either::Short(name) => return ApiModel::new(name),
         Either::Table(table) => table.clone(),
     };
+    let fallbacks = table.fallbacks.iter().map(model).collect::<Result<Vec<_>>>()?;
     let model = ApiModel::builder(table.name)
+        .with(fallbacks, |model, fallback| model.fallback(fallback))
         .with(table.base_url.as_deref().map(expand).transpose()?, |model, url| model.base_url(url))
         .with(table.api_key.as_deref().map(expand).transpose()?, |model, key| model.api_key(key))
         .with(table.context_window, |model, tokens| model.context_window(tokens))
@@ -79,7 +81,7 @@ impl AgentConfig {
         Ok(Some(ResponseFormat::schema("response", schema)))
     }
 
-    pub(super) async fn connect(&self, name: &str, mcp: &schema::Mcp) -> Result<Vec<Arc<dyn Tool>>> {
+    pub(super) fn mcp_server(&self, name: &str, mcp: &schema::Mcp) -> Result<McpServer> {
         let server = match (&mcp.command, &mcp.url) {
             (Some(command), None) => {
                 let program = if command.contains('/') { self.folder.join(command) } else { command.into() };
@@ -98,7 +100,7 @@ impl AgentConfig {
             .with(mcp.idle_timeout, |server, period| server.idle_timeout(period.0))
             .with(mcp.max_sessions, McpServer::max_sessions)
             .with(mcp.max_sessions_per_tenant, McpServer::max_sessions_per_tenant);
-        server.connect().await.map_err(|error| error.context(format!("[mcp.{name}]")))
+        Ok(server)
     }
 }
 
@@ -130,6 +132,12 @@ pub(super) fn summarization(table: &schema::Summarization) -> Result<Summarizati
         .with(table.trigger_tokens, Summarization::trigger_tokens)
         .with(table.keep_tokens, Summarization::keep_tokens)
         .when(table.tool, Summarization::with_tool))
+}
+
+pub(super) fn rubric(table: &schema::Rubric, own_model: &ApiModel) -> Result<Rubric> {
+    let grader = table.model.as_ref().map_or_else(|| Ok(own_model.clone()), model)?;
+    Ok(Rubric::new(&table.text, grader)
+        .with(table.max_attempts, |rubric, most| rubric.max_attempts(most.get())))
 }
 
 pub(super) fn pii(table: &schema::Pii) -> Result<Pii> {

@@ -36,6 +36,7 @@ pub(super) struct Agent {
     pub(super) subagents: Vec<Subagent>,
     pub(super) profiles: BTreeMap<String, Profile>,
     pub(super) summarization: Option<Summarization>,
+    pub(super) rubric: Option<Rubric>,
     pub(super) pii: Vec<Pii>,
     pub(super) call_limits: Vec<CallLimit>,
     pub(super) tool_retry: Option<ToolRetry>,
@@ -124,6 +125,8 @@ pub(super) struct Model {
     pub(super) headers: BTreeMap<String, String>,
     #[serde(default)]
     pub(super) parameters: Map<String, Value>,
+    #[serde(default)]
+    pub(super) fallbacks: Vec<Either<String, Model>>,
 }
 
 #[derive(Deserialize)]
@@ -175,6 +178,7 @@ pub(super) struct Subagent {
     pub(super) system_file: Option<PathBuf>,
     pub(super) model: Option<Either<String, Model>>,
     pub(super) mcp: Option<Vec<String>>,
+    pub(super) tools: Option<Vec<String>>,
     #[serde(default)]
     pub(super) without_tools: Vec<String>,
     #[serde(default)]
@@ -204,6 +208,14 @@ pub(super) struct Summarization {
     pub(super) trigger_tokens: Option<u64>,
     pub(super) keep_tokens: Option<u64>,
     pub(super) tool: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Rubric {
+    pub(super) text: String,
+    pub(super) model: Option<Either<String, Model>>,
+    pub(super) max_attempts: Option<std::num::NonZeroU32>,
 }
 
 #[derive(Deserialize)]

@@ -162,7 +162,7 @@ impl AgentConfig {
 
     async fn hosted(&self, store: &Database) -> Result<HostedAgent> {
         self.check_user_isolation()?;
-        let factory = self.assemble(store.clone()).await?;
+        let factory = self.assemble_with(store.clone(), true).await?;
         let serve = &self.keys.serve;
         Ok(HostedAgent::with(move |sandbox| factory.build(sandbox))
             .with(serve.snapshots, HostedAgent::snapshots)

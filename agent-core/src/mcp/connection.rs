@@ -1,27 +1,36 @@
 //! Opens and closes one session with an MCP server. Over stdio, a session is a process.
 
-use std::{process::Stdio, time::Duration};
+use std::{
+    error::Error,
+    os::unix::process::CommandExt,
+    process::{Command, Stdio},
+    sync::atomic::Ordering,
+    time::Duration,
+};
 
 use rmcp::{
-    RoleClient, ServiceExt,
-    service::RunningService,
-    transport::{StreamableHttpClientTransport, streamable_http_client::StreamableHttpClientTransportConfig},
+    RoleClient,
+    model::ProtocolVersion,
+    service::{ClientInitializeError, ClientLifecycleMode, ClientServiceExt, RunningService, ServiceError},
+    transport::{
+        DynamicTransportError, StreamableHttpClientTransport,
+        streamable_http_client::{StreamableHttpClientTransportConfig, StreamableHttpError},
+    },
 };
-use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::{
     io::AsyncReadExt,
-    process::{Child, ChildStderr, Command},
+    process::{ChildStderr, ChildStdin, ChildStdout},
     time::timeout,
 };
 
-use super::{Address, McpServer};
+use super::{Address, McpServer, program::Program};
 use crate::{
     model::{header_map, http_client},
     shared::Handle,
 };
 
 pub(super) const START_TIMEOUT: Duration = Duration::from_secs(60);
-/// How long a server has to end by itself.
+/// How long an HTTP server has to delete a session.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 const LOG_BYTES: usize = 1000;
 /// The server gets no other variables of ours, since those hold keys and tokens.
@@ -30,7 +39,22 @@ const INHERITED: [&str; 8] = ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG"
 /// The end of what a program wrote to stderr.
 type Log = Handle<Vec<u8>>;
 
-/// Dropping it ends the session at once.
+/// Why a session did not start.
+pub(super) struct Failure {
+    pub(super) cause: String,
+    /// Whether the server may only be down for now.
+    pub(super) is_down: bool,
+    /// Whether it answered, so that it may take another version of the protocol.
+    has_answered: bool,
+}
+
+impl<T: Into<String>> From<T> for Failure {
+    fn from(cause: T) -> Self {
+        Self { cause: cause.into(), is_down: false, has_answered: false }
+    }
+}
+
+/// Dropping it ends the session.
 pub(super) struct Connection {
     pub(super) service: RunningService<RoleClient, ()>,
     program: Option<Program>,
@@ -38,11 +62,29 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) async fn open(server: &McpServer) -> Result<Self, String> {
+    /// The handshake is tried first, since only the versions that have one have sessions, which keep users apart.
+    pub(super) async fn open(server: &McpServer) -> Result<Self, Failure> {
+        let discover = || ClientLifecycleMode::Discover { preferred_versions: vec![ProtocolVersion::LATEST] };
+        if server.lacks_handshake.load(Ordering::Relaxed) {
+            return Self::open_by(server, discover()).await;
+        }
+        match Self::open_by(server, ClientLifecycleMode::Initialize).await {
+            Err(refusal) if refusal.has_answered => {
+                let connection = Self::open_by(server, discover()).await.map_err(|_| refusal)?;
+                server.lacks_handshake.store(true, Ordering::Relaxed);
+                Ok(connection)
+            }
+            opened => opened,
+        }
+    }
+
+    async fn open_by(server: &McpServer, lifecycle: ClientLifecycleMode) -> Result<Self, Failure> {
         let log = Log::default();
-        let started = timeout(START_TIMEOUT, server.start(log.clone())).await;
-        let started = started.unwrap_or_else(|_| Err(format!("no answer in {START_TIMEOUT:?}")));
-        started.map_err(|cause| cause + &stderr_note(&log))
+        let is_down = matches!(server.address, Address::Url(_));
+        let started = timeout(START_TIMEOUT, server.start(lifecycle, log.clone())).await;
+        let started = started
+            .unwrap_or_else(|_| Err(Failure { is_down, ..format!("no answer in {START_TIMEOUT:?}").into() }));
+        started.map_err(|failure| Failure { cause: failure.cause + &stderr_note(&log), ..failure })
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -55,39 +97,60 @@ impl Connection {
 
     /// Deletes an HTTP session, or closes a program's input and gives it a moment to exit.
     pub(super) async fn close(mut self) {
-        let closing = async {
-            let _ = self.service.close().await;
-            if let Some(program) = &mut self.program {
-                let _ = program.child.wait().await;
-            }
-        };
-        let _ = timeout(CLOSE_TIMEOUT, closing).await;
-    }
-}
-
-/// Dropping it kills its whole group, since a launcher such as `npx` runs the server as its child.
-struct Program {
-    child: Child,
-    group: Option<Pid>,
-}
-
-impl Program {
-    fn new(child: Child) -> Self {
-        let group = child.id().and_then(|id| Pid::from_raw(id as i32));
-        Self { child, group }
-    }
-}
-
-impl Drop for Program {
-    fn drop(&mut self) {
-        if let Some(group) = self.group {
-            let _ = kill_process_group(group, Signal::KILL);
+        let _ = timeout(CLOSE_TIMEOUT, self.service.close()).await;
+        if let Some(program) = self.program {
+            program.end().await;
         }
     }
 }
 
 impl McpServer {
-    async fn start(&self, log: Log) -> Result<Connection, String> {
+    /// Puts an error of the MCP library in words. Its own text names Rust's types, and may quote the whole URL.
+    pub(super) fn explain(&self, error: &(dyn Error + 'static)) -> String {
+        let transport = match (error.downcast_ref(), error.downcast_ref()) {
+            (Some(ClientInitializeError::TransportError { error, .. }), _)
+            | (_, Some(ServiceError::TransportSend(error))) => error,
+            (Some(ClientInitializeError::JsonRpcError(refusal)), _)
+            | (_, Some(ServiceError::McpError(refusal))) => {
+                return format!("it answered: {:.500}", refusal.message);
+            }
+            (Some(ClientInitializeError::ConnectionClosed(_)), _)
+            | (_, Some(ServiceError::TransportClosed)) => {
+                return "it closed the connection".into();
+            }
+            (Some(ClientInitializeError::NoCompatibleProtocolVersion { .. }), _) => {
+                return "it speaks no version of MCP that Berth does".into();
+            }
+            _ => return "its answer is not what MCP says".into(),
+        };
+        let words = match request_error(transport) {
+            Some(failure) => {
+                let cause =
+                    std::iter::successors(Some(failure as &dyn Error), |&cause| cause.source()).last();
+                format!("the request failed: {}", cause.map(ToString::to_string).unwrap_or_default())
+            }
+            None => format!("{:.500}", transport.error.to_string()),
+        };
+        match &self.address {
+            Address::Url(url) => reqwest::Url::parse(url)
+                .map_or(words.clone(), |url| words.replace(url.as_str(), &self.name())),
+            Address::Program(..) => words,
+        }
+    }
+
+    fn failure_of(&self, error: &ClientInitializeError) -> Failure {
+        let cause = self.explain(error);
+        let is_down = match error {
+            ClientInitializeError::TransportError { error, .. } => {
+                request_error(error).is_some() || cause.contains("HTTP 5")
+            }
+            _ => false,
+        };
+        let has_answered = !is_down && !matches!(error, ClientInitializeError::ConnectionClosed(_));
+        Failure { cause, is_down, has_answered }
+    }
+
+    async fn start(&self, lifecycle: ClientLifecycleMode, log: Log) -> Result<Connection, Failure> {
         let (service, program) = match &self.address {
             Address::Url(url) => {
                 let parsed = url.parse().map_err(|_| "its URL is not like https://HOST/mcp")?;
@@ -97,12 +160,17 @@ impl McpServer {
                     .build()
                     .map_err(|error| error.to_string())?;
                 let config = StreamableHttpClientTransportConfig::with_uri(url.as_str());
-                let service = ().serve(StreamableHttpClientTransport::with_client(client, config)).await;
-                (service.map_err(|cause| cause.to_string().replace(parsed.as_str(), &self.name()))?, None)
+                let transport = StreamableHttpClientTransport::with_client(client, config);
+                (
+                    ().serve_with_lifecycle(transport, lifecycle)
+                        .await
+                        .map_err(|error| self.failure_of(&error))?,
+                    None,
+                )
             }
             Address::Program(program, args) => {
                 let mut command = Command::new(program);
-                command.args(args).env_clear().kill_on_drop(true);
+                command.args(args).env_clear();
                 command
                     .envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))))
                     .envs(self.env.clone());
@@ -114,23 +182,33 @@ impl McpServer {
                 let mut child = command
                     .spawn()
                     .map_err(|cause| format!("it did not start ({cause}); check its command"))?;
-                let (Some(stdout), Some(stdin), Some(stderr)) =
-                    (child.stdout.take(), child.stdin.take(), child.stderr.take())
-                else {
+                let pipes = (
+                    child.stdout.take().map(ChildStdout::from_std),
+                    child.stdin.take().map(ChildStdin::from_std),
+                    child.stderr.take().map(ChildStderr::from_std),
+                );
+                let program = Program::new(child);
+                let (Some(Ok(stdout)), Some(Ok(stdin)), Some(Ok(stderr))) = pipes else {
                     return Err("it has no pipes".into());
                 };
-                let program = Program::new(child);
                 let logging = tokio::spawn(keep_tail(stderr, log.clone()));
-                match ().serve((stdout, stdin)).await {
+                match ().serve_with_lifecycle((stdout, stdin), lifecycle).await {
                     Ok(service) => (service, Some(program)),
                     Err(cause) => {
                         let _ = timeout(Duration::from_secs(1), logging).await;
-                        return Err(cause.to_string());
+                        return Err(self.failure_of(&cause));
                     }
                 }
             }
         };
         Ok(Connection { service, program, log })
+    }
+}
+
+fn request_error(transport: &DynamicTransportError) -> Option<&reqwest::Error> {
+    match transport.error.downcast_ref() {
+        Some(StreamableHttpError::<reqwest::Error>::Client(failure)) => Some(failure),
+        _ => None,
     }
 }
 

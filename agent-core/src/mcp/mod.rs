@@ -2,9 +2,15 @@
 
 mod connection;
 mod pool;
+mod program;
 mod tool;
 
-use std::{ffi::OsString, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    ffi::OsString,
+    path::PathBuf,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use tokio::time::timeout;
 
@@ -14,7 +20,7 @@ use self::{
     pool::Pool,
     tool::McpTool,
 };
-use crate::{Error, Result, Tool};
+use crate::{Error, ErrorKind, Result, Tool};
 
 /// A process takes tens of megabytes of this machine, and an HTTP session only a connection.
 const MAX_PROCESSES: usize = 64;
@@ -37,6 +43,8 @@ pub struct McpServer {
     idle_timeout: Duration,
     max_sessions: usize,
     max_sessions_per_tenant: usize,
+    /// Whether it has turned out to speak only the versions that have no handshake.
+    lacks_handshake: Arc<AtomicBool>,
 }
 
 #[derive(Clone)]
@@ -72,6 +80,7 @@ impl McpServer {
             idle_timeout: Duration::from_mins(30),
             max_sessions,
             max_sessions_per_tenant: max_sessions / 2,
+            lacks_handshake: Arc::default(),
         }
     }
 
@@ -139,10 +148,15 @@ impl McpServer {
             let cause = "`max_sessions`, `max_sessions_per_tenant` and `idle_timeout` must be more than zero";
             return Err(unusable(cause.to_owned()));
         }
-        let connection = Connection::open(&self).await.map_err(unusable)?;
+        let connection = Connection::open(&self).await.map_err(|failure| {
+            let kind = if failure.is_down { ErrorKind::BackendUnavailable } else { ErrorKind::Config };
+            Error::new(kind, unusable(failure.cause).to_string())
+        })?;
         // The tools are listed once, before any user's call, so no user's state can show in the list.
         let listed = match timeout(START_TIMEOUT, connection.service.list_all_tools()).await {
-            Ok(listed) => listed.map_err(|cause| cause.to_string()),
+            Ok(listed) => {
+                listed.map_err(|cause| format!("it did not list its tools ({})", self.explain(&cause)))
+            }
             Err(_) => Err(format!("no answer in {START_TIMEOUT:?}")),
         };
         let mut tools = listed.map_err(|cause| unusable(cause + &connection.stderr_note()))?;

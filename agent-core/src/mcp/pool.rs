@@ -172,7 +172,11 @@ impl Lease {
     }
 
     pub(super) async fn connect(&self, server: &McpServer) -> Result<&Connection, String> {
-        self.session.connection.get_or_try_init(|| Connection::open(server)).await
+        self.session
+            .connection
+            .get_or_try_init(|| Connection::open(server))
+            .await
+            .map_err(|failure| failure.cause)
     }
 }
 

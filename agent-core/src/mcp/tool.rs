@@ -95,10 +95,13 @@ impl McpTool {
         match timeout(limit, connection.service.call_tool(request)).await {
             Ok(Ok(result)) => output(result),
             Ok(Err(ServiceError::McpError(refusal))) => Err(ToolError::new(refusal.message)),
-            Ok(Err(_)) => {
+            Ok(Err(cause)) => {
                 let name = &self.spec.name;
                 let words = connection.stderr_note();
-                context.emit(Event::Warning(format!("the MCP server of {name} failed{words}")));
+                context.emit(Event::Warning(format!(
+                    "the MCP server of {name} failed ({}){words}",
+                    self.pool.server.explain(&cause)
+                )));
                 unknown("failed or went away")
             }
             Err(_) => unknown(&format!("gave no answer in {limit:?}")),
@@ -144,8 +147,26 @@ impl Tool for McpTool {
 
 fn output(result: CallToolResult) -> Output {
     let mut blocks: Vec<_> = result.content.into_iter().map(block).collect();
+    // Servers are asked to repeat the data as text, and those that wrap a plain value put it under `result`.
+    let is_repeated = |data: &Value| {
+        let texts: Vec<_> = blocks.iter().filter_map(Block::as_text).collect();
+        let is_same = |value: &Value, text: &str| {
+            value == text || serde_json::from_str::<Value>(text).is_ok_and(|parsed| parsed == *value)
+        };
+        let wrapped = data.get("result").filter(|_| data.as_object().is_some_and(|fields| fields.len() == 1));
+        let is_listed = |items: &Vec<Value>| {
+            !texts.is_empty()
+                && items.len() == texts.len()
+                && items.iter().zip(&texts).all(|(item, text)| is_same(item, text))
+        };
+        [data].into_iter().chain(wrapped).any(|value| {
+            texts.iter().any(|text| is_same(value, text)) || value.as_array().is_some_and(is_listed)
+        })
+    };
+    let data = result.structured_content.filter(|data| !is_repeated(data));
+    blocks.extend(data.map(|data| Block::text(data.to_string())));
     if blocks.is_empty() {
-        blocks.push(Block::text(result.structured_content.map_or("Done".into(), |value| value.to_string())));
+        blocks.push(Block::text("Done"));
     }
     match result.is_error {
         Some(true) => Err(ToolError::new(crate::conversation::text_of(&blocks))),

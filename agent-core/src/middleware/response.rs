@@ -11,6 +11,7 @@ use serde_json::Value;
 use crate::{
     Context, Error, ErrorKind, Invocation, Message, Middleware, ModelInfo, ModelRequest, NextModel, Reply,
     Result, Slot, State, Tool, ToolCall, ToolError, ToolSpec,
+    model::can_enforce,
     run::{NAME_BYTES, Output, check_name, is_name_character, text_output},
     state::Structured,
     text::first_chars,
@@ -24,7 +25,7 @@ const SHOWN_FAULTS: usize = 10;
 #[derive(Clone)]
 #[must_use]
 pub struct ResponseFormat {
-    name: String,
+    pub(crate) name: String,
     schema: Value,
     parse: fn(&Value) -> serde_json::Result<()>,
     native: Option<bool>,
@@ -59,7 +60,8 @@ impl ResponseFormat {
         if self.schema["type"] != "object" {
             return Err(wrong(&"its type must be \"object\"; wrap other values in one"));
         }
-        let native = self.native.unwrap_or(model.native_response_format);
+        let is_possible = model.provider != "anthropic" || can_enforce(&self.schema);
+        let native = self.native.unwrap_or(model.native_response_format && is_possible);
         Ok(Arc::new(Respond(Arc::new(Checker { format: self.clone(), validator, native }))))
     }
 }

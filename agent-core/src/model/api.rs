@@ -1,6 +1,10 @@
 //! A model behind an HTTP API, in any of the three dialects.
 
-use std::time::Duration;
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use serde_json::Value;
@@ -11,16 +15,23 @@ use super::{
     http::{Body, Endpoint},
     messages,
     provider::Dialect,
+    recovery::{Adaptations, Learned},
     responses,
     settings::Settings,
+    window::{self, Told},
 };
-use crate::{Block, Context, Error, ErrorKind, Event, Model, ModelInfo, ModelRequest, Reply, Result, Retry};
+use crate::{Context, Event, Model, ModelInfo, ModelRequest, Reply, Result, Retry};
+
+/// Each remedy changes the request, so this is reached only by a server that refuses everything.
+const MOST_REMEDIES: u32 = 16;
 
 /// A model that speaks Chat Completions, OpenAI Responses or Anthropic Messages.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct ApiModel {
     pub(super) settings: Settings,
     pub(super) endpoint: Endpoint,
+    pub(super) fallbacks: Vec<Arc<dyn Model>>,
+    pub(super) told: Arc<OnceLock<Told>>,
 }
 
 impl ApiModel {
@@ -36,29 +47,56 @@ impl ApiModel {
 
     /// The JSON that would be sent for `request`.
     pub fn body(&self, request: &ModelRequest, context: &Context) -> Value {
-        serde_json::from_str(&self.encode(request, context)).unwrap_or_default()
+        let adaptations = self.adaptations(context).unwrap_or_default();
+        let request = adaptations.request(request);
+        serde_json::from_str(&self.encode(&self.fields(&request, &adaptations, context), &request))
+            .unwrap_or_default()
     }
 
-    fn encode(&self, request: &ModelRequest, context: &Context) -> String {
+    fn key(&self) -> String {
+        format!("{}:{}", self.settings.provider.name, self.settings.name)
+    }
+
+    fn adaptations(&self, context: &Context) -> Result<Adaptations> {
+        let mut adaptations = context.slot::<Learned>()?.0.remove(&self.key()).unwrap_or_default();
+        adaptations.cannot_see |= self.settings.options.text_only;
+        Ok(adaptations)
+    }
+
+    /// Encodes a request, except for the messages of the Chat Completions dialect.
+    fn fields(&self, request: &ModelRequest, adaptations: &Adaptations, context: &Context) -> Value {
         let settings = &self.settings;
-        let text_only = settings.options.text_only.then(|| without_images(request)).flatten();
-        let request = text_only.as_ref().unwrap_or(request);
         let mut body = match settings.provider.dialect {
             Dialect::Chat => chat::encode(settings, request, context),
             Dialect::Responses => responses::encode(settings, request, context),
-            Dialect::Messages => messages::encode(settings, request),
+            Dialect::Messages => messages::encode(settings, request, self.max_tokens()),
         };
         settings.options.parameters.iter().for_each(|(name, value)| merge(&mut body[name], value));
-        let mut body = body.to_string();
-        if matches!(settings.provider.dialect, Dialect::Chat) {
-            chat::add_messages(&mut body, request, settings.provider.name);
+        adaptations.change_fields(&mut body);
+        body
+    }
+
+    fn encode(&self, fields: &Value, request: &ModelRequest) -> String {
+        let Settings { provider, name, .. } = &self.settings;
+        let mut body = fields.to_string();
+        match provider.dialect {
+            Dialect::Chat if chat::needs_cache_marks(provider.name, name) => {
+                chat::add_marked_messages(&mut body, request, provider.name)
+            }
+            Dialect::Chat => chat::add_messages(&mut body, request, provider.name),
+            Dialect::Responses | Dialect::Messages => {}
         }
         body
     }
 
-    async fn send(&self, request: &ModelRequest, context: &Context) -> Result<Reply> {
-        let read = |body| self.read(body, context);
-        self.endpoint.post(self.encode(request, context).into(), context, read).await
+    fn context_window(&self) -> Option<u64> {
+        self.settings.options.context_window.or(self.told.get().and_then(|told| told.context_window))
+    }
+
+    fn max_tokens(&self) -> u64 {
+        let most = self.told.get().and_then(|told| told.max_output_tokens);
+        let usual = || messages::default_max_tokens(self.context_window()).min(most.unwrap_or(u64::MAX));
+        self.settings.options.max_output_tokens.unwrap_or_else(usual)
     }
 
     pub(super) async fn read(&self, body: Body, context: &Context) -> Result<Reply, Failure> {
@@ -76,9 +114,9 @@ impl Model for ApiModel {
     fn info(&self) -> ModelInfo {
         let Settings { provider, name, options, is_official } = &self.settings;
         ModelInfo {
-            context_window: options.context_window,
+            context_window: self.context_window(),
             max_output_tokens: match provider.dialect {
-                Dialect::Messages => Some(messages::max_tokens(options)),
+                Dialect::Messages => Some(self.max_tokens()),
                 _ => options.max_output_tokens,
             },
             native_response_format: *is_official && matches!(provider.variables, "OPENAI" | "ANTHROPIC"),
@@ -86,56 +124,59 @@ impl Model for ApiModel {
         }
     }
 
-    async fn reply(&self, request: &ModelRequest, context: &Context) -> Result<Reply> {
-        let error = match self.send(request, context).await {
-            Ok(reply) => return Ok(reply),
-            Err(error) => error,
-        };
-        let retry = |without: &str| {
-            context.emit(Event::Retry(Retry::new(Duration::ZERO, format!("{error}; leaving {without} out"))));
-        };
-        if says(&error, &[messages::STALE_THINKING]) {
-            retry("earlier reasoning");
-            let mut request = request.clone();
-            request.messages_mut().iter_mut().for_each(messages::strip_thinking);
-            let mut reply = self.send(&request, context).await?;
-            reply.message.blocks.insert(0, messages::fresh_start());
-            return Ok(reply);
-        }
-        // No endpoint tells whether a model can see. An image stays in the history, so without
-        // this one look at a chart would end a text-only model's conversation for good.
-        if says(&error, &["image", "multimodal"])
-            && let Some(request) = without_images(request)
+    async fn learn_limits(&self) {
+        if self.settings.options.context_window.is_none()
+            && self.told.get().is_none()
+            && let Some(told) = window::ask(&self.settings, &self.endpoint).await
         {
-            retry("the images");
-            return self.send(&request, context).await;
+            let _ = self.told.set(told);
         }
-        Err(error)
     }
-}
 
-fn says(error: &Error, words: &[&str]) -> bool {
-    let message = error.to_string().to_lowercase();
-    matches!(error.kind(), ErrorKind::ModelRejected | ErrorKind::ModelUnavailable)
-        && words.iter().any(|word| message.contains(word))
-}
+    fn fallbacks(&self) -> &[Arc<dyn Model>] {
+        &self.fallbacks
+    }
 
-/// Replaces each image by a note. It returns `None` if the request has no image.
-fn without_images(request: &ModelRequest) -> Option<ModelRequest> {
-    fn replace(blocks: &mut [Block]) -> usize {
-        let replace_one = |block: &mut Block| match block {
-            Block::ToolResult(result) => replace(&mut result.blocks),
-            Block::Image { .. } => {
-                *block = Block::text("[The image is left out: this model cannot take it.]");
-                1
-            }
-            _ => 0,
+    async fn reply(&self, original: &ModelRequest, context: &Context) -> Result<Reply> {
+        let mut adaptations = self.adaptations(context)?;
+        let mut remedies = Vec::new();
+        let mut reply = loop {
+            let request = adaptations.request(original);
+            let fields = self.fields(&request, &adaptations, context);
+            let body = self.encode(&fields, &request).into();
+            let failure = match self.endpoint.post(body, context, |body| self.read(body, context)).await {
+                Ok(reply) => break reply,
+                Err(failure) => failure,
+            };
+            let remedy = adaptations.remedy(&failure, &request, &fields, self.settings.provider.dialect);
+            let Some(remedy) = remedy.filter(|_| remedies.len() < MOST_REMEDIES as usize) else {
+                return Err(self.endpoint.give_up(&failure));
+            };
+            let reason = format!("{}; {remedy}", self.endpoint.describe(&failure));
+            context.emit(Event::Retry(Retry::new(Duration::ZERO, reason)));
+            remedies.push(remedy);
         };
-        blocks.iter_mut().map(replace_one).sum()
+        if adaptations.starts_fresh {
+            reply.message.blocks.insert(0, messages::fresh_start());
+        }
+        if !remedies.is_empty() {
+            // A setting must not outlast a change of the config.
+            adaptations.cannot_see &= !self.settings.options.text_only;
+            context.update_slot(|Learned(all)| all.insert(self.key(), adaptations))?;
+        }
+        Ok(reply)
     }
-    let mut request = request.clone();
-    let replaced: usize = request.messages_mut().iter_mut().map(|message| replace(&mut message.blocks)).sum();
-    (replaced > 0).then_some(request)
+}
+
+impl fmt::Debug for ApiModel {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { settings, endpoint, .. } = self;
+        formatter
+            .debug_struct("ApiModel")
+            .field("settings", settings)
+            .field("endpoint", endpoint)
+            .finish_non_exhaustive()
+    }
 }
 
 fn merge(into: &mut Value, value: &Value) {

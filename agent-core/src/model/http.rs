@@ -9,6 +9,7 @@ use reqwest::{
     header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue},
     redirect,
 };
+use serde_json::Value;
 use sse_stream::{Sse, SseByteStream};
 
 use super::{failure::Failure, retry};
@@ -24,14 +25,14 @@ const SHORTEST_SECRET: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Limits {
-    pub(super) retries: u32,
+    pub(super) retries: Option<u32>,
     pub(super) attempt: Duration,
     pub(super) silence: Duration,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { retries: 2, attempt: Duration::from_secs(600), silence: Duration::from_secs(300) }
+        Self { retries: None, attempt: Duration::from_hours(2), silence: Duration::from_secs(300) }
     }
 }
 
@@ -119,7 +120,7 @@ impl Endpoint {
         body: Bytes,
         context: &Context,
         read: impl Fn(Body) -> F,
-    ) -> Result<T>
+    ) -> Result<T, Failure>
     where
         F: Future<Output = Result<T, Failure>>,
     {
@@ -130,13 +131,33 @@ impl Endpoint {
                 Ok(reply) => return Ok(reply),
                 Err(failure) => failure,
             };
-            let Some(delay) = retry::delay(&failure, retries).filter(|_| retries < self.limits.retries)
-            else {
-                return Err(self.give_up(&failure));
+            let Some(delay) = retry::delay(&failure, retries, self.limits.retries) else {
+                return Err(failure);
             };
             context.emit(Event::Retry(Retry::new(delay, self.describe(&failure))));
             tokio::time::sleep(delay).await;
             retries += 1;
+        }
+    }
+
+    /// Asks the same server for some JSON, at a path that starts from the API's base. A refusal gives null, and no
+    /// answer gives `None`.
+    pub(super) async fn look_up(&self, path: &str, body: Option<Value>, limit: Duration) -> Option<Value> {
+        let mut url = self
+            .url
+            .join(if self.url.path().ends_with("/chat/completions") { "../" } else { "./" })
+            .ok()?
+            .join(path)
+            .ok()?;
+        url.set_query(self.url.query());
+        let request = body
+            .map_or_else(|| self.client.get(url.clone()), |body| self.client.post(url.clone()).json(&body));
+        match request.timeout(limit).send().await {
+            Ok(response) if response.status().is_success() => Some(
+                serde_json::from_slice(&Body(response).whole().await.unwrap_or_default()).unwrap_or_default(),
+            ),
+            Err(error) if error.is_connect() => None,
+            _ => Some(Value::Null),
         }
     }
 
@@ -154,7 +175,7 @@ impl Endpoint {
         Err(Failure::of_status(status.as_u16(), &text, retry_after, should_retry))
     }
 
-    fn give_up(&self, failure: &Failure) -> Error {
+    pub(super) fn give_up(&self, failure: &Failure) -> Error {
         let variables = self.variables;
         let remedy = match (failure.kind, failure.remedy, failure.retry_after) {
             (ErrorKind::RateLimited | ErrorKind::ModelUnavailable, _, Some(wait)) if wait.as_secs() > 0 => {
@@ -169,12 +190,13 @@ impl Endpoint {
             }
             _ => String::new(),
         };
-        Error::new(failure.kind, self.describe(failure) + &remedy)
+        let error = Error::new(failure.kind, self.describe(failure) + &remedy);
+        if failure.is_refusal() { error.refused() } else { error }
     }
 
     /// Describes a failure in one bounded line. Servers quote a wrong key, so the key is blanked, and this is
     /// done before the line is cut, which could split it.
-    fn describe(&self, failure: &Failure) -> String {
+    pub(super) fn describe(&self, failure: &Failure) -> String {
         let what = match self.key.as_deref().filter(|key| key.len() >= SHORTEST_SECRET) {
             Some(key) => failure.what.replace(key, "[API key]"),
             None => failure.what.clone(),

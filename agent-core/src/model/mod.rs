@@ -8,13 +8,15 @@ mod fuzz;
 mod http;
 mod messages;
 mod provider;
+mod recovery;
 mod responses;
 mod retry;
 mod settings;
+mod window;
 mod wire;
 
 pub use self::{api::ApiModel, settings::ApiModelBuilder};
 pub(crate) use self::{
     http::{header_map, http_client},
-    messages::strip_thinking,
+    messages::{can_enforce, strip_thinking},
 };

@@ -7,14 +7,26 @@ use reqwest::header::HeaderMap;
 use super::failure::Failure;
 
 const FIRST_DELAY: Duration = Duration::from_millis(500);
-const LONGEST_DELAY: Duration = Duration::from_secs(8);
+const LONGEST_DELAY: Duration = Duration::from_secs(32);
+/// The waits before this many retries add up to over a minute, which is the period of most rate limits.
+const PATIENT_RETRIES: u32 = 8;
+/// A server that is down or broken is reported sooner.
+pub(super) const FEW_RETRIES: u32 = 2;
 /// A server that asks for a longer wait is better reported than waited for.
 const LONGEST_REQUESTED_DELAY: Duration = Duration::from_secs(120);
 
 /// The wait after `failure`, or `None` if the request should not be sent again.
-pub(super) fn delay(failure: &Failure, retries_so_far: u32) -> Option<Duration> {
-    let delay = failure.retry_after.unwrap_or_else(|| backoff(retries_so_far));
-    (failure.retryable && delay <= LONGEST_REQUESTED_DELAY).then_some(delay)
+pub(super) fn delay(failure: &Failure, retries_so_far: u32, most_retries: Option<u32>) -> Option<Duration> {
+    let usual = if failure.is_worth_waiting { PATIENT_RETRIES } else { FEW_RETRIES };
+    let delay = match failure.retry_after {
+        // A server that goes on asking for a moment's wait must not use up the retries before its limit is lifted.
+        Some(asked) if !asked.is_zero() && retries_so_far >= FEW_RETRIES => {
+            asked.max(backoff(retries_so_far))
+        }
+        asked => asked.unwrap_or_else(|| backoff(retries_so_far)),
+    };
+    let may_retry = failure.retryable && retries_so_far < most_retries.unwrap_or(usual);
+    (may_retry && delay <= LONGEST_REQUESTED_DELAY).then_some(delay)
 }
 
 fn backoff(retries_so_far: u32) -> Duration {
@@ -45,9 +57,18 @@ mod tests {
 
     #[test]
     fn backoff_doubles_up_to_its_cap() {
-        for (retries, full) in [(0, 0.5), (1, 1.0), (3, 4.0), (4, 8.0), (5, 8.0), (u32::MAX, 8.0)] {
+        for (retries, full) in [(0, 0.5), (1, 1.0), (3, 4.0), (6, 32.0), (7, 32.0), (u32::MAX, 32.0)] {
             let seconds = backoff(retries).as_secs_f64();
             assert!((full * 0.75..=full).contains(&seconds), "{seconds} s after {retries} retries");
+        }
+    }
+
+    #[test]
+    fn the_default_retries_outlast_a_limit_for_each_minute() {
+        for body in ["slow down", "Please try again in 20ms."] {
+            let failure = Failure::of_status(429, body, None, None);
+            let waits = (0..).map_while(|retries| delay(&failure, retries, None));
+            assert!(waits.sum::<Duration>() > Duration::from_secs(65), "{body}");
         }
     }
 

@@ -1,6 +1,6 @@
 //! Setting up an [`ApiModel`].
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use reqwest::Url;
 use serde_json::{Map, Value};
@@ -9,8 +9,9 @@ use super::{
     ApiModel,
     http::{Credential, Endpoint, Limits},
     provider::{Dialect, PROVIDERS, Provider},
+    retry::FEW_RETRIES,
 };
-use crate::{Error, Result};
+use crate::{Error, Model, Result};
 
 /// What the dialects need to write a request.
 #[derive(Clone, Debug)]
@@ -41,6 +42,7 @@ pub struct ApiModelBuilder {
     headers: Vec<(String, String)>,
     options: Options,
     limits: Limits,
+    fallbacks: Vec<Arc<dyn Model>>,
 }
 
 impl ApiModelBuilder {
@@ -52,6 +54,7 @@ impl ApiModelBuilder {
             headers: Vec::new(),
             options: Options::default(),
             limits: Limits::default(),
+            fallbacks: Vec::new(),
         }
     }
 
@@ -81,7 +84,7 @@ impl ApiModelBuilder {
         self
     }
 
-    /// How many tokens the model can hold. Summarization and offloading scale to it.
+    /// How many tokens the model can hold. Summarization and offloading scale to it. By default the server is asked.
     pub fn context_window(mut self, tokens: u64) -> Self {
         self.options.context_window = Some(tokens);
         self
@@ -106,13 +109,20 @@ impl ApiModelBuilder {
         self
     }
 
-    /// How often a request is sent again after a transient fault. The default is 2.
+    /// How often a request is sent again after a transient fault. By default a rate limit or an overload is
+    /// retried 8 times, over more than a minute. Other faults are retried twice, and so are all if it has a fallback.
     pub fn max_retries(mut self, retries: u32) -> Self {
-        self.limits.retries = retries;
+        self.limits.retries = Some(retries);
         self
     }
 
-    /// The limit on one attempt, to the end of its reply. The default is 10 minutes.
+    /// Adds a model that is asked when this one, and each fallback before it, has failed.
+    pub fn fallback(mut self, model: impl Model + 'static) -> Self {
+        self.fallbacks.push(Arc::new(model));
+        self
+    }
+
+    /// The limit on one attempt, to the end of its reply. The default is 2 hours.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.limits.attempt = timeout;
         self
@@ -176,8 +186,11 @@ impl ApiModelBuilder {
         let version = (dialect == Dialect::Messages)
             .then(|| ("anthropic-version".into(), super::messages::VERSION.into()));
         let headers = version.into_iter().chain(self.headers).collect();
+        let retries = self.limits.retries.or((!self.fallbacks.is_empty()).then_some(FEW_RETRIES));
         Ok(ApiModel {
-            endpoint: Endpoint::new(url, credential, headers, self.limits, prefix)?,
+            endpoint: Endpoint::new(url, credential, headers, Limits { retries, ..self.limits }, prefix)?,
+            fallbacks: self.fallbacks,
+            told: Arc::default(),
             settings: Settings { provider, name: name.into(), is_official, options: self.options },
         })
     }

@@ -88,10 +88,48 @@ impl CallMaker {
         let id = if usable { id.into() } else { format!("call_{}", uuid::Uuid::new_v4().simple()) };
         // Servers refuse a history with a nameless call.
         let mut call = ToolCall::new(id, if name.is_empty() { "unnamed" } else { name }, arguments);
+        if call.malformed.is_some()
+            && !self.cut_off
+            && let Some(meant) = meant_arguments(arguments)
+        {
+            call = ToolCall::new(call.id, call.name, &meant.to_string());
+        }
         if self.cut_off && (call.malformed.is_some() || arguments.trim().is_empty()) {
             call.malformed = Some("the reply was cut off before they ended; send less in one call".into());
         }
         call
+    }
+}
+
+/// Returns the object in arguments that are encoded twice, are in a code fence, have bare line breaks in a string, or
+/// are repeated.
+fn meant_arguments(arguments: &str) -> Option<Value> {
+    let text = arguments.trim();
+    let text = text
+        .strip_prefix("```")
+        .and_then(|rest| rest.strip_suffix("```"))
+        .map_or(text, |fenced| fenced.trim_start_matches("json"));
+    let (mut escaped, mut is_in_string, mut follows_backslash) = (String::new(), false, false);
+    for character in text.chars() {
+        match character {
+            '\0'..' ' if is_in_string && !follows_backslash => {
+                escaped += &format!("\\u{:04x}", u32::from(character))
+            }
+            _ => escaped.push(character),
+        }
+        is_in_string ^= character == '"' && !follows_backslash;
+        follows_backslash = character == '\\' && !follows_backslash;
+    }
+    let mut values: Vec<Value> =
+        serde_json::Deserializer::from_str(&escaped).into_iter().collect::<Result<_, _>>().ok()?;
+    values.dedup();
+    // Some servers send an empty object before the real arguments.
+    values.retain(|value| !value.is_null() && value.as_object().is_none_or(|fields| !fields.is_empty()));
+    match &values[..] {
+        [] => Some(Map::new().into()),
+        [Value::String(inner)] => serde_json::from_str(inner).ok().filter(Value::is_object),
+        [object @ Value::Object(_)] => Some(object.clone()),
+        _ => None,
     }
 }
 

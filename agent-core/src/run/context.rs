@@ -249,8 +249,13 @@ impl Context {
         })
     }
 
-    pub(crate) fn count(&self, usage: Usage) {
+    /// Adds the usage of a state that ran in this context, and so has been charged to the limits already.
+    pub(crate) fn add_to_usage(&self, usage: Usage) {
         *self.scope.usage.lock() += usage;
+    }
+
+    pub(crate) fn count(&self, usage: Usage) {
+        self.add_to_usage(usage);
         for left in &self.scope.budgets {
             left.update(Ordering::Relaxed, Ordering::Relaxed, |left| left.saturating_sub(usage.total()));
         }

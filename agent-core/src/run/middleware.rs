@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use tracing::Instrument;
 
-use super::{Registry, trace};
+use super::{Registry, asking};
 use crate::{
     Block, CallLimit, Context, Error, Gate, Invocation, Model, ModelRequest, Pii, Reply, Result, State, Tool,
     ToolCall, ToolError,
@@ -141,13 +140,7 @@ impl NextModel<'_> {
             [first, middleware @ ..] => {
                 first.wrap_model_call(request, context, Self { middleware, ..self }).await
             }
-            [] => {
-                let request = request.with_tool_instructions();
-                let span = trace::model(&self.model.info(), context);
-                let reply = self.model.reply(&request, context).instrument(span.clone()).await;
-                trace::end_model(&span, &reply);
-                reply.inspect(|reply| context.count(reply.usage))
-            }
+            [] => asking::ask(self.model, &request.with_tool_instructions(), context).await,
         }
     }
 }

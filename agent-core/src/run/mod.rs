@@ -5,6 +5,7 @@
 //! guards of every agent above it, which include their middleware. The implementations of the traits, and
 //! the loop that calls them, lie in higher layers.
 
+mod asking;
 pub(crate) mod backend;
 mod context;
 pub(crate) mod guards;
@@ -12,6 +13,8 @@ mod middleware;
 mod model;
 mod on_demand;
 mod registry;
+pub(crate) mod schema;
+pub(crate) mod slips;
 mod tool;
 pub(crate) mod trace;
 

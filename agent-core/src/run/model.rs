@@ -14,6 +14,15 @@ pub trait Model: Send + Sync {
         ModelInfo::new("custom", "model")
     }
 
+    /// Lets it find out its limits, which [`Self::info`] then gives. It is called before each request that is
+    /// fitted to them, so it must remember what it finds.
+    async fn learn_limits(&self) {}
+
+    /// The models that are asked in turn when this one fails.
+    fn fallbacks(&self) -> &[Arc<dyn Model>] {
+        &[]
+    }
+
     /// The model's next message. Pieces of it go to `context` as they arrive. The future is
     /// dropped if the run is cancelled.
     async fn reply(&self, request: &ModelRequest, context: &Context) -> Result<Reply>;
@@ -23,6 +32,14 @@ pub trait Model: Send + Sync {
 impl<M: Model + ?Sized> Model for Arc<M> {
     fn info(&self) -> ModelInfo {
         (**self).info()
+    }
+
+    async fn learn_limits(&self) {
+        (**self).learn_limits().await;
+    }
+
+    fn fallbacks(&self) -> &[Arc<dyn Model>] {
+        (**self).fallbacks()
     }
 
     async fn reply(&self, request: &ModelRequest, context: &Context) -> Result<Reply> {

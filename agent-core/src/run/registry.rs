@@ -5,8 +5,10 @@ use std::{
     sync::Arc,
 };
 
-use super::{EXECUTE, Output, on_demand};
-use crate::{Context, Error, Invocation, Result, Tool, ToolCall, ToolError, ToolSpec};
+use jsonschema::Validator;
+
+use super::{EXECUTE, Output, on_demand, schema, slips};
+use crate::{Context, Error, Invocation, Result, Tool, ToolCall, ToolError, ToolSpec, text::first_chars};
 
 pub(crate) const NAME_BYTES: usize = 64;
 
@@ -14,7 +16,9 @@ pub(crate) const NAME_BYTES: usize = 64;
 pub(crate) struct Registry {
     specs: Arc<Vec<ToolSpec>>,
     by_name: HashMap<String, Arc<dyn Tool>>,
-    on_demand: Vec<String>,
+    on_demand: Arc<Vec<ToolSpec>>,
+    /// The schemas of which a model is not shown every rule, by their tools' names.
+    validators: HashMap<String, Arc<Validator>>,
 }
 
 /// A tool, and how the model learns of it.
@@ -50,7 +54,7 @@ impl Registry {
             }
         }
         if !listed.is_empty() {
-            registry.on_demand = listed.iter().map(|spec| spec.name.clone()).collect();
+            registry.on_demand = Arc::new(listed.clone());
             offered.push(registry.add(Arc::new(on_demand::DescribeTools(listed)))?);
             offered.push(registry.add(Arc::new(on_demand::CallTool))?);
         }
@@ -71,6 +75,11 @@ impl Registry {
                 "two tools are named {name:?}; rename one, or give its MCP server a prefix"
             )));
         }
+        if *schema::portable(&spec.parameters) != spec.parameters
+            && let Ok(validator) = jsonschema::validator_for(&spec.parameters)
+        {
+            self.validators.insert(name.clone(), Arc::new(validator));
+        }
         Ok(spec)
     }
 
@@ -84,7 +93,10 @@ impl Registry {
 
     /// The call that is really meant.
     pub(crate) fn resolve(&self, call: ToolCall) -> ToolCall {
-        on_demand::unwrapped(&call).filter(|inner| self.on_demand.contains(&inner.name)).unwrap_or(call)
+        let is_offered = |inner: &ToolCall| self.on_demand.iter().any(|spec| spec.name == inner.name);
+        let Some(mut inner) = on_demand::unwrapped(&call).filter(is_offered) else { return call };
+        slips::mend(&mut inner, &self.on_demand);
+        inner
     }
 
     pub(crate) fn runs_alone(&self, name: &str) -> bool {
@@ -101,6 +113,16 @@ impl Registry {
         if let Some(fault) = &call.malformed {
             return Err(ToolError::new(format!(
                 "the call was not run, as its arguments are malformed or truncated: {fault}"
+            )));
+        }
+        if let Some(validator) = self.validators.get(&call.name)
+            && let Err(fault) = validator.validate(&call.parse()?)
+        {
+            let (place, fault) = (fault.instance_path().to_string(), fault.to_string());
+            return Err(ToolError::new(format!(
+                "wrong arguments for {} at `{place}`: {}",
+                call.name,
+                first_chars(&fault, 1000)
             )));
         }
         tool.call(invocation, context).await

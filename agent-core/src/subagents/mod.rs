@@ -35,6 +35,7 @@ pub(crate) struct SubagentSettings {
     pub(crate) model: Option<Arc<dyn Model>>,
     pub(crate) tools: Option<Vec<Entry>>,
     pub(crate) excluded_tools: Vec<String>,
+    pub(crate) allowed_tools: Option<Vec<String>>,
     pub(crate) middleware: Vec<Arc<dyn Middleware>>,
     pub(crate) skills: Vec<String>,
     pub(crate) permissions: Option<Vec<Permission>>,
@@ -110,6 +111,11 @@ impl Subagent {
     /// Adds tools. It then has none of its parent's but the built-in ones, even if the list is empty.
     pub fn tools(self, tools: impl IntoIterator<Item = Arc<dyn Tool>>) -> Self {
         self.set(|own| own.tools.get_or_insert_default().extend(tools.into_iter().map(Entry::from)))
+    }
+
+    /// Leaves it only the tools of these names, built-in ones included.
+    pub fn only_tools(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.set(|own| own.allowed_tools.get_or_insert_default().extend(names.into_iter().map(Into::into)))
     }
 
     /// Takes away a tool, such as a built-in one.

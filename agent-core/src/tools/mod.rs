@@ -3,6 +3,7 @@
 pub(crate) mod bound;
 mod change;
 mod execute;
+pub(crate) mod images;
 mod python;
 mod read;
 mod search;

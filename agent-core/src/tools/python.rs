@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{execute, read::image_type};
+use super::{execute, images};
 use crate::{
     Block, Context, Invocation, Slot, Tool, ToolCall, ToolError, ToolSpec,
     backend::{End, Execution, Sandbox},
@@ -14,8 +14,6 @@ use crate::{
 };
 
 const MOST_IMAGES: usize = 10;
-/// In base64 this is just under 5 MB, which is the most that some providers take.
-const IMAGE_BYTES: usize = 3_700_000;
 
 pub(super) struct Python {
     pub(super) sandbox: Arc<dyn Sandbox>,
@@ -71,12 +69,12 @@ impl Tool for Python {
             None => context
                 .update_slot(|Variables(name)| name.get_or_insert_with(|| format!("agent-{id}")).clone())?,
         };
-        Ok(report(self.sandbox.run_python(&variables, &cell, context).await?, Some(cell.timeout)))
+        Ok(report(self.sandbox.run_python(&variables, &cell, context).await?, Some(cell.timeout)).await)
     }
 
     async fn cancel(&self, invocation: &Invocation, context: &Context) -> Output {
         match self.sandbox.cancel(&invocation.execution_id, context).await {
-            Ok(execution) => Ok(report(execution, None)),
+            Ok(execution) => Ok(report(execution, None).await),
             Err(error) => Err(ToolError::new(format!(
                 "the run was cancelled, but this cell may still be running: {error}"
             ))),
@@ -84,17 +82,17 @@ impl Tool for Python {
     }
 }
 
-fn report(mut execution: Execution, timeout: Option<Duration>) -> Vec<Block> {
-    let images = std::mem::take(&mut execution.images);
-    let fitting = images.iter().filter(|image| image.len() <= IMAGE_BYTES);
-    let shown: Vec<_> =
-        fitting.filter_map(|image| Some(Block::image(image_type(image)?, image))).take(MOST_IMAGES).collect();
-    if shown.len() < images.len() {
-        execution.notices.push(format!(
-            "Only {} of its {} images are shown. A cell can show {MOST_IMAGES} PNG or JPEG images of up to 3.7 MB each.",
-            shown.len(),
-            images.len()
-        ));
+async fn report(mut execution: Execution, timeout: Option<Duration>) -> Vec<Block> {
+    let all = std::mem::take(&mut execution.images);
+    let (count, mut shown) = (all.len(), Vec::new());
+    for image in all.into_iter().take(MOST_IMAGES) {
+        shown.extend(images::fit(image).await.and_then(Result::ok).map(|(block, _)| block));
+    }
+    if shown.len() < count {
+        let shown = shown.len();
+        execution
+            .notices
+            .push(format!("Only {shown} of its {count} images are shown. A cell can show {MOST_IMAGES}."));
     }
     let status = match (execution.end, timeout) {
         (End::Exited(0), _) => "Cell succeeded".into(),

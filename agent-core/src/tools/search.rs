@@ -9,13 +9,15 @@ use serde_json::json;
 use super::bound::{Kept, keep_lines};
 use crate::{
     Context, Invocation, Tool, ToolCall, ToolSpec,
-    backend::{Entry, EntryKind, Files, Match, Search, Truncation},
+    backend::{Entry, EntryKind, Files, Found, Match, Search, Truncation},
     run::{Output, object_schema, text_output},
     text::first_chars,
 };
 
 /// One minified file must not crowd out every other match.
 const MATCH_CHARS: usize = 1000;
+const IGNORED_HEADING: &str = "[In ignored files, such as dependencies:]";
+const NAMED_FILES: usize = 10;
 
 pub(super) struct Ls(pub(super) Arc<dyn Files>);
 
@@ -76,7 +78,7 @@ impl Tool for Glob {
 
 pub(super) struct Grep(pub(super) Arc<dyn Files>);
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum OutputMode {
     #[default]
@@ -89,7 +91,7 @@ enum OutputMode {
 impl Tool for Grep {
     fn spec(&self) -> ToolSpec {
         let description = "Search files for literal, case-sensitive text. It is not a regular expression: escape \
-            nothing, and make one call for each alternative.";
+            nothing, and make one call for each alternative. It follows no links, and skips .git.";
         let properties = json!({
             "pattern": {"type": "string"},
             "path": {"type": "string", "description": "File or directory to search. Default: the working directory."},
@@ -99,7 +101,7 @@ impl Tool for Grep {
                 "enum": ["files_with_matches", "content", "count"],
                 "description": "Paths (the default), numbered matching lines, or a count for each file.",
             },
-            "max_count": {"type": "integer", "description": "Most matching lines in all. Default 1000."},
+            "max_count": {"type": "integer", "description": "Most lines, or in the other modes most files. Default 1000."},
         });
         ToolSpec::new("grep", description, object_schema(properties, &["pattern"]))
     }
@@ -120,16 +122,22 @@ impl Tool for Grep {
         let Arguments { pattern, path, glob, output_mode, max_count } = invocation.call.parse()?;
         let mut search = Search { path: given(path), glob: given(glob), ..Search::new(pattern) };
         search.max_count = max_count.map_or(search.max_count, NonZeroU64::get);
+        let mode = output_mode.unwrap_or_default();
+        search.one_per_file = mode != OutputMode::Content;
         let found = self.0.grep(&search, context).await?;
-        let by_file = found.items.chunk_by(|a, b| a.path == b.path);
-        let lines =
-            by_file.map(|matches| show_matches(matches, output_mode.unwrap_or_default(), &search.pattern));
+        let files: Vec<_> = found.items.chunk_by(|a, b| a.path == b.path).collect();
+        // A backend that returns every line may have stopped in the middle of any file.
+        let may_be_more = found.truncation.is_some_and(|cause| cause != Truncation::Limit)
+            || (found.truncation.is_some() && files.len() < found.items.len());
+        let lines = files.iter().map(|matches| {
+            (matches[0].is_ignored, show_matches(matches, mode, &search.pattern, may_be_more))
+        });
         let nothing = if looks_like_regex(&search.pattern) {
             "No matches found. The pattern is literal text, not a regular expression."
         } else {
             "No matches found"
         };
-        text_output(show(lines.collect(), nothing, found.truncation, context))
+        text_output(show(lines.collect(), nothing, found.truncation, context) + &skipped(&found))
     }
 }
 
@@ -148,21 +156,46 @@ fn looks_like_regex(pattern: &str) -> bool {
 fn show_entries(entries: &[Entry], truncation: Option<Truncation>, context: &Context) -> String {
     let line =
         |entry: &Entry| show_path(&entry.path) + if entry.kind == EntryKind::Directory { "/" } else { "" };
-    show(entries.iter().map(line).collect(), "No files found", truncation, context)
+    show(
+        entries.iter().map(|entry| (entry.is_ignored, line(entry))).collect(),
+        "No files found",
+        truncation,
+        context,
+    )
 }
 
 /// The matches of one file.
-fn show_matches(matches: &[Match], mode: OutputMode, pattern: &str) -> String {
-    let path = show_path(&matches[0].path);
+fn show_matches(matches: &[Match], mode: OutputMode, pattern: &str, may_be_more: bool) -> String {
+    let mut path = show_path(&matches[0].path);
+    path.extend(matches[0].guessed_encoding.iter().map(|name| format!(" (read as {name:.20}, a guess)")));
     let row = |found: &Match| format!("\n  {}: {}", found.line, excerpt(&found.text, pattern));
+    let count = matches[0].further_lines.saturating_add(matches.len() as u64);
     match mode {
         OutputMode::FilesWithMatches => path,
-        OutputMode::Count => format!("{path}: {}", matches.len()),
+        OutputMode::Count if may_be_more => format!("{path}: at least {count}"),
+        OutputMode::Count => format!("{path}: {count}"),
         OutputMode::Content => format!("{path}:{}", matches.iter().map(row).collect::<String>()),
     }
 }
 
+/// Names the files that were not searched.
+fn skipped(found: &Found<Match>) -> String {
+    let named: Vec<_> =
+        found.binary_files.iter().take(NAMED_FILES).map(|path| show_path(first_chars(path, 150))).collect();
+    let more =
+        match found.further_binary_files.saturating_add((found.binary_files.len() - named.len()) as u64) {
+            _ if named.is_empty() => return String::new(),
+            0 => String::new(),
+            count => format!(" and {count} more"),
+        };
+    format!(
+        "\n[Not searched, as they are not text: {}{more}. read_file shows images and documents.]",
+        named.join(", ")
+    )
+}
+
 fn excerpt(line: &str, pattern: &str) -> String {
+    let line = line.trim_start_matches('\u{feff}');
     if first_chars(line, MATCH_CHARS).len() == line.len() {
         return line.to_owned();
     }
@@ -175,7 +208,16 @@ fn show_path(path: &str) -> String {
     if path.contains(char::is_control) { json!(path).to_string() } else { path.to_owned() }
 }
 
-fn show(lines: Vec<String>, nothing: &str, truncation: Option<Truncation>, context: &Context) -> String {
+/// Each line comes with whether it is about an ignored file. Those come last, so that a cut takes them first.
+fn show(
+    lines: Vec<(bool, String)>,
+    nothing: &str,
+    truncation: Option<Truncation>,
+    context: &Context,
+) -> String {
+    let (ignored, own): (Vec<_>, Vec<_>) = lines.into_iter().partition(|(is_ignored, _)| *is_ignored);
+    let heading = (!ignored.is_empty()).then(|| (true, IGNORED_HEADING.to_owned()));
+    let lines: Vec<_> = own.into_iter().chain(heading).chain(ignored).map(|(_, line)| line).collect();
     let all = if lines.is_empty() { nothing.to_owned() } else { lines.join("\n") };
     let mut shown = match keep_lines(&all, context) {
         Kept::All => all,

@@ -31,9 +31,9 @@ async fn passing_statuses_are_retried_with_the_same_request() {
 
 #[tokio::test]
 async fn retries_run_out() {
-    let server = Server::start(vec![at_once(error(429, "slow down")); 5]).await;
+    let server = Server::start(vec![at_once(error(429, "slow down")); 10]).await;
     let error = ask(server.model()).await.0.unwrap_err();
-    assert_eq!((error.kind(), server.requests().len()), (ErrorKind::RateLimited, 3));
+    assert_eq!((error.kind(), server.requests().len()), (ErrorKind::RateLimited, 9));
     assert_has(error, "slow down");
 }
 

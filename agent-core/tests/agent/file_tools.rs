@@ -70,12 +70,12 @@ async fn mistakes_are_explained_and_change_nothing() {
     let mistakes = [
         (read("/none"), "not found"),
         (read("/d"), "directory"),
-        (read("/d/gbk.txt"), "other than UTF-8"),
-        (read("/d/fake.png"), "not a valid PNG"),
+        (read("/d/program"), "it is binary"),
+        (read("/d/fake.png"), "no image or document"),
         (("read_file", json!({"file_path": "/d/a", "offset": 5})), "exceeds file length"),
         (("read_file", json!({"file_path": "/d/a", "offset": -1})), "no lines were read"),
         (("read_file", json!({"file_path": "/d/a", "limit": 0})), "no lines were read"),
-        (("read_file", json!({"file_path": 7})), "wrong arguments for read_file"),
+        (("read_file", json!({"file_path": {"a": 7}})), "wrong arguments for read_file"),
         (write("/d", "x"), "directory"),
         (write("/d/a/b", "x"), "not a directory"),
         (write("", "x"), "a path must have"),
@@ -91,7 +91,7 @@ async fn mistakes_are_explained_and_change_nothing() {
         (("grep", json!({"pattern": "x", "output_mode": "lines"})), "files_with_matches"),
     ];
     let files: [(&str, &[u8]); 3] =
-        [("/d/a", b"x x"), ("/d/gbk.txt", b"\xcf\xfa\xca\xdb"), ("/d/fake.png", b"text")];
+        [("/d/a", b"x x"), ("/d/program", b"\x7fELF\0\0\xff"), ("/d/fake.png", b"\0\0\xff")];
     let (made, complaints): (Vec<_>, Vec<_>) = mistakes.into_iter().unzip();
     let (state, texts) = call(&files, &made).await;
     for (text, complaint) in texts.iter().zip(complaints) {
@@ -116,7 +116,7 @@ async fn a_read_is_paged_by_lines_and_by_size() {
         "@@ lines 201-250 of 250 @@",
         "@@ lines 1-2 of 4 | next offset 2 | truncated due to size @@",
         "@@ lines 3-4 of 4 @@",
-        "@@ lines 1-1 of 2 | next offset 1 | truncated mid-line @@",
+        "@@ lines 1-1 of 2 | next offset 1 | truncated mid-line; its rest is at offset 0 and column 78000 @@",
     ];
     assert_eq!(texts.iter().map(|text| text.lines().next().unwrap()).collect::<Vec<_>>(), headers);
     assert!(texts[0].ends_with("\n100") && texts.iter().all(|text| text.chars().count() <= 80_000));
@@ -144,7 +144,7 @@ async fn a_search_says_when_it_is_not_complete() {
     let (_, texts) = call(&files, &searches.map(|search| ("grep", search))).await;
     assert!(texts[0].starts_with("/a\n[stopped early"), "{}", texts[0]);
     assert_eq!(texts[1], "/a\n/b");
-    assert!(texts[2].starts_with("/rows: 1000\n[stopped early"), "{}", texts[2]);
+    assert_eq!(texts[2], "/rows: 1001");
     assert!(texts[3].contains("x\n[results truncated") && texts[3].len() <= 80_000);
     assert!(
         texts[4].starts_with("\"/two\\nlines\":\n  1: ")

@@ -1,7 +1,7 @@
 //! A scripted model server that records what it is sent.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashMap, VecDeque},
     io,
     sync::{Arc, Mutex},
 };
@@ -11,12 +11,20 @@ use agent_core::{
     State, Status, ToolResult,
 };
 use axum::{
-    Router, body::Body, extract::DefaultBodyLimit, http::HeaderMap, response::Response, routing::post,
+    Router,
+    body::Body,
+    extract::DefaultBodyLimit,
+    http::{HeaderMap, Uri},
+    response::Response,
+    routing::post,
 };
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, task::JoinHandle};
+
+/// Tells the server whose rules to apply, since several providers share a dialect.
+const PROVIDER_HEADER: &str = "x-scripted-provider";
 
 /// One response of a script.
 #[derive(Clone)]
@@ -125,6 +133,9 @@ pub(crate) fn calls(calls: &[(&str, Value)]) -> Scripted {
 pub(crate) struct Server {
     pub(crate) url: String,
     received: Arc<Mutex<Vec<(HeaderMap, Value)>>>,
+    /// The rules of its provider that requests have broken.
+    broken_rules: Arc<Mutex<Vec<String>>>,
+    pages: Arc<Mutex<HashMap<&'static str, Value>>>,
     task: JoinHandle<()>,
 }
 
@@ -139,7 +150,15 @@ impl Server {
         let script = Arc::new(script);
         let received = Arc::new(Mutex::new(Vec::new()));
         let record = received.clone();
-        let answer = move |headers: HeaderMap, axum::Json(body): axum::Json<Value>| async move {
+        let broken_rules = Arc::<Mutex<Vec<String>>>::default();
+        let broken = broken_rules.clone();
+        let answer = move |uri: Uri, headers: HeaderMap, axum::Json(body): axum::Json<Value>| async move {
+            let provider = match uri.path() {
+                "/v1/responses" => "openai",
+                "/v1/messages" => "anthropic",
+                _ => headers.get(PROVIDER_HEADER).map_or("openai-chat", |name| name.to_str().unwrap()),
+            };
+            broken.lock().unwrap().extend(crate::rules::check(provider, &body).err());
             let response = script(&body).into_response();
             record.lock().unwrap().push((headers, body));
             response
@@ -147,10 +166,27 @@ impl Server {
         let paths = ["/v1/chat/completions", "/v1/responses", "/v1/messages"];
         let router =
             paths.into_iter().fold(Router::new(), |router, path| router.route(path, post(answer.clone())));
-        let router = router.layer(DefaultBodyLimit::disable());
+        let pages = Arc::<Mutex<HashMap<&str, Value>>>::default();
+        let known = pages.clone();
+        let page = move |uri: Uri| async move {
+            let page = known.lock().unwrap().get(uri.path()).cloned();
+            page.map_or(Scripted::json(404, json!({})), |page| Scripted::json(200, page)).into_response()
+        };
+        let router = router.fallback(page).layer(DefaultBodyLimit::disable());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/v1", listener.local_addr().unwrap());
-        Self { url, received, task: tokio::spawn(async { axum::serve(listener, router).await.unwrap() }) }
+        Self {
+            url,
+            received,
+            broken_rules,
+            pages,
+            task: tokio::spawn(async { axum::serve(listener, router).await.unwrap() }),
+        }
+    }
+
+    /// Has it answer with `page` at `path`.
+    pub(crate) fn tell(&self, path: &'static str, page: Value) {
+        self.pages.lock().unwrap().insert(path, page);
     }
 
     pub(crate) fn model(&self) -> ApiModelBuilder {
@@ -158,7 +194,9 @@ impl Server {
     }
 
     pub(crate) fn of(&self, provider: &str) -> ApiModelBuilder {
-        ApiModel::builder(format!("{provider}:scripted")).base_url(&self.url)
+        ApiModel::builder(format!("{provider}:scripted"))
+            .base_url(&self.url)
+            .header(PROVIDER_HEADER, provider)
     }
 
     pub(crate) fn agent(&self) -> AgentBuilder {
@@ -181,6 +219,11 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.task.abort();
+        let broken = self.broken_rules.lock().unwrap();
+        assert!(
+            broken.is_empty() || std::thread::panicking(),
+            "a real server would have refused: {broken:?}"
+        );
     }
 }
 

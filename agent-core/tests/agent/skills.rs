@@ -45,6 +45,7 @@ async fn broken_skills_are_named_and_the_rest_load() {
         listed,
         [
             "- Odd One (/a/odd/SKILL.md): 2024",
+            "- colon (/a/colon/SKILL.md): Use when: asked",
             "- plot (/b/plot/SKILL.md): Draws charts [allowed-tools: a, b]",
             "- 报表 (/a/报表/SKILL.md): 销售"
         ]
@@ -59,7 +60,6 @@ async fn broken_skills_are_named_and_the_rest_load() {
     let expected = [
         "/a/odd/SKILL.md, line 4",
         "/a/bare/SKILL.md, line 1",
-        "/a/colon/SKILL.md, line 3",
         "/a/gbk/SKILL.md': line 3",
         "/a/mute/SKILL.md, line 3",
         "/none",

@@ -109,7 +109,8 @@ async fn finish_reasons_are_typed_and_may_be_new() {
     let reasons = [
         ("length", StopReason::Length),
         ("content_filter", StopReason::Filtered),
-        ("eos", StopReason::Other("eos".into())),
+        ("eos", StopReason::Complete),
+        ("Novel", StopReason::Other("Novel".into())),
     ];
     for (reason, stop) in reasons {
         assert_eq!(reply_to(Scripted::chunks([finish(reason)])).await.stop, stop);

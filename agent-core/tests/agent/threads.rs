@@ -174,7 +174,8 @@ async fn a_death_at_any_checkpoint_repeats_only_what_is_safe() {
         assert_eq!(paid, ["left", "parent", "right"], "after {writes} writes");
         assert_eq!(ids.collect::<std::collections::HashSet<_>>().len(), 3, "after {writes} writes");
     }
-    assert!(unknown >= 3);
+    // The subagents' writes can merge, so only the parent's payment is sure to be cut at some point.
+    assert!(unknown >= 1);
 }
 
 #[tokio::test]

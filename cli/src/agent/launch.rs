@@ -30,6 +30,9 @@ pub(super) struct Launch {
     /// Give the model a Python interpreter in the sandbox, which keeps variables and shows plots
     #[arg(long)]
     python: bool,
+    /// What a finished task looks like; a grader sends the agent back until its work meets this
+    #[arg(long, value_name = "TEXT")]
+    rubric: Option<String>,
     /// Whose files the `store` routes hold [default: default]
     #[arg(long, value_name = "NAME")]
     pub(super) user: Option<String>,
@@ -86,6 +89,7 @@ impl Launch {
             system: self.system.or(saved.system),
             todos: self.todos || saved.todos,
             python: self.python || saved.python,
+            rubric: self.rubric.or(saved.rubric),
             user: self.user.or(saved.user),
             tuning: Tuning {
                 model: new.model.or(old.model),
@@ -114,6 +118,9 @@ impl Launch {
         }
         if let Some(text) = &self.system {
             config = config.system(text);
+        }
+        if let Some(text) = &self.rubric {
+            config = config.rubric(text);
         }
         if self.python {
             config = config.python();

@@ -3,6 +3,7 @@
 mod ask;
 mod chat;
 mod data;
+mod doctor;
 mod inspect;
 mod launch;
 mod migrate;
@@ -30,6 +31,8 @@ pub(crate) enum AgentCommand {
     Chat(chat::Chat),
     /// Print the system prompt and tools that the model is sent, with their sizes
     Tools(inspect::Tools),
+    /// Try what the agent needs of a model, and say what works
+    Doctor(doctor::Doctor),
     /// List threads
     Threads(inspect::List),
     /// Print a thread's conversation
@@ -63,6 +66,7 @@ pub(crate) async fn main(command: AgentCommand) -> anyhow::Result<ExitCode> {
         AgentCommand::Resume(args) => run::resume(args).await,
         AgentCommand::Chat(args) => chat::chat(args).await,
         AgentCommand::Tools(args) => inspect::tools(args).await,
+        AgentCommand::Doctor(args) => doctor::doctor(args).await,
         AgentCommand::Threads(args) => inspect::threads(args).await,
         AgentCommand::Show(args) => inspect::show(args).await,
         AgentCommand::Get(args) => inspect::get(args).await,

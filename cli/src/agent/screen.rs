@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use agent_core::{Event, StopReason, ToolCall, Usage};
+use agent_core::{Event, ToolCall, Usage};
 use console::style;
 use serde_json::{Value, json};
 
@@ -22,7 +22,6 @@ pub(super) struct Screen {
     mid_line: AtomicBool,
     /// The text of the last reply is on stdout already.
     has_shown_reply: AtomicBool,
-    pub(super) was_cut_off: AtomicBool,
 }
 
 impl Screen {
@@ -38,7 +37,6 @@ impl Screen {
 
     pub(super) fn show(&self, event: &Event) {
         if let Event::Reply(reply) = event {
-            self.was_cut_off.store(matches!(reply.stop, StopReason::Length | StopReason::Filtered), Relaxed);
             self.has_shown_reply.store(self.streams && reply.message.tool_calls().next().is_none(), Relaxed);
         }
         match event {

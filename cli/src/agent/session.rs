@@ -1,10 +1,6 @@
 //! A thread with its agent, from opening it to reporting how a run ended.
 
-use std::{
-    path::PathBuf,
-    pin::pin,
-    sync::{Arc, atomic::Ordering},
-};
+use std::{path::PathBuf, pin::pin, sync::Arc};
 
 use agent_core::{Agent, ApiModel, Context, Database, Message, Status, Thread, User};
 use anyhow::{Result, bail};
@@ -225,8 +221,7 @@ impl Session {
         let (code, advice) = match status {
             Status::Finished => {
                 screen.answer(&state.answer().unwrap_or_default())?;
-                let cut = "the answer is incomplete: the model server cut it off at its output limit or content filter";
-                if screen.was_cut_off.load(Ordering::Relaxed) { (1, Some(cut.into())) } else { (0, None) }
+                (0, None)
             }
             Status::Paused => {
                 state.approvals().iter().filter(|_| !screen.json).for_each(show_approval);

@@ -50,7 +50,7 @@ fn replace_text(links: Links, path: &Path, old: &str, new: &str, replace_all: bo
     let (edited, count) = edit_bytes(&path.to_string_lossy(), &bytes, old, new, replace_all)?;
     drop(bytes);
     let staged = target.stage()?;
-    staged.file().write_all(edited.as_bytes()).at(path)?;
+    staged.file().write_all(&edited).at(path)?;
     target.install(staged, None)?;
     Ok(count)
 }

@@ -23,5 +23,5 @@ pub use delete::delete;
 pub use inspect::{open, read, stat, stat_link};
 pub use list::ls;
 pub use path::resolve;
-pub use search::{glob, grep};
+pub use search::{glob, grep, run_grep};
 pub use staged::is_temporary_name;

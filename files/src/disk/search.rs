@@ -1,7 +1,8 @@
 //! Glob and grep over a tree.
 
+use std::cell::{Cell, RefCell};
 use std::fs;
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::Stat;
@@ -13,8 +14,8 @@ use super::list::Entries;
 use super::walk::{Visit, Walk};
 use crate::deadline::{Deadline, is_timeout};
 use crate::error::AtPath;
-use crate::limits::LIST_TIME;
-use crate::{Entry, EntryKind, Found, Glob, Grep, Match, Result, Truncation};
+use crate::limits::{LIST_TIME, MIB};
+use crate::{Entry, EntryKind, Found, Glob, Grep, Ignored, Match, Result, Truncation};
 
 /// Finds the regular files below `root` that match `pattern`.
 pub fn glob(root: &Path, pattern: &str) -> Result<Found<Entry>> {
@@ -24,6 +25,11 @@ pub fn glob(root: &Path, pattern: &str) -> Result<Found<Entry>> {
 /// Finds the lines that hold `pattern` in the file or tree at `root`. See [`Grep::new`].
 pub fn grep(root: &Path, pattern: &str, glob: Option<&str>, max_count: Option<u64>) -> Result<Found<Match>> {
     Access::OPEN.grep(root, pattern, glob, max_count)
+}
+
+/// Works like [`grep`], for a search that is set up already.
+pub fn run_grep(root: &Path, grep: Grep) -> Result<Found<Match>> {
+    Access::OPEN.run_grep(root, grep)
 }
 
 impl Access<'_> {
@@ -40,7 +46,11 @@ impl Access<'_> {
         glob: Option<&str>,
         max_count: Option<u64>,
     ) -> Result<Found<Match>> {
-        let mut grep = Grep::new(pattern, glob, max_count)?;
+        self.run_grep(root, Grep::new(pattern, glob, max_count)?)
+    }
+
+    /// Works like [`run_grep`].
+    pub fn run_grep(self, root: &Path, mut grep: Grep) -> Result<Found<Match>> {
         if kind(&self.links.stat(root).at(root)?) == EntryKind::Directory {
             grep_tree(self, &mut grep, root)?;
         } else {
@@ -61,35 +71,68 @@ impl Access<'_> {
     }
 }
 
+/// Visits the project's own files in order of path, and then those that it ignores, until `visit` returns false.
+/// `visit` is also told whether the file is an ignored one.
+fn walk_own_files_first(
+    access: Access<'_>,
+    root: &Path,
+    deadline: Deadline,
+    is_wanted: impl Fn(&str, EntryKind) -> bool,
+    mut visit: impl FnMut(io::Result<Visit<'_>>, bool) -> bool,
+) -> Result<()> {
+    let real_root = access.real_root(root)?;
+    let ignored = RefCell::new(Ignored::new(|relative: &str| {
+        let path = Some(root.join(relative)).filter(|path| !(access.hides)(path))?;
+        let mut rules = Vec::new();
+        access.open(&path).ok()?.0.take(MIB as u64).read_to_end(&mut rules).ok().map(|_| rules)
+    }));
+    let has_ignored = Cell::new(false);
+    for wants_ignored in [false, true] {
+        if wants_ignored && !has_ignored.get() {
+            break;
+        }
+        let mut walk = Walk::start(access.links, root, deadline, |path, kind| {
+            let (path, is_directory) = (String::from_utf8_lossy(path), kind == EntryKind::Directory);
+            if (is_directory && is_kernel_tree(&real_root, &path)) || !is_wanted(&path, kind) {
+                return false;
+            }
+            let is_ignored = ignored.borrow_mut().contains(&path, is_directory);
+            has_ignored.set(has_ignored.get() || is_ignored);
+            is_ignored == wants_ignored || (wants_ignored && is_directory)
+        })?;
+        while let Some(next) = walk.next() {
+            if !visit(next, wants_ignored) {
+                return Ok(());
+            }
+        }
+    }
+    Ok(())
+}
+
 fn glob_until(access: Access<'_>, root: &Path, pattern: &str, deadline: Deadline) -> Result<Found<Entry>> {
     let glob = Glob::new(pattern)?;
     let real_root = access.real_root(root)?;
-    let mut walk = Walk::start(access.links, root, deadline, |path, kind| {
-        let path = String::from_utf8_lossy(path);
-        match kind {
-            EntryKind::Directory => !is_kernel_tree(&real_root, &path) && glob.may_match_below(&path),
-            EntryKind::File | EntryKind::Symlink => glob.matches(&path),
-            EntryKind::Other => false,
-        }
-    })?;
+    let is_wanted = |path: &str, kind| match kind {
+        EntryKind::Directory => glob.may_match_below(path),
+        EntryKind::File | EntryKind::Symlink => glob.matches(path),
+        EntryKind::Other => false,
+    };
     let mut entries = Entries::default();
     let mut truncation = None;
-    while let Some(visit) = walk.next() {
+    walk_own_files_first(access, root, deadline, is_wanted, |visit, is_ignored| {
         let reason = match visit.and_then(|visit| describe_file(access, root, &real_root, &visit)) {
-            Ok(None) => continue,
+            Ok(None) => return true,
             Ok(Some((path, stat))) => {
-                if entries.admit(entry(&path, &stat)) {
-                    continue;
+                if entries.admit(Entry { is_ignored, ..entry(&path, &stat) }) {
+                    return true;
                 }
                 Truncation::Limit
             }
             Err(error) => reason_for(&error),
         };
         truncation = truncation.max(Some(reason));
-        if reason != Truncation::Unreadable {
-            break;
-        }
-    }
+        reason == Truncation::Unreadable
+    })?;
     Ok(Found::new(entries.into_sorted(), truncation))
 }
 
@@ -118,26 +161,24 @@ fn describe_file(
 
 fn grep_tree(access: Access<'_>, grep: &mut Grep, root: &Path) -> Result<()> {
     let scope = grep.scope().clone();
-    let real_root = access.real_root(root)?;
-    let mut walk = Walk::start(access.links, root, grep.deadline(), |path, kind| {
-        let path = String::from_utf8_lossy(path);
-        match kind {
-            EntryKind::Directory => !is_kernel_tree(&real_root, &path) && scope.includes_directory(&path),
-            EntryKind::File => scope.includes_file(&path),
-            EntryKind::Symlink | EntryKind::Other => false,
+    let is_wanted = |path: &str, kind| match kind {
+        EntryKind::Directory => scope.includes_directory(path),
+        EntryKind::File => scope.includes_file(path),
+        EntryKind::Symlink | EntryKind::Other => false,
+    };
+    let mut is_among_ignored = false;
+    walk_own_files_first(access, root, grep.deadline(), is_wanted, |visit, is_ignored| {
+        if is_ignored && !std::mem::replace(&mut is_among_ignored, true) {
+            grep.begin_ignored();
         }
-    })?;
-    while !grep.is_full()
-        && let Some(visit) = walk.next()
-    {
-        if let Err(error) = visit.and_then(|visit| grep_file(access, grep, root, &visit)) {
-            grep.note(reason_for(&error));
-            if is_timeout(&error) {
-                break;
+        match visit.and_then(|visit| grep_file(access, grep, root, &visit)) {
+            Ok(()) => !grep.is_full(),
+            Err(error) => {
+                grep.note(reason_for(&error));
+                !is_timeout(&error)
             }
         }
-    }
-    Ok(())
+    })
 }
 
 fn grep_file(access: Access<'_>, grep: &mut Grep, root: &Path, visit: &Visit<'_>) -> io::Result<()> {

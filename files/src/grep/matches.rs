@@ -8,6 +8,7 @@ pub(super) struct Matches {
     /// The matches, sorted by path and line.
     kept: Vec<Match>,
     bytes: usize,
+    max_bytes: usize,
     max_count: u64,
     /// The earliest match that did not fit. Nothing after it is kept, so the result has no gap.
     first_dropped: Option<Match>,
@@ -15,12 +16,22 @@ pub(super) struct Matches {
 
 impl Matches {
     pub(super) fn new(max_count: u64) -> Self {
-        Self { kept: Vec::new(), bytes: 0, max_count, first_dropped: None }
+        Self { kept: Vec::new(), bytes: 0, max_bytes: REPLY_BYTES, max_count, first_dropped: None }
     }
 
     /// Returns an empty set with the same limits.
     pub(super) fn for_one_file(&self) -> Self {
-        Self::new(self.max_count)
+        Self { max_bytes: self.max_bytes, ..Self::new(self.max_count) }
+    }
+
+    /// Returns an empty set for the room that this one leaves.
+    pub(super) fn for_the_rest(&self) -> Self {
+        let max_count = if self.overflowed() { 0 } else { self.max_count - self.kept.len() as u64 };
+        Self { max_bytes: self.max_bytes - self.bytes, ..Self::new(max_count) }
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Match> {
+        self.kept.iter_mut()
     }
 
     pub(super) fn overflowed(&self) -> bool {
@@ -57,7 +68,7 @@ impl Matches {
     }
 
     fn trim(&mut self) {
-        while (self.bytes > REPLY_BYTES || self.kept.len() as u64 > self.max_count)
+        while (self.bytes > self.max_bytes || self.kept.len() as u64 > self.max_count)
             && let Some(last) = self.kept.pop()
         {
             self.bytes -= cost(&last);

@@ -1,22 +1,28 @@
 //! Searching files for a literal text, with ripgrep's searcher.
 
+mod line_ends;
 mod matches;
 
 use std::io::{self, Read};
 
 use grep_matcher::Matcher;
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
-use grep_searcher::{BinaryDetection, Searcher, SearcherBuilder, Sink, SinkError, SinkMatch};
+use grep_searcher::{Searcher, SearcherBuilder, Sink, SinkError, SinkMatch};
 
 use crate::deadline::{Deadline, is_timeout};
-use crate::limits::{GREP_TIME, KIB, MATCH_TEXT_BYTES, PATTERN_BYTES, SEARCHED_LINE_BYTES};
-use crate::{Error, Found, Glob, Match, Result, Truncation};
+use crate::encoding::{Text, is_binary};
+use crate::limits::{
+    GREP_TIME, KIB, MATCH_TEXT_BYTES, NAMED_BINARY_FILES, PATTERN_BYTES, SEARCHED_LINE_BYTES,
+};
+use crate::{Error, Found, Glob, Match, Result, Truncation, media_type};
+use line_ends::LineFeeds;
 use matches::Matches;
 
 /// A file shorter than this is read whole, which takes the fewest system calls.
 const HEAD_BYTES: usize = 64 * KIB;
 
-/// One search for a literal text. Feed it files in any order, then call [`Grep::finish`].
+/// One search for a literal text. Feed it the project's own files in any order, call [`Grep::begin_ignored`],
+/// feed it the others, and then call [`Grep::finish`].
 #[derive(Debug)]
 pub struct Grep {
     scope: Scope,
@@ -24,6 +30,11 @@ pub struct Grep {
     searcher: Searcher,
     head: Vec<u8>,
     matches: Matches,
+    /// The matches in the project's own files, once the search has gone on to the others.
+    own_matches: Option<Matches>,
+    is_one_per_file: bool,
+    binary_files: Vec<String>,
+    further_binary_files: u64,
     truncation: Option<Truncation>,
     deadline: Deadline,
 }
@@ -45,11 +56,8 @@ impl Grep {
             .line_terminator(Some(b'\n'))
             .build(pattern)
             .map_err(|error| Error::pattern(pattern, error))?;
-        let searcher = SearcherBuilder::new()
-            .binary_detection(BinaryDetection::quit(0))
-            .bom_sniffing(false)
-            .heap_limit(Some(SEARCHED_LINE_BYTES))
-            .build();
+        let searcher =
+            SearcherBuilder::new().bom_sniffing(false).heap_limit(Some(SEARCHED_LINE_BYTES)).build();
         let filter = glob.filter(|glob| !glob.is_empty()).map(Glob::new).transpose()?;
         Ok(Self {
             scope: Scope { filter },
@@ -57,12 +65,28 @@ impl Grep {
             searcher,
             head: Vec::with_capacity(HEAD_BYTES),
             matches: Matches::new(max_count.unwrap_or(u64::MAX)),
+            own_matches: None,
+            is_one_per_file: false,
+            binary_files: Vec::new(),
+            further_binary_files: 0,
             truncation: None,
             deadline: Deadline::after(GREP_TIME),
         })
     }
 
-    /// Searches one file, unless it is filtered out, is inside a `.git` or holds a NUL.
+    /// With `is_on`, keeps only the first match in each file, and counts the others.
+    #[must_use]
+    pub fn one_per_file(self, is_on: bool) -> Self {
+        Self { is_one_per_file: is_on, ..self }
+    }
+
+    /// Says that the files from now on are ones that their project ignores. They get the room that is left.
+    pub fn begin_ignored(&mut self) {
+        let rest = self.matches.for_the_rest();
+        self.own_matches = Some(std::mem::replace(&mut self.matches, rest));
+    }
+
+    /// Searches one file, unless it is filtered out, is inside a `.git` or is not text.
     ///
     /// `relative_path` starts at the root of the search. If the root is this file, it is the name.
     pub fn search(&mut self, path: &str, relative_path: &str, bytes: &[u8]) {
@@ -73,8 +97,22 @@ impl Grep {
 
     /// Returns the first matches in order of path and line.
     pub fn finish(self) -> Found<Match> {
-        let capped = self.matches.overflowed().then_some(Truncation::Limit);
-        Found::new(self.matches.into_vec(), self.truncation.max(capped))
+        let sets = self.own_matches.into_iter().chain([self.matches]);
+        let mut found = Found::new(Vec::new(), self.truncation);
+        for set in sets {
+            found.truncation = found.truncation.max(set.overflowed().then_some(Truncation::Limit));
+            found.items.extend(set.into_vec());
+        }
+        found.items.sort_by(|a, b| a.path.cmp(&b.path));
+        Found { binary_files: self.binary_files, further_binary_files: self.further_binary_files, ..found }
+    }
+
+    fn note_binary(&mut self, path: &str) {
+        match (self.own_matches.is_none(), self.binary_files.len() < NAMED_BINARY_FILES) {
+            (true, true) => self.binary_files.push(path.into()),
+            (true, false) => self.further_binary_files += 1,
+            (false, _) => {}
+        }
     }
 
     pub(crate) fn scope(&self) -> &Scope {
@@ -102,11 +140,20 @@ impl Grep {
             matches: self.matches.for_one_file(),
             has_cut_line: false,
             is_binary: false,
+            is_one_per_file: self.is_one_per_file,
+            count: 0,
+            guess: None,
         };
         let outcome = file.fill(&mut self.searcher, &mut self.head, self.deadline.guard(input));
-        let FileSink { matches, has_cut_line, is_binary, .. } = file;
+        let FileSink { mut matches, has_cut_line, is_binary, count, guess, .. } = file;
         if is_binary {
+            self.note_binary(path);
             return Ok(());
+        }
+        for found in matches.iter_mut() {
+            found.further_lines = if self.is_one_per_file { count - 1 } else { 0 };
+            found.is_ignored = self.own_matches.is_some();
+            found.guessed_encoding.clone_from(&guess);
         }
         self.matches.merge(matches);
         if has_cut_line {
@@ -141,27 +188,33 @@ impl Scope {
     }
 }
 
-/// Keeps one file's matches apart, since a NUL further on makes the file binary and discards them.
+/// Collects the matches of one file.
 struct FileSink<'a> {
     path: &'a str,
     matcher: &'a RegexMatcher,
     matches: Matches,
     has_cut_line: bool,
     is_binary: bool,
+    is_one_per_file: bool,
+    count: u64,
+    guess: Option<String>,
 }
 
 impl FileSink<'_> {
     fn fill(&mut self, searcher: &mut Searcher, head: &mut Vec<u8>, mut input: impl Read) -> io::Result<()> {
         head.clear();
         input.by_ref().take(HEAD_BYTES as u64).read_to_end(head)?;
-        if memchr::memchr(0, head).is_some() {
+        if !head.is_empty() && (is_binary(head) || media_type(self.path).is_some()) {
             self.is_binary = true;
-            Ok(())
-        } else if head.len() < HEAD_BYTES {
-            searcher.search_slice(self.matcher, head, self)
-        } else {
-            searcher.search_reader(self.matcher, head.as_slice().chain(input), self)
+            return Ok(());
         }
+        if head.len() < HEAD_BYTES && memchr::memchr(b'\r', head).is_none() && str::from_utf8(head).is_ok() {
+            return searcher.search_slice(self.matcher, head, self);
+        }
+        let mut text = Text::new(head.as_slice().chain(input));
+        let outcome = searcher.search_reader(self.matcher, LineFeeds::new(&mut text), &mut *self);
+        self.guess = text.guess();
+        outcome
     }
 
     /// Returns the part of a long line around the first occurrence, cut between characters.
@@ -184,22 +237,18 @@ impl Sink for FileSink<'_> {
     type Error = io::Error;
 
     fn matched(&mut self, _: &Searcher, found: &SinkMatch<'_>) -> io::Result<bool> {
-        let mut line = found.bytes();
-        if let Some(body) = line.strip_suffix(b"\n") {
-            line = body.strip_suffix(b"\r").unwrap_or(body);
+        self.count += 1;
+        if self.is_one_per_file && self.count > 1 {
+            return Ok(true);
         }
+        let mut line = found.bytes().strip_suffix(b"\n").unwrap_or(found.bytes());
         if line.len() > MATCH_TEXT_BYTES {
             line = self.excerpt(line)?;
-            self.has_cut_line = true;
+            self.has_cut_line = !self.is_one_per_file;
         }
         let number = found.line_number().unwrap_or_default();
         self.matches.push(Match::new(self.path, number, String::from_utf8_lossy(line)));
         Ok(!self.matches.overflowed())
-    }
-
-    fn binary_data(&mut self, _: &Searcher, _offset: u64) -> io::Result<bool> {
-        self.is_binary = true;
-        Ok(false)
     }
 }
 

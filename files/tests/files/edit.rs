@@ -19,7 +19,7 @@ fn replacements() {
         ("a\r\nb\r\n", "\r\n", "\n", "a\nb\n", 2),
     ] {
         let edited = edit_bytes("/f", content.as_bytes(), old, new, count > 1);
-        assert_eq!(edited, Ok((expected.to_owned(), count)), "{old:?} in {content:?}");
+        assert_eq!(edited, Ok((expected.into(), count)), "{old:?} in {content:?}");
     }
 }
 
@@ -32,7 +32,7 @@ fn a_failed_edit_leaves_the_file_alone() {
         (b"a", &long, NoMatch, "String not found in file"),
         (b"", "a", NoMatch, "String not found in file"),
         (b"a a", "a", ManyMatches, "appears multiple times"),
-        (b"a\xff", "a", NotText, "not a text file"),
+        (b"a\xff\x01", "a", NotText, "not a text file"),
     ] {
         let path = scratch.file("f", content);
         assert_fails(disk::edit(&path, old, "b", false), kind, phrase);

@@ -26,19 +26,20 @@ fn what_is_searched() {
     let scratch = Scratch::new();
     scratch.file("a.py", "Plum\r\nplumplum\r\n(.*)");
     scratch.file(".h/b.ts", "plum");
-    scratch.file("src/c.ts", b"plum\xff\n\n");
+    scratch.file("src/c.ts", "plum\n\n");
     scratch.file("src/.git/d", "plum");
-    scratch.file("binary", "plum\n\0");
-    scratch.file("late-binary", format!("plum\n{}\0", "x\n".repeat(100_000)));
+    scratch.file("binary", "plum\n\0\0");
+    scratch.file("one-nul", format!("plum\n{}\0", "x\n".repeat(100_000)));
     scratch.file(".ignore", "*");
     scratch.link("link.py", "a.py");
     scratch.fifo("pipe");
     let a = "a.py:2:plumplum";
     let b = ".h/b.ts:1:plum";
-    let c = "src/c.ts:1:plum\u{fffd}";
+    let c = "src/c.ts:1:plum";
+    let nul = "one-nul:1:plum";
     for (root, pattern, glob, expected) in [
-        ("", "plum", None, vec![b, a, c]),
-        ("", "plum", Some(""), vec![b, a, c]),
+        ("", "plum", None, vec![b, a, nul, c]),
+        ("", "plum", Some(""), vec![b, a, nul, c]),
         ("", "plum", Some("*.{py,ts}"), vec![b, a, c]),
         ("", "plum", Some("**/*.ts"), vec![c]),
         ("", ".*", None, vec!["a.py:3:(.*)"]),

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use berth_files::{ErrorKind, Found, Glob, Grep, Match, Truncation, disk, edit_bytes, read_bytes, tree};
+use berth_files::{
+    Content, ErrorKind, Found, Glob, Grep, Match, Truncation, disk, edit_bytes, read_bytes, tree,
+};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -137,7 +139,7 @@ proptest! {
         let expected = match content.matches(&old).count() as u64 {
             0 => Err(ErrorKind::NoMatch),
             2.. if !replace_all => Err(ErrorKind::ManyMatches),
-            count => Ok((content.replace(&old, &new).replace('\n', end), count)),
+            count => Ok((content.replace(&old, &new).replace('\n', end).into_bytes(), count)),
         };
         let content = content.replace('\n', end);
         let edited = edit_bytes("/f", content.as_bytes(), &old, &new, replace_all);
@@ -145,7 +147,7 @@ proptest! {
 
         let scratch = Scratch::new();
         let path = scratch.file("f", &content);
-        let edited = disk::edit(&path, &old, &new, replace_all).map(|count| (text(&path), count));
+        let edited = disk::edit(&path, &old, &new, replace_all).map(|count| (text(&path).into_bytes(), count));
         prop_assert_eq!(edited.map_err(|error| error.kind()), expected);
     }
 
@@ -176,22 +178,25 @@ proptest! {
         let mut matches = Vec::new();
         for (path, content) in &files {
             let is_filtered = filter.as_ref().is_some_and(|filter| !model_glob(filter, path));
-            if !is_filtered && !path.contains(".git/") && !content.contains('\0') {
-                let lines = content.split_inclusive('\n').zip(1..).filter(|(line, _)| line.contains(&needle));
-                matches.extend(lines.map(|(line, number)| Match::new(absolute(path), number, line.lines().next().unwrap())));
+            let is_text = matches!(read_bytes(path, content.as_bytes(), 0, 0), Ok(Content::Text(_)));
+            if !is_filtered && !path.contains(".git/") && is_text {
+                let content = content.replace("\r\n", "\n").replace('\r', "\n");
+                let lines = content.lines().zip(1..).filter(|(line, _)| line.contains(&needle));
+                matches.extend(lines.map(|(line, number)| Match::new(absolute(path), number, line)));
             }
         }
         let cap = max_count.map_or(usize::MAX, |count| count as usize);
         let truncation = (matches.len() > cap).then_some(Truncation::Limit);
         matches.truncate(cap);
-        let expected = Found::new(matches, truncation);
+        let expected = (matches, truncation);
+        let outcome = |found: Found<Match>| (found.items, found.truncation);
 
         let mut grep = Grep::new(&needle, filter.as_deref(), max_count).unwrap();
         for path in &order {
             grep.search(&absolute(path), path, files[path].as_bytes());
         }
-        prop_assert_eq!(&grep.finish(), &expected);
-        prop_assert_eq!(disk::grep(scratch.root(), &needle, filter.as_deref(), max_count), Ok(expected));
+        prop_assert_eq!(&outcome(grep.finish()), &expected);
+        prop_assert_eq!(disk::grep(scratch.root(), &needle, filter.as_deref(), max_count).map(outcome), Ok(expected));
     }
 
     #[test]

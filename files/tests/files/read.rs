@@ -1,4 +1,4 @@
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 
@@ -43,7 +43,7 @@ fn media_and_other_binary_files_come_whole_up_to_a_limit() {
     assert_eq!(media_type("/a.b/c.JPG"), Some("image/jpeg"));
     assert_eq!(media_type("/a.png/c"), None);
     assert_eq!(page(read_bytes("/a.png", b"", 0, 1)).total_lines, Some(0));
-    for (path, byte) in [("/a.PDF", b'a'), ("/a.txt", 0xff)] {
+    for (path, byte) in [("/a.PDF", b'a'), ("/a.txt", 0)] {
         let mut bytes = vec![byte; PAGE];
         assert_eq!(read_bytes(path, &bytes, 5, 0), Ok(Content::Binary(bytes.clone())));
         bytes.push(byte);
@@ -56,10 +56,9 @@ fn media_and_other_binary_files_come_whole_up_to_a_limit() {
 fn the_first_8_kib_decide_whether_it_is_text() {
     let straddling = "a".repeat(8191) + "漢";
     assert_eq!(read(&straddling, 0, 1).text, straddling);
-    assert_eq!(read_bytes("/f", b"a\xe6", 0, 1), Ok(Content::Binary(b"a\xe6".to_vec())));
+    assert_eq!(read_bytes("/f", b"\x01\xe6", 0, 1), Ok(Content::Binary(b"\x01\xe6".to_vec())));
 
-    let late = [&[b'a'; 8192][..], b"\n\xff\nz"].concat();
-    assert_fails(read_bytes("/f", &late, 0, 9), NotText, "line 2");
+    let late = [&[b'a'; 8192][..], b"\n\x01\xff\nz"].concat();
     assert_eq!(read(&late, 2, 9).text, "z");
 }
 
@@ -135,9 +134,14 @@ fn a_procfs_file_is_read_despite_its_size_of_zero() {
 fn a_huge_sparse_file_neither_hangs_nor_floods() {
     let scratch = Scratch::new();
     let path = scratch.sparse("huge");
+    assert_fails(disk::read(&path, 0, 9), TooLarge, "Binary file exceeds");
+    assert_eq!(disk::grep(&path, "", None, None).unwrap().items, []);
+
+    // With text at its start, it is one endless line.
+    std::fs::File::options().write(true).open(&path).unwrap().write_all(&[b'a'; 8192]).unwrap();
     let first = page(disk::read(&path, 0, 9));
     assert_eq!((first.text.len(), first.truncated), (PAGE, true));
     assert_fails(disk::read(&path, 1, 9), TooLarge, "not reached");
     assert_fails(disk::edit(&path, "a", "b", false), TooLarge, "16 MiB");
-    assert_eq!(disk::grep(&path, "", None, None).unwrap().items, []);
+    assert!(disk::grep(&path, "b", None, None).unwrap().truncation.is_some());
 }

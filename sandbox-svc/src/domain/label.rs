@@ -78,7 +78,8 @@ mod tests {
              process not found, program not found, program not executable, stdin closed, process \
              ended, port closed, file not found, not a directory, is a directory, not a file, file \
              permission denied, disk full, invalid path, invalid pattern, not text, offset past end, no \
-             match, many matches, invalid archive, file changed, file io, thread not found, thread busy, watch not found"
+             match, many matches, invalid archive, file changed, file io, watch not found, thread not found, \
+             thread busy"
         );
     }
 }

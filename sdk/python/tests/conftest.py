@@ -201,11 +201,15 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-@contextmanager
-def http_mcp_server():
-    """Runs mcp_server.py on a free port, and gives its URL."""
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+@contextmanager
+def http_mcp_server(port=None):
+    """Runs mcp_server.py on a free port, and gives its URL."""
+    port = port or free_port()
     with subprocess.Popen(
         [sys.executable, MCP_SERVER, str(port)], env={"PATH": os.environ["PATH"]}
     ) as server:

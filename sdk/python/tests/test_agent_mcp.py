@@ -1,11 +1,14 @@
 """`berth agent` as the client of a server made with the official MCP SDK. The model is scripted."""
 
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from conftest import BERTH, MCP_SERVER, http_mcp_server
+from berth_sandbox import AgentClient
+from conftest import BERTH, MCP_SERVER, free_port, http_mcp_server, listening, until
 
 
 @pytest.fixture(params=["stdio", "http"])
@@ -57,3 +60,50 @@ def test_the_agent_uses_its_tools(shop, on_demand, model_server, tmp_path):
     assert "data:image/png;base64,iVBORw0KGgo=" in json.dumps(messages)
     offered = json.dumps(requests[0]["tools"])
     assert "shop_stock_count" in offered and ("on the shelf" in offered) != on_demand
+
+
+def test_a_server_of_the_newest_version_is_used_and_ended_gently(model_server, tmp_path):
+    shutil.copy(Path(__file__).with_name("plain_mcp_server.py"), tmp_path)
+    table = f'[mcp.plain]\ncommand = "{sys.executable}"\nargs = ["plain_mcp_server.py", "ending"]'
+    (tmp_path / "agent.toml").write_text(f'model = "openai-chat:m"\n{table}')
+
+    def script(request):
+        last = request["messages"][-1]
+        return last["content"] if last["role"] == "tool" else ("find", {})
+
+    env = {"HOME": tmp_path, "OPENAI_BASE_URL": model_server(script)}
+    command = [BERTH, "agent", "run", "--config=agent.toml", "go"]
+    run = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False)
+    assert run.stdout == 'Found 1.\n{"ids":[417]}\n', run.stderr
+    assert (tmp_path / "ending").read_text() == "input closed, then SIGTERM"
+
+
+def test_the_service_works_while_a_server_is_down_and_then_uses_it(service, model_server, tmp_path):
+    port = free_port()
+    config = f"""
+        model = "openai-chat:m"
+        interrupt_on.late_crash = true
+        serve.sandbox = false
+        mcp.late = {{ url = "http://127.0.0.1:{port}/mcp?key=private", prefix = "late_" }}
+        mcp.own = {{ command = "{sys.executable}", args = ["{MCP_SERVER}", "stdio"] }}
+    """
+    (tmp_path / "agent.toml").write_text(config)
+    env = {"OPENAI_BASE_URL": model_server(lambda request: json.dumps(request["tools"]))}
+
+    command = [BERTH, "agent", "run", "--config=agent.toml", "go"]
+    alone = subprocess.run(
+        command, cwd=tmp_path, env={"HOME": tmp_path, **env}, capture_output=True, text=True, check=False
+    )
+    assert "Connection refused" in alone.stderr and "::" not in alone.stderr and "private" not in alone.stderr
+
+    with listening(service, tmp_path, ["agent", "serve", "--config", "agent.toml"], env) as url:
+        agents = AgentClient(url, service.token)
+
+        def tools():
+            thread = agents.create_thread("ada")
+            agents.start(thread.id, "go")
+            return agents.wait(thread.id).answer
+
+        assert "stock_count" in tools() and "late_" not in tools()
+        with http_mcp_server(port):
+            until(lambda: "late_stock_count" in tools())

@@ -5,7 +5,7 @@ import base64
 
 import pytest
 from conftest import BERTH, sleepers, until
-from mcp import ClientSession, StdioServerParameters, stdio_client
+from mcp import ClientSession, MCPError, StdioServerParameters, stdio_client
 
 PLOT = "python -c \"import matplotlib.pyplot as p; p.plot([1, 2]); p.savefig('chart.png')\""
 
@@ -42,8 +42,10 @@ async def test_the_official_client_lists_and_calls_the_tools(service, sandbox):
             assert not result.is_error and words in result.content[0].text, result
         image = (await session.call_tool("read_file", {"file_path": "chart.png"})).content[-1]
         assert (image.mime_type, base64.b64decode(image.data)) == ("image/png", sandbox.download("chart.png"))
-        for name, arguments in [("read_file", {"file_path": "absent"}), ("execute", {}), ("absent", {})]:
+        for name, arguments in [("read_file", {"file_path": "absent"}), ("execute", {})]:
             assert (await session.call_tool(name, arguments)).is_error
+        with pytest.raises(MCPError, match="Unknown tool"):
+            await session.call_tool("absent", {})
 
         async def start_sleeping():
             call = asyncio.create_task(session.call_tool("execute", {"command": "sleep 600", "timeout": 600}))

@@ -130,7 +130,7 @@ async fn no_special_file_hangs_or_floods_a_call() {
         assert_fails(sandbox.download("map").await, ErrorKind::TooLarge, "no fixed size");
     }
     assert_fails(sandbox.edit("sparse", "x", "y", false).await, ErrorKind::TooLarge, "sparse");
-    assert!(matches!(sandbox.read("sparse", 0, 1).await.unwrap(), Content::Text(page) if page.truncated));
+    assert_fails(sandbox.read("sparse", 0, 1).await, ErrorKind::TooLarge, "Binary file");
     assert_eq!(sandbox.grep(Grep::new("plum")).await.unwrap().items.len(), 1);
     assert_has(&text(&sandbox, "/proc/meminfo").await, "MemTotal");
     // In a small image, so that only the kernel's trees could use up the search's time.

@@ -43,7 +43,9 @@ pub(super) fn split(text: &str) -> Result<(&str, &str), Mistake> {
 }
 
 pub(super) fn parse(text: &str) -> Result<Skill, Mistake> {
-    let fields: Value = serde_saphyr::from_str(split(text)?.0).map_err(|error| {
+    let yaml = split(text)?.0;
+    let lenient = |error| serde_saphyr::from_str(&with_quoted_values(yaml)).map_err(|_| error);
+    let fields: Value = serde_saphyr::from_str(yaml).or_else(lenient).map_err(|error| {
         // It can quote any amount of the file.
         let cause = error.without_snippet().to_string().replace(char::is_control, " ");
         let cause = first_chars(&cause, CAUSE_CHARS);
@@ -74,6 +76,19 @@ pub(super) fn parse(text: &str) -> Result<Skill, Mistake> {
             .collect(),
         path: String::new(),
     })
+}
+
+/// People write a sentence such as `description: Use when: ...`, which is not YAML, and other agents take it. This makes
+/// each such value a block of text, together with the indented lines that continue it.
+fn with_quoted_values(yaml: &str) -> String {
+    let as_block = |line: &str| {
+        let (key, value) = line.split_once(": ")?;
+        let is_field = !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+        let is_prose = !value.trim_start().starts_with(['[', '{', '"', '\'', '|', '>', '&', '!'])
+            && !value.trim().is_empty();
+        (is_field && is_prose).then(|| format!("{key}: >-\n {}", value.trim()))
+    };
+    yaml.lines().map(|line| as_block(line).unwrap_or_else(|| line.into()) + "\n").collect()
 }
 
 /// A name that breaks the convention is reported, but its skill still loads.
@@ -108,7 +123,7 @@ mod tests {
     #[test]
     fn a_mistake_quotes_little_of_a_long_value() {
         let (line, what) =
-            parse(&format!("---\nname: a\ndescription: {}.5\n---\n", "1".repeat(2000))).unwrap_err();
+            parse(&format!("---\nname: a\ndescription: [{}.5]\n---\n", "1".repeat(2000))).unwrap_err();
         assert!(line == 3 && what.len() < 300, "{line}: {what}");
     }
 

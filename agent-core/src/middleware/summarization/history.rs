@@ -4,7 +4,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 
 use crate::{Block, Context, Message, Result, Role, middleware::offload::keep};
 
-pub(super) fn transcript<'a>(messages: impl IntoIterator<Item = &'a Message>) -> String {
+pub(crate) fn transcript<'a>(messages: impl IntoIterator<Item = &'a Message>) -> String {
     let mut text = String::new();
     for message in messages {
         match message.role {

@@ -4,6 +4,7 @@
 
 mod compact;
 mod history;
+mod refusals;
 mod size;
 mod view;
 
@@ -13,11 +14,15 @@ use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::view::View;
-use self::{compact::Compaction, size::TokenEstimator};
+use self::{
+    compact::Compaction,
+    refusals::{Experience, Sending},
+    size::TokenEstimator,
+};
+pub(crate) use self::{history::transcript, view::View};
 use crate::{
-    Context, ErrorKind, Event, Middleware, Model, ModelInfo, ModelRequest, NextModel, Reply, Result, Role,
-    Slot, Tool, ToolError,
+    Context, Event, Middleware, Model, ModelInfo, ModelRequest, NextModel, Reply, Result, Role, Slot, Tool,
+    ToolError,
 };
 
 pub(crate) const NAME: &str = "summarization";
@@ -141,9 +146,14 @@ impl Middleware for Summarization {
         context: &Context,
         next: NextModel<'_>,
     ) -> Result<Reply> {
+        next.model.learn_limits().await;
         let info = next.model.info();
         let messages = request.messages();
-        let budget = Budget::new(&info, self.trigger, self.keep);
+        let experience = context.slot::<Experience>()?.of(&info);
+        let mut budget = Budget::new(&info, self.trigger, self.keep);
+        if let Some(trigger) = experience.trigger().filter(|&trigger| trigger < budget.trigger) {
+            budget = Budget::new(&info, Some(trigger), self.keep.filter(|&keep| keep < trigger / 2));
+        }
         let summarizer = self.model.as_deref().unwrap_or(next.model);
         let mut view = context.slot::<View>()?;
         if !view.fits(messages) {
@@ -153,50 +163,39 @@ impl Middleware for Summarization {
             context.set_slot(&LastMeasurement::default())?;
         }
         let has_files = request.tools().iter().any(|tool| tool.name == "read_file");
-        let mut compaction = Compaction { view, messages, budget, has_files, context };
-        let shown = |view: &View| match view.changed_at {
-            0 => request.clone(),
-            _ => request.with_messages(view.apply(messages)),
-        };
+        let compaction = Compaction { view, messages, budget, has_files, context };
+        let mut sending = Sending { compaction, request: &request, next, summarizer };
         let new_from =
             messages.iter().rposition(|message| message.role == Role::Assistant).map_or(0, |last| last + 1);
-        compaction
+        sending
+            .compaction
             .clip(new_from, MESSAGE_BYTES.min(budget.estimator.bytes(budget.trigger) / 2), &[Role::User])
             .await?;
 
         let measure = context.slot::<LastMeasurement>()?;
-        let mut sent = shown(&compaction.view);
+        let mut sent = sending.shown();
         let measured = messages.get(measure.messages..).filter(|_| measure.tokens > 0);
         let measured =
             measured.map_or(0, |since| measure.tokens.saturating_add(budget.estimator.messages(since)));
         let mut size = budget.estimator.request(&sent);
         // Each remedy loses more than the one before, so it is used only if the request is still too large.
         if measure.is_wanted || measured.max(size) > budget.trigger {
-            compaction.summarize(summarizer, measure.is_wanted).await?;
-            if budget.estimator.request(&shown(&compaction.view)) > budget.trigger {
-                compaction.clip(0, budget.clip_chars(), &[Role::Tool]).await?;
+            sending.compaction.summarize(summarizer, measure.is_wanted).await?;
+            if sending.size() > budget.trigger {
+                sending.compaction.clip(0, budget.clip_chars(), &[Role::Tool]).await?;
             }
-            if budget.estimator.request(&shown(&compaction.view)) > budget.trigger {
-                compaction.summarize(summarizer, true).await?;
+            if sending.size() > budget.trigger {
+                sending.compaction.summarize(summarizer, true).await?;
             }
-            sent = shown(&compaction.view);
+            sent = sending.shown();
             size = budget.estimator.request(&sent);
         }
 
-        let reply = match next.run(sent, context).await {
-            Err(error) if error.kind() == ErrorKind::ContextOverflow => {
-                compaction.summarize(summarizer, true).await?;
-                compaction.clip(0, budget.clip_chars(), &[Role::Tool, Role::User]).await?;
-                let smaller = shown(&compaction.view);
-                let smaller_size = budget.estimator.request(&smaller);
-                if smaller_size >= size {
-                    return Err(error);
-                }
-                size = smaller_size;
-                next.run(smaller, context).await?
-            }
-            reply => reply?,
-        };
+        let changed_at = sending.compaction.view.changed_at;
+        let reply = sending.send(sent, size, experience).await?;
+        if sending.compaction.view.changed_at != changed_at {
+            size = sending.size();
+        }
         if info.provider == "ollama" && size > 4096 && (1..size / 2).contains(&reply.usage.input_tokens) {
             let warning = "Ollama seems to have cut the prompt; raise OLLAMA_CONTEXT_LENGTH on its server, and set the \
                 model's context window to match";

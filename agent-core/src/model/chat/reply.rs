@@ -119,7 +119,7 @@ impl PartialReply {
     }
 
     fn finish(self) -> Result<Reply, Failure> {
-        let stop = match self.finish_reason.as_deref() {
+        let stop = match self.finish_reason.as_deref().map(str::to_ascii_lowercase).as_deref() {
             None => return Err(Failure::transient("ended its reply without a finish reason")),
             Some(reason @ ("error" | "aborted" | "insufficient_system_resource")) => {
                 return Err(Failure::transient(format!(
@@ -127,9 +127,15 @@ impl PartialReply {
                 )));
             }
             Some("stop" | "tool_calls" | "function_call") => StopReason::Complete,
-            Some("length") => StopReason::Length,
-            Some("content_filter") => StopReason::Filtered,
-            Some(other) => StopReason::Other(other.into()),
+            // Compatible servers and gateways pass on their engines' own words.
+            Some("eos" | "eos_token" | "end_turn" | "stop_sequence" | "tool_use" | "tool_call") => {
+                StopReason::Complete
+            }
+            Some("length" | "max_tokens" | "model_length") => StopReason::Length,
+            Some(
+                "content_filter" | "safety" | "recitation" | "prohibited_content" | "refusal" | "sensitive",
+            ) => StopReason::Filtered,
+            Some(_) => StopReason::Other(self.finish_reason.unwrap_or_default()),
         };
         let mut blocks = Vec::new();
         if !self.reasoning_fields.is_empty() {
@@ -168,13 +174,17 @@ fn add_detail(details: &mut Vec<Value>, piece: &Value) {
 
 fn usage(wire: &Value) -> Usage {
     let count = |pointer| wire.pointer(pointer).and_then(Value::as_u64);
+    let (input_tokens, shown) =
+        (count("/prompt_tokens").unwrap_or(0), count("/completion_tokens").unwrap_or(0));
+    // Gemini counts its thinking only in the total.
+    let unlisted = count("/total_tokens").unwrap_or(0).saturating_sub(input_tokens).saturating_sub(shown);
     Usage {
-        input_tokens: count("/prompt_tokens").unwrap_or(0),
+        input_tokens,
         cache_read_tokens: count("/prompt_tokens_details/cached_tokens")
             .or(count("/prompt_cache_hit_tokens"))
             .unwrap_or(0),
         cache_write_tokens: count("/prompt_tokens_details/cache_write_tokens").unwrap_or(0),
-        output_tokens: count("/completion_tokens").unwrap_or(0),
-        reasoning_tokens: count("/completion_tokens_details/reasoning_tokens").unwrap_or(0),
+        output_tokens: shown + unlisted,
+        reasoning_tokens: count("/completion_tokens_details/reasoning_tokens").unwrap_or(0).max(unlisted),
     }
 }

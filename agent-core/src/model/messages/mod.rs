@@ -9,9 +9,10 @@ mod schema;
 
 use serde_json::Map;
 
+pub(crate) use self::schema::can_enforce;
 pub(super) use self::{
     reply::read,
-    request::{encode, max_tokens},
+    request::{default_max_tokens, encode, use_thinking_budget},
 };
 use super::wire::fields_of_dialect;
 use crate::{Block, Message, Native};
@@ -19,7 +20,6 @@ use crate::{Block, Message, Native};
 const DIALECT: &str = "anthropic";
 /// The version that gateways also take. Later ones refuse `temperature`.
 pub(super) const VERSION: &str = "2023-06-01";
-pub(super) const STALE_THINKING: &str = "bound to a different conversation";
 
 pub(crate) fn strip_thinking(message: &mut Message) {
     message.blocks.retain(|block| !is_thinking(block));

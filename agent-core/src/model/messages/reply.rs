@@ -62,6 +62,8 @@ impl PartialReply {
         if let Some(reason) = message["stop_reason"].as_str() {
             self.stop_reason = Some(reason.into());
         }
+        let thinking = usage["output_tokens_details"]["thinking_tokens"].as_u64();
+        self.counts.extend(thinking.map(|count| ("thinking_tokens", count)));
         for name in
             ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens"]
         {
@@ -93,7 +95,10 @@ impl PartialReply {
         let stop = match self.stop_reason.as_deref() {
             None => return Err(Failure::transient("ended its reply without a stop reason")),
             Some("end_turn" | "tool_use" | "stop_sequence") => StopReason::Complete,
-            Some("max_tokens" | "model_context_window_exceeded") => StopReason::Length,
+            Some("model_context_window_exceeded") => {
+                return Err(Failure::overflow("filled its context window in mid-reply"));
+            }
+            Some("max_tokens") => StopReason::Length,
             Some("refusal") => StopReason::Filtered,
             Some("pause_turn") => StopReason::Unfinished,
             Some(other) => StopReason::Other(other.into()),
@@ -143,7 +148,7 @@ impl PartialReply {
             cache_read_tokens: read,
             cache_write_tokens: written,
             output_tokens: count("output_tokens"),
-            reasoning_tokens: 0,
+            reasoning_tokens: count("thinking_tokens"),
         };
         Ok(Reply { stop, usage, ..Reply::new(blocks) })
     }

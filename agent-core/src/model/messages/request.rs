@@ -2,28 +2,41 @@
 
 use std::collections::HashMap;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{DIALECT, fresh_start, is_thinking, schema};
 use crate::{
     Block, ModelRequest, Role,
-    model::{
-        settings::{Options, Settings},
-        wire::fields_of_dialect,
-    },
+    model::{settings::Settings, wire::fields_of_dialect},
 };
 
 const DEFAULT_MAX_TOKENS: u64 = 32_000;
+const SMALLEST_BUDGET: u64 = 1024;
 
-pub(in crate::model) fn max_tokens(options: &Options) -> u64 {
-    let default =
-        options.context_window.map_or(DEFAULT_MAX_TOKENS, |window| DEFAULT_MAX_TOKENS.min(window / 4));
-    options.max_output_tokens.unwrap_or(default)
+pub(in crate::model) fn default_max_tokens(context_window: Option<u64>) -> u64 {
+    context_window.map_or(DEFAULT_MAX_TOKENS, |window| DEFAULT_MAX_TOKENS.min(window / 4))
 }
 
-pub(in crate::model) fn encode(settings: &Settings, request: &ModelRequest) -> Value {
-    let mut body =
-        json!({"model": settings.name, "stream": true, "max_tokens": max_tokens(&settings.options)});
+/// Asks for thinking as the models before adaptive thinking take it.
+pub(in crate::model) fn use_thinking_budget(body: &mut Map<String, Value>) {
+    let config = body.get_mut("output_config").and_then(Value::as_object_mut);
+    let effort = config.and_then(|config| config.shift_remove("effort"));
+    body.retain(|name, value| name != "output_config" || *value != json!({}));
+    let wanted = match effort.as_ref().and_then(Value::as_str) {
+        None => return,
+        Some("minimal" | "low") => 2048,
+        Some("medium") => 8192,
+        Some(_) => 24_000,
+    };
+    let room = body.get("max_tokens").and_then(Value::as_u64).unwrap_or(DEFAULT_MAX_TOKENS) / 4 * 3;
+    body.insert(
+        "thinking".into(),
+        json!({"type": "enabled", "budget_tokens": room.clamp(SMALLEST_BUDGET, wanted)}),
+    );
+}
+
+pub(in crate::model) fn encode(settings: &Settings, request: &ModelRequest, max_tokens: u64) -> Value {
+    let mut body = json!({"model": settings.name, "stream": true, "max_tokens": max_tokens});
     if let Some(effort) = &settings.options.reasoning_effort {
         body["thinking"] = json!({"type": "adaptive"});
         body["output_config"]["effort"] = effort.as_str().into();

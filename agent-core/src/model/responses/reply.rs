@@ -37,7 +37,7 @@ pub(in crate::model) async fn read(body: Body, context: &Context) -> Result<Repl
                 done.push(event["item"].take());
             }
             "completed" | "incomplete" => return finish(&event["response"], done),
-            "failed" => return Err(Failure::after_success(&event["response"]["error"])),
+            "failed" => return Err(Failure::of_failed_response(&event["response"]["error"])),
             _ => {}
         }
     }
@@ -46,7 +46,7 @@ pub(in crate::model) async fn read(body: Body, context: &Context) -> Result<Repl
 
 fn finish(response: &Value, mut done: Vec<Value>) -> Result<Reply, Failure> {
     if !response["error"].is_null() {
-        return Err(Failure::after_success(&response["error"]));
+        return Err(Failure::of_failed_response(&response["error"]));
     }
     // An item that was cut off may be in the final event alone.
     if items(&response["output"]).count() > done.len() {

@@ -12,7 +12,11 @@ use crate::{
 };
 
 pub(in crate::model) fn encode(settings: &Settings, request: &ModelRequest, context: &Context) -> Value {
-    let mut body = json!({"model": settings.name, "stream": true, "store": false, "include": ["reasoning.encrypted_content"]});
+    let mut body = json!({"model": settings.name, "stream": true, "store": false});
+    // These models do not reason, and refuse the field.
+    if !["gpt-3", "gpt-4", "chatgpt-4"].iter().any(|family| settings.name.starts_with(family)) {
+        body["include"] = json!(["reasoning.encrypted_content"]);
+    }
     if let Some(tokens) = settings.options.max_output_tokens {
         body["max_output_tokens"] = tokens.into();
     }

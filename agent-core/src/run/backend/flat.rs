@@ -1,8 +1,8 @@
 //! The file operations on a table of paths. A directory exists while there is a file below it.
 
-use std::io::ErrorKind as Io;
+use std::{collections::HashMap, io::ErrorKind as Io};
 
-use berth_files::{Glob, Grep, edit_bytes, read_bytes};
+use berth_files::{Glob, Grep, Ignored, edit_bytes, read_bytes};
 
 use super::{Bytes, Content, Edit, Entry, EntryKind, Found, Listing, Match, Result, Search};
 use crate::{Context, StoreItem, error::BackendError, path};
@@ -83,21 +83,47 @@ impl<T: Table> Flat<T> {
     pub(crate) async fn glob(&self, pattern: &str, path: Option<&str>) -> Result<Found<Entry>> {
         let glob = Glob::new(pattern)?;
         let (prefix, files) = self.tree(path.unwrap_or("/")).await?;
-        Ok(Found::new(
-            files.iter().filter(|file| glob.matches(&file.key[prefix..])).map(file_entry).collect(),
-            None,
-        ))
+        let mut found = Found::new(Vec::new(), None);
+        for (file, is_ignored) in files.iter().zip(self.which_are_ignored(prefix, &files).await?) {
+            if glob.matches(&file.key[prefix..]) {
+                let mut entry = file_entry(file);
+                entry.is_ignored = is_ignored;
+                found.items.push(entry);
+            }
+        }
+        Ok(found)
+    }
+
+    /// Says for each file whether its project ignores it. Each path is relative from `prefix` on.
+    async fn which_are_ignored(&self, prefix: usize, files: &[StoreItem]) -> Result<Vec<bool>> {
+        let mut rules = HashMap::new();
+        for StoreItem { key, .. } in files.iter().filter(|file| file.key.ends_with("/.gitignore")) {
+            rules.insert(&key[prefix..], self.0.get(key).await?.unwrap_or_default());
+        }
+        let mut ignored = Ignored::new(|path: &str| rules.get(path).map(|rules| rules.to_vec()));
+        Ok(files.iter().map(|file| ignored.contains(&file.key[prefix..], false)).collect())
     }
 
     pub(crate) async fn grep(&self, search: &Search, context: &Context) -> Result<Found<Match>> {
-        let mut grep = Grep::new(&search.pattern, search.glob.as_deref(), Some(search.max_count))?;
+        let mut grep = Grep::new(&search.pattern, search.glob.as_deref(), Some(search.max_count))?
+            .one_per_file(search.one_per_file);
         let root = path::absolute("/", search.path.as_deref().unwrap_or("/"))?;
         if let Some(content) = self.0.get(&root).await? {
             grep.search(&root, path::name(&root), &content);
         } else {
-            let (prefix, files) = self.tree(&root).await?;
-            for StoreItem { key, .. } in files.into_iter().filter(|file| !context.hides(&file.key)) {
-                grep.search(&key, &key[prefix..], &self.0.get(&key).await?.unwrap_or_default());
+            let (prefix, mut files) = self.tree(&root).await?;
+            files.retain(|file| !context.hides(&file.key));
+            let ignored = self.which_are_ignored(prefix, &files).await?;
+            for wants_ignored in [false, true] {
+                if wants_ignored {
+                    grep.begin_ignored();
+                }
+                for index in
+                    (0..files.len()).filter(|&index| ignored[index] == wants_ignored).collect::<Vec<_>>()
+                {
+                    let key = &files[index].key;
+                    grep.search(key, &key[prefix..], &self.0.get(key).await?.unwrap_or_default());
+                }
             }
         }
         Ok(grep.finish())

@@ -44,7 +44,7 @@ pub trait Files: Send + Sync {
     /// Reads up to `limit` lines after skipping `offset`, or all of a small binary file.
     async fn read(&self, path: &str, offset: u64, limit: u64, context: &Context) -> Result<Content>;
 
-    /// All of a file. One over 16 MiB may be refused.
+    /// All of a file. One over 64 MiB may be refused.
     async fn download(&self, path: &str, context: &Context) -> Result<Bytes>;
 
     /// Makes or replaces a file, and makes its parents.
@@ -156,17 +156,22 @@ pub struct Search {
     pub glob: Option<String>,
     /// The most lines to return, over all files. It is at least 1.
     pub max_count: u64,
+    /// Whether one match in each file is enough, with the others counted in [`Match::further_lines`]. A backend
+    /// may return them all instead.
+    pub one_per_file: bool,
 }
 
 impl Search {
     /// Looks for up to 1,000 lines in the working directory.
     pub fn new(pattern: impl Into<String>) -> Self {
-        Self { pattern: pattern.into(), path: None, glob: None, max_count: 1000 }
+        Self { pattern: pattern.into(), path: None, glob: None, max_count: 1000, one_per_file: false }
     }
 
     pub(crate) fn cap(&self, found: &mut Found<Match>) {
         if found.items.len() as u64 > self.max_count {
+            found.items.sort_by_key(|line| line.is_ignored);
             found.items.truncate(self.max_count as usize);
+            found.items.sort_by(|a, b| a.path.cmp(&b.path));
             found.truncation = found.truncation.max(Some(Truncation::Limit));
         }
     }

@@ -215,6 +215,7 @@ impl Files for GuardedFiles {
             Search { path: search.path.as_ref().map(|_| path), max_count: u64::MAX, ..search.clone() };
         let mut found = self.backend.files.grep(&unlimited, &context).await?;
         found.items.retain(|line| !context.hides(&line.path));
+        found.binary_files.retain(|path| !context.hides(path));
         search.cap(&mut found);
         Ok(found)
     }

@@ -21,6 +21,7 @@ pub(super) fn entry(entry: files::Entry) -> Entry {
         size_bytes: entry.size,
         mode: entry.mode,
         modified_at: entry.modified.map(Into::into),
+        is_ignored: entry.is_ignored,
         ..Entry::default()
     }
 }

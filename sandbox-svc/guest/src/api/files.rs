@@ -103,6 +103,7 @@ impl FileService for Api {
                 total_lines,
                 next_offset,
                 truncated,
+                guessed_encoding,
                 ..
             }) => Some(read_response::Content::Page(Page {
                 text,
@@ -111,6 +112,7 @@ impl FileService for Api {
                 total_lines,
                 next_offset,
                 truncated,
+                guessed_encoding: guessed_encoding.unwrap_or_default(),
             })),
             _ => None,
         };
@@ -215,16 +217,30 @@ impl FileService for Api {
     }
 
     async fn grep(&self, request: Request<GrepRequest>) -> Reply<GrepResponse> {
-        let GrepRequest { pattern, path, glob, max_count, user, .. } = request.into_inner();
+        let GrepRequest { pattern, path, glob, max_count, one_per_file, user, .. } = request.into_inner();
         let glob = (!glob.is_empty()).then_some(glob);
         let max_count = (max_count > 0).then_some(max_count);
-        let found = self
-            .read_as(&user, &path, move |root| disk::grep(root, &pattern, glob.as_deref(), max_count))
-            .await?;
-        let truncation = truncation(found.truncation).into();
-        let matches =
-            found.items.into_iter().map(|files::Match { path, line, text, .. }| Match { path, line, text });
-        Ok(Response::new(GrepResponse { matches: matches.collect(), truncation }))
+        let search = move |root: &Path| {
+            disk::run_grep(
+                root,
+                files::Grep::new(&pattern, glob.as_deref(), max_count)?.one_per_file(one_per_file),
+            )
+        };
+        let found = self.read_as(&user, &path, search).await?;
+        let matches = found.items.into_iter().map(|found| Match {
+            path: found.path,
+            line: found.line,
+            text: found.text,
+            further_lines: found.further_lines,
+            is_ignored: found.is_ignored,
+            guessed_encoding: found.guessed_encoding.unwrap_or_default(),
+        });
+        Ok(Response::new(GrepResponse {
+            matches: matches.collect(),
+            truncation: truncation(found.truncation).into(),
+            binary_files: found.binary_files,
+            further_binary_files: found.further_binary_files,
+        }))
     }
 
     async fn upload(&self, request: Request<Streaming<UploadRequest>>) -> Reply<UploadResponse> {

@@ -329,6 +329,8 @@ class Entry:
     group: str = ""
     link_target: str = ""
     """For a link, the path that it holds."""
+    is_ignored: bool = False
+    """Whether `glob` found it among the files that its project ignores, such as those in `.venv`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -347,6 +349,8 @@ class Page:
     total_lines: int | None
     next_offset: int | None
     truncated: bool
+    guessed_encoding: str = ""
+    """The encoding in which the file was read, if that was a guess."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -362,12 +366,17 @@ class Match:
     path: str
     line: int
     text: str
+    is_ignored: bool = False
+    guessed_encoding: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class FoundLines:
     matches: list[Match]
     truncation: str | None
+    binary_files: list[str]
+    """The first ten of the project's own files that were skipped because they are not text."""
+    further_binary_files: int
 
 
 @dataclass(frozen=True, kw_only=True)

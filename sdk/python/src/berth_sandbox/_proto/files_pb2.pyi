@@ -52,7 +52,7 @@ CHANGE_KIND_RENAMED: ChangeKind
 CHANGE_KIND_ATTRIBUTES: ChangeKind
 
 class Entry(_message.Message):
-    __slots__ = ("path", "kind", "size_bytes", "mode", "modified_at", "owner", "group", "link_target", "real_path", "target_kind")
+    __slots__ = ("path", "kind", "size_bytes", "mode", "modified_at", "owner", "group", "link_target", "real_path", "target_kind", "is_ignored")
     PATH_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +63,7 @@ class Entry(_message.Message):
     LINK_TARGET_FIELD_NUMBER: _ClassVar[int]
     REAL_PATH_FIELD_NUMBER: _ClassVar[int]
     TARGET_KIND_FIELD_NUMBER: _ClassVar[int]
+    IS_IGNORED_FIELD_NUMBER: _ClassVar[int]
     path: str
     kind: EntryKind
     size_bytes: int
@@ -73,7 +74,8 @@ class Entry(_message.Message):
     link_target: str
     real_path: str
     target_kind: EntryKind
-    def __init__(self, path: _Optional[str] = ..., kind: _Optional[_Union[EntryKind, str]] = ..., size_bytes: _Optional[int] = ..., mode: _Optional[int] = ..., modified_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., owner: _Optional[str] = ..., group: _Optional[str] = ..., link_target: _Optional[str] = ..., real_path: _Optional[str] = ..., target_kind: _Optional[_Union[EntryKind, str]] = ...) -> None: ...
+    is_ignored: bool
+    def __init__(self, path: _Optional[str] = ..., kind: _Optional[_Union[EntryKind, str]] = ..., size_bytes: _Optional[int] = ..., mode: _Optional[int] = ..., modified_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., owner: _Optional[str] = ..., group: _Optional[str] = ..., link_target: _Optional[str] = ..., real_path: _Optional[str] = ..., target_kind: _Optional[_Union[EntryKind, str]] = ..., is_ignored: _Optional[bool] = ...) -> None: ...
 
 class StatRequest(_message.Message):
     __slots__ = ("sandbox", "path", "user", "no_follow")
@@ -134,20 +136,22 @@ class ReadResponse(_message.Message):
     def __init__(self, page: _Optional[_Union[Page, _Mapping]] = ..., binary: _Optional[bytes] = ...) -> None: ...
 
 class Page(_message.Message):
-    __slots__ = ("text", "start_line", "end_line", "total_lines", "next_offset", "truncated")
+    __slots__ = ("text", "start_line", "end_line", "total_lines", "next_offset", "truncated", "guessed_encoding")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     START_LINE_FIELD_NUMBER: _ClassVar[int]
     END_LINE_FIELD_NUMBER: _ClassVar[int]
     TOTAL_LINES_FIELD_NUMBER: _ClassVar[int]
     NEXT_OFFSET_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_FIELD_NUMBER: _ClassVar[int]
+    GUESSED_ENCODING_FIELD_NUMBER: _ClassVar[int]
     text: str
     start_line: int
     end_line: int
     total_lines: int
     next_offset: int
     truncated: bool
-    def __init__(self, text: _Optional[str] = ..., start_line: _Optional[int] = ..., end_line: _Optional[int] = ..., total_lines: _Optional[int] = ..., next_offset: _Optional[int] = ..., truncated: _Optional[bool] = ...) -> None: ...
+    guessed_encoding: str
+    def __init__(self, text: _Optional[str] = ..., start_line: _Optional[int] = ..., end_line: _Optional[int] = ..., total_lines: _Optional[int] = ..., next_offset: _Optional[int] = ..., truncated: _Optional[bool] = ..., guessed_encoding: _Optional[str] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
     __slots__ = ("sandbox", "path", "content", "request_id", "user")
@@ -326,38 +330,50 @@ class GlobResponse(_message.Message):
     def __init__(self, entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., truncation: _Optional[_Union[Truncation, str]] = ...) -> None: ...
 
 class GrepRequest(_message.Message):
-    __slots__ = ("sandbox", "pattern", "path", "glob", "max_count", "user")
+    __slots__ = ("sandbox", "pattern", "path", "glob", "max_count", "user", "one_per_file")
     SANDBOX_FIELD_NUMBER: _ClassVar[int]
     PATTERN_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     GLOB_FIELD_NUMBER: _ClassVar[int]
     MAX_COUNT_FIELD_NUMBER: _ClassVar[int]
     USER_FIELD_NUMBER: _ClassVar[int]
+    ONE_PER_FILE_FIELD_NUMBER: _ClassVar[int]
     sandbox: _sandboxes_pb2.SandboxRef
     pattern: str
     path: str
     glob: str
     max_count: int
     user: str
-    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., pattern: _Optional[str] = ..., path: _Optional[str] = ..., glob: _Optional[str] = ..., max_count: _Optional[int] = ..., user: _Optional[str] = ...) -> None: ...
+    one_per_file: bool
+    def __init__(self, sandbox: _Optional[_Union[_sandboxes_pb2.SandboxRef, _Mapping]] = ..., pattern: _Optional[str] = ..., path: _Optional[str] = ..., glob: _Optional[str] = ..., max_count: _Optional[int] = ..., user: _Optional[str] = ..., one_per_file: _Optional[bool] = ...) -> None: ...
 
 class Match(_message.Message):
-    __slots__ = ("path", "line", "text")
+    __slots__ = ("path", "line", "text", "further_lines", "is_ignored", "guessed_encoding")
     PATH_FIELD_NUMBER: _ClassVar[int]
     LINE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
+    FURTHER_LINES_FIELD_NUMBER: _ClassVar[int]
+    IS_IGNORED_FIELD_NUMBER: _ClassVar[int]
+    GUESSED_ENCODING_FIELD_NUMBER: _ClassVar[int]
     path: str
     line: int
     text: str
-    def __init__(self, path: _Optional[str] = ..., line: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
+    further_lines: int
+    is_ignored: bool
+    guessed_encoding: str
+    def __init__(self, path: _Optional[str] = ..., line: _Optional[int] = ..., text: _Optional[str] = ..., further_lines: _Optional[int] = ..., is_ignored: _Optional[bool] = ..., guessed_encoding: _Optional[str] = ...) -> None: ...
 
 class GrepResponse(_message.Message):
-    __slots__ = ("matches", "truncation")
+    __slots__ = ("matches", "truncation", "binary_files", "further_binary_files")
     MATCHES_FIELD_NUMBER: _ClassVar[int]
     TRUNCATION_FIELD_NUMBER: _ClassVar[int]
+    BINARY_FILES_FIELD_NUMBER: _ClassVar[int]
+    FURTHER_BINARY_FILES_FIELD_NUMBER: _ClassVar[int]
     matches: _containers.RepeatedCompositeFieldContainer[Match]
     truncation: Truncation
-    def __init__(self, matches: _Optional[_Iterable[_Union[Match, _Mapping]]] = ..., truncation: _Optional[_Union[Truncation, str]] = ...) -> None: ...
+    binary_files: _containers.RepeatedScalarFieldContainer[str]
+    further_binary_files: int
+    def __init__(self, matches: _Optional[_Iterable[_Union[Match, _Mapping]]] = ..., truncation: _Optional[_Union[Truncation, str]] = ..., binary_files: _Optional[_Iterable[str]] = ..., further_binary_files: _Optional[int] = ...) -> None: ...
 
 class UploadRequest(_message.Message):
     __slots__ = ("header", "data", "commit")

@@ -7,6 +7,7 @@ Searches read the wire's messages themselves, since they may hold thousands of r
 from __future__ import annotations
 
 import base64
+import operator
 
 from deepagents.backends.protocol import (
     DeleteResult,
@@ -57,6 +58,7 @@ _EDIT_PHRASES = {
     "file_permission_denied": "Permission denied",
 }
 _MAX_LINES = 1 << 62
+_IS_IGNORED = operator.attrgetter("is_ignored")
 
 
 async def ls(sandbox: AsyncSandbox, path: str) -> LsResult:
@@ -92,6 +94,8 @@ async def read(sandbox: AsyncSandbox, path: str, offset: int, limit: int) -> Rea
         if page.truncated
         else ""
     )
+    if page.guessed_encoding:
+        note += f"\n\n[The file was read as {page.guessed_encoding}, which is a guess.]"
     return ReadResult(
         file_data={"content": page.text + note, "encoding": "utf-8"},
         total_lines=page.total_lines,
@@ -147,7 +151,8 @@ def _may_have_run_note(error: BerthError) -> str:
 
 async def glob(sandbox: AsyncSandbox, pattern: str, path: str) -> GlobResult:
     reply = await sandbox._call("Glob", pb.GlobRequest, pattern=pattern, path=await locate(sandbox, path))
-    result = GlobResult(matches=[{"path": entry.path, "is_dir": False} for entry in reply.entries])
+    own_first = sorted(reply.entries, key=_IS_IGNORED)
+    result = GlobResult(matches=[{"path": entry.path, "is_dir": False} for entry in own_first])
     if reply.truncation:
         result.truncated = True
         result.truncation_reason = "unreadable" if reply.truncation == pb.TRUNCATION_UNREADABLE else "budget"
@@ -162,7 +167,7 @@ async def grep(
     reply = await sandbox._call(
         "Grep", pb.GrepRequest, pattern=pattern, path=await locate(sandbox, path), glob=glob, max_count=asked
     )
-    matches = reply.matches if max_count is None or max_count > 0 else []
+    matches = sorted(reply.matches, key=_IS_IGNORED) if max_count is None or max_count > 0 else []
     return GrepResult(
         matches=[{"path": match.path, "line": match.line, "text": match.text} for match in matches],
         truncated=bool(reply.truncation) or len(matches) < len(reply.matches),
