@@ -191,7 +191,9 @@ def listening(service, folder, args, env):
     command = [BERTH, *args, "--listen=127.0.0.1:0"]
     with subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True) as process:
         try:
-            yield next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
+            # A warning can name another server.
+            lines = (line for line in process.stderr if "WARN" not in line)
+            yield next(found[0] for line in lines if (found := re.search(r"http://\S+", line)))
         finally:
             process.kill()
 
