@@ -1,6 +1,7 @@
 """The interpreter, and the calls that came with it, through Berth's own client."""
 
 import asyncio
+import itertools
 
 import pytest
 from berth_sandbox import AsyncClient, errors
@@ -51,3 +52,9 @@ def test_folders_moves_watches_and_pauses(sandbox):
     assert sandbox.pause().state == "paused"
     link = sandbox.stat("link", follow_links=False)
     assert (link.kind, link.link_target, link.owner) == ("symlink", "c/d", "sandbox")
+
+
+def test_output_and_results_keep_their_order(sandbox):
+    events = sandbox.start_code("for n in range(200): print(n); display(n)").events()
+    kinds = [kind for kind, _ in itertools.groupby(map(type, events))]
+    assert kinds == [Output, CellResult] * 200

@@ -37,7 +37,7 @@ MOST_TABLE_VALUES = 100_000
 PLOT_BACKEND = "berth_plots"
 
 # The field numbers of `KernelReport`.
-READY, RESULT, ERROR, DONE, DROPPED = 1, 2, 3, 4, 5
+READY, RESULT, ERROR, DONE, DROPPED, WAITING = 1, 2, 3, 4, 5, 6
 # The field numbers of `CellResult`, besides those in FORMATS.
 IS_MAIN, EXTRA = 1, 13
 TABLE = "application/vnd.berth.table+json"
@@ -121,6 +121,8 @@ class Guest:
             self._is_sending = threading.current_thread() is threading.main_thread()
             while rest:
                 rest = rest[os.write(self._socket, rest) :]
+            if kind == WAITING:
+                self._reader.read(1)
             self._is_sending = False
         if self._has_interrupt_waiting:
             self._has_interrupt_waiting = False
@@ -149,8 +151,11 @@ def publish(formats: dict[str, Any], *, is_main: bool = False) -> None:
         result += field(EXTRA, json.dumps(extra, default=str))
     if len(result) > RESULT_BYTES:
         guest.send(DROPPED, 1)
-    else:
-        guest.send(RESULT, result)
+        return
+    guest.send(RESULT, result)
+    # Output travels apart from results, so what the cell prints next could otherwise overtake this one.
+    if not is_main and guest.is_in_cell and threading.current_thread() is threading.main_thread():
+        guest.send(WAITING, 1)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

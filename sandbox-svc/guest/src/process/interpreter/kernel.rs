@@ -240,6 +240,10 @@ impl Relay {
                     }
                 }
                 Report::Dropped(_) => done.has_dropped_results = true,
+                Report::Waiting(_) => tokio::select! {
+                    written = self.socket.write_all(&[0]) => written.ok()?,
+                    _ = self.process.ended() => return None,
+                },
                 Report::Error(error) => done.error = Some(error),
                 Report::Done(count) => {
                     cell.state.send_modify(|state| state.cell.execution_count = count);
