@@ -48,7 +48,7 @@ fn state_of(found: &Found) -> &'static str {
 fn detail(found: &Found) -> Value {
     let Found { sandbox, settings } = found;
     let limits = sandbox.limits.unwrap_or_default();
-    let mut network = json!({"allowPublicTraffic": !settings.private});
+    let mut network = json!({"allowPublicTraffic": settings.public == Some(true)});
     if let Some(allow) = &sandbox.allow {
         network["allowOut"] = json!(allow.hosts);
         network["denyOut"] = json!([EVERYTHING]);

@@ -1,8 +1,10 @@
 //! Passes requests for `PORT-ID.DOMAIN` on to that port of the sandbox.
 
+use std::net::IpAddr;
+
 use berth_proto::v1::Reason;
 use http::{
-    HeaderValue, Method, Request, Version,
+    HeaderMap, HeaderValue, Method, Request, Version,
     header::{COOKIE, HOST},
 };
 use http_body_util::BodyExt;
@@ -45,10 +47,16 @@ impl Door {
         let peer = connection.as_ref().map(|connection| connection.peer);
         let call = || self.service.accept(caller.clone(), peer);
         let found = settings::find(call(), id).await?;
-        if found.settings.private && token.is_none() {
+        let is_local = || {
+            peer.is_some_and(|peer| {
+                is_local(peer.ip(), host_of(request.uri(), request.headers()), request.headers())
+            })
+        };
+        if token.is_none() && !found.settings.public.unwrap_or_else(is_local) {
             return Err(CallError::new(
                 Reason::Unauthenticated,
-                "this sandbox's ports need its `E2B-Traffic-Access-Token`",
+                "this sandbox's ports need its `E2B-Traffic-Access-Token`, unless it is created with \
+                 `allow_public_traffic` set to true",
             ));
         }
         connection.iter().for_each(|connection| connection.note_authenticated());
@@ -66,6 +74,15 @@ impl Door {
     }
 }
 
+/// Whether a visitor is on the service's own machine. A reverse proxy is there too, but it passes on a public host
+/// name, or says whom it speaks for.
+fn is_local(peer: IpAddr, host: &str, headers: &HeaderMap) -> bool {
+    let name = host.split(':').next().unwrap_or_default();
+    let is_forwarded =
+        ["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|name| headers.contains_key(*name));
+    peer.to_canonical().is_loopback() && name.ends_with(".localhost") && !is_forwarded
+}
+
 /// A server in a sandbox is spoken to in HTTP/1.1, which has one line for all cookies.
 fn as_http1(request: &mut Request<Incoming>) {
     if request.version() != Version::HTTP_2 {
@@ -78,5 +95,26 @@ fn as_http1(request: &mut Request<Incoming>) {
     if let Some(Ok(joined)) = (cookies.len() > 1).then(|| HeaderValue::from_bytes(&cookies.join(&b"; "[..])))
     {
         headers.insert(COOKIE, joined);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_direct_visitor_from_this_machine_is_local() {
+        let forwarded = HeaderMap::from_iter([("x-forwarded-for".parse().unwrap(), HeaderValue::from(1))]);
+        let cases = [
+            ("127.0.0.1", "80-a.localhost:7420", HeaderMap::new(), true),
+            ("::ffff:127.0.0.1", "80-a.localhost", HeaderMap::new(), true),
+            ("192.0.2.1", "80-a.localhost:7420", HeaderMap::new(), false),
+            ("127.0.0.1", "80-a.berth.example.com", HeaderMap::new(), false),
+            ("127.0.0.1", "127.0.0.1:7420", HeaderMap::new(), false),
+            ("127.0.0.1", "80-a.localhost:7420", forwarded, false),
+        ];
+        for (peer, host, headers, wanted) in cases {
+            assert_eq!(is_local(peer.parse().unwrap(), host, &headers), wanted, "{peer} {host}");
+        }
     }
 }

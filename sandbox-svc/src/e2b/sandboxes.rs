@@ -89,7 +89,7 @@ pub(super) async fn create(exchange: Exchange, body: Incoming) -> Result<Reply> 
         timeout,
         auto_pause: request.auto_pause == Some(true),
         auto_resume: request.auto_resume.is_some_and(|resume| resume.enabled == Some(true)),
-        private: network.allow_public_traffic == Some(false),
+        public: network.allow_public_traffic,
         retention: request.paused_retention_seconds.map(Into::into),
     };
     let mut labels = request.metadata.unwrap_or_default();

@@ -24,8 +24,9 @@ pub(super) struct Settings {
     pub(super) timeout: u64,
     pub(super) auto_pause: bool,
     pub(super) auto_resume: bool,
-    /// Whether its ports need the traffic token.
-    pub(super) private: bool,
+    /// Whether its ports are open without the traffic token. If the caller has not said, they are so only to the
+    /// service's own machine.
+    pub(super) public: Option<bool>,
     /// How many seconds it is kept once it is paused.
     pub(super) retention: Option<u64>,
 }

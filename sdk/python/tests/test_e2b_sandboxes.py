@@ -139,9 +139,9 @@ async def test_what_berth_lacks_is_refused_with_its_alternative(kind):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("is_public", [True, False])
+@pytest.mark.parametrize("is_public", [True, False, None])
 async def test_get_host_reaches_a_port(kind, service, is_public):
-    box = await done(kind.create(network={"allow_public_traffic": is_public}))
+    box = await done(kind.create(network=None if is_public is None else {"allow_public_traffic": is_public}))
     await done(box.files.write("page", "hello"))
     server = await done(box.commands.run("python -m http.server 8000", background=True, timeout=0))
     await done(server.disconnect())
@@ -153,4 +153,5 @@ async def test_get_host_reaches_a_port(kind, service, is_public):
             return reply.status, reply.read()
 
     await eventually(lambda: get({"E2B-Traffic-Access-Token": box.traffic_access_token}) == (200, b"hello"))
-    assert (get({})[0] == 200) == is_public
+    assert (get({})[0] == 200) == (is_public is not False)
+    assert (get({"X-Forwarded-For": "192.0.2.1"})[0] == 200) == (is_public is True)
