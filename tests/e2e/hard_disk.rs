@@ -59,6 +59,28 @@ async fn a_crash_between_attaching_and_mounting_leaves_no_device() {
     sh(&sandbox, "true").await;
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_sandbox_goes_on_writing_if_the_service_is_killed_during_a_freeze() {
+    let mut service = Service::with(&config("auto", "256MiB")).await;
+    let sandbox = service.sandbox("default").await;
+    let mount = inspect(&format!("berth-{}-disk", sandbox.id()))["Mountpoint"].take();
+    // A disk that is being written cannot be copied without a freeze.
+    sh(&sandbox, "while :; do head -c 20M /dev/zero > busy; done >/dev/null 2>&1 &").await;
+    let copied = sandbox.clone();
+    let copying = tokio::spawn(async move { while copied.snapshot("").await.is_ok() {} });
+    while service.count_in_pool("frozen") == 0 {
+        assert!(!copying.is_finished(), "no copy froze the disk");
+        std::thread::yield_now();
+    }
+    service.kill();
+    copying.abort();
+    let probe = std::path::Path::new(mount.as_str().unwrap()).join("probe");
+    let writing = std::thread::spawn(move || std::fs::write(probe, "plum").unwrap());
+    until("the disk takes a write", async || writing.is_finished()).await;
+    writing.join().unwrap();
+    service.launch().await;
+}
+
 #[tokio::test]
 async fn a_disk_that_a_killed_service_left_frozen_is_thawed() {
     let mut service = Service::with(&config("auto", "32MiB")).await;

@@ -16,11 +16,11 @@ use super::{
     loop_device,
     mounts::ensure_folder,
     pool::{Pool, names_in},
+    watchdog::{FITHAW, Watchdog},
 };
 use crate::runtime::{DiskCopy, shared_disks::link};
 
 const FIFREEZE: u32 = 0xC004_5877;
-const FITHAW: u32 = 0xC004_5878;
 const EXT4_IOC_CHECKPOINT: u32 = 0x4004_662B;
 
 pub(super) fn capture(pool: &Pool, unit: &str) -> io::Result<DiskCopy> {
@@ -56,13 +56,15 @@ fn clone_frozen(pool: &Pool, unit: &str, image: &File, root: &File) -> io::Resul
     let marker_lock = pool.new_file()?;
     marker_lock.lock()?;
     link(&marker_lock, &marker)?;
+    let watchdog = Watchdog::start(root)?;
     let copy = request(root, FIFREEZE).and_then(|()| pool.clone_of(image));
     thaw(root)?;
+    drop(watchdog);
     fs::remove_file(marker)?;
     copy
 }
 
-/// Thaws the disks that a service had frozen when it was killed.
+/// Thaws the disks that a service had frozen when it was killed together with its watchdog.
 pub(super) fn thaw_abandoned(pool: &Pool) -> io::Result<()> {
     for unit in names_in(&pool.frozen())? {
         let path = pool.frozen().join(&unit);

@@ -29,6 +29,7 @@ mod sharing;
 mod storage;
 mod survey;
 mod system_files;
+mod watchdog;
 
 use std::{
     collections::HashMap,
