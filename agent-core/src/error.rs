@@ -80,6 +80,8 @@ pub enum ErrorKind {
     Conflict,
     /// A decision does not fit the calls that wait.
     InvalidDecision,
+    /// The user or the tenant has spent its budget in an agent service.
+    OverBudget,
     /// The model's reply was empty, cut off or filtered, or does not fit the response format or the rubric.
     InvalidResponse,
     /// Middleware refused some content.

@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use berth_client::ThreadInfo;
 use futures_util::future::BoxFuture;
 
-use crate::Result;
+use crate::{Invocation, Result, Usage};
 
 /// Resolves when a task on another service has news. That service does not know of the task's parent, so
 /// the parent's service has to keep asking.
@@ -17,6 +17,27 @@ pub(crate) trait Host: TaskHost {
     /// The id of the running thread.
     fn thread_id(&self) -> &str;
 
+    /// The id by which callers know the thread, which its creator may have chosen.
+    fn public_thread_id(&self) -> &str;
+
+    /// The id under which the pieces of the reply that has just ended were reported, if there were any.
+    fn take_reply_id(&self) -> Option<String>;
+
+    /// Reports that the thread's state, with this many messages, is durable.
+    fn note_saved(&self, messages: usize);
+
+    /// Refuses a call of `model` if the thread's user or tenant has spent its budget.
+    async fn check_budget(&self, model: &str) -> Result<()>;
+
+    /// Adds a call to what the user has spent. That is done even if the future is dropped.
+    fn charge(&self, model: &str, usage: Usage) -> BoxFuture<'static, ()>;
+
+    /// Puts the call of a business tool in the audit record, before it is made. `arguments` have been redacted.
+    async fn begin_call(&self, invocation: &Invocation, arguments: String) -> Result<OpenCall>;
+
+    /// Adds a call's outcome to the audit record, which also ends its right to the user's files.
+    async fn end_call(&self, call: &OpenCall, outcome: &str);
+
     /// The most that one namespace of the store may hold.
     fn bytes_per_store(&self) -> u64;
 
@@ -26,6 +47,15 @@ pub(crate) trait Host: TaskHost {
 
     /// Replaces the watch that will wake the thread after its run has finished.
     fn set_remote_task_watch(&self, watch: Option<RemoteTaskWatch>);
+}
+
+/// A call of a business tool that is under way. The tool finds it in its context.
+#[derive(Clone)]
+pub(crate) struct OpenCall {
+    pub(crate) audit_id: String,
+    /// Where the tool can fetch the user's files, with `files_token`.
+    pub(crate) files_url: String,
+    pub(crate) files_token: String,
 }
 
 /// A service that runs background tasks, each as a thread of its own.

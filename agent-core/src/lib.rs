@@ -44,13 +44,14 @@
 //! 1. **Basics:** `documents`, `error`, `path`, `shared`, `text` and `user`.
 //! 2. **Data:** `conversation` has messages, requests, replies and events, and `state` has all that a run
 //!    knows between two steps.
-//! 3. **Rules and saving:** `call_limit`, `permissions` and `redaction` decide what a run may do and show.
+//! 3. **Rules and saving:** `call_limit`, `permissions`, `price` and `redaction` decide what a run may do,
+//!    spend and show.
 //!    `checkpoint` and `storage` save states. `host` has the traits that a service implements.
 //! 4. **The run:** `run` has the [`Context`], and the traits for models, tools, middleware and backends.
 //! 5. **Implementations of those traits:** `backend`, `model`, `tools`, `mcp`, `offloaded` and `middleware`.
 //! 6. **The loop:** `agent`.
-//! 7. **Ways to use the loop:** `subagents`, `thread`, `toolbox` and `builder`.
-//! 8. **Built from agents:** `rubric` grades an agent's work, and `service` serves agents over gRPC.
+//! 7. **Ways to use the loop:** `attachment`, `subagents`, `thread`, `toolbox` and `builder`.
+//! 8. **Built from agents:** `rubric` grades an agent's work, and `service` serves agents over gRPC and HTTP.
 //! 9. **Config files:** `config` makes agents and services from TOML.
 
 // The service nests its futures more deeply than the compiler allows by default.
@@ -59,6 +60,7 @@
 #![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
 
 mod agent;
+mod attachment;
 pub mod backend;
 mod builder;
 mod call_limit;
@@ -77,6 +79,7 @@ mod model;
 mod offloaded;
 mod path;
 mod permissions;
+mod price;
 mod redaction;
 mod rubric;
 mod run;
@@ -95,6 +98,7 @@ mod user;
 pub use agent::{Agent, Status};
 /// The attribute that an implementation of this crate's traits needs.
 pub use async_trait::async_trait;
+pub use attachment::Attachment;
 pub use builder::{AgentBuilder, Profile};
 pub use call_limit::CallLimit;
 pub use checkpoint::{Checkpoint, Checkpoints, Standing, ThreadInfo};
@@ -110,10 +114,11 @@ pub use conversation::{
 pub use error::{Error, ErrorKind, Result, ToolError};
 #[cfg(feature = "mcp")]
 pub use mcp::{McpServer, McpSessions};
-pub use middleware::{InterruptOn, ResponseFormat, Summarization, ToolRetry};
-pub use model::{ApiModel, ApiModelBuilder};
+pub use middleware::{InterruptOn, MemorySearch, ResponseFormat, Summarization, ToolRetry};
+pub use model::{ApiEmbedder, ApiModel, ApiModelBuilder};
 pub use offloaded::Offloaded;
 pub use permissions::Permission;
+pub use price::{Budget, BudgetPeriod, Price};
 pub use redaction::{Pii, PiiStrategy};
 pub use rubric::Rubric;
 pub use run::{Context, Middleware, Model, ModelInfo, NextModel, NextTool, Tool};
@@ -122,7 +127,7 @@ pub use service::{AgentService, HostedAgent, ServiceLimits};
 pub use state::{Slot, State};
 #[cfg(feature = "database")]
 pub use storage::Database;
-pub use storage::{InMemory, Store, StoreItem};
+pub use storage::{Embedder, InMemory, SearchHit, SearchResults, Store, StoreItem};
 pub use subagents::{
     Subagent,
     background::{AsyncSubagent, AsyncSubagents},
@@ -130,7 +135,7 @@ pub use subagents::{
 pub use thread::Thread;
 pub use toolbox::Toolbox;
 pub use tools::{FunctionTool, Todos, tool};
-pub use user::User;
+pub use user::{CallerContext, User};
 
 /// Compiles the examples of the manual.
 #[cfg(all(doctest, feature = "config", feature = "server"))]

@@ -87,6 +87,7 @@ impl Thread {
         self.redactor = agent.redactor(context);
         let cleaned = self.redactor.state(&mut self.state);
         self.journal.save(&[], &self.state, &self.state.files).await?;
+        context.note_saved(&self.state);
         cleaned?;
         let mut context = context.clone();
         context.location = Some(StateLocation {

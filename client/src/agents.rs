@@ -6,7 +6,7 @@ use berth_proto::v1::{self, WhenBusy, decision::Choice};
 use bytes::Bytes;
 
 use crate::{
-    Client, Result, ThreadInfo, ThreadStatus,
+    Client, Result, RunInfo, ThreadInfo, ThreadStatus,
     connection::{Connection, call, list_all, new_id},
     retry::Resuming,
 };
@@ -67,6 +67,37 @@ impl AgentClient {
         Ok(threads.map(ThreadInfo::from_wire).collect())
     }
 
+    /// Adds the fields of this JSON object to a thread's metadata. A null removes its field.
+    pub async fn set_metadata(&self, id: &str, metadata: impl Into<String>) -> Result<ThreadInfo> {
+        let request = v1::UpdateThreadRequest {
+            thread_id: id.into(),
+            metadata: metadata.into(),
+            context: String::new(),
+        };
+        ThreadInfo::of(call!(self.connection, agents.update_thread(request))?.thread)
+    }
+
+    /// Replaces the JSON object that the application gives a thread's tools, from its next run on.
+    pub async fn set_context(&self, id: &str, context: impl Into<String>) -> Result<ThreadInfo> {
+        let request = v1::UpdateThreadRequest {
+            thread_id: id.into(),
+            metadata: String::new(),
+            context: context.into(),
+        };
+        ThreadInfo::of(call!(self.connection, agents.update_thread(request))?.thread)
+    }
+
+    /// Returns a thread's runs, newest first.
+    pub async fn runs(&self, id: &str) -> Result<Vec<RunInfo>> {
+        let request = v1::ListRunsRequest { thread_id: id.into(), ..Default::default() };
+        Ok(list_all!(self.connection, agents.list_runs(request).runs).map(RunInfo::from_wire).collect())
+    }
+
+    /// Returns the names of the agents that the token may choose.
+    pub async fn agents(&self) -> Result<Vec<String>> {
+        Ok(call!(self.connection, agents.list_agents(v1::ListAgentsRequest {}))?.agents)
+    }
+
     /// Removes a thread that is not running, with its snapshots.
     pub async fn delete_thread(&self, id: &str) -> Result<()> {
         let request = v1::DeleteThreadRequest { thread_id: id.into() };
@@ -86,21 +117,37 @@ impl AgentClient {
         id: &str,
         decisions: impl IntoIterator<Item = Decision>,
     ) -> Result<ThreadInfo> {
-        let decisions = decisions.into_iter().map(|decision| decision.0).collect();
-        let request = v1::ResumeRunRequest { thread_id: id.into(), decisions, request_id: new_id() };
+        self.review(id, "", decisions).await
+    }
+
+    /// Works like [`Self::resume`], and names the person for whom the application decides in the audit record.
+    pub async fn review(
+        &self,
+        id: &str,
+        reviewer: &str,
+        decisions: impl IntoIterator<Item = Decision>,
+    ) -> Result<ThreadInfo> {
+        let request = v1::ResumeRunRequest {
+            thread_id: id.into(),
+            decisions: decisions.into_iter().map(|decision| decision.0).collect(),
+            reviewer: reviewer.into(),
+            request_id: new_id(),
+            ..Default::default()
+        };
         ThreadInfo::of(call!(self.connection, agents.resume_run(request))?.thread)
     }
 
     /// Ends the run and its commands.
     pub async fn cancel(&self, id: &str) -> Result<ThreadInfo> {
-        let request = v1::CancelRunRequest { thread_id: id.into() };
+        let request = v1::CancelRunRequest { thread_id: id.into(), run_id: String::new() };
         let reply = call!(self.connection, agents.cancel_run(request))?;
         ThreadInfo::of(reply.thread)
     }
 
     /// Returns a thread's events from `offset`, until it is not running.
     pub fn events(&self, id: &str, offset: u64) -> ThreadEvents {
-        let request = v1::WatchThreadRequest { thread_id: id.into(), offset, until_idle: true };
+        let request =
+            v1::WatchThreadRequest { thread_id: id.into(), offset, until_idle: true, run_id: String::new() };
         ThreadEvents { connection: self.connection.clone(), request, replies: Resuming::new() }
     }
 
@@ -174,6 +221,24 @@ impl NewThread {
         self
     }
 
+    /// Gives it an id of the caller's choice, which every call then takes in place of its own.
+    pub fn external_id(mut self, id: impl Into<String>) -> Self {
+        self.0.external_id = id.into();
+        self
+    }
+
+    /// Keeps this JSON object with it.
+    pub fn metadata(mut self, json: impl Into<String>) -> Self {
+        self.0.metadata = json.into();
+        self
+    }
+
+    /// Gives its tools this JSON object. A user's token may not.
+    pub fn context(mut self, json: impl Into<String>) -> Self {
+        self.0.context = json.into();
+        self
+    }
+
     /// Sets the request's id. Repeating a request with the same user and id returns the same thread.
     pub fn request_id(mut self, id: impl Into<String>) -> Self {
         self.0.request_id = id.into();
@@ -190,6 +255,17 @@ impl Prompt {
     /// Makes a prompt from up to 1 MiB of text.
     pub fn new(text: impl Into<String>) -> Self {
         Self(v1::StartRunRequest { prompt: text.into(), request_id: new_id(), ..Default::default() })
+    }
+
+    /// Sends a file with it.
+    pub fn attach(mut self, name: impl Into<String>, content: impl Into<Bytes>) -> Self {
+        self.0.attachments.push(v1::Attachment { name: name.into(), content: content.into() });
+        self
+    }
+
+    /// Gives the run's tools this JSON object.
+    pub fn context(self, json: impl Into<String>) -> Self {
+        Self(v1::StartRunRequest { context: json.into(), ..self.0 })
     }
 
     /// Cancels the run that is going on.

@@ -16,6 +16,8 @@
 //! streams resume from the byte where they were cut.
 
 mod admin;
+mod agent_accounts;
+mod agent_memory;
 mod agents;
 mod backup;
 mod builder;
@@ -45,6 +47,8 @@ mod wire;
 pub use admin::{
     Erasure, Identity, NewToken, Quota, QuotaChange, QuotaField, Recovered, Recovery, Role, Tenant, Token,
 };
+pub use agent_accounts::{AgentAuditRecord, Budget, Spending};
+pub use agent_memory::{MemoryFile, MemoryMatch, MemoryMatches};
 pub use agents::{AgentClient, Decision, NewThread, Prompt, ThreadEvent, ThreadEvents};
 pub use backup::{DatabaseExport, ExportData, FilesExport};
 pub use builder::ClientBuilder;
@@ -66,6 +70,6 @@ pub use sandbox_info::{
     Cause, DiskLimit, Isolation, Limits, ProcessLimit, SandboxInfo, SandboxState, Template,
 };
 pub use snapshots::{Snapshot, SnapshotExport};
-pub use thread_info::{Approval, RestorePoint, ThreadInfo, ThreadStatus};
+pub use thread_info::{Approval, RestorePoint, RunInfo, ThreadInfo, ThreadStatus};
 pub use transfer::{Download, TreeDownload};
 pub use watch::{Change, ChangeKind, Changes, Watch};

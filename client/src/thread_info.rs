@@ -6,7 +6,7 @@ use berth_proto::v1;
 
 use crate::{
     Error, Result,
-    wire::{required_time, unless_empty, wire_enum},
+    wire::{required_time, system_time, unless_empty, wire_enum},
 };
 
 wire_enum! {
@@ -69,6 +69,43 @@ pub struct ThreadInfo {
     pub created_at: SystemTime,
     /// When it last changed.
     pub updated_at: SystemTime,
+    /// The id that its creator chose, if any.
+    pub external_id: Option<String>,
+    /// What callers have stored with it, as a JSON object.
+    pub metadata: String,
+    /// The id of its last run that has begun.
+    pub run_id: Option<String>,
+}
+
+/// The agent's work on one prompt or one resume.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RunInfo {
+    /// The run's id.
+    pub id: String,
+    /// How it stands. A run that is queued is [`Idle`](ThreadStatus::Idle).
+    pub status: ThreadStatus,
+    /// Why it failed.
+    pub error: Option<String>,
+    /// When it was asked for.
+    pub created_at: SystemTime,
+    /// When it began.
+    pub started_at: Option<SystemTime>,
+    /// When it ended.
+    pub ended_at: Option<SystemTime>,
+}
+
+impl RunInfo {
+    pub(crate) fn from_wire(run: v1::AgentRun) -> Self {
+        Self {
+            status: ThreadStatus::from_wire(run.status()),
+            id: run.id,
+            error: unless_empty(run.error),
+            created_at: required_time(run.created_at),
+            started_at: system_time(run.started_at),
+            ended_at: system_time(run.ended_at),
+        }
+    }
 }
 
 /// A tool call that waits for a [`Decision`](crate::Decision).
@@ -87,6 +124,8 @@ pub struct Approval {
     pub allowed: Vec<String>,
     /// The subagents that it comes through, outermost first.
     pub subagents: Vec<String>,
+    /// Whether only the application may decide it, and not the thread's user.
+    pub needs_reviewer: bool,
 }
 
 /// A thread as it was just before a prompt, or just before a rewind.
@@ -115,15 +154,11 @@ impl ThreadInfo {
     pub fn from_wire(thread: v1::Thread) -> Self {
         let status = ThreadStatus::from_wire(thread.status());
         let usage = thread.usage.unwrap_or_default();
-        let approval = |v1::Approval { id, tool, arguments, description, allowed, subagents }| Approval {
-            id,
-            tool,
-            arguments,
-            description,
-            allowed,
-            subagents,
-        };
-        let point = |v1::RestorePoint { number, prompt, messages, has_files, at }| RestorePoint {
+        let approval =
+            |v1::Approval { id, tool, arguments, description, allowed, subagents, needs_reviewer }| {
+                Approval { id, tool, arguments, description, allowed, subagents, needs_reviewer }
+            };
+        let point = |v1::RestorePoint { number, prompt, messages, has_files, at, .. }| RestorePoint {
             number,
             prompt: unless_empty(prompt),
             messages,
@@ -132,6 +167,9 @@ impl ThreadInfo {
         };
         Self {
             id: thread.id,
+            external_id: unless_empty(thread.external_id),
+            metadata: thread.metadata,
+            run_id: unless_empty(thread.run_id),
             user: thread.user,
             agent: thread.agent,
             title: thread.title,

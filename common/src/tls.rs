@@ -3,8 +3,14 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
+use rustls::{
+    RootCertStore, ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::WebPkiClientVerifier,
+};
 use serde::Deserialize;
 
 use crate::Error;
@@ -44,6 +50,36 @@ impl Tls {
             None => None,
         };
         Ok(Pems { cert, key, client_ca })
+    }
+}
+
+impl Pems {
+    /// Returns the settings of a server that speaks both HTTP/2 and HTTP/1.1.
+    pub fn server_config(&self) -> Result<ServerConfig, Error> {
+        self.try_server_config().map_err(|cause| {
+            Error(format!(
+                "cannot set up TLS ({cause}); check that `tls.key` is the unencrypted key of `tls.cert`"
+            ))
+        })
+    }
+
+    fn try_server_config(&self) -> Result<ServerConfig, Box<dyn std::error::Error>> {
+        let certificates = |pem| CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let verifier = match &self.client_ca {
+            None => WebPkiClientVerifier::no_client_auth(),
+            Some(pem) => {
+                let mut roots = RootCertStore::empty();
+                roots.add_parsable_certificates(certificates(pem)?);
+                WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?
+            }
+        };
+        let mut tls = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(verifier)
+            .with_single_cert(certificates(&self.cert)?, PrivateKeyDer::from_pem_slice(&self.key)?)?;
+        tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+        Ok(tls)
     }
 }
 

@@ -17,9 +17,10 @@ use crate::{failure::Failure, session::Session};
 
 /// Only the methods that the pages use are offered, so a session can make no token and set no secret.
 const SANDBOX_METHODS: &str = "WhoAmI List ListTemplates Stop Destroy Reset GetSandboxUsage GetTenantUsage ListTenants ListAudit \
-    ListProcesses Attach Cancel Ls Read Delete ListSnapshots CreateSnapshot Restore DeleteSnapshot";
+    ListProcesses Attach Cancel Ls Read Delete ListSnapshots CreateSnapshot Restore DeleteSnapshot \
+    SetLabels WriteStdin";
 const AGENT_METHODS: &str = "CreateThread GetThread ListThreads DeleteThread StartRun ResumeRun CancelRun WatchThread \
-    GetThreadFile RewindThread BranchThread";
+    GetThreadFile RewindThread BranchThread ListAgents ListAgentAudit GetSpending";
 
 static METHODS: LazyLock<HashMap<String, MethodDescriptor>> = LazyLock::new(|| {
     let mut methods = HashMap::new();

@@ -7,12 +7,15 @@ mod assets;
 mod failure;
 mod files;
 mod gateway;
+mod render;
 mod session;
+mod terminal;
 
 use std::{io, sync::Arc};
 
 use axum::{
     Router,
+    extract::DefaultBodyLimit,
     middleware::map_response,
     routing::{get, post},
     serve::ListenerExt,
@@ -20,25 +23,38 @@ use axum::{
 use berth_client::Client;
 use tokio::net::TcpListener;
 
+/// This holds a prompt's largest attachments in Base64.
+const REQUEST_BYTES: usize = 48 << 20;
+
 /// The console's server.
 pub struct Console {
     sandboxes: Client,
     agents: Client,
     sessions: session::Sessions,
+    terminals: terminal::Terminals,
 }
 
 impl Console {
     /// Makes a console. The clients give only the addresses of the two services, and their tokens are never
     /// used.
     pub fn new(sandboxes: Client, agents: Client) -> Self {
-        Self { sandboxes, agents, sessions: session::Sessions::default() }
+        Self {
+            sandboxes,
+            agents,
+            sessions: session::Sessions::default(),
+            terminals: terminal::Terminals::default(),
+        }
     }
 
     /// Serves until it is dropped.
     pub async fn serve(self, listener: TcpListener) -> io::Result<()> {
         let routes = Router::new()
             .route("/session", post(session::sign_in).delete(session::sign_out))
-            .route("/api/{method}", post(gateway::call))
+            .route("/api/{method}", post(gateway::call).layer(DefaultBodyLimit::max(REQUEST_BYTES)))
+            .route("/markdown", post(render::markdown))
+            .route("/diff", post(render::diff))
+            .route("/terminal", post(terminal::open))
+            .route("/terminal/size", post(terminal::resize))
             .route("/file", get(files::download).put(files::upload))
             .fallback(get(assets::asset))
             .layer(map_response(assets::protect))

@@ -2,12 +2,7 @@
 
 use std::{net::SocketAddr, path::Path, sync::Arc};
 
-use berth_common::{Pems, listen};
-use rustls::{
-    RootCertStore, ServerConfig,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-    server::WebPkiClientVerifier,
-};
+use berth_common::listen;
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
@@ -16,31 +11,7 @@ use crate::{Config, DataDir, Error};
 /// The config's TLS, if it has any.
 pub(crate) fn tls(config: &Config) -> Result<Option<TlsAcceptor>, Error> {
     let Some(files) = &config.tls else { return Ok(None) };
-    let acceptor = acceptor(&files.read(Path::new(""))?).map_err(|cause| {
-        Error(format!(
-            "cannot set up TLS ({cause}); check that `tls.key` is the unencrypted key of `tls.cert`"
-        ))
-    })?;
-    Ok(Some(acceptor))
-}
-
-fn acceptor(Pems { cert, key, client_ca }: &Pems) -> Result<TlsAcceptor, tower::BoxError> {
-    let certificates = |pem| CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
-    let provider = crate::crypto();
-    let verifier = match client_ca {
-        None => WebPkiClientVerifier::no_client_auth(),
-        Some(pem) => {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(certificates(pem)?);
-            WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?
-        }
-    };
-    let mut tls = ServerConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()?
-        .with_client_cert_verifier(verifier)
-        .with_single_cert(certificates(cert)?, PrivateKeyDer::from_pem_slice(key)?)?;
-    tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-    Ok(Arc::new(tls).into())
+    Ok(Some(Arc::new(files.read(Path::new(""))?.server_config()?).into()))
 }
 
 /// With no address in the config, it keeps to the port that it had, which the URLs given out contain.

@@ -111,7 +111,7 @@ impl Agent {
     }
 
     /// `context`, for one step of this agent on `state`.
-    fn step_context(&self, state: &State, context: &Context) -> Context {
+    pub(crate) fn step_context(&self, state: &State, context: &Context) -> Context {
         context.for_step(state, self.0.backend.clone(), self.0.guards.clone(), self.0.limits.tokens)
     }
 
@@ -299,7 +299,7 @@ impl Agent {
             state.finish();
             return Ok(());
         }
-        let reply = match self.cleaned_reply(request, context).await {
+        let mut reply = match self.cleaned_reply(request, context).await {
             Ok(reply) => reply,
             Err(error) => {
                 guards.give_back(&Call::Model).await?;
@@ -307,6 +307,10 @@ impl Agent {
             }
         };
         state.model_calls += 1;
+        if let Some(host) = context.host().filter(|_| state.is_served) {
+            reply.message.id = host.take_reply_id();
+            reply.message.stamp();
+        }
         state.push(reply.message.clone());
         if reply.stop != StopReason::Unfinished || reply.message.tool_calls().next().is_some() {
             state.phase = Phase::Review;

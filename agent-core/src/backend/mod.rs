@@ -11,6 +11,7 @@ mod disk;
 mod sandbox;
 mod store;
 
+pub(crate) use self::store::FILE_BYTES;
 pub use self::{composite::Composite, conformance::conformance, disk::DiskFiles, store::StoreFiles};
 use crate::run::backend::Result;
 pub use crate::{

@@ -13,6 +13,8 @@ use crate::{Context, path};
 
 /// More than any buffered command keeps. The guest is not trusted to end a stream.
 const ENDED_OUTPUT_BYTES: usize = 16 << 20;
+/// The sandbox service takes no more than this in one request, so a larger file is streamed.
+const SINGLE_WRITE_BYTES: usize = 16 << 20;
 
 // Inherent methods win over trait methods, so `self.ls` and the like are the client's.
 #[async_trait]
@@ -79,6 +81,9 @@ impl Files for client::Sandbox {
     }
 
     async fn write(&self, path: &str, content: Bytes, _: &Context) -> Result<()> {
+        if content.len() > SINGLE_WRITE_BYTES {
+            return self.upload(path, None, &content[..]).await.map(drop).map_err(failed_change);
+        }
         self.write(path, content).await.map_err(failed_change)
     }
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::{BackendError, BackendErrorKind, Bytes, Result};
 use crate::{
-    Context, Error, Store, StoreItem, User,
+    Context, Embedder, Error, SearchResults, Store, StoreItem, User,
     run::backend::flat::{Flat, Table, flat_files},
 };
 
 /// What a file counts for besides its content, so that a limit on bytes also limits their number.
-const FILE_BYTES: u64 = 4096;
+pub(crate) const FILE_BYTES: u64 = 4096;
 
 type Namespace = dyn Fn(&Context) -> Option<Vec<String>> + Send + Sync;
 
@@ -32,6 +32,18 @@ impl StoreFiles {
         namespace: impl Fn(&Context) -> Option<Vec<String>> + Send + Sync + 'static,
     ) -> Self {
         Self { store: Arc::new(store), namespace: Arc::new(namespace) }
+    }
+
+    /// Searches the files of the run's namespace by meaning.
+    pub(crate) async fn search(
+        &self,
+        query: &str,
+        limit: usize,
+        embedder: &dyn Embedder,
+        context: &Context,
+    ) -> crate::Result<SearchResults> {
+        let namespace = self.flat(context)?.0.namespace;
+        self.store.search(&namespace, query, limit, embedder).await
     }
 
     fn flat(&self, context: &Context) -> Result<Flat<Scoped<'_>>> {

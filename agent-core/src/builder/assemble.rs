@@ -69,7 +69,9 @@ impl AgentBuilder {
         let of_middleware = middleware.iter().flat_map(|each| each.tools()).map(Entry::from);
         let entries =
             built_in.into_iter().map(Entry::from).chain(self.tools.clone()).chain(of_middleware).filter(kept);
-        let tools = Registry::new(entries, &profile.descriptions)?;
+        let mut tools = Registry::new(entries, &profile.descriptions)?;
+        let own_tools = self.tools.iter().map(|entry| &entry.tool).chain(&self.skill_tools);
+        tools.business_tools = own_tools.map(|tool| tool.spec().name).collect();
 
         let system = self.system.into_iter().chain(profile.base_prompt).chain(profile.prompt_suffix);
         Ok(Agent(Arc::new(Parts {

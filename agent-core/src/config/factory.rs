@@ -15,7 +15,8 @@ use super::{
     values::{Either, expand},
 };
 use crate::{
-    Agent, AgentBuilder, ApiModel, Context, Error, ErrorKind, Result, Store, Subagent, Tool, User,
+    Agent, AgentBuilder, ApiModel, Context, Error, ErrorKind, MemorySearch, Result, Store, Subagent, Tool,
+    User,
     backend::{Composite, DiskFiles, Files, StateFiles, StoreFiles},
 };
 
@@ -80,6 +81,7 @@ impl AgentConfig {
     ///
     /// `store` holds the files of `store` routes. A run that uses one needs a [`User`] in its context.
     pub async fn assemble(&self, store: impl Store + Clone + 'static) -> Result<AgentFactory> {
+        check_embeddings_are_used([self])?;
         self.assemble_with(store, false).await
     }
 
@@ -121,6 +123,15 @@ impl AgentConfig {
         }
 
         let mut builder = self.builder(model.clone())?;
+        if let Some(table) = &keys.embeddings
+            && self.store_routes().next().is_some()
+        {
+            let search = MemorySearch::new(Arc::new(parts::embedder(table)?));
+            let add = |search: MemorySearch, prefix: &String| {
+                search.route(prefix, users_files(prefix, store.clone()))
+            };
+            builder = builder.middleware(search.with(self.store_routes(), add));
+        }
         for source in &keys.skills {
             builder = builder.skills(mounts.skills(source)?);
         }
@@ -233,14 +244,7 @@ impl AgentConfig {
     ) -> Result<Arc<dyn Files>> {
         Ok(match route {
             Either::Short(BuiltInBackend::State) => Arc::new(StateFiles),
-            Either::Short(BuiltInBackend::Store) => {
-                let route = prefix.trim_end_matches('/').to_owned();
-                let namespace = move |context: &Context| {
-                    let User { tenant, name, .. } = context.get::<User>()?.clone();
-                    Some(vec![tenant, name, route.clone()])
-                };
-                Arc::new(StoreFiles::new(store, namespace))
-            }
+            Either::Short(BuiltInBackend::Store) => Arc::new(users_files(prefix, store)),
             Either::Table(folder) => {
                 Arc::new(self.disk_files(&folder.dir)?.when(folder.read_only, DiskFiles::read_only))
             }
@@ -268,6 +272,27 @@ impl AgentConfig {
         let named = named.into_iter().flatten().map(|path| self.folder.join(path));
         Ok(named.filter(|path| path.is_file()).chain(self.file.clone()).collect())
     }
+}
+
+pub(super) fn check_embeddings_are_used<'a>(
+    configs: impl IntoIterator<Item = &'a AgentConfig> + Clone,
+) -> Result<()> {
+    let has_embeddings = configs.clone().into_iter().any(|config| config.keys.embeddings.is_some());
+    if has_embeddings && configs.into_iter().all(|config| config.store_routes().next().is_none()) {
+        return Err(Error::config(
+            "[embeddings] has no memory to search; add a route such as \"/memories/\" = \"store\" to [routes]",
+        ));
+    }
+    Ok(())
+}
+
+/// The files that each user has on the route `prefix`.
+fn users_files(prefix: &str, store: impl Store + 'static) -> StoreFiles {
+    let route = prefix.trim_end_matches('/').to_owned();
+    StoreFiles::new(store, move |context: &Context| {
+        let User { tenant, name, .. } = context.get::<User>()?.clone();
+        Some(vec![tenant, name, route.clone()])
+    })
 }
 
 /// The routes of the backend, as they are collected.

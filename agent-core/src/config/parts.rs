@@ -9,8 +9,8 @@ use super::{
     values::{Either, expand},
 };
 use crate::{
-    ApiModel, AsyncSubagent, AsyncSubagents, CallLimit, Error, InterruptOn, McpServer, Pii, Profile,
-    ResponseFormat, Result, Rubric, Summarization, ToolRetry,
+    ApiEmbedder, ApiModel, AsyncSubagent, AsyncSubagents, CallLimit, Error, InterruptOn, McpServer, Pii,
+    Profile, ResponseFormat, Result, Rubric, Summarization, ToolRetry,
 };
 
 /// Calls a builder's methods for the keys that a config has set.
@@ -55,7 +55,22 @@ pub(super) fn model(given: &Either<String, schema::Model>) -> Result<ApiModel> {
     model.build()
 }
 
+pub(super) fn embedder(table: &schema::Embeddings) -> Result<ApiEmbedder> {
+    let expanded = |value: &Option<String>| value.as_deref().map(expand).transpose();
+    Ok(ApiEmbedder::at(&table.model, expanded(&table.base_url)?, expanded(&table.api_key)?)?
+        .with(table.dimensions, ApiEmbedder::dimensions)
+        .prefixes(&table.query_prefix, &table.passage_prefix))
+}
+
 impl AgentConfig {
+    /// The prefixes of the routes that are in the store.
+    pub(super) fn store_routes(&self) -> impl Iterator<Item = &String> {
+        let routes = self.keys.routes.iter();
+        routes
+            .filter(|(_, route)| matches!(route, Either::Short(schema::BuiltInBackend::Store)))
+            .map(|(prefix, _)| prefix)
+    }
+
     pub(super) fn read_text(&self, path: &Path) -> Result<String> {
         let path = self.folder.join(path);
         let bytes = fs::read(&path).map_err(|cause| {
@@ -96,6 +111,8 @@ impl AgentConfig {
             .with(expand_all(&mcp.env)?, |server, (name, value)| server.env(name, value))
             .with(expand_all(&mcp.headers)?, |server, (name, value)| server.header(name, value))
             .with(mcp.timeout, |server, period| server.timeout(period.0))
+            .when(mcp.identity_headers, McpServer::identity_headers)
+            .when(mcp.files, McpServer::files)
             .when(mcp.shared, McpServer::shared)
             .with(mcp.idle_timeout, |server, period| server.idle_timeout(period.0))
             .with(mcp.max_sessions, McpServer::max_sessions)
@@ -110,6 +127,9 @@ pub(super) fn interrupts(table: &schema::Interrupts) -> Vec<InterruptOn> {
         Either::Table(table) => Some(
             InterruptOn::new(tool)
                 .with(table.allowed_decisions.clone(), InterruptOn::allow)
+                .with(table.decided_by.filter(|who| *who == schema::Decider::Reviewers), |rule, _| {
+                    rule.by_reviewers()
+                })
                 .with(table.description.clone(), |rule, text| rule.describe(move |_, _| text.clone())),
         ),
     };

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::values::{Either, Period};
-use crate::{DecisionKind, Permission, PiiStrategy};
+use crate::{Budget, DecisionKind, Permission, PiiStrategy, Price};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -24,6 +24,7 @@ pub(super) struct Agent {
     pub(super) routes: BTreeMap<String, Either<BuiltInBackend, Folder>>,
     pub(super) skills: Vec<String>,
     pub(super) memory: Vec<String>,
+    pub(super) embeddings: Option<Embeddings>,
     pub(super) permissions: Vec<Permission>,
     pub(super) interrupt_on: Interrupts,
     pub(super) without_tools: Vec<String>,
@@ -54,6 +55,13 @@ pub(super) struct Serve {
     pub(super) runs_per_user: Option<NonZeroUsize>,
     pub(super) limits: Option<super::limits::Limits>,
     pub(super) agents: BTreeMap<String, PathBuf>,
+    pub(super) user_agents: Option<Vec<String>>,
+    pub(super) url: Option<String>,
+    pub(super) cors_origins: Vec<String>,
+    pub(super) prices: BTreeMap<String, Price>,
+    pub(super) budget_per_user: Option<Budget>,
+    pub(super) budget_per_tenant: Option<Budget>,
+    pub(super) delete_audit_after: Option<Period>,
     pub(super) sandbox: Option<bool>,
     pub(super) snapshots: Option<usize>,
 }
@@ -70,6 +78,13 @@ impl Serve {
             runs_per_user,
             limits,
             agents,
+            user_agents,
+            url,
+            cors_origins,
+            prices,
+            budget_per_user,
+            budget_per_tenant,
+            delete_audit_after,
             sandbox: _,
             snapshots: _,
         } = self;
@@ -80,6 +95,13 @@ impl Serve {
             || runs_per_user.is_some()
             || limits.is_some()
             || !agents.is_empty()
+            || user_agents.is_some()
+            || url.is_some()
+            || !cors_origins.is_empty()
+            || !prices.is_empty()
+            || budget_per_user.is_some()
+            || budget_per_tenant.is_some()
+            || delete_audit_after.is_some()
     }
 }
 
@@ -149,6 +171,27 @@ pub(super) struct Folder {
 pub(super) struct Interrupt {
     pub(super) allowed_decisions: Option<Vec<DecisionKind>>,
     pub(super) description: Option<String>,
+    pub(super) decided_by: Option<Decider>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Decider {
+    User,
+    Reviewers,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Embeddings {
+    pub(super) model: String,
+    pub(super) base_url: Option<String>,
+    pub(super) api_key: Option<String>,
+    pub(super) dimensions: Option<u32>,
+    #[serde(default)]
+    pub(super) query_prefix: String,
+    #[serde(default)]
+    pub(super) passage_prefix: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -164,6 +207,8 @@ pub(super) struct Mcp {
     pub(super) subagents_only: bool,
     pub(super) timeout: Option<Period>,
     pub(super) shared: bool,
+    pub(super) identity_headers: bool,
+    pub(super) files: bool,
     pub(super) idle_timeout: Option<Period>,
     pub(super) max_sessions: Option<usize>,
     pub(super) max_sessions_per_tenant: Option<usize>,

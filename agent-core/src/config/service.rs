@@ -1,6 +1,6 @@
 //! An agent service from the `[serve]` table of a config.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use berth_client::Client;
 use berth_common::Pems;
@@ -8,10 +8,11 @@ use tokio::net::TcpListener;
 
 use super::{
     AgentConfig, config_error,
-    parts::With,
+    factory::check_embeddings_are_used,
+    parts::{self, With},
     values::{Either, expand},
 };
-use crate::{AgentService, Database, Error, HostedAgent, Result};
+use crate::{AgentService, ApiEmbedder, Database, Error, HostedAgent, Result};
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:7422";
 const DEFAULT_AGENT: &str = "default";
@@ -36,6 +37,10 @@ pub struct ConfiguredService {
     store: Database,
     agents: Vec<(String, HostedAgent)>,
     tls: Option<Pems>,
+    url: Option<String>,
+    cors_origins: Vec<String>,
+    memory_routes: Vec<String>,
+    embedder: Option<ApiEmbedder>,
 }
 
 impl ConfiguredService {
@@ -46,6 +51,8 @@ impl ConfiguredService {
         let mut configs = vec![(DEFAULT_AGENT, &config)];
         configs.extend(others.iter().map(|(name, other)| (name.as_str(), other)));
         let names: Vec<_> = configs.iter().map(|(name, _)| *name).collect();
+        check_embeddings_are_used(configs.iter().map(|(_, each)| *each))?;
+        let memory_routes = configs.iter().flat_map(|(_, each)| each.store_routes()).cloned().collect();
 
         let mut agents = Vec::new();
         for (name, each) in configs {
@@ -58,7 +65,11 @@ impl ConfiguredService {
             Some(files) => Some(files.read(&config.folder).map_err(config_error)?),
             None => None,
         };
-        Ok(Self { config, store, agents, tls })
+        let serve = &config.keys.serve;
+        let url = serve.url.as_deref().map(expand).transpose()?;
+        let cors_origins = serve.cors_origins.iter().map(|origin| expand(origin)).collect::<Result<_>>()?;
+        let embedder = config.keys.embeddings.as_ref().map(parts::embedder).transpose()?;
+        Ok(Self { config, store, agents, tls, url, cors_origins, memory_routes, embedder })
     }
 
     /// Listens on `address`, or else on the config's, or else on 127.0.0.1:7422. It also returns the URL at
@@ -95,6 +106,15 @@ impl ConfiguredService {
             service = service.tls(pems.cert, pems.key).with(pems.client_ca, AgentService::client_ca);
         }
         service
+            .with(self.url, AgentService::url)
+            .with(self.cors_origins, AgentService::cors_origin)
+            .with(serve.user_agents.as_ref(), AgentService::user_agents)
+            .with(&self.memory_routes, |service, prefix| service.memory_route(prefix))
+            .with(self.embedder, |service, embedder| service.embedder(Arc::new(embedder)))
+            .with(&serve.prices, |service, (model, price)| service.price(model, *price))
+            .with(serve.budget_per_user, AgentService::budget_per_user)
+            .with(serve.budget_per_tenant, AgentService::budget_per_tenant)
+            .with(serve.delete_audit_after, |service, period| service.delete_audit_after(period.0))
     }
 }
 
@@ -121,6 +141,13 @@ impl AgentConfig {
                     file.display()
                 )));
             }
+            if other.keys.embeddings.is_some() {
+                let file = file.display();
+                return Err(Error::config(format!(
+                    "all agents share one index; move [embeddings] from {file} to the main config"
+                )));
+            }
+            other.keys.embeddings.clone_from(&self.keys.embeddings);
             if other.keys.model.is_none() {
                 other.keys.model.clone_from(&self.keys.model);
             }

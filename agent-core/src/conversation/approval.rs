@@ -13,13 +13,21 @@ pub struct Gate {
     pub description: String,
     /// The decisions that may be made.
     pub allowed: Vec<DecisionKind>,
+    /// Whether an [`AgentService`](crate::AgentService) takes the decision only from the application, and not from
+    /// the thread's user.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_reviewer: bool,
 }
 
 impl Gate {
     /// A gate that allows all four decisions.
     pub fn new(description: impl Into<String>) -> Self {
         use DecisionKind::*;
-        Self { description: description.into(), allowed: vec![Approve, Edit, Reject, Respond] }
+        Self {
+            description: description.into(),
+            allowed: vec![Approve, Edit, Reject, Respond],
+            needs_reviewer: false,
+        }
     }
 }
 

@@ -1,5 +1,7 @@
 //! The conversation, in a form that belongs to no provider.
 
+use std::time::SystemTime;
+
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
@@ -13,12 +15,25 @@ pub struct Message {
     pub role: Role,
     /// Its content, in order.
     pub blocks: Vec<Block>,
+    /// Names it within its thread. Only an [`AgentService`](crate::AgentService) sets it, and no model sees it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    /// When the service added it, in the form of RFC 3339.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub created_at: Option<String>,
 }
 
 impl Message {
     /// A message of these blocks.
     pub fn new(role: Role, blocks: Vec<Block>) -> Self {
-        Self { role, blocks }
+        Self { role, blocks, id: None, created_at: None }
+    }
+
+    /// Gives it an id and the present time, unless it has them.
+    pub(crate) fn stamp(&mut self) {
+        self.id.get_or_insert_with(|| uuid::Uuid::new_v4().to_string());
+        self.created_at
+            .get_or_insert_with(|| humantime::format_rfc3339_millis(SystemTime::now()).to_string());
     }
 
     /// Text from the user.

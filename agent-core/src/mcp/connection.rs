@@ -23,7 +23,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Address, McpServer, program::Program};
+use super::{Address, McpServer, identity::HttpClient, program::Program};
 use crate::{
     model::{header_map, http_client},
     shared::Handle,
@@ -160,6 +160,7 @@ impl McpServer {
                     .build()
                     .map_err(|error| error.to_string())?;
                 let config = StreamableHttpClientTransportConfig::with_uri(url.as_str());
+                let client = HttpClient { client, has_identity_headers: self.has_identity_headers };
                 let transport = StreamableHttpClientTransport::with_client(client, config);
                 (
                     ().serve_with_lifecycle(transport, lifecycle)

@@ -1,6 +1,7 @@
 //! The tools of an MCP server, over stdio or Streamable HTTP.
 
 mod connection;
+mod identity;
 mod pool;
 mod program;
 mod tool;
@@ -40,6 +41,8 @@ pub struct McpServer {
     prefix: String,
     timeout: Duration,
     is_shared: bool,
+    has_identity_headers: bool,
+    may_fetch_files: bool,
     idle_timeout: Duration,
     max_sessions: usize,
     max_sessions_per_tenant: usize,
@@ -77,6 +80,8 @@ impl McpServer {
             prefix: String::new(),
             timeout: Duration::from_mins(5),
             is_shared: false,
+            has_identity_headers: false,
+            may_fetch_files: false,
             idle_timeout: Duration::from_mins(30),
             max_sessions,
             max_sessions_per_tenant: max_sessions / 2,
@@ -99,6 +104,18 @@ impl McpServer {
     /// Adds a header to every HTTP request.
     pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.headers.push((name.into(), value.into()));
+        self
+    }
+
+    /// Repeats in each call's HTTP headers what its `_meta` says of the caller.
+    pub fn identity_headers(mut self) -> Self {
+        self.has_identity_headers = true;
+        self
+    }
+
+    /// In an [`AgentService`](crate::AgentService), lets the server fetch the user's files while a call is open.
+    pub fn files(mut self) -> Self {
+        self.may_fetch_files = true;
         self
     }
 

@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use super::{
     McpSessions,
     connection::Connection,
+    identity,
     pool::{Owner, Pool},
 };
 use crate::{
@@ -120,8 +121,9 @@ impl Tool for McpTool {
     }
 
     async fn call(&self, invocation: &Invocation, context: &Context) -> Output {
-        let request =
+        let mut request =
             CallToolRequestParams::new(self.own_name.clone()).with_arguments(invocation.call.parse()?);
+        request.meta = Some(identity::meta(&self.pool.server, invocation, context));
         if let Some(sessions) = context.get::<McpSessions>() {
             sessions.add(&self.pool);
         }

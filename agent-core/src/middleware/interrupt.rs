@@ -16,6 +16,7 @@ type OfCall<T> = Arc<dyn Fn(&ToolCall, &Context) -> T + Send + Sync>;
 pub struct InterruptOn {
     pub(crate) tool: String,
     pub(crate) allowed: Option<Vec<DecisionKind>>,
+    needs_reviewer: bool,
     describe: Option<OfCall<String>>,
     when: Option<OfCall<bool>>,
 }
@@ -23,12 +24,18 @@ pub struct InterruptOn {
 impl InterruptOn {
     /// Every call of `tool`.
     pub fn new(tool: impl Into<String>) -> Self {
-        Self { tool: tool.into(), allowed: None, describe: None, when: None }
+        Self { tool: tool.into(), allowed: None, needs_reviewer: false, describe: None, when: None }
     }
 
     /// Allows only these decisions.
     pub fn allow(mut self, decisions: impl IntoIterator<Item = DecisionKind>) -> Self {
         self.allowed = Some(decisions.into_iter().collect());
+        self
+    }
+
+    /// In an [`AgentService`](crate::AgentService), lets only the application decide, and not the thread's user.
+    pub fn by_reviewers(mut self) -> Self {
+        self.needs_reviewer = true;
         self
     }
 
@@ -70,6 +77,7 @@ impl Middleware for Approvals {
             let description = rule.describe.as_ref().map(|describe| describe(call, context));
             let mut gate = Gate::new(description.unwrap_or_else(|| format!("{} needs approval.", call.name)));
             gate.allowed = rule.allowed.clone().unwrap_or(gate.allowed);
+            gate.needs_reviewer = rule.needs_reviewer;
             gate
         }))
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod interrupt;
 pub(crate) mod memory;
+pub(crate) mod memory_search;
 pub(crate) mod offload;
 mod response;
 pub(crate) mod skills;
@@ -9,5 +10,6 @@ pub(crate) mod summarization;
 mod tool_retry;
 
 pub use self::{
-    interrupt::InterruptOn, response::ResponseFormat, summarization::Summarization, tool_retry::ToolRetry,
+    interrupt::InterruptOn, memory_search::MemorySearch, response::ResponseFormat,
+    summarization::Summarization, tool_retry::ToolRetry,
 };

@@ -2,6 +2,7 @@
 
 mod api;
 mod chat;
+mod embeddings;
 mod failure;
 #[cfg(test)]
 mod fuzz;
@@ -15,7 +16,7 @@ mod settings;
 mod window;
 mod wire;
 
-pub use self::{api::ApiModel, settings::ApiModelBuilder};
+pub use self::{api::ApiModel, embeddings::ApiEmbedder, settings::ApiModelBuilder};
 pub(crate) use self::{
     http::{header_map, http_client},
     messages::{can_enforce, strip_thinking},

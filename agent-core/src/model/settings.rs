@@ -196,7 +196,7 @@ impl ApiModelBuilder {
     }
 }
 
-fn parse(spec: &str) -> Result<(&'static Provider, &str)> {
+pub(super) fn parse(spec: &str) -> Result<(&'static Provider, &str)> {
     let found = spec.split_once(':').and_then(|(provider, name)| {
         let provider = PROVIDERS.iter().find(|known| known.name == provider.trim())?;
         Some((provider, name.trim())).filter(|(_, name)| !name.is_empty())
@@ -210,7 +210,7 @@ fn parse(spec: &str) -> Result<(&'static Provider, &str)> {
     })
 }
 
-fn given(value: Option<String>) -> Option<String> {
+pub(super) fn given(value: Option<String>) -> Option<String> {
     value.map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use tracing::Instrument;
 
-use super::{slips, trace};
+use super::{metering::metered_reply, slips, trace};
 use crate::{
     Block, Context, Error, ErrorKind, Event, Message, Model, ModelInfo, ModelRequest, Reply, Result, Retry,
     Slot, StopReason,
@@ -42,8 +42,10 @@ pub(super) async fn ask(model: &dyn Model, request: &ModelRequest, context: &Con
             )));
         }
         let error = match ask_one(model, request, context).await {
-            // A summary lets this model go on.
-            Err(error) if error.kind() != ErrorKind::ContextOverflow => error,
+            // A summary lets this model go on, and a budget binds every model.
+            Err(error) if !matches!(error.kind(), ErrorKind::ContextOverflow | ErrorKind::OverBudget) => {
+                error
+            }
             result => return result,
         };
         if position == 0 {
@@ -65,7 +67,9 @@ async fn ask_one(model: &dyn Model, request: &ModelRequest, context: &Context) -
     let mut retries = 0;
     loop {
         let span = trace::model(&info, context);
-        let reply = model.reply(reminded.as_ref().unwrap_or(request), context).instrument(span.clone()).await;
+        let reply = metered_reply(model, reminded.as_ref().unwrap_or(request), context)
+            .instrument(span.clone())
+            .await;
         trace::end_model(&span, &reply);
         let mut reply = reply?;
         context.count(reply.usage);

@@ -269,9 +269,16 @@ impl Context {
     pub(crate) async fn save(&self, state: &State) -> Result<()> {
         self.scope.guards.save_counts().await?;
         let StateLocation { files, journal, subagent_path } = &self.scope.location;
-        match journal {
-            Some(journal) => journal.save(subagent_path, state, files).await,
-            None => Ok(()),
+        if let Some(journal) = journal {
+            journal.save(subagent_path, state, files).await?;
+            self.note_saved(state);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn note_saved(&self, state: &State) {
+        if let Some(host) = self.host().filter(|_| state.is_served) {
+            host.note_saved(state.messages().len());
         }
     }
 }

@@ -9,6 +9,7 @@ mod asking;
 pub(crate) mod backend;
 mod context;
 pub(crate) mod guards;
+mod metering;
 mod middleware;
 mod model;
 mod on_demand;

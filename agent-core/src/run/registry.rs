@@ -1,7 +1,7 @@
 //! The one list that gives both the schemas and the dispatch, so that they cannot disagree.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -19,6 +19,8 @@ pub(crate) struct Registry {
     on_demand: Arc<Vec<ToolSpec>>,
     /// The schemas of which a model is not shown every rule, by their tools' names.
     validators: HashMap<String, Arc<Validator>>,
+    /// The names of the application's own tools, whose calls a service audits.
+    pub(crate) business_tools: HashSet<String>,
 }
 
 /// A tool, and how the model learns of it.
@@ -108,6 +110,23 @@ impl Registry {
     }
 
     pub(crate) async fn dispatch(&self, invocation: &Invocation, context: &Context) -> Output {
+        let Some(host) = context.host().filter(|_| self.business_tools.contains(&invocation.call.name))
+        else {
+            return self.check_and_call(invocation, context).await;
+        };
+        let arguments = context.redactor().text(invocation.call.arguments.clone());
+        let open = host.begin_call(invocation, arguments).await?;
+        let output = self.check_and_call(invocation, &context.clone().with(open.clone())).await;
+        let outcome = match &output {
+            Ok(_) => "ok",
+            Err(ToolError::Paused) => "unknown",
+            Err(_) => "failed",
+        };
+        host.end_call(&open, outcome).await;
+        output
+    }
+
+    async fn check_and_call(&self, invocation: &Invocation, context: &Context) -> Output {
         let call = &invocation.call;
         let tool = self.by_name.get(&call.name).ok_or_else(|| self.missing(&call.name))?;
         if let Some(fault) = &call.malformed {

@@ -1,4 +1,4 @@
-//! What each call passes before its body is read: a check of its token, and a budget of memory.
+//! What each call passes before its body is read: a check of its token, and an allowance of memory.
 
 use std::{
     collections::HashMap,
@@ -21,7 +21,7 @@ use tonic::{
 
 use super::{Caller, Core, ServiceLimits, limits::over_limit, lock};
 
-/// Each call counts for this many bytes besides its messages, so that the budget also limits the number of
+/// Each call counts for this many bytes besides its messages, so that the allowance also limits the number of
 /// calls.
 const CALL_BYTES: u64 = 256 << 10;
 const RETRY_AFTER: Duration = Duration::from_millis(200);
@@ -30,14 +30,14 @@ const RETRY_AFTER: Duration = Duration::from_millis(200);
 type Holder = (String, Option<String>);
 
 /// An amount that each user and each tenant can hold at once.
-pub(super) struct Budget {
+pub(super) struct Allowance {
     per_user: u64,
     per_tenant: u64,
     refuse: fn(holder: &str, most: u64) -> Status,
     held: Mutex<HashMap<Holder, u64>>,
 }
 
-impl Budget {
+impl Allowance {
     pub(super) fn of_bytes(limits: &ServiceLimits) -> Arc<Self> {
         // Clients repeat a call that is refused for this reason.
         Self::new(limits.bytes_in_flight_per_user, limits.bytes_in_flight_per_tenant, |holder, most| {
@@ -62,28 +62,31 @@ impl Budget {
     pub(super) fn take(self: &Arc<Self>, caller: &Caller, amount: u64) -> Result<Reservation, Status> {
         let user = caller.user.clone().map(|user| (caller.tenant.clone(), Some(user)));
         let holders = user.into_iter().chain([(caller.tenant.clone(), None)]).collect();
-        let reservation = Reservation { budget: self.clone(), holders, amount: Mutex::new(0) };
+        let reservation = Reservation { allowance: self.clone(), holders, amount: Mutex::new(0) };
         reservation.add(amount)?;
         Ok(reservation)
     }
 }
 
-/// A part of a [`Budget`], which is given back when this is dropped.
+/// A part of an [`Allowance`], which is given back when this is dropped.
 pub(super) struct Reservation {
-    budget: Arc<Budget>,
+    allowance: Arc<Allowance>,
     holders: Vec<Holder>,
     amount: Mutex<u64>,
 }
 
 impl Reservation {
     pub(super) fn add(&self, amount: u64) -> Result<(), Status> {
-        let budget = &self.budget;
-        let mut held = lock(&budget.held);
+        let allowance = &self.allowance;
+        let mut held = lock(&allowance.held);
         for holder in &self.holders {
-            let (name, most) =
-                if holder.1.is_some() { ("user", budget.per_user) } else { ("tenant", budget.per_tenant) };
+            let (name, most) = if holder.1.is_some() {
+                ("user", allowance.per_user)
+            } else {
+                ("tenant", allowance.per_tenant)
+            };
             if held.get(holder).unwrap_or(&0) + amount > most {
-                return Err((budget.refuse)(name, most));
+                return Err((allowance.refuse)(name, most));
             }
         }
         for holder in &self.holders {
@@ -96,7 +99,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let mut held = lock(&self.budget.held);
+        let mut held = lock(&self.allowance.held);
         for holder in &self.holders {
             let left = held.remove(holder).unwrap_or(0) - *lock(&self.amount);
             if left > 0 {
@@ -133,7 +136,7 @@ where
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
         let Self { mut service, core } = self.clone();
         Box::pin(async move {
-            // A stream can last for days, and has a budget of its own.
+            // A stream can last for days, and has an allowance of its own.
             let is_stream = request.uri().path().ends_with("/WatchThread");
             let (request, reservation) = match admit(&core, request).await {
                 Ok(admitted) => admitted,
@@ -145,7 +148,7 @@ where
     }
 }
 
-async fn admit(
+pub(super) async fn admit(
     core: &Arc<Core>,
     request: http::Request<Body>,
 ) -> Result<(http::Request<Body>, Arc<Reservation>), Status> {
@@ -164,7 +167,7 @@ async fn admit(
 }
 
 /// Keeps the share until the reply has been sent, which a caller who does not read can put off.
-fn holding(body: Body, reservation: Arc<Reservation>) -> Body {
+pub(super) fn holding(body: Body, reservation: Arc<Reservation>) -> Body {
     Body::new(body.map_frame(move |frame| {
         let _held = &reservation;
         frame

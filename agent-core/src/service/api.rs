@@ -86,22 +86,97 @@ impl AgentService for Api {
     }
 
     async fn start_run(&self, request: Request<StartRunRequest>) -> Reply<StartRunResponse> {
-        self.answer(request, |core, caller, request| async move {
-            Ok(StartRunResponse { thread: Some(core.start(&caller, request).await?) })
-        })
-        .await
+        self.answer(request, |core, caller, request| async move { core.start(&caller, request).await }).await
     }
 
     async fn resume_run(&self, request: Request<ResumeRunRequest>) -> Reply<ResumeRunResponse> {
-        self.answer(request, |core, caller, request| async move {
-            Ok(ResumeRunResponse { thread: Some(core.resume(&caller, request).await?) })
-        })
-        .await
+        self.answer(request, |core, caller, request| async move { core.resume(&caller, request).await }).await
     }
 
     async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Reply<CancelRunResponse> {
         self.answer(request, |core, caller, request| async move {
-            Ok(CancelRunResponse { thread: Some(core.cancel(&caller, &request.thread_id).await?) })
+            Ok(CancelRunResponse { thread: Some(core.cancel(&caller, request).await?) })
+        })
+        .await
+    }
+
+    async fn update_thread(&self, request: Request<UpdateThreadRequest>) -> Reply<UpdateThreadResponse> {
+        self.answer(request, |core, caller, request| async move {
+            Ok(UpdateThreadResponse { thread: Some(core.update(&caller, request).await?) })
+        })
+        .await
+    }
+
+    async fn get_run(&self, request: Request<GetRunRequest>) -> Reply<GetRunResponse> {
+        self.answer(request, |core, caller, request| async move {
+            Ok(GetRunResponse { run: Some(core.get_run(&caller, request).await?) })
+        })
+        .await
+    }
+
+    async fn list_runs(&self, request: Request<ListRunsRequest>) -> Reply<ListRunsResponse> {
+        self.answer(request, |core, caller, request| async move { core.list_runs(&caller, request).await })
+            .await
+    }
+
+    async fn list_agents(&self, request: Request<ListAgentsRequest>) -> Reply<ListAgentsResponse> {
+        self.answer(request, |core, caller, _| async move {
+            Ok(ListAgentsResponse { agents: core.agents_for(&caller) })
+        })
+        .await
+    }
+
+    async fn list_memory(&self, request: Request<ListMemoryRequest>) -> Reply<ListMemoryResponse> {
+        self.answer(request, |core, caller, request| async move { core.list_memory(&caller, request).await })
+            .await
+    }
+
+    async fn read_memory(&self, request: Request<ReadMemoryRequest>) -> Reply<ReadMemoryResponse> {
+        reserve_reply(&request, limits::CONTENT_BYTES)?;
+        self.answer(request, |core, caller, request| async move {
+            Ok(ReadMemoryResponse { content: core.read_memory(&caller, request).await? })
+        })
+        .await
+    }
+
+    async fn write_memory(&self, request: Request<WriteMemoryRequest>) -> Reply<WriteMemoryResponse> {
+        self.answer(request, |core, caller, request| async move {
+            core.write_memory(&caller, request).await.map(|()| WriteMemoryResponse {})
+        })
+        .await
+    }
+
+    async fn delete_memory(&self, request: Request<DeleteMemoryRequest>) -> Reply<DeleteMemoryResponse> {
+        self.answer(request, |core, caller, request| async move {
+            core.delete_memory(&caller, request).await.map(|()| DeleteMemoryResponse {})
+        })
+        .await
+    }
+
+    async fn search_memory(&self, request: Request<SearchMemoryRequest>) -> Reply<SearchMemoryResponse> {
+        self.answer(
+            request,
+            |core, caller, request| async move { core.search_memory(&caller, request).await },
+        )
+        .await
+    }
+
+    async fn list_agent_audit(
+        &self,
+        request: Request<ListAgentAuditRequest>,
+    ) -> Reply<ListAgentAuditResponse> {
+        self.answer(request, |core, caller, request| async move { core.list_audit(&caller, request).await })
+            .await
+    }
+
+    async fn get_spending(&self, request: Request<GetSpendingRequest>) -> Reply<GetSpendingResponse> {
+        self.answer(request, |core, caller, request| async move { core.spending(&caller, request).await })
+            .await
+    }
+
+    async fn set_budget(&self, request: Request<SetBudgetRequest>) -> Reply<SetBudgetResponse> {
+        self.answer(request, |core, caller, request| async move {
+            core.set_budget(&caller, request).await.map(|()| SetBudgetResponse {})
         })
         .await
     }

@@ -19,6 +19,8 @@ pub(crate) struct Caller {
     /// The sequence number of the tenant's last erasure when the caller's token was checked.
     pub(super) last_erasure: u64,
     pub(super) is_admin: bool,
+    /// The id of the token. It is `None` when the service itself acts for a running thread.
+    pub(super) token_id: Option<String>,
 }
 
 /// What the service knows of its own token.
@@ -31,7 +33,30 @@ impl Caller {
     pub(super) fn owner_of(record: &Record) -> Self {
         let Record { tenant, tenant_name, user, token_template: template, .. } = record.clone();
         // An erasure of this user stops the run, and then looks again for tasks that it has started.
-        Self { tenant, tenant_name, user: Some(user), template, last_erasure: u64::MAX, is_admin: false }
+        Self {
+            tenant,
+            tenant_name,
+            user: Some(user),
+            template,
+            last_erasure: u64::MAX,
+            is_admin: false,
+            token_id: None,
+        }
+    }
+
+    /// Whether the token is a tenant's or an admin's, and not one user's.
+    pub(super) fn is_application(&self) -> bool {
+        self.user.is_none()
+    }
+
+    pub(super) fn require_application(&self, action: &str) -> ServiceResult<()> {
+        if self.is_application() {
+            return Ok(());
+        }
+        Err(ServiceError::new(
+            Reason::Forbidden,
+            format!("a user's token may not {action}; use a tenant's token"),
+        ))
     }
 
     pub(super) fn sees(&self, record: &Record) -> bool {
@@ -89,6 +114,7 @@ impl Core {
             template: token.template,
             last_erasure,
             is_admin: token.role == Role::Admin,
+            token_id: Some(token.id),
         })
     }
 

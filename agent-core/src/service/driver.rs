@@ -10,9 +10,11 @@ use tracing::warn;
 use super::{
     Core, Record, ServiceResult,
     claims::Claim,
+    events::Reporter,
     lifecycle::{Outcome, RunCause, RunEnd, Transition},
     lock,
     locks::{LiveThread, LockedThread},
+    prepare::has_applied,
     table::Entry,
     thread_host::ThreadHost,
 };
@@ -77,9 +79,10 @@ impl LockedThread {
         if cause != RunCause::Restart {
             record.run_offset = self.core.table.next_offset(&record.id).await? + events.len() as u64;
         }
+        let run_id = record.begin_run(cause);
         let prompt = record.prompt.as_ref().filter(|_| cause == RunCause::Prompt);
         let text = prompt.map(|prompt| &prompt.text);
-        events.push(("run_started".into(), json!({"cause": cause, "prompt": text})));
+        events.push(("run_started".into(), json!({"cause": cause, "prompt": text, "run_id": run_id})));
         self.commit(&events).await?;
 
         let context = Context::new();
@@ -106,12 +109,15 @@ impl Core {
     ) -> BoxFuture<'static, ()> {
         Box::pin(async move {
             let id = &record.id;
-            let host = Arc::new(ThreadHost::new(self.clone(), &record));
+            let (reporter, events) = Reporter::new();
+            let host = Arc::new(ThreadHost::new(self.clone(), &record, reporter.clone()));
             let context = context
+                .on_event(move |event| reporter.report(event))
                 .with(record.owner())
+                .with(record.caller_context())
                 .with::<Arc<dyn Host>>(host.clone())
                 .with(self.mcp_sessions.clone());
-            let running = self.record_events(id, &live, context, |context| self.run(&record, context));
+            let running = self.record_events(id, &live, events, &context, self.run(&record, &context, &host));
             let result = match abort.run_until_cancelled(running).await {
                 Some((RunResult { status: Ok(Status::Cancelled), state }, Some(over_limit))) => {
                     RunResult { status: Err(over_limit.message().into()), state }
@@ -132,13 +138,15 @@ impl Core {
         })
     }
 
-    async fn run(self: &Arc<Self>, record: &Record, context: Context) -> RunResult {
+    async fn run(self: &Arc<Self>, record: &Record, context: &Context, host: &ThreadHost) -> RunResult {
         let mut thread = match Thread::open(self.store.clone(), &record.id).await {
             Ok(thread) => thread,
             Err(error) => return RunResult { status: Err(error.to_string()), state: None },
         };
+        thread.state_mut().is_served = true;
+        host.reporter.begin_at(thread.state().messages().len());
         // The box keeps the nested futures of a run within the compiler's recursion limit.
-        let running = AssertUnwindSafe(self.prepare_and_run(record, &mut thread, &context).boxed());
+        let running = AssertUnwindSafe(self.prepare_and_run(record, &mut thread, context).boxed());
         let status = match running.catch_unwind().await {
             Ok(status) => status.map_err(|error| error.message().into()),
             Err(_) => Err("a tool or middleware panicked; the service's log has more".into()),
@@ -159,6 +167,13 @@ impl Core {
             return Ok(());
         }
         let outcome = result.outcome();
+        // A run that failed may not have saved its prompt, and its inputs must then stay for the next one.
+        if let (Some(prompt), Some(state)) = (&mut record.prompt, &result.state)
+            && outcome != Outcome::Failed
+            && has_applied(state, prompt)
+        {
+            prompt.inputs = None;
+        }
         let next_run = record.apply(Transition::End(RunEnd {
             outcome,
             has_queued_prompt: !record.queue.is_empty(),
@@ -180,7 +195,10 @@ impl Core {
         if outcome != Outcome::Failed {
             record.decisions.clear();
         }
+        record.end_run(outcome.status(), self.table.next_offset(id).await?);
         let data = json!({
+            "run_id": record.run_id(),
+            "approvals": record.approvals,
             "status": outcome.status(),
             "answer": record.answer,
             "error": record.error,

@@ -140,6 +140,7 @@ impl Core {
             }
         }
         self.table.drop_cleanups(tenant, user).await?;
+        self.table.erase_accounts(tenant, user).await?;
         let owner: Vec<_> = [tenant].into_iter().chain(user).collect();
         self.store.remove_namespaces(&owner).await?;
         lock(&self.large_tenants).remove(tenant);

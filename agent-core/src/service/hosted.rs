@@ -8,7 +8,7 @@ use std::{
 use berth_client::{Acquire, ErrorKind, Sandbox};
 use berth_proto::v1::Reason;
 
-use super::{Core, Record, ServiceError, ServiceResult, locks::not_found};
+use super::{Caller, Core, Record, ServiceError, ServiceResult, locks::not_found, points::BRANCH_PREFIX};
 use crate::{Agent, AgentBuilder, Result, run::guards::Guards};
 
 const USUAL_SNAPSHOTS: usize = 10;
@@ -101,6 +101,54 @@ impl Core {
                 format!("there is no agent {name:?}; choose from: {known}"),
             )
         })
+    }
+
+    /// The names of the agents that the caller may choose.
+    pub(super) fn agents_for(&self, caller: &Caller) -> Vec<String> {
+        let is_users_own = !caller.is_application() && caller.token_id.is_some();
+        let allowed = self.user_agents.as_ref().filter(|_| is_users_own);
+        self.agents
+            .keys()
+            .filter(|name| allowed.is_none_or(|allowed| allowed.contains(name)))
+            .cloned()
+            .collect()
+    }
+
+    pub(super) fn check_choice(&self, caller: &Caller, name: &str) -> ServiceResult<()> {
+        let names = self.agents_for(caller);
+        if names.iter().any(|allowed| allowed == name) {
+            return Ok(());
+        }
+        let names = names.join(", ");
+        Err(if self.agents.contains_key(name) {
+            let message = format!("a user's token may not choose the agent {name:?}; choose from: {names}");
+            ServiceError::new(Reason::Forbidden, message)
+        } else {
+            ServiceError::invalid(format!("there is no agent {name:?}; choose from: {names}"))
+        })
+    }
+
+    /// Gives a new thread its agent, and with that its sandbox.
+    pub(super) fn choose_agent(&self, caller: &Caller, record: &mut Record, name: &str) -> ServiceResult<()> {
+        let name = if name.is_empty() { "default" } else { name };
+        self.check_choice(caller, name)?;
+        let hosted = self.hosted(name)?;
+        if hosted.has_sandbox
+            && let Some(needed) = &hosted.template
+            && let Some(allowed) = &caller.template
+            && needed != allowed
+        {
+            let message = format!("the agent needs the template {needed:?}; make a token with that template");
+            return Err(ServiceError::new(Reason::Forbidden, message));
+        }
+        // A branch's sandbox is deleted with its last thread, as that of a thread's own user must be.
+        let key =
+            if record.has_own_user { format!("{BRANCH_PREFIX}{}", record.id) } else { record.user.clone() };
+        record.agent = name.into();
+        record.sandbox_key = hosted.has_sandbox.then_some(key);
+        record.template.clone_from(&hosted.template);
+        record.token_template = record.token_template.take().or(caller.template.clone());
+        Ok(())
     }
 
     /// The thread's sandbox, which is made if there is none, but never for a user who has been erased.

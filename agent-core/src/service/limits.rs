@@ -96,18 +96,18 @@ impl Core {
     /// Checks the limits for a call that adds to a thread.
     pub(super) async fn check_growth(&self, record: &Record) -> ServiceResult<()> {
         self.check_size(self.table.size(&record.id).await?).await?;
-        self.check_bytes(record).await.map(drop)
+        self.check_bytes(&record.tenant, &record.user).await.map(drop)
     }
 
     /// Checks the limits on bytes, and returns what the user and the tenant have stored.
-    async fn check_bytes(&self, record: &Record) -> ServiceResult<(Stored, Stored)> {
+    pub(super) async fn check_bytes(&self, tenant: &str, user: &str) -> ServiceResult<(Stored, Stored)> {
         let disk = self.store.disk_bytes().unwrap_or(u64::MAX);
         let user_bytes = self.limits.bytes_per_user.unwrap_or((disk / 10).clamp(GIB, 10 * GIB));
         let tenant_bytes = self.limits.bytes_per_tenant.unwrap_or((disk / 2).clamp(2 * GIB, 1024 * GIB));
         let remedy = "delete some threads";
-        let user = self.table.stored(&record.tenant, Some(&record.user)).await?;
+        let user = self.table.stored(tenant, Some(user)).await?;
         check(user.bytes, user_bytes, "user", "bytes", remedy, "bytes_per_user")?;
-        let tenant = self.tenant_total(&record.tenant).await?;
+        let tenant = self.tenant_total(tenant).await?;
         check(tenant.bytes, tenant_bytes, "tenant", "bytes", remedy, "bytes_per_tenant")?;
         Ok((user, tenant))
     }
@@ -143,7 +143,7 @@ impl Core {
                 "some of the tenant's data is being erased; try again",
             ));
         }
-        let (user, tenant) = self.check_bytes(record).await?;
+        let (user, tenant) = self.check_bytes(&record.tenant, &record.user).await?;
         let limits = &self.limits;
         let remedy = "delete some";
         check(user.threads, limits.threads_per_user, "user", "threads", remedy, "threads_per_user")?;

@@ -9,7 +9,10 @@ use berth_proto::v1::Reason;
 use tokio::sync::{OwnedMutexGuard, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::{Caller, Core, Record, ServiceError, ServiceResult, cleanup::Cleanup, lock, table::Entry};
+use super::{
+    Caller, Core, Record, ServiceError, ServiceResult, cleanup::Cleanup, lock, table::Entry,
+    threads::resolve_id,
+};
 use crate::{Context, storage::session::Lock};
 
 /// What exists of a thread in memory, for as long as anything runs, watches or changes it.
@@ -48,6 +51,7 @@ impl LockedThread {
         self.record.updated_at = Some(SystemTime::now());
         // A transaction's future is deeply nested. The box keeps callers within the compiler's recursion limit.
         Box::pin(self.core.table.save(&self.record, events, cleanups)).await?;
+        self.record.changes = Default::default();
         self.live.changed.send_replace(());
         Ok(())
     }
@@ -101,8 +105,8 @@ impl Core {
     ) -> ServiceResult<LockedThread> {
         // The caller is checked before the lock is taken, so that a stranger neither waits for it nor learns
         // of it.
-        self.find(caller, id).await?;
-        let mut locked = self.lock_thread(id).await?;
+        let id = self.find(caller, id).await?.id;
+        let mut locked = self.lock_thread(&id).await?;
         if !caller.sees(&locked.record) {
             return Err(not_found());
         }
@@ -110,8 +114,13 @@ impl Core {
         Ok(locked)
     }
 
+    /// Finds a thread that the caller may see, by its id or by its external id.
     pub(super) async fn find(&self, caller: &Caller, id: &str) -> ServiceResult<Record> {
-        self.table.record(id).await?.filter(|record| caller.sees(record)).ok_or_else(not_found)
+        self.table
+            .record(&resolve_id(&caller.tenant, id))
+            .await?
+            .filter(|record| caller.sees(record))
+            .ok_or_else(not_found)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The agent service: many users' threads behind one gRPC address.
+//! The agent service: many users' threads behind one address, which speaks gRPC and LangGraph's HTTP API.
 //!
 //! A request only changes a thread's [`Record`], under the thread's lock. What is to happen is
 //! written there before it happens, and a task of the service does it. So no client needs to stay,
@@ -6,6 +6,7 @@
 
 mod admission;
 mod api;
+mod audit;
 mod caller;
 mod claims;
 mod cleanup;
@@ -14,18 +15,25 @@ mod erasure;
 mod events;
 mod guards;
 mod hosted;
+mod http;
+mod inputs;
+mod json;
 mod lifecycle;
 mod limits;
 mod locks;
+mod memory;
 mod points;
 mod prepare;
 mod record;
 mod removal;
 mod replicas;
+mod run_record;
 mod runs;
+mod spending;
 mod table;
 mod thread_host;
 mod threads;
+mod transport;
 mod upgrade;
 mod waking;
 
@@ -37,33 +45,27 @@ use std::{
 };
 
 use berth_client::Client;
-use berth_proto::{
-    limits::CONTENT_BYTES,
-    v1::{
-        Reason,
-        agent_service_server::{AgentServiceServer, SERVICE_NAME},
-    },
-};
+use berth_common::Pems;
+use berth_proto::v1::Reason;
 use tokio::{net::TcpListener, sync::OnceCell};
 use tokio_util::sync::CancellationToken;
-use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig, server::TcpIncoming};
 
 use self::{
-    admission::{AdmissionControl, Budget},
+    admission::Allowance,
     caller::{Caller, OwnToken},
     locks::LiveThread,
     record::Record,
+    spending::Tariff,
     table::{Stored, Table},
 };
 pub use self::{hosted::HostedAgent, limits::ServiceLimits};
 use crate::{
-    Database, Error, ErrorKind, McpSessions, Result, User,
+    Budget, Database, Embedder, Error, ErrorKind, McpSessions, Price, Result, User,
     storage::session::{Locks, Session},
 };
 
 const DEFAULT_RUNS_PER_USER: usize = 8;
-const PING_AFTER: Duration = Duration::from_secs(30);
-const HANDSHAKE_WAIT: Duration = Duration::from_secs(10);
+const DEFAULT_AUDIT_PERIOD: Duration = Duration::from_hours(365 * 24);
 
 /// Serves agents to many users, each with threads, a sandbox and memory of their own.
 ///
@@ -82,8 +84,10 @@ const HANDSHAKE_WAIT: Duration = Duration::from_secs(10);
 #[must_use]
 pub struct AgentService {
     core: Core,
-    identity: Option<Identity>,
-    client_ca: Option<Certificate>,
+    /// The certificate chain and its key.
+    identity: Option<(Vec<u8>, Vec<u8>)>,
+    client_ca: Option<Vec<u8>>,
+    cors_origins: Vec<String>,
 }
 
 /// What all of the service's requests and tasks share. Each module of the service adds the methods for its job.
@@ -93,10 +97,19 @@ pub(crate) struct Core {
     sandboxes: Client,
     own: OnceCell<OwnToken>,
     agents: BTreeMap<String, HostedAgent>,
+    /// The agents that a user's token may choose, if not all.
+    user_agents: Option<Vec<String>>,
+    /// The address at which tools reach the service.
+    url: String,
+    /// The prefixes of the routes that hold users' memory, with no slash at the end.
+    memory_routes: Vec<String>,
+    embedder: Option<Arc<dyn Embedder>>,
+    tariff: Tariff,
+    audit_period: Duration,
     runs_per_user: usize,
     limits: ServiceLimits,
-    bytes_in_flight: Arc<Budget>,
-    streams: Arc<Budget>,
+    bytes_in_flight: Arc<Allowance>,
+    streams: Arc<Allowance>,
     /// What each tenant with many rows had stored when it was last counted, and the time until which that
     /// count is used.
     large_tenants: Mutex<HashMap<String, (Stored, Instant)>>,
@@ -125,9 +138,15 @@ impl AgentService {
             sandboxes,
             own: OnceCell::new(),
             agents: BTreeMap::new(),
+            user_agents: None,
+            url: String::new(),
+            memory_routes: Vec::new(),
+            embedder: None,
+            tariff: Tariff::default(),
+            audit_period: DEFAULT_AUDIT_PERIOD,
             runs_per_user: DEFAULT_RUNS_PER_USER,
-            bytes_in_flight: Budget::of_bytes(&limits),
-            streams: Budget::of_streams(&limits),
+            bytes_in_flight: Allowance::of_bytes(&limits),
+            streams: Allowance::of_streams(&limits),
             limits,
             large_tenants: Mutex::default(),
             mcp_sessions: McpSessions::new(),
@@ -137,12 +156,70 @@ impl AgentService {
             live: Mutex::default(),
             closing: CancellationToken::new(),
         };
-        Self { core, identity: None, client_ca: None }
+        Self { core, identity: None, client_ca: None, cors_origins: Vec::new() }
     }
 
     /// Offers an agent. A thread that names none gets `default`.
     pub fn agent(mut self, name: impl Into<String>, agent: HostedAgent) -> Self {
         self.core.agents.insert(name.into(), agent);
+        self
+    }
+
+    /// Lets a user's own token choose only these agents. The application can still give a user a thread of any.
+    pub fn user_agents(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.core.user_agents = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Lets pages of this origin, such as `https://chat.example.com`, call the HTTP API.
+    pub fn cors_origin(mut self, origin: impl Into<String>) -> Self {
+        self.cors_origins.push(origin.into());
+        self
+    }
+
+    /// The address at which MCP servers reach the service to fetch files. By default it is the listener's, as this
+    /// machine sees it.
+    pub fn url(mut self, url: impl Into<String>) -> Self {
+        self.core.url = url.into().trim_end_matches('/').into();
+        self
+    }
+
+    /// Lets the application manage each user's files at `prefix`. They are in the service's database, in the
+    /// namespace of the tenant's id, the user's name and `prefix` with no slash at its end.
+    pub fn memory_route(mut self, prefix: &str) -> Self {
+        self.core.memory_routes.push(prefix.trim_end_matches('/').into());
+        self.core.memory_routes.sort();
+        self.core.memory_routes.dedup();
+        self
+    }
+
+    /// Keeps the store indexed with this model, and lets the application search memory by meaning.
+    pub fn embedder(mut self, embedder: Arc<dyn Embedder>) -> Self {
+        self.core.embedder = Some(embedder);
+        self
+    }
+
+    /// What the tokens of the model `PROVIDER:NAME` cost.
+    pub fn price(mut self, model: impl Into<String>, price: Price) -> Self {
+        self.core.tariff.prices.insert(model.into(), price);
+        self
+    }
+
+    /// What each user may spend, unless the application has set another budget for them.
+    pub fn budget_per_user(mut self, budget: Budget) -> Self {
+        self.core.tariff.per_user = Some(budget);
+        self
+    }
+
+    /// What each tenant may spend, unless an admin has set another budget for it.
+    pub fn budget_per_tenant(mut self, budget: Budget) -> Self {
+        self.core.tariff.per_tenant = Some(budget);
+        self
+    }
+
+    /// How long audit records are kept. The default is a year.
+    pub fn delete_audit_after(mut self, period: Duration) -> Self {
+        self.core.audit_period = period;
         self
     }
 
@@ -154,32 +231,35 @@ impl AgentService {
 
     /// How much one user and one tenant may store and run, if not the defaults.
     pub fn limits(mut self, limits: ServiceLimits) -> Self {
-        self.core.bytes_in_flight = Budget::of_bytes(&limits);
-        self.core.streams = Budget::of_streams(&limits);
+        self.core.bytes_in_flight = Allowance::of_bytes(&limits);
+        self.core.streams = Allowance::of_streams(&limits);
         self.core.limits = limits;
         self
     }
 
     /// Speaks TLS with this certificate chain and key, as PEM. Without it, listen only on loopback.
     pub fn tls(self, cert: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
-        Self { identity: Some(Identity::from_pem(cert, key)), ..self }
+        Self { identity: Some((cert.as_ref().into(), key.as_ref().into())), ..self }
     }
 
     /// Requires of every client a certificate that this CA signed.
     pub fn client_ca(self, pem: impl AsRef<[u8]>) -> Self {
-        Self { client_ca: Some(Certificate::from_pem(pem)), ..self }
+        Self { client_ca: Some(pem.as_ref().into()), ..self }
     }
 
     /// Goes on with the runs that were cut short, and serves until `shutdown` resolves. Runs then
     /// stop where they are, with their commands left running, and go on in another replica or at
     /// the next start. It fails if it loses its session with Postgres; make a new service then.
     pub async fn serve(mut self, listener: TcpListener, shutdown: impl Future<Output = ()>) -> Result<()> {
-        let server = self.server()?;
+        let tls = self.pems()?.map(|pems| pems.server_config()).transpose();
+        let tls = tls.map_err(|error| Error::config(error.to_string()))?;
+        let cors = http::cors(&self.cors_origins)?;
+        if self.core.url.is_empty() {
+            self.core.url = berth_common::local_url(listener.local_addr().map_err(failed)?, tls.is_some());
+        }
+        self.core.check_settings().await?;
         let store = &self.core.store;
         let _file_lock = (!store.is_postgres()).then(|| store.hold_file()).transpose()?;
-        for (name, agent) in &self.core.agents {
-            agent.guards().map_err(|error| Error::config(format!("in the agent {name}: {error}")))?;
-        }
         // A crash can have come between deleting some rows and clearing their text.
         if let Err(error) = store.scrub().await {
             tracing::warn!("cannot clear the text of deleted rows yet: {error}");
@@ -200,50 +280,44 @@ impl AgentService {
             }
         };
 
-        let (health, health_service) = tonic_health::server::health_reporter();
-        health.set_service_status(SERVICE_NAME, tonic_health::ServingStatus::Serving).await;
-        let reflection = || {
-            tonic_reflection::server::Builder::configure()
-                .register_encoded_file_descriptor_set(berth_proto::AGENT_DESCRIPTOR_SET)
-        };
-        let serving = server
-            .http2_keepalive_interval(Some(PING_AFTER))
-            .add_service(health_service)
-            .add_service(reflection().build_v1().map_err(failed)?)
-            .add_service(reflection().build_v1alpha().map_err(failed)?)
-            .add_service(AdmissionControl {
-                service: AgentServiceServer::new(api::Api(core.clone()))
-                    .max_decoding_message_size(CONTENT_BYTES),
-                core: core.clone(),
-            })
-            .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
+        let serving = transport::serve(core.clone(), listener, tls, cors);
         tokio::select! {
-            served = serving => served.map_err(failed),
+            served = serving => served,
             error = session_lost => Err(error),
             never = core.adopt_orphans() => match never {},
             never = core.sweep_erasures() => match never {},
             never = core.work_through_cleanups() => match never {},
+            never = core.keep_index() => match never {},
+            never = core.expire_audit() => match never {},
             () = shutdown => Ok(()),
         }
     }
 
-    fn server(&self) -> Result<Server> {
-        let tls = match (self.identity.clone(), self.client_ca.clone()) {
-            (None, None) => return Ok(Server::builder()),
-            (None, Some(_)) => {
-                return Err(Error::config("a CA for clients needs TLS; give a certificate too"));
-            }
-            (Some(identity), ca) => ca
-                .into_iter()
-                .fold(ServerTlsConfig::new().identity(identity), ServerTlsConfig::client_ca_root),
-        };
-        Server::builder().tls_config(tls.timeout(HANDSHAKE_WAIT)).map_err(|cause| {
-            Error::config(format!("cannot set up TLS ({cause}); give the certificate's unencrypted key"))
-        })
+    fn pems(&self) -> Result<Option<Pems>> {
+        match (self.identity.clone(), self.client_ca.clone()) {
+            (None, None) => Ok(None),
+            (None, Some(_)) => Err(Error::config("a CA for clients needs TLS; give a certificate too")),
+            (Some((cert, key)), client_ca) => Ok(Some(Pems { cert, key, client_ca })),
+        }
     }
 }
 
 impl Core {
+    async fn check_settings(&self) -> Result<()> {
+        for (name, agent) in &self.agents {
+            agent.guards().map_err(|error| Error::config(format!("in the agent {name}: {error}")))?;
+        }
+        for name in self.user_agents.iter().flatten() {
+            self.hosted(name)
+                .map_err(|error| Error::config(format!("in `user_agents`: {}", error.message())))?;
+        }
+        self.tariff.check()?;
+        if self.embedder.is_some() {
+            self.store.check_vectors().await?;
+        }
+        Ok(())
+    }
+
     fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(self.closing.clone().run_until_cancelled_owned(work));
     }
@@ -280,6 +354,10 @@ pub(crate) type ServiceResult<T> = Result<T, ServiceError>;
 impl ServiceError {
     fn new(reason: Reason, message: impl Into<String>) -> Self {
         Self(berth_proto::error(reason, message))
+    }
+
+    fn invalid(message: impl Into<String>) -> Self {
+        Self::new(Reason::InvalidArgument, message)
     }
 
     pub(crate) fn message(&self) -> &str {

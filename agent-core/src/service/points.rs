@@ -16,7 +16,7 @@ use super::{
     record::{Point, Prompt},
     threads::thread_id,
 };
-use crate::{State, Thread, subagents::background};
+use crate::{State, Thread, ToolResult, subagents::background};
 
 /// No user may have such a name, which would give them a branch's sandbox.
 pub(super) const BRANCH_PREFIX: &str = "berth-branch-";
@@ -108,6 +108,7 @@ impl Core {
     ) -> ServiceResult<v1::Thread> {
         let locked = self.lock_thread_for(caller, &request.thread_id).await?;
         let source = locked.record.clone();
+        self.check_task_choice(caller, &source)?;
         let id = thread_id(&source.tenant, &source.user, &request.request_id)?;
         if let Some(made) = self.table.record(&id).await?.filter(|made| !made.lifecycle.is_hidden()) {
             return Ok(made.describe());
@@ -127,7 +128,10 @@ impl Core {
             tenant: source.tenant.clone(),
             tenant_name: source.tenant_name.clone(),
             user: source.user.clone(),
+            has_own_user: source.has_own_user,
             agent: source.agent.clone(),
+            metadata: source.metadata.clone(),
+            context: source.context.clone(),
             title: source.title.clone(),
             template: source.template.clone(),
             token_template: source.token_template.clone(),
@@ -220,6 +224,8 @@ impl LockedThread {
             messages,
             snapshot: saved.as_ref().map(|saved| saved.snapshot.clone()),
             at: SystemTime::now(),
+            run_id: prompt.map(|_| self.record.run_id().into()).unwrap_or_default(),
+            message_id: prompt.map(|prompt| prompt.message_id().into()).unwrap_or_default(),
         };
         self.record.points.push(point);
         self.commit(&[]).await?;
@@ -300,6 +306,14 @@ async fn state_at(thread: &Thread, checkpoint: u64) -> crate::Result<State> {
     // wait for approval have not run, so they stay.
     if state.approvals().is_empty() && state.pending_calls().next().is_some() {
         state.end_turn("the thread was rewound or branched during this call, so what it did is unknown");
+    }
+    // An approval is for one call. Without this, each copy of the thread could run it again.
+    for pending in state.phase.calls_mut() {
+        if pending.progress.result.is_none() && (pending.progress.approved || pending.progress.edited) {
+            let cause =
+                "the thread was rewound or branched after this call was approved, so it was not run here";
+            pending.progress.result = Some(ToolResult::error(&pending.invocation.call, cause));
+        }
     }
     Ok(state)
 }

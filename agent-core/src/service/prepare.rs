@@ -7,7 +7,7 @@ use berth_proto::v1::Reason;
 use serde::{Deserialize, Serialize};
 
 use super::{Core, Record, ServiceError, ServiceResult, driver::RETRY_AFTER, record::Prompt};
-use crate::{Agent, Context, Event, Message, Slot, Status, Thread, subagents::background};
+use crate::{Agent, Context, Event, Slot, State, Status, Thread, subagents::background};
 
 /// How many times a run asks a sandbox service that is out of reach, as just after a reboot.
 const SANDBOX_ATTEMPTS: u32 = 300;
@@ -23,6 +23,11 @@ struct AppliedInputs {
 
 impl Slot for AppliedInputs {
     const KEY: &'static str = "berth.service";
+}
+
+/// Whether the state has taken the prompt.
+pub(super) fn has_applied(state: &State, prompt: &Prompt) -> bool {
+    state.slot::<AppliedInputs>().is_ok_and(|applied| applied.prompt_id == prompt.id)
 }
 
 impl Core {
@@ -83,9 +88,9 @@ impl Core {
         to_snapshot: Option<&Sandbox>,
         context: &Context,
     ) -> ServiceResult<()> {
-        let Some(text) = &prompt.text else {
+        if prompt.text.is_none() {
             return Ok(background::set_woken(thread.state_mut(), true)?);
-        };
+        }
         if thread.state().pending_calls().next().is_some() {
             // The token is a new one, since cancelling the context's own would also cancel this run.
             let mut cancelled = context.clone();
@@ -100,8 +105,7 @@ impl Core {
         }
         self.renew_counts(&record.id, agent, prompt).await?;
         background::set_woken(thread.state_mut(), false)?;
-        thread.state_mut().prompt(Message::user(text));
-        Ok(())
+        self.give_prompt(record, prompt, thread.state_mut(), agent, context).await
     }
 
     /// Gets the thread's sandbox, and waits out an outage of the sandbox service unless the run is cancelled.

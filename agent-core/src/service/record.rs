@@ -11,9 +11,12 @@ use serde::{Deserialize, Serialize};
 use super::{
     ServiceError, ServiceResult, User,
     guards::{Ancestor, ThreadCounts},
+    inputs::Inputs,
+    json::{self, GivenContext, Object},
     lifecycle::{Lifecycle, RunCause, ThreadStatus, Transition},
+    run_record::{Changes, Run},
 };
-use crate::{Approval, Decision, State, Usage};
+use crate::{Approval, CallerContext, Decision, State, Usage};
 
 const REMEMBERED_REQUESTS: usize = 64;
 
@@ -26,8 +29,19 @@ pub(super) struct Record {
     /// The tenant's name. If it is `None`, the name is the same as the id.
     pub(super) tenant_name: Option<String>,
     pub(super) user: String,
+    /// The user was made up for this thread, so their memory goes when their last thread does.
+    pub(super) has_own_user: bool,
+    /// It is empty until the first run, if the choice was left to that.
     pub(super) agent: String,
     pub(super) title: String,
+    pub(super) external_id: Option<String>,
+    /// The id of the request that made a thread with an external id.
+    pub(super) creation: Option<String>,
+    pub(super) metadata: Object,
+    /// What the application has given for the thread's tools.
+    pub(super) context: Object,
+    /// What the user has given for the tools, with the last prompt or since.
+    pub(super) user_context: Object,
     pub(super) sandbox_key: Option<String>,
     /// The id of the sandbox that its last run had.
     pub(super) sandbox_id: Option<String>,
@@ -66,6 +80,11 @@ pub(super) struct Record {
     pub(super) rewinding: Option<Point>,
     /// The ids of the latest requests, newest first.
     pub(super) requests: VecDeque<String>,
+    /// The last run that has begun.
+    pub(super) run: Option<Run>,
+    pub(super) runs_made: u64,
+    #[serde(skip)]
+    pub(super) changes: Changes,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -80,20 +99,33 @@ pub(super) struct Parent {
     pub(super) ancestors: Vec<Ancestor>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(super) struct Prompt {
     pub(super) id: String,
     /// A prompt with no text only has the agent look at its background tasks.
     pub(super) text: Option<String>,
+    /// The id of its message, if that is not `id`.
+    pub(super) message_id: Option<String>,
+    pub(super) inputs: Option<Inputs>,
+    /// These two are taken when its run begins.
+    pub(super) run: Option<Run>,
+    pub(super) context: Option<GivenContext>,
 }
 
 impl Prompt {
     pub(super) fn new(text: Option<String>) -> Self {
-        Self { id: uuid::Uuid::new_v4().simple().to_string(), text }
+        Self { id: uuid::Uuid::new_v4().to_string(), text, ..Self::default() }
+    }
+
+    pub(super) fn message_id(&self) -> &str {
+        self.message_id.as_ref().unwrap_or(&self.id)
     }
 
     pub(super) fn title(&self) -> String {
-        crate::checkpoint::title_of(self.text.as_deref().unwrap_or_default())
+        let text = self.text.as_ref().filter(|text| !text.trim().is_empty());
+        let first_file = || self.inputs.as_ref()?.attachments.first();
+        crate::checkpoint::title_of(text.or_else(first_file).map_or("(no text)", String::as_str))
     }
 }
 
@@ -107,6 +139,10 @@ pub(super) struct Point {
     pub(super) messages: u64,
     pub(super) snapshot: Option<String>,
     pub(super) at: SystemTime,
+    #[serde(default)]
+    pub(super) run_id: String,
+    #[serde(default)]
+    pub(super) message_id: String,
 }
 
 impl Record {
@@ -138,6 +174,19 @@ impl Record {
     pub(super) fn owner(&self) -> User {
         let tenant = self.tenant_name.as_ref().unwrap_or(&self.tenant);
         User { tenant_id: self.tenant.clone(), ..User::new(tenant, &self.user) }
+    }
+
+    pub(super) fn public_id(&self) -> &str {
+        self.external_id.as_ref().unwrap_or(&self.id)
+    }
+
+    pub(super) fn caller_context(&self) -> CallerContext {
+        CallerContext { application: self.context.clone(), user: self.user_context.clone() }
+    }
+
+    /// The inputs that must stay in their table.
+    pub(super) fn inputs(&self) -> impl Iterator<Item = &Inputs> {
+        self.prompt.iter().chain(&self.queue).filter_map(|prompt| prompt.inputs.as_ref())
     }
 
     pub(super) fn check_not_running(&self) -> ServiceResult<()> {
@@ -175,7 +224,7 @@ impl Record {
         self.prompt = None;
         self.answer.clear();
         self.error.clear();
-        self.queue.clear();
+        self.drop_queued(|_| true);
         self.decisions.clear();
         Ok(())
     }
@@ -189,6 +238,7 @@ impl Record {
             description: gate.description,
             allowed: gate.allowed.iter().map(ToString::to_string).collect(),
             subagents,
+            needs_reviewer: gate.needs_reviewer,
         };
         let point = |point: Point| v1::RestorePoint {
             number: point.number,
@@ -196,8 +246,13 @@ impl Record {
             messages: point.messages,
             has_files: point.snapshot.is_some(),
             at: Some(point.at.into()),
+            run_id: point.run_id,
+            message_id: point.message_id,
         };
         v1::Thread {
+            run_id: self.run.map(|run| run.id).unwrap_or_default(),
+            external_id: self.external_id.unwrap_or_default(),
+            metadata: json::text(&self.metadata),
             id: self.id,
             user: self.user,
             agent: self.agent,

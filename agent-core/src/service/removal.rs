@@ -74,6 +74,10 @@ impl Core {
 
 impl LockedThread {
     async fn remove(&mut self) -> ServiceResult<()> {
+        let Record { tenant, user, has_own_user, .. } = &self.record;
+        if *has_own_user && self.core.table.stored(tenant, Some(user)).await?.threads <= 1 {
+            self.core.store.remove_namespaces(&[tenant, user]).await?;
+        }
         self.core.table.delete(&self.record).await?;
         self.record = Record::default();
         self.live.changed.send_replace(());

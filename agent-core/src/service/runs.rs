@@ -5,16 +5,19 @@ use std::sync::Arc;
 use berth_proto::v1::{self, Reason, WhenBusy, decision::Choice};
 
 use super::{
-    Caller, Core, ServiceError, ServiceResult,
+    Caller, Core, Record, ServiceError, ServiceResult,
+    audit::AuditEntry,
     claims::Claim,
+    json,
     lifecycle::{ThreadStatus, Transition},
     lock,
     locks::LockedThread,
     record::Prompt,
+    run_record::Run,
+    threads::page,
 };
 use crate::{Decision, Thread};
 
-const PROMPT_BYTES: usize = 1 << 20;
 const MOST_QUEUED: usize = 16;
 
 impl Core {
@@ -22,28 +25,18 @@ impl Core {
         self: &Arc<Self>,
         caller: &Caller,
         request: v1::StartRunRequest,
-    ) -> ServiceResult<v1::Thread> {
+    ) -> ServiceResult<v1::StartRunResponse> {
         let mut locked = self.lock_thread_for(caller, &request.thread_id).await?;
         let when_busy = request.when_busy();
-        if request.prompt.trim().is_empty() {
-            return Err(ServiceError::new(
-                Reason::InvalidArgument,
-                "the prompt is empty; say what the agent is to do",
-            ));
-        }
-        if request.prompt.len() > PROMPT_BYTES {
-            return Err(ServiceError::new(
-                Reason::TooLarge,
-                "a prompt has at most 1 MiB; put the rest in a file",
-            ));
-        }
         if locked.record.is_repeated_request(&request.request_id)? {
-            return Ok(locked.record.describe());
+            let run = self.run_of_request(&locked.record, &request.request_id).await?;
+            return Ok(v1::StartRunResponse { thread: Some(locked.record.describe()), run });
         }
+        self.settle_agent(caller, &mut locked.record, &request.agent)?;
         self.check_growth(&locked.record).await?;
-        let mut text = request.prompt;
-        self.redactor(&locked.record).await?.prompt(&mut text)?;
-        let prompt = Prompt::new(Some(text));
+        let context = caller.context(&request.context)?;
+        let prompt = Prompt { context, ..self.take_prompt(&mut locked.record, request).await? };
+        let run_id = prompt.run.as_ref().map(|run| run.id.clone()).unwrap_or_default();
         if locked.record.title.is_empty() {
             locked.record.title = prompt.title();
         }
@@ -63,44 +56,94 @@ impl Core {
                 locked.transition(Transition::Prompt, Claim::Run(self.runs_per_user)).await?;
             }
         }
-        Ok(locked.record.describe())
+        let run = self.find_run(&locked.record, &run_id).await?.describe(&locked.record.id);
+        Ok(v1::StartRunResponse { thread: Some(locked.record.describe()), run: Some(run) })
+    }
+
+    /// Gives the thread the agent that a prompt names, or checks that it has it.
+    fn settle_agent(&self, caller: &Caller, record: &mut Record, named: &str) -> ServiceResult<()> {
+        if record.agent.is_empty() {
+            return self.choose_agent(caller, record, named);
+        }
+        if !named.is_empty() && named != record.agent {
+            return Err(ServiceError::invalid(format!(
+                "the thread talks to the agent {:?}; make a new thread for {named:?}",
+                record.agent
+            )));
+        }
+        self.check_task_choice(caller, record)
+    }
+
+    /// The agent of a task was chosen by a model. A user who may not choose it must not get to direct it that way.
+    pub(super) fn check_task_choice(&self, caller: &Caller, record: &Record) -> ServiceResult<()> {
+        if record.parent.is_some() { self.check_choice(caller, &record.agent) } else { Ok(()) }
     }
 
     pub(super) async fn resume(
         self: &Arc<Self>,
         caller: &Caller,
         request: v1::ResumeRunRequest,
-    ) -> ServiceResult<v1::Thread> {
+    ) -> ServiceResult<v1::ResumeRunResponse> {
         let mut locked = self.lock_thread_for(caller, &request.thread_id).await?;
         if locked.record.is_repeated_request(&request.request_id)? {
-            return Ok(locked.record.describe());
+            let run = self.run_of_request(&locked.record, &request.request_id).await?;
+            return Ok(v1::ResumeRunResponse { thread: Some(locked.record.describe()), run });
         }
         locked.record.check_not_running()?;
         self.check_growth(&locked.record).await?;
+        let context = caller.context(&request.context)?;
+        let metadata = json::metadata(&request.metadata)?;
         // The decisions are checked on a state that is not saved. The run applies them to the real one.
         let mut trial = Thread::open(self.store.clone(), &locked.record.id).await?;
-        let redactor = self.redactor(&locked.record).await?;
+        let approvals = trial.state().approvals();
         for v1::Decision { approval_id, choice } in request.decisions {
+            let redactor = self.redactor(&locked.record).await?;
             let mut decision = decision(choice)?;
             redactor.decision(&mut decision)?;
+            if let Some(approval) = approvals.iter().find(|approval| approval.id == approval_id) {
+                if approval.gate.needs_reviewer && !caller.is_application() {
+                    let name = &approval.call.name;
+                    let message =
+                        format!("only a reviewer may decide on {name}; wait for one, or cancel the run");
+                    return Err(ServiceError::new(Reason::Forbidden, message));
+                }
+                let mut call = approval.call.clone();
+                call.arguments = redactor.text(call.arguments);
+                let entry =
+                    AuditEntry::of_decision(caller, &request.reviewer, &approval_id, &call, &decision)?;
+                locked.record.changes.audit.push(entry);
+            }
             trial.state_mut().decide(&approval_id, decision.clone())?;
             locked.record.decisions.retain(|(earlier, _)| *earlier != approval_id);
             locked.record.decisions.push((approval_id, decision));
         }
         let is_done = trial.state().is_finished()
             && matches!(locked.record.lifecycle.status(), ThreadStatus::Idle | ThreadStatus::Finished);
+        let mut run = None;
         if !is_done {
+            locked.record.take_context(context);
+            locked.record.changes.resume = Some(locked.record.new_run(&request.request_id, metadata));
             locked.transition(Transition::Resume, Claim::Run(self.runs_per_user)).await?;
+            run = locked.record.run.clone().map(|run| run.describe(&locked.record.id));
         }
-        Ok(locked.record.describe())
+        Ok(v1::ResumeRunResponse { thread: Some(locked.record.describe()), run })
     }
 
-    pub(super) async fn cancel(self: &Arc<Self>, caller: &Caller, id: &str) -> ServiceResult<v1::Thread> {
-        let mut locked = self.lock_thread_for(caller, id).await?;
-        let had_queue = !std::mem::take(&mut locked.record.queue).is_empty();
-        if locked.record.lifecycle.is_active() {
+    pub(super) async fn cancel(
+        self: &Arc<Self>,
+        caller: &Caller,
+        v1::CancelRunRequest { thread_id: id, run_id }: v1::CancelRunRequest,
+    ) -> ServiceResult<v1::Thread> {
+        let mut locked = self.lock_thread_for(caller, &id).await?;
+        if !run_id.is_empty() {
+            self.find_run(&locked.record, &run_id).await?;
+        }
+        let is_meant = |id: &str| run_id.is_empty() || id == run_id;
+        let was_queued =
+            locked.record.drop_queued(|prompt| is_meant(prompt.run.as_ref().map_or("", |run| &run.id)));
+        if locked.record.lifecycle.is_active() && is_meant(locked.record.run_id()) {
             locked.ask_to_cancel().await?;
-        } else if had_queue {
+        } else if was_queued {
             locked.commit(&[]).await?;
         }
 
@@ -111,9 +154,43 @@ impl Core {
         drop(locked);
         while record.lifecycle.is_cancelling() {
             let _ = changes.changed().await;
-            record = self.find(caller, id).await?;
+            record = self.find(caller, &id).await?;
         }
         Ok(record.describe())
+    }
+
+    pub(super) async fn get_run(
+        &self,
+        caller: &Caller,
+        request: v1::GetRunRequest,
+    ) -> ServiceResult<v1::AgentRun> {
+        let record = self.find(caller, &request.thread_id).await?;
+        Ok(self.find_run(&record, &request.run_id).await?.describe(&record.id))
+    }
+
+    pub(super) async fn list_runs(
+        &self,
+        caller: &Caller,
+        request: v1::ListRunsRequest,
+    ) -> ServiceResult<v1::ListRunsResponse> {
+        let record = self.find(caller, &request.thread_id).await?;
+        let (size, before) = page(request.page_size, &request.page_token)?;
+        let runs = self.table.runs(&record.id, before.unwrap_or(i64::MAX), size).await?;
+        let last = runs.last().filter(|last| runs.len() == size as usize && last.number > 1);
+        Ok(v1::ListRunsResponse {
+            next_page_token: last.map(|last| last.number.to_string()).unwrap_or_default(),
+            runs: runs.into_iter().map(|run| run.describe(&record.id)).collect(),
+        })
+    }
+
+    pub(super) async fn find_run(&self, record: &Record, id: &str) -> ServiceResult<Run> {
+        let missing =
+            || ServiceError::new(Reason::ThreadNotFound, "the thread has no such run; list its runs");
+        self.table.run(&record.id, id).await?.ok_or_else(missing)
+    }
+
+    async fn run_of_request(&self, record: &Record, request_id: &str) -> ServiceResult<Option<v1::AgentRun>> {
+        Ok(self.table.run_of_request(&record.id, request_id).await?.map(|run| run.describe(&record.id)))
     }
 }
 
@@ -136,7 +213,7 @@ impl LockedThread {
 }
 
 fn decision(choice: Option<Choice>) -> ServiceResult<Decision> {
-    let invalid = |message: String| ServiceError::new(Reason::InvalidArgument, message);
+    let invalid = |message: String| ServiceError::invalid(message);
     Ok(match choice {
         Some(Choice::Approve(true)) => Decision::Approve,
         Some(Choice::Edit(json)) => Decision::Edit {

@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use berth_client::ThreadInfo;
 use berth_proto::v1::{self, Reason, WhenBusy};
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::BoxFuture};
 
-use super::{Caller, Core, Record, ServiceError, lock};
+use super::{Caller, Core, Record, ServiceError, events::Reporter, lock, spending::Payer};
 use crate::{
-    Error, ErrorKind, Result,
-    host::{Host, NewTask, RemoteTaskWatch, TaskError, TaskHost, TaskPrompt},
+    Error, ErrorKind, Invocation, Result, Usage,
+    host::{Host, NewTask, OpenCall, RemoteTaskWatch, TaskError, TaskHost, TaskPrompt},
 };
 
 /// Acts for the owner of a running thread, and makes that thread the parent of each task.
@@ -18,15 +18,23 @@ pub(super) struct ThreadHost {
     core: Arc<Core>,
     owner: Caller,
     thread_id: String,
+    public_thread_id: String,
+    run_id: String,
+    payer: Payer,
+    pub(super) reporter: Arc<Reporter>,
     remote_task_watch: Mutex<Option<RemoteTaskWatch>>,
 }
 
 impl ThreadHost {
-    pub(super) fn new(core: Arc<Core>, record: &Record) -> Self {
+    pub(super) fn new(core: Arc<Core>, record: &Record, reporter: Arc<Reporter>) -> Self {
         Self {
             core,
             owner: Caller::owner_of(record),
             thread_id: record.id.clone(),
+            public_thread_id: record.public_id().into(),
+            run_id: record.run_id().into(),
+            payer: Payer { owner: record.owner(), thread: record.id.clone() },
+            reporter,
             remote_task_watch: Mutex::default(),
         }
     }
@@ -41,6 +49,37 @@ impl ThreadHost {
 impl Host for ThreadHost {
     fn thread_id(&self) -> &str {
         &self.thread_id
+    }
+
+    fn public_thread_id(&self) -> &str {
+        &self.public_thread_id
+    }
+
+    fn take_reply_id(&self) -> Option<String> {
+        self.reporter.take_reply_id()
+    }
+
+    fn note_saved(&self, messages: usize) {
+        self.reporter.note_saved(messages);
+    }
+
+    async fn check_budget(&self, model: &str) -> Result<()> {
+        self.core.check_budget(&self.payer.owner, model).await
+    }
+
+    fn charge(&self, model: &str, usage: Usage) -> BoxFuture<'static, ()> {
+        self.core.charge(self.payer.clone(), model.into(), usage)
+    }
+
+    async fn begin_call(&self, invocation: &Invocation, arguments: String) -> Result<OpenCall> {
+        self.core.begin_call(&self.thread_id, &self.run_id, invocation, &arguments).await
+    }
+
+    async fn end_call(&self, call: &OpenCall, outcome: &str) {
+        // The end of the run marks it as unknown. The call's result must not be lost for this.
+        if let Err(error) = self.core.table.end_call(&call.audit_id, outcome).await {
+            tracing::warn!(thread = self.thread_id, "cannot record the outcome of a call: {error}");
+        }
     }
 
     fn bytes_per_store(&self) -> u64 {
@@ -70,7 +109,7 @@ impl Host for ThreadHost {
 impl TaskHost for ThreadHost {
     async fn create_task(&self, task: NewTask) -> Result<String, TaskError> {
         let NewTask { agent, request_id, history, wakes_parent } = task;
-        let request = v1::CreateThreadRequest { user: String::new(), agent, request_id, history };
+        let request = v1::CreateThreadRequest { agent, request_id, history, ..Default::default() };
         let thread = self.core.create(&self.owner, request, Some((&self.thread_id, wakes_parent))).await?;
         Ok(thread.id)
     }
@@ -82,6 +121,7 @@ impl TaskHost for ThreadHost {
             prompt: prompt.text,
             request_id: prompt.request_id,
             when_busy: when_busy.into(),
+            ..Default::default()
         };
         let core = self.core.clone();
         let owner = self.owner.clone();
@@ -101,8 +141,8 @@ impl TaskHost for ThreadHost {
     async fn cancel_task(&self, id: &str) -> Result<ThreadInfo, TaskError> {
         let core = self.core.clone();
         let owner = self.owner.clone();
-        let id = id.to_owned();
-        let thread = self.core.detached(Box::pin(async move { core.cancel(&owner, &id).await })).await?;
+        let request = v1::CancelRunRequest { thread_id: id.into(), run_id: String::new() };
+        let thread = self.core.detached(Box::pin(async move { core.cancel(&owner, request).await })).await?;
         Ok(ThreadInfo::from_wire(thread))
     }
 

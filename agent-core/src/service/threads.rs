@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use berth_proto::v1::{self, Reason};
+use berth_proto::{
+    limits::ID_BYTES,
+    v1::{self, Reason},
+};
 use bytes::Bytes;
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -10,13 +13,15 @@ use sha2::{Digest, Sha256};
 use super::{
     Caller, Core, Record, ServiceError, ServiceResult,
     cleanup::Cleanup,
+    inputs::parse_messages,
+    json,
     lifecycle::{Lifecycle, Transition},
     locks::LockedThread,
     points::BRANCH_PREFIX,
     record::{Parent, check_request_id},
     table::Filter,
 };
-use crate::{Context, Message, State, Thread, Todos, backend::Files};
+use crate::{Context, Message, State, Thread, Todos, backend::Files, middleware::summarization::View};
 
 pub(super) const PAGE_BYTES: usize = 4 << 20;
 /// Tasks may start tasks, but not without end.
@@ -29,6 +34,79 @@ pub(super) fn thread_id(tenant: &str, user: &str, request_id: &str) -> ServiceRe
     Ok(format!("{:.24}", hex::encode(Sha256::digest(json!([tenant, user, request_id]).to_string()))))
 }
 
+fn is_own_id(id: &str) -> bool {
+    id.len() == 24 && id.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// Returns the id of the thread that a caller means. An external id stands for another one in each tenant.
+pub(super) fn resolve_id(tenant: &str, id: &str) -> String {
+    if is_own_id(id) {
+        return id.into();
+    }
+    format!("{:.24}", hex::encode(Sha256::digest(json!([tenant, id]).to_string())))
+}
+
+fn check_external_id(id: &str) -> ServiceResult<()> {
+    let is_plain = id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:@".contains(c));
+    // The last two would be read as something else in a URL.
+    if id.len() <= ID_BYTES && is_plain && !is_own_id(id) && !id.starts_with('.') && id != "search" {
+        return Ok(());
+    }
+    Err(ServiceError::invalid(format!(
+        "a thread's id has up to {ID_BYTES} letters, digits and `-_.:@`, and cannot look like one of the service's \
+         own; use a UUID"
+    )))
+}
+
+/// Returns the size of a page, and the number in its token.
+pub(super) fn page(size: u32, token: &str) -> ServiceResult<(u32, Option<i64>)> {
+    let number = Some(token).filter(|token| !token.is_empty()).map(str::parse::<u64>).transpose();
+    let number = number
+        .map_err(|_| ServiceError::invalid("the page token is not one of this call's; start with none"))?;
+    Ok((
+        if size == 0 { 100 } else { size.min(1000) },
+        number.map(|number| number.min(i64::MAX as u64) as i64),
+    ))
+}
+
+/// Returns a message of a thread as callers see it. One from before messages had ids is named by its place.
+pub(super) fn with_id(message: &Message, thread: &str, index: usize) -> Message {
+    Message { id: message.id.clone().or_else(|| Some(format!("{thread}-{index}"))), ..message.clone() }
+}
+
+/// Makes the record of a new thread, which has no agent yet.
+fn new_record(caller: &Caller, request: &v1::CreateThreadRequest) -> ServiceResult<Record> {
+    let user = caller.user(request.user.clone())?;
+    if user.is_none() && !request.own_user {
+        return Err(ServiceError::invalid("this token acts for many users; name the thread's user"));
+    }
+    if user.as_ref().is_some_and(|user| user.starts_with(BRANCH_PREFIX)) {
+        return Err(ServiceError::invalid(format!(
+            "a user's name cannot start with {BRANCH_PREFIX:?}; choose another"
+        )));
+    }
+    let mut id = thread_id(&caller.tenant, user.as_deref().unwrap_or_default(), &request.request_id)?;
+    let external_id = Some(request.external_id.clone()).filter(|id| !id.is_empty());
+    if let Some(external) = &external_id {
+        check_external_id(external)?;
+        id = resolve_id(&caller.tenant, external);
+    }
+    Ok(Record {
+        tenant: caller.tenant.clone(),
+        tenant_name: caller.tenant_name.clone(),
+        tags_all_text: true,
+        has_own_user: user.is_none(),
+        user: user.unwrap_or_else(|| format!("thread-{id}")),
+        id,
+        external_id,
+        metadata: json::metadata(&request.metadata)?,
+        context: caller.lasting_context(&request.context)?.unwrap_or_default(),
+        token_template: caller.template.clone(),
+        created_at: Some(SystemTime::now()),
+        ..Record::default()
+    })
+}
+
 impl Core {
     /// Makes a thread. For a background task, `parent` is its parent's id, and whether its end wakes the
     /// parent.
@@ -38,61 +116,55 @@ impl Core {
         request: v1::CreateThreadRequest,
         parent: Option<(&str, bool)>,
     ) -> ServiceResult<v1::Thread> {
-        let invalid = |message: String| ServiceError::new(Reason::InvalidArgument, message);
-        let user = caller.user(request.user)?;
-        let user =
-            user.ok_or_else(|| invalid("this token acts for many users; name the thread's user".into()))?;
-        if user.starts_with(BRANCH_PREFIX) {
-            return Err(invalid(format!(
-                "a user's name cannot start with {BRANCH_PREFIX:?}; choose another"
-            )));
-        }
-        let agent = if request.agent.is_empty() { "default".into() } else { request.agent };
-        let hosted = self.hosted(&agent)?;
-        let history = request.history.iter().map(|json| serde_json::from_str(json));
-        let mut history: Vec<Message> = history
-            .collect::<Result<_, _>>()
-            .map_err(|cause| invalid(format!("the history has something that is not a message: {cause}")))?;
-        let mut record = Record {
-            id: thread_id(&caller.tenant, &user, &request.request_id)?,
-            tenant: caller.tenant.clone(),
-            tenant_name: caller.tenant_name.clone(),
-            tags_all_text: true,
-            sandbox_key: hosted.has_sandbox.then(|| user.clone()),
-            user,
-            agent,
-            template: hosted.template.clone(),
-            token_template: caller.template.clone(),
-            created_at: Some(SystemTime::now()),
-            ..Record::default()
-        };
-        if hosted.has_sandbox
-            && let Some(needed) = &record.template
-            && let Some(allowed) = &caller.template
-            && needed != allowed
-        {
-            let message = format!("the agent needs the template {needed:?}; make a token with that template");
-            return Err(ServiceError::new(Reason::Forbidden, message));
+        let mut record = new_record(caller, &request)?;
+        let mut history = parse_messages(&request.history)?;
+        if !request.agent_from_first_run {
+            self.choose_agent(caller, &mut record, &request.agent)?;
+        } else if !request.agent.is_empty() || !history.is_empty() {
+            return Err(ServiceError::invalid(
+                "the first run is to choose the agent, so give the agent and the history with it",
+            ));
         }
         if let Some((id, is_woken)) = parent {
             let above = self.find(caller, id).await?;
             let ancestors = self.ancestors_of_task(&above).await?;
             let depth = above.parent.map_or(0, |parent| parent.depth) + 1;
             if depth > DEEPEST_TASK {
-                return Err(invalid(format!("tasks go at most {DEEPEST_TASK} deep; do this one yourself")));
+                return Err(ServiceError::invalid(format!(
+                    "tasks go at most {DEEPEST_TASK} deep; do this one yourself"
+                )));
             }
             record.parent = Some(Parent { id: id.into(), is_woken, depth, ancestors });
             if !history.is_empty() {
                 record.offloaded = above.offloaded;
             }
-            if hosted.has_sandbox && above.sandbox_key.is_some() {
+            record.context = above.context;
+            record.user_context = above.user_context;
+            record.has_own_user = above.has_own_user;
+            if record.sandbox_key.is_some() && above.sandbox_key.is_some() {
                 record.sandbox_key = above.sandbox_key;
                 record.template = above.template;
             }
         }
-        self.redactor(&record).await?.history(&mut history)?;
+        if !history.is_empty() {
+            self.redactor(&record).await?.history(&mut history)?;
+            history.iter_mut().for_each(Message::stamp);
+        }
 
         let mut locked = self.lock_thread_after_removal(&record.id).await?;
+        if record.external_id.is_some() {
+            // This request is a repeat only if the same caller has sent it before.
+            record.creation = (!request.request_id.is_empty()).then(|| request.request_id.clone());
+            let is_repeat = caller.sees(&locked.record)
+                && record.creation.is_some()
+                && record.creation == locked.record.creation;
+            if locked.exists() && !is_repeat {
+                return Err(ServiceError::new(
+                    Reason::IdReused,
+                    "there is a thread with this id already; choose another",
+                ));
+            }
+        }
         if !locked.exists() {
             if !history.is_empty() {
                 record.lifecycle = Lifecycle::unpublished();
@@ -108,6 +180,34 @@ impl Core {
         Ok(locked.record.describe())
     }
 
+    pub(super) async fn update(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: v1::UpdateThreadRequest,
+    ) -> ServiceResult<v1::Thread> {
+        let mut locked = self.lock_thread_for(caller, &request.thread_id).await?;
+        let record = &mut locked.record;
+        for (name, value) in json::metadata(&request.metadata)? {
+            if value.is_null() {
+                record.metadata.shift_remove(&name);
+            } else {
+                record.metadata.insert(name, value);
+            }
+        }
+        // The limit is on all of the metadata, and not only on what is new.
+        json::metadata(&json::text(&record.metadata))?;
+        if let Some(context) = caller.lasting_context(&request.context)? {
+            record.context = context;
+        }
+        locked.commit(&[]).await?;
+        Ok(locked.record.describe())
+    }
+
+    /// The state of a thread as it was last saved.
+    pub(super) async fn state(&self, id: &str) -> ServiceResult<State> {
+        Ok(std::mem::take(Thread::open(self.store.clone(), id).await?.state_mut()))
+    }
+
     pub(super) async fn get(
         &self,
         caller: &Caller,
@@ -116,21 +216,23 @@ impl Core {
         let mut record = self.find(caller, &request.thread_id).await?;
         let mut reply = v1::GetThreadResponse::default();
         if let Some(first) = request.first_message {
-            let thread = Thread::open(self.store.clone(), &record.id).await?;
-            let state = thread.state();
+            let state = self.state(&record.id).await?;
             let mut bytes = 0;
             record.usage = state.usage();
             record.messages = state.messages().len() as u64;
             // The message that crosses the limit is included, so that every page has at least one.
-            for message in state.messages().iter().skip(first as usize) {
+            for (index, message) in state.messages().iter().enumerate().skip(first as usize) {
                 if bytes >= PAGE_BYTES {
                     break;
                 }
-                let json = json!(message).to_string();
+                let json = json!(with_id(message, &record.id, index)).to_string();
                 bytes += json.len();
                 reply.messages.push(json);
             }
             reply.todos = json!(state.slot::<Todos>()?).to_string();
+            let View { cutoff, summary, .. } = state.slot()?;
+            reply.summarized_messages = cutoff as u64;
+            reply.summary = summary;
         }
         Ok(v1::GetThreadResponse { thread: Some(record.describe()), ..reply })
     }
@@ -140,18 +242,17 @@ impl Core {
         caller: &Caller,
         request: v1::ListThreadsRequest,
     ) -> ServiceResult<v1::ListThreadsResponse> {
-        let size = if request.page_size == 0 { 100 } else { request.page_size.min(1000) };
-        let before = if request.page_token.is_empty() { Ok(i64::MAX) } else { request.page_token.parse() };
-        let before = before.map_err(|_| {
-            ServiceError::new(
-                Reason::InvalidArgument,
-                "the page token is not one of this call's; start with none",
-            )
-        })?;
-        let tenant = &caller.tenant;
-        let user = caller.user(request.user)?;
-        let (threads, next) =
-            self.table.list(Filter { tenant, user, status: request.status, before, count: size }).await?;
+        let (count, before) = page(request.page_size, &request.page_token)?;
+        let filter = Filter {
+            tenant: &caller.tenant,
+            user: caller.user(request.user)?,
+            status: request.status,
+            agent: request.agent,
+            metadata: json::metadata(&request.metadata)?,
+            before: before.unwrap_or(i64::MAX),
+            count,
+        };
+        let (threads, next) = self.table.list(filter).await?;
         let next_page_token = next.map(|before| before.to_string()).unwrap_or_default();
         Ok(v1::ListThreadsResponse { threads, next_page_token })
     }
@@ -163,13 +264,7 @@ impl Core {
     ) -> ServiceResult<Bytes> {
         let record = self.find(caller, &request.thread_id).await?;
         let path = request.path;
-        let Some(key) = &record.sandbox_key else {
-            let thread = Thread::open(self.store.clone(), &record.id).await?;
-            let content = thread.state().file(&format!("/{}", path.trim_start_matches('/')));
-            return content.ok_or_else(|| {
-                ServiceError::new(Reason::FileNotFound, format!("the thread has no file {path:?}"))
-            });
-        };
+        let Some(key) = &record.sandbox_key else { return self.state_file(&record, &path).await };
         let sandbox = self.sandboxes_of(&record)?.get(key).await?;
         if sandbox.stat(&path).await?.size > berth_proto::limits::CONTENT_BYTES as u64 {
             return Err(ServiceError::new(
@@ -179,6 +274,13 @@ impl Core {
         }
         let content = Files::download(&sandbox, &path, &Context::new()).await;
         content.map_err(|cause| ServiceError::new(Reason::FileIo, cause.to_string()))
+    }
+
+    pub(super) async fn state_file(&self, record: &Record, path: &str) -> ServiceResult<Bytes> {
+        let content = self.state(&record.id).await?.file(&format!("/{}", path.trim_start_matches('/')));
+        content.ok_or_else(|| {
+            ServiceError::new(Reason::FileNotFound, format!("the thread has no file {path:?}"))
+        })
     }
 }
 

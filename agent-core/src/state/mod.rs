@@ -31,7 +31,7 @@ use crate::{
 };
 
 const VERSION: u32 = 2;
-const UNKNOWN_END: &str = "the call did not complete, and what it did is unknown";
+pub(crate) const UNKNOWN_END: &str = "the call did not complete, and what it did is unknown";
 
 /// The states of subagents, by `EXECUTION_ID/NAME`. One that is running is taken out meanwhile.
 pub(crate) type Children = BTreeMap<String, State>;
@@ -56,6 +56,9 @@ pub struct State {
     pub(crate) revision: Revision,
     #[serde(skip)]
     pub(crate) encoded: Owned<Encoded>,
+    /// This is the state of a served thread, so each new message gets an id and a time.
+    #[serde(skip)]
+    pub(crate) is_served: bool,
     /// The `Agent` that last ran this subagent's state, and so can stop its commands. Agents lie in a
     /// higher layer, so the state only keeps the value, and `agent::delegate` gives it its type.
     #[serde(skip)]
@@ -96,7 +99,10 @@ impl State {
     }
 
     /// Adds a message to the conversation.
-    pub fn push(&mut self, message: Message) {
+    pub fn push(&mut self, mut message: Message) {
+        if self.is_served {
+            message.stamp();
+        }
         Arc::make_mut(&mut self.messages).push(message);
     }
 

@@ -20,6 +20,11 @@ const TABLES: &[&str] = &[
     "erasure_cursors",
     "cleanups",
     "tenant_names",
+    "runs",
+    "inputs",
+    "audit",
+    "spending",
+    "budgets",
 ];
 
 impl Database {

@@ -3,8 +3,9 @@
 use std::{fmt, sync::Arc};
 
 use berth_database::{OpenError, Pool, Transaction, escape_nul, is_disk_full, unescape_nul};
+use tokio::sync::OnceCell;
 
-use super::{reserve::Reserve, session::News};
+use super::{reserve::Reserve, session::News, vectors::VectorType};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const SQLITE_REMEDY: &str = "check its folder's rights and free space";
@@ -21,6 +22,7 @@ pub struct Database {
     pub(crate) replica: Option<i32>,
     /// The room that is set aside on the disk. Only a SQLite file has that.
     pub(super) reserve: Option<Arc<Reserve>>,
+    pub(super) vector_type: Arc<OnceCell<VectorType>>,
 }
 
 /// Compiles `$body`, which gives a `sqlx::Result`, for each kind of pool, and awaits it.
@@ -49,7 +51,7 @@ pub(crate) use {in_transaction, on_pool};
 impl Database {
     pub(super) fn new(pool: Pool, reserve: Option<Reserve>) -> Self {
         let name = pool.name().into();
-        Self { pool, name, replica: None, reserve: reserve.map(Arc::new) }
+        Self { pool, name, replica: None, reserve: reserve.map(Arc::new), vector_type: Arc::default() }
     }
 
     pub(crate) fn is_postgres(&self) -> bool {

@@ -4,6 +4,8 @@
 mod copy;
 #[cfg(feature = "database")]
 mod database;
+#[cfg(feature = "database")]
+mod index;
 mod memory;
 #[cfg(feature = "database")]
 mod namespaces;
@@ -13,10 +15,13 @@ mod postgres;
 mod queries;
 #[cfg(feature = "database")]
 mod reserve;
+mod semantic;
 #[cfg(feature = "database")]
 pub(crate) mod session;
 #[cfg(feature = "database")]
 mod sqlite;
+#[cfg(feature = "database")]
+mod vectors;
 
 use std::time::SystemTime;
 
@@ -25,11 +30,15 @@ use bytes::Bytes;
 
 #[cfg(feature = "database")]
 pub use self::database::Database;
-pub use self::memory::InMemory;
 #[cfg(feature = "database")]
 pub(crate) use self::{
     database::{in_transaction, on_pool},
+    index::IndexModel,
     queries::{GROW, micros, time},
+};
+pub use self::{
+    memory::InMemory,
+    semantic::{Embedder, SearchHit, SearchResults},
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -51,6 +60,18 @@ pub trait Store: Send + Sync {
 
     /// The keys that start with `prefix`, sorted by their bytes.
     async fn list(&self, namespace: &[String], prefix: &str) -> Result<Vec<StoreItem>>;
+
+    /// The `limit` values whose text is closest in meaning to `query`. A store that leaves this out has all of
+    /// the namespace embedded at each search. A [`Database`] keeps an index.
+    async fn search(
+        &self,
+        namespace: &[String],
+        query: &str,
+        limit: usize,
+        embedder: &dyn Embedder,
+    ) -> Result<SearchResults> {
+        semantic::search_without_index(self, namespace, query, limit, embedder).await
+    }
 }
 
 /// A value in a list.

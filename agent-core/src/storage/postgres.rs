@@ -14,6 +14,7 @@ use crate::Result;
 const MIGRATIONS: &[&str] = &[
     include_str!("../../migrations/postgres/0001_tables.sql"),
     include_str!("../../migrations/postgres/0002_owners.sql"),
+    include_str!("../../migrations/postgres/0003_products.sql"),
 ];
 
 /// The lock numbers start with 0x4246, because the sandbox service has those that start with 0x4245.

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use serde_json::json;
 use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
-use super::{Database, Store, StoreItem, conflict, in_transaction, on_pool};
+use super::{Database, Embedder, SearchResults, Store, StoreItem, conflict, in_transaction, on_pool};
 use crate::{Checkpoints, Result, Standing, ThreadInfo};
 
 /// Adds `$2` bytes to the size of the served thread `$1`. It changes no row once that thread is deleted.
@@ -199,6 +199,16 @@ impl Store for Database {
         })?;
         let item = |(key, size, at)| StoreItem::new(self.unescape(key), size as u64, Some(time(at)));
         Ok(rows.into_iter().map(item).collect())
+    }
+
+    async fn search(
+        &self,
+        namespace: &[String],
+        query: &str,
+        limit: usize,
+        embedder: &dyn Embedder,
+    ) -> Result<SearchResults> {
+        self.search_index(&name(namespace), query, limit, embedder).await
     }
 }
 

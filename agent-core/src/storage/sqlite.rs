@@ -18,6 +18,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../../migrations/sqlite/0002_service.sql"),
     include_str!("../../migrations/sqlite/0003_replicas.sql"),
     include_str!("../../migrations/sqlite/0004_owners.sql"),
+    include_str!("../../migrations/sqlite/0005_products.sql"),
 ];
 
 pub(super) const SETTINGS: SqliteSettings = SqliteSettings {

@@ -5,7 +5,7 @@ mod change;
 mod execute;
 pub(crate) mod images;
 mod python;
-mod read;
+pub(crate) mod read;
 mod search;
 mod todos;
 mod typed;

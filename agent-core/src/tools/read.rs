@@ -91,6 +91,11 @@ impl Tool for ReadFile {
     }
 }
 
+/// Shows as much of a file as one result holds.
+pub(crate) async fn show_start(path: &str, bytes: Bytes, context: &Context) -> Output {
+    show_file(bytes, Wanted { path, offset: 0, limit: 100_000, column: 0 }, context).await
+}
+
 /// Shows a file by what it holds, whatever its name says.
 async fn show_file(bytes: Bytes, wanted: Wanted<'_>, context: &Context) -> Output {
     let (path, size) = (wanted.path, bytes.len());

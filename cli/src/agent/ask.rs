@@ -97,6 +97,9 @@ impl Keyboard {
 pub(super) fn show_approval(Approval { subagents, call, gate, .. }: &Approval) {
     let from: String = subagents.iter().map(|name| format!("[{name}] ")).collect();
     let heading = printable(&format!("{from}{}", gate.description));
-    let call = printable(&format!("{} {}", call.name, call.arguments));
+    let call = match super::diff::of_edit(call).filter(|_| io::stderr().is_terminal()) {
+        Some((path, lines)) => format!("edit_file {path}\n{}", lines.trim_end()),
+        None => printable(&format!("{} {}", call.name, call.arguments)),
+    };
     let _ = writeln!(io::stderr(), "{}\n  {call}", console::style(heading).yellow().bold().for_stderr());
 }

@@ -1,6 +1,6 @@
 //! `berth agent chat`.
 
-use std::process::ExitCode;
+use std::{process::ExitCode, sync::Arc};
 
 use agent_core::Todos;
 use anyhow::{Result, bail};
@@ -8,10 +8,12 @@ use anyhow::{Result, bail};
 use super::{
     ask::{Keyboard, Typed},
     run::Start,
-    session::{Ending, Session},
+    screen::Screen,
+    session::{Ending, Session, attachment},
 };
 
-const HELP: &str = "/put LOCAL and /get PATH copy files, /todos shows the plan, /resume goes on, /quit or Ctrl-D ends. Ctrl-C stops a run.";
+const HELP: &str = "/attach LOCAL sends a file with the next prompt, /put LOCAL and /get PATH copy files, /todos shows the \
+    plan, /resume goes on, /quit or Ctrl-D ends. Ctrl-C stops a run.";
 const INTERRUPTED: u8 = 128 + 2;
 
 #[derive(clap::Args)]
@@ -22,6 +24,7 @@ pub(crate) struct Chat {
 
 pub(super) async fn chat(Chat { start }: Chat) -> Result<ExitCode> {
     let (mut session, _lock) = start.open(false, Some(Keyboard::new()?)).await?;
+    session.screen = Arc::new(Screen::for_chat());
     session.screen.note(&format!("thread {}. {HELP}", session.thread.id()));
     if !session.thread.state().is_finished() {
         session.screen.say("this thread's last run is unfinished; /resume goes on with it");
@@ -50,6 +53,7 @@ async fn handle_line(line: &str, session: &mut Session) -> Result<Option<u8>> {
     let (word, rest) = line.split_once(' ').map_or((line, ""), |(word, rest)| (word, rest.trim()));
     match (word, rest) {
         ("", _) => {}
+        ("/attach", path) if !path.is_empty() => session.attachments.push(attachment(path.as_ref())?),
         ("/put", path) if !path.is_empty() => {
             session.put(&[path.into()]).await?;
             if !session.thread.state().messages().is_empty() && session.check_resumable().is_ok() {

@@ -5,6 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use agent_core::{AgentConfig, Slot};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 #[derive(Clone, Default, clap::Args, Serialize, Deserialize)]
 #[serde(default)]
@@ -38,6 +39,9 @@ pub(super) struct Launch {
     pub(super) user: Option<String>,
     #[command(flatten)]
     pub(super) tuning: Tuning,
+    /// What the tools get as the application's context.
+    #[arg(skip)]
+    pub(super) context: Option<Map<String, Value>>,
     /// The key and id of the sandbox that the thread last used.
     #[arg(skip)]
     pub(super) last_sandbox: Option<(String, String)>,
@@ -76,6 +80,10 @@ impl Launch {
         Self { config, tuning, ..Self::default() }
     }
 
+    pub(super) fn with_context(self, context: Option<Map<String, Value>>) -> Self {
+        Self { context, ..self }
+    }
+
     /// These flags, and the thread's where there are none.
     pub(super) fn over(self, saved: Self) -> Result<Self> {
         let new = self.tuning;
@@ -91,6 +99,7 @@ impl Launch {
             python: self.python || saved.python,
             rubric: self.rubric.or(saved.rubric),
             user: self.user.or(saved.user),
+            context: self.context.or(saved.context),
             tuning: Tuning {
                 model: new.model.or(old.model),
                 max_steps: new.max_steps.or(old.max_steps),

@@ -1,11 +1,15 @@
 //! `berth agent`: the harness, from flags or a TOML file.
 
+mod accounts;
 mod ask;
 mod chat;
 mod data;
+mod diff;
 mod doctor;
 mod inspect;
 mod launch;
+mod markdown;
+mod memory;
 mod migrate;
 mod remote;
 mod removal;

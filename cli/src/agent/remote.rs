@@ -8,10 +8,13 @@ use berth_client::{AgentClient, Approval, Decision, NewThread, Prompt, ThreadInf
 use serde_json::{Value, json};
 
 use super::{
+    accounts,
     inspect::transcript,
-    run::{Decisions, EXIT_CODES, read_prompt},
+    memory,
+    run::{Decisions, EXIT_CODES, Extras, read_prompt},
     screen::Screen,
     session::PAUSED,
+    transfer::read_attachment,
 };
 use crate::{
     connect,
@@ -40,6 +43,8 @@ pub(crate) enum ThreadCommand {
         /// If the thread is running, wait behind that run
         #[arg(long, group = "busy")]
         enqueue: bool,
+        #[command(flatten)]
+        extras: Extras,
         /// Print the thread's id and leave
         #[arg(long, short)]
         detach: bool,
@@ -55,6 +60,9 @@ pub(crate) enum ThreadCommand {
         one: One,
         #[command(flatten)]
         decisions: Decisions,
+        /// The person who decides, for the audit record
+        #[arg(long, value_name = "NAME")]
+        reviewer: Option<String>,
     },
     /// Show a thread's last run, to its end
     #[command(after_help = EXIT_CODES)]
@@ -80,6 +88,8 @@ pub(crate) enum ThreadCommand {
     },
     /// Print a thread's conversation
     Show(One),
+    /// List a thread's runs, newest first
+    Runs(One),
     /// Write one of a thread's files to stdout
     Cat { id: String, path: String },
     /// List what a thread can go back to
@@ -105,6 +115,15 @@ pub(crate) enum ThreadCommand {
     },
     /// Delete a thread with its snapshots and, for a branch, its sandbox
     Rm { id: String },
+    /// List, read, write, search and erase a user's memory
+    #[command(subcommand)]
+    Memory(memory::MemoryCommand),
+    /// List decisions and calls of business tools, newest first
+    Audit(accounts::Audit),
+    /// Show tokens and their cost, by user and model
+    Spending(accounts::Spending),
+    /// Replace the config's budget for a user or for the tenant
+    Budget(accounts::SetBudget),
 }
 
 #[derive(clap::Args)]
@@ -117,8 +136,15 @@ pub(crate) struct One {
 pub(crate) async fn thread(command: ThreadCommand) -> Result<ExitCode> {
     let client = connect::agents()?;
     match command {
-        ThreadCommand::Run { thread, user, agent, interrupt, enqueue, detach, prompt, format } => {
-            let prompt = Prompt::new(read_prompt(prompt)?);
+        ThreadCommand::Run { thread, user, agent, interrupt, enqueue, extras, detach, prompt, format } => {
+            let mut prompt = Prompt::new(read_prompt(prompt)?);
+            for path in &extras.attach {
+                let (name, content) = read_attachment(path)?;
+                prompt = prompt.attach(name, content);
+            }
+            if let Some(context) = extras.context {
+                prompt = prompt.context(json!(context).to_string());
+            }
             let new = NewThread::new().user(user.unwrap_or_default()).agent(agent.unwrap_or_default());
             let id = match thread {
                 Some(id) => id,
@@ -136,14 +162,15 @@ pub(crate) async fn thread(command: ThreadCommand) -> Result<ExitCode> {
                 follow(&client, &id, thread.run_offset, format).await
             }
         }
-        ThreadCommand::Resume { one: One { id, format }, decisions } => {
+        ThreadCommand::Resume { one: One { id, format }, decisions, reviewer } => {
             let approvals = client.thread(&id).await?.approvals;
             let chosen = decisions.list(approvals.len())?.unwrap_or_default();
             if !chosen.is_empty() && chosen.len() != approvals.len() {
                 bail!("{} calls wait; give one decision for each, with --decisions", approvals.len());
             }
             let decisions = approvals.iter().zip(chosen).map(decision).collect::<Result<Vec<_>>>()?;
-            follow(&client, &id, client.resume(&id, decisions).await?.run_offset, format).await
+            let thread = client.review(&id, &reviewer.unwrap_or_default(), decisions).await?;
+            follow(&client, &id, thread.run_offset, format).await
         }
         ThreadCommand::Watch { one: One { id, format }, offset } => {
             follow(&client, &id, offset.unwrap_or(client.thread(&id).await?.run_offset), format).await
@@ -165,6 +192,21 @@ pub(crate) async fn thread(command: ThreadCommand) -> Result<ExitCode> {
                 printable_text(messages.iter().map(transcript).collect::<String>().trim_end()),
             )
         }
+        ThreadCommand::Runs(One { id, format }) => {
+            let runs = client.runs(&id).await?.into_iter().map(|run| {
+                let status =
+                    if run.status == ThreadStatus::Idle { "queued".into() } else { run.status.to_string() };
+                json!({
+                    "id": run.id, "status": status, "error": run.error, "created_at": time(run.created_at),
+                    "started_at": run.started_at.map(time), "ended_at": run.ended_at.map(time),
+                })
+            });
+            format.list(runs, &["id", "status", "created_at", "ended_at"])
+        }
+        ThreadCommand::Memory(command) => memory::run(&client, command).await,
+        ThreadCommand::Audit(args) => accounts::audit(&client, args).await,
+        ThreadCommand::Spending(args) => accounts::spending(&client, args).await,
+        ThreadCommand::Budget(args) => accounts::set_budget(&client, args).await,
         ThreadCommand::Cat { id, path } => {
             let content = io::Cursor::new(client.file(&id, &path).await?);
             crate::copy::host::pour(Box::new(content), tokio::io::stdout()).await?;
@@ -229,8 +271,10 @@ async fn follow(client: &AgentClient, id: &str, offset: u64, format: Format) -> 
             for Approval { description, tool, arguments, .. } in &thread.approvals {
                 screen.say(&printable(&format!("{description}: {tool} {arguments}")));
             }
+            let needs_reviewer = thread.approvals.iter().any(|approval| approval.needs_reviewer);
+            let who = if needs_reviewer { "a reviewer, with a tenant's token, can go on" } else { "go on" };
             screen.say(&format!(
-                "go on with: berth thread resume {id} --approve (or --reject, --edit, --respond)"
+                "{who} with: berth thread resume {id} --approve (or --reject, --edit, --respond)"
             ));
             PAUSED
         }
@@ -246,7 +290,12 @@ async fn follow(client: &AgentClient, id: &str, offset: u64, format: Format) -> 
 }
 
 fn describe(thread: &ThreadInfo) -> Value {
-    let approval = |Approval { id, tool, arguments, description, allowed, .. }: &Approval| json!({"id": id, "tool": tool, "arguments": arguments, "description": description, "allowed": allowed});
+    let approval = |Approval { id, tool, arguments, description, allowed, needs_reviewer, .. }: &Approval| {
+        json!({
+            "id": id, "tool": tool, "arguments": arguments, "description": description, "allowed": allowed,
+            "needs_reviewer": needs_reviewer,
+        })
+    };
     json!({
         "id": thread.id, "user": thread.user, "agent": thread.agent, "title": thread.title,
         "status": thread.status.to_string(), "answer": thread.answer, "error": thread.error,

@@ -8,14 +8,14 @@ use std::{
 
 use agent_core::{Decision, Status, Thread};
 use anyhow::{Context, Result, anyhow, bail};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{
     ask::Keyboard,
     data::{self, Data},
     launch::{Launch, Tuning},
     screen::Screen,
-    session::Session,
+    session::{Session, attachment},
 };
 
 pub(super) const EXIT_CODES: &str =
@@ -45,7 +45,20 @@ pub(super) struct Start {
     #[arg(long, value_name = "LOCAL")]
     put: Vec<PathBuf>,
     #[command(flatten)]
+    extras: Extras,
+    #[command(flatten)]
     data: Data,
+}
+
+/// What goes with a prompt.
+#[derive(clap::Args)]
+pub(crate) struct Extras {
+    /// Send an image or another file with the prompt
+    #[arg(long, value_name = "LOCAL")]
+    pub(super) attach: Vec<PathBuf>,
+    /// A JSON object for the tools, which the model does not see
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
+    pub(super) context: Option<Map<String, Value>>,
 }
 
 #[derive(clap::Args)]
@@ -125,18 +138,20 @@ impl Start {
         for path in &self.put {
             std::fs::metadata(path).with_context(|| format!("cannot put {}", path.display()))?;
         }
+        let attachments = self.extras.attach.iter().map(|path| attachment(path)).collect::<Result<_>>()?;
         let id = self.thread.unwrap_or_else(|| format!("{:.12}", uuid::Uuid::new_v4().simple().to_string()));
         let store = self.data.open().await?;
         let lock = self.data.lock_thread(&id)?;
         let mut session = Session::open(
             Thread::open(store.clone(), &id).await?,
             (&self.data, &store),
-            self.launch,
+            self.launch.with_context(self.extras.context),
             json,
             keyboard,
         )
         .await?;
         session.put(&self.put).await?;
+        session.attachments = attachments;
         Ok((session, lock))
     }
 }

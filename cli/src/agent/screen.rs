@@ -2,13 +2,20 @@
 
 use std::{
     io::{self, IsTerminal, Write},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use agent_core::{Event, ToolCall, Usage};
 use console::style;
 use serde_json::{Value, json};
 
+use super::{
+    diff,
+    markdown::{self, MarkdownStream},
+};
 use crate::terminal::{self, printable, printable_text};
 
 /// How much of a call or a result is shown.
@@ -22,11 +29,18 @@ pub(super) struct Screen {
     mid_line: AtomicBool,
     /// The text of the last reply is on stdout already.
     has_shown_reply: AtomicBool,
+    /// It is set if replies are drawn as Markdown, and edits as diffs.
+    markdown: Option<Mutex<MarkdownStream>>,
 }
 
 impl Screen {
     pub(super) fn new(json: bool) -> Self {
         Self { json, streams: !json && io::stdout().is_terminal(), ..Self::default() }
+    }
+
+    pub(super) fn for_chat() -> Self {
+        let screen = Self::new(false);
+        Self { markdown: screen.streams.then(Mutex::default), ..screen }
     }
 
     pub(super) fn line(&self, kind: &str, data: Value) {
@@ -41,6 +55,7 @@ impl Screen {
         }
         match event {
             _ if self.json => drop(terminal::print(json!(event))),
+            Event::TextDelta(text) if self.markdown.is_some() => self.draw(|stream| stream.push(text)),
             Event::TextDelta(text) if self.streams && !text.is_empty() => {
                 let mut stdout = io::stdout();
                 let _ = write!(stdout, "{}", printable_text(text)).and_then(|()| stdout.flush());
@@ -59,6 +74,13 @@ impl Screen {
                 reply.message.text().lines().filter(|line| !line.trim().is_empty()).take(2).for_each(note);
             }
             Event::Reply(_) => self.end_line(),
+            Event::ToolStarted(call)
+                if self.markdown.is_some()
+                    && let Some((path, lines)) = diff::of_edit(call) =>
+            {
+                note(&format!("> edit_file {path}"));
+                let _ = write!(io::stderr(), "{lines}");
+            }
             Event::ToolStarted(call) if call.name != "write_todos" => note(&format!("> {}", show_call(call))),
             Event::ToolFinished(result) if !result.text().starts_with("Updated todo list") => {
                 let text = result.text();
@@ -80,7 +102,14 @@ impl Screen {
         }
     }
 
+    fn draw(&self, take: impl FnOnce(&mut MarkdownStream) -> String) {
+        if let Some(Ok(mut stream)) = self.markdown.as_ref().map(Mutex::lock) {
+            let _ = write!(io::stdout(), "{}", take(&mut stream));
+        }
+    }
+
     fn end_line(&self) {
+        self.draw(MarkdownStream::finish);
         if self.mid_line.swap(false, Relaxed) {
             let _ = terminal::print("");
         }
@@ -102,6 +131,7 @@ impl Screen {
         let answer = answer.strip_suffix('\n').unwrap_or(answer);
         match self.streams {
             _ if self.json || self.has_shown_reply.swap(false, Relaxed) => Ok(()),
+            true if self.markdown.is_some() => terminal::print(markdown::render(answer).trim_end()),
             true => terminal::print(printable_text(answer)),
             false => terminal::print(answer),
         }

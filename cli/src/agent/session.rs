@@ -1,8 +1,14 @@
 //! A thread with its agent, from opening it to reporting how a run ended.
 
-use std::{path::PathBuf, pin::pin, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    pin::pin,
+    sync::Arc,
+};
 
-use agent_core::{Agent, ApiModel, Context, Database, Message, Status, Thread, User};
+use agent_core::{
+    Agent, ApiModel, Attachment, CallerContext, Context, Database, Message, Status, Thread, User,
+};
 use anyhow::{Result, bail};
 use berth_client::Sandbox;
 use serde_json::json;
@@ -25,6 +31,7 @@ pub(super) struct LoadedAgent {
     sandbox: Option<Sandbox>,
     works_in_folder: bool,
     user: String,
+    caller_context: CallerContext,
 }
 
 impl LoadedAgent {
@@ -42,12 +49,14 @@ impl LoadedAgent {
             sandbox,
             works_in_folder: config.works_in_folder(),
             user: launch.user.clone().unwrap_or("default".into()),
+            caller_context: CallerContext::new(launch.context.clone().unwrap_or_default()),
         })
     }
 
     pub(super) fn context(&self, screen: &Arc<Screen>) -> Context {
         let screen = screen.clone();
-        Context::new().with(User::new("local", &self.user)).on_event(move |event| screen.show(&event))
+        let context = Context::new().with(User::new("local", &self.user)).with(self.caller_context.clone());
+        context.on_event(move |event| screen.show(&event))
     }
 }
 
@@ -57,6 +66,8 @@ pub(super) struct Session {
     /// `None` if nobody is there to be asked.
     pub(super) keyboard: Option<Keyboard>,
     pub(super) interrupts: Interrupts,
+    /// The files that go with the next prompt.
+    pub(super) attachments: Vec<Attachment>,
     loaded: LoadedAgent,
     /// The pending commands were started somewhere else, so here they would run a second time.
     would_repeat_commands: bool,
@@ -99,6 +110,7 @@ impl Session {
             screen,
             keyboard,
             interrupts: Interrupts::new()?,
+            attachments: Vec::new(),
             loaded,
             would_repeat_commands,
             flags,
@@ -128,7 +140,12 @@ impl Session {
             let _ = self.thread.run(&self.loaded.agent, &cancelled).await?;
         }
         self.would_repeat_commands = false;
-        self.thread.state_mut().prompt(Message::user(text));
+        let mut prompt = Message::user(text);
+        let context = self.loaded.context(&self.screen);
+        for attachment in std::mem::take(&mut self.attachments) {
+            self.loaded.agent.attach(attachment, &mut prompt, self.thread.state(), &context).await?;
+        }
+        self.thread.state_mut().prompt(prompt);
         Ok(())
     }
 
@@ -242,6 +259,11 @@ impl Session {
         }
         Ok(signal.unwrap_or(code))
     }
+}
+
+pub(super) fn attachment(local: &Path) -> Result<Attachment> {
+    let (name, content) = transfer::read_attachment(local)?;
+    Ok(Attachment::new(&name, content)?)
 }
 
 /// For a command that is to be pasted into a shell.

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    io::Read,
     path::{Path, PathBuf},
 };
 
@@ -13,6 +14,23 @@ use crate::copy::{Place, copy};
 
 /// A thread's own files are all in memory while it runs.
 const STATE_BYTES: u64 = 64 << 20;
+/// An agent service takes no more than this with one prompt.
+const ATTACHMENT_BYTES: u64 = 32 << 20;
+
+/// Returns a local file's name and content.
+pub(super) fn read_attachment(local: &Path) -> Result<(String, Vec<u8>)> {
+    let mut content = Vec::new();
+    let read =
+        fs::File::open(local).and_then(|file| file.take(ATTACHMENT_BYTES + 1).read_to_end(&mut content));
+    if read.with_context(|| format!("cannot read {}", local.display()))? as u64 > ATTACHMENT_BYTES {
+        bail!(
+            "{} is over {} MiB; copy it to the sandbox with `berth cp`",
+            local.display(),
+            ATTACHMENT_BYTES >> 20
+        );
+    }
+    Ok((local.file_name().unwrap_or_default().to_string_lossy().into(), content))
+}
 
 pub(super) async fn put(local: &Path, sandbox: Option<&Sandbox>, state: &mut State) -> Result<()> {
     let put = match sandbox {

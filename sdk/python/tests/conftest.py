@@ -5,15 +5,17 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from berth_sandbox import Client
@@ -126,20 +128,26 @@ def sandbox(client):
 
 @pytest.fixture
 def model_server():
-    """Starts a model whose `script` maps a request to a text or a (tool, arguments), and gives its URL."""
+    """Starts a model, and gives its URL.
+
+    Its `script` maps a request to a text, a (tool, arguments), a list of those calls, or a generator of pieces of text.
+    """
     servers = []
 
     def make(script):
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 reply = script(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+                if inspect.isgenerator(reply):
+                    return self.stream(reply)
                 message = {"role": "assistant", "content": reply}
                 if not isinstance(reply, str):
-                    function = {"name": reply[0], "arguments": json.dumps(reply[1])}
-                    message |= {
-                        "content": "",
-                        "tool_calls": [{"id": uuid.uuid4().hex, "type": "function", "function": function}],
-                    }
+                    calls = [
+                        {"name": name, "arguments": json.dumps(arguments)}
+                        for name, arguments in (reply if isinstance(reply, list) else [reply])
+                    ]
+                    calls = [{"id": uuid.uuid4().hex, "type": "function", "function": call} for call in calls]
+                    message |= {"content": "", "tool_calls": calls}
                 body = json.dumps(
                     {
                         "id": uuid.uuid4().hex,
@@ -152,6 +160,20 @@ def model_server():
                 self.send_header("content-type", "application/json")
                 self.end_headers()
                 self.wfile.write(body.encode())
+
+            def stream(self, pieces):
+                def send(delta, finish_reason=None):
+                    chunk = {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
+                    self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+
+                self.send_response(200)
+                self.send_header("content-type", "text/event-stream")
+                self.end_headers()
+                with suppress(ConnectionError):
+                    for piece in pieces:
+                        send({"content": piece})
+                    send({}, "stop")
+                    self.wfile.write(b"data: [DONE]\n\n")
 
             def log_message(self, *_):
                 pass
@@ -185,17 +207,89 @@ def lose_storage(service, sandbox):
 
 
 @contextmanager
-def listening(service, folder, args, env):
-    """Runs `berth ARGS` on a free port, with `folder` as its home, and gives its URL."""
+def listening(service, folder, args, env, port=0):
+    """Runs `berth ARGS` on a free port, with `folder` as its home, and gives its URL. It is killed at the end."""
     env = {**service.env, "HOME": str(folder), "XDG_DATA_HOME": str(folder), **env}
-    command = [BERTH, *args, "--listen=127.0.0.1:0"]
+    command = [BERTH, *args, f"--listen=127.0.0.1:{port}"]
     with subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True) as process:
         try:
             # A warning can name another server.
             lines = (line for line in process.stderr if "WARN" not in line)
-            yield next(found[0] for line in lines if (found := re.search(r"http://\S+", line)))
+            yield next(found[0] for line in lines if (found := re.search(r"https?://\S+", line)))
         finally:
             process.kill()
+
+
+def scripted(scripts):
+    """Makes a model's script from its replies to each prompt. A reply can be a function of the last tool result."""
+
+    def prompt_of(message):
+        text = message["content"] if isinstance(message["content"], str) else json.dumps(message["content"])
+        return message["role"] == "user" and next((prompt for prompt in scripts if prompt in text), None)
+
+    def script(request):
+        messages = request["messages"]
+        start = max(at for at, message in enumerate(messages) if prompt_of(message))
+        done = sum(message["role"] == "assistant" for message in messages[start:])
+        reply = scripts[prompt_of(messages[start])][done]
+        return reply(messages[-1]["content"]) if callable(reply) else reply
+
+    return script
+
+
+@pytest.fixture
+def serve_agents(service, model_server, tmp_path):
+    """Starts an agent service with a scripted model, and gives its URL. Without `config`, agent.toml must exist."""
+    with ExitStack() as stack:
+
+        def serve(script, config=None, *args, **variables):
+            if config is not None:
+                (tmp_path / "agent.toml").write_text(config)
+            # MCP servers are started as `python3`, which must be the tests' own.
+            path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+            env = {"OPENAI_BASE_URL": model_server(script), "PATH": path, **variables}
+            command = ["agent", "serve", "--config=agent.toml", "--model=openai-chat:scripted", *args]
+            return stack.enter_context(listening(service, tmp_path, command, env))
+
+        yield serve
+
+
+@pytest.fixture
+def tenant(client):
+    """A tenant of the test's own. `token()` makes its application's token, and `token(USER)` a user's."""
+    name = f"t{uuid.uuid4().hex[:12]}"
+    yield SimpleNamespace(name=name, token=lambda key=None: client.create_token(tenant=name, key=key)[1])
+    client.delete_tenant(name, force=True)
+
+
+@contextmanager
+def postgres_with_pgvector(folder):
+    """Runs conda-forge's Postgres, which has pgvector, and gives its URL."""
+    programs = BERTH.parents[1] / "tools/pgvector/bin"
+    assert programs.exists(), "This test needs Postgres with pgvector; run scripts/test"
+    # Postgres refuses to run as root. In a user namespace, it is another user who can read what root can.
+    as_user = ["unshare", "--user", "--map-user=65534", "--map-group=65534"] if os.geteuid() == 0 else []
+    data = folder / "postgres"
+    init = [programs / "initdb", data, "--username=berth", "--auth=trust", "--no-sync", "--encoding=UTF8"]
+    subprocess.run([*as_user, *init], check=True, capture_output=True)
+    port = free_port()
+    with subprocess.Popen([*as_user, programs / "postgres", "-D", data, "-p", str(port), "-k", ""]) as server:
+        try:
+            is_ready = [programs / "pg_isready", "--quiet", "--host=127.0.0.1", f"--port={port}"]
+            until(lambda: subprocess.run(is_ready, check=False).returncode == 0)
+            yield f"postgres://berth@127.0.0.1:{port}/postgres"
+        finally:
+            server.send_signal(signal.SIGQUIT)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request, tmp_path_factory):
+    """The flags that put an agent service on each kind of database."""
+    if request.param == "sqlite":
+        yield []
+    else:
+        with postgres_with_pgvector(tmp_path_factory.mktemp("database")) as url:
+            yield [f"--database={url}"]
 
 
 def is_listening(port):
@@ -209,11 +303,11 @@ def free_port():
 
 
 @contextmanager
-def http_mcp_server(port=None):
+def http_mcp_server(port=None, **variables):
     """Runs mcp_server.py on a free port, and gives its URL."""
     port = port or free_port()
     with subprocess.Popen(
-        [sys.executable, MCP_SERVER, str(port)], env={"PATH": os.environ["PATH"]}
+        [sys.executable, MCP_SERVER, str(port)], env={"PATH": os.environ["PATH"], **variables}
     ) as server:
         try:
             until(lambda: is_listening(port))

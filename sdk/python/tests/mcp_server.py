@@ -1,12 +1,14 @@
 """A server made with the official MCP SDK, for the agent's tests: `stdio`, or a port for HTTP."""
 
 import asyncio
+import json
 import os
 import sys
 import time
 from collections import defaultdict
 from pathlib import Path
 
+import httpx
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
@@ -62,6 +64,21 @@ def wait_with(ticket: Path) -> None:
 def crash() -> str:
     """Ends the server."""
     os._exit(1)
+
+
+if os.environ.get("WITH_CALLER"):
+
+    @server.tool()
+    def caller(context: Context, fetch: str = "") -> str:
+        """Says who is calling, and what became of fetching a file with the call's right."""
+        request = context.request_context
+        seen = {"meta": dict(request.meta), "headers": request.request and dict(request.request.headers)}
+        if fetch:
+            files = request.meta["berth/files"]
+            headers = {"authorization": f"Bearer {files['token']}"}
+            reply = httpx.get(files["url"], params={"path": fetch}, headers=headers, trust_env=False)
+            seen["fetched"] = [reply.status_code, reply.text]
+        return json.dumps(seen)
 
 
 if sys.argv[1] == "stdio":

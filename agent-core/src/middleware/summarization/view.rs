@@ -10,8 +10,8 @@ use crate::{Message, Role, Slot, model::strip_thinking};
 #[serde(default)]
 pub(crate) struct View {
     /// The summary stands for the messages before this one.
-    pub(super) cutoff: usize,
-    pub(super) summary: String,
+    pub(crate) cutoff: usize,
+    pub(crate) summary: String,
     /// How many messages there were at the last change, whose signed thinking no longer fits.
     pub(super) changed_at: usize,
     /// Short forms of messages, by index.

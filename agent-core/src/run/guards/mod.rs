@@ -153,6 +153,7 @@ impl Redactor {
 
 /// The inner gate can take decisions away, but adds none, and cannot keep a person from rejecting.
 fn join(mut outer: Gate, inner: Gate) -> Gate {
+    outer.needs_reviewer |= inner.needs_reviewer;
     outer.allowed.retain(|kind| *kind == DecisionKind::Reject || inner.allowed.contains(kind));
     if outer.allowed.is_empty() {
         outer.allowed.push(DecisionKind::Reject);

@@ -1,8 +1,12 @@
 //! The service's queries.
 
+mod audit;
 mod cleanups;
 mod owners;
+mod runs;
+mod spending;
 
+use berth_database::{Query, with_transaction};
 use berth_proto::v1::{self, ThreadStatus, WatchThreadResponse};
 use futures_util::TryStreamExt;
 use serde::{Serialize, de::DeserializeOwned};
@@ -10,7 +14,7 @@ use serde_json::Value;
 use sqlx::{AssertSqlSafe, QueryBuilder, query, query_as, query_scalar};
 
 pub(super) use self::owners::{Cursor, Stored};
-use super::{Record, cleanup::Cleanup};
+use super::{Record, cleanup::Cleanup, json::Object};
 use crate::{
     Database, Error, ErrorKind, Result,
     storage::{GROW, in_transaction, on_pool, session::News},
@@ -39,11 +43,34 @@ pub(super) struct Filter<'a> {
     pub(super) tenant: &'a str,
     pub(super) user: Option<String>,
     pub(super) status: i32,
+    pub(super) agent: String,
+    pub(super) metadata: Object,
     pub(super) before: i64,
     pub(super) count: u32,
 }
 
+impl Filter<'_> {
+    /// Applies the conditions that have no column.
+    fn takes(&self, record: &Record) -> bool {
+        !record.lifecycle.is_hidden()
+            && (self.agent.is_empty() || self.agent == record.agent)
+            && self.metadata.iter().all(|(name, value)| record.metadata.get(name) == Some(value))
+    }
+}
+
 impl Table {
+    /// Runs statements in one transaction.
+    async fn commit_all(&self, statements: Vec<Query>) -> Result<()> {
+        let committing = async {
+            let mut transaction = self.0.begin(None).await?;
+            for statement in statements {
+                statement.run(&mut transaction).await?;
+            }
+            transaction.commit().await
+        };
+        self.0.checked(committing).await
+    }
+
     pub(super) async fn record(&self, id: &str) -> Result<Option<Record>> {
         on_pool!(self.0, |pool| {
             let select = query_scalar("SELECT record FROM served WHERE id = $1").bind(self.0.escape(id));
@@ -78,10 +105,15 @@ impl Table {
         };
         // The old record is zeroed as the new one is written.
         self.0.make_room(2 * json.len() as u64);
-        in_transaction!(self.0, Some(news), |transaction| {
-            if let Some(record) = record {
-                let user = self.0.escape(&record.user);
-                query(
+        let changes = record.map(|record| self.changes_of(record)).transpose()?.unwrap_or_default();
+        let input_bytes: u64 =
+            record.iter().flat_map(|record| record.inputs()).map(|inputs| inputs.bytes).sum();
+        let writing = async {
+            let mut whole = self.0.begin(Some(news)).await?;
+            let size = with_transaction!(&mut whole, |transaction| {
+                if let Some(record) = record {
+                    let user = self.0.escape(&record.user);
+                    query(
                     "INSERT INTO served (id, tenant, \"user\", sandbox_key, status, has_work, record, replica, restores) \
                      VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT (id) DO UPDATE \
                      SET tenant = $2, status = $5, has_work = $6, record = $7, replica = $8, restores = $9",
@@ -97,35 +129,49 @@ impl Table {
                 .bind(record.rewinding.as_ref().is_some_and(|point| point.snapshot.is_some()))
                 .execute(&mut *transaction)
                 .await?;
-                let upsert = query(
-                    "INSERT INTO sizes (thread, tenant, \"user\", history_bytes, record_bytes) VALUES ($1, $2, $3, 0, $4) \
+                    let upsert = query(
+                        "INSERT INTO sizes (thread, tenant, \"user\", history_bytes, record_bytes) VALUES ($1, $2, $3, 0, $4) \
                      ON CONFLICT (thread) DO UPDATE SET tenant = $2, record_bytes = $4",
-                );
-                let upsert = upsert.bind(id).bind(&record.tenant).bind(&user).bind(json.len() as i64);
-                upsert.execute(&mut *transaction).await?;
-            }
-            for (cleanup, json) in cleanups.iter().zip(&cleanups_json) {
-                let insert = query(cleanups::INSERT).bind(&cleanup.id).bind(&cleanup.tenant);
-                let insert =
-                    insert.bind(self.0.escape(&cleanup.user)).bind(cleanups::first_due_at()).bind(json);
-                insert.execute(&mut *transaction).await?;
-            }
-            let mut size = Size::default();
-            if !events.is_empty() {
-                let grow = query_scalar(GROW).bind(id).bind(event_bytes);
-                let Some(bytes): Option<i64> = grow.fetch_all(&mut *transaction).await?.pop() else {
-                    return Ok(size);
-                };
-                let next: i64 = query_scalar(NEXT_POSITION).bind(id).fetch_one(&mut *transaction).await?;
-                for (position, (kind, data)) in (next..).zip(&events) {
-                    let insert =
-                        query("INSERT INTO events (thread, position, type, data) VALUES ($1, $2, $3, $4)");
-                    insert.bind(id).bind(position).bind(kind).bind(data).execute(&mut *transaction).await?;
+                    );
+                    let upsert = upsert.bind(id).bind(&record.tenant).bind(&user);
+                    let upsert = upsert.bind(json.len() as i64 + input_bytes as i64);
+                    upsert.execute(&mut *transaction).await?;
                 }
-                size = Size { events: next as u64 + events.len() as u64, bytes: bytes as u64 };
+                for (cleanup, json) in cleanups.iter().zip(&cleanups_json) {
+                    let insert = query(cleanups::INSERT).bind(&cleanup.id).bind(&cleanup.tenant);
+                    let insert =
+                        insert.bind(self.0.escape(&cleanup.user)).bind(cleanups::first_due_at()).bind(json);
+                    insert.execute(&mut *transaction).await?;
+                }
+                let mut size = Size::default();
+                if !events.is_empty() {
+                    let grow = query_scalar(GROW).bind(id).bind(event_bytes);
+                    let Some(bytes): Option<i64> = grow.fetch_all(&mut *transaction).await?.pop() else {
+                        return Ok(size);
+                    };
+                    let next: i64 = query_scalar(NEXT_POSITION).bind(id).fetch_one(&mut *transaction).await?;
+                    for (position, (kind, data)) in (next..).zip(&events) {
+                        let insert = query(
+                            "INSERT INTO events (thread, position, type, data) VALUES ($1, $2, $3, $4)",
+                        );
+                        insert
+                            .bind(id)
+                            .bind(position)
+                            .bind(kind)
+                            .bind(data)
+                            .execute(&mut *transaction)
+                            .await?;
+                    }
+                    size = Size { events: next as u64 + events.len() as u64, bytes: bytes as u64 };
+                }
+                size
+            });
+            for statement in changes {
+                statement.run(&mut whole).await?;
             }
-            size
-        })
+            whole.commit().await.map(|()| size)
+        };
+        self.0.checked(writing).await
     }
 
     pub(super) async fn size(&self, id: &str) -> Result<Size> {
@@ -179,7 +225,7 @@ impl Table {
                 seen += 1;
                 last = number;
                 let record: Record = decode(json)?;
-                if !record.lifecycle.is_hidden() {
+                if filter.takes(&record) {
                     let thread = Record { answer: String::new(), points: Vec::new(), ..record }.describe();
                     bytes += thread.approvals.iter().map(|approval| approval.arguments.len()).sum::<usize>();
                     threads.push(thread);
@@ -219,6 +265,8 @@ impl Table {
         let id = &record.id;
         self.delete_most(id, ("events", "position", "data")).await?;
         self.delete_most(id, ("checkpoints", "number", "record")).await?;
+        self.delete_most(id, ("inputs", "number", "content")).await?;
+        self.delete_most(id, ("runs", "number", "run")).await?;
         self.0.make_room(encode(record)?.len() as u64);
         in_transaction!(self.0, Some(News { thread: id.into(), cancels: false }), |transaction| {
             // Without its row in `sizes`, nothing more can be added to the thread.
@@ -226,6 +274,9 @@ impl Table {
                 "DELETE FROM served WHERE id = $1",
                 "DELETE FROM sizes WHERE thread = $1",
                 "DELETE FROM events WHERE thread = $1",
+                "DELETE FROM inputs WHERE thread = $1",
+                "DELETE FROM runs WHERE thread = $1",
+                audit::CLOSE_CALLS,
                 "DELETE FROM threads WHERE id = $1",
                 "DELETE FROM checkpoints WHERE thread = $1",
             ] {

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, time::SystemTime};
 
+use berth_database::sql;
 use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
 use super::{Table, decode};
@@ -67,12 +68,26 @@ impl Table {
     /// Every user of the tenant who has anything in the database.
     pub(crate) async fn users(&self, tenant: &str) -> Result<BTreeSet<String>> {
         let select = "SELECT \"user\" FROM served WHERE tenant = $1 \
-                      UNION SELECT \"user\" FROM cleanups WHERE tenant = $1 AND \"user\" <> ''";
+                      UNION SELECT \"user\" FROM cleanups WHERE tenant = $1 AND \"user\" <> '' \
+                      UNION SELECT \"user\" FROM audit WHERE tenant = $1 \
+                      UNION SELECT \"user\" FROM spending WHERE tenant = $1 AND \"user\" <> '' \
+                      UNION SELECT \"user\" FROM budgets WHERE tenant = $1 AND \"user\" <> ''";
         let users: Vec<String> =
             on_pool!(self.0, |pool| query_scalar(select).bind(tenant).fetch_all(pool).await)?;
         let namespaces = self.0.namespaces(&[tenant]).await?;
         let with_memory = namespaces.into_iter().filter_map(|namespace| namespace.into_iter().nth(1));
         Ok(users.into_iter().map(|user| self.0.unescape(user)).chain(with_memory).collect())
+    }
+
+    /// Deletes the audit records, spending and budgets of a user, or of the whole tenant. What a user has spent
+    /// stays in the tenant's total.
+    pub(crate) async fn erase_accounts(&self, tenant: &str, user: Option<&str>) -> Result<()> {
+        let name = self.0.escape(user.unwrap_or_default());
+        self.delete_audit(owned_by(user), &[tenant, &name]).await?;
+        let delete = |table| {
+            sql!(AssertSqlSafe(format!("DELETE FROM {table} WHERE {}", owned_by(user))), tenant, &name)
+        };
+        self.commit_all(vec![delete("spending"), delete("budgets")]).await
     }
 
     /// The ids of a few of the owner's threads, those with work first. It is empty only if there are none.

@@ -17,7 +17,7 @@ from ._sandbox import AsyncSandbox
 from ._sync import Client, Process, Sandbox, Watch
 from ._watch import AsyncWatch
 from .errors import BerthError
-from .types import Capture, Limits, Quota
+from .types import Budget, Capture, Limits, Quota
 
 __all__ = [
     "AgentClient",
@@ -27,6 +27,7 @@ __all__ = [
     "AsyncSandbox",
     "AsyncWatch",
     "BerthError",
+    "Budget",
     "Capture",
     "CellOptions",
     "Client",

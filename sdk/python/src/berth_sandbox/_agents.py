@@ -6,13 +6,15 @@ import json
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from ._application import ApplicationCalls
 from ._blocking import blocking, iterating
 from ._client import ClientOptions, connect
 from ._proto import agents_pb2 as pb
 from ._wire import convert, new_id
-from .types import Thread, ThreadEvent
+from .types import AgentRun, Thread, ThreadEvent
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -24,6 +26,20 @@ Decision = (
     | tuple[Literal["edit"], Mapping[str, Any]]
     | tuple[Literal["reject", "respond"], str]
 )
+JsonObject = Mapping[str, Any]
+Attachments = Sequence[str | os.PathLike[str]] | Mapping[str, bytes]
+
+
+def _json(fields: JsonObject | None) -> str:
+    return "" if fields is None else json.dumps(dict(fields), ensure_ascii=False, separators=(",", ":"))
+
+
+def _attachments(given: Attachments) -> list[pb.Attachment]:
+    if isinstance(given, (str, os.PathLike)):
+        raise TypeError(f"give a list of files, such as [{given!r}]")
+    if isinstance(given, Mapping):
+        return [pb.Attachment(name=name, content=content) for name, content in given.items()]
+    return [pb.Attachment(name=Path(path).name, content=Path(path).read_bytes()) for path in given]
 
 
 def _decision(approval_id: str, decision: Decision) -> pb.Decision:
@@ -43,7 +59,7 @@ def _decision(approval_id: str, decision: Decision) -> pb.Decision:
     )
 
 
-class AsyncAgentClient:
+class AsyncAgentClient(ApplicationCalls):
     """A connection to `berth agent serve`. `url` defaults to BERTH_AGENT_URL, and the rest as for `Client`."""
 
     def __init__(
@@ -55,13 +71,45 @@ class AsyncAgentClient:
         return convert(Thread, (await self._connection.call(name, request)).thread)
 
     async def create_thread(
-        self, user: str = "", *, agent: str = "", history: Sequence[Mapping[str, Any]] = ()
+        self,
+        user: str = "",
+        *,
+        agent: str = "",
+        history: Sequence[JsonObject] = (),
+        external_id: str = "",
+        metadata: JsonObject | None = None,
+        context: JsonObject | None = None,
     ) -> Thread:
-        """Makes a thread. `user` is required unless the token is narrowed to one key."""
+        """Makes a thread. `user` is required unless the token is narrowed to one key.
+
+        `metadata` is for finding the thread again, and `context` is what its tools get from the application.
+        """
         request = pb.CreateThreadRequest(
-            user=user, agent=agent, history=map(json.dumps, history), request_id=new_id()
+            user=user,
+            agent=agent,
+            history=map(json.dumps, history),
+            external_id=external_id,
+            metadata=_json(metadata),
+            context=_json(context),
+            request_id=new_id(),
         )
         return await self._thread("CreateThread", request)
+
+    async def update_thread(
+        self, id: str, *, metadata: JsonObject | None = None, context: JsonObject | None = None
+    ) -> Thread:
+        """Adds fields to a thread's metadata, where None removes one, or replaces the application's context."""
+        request = pb.UpdateThreadRequest(thread_id=id, metadata=_json(metadata), context=_json(context))
+        return await self._thread("UpdateThread", request)
+
+    async def agents(self) -> list[str]:
+        """Returns the names of the agents that the token may choose."""
+        return list((await self._connection.call("ListAgents", pb.ListAgentsRequest())).agents)
+
+    async def runs(self, id: str) -> list[AgentRun]:
+        """Returns a thread's runs, newest first."""
+        pages = self._connection.pages("ListRuns", pb.ListRunsRequest(thread_id=id), "runs")
+        return [convert(AgentRun, run) async for run in pages]
 
     async def thread(self, id: str) -> Thread:
         """Describes a thread."""
@@ -78,9 +126,13 @@ class AsyncAgentClient:
             if len(found) >= page.thread.messages:
                 return found
 
-    async def threads(self, user: str = "", *, status: str = "") -> list[Thread]:
+    async def threads(
+        self, user: str = "", *, status: str = "", metadata: JsonObject | None = None
+    ) -> list[Thread]:
         """Returns the threads that the token may see, newest first, without their answers and points."""
-        request = pb.ListThreadsRequest(user=user, status=f"THREAD_STATUS_{status.upper() or 'UNSPECIFIED'}")
+        request = pb.ListThreadsRequest(
+            user=user, status=f"THREAD_STATUS_{status.upper() or 'UNSPECIFIED'}", metadata=_json(metadata)
+        )
         pages = self._connection.pages("ListThreads", request, "threads")
         return [convert(Thread, thread) async for thread in pages]
 
@@ -89,21 +141,41 @@ class AsyncAgentClient:
         await self._connection.call("DeleteThread", pb.DeleteThreadRequest(thread_id=id))
 
     async def start(
-        self, id: str, prompt: str, *, when_busy: Literal["interrupt", "enqueue"] | None = None
+        self,
+        id: str,
+        prompt: str,
+        *,
+        attachments: Attachments = (),
+        context: JsonObject | None = None,
+        when_busy: Literal["interrupt", "enqueue"] | None = None,
     ) -> Thread:
-        """Begins a run, and returns at once. A running thread refuses it unless `when_busy` is given."""
+        """Begins a run, and returns at once. A running thread refuses it unless `when_busy` is given.
+
+        `attachments` are local paths, or contents by name. `context` goes to the tools, and not to the model.
+        """
         busy = f"WHEN_BUSY_{(when_busy or 'unspecified').upper()}"
-        request = pb.StartRunRequest(thread_id=id, prompt=prompt, when_busy=busy, request_id=new_id())
+        request = pb.StartRunRequest(
+            thread_id=id,
+            prompt=prompt,
+            attachments=_attachments(attachments),
+            context=_json(context),
+            when_busy=busy,
+            request_id=new_id(),
+        )
         return await self._thread("StartRun", request)
 
-    async def resume(self, id: str, decisions: Mapping[str, Decision] | None = None) -> Thread:
+    async def resume(
+        self, id: str, decisions: Mapping[str, Decision] | None = None, *, reviewer: str = ""
+    ) -> Thread:
         """Answers the tool calls that wait, by their approvals' ids.
 
-        With no decisions, it continues a run that failed or was cancelled.
+        With no decisions, it continues a run that failed or was cancelled. `reviewer` names the person for
+        whom the application decides, for the audit record.
         """
         decided = [_decision(*pair) for pair in (decisions or {}).items()]
         return await self._thread(
-            "ResumeRun", pb.ResumeRunRequest(thread_id=id, decisions=decided, request_id=new_id())
+            "ResumeRun",
+            pb.ResumeRunRequest(thread_id=id, decisions=decided, reviewer=reviewer, request_id=new_id()),
         )
 
     async def cancel(self, id: str) -> Thread:
@@ -187,5 +259,17 @@ class AgentClient:
     file = blocking(AsyncAgentClient.file)
     rewind = blocking(AsyncAgentClient.rewind)
     branch = blocking(AsyncAgentClient.branch)
+    update_thread = blocking(AsyncAgentClient.update_thread)
+    agents = blocking(AsyncAgentClient.agents)
+    runs = blocking(AsyncAgentClient.runs)
+    list_memory = blocking(AsyncAgentClient.list_memory)
+    read_memory = blocking(AsyncAgentClient.read_memory)
+    write_memory = blocking(AsyncAgentClient.write_memory)
+    delete_memory = blocking(AsyncAgentClient.delete_memory)
+    search_memory = blocking(AsyncAgentClient.search_memory)
+    audit = blocking(AsyncAgentClient.audit)
+    spending = blocking(AsyncAgentClient.spending)
+    budget = blocking(AsyncAgentClient.budget)
+    set_budget = blocking(AsyncAgentClient.set_budget)
     close = blocking(AsyncAgentClient.close)
     events = iterating(AsyncAgentClient.events)

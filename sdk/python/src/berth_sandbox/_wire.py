@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -79,6 +80,8 @@ def _readers(kind: Any, descriptor: Any) -> list[tuple[str, Callable[[Any], Any]
 
 def _reader(field: Any, annotation: str) -> Callable[[Any], Any]:
     name = field.name
+    if annotation.startswith("dict") and not field.message_type:
+        return lambda message: json.loads(getattr(message, name) or "{}")
     if annotation.startswith("dict"):
         return lambda message: dict(getattr(message, name))
     if field.message_type and field.message_type.name == "AllowList":

@@ -526,7 +526,10 @@ class TenantUsage:
 
 @dataclass(frozen=True, kw_only=True)
 class Approval:
-    """A tool call that waits for a decision. `arguments` is a JSON object."""
+    """A tool call that waits for a decision. `arguments` is a JSON object.
+
+    With `needs_reviewer`, a user's own token cannot decide it.
+    """
 
     id: str
     tool: str
@@ -534,6 +537,7 @@ class Approval:
     description: str
     allowed: list[str]
     subagents: list[str]
+    needs_reviewer: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -574,6 +578,95 @@ class Thread:
     points: list[RestorePoint]
     created_at: datetime
     updated_at: datetime
+    external_id: str
+    metadata: dict[str, Any]
+    run_id: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentRun:
+    """The agent's work on one prompt or one resume. `status` is as for a thread, and "idle" while it is queued."""
+
+    id: str
+    status: str
+    error: str
+    metadata: dict[str, Any]
+    created_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryFile:
+    path: str
+    size_bytes: int
+    modified_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryMatch:
+    """The passage of one file that is closest to a query. `score` is their cosine similarity."""
+
+    path: str
+    line: int
+    text: str
+    score: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryMatches:
+    """`unsearched_files` counts those that are binary, over 1 MiB or not indexed yet."""
+
+    matches: list[MemoryMatch]
+    unsearched_files: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentAuditRecord:
+    """A "decision" on a call, or a "call" of a business tool. The two have the same `call_id`."""
+
+    at: datetime
+    action: str
+    user: str
+    thread_id: str
+    call_id: str
+    tool: str
+    arguments: str
+    outcome: str
+    decided_by: str
+    token_id: str
+    person: str
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spending:
+    """What was spent on one model. An empty `user` stands for the whole tenant."""
+
+    user: str
+    model: str
+    calls: int
+    usage: TokenUsage
+    cost: float
+    unpriced_calls: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """The most that may be spent in each "day" or "month" of UTC, or in "total". None means no limit."""
+
+    tokens: int | None = None
+    cost: float | None = None
+    period: str = "month"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetStatus:
+    """A budget, if there is one, and what counts against it in its current period."""
+
+    budget: Budget | None
+    budget_tokens_used: int
+    budget_cost_used: float
 
 
 @dataclass(frozen=True, kw_only=True)
