@@ -19,7 +19,7 @@ export const chooseTenant = (name) => sessionStorage.setItem(TENANT, name);
 export const newId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 async function send(method, url, body, { signal, tenant = chosenTenant() } = {}) {
-  const headers = { "x-berth-proof": localStorage.getItem(PROOF) ?? "none", "x-berth-tenant": tenant };
+  const headers = { "x-berth-proof": localStorage.getItem(PROOF) ?? "none", "x-berth-tenant": tenant, "content-type": "application/json" };
   const response = await fetch(url, { method, body, headers, signal }).catch((error) => {
     throw signal?.aborted ? error : new Failure({ reason: "unavailable", message: "the console does not answer" });
   });
@@ -42,29 +42,35 @@ export async function signIn(token) {
 
 export const signOut = () => send("DELETE", "session").finally(forget);
 
-export async function call(method, request = {}, options = {}) {
-  return (await send("POST", `api/${method}`, JSON.stringify(request), options)).json();
+export async function post(url, request, options = {}) {
+  return (await send("POST", url, JSON.stringify(request), options)).json();
+}
+
+export const call = (method, request = {}, options = {}) => post(`api/${method}`, request, options);
+
+// Gives `onReply` each line of a response, until that ends or is cut.
+export async function readLines(url, request, signal, onReply) {
+  const response = await send("POST", url, JSON.stringify(request), { signal });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
+    rest += piece.value;
+    // One reply can come in thousands of pieces, and splitting after each would take quadratic time.
+    if (!piece.value.includes("\n")) continue;
+    const lines = rest.split("\n");
+    rest = lines.pop();
+    for (const reply of lines.map((line) => JSON.parse(line))) {
+      if (reply.error) throw new Failure(reply.error);
+      onReply(reply);
+    }
+  }
 }
 
 // Gives `onReply` each reply. If the connection drops, `request` is called again to ask for the rest.
 export async function stream(method, request, signal, onReply) {
   while (!signal.aborted) {
     try {
-      const response = await send("POST", `api/${method}`, JSON.stringify(request()), { signal });
-      const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-      let rest = "";
-      for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
-        rest += piece.value;
-        // One reply can come in thousands of pieces, and splitting after each would take quadratic time.
-        if (!piece.value.includes("\n")) continue;
-        const lines = rest.split("\n");
-        rest = lines.pop();
-        for (const reply of lines.map((line) => JSON.parse(line))) {
-          if (reply.error) throw new Failure(reply.error);
-          onReply(reply);
-        }
-      }
-      return;
+      return await readLines(`api/${method}`, request(), signal, onReply);
     } catch (error) {
       if (error instanceof Failure && error.reason !== "unavailable") throw error;
       await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));

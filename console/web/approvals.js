@@ -1,8 +1,10 @@
 // Calls that wait for a person.
 
 import { call, newId } from "./api.js";
+import { argumentFields, parseArguments } from "./arguments.js";
 import { button, dialog, empty, form, h, heading, link, live } from "./dom.js";
-import { pretty, when } from "./format.js";
+import { when } from "./format.js";
+import { NamedFiles } from "./named-files.js";
 
 const ASKING = {
   edit: { title: "Edit", label: "Arguments, as JSON", submit: "Run with these" },
@@ -12,14 +14,14 @@ const ASKING = {
 
 export const waitingThreads = async () => (await call("ListThreads", { status: "THREAD_STATUS_WAITING", page_size: 1000 })).threads;
 
-export function approvalCard(thread, approval, onDecided, origin) {
+export function approvalCard(thread, approval, me, onDecided, origin) {
   const decide = async (choice) => {
     await call("ResumeRun", { thread_id: thread.id, decisions: [{ approval_id: approval.id, ...choice }], request_id: newId() });
     await onDecided();
   };
   const ask = (kind) => {
     const { title, label, submit } = ASKING[kind];
-    const field = h("textarea.code", { name: kind, rows: 8, required: kind !== "reject" }, kind === "edit" && pretty(approval.arguments));
+    const field = h("textarea.code", { name: kind, rows: 8, required: kind !== "reject" }, kind === "edit" && JSON.stringify(parseArguments(approval.arguments), null, 2));
     const choices = h("div.actions", {}, button("Back", () => element.close()), h("button.primary", {}, submit));
     const send = (values) => decide(values).then(() => element.close());
     const element = dialog(`${title} ${approval.tool}`, form("form.stack", send, h("label", {}, label, field), choices));
@@ -32,16 +34,15 @@ export function approvalCard(thread, approval, onDecided, origin) {
     { "aria-label": `Approval of ${approval.tool}` },
     h("div.row", {}, h("strong", {}, [...approval.subagents, approval.tool].join(" › ")), h("span.muted", {}, approval.description)),
     origin,
-    // The arguments are shown exactly as the model wrote them, since nobody can approve what they cannot see.
-    h("pre", {}, approval.arguments),
-    h("div.actions", {}, choices),
+    argumentFields(approval.tool, approval.arguments, new NamedFiles(thread.id)),
+    approval.needs_reviewer && me.key ? h("p.muted", {}, "This waits for a reviewer.") : h("div.actions", {}, choices),
   );
 }
 
-export function approvalsPage({ signal }) {
+export function approvalsPage({ signal, me }) {
   const cards = (thread) => {
     const origin = () => h("p.muted", {}, `${thread.user} · `, link(thread.title || thread.id, "threads", thread.id), ` · ${when(thread.updated_at)}`);
-    return thread.approvals.map((approval) => approvalCard(thread, approval, inbox.refresh, origin()));
+    return thread.approvals.map((approval) => approvalCard(thread, approval, me, inbox.refresh, origin()));
   };
   const draw = (threads) => (threads.length ? threads.map(cards) : empty("Nothing waits for you", "A call that needs approval appears here."));
   const inbox = live(h("div.stack"), signal, 2000, waitingThreads, draw);

@@ -3,6 +3,7 @@
 import { words } from "./format.js";
 
 const TOAST_MS = 8000;
+const LONG_WORD = /[^ ]{21}/;
 
 // `tag` may carry classes, as in "div.card.wide".
 export function h(tag, attributes = {}, ...children) {
@@ -95,10 +96,30 @@ export function risky(text, consequence, action) {
   });
 }
 
+// A column is never narrower than its longest word, unless that word is so long that it has to be broken.
+function cellOf(content) {
+  const element = h("div", {}, content);
+  element.classList.toggle("breaks", LONG_WORD.test(element.textContent));
+  return element;
+}
+
 export function table(columns, rows) {
   const head = h("tr", {}, columns.map((name) => h("th", { scope: "col" }, name)));
-  const body = rows.map((cells) => h("tr", {}, cells.map((cell) => h("td", {}, cell))));
-  return h("div.card.scrolls", {}, h("table", {}, h("thead", {}, head), h("tbody", {}, body)));
+  // On a narrow screen each row becomes a card, in which a cell is labelled with its column.
+  const body = rows.map((cells) => h("tr", {}, cells.map((cell, at) => h("td", { "data-label": columns[at] }, cellOf(cell)))));
+  return h("div.card.listing", {}, h("table", {}, h("thead", {}, head), h("tbody", {}, body)));
+}
+
+// `pages` has the name and the route of each tab.
+export function tabs(pages, current) {
+  const tab = ([name, parts]) => h("a", { href: route(...parts), "aria-current": name === current && "page" }, name);
+  return h("div.tabs", {}, pages.map(tab));
+}
+
+export function saveAs(name, content) {
+  const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
+  h("a", { href, download: name }).click();
+  URL.revokeObjectURL(href);
 }
 
 export function meter(name, used, limit, show = String) {
@@ -138,7 +159,10 @@ export function paged(signal, everyMs, load, draw) {
     }
     return all;
   };
-  const more = () => (pages++, element.refresh());
+  const more = () => {
+    pages++;
+    return element.refresh();
+  };
   const element = live(h("div.stack"), signal, everyMs, loadAll, ({ items, next }) => [draw(items), next && button("Show more", more)]);
   return element;
 }

@@ -1,7 +1,7 @@
 // A sandbox's files.
 
 import { call, download, newId, upload } from "./api.js";
-import { button, empty, h, link, live, problem, risky, table, toast, viewer } from "./dom.js";
+import { button, empty, h, link, live, problem, risky, saveAs, table, toast, viewer } from "./dom.js";
 import { baseName, dataUrl, imageType, size, when } from "./format.js";
 
 const SHOWN_LINES = 2000;
@@ -19,11 +19,7 @@ async function preview(sandbox, { path, size_bytes }) {
   viewer(name, page ? [h("pre", { tabindex: 0 }, page.text), isCut && h("p.muted", {}, "Download it for the rest.")] : empty("This is not text", "Download it instead."));
 }
 
-async function save(sandbox, path) {
-  const href = URL.createObjectURL(await download(sandbox.key, path));
-  h("a", { href, download: baseName(path) }).click();
-  URL.revokeObjectURL(href);
-}
+const save = async (sandbox, path) => saveAs(baseName(path), await download(sandbox.key, path));
 
 export function filesTab(sandbox, [folder], signal) {
   if (!folder) {

@@ -9,7 +9,15 @@ export function size(bytes) {
 }
 
 export const count = (number) => number.toLocaleString();
-export const when = (time) => (time ? new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" }).replaceAll(" ", "\u00a0") : "");
+export const money = (amount) => amount.toLocaleString([], { minimumFractionDigits: 2, maximumFractionDigits: 4 });
+
+// A narrow column may break this between the date and the time, and nowhere else.
+export function when(time) {
+  if (!time) return "";
+  const part = (style) => new Date(time).toLocaleString([], style).replaceAll(" ", "\u00a0");
+  return `${part({ dateStyle: "medium" })} ${part({ timeStyle: "medium" })}`;
+}
+
 export const baseName = (path) => path.split("/").pop();
 export const bytesOf = (base64) => Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
 
@@ -28,10 +36,4 @@ export function dataUrl(content, type) {
   });
 }
 
-export function pretty(json) {
-  try {
-    return JSON.stringify(JSON.parse(json), null, 2);
-  } catch {
-    return json;
-  }
-}
+export const base64Of = async (content) => (await dataUrl(content, "application/octet-stream")).split(",")[1] ?? "";

@@ -1,12 +1,13 @@
 // A sandbox's commands, and the live output of one.
 
 import { call, stream } from "./api.js";
-import { badge, empty, fill, h, link, live, problem, risky, table } from "./dom.js";
+import { badge, empty, fill, h, link, live, paged, problem, risky, table } from "./dom.js";
 import { bytesOf, size, when } from "./format.js";
 
 const SHOWN_PROCESSES = 50;
 const SHOWN_PIECES = 2000;
 const REPLAY_BYTES = 256 << 10;
+// biome-ignore lint/suspicious/noControlCharactersInRegex: this is what an escape sequence begins with
 const ESCAPES = /\x1b\[[0-9;?]*[A-Za-z]/g;
 
 function ending(end) {
@@ -14,7 +15,16 @@ function ending(end) {
   return end.exit_code == null ? badge(end.kind) : h("span.badge", { "data-status": end.exit_code ? "failed" : "finished" }, `exit ${end.exit_code}`);
 }
 
-export function processesTab(sandbox, [watched], signal) {
+// The commands that the audit log has, which needs no running sandbox.
+export function historyTab({ key }, _, signal) {
+  const load = (page_token) => call("ListAudit", { key, action: "command", page_token }).then((page) => [page.records, page.next_page_token]);
+  const row = ({ detail, outcome, at }) => [h("code", {}, detail), outcome || "running", when(at)];
+  const draw = (records) =>
+    records.length ? table(["Command", "Outcome", "Started"], records.map(row)) : empty("No commands yet", "Each one that runs is listed here.");
+  return paged(signal, 0, load, draw);
+}
+
+export function processesTab(sandbox, [watched], signal, me) {
   // Only a running sandbox is asked for its processes, since asking would wake any other.
   const load = async () => {
     const { state } = (await call("GetSandboxUsage", { sandbox })).sandbox;
@@ -28,11 +38,12 @@ export function processesTab(sandbox, [watched], signal) {
     !end && risky("Kill", "The command ends, with all that it started.", () => call("Cancel", { sandbox, process_id: id }).then(list.refresh)),
   ];
   const draw = (processes) => {
+    if (!processes && !me.key) return [h("p.muted", {}, "The sandbox is not running. These are its past commands."), historyTab(sandbox, [], signal)];
     if (!processes) return empty("The sandbox is not running", "Its next command, or a look at its files, wakes it.");
     if (!processes.length) return empty("No commands yet", "Those that run, or ran lately, appear here.");
     return table(["Command", "State", "Output", "Started", ""], processes.toReversed().slice(0, SHOWN_PROCESSES).map(row));
   };
-  const list = live(h("div"), signal, 2000, load, draw);
+  const list = live(h("div.stack"), signal, 2000, load, draw);
   return [watched && output(sandbox, watched, signal), list];
 }
 

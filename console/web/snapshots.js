@@ -14,7 +14,11 @@ export function snapshotsTab(sandbox, _, signal) {
   const draw = (snapshots) =>
     snapshots.length ? table(["Name", "Size", "Made", ""], snapshots.map(row)) : empty("No snapshots yet", "One saves the files as they are now.");
   const list = paged(signal, 0, load, draw);
-  const take = ({ name }, element) => call("CreateSnapshot", { sandbox, name, request_id: newId() }).then(() => (element.reset(), list.refresh()));
+  const take = async ({ name }, element) => {
+    await call("CreateSnapshot", { sandbox, name, request_id: newId() });
+    element.reset();
+    await list.refresh();
+  };
   const name = h("input", { name: "name", "aria-label": "Name", placeholder: "Name, if any" });
   return [form("form.composer", take, name, h("button.primary", {}, "Take a snapshot")), list];
 }

@@ -2,53 +2,52 @@
 
 import { call, newId, stream } from "./api.js";
 import { approvalCard } from "./approvals.js";
+import { composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
-import { badge, button, empty, form, go, h, heading, link, paged, problem, redraw, risky, table } from "./dom.js";
+import { badge, button, empty, go, h, heading, link, paged, problem, redraw, risky, table } from "./dom.js";
 import { count, when } from "./format.js";
 
 const RUNNING = "THREAD_STATUS_RUNNING";
 const REFRESH_MS = 150;
 const WHILE_RUNNING_MS = 1500;
 
-export const threadsPage = ({ path: [id], signal, me }) => (id ? threadPage(id, signal) : listPage(signal, me));
+export const threadsPage = ({ path: [id], signal, me, agents }) => (id ? threadPage(id, signal, me) : listPage(signal, me, agents ?? []));
 
-function promptBox(label, send, ...more) {
-  const onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    if (!submit.disabled) event.target.form.requestSubmit();
-  };
-  const field = h("textarea", { name: "prompt", rows: 2, required: true, "aria-label": label, placeholder: label, onkeydown });
-  const submit = h("button.primary", {}, "Send");
-  return form("form.composer", (values) => send(values).then(() => (field.value = "")), more, field, submit);
-}
-
-function listPage(signal, me) {
-  const begin = async ({ user, prompt }) => {
-    const { thread } = await call("CreateThread", { user, request_id: newId() });
-    await call("StartRun", { thread_id: thread.id, prompt, request_id: newId() });
+function listPage(signal, me, agents) {
+  const begin = async ({ user, agent, prompt, attachments }) => {
+    const { thread } = await call("CreateThread", { user, agent: agent ?? agents[0], request_id: newId() });
+    try {
+      await call("StartRun", { thread_id: thread.id, prompt, attachments, request_id: newId() });
+    } catch (error) {
+      // A refused prompt must not leave an empty thread behind. The service keeps one that is running after all.
+      if (error.reason !== "unavailable") await call("DeleteThread", { thread_id: thread.id });
+      throw error;
+    }
     go("threads", thread.id);
   };
+  const options = agents.map((name) => h("option", { selected: name === "default" }, name));
+  const agent = agents.length > 1 && h("select", { name: "agent", "aria-label": "Agent" }, options);
   const user = !me.key && h("input", { name: "user", required: true, "aria-label": "User", placeholder: "User" });
   const load = (page_token) => call("ListThreads", { page_token }).then((page) => [page.threads, page.next_page_token]);
   const row = (thread) => [
     [link(thread.title || "(no prompt yet)", "threads", thread.id), thread.parent_id && h("span.muted", {}, " · task")],
     thread.user,
+    thread.agent,
     badge(thread.status),
     count(thread.usage.input_tokens + thread.usage.output_tokens),
     when(thread.updated_at),
   ];
   const draw = (threads) =>
-    threads.length ? table(["Thread", "User", "Status", "Tokens", "Updated"], threads.map(row)) : empty("No threads yet", "Give the agent a task above.");
-  return [heading("Threads"), promptBox("A task for a new thread", begin, user), paged(signal, 2000, load, draw)];
+    threads.length ? table(["Thread", "User", "Agent", "Status", "Tokens", "Updated"], threads.map(row)) : empty("No threads yet", "Give the agent a task above.");
+  return [heading("Threads"), composer("A task for a new thread", begin, user, agent), paged(signal, 2000, load, draw)];
 }
 
-function threadPage(id, signal) {
-  const top = h("div");
+function threadPage(id, signal, me) {
+  const top = h("div.pinned");
   const side = h("aside.stack");
   const waiting = h("div.stack");
-  const conversation = new Conversation(id);
-  const change = (method, fields) => call(method, { thread_id: id, ...fields }).then((reply) => (soon(), reply));
+  const conversation = new Conversation(id, signal, () => soon(0));
+  const change = (method, fields) => call(method, { thread_id: id, ...fields }).finally(() => soon());
   let timer = null;
   let isLoading = false;
   let isStale = false;
@@ -56,7 +55,7 @@ function threadPage(id, signal) {
 
   function soon(delay = REFRESH_MS) {
     if (isLoading) isStale = true;
-    else timer ??= setTimeout(refresh, delay);
+    else if (timer === null) timer = setTimeout(refresh, delay);
   }
 
   async function refresh() {
@@ -75,7 +74,7 @@ function threadPage(id, signal) {
   function show({ thread, todos }) {
     redraw(top, [thread.title, thread.status], () => topOf(thread, change));
     redraw(side, [thread, todos], () => sideOf(thread, JSON.parse(todos), change));
-    const cards = () => [thread.approvals.map((approval) => approvalCard(thread, approval, soon)), thread.error && problem(thread.error)];
+    const cards = () => [thread.approvals.map((approval) => approvalCard(thread, approval, me, soon)), thread.error && problem(thread.error)];
     redraw(waiting, [thread.approvals, thread.error], cards);
     if (thread.status === RUNNING) setTimeout(soon, WHILE_RUNNING_MS - (Date.now() % WHILE_RUNNING_MS));
     if (offset !== null) return;
@@ -89,9 +88,10 @@ function threadPage(id, signal) {
   }
 
   refresh();
-  const reply = promptBox("Reply", ({ prompt }) => {
+  const reply = composer("Reply", ({ prompt, attachments }) => {
+    conversation.followEnd();
     const isRunning = conversation.thread?.status === RUNNING;
-    return change("StartRun", { prompt, request_id: newId(), when_busy: isRunning ? "WHEN_BUSY_ENQUEUE" : "WHEN_BUSY_UNSPECIFIED" });
+    return change("StartRun", { prompt, attachments, request_id: newId(), when_busy: isRunning ? "WHEN_BUSY_ENQUEUE" : "WHEN_BUSY_UNSPECIFIED" });
   });
   return [top, h("div.thread", {}, h("div.stack", {}, conversation.element, waiting, reply), side)];
 }
