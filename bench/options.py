@@ -12,7 +12,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 IMAGE = os.environ.get("BERTH_BENCH_IMAGE", "berth-sandbox")
-PARTS = ("speed", "programs", "harness", "scale", "overload", "growth", "copies", "interpreter")
+PARTS = ("speed", "programs", "harness", "scale", "overload", "growth", "copies", "interpreter", "memory")
 PEERS = (
     "local",
     "docker-exec",

@@ -43,14 +43,22 @@ cpus = {cpus:.1f}
 """
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class Service:
     def __init__(self, binary: Path, folder: Path, memory_cap: int | None = None) -> None:
         self._launcher = ["prlimit", f"--data={memory_cap}"] if memory_cap else []
         self.binary, self.folder, self.data = binary, folder, folder / "data"
         self._process: subprocess.Popen[bytes] | None = None
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self._port = probe.getsockname()[1]
+        self._port = free_port()
         self.url = f"http://127.0.0.1:{self._port}"
 
     @property
@@ -82,8 +90,7 @@ class Service:
     def _is_listening(self) -> bool:
         if self._process is None or self._process.poll() is not None:
             raise RuntimeError(f"berth serve ended: {(self.folder / 'log').read_text()[-300:]}")
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self._port)) == 0 and (self.data / "token").exists()
+        return is_listening(self._port) and (self.data / "token").exists()
 
     def stop(self) -> None:
         if process := self._process:

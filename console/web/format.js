@@ -8,13 +8,14 @@ export function size(bytes) {
   return `${Number((bytes / 1024 ** power).toPrecision(3))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
+export const unbroken = (text) => text.replaceAll(" ", "\u00a0");
 export const count = (number) => number.toLocaleString();
 export const money = (amount) => amount.toLocaleString([], { minimumFractionDigits: 2, maximumFractionDigits: 4 });
 
 // A narrow column may break this between the date and the time, and nowhere else.
 export function when(time) {
   if (!time) return "";
-  const part = (style) => new Date(time).toLocaleString([], style).replaceAll(" ", "\u00a0");
+  const part = (style) => unbroken(new Date(time).toLocaleString([], style));
   return `${part({ dateStyle: "medium" })} ${part({ timeStyle: "medium" })}`;
 }
 

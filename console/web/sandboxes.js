@@ -3,7 +3,7 @@
 import { call } from "./api.js";
 import { badge, empty, form, go, h, heading, link, live, meter, paged, problem, redraw, risky, table, tabs } from "./dom.js";
 import { filesTab } from "./files.js";
-import { size, when } from "./format.js";
+import { size, unbroken, when } from "./format.js";
 import { labelEditor, labelLinks, parseLabel } from "./labels.js";
 import { historyTab, processesTab } from "./processes.js";
 import { snapshotsTab } from "./snapshots.js";
@@ -47,7 +47,7 @@ function listPage(search, signal) {
     template,
     labelLinks(labels),
     isolationName(isolation),
-    `${limits.cpus} CPU · ${size(limits.memory_bytes)} · ${size(limits.disk_bytes)} disk`,
+    [`${limits.cpus} CPU`, size(limits.memory_bytes), `${size(limits.disk_bytes)} disk`].map(unbroken).join(" · "),
     when(created_at),
   ];
   const none = () =>

@@ -143,6 +143,30 @@ async fn a_chat_streams_and_asks_in_a_terminal() {
 }
 
 #[tokio::test]
+async fn a_chat_takes_attachments_and_draws_diffs_and_markdown() {
+    let mut desk = Desk::new().await;
+    let edit =
+        json!({"file_path": "attachments/notes.txt", "old_string": "one\ntwo\n", "new_string": "one\n2\n"});
+    desk.1 = ScriptedModel::answering(move |request| match results_in(request).len() {
+        0 => Some(json!(["edit_file", edit])),
+        _ => Some(json!("| Region | Sum |\n| --- | --: |\n| North | 5 |")),
+    })
+    .await;
+    fs::write(desk.0.path().join("notes.txt"), "one\ntwo\n").unwrap();
+    let mut terminal = Terminal::spawn(desk.command(&["chat", "-c", "agent.toml", "--dir=."]));
+    for line in ["/attach notes.txt\r", "Change it.\r"] {
+        terminal.expect("> ").await;
+        terminal.send(line).await;
+    }
+    for drawn in ["- two", "+ 2", "North  │   5", "tokens in", "> "] {
+        terminal.expect(drawn).await;
+    }
+    terminal.send("\x04").await;
+    assert_eq!(terminal.wait().await, 0);
+    assert_eq!(fs::read_to_string(desk.0.path().join("attachments/notes.txt")).unwrap(), "one\n2\n");
+}
+
+#[tokio::test]
 async fn mistakes_name_their_place() {
     let desk = Desk::new().await;
     let cases = [

@@ -15,15 +15,18 @@ use crate::{
 };
 
 /// The console's calls that name a sandbox, and those that name nothing of the victim's.
-const OF_A_SANDBOX: &str =
-    "Stop Destroy GetSandboxUsage ListProcesses Attach Cancel Ls Read Delete CreateSnapshot Restore";
-const GENERAL: &str =
-    "WhoAmI List ListTemplates GetTenantUsage ListTenants ListAudit ListSnapshots ListThreads";
+const OF_A_SANDBOX: &str = "Stop Destroy GetSandboxUsage ListProcesses Attach Cancel Ls Read Delete CreateSnapshot Restore \
+    SetLabels WriteStdin";
+const GENERAL: &str = "WhoAmI List ListTemplates GetTenantUsage ListTenants ListAudit ListSnapshots ListThreads \
+    ListAgents ListAgentAudit GetSpending";
+
+const NOTE: &str = "/memories/canary";
 
 #[tokio::test]
 async fn no_agent_rpc_or_console_route_serves_a_stranger() {
     let (service, model) = (Service::start().await, ScriptedModel::start("127.0.0.1").await);
-    let agents = Listening::agents(&service, &model, "a", "serve.snapshots = 1").await;
+    let config = "serve.snapshots = 1\nroutes.'/memories' = 'store'";
+    let agents = Listening::agents(&service, &model, "a", config).await;
     let token = async |tenant: &str, key: &str| {
         service.client().create_token(NewToken::new().tenant(tenant).key(key)).await.unwrap()
     };
@@ -33,6 +36,9 @@ async fn no_agent_rpc_or_console_route_serves_a_stranger() {
     let id = new_thread(&client, "").await;
     let before =
         turn(&client, &id, json!([["write_file", {"file_path": "canary", "content": "canary"}]])).await;
+    let application = service.client().create_token(NewToken::new().tenant("home")).await.unwrap().1;
+    let application = agents.client(&application);
+    application.write_memory("victim", [(NOTE.into(), "canary".into())]).await.unwrap();
     let snapshot = service.client_with(&victim).snapshots(None).await.unwrap().remove(0).id;
 
     let files = prost_types::FileDescriptorSet::decode(berth_proto::AGENT_DESCRIPTOR_SET).unwrap().file;
@@ -43,6 +49,10 @@ async fn no_agent_rpc_or_console_route_serves_a_stranger() {
         .map(|each| each.name())
         .collect();
     let channel = Channel::from_shared(agents.url.clone()).unwrap().connect().await.unwrap();
+    let of_victim = ListMemoryRequest { user: "victim".into(), ..Default::default() }.encode_to_vec();
+    let of_note = ReadMemoryRequest { user: "victim".into(), path: NOTE.into() }.encode_to_vec();
+    let files = [(NOTE.into(), "planted".into())].into();
+    let planting = WriteMemoryRequest { user: "victim".into(), files }.encode_to_vec();
     for &name in &methods {
         // Each of the others has the thread's id as its first field.
         let (request, refusals) = match name {
@@ -51,7 +61,16 @@ async fn no_agent_rpc_or_console_route_serves_a_stranger() {
                 [Some(Reason::Forbidden), None],
             ),
             "ExportThreads" => (Vec::new(), [Some(Reason::Forbidden); 2]),
-            "ListThreads" => (Vec::new(), [None; 2]),
+            "ListThreads" | "ListAgents" => (Vec::new(), [None; 2]),
+            // Another tenant's calls that name the victim are about a user of its own.
+            "ListMemory" | "GetSpending" | "SetBudget" => {
+                (of_victim.clone(), [Some(Reason::Forbidden), None])
+            }
+            "ListAgentAudit" => (Vec::new(), [Some(Reason::Forbidden), None]),
+            "ReadMemory" => (of_note.clone(), [Some(Reason::Forbidden), Some(Reason::FileNotFound)]),
+            "SearchMemory" => (of_note.clone(), [Some(Reason::Forbidden), Some(Reason::Unsupported)]),
+            "DeleteMemory" => (of_note.clone(), [Some(Reason::Forbidden), None]),
+            "WriteMemory" => (planting.clone(), [Some(Reason::Forbidden), None]),
             _ => (
                 DeleteThreadRequest { thread_id: id.clone() }.encode_to_vec(),
                 [Some(Reason::ThreadNotFound); 2],
@@ -71,16 +90,18 @@ async fn no_agent_rpc_or_console_route_serves_a_stranger() {
             );
             let result = call(channel.clone(), &path, vec![request.clone()], &headers).await;
             assert_eq!(result.as_ref().err().and_then(reason_of), refusal, "{name}: {result:?}");
-            assert!(!result.unwrap_or_default().contains(&id), "{name}");
+            let reply = result.unwrap_or_default();
+            assert!(![&id, "canary", "scripted"].iter().any(|mark| reply.contains(mark)), "{name}: {reply}");
         }
     }
+    assert_eq!(application.read_memory("victim", NOTE).await.unwrap(), "canary");
 
     let console =
         Listening::start(&service, service.command(&["console", "--agent-url", &agents.url]), "127.0.0.1:0")
             .await;
     let http = reqwest::Client::builder().no_proxy().build().unwrap();
     let send = async |method: Method, path: &str, body: Value, headers: &[(&str, String)]| {
-        let request = http.request(method, format!("{}/{path}", console.url)).body(body.to_string());
+        let request = http.request(method, format!("{}/{path}", console.url)).json(&body);
         headers
             .iter()
             .fold(request, |request, (name, value)| request.header(*name, value))
@@ -98,7 +119,9 @@ async fn no_agent_rpc_or_console_route_serves_a_stranger() {
     };
     let (session, strangers) =
         (sign_in(&victim).await, [sign_in(&neighbour).await, sign_in(&foreigner).await]);
-    let of_thread = methods.iter().filter(|name| !["CreateThread", "ListThreads"].contains(name));
+    let size = json!({"rows": 24, "columns": 80});
+    let is_general = |name: &str| name == "CreateThread" || GENERAL.split(' ').any(|general| general == name);
+    let of_thread = methods.iter().filter(|name| !is_general(name));
     let routes = (of_thread.map(|name| (*name, json!({"thread_id": id}), true)))
         .chain(OF_A_SANDBOX.split(' ').map(|name| (name, json!({"sandbox": {"key": "victim"}}), true)))
         .chain(GENERAL.split(' ').map(|name| (name, json!({}), false)))
@@ -108,7 +131,13 @@ async fn no_agent_rpc_or_console_route_serves_a_stranger() {
         .chain(
             [Method::GET, Method::PUT]
                 .map(|method| (method, "file?key=victim&path=canary".into(), json!(0), true)),
-        );
+        )
+        .chain([
+            (Method::POST, "terminal".into(), json!(["victim", size]), true),
+            (Method::POST, "terminal/size".into(), json!(["unknown", size]), false),
+            (Method::POST, "markdown".into(), json!("text"), false),
+            (Method::POST, "diff".into(), json!(["old", "new"]), false),
+        ]);
     let cross_site = [&session[..], &[("sec-fetch-site", "same-site".into())]].concat();
     for (method, path, body, is_refused) in routes {
         for (headers, status) in

@@ -36,6 +36,8 @@ pub(crate) struct Release(&'static str);
 pub(crate) const FIRST: Release = Release("0.1.0");
 const FIRST_WITH_ROOTS: Release = Release("0.3.0");
 const FIRST_WITH_POOL: Release = Release("0.4.0");
+/// It has only the agent service's databases.
+const FIRST_WITH_RUNS: Release = Release("0.5.0");
 const WITHOUT_POOL: [Release; 3] = [FIRST, Release("0.2.0"), FIRST_WITH_ROOTS];
 const RELEASES: [Release; 4] = [FIRST, Release("0.2.0"), FIRST_WITH_ROOTS, FIRST_WITH_POOL];
 
@@ -289,6 +291,45 @@ async fn assert_serves(service: &Service, model: &ScriptedModel, config: &str) {
     client.resume(&id, [Decision::reject(&thread.approvals[0].id, "No.")]).await.unwrap();
     client.wait(&id).await.unwrap();
     assert_read(&turn(&client, &id, reads()).await.answer.unwrap());
+}
+
+#[tokio::test]
+async fn runs_queued_attachments_decisions_spending_and_budgets_open() {
+    for is_postgres in [false, true] {
+        let model = ScriptedModel::start("127.0.0.1").await;
+        let mut config = format!("{AGENT}serve.sandbox = false\n");
+        let mut service = Service::on_sqlite(SERVICE);
+        FIRST_WITH_POOL.copy("keys.TEST-ONLY.json", &service.path("data/keys.json"));
+        if is_postgres {
+            service = service.on_postgres();
+            service.stores().query(&format!("\\i {}", FIRST_WITH_POOL.file("postgres.sql").display()));
+            service.stores().query("DROP SCHEMA berth_agent CASCADE");
+            service.stores().query(&format!("\\i {}", FIRST_WITH_RUNS.file("agent-postgres.sql").display()));
+            config += &format!("serve.database = '{}'", service.stores().url());
+        } else {
+            FIRST_WITH_POOL.copy("berth.db", &service.path("data/berth.db"));
+            FIRST_WITH_RUNS.copy("agent-service.db", &service.path("served/agent-service.db"));
+        }
+        let service = service.started().await;
+        let served = Listening::agents(&service, &model, "served", &config).await;
+        let client = served.client(&fs::read_to_string(FIRST_WITH_POOL.file("token.TEST-ONLY")).unwrap());
+
+        let decision = client.audit(Some("bob"), None, 1).await.unwrap().remove(0);
+        assert_eq!((decision.person.unwrap(), decision.message.unwrap()), ("rita".into(), "Keep it.".into()));
+        let spent = client.spending(Some("bob"), Some(std::time::UNIX_EPOCH)).await.unwrap().remove(0);
+        assert_eq!((spent.calls, spent.input_tokens, spent.cost), (3, 30, 0.03));
+        client.resume(&decision.thread_id, []).await.unwrap();
+        assert_has(&client.wait(&decision.thread_id).await.unwrap().error.unwrap(), "budget");
+
+        let thread = client.thread("ticket-7").await.unwrap();
+        assert_eq!(thread.metadata, r#"{"topic":"fruit"}"#);
+        let statuses: Vec<_> = client.runs(&thread.id).await.unwrap().iter().map(|run| run.status).collect();
+        assert_eq!(statuses, [ThreadStatus::Idle, ThreadStatus::Waiting]);
+        client.resume(&thread.id, [Decision::reject(&thread.approvals[0].id, "No.")]).await.unwrap();
+        client.wait(&thread.id).await.unwrap();
+        assert_eq!(client.file(&thread.id, "/attachments/list.txt").await.unwrap(), "medlar");
+        assert_read(&turn(&client, &thread.id, reads()).await.answer.unwrap());
+    }
 }
 
 #[test]

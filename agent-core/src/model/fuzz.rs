@@ -206,7 +206,7 @@ fn nested(value: Value, depth: usize) -> Value {
 }
 
 /// Changes one place in `value`, and leaves it JSON.
-fn mutate_json(rng: &mut Rng, value: &mut Value) {
+pub(crate) fn mutate_json(rng: &mut Rng, value: &mut Value) {
     let mut children: Vec<&mut Value> = match value {
         Value::Array(items) => items.iter_mut().collect(),
         Value::Object(fields) => fields.values_mut().collect(),

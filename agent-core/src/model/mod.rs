@@ -5,7 +5,7 @@ mod chat;
 mod embeddings;
 mod failure;
 #[cfg(test)]
-mod fuzz;
+pub(crate) mod fuzz;
 mod http;
 mod messages;
 mod provider;

@@ -257,7 +257,7 @@ def serve_agents(service, model_server, tmp_path):
 @pytest.fixture
 def tenant(client):
     """A tenant of the test's own. `token()` makes its application's token, and `token(USER)` a user's."""
-    name = f"t{uuid.uuid4().hex[:12]}"
+    name = f"acme-{uuid.uuid4().hex[:8]}"
     yield SimpleNamespace(name=name, token=lambda key=None: client.create_token(tenant=name, key=key)[1])
     client.delete_tenant(name, force=True)
 
@@ -265,17 +265,10 @@ def tenant(client):
 @contextmanager
 def postgres_with_pgvector(folder):
     """Runs conda-forge's Postgres, which has pgvector, and gives its URL."""
-    programs = BERTH.parents[1] / "tools/pgvector/bin"
-    assert programs.exists(), "This test needs Postgres with pgvector; run scripts/test"
-    # Postgres refuses to run as root. In a user namespace, it is another user who can read what root can.
-    as_user = ["unshare", "--user", "--map-user=65534", "--map-group=65534"] if os.geteuid() == 0 else []
-    data = folder / "postgres"
-    init = [programs / "initdb", data, "--username=berth", "--auth=trust", "--no-sync", "--encoding=UTF8"]
-    subprocess.run([*as_user, *init], check=True, capture_output=True)
     port = free_port()
-    with subprocess.Popen([*as_user, programs / "postgres", "-D", data, "-p", str(port), "-k", ""]) as server:
+    with subprocess.Popen([ROOT / "scripts/pgvector", folder / "postgres", str(port)]) as server:
         try:
-            is_ready = [programs / "pg_isready", "--quiet", "--host=127.0.0.1", f"--port={port}"]
+            is_ready = [BERTH.parents[1] / "tools/pgvector/bin/pg_isready", "-qh127.0.0.1", f"-p{port}"]
             until(lambda: subprocess.run(is_ready, check=False).returncode == 0)
             yield f"postgres://berth@127.0.0.1:{port}/postgres"
         finally:

@@ -238,6 +238,29 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_a_runs_input() {
+        let file = json!({"type": "file", "file": {"file_data": "data:application/pdf;base64,aGk="}});
+        let sample = json!([
+            "Hello",
+            {"type": "ai", "content": [{"type": "text", "text": "Hm"}], "tool_calls": [{"id": "c", "name": "ls", "args": {}}]},
+            {"role": "tool", "tool_call_id": "c", "content": [file], "status": "error"},
+            ["user", ["Look", file, {"type": "image", "mimeType": "image/png", "data": "aGk="}]],
+        ]);
+        berth_fuzz::run(1000, |rng| {
+            let mut messages = sample.clone();
+            for _ in 0..=rng.below(3) {
+                crate::model::fuzz::mutate_json(rng, &mut messages);
+            }
+            let Ok(request) = request_of(messages) else { return false };
+            assert!(!request.prompt.trim().is_empty() || !request.attachments.is_empty());
+            for message in &request.messages {
+                serde_json::from_str::<Message>(message).unwrap();
+            }
+            true
+        });
+    }
+
+    #[test]
     fn known_and_made_up_messages_are_dropped() {
         let request = request_of(json!([
             {"type": "human", "id": "old", "content": "before"},

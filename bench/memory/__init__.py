@@ -1,0 +1,1 @@
+"""Searching a user's memory by meaning."""
