@@ -14,6 +14,7 @@ use crate::{
 const FOLDER: &str = "attachments";
 /// File systems take names of 255 bytes, and a number may have to be added.
 const NAME_BYTES: usize = 240;
+const ENDING_BYTES: usize = 16;
 
 /// A file that goes with a prompt. See [`Agent::attach`].
 #[derive(Clone, Debug)]
@@ -23,16 +24,17 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    /// Makes an attachment. Of a name that has folders in it, only the last part counts.
+    /// Makes an attachment. Of a name that has folders in it, only the last part counts. A very long
+    /// name is shortened.
     pub fn new(name: &str, content: impl Into<Bytes>) -> Result<Self> {
         let last = name.rsplit(['/', '\\']).next().unwrap_or_default().trim();
-        if matches!(last, "" | "." | "..") || last.len() > NAME_BYTES || last.contains(char::is_control) {
+        if matches!(last, "" | "." | "..") || last.contains(char::is_control) {
             return Err(Error::config(format!(
-                "{:?} cannot be the name of an attachment; give 1 to {NAME_BYTES} bytes, with no control characters",
+                "{:?} cannot be the name of an attachment; give a file's name, with no control characters",
                 format!("{name:.100}")
             )));
         }
-        Ok(Self { name: last.into(), content: content.into() })
+        Ok(Self { name: shortened(last), content: content.into() })
     }
 }
 
@@ -98,9 +100,31 @@ async fn save(name: &str, content: &Bytes, context: &Context) -> Result<String> 
     }
 }
 
+/// Gives `sales` and `.csv`.
+fn split(name: &str) -> (&str, &str) {
+    let ending = Path::new(name).extension().filter(|ending| ending.len() <= ENDING_BYTES);
+    name.split_at(name.len() - ending.map_or(0, |ending| ending.len() + 1))
+}
+
+fn shortened(name: &str) -> String {
+    let (stem, ending) = split(name);
+    format!("{}{ending}", &stem[..stem.floor_char_boundary(NAME_BYTES - ending.len())])
+}
+
 /// Gives `sales.csv`, `sales-2.csv` and so on.
 fn numbered(name: &str, number: u32) -> String {
-    let ending = Path::new(name).extension().map_or(0, |ending| ending.len() + 1);
-    let (stem, ending) = name.split_at(name.len() - ending);
+    let (stem, ending) = split(name);
     if number == 1 { name.into() } else { format!("{stem}-{number}{ending}") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_name_is_shortened_and_keeps_its_ending() {
+        let name = |given: String| Attachment::new(&given, "").unwrap().name;
+        assert_eq!(name("漢".repeat(80) + ".txt"), "漢".repeat(78) + ".txt");
+        assert_eq!(name("a.".to_owned() + &"b".repeat(300)).len(), NAME_BYTES);
+    }
 }

@@ -15,7 +15,7 @@ server = MCPServer("shop")
 
 def caller(context: Context) -> tuple[str, dict[str, Any]]:
     """Returns the user, and what the application has said about them."""
-    meta = context.request_context.meta or {}
+    meta: dict[str, Any] = dict(context.request_context.meta or {})
     return meta["berth/user"], meta["berth/context"]
 
 

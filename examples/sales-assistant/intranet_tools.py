@@ -1,6 +1,7 @@
 """An MCP server whose tool fetches a report from the calling user's sandbox, and publishes it to a folder."""
 
 from pathlib import Path
+from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, Request, build_opener
@@ -16,7 +17,7 @@ server = MCPServer("intranet")
 @server.tool()
 def publish(path: str, title: str, context: Context) -> str:
     """Publishes the PDF file at `path` to the company's intranet."""
-    meta = context.request_context.meta or {}
+    meta: dict[str, Any] = dict(context.request_context.meta or {})
     files = meta["berth/files"]
     request = Request(
         f"{files['url']}?{urlencode({'path': path})}", headers={"Authorization": f"Bearer {files['token']}"}

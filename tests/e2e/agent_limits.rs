@@ -1,14 +1,12 @@
 //! What a caller of the agent service can grow has a limit, and a full disk does not stop what frees room.
 
-use std::{fs, io::Write, path::PathBuf, process::Command};
-
 use berth_client::{AgentClient, Client, ErrorKind, NewThread, NewToken, ThreadStatus};
 use serde_json::{Value, json};
 
 use crate::{
     agent_erasure::{database_holds, tenant_token},
     agent_service::{BUSYBOX, held, until_file},
-    support::{agents::*, model::*, *},
+    support::{agents::*, model::*, small_disk::SmallDisk, *},
 };
 
 fn write(path: &str, bytes: usize) -> Value {
@@ -114,42 +112,16 @@ async fn streams_runs_and_bytes_in_flight_are_limited() {
     create(&tenant, "ada", 2 << 20).await.unwrap();
 }
 
-/// A file system of 32 MiB.
-struct SmallDisk(PathBuf);
-
-impl SmallDisk {
-    fn at(folder: PathBuf) -> Self {
-        fs::create_dir(&folder).unwrap();
-        let mount = Command::new("mount")
-            .args(["-t", "tmpfs", "-o", "size=32m,mode=700", "small"])
-            .arg(&folder)
-            .status();
-        assert!(mount.unwrap().success(), "this needs root");
-        Self(folder)
-    }
-
-    fn fill(&self) {
-        let mut file = fs::File::options().create(true).append(true).open(self.0.join("filler")).unwrap();
-        while file.write_all(&[1; 4096]).is_ok() {}
-    }
-}
-
-impl Drop for SmallDisk {
-    fn drop(&mut self) {
-        let _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
-    }
-}
-
 #[tokio::test]
 async fn with_its_disk_full_it_starts_cancels_deletes_and_erases() {
     let (service, model) = (Service::with(BUSYBOX).await, ScriptedModel::start("127.0.0.1").await);
-    let disk = SmallDisk::at(service.path("a"));
+    let disk = SmallDisk::mount(&service.path("a"), 40);
     let mut agents = Listening::agents(&service, &model, "a", "").await;
     let client = agents.client(&service.token);
     let large = new_thread(&client, "ada").await;
     for _ in 0..6 {
         client.start(&large, "quince ".repeat(140_000)).await.unwrap();
-        assert_eq!(client.wait(&large).await.unwrap().status, ThreadStatus::Finished);
+        assert_eq!(client.wait(&large).await.unwrap().error, None);
     }
     let (running, erased) = (new_thread(&client, "ada").await, new_thread(&client, "bob").await);
     turn(&client, &erased, json!(["likes-figs"])).await;

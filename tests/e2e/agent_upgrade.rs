@@ -9,17 +9,23 @@ use crate::{
     support::{agents::*, model::*, *},
 };
 
+/// The id of a tenant's copy of the thread. Like every id that the service has made, it has 24 hexadecimal digits.
+fn thread_of(tenant: &str) -> String {
+    format!("{:0>24}", String::from_iter(tenant.bytes().map(|byte| format!("{byte:x}"))))
+}
+
 /// SQL for either database that gives each of these tenants a copy of the fixture's thread and memory.
 fn copies() -> String {
     let copy = |(number, tenant)| {
+        let id = thread_of(tenant);
         format!(
-            r#"INSERT INTO served SELECT {number}, 'of-{tenant}', '{tenant}', "user", sandbox_key, status, has_work,
-                replace(replace(record, id, 'of-{tenant}'), '"tenant":"default"', '"tenant":"{tenant}"'), replica, restores
+            r#"INSERT INTO served SELECT {number}, '{id}', '{tenant}', "user", sandbox_key, status, has_work,
+                replace(replace(record, id, '{id}'), '"tenant":"default"', '"tenant":"{tenant}"'), replica, restores
                 FROM served WHERE number = 1;
-            INSERT INTO threads SELECT 'of-{tenant}', title, standing, checkpoints, updated_at
-                FROM threads WHERE id NOT LIKE 'of-%';
-            INSERT INTO checkpoints SELECT 'of-{tenant}', number, record FROM checkpoints WHERE thread NOT LIKE 'of-%';
-            INSERT INTO events SELECT 'of-{tenant}', position, type, data FROM events WHERE thread NOT LIKE 'of-%';
+            INSERT INTO threads SELECT '{id}', title, standing, checkpoints, updated_at
+                FROM threads WHERE id NOT LIKE '000000%';
+            INSERT INTO checkpoints SELECT '{id}', number, record FROM checkpoints WHERE thread NOT LIKE '000000%';
+            INSERT INTO events SELECT '{id}', position, type, data FROM events WHERE thread NOT LIKE '000000%';
             INSERT INTO store SELECT replace(namespace, 'default', '{tenant}'), key, value, updated_at
                 FROM store WHERE namespace LIKE '["default"%';"#
         )
@@ -40,7 +46,7 @@ async fn plant(service: &Service, folder: &str, sql: String) {
 
 async fn assert_has_its_own(client: &AgentClient, tenant: &str) {
     let [thread] = &client.threads(None).await.unwrap()[..] else { panic!("{tenant} has not one thread") };
-    assert_eq!(thread.id, format!("of-{tenant}"));
+    assert_eq!(thread.id, thread_of(tenant));
     assert_has(&client.events(&thread.id, 0).next().await.unwrap().unwrap().data, "Take notes.");
     client.resume(&thread.id, [Decision::reject(&thread.approvals[0].id, "No.")]).await.unwrap();
     client.wait(&thread.id).await.unwrap();
@@ -71,7 +77,7 @@ async fn each_thread_and_memory_of_a_file_goes_to_the_tenant_that_had_its_name()
     let service = service.started().await;
     plant(&service, "a", copies()).await;
     assert_owners(&service, &model, "").await;
-    assert!(database_holds(&service, "a", "of-absent"));
+    assert!(database_holds(&service, "a", &thread_of("absent")));
 
     // This agent service is upgraded only after the name has gone to another tenant.
     service.client().force_delete_tenant("acme").await.unwrap();
@@ -79,7 +85,10 @@ async fn each_thread_and_memory_of_a_file_goes_to_the_tenant_that_had_its_name()
     plant(&service, "b", copies()).await;
     let agents = Listening::agents(&service, &model, "b", &format!("{AGENT}serve.sandbox = false")).await;
     assert_has_nothing(&agents.client(&token)).await;
-    until("the removed tenant's thread is erased", async || !database_holds(&service, "b", "of-acme")).await;
+    until("the removed tenant's thread is erased", async || {
+        !database_holds(&service, "b", &thread_of("acme"))
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -46,6 +46,7 @@ pub(crate) async fn run(state: &mut State, next: NextTool<'_>, context: &Context
 }
 
 async fn dispatch_all(state: &mut State, next: NextTool<'_>, context: &Context) -> Result<()> {
+    gate_edits(state, context).await?;
     if !state.approvals().is_empty() {
         return Ok(());
     }
@@ -58,6 +59,18 @@ async fn dispatch_all(state: &mut State, next: NextTool<'_>, context: &Context) 
         if dispatch_group(group, &mut needs_save, state, next, context).await? == GroupEnd::Paused {
             break;
         }
+    }
+    Ok(())
+}
+
+/// A user must not edit a call into one that only a reviewer may allow.
+async fn gate_edits(state: &mut State, context: &Context) -> Result<()> {
+    let is_unchecked = |progress: &Progress| progress.edited && !progress.approved && !progress.started;
+    let unchecked = state.phase.unfinished().filter(|(_, call)| is_unchecked(&call.progress));
+    let unchecked: Vec<_> = unchecked.map(|(index, call)| (index, call.invocation.call.clone())).collect();
+    for (index, call) in unchecked {
+        let gate = context.scope.guards.gate(&call, context).await?;
+        state.phase.calls_mut()[index].progress.gate = gate.filter(|gate| gate.needs_reviewer);
     }
     Ok(())
 }

@@ -57,7 +57,8 @@ fn headers_of(meta: &Map<String, Value>) -> Headers {
         };
         Some((name, HeaderValue::try_from(text).ok()?))
     };
-    meta.iter().filter_map(header).collect()
+    // Gateways log headers, so the token for files stays in the body.
+    meta.iter().filter(|(name, _)| *name != "berth/files").filter_map(header).collect()
 }
 
 /// Writes JSON with an escape for each character that a header cannot hold.

@@ -19,7 +19,8 @@ pub(super) async fn metered_reply(
     let name = format!("{provider}:{name}");
     host.check_budget(&name).await?;
 
-    let estimate = Estimate { host, model: &name, request, streamed_bytes: Arc::default() };
+    let mut estimate =
+        Estimate { host, model: &name, request, streamed_bytes: Arc::default(), is_owed: true };
     let streamed_bytes = estimate.streamed_bytes.clone();
     let outer = context.clone();
     let counting = context.clone().on_event(move |event| {
@@ -28,8 +29,11 @@ pub(super) async fn metered_reply(
         }
         outer.emit(event);
     });
-    let reply = model.reply(request, &counting).await?;
-    estimate.streamed_bytes.store(0, Relaxed);
+    let reply = model.reply(request, &counting).await;
+    // A request that the provider refused cost nothing.
+    let was_begun = context.is_cancelled() || estimate.streamed_bytes.load(Relaxed) > 0;
+    estimate.is_owed = reply.is_err() && was_begun;
+    let reply = reply?;
     let usage =
         if reply.usage.total() > 0 { reply.usage } else { estimate.usage(text_bytes(&reply.message.blocks)) };
     host.charge(&name, usage).await;
@@ -43,6 +47,7 @@ struct Estimate<'a> {
     model: &'a str,
     request: &'a ModelRequest,
     streamed_bytes: Arc<AtomicU64>,
+    is_owed: bool,
 }
 
 impl Estimate<'_> {
@@ -59,9 +64,8 @@ impl Estimate<'_> {
 
 impl Drop for Estimate<'_> {
     fn drop(&mut self) {
-        let streamed = self.streamed_bytes.load(Relaxed);
-        if streamed > 0 {
-            drop(self.host.charge(self.model, self.usage(streamed)));
+        if self.is_owed {
+            drop(self.host.charge(self.model, self.usage(self.streamed_bytes.load(Relaxed))));
         }
     }
 }

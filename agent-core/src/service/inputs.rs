@@ -46,6 +46,7 @@ pub(super) fn parse_messages(messages: &[String]) -> ServiceResult<Vec<Message>>
         }
         serde_json::from_value(value).map_err(|cause| invalid(&cause))
     };
+    json::check_values(messages.iter().map(String::as_bytes))?;
     messages.iter().map(parse).collect()
 }
 

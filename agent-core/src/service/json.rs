@@ -13,6 +13,8 @@ const METADATA_BYTES: usize = 16 << 10;
 const CONTEXT_BYTES: usize = 4 << 10;
 /// The record that holds an object adds levels of its own, and must stay within what the JSON parser reads.
 const DEEPEST: usize = 32;
+/// This is enough for 10,000 messages with a tool call in each.
+const MOST_VALUES: usize = 250_000;
 
 /// A context for a run's tools, and who gave it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -29,6 +31,19 @@ impl Caller {
         Ok(parse(json, "context", CONTEXT_BYTES)?.map(kind))
     }
 
+    /// Reads a thread's metadata. Applications find a user's threads by `user_id`, so no user may claim another's.
+    pub(super) fn thread_metadata(&self, json: &str) -> ServiceResult<Object> {
+        let metadata = metadata(json)?;
+        if let Some(own) = self.user(String::new())?
+            && metadata.get("user_id").is_some_and(|given| user_name(given).as_ref() != Some(&own))
+        {
+            let message =
+                format!("this token is for the user {own:?}; give that as `user_id`, or leave it out");
+            return Err(ServiceError::new(Reason::Forbidden, message));
+        }
+        Ok(metadata)
+    }
+
     /// Reads a context that is to stay with a thread.
     pub(super) fn lasting_context(&self, json: &str) -> ServiceResult<Option<Object>> {
         let context = parse(json, "context", CONTEXT_BYTES)?;
@@ -41,6 +56,40 @@ impl Caller {
 
 pub(super) fn metadata(json: &str) -> ServiceResult<Object> {
     Ok(parse(json, "metadata", METADATA_BYTES)?.unwrap_or_default())
+}
+
+/// Reads the `user_id` of some metadata.
+pub(super) fn user_name(value: &Value) -> Option<String> {
+    match value {
+        Value::String(name) if !name.is_empty() => Some(name.clone()),
+        Value::Number(number) => Some(number.to_string()),
+        _ => None,
+    }
+}
+
+/// Refuses JSON texts with very many values before they are parsed, since a value takes far more memory than its text.
+pub(super) fn check_values<'a>(texts: impl IntoIterator<Item = &'a [u8]>) -> ServiceResult<()> {
+    if texts.into_iter().map(count_values).sum::<usize>() > MOST_VALUES {
+        let message = format!("the request has over {MOST_VALUES} JSON values; send a shorter conversation");
+        return Err(ServiceError::new(Reason::TooLarge, message));
+    }
+    Ok(())
+}
+
+/// Every value but the outermost follows a comma or an opening bracket.
+fn count_values(json: &[u8]) -> usize {
+    let mut count = 1;
+    let mut is_in_string = false;
+    let mut bytes = json.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_in_string = !is_in_string,
+            b'\\' => drop(bytes.next()),
+            b',' | b'[' | b'{' if !is_in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 pub(super) fn text(object: &Object) -> String {
@@ -69,5 +118,15 @@ pub(super) fn depth(value: &Value) -> usize {
         Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
         Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
         _ => 0,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_counted_outside_of_strings() {
+        assert_eq!(count_values(br#"{"a": [1, "x,\",[{\\"], "b": null}"#), 5);
     }
 }

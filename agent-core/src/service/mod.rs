@@ -247,6 +247,12 @@ impl AgentService {
         Self { client_ca: Some(pem.as_ref().into()), ..self }
     }
 
+    /// Finds the mistakes in its settings that [`Self::serve`] would fail with.
+    pub async fn check(&self) -> Result<()> {
+        http::cors(&self.cors_origins).map(drop)?;
+        self.core.check_settings().await
+    }
+
     /// Goes on with the runs that were cut short, and serves until `shutdown` resolves. Runs then
     /// stop where they are, with their commands left running, and go on in another replica or at
     /// the next start. It fails if it loses its session with Postgres; make a new service then.

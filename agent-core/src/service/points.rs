@@ -94,7 +94,7 @@ impl Core {
             Err(error) if error.has_reason(Reason::StorageLost) => None,
             saved => saved?,
         };
-        locked.record.rewinding = Some(point);
+        locked.record.rewinding = Some(Point { keeps_files: request.keep_files, ..point });
         locked.commit_point(None, locked.record.messages, replaced).await?;
         drop(claim);
         locked.finish_rewind().await?;
@@ -120,7 +120,8 @@ impl Core {
             let point = find_point(&source, request.point, request.keep_files)?;
             (point.checkpoint, point.snapshot)
         };
-        let mut state = state_at(&Thread::open(self.store.clone(), &source.id).await?, checkpoint).await?;
+        let thread = Thread::open(self.store.clone(), &source.id).await?;
+        let mut state = state_at(&thread, checkpoint, request.keep_files).await?;
         background::forget(&mut state);
         let mut record = Record {
             sandbox_key: source.sandbox_key.as_ref().map(|_| format!("{BRANCH_PREFIX}{id}")),
@@ -226,6 +227,7 @@ impl LockedThread {
             at: SystemTime::now(),
             run_id: prompt.map(|_| self.record.run_id().into()).unwrap_or_default(),
             message_id: prompt.map(|prompt| prompt.message_id().into()).unwrap_or_default(),
+            keeps_files: false,
         };
         self.record.points.push(point);
         self.commit(&[]).await?;
@@ -290,7 +292,7 @@ impl LockedThread {
             restored?;
         }
         let mut thread = Thread::open(self.core.store.clone(), &self.record.id).await?;
-        *thread.state_mut() = state_at(&thread, point.checkpoint).await?;
+        *thread.state_mut() = state_at(&thread, point.checkpoint, point.keeps_files).await?;
         thread.save().await?;
         self.record.replace_state(thread.state())?;
         self.record.rewinding = None;
@@ -300,8 +302,11 @@ impl LockedThread {
     }
 }
 
-async fn state_at(thread: &Thread, checkpoint: u64) -> crate::Result<State> {
+async fn state_at(thread: &Thread, checkpoint: u64, keeps_files: bool) -> crate::Result<State> {
     let mut state = if checkpoint == 0 { State::default() } else { thread.state_at(checkpoint).await? };
+    if keeps_files {
+        state.files = thread.state().files.clone();
+    }
     // Pending calls are ended and not run again, since the files may hold their effects already. Calls that
     // wait for approval have not run, so they stay.
     if state.approvals().is_empty() && state.pending_calls().next().is_some() {

@@ -35,6 +35,8 @@ pub(super) struct Record {
     pub(super) agent: String,
     pub(super) title: String,
     pub(super) external_id: Option<String>,
+    /// A user's token made it, so its external id may be one that the application means to use.
+    pub(super) is_made_by_user: bool,
     /// The id of the request that made a thread with an external id.
     pub(super) creation: Option<String>,
     pub(super) metadata: Object,
@@ -143,6 +145,9 @@ pub(super) struct Point {
     pub(super) run_id: String,
     #[serde(default)]
     pub(super) message_id: String,
+    /// It is set in a point that is being gone back to, if the thread's own files are to stay as they are.
+    #[serde(default)]
+    pub(super) keeps_files: bool,
 }
 
 impl Record {

@@ -60,6 +60,18 @@ impl Core {
         Ok(v1::StartRunResponse { thread: Some(locked.record.describe()), run: Some(run) })
     }
 
+    /// Says whether a prompt would be refused for what it holds, for a caller that must change the thread first.
+    pub(super) async fn check_start(
+        &self,
+        caller: &Caller,
+        request: v1::StartRunRequest,
+    ) -> ServiceResult<()> {
+        let mut copy = self.find(caller, &request.thread_id).await?;
+        self.settle_agent(caller, &mut copy, &request.agent)?;
+        caller.context(&request.context)?;
+        self.take_prompt(&mut copy, request).await.map(drop)
+    }
+
     /// Gives the thread the agent that a prompt names, or checks that it has it.
     fn settle_agent(&self, caller: &Caller, record: &mut Record, named: &str) -> ServiceResult<()> {
         if record.agent.is_empty() {

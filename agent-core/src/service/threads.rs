@@ -99,7 +99,8 @@ fn new_record(caller: &Caller, request: &v1::CreateThreadRequest) -> ServiceResu
         user: user.unwrap_or_else(|| format!("thread-{id}")),
         id,
         external_id,
-        metadata: json::metadata(&request.metadata)?,
+        is_made_by_user: !caller.is_application(),
+        metadata: caller.thread_metadata(&request.metadata)?,
         context: caller.lasting_context(&request.context)?.unwrap_or_default(),
         token_template: caller.template.clone(),
         created_at: Some(SystemTime::now()),
@@ -118,6 +119,12 @@ impl Core {
     ) -> ServiceResult<v1::Thread> {
         let mut record = new_record(caller, &request)?;
         let mut history = parse_messages(&request.history)?;
+        let parent = match parent {
+            Some((id, is_woken)) => Some((self.find(caller, id).await?, is_woken)),
+            None => None,
+        };
+        // This comes first, since it decides the key of the sandbox.
+        record.has_own_user |= parent.as_ref().is_some_and(|(above, _)| above.has_own_user);
         if !request.agent_from_first_run {
             self.choose_agent(caller, &mut record, &request.agent)?;
         } else if !request.agent.is_empty() || !history.is_empty() {
@@ -125,8 +132,7 @@ impl Core {
                 "the first run is to choose the agent, so give the agent and the history with it",
             ));
         }
-        if let Some((id, is_woken)) = parent {
-            let above = self.find(caller, id).await?;
+        if let Some((above, is_woken)) = parent {
             let ancestors = self.ancestors_of_task(&above).await?;
             let depth = above.parent.map_or(0, |parent| parent.depth) + 1;
             if depth > DEEPEST_TASK {
@@ -134,13 +140,12 @@ impl Core {
                     "tasks go at most {DEEPEST_TASK} deep; do this one yourself"
                 )));
             }
-            record.parent = Some(Parent { id: id.into(), is_woken, depth, ancestors });
+            record.parent = Some(Parent { id: above.id, is_woken, depth, ancestors });
             if !history.is_empty() {
                 record.offloaded = above.offloaded;
             }
             record.context = above.context;
             record.user_context = above.user_context;
-            record.has_own_user = above.has_own_user;
             if record.sandbox_key.is_some() && above.sandbox_key.is_some() {
                 record.sandbox_key = above.sandbox_key;
                 record.template = above.template;
@@ -187,7 +192,7 @@ impl Core {
     ) -> ServiceResult<v1::Thread> {
         let mut locked = self.lock_thread_for(caller, &request.thread_id).await?;
         let record = &mut locked.record;
-        for (name, value) in json::metadata(&request.metadata)? {
+        for (name, value) in caller.thread_metadata(&request.metadata)? {
             if value.is_null() {
                 record.metadata.shift_remove(&name);
             } else {

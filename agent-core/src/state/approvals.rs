@@ -93,12 +93,13 @@ impl State {
             return;
         };
         let call = &mut invocation.call;
-        progress.gate = None;
+        let is_reviewed = progress.gate.take().is_some_and(|gate| gate.needs_reviewer);
         match decision {
             Decision::Approve => progress.approved = true,
             Decision::Edit { name, arguments } => {
                 *call = ToolCall::new(&call.id, name.as_ref().unwrap_or(&call.name), &arguments.to_string());
                 progress.edited = true;
+                progress.approved = is_reviewed;
             }
             Decision::Reject { message } => {
                 let text = format!("User rejected the tool call, so it was not run. {message}");

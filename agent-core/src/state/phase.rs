@@ -56,7 +56,7 @@ pub(crate) struct Progress {
     /// A person put this call in the place of the model's.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) edited: bool,
-    /// A person let it run as it was.
+    /// A person let it run as it was, or a reviewer edited it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) approved: bool,
     /// The call limits have counted it, so it does not count again when it is resumed.

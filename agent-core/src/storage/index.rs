@@ -3,7 +3,10 @@
 //! A write to the store never waits for an embedding. Its trigger drops the value's passages and marks it as not
 //! indexed. The index catches up before each search, and a service also has it do so in the background.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
 
 use berth_database::{FromRow, Row, sql};
 use sha2::{Digest, Sha256};
@@ -17,6 +20,8 @@ use crate::Result;
 
 /// A search spends about this long on values that are not indexed, and then says how many it has left out.
 const CATCH_UP_TIME: Duration = Duration::from_secs(20);
+/// A vector can be 100 times the size of its passage, so the limit on a namespace's text does not bound its index.
+const MOST_PASSAGES: i64 = 50_000;
 
 /// An embedding model, as the index knows it.
 pub(crate) struct IndexModel<'a> {
@@ -42,6 +47,7 @@ struct Version {
     number: i64,
     key: String,
     start: Vec<u8>,
+    namespace: String,
 }
 
 impl FromRow for Version {
@@ -50,6 +56,7 @@ impl FromRow for Version {
             number: row.get(0)?,
             key: row.get(1)?,
             start: row.get::<Option<_>>(2)?.unwrap_or_default(),
+            namespace: row.get(3)?,
         })
     }
 }
@@ -100,13 +107,24 @@ impl Database {
             return Ok(false);
         }
         let mut numbers = Vec::new();
+        let mut is_full = HashMap::new();
         let mut documents: Vec<Document> = Vec::new();
         for version in self.versions(stale).await? {
             if documents.iter().map(Document::passage_count).sum::<usize>() >= PASSAGES_AT_ONCE {
                 break;
             }
+            if !is_full.contains_key(&version.namespace) {
+                let count = "SELECT count(*) FROM passages WHERE namespace = $1 AND model = $2";
+                let count: i64 =
+                    self.checked(sql!(count, &*version.namespace, &*model.id).one(&self.pool)).await?;
+                is_full.insert(version.namespace.clone(), count >= MOST_PASSAGES);
+            }
             numbers.push(version.number);
-            documents.push(Document::new(&version.start));
+            documents.push(if is_full[&version.namespace] {
+                Document::left_out()
+            } else {
+                Document::new(&version.start)
+            });
         }
         embed(model.embedder, &mut documents, model.dimensions).await?;
 
@@ -138,7 +156,7 @@ impl Database {
             "store.key = versions.key"
         };
         let select = format!(
-            "SELECT number, store.key, substr(value, 1, {}) FROM versions \
+            "SELECT number, store.key, substr(value, 1, {}), store.namespace FROM versions \
              JOIN store ON store.namespace = versions.namespace AND {key} WHERE number IN (0{list}) ORDER BY number",
             SEARCHED_BYTES + 1
         );

@@ -37,7 +37,8 @@ pub trait Embedder: Send + Sync {
 pub struct SearchResults {
     /// One hit for each value, closest first.
     pub hits: Vec<SearchHit>,
-    /// How many values were not searched in full, because they are binary, over 1 MiB or not indexed yet.
+    /// How many values were not searched in full, because they are binary, over 1 MiB, not indexed yet, or came
+    /// when their namespace had 50,000 passages already.
     pub unsearched: u64,
 }
 
@@ -73,10 +74,17 @@ impl Document {
     /// `start` must have more than [`SEARCHED_BYTES`], if the value has.
     pub(super) fn new(start: &[u8]) -> Self {
         let is_text = matches!(berth_files::read_bytes("", start, 0, 0), Ok(berth_files::Content::Text(_)));
+        // A PDF can be all ASCII, but that is not its text.
+        let is_text = is_text && !start.starts_with(b"%PDF-");
         let searched = &start[..start.len().min(SEARCHED_BYTES)];
         let text = if is_text { berth_files::text_of(searched) } else { String::new() };
         let is_partial = !start.is_empty() && (!is_text || start.len() > SEARCHED_BYTES);
         Self { text, is_partial, passages: Vec::new() }
+    }
+
+    /// Stands for a value for which the index has no room.
+    pub(super) fn left_out() -> Self {
+        Self { text: String::new(), is_partial: true, passages: Vec::new() }
     }
 
     pub(super) fn passage_count(&self) -> usize {

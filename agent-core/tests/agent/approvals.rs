@@ -35,6 +35,23 @@ async fn nothing_runs_until_all_four_kinds_are_decided() {
 }
 
 #[tokio::test]
+async fn an_edit_into_a_call_for_reviewers_waits_for_one() {
+    let server = Server::start([calls(&[write("/free")]), says("done")]).await;
+    let guarded =
+        InterruptOn::new("write_file").when(|call, _| call.arguments.contains("/etc")).by_reviewers();
+    let agent = server.agent().interrupt_on(guarded).interrupt_on("write_file").build().unwrap();
+    let mut state = State::new("go");
+    for (needs_reviewer, path) in [(false, "/etc/a"), (true, "/etc/b")] {
+        assert_eq!(agent.run(&mut state, &Context::new()).await.unwrap(), Status::Paused);
+        assert_eq!(state.approvals()[0].gate.needs_reviewer, needs_reviewer);
+        state.decide_all([Decision::edit(write(path).1)]).unwrap();
+        state = through_json(&state);
+    }
+    assert_eq!(agent.run(&mut state, &Context::new()).await.unwrap(), Status::Finished);
+    assert_eq!(state.file_paths(), ["/etc/b"]);
+}
+
+#[tokio::test]
 async fn a_wrong_answer_changes_nothing() {
     let server = Server::start([calls(&[write("/free"), write("/etc/a"), write("/etc/b")])]).await;
     let rule = InterruptOn::new("write_file")

@@ -63,6 +63,9 @@ pub(crate) enum ThreadCommand {
         /// The person who decides, for the audit record
         #[arg(long, value_name = "NAME")]
         reviewer: Option<String>,
+        /// Decide only if this is the id of the first call that waits; a reviewer must give it
+        #[arg(long, value_name = "ID")]
+        approval: Option<String>,
     },
     /// Show a thread's last run, to its end
     #[command(after_help = EXIT_CODES)]
@@ -162,11 +165,14 @@ pub(crate) async fn thread(command: ThreadCommand) -> Result<ExitCode> {
                 follow(&client, &id, thread.run_offset, format).await
             }
         }
-        ThreadCommand::Resume { one: One { id, format }, decisions, reviewer } => {
+        ThreadCommand::Resume { one: One { id, format }, decisions, reviewer, approval } => {
             let approvals = client.thread(&id).await?.approvals;
             let chosen = decisions.list(approvals.len())?.unwrap_or_default();
             if !chosen.is_empty() && chosen.len() != approvals.len() {
                 bail!("{} calls wait; give one decision for each, with --decisions", approvals.len());
+            }
+            if !chosen.is_empty() {
+                check_reviewed(&approvals, approval.as_deref())?;
             }
             let decisions = approvals.iter().zip(chosen).map(decision).collect::<Result<Vec<_>>>()?;
             let thread = client.review(&id, &reviewer.unwrap_or_default(), decisions).await?;
@@ -232,6 +238,22 @@ pub(crate) async fn thread(command: ThreadCommand) -> Result<ExitCode> {
     }
 }
 
+/// While a reviewer reads one call, the user can have it replaced by another.
+fn check_reviewed(approvals: &[berth_client::Approval], seen: Option<&str>) -> Result<()> {
+    let Some(first) = approvals.first() else { return Ok(()) };
+    let needs_id = seen.is_some() || approvals.iter().any(|approval| approval.needs_reviewer);
+    if needs_id && seen != Some(&first.id) {
+        let calls: Vec<_> =
+            approvals.iter().map(|call| printable(&format!("{} {}", call.tool, call.arguments))).collect();
+        bail!(
+            "what waits now is {}; if that is what you have reviewed, add --approval {}",
+            calls.join(" and "),
+            first.id
+        );
+    }
+    Ok(())
+}
+
 fn decision((Approval { id, .. }, chosen): (&Approval, Chosen)) -> Result<Decision> {
     Ok(match chosen {
         Chosen::Approve => Decision::approve(id),
@@ -269,12 +291,18 @@ async fn follow(client: &AgentClient, id: &str, offset: u64, format: Format) -> 
         ThreadStatus::Idle | ThreadStatus::Running => 0,
         ThreadStatus::Waiting => {
             for Approval { description, tool, arguments, .. } in &thread.approvals {
-                screen.say(&printable(&format!("{description}: {tool} {arguments}")));
+                screen.say(&printable(&format!("{}: {tool} {arguments}", description.trim_end_matches('.'))));
             }
             let needs_reviewer = thread.approvals.iter().any(|approval| approval.needs_reviewer);
-            let who = if needs_reviewer { "a reviewer, with a tenant's token, can go on" } else { "go on" };
+            let (who, flags) = match thread.approvals.first().filter(|_| needs_reviewer) {
+                Some(first) => (
+                    "a reviewer, with a tenant's token, can go on",
+                    format!("--reviewer NAME --approval {} ", first.id),
+                ),
+                None => ("go on", String::new()),
+            };
             screen.say(&format!(
-                "{who} with: berth thread resume {id} --approve (or --reject, --edit, --respond)"
+                "{who} with: berth thread resume {id} {flags}--approve (or --reject, --edit, --respond)"
             ));
             PAUSED
         }

@@ -47,6 +47,7 @@ pub(super) async fn serve(args: Serve) -> Result<ExitCode> {
     let configured = ConfiguredService::new(config, store).await?;
     let (listener, url) = configured.listen(args.listen.as_deref(), args.allow_plaintext).await?;
     let service = configured.into_service(connect::client().await?);
+    service.check().await?;
     say(format!("serving agents at {url}"));
     service.serve(listener, async { _ = interrupts.next().await }).await?;
     Ok(ExitCode::SUCCESS)

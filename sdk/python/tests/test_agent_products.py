@@ -208,6 +208,8 @@ def test_the_index_follows_the_memory(serve_agents, tenant, database, embedder):
         "ada", {"/memories/a": "A plum.", "/memories/b/c": long.encode("utf-16"), "/memories/d": PNG}
     )
     app.write_memory("adam", {"/memories/his": "plum"})
+    app.write_memory("eve", {"/memories/a.pdf": "%PDF-1.3\nplum"})
+    assert (found("plum", "eve"), app.search_memory("eve", "plum").unsearched_files) == ([], 1)
     assert (found("plum"), found("fig")) == ([("/memories/a", 1)], [("/memories/b/c", 3)])
     assert app.search_memory("ada", "plum").unsearched_files == 1
 
@@ -264,6 +266,24 @@ def test_a_budget_stops_a_run_which_goes_on_once_it_is_raised(service, serve_age
 
     AgentClient(url, service.token, tenant=tenant.name).set_budget("", Budget(cost=3.75, period="total"))
     assert "the tenant has spent the budget of 3.75" in turn(user, id).error
+
+
+def test_a_call_that_is_cancelled_before_its_first_token_is_charged_for_its_input(serve_agents, tenant):
+    asked, ended = threading.Event(), threading.Event()
+
+    def silent(_):
+        asked.set()
+        ended.wait()
+        return "Too late."
+
+    app = AgentClient(serve_agents(silent, NO_SANDBOX), tenant.token())
+    id = app.create_thread("ada").id
+    app.start(id, "word" * 5000)
+    asked.wait()
+    app.cancel(id)
+    ended.set()
+    [row] = until(lambda: app.spending("ada"))
+    assert row.usage.input_tokens >= 5000 and row.usage.output_tokens == 0
 
 
 def test_a_reply_that_is_cancelled_is_charged_and_a_cost_needs_a_price(serve_agents, tenant):

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 from berth_sandbox import AgentClient, Client
-from conftest import ROOT, free_port, listening, scripted, until
+from conftest import BERTH, ROOT, free_port, listening, scripted, until
 from deepagents import create_deep_agent
 from langchain_core.messages import convert_to_messages
 from langchain_openai import ChatOpenAI
@@ -247,6 +247,118 @@ def test_threads_for_which_the_application_names_no_user_share_nothing(service, 
     for id in ids:
         sdk.threads.delete(id)
     assert [sandbox.key for sandbox in Client(service.url, token).sandboxes()] == ["ada"]
+
+
+@pytest.mark.parametrize("config", ["", "serve.sandbox = false"])
+def test_the_sandbox_of_an_unnamed_user_lasts_as_long_as_the_threads_that_use_it(
+    service, serve_agents, tenant, tmp_path, config
+):
+    (tmp_path / "worker.toml").write_text("")
+    start = ("start_async_task", {"subagent_type": "worker", "description": "Work."})
+    scripts = {"Begin.": [start, "Begun.", "Noted."], "Work.": [("execute", {"command": "true"}), "Done."]}
+    config += '\nserve.agents.worker = "worker.toml"'
+    config += '\nasync_subagents = [{ name = "worker", description = "Works.", wake_parent = false }]'
+    url, token = serve_agents(scripted(scripts), config), tenant.token()
+    sdk, berth, sandboxes = (
+        get_sync_client(url=url, api_key=token),
+        AgentClient(url, token),
+        Client(service.url, token),
+    )
+    parent = sdk.threads.create()["thread_id"]
+    sdk.runs.wait(parent, "default", input=say("Begin."))
+    [task] = [thread.id for thread in berth.threads() if thread.id != parent]
+    assert berth.wait(task).answer == "Done."
+    berth.delete_thread(task)
+    assert len(list(sandboxes.sandboxes())) == bool(berth.thread(parent).sandbox_key)
+    berth.delete_thread(parent)
+    assert list(sandboxes.sandboxes()) == []
+
+
+def test_a_user_cannot_pass_a_thread_off_as_anothers(url, tenant):
+    app, eve = (get_sync_client(url=url, api_key=tenant.token(key)) for key in (None, "eve"))
+    bob = {"user_id": "bob"}
+    eve.threads.create(thread_id="order-42", metadata={"user_id": "eve"})
+    for forge in (
+        lambda: eve.threads.create(metadata=bob),
+        lambda: eve.threads.update("order-42", metadata=bob),
+    ):
+        with pytest.raises(errors.PermissionDeniedError, match="user_id"):
+            forge()
+    for metadata in (bob, None):
+        with pytest.raises(errors.ConflictError, match="another user's"):
+            app.threads.create(thread_id="order-42", metadata=metadata, if_exists="do_nothing")
+        with pytest.raises(errors.ConflictError, match="another user's"):
+            app.runs.create(
+                "order-42", "default", input=say("Count."), metadata=metadata, if_not_exists="create"
+            )
+    assert eve.runs.list("order-42") == []
+    for _ in range(2):
+        app.runs.wait("order-43", "default", input=say("Count."), metadata=bob, if_not_exists="create")
+
+
+def test_a_review_applies_only_to_the_call_that_was_seen(service, serve_agents, tenant):
+    scripts = {name: [("delete", {"file_path": name}), "Gone."] for name in ("/one", "/two", "/three")}
+    url = serve_agents(
+        scripted(scripts), 'interrupt_on.delete.decided_by = "reviewers"\nserve.sandbox = false'
+    )
+    token = tenant.token()
+    app, user = get_sync_client(url=url, api_key=token), get_sync_client(url=url, api_key=tenant.token("ada"))
+    id = user.threads.create()["thread_id"]
+
+    def ask(prompt):
+        user.runs.wait(id, "default", input=say(prompt))
+        return app.threads.get_state(id)["interrupts"][0]["id"]
+
+    seen, waiting, yes = ask("/one"), ask("/two"), {"decisions": [{"type": "approve"}]}
+    for answer, cause in [(yes, "which interrupt"), ({seen: yes}, "waits now")]:
+        with pytest.raises(httpx.HTTPStatusError, match=cause):
+            app.runs.wait(id, "default", command={"resume": answer})
+    app.runs.wait(id, "default", command={"resume": {waiting: yes}}, metadata={"reviewer": "rita"})
+
+    def review(*flags):
+        env = {**service.env, "BERTH_AGENT_URL": url, "BERTH_TOKEN": token}
+        command = [BERTH, "thread", "resume", id, "--approve", "--reviewer=sam", *flags]
+        return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+
+    waiting = ask("/three")
+    for flags in ([], [f"--approval={seen}"]):
+        assert re.search(f"/three.* add --approval {waiting}", review(*flags).stderr)
+    assert review(f"--approval={waiting}").stdout == "Gone.\n"
+    records = [(json.loads(each.arguments), each.person) for each in AgentClient(url, token).audit()]
+    assert records == [({"file_path": "/three"}, "sam"), ({"file_path": "/two"}, "rita")]
+
+
+def test_a_run_is_joined_in_its_own_modes_and_its_files_can_be_fetched(sdk, url, tenant):
+    id = sdk.threads.create()["thread_id"]
+    file = {"type": "file", "filename": "a b.html", "base64": base64.b64encode(b"\xff<script>").decode()}
+    run = sdk.runs.create(
+        id, "default", input=say(["Count.", file]), stream_mode="messages-tuple", metadata={"a": 1}
+    )
+    assert {part.event for part in sdk.runs.join_stream(id, run["run_id"])} == {"metadata", "messages"}
+    assert run["metadata"] == {"a": 1}
+    for path, status in [("missing", 404), ("/attachments/a b.html", 200)]:
+        reply = httpx.get(
+            f"{url}/threads/{id}/file", params={"path": path}, headers={"x-api-key": tenant.token("ada")}
+        )
+        assert reply.status_code == status
+    assert (reply.content, reply.headers["content-type"]) == (b"\xff<script>", "application/octet-stream")
+    for unsupported in ({"webhook": "/hook"}, {"after_seconds": 5}, {"interrupt_before": ["tools"]}):
+        with pytest.raises(errors.UnprocessableEntityError, match="Berth"):
+            sdk.runs.create(id, "default", input=say("Count."), **unsupported)
+
+
+def test_a_regeneration_keeps_attachments_and_a_refused_one_changes_nothing(sdk):
+    id = sdk.threads.create()["thread_id"]
+    file = {"type": "file", "filename": "a.txt", "mime_type": "text/plain", "base64": "cGx1bQ=="}
+    first = sdk.runs.wait(id, "default", input=say(["Count.", file]))
+    [prompted] = [state for state in sdk.threads.get_history(id) if len(state["values"]["messages"]) == 1]
+    with pytest.raises(httpx.HTTPStatusError, match="4 KiB"):
+        sdk.runs.wait(id, "default", checkpoint=prompted["checkpoint"], context={"a": "a" * 5000})
+    with pytest.raises(httpx.HTTPStatusError, match="JSON values"):
+        sdk.runs.wait(id, "default", input={"messages": ["a"] * 300_000})
+    assert sdk.threads.get(id)["values"] == first
+    again = sdk.runs.wait(id, "default", checkpoint=prompted["checkpoint"])
+    assert (texts(again)[1], again["files"]) == ("2", {"/attachments/a.txt": "plum"})
 
 
 @pytest.mark.parametrize("mode", [{}, {"mode": "fork"}])

@@ -172,6 +172,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for JsonBody<T> {
             object @ [b'{', ..] => object,
             _ => return Err(invalid(&"it must be an object")),
         };
+        crate::service::json::check_values([body])?;
         let mut reader = serde_json::Deserializer::from_slice(body);
         let value = serde_path_to_error::deserialize(&mut reader).map_err(|cause| invalid(&cause))?;
         reader.end().map_err(|cause| invalid(&cause))?;

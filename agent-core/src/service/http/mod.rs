@@ -1,9 +1,10 @@
-//! The HTTP side of the service: LangGraph's server API, the metrics, and the files that tools fetch.
+//! The HTTP side of the service: LangGraph's server API, the metrics, and the threads' files.
 //!
 //! The LangGraph routes only translate. Each calls what the gRPC API calls, so every rule is applied once, there.
 
 mod assistants;
 mod exchange;
+mod files;
 mod history;
 mod input;
 mod metrics;
@@ -11,7 +12,6 @@ mod objects;
 mod runs;
 mod stream;
 mod threads;
-mod tool_files;
 mod translator;
 
 use std::{sync::Arc, time::Duration};
@@ -56,6 +56,7 @@ pub(super) fn router(core: Arc<Core>) -> Router {
         .route("/threads", post(threads::create))
         .route("/threads/search", post(threads::search))
         .route("/threads/{thread}", get(threads::get).patch(threads::update).delete(threads::delete))
+        .route("/threads/{thread}/file", get(files::for_caller))
         .route("/threads/{thread}/state", get(history::state))
         .route("/threads/{thread}/history", post(history::history))
         .route("/threads/{thread}/runs", get(runs::list).post(runs::create))
@@ -68,7 +69,7 @@ pub(super) fn router(core: Arc<Core>) -> Router {
         .fallback(not_offered)
         .method_not_allowed_fallback(not_offered)
         .layer(middleware::from_fn_with_state(core.clone(), admission))
-        .route("/tool-files", get(tool_files::fetch))
+        .route("/tool-files", get(files::for_tool))
         .with_state(core)
 }
 

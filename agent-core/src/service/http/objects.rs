@@ -1,5 +1,6 @@
 //! Threads, runs and messages in the form that LangGraph's clients read.
 
+use std::collections::HashMap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use berth_proto::v1::{self, ThreadStatus, WhenBusy};
@@ -75,13 +76,15 @@ pub(super) fn run(thread: &v1::Thread, run: &v1::AgentRun) -> Value {
         WhenBusy::Interrupt => "interrupt",
         WhenBusy::Enqueue => "enqueue",
     };
+    let mut metadata: Map<String, Value> = serde_json::from_str(&run.metadata).unwrap_or_default();
+    metadata.shift_remove(super::translator::MODES_FIELD);
     json!({
         "run_id": run.id,
         "thread_id": public_id(thread),
         "assistant_id": assistant_id(&thread.agent),
         "created_at": run.created_at.map(|at| time(at.seconds, at.nanos)),
         "updated_at": run.ended_at.or(run.started_at).or(run.created_at).map(|at| time(at.seconds, at.nanos)),
-        "metadata": serde_json::from_str::<Value>(&run.metadata).unwrap_or_default(),
+        "metadata": metadata,
         "multitask_strategy": strategy,
         "status": run_status(run),
         "error": Some(&run.error).filter(|error| !error.is_empty()),
@@ -132,27 +135,32 @@ pub(super) fn values(thread_id: &str, state: &State, count: usize) -> Value {
 /// Converts the messages from the index `from` until `to`. A message of results becomes one for each call.
 pub(super) fn messages(thread_id: &str, all: &[Message], from: usize, to: usize) -> Vec<Value> {
     let mut converted = Vec::new();
-    for index in from..to.min(all.len()) {
-        let message = with_id(&all[index], thread_id, index);
+    let mut names = tool_names(all.iter().take(from).rfind(|earlier| earlier.role != Role::Tool));
+    for (index, stored) in all.iter().enumerate().take(to).skip(from) {
+        let message = with_id(stored, thread_id, index);
         let id = message.id.as_deref().unwrap_or_default();
         if message.role != Role::Tool {
             converted.push(self::message(&message, id));
+            names = tool_names(Some(stored));
             continue;
         }
-        let asking = all[..index].iter().rfind(|earlier| earlier.role != Role::Tool);
         for (number, result) in message.tool_results().enumerate() {
-            let call = asking.and_then(|asking| asking.tool_calls().find(|call| call.id == result.call_id));
             converted.push(json!({
                 "type": "tool",
                 "id": if number == 0 { id.into() } else { format!("{id}-{number}") },
                 "content": content(&result.blocks),
                 "tool_call_id": result.call_id,
-                "name": call.map(|call| &call.name),
+                "name": names.get(&*result.call_id),
                 "status": if result.is_error { "error" } else { "success" },
             }));
         }
     }
     converted
+}
+
+/// The tool of each of a message's calls, by the call's id.
+fn tool_names(message: Option<&Message>) -> HashMap<&str, &str> {
+    message.into_iter().flat_map(Message::tool_calls).map(|call| (&*call.id, &*call.name)).collect()
 }
 
 fn message(message: &Message, id: &str) -> Value {

@@ -14,6 +14,7 @@ use super::{
     exchange::{Call, HttpError, HttpResult, JsonBody, Query, window},
     history::{Checkpoint, next_point},
     input, objects,
+    translator::{MODES_FIELD, Modes},
 };
 use crate::{
     Role,
@@ -27,12 +28,13 @@ pub(super) struct RunCreate {
     input: Value,
     command: Option<Command>,
     context: Option<Object>,
-    config: Option<Config>,
     metadata: Option<Object>,
     checkpoint: Option<CheckpointRef>,
     checkpoint_id: Option<String>,
     multitask_strategy: Option<Strategy>,
     if_not_exists: Option<String>,
+    webhook: Option<String>,
+    after_seconds: Option<f64>,
     #[serde(default)]
     interrupt_before: Value,
     #[serde(default)]
@@ -54,11 +56,6 @@ struct Command {
 }
 
 #[derive(Deserialize)]
-struct Config {
-    configurable: Option<Object>,
-}
-
-#[derive(Deserialize)]
 struct CheckpointRef {
     checkpoint_id: Option<String>,
 }
@@ -73,22 +70,27 @@ enum Strategy {
 }
 
 impl RunCreate {
-    /// Older programs give their context as `config.configurable`.
     fn context(&self) -> String {
-        let configured = self.config.as_ref().and_then(|config| config.configurable.as_ref());
-        self.context
-            .as_ref()
-            .or(configured.filter(|fields| !fields.is_empty()))
-            .map(json::text)
-            .unwrap_or_default()
+        self.context.as_ref().map(json::text).unwrap_or_default()
     }
 
+    /// The run keeps its modes there, since a client that joins it later does not name them again.
     fn metadata(&self) -> String {
-        self.metadata.as_ref().map(json::text).unwrap_or_default()
+        let mut metadata = self.metadata.clone().unwrap_or_default();
+        if let Ok(modes) = Modes::read(&self.stream_mode, self.stream_subgraphs == Some(true)) {
+            metadata.insert(MODES_FIELD.into(), modes.flags().into());
+        }
+        json::text(&metadata)
     }
 
-    /// A run that went on past a breakpoint would do what its caller meant to look at first.
-    fn refuse_breakpoints(&self) -> HttpResult<()> {
+    /// Refuses the fields that would make the run do something else than its caller means, if they were ignored.
+    fn refuse_unsupported(&self) -> HttpResult<()> {
+        if self.webhook.is_some() {
+            return Err(HttpError::invalid("Berth calls no webhooks; join the run to learn of its end"));
+        }
+        if self.after_seconds.is_some_and(|seconds| seconds > 0.0) {
+            return Err(HttpError::invalid("Berth does not delay runs; start the run when it is due"));
+        }
         let is_set = |nodes: &Value| !nodes.is_null() && *nodes != json!([]);
         if is_set(&self.interrupt_before) || is_set(&self.interrupt_after) {
             return Err(HttpError::invalid(
@@ -122,17 +124,17 @@ impl Call {
     }
 
     pub(super) async fn create_run(&self, thread_id: String, create: &RunCreate) -> HttpResult<ThreadRun> {
+        create.refuse_unsupported()?;
+        let may_create = create.if_not_exists.as_deref() == Some("create");
+        let metadata = create.metadata.clone().unwrap_or_default();
         let thread = match self.thread(&thread_id).await {
-            Err(error)
-                if error.status == StatusCode::NOT_FOUND
-                    && create.if_not_exists.as_deref() == Some("create") =>
-            {
-                self.create_thread(thread_id, create.metadata.clone().unwrap_or_default(), true).await?
+            Err(error) if may_create && error.status == StatusCode::NOT_FOUND => {
+                self.create_thread(thread_id, metadata, true).await?
             }
+            Ok(found) if may_create => self.check_is_meant(&found, &metadata).await.map(|()| found)?,
             found => found?,
         };
         let agent = self.agent(&create.assistant_id).ok_or_else(|| self.no_such_assistant())?;
-        create.refuse_breakpoints()?;
         match &create.command {
             Some(command) if !input::is_empty(&command.update) => {
                 Err(HttpError::invalid("`command.update` is not supported; send a message"))
@@ -213,8 +215,10 @@ impl Call {
         }
 
         if let Some(checkpoint) = earlier {
+            self.core.check_start(&self.caller, request.clone()).await?;
             self.rewind(&thread.id, checkpoint.point).await?;
         } else if is_running && strategy == Strategy::Rollback {
+            self.core.check_start(&self.caller, request.clone()).await?;
             self.roll_back(&thread.id, &thread.run_id).await?;
         }
         let started = self.change(|core, caller| async move { core.start(&caller, request).await }).await?;
@@ -282,8 +286,22 @@ fn decisions(thread: &v1::Thread, resume: &Value) -> HttpResult<Vec<v1::Decision
             "the thread has no interrupt to resume; it may have been answered already",
         ));
     };
-    // The answer may be under the id of its interrupt.
-    let answer = resume.get(&first.id).unwrap_or(resume);
+    let needs_id = thread.approvals.iter().any(|approval| approval.needs_reviewer);
+    let answer = match resume.get(&first.id) {
+        Some(answer) => answer,
+        None if resume.get("decisions").is_none() => {
+            return Err(HttpError::conflict(
+                "`command.resume` has neither `decisions` nor the id of the interrupt that waits now; get the thread again",
+            ));
+        }
+        // While a reviewer reads one call, the user can have it replaced by another.
+        None if needs_id => {
+            return Err(HttpError::invalid(
+                "a review must say which interrupt it answers; send `command.resume` as {ID: {\"decisions\": [...]}}",
+            ));
+        }
+        None => resume,
+    };
     let given = answer["decisions"].as_array().filter(|given| given.len() == thread.approvals.len());
     let given = given.ok_or_else(|| {
         let count = thread.approvals.len();

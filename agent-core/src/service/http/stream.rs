@@ -84,11 +84,9 @@ pub(super) async fn rejoin(
     let named: Vec<_> = values_of("stream_mode").flat_map(names).collect();
     let last_id = call.headers.get("last-event-id").and_then(|id| id.to_str().ok());
     let last = last_id.filter(|id| !matches!(*id, "" | "-1")).map(Position::parse).transpose()?;
-    let modes = match last {
-        // An id holds the modes of its stream, since a client that reconnects by itself does not repeat them.
-        Some(last) if named.is_empty() => last.modes,
-        _ => Modes::read(&json!(named), last.is_some_and(|last| last.modes.subgraphs))?,
-    };
+    // An id holds the modes of its stream, since a client that reconnects by itself does not repeat them.
+    let earlier = last.map_or_else(|| Modes::of_run(&found.run), |last| last.modes);
+    let modes = if named.is_empty() { earlier } else { Modes::read(&json!(named), earlier.subgraphs)? };
     follow(call.for_stream(), found, modes, last, is_true(values_of("cancel_on_disconnect").next())).await
 }
 

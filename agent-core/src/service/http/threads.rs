@@ -10,12 +10,14 @@ use super::{
     objects,
 };
 use crate::{
-    State,
+    Block, Message, State,
     service::json::{self, Object},
+    text::first_chars,
 };
 
-/// Once a search has this much, the rest of its threads come with only their first message.
+/// Once a search has this much, the rest of its threads come with only the start of their first message.
 const SEARCH_BYTES: usize = 16 << 20;
+const TITLE_CHARS: usize = 1000;
 /// A search holds the description of each thread that it sorts or skips.
 const MOST_SORTED: usize = 50_000;
 
@@ -41,17 +43,10 @@ impl Call {
         metadata: Object,
         may_exist: bool,
     ) -> HttpResult<v1::Thread> {
-        let user = match metadata.get("user_id").filter(|_| self.caller.is_application()) {
-            None | Some(Value::Null) => String::new(),
-            Some(Value::String(name)) if !name.is_empty() => name.clone(),
-            Some(Value::Number(number)) => number.to_string(),
-            Some(_) => {
-                return Err(HttpError::invalid("metadata.user_id must be the name of the thread's user"));
-            }
-        };
+        let user = self.named_user(&metadata)?;
         let agent = metadata.get("graph_id").and_then(Value::as_str).and_then(|id| self.agent(id));
         let request = v1::CreateThreadRequest {
-            user: user.clone(),
+            user: user.unwrap_or_default(),
             // Threads that name no user must not share a sandbox and a memory.
             own_user: true,
             agent_from_first_run: agent.is_none(),
@@ -63,12 +58,36 @@ impl Call {
         let is_taken = |error: &HttpError| may_exist && error.status == StatusCode::CONFLICT;
         match self.change(|core, caller| async move { core.create(&caller, request, None).await }).await {
             Err(error) if is_taken(&error) => {
-                let found =
-                    self.thread(&id).await.ok().filter(|thread| user.is_empty() || thread.user == user);
-                found.ok_or(error)
+                let found = self.thread(&id).await.map_err(|_| error)?;
+                self.check_is_meant(&found, &metadata).await?;
+                Ok(found)
             }
             made => made,
         }
+    }
+
+    fn named_user(&self, metadata: &Object) -> HttpResult<Option<String>> {
+        let invalid = || HttpError::invalid("metadata.user_id must be the name of the thread's user");
+        let given = metadata.get("user_id").filter(|given| !given.is_null() && self.caller.is_application());
+        given.map(|given| json::user_name(given).ok_or_else(invalid)).transpose()
+    }
+
+    /// Checks a thread that was found where the caller would have made one. A user could have taken its id first, to
+    /// get what the application sends for someone else.
+    pub(super) async fn check_is_meant(&self, thread: &v1::Thread, metadata: &Object) -> HttpResult<()> {
+        let is_meant = match self.named_user(metadata)? {
+            Some(user) => user == thread.user,
+            None if self.caller.is_application() => {
+                !self.core.find(&self.caller, &thread.id).await?.is_made_by_user
+            }
+            None => true,
+        };
+        if !is_meant {
+            return Err(HttpError::conflict(
+                "the thread with this id is another user's; choose another id, or name that user in metadata.user_id",
+            ));
+        }
+        Ok(())
     }
 
     async fn show(&self, thread: &v1::Thread) -> HttpResult<Json<Value>> {
@@ -154,8 +173,7 @@ pub(super) async fn search(call: Call, JsonBody(search): JsonBody<Search>) -> Ht
         let needs_state = is_selected("values") || is_selected("interrupts");
         let mut state = if needs_state { call.core.state(&thread.id).await? } else { State::default() };
         if bytes > SEARCH_BYTES {
-            state.messages_mut().truncate(1);
-            state.files = Default::default();
+            state = only_title(&state);
         }
         let mut object = objects::thread(&thread, &state);
         if let Some(fields) = object.as_object_mut() {
@@ -165,6 +183,16 @@ pub(super) async fn search(call: Call, JsonBody(search): JsonBody<Search>) -> Ht
         found.push(object);
     }
     Ok(Json(json!(found)))
+}
+
+/// Chat UIs take a thread's title from its first message.
+fn only_title(state: &State) -> State {
+    let mut short = State::default();
+    if let Some(first) = state.messages().first() {
+        let title = Block::text(first_chars(&first.text(), TITLE_CHARS));
+        short.messages_mut().push(Message { blocks: vec![title], ..first.clone() });
+    }
+    short
 }
 
 async fn matches(call: &Call, search: &Search) -> HttpResult<Vec<v1::Thread>> {

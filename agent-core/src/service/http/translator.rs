@@ -16,6 +16,9 @@ use super::{
 };
 use crate::{Block, Event, Message, Reply, Role, State};
 
+/// The field of a run's metadata that holds the [flags](Modes::flags) of the modes with which it was made.
+pub(super) const MODES_FIELD: &str = "berth/stream";
+
 /// The kinds of event that a client has asked for.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Modes {
@@ -45,6 +48,22 @@ impl Modes {
         }
         Ok(modes)
     }
+
+    pub(super) fn of_run(run: &v1::AgentRun) -> Self {
+        let metadata: Value = serde_json::from_str(&run.metadata).unwrap_or_default();
+        Self::from_flags(metadata[MODES_FIELD].as_str().unwrap_or("v"))
+    }
+
+    /// One letter for each mode.
+    pub(super) fn flags(self) -> String {
+        let flags = [(self.values, 'v'), (self.messages, 'm'), (self.updates, 'u'), (self.subgraphs, 's')];
+        flags.into_iter().filter_map(|(is_set, flag)| is_set.then_some(flag)).collect()
+    }
+
+    fn from_flags(flags: &str) -> Self {
+        let [values, messages, updates, subgraphs] = ['v', 'm', 'u', 's'].map(|flag| flags.contains(flag));
+        Self { values, messages, updates, subgraphs }
+    }
 }
 
 /// The id of a sent event: the offset of the stored event, its place among those made from that, and the modes.
@@ -59,9 +78,7 @@ impl Position {
     pub(super) fn parse(id: &str) -> HttpResult<Self> {
         let parse = || {
             let [offset, part, flags] = id.split('-').collect::<Vec<_>>()[..] else { return None };
-            let [values, messages, updates, subgraphs] =
-                ['v', 'm', 'u', 's'].map(|flag| flags.contains(flag));
-            let modes = Modes { values, messages, updates, subgraphs };
+            let modes = Modes::from_flags(flags);
             Some(Self { offset: offset.parse().ok()?, part: part.parse().ok()?, modes })
         };
         parse().ok_or_else(|| {
@@ -70,10 +87,7 @@ impl Position {
     }
 
     fn id(self) -> String {
-        let Modes { values, messages, updates, subgraphs } = self.modes;
-        let flags = [(values, 'v'), (messages, 'm'), (updates, 'u'), (subgraphs, 's')];
-        let flags: String = flags.into_iter().filter_map(|(is_set, flag)| is_set.then_some(flag)).collect();
-        format!("{}-{}-{flags}", self.offset, self.part)
+        format!("{}-{}-{}", self.offset, self.part, self.modes.flags())
     }
 }
 

@@ -116,7 +116,8 @@ impl Table {
                     query(
                     "INSERT INTO served (id, tenant, \"user\", sandbox_key, status, has_work, record, replica, restores) \
                      VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT (id) DO UPDATE \
-                     SET tenant = $2, status = $5, has_work = $6, record = $7, replica = $8, restores = $9",
+                     SET tenant = $2, sandbox_key = $4, status = $5, has_work = $6, record = $7, replica = $8, \
+                     restores = $9",
                 )
                 .bind(id)
                 .bind(&record.tenant)

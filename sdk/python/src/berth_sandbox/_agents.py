@@ -14,12 +14,14 @@ from ._blocking import blocking, iterating
 from ._client import ClientOptions, connect
 from ._proto import agents_pb2 as pb
 from ._wire import convert, new_id
+from .errors import InvalidRequestError
 from .types import AgentRun, Thread, ThreadEvent
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 _DEFAULT_URL = "http://127.0.0.1:7422"
+_ATTACHMENT_BYTES = 32 << 20
 
 Decision = (
     Literal["approve", "reject"]
@@ -37,6 +39,10 @@ def _json(fields: JsonObject | None) -> str:
 def _attachments(given: Attachments) -> list[pb.Attachment]:
     if isinstance(given, (str, os.PathLike)):
         raise TypeError(f"give a list of files, such as [{given!r}]")
+    sizes = map(len, given.values()) if isinstance(given, Mapping) else map(os.path.getsize, given)
+    if sum(sizes) > _ATTACHMENT_BYTES:
+        message = "a prompt's attachments have at most 32 MiB; upload larger files to the sandbox"
+        raise InvalidRequestError(message, "too_large")
     if isinstance(given, Mapping):
         return [pb.Attachment(name=name, content=content) for name, content in given.items()]
     return [pb.Attachment(name=Path(path).name, content=Path(path).read_bytes()) for path in given]

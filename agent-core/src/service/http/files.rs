@@ -1,10 +1,10 @@
-//! Serves `GET /tool-files?path=PATH`, with which a tool fetches a file of the user for whom it was called.
+//! Serves a file from where a thread's agent works: to the thread's user, or to a tool that was called for them.
 
 use std::sync::Arc;
 
 use axum::{
     body::Body,
-    extract::State,
+    extract::{Path, State},
     http::{HeaderMap, header},
     response::IntoResponse,
 };
@@ -12,15 +12,28 @@ use berth_client::Download;
 use futures_util::stream;
 use serde::Deserialize;
 
-use super::exchange::{HttpResult, Query};
+use super::exchange::{Call, HttpResult, Query};
 use crate::service::{Caller, Core, Record, ServiceError, ServiceResult};
+
+/// No browser shows such a reply as a page, so a file cannot run a script at the service's origin.
+const PLAIN_BYTES: [(header::HeaderName, &str); 2] =
+    [(header::CONTENT_TYPE, "application/octet-stream"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
 
 #[derive(Deserialize)]
 pub(super) struct Wanted {
     path: String,
 }
 
-pub(super) async fn fetch(
+pub(super) async fn for_caller(
+    call: Call,
+    Path(thread_id): Path<String>,
+    wanted: HttpResult<Query<Wanted>>,
+) -> HttpResult<impl IntoResponse> {
+    let record = call.core.find(&call.caller, &thread_id).await?;
+    Ok((PLAIN_BYTES, content(&call.core, &record, &wanted?.0.path).await?))
+}
+
+pub(super) async fn for_tool(
     State(core): State<Arc<Core>>,
     headers: HeaderMap,
     wanted: HttpResult<Query<Wanted>>,
@@ -28,10 +41,7 @@ pub(super) async fn fetch(
     let token =
         headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
     let record = core.thread_of_open_call(token.unwrap_or_default()).await?;
-    let body = content(&core, &record, &wanted?.0.path).await?;
-    let headers =
-        [(header::CONTENT_TYPE, "application/octet-stream"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    Ok((headers, body))
+    Ok((PLAIN_BYTES, content(&core, &record, &wanted?.0.path).await?))
 }
 
 async fn content(core: &Core, record: &Record, path: &str) -> ServiceResult<Body> {
