@@ -6,6 +6,7 @@ use berth_client::{
     Acquire, AuditQuery, Command, Decision, End, ErrorKind, EventQuery, NewSecret, NewToken, QuotaChange,
     QuotaField, SandboxState, ThreadStatus,
 };
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::{
@@ -188,6 +189,52 @@ async fn a_cut_or_damaged_backup_is_reported_and_a_failed_restore_changes_nothin
     service.berth(&["backup", "verify", "backups"]).await.ok();
     fs::write(service.path("backups/backups/99990101.v2.zst"), "").unwrap();
     service.berth(&["backup", "prune", "backups", "--keep=1"]).await.assert_fails(1, &["upgrade Berth"]);
+}
+
+#[tokio::test]
+async fn pruning_keeps_an_older_backup_while_the_newest_is_damaged() {
+    let service = Service::on_sqlite(TEMPLATES).started().await;
+    let whole = service.berth(&["backup", "create", "backups"]).await.ok();
+    let earlier = files_in(&service, "chunks");
+    service.berth(&["backup", "create", "backups", "--full"]).await.ok();
+    fs::remove_file(files_in(&service, "chunks").iter().find(|file| !earlier.contains(file)).unwrap())
+        .unwrap();
+    service.berth(&["backup", "prune", "backups", "--keep=1"]).await.ok();
+    restore(&service, &["--data-dir=new", "--backup", whole.trim()]).await.ok();
+}
+
+#[tokio::test]
+async fn a_fork_that_replaces_its_parent_during_a_backup_is_restored_to_the_configs_place() {
+    let service = Service::on_sqlite(TEMPLATES).started().await;
+    let (first, parent) =
+        (service.client().sandbox("first").await.unwrap(), service.client().sandbox("parent").await.unwrap());
+    // The backup is busy with this one for long enough to be stopped before it gets to the parent.
+    first.write("f", Seeded(1).bytes(16 << 20)).await.unwrap();
+    parent.write("f", "plum").await.unwrap();
+    let mut backup = service.command(&["backup", "create", "backups"]).spawn().unwrap();
+    let manifests = service.path("backups/manifests");
+    until("the database is saved", async || {
+        manifests.read_dir().is_ok_and(|mut files| files.next().is_some())
+    })
+    .await;
+    cli::signal(backup.id().unwrap(), Signal::STOP);
+    parent.fork("best").await.unwrap();
+    parent.destroy().await.unwrap();
+    cli::signal(backup.id().unwrap(), Signal::CONT);
+    assert!(backup.wait().await.unwrap().success());
+
+    let mut other = Service::on_sqlite(TEMPLATES);
+    other.env.push(("BERTH_SNAPSHOTS", "elsewhere".into()));
+    let data = format!("--data-dir={}", other.path("data").display());
+    restore(&service, &[&data]).await.ok();
+    let other = other.started().await;
+    let client = other.client();
+    let kept = match client.get("best").await {
+        Ok(fork) => fork,
+        Err(_) => client.get("parent").await.unwrap(),
+    };
+    assert_eq!(sh(&kept, "cat f").await, "plum");
+    assert!(bytes_below(&other.path("data/snapshots")) < 1 << 20);
 }
 
 #[tokio::test]

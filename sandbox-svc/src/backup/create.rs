@@ -19,16 +19,14 @@ use crate::{
     Error, Identity,
     domain::{CallError, State},
     new_id,
-    storage::{
-        Splitter,
-        chunks::{self, Chunk},
-        is_damage,
-    },
+    storage::{Splitter, chunks::Chunk, is_damage},
     store::Store,
 };
 
 /// A sandbox that stops, starts or is restored cuts the stream of its files.
 const ATTEMPTS: u32 = 4;
+/// Each round reads only what is new since the one before, so they grow shorter. A busy service may never stand still.
+const ROUNDS: u32 = 5;
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// Whose files are wanted.
@@ -114,7 +112,10 @@ impl Repository {
     /// Begins a backup. Unless it is `full`, it stores only what the last one lacks.
     pub async fn begin<'a>(&'a self, full: bool, progress: &'a dyn Progress) -> Result<NewBackup<'a>, Error> {
         let lock = self.lock().await?;
-        let created_at = SystemTime::now();
+        let previous = self.newest_index().await?;
+        // Ids sort by time, and a backup that seemed older than the last would be the first to be pruned.
+        let after_previous = previous.as_ref().map(|previous| previous.created_at + Duration::from_millis(1));
+        let created_at = SystemTime::now().max(after_previous.unwrap_or(SystemTime::UNIX_EPOCH));
         let id = humantime::format_rfc3339_millis(created_at)
             .to_string()
             .replace(['-', ':'], "")
@@ -131,24 +132,26 @@ impl Repository {
             agent_databases: BTreeMap::new(),
             added_bytes: 0,
         };
+        if let Some(index) = previous.as_ref().filter(|_| !full) {
+            backup.learn_chunks(index).await.map_err(self.failed())?;
+        }
+        Ok(NewBackup { previous, ..backup })
+    }
+
+    async fn newest_index(&self) -> Result<Option<Index>, Error> {
         for id in self.ids().await?.iter().rev() {
             if let Ok(index) = self.index(id).await? {
-                if !full {
-                    backup.learn_chunks(&index).await.map_err(self.failed())?;
-                }
-                backup.previous = Some(index);
-                break;
+                return Ok(Some(index));
             }
         }
-        Ok(backup)
+        Ok(None)
     }
 }
 
 impl NewBackup<'_> {
     /// Notes which chunks of a backup can be shared. One whose file is missing or cut is written again.
     async fn learn_chunks(&mut self, index: &Index) -> io::Result<()> {
-        let sizes: HashMap<String, u64> =
-            self.repository.storage.list(chunks::FOLDER).await?.into_iter().collect();
+        let sizes = self.repository.chunk_sizes().await?;
         let is_there = |chunk: &Chunk| sizes.get(&chunk.name) == Some(&chunk.stored_bytes);
         for part in index.parts() {
             let manifest = match self.repository.manifest(part).await {
@@ -198,10 +201,7 @@ impl NewBackup<'_> {
             .put(&format!("{BACKUPS}/{id}.{BEGUN}"), Bytes::new())
             .await
             .map_err(repository.failed())?;
-        let database =
-            self.store(Part { title: "the service's database".into(), ..Part::default() }, rows).await?;
-        let wanted = self.list_files(&database).await?;
-
+        let database = self.store_database(rows).await?;
         let mut index = Index {
             created_at: self.created_at,
             instance,
@@ -213,24 +213,13 @@ impl NewBackup<'_> {
             unsaved: BTreeMap::new(),
             added_bytes: 0,
         };
-        let total = wanted.len();
-        for (done, Wanted { is_sandbox, id, part }) in wanted.into_iter().enumerate() {
-            self.progress.parts(done, total);
-            let title = part.title.clone();
-            let (subject, saved) = match is_sandbox {
-                true => (Subject::Sandbox(&id), &mut index.workspaces),
-                false => (Subject::Snapshot(&id), &mut index.snapshots),
-            };
-            match self.add_files(source, subject, part).await {
-                Ok(part) => _ = saved.insert(id, part),
-                Err(Failure::Gone) => {}
-                Err(Failure::Part(cause)) => {
-                    _ = index.unsaved.insert(id, format!("it lacks {title}: {cause}"))
-                }
-                Err(failure) => return Err(failure.into()),
-            }
+        // What was deleted meanwhile may live on in a fork or a snapshot that the stored database does not name yet.
+        let mut round = 1;
+        while self.add_all_files(source, &mut index).await? == Listed::SomeGone && round < ROUNDS {
+            let (_, _, rows) = source.database().await?;
+            index.database = self.store_database(rows).await?;
+            round += 1;
         }
-        self.progress.parts(total, total);
         index.added_bytes = self.added_bytes;
         self.lock.confirm().await.map_err(repository.failed())?;
         repository
@@ -239,6 +228,42 @@ impl NewBackup<'_> {
             .await
             .map_err(repository.failed())?;
         Ok(index.summary(&id))
+    }
+
+    async fn store_database(&mut self, rows: Data) -> Result<Part, Failure> {
+        self.store(Part { title: "the service's database".into(), ..Part::default() }, rows).await
+    }
+
+    /// Makes the index hold the files that its database names. Those that it has already are not read again.
+    async fn add_all_files(&mut self, source: &dyn Source, index: &mut Index) -> Result<Listed, Error> {
+        let wanted = self.list_files(&index.database).await?;
+        let mut workspaces = std::mem::take(&mut index.workspaces);
+        let mut snapshots = std::mem::take(&mut index.snapshots);
+        index.unsaved.clear();
+        let mut listed = Listed::AllThere;
+        let total = wanted.len();
+        for (done, Wanted { is_sandbox, id, part }) in wanted.into_iter().enumerate() {
+            self.progress.parts(done, total);
+            let title = part.title.clone();
+            let (subject, earlier, saved) = match is_sandbox {
+                true => (Subject::Sandbox(&id), workspaces.remove(&id), &mut index.workspaces),
+                false => (Subject::Snapshot(&id), snapshots.remove(&id), &mut index.snapshots),
+            };
+            let added = match earlier {
+                Some(part) => Ok(part),
+                None => self.add_files(source, subject, part).await,
+            };
+            match added {
+                Ok(part) => _ = saved.insert(id, part),
+                Err(Failure::Gone) => listed = Listed::SomeGone,
+                Err(Failure::Part(cause)) => {
+                    _ = index.unsaved.insert(id, format!("it lacks {title}: {cause}"))
+                }
+                Err(failure) => return Err(failure.into()),
+            }
+        }
+        self.progress.parts(total, total);
+        Ok(listed)
     }
 
     /// Lists the workspaces and snapshots that the stored database names.
@@ -327,6 +352,13 @@ impl NewBackup<'_> {
             added_bytes + storage.put_json(&format!("{MANIFESTS}/{manifest}"), &chunks).await?;
         Ok(Part { manifest, size: splitter.size, sha256: splitter.sha256(), ..part })
     }
+}
+
+/// What became of the workspaces and snapshots that a database names.
+#[derive(PartialEq)]
+enum Listed {
+    AllThere,
+    SomeGone,
 }
 
 /// A workspace or a snapshot that belongs in the backup, with what the database says of it.

@@ -81,13 +81,18 @@ async fn keep_renewing(storage: Storage, name: String) -> io::Result<()> {
 impl Lock {
     /// Finds another holder who is still there, and removes the locks of those who are not.
     async fn other_holder(&self) -> io::Result<Option<Holder>> {
-        for (name, _) in self.storage.list(FOLDER).await? {
+        let mut files = self.storage.list(FOLDER).await?;
+        while let Some((name, _)) = files.pop() {
             let path = format!("{FOLDER}/{name}");
             if name.starts_with(&self.name) {
                 continue;
             }
             match self.storage.get_json::<Holder>(&path).await {
                 Ok(holder) if !holder.has_gone() => return Ok(Some(holder)),
+                // Its holder may have just renewed it under another name.
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                    files = self.storage.list(FOLDER).await?
+                }
                 Err(cause) if !is_damage(&cause) => return Err(cause),
                 _ => self.storage.remove(&path).await?,
             }

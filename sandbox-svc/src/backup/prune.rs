@@ -1,6 +1,10 @@
 //! Deletes old backups, and then whatever none of the rest uses.
 
-use std::{collections::HashSet, io, num::NonZeroUsize};
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    num::NonZeroUsize,
+};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -25,20 +29,43 @@ impl Repository {
 
     async fn prune_locked(&self, keep: usize, lock: &Lock) -> Result<Vec<String>, Error> {
         let (mut kept, mut deleted) = (Vec::<Index>::new(), Vec::new());
+        let sizes = self.chunk_sizes().await.map_err(self.failed())?;
+        let mut has_whole = false;
         for id in self.ids().await?.into_iter().rev() {
-            let has_whole = kept.iter().any(|index| index.unsaved.is_empty());
             match self.index(&id).await? {
-                Ok(index) if kept.len() < keep || (!has_whole && index.unsaved.is_empty()) => {
-                    kept.push(index)
+                Ok(index) => {
+                    let is_first_whole =
+                        !has_whole && self.is_whole(&index, &sizes).await.map_err(self.failed())?;
+                    has_whole |= is_first_whole;
+                    if kept.len() < keep || is_first_whole { kept.push(index) } else { deleted.push(id) }
                 }
                 Err(_) if kept.is_empty() => {}
-                _ => deleted.push(id),
+                Err(_) => deleted.push(id),
             }
         }
         if !deleted.is_empty() {
             self.delete(&deleted, &kept, lock).await.map_err(self.failed())?;
         }
         Ok(deleted)
+    }
+
+    /// The size of each chunk's file, by its name.
+    pub(super) async fn chunk_sizes(&self) -> io::Result<HashMap<String, u64>> {
+        Ok(self.storage.list(chunks::FOLDER).await?.into_iter().collect())
+    }
+
+    /// Whether a backup lacks nothing, as far as that shows without reading its chunks.
+    async fn is_whole(&self, index: &Index, sizes: &HashMap<String, u64>) -> io::Result<bool> {
+        for part in index.parts() {
+            let manifest = match self.manifest(part).await {
+                Err(cause) if is_damage(&cause) => return Ok(false),
+                manifest => manifest?,
+            };
+            if manifest.iter().any(|chunk| sizes.get(&chunk.name) != Some(&chunk.stored_bytes)) {
+                return Ok(false);
+            }
+        }
+        Ok(index.unsaved.is_empty())
     }
 
     async fn delete(&self, ids: &[String], kept: &[Index], lock: &Lock) -> io::Result<()> {

@@ -195,6 +195,11 @@ impl Restore<'_> {
             store.overwrite_stopped(&stopped(record, files, index)).await.map_err(CallError::from)?;
         }
 
+        let marked = Storage::folder(self.draft.snapshots())
+            .put(snapshots::place::RESTORED_FILE, Vec::new().into())
+            .await;
+        marked.map_err(|cause| self.draft.unusable(cause))?;
+
         let mut identity: BTreeMap<_, _> = index.identity.clone();
         identity.insert("instance".into(), index.instance.clone());
         self.draft.identity().write_files(&identity)?;

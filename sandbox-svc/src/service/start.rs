@@ -142,6 +142,9 @@ impl Startup {
         if let Some(storage) = storage.as_ref().filter(|_| config.snapshots.is_some()) {
             place::claim(storage, &instance).await?;
         }
+        if let Some((storage, data)) = storage.as_ref().zip(data.as_ref()) {
+            place::take_restored(storage, data).await.map_err(place::unwritable)?;
+        }
 
         host::limit_allocator_cache();
         let config = Arc::new(config);

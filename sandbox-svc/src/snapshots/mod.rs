@@ -141,7 +141,11 @@ impl Snapshots {
     pub(crate) async fn remove_abandoned(self: &Arc<Self>) -> Result<(), CallError> {
         for id in self.store.snapshot_ids(false).await? {
             if let Ok(guard) = self.lock_snapshot(&id).await {
-                guard.tidy().await?;
+                match guard.tidy().await {
+                    // A disk that is out of reach waits for a service that can reach it.
+                    Err(error) if error.reason() == Reason::SnapshotDamaged => {}
+                    tidied => tidied?,
+                }
             }
         }
         self.collect_chunks().await
@@ -214,6 +218,7 @@ impl Snapshots {
     }
 
     pub(crate) async fn delete(self: &Arc<Self>, snapshot: &Snapshot) -> Result<(), CallError> {
+        self.storage_of(snapshot.form)?;
         let guard = self.lock_snapshot(&snapshot.id).await?;
         let no_other_disk = self.pass_on_disk_charge(snapshot).await?;
         self.store.save_snapshot(snapshot, false).await?;
@@ -237,6 +242,8 @@ impl Snapshots {
     /// makes ids and no caller does.
     async fn remove_if_unready(&self, id: &str) -> Result<(), CallError> {
         let Some((snapshot, false)) = self.store.snapshot(id).await? else { return Ok(()) };
+        // Without its row, nothing would ever remove the disk.
+        self.storage_of(snapshot.form)?;
         // A row that was never ready does not say whether its snapshot became a disk.
         let on_host = self.host_storage().map(|storage| (storage, Form::Disk));
         let stored = (snapshot.form != Form::Disk).then_some((self.storage()?.clone(), snapshot.form));

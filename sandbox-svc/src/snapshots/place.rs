@@ -4,10 +4,19 @@ use std::io;
 
 use berth_proto::v1::Reason;
 
-use crate::{Config, DataDir, Error, domain::CallError, host::is_disk_full, storage::Storage, store::Form};
+use crate::{
+    Config, DataDir, Error,
+    domain::CallError,
+    host::is_disk_full,
+    storage::{Storage, chunks},
+    store::Form,
+};
 
 /// This file holds the name of the instance whose snapshots these are.
 pub(crate) const OWNER_FILE: &str = "instance";
+
+/// This empty file says that a restore has filled the data folder's own place, and no service has used it since.
+pub(crate) const RESTORED_FILE: &str = "restored";
 
 /// Opens the folder or the bucket that the config names, or else the data folder's own.
 pub(crate) async fn open(config: &Config, data: &DataDir) -> Result<Storage, CallError> {
@@ -39,6 +48,27 @@ pub(crate) async fn claim(storage: &Storage, instance: &str) -> Result<(), Error
         )));
     }
     Ok(())
+}
+
+/// Moves what a restore has written to the place that the config names, which the restore did not know. It is safe to
+/// repeat.
+pub(crate) async fn take_restored(storage: &Storage, data: &DataDir) -> io::Result<()> {
+    let restored = Storage::folder(data.snapshots());
+    if restored.size(RESTORED_FILE).await.is_err() {
+        return Ok(());
+    }
+    let is_same_place = storage.size(RESTORED_FILE).await.is_ok();
+    if !is_same_place {
+        let chunks = restored.list(chunks::FOLDER).await?.into_iter().map(|(name, _)| chunks::path_of(&name));
+        let others = restored.list("").await?.into_iter().map(|(name, _)| name);
+        let names: Vec<_> = chunks.chain(others).filter(|name| name != RESTORED_FILE).collect();
+        tracing::info!("moving {} restored files to the place of the snapshots", names.len());
+        for name in names {
+            storage.put(&name, restored.get(&name).await?.into()).await?;
+            restored.remove(&name).await?;
+        }
+    }
+    restored.remove(RESTORED_FILE).await
 }
 
 /// The name of the file that has a snapshot's content, or for chunks the list of them.
