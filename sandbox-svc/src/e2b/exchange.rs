@@ -81,6 +81,10 @@ impl Exchange {
     /// Returns the user that the request names. It is empty for the sandbox's own.
     pub(super) fn user(&self) -> String {
         let from_header = || {
+            // A signature covers the user in the query, and no header.
+            if self.query("signature").is_some() {
+                return None;
+            }
             let decoded =
                 BASE64_STANDARD.decode(self.header("authorization")?.strip_prefix("Basic ")?).ok()?;
             Some(String::from_utf8_lossy(&decoded).split(':').next()?.to_owned())

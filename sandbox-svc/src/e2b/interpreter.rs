@@ -70,7 +70,11 @@ pub(super) async fn execute(exchange: Exchange, body: Incoming) -> Result<Reply>
         StartRequest { process_id, command: Some(command), ..Default::default() },
     )
     .await;
-    let (_, replies) = started.inspect_err(|_| interrupt.0 = None)?;
+    let (_, replies) = started.inspect_err(|error| {
+        if !error.may_have_run() {
+            interrupt.disarm();
+        }
+    })?;
     let mut lines = Lines::new();
     let pieces = replies.map_ok(move |reply| {
         if reply.process.as_ref().is_some_and(|process| process.end.is_some()) {

@@ -154,13 +154,20 @@ pub(super) async fn start_and_attach(
         request.process_id = new_id();
     }
     let process_id = request.process_id.clone();
+    let cancel =
+        CancelRequest { sandbox: exchange.reference(), process_id: process_id.clone(), forestall: false };
     let attach =
         AttachRequest { sandbox: exchange.reference(), process_id, only_reader: true, ..Default::default() };
-    let (starting, attaching) = (exchange.call(), exchange.call());
+    let (starting, attaching, cancelling) = (exchange.call(), exchange.call(), exchange.call());
     // Both steps are taken even if the caller hangs up, or the command would wait for a reader for ever.
     let steps = tokio::spawn(async move {
         let process = starting.start_command(request).await?.process.unwrap_or_default();
-        Ok((process, attaching.attach_to_process(attach).await?))
+        let replies = attaching.attach_to_process(attach).await;
+        if replies.is_err() {
+            // The caller learns no pid, and so could neither read it nor end it.
+            let _ = cancelling.cancel_process(cancel).await;
+        }
+        Ok((process, replies?))
     });
     steps.await.unwrap_or_else(|_| Err(CallError::shutting_down()))
 }

@@ -119,11 +119,19 @@ pub(super) async fn create(exchange: Exchange, body: Incoming) -> Result<Reply> 
     };
     let made = exchange.call().acquire_sandbox(acquire).await?.sandbox;
     let found = Found { sandbox: made.unwrap_or_default(), settings };
-    if let Err(refusal) = schedule(&|| exchange.call(), &found, timeout).await {
+    if let Err(refusal) = finish_new(&exchange, &found, timeout).await {
         let _ = exchange.call().destroy_sandbox(DestroyRequest { sandbox: found.reference() }).await;
         return Err(refusal);
     }
     Ok(json_reply(StatusCode::CREATED, &handle(&exchange, &found)))
+}
+
+/// Takes the steps without which a new sandbox is not handed out.
+async fn finish_new(exchange: &Exchange, found: &Found, timeout: u64) -> Result<()> {
+    if found.settings.public == Some(true) {
+        exchange.call().record_public_ports(&found.sandbox)?;
+    }
+    schedule(&|| exchange.call(), found, timeout).await
 }
 
 fn refuse_other_features(request: &Create) -> Result<()> {
@@ -311,7 +319,7 @@ pub(super) async fn fork(exchange: Exchange, body: Incoming) -> Result<Reply> {
         let mut results = Vec::new();
         for sandbox in forked.sandbox.into_iter().chain(forked.further_sandboxes) {
             let copy = Found { sandbox, settings: original.settings.clone() };
-            results.push(match schedule(&|| exchange.call(), &copy, timeout).await {
+            results.push(match finish_new(&exchange, &copy, timeout).await {
                 Ok(()) => json!({"sandbox": handle(&exchange, &copy)}),
                 Err(refusal) => {
                     let _ =

@@ -75,7 +75,7 @@ mod tests {
     /// Sandboxes keep this label across upgrades, so its form must not change.
     #[test]
     fn the_stored_label_opens() {
-        let label = r#"{"auto_pause":true,"auto_resume":true,"private":true,"retention":7200,"template":"base","timeout":60}"#;
+        let label = r#"{"auto_pause":true,"auto_resume":true,"public":false,"retention":7200,"template":"base","timeout":60}"#;
         let sandbox =
             Sandbox { labels: [(SETTINGS_LABEL.into(), label.into())].into(), ..Default::default() };
         let settings = serde_json::json!(Found::of(sandbox).unwrap().settings);

@@ -53,6 +53,11 @@ impl Call {
         Ok(found.map(|record| self.describe(&record)))
     }
 
+    /// Records that a new sandbox's ports are open to anyone.
+    pub(crate) fn record_public_ports(self, sandbox: &Sandbox) -> CallResult<()> {
+        self.begin_audit("port.publish", &sandbox.key, &sandbox.id, "")?.end_with(Ok(()))
+    }
+
     /// Passes an HTTP request to a port of the sandbox, as a preview URL with this origin would.
     pub(crate) async fn pass_to_port(
         self,

@@ -21,7 +21,7 @@ impl Call {
     ) -> CallResult<CreateSnapshotResponse> {
         let CreateSnapshotRequest { sandbox, name, mut request_id } = request;
         let target = self.target(sandbox)?;
-        validate::note(&name)?;
+        self.check_snapshot_name(&name)?;
         validate::id_or_new(&mut request_id)?;
         // The id is derived from the request, so a retry gets the same one. NUL is a safe separator, since
         // no tenant's id or key holds one.
@@ -39,6 +39,14 @@ impl Call {
         let saved = audit.end_with(self.service.snapshots.save(draft, &self.tenant, files).await);
         self.service.sandboxes.undo_wake_for_copy(&target).await;
         Ok(CreateSnapshotResponse { snapshot: Some(describe(&saved?)) })
+    }
+
+    /// E2B's SDKs start a tenant's sandboxes from snapshots by name, so one user must not be able to supply those.
+    fn check_snapshot_name(&self, name: &str) -> CallResult<()> {
+        if name.starts_with("e2b/") {
+            self.require_role(Role::Tenant, "give a snapshot a name that starts with \"e2b/\"")?;
+        }
+        validate::note(name)
     }
 
     pub(crate) async fn get_snapshot(self, request: GetSnapshotRequest) -> CallResult<GetSnapshotResponse> {
@@ -98,7 +106,7 @@ impl Call {
         let Some(Part::Header(header)) = messages.try_next().await?.and_then(|message| message.part) else {
             return Err(validate::no_header());
         };
-        validate::note(&header.name)?;
+        self.check_snapshot_name(&header.name)?;
         let draft = self.draft(new_id(), self.key_filter(header.key)?, header.name);
         let audit = self.begin_audit("snapshot.import", &draft.key, &draft.id, &draft.name)?;
         let tar: Chunks = Box::pin(stream::try_unfold(messages, async |mut messages| {

@@ -134,8 +134,8 @@ async def test_a_watch_sees_changes_below_it(box):
 
 @pytest.mark.core
 def test_signed_urls_need_no_header(shared):
-    def fetch(url, data=None):
-        request = urllib.request.Request(url, data, {"Content-Type": "application/octet-stream"})
+    def fetch(url, data=None, **headers):
+        request = urllib.request.Request(url, data, {"Content-Type": "application/octet-stream", **headers})
         try:
             with urllib.request.urlopen(request) as reply:
                 return reply.read()
@@ -146,5 +146,7 @@ def test_signed_urls_need_no_header(shared):
     url = shared.download_url("signed", use_signature_expiration=600)
     assert fetch(url) == b"content"
     assert fetch(url.replace("path=signed", "path=.bashrc")) == 401
+    # The header names root, whom the signature does not cover.
+    assert fetch(url, Authorization="Basic cm9vdDo=") == b"content"
     assert fetch(url, b"replaced") == 401
     assert fetch(shared.download_url("signed", use_signature_expiration=-5)) == 401

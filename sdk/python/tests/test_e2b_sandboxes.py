@@ -6,6 +6,7 @@ from datetime import datetime, timedelta, timezone
 
 import e2b
 import pytest
+from berth_sandbox import Client, errors
 from conftest import done, eventually
 
 pytestmark = pytest.mark.usefixtures("e2b_variables")
@@ -108,6 +109,12 @@ async def test_forks_and_snapshots_have_the_files(kind):
     assert [await done(kind.delete_snapshot(snapshot.snapshot_id)) for _ in range(2)] == [True, False]
 
 
+def test_a_user_cannot_supply_a_named_snapshot(service, tenant):
+    sandbox = Client(service.url, tenant.token("ada")).sandbox("ada")
+    with pytest.raises(errors.ForbiddenError, match="e2b/"):
+        sandbox.snapshot("e2b/x/default/prod-env")
+
+
 async def test_metrics_show_the_limits_and_the_use(kind, client):
     box = await done(kind.create())
     (sample,) = await done(box.get_metrics())
@@ -140,8 +147,10 @@ async def test_what_berth_lacks_is_refused_with_its_alternative(kind):
 
 @pytest.mark.core
 @pytest.mark.parametrize("is_public", [True, False, None])
-async def test_get_host_reaches_a_port(kind, service, is_public):
+async def test_get_host_reaches_a_port(kind, service, client, is_public):
     box = await done(kind.create(network=None if is_public is None else {"allow_public_traffic": is_public}))
+    published = list(client.audit(key=own_info(client, box).key, action="port.publish"))
+    assert len(published) == (is_public is True)
     await done(box.files.write("page", "hello"))
     server = await done(box.commands.run("python -m http.server 8000", background=True, timeout=0))
     await done(server.disconnect())

@@ -75,6 +75,10 @@ async fn a_timeout_or_a_cancel_keeps_the_variables() {
     assert_eq!(process.cancel().await.unwrap().end, End::Cancelled);
     assert_eq!(value(&sandbox, "x").await, "1");
 
+    let flood = Command::python("while True: print('x' * 1000)").timeout(Duration::from_secs(2));
+    sandbox.start(flood, OutputMode::Streamed).await.unwrap();
+    assert_eq!(value(&sandbox, "x").await, "1");
+
     let deaf = "signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)";
     let killed = sandbox.run(briefly(deaf)).await.unwrap();
     assert_eq!(killed.outcome.end, End::TimedOut);

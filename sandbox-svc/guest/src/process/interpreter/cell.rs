@@ -212,6 +212,10 @@ impl Driver {
                 },
                 () = sleep_until(self.deadline) => {
                     let cause = *self.killed.get_or_insert(Cause::Timeout);
+                    // A kernel that waits for a stalled reader cannot finish, and would be killed with its variables.
+                    if interrupts > 0 && self.process.state().log.free() == 0 {
+                        self.process.detach();
+                    }
                     if interrupts < INTERRUPTS && cause != Cause::Shutdown {
                         kernel.signal(libc::SIGINT);
                     } else {
