@@ -8,7 +8,7 @@ use memchr::memmem;
 use crate::encoding::{encode, exact_encoding, is_binary, other_than_utf8, text_of};
 use crate::error::quote;
 use crate::limits::{EDIT_BYTES, MIB};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, mixed_ends};
 
 /// Replaces `old` by `new` in a file held in memory. Returns the new content and the number of
 /// places that were replaced.
@@ -48,9 +48,7 @@ pub fn edit_bytes(
 /// `text` is UTF-8, perhaps with damaged bytes, which stay as they are.
 fn replace(path: &str, text: &[u8], old: &str, new: &str, replace_all: bool) -> Result<(Vec<u8>, u64)> {
     let Some(search) = Search::new(text, old) else {
-        let detail =
-            format!("String not found in file: {}; read the file and copy the text exactly", quote(old));
-        return Err(Error::at(ErrorKind::NoMatch, path, detail));
+        return replace_across_mixed_ends(path, text, old, new, replace_all);
     };
 
     let lengths =
@@ -61,13 +59,7 @@ fn replace(path: &str, text: &[u8], old: &str, new: &str, replace_all: bool) -> 
         count += 1;
         added += lengths[ends as usize];
     }
-    if count > 1 && !replace_all {
-        let detail = format!(
-            "{} appears multiple times ({count}); include more of the text around it, or set replace_all",
-            quote(old)
-        );
-        return Err(Error::at(ErrorKind::ManyMatches, path, detail));
-    }
+    check_count(path, old, count, replace_all)?;
     let length = text.len() as u64 - count * search.needle.len() as u64 + added;
     check_size(Path::new(path), length)?;
 
@@ -80,6 +72,46 @@ fn replace(path: &str, text: &[u8], old: &str, new: &str, replace_all: bool) -> 
     }
     edited.extend_from_slice(&text[copied..]);
     Ok((edited, count))
+}
+
+fn replace_across_mixed_ends(
+    path: &str,
+    text: &[u8],
+    old: &str,
+    new: &str,
+    replace_all: bool,
+) -> Result<(Vec<u8>, u64)> {
+    let (wanted, new) = (mixed_ends::with_lf(old.as_bytes()), mixed_ends::with_lf(new.as_bytes()));
+    let found: Vec<_> =
+        if wanted.contains(&b'\n') { mixed_ends::find(text, &wanted).collect() } else { Vec::new() };
+    check_count(path, old, found.len() as u64, replace_all)?;
+    let mut edited = Vec::new();
+    let mut copied = 0;
+    for place in &found {
+        edited.extend_from_slice(&text[copied..place.start]);
+        mixed_ends::append(&text[place.clone()], &new, &mut edited);
+        check_size(Path::new(path), edited.len() as u64)?;
+        copied = place.end;
+    }
+    edited.extend_from_slice(&text[copied..]);
+    check_size(Path::new(path), edited.len() as u64)?;
+    Ok((edited, found.len() as u64))
+}
+
+fn check_count(path: &str, old: &str, count: u64, replace_all: bool) -> Result<()> {
+    if count == 0 {
+        let detail =
+            format!("String not found in file: {}; read the file and copy the text exactly", quote(old));
+        return Err(Error::at(ErrorKind::NoMatch, path, detail));
+    }
+    if count > 1 && !replace_all {
+        let detail = format!(
+            "{} appears multiple times ({count}); include more of the text around it, or set replace_all",
+            quote(old)
+        );
+        return Err(Error::at(ErrorKind::ManyMatches, path, detail));
+    }
+    Ok(())
 }
 
 pub(crate) fn check_old(path: &Path, old: &str) -> Result<()> {

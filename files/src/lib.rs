@@ -20,6 +20,7 @@ mod ignored;
 mod limits;
 mod lines;
 mod media;
+mod mixed_ends;
 mod read;
 mod results;
 mod text;

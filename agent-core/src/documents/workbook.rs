@@ -38,6 +38,10 @@ fn read_sheet(name: &str, values: &Range<Data>, formulas: &Range<String>, lines:
         let cell = |column| match (values.get_value((row, column)), formulas.get_value((row, column))) {
             // A program that writes a workbook stores no results for its formulas.
             (None | Some(Data::Empty), Some(formula)) if !formula.is_empty() => format!("={formula}"),
+            // Some store 0 instead, as XlsxWriter does.
+            (Some(Data::Float(0.0) | Data::Int(0)), Some(formula)) if !formula.is_empty() => {
+                format!("={formula} (stored as 0)")
+            }
             (Some(Data::DateTime(moment)), _) => show_time(moment),
             (value, _) => value.map(Data::to_string).unwrap_or_default(),
         };

@@ -85,7 +85,7 @@ impl Failure {
 
     /// Whether the server objected to something in the request.
     pub(super) fn is_refusal(&self) -> bool {
-        self.kind == ErrorKind::ModelRejected && matches!(self.status, 400 | 422)
+        self.kind == ErrorKind::ModelRejected && matches!(self.status, 400 | 403 | 422 | 451)
     }
 
     /// OpenAI's newer models take tools together with reasoning only in the Responses dialect.
@@ -169,6 +169,7 @@ impl Failure {
             400 if says(&["/v1/responses"]) => {
                 (ErrorKind::ModelRejected, Some("name the model as openai:NAME, which uses that endpoint"))
             }
+            403 if says(&["moderation", "flagged"]) => (ErrorKind::ModelRejected, None),
             401 | 403 => (ErrorKind::Unauthenticated, None),
             300..=399 | 404 | 405 => (
                 ErrorKind::ModelRejected,

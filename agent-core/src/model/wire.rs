@@ -72,6 +72,16 @@ pub(super) fn check_room(parts: usize) -> Result<(), Failure> {
     Ok(())
 }
 
+/// A reply that says it stopped for calls, and has none, is only the start of an answer.
+pub(super) fn unless_calls_are_lost(stop: StopReason, promises_calls: bool, blocks: &[Block]) -> StopReason {
+    let has_calls = blocks.iter().any(|block| matches!(block, Block::ToolCall(_)));
+    if promises_calls && !has_calls {
+        StopReason::Other("tool calls, of which none came".into())
+    } else {
+        stop
+    }
+}
+
 /// Makes the calls of one reply fit to be answered and sent back.
 pub(super) struct CallMaker {
     ids: HashSet<String>,

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::{
     Context, Invocation, Tool, ToolCall, ToolSpec,
-    backend::{Edit, Files},
+    backend::{Content, Edit, Files},
     run::{Output, object_schema, text_output},
 };
 
@@ -80,9 +80,16 @@ impl Tool for EditFile {
             replace_all: Option<bool>,
         }
         let Arguments { file_path, old_string, new_string, replace_all } = invocation.call.parse()?;
+        let is_ascii = new_string.is_ascii();
         let edit = Edit { replace_all: replace_all.unwrap_or(false), ..Edit::new(old_string, new_string) };
         let count = self.0.edit(&file_path, &edit, context).await?;
-        text_output(format!("Edited {file_path}: replaced {count} instance(s)"))
+        let mut result = format!("Edited {file_path}: replaced {count} instance(s)");
+        // A wrong guess would do no harm to ASCII, so most edits are spared this read.
+        if !is_ascii && let Ok(Content::Text(page)) = self.0.read(&file_path, 0, 1, context).await {
+            result
+                .extend(page.guessed_encoding.iter().map(|name| format!(", written as {name:.20}, a guess")));
+        }
+        text_output(result)
     }
 }
 

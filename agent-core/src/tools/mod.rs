@@ -8,6 +8,7 @@ mod python;
 pub(crate) mod read;
 mod search;
 mod todos;
+mod turns;
 mod typed;
 
 use std::sync::Arc;

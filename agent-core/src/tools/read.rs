@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{
     bound::{Kept, keep_lines},
-    images,
+    images, turns,
 };
 use crate::{
     Block, Context, Invocation, Tool, ToolCall, ToolError, ToolSpec,
@@ -87,6 +87,7 @@ impl Tool for ReadFile {
                 _ => {}
             }
         }
+        let _turn = turns::wait(context).await;
         show_file(self.0.download(&path, context).await?, wanted, context).await
     }
 }
@@ -140,9 +141,9 @@ fn page_of(bytes: &[u8], Wanted { path, offset, limit, column }: Wanted<'_>) -> 
         return Err(ToolError::new(format!("the text of {path} cannot be shown; inspect it with a command")));
     };
     if column > 0 {
-        let text = berth_files::text_of(bytes).replace("\r\n", "\n");
-        let line =
-            text.trim_start_matches('\u{feff}').split(['\n', '\r']).nth(offset as usize).unwrap_or_default();
+        let text = berth_files::text_of(bytes);
+        let mut lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+        let line = lines.nth(offset as usize).unwrap_or_default();
         let (start, _) = line.char_indices().nth(column).ok_or_else(|| {
             ToolError::new(format!("line {} has only {} characters", offset + 1, line.chars().count()))
         })?;

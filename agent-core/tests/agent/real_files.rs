@@ -67,6 +67,7 @@ async fn every_tool_sees_one_text_and_an_edit_keeps_the_files_form() {
                     .iter()
                     .all(|result| result.contains(&format!("read as {label}, a guess")) == is_guess)
             );
+            assert_eq!(results[2].contains(&format!("written as {label}, a guess")), is_guess);
             assert!(after == file(&format!("{word},2\nend")), "{label}: {}", results[2]);
         }
     }
@@ -82,6 +83,20 @@ async fn an_edit_changes_no_other_byte_and_writes_no_wrong_one() {
 
     let damaged = |word: &str| ["é è à ü ö ".as_bytes(), b"\xff\0 ", word.as_bytes()].concat();
     assert_eq!(call(&[("a", damaged("old"))], &edit("né")).await.1, damaged("né"));
+}
+
+#[tokio::test]
+async fn an_edit_spans_line_ends_of_several_kinds_and_keeps_them() {
+    let row = "1,\"a\nb\"\r\n2,c\r\n";
+    for (new, expected) in [
+        ("1,\"x\ny\"\n2,z\n", "1,\"x\ny\"\r\n2,z\r\n"),
+        ("1,\"a\nb\"\n3,d\n2,c\n", "1,\"a\nb\"\r\n3,d\r\n2,c\r\n"),
+        ("1,ab\n2,c\n", "1,ab\r\n2,c\r\n"),
+    ] {
+        let edit = json!({"file_path": "/a", "old_string": row.replace('\r', ""), "new_string": new, "replace_all": true});
+        let (_, after) = call(&[("a", format!("é\r\n{row}{row}end").into())], &[("edit_file", edit)]).await;
+        assert_eq!(String::from_utf8(after).unwrap(), format!("é\r\n{expected}{expected}end"));
+    }
 }
 
 #[tokio::test]

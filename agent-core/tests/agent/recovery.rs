@@ -122,6 +122,36 @@ async fn a_large_request_is_summarized_whatever_the_servers_words() {
 }
 
 #[tokio::test]
+async fn one_stray_refusal_does_not_keep_a_thread_small() {
+    let script = [refusal(400, "no"), says("a summary")].into_iter().chain(vec![says("fine"); 22]);
+    let server = Server::start(script).await;
+    let large = || with_results(vec![Block::text("word ".repeat(1000)); 8]);
+    let (agent, mut state) = (agent(&server, "openai-chat"), large());
+    for _ in 0..21 {
+        finishes(&agent, &mut state).await;
+        state.prompt(Message::user("more"));
+    }
+    large().messages()[1..].iter().for_each(|message| state.push(message.clone()));
+    finishes(&agent, &mut state).await;
+    assert_eq!(results_in(&server.requests()[23]).len(), results_in(&server.requests()[22]).len() + 8);
+}
+
+#[tokio::test]
+async fn a_reply_whose_calls_were_lost_is_no_answer() {
+    let text = "I will update the file now.";
+    for (provider, lost) in [
+        ("openai-chat", json!({"choices": [{"message": {"content": text}, "finish_reason": "tool_calls"}]})),
+        ("anthropic", json!({"content": [{"type": "text", "text": text}], "stop_reason": "tool_use"})),
+    ] {
+        let lost = Scripted::body(200, "application/json", lost.to_string());
+        let server = Server::start([lost, answer(provider, "whole")]).await;
+        let mut state = State::new("go");
+        finishes(&agent(&server, provider), &mut state).await;
+        assert_eq!(state.answer().unwrap(), "whole");
+    }
+}
+
+#[tokio::test]
 async fn a_refusal_that_was_not_about_size_loses_nothing() {
     let server =
         Server::start([refusal(400, "no"), says("a summary"), refusal(400, "no"), says("done")]).await;
@@ -134,20 +164,19 @@ async fn a_refusal_that_was_not_about_size_loses_nothing() {
 
 #[tokio::test]
 async fn a_result_that_a_filter_objects_to_is_left_out_on_a_resume() {
-    let filter = |request: &Value| {
-        if request.to_string().contains("forbidden") {
-            refusal(400, "DataInspectionFailed")
-        } else {
-            says("done")
-        }
-    };
-    let server = Server::answering(filter).await;
-    let (agent, mut state) =
-        (agent(&server, "qwen"), with_results([Block::text("fine"), Block::text("forbidden")]));
-    assert_has(agent.run(&mut state, &Context::new()).await.unwrap_err(), "DataInspectionFailed");
-    finishes(&agent, &mut state).await;
-    let last = server.requests().pop().unwrap();
-    assert!(matches!(results_in(&last)[..], ["fine", note] if note.contains("left out")));
+    for (status, words) in [(400, "DataInspectionFailed"), (403, "Your input was flagged"), (451, "Blocked")]
+    {
+        let filter = move |request: &Value| {
+            if request.to_string().contains("forbidden") { refusal(status, words) } else { says("done") }
+        };
+        let server = Server::answering(filter).await;
+        let (agent, mut state) =
+            (agent(&server, "qwen"), with_results([Block::text("fine"), Block::text("forbidden")]));
+        assert_has(agent.run(&mut state, &Context::new()).await.unwrap_err(), words);
+        finishes(&agent, &mut state).await;
+        let last = server.requests().pop().unwrap();
+        assert!(matches!(results_in(&last)[..], ["fine", note] if note.contains("left out")));
+    }
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 import datetime
 import random
+import re
 import zipfile
 
 import openpyxl
@@ -29,6 +30,10 @@ for row in (
     workbook.active.append(row)
 workbook.create_sheet("Notes")["B3"] = "fine"
 workbook.save("sales.xlsx")
+# XlsxWriter stores 0 as the result of every formula.
+with zipfile.ZipFile("sales.xlsx") as source, zipfile.ZipFile("zeros.xlsx", "w") as zeros:
+    for member in source.namelist():
+        zeros.writestr(member, re.sub(rb"</f><v ?/>|</f><v></v>", b"</f><v>0</v>", source.read(member)))
 workbook.active["XFD1048576"] = "far away"
 workbook.save("vast.xlsx")
 

@@ -17,6 +17,7 @@ NAMES = [
     "cut.pdf",
     "vast.xlsx",
     "bomb.docx",
+    "zeros.xlsx",
 ]
 
 
@@ -48,7 +49,8 @@ def test_documents_are_shown_and_hostile_ones_are_refused(service, sandbox, mode
         return [each["content"] for each in requests[-1]["messages"][1:] if each["role"] != "assistant"]
 
     for place in (f"--sandbox={sandbox.key}", f"--dir={tmp_path / 'files'}"):
-        _, attached, pdf, workbook, word, export, cut, vast, bomb = read_all(place)
+        _, attached, pdf, workbook, word, export, cut, vast, bomb, zeros = read_all(place)
+        assert "=SUM(C2:C2) (stored as 0)" in zeros
         photo = base64.b64decode(attached[1]["image_url"]["url"].partition(",")[2])
         assert len(photo) <= 1_000_000 and Image.open(io.BytesIO(photo)).size == (333, 2000)
         assert "## Page 1 of 3\nRevenue rose in São Paulo\n## Page 2 of 3\n[This page has no text" in pdf

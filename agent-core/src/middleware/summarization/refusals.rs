@@ -10,6 +10,7 @@ use crate::{
 
 /// No model's window is smaller than this, so a smaller request is not refused for its size.
 const SMALLEST_WINDOW: u64 = 3000;
+const LARGEST_GUESS: u64 = 2_000_000;
 
 /// What the thread's requests have shown of its model. Sizes are estimates, in tokens.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
@@ -18,6 +19,8 @@ pub(super) struct Experience {
     model: String,
     /// The size of the smallest request that was too large.
     too_large: Option<u64>,
+    /// The server did not say that the size was the cause, so that refusal may have been a passing fault.
+    is_guess: bool,
     /// Whether the last request was refused for what it holds.
     was_refused: bool,
 }
@@ -29,6 +32,17 @@ impl Slot for Experience {
 impl Experience {
     pub(super) fn of(self, model: &ModelInfo) -> Self {
         if self.model == model.name { self } else { Self { model: model.name.clone(), ..Self::default() } }
+    }
+
+    /// Lets a guess fade, so that one stray refusal does not keep a thread's requests small for good. If the guess was
+    /// right, that costs one more refusal. It returns whether there was a guess.
+    fn relax(&mut self) -> bool {
+        let was_guess = self.is_guess;
+        if was_guess {
+            self.too_large = self.too_large.map(|size| size + size / 10).filter(|&size| size < LARGEST_GUESS);
+            self.is_guess = self.too_large.is_some();
+        }
+        was_guess
     }
 
     /// Returns the size at which to summarize, so as not to be refused again.
@@ -68,8 +82,12 @@ impl Sending<'_> {
         let context = self.compaction.context;
         let was_refused = std::mem::take(&mut experience.was_refused);
         let error = match self.next.run(shown, context).await {
-            Ok(reply) if was_refused => return context.set_slot(&experience).map(|()| reply),
-            Ok(reply) => return Ok(reply),
+            Ok(reply) => {
+                if experience.relax() || was_refused {
+                    context.set_slot(&experience)?;
+                }
+                return Ok(reply);
+            }
             Err(error) => error,
         };
         let mut result = Err(error.clone());
@@ -77,9 +95,10 @@ impl Sending<'_> {
             || (error.may_be_for_size() && self.may_be_too_large(size))
         {
             result = self.send_smaller(&error, size).await;
-            experience.too_large = Some(size)
-                .filter(|&size| result.is_ok() && size >= SMALLEST_WINDOW * 2)
-                .or(experience.too_large);
+            if result.is_ok() && size >= SMALLEST_WINDOW * 2 {
+                experience.too_large = Some(size);
+                experience.is_guess = error.kind() != ErrorKind::ContextOverflow;
+            }
         }
         if was_refused && result.as_ref().is_err_and(Error::is_refusal) {
             result = self.send_without_the_newest(&error).await;

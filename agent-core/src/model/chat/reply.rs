@@ -12,7 +12,7 @@ use crate::{
     model::{
         failure::Failure,
         http::Body,
-        wire::{items, parse},
+        wire::{items, parse, unless_calls_are_lost},
     },
 };
 
@@ -119,7 +119,10 @@ impl PartialReply {
     }
 
     fn finish(self) -> Result<Reply, Failure> {
-        let stop = match self.finish_reason.as_deref().map(str::to_ascii_lowercase).as_deref() {
+        let reason = self.finish_reason.as_deref().map(str::to_ascii_lowercase);
+        let promises_calls =
+            matches!(reason.as_deref(), Some("tool_calls" | "function_call" | "tool_use" | "tool_call"));
+        let stop = match reason.as_deref() {
             None => return Err(Failure::transient("ended its reply without a finish reason")),
             Some(reason @ ("error" | "aborted" | "insufficient_system_resource")) => {
                 return Err(Failure::transient(format!(
@@ -153,6 +156,7 @@ impl PartialReply {
             blocks.push(Block::text(self.text));
         }
         blocks.extend(self.calls.finish(&stop).into_iter().map(Block::ToolCall));
+        let stop = unless_calls_are_lost(stop, promises_calls, &blocks);
         Ok(Reply { stop, usage: self.usage, ..Reply::new(blocks) })
     }
 }

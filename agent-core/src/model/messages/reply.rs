@@ -12,7 +12,7 @@ use crate::{
     model::{
         failure::Failure,
         http::Body,
-        wire::{CallMaker, check_room, items, native, parse, string, typed_event},
+        wire::{CallMaker, check_room, items, native, parse, string, typed_event, unless_calls_are_lost},
     },
 };
 
@@ -139,7 +139,8 @@ impl PartialReply {
                 }
             }
         };
-        let blocks = self.blocks.into_values().filter_map(finish).collect();
+        let blocks: Vec<_> = self.blocks.into_values().filter_map(finish).collect();
+        let stop = unless_calls_are_lost(stop, self.stop_reason.as_deref() == Some("tool_use"), &blocks);
         let count = |name| self.counts.get(name).copied().unwrap_or(0);
         let read = count("cache_read_input_tokens");
         let written = count("cache_creation_input_tokens");
