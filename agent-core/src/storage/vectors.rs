@@ -138,8 +138,7 @@ impl Database {
             for ((id, version, start, length), vector) in places.into_iter().zip(vectors.chunks(vector_bytes))
             {
                 last_id = last_id.max(id);
-                let numbers = vector.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes));
-                let score = numbers.zip(query).map(|(a, b)| a * b).sum();
+                let score = dot_product(vector.as_chunks().0, query);
                 if best.get(&version).is_none_or(|known| known.score < score) {
                     best.insert(version, Nearest { version, range: start..start + length, score });
                 }
@@ -149,5 +148,34 @@ impl Database {
         nearest.sort_unstable_by(|a, b| b.score.total_cmp(&a.score).then(a.version.cmp(&b.version)));
         nearest.truncate(limit);
         Ok(nearest)
+    }
+}
+
+/// It keeps several sums, which the processor adds at once. With one, each addition would wait for the last.
+fn dot_product(stored: &[[u8; 4]], query: &[f32]) -> f32 {
+    const LANES: usize = 16;
+    let (stored_groups, stored_rest) = stored.as_chunks::<LANES>();
+    let (query_groups, query_rest) = query.as_chunks::<LANES>();
+    let mut sums = [0.0; LANES];
+    let mut add = |stored: &[[u8; 4]], query: &[f32]| {
+        for ((sum, bytes), number) in sums.iter_mut().zip(stored).zip(query) {
+            *sum += f32::from_le_bytes(*bytes) * number;
+        }
+    };
+    stored_groups.iter().zip(query_groups).for_each(|(stored, query)| add(stored, query));
+    add(stored_rest, query_rest);
+    sums.iter().sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dot_product_covers_every_number() {
+        for length in [0_u16, 3, 16, 37] {
+            let stored: Vec<_> = (1..=length).map(|number| f32::from(number).to_le_bytes()).collect();
+            assert_eq!(dot_product(&stored, &vec![2.0; stored.len()]) as u16, length * (length + 1));
+        }
     }
 }
