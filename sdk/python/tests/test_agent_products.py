@@ -144,6 +144,7 @@ def test_attachments_are_saved_and_images_are_shown(service, serve_agents, tenan
         "\n2\n"
     )
     assert user.file(id, "attachments/a.csv") == b"1"
+    assert user.run(id, user.thread(id).run_id) == user.runs(id)[0]
     assert len({message["id"] for message in user.messages(id) if message["created_at"]}) == 6
     assert [run.status for run in user.runs(id) if run.created_at <= run.started_at < run.ended_at] == [
         "finished"

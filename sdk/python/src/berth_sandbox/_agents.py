@@ -112,6 +112,11 @@ class AsyncAgentClient(ApplicationCalls):
         """Returns the names of the agents that the token may choose."""
         return list((await self._connection.call("ListAgents", pb.ListAgentsRequest())).agents)
 
+    async def run(self, id: str, run_id: str) -> AgentRun:
+        """Describes one of a thread's runs."""
+        reply = await self._connection.call("GetRun", pb.GetRunRequest(thread_id=id, run_id=run_id))
+        return convert(AgentRun, reply.run)
+
     async def runs(self, id: str) -> list[AgentRun]:
         """Returns a thread's runs, newest first."""
         pages = self._connection.pages("ListRuns", pb.ListRunsRequest(thread_id=id), "runs")
@@ -267,6 +272,7 @@ class AgentClient:
     branch = blocking(AsyncAgentClient.branch)
     update_thread = blocking(AsyncAgentClient.update_thread)
     agents = blocking(AsyncAgentClient.agents)
+    run = blocking(AsyncAgentClient.run)
     runs = blocking(AsyncAgentClient.runs)
     list_memory = blocking(AsyncAgentClient.list_memory)
     read_memory = blocking(AsyncAgentClient.read_memory)
