@@ -176,8 +176,8 @@ async fn host_names_route_as_headers_do() {
         .request("POST", "/sandboxes")
         .header("host", "api.berth.test")
         .header("x-api-key", &service.token);
-    let handle: Value =
-        serde_json::from_str(&send(create.json(&json!({"templateID": "busybox"}))).await.1).unwrap();
+    let public = json!({"templateID": "busybox", "network": {"allowPublicTraffic": true}});
+    let handle: Value = serde_json::from_str(&send(create.json(&public)).await.1).unwrap();
     assert_eq!(handle["domain"], "berth.test");
     let health = async |port: u16, id: &str| {
         let request = door.request("GET", "/health").header("host", format!("{port}-{id}.berth.test"));
@@ -187,7 +187,7 @@ async fn host_names_route_as_headers_do() {
     assert_eq!((health(49983, id).await.0, health(49983, &"0".repeat(32)).await.0), (204, 401));
     assert_has(&health(8000, id).await.1, "port is not open");
 
-    // Ports are public by default, which must not open those of a sandbox that was made in another way.
+    // This door must not open the ports of a sandbox that was made in another way.
     let native = service.sandbox("busybox").await;
     assert_has(&health(8000, native.id()).await.1, "was not found");
 }
