@@ -131,7 +131,8 @@ async def test_a_request_gets_no_more_than_its_template_allows(kind, client):
         await done(box.update_network({**rules, "allow_out": ["elsewhere.test"]}))
     with pytest.raises(e2b.AuthenticationException, match="sudo"):
         await output(box, "true", user="root")
-    rooted = await done(kind.create("task"))
+    # On a busy machine, the first sandbox with sudo can take longer than the SDK waits by default.
+    rooted = await done(kind.create("task", request_timeout=600))
     assert await output(rooted, "whoami; sudo whoami") == "user\nroot\n"
     assert await output(rooted, "whoami", user="root") == "root\n"
 
