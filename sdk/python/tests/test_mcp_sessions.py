@@ -16,7 +16,7 @@ NEW_SESSION = "new session"
 def script(request):
     """The prompt is a call, and the answer is its result."""
     last = request["messages"][-1]
-    return last["content"] if last["role"] == "tool" else json.loads(last["content"])
+    return last["content"] if last["role"] == "tool" else tuple(json.loads(last["content"]))
 
 
 class Shop:
