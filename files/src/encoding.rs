@@ -23,8 +23,9 @@ pub(crate) fn is_binary(start: &[u8]) -> bool {
         return false;
     }
     let nuls = memchr::memchr_iter(0, start).count();
-    let is_control = |byte: &u8| matches!(byte, 0..=8 | 14..=25 | 28..=31);
-    nuls > (start.len() / 8).max(1) || (!is_utf8(start) && start.iter().any(is_control))
+    let is_control = |byte: &u8| matches!(byte, 1..=8 | 14..=25 | 28..=31);
+    let has_controls = || nuls > start.len() / 16 || start.iter().any(is_control);
+    nuls > (start.len() / 8).max(1) || (!is_utf8(start) && has_controls())
 }
 
 fn utf16_of(start: &[u8]) -> Option<&'static Encoding> {

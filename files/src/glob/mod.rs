@@ -40,11 +40,14 @@ impl Glob {
 
     /// Returns whether the file at `relative_path`, such as `src/main.rs`, matches.
     pub fn matches(&self, relative_path: &str) -> bool {
+        let name = relative_path.rsplit('/').next().unwrap_or_default();
         self.alternatives.iter().any(|alternative| match alternative {
-            Alternative::Name(pattern) => {
-                pattern.matches(relative_path.rsplit('/').next().unwrap_or_default())
-            }
-            Alternative::Path(segments) => reached(segments, relative_path)[segments.len()],
+            Alternative::Name(pattern) => pattern.matches(name),
+            // Most files fail on their name alone, which is the cheapest test.
+            Alternative::Path(segments) => match segments.last() {
+                Some(Segment::Name(last)) if !last.matches(name) => false,
+                _ => reached(segments, relative_path)[segments.len()],
+            },
         })
     }
 

@@ -108,7 +108,10 @@ impl Grep {
     }
 
     fn note_binary(&mut self, path: &str) {
-        match (self.own_matches.is_none(), self.binary_files.len() < NAMED_BINARY_FILES) {
+        // Dependencies have thousands of compiled files, but a project often ignores its own data too.
+        let ending = path.rsplit('.').next().unwrap_or_default().to_ascii_lowercase();
+        let is_worth_naming = self.own_matches.is_none() || DOCUMENT_ENDINGS.contains(&&*ending);
+        match (is_worth_naming, self.binary_files.len() < NAMED_BINARY_FILES) {
             (true, true) => self.binary_files.push(path.into()),
             (true, false) => self.further_binary_files += 1,
             (false, _) => {}
@@ -163,12 +166,15 @@ impl Grep {
             Ok(()) => {}
             Err(error) if is_timeout(&error) => self.note(Truncation::Time),
             // An error with no errno is the searcher's own, and means that a line is over its heap limit.
-            Err(error) if error.raw_os_error().is_none() => self.note(Truncation::Limit),
+            Err(error) if error.raw_os_error().is_none() => self.note(Truncation::Unreadable),
             Err(error) => return Err(error),
         }
         Ok(())
     }
 }
+
+const DOCUMENT_ENDINGS: [&str; 11] =
+    ["csv", "doc", "docx", "ods", "parquet", "pdf", "pptx", "tsv", "txt", "xls", "xlsx"];
 
 /// Which files below the root are searched.
 #[derive(Debug, Clone)]

@@ -1,5 +1,5 @@
 use berth_files::ErrorKind::*;
-use berth_files::{disk, edit_bytes};
+use berth_files::{disk, edit_bytes, rewrite};
 
 use crate::support::*;
 
@@ -11,7 +11,8 @@ fn replacements() {
         ("aaaaa", "aa", "b", "bba", 2),
         ("k=1\r\nm=2\r\n", "k=1\nm=2", "k=3\nm=4", "k=3\r\nm=4\r\n", 1),
         ("a\nb\n", "a\r\nb", "c\r\nd", "c\nd\n", 1),
-        ("a\nb a\r\nb", "a\nb", "x", "x a\r\nb", 1),
+        ("a\nb a\r\nb a\rb", "a\nb", "x\ny", "x\ny x\r\ny x\ry", 3),
+        ("a\nb a\r\nb", "a\r\nb", "x", "a\nb x", 1),
         ("a\r\nb\r\n", "a", "x\ny", "x\r\ny\r\nb\r\n", 1),
         ("a\r\nb", "b", "x\r\ny\nz", "a\r\nx\r\ny\r\nz", 1),
         ("a\r\na\n", "a", "x\ny", "x\r\ny\r\nx\ny\n", 2),
@@ -32,6 +33,7 @@ fn a_failed_edit_leaves_the_file_alone() {
         (b"a", &long, NoMatch, "String not found in file"),
         (b"", "a", NoMatch, "String not found in file"),
         (b"a a", "a", ManyMatches, "appears multiple times"),
+        (b"a\nb\na\r\nb\r\n", "a\nb", ManyMatches, "appears multiple times"),
         (b"a\xff\x01", "a", NotText, "not a text file"),
     ] {
         let path = scratch.file("f", content);
@@ -91,4 +93,27 @@ fn an_edit_never_brings_back_a_deleted_file() {
         });
         assert!(!path.exists());
     }
+}
+
+#[test]
+fn new_text_takes_the_form_of_the_file_that_it_replaces() {
+    let latin = b"Jos\xe9 est all\xe9 au caf\xe9\r\n";
+    for (old, text, expected, kept) in [
+        (&b"a\nb\r\n"[..], "é\n", "é\n".as_bytes(), ""),
+        (b"\0\0\0\r\n", "é\n", "é\n".as_bytes(), ""),
+        (b"a\r\n", "x\ny\r\n", b"x\ny\r\n", ""),
+        (b"a\rb", "x\ny\n", b"x\ry\r", "CR line ends"),
+        (b"\xef\xbb\xbfa", "x", b"\xef\xbb\xbfx", "a byte order mark"),
+        (b"\xff\xfea\0\r\0\n\0", "x\n", b"\xff\xfex\0\r\0\n\0", "CRLF line ends, the encoding UTF-16LE"),
+        (latin, "é\n", b"\xe9\r\n", "CRLF line ends, the encoding windows-1252"),
+    ] {
+        let new = rewrite(old, text);
+        assert_eq!(
+            (&*new.bytes, &*new.kept.join(", "), new.lost_encoding),
+            (expected, kept, None),
+            "{old:?}"
+        );
+    }
+    let new = rewrite(latin, "漢");
+    assert_eq!((&*new.bytes, new.lost_encoding.as_deref()), ("漢".as_bytes(), Some("windows-1252")));
 }

@@ -118,6 +118,6 @@ fn a_gigantic_line_ends_the_search_of_its_file_only() {
     let scratch = Scratch::new();
     scratch.file("a", format!("plum\n{}", "x".repeat(9 * MIB)));
     scratch.file("b", "x\n".repeat(50_000) + "plum");
-    let expected = ("a:1:plum b:50001:plum".into(), Some(Limit));
+    let expected = ("a:1:plum b:50001:plum".into(), Some(Unreadable));
     assert_eq!(search(&scratch, "", "plum", None, None), expected);
 }
