@@ -94,6 +94,8 @@ pub mod capability {
     pub const USERS: &str = "users";
     /// The guest runs cells, moves, makes and watches folders, and heeds notes, `only_reader` and `no_follow`.
     pub const CELLS: &str = "cells";
+    /// The guest serves `CheckWrites`.
+    pub const WRITES: &str = "writes";
 }
 
 /// Where the changes to a sandbox's root file system are kept.

@@ -1,6 +1,6 @@
 //! The disks and loop devices behind a hard disk limit.
 
-use berth_client::{Command, DiskLimit, ErrorKind};
+use berth_client::{Command, DiskLimit, ErrorKind, OutputMode};
 
 use crate::support::{engine::*, small_disk::SmallDisk, *};
 
@@ -156,4 +156,35 @@ async fn a_running_command_runs_out_of_room_before_the_host_does() {
         ada.run(write()).await.is_ok_and(|result| result.exit_code() == Some(0))
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_command_that_overwrites_shared_blocks_is_killed_before_the_host_is_full() {
+    let template = "[templates.default]\nimage = 'berth-test-busybox'\ndisk = '1GiB'";
+    let mut service = Service::prepare(&format!("disks = 'disks'\n{template}"));
+    let disk = SmallDisk::mount(&service.path("disks"), 512);
+    service.launch().await;
+    let ada = service.client().sandbox("ada").await.unwrap();
+    sh(&ada, "dd if=/dev/zero of=big bs=1M count=250 conv=fsync").await;
+    let bob = ada.fork("bob").await.unwrap();
+    let bystander = ada.start(Command::shell("sleep 600"), OutputMode::Detached).await.unwrap();
+
+    // So small a disk has a small reserve, so the last of it is written slowly.
+    let quick = (disk.free_bytes() >> 20) - 50;
+    let overwrite = format!(
+        "n=0; while yes | head -c 1048576 | dd of=big bs=1M seek=$n conv=notrunc 2>/dev/null; do \
+         n=$((n + 1)); echo $n; [ $n -lt {quick} ] || sleep 0.1; [ $n -lt 250 ] || exit; done"
+    );
+    let result = run(&bob, &overwrite).await;
+    assert_told(&result, berth_client::NoticeKind::DiskLimit, "The host's disk is nearly full");
+    let written: u64 = result.text().lines().last().unwrap().parse().unwrap();
+    assert!((quick..250).contains(&written), "{written}");
+    assert_eq!(bystander.cancel().await.unwrap().end, berth_client::End::Cancelled);
+    bob.stop().await.unwrap();
+    assert!(disk.free_bytes() > 0);
+
+    ada.destroy().await.unwrap();
+    let count = format!("head -c {} big | grep -c y", written << 20);
+    until("there is room again", async || bob.run(Command::shell("true")).await.is_ok()).await;
+    assert_eq!(sh(&bob, &count).await, format!("{}\n", written << 19));
 }

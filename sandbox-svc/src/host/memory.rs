@@ -17,14 +17,23 @@ pub(crate) fn memory_for_data_in_flight() -> u64 {
         getrlimit(Resource::As).current.map(|bytes| bytes / 4),
     ];
     // Most of the host's memory is for the sandboxes.
-    limits.into_iter().flatten().fold(memory().unwrap_or(ASSUMED_MEMORY) / 8, u64::min)
+    let memory = sum_from_meminfo(&["MemTotal"]).unwrap_or(ASSUMED_MEMORY);
+    limits.into_iter().flatten().fold(memory / 8, u64::min)
 }
 
-fn memory() -> Option<u64> {
+/// How much file data the whole host has yet to write to its disks.
+pub(crate) fn unwritten_bytes() -> u64 {
+    sum_from_meminfo(&["Dirty", "Writeback"]).unwrap_or(0)
+}
+
+fn sum_from_meminfo(names: &[&str]) -> Option<u64> {
     let text = fs::read_to_string("/proc/meminfo").ok()?;
-    let line = text.lines().find_map(|line| line.strip_prefix("MemTotal:"))?;
-    let kibibytes: u64 = line.trim().trim_end_matches(" kB").parse().ok()?;
-    Some(kibibytes << 10)
+    let bytes = |name: &&str| {
+        let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+        let kibibytes: u64 = value.trim().trim_end_matches(" kB").parse().ok()?;
+        Some(kibibytes << 10)
+    };
+    names.iter().map(bytes).sum()
 }
 
 /// The lowest limit of the process's cgroup and those above it. In a container the mount's root is

@@ -7,11 +7,12 @@ use std::{
 
 use berth_proto::v1::Reason;
 use bytesize::ByteSize;
+use futures_util::future::join_all;
 
 use super::Sandboxes;
 use crate::{
     domain::{CallError, Record},
-    host::{Disk, Pressure},
+    host::{self, Disk, Pressure},
     lock,
 };
 
@@ -21,6 +22,8 @@ const MEASURE_EVERY: Duration = Duration::from_millis(100);
 /// With more free room than this, commands cannot fill the disk between two looks at it.
 const PLENTY_BYTES: u64 = 16 << 30;
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// A command writes some tens of megabytes to memory in this time.
+const CHECK_WRITES_EVERY: Duration = Duration::from_millis(10);
 
 /// The last measurement, and its time.
 #[derive(Default)]
@@ -57,6 +60,40 @@ impl Sandboxes {
             let is_tight = spare.is_some_and(|spare| spare < PLENTY_BYTES / 8);
             tokio::time::sleep(if is_tight { MEASURE_EVERY } else { LOOK_EVERY }).await;
         }
+    }
+
+    /// Has commands killed that would take the last eighth of that rest, as they can by overwriting shared blocks.
+    /// Their data would otherwise be accepted and then lost, and so would other sandboxes'. It never returns.
+    pub(super) async fn keep_checking_writes(self: Arc<Self>) {
+        if self.runtime.shared_disks().is_none() {
+            return;
+        }
+        let spare = || {
+            let disk = self.runtime.storage_folder().and_then(|folder| Disk::of(&folder));
+            disk.map_or(u64::MAX, |disk| disk.free.saturating_sub(disk.threshold(Pressure::NoGrowth) / 8))
+        };
+        let mut host_is_full = false;
+        loop {
+            // Much of this may be for other disks, so it only says whether the sandboxes must be asked.
+            let at_most = host::unwritten_bytes();
+            let room = spare();
+            let was_full = host_is_full;
+            host_is_full = room <= at_most && room <= self.unwritten_in_sandboxes(was_full).await;
+            let pause = match room.saturating_sub(at_most) {
+                // The guests must hear of it at once.
+                _ if host_is_full && !was_full => continue,
+                PLENTY_BYTES.. => LOOK_EVERY,
+                left if left > PLENTY_BYTES / 4 => MEASURE_EVERY,
+                _ => CHECK_WRITES_EVERY,
+            };
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    async fn unwritten_in_sandboxes(&self, host_is_full: bool) -> u64 {
+        let links: Vec<_> = lock(&self.slots).values().filter_map(|slot| slot.link_to_hard_disk()).collect();
+        let replies = join_all(links.iter().map(|link| link.check_writes(host_is_full, MEASURE_EVERY))).await;
+        replies.into_iter().flatten().fold(0, u64::saturating_add)
     }
 
     fn check_room(&self, reserve: impl Fn(Disk) -> u64) -> Result<(), CallError> {

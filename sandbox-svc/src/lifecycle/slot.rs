@@ -194,6 +194,13 @@ impl Slot {
         lock(&self.inner).published.as_ref().map(|published| published.link.clone())
     }
 
+    /// Returns the link of a running sandbox that has a disk of its own.
+    pub(super) fn link_to_hard_disk(&self) -> Option<Link> {
+        let inner = lock(&self.inner);
+        let published = inner.published.as_ref().filter(|published| published.record.details.hard_disk);
+        published.map(|published| published.link.clone())
+    }
+
     /// Takes the link out of the slot, so that new calls go to the driver.
     pub(super) fn withdraw(&self) -> Option<Link> {
         lock(&self.inner).withdraw()

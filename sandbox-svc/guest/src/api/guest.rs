@@ -13,7 +13,7 @@ use tonic::{Request, Response, Streaming};
 use super::{Api, Replies, Reply, owner};
 use crate::{gvisor, ledger, workdir};
 
-const CAPABILITIES: [&str; 8] = [
+const CAPABILITIES: [&str; 9] = [
     capability::PROCESSES,
     capability::FILES,
     capability::WATCH,
@@ -22,6 +22,7 @@ const CAPABILITIES: [&str; 8] = [
     capability::TERMINALS,
     capability::USERS,
     capability::CELLS,
+    capability::WRITES,
 ];
 
 #[tonic::async_trait]
@@ -68,6 +69,12 @@ impl GuestService for Api {
             disk_bytes,
             cpu_millis: counters.cpu_millis(),
         }))
+    }
+
+    async fn check_writes(&self, request: Request<CheckWritesRequest>) -> Reply<CheckWritesResponse> {
+        let unwritten_bytes = self.processes.counters.unwritten_bytes();
+        self.disk.check_writes(unwritten_bytes, request.into_inner().host_is_full);
+        Ok(Response::new(CheckWritesResponse { unwritten_bytes }))
     }
 
     async fn await_end(&self, request: Request<AwaitEndRequest>) -> Reply<AwaitEndResponse> {

@@ -54,6 +54,8 @@ impl Api {
             Ok(())
         };
         let ((), result) = tokio::try_join!(biased; feed, done)?;
+        // Chunks are written well after their room was reserved, so the last measurement may have missed any of them.
+        self.disk.used(true).await;
         Ok(result)
     }
 }

@@ -59,6 +59,8 @@ struct Shared {
     /// The bytes that were reserved for writes through the API since the last measurement.
     reserved: AtomicU64,
     writers: AtomicUsize,
+    /// How much had been written to a hard disk when its host last had room, or commands were last killed.
+    written_before: AtomicU64,
     overrun: Notify,
     measurement: Notify,
 }
@@ -118,7 +120,20 @@ impl DiskWatch {
         self.shared.hard && usage::room() < little && usage::has_unusable_room()
     }
 
-    /// Resolves when usage is over the limit and has gone on growing.
+    /// Reports an overrun if commands go on writing although the host is full. A file system cannot refuse to
+    /// overwrite a file, yet that takes room on the host if a fork or a snapshot shares the file's blocks.
+    pub(crate) fn check_writes(&self, unwritten_bytes: u64, host_is_full: bool) {
+        let written = usage::written_to_device() + unwritten_bytes;
+        let has_overrun = host_is_full && written > self.shared.written_before.load(Relaxed) + SLACK_BYTES;
+        if has_overrun || !host_is_full {
+            self.shared.written_before.store(written, Relaxed);
+        }
+        if has_overrun {
+            self.shared.overrun.notify_one();
+        }
+    }
+
+    /// Resolves when usage is over the limit, or the host is full, and commands have gone on writing.
     pub(crate) async fn overrun(&self) {
         self.shared.overrun.notified().await;
     }

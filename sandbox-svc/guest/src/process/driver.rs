@@ -374,7 +374,9 @@ impl Counts {
         }
         // A shell reports a child's signal as 128 plus its number.
         let file_too_large = end.signal == Some(libc::SIGXFSZ) || end.exit_code == Some(128 + libc::SIGXFSZ);
-        if shared.disk.is_held_back(end.exit_code != Some(0)) {
+        // Under a hard limit, the guest kills for the disk only when the host is full.
+        let was_killed_for_host = settings.hard_disk && killed == Some(Cause::DiskLimit);
+        if was_killed_for_host || shared.disk.is_held_back(end.exit_code != Some(0)) {
             end.notices.push(notices::host_is_full());
         } else if file_too_large || killed == Some(Cause::DiskLimit) || shared.disk.is_over() {
             end.notices.push(notices::at_disk_limit(settings));
