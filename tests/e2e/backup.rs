@@ -91,7 +91,7 @@ async fn two_tenants_come_back_whole_on_an_empty_host() {
         let old_keys = fs::read(service.path("data/keys.json")).unwrap();
         fs::remove_dir_all(service.path("data")).unwrap();
         let restored = restore(&service, &["--data-dir=data"]).await;
-        restored.assert_fails(0, &["3 workspaces"]);
+        restored.assert_fails(0, &["3 workspaces", "(berth-test-busybox), which is in no backup"]);
         assert_eq!(restored.stderr.contains("copy the old keys.json"), keys.is_empty());
         assert_eq!(service.path("data/keys.json").exists(), !keys.is_empty());
         if keys.is_empty() {
@@ -204,6 +204,38 @@ async fn pruning_keeps_an_older_backup_while_the_newest_is_damaged() {
 }
 
 #[tokio::test]
+async fn a_cut_backup_gives_its_room_back() {
+    let service = Service::on_sqlite(TEMPLATES).started().await;
+    service.sandbox("default").await.write("f", Seeded(1).bytes(4 << 20)).await.unwrap();
+    for _ in 0..2 {
+        service.berth(&["backup", "create", "backups"]).await.ok();
+        assert!((4 << 20..6 << 20).contains(&bytes_below(&service.path("backups"))));
+        fs::remove_file(files_in(&service, "backups").pop().unwrap()).unwrap();
+    }
+    service.berth(&["backup", "prune", "backups", "--keep=1"]).await.ok();
+    assert!(bytes_below(&service.path("backups")) < 1 << 20);
+}
+
+#[tokio::test]
+async fn a_restore_onto_the_surviving_place_of_the_snapshots_leaves_no_chunk_behind() {
+    let mut service = Service::on_sqlite(TEMPLATES);
+    service.env.push(("BERTH_SNAPSHOTS", "elsewhere".into()));
+    service.launch().await;
+    let sandbox = service.sandbox("default").await;
+    sandbox.write("f", Seeded(1).bytes(4 << 20)).await.unwrap();
+    let snapshot = sandbox.snapshot("").await.unwrap();
+    service.berth(&["backup", "create", "backups", "--with-keys", "--data-dir=data"]).await.ok();
+    service.lose_host();
+    fs::remove_dir_all(service.path("data")).unwrap();
+    restore(&service, &["--data-dir=data"]).await.ok();
+    service.launch().await;
+    sandbox.restore(&snapshot.id).await.unwrap();
+    sandbox.destroy().await.unwrap();
+    service.client().delete_snapshot(&snapshot.id).await.unwrap();
+    until("the chunks have gone", async || bytes_below(&service.path("elsewhere")) < 1 << 20).await;
+}
+
+#[tokio::test]
 async fn a_fork_that_replaces_its_parent_during_a_backup_is_restored_to_the_configs_place() {
     let service = Service::on_sqlite(TEMPLATES).started().await;
     let (first, parent) =
@@ -218,6 +250,7 @@ async fn a_fork_that_replaces_its_parent_during_a_backup_is_restored_to_the_conf
     })
     .await;
     cli::signal(backup.id().unwrap(), Signal::STOP);
+    service.berth(&["backup", "create", "backups"]).await.assert_fails(1, &["another `berth backup`"]);
     parent.fork("best").await.unwrap();
     parent.destroy().await.unwrap();
     cli::signal(backup.id().unwrap(), Signal::CONT);

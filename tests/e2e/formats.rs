@@ -219,6 +219,11 @@ async fn both_kinds_of_workspace_open_with_their_owners_and_ledgers() {
         for (key, kind) in [("ada", DiskLimit::Watched), ("bob", DiskLimit::Hard)] {
             assert_is_as_it_was(&client.get(key).await.unwrap(), kind).await;
         }
+        let log = service.log();
+        assert!(
+            log.contains("moving a disk out of its volume") && !log.contains("move an old disk"),
+            "{log}"
+        );
         assert_has_the_snapshot(&client).await;
     }
 }

@@ -69,6 +69,7 @@ pub(super) async fn main(args: Args) -> Result<ExitCode> {
     if made.agent_databases.is_empty() && connect::is_remote() {
         say("this backup has no agent service's data; to include that, set BERTH_AGENT_URL");
     }
+    super::name_local_images(&made, "keep it with `docker save`");
     prune(&repository, args.keep).await?;
     args.format.either(&describe(&made), &made.id)?;
     Ok(report_problems(&[made]))

@@ -91,6 +91,7 @@ pub(crate) async fn main(command: BackupCommand) -> Result<ExitCode> {
                 restored.backup.id,
                 contents(&restored.backup)
             ));
+            name_local_images(&restored.backup, "load it from `docker save` if this host lacks it");
             if restored.locked_secrets > 0 {
                 say(format!(
                     "the backup has no key for its {} secrets; copy the old keys.json into {folder}, or set them again",
@@ -115,6 +116,14 @@ async fn prune(repository: &Repository, keep: Option<NonZeroUsize>) -> Result<()
 fn contents(backup: &Summary) -> String {
     let counts = [format!("{} workspaces", backup.workspaces), format!("{} snapshots", backup.snapshots)];
     [&counts[..], &backup.agent_databases].concat().join(", ")
+}
+
+fn name_local_images(backup: &Summary, remedy: &str) {
+    for (id, name) in &backup.local_images {
+        say(format!(
+            "some files are changes to the image {id} ({name}), which is in no backup or registry; {remedy}"
+        ));
+    }
 }
 
 fn report_problems(backups: &[Summary]) -> ExitCode {

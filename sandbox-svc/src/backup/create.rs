@@ -19,7 +19,7 @@ use crate::{
     Error, Identity,
     domain::{CallError, State},
     new_id,
-    storage::{Splitter, chunks::Chunk, is_damage},
+    storage::{Splitter, chunks::Chunk},
     store::Store,
 };
 
@@ -112,6 +112,12 @@ impl Repository {
     /// Begins a backup. Unless it is `full`, it stores only what the last one lacks.
     pub async fn begin<'a>(&'a self, full: bool, progress: &'a dyn Progress) -> Result<NewBackup<'a>, Error> {
         let lock = self.lock().await?;
+        // What a cut backup has written can never be used, and may be all the room that this one lacks.
+        if let Some(last) = self.ids().await?.last()
+            && self.index(last).await?.is_err()
+        {
+            self.prune_locked(usize::MAX, &lock).await?;
+        }
         let previous = self.newest_index().await?;
         // Ids sort by time, and a backup that seemed older than the last would be the first to be pruned.
         let after_previous = previous.as_ref().map(|previous| previous.created_at + Duration::from_millis(1));
@@ -152,12 +158,9 @@ impl NewBackup<'_> {
     /// Notes which chunks of a backup can be shared. One whose file is missing or cut is written again.
     async fn learn_chunks(&mut self, index: &Index) -> io::Result<()> {
         let sizes = self.repository.chunk_sizes().await?;
-        let is_there = |chunk: &Chunk| sizes.get(&chunk.name) == Some(&chunk.stored_bytes);
+        let is_there = |chunk: &Chunk| sizes.has(chunk);
         for part in index.parts() {
-            let manifest = match self.repository.manifest(part).await {
-                Err(cause) if is_damage(&cause) => continue,
-                manifest => manifest?,
-            };
+            let Some(manifest) = self.repository.manifest_unless_damaged(part).await? else { continue };
             if manifest.iter().all(is_there) {
                 self.whole.insert(part.manifest.clone());
             }

@@ -48,7 +48,10 @@ impl Index {
     }
 
     pub(super) fn summary(&self, id: &str) -> Summary {
+        let images = self.parts().filter_map(|part| part.image.as_ref());
+        let local_images = images.filter(|image| image.digest.is_empty() && !image.id.is_empty());
         Summary {
+            local_images: local_images.map(|image| (image.id.clone(), image.name.clone())).collect(),
             id: id.into(),
             created_at: Some(self.created_at),
             workspaces: self.workspaces.len(),

@@ -16,7 +16,11 @@ mod prune;
 mod restore;
 mod verify;
 
-use std::{collections::BTreeSet, io, time::SystemTime};
+use std::{
+    collections::{BTreeSet, HashMap},
+    io,
+    time::SystemTime,
+};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
@@ -30,7 +34,11 @@ use crate::{
     Error,
     config::SnapshotLocation,
     snapshots::place::OWNER_FILE,
-    storage::{Storage, chunks, is_damage},
+    storage::{
+        Storage,
+        chunks::{self, Chunk},
+        is_damage,
+    },
 };
 
 const MARKER: &str = "berth-backups";
@@ -65,6 +73,8 @@ pub struct Summary {
     pub agent_databases: Vec<String>,
     /// Whether it holds the key that opens secrets.
     pub has_keys: bool,
+    /// The ids and names of the images that its files are changes to, and that no registry is known to have.
+    pub local_images: BTreeSet<(String, String)>,
     /// The size of all that it holds.
     pub bytes: u64,
     /// The room that it took besides earlier backups.
@@ -163,7 +173,18 @@ impl Repository {
         }
     }
 
-    async fn manifest(&self, part: &Part) -> io::Result<Vec<chunks::Chunk>> {
+    async fn chunk_sizes(&self) -> io::Result<ChunkSizes> {
+        Ok(ChunkSizes(self.storage.list(chunks::FOLDER).await?.into_iter().collect()))
+    }
+
+    async fn manifest_unless_damaged(&self, part: &Part) -> io::Result<Option<Vec<Chunk>>> {
+        match self.manifest(part).await {
+            Err(cause) if is_damage(&cause) => Ok(None),
+            manifest => manifest.map(Some),
+        }
+    }
+
+    async fn manifest(&self, part: &Part) -> io::Result<Vec<Chunk>> {
         let name = format!("{MANIFESTS}/{}", part.manifest);
         self.storage.get_manifest(&name).await.map_err(|cause| match cause.kind() {
             io::ErrorKind::NotFound => io::Error::new(cause.kind(), format!("the file {name} is missing")),
@@ -184,5 +205,15 @@ impl Repository {
                 "cannot use {name} ({cause}); check its rights and free space, or its bucket and the AWS_ variables"
             ))
         }
+    }
+}
+
+/// The size of each chunk's file, by its name.
+struct ChunkSizes(HashMap<String, u64>);
+
+impl ChunkSizes {
+    /// Whether the chunk's file is there, and has not been cut.
+    fn has(&self, chunk: &Chunk) -> bool {
+        self.0.get(&chunk.name) == Some(&chunk.stored_bytes)
     }
 }

@@ -1,25 +1,18 @@
 //! Deletes old backups, and then whatever none of the rest uses.
 
-use std::{
-    collections::{HashMap, HashSet},
-    io,
-    num::NonZeroUsize,
-};
+use std::{collections::HashSet, io, num::NonZeroUsize};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{BACKUPS, BEGUN, INDEX, MANIFESTS, Repository, index::Index, lock::Lock};
-use crate::{
-    Error,
-    storage::{chunks, is_damage},
-};
+use super::{BACKUPS, BEGUN, ChunkSizes, INDEX, MANIFESTS, Repository, index::Index, lock::Lock};
+use crate::{Error, storage::chunks};
 
 const DELETES_AT_ONCE: usize = 16;
 
 impl Repository {
     /// Keeps the newest `keep` finished backups, or with `None` all, and returns the ids of those that it deletes.
     /// The newest backup that lacks nothing is always kept. So is an unfinished or damaged one, until a later one
-    /// has finished.
+    /// has finished, but an unfinished one loses its data at once.
     pub async fn prune(&self, keep: Option<NonZeroUsize>) -> Result<Vec<String>, Error> {
         let lock = self.lock().await?;
         let pruned = self.prune_locked(keep.map_or(usize::MAX, NonZeroUsize::get), &lock).await;
@@ -27,10 +20,11 @@ impl Repository {
         pruned
     }
 
-    async fn prune_locked(&self, keep: usize, lock: &Lock) -> Result<Vec<String>, Error> {
+    pub(super) async fn prune_locked(&self, keep: usize, lock: &Lock) -> Result<Vec<String>, Error> {
         let (mut kept, mut deleted) = (Vec::<Index>::new(), Vec::new());
         let sizes = self.chunk_sizes().await.map_err(self.failed())?;
         let mut has_whole = false;
+        let (mut keeps_unfinished, mut keeps_damaged) = (false, false);
         for id in self.ids().await?.into_iter().rev() {
             match self.index(&id).await? {
                 Ok(index) => {
@@ -39,29 +33,26 @@ impl Repository {
                     has_whole |= is_first_whole;
                     if kept.len() < keep || is_first_whole { kept.push(index) } else { deleted.push(id) }
                 }
-                Err(_) if kept.is_empty() => {}
+                Err(_) if kept.is_empty() => {
+                    match self.storage.size(&format!("{BACKUPS}/{id}.{INDEX}")).await {
+                        Err(cause) if cause.kind() == io::ErrorKind::NotFound => keeps_unfinished = true,
+                        _ => keeps_damaged = true,
+                    }
+                }
                 Err(_) => deleted.push(id),
             }
         }
-        if !deleted.is_empty() {
+        if !deleted.is_empty() || (keeps_unfinished && !keeps_damaged) {
             self.delete(&deleted, &kept, lock).await.map_err(self.failed())?;
         }
         Ok(deleted)
     }
 
-    /// The size of each chunk's file, by its name.
-    pub(super) async fn chunk_sizes(&self) -> io::Result<HashMap<String, u64>> {
-        Ok(self.storage.list(chunks::FOLDER).await?.into_iter().collect())
-    }
-
     /// Whether a backup lacks nothing, as far as that shows without reading its chunks.
-    async fn is_whole(&self, index: &Index, sizes: &HashMap<String, u64>) -> io::Result<bool> {
+    async fn is_whole(&self, index: &Index, sizes: &ChunkSizes) -> io::Result<bool> {
         for part in index.parts() {
-            let manifest = match self.manifest(part).await {
-                Err(cause) if is_damage(&cause) => return Ok(false),
-                manifest => manifest?,
-            };
-            if manifest.iter().any(|chunk| sizes.get(&chunk.name) != Some(&chunk.stored_bytes)) {
+            let manifest = self.manifest_unless_damaged(part).await?;
+            if !manifest.is_some_and(|chunks| chunks.iter().all(|chunk| sizes.has(chunk))) {
                 return Ok(false);
             }
         }
@@ -72,10 +63,8 @@ impl Repository {
         let (mut manifests, mut used) = (HashSet::new(), HashSet::new());
         for part in kept.iter().flat_map(Index::parts) {
             if manifests.insert(part.manifest.clone()) {
-                match self.manifest(part).await {
-                    Err(cause) if is_damage(&cause) => {}
-                    manifest => used.extend(manifest?.into_iter().map(|chunk| chunk.name)),
-                }
+                let manifest = self.manifest_unless_damaged(part).await?;
+                used.extend(manifest.into_iter().flatten().map(|chunk| chunk.name));
             }
         }
         lock.confirm().await?;

@@ -1,9 +1,14 @@
 //! The call that copies a sandbox to new keys.
 
-use std::collections::HashSet;
+use std::{
+    collections::HashSet,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use berth_proto::{limits, v1::*};
 use futures_util::{StreamExt, stream};
+use tokio::sync::oneshot;
+use tracing::Instrument;
 
 use super::{CallResult, call::Call};
 use crate::{
@@ -15,7 +20,16 @@ use crate::{
 const COPIES_AT_ONCE: usize = 4;
 
 impl Call {
+    /// The work goes on if the caller hangs up, which would otherwise leave some of the copies made.
     pub(crate) async fn fork_sandbox(self, request: ForkRequest) -> CallResult<ForkResponse> {
+        let (reply, replied) = oneshot::channel();
+        let tasks = self.service.tasks.clone();
+        tasks.spawn(async move { drop(reply.send(self.fork(request).await)) }.in_current_span());
+        let stopped = |_| CallError::new(Reason::Unavailable, "the service is shutting down; try again");
+        replied.await.map_err(stopped)?
+    }
+
+    async fn fork(self, request: ForkRequest) -> CallResult<ForkResponse> {
         let ForkRequest { sandbox, new_key, further_keys, mut request_id } = request;
         let target = self.target(sandbox)?;
         if further_keys.len() >= limits::FORKS {
@@ -68,12 +82,17 @@ impl Call {
             };
             sandboxes.acquire(owner, spec)
         };
-        let mut copies = stream::iter(owners).map(copy).buffered(COPIES_AT_ONCE);
+        let has_failed = AtomicBool::new(false);
+        let owners = owners.into_iter().take_while(|_| !has_failed.load(Relaxed));
+        let mut copies = stream::iter(owners).map(copy).buffered(COPIES_AT_ONCE).boxed();
         let (mut made, mut failure) = (Vec::new(), None);
         while let Some(copy) = copies.next().await {
             match copy {
                 Ok((record, _)) => made.push(record),
-                Err(error) => _ = failure.get_or_insert(error),
+                Err(error) => {
+                    has_failed.store(true, Relaxed);
+                    failure.get_or_insert(error);
+                }
             }
         }
         let Some(failure) = failure else { return Ok(made) };

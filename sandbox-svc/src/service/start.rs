@@ -143,7 +143,7 @@ impl Startup {
             place::claim(storage, &instance).await?;
         }
         if let Some((storage, data)) = storage.as_ref().zip(data.as_ref()) {
-            place::take_restored(storage, data).await.map_err(place::unwritable)?;
+            place::take_restored(storage, data, &store).await?;
         }
 
         host::limit_allocator_cache();

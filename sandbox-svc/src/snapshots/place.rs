@@ -8,8 +8,8 @@ use crate::{
     Config, DataDir, Error,
     domain::CallError,
     host::is_disk_full,
-    storage::{Storage, chunks},
-    store::Form,
+    storage::{Storage, chunks, is_damage},
+    store::{Form, Store},
 };
 
 /// This file holds the name of the instance whose snapshots these are.
@@ -52,23 +52,42 @@ pub(crate) async fn claim(storage: &Storage, instance: &str) -> Result<(), Error
 
 /// Moves what a restore has written to the place that the config names, which the restore did not know. It is safe to
 /// repeat.
-pub(crate) async fn take_restored(storage: &Storage, data: &DataDir) -> io::Result<()> {
+pub(crate) async fn take_restored(storage: &Storage, data: &DataDir, store: &Store) -> Result<(), CallError> {
     let restored = Storage::folder(data.snapshots());
     if restored.size(RESTORED_FILE).await.is_err() {
         return Ok(());
     }
     let is_same_place = storage.size(RESTORED_FILE).await.is_ok();
     if !is_same_place {
-        let chunks = restored.list(chunks::FOLDER).await?.into_iter().map(|(name, _)| chunks::path_of(&name));
-        let others = restored.list("").await?.into_iter().map(|(name, _)| name);
-        let names: Vec<_> = chunks.chain(others).filter(|name| name != RESTORED_FILE).collect();
+        let chunks = restored.list(chunks::FOLDER).await.map_err(unwritable)?;
+        let others = restored.list("").await.map_err(unwritable)?.into_iter().map(|(name, _)| name);
+        let names = chunks.into_iter().map(|(name, _)| chunks::path_of(&name)).chain(others);
+        let names: Vec<_> = names.filter(|name| name != RESTORED_FILE).collect();
         tracing::info!("moving {} restored files to the place of the snapshots", names.len());
         for name in names {
-            storage.put(&name, restored.get(&name).await?.into()).await?;
-            restored.remove(&name).await?;
+            adopt_replaced_chunks(storage, &name, store).await?;
+            let moving = async {
+                storage.put(&name, restored.get(&name).await?.into()).await?;
+                restored.remove(&name).await
+            };
+            moving.await.map_err(unwritable)?;
         }
     }
-    restored.remove(RESTORED_FILE).await
+    restored.remove(RESTORED_FILE).await.map_err(unwritable)
+}
+
+/// A place that outlived the data folder has the same snapshots in other chunks. Once their lists are replaced,
+/// nothing else would ever delete those, not even an erasure of their user.
+async fn adopt_replaced_chunks(storage: &Storage, name: &str, store: &Store) -> Result<(), CallError> {
+    let Some(id) = name.strip_suffix(&content_file("", Form::Chunks)) else { return Ok(()) };
+    let chunks = match storage.get_manifest(name).await {
+        Err(cause) if is_damage(&cause) => return Ok(()),
+        chunks => chunks.map_err(unwritable)?,
+    };
+    if let Some((snapshot, _)) = store.snapshot(id).await? {
+        store.add_chunks(&snapshot, &chunks).await?;
+    }
+    Ok(())
 }
 
 /// The name of the file that has a snapshot's content, or for chunks the list of them.

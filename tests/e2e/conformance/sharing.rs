@@ -114,6 +114,17 @@ async fn a_further_snapshot_stores_only_what_is_new_and_is_charged_once_the_firs
 }
 
 #[tokio::test]
+async fn a_fork_whose_caller_hangs_up_still_makes_all_its_copies() {
+    let service = Service::with(SMALL).await;
+    let client = service.client();
+    client.sandbox("ada").await.unwrap();
+    let mut fork = service.command(&["fork", "ada", "1", "2", "3", "4", "5", "6"]).spawn().unwrap();
+    until("a copy is begun", async || client.list().await.unwrap().len() > 1).await;
+    fork.kill().await.unwrap();
+    until("all are made", async || client.get("6").await.is_ok()).await;
+}
+
+#[tokio::test]
 async fn a_prune_takes_no_disk() {
     let service = Service::with(SMALL).await;
     let sandbox = service.sandbox("default").await;
