@@ -54,8 +54,8 @@ def _measure_in_turns(
             workloads[kind.name] = Workloads(peer.open(), options.seconds, sizes.files, sizes.blob_mib)
             peer.settle()
         for row in rows:
-            # The other rows make files that a second turn would meet.
-            for _ in range(_TURNS if row == "true" else 1):
+            # A transfer takes too long for several turns.
+            for _ in range(1 if row in ("upload", "download") else _TURNS):
                 for name, work in workloads.items():
                     yield name, row, work.by_row()[row]()
 

@@ -15,7 +15,7 @@ from ..tree import NEEDLE, PATTERN, Tree
 from .peers import Place
 
 # Enough for a steady median, and few enough files for one directory.
-_MOST_WRITES = 2000
+_MOST_WRITES = 200
 
 
 def is_silent_success(_: int, result: ExecuteResponse) -> bool:
@@ -25,7 +25,10 @@ def is_silent_success(_: int, result: ExecuteResponse) -> bool:
 class Workloads:
     def __init__(self, place: Place, seconds: float, files: int, blob_mib: int) -> None:
         self._backend, self._root = place.backend, place.root
-        self._seconds, self._files, self._blob_mib = seconds, files, blob_mib
+        self._files, self._blob_mib = files, blob_mib
+        # These are the lengths of one turn.
+        self._seconds, self._transfer_seconds = seconds / 4, 2 * seconds
+        self._turns_of_writing = 0
 
     def by_row(self) -> dict[str, Callable[[], Samples]]:
         rows = (
@@ -61,21 +64,26 @@ class Workloads:
         return tree
 
     def true(self) -> Samples:
-        return sample(lambda _: self._backend.execute("true"), is_silent_success, self._seconds / 4)
+        return sample(lambda _: self._backend.execute("true"), is_silent_success, self._seconds)
 
     def script(self) -> Samples:
         return sample(lambda _: self._backend.execute("true && true"), is_silent_success, self._seconds)
 
     def write(self) -> Samples:
-        self._shell("mkdir new")
+        self._turns_of_writing += 1
+        folder = f"new-{self._turns_of_writing}"
+        self._shell(f"mkdir {folder}")
         text = ("x" * 63 + "\n") * 64
         samples = sample(
-            lambda number: self._backend.write(f"{self._root}/new/{number}.txt", text),
+            lambda number: self._backend.write(f"{self._root}/{folder}/{number}.txt", text),
             lambda _, result: result.error is None,
             self._seconds,
             most=_MOST_WRITES,
         )
-        check(self._has_digest("cat new/*", text.encode() * (len(samples) + 1)), "the written files differ")
+        check(
+            self._has_digest(f"cat {folder}/*", text.encode() * (len(samples) + 1)),
+            "the written files differ",
+        )
         return samples
 
     def read(self) -> Samples:
@@ -123,7 +131,7 @@ class Workloads:
         return sample(
             lambda number: self._backend.upload_files([(f"{self._root}/up", blobs[number % 2])]),
             lambda number, _: self._has_digest("cat up", blobs[number % 2]),
-            2 * self._seconds,
+            self._transfer_seconds,
         )
 
     def download(self) -> Samples:
@@ -131,5 +139,5 @@ class Workloads:
         return sample(
             lambda _: self._backend.download_files([f"{self._root}/down"])[0],
             lambda _, result: hashlib.sha256(result.content or b"").hexdigest() == digest,
-            2 * self._seconds,
+            self._transfer_seconds,
         )
