@@ -10,27 +10,34 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
-    /// Whether a model's provider objected to something in the request, so that another request may succeed.
-    is_refusal: bool,
+    /// It is set if a model's provider objected to something in the request, so that another request may succeed.
+    refusal: Option<Refusal>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Refusal {
+    /// A policy or a filter objected to what the conversation says.
+    OfContent,
+    Unexplained,
 }
 
 impl Error {
     /// An error whose message names the cause and, if there is one, the remedy.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), is_refusal: false }
+        Self { kind, message: message.into(), refusal: None }
     }
 
-    pub(crate) fn refused(self) -> Self {
-        Self { is_refusal: true, ..self }
+    pub(crate) fn refused(self, refusal: Refusal) -> Self {
+        Self { refusal: Some(refusal), ..self }
     }
 
     pub(crate) fn is_refusal(&self) -> bool {
-        self.is_refusal
+        self.refusal.is_some()
     }
 
     /// Whether a server refused the request before any reply, for a cause that is not known.
     pub(crate) fn may_be_for_size(&self) -> bool {
-        self.is_refusal && self.kind == ErrorKind::ModelRejected
+        self.refusal == Some(Refusal::Unexplained)
     }
 
     pub(crate) fn reworded(self, reword: impl FnOnce(String) -> String) -> Self {

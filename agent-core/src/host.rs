@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use berth_client::ThreadInfo;
 use futures_util::future::BoxFuture;
 
-use crate::{Invocation, Result, Usage};
+use crate::{Invocation, Result, Usage, conversation::ReviewedFiles};
 
 /// Resolves when a task on another service has news. That service does not know of the task's parent, so
 /// the parent's service has to keep asking.
@@ -33,7 +33,13 @@ pub(crate) trait Host: TaskHost {
     fn charge(&self, model: &str, usage: Usage) -> BoxFuture<'static, ()>;
 
     /// Puts the call of a business tool in the audit record, before it is made. `arguments` have been redacted.
-    async fn begin_call(&self, invocation: &Invocation, arguments: String) -> Result<OpenCall>;
+    /// A call that was reviewed gets the right to its `files` alone.
+    async fn begin_call(
+        &self,
+        invocation: &Invocation,
+        arguments: String,
+        files: Option<&ReviewedFiles>,
+    ) -> Result<OpenCall>;
 
     /// Adds a call's outcome to the audit record, which also ends its right to the user's files.
     async fn end_call(&self, call: &OpenCall, outcome: &str);

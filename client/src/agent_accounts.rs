@@ -84,6 +84,22 @@ impl Budget {
     }
 }
 
+/// A budget, and how much of it is used in the present period.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct BudgetUse {
+    /// `day`, `month` or `total`.
+    pub period: String,
+    /// The limit on tokens, if there is one.
+    pub tokens: Option<u64>,
+    /// The input and output tokens so far.
+    pub tokens_used: u64,
+    /// The limit on cost, if there is one.
+    pub cost: Option<f64>,
+    /// The cost so far.
+    pub cost_used: f64,
+}
+
 impl AgentClient {
     /// Returns up to `limit` audit records, newest first, of all threads or of those that are named.
     pub async fn audit(
@@ -141,6 +157,20 @@ impl AgentClient {
             }
         };
         Ok(list_all!(self.connection, agents.get_spending(request).rows).map(row).collect())
+    }
+
+    /// Returns the budget of a user or, with `None`, of the tenant, if there is one.
+    pub async fn budget(&self, user: Option<&str>) -> Result<Option<BudgetUse>> {
+        let user = user.unwrap_or_default().into();
+        let request = v1::GetSpendingRequest { user, page_size: 1, ..Default::default() };
+        let reply = call!(self.connection, agents.get_spending(request))?;
+        Ok(reply.budget.map(|v1::Budget { tokens, cost, period }| BudgetUse {
+            period,
+            tokens,
+            tokens_used: reply.budget_tokens_used,
+            cost,
+            cost_used: reply.budget_cost_used,
+        }))
     }
 
     /// Replaces the config's budget for a user or, with `None` for that, for the tenant. With no `budget`, the

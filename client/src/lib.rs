@@ -47,7 +47,7 @@ mod wire;
 pub use admin::{
     Erasure, Identity, NewToken, Quota, QuotaChange, QuotaField, Recovered, Recovery, Role, Tenant, Token,
 };
-pub use agent_accounts::{AgentAuditRecord, Budget, Spending};
+pub use agent_accounts::{AgentAuditRecord, Budget, BudgetUse, Spending};
 pub use agent_memory::{MemoryFile, MemoryMatch, MemoryMatches};
 pub use agents::{AgentClient, Decision, NewThread, Prompt, ThreadEvent, ThreadEvents};
 pub use backup::{DatabaseExport, ExportData, FilesExport};

@@ -12,7 +12,16 @@ const ASKING = {
   respond: { title: "Respond", label: "What the agent gets as the result", submit: "Send" },
 };
 
-export const waitingThreads = async () => (await call("ListThreads", { status: "THREAD_STATUS_WAITING", page_size: 1000 })).threads;
+export async function waitingThreads() {
+  const request = { status: "THREAD_STATUS_WAITING", page_size: 1000 };
+  const threads = [];
+  do {
+    const page = await call("ListThreads", request);
+    threads.push(...page.threads);
+    request.page_token = page.next_page_token;
+  } while (request.page_token);
+  return threads;
+}
 
 export function approvalCard(thread, approval, me, onDecided, origin) {
   const decide = async (choice) => {

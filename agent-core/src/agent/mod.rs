@@ -13,6 +13,7 @@
 mod delegate;
 mod deltas;
 mod preview;
+mod review;
 pub(crate) mod turn;
 
 use std::{fmt, pin::pin, sync::Arc, time::Duration};
@@ -341,7 +342,7 @@ impl Agent {
             let call = self.0.tools.resolve(call);
             let mut progress = Progress::default();
             if call.malformed.is_none() {
-                progress.gate = context.scope.guards.gate(&call, context).await?;
+                progress.gate = review::gate(&call, &self.0.tools, context).await?;
             }
             calls.push(PendingCall { invocation: Invocation::new(call), progress });
         }

@@ -1,14 +1,15 @@
 //! Running the tool calls of one reply.
 
-use std::{pin::pin, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use tracing::Instrument;
 
-use super::delegate::stop_children;
+use super::{delegate::stop_children, review};
 use crate::{
     Block, Context, Event, Invocation, NextTool, Result, State, ToolCall, ToolError, ToolResult,
     call_limit::Call,
+    conversation::ReviewedFiles,
     run::{Output, Registry, guards::Admission, runs_code, trace},
     state::Progress,
     tools::bound,
@@ -46,7 +47,7 @@ pub(crate) async fn run(state: &mut State, next: NextTool<'_>, context: &Context
 }
 
 async fn dispatch_all(state: &mut State, next: NextTool<'_>, context: &Context) -> Result<()> {
-    gate_edits(state, context).await?;
+    gate_edits(state, next.tools, context).await?;
     if !state.approvals().is_empty() {
         return Ok(());
     }
@@ -64,12 +65,12 @@ async fn dispatch_all(state: &mut State, next: NextTool<'_>, context: &Context) 
 }
 
 /// A user must not edit a call into one that only a reviewer may allow.
-async fn gate_edits(state: &mut State, context: &Context) -> Result<()> {
+async fn gate_edits(state: &mut State, tools: &Registry, context: &Context) -> Result<()> {
     let is_unchecked = |progress: &Progress| progress.edited && !progress.approved && !progress.started;
     let unchecked = state.phase.unfinished().filter(|(_, call)| is_unchecked(&call.progress));
     let unchecked: Vec<_> = unchecked.map(|(index, call)| (index, call.invocation.call.clone())).collect();
     for (index, call) in unchecked {
-        let gate = context.scope.guards.gate(&call, context).await?;
+        let gate = review::gate(&call, tools, context).await?;
         state.phase.calls_mut()[index].progress.gate = gate.filter(|gate| gate.needs_reviewer);
     }
     Ok(())
@@ -161,6 +162,7 @@ async fn prepare_batch(
 enum Start {
     Run {
         is_approved: bool,
+        reviewed_files: Option<ReviewedFiles>,
     },
     /// An earlier run began it, and it cannot be repeated.
     Lost,
@@ -198,7 +200,8 @@ async fn prepare(
     if was_started && !tools.is_repeatable(&invocation.call) {
         return Ok(Start::Lost);
     }
-    Ok(Start::Run { is_approved: progress.approved || progress.edited })
+    let is_approved = progress.approved || progress.edited;
+    Ok(Start::Run { is_approved, reviewed_files: progress.reviewed_files.clone() })
 }
 
 async fn dispatch(
@@ -215,7 +218,8 @@ async fn dispatch(
     let mut context = for_call(context, invocation);
     let next = NextTool { is_lost: matches!(start, Start::Lost), ..next };
     match start {
-        Start::Run { is_approved } => {
+        Start::Run { is_approved, reviewed_files } => {
+            context.reviewed_files = reviewed_files.map(Arc::new);
             context.is_unapproved = !is_approved;
             context.emit(Event::ToolStarted(invocation.call.clone()));
         }

@@ -111,6 +111,7 @@ impl AgentConfig {
             .with(expand_all(&mcp.env)?, |server, (name, value)| server.env(name, value))
             .with(expand_all(&mcp.headers)?, |server, (name, value)| server.header(name, value))
             .with(mcp.timeout, |server, period| server.timeout(period.0))
+            .when(mcp.anonymous, McpServer::anonymous)
             .when(mcp.identity_headers, McpServer::identity_headers)
             .when(mcp.files, McpServer::files)
             .when(mcp.shared, McpServer::shared)

@@ -207,6 +207,7 @@ pub(super) struct Mcp {
     pub(super) subagents_only: bool,
     pub(super) timeout: Option<Period>,
     pub(super) shared: bool,
+    pub(super) anonymous: bool,
     pub(super) identity_headers: bool,
     pub(super) files: bool,
     pub(super) idle_timeout: Option<Period>,

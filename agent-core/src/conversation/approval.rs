@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::ReviewedFiles;
 use crate::ToolCall;
 
 /// What a person is asked about a call, as [`Middleware::gate`](crate::Middleware::gate) returns it.
@@ -17,6 +18,9 @@ pub struct Gate {
     /// the thread's user.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_reviewer: bool,
+    /// It is set if the call is of a business tool, and needs a reviewer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) files: Option<ReviewedFiles>,
 }
 
 impl Gate {
@@ -27,6 +31,7 @@ impl Gate {
             description: description.into(),
             allowed: vec![Approve, Edit, Reject, Respond],
             needs_reviewer: false,
+            files: None,
         }
     }
 }

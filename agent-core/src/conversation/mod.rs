@@ -5,6 +5,7 @@ mod event;
 mod message;
 mod reply;
 mod request;
+mod reviewed_files;
 mod todo;
 
 pub use self::{
@@ -19,3 +20,4 @@ pub(crate) use self::{
     message::{arguments_text, replace_text, text_of},
     request::Encoded,
 };
+pub(crate) use reviewed_files::ReviewedFiles;

@@ -20,6 +20,9 @@ const WORD_NOTES: [(&str, &str); 3] = [
     ("word/endnotes.xml", "Endnotes"),
     ("word/comments.xml", "Comments"),
 ];
+const WORD_MARGINS: [(&str, &str); 2] = [("word/header", "Page header"), ("word/footer", "Page footer")];
+const LIST_NOTE: &str =
+    "[A line that starts with - has a bullet or an automatic number, which is not shown.]";
 
 /// Returns `None` if the archive is neither kind of file.
 pub(super) fn read(bytes: &[u8], lines: &mut Lines) -> Option<Result<(), String>> {
@@ -28,7 +31,12 @@ pub(super) fn read(bytes: &[u8], lines: &mut Lines) -> Option<Result<(), String>
     let parts: Vec<(String, Option<String>)> = if has(WORD_BODY) {
         let notes = WORD_NOTES.into_iter().filter(|(name, _)| has(name));
         let notes = notes.map(|(name, heading)| (name.into(), Some(format!("## {heading}"))));
-        [(WORD_BODY.into(), None)].into_iter().chain(notes).collect()
+        let mut parts: Vec<_> = [(WORD_BODY.into(), None)].into_iter().chain(notes).collect();
+        for (start, heading) in WORD_MARGINS {
+            let names = archive.file_names().filter_map(Result::ok).filter(|name| name.starts_with(start));
+            parts.extend(names.map(|name| (name.into(), Some(format!("## {heading}")))));
+        }
+        parts
     } else {
         let number =
             |name: &str| name.strip_prefix("ppt/slides/slide")?.strip_suffix(".xml")?.parse::<u32>().ok();
@@ -48,13 +56,17 @@ fn read_part(xml: impl Read, mut heading: Option<String>, lines: &mut Lines) -> 
     let mut reader = Reader::from_reader(BufReader::new(xml));
     let (mut buffer, mut line) = (Vec::new(), String::new());
     let (mut is_in_text, mut open_rows) = (false, 0u32);
+    let mut list_note = Some(LIST_NOTE);
     while !lines.is_enough() {
         buffer.clear();
         match reader.read_event_into(&mut buffer)? {
             Event::Start(element) => match element.local_name().as_ref() {
                 "t" => is_in_text = true,
                 "tr" => open_rows += 1,
-                "numPr" if line.is_empty() => line += "- ",
+                "numPr" if line.trim_start_matches(['#', ' ']).is_empty() => {
+                    list_note.take().into_iter().for_each(|note| lines.push(note));
+                    line += "- ";
+                }
                 // These hold a second copy of a text box, text that has moved, and the positions of tabs.
                 "Fallback" | "moveFrom" | "tabs" | "tabLst" => {
                     reader.read_to_end_into(element.name(), &mut Vec::new())?;

@@ -4,7 +4,10 @@ use std::{
     error::Error,
     os::unix::process::CommandExt,
     process::{Command, Stdio},
-    sync::atomic::Ordering,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
     time::Duration,
 };
 
@@ -13,7 +16,7 @@ use rmcp::{
     model::ProtocolVersion,
     service::{ClientInitializeError, ClientLifecycleMode, ClientServiceExt, RunningService, ServiceError},
     transport::{
-        DynamicTransportError, StreamableHttpClientTransport,
+        StreamableHttpClientTransport,
         streamable_http_client::{StreamableHttpClientTransportConfig, StreamableHttpError},
     },
 };
@@ -36,6 +39,7 @@ const LOG_BYTES: usize = 1000;
 /// The server gets no other variables of ours, since those hold keys and tokens.
 const INHERITED: [&str; 8] = ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "TERM", "TMPDIR"];
 
+type HttpError = StreamableHttpError<reqwest::Error>;
 /// The end of what a program wrote to stderr.
 type Log = Handle<Vec<u8>>;
 
@@ -59,6 +63,7 @@ pub(super) struct Connection {
     pub(super) service: RunningService<RoleClient, ()>,
     program: Option<Program>,
     log: Log,
+    http_sessions: Arc<AtomicU32>,
 }
 
 impl Connection {
@@ -89,6 +94,11 @@ impl Connection {
 
     pub(super) fn is_closed(&self) -> bool {
         self.service.is_transport_closed()
+    }
+
+    /// This changes when an HTTP server has lost the session, and a new one has taken its place.
+    pub(super) fn session_number(&self) -> u32 {
+        self.http_sessions.load(Ordering::Relaxed)
     }
 
     pub(super) fn stderr_note(&self) -> String {
@@ -123,13 +133,17 @@ impl McpServer {
             }
             _ => return "its answer is not what MCP says".into(),
         };
-        let words = match request_error(transport) {
-            Some(failure) => {
+        let words = match transport.error.downcast_ref() {
+            Some(HttpError::Client(failure)) => {
                 let cause =
                     std::iter::successors(Some(failure as &dyn Error), |&cause| cause.source()).last();
                 format!("the request failed: {}", cause.map(ToString::to_string).unwrap_or_default())
             }
-            None => format!("{:.500}", transport.error.to_string()),
+            Some(HttpError::UnexpectedContentType(kind)) => {
+                let kind = kind.as_deref().unwrap_or("content of no type");
+                format!("it sent {kind:.100}, which is not MCP; check its URL, which often ends in /mcp")
+            }
+            _ => format!("{:.500}", transport.error.to_string()),
         };
         match &self.address {
             Address::Url(url) => reqwest::Url::parse(url)
@@ -142,7 +156,7 @@ impl McpServer {
         let cause = self.explain(error);
         let is_down = match error {
             ClientInitializeError::TransportError { error, .. } => {
-                request_error(error).is_some() || cause.contains("HTTP 5")
+                matches!(error.error.downcast_ref(), Some(HttpError::Client(_))) || cause.contains("HTTP 5")
             }
             _ => false,
         };
@@ -151,6 +165,7 @@ impl McpServer {
     }
 
     async fn start(&self, lifecycle: ClientLifecycleMode, log: Log) -> Result<Connection, Failure> {
+        let http_sessions = Arc::<AtomicU32>::default();
         let (service, program) = match &self.address {
             Address::Url(url) => {
                 let parsed = url.parse().map_err(|_| "its URL is not like https://HOST/mcp")?;
@@ -160,7 +175,11 @@ impl McpServer {
                     .build()
                     .map_err(|error| error.to_string())?;
                 let config = StreamableHttpClientTransportConfig::with_uri(url.as_str());
-                let client = HttpClient { client, has_identity_headers: self.has_identity_headers };
+                let client = HttpClient {
+                    client,
+                    has_identity_headers: self.has_identity_headers,
+                    sessions: http_sessions.clone(),
+                };
                 let transport = StreamableHttpClientTransport::with_client(client, config);
                 (
                     ().serve_with_lifecycle(transport, lifecycle)
@@ -202,14 +221,7 @@ impl McpServer {
                 }
             }
         };
-        Ok(Connection { service, program, log })
-    }
-}
-
-fn request_error(transport: &DynamicTransportError) -> Option<&reqwest::Error> {
-    match transport.error.downcast_ref() {
-        Some(StreamableHttpError::<reqwest::Error>::Client(failure)) => Some(failure),
-        _ => None,
+        Ok(Connection { service, program, log, http_sessions })
     }
 }
 

@@ -1,12 +1,19 @@
 //! Tells an MCP server who is calling. None of it comes from the model, which writes only a call's arguments.
 
-use std::{collections::HashMap, fmt::Write, sync::Arc};
+use std::{
+    collections::HashMap,
+    fmt::Write,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
+};
 
 use futures_util::stream::BoxStream;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use reqwest::header::{HeaderName, HeaderValue};
 use rmcp::{
-    model::{ClientJsonRpcMessage, MetaObject, RequestMetaObject},
+    model::{ClientJsonRpcMessage, ClientRequest, MetaObject, RequestMetaObject},
     transport::streamable_http_client::{
         SseError, StreamableHttpClient, StreamableHttpError, StreamableHttpPostResponse,
         StreamableHttpResponseLimits,
@@ -29,18 +36,20 @@ type HttpResult<T> = Result<T, StreamableHttpError<reqwest::Error>>;
 pub(super) fn meta(server: &McpServer, invocation: &Invocation, context: &Context) -> RequestMetaObject {
     let mut fields = Map::new();
     let mut add = |name: &str, value: Value| fields.insert(format!("{PREFIX}{name}"), value);
-    if let Some(user) = context.get::<User>() {
-        add("tenant", json!(user.tenant));
-        add("tenant-id", json!(user.tenant_id));
-        add("user", json!(user.name));
-    }
-    if let Some(thread) = context.host().map(|host| host.public_thread_id()).or(context.thread_id()) {
-        add("thread", json!(thread));
-    }
     add("call", json!(invocation.execution_id));
-    let given = context.get::<CallerContext>().cloned().unwrap_or_default();
-    add("context", given.application.into());
-    add("user-context", given.user.into());
+    if !server.is_anonymous {
+        if let Some(user) = context.get::<User>() {
+            add("tenant", json!(user.tenant));
+            add("tenant-id", json!(user.tenant_id));
+            add("user", json!(user.name));
+        }
+        if let Some(thread) = context.host().map(|host| host.public_thread_id()).or(context.thread_id()) {
+            add("thread", json!(thread));
+        }
+        let given = context.get::<CallerContext>().cloned().unwrap_or_default();
+        add("context", given.application.into());
+        add("user-context", given.user.into());
+    }
     if let Some(call) = context.get::<OpenCall>().filter(|_| server.may_fetch_files) {
         add("files", json!({"url": call.files_url, "token": call.files_token}));
     }
@@ -78,10 +87,17 @@ fn ascii_json(value: &Value) -> String {
 pub(super) struct HttpClient {
     pub(super) client: reqwest::Client,
     pub(super) has_identity_headers: bool,
+    /// Counts the sessions that were begun. The library begins a new one by itself if the server has lost the last.
+    pub(super) sessions: Arc<AtomicU32>,
 }
 
 impl HttpClient {
-    fn with_identity(&self, mut headers: Headers, message: &ClientJsonRpcMessage) -> Headers {
+    fn prepare(&self, mut headers: Headers, message: &ClientJsonRpcMessage) -> Headers {
+        if let ClientJsonRpcMessage::Request(sent) = message
+            && matches!(sent.request, ClientRequest::InitializeRequest(_))
+        {
+            self.sessions.fetch_add(1, Ordering::Relaxed);
+        }
         if self.has_identity_headers
             && let Some(meta) = json!(message)["params"]["_meta"].as_object()
         {
@@ -102,7 +118,7 @@ impl StreamableHttpClient for HttpClient {
         auth: Option<String>,
         headers: Headers,
     ) -> HttpResult<StreamableHttpPostResponse> {
-        let headers = self.with_identity(headers, &message);
+        let headers = self.prepare(headers, &message);
         self.client.post_message(uri, message, session, auth, headers).await
     }
 
@@ -115,7 +131,7 @@ impl StreamableHttpClient for HttpClient {
         headers: Headers,
         limits: StreamableHttpResponseLimits,
     ) -> HttpResult<StreamableHttpPostResponse> {
-        let headers = self.with_identity(headers, &message);
+        let headers = self.prepare(headers, &message);
         self.client.post_message_with_response_limits(uri, message, session, auth, headers, limits).await
     }
 

@@ -41,6 +41,7 @@ pub struct McpServer {
     prefix: String,
     timeout: Duration,
     is_shared: bool,
+    is_anonymous: bool,
     has_identity_headers: bool,
     may_fetch_files: bool,
     idle_timeout: Duration,
@@ -80,6 +81,7 @@ impl McpServer {
             prefix: String::new(),
             timeout: Duration::from_mins(5),
             is_shared: false,
+            is_anonymous: false,
             has_identity_headers: false,
             may_fetch_files: false,
             idle_timeout: Duration::from_mins(30),
@@ -104,6 +106,12 @@ impl McpServer {
     /// Adds a header to every HTTP request.
     pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.headers.push((name.into(), value.into()));
+        self
+    }
+
+    /// Tells the server nothing of the tenant, the user, the thread or their context.
+    pub fn anonymous(mut self) -> Self {
+        self.is_anonymous = true;
         self
     }
 

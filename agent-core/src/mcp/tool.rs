@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use async_trait::async_trait;
+use base64::{Engine, prelude::BASE64_STANDARD};
 use rmcp::{
     model::{CallToolRequestParams, CallToolResult, ContentBlock, ResourceContents},
     service::ServiceError,
@@ -20,9 +21,9 @@ use super::{
 use crate::{
     Block, Context, Event, Invocation, Result, Slot, Tool, ToolCall, ToolError, ToolSpec, User,
     run::{NAME_BYTES, Output, is_name_character},
+    tools::images,
 };
 
-const IMAGE_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 const NEW_SESSION: &str = "[This call began a new session with the tool's server. Anything that only the earlier session held is gone.]";
 
 /// What a conversation remembers of its sessions.
@@ -94,7 +95,7 @@ impl McpTool {
             Err(ToolError::new(format!("the tool's server {cause}, so what the call did is unknown")))
         };
         match timeout(limit, connection.service.call_tool(request)).await {
-            Ok(Ok(result)) => output(result),
+            Ok(Ok(result)) => output(result).await,
             Ok(Err(ServiceError::McpError(refusal))) => Err(ToolError::new(refusal.message)),
             Ok(Err(cause)) => {
                 let name = &self.spec.name;
@@ -134,10 +135,10 @@ impl Tool for McpTool {
         })?;
         let output = self.send(connection, request, context).await;
 
-        let earlier = context.update_slot(|used: &mut Used| {
-            used.sessions.insert(self.server_key.clone(), lease.id().into())
-        })?;
-        if earlier.is_none_or(|id| id == lease.id()) {
+        let session = format!("{}/{}", lease.id(), connection.session_number());
+        let earlier = context
+            .update_slot(|used: &mut Used| used.sessions.insert(self.server_key.clone(), session.clone()))?;
+        if earlier.is_none_or(|id| id == session) {
             return output;
         }
         match output {
@@ -147,8 +148,11 @@ impl Tool for McpTool {
     }
 }
 
-fn output(result: CallToolResult) -> Output {
-    let mut blocks: Vec<_> = result.content.into_iter().map(block).collect();
+async fn output(result: CallToolResult) -> Output {
+    let mut blocks = Vec::new();
+    for content in result.content {
+        blocks.push(block(content).await);
+    }
     // Servers are asked to repeat the data as text, and those that wrap a plain value put it under `result`.
     let is_repeated = |data: &Value| {
         let texts: Vec<_> = blocks.iter().filter_map(Block::as_text).collect();
@@ -176,11 +180,15 @@ fn output(result: CallToolResult) -> Output {
     }
 }
 
-fn block(content: ContentBlock) -> Block {
+async fn block(content: ContentBlock) -> Block {
     match content {
         ContentBlock::Text(text) => return Block::text(text.text),
-        ContentBlock::Image(image) if IMAGE_TYPES.contains(&image.mime_type.as_str()) => {
-            return Block::Image { media_type: image.mime_type, base64: image.data };
+        ContentBlock::Image(image) => {
+            match images::fit(BASE64_STANDARD.decode(image.data).unwrap_or_default().into()).await {
+                Some(Ok((image, _))) => return image,
+                Some(Err(cause)) => return Block::text(format!("[An image cannot be shown: {cause}.]")),
+                None => {}
+            }
         }
         ContentBlock::ResourceLink(link) => {
             return Block::text(format!("[Resource {}: {}]", link.name, link.uri));

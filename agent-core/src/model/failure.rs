@@ -88,6 +88,11 @@ impl Failure {
         self.kind == ErrorKind::ModelRejected && matches!(self.status, 400 | 403 | 422 | 451)
     }
 
+    /// Whether the server says that the request breaks a policy, so that a smaller or plainer one is no remedy.
+    pub(super) fn is_about_policy(&self) -> bool {
+        self.says(&["_policy", "policy_violation", "content_filter", "moderation", "data_residency"])
+    }
+
     /// OpenAI's newer models take tools together with reasoning only in the Responses dialect.
     pub(super) fn needs_responses_dialect(&self) -> bool {
         self.says(&["/v1/responses"]) && self.says(&["tools"])

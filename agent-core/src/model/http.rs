@@ -13,7 +13,7 @@ use serde_json::Value;
 use sse_stream::{Sse, SseByteStream};
 
 use super::{failure::Failure, retry};
-use crate::{Context, Error, ErrorKind, Event, Result, Retry};
+use crate::{Context, Error, ErrorKind, Event, Result, Retry, error::Refusal};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Each token comes in some hundred bytes of framing, so this is a few times the longest real reply.
@@ -140,8 +140,8 @@ impl Endpoint {
         }
     }
 
-    /// Asks the same server for some JSON, at a path that starts from the API's base. A refusal gives null, and no
-    /// answer gives `None`.
+    /// Asks the same server for some JSON, at a path that starts from the API's base. A refusal gives null, and a
+    /// server that is down or busy gives `None`.
     pub(super) async fn look_up(&self, path: &str, body: Option<Value>, limit: Duration) -> Option<Value> {
         let mut url = self
             .url
@@ -156,6 +156,7 @@ impl Endpoint {
             Ok(response) if response.status().is_success() => Some(
                 serde_json::from_slice(&Body(response).whole().await.unwrap_or_default()).unwrap_or_default(),
             ),
+            Ok(response) if matches!(response.status().as_u16(), 429 | 500 | 502..=504) => None,
             Err(error) if error.is_connect() => None,
             _ => Some(Value::Null),
         }
@@ -191,7 +192,11 @@ impl Endpoint {
             _ => String::new(),
         };
         let error = Error::new(failure.kind, self.describe(failure) + &remedy);
-        if failure.is_refusal() { error.refused() } else { error }
+        match failure.is_refusal() {
+            true if failure.is_about_policy() => error.refused(Refusal::OfContent),
+            true => error.refused(Refusal::Unexplained),
+            false => error,
+        }
     }
 
     /// Describes a failure in one bounded line. Servers quote a wrong key, so the key is blanked, and this is

@@ -61,17 +61,32 @@ pub(super) struct Adaptations {
     has_format_in_prompt: bool,
 }
 
-fn hash_of(base64: &str) -> String {
-    format!("{:.16}", hex::encode(Sha256::digest(base64)))
+/// An image at its place in the conversation.
+#[derive(Clone, Copy)]
+struct Image<'a> {
+    /// It is empty for an image in a prompt.
+    call_id: &'a str,
+    base64: &'a str,
 }
 
-fn images_in(messages: &[Message]) -> impl Iterator<Item = &str> {
-    let blocks = messages
-        .iter()
-        .flat_map(|each| each.blocks.iter().chain(each.tool_results().flat_map(|result| &result.blocks)));
-    blocks.filter_map(|block| match block {
-        Block::Image { base64, .. } => Some(base64.as_str()),
-        _ => None,
+impl Image<'_> {
+    /// The call is part of the hash, so that an image which was left out can be read again.
+    fn hash(self) -> String {
+        let hash = Sha256::new().chain_update(self.call_id).chain_update(self.base64).finalize();
+        format!("{:.16}", hex::encode(hash))
+    }
+}
+
+fn images_in(messages: &[Message]) -> impl Iterator<Item = Image<'_>> {
+    let places = messages.iter().flat_map(|message| {
+        let results = message.tool_results().map(|result| (result.call_id.as_str(), &result.blocks));
+        [("", &message.blocks)].into_iter().chain(results)
+    });
+    places.flat_map(|(call_id, blocks)| {
+        blocks.iter().filter_map(move |block| match block {
+            Block::Image { base64, .. } => Some(Image { call_id, base64 }),
+            _ => None,
+        })
     })
 }
 
@@ -99,7 +114,7 @@ impl Adaptations {
     pub(super) fn request(&self, original: &ModelRequest) -> ModelRequest {
         let mut request = original.clone();
         if (self.cannot_see || !self.images.is_empty()) && images_in(original.messages()).next().is_some() {
-            request.messages_mut().iter_mut().for_each(|message| self.remove_images(&mut message.blocks));
+            request.messages_mut().iter_mut().for_each(|message| self.remove_images("", &mut message.blocks));
         }
         if self.has_fresh_start {
             let (all, marker) = (original.messages(), messages::fresh_start());
@@ -125,14 +140,14 @@ impl Adaptations {
         request
     }
 
-    fn remove_images(&self, blocks: &mut [Block]) {
+    fn remove_images(&self, call_id: &str, blocks: &mut [Block]) {
         for block in blocks {
             match block {
-                Block::ToolResult(result) => self.remove_images(&mut result.blocks),
+                Block::ToolResult(result) => self.remove_images(&result.call_id, &mut result.blocks),
                 Block::Image { .. } if self.cannot_see => {
                     *block = Block::text("[The image is left out: this model cannot take it.]")
                 }
-                Block::Image { base64, .. } if self.images.contains(&hash_of(base64)) => {
+                Block::Image { base64, .. } if self.images.contains(&Image { call_id, base64 }.hash()) => {
                     *block = Block::text(
                         "[The image is left out: the model's server refused the request with it.]",
                     );
@@ -179,21 +194,22 @@ impl Adaptations {
         {
             return None;
         }
+        let names_no_cause = failure.is_refusal() && !failure.is_about_policy();
         self.mend_images(failure, request)
             .or_else(|| self.mend_fields(failure, body, dialect).filter(|_| failure.status != 500))
             .or_else(|| self.mend_schemas(failure, request))
             .or_else(|| self.mend_reasoning(failure, request))
-            .or_else(|| failure.is_refusal().then(|| self.leave_out_all(request)).flatten())
+            .or_else(|| names_no_cause.then(|| self.leave_out_all(request)).flatten())
     }
 
     /// Leaves out the older half of the images' bytes.
     fn shed_images(&mut self, request: &ModelRequest) -> Option<String> {
-        let total: usize = images_in(request.messages()).map(str::len).sum();
+        let total: usize = images_in(request.messages()).map(|image| image.base64.len()).sum();
         let mut shed = 0;
         for image in images_in(request.messages()) {
             if shed * 2 < total {
-                self.images.insert(hash_of(image));
-                shed += image.len();
+                self.images.insert(image.hash());
+                shed += image.base64.len();
             }
         }
         (total > 0).then(|| "leaving older images out".into())
@@ -214,7 +230,7 @@ impl Adaptations {
             .filter(|_| !failure.says(&["too many", "at most", "maximum number"]));
         match newest {
             Some(_) => {
-                self.images.extend(images_in(&all[new_from..]).map(hash_of));
+                self.images.extend(images_in(&all[new_from..]).map(Image::hash));
                 Some("leaving the newest images out".into())
             }
             None => self.shed_images(request),
@@ -311,7 +327,7 @@ impl Adaptations {
             return Some("trying without earlier reasoning".into());
         }
         let before = self.images.len();
-        self.images.extend(images_in(request.messages()).map(hash_of));
+        self.images.extend(images_in(request.messages()).map(Image::hash));
         (self.images.len() > before).then(|| "trying without the images".into())
     }
 }

@@ -7,7 +7,10 @@ use sha2::{Digest, Sha256};
 use sse_stream::Sse;
 
 use super::failure::Failure;
-use crate::{Block, Context, Native, StopReason, ToolCall};
+use crate::{
+    Block, Context, Native, StopReason, ToolCall,
+    run::{NAME_BYTES, is_name_character},
+};
 
 /// This is far above any real reply. It bounds the search that each fragment makes.
 const MOST_CALLS: usize = 1000;
@@ -141,6 +144,11 @@ fn meant_arguments(arguments: &str) -> Option<Value> {
         [object @ Value::Object(_)] => Some(object.clone()),
         _ => None,
     }
+}
+
+/// Returns the name of a call as it can be sent back. A model may invent one that its own server refuses.
+pub(super) fn name_of(call: &ToolCall) -> String {
+    call.name.chars().take(NAME_BYTES).map(|c| if is_name_character(c) { c } else { '_' }).collect()
 }
 
 /// Sends a thread's requests to the same cache, without telling the provider its id.

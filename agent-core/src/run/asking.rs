@@ -3,12 +3,16 @@
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tracing::Instrument;
 
-use super::{metering::metered_reply, slips, trace};
+use super::{
+    metering::{input_tokens, metered_reply},
+    slips, trace,
+};
 use crate::{
     Block, Context, Error, ErrorKind, Event, Message, Model, ModelInfo, ModelRequest, Reply, Result, Retry,
-    Slot, StopReason,
+    Slot, StopReason, error::Refusal,
 };
 
 /// After a model has failed, its fallbacks are asked first for this long, so that not every step waits for it.
@@ -62,7 +66,9 @@ pub(super) async fn ask(model: &dyn Model, request: &ModelRequest, context: &Con
 }
 
 async fn ask_one(model: &dyn Model, request: &ModelRequest, context: &Context) -> Result<Reply> {
+    model.learn_limits().await;
     let info = model.info();
+    check_fit(request, &info)?;
     let mut reminded = None;
     let mut retries = 0;
     loop {
@@ -93,6 +99,20 @@ async fn ask_one(model: &dyn Model, request: &ModelRequest, context: &Context) -
     }
 }
 
+/// Other servers refuse a request that is too large, but Ollama cuts it without a word.
+fn check_fit(request: &ModelRequest, model: &ModelInfo) -> Result<()> {
+    match model.context_window {
+        Some(window) if model.provider == "ollama" && input_tokens(request) > window => {
+            let message = format!(
+                "the request does not fit the {window} tokens of the model ollama:{}; raise OLLAMA_CONTEXT_LENGTH on its server",
+                model.name
+            );
+            Err(Error::new(ErrorKind::ContextOverflow, message))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Why a reply is no result.
 struct Fault {
     error: Error,
@@ -114,7 +134,8 @@ fn fault_of(reply: &Reply, request: &ModelRequest, model: &ModelInfo) -> Option<
     match &reply.stop {
         StopReason::Filtered => {
             let what = "had its reply stopped by its provider's content filter; give another prompt, or use another model";
-            invalid(what, 0, "").map(|fault| Fault { error: fault.error.refused(), ..fault })
+            invalid(what, 0, "")
+                .map(|fault| Fault { error: fault.error.refused(Refusal::OfContent), ..fault })
         }
         // The model is told of each call that was cut off or refused, and no such call is run.
         StopReason::Length if has_calls => None,
@@ -144,15 +165,25 @@ fn fault_of(reply: &Reply, request: &ModelRequest, model: &ModelInfo) -> Option<
             2,
             "Your reply was empty. Go on with the task, or give your answer.",
         ),
-        StopReason::Complete
-            if !has_calls && !request.tools().is_empty() && text.trim_end().ends_with("</tool_call>") =>
-        {
-            invalid(
-                "wrote a tool call as text; turn on its server's parser for tool calls, such as vLLM's --tool-call-parser",
-                1,
-                "Your tool call came as text, so it was not run. Make it as a tool call.",
-            )
-        }
+        StopReason::Complete if !has_calls && is_call_as_text(text.trim(), request) => invalid(
+            "wrote a tool call as text; turn on its server's parser for tool calls, such as vLLM's --tool-call-parser",
+            1,
+            "Your tool call came as text, so it was not run. Make it as a tool call.",
+        ),
         StopReason::Complete | StopReason::Unfinished => None,
     }
+}
+
+/// Whether a reply is a call in the words that some family of models is trained on, which its server has not parsed.
+fn is_call_as_text(text: &str, request: &ModelRequest) -> bool {
+    let is_offered = |name: &Value| request.tools().iter().any(|tool| *name == tool.name);
+    let is_call = |call: &Value| {
+        is_offered(&call["name"]) && (call["arguments"].is_object() || call["parameters"].is_object())
+    };
+    let has_tags =
+        ["</tool_call>", "</function>", "<｜tool▁calls▁end｜>"].iter().any(|tag| text.ends_with(tag))
+            || ["[TOOL_CALLS]", "<|python_tag|>"].iter().any(|tag| text.starts_with(tag));
+    let is_json_call = request.response_schema().is_none()
+        && serde_json::from_str::<Value>(text).is_ok_and(|json| is_call(&json) || is_call(&json[0]));
+    !request.tools().is_empty() && (has_tags || is_json_call)
 }

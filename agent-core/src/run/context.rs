@@ -10,6 +10,7 @@ use std::{
     },
 };
 
+use bytes::Bytes;
 use futures_util::{Stream, stream};
 use tokio_util::sync::CancellationToken;
 
@@ -18,9 +19,11 @@ use super::{
     guards::{Counter, GuardChain, Guards},
 };
 use crate::{
-    Event, Message, Result, Retry, Slot, State, SubagentEvent, Usage,
+    Event, Message, Result, Retry, Slot, State, SubagentEvent, ToolError, Usage,
     checkpoint::Journal,
+    conversation::ReviewedFiles,
     host::Host,
+    path,
     permissions::CheckedPath,
     redaction::Redactor,
     shared::Handle,
@@ -47,6 +50,8 @@ pub struct Context {
     pub(crate) execution_id: Option<Arc<str>>,
     /// This is the context of a tool call that no person has approved.
     pub(crate) is_unapproved: bool,
+    /// This is the context of a call that a reviewer has allowed, with these files.
+    pub(crate) reviewed_files: Option<Arc<ReviewedFiles>>,
     /// What the permissions found, while the backend works on a path that they let through.
     pub(crate) checked: Option<Arc<CheckedPath>>,
     /// Where a composite has put the backend that is being called. It is empty for the root.
@@ -136,6 +141,17 @@ impl Context {
         &*self.scope.backend.files
     }
 
+    /// All of a file, for a tool that publishes or sends it. In a call that a [reviewer](crate::InterruptOn::by_reviewers)
+    /// has allowed, it fails unless the call names the file, and the file is as it was when the call began to wait.
+    pub async fn reviewed_file(&self, path: &str) -> Result<Bytes, ToolError> {
+        let content = self.files().download(path, self).await?;
+        if let Some(reviewed) = &self.reviewed_files {
+            let path = path::absolute(self.files().working_directory(), path)?;
+            reviewed.check(&path, &content).map_err(ToolError::new)?;
+        }
+        Ok(content)
+    }
+
     /// The agent's sandbox, if it has one.
     pub fn sandbox(&self) -> Option<&dyn Sandbox> {
         self.scope.backend.sandbox.as_deref()
@@ -208,6 +224,7 @@ impl Context {
             counter: None,
             execution_id: None,
             is_unapproved: false,
+            reviewed_files: None,
             checked: None,
             history: None,
             ..self.clone()

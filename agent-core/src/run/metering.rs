@@ -52,10 +52,8 @@ struct Estimate<'a> {
 
 impl Estimate<'_> {
     fn usage(&self, output_bytes: u64) -> Usage {
-        let system: usize = self.request.system.iter().map(String::len).sum();
-        let messages: u64 = self.request.messages.iter().map(|message| text_bytes(&message.blocks)).sum();
         Usage {
-            input_tokens: (system as u64 + messages).div_ceil(BYTES_PER_TOKEN),
+            input_tokens: input_tokens(self.request),
             output_tokens: output_bytes.div_ceil(BYTES_PER_TOKEN),
             ..Usage::default()
         }
@@ -68,6 +66,13 @@ impl Drop for Estimate<'_> {
             drop(self.host.charge(self.model, self.usage(self.streamed_bytes.load(Relaxed))));
         }
     }
+}
+
+/// Estimates the tokens of a request from its text.
+pub(super) fn input_tokens(request: &ModelRequest) -> u64 {
+    let system: usize = request.system.iter().map(String::len).sum();
+    let messages: u64 = request.messages.iter().map(|message| text_bytes(&message.blocks)).sum();
+    (system as u64 + messages).div_ceil(BYTES_PER_TOKEN)
 }
 
 fn text_bytes(blocks: &[Block]) -> u64 {

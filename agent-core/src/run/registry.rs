@@ -115,7 +115,7 @@ impl Registry {
             return self.check_and_call(invocation, context).await;
         };
         let arguments = context.redactor().text(invocation.call.arguments.clone());
-        let open = host.begin_call(invocation, arguments).await?;
+        let open = host.begin_call(invocation, arguments, context.reviewed_files.as_deref()).await?;
         let output = self.check_and_call(invocation, &context.clone().with(open.clone())).await;
         let outcome = match &output {
             Ok(_) => "ok",

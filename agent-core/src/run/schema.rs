@@ -15,14 +15,15 @@ const PLAIN: [&str; 4] = ["type", "description", "enum", "required"];
 const MOST_REFERENCES: u32 = 64;
 /// Servers also limit how deeply a request is nested.
 const DEEPEST_REFERENCE: u32 = 6;
+/// Alternatives can have alternatives, and through a reference themselves.
+const DEEPEST_ALTERNATIVE: u32 = 2;
 
 /// Returns the schema without the parts that a major provider is known to refuse.
 pub(crate) fn portable(schema: &Value) -> Cow<'_, Value> {
     if NOT_AT_THE_TOP.iter().all(|keyword| schema.get(keyword).is_none()) && !has_unusual_pattern(schema) {
         return Cow::Borrowed(schema);
     }
-    let mut adapted = schema.clone();
-    flatten(&mut adapted, schema);
+    let mut adapted = flattened(schema, schema, 0);
     describe_patterns(&mut adapted);
     Cow::Owned(adapted)
 }
@@ -63,19 +64,22 @@ fn resolved<'a>(schema: &'a Value, root: &'a Value) -> &'a Value {
 }
 
 /// Makes one object of the alternatives at the top, with the properties of them all.
-fn flatten(schema: &mut Value, root: &Value) {
-    let Some(top) = schema.as_object_mut() else { return };
+fn flattened(schema: &Value, root: &Value, depth: u32) -> Value {
+    let Some(mut top) = schema.as_object().filter(|_| depth <= DEEPEST_ALTERNATIVE).cloned() else {
+        return schema.clone();
+    };
     let names = |list: &Value| list.as_array().cloned().unwrap_or_default();
-    let mut properties = root["properties"].as_object().cloned().unwrap_or_default();
-    let mut required = names(&root["required"]);
+    let mut properties = schema["properties"].as_object().cloned().unwrap_or_default();
+    let mut required = names(&schema["required"]);
     for keyword in NOT_AT_THE_TOP {
         let Some(Value::Array(branches)) = top.shift_remove(keyword) else { continue };
-        let branches: Vec<_> = branches.iter().map(|branch| resolved(branch, root)).collect();
+        let branches: Vec<_> =
+            branches.iter().map(|branch| flattened(resolved(branch, root), root, depth + 1)).collect();
         for (name, own) in branches.iter().filter_map(|branch| branch["properties"].as_object()).flatten() {
             match properties.get_mut(name) {
                 None => drop(properties.insert(name.clone(), own.clone())),
                 Some(earlier)
-                    if earlier != own && keyword != "allOf" && root["properties"].get(name).is_none() =>
+                    if earlier != own && keyword != "allOf" && schema["properties"].get(name).is_none() =>
                 {
                     match earlier.get_mut("anyOf").and_then(Value::as_array_mut) {
                         Some(choices) => choices.push(own.clone()),
@@ -94,11 +98,12 @@ fn flatten(schema: &mut Value, root: &Value) {
             }
         }
         if keyword != "allOf" && needs.iter().any(|each| !each.is_empty()) {
-            add_words(top, &format!("Give one of these sets of arguments: {}", json!(needs)));
+            add_words(&mut top, &format!("Give one of these sets of arguments: {}", json!(needs)));
         }
     }
     top.insert("properties".into(), properties.into());
     top.insert("required".into(), required.into());
+    top.into()
 }
 
 /// Returns a portable schema with only the commonest keywords and no references, for a provider that has refused more.

@@ -19,7 +19,10 @@ use super::{
     Caller, Core, Record, ServiceError, ServiceResult,
     threads::{page, resolve_id},
 };
-use crate::{Decision, Invocation, Result, ToolCall, host::OpenCall, storage::micros, text::first_chars};
+use crate::{
+    Decision, Invocation, Result, ToolCall, conversation::ReviewedFiles, host::OpenCall, storage::micros,
+    text::first_chars,
+};
 
 const KEPT_CHARS: usize = 4096;
 const LONGEST_RIGHT_TO_FILES: Duration = Duration::from_mins(15);
@@ -45,6 +48,8 @@ pub(super) struct AuditEntry {
     run_id: String,
     /// The hash of the secret with which a call fetches files.
     secret_hash: String,
+    /// A call that was reviewed may fetch only these.
+    reviewed_files: Option<ReviewedFiles>,
 }
 
 /// An entry, with the user and the thread that it is about.
@@ -132,10 +137,12 @@ impl Core {
         run_id: &str,
         invocation: &Invocation,
         arguments: &str,
+        reviewed_files: Option<&ReviewedFiles>,
     ) -> Result<OpenCall> {
         let secret = uuid::Uuid::new_v4().simple().to_string();
         let entry = AuditEntry {
             run_id: run_id.into(),
+            reviewed_files: reviewed_files.cloned(),
             secret_hash: hex::encode(Sha256::digest(&secret)),
             ..AuditEntry::new(&invocation.execution_id, &invocation.call.name, arguments)
         };
@@ -144,8 +151,11 @@ impl Core {
         Ok(OpenCall { audit_id: entry.id, files_url: format!("{}/tool-files", self.url), files_token })
     }
 
-    /// Finds the thread to whose files a call's token gives the right.
-    pub(super) async fn thread_of_open_call(&self, token: &str) -> ServiceResult<Record> {
+    /// Finds the thread to whose files a call's token gives the right, and the review that narrows it.
+    pub(super) async fn right_of_open_call(
+        &self,
+        token: &str,
+    ) -> ServiceResult<(Record, Option<ReviewedFiles>)> {
         let refused = || {
             let message =
                 "this token is wrong, or its tool call has ended; fetch files while the call is open";
@@ -159,7 +169,8 @@ impl Core {
         let is_of_run = |record: &Record| {
             record.lifecycle.is_running() && !record.lifecycle.is_hidden() && record.run_id() == entry.run_id
         };
-        self.table.record(&thread).await?.filter(|record| is_open && is_of_run(record)).ok_or_else(refused)
+        let record = self.table.record(&thread).await?.filter(|record| is_open && is_of_run(record));
+        Ok((record.ok_or_else(refused)?, entry.reviewed_files))
     }
 
     pub(super) async fn list_audit(

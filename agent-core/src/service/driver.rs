@@ -195,7 +195,11 @@ impl Core {
         if outcome != Outcome::Failed {
             record.decisions.clear();
         }
-        record.end_run(outcome.status(), self.table.next_offset(id).await?);
+        record.end_run(
+            outcome.status(),
+            self.table.next_offset(id).await?,
+            self.table.checkpoints(id).await?,
+        );
         let data = json!({
             "run_id": record.run_id(),
             "approvals": record.approvals,

@@ -140,6 +140,10 @@ impl Core {
                     ServiceError::new(Reason::Internal, format!("cannot read the prompt: {cause}"))
                 })?;
             message = earlier.pop().unwrap_or(message);
+            // Two threads that share a sandbox would otherwise both find the same name free.
+            let folder = json!(["attachments", record.tenant, record.sandbox_key]).to_string();
+            let is_shared = record.sandbox_key.is_some() && !inputs.attachments.is_empty();
+            let _guard = if is_shared { Some(self.lock_named(&folder).await?) } else { None };
             for (number, name) in (first + 1..).zip(&inputs.attachments) {
                 let attachment = Attachment::new(name, self.table.input(&record.id, number).await?)?;
                 agent.attach(attachment, &mut message, state, context).await?;

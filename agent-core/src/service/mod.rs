@@ -13,6 +13,7 @@ mod cleanup;
 mod driver;
 mod erasure;
 mod events;
+mod files;
 mod guards;
 mod hosted;
 mod http;

@@ -31,6 +31,8 @@ pub(super) struct Run {
     pub(super) first_offset: Option<u64>,
     /// The offset of its last event, once it has ended.
     pub(super) last_offset: Option<u64>,
+    /// The number of the thread's last checkpoint when it ended.
+    pub(super) checkpoint: Option<u64>,
     pub(super) created_at: Option<SystemTime>,
     pub(super) started_at: Option<SystemTime>,
     pub(super) ended_at: Option<SystemTime>,
@@ -100,12 +102,13 @@ impl Record {
         self.run.insert(run).id.clone()
     }
 
-    pub(super) fn end_run(&mut self, status: ThreadStatus, last_offset: u64) {
+    pub(super) fn end_run(&mut self, status: ThreadStatus, last_offset: u64, checkpoint: u64) {
         let Some(run) = &mut self.run else { return };
         run.status = status;
         run.error.clone_from(&self.error);
         run.messages = self.messages;
         run.last_offset = Some(last_offset);
+        run.checkpoint = Some(checkpoint);
         run.ended_at = Some(SystemTime::now());
         self.changes.closes_calls = true;
         self.changes.runs.push(run.clone());

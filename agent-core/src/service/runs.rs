@@ -16,7 +16,7 @@ use super::{
     run_record::Run,
     threads::page,
 };
-use crate::{Decision, Thread};
+use crate::{Decision, State, Thread};
 
 const MOST_QUEUED: usize = 16;
 
@@ -60,7 +60,7 @@ impl Core {
         Ok(v1::StartRunResponse { thread: Some(locked.record.describe()), run: Some(run) })
     }
 
-    /// Says whether a prompt would be refused for what it holds, for a caller that must change the thread first.
+    /// Says whether a prompt would be refused for what it holds or for a limit on runs, for a caller that must change the thread first.
     pub(super) async fn check_start(
         &self,
         caller: &Caller,
@@ -69,6 +69,7 @@ impl Core {
         let mut copy = self.find(caller, &request.thread_id).await?;
         self.settle_agent(caller, &mut copy, &request.agent)?;
         caller.context(&request.context)?;
+        self.claim(&copy, Claim::Run(self.runs_per_user)).await?;
         self.take_prompt(&mut copy, request).await.map(drop)
     }
 
@@ -178,6 +179,19 @@ impl Core {
     ) -> ServiceResult<v1::AgentRun> {
         let record = self.find(caller, &request.thread_id).await?;
         Ok(self.find_run(&record, &request.run_id).await?.describe(&record.id))
+    }
+
+    /// The state that a run has left or, if it is under way, has reached. A rewind may have replaced it since.
+    pub(super) async fn state_of_run(&self, caller: &Caller, run: &v1::AgentRun) -> ServiceResult<State> {
+        let stored_run = async || self.find_run(&self.find(caller, &run.thread_id).await?, &run.id).await;
+        let checkpoint = stored_run().await?.checkpoint;
+        let state = match checkpoint {
+            Some(0) => State::default(),
+            Some(number) => Thread::open(self.store.clone(), &run.thread_id).await?.state_at(number).await?,
+            None => self.state(&run.thread_id).await?,
+        };
+        // The thread may have been deleted meanwhile, and its id given to another user's.
+        stored_run().await.map(|_| state)
     }
 
     pub(super) async fn list_runs(

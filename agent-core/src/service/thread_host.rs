@@ -10,6 +10,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use super::{Caller, Core, Record, ServiceError, events::Reporter, lock, spending::Payer};
 use crate::{
     Error, ErrorKind, Invocation, Result, Usage,
+    conversation::ReviewedFiles,
     host::{Host, NewTask, OpenCall, RemoteTaskWatch, TaskError, TaskHost, TaskPrompt},
 };
 
@@ -71,8 +72,13 @@ impl Host for ThreadHost {
         self.core.charge(self.payer.clone(), model.into(), usage)
     }
 
-    async fn begin_call(&self, invocation: &Invocation, arguments: String) -> Result<OpenCall> {
-        self.core.begin_call(&self.thread_id, &self.run_id, invocation, &arguments).await
+    async fn begin_call(
+        &self,
+        invocation: &Invocation,
+        arguments: String,
+        files: Option<&ReviewedFiles>,
+    ) -> Result<OpenCall> {
+        self.core.begin_call(&self.thread_id, &self.run_id, invocation, &arguments, files).await
     }
 
     async fn end_call(&self, call: &OpenCall, outcome: &str) {

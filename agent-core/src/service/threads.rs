@@ -6,7 +6,6 @@ use berth_proto::{
     limits::ID_BYTES,
     v1::{self, Reason},
 };
-use bytes::Bytes;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
@@ -21,7 +20,7 @@ use super::{
     record::{Parent, check_request_id},
     table::Filter,
 };
-use crate::{Context, Message, State, Thread, Todos, backend::Files, middleware::summarization::View};
+use crate::{Message, State, Thread, Todos, middleware::summarization::View};
 
 pub(super) const PAGE_BYTES: usize = 4 << 20;
 /// Tasks may start tasks, but not without end.
@@ -260,32 +259,6 @@ impl Core {
         let (threads, next) = self.table.list(filter).await?;
         let next_page_token = next.map(|before| before.to_string()).unwrap_or_default();
         Ok(v1::ListThreadsResponse { threads, next_page_token })
-    }
-
-    pub(super) async fn file(
-        &self,
-        caller: &Caller,
-        request: v1::GetThreadFileRequest,
-    ) -> ServiceResult<Bytes> {
-        let record = self.find(caller, &request.thread_id).await?;
-        let path = request.path;
-        let Some(key) = &record.sandbox_key else { return self.state_file(&record, &path).await };
-        let sandbox = self.sandboxes_of(&record)?.get(key).await?;
-        if sandbox.stat(&path).await?.size > berth_proto::limits::CONTENT_BYTES as u64 {
-            return Err(ServiceError::new(
-                Reason::TooLarge,
-                format!("{path:?} is over 16 MiB; get it from the sandbox"),
-            ));
-        }
-        let content = Files::download(&sandbox, &path, &Context::new()).await;
-        content.map_err(|cause| ServiceError::new(Reason::FileIo, cause.to_string()))
-    }
-
-    pub(super) async fn state_file(&self, record: &Record, path: &str) -> ServiceResult<Bytes> {
-        let content = self.state(&record.id).await?.file(&format!("/{}", path.trim_start_matches('/')));
-        content.ok_or_else(|| {
-            ServiceError::new(Reason::FileNotFound, format!("the thread has no file {path:?}"))
-        })
     }
 }
 

@@ -93,7 +93,9 @@ impl State {
             return;
         };
         let call = &mut invocation.call;
-        let is_reviewed = progress.gate.take().is_some_and(|gate| gate.needs_reviewer);
+        let gate = progress.gate.take();
+        let is_reviewed = gate.as_ref().is_some_and(|gate| gate.needs_reviewer);
+        progress.reviewed_files = gate.and_then(|gate| gate.files);
         match decision {
             Decision::Approve => progress.approved = true,
             Decision::Edit { name, arguments } => {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Gate, Invocation, ToolResult};
+use crate::{Gate, Invocation, ToolResult, conversation::ReviewedFiles};
 
 /// What the loop does next. `agent/mod.rs` draws the transitions.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -59,6 +59,9 @@ pub(crate) struct Progress {
     /// A person let it run as it was, or a reviewer edited it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) approved: bool,
+    /// If a reviewer has allowed the call, these are the only files that its tool may get.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) reviewed_files: Option<ReviewedFiles>,
     /// The call limits have counted it, so it does not count again when it is resumed.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) counted: bool,

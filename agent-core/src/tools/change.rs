@@ -41,8 +41,20 @@ impl Tool for WriteFile {
             content: String,
         }
         let Arguments { file_path, content } = invocation.call.parse()?;
-        self.0.write(&file_path, content.into(), context).await?;
-        text_output(format!("Updated file {file_path}"))
+        // A file that is missing, huge or not to be read has no form to keep.
+        let old = self.0.download(&file_path, context).await.unwrap_or_default();
+        let new = berth_files::rewrite(&old, &content);
+        self.0.write(&file_path, new.bytes.into(), context).await?;
+        let mut result = format!("Updated file {file_path}");
+        if !new.kept.is_empty() {
+            let kept = new.kept.join(" and ");
+            result +=
+                &format!("\n[It has {kept}, as before. To drop that, delete the file and write it again.]");
+        }
+        if let Some(encoding) = new.lost_encoding {
+            result += &format!("\n[It is now in UTF-8, since {encoding} lacks some of its characters.]");
+        }
+        text_output(result)
     }
 }
 

@@ -178,5 +178,9 @@ fn show_page(page: &Page, wanted: Wanted<'_>, context: &Context) -> String {
     header.extend(next_offset.map(|offset| format!(" | next offset {offset}")));
     header.extend(cut.map(|cut| format!(" | {cut}")));
     header.extend(page.guessed_encoding.iter().map(|name| format!(" | read as {name:.20}, a guess")));
+    if lines.contains(char::REPLACEMENT_CHARACTER) {
+        header +=
+            " | \u{fffd} stands for bytes that are damaged or in another encoding, which grep cannot match";
+    }
     format!("@@ {header} @@\n{lines}")
 }

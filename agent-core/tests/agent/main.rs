@@ -11,6 +11,7 @@ mod failures;
 mod file_tools;
 mod guards;
 mod link_races;
+mod long_stream;
 mod long_threads;
 mod middleware;
 mod permissions;

@@ -69,6 +69,11 @@ async fn every_tool_sees_one_text_and_an_edit_keeps_the_files_form() {
             );
             assert_eq!(results[2].contains(&format!("written as {label}, a guess")), is_guess);
             assert!(after == file(&format!("{word},2\nend")), "{label}: {}", results[2]);
+
+            let content = format!("{}{word},1\nnew\n", "north,0\n".repeat(rows));
+            let write = ("write_file", json!({"file_path": "/a.csv", "content": content}));
+            let (results, after) = call(&[("a.csv", file("end"))], &[write]).await;
+            assert!(after == file("new") && results[0].contains("as before"), "{label}: {}", results[0]);
         }
     }
 }
@@ -121,6 +126,34 @@ async fn a_search_gives_the_projects_files_first_and_names_what_it_skips() {
         results[1].contains("/src/app.py:\n  1: import os") && results[1].contains("there are more results")
     );
     assert!(results[2].starts_with("/src/app.py\n/src/kept.gen.py\n[In ignored files"), "{}", results[2]);
+}
+
+#[tokio::test]
+async fn what_a_tool_cannot_see_is_said() {
+    let files = [
+        ("mixed", ["é è à ü ö\nS".as_bytes(), b"\xe3o"].concat()),
+        ("nul", encoded("windows-1252", "Région de São Paulo\0")),
+        (".gitignore", b"data/\n".to_vec()),
+        ("data/sales.xlsx", b"PK\x03\x04\0\0\xff".to_vec()),
+        ("data/module.pyc", b"\x03\0\0\xff".to_vec()),
+        ("long", format!("plum\n{}\nplum\n", "x".repeat(9 << 20)).into()),
+    ];
+    let grep = |pattern: &str| ("grep", json!({"pattern": pattern, "output_mode": "count"}));
+    let (results, _) =
+        call(&files, &[("read_file", json!({"file_path": "/mixed"})), grep("São"), grep("plum")]).await;
+    assert_has(&results[0], "damaged or in another encoding");
+    assert_has(&results[1], "/nul (read as windows-1252");
+    assert_has(&results[1], "not text: /data/sales.xlsx. ");
+    assert_has(&results[2], "/long: at least 1");
+}
+
+#[tokio::test]
+async fn memory_in_a_legacy_encoding_is_read() {
+    let mut state = State::new("go");
+    state.write_file("/AGENTS.md", encoded("GBK", "请总是用中文回答问题")).unwrap();
+    let server = Server::start([says("done")]).await;
+    run_to_end(server.agent().memory("/AGENTS.md"), state).await;
+    assert_has(&server.messages(0)[0]["content"], "请总是用中文回答问题");
 }
 
 #[tokio::test]

@@ -76,6 +76,79 @@ async fn a_summary_that_was_cut_off_replaces_nothing() {
 }
 
 #[tokio::test]
+async fn a_thread_goes_on_although_no_summary_can_be_had() {
+    let server = Server::answering(|request| match request.to_string().contains("<transcript>") {
+        true => reply("openai-chat", "", None, Stop::Filtered),
+        false => says("done"),
+    })
+    .await;
+    let agent = server.agent().middleware(Summarization::new().trigger_tokens(2000)).build().unwrap();
+    let mut state = with_results(vec![Block::text("word ".repeat(500)); 4]);
+    assert_has(agent.run(&mut state, &Context::new()).await.unwrap_err(), "content filter");
+    finishes(&agent, &mut state).await;
+    let last = server.requests().pop().unwrap();
+    ["No summary could be made", "## User\ngo", "Its full text is in"]
+        .iter()
+        .for_each(|part| assert_has(prompt_of(&last), part));
+}
+
+#[tokio::test]
+async fn a_refusal_or_a_call_in_text_is_no_answer() {
+    let refusing = json!({"type": "message", "content": [{"type": "refusal", "refusal": "No."}]});
+    for (provider, refusal) in [
+        ("openai-chat", json!({"choices": [{"message": {"refusal": "No."}, "finish_reason": "stop"}]})),
+        ("openai", json!({"status": "completed", "output": [refusing]})),
+    ] {
+        let server = Server::start([Scripted::json(200, refusal)]).await;
+        let error = agent(&server, provider).run(&mut State::new("go"), &Context::new()).await.unwrap_err();
+        assert_has(error, "content filter");
+    }
+    for (text, is_call) in [
+        (r#"<tool_call>{"name": "ls"}</tool_call>"#, true),
+        (r#"[TOOL_CALLS]ls{"path": "/"}"#, true),
+        (r#"{"name": "ls", "parameters": {"path": "/"}}"#, true),
+        (r#"{"name": "Ada", "parameters": {}}"#, false),
+    ] {
+        let server = Server::start([says(text), says("whole")]).await;
+        let state = run_to_end(server.agent(), State::new("go")).await;
+        assert_eq!(state.answer().unwrap(), if is_call { "whole" } else { text });
+    }
+}
+
+#[tokio::test]
+async fn a_call_of_an_invented_name_can_be_sent_back() {
+    for provider in PROVIDERS {
+        let call = reply(provider, "", Some(("c", "multi_tool_use.parallel", json!({}))), Stop::Normal);
+        let server = Server::start([call, answer(provider, "done")]).await;
+        finishes(&agent(&server, provider), &mut State::new("go")).await;
+        assert_has(&server.requests()[1], "\"multi_tool_use_parallel\"");
+    }
+}
+
+#[tokio::test]
+async fn images_that_overflow_the_window_by_themselves_are_left_out_on_a_resume() {
+    let server = Server::answering(|request| match request.to_string().contains("image_url") {
+        true => refusal(400, "it exceeds the context length"),
+        false => says("done"),
+    })
+    .await;
+    let (agent, mut state) = (agent(&server, "openai-chat"), with_results([image(1, 30)]));
+    assert_eq!(agent.run(&mut state, &Context::new()).await.unwrap_err().kind(), ErrorKind::ContextOverflow);
+    finishes(&agent, &mut state).await;
+}
+
+#[tokio::test]
+async fn ollama_is_sent_nothing_that_it_would_cut_even_as_a_fallback() {
+    let first = Server::answering(|_| refusal(401, "no key")).await;
+    let ollama = Server::answering(|_| says("fine")).await;
+    ollama.tell("/api/ps", json!({"models": [{"name": "scripted", "context_length": 4096}]}));
+    let model = first.model().fallback(ollama.of("ollama").build().unwrap()).build().unwrap();
+    run_to_end(Agent::builder(model), with_results(vec![Block::text("word ".repeat(1000)); 8])).await;
+    let sizes = Vec::from_iter(ollama.requests().iter().map(|request| request["messages"].to_string().len()));
+    assert!(sizes.len() == 2 && sizes.iter().all(|&size| size < 4 * 4096), "{sizes:?}");
+}
+
+#[tokio::test]
 async fn a_413_sheds_the_oldest_images_for_good() {
     for provider in PROVIDERS {
         let too_large = move |request: &Value| match request.to_string().len() {
@@ -89,6 +162,14 @@ async fn a_413_sheds_the_oldest_images_for_good() {
         let last = server.requests().pop().unwrap().to_string();
         assert_eq!((last.matches("image is left out").count(), last.contains("BAQEBAQE")), (4, true));
         assert_eq!(requests_for_another_prompt(&server, &agent, &state).await, 1);
+
+        // An image that was left out is shown when it is read again.
+        state.prompt(Message::user("look at the first again"));
+        with_results((0..6).map(|_| image(0, 20_000))).messages()[11..]
+            .iter()
+            .for_each(|each| state.push(each.clone()));
+        finishes(&agent, &mut state).await;
+        assert_has(server.requests().pop().unwrap(), "AAAAAAAAAAAA");
     }
 }
 
@@ -303,6 +384,13 @@ async fn a_failed_response_about_its_request_is_final() {
         assert_has(ask(server.of("openai")).await.0.unwrap_err(), code);
         assert_eq!(server.requests().len(), 1);
     }
+
+    // Neither leaving out images nor a summary can satisfy a policy.
+    let failed = json!({"type": "response.failed", "response": {"error": {"code": "bio_policy"}}});
+    let server = Server::start([Scripted::pieces([event(&failed)])]).await;
+    let mut state = with_results([Block::text("word ".repeat(5000)), image(1, 30)]);
+    assert_has(agent(&server, "openai").run(&mut state, &Context::new()).await.unwrap_err(), "bio_policy");
+    assert_eq!(server.requests().len(), 1);
 }
 
 #[tokio::test]

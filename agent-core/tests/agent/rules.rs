@@ -49,6 +49,8 @@ pub(crate) fn check(provider: &str, body: &Value) -> Checked {
             format_args!("unknown parameter {name}"),
         )?;
     }
+    let most_bytes = if provider == "gemini" { 20 << 20 } else { 32 << 20 };
+    require(body.to_string().len() <= most_bytes, "the request is too large")?;
     require(body["model"].is_string(), "there must be a model")?;
     require(body.get("tools").is_none_or(|tools| !list(tools).is_empty()), "tools cannot be empty")?;
     let mut names = HashSet::new();
@@ -127,7 +129,7 @@ fn chat(provider: &str, body: &Value) -> Checked {
         let calls = list(&message["tool_calls"]);
         require(!message["content"].is_null() || !calls.is_empty(), "a message needs content or calls")?;
         for call in calls {
-            require(!text(&call["function"]["name"]).is_empty(), "a call needs a name")?;
+            require(is_plain(text(&call["function"]["name"])), "a call's name must be plain")?;
             require(
                 !text(&call["id"]).is_empty() && !open.contains(&&call["id"]),
                 "a call needs an id of its own",

@@ -44,6 +44,19 @@ async fn a_schema_is_adapted_and_calls_are_checked_against_the_original() {
 }
 
 #[tokio::test]
+async fn alternatives_of_any_kind_and_depth_keep_their_properties() {
+    let with = |name: &str| json!({"properties": {name: {"type": "string"}}, "required": [name]});
+    for (outer, inner, required) in [("allOf", "oneOf", json!(["a"])), ("anyOf", "allOf", json!([]))] {
+        let schema = json!({"type": "object", outer: [with("a"), {inner: [with("b"), with("c")]}]});
+        let server = Server::start([says("done")]).await;
+        run_to_end(Agent::plain(server.model().build().unwrap()).tool(Echo(schema)), State::new("go")).await;
+        let sent = &server.requests()[0]["tools"][0]["function"]["parameters"];
+        assert_eq!(Vec::from_iter(sent["properties"].as_object().unwrap().keys()), ["a", "b", "c"]);
+        assert_eq!(sent["required"], required);
+    }
+}
+
+#[tokio::test]
 async fn a_schema_is_made_plain_for_a_server_that_refuses_its_keywords() {
     let node = json!({"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}});
     let schema = json!({"type": "object", "properties": {"kind": {"type": "string", "const": "a"}, "node": {"$ref": "#/$defs/node"}}, "$defs": {"node": node}});

@@ -46,6 +46,7 @@ async fn broken_skills_are_named_and_the_rest_load() {
         [
             "- Odd One (/a/odd/SKILL.md): 2024",
             "- colon (/a/colon/SKILL.md): Use when: asked",
+            "- gbk (/a/gbk/SKILL.md): 销售",
             "- plot (/b/plot/SKILL.md): Draws charts [allowed-tools: a, b]",
             "- 报表 (/a/报表/SKILL.md): 销售"
         ]
@@ -57,13 +58,8 @@ async fn broken_skills_are_named_and_the_rest_load() {
         .iter()
         .filter_map(|event| if let Event::Warning(text) = event { Some(text.clone()) } else { None })
         .collect();
-    let expected = [
-        "/a/odd/SKILL.md, line 4",
-        "/a/bare/SKILL.md, line 1",
-        "/a/gbk/SKILL.md': line 3",
-        "/a/mute/SKILL.md, line 3",
-        "/none",
-    ];
+    let expected =
+        ["/a/odd/SKILL.md, line 4", "/a/bare/SKILL.md, line 1", "/a/mute/SKILL.md, line 3", "/none"];
     assert_eq!(warnings.len(), expected.len(), "{warnings:?}");
     warnings.iter().zip(expected).for_each(|(warning, place)| assert_has(warning, place));
 }
@@ -125,10 +121,10 @@ async fn memory_is_loaded_once_for_a_thread() {
     );
     assert!(prompt(2) == prompt(0) && !prompt(3).contains("quince"));
 
-    let mut garbled = with_files(&[("/AGENTS.md", b"ok\n\xcf\xfa\xca\xdb")]);
+    let mut garbled = with_files(&[("/AGENTS.md", b"o\0k\0\n\0")]);
     assert_has(
         agent().build().unwrap().run(&mut garbled, &Context::new()).await.unwrap_err(),
-        "line 2 is not UTF-8",
+        "line 1 is not UTF-8",
     );
 }
 

@@ -39,9 +39,9 @@ pub(crate) struct Spending {
 }
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("amount").required(true).multiple(true))]
-pub(crate) struct SetBudget {
-    /// Whose budget [default: the tenant's, which needs an admin's token]
+#[command(group = clap::ArgGroup::new("amount").multiple(true))]
+pub(crate) struct BudgetArgs {
+    /// Whose budget [default: the tenant's, which only an admin may change]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     user: Option<String>,
     /// The most input and output tokens
@@ -51,11 +51,13 @@ pub(crate) struct SetBudget {
     #[arg(long, value_name = "AMOUNT", group = "amount")]
     cost: Option<f64>,
     /// When it starts over
-    #[arg(long, default_value = "month", value_parser = ["day", "month", "total"])]
+    #[arg(long, default_value = "month", value_parser = ["day", "month", "total"], requires = "amount")]
     period: String,
     /// Go back to the config's budget
     #[arg(long, group = "amount", conflicts_with_all = ["tokens", "cost", "period"])]
     reset: bool,
+    #[command(flatten)]
+    format: Format,
 }
 
 pub(super) async fn audit(
@@ -89,8 +91,17 @@ pub(super) async fn spending(
     format.list(rows, &["user", "model", "calls", "input_tokens", "output_tokens", "cost", "unpriced_calls"])
 }
 
-pub(super) async fn set_budget(client: &AgentClient, args: SetBudget) -> Result<ExitCode> {
-    let budget = (!args.reset).then(|| Budget::new(args.period).tokens(args.tokens).cost(args.cost));
-    client.set_budget(args.user.as_deref(), budget).await?;
-    Ok(ExitCode::SUCCESS)
+pub(super) async fn budget(client: &AgentClient, args: BudgetArgs) -> Result<ExitCode> {
+    let BudgetArgs { user, tokens, cost, period, reset, format } = args;
+    if reset || tokens.is_some() || cost.is_some() {
+        let budget = (!reset).then(|| Budget::new(period).tokens(tokens).cost(cost));
+        client.set_budget(user.as_deref(), budget).await?;
+    }
+    let Some(budget) = client.budget(user.as_deref()).await? else {
+        return format.either(&json!(null), "There is no budget.");
+    };
+    format.object(&json!({
+        "period": budget.period, "tokens": budget.tokens, "tokens_used": budget.tokens_used,
+        "cost": budget.cost, "cost_used": budget.cost_used,
+    }))
 }

@@ -125,8 +125,8 @@ pub(crate) enum ThreadCommand {
     Audit(accounts::Audit),
     /// Show tokens and their cost, by user and model
     Spending(accounts::Spending),
-    /// Replace the config's budget for a user or for the tenant
-    Budget(accounts::SetBudget),
+    /// Show the budget of a user or of the tenant, or replace the config's
+    Budget(accounts::BudgetArgs),
 }
 
 #[derive(clap::Args)]
@@ -212,7 +212,7 @@ pub(crate) async fn thread(command: ThreadCommand) -> Result<ExitCode> {
         ThreadCommand::Memory(command) => memory::run(&client, command).await,
         ThreadCommand::Audit(args) => accounts::audit(&client, args).await,
         ThreadCommand::Spending(args) => accounts::spending(&client, args).await,
-        ThreadCommand::Budget(args) => accounts::set_budget(&client, args).await,
+        ThreadCommand::Budget(args) => accounts::budget(&client, args).await,
         ThreadCommand::Cat { id, path } => {
             let content = io::Cursor::new(client.file(&id, &path).await?);
             crate::copy::host::pour(Box::new(content), tokio::io::stdout()).await?;

@@ -19,6 +19,7 @@ from types import SimpleNamespace
 
 import pytest
 from berth_sandbox import Client
+from chat_rules import rules_broken_by
 
 ROOT = Path(__file__).resolve().parents[3]
 BERTH = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"), "debug/berth")
@@ -132,12 +133,14 @@ def model_server():
 
     Its `script` maps a request to a text, a (tool, arguments), a list of those calls, or a generator of pieces of text.
     """
-    servers = []
+    servers, broken_rules = [], []
 
     def make(script):
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
-                reply = script(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+                request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+                broken_rules.extend(rules_broken_by(request))
+                reply = script(request)
                 if inspect.isgenerator(reply):
                     return self.stream(reply)
                 message = {"role": "assistant", "content": reply}
@@ -186,6 +189,7 @@ def model_server():
     for server in servers:
         server.shutdown()
         server.server_close()
+    assert not broken_rules, "a real server would have refused a request"
 
 
 def sleepers(sandbox):

@@ -1,6 +1,7 @@
 """Runs in a sandbox, and writes files with the libraries that people's own files come from."""
 
 import datetime
+import os
 import random
 import re
 import zipfile
@@ -58,9 +59,19 @@ def paragraph(*runs, style=""):
 row = "<w:tr>" + "".join(f"<w:tc>{paragraph(cell)}</w:tc>" for cell in ("North", "7")) + "</w:tr>"
 title = paragraph("Plan", style='<w:pStyle w:val="Heading1"/>')
 word("plan.docx", title, paragraph("R&amp;D gr", "ows"), f"<w:tbl>{row}</w:tbl>")
+word("contract.docx", paragraph("Pay", style="<w:numPr><w:ilvl/></w:numPr>"))
+with zipfile.ZipFile("contract.docx", "a") as contract:
+    contract.writestr("word/footer1.xml", paragraph("Confidential"))
+with zipfile.ZipFile("talk.pptx", "w") as talk:
+    for number in (10, 2):
+        talk.writestr(f"ppt/slides/slide{number}.xml", f"<a:p><a:r><a:t>Point {number}</a:t></a:r></a:p>")
 word("bomb.docx", "<w:p><w:r><w:t>", *["x" * (1 << 20)] * 900)
 
 with open("report.pdf", "rb") as whole, open("cut.pdf", "wb") as cut:
     cut.write(whole.read(300))
 with open("export.xls", "w", encoding="gbk") as text:
     text.write("地区,销售额\n华东地区,12\n")
+os.mkdir(".venv")
+for name in (".venv/library.py", "main.py"):
+    with open(name, "w") as text:
+        text.write("华东地区")

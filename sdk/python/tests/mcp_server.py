@@ -1,6 +1,7 @@
 """A server made with the official MCP SDK, for the agent's tests: `stdio`, or a port for HTTP."""
 
 import asyncio
+import io
 import json
 import os
 import sys
@@ -9,6 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import httpx
+import PIL.Image
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
@@ -58,6 +60,23 @@ def wait_with(ticket: Path) -> None:
     ticket.write_text("")
     while ticket.is_file():
         time.sleep(0.02)
+
+
+@server.tool()
+async def dawdle(note: str) -> str:
+    """Waits until the call is cancelled, and then makes the file `note`."""
+    try:
+        return await asyncio.Future()
+    finally:
+        Path(note).touch()
+
+
+@server.tool()
+def poster() -> Image:
+    """Shows a picture that is larger than any provider takes."""
+    picture = io.BytesIO()
+    PIL.Image.new("L", (9000, 90)).save(picture, "png")
+    return Image(data=picture.getvalue(), format="png")
 
 
 @server.tool()

@@ -1,5 +1,7 @@
 """`berth agent` as the client of a server made with the official MCP SDK. The model is scripted."""
 
+import base64
+import io
 import json
 import shutil
 import subprocess
@@ -8,7 +10,8 @@ from pathlib import Path
 
 import pytest
 from berth_sandbox import AgentClient
-from conftest import BERTH, MCP_SERVER, free_port, http_mcp_server, listening, until
+from conftest import BERTH, MCP_SERVER, free_port, http_mcp_server, listening, scripted, until
+from PIL import Image
 
 
 @pytest.fixture(params=["stdio", "http"])
@@ -28,6 +31,7 @@ def test_the_agent_uses_its_tools(shop, on_demand, model_server, tmp_path):
         ("stock_count", {"item": "fig"}),
         ("photo", {}),
         ("whoami", {}),
+        ("poster", {}),
         ("crash", {}),
     ]
     turns = [(f"shop_{name}", arguments) for name, arguments in calls]
@@ -54,10 +58,12 @@ def test_the_agent_uses_its_tools(shop, on_demand, model_server, tmp_path):
     assert run.stdout == "done\n", run.stderr
 
     messages = requests[-1]["messages"]
-    count, refusal, _, whoami, crash = [each["content"] for each in messages if each["role"] == "tool"]
+    count, refusal, _, whoami, _, crash = [each["content"] for each in messages if each["role"] == "tool"]
     assert (count, whoami) == ("12", "quince None")
     assert refusal.startswith("Error: ") and "only sell plum" in refusal and "unknown" in crash
     assert "data:image/png;base64,iVBORw0KGgo=" in json.dumps(messages)
+    poster = [each for each in messages if each["role"] == "user"][-1]["content"][-1]["image_url"]["url"]
+    assert Image.open(io.BytesIO(base64.b64decode(poster.partition(",")[2]))).size == (2000, 20)
     offered = json.dumps(requests[0]["tools"])
     assert "shop_stock_count" in offered and ("on the shelf" in offered) != on_demand
 
@@ -107,3 +113,37 @@ def test_the_service_works_while_a_server_is_down_and_then_uses_it(service, mode
         assert "stock_count" in tools() and "late_" not in tools()
         with http_mcp_server(port):
             until(lambda: "late_stock_count" in tools())
+
+
+def answer_of(agents, id, prompt):
+    agents.start(id, prompt)
+    return agents.wait(id).answer
+
+
+def test_a_program_is_told_of_a_timeout_and_is_started_again_after_a_crash(serve_agents, tenant, tmp_path):
+    calls = {"Wait.": ("dawdle", {"note": str(tmp_path / "note")}), "Crash.": ("crash", {})}
+    calls["Add."] = ("add_to_cart", {"item": "plum"})
+    table = f'command = "{sys.executable}"\nargs = ["{MCP_SERVER}", "stdio"]\ntimeout = "3s"'
+    script = scripted({prompt: [call, lambda result: result] for prompt, call in calls.items()})
+    agents = AgentClient(
+        serve_agents(script, f"serve.sandbox = false\n[mcp.shop]\n{table}"), tenant.token("ada")
+    )
+    id = agents.create_thread().id
+    assert "gave no answer" in answer_of(agents, id, "Wait.")
+    until((tmp_path / "note").exists)
+    assert "unknown" in answer_of(agents, id, "Crash.")
+    assert answer_of(agents, id, "Add.").startswith("plum\n[This call began a new session")
+
+
+def test_the_model_is_told_when_an_http_server_has_lost_its_session(serve_agents, tenant):
+    port = free_port()
+    script = scripted({"Add.": [("add_to_cart", {"item": "plum"}), lambda result: result]})
+    with http_mcp_server(port) as url:
+        agents = AgentClient(
+            serve_agents(script, f'serve.sandbox = false\nmcp.shop.url = "{url}"'), tenant.token("ada")
+        )
+        id = agents.create_thread().id
+        assert [answer_of(agents, id, "Add.") for _ in range(2)] == ["plum", "plum plum"]
+    with http_mcp_server(port):
+        assert answer_of(agents, id, "Add.").startswith("plum\n[This call began a new session")
+        assert answer_of(agents, id, "Add.") == "plum plum"

@@ -84,6 +84,50 @@ def test_a_tool_can_fetch_its_users_files_only_while_its_call_is_open(service, s
         )
 
 
+def test_an_anonymous_server_learns_nothing_of_the_caller(serve_agents, tenant):
+    app = AgentClient(serve_agents(obey, f"{CALLER}anonymous = true\n{NO_SANDBOX}"), tenant.token())
+    id = app.create_thread("ada", context={"plan": "gold"}).id
+    meta = json.loads(turn(app, id, ("caller", {})).answer)["meta"]
+    assert [name for name in meta if name.startswith("berth/")] == ["berth/call"]
+
+
+def test_the_reviewer_and_the_tool_get_a_file_only_as_it_was_when_the_call_began_to_wait(
+    service, serve_agents, tenant
+):
+    url = serve_agents(obey, f'interrupt_on.caller.decided_by = "reviewers"\n{CALLER}files = true\n')
+    app, user = AgentClient(url, tenant.token()), AgentClient(url, tenant.token("ada"))
+    sandbox = Client(service.url, tenant.token()).sandbox("ada")
+    id = user.create_thread().id
+
+    def ask(path):
+        return turn(user, id, ("caller", {"fetch": path})).approvals[0]
+
+    def fetched_after(approval, decision="approve"):
+        app.resume(id, {approval.id: decision})
+        answer = app.wait(id).answer
+        return json.loads(answer[answer.index('{"meta"') :])["fetched"]
+
+    sandbox.write("report", "good")
+    approval = ask("report")
+    assert app.file(id, "/workspace/report") == b"good"
+    sandbox.write("report", "bad")
+    status, text = fetched_after(approval)
+    assert status == 409 and "has changed since" in text
+
+    approval = ask("report")
+    sandbox.write("report", "good")
+    with pytest.raises(errors.BerthError, match="has changed since"):
+        app.file(id, "./report")
+    assert user.file(id, "report") == b"good"
+    sandbox.write("report", "bad")
+    assert fetched_after(approval) == [200, "bad"]
+
+    approval = ask("late")
+    sandbox.write("late", "unseen")
+    assert "no part of this call's review" in fetched_after(approval)[1]
+    assert "no part of this call's review" in fetched_after(ask("report"), ("edit", {"fetch": "late"}))[1]
+
+
 def test_a_review_cannot_be_got_round_and_is_audited(service, serve_agents, tenant, database, tmp_path):
     (tmp_path / "back.toml").write_text("serve.sandbox = false")
     config = f"""interrupt_on = {{ caller.decided_by = "reviewers", ls = true }}\n{CALLER}{NO_SANDBOX}
@@ -152,6 +196,16 @@ def test_attachments_are_saved_and_images_are_shown(service, serve_agents, tenan
     for attachments, cause in [({"..": b""}, "name"), ({"a": large, "b": large[: 13 << 20]}, "32 MiB")]:
         with pytest.raises(errors.InvalidRequestError, match=cause):
             user.start(id, "Read.", attachments=attachments)
+
+
+def test_threads_that_attach_one_name_at_once_each_get_their_own_file(serve_agents, tenant):
+    agents = AgentClient(serve_agents(obey, ""), tenant.token("ada"))
+    ids = [agents.create_thread().id for _ in range(6)]
+    for id in ids:
+        agents.start(id, "Hello", attachments={"a.txt": id.encode()})
+    assert {agents.wait(id).status for id in ids} == {"finished"}
+    names = ["a.txt", *(f"a-{number}.txt" for number in range(2, 7))]
+    assert {agents.file(ids[0], f"attachments/{name}").decode() for name in names} == set(ids)
 
 
 def test_the_command_line_attaches_a_file_for_an_agent_that_has_no_files(model_server, service, tmp_path):
@@ -304,3 +358,17 @@ def test_a_reply_that_is_cancelled_is_charged_and_a_cost_needs_a_price(serve_age
     assert (row.usage.output_tokens, row.unpriced_calls) == (50, 1)
     app.set_budget("ada", Budget(cost=5))
     assert "has no price" in turn(app, id).error
+
+
+def test_the_command_line_shows_and_sets_a_budget(service, serve_agents, tenant):
+    url, token = serve_agents(obey, f"{NO_SANDBOX}budget_per_tenant.tokens = 2"), tenant.token()
+    app = AgentClient(url, token)
+    assert turn(app, app.create_thread("ada").id).answer == "Done."
+    assert "the tenant has spent" in turn(app, app.create_thread("bob").id).error
+
+    def budget(*flags):
+        env = {**service.env, "BERTH_AGENT_URL": url, "BERTH_TOKEN": token}
+        return json.loads(subprocess.check_output([BERTH, "thread", "budget", "--json", *flags], env=env))
+
+    assert budget() == {"period": "month", "tokens": 2, "tokens_used": 2, "cost": None, "cost_used": 0}
+    assert (budget("--user=ada"), budget("--user=ada", "--cost=5")["cost"]) == (None, 5)

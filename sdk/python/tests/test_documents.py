@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import subprocess
 from pathlib import Path
 
@@ -18,6 +19,8 @@ NAMES = [
     "vast.xlsx",
     "bomb.docx",
     "zeros.xlsx",
+    "contract.docx",
+    "talk.pptx",
 ]
 
 
@@ -29,6 +32,7 @@ def test_documents_are_shown_and_hostile_ones_are_refused(service, sandbox, mode
 
     def read_all(place):
         turns, requests = [("read_file", {"file_path": name}) for name in NAMES], []
+        turns.append(("grep", {"pattern": "华东地区"}))
 
         def script(request):
             requests.append(request)
@@ -49,7 +53,13 @@ def test_documents_are_shown_and_hostile_ones_are_refused(service, sandbox, mode
         return [each["content"] for each in requests[-1]["messages"][1:] if each["role"] != "assistant"]
 
     for place in (f"--sandbox={sandbox.key}", f"--dir={tmp_path / 'files'}"):
-        _, attached, pdf, workbook, word, export, cut, vast, bomb, zeros = read_all(place)
+        _, attached, pdf, workbook, word, export, cut, vast, bomb, zeros, contract, talk, found = read_all(
+            place
+        )
+        assert contract.endswith("which is not shown.]\n- Pay\n## Page footer\nConfidential")
+        assert talk.endswith("@@\n## Slide 2\nPoint 2\n## Slide 10\nPoint 10")
+        order = ["export.xls (read as GBK", "main.py", "In ignored files", "library.py", "Not searched"]
+        assert re.search(".*".join(map(re.escape, order)), found, re.DOTALL), found
         assert "=SUM(C2:C2) (stored as 0)" in zeros
         photo = base64.b64decode(attached[1]["image_url"]["url"].partition(",")[2])
         assert len(photo) <= 1_000_000 and Image.open(io.BytesIO(photo)).size == (333, 2000)

@@ -195,6 +195,70 @@ def test_each_strategy_for_a_busy_thread(sdk, gate):
     assert texts(sdk.runs.join(id, kept)) == ["Wait.", "Nearly there.", "Count.", "3"]
 
 
+def test_a_rollback_and_a_dismissal_with_a_prompt_in_the_queue(sdk):
+    def with_queue(prompt):
+        id = sdk.threads.create()["thread_id"]
+        first = sdk.runs.create(id, "default", input=say("Wait."))["run_id"]
+        until(lambda: sdk.threads.get(id)["values"].get("messages"))
+        return id, first, prompt and sdk.runs.create(id, "default", input=say(prompt))["run_id"]
+
+    id, first, _ = with_queue(None)
+    sdk.runs.cancel(id, first, wait=True, action="rollback")
+    assert texts(sdk.threads.get_state(id)["values"]) == []
+
+    id, _, queued = with_queue("Count. Queued.")
+    assert texts(sdk.runs.wait(id, "default", input=say("Count."), multitask_strategy="rollback")) == [
+        "Count.",
+        "1",
+    ]
+    assert sdk.runs.get(id, queued)["status"] == "interrupted"
+
+    id, first, _ = with_queue("Count.")
+    with pytest.raises(httpx.HTTPStatusError, match="its prompt stays"):
+        sdk.runs.cancel(id, first, wait=True, action="rollback")
+
+    id, first, _ = with_queue("Tidy.")
+    queued = sdk.runs.create(id, "default", input=say("Count. Queued."))["run_id"]
+    sdk.runs.cancel(id, first, wait=True)
+    until(lambda: sdk.threads.get(id)["status"] == "interrupted")
+    sdk.runs.wait(id, "default", command={"goto": "__end__"})
+    assert texts(sdk.runs.join(id, queued))[-2] == "Count. Queued."
+
+
+def test_each_kind_of_decision_over_http(sdk, gate):
+    gate.set()
+    for decision, result in [
+        ({"type": "reject", "message": "Keep it."}, "not run. Keep it."),
+        ({"type": "respond", "message": "Gone."}, "Gone."),
+        (
+            {"type": "edit", "edited_action": {"name": "delete", "args": {"file_path": "/b"}}},
+            "edited this call",
+        ),
+    ]:
+        id = sdk.threads.create()["thread_id"]
+        sdk.runs.wait(id, "default", input=say("Tidy."))
+        values = sdk.runs.wait(id, "default", command={"resume": {"decisions": [decision]}})
+        assert result in texts(values)[-2] and "/a" in values["files"]
+    assert (
+        "empty reply"
+        in sdk.runs.wait(id, "default", input=say("Fail."), raise_error=False)["__error__"]["message"]
+    )
+
+
+def test_an_edit_that_the_limit_on_runs_refuses_changes_nothing(serve_agents, script, gate, tenant):
+    url = serve_agents(script, "serve = { sandbox = false, runs_per_user = 1 }")
+    sdk = get_sync_client(url=url, api_key=tenant.token("ada"))
+    id = sdk.threads.create()["thread_id"]
+    before = sdk.runs.wait(id, "default", input=say("Count."))
+    sdk.runs.create(sdk.threads.create()["thread_id"], "default", input=say("Wait."))
+    newest, *older = sdk.threads.get_history(id)
+    assert sdk.threads.get_history(id, before=newest["checkpoint"]) == older
+    with pytest.raises(httpx.HTTPStatusError, match="runs already"):
+        sdk.runs.create(id, "default", input=say("Count. Edited."), checkpoint=older[-1]["checkpoint"])
+    assert sdk.threads.get(id)["values"] == before
+    gate.set()
+
+
 def test_a_chat_ui_edits_regenerates_attaches_and_dismisses(sdk, gate):
     id = sdk.threads.create()["thread_id"]
 
@@ -359,6 +423,7 @@ def test_a_regeneration_keeps_attachments_and_a_refused_one_changes_nothing(sdk)
     assert sdk.threads.get(id)["values"] == first
     again = sdk.runs.wait(id, "default", checkpoint=prompted["checkpoint"])
     assert (texts(again)[1], again["files"]) == ("2", {"/attachments/a.txt": "plum"})
+    assert sdk.runs.join(id, sdk.runs.list(id)[-1]["run_id"]) == first
 
 
 @pytest.mark.parametrize("mode", [{}, {"mode": "fork"}])

@@ -100,10 +100,12 @@ impl Sending<'_> {
                 experience.is_guess = error.kind() != ErrorKind::ContextOverflow;
             }
         }
-        if was_refused && result.as_ref().is_err_and(Error::is_refusal) {
+        // A summary keeps the last turn, whose images alone can overflow the window.
+        let is_stuck = |error: &Error| error.is_refusal() || error.kind() == ErrorKind::ContextOverflow;
+        if was_refused && result.as_ref().is_err_and(is_stuck) {
             result = self.send_without_the_newest(&error).await;
         }
-        experience.was_refused = result.as_ref().is_err_and(Error::is_refusal);
+        experience.was_refused = result.as_ref().is_err_and(is_stuck);
         context.set_slot(&experience)?;
         result
     }

@@ -40,6 +40,7 @@ struct PartialReply {
     extra_content: Option<Value>,
     calls: Calls,
     finish_reason: Option<String>,
+    is_refusal: bool,
     usage: Usage,
 }
 
@@ -88,6 +89,7 @@ impl PartialReply {
         }
         let delta = &choice[content_field];
         self.add_reasoning(delta, context);
+        self.is_refusal |= delta["refusal"].as_str().is_some_and(|text| !text.is_empty());
         let parts = items(&delta["content"]).map(|part| &part["text"]);
         for text in parts.chain([&delta["content"], &delta["refusal"]]).filter_map(Value::as_str) {
             if !text.is_empty() {
@@ -129,6 +131,7 @@ impl PartialReply {
                     "gave up its reply with the finish reason {reason:?}"
                 )));
             }
+            Some(_) if self.is_refusal => StopReason::Filtered,
             Some("stop" | "tool_calls" | "function_call") => StopReason::Complete,
             // Compatible servers and gateways pass on their engines' own words.
             Some("eos" | "eos_token" | "end_turn" | "stop_sequence" | "tool_use" | "tool_call") => {

@@ -7,7 +7,7 @@ use crate::{
     Block, Context, Message, ModelRequest, Native, Role, ToolCall, ToolSpec,
     model::{
         settings::Settings,
-        wire::{cache_key, data_url, fields_of_dialect},
+        wire::{cache_key, data_url, fields_of_dialect, name_of},
     },
 };
 
@@ -110,7 +110,7 @@ fn assistant(message: &Message) -> Value {
 }
 
 fn call(call: &ToolCall) -> Value {
-    let mut wire = json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}});
+    let mut wire = json!({"id": call.id, "type": "function", "function": {"name": name_of(call), "arguments": call.arguments}});
     for (name, value) in own_fields(call.native.as_ref()) {
         match (name.as_str(), value) {
             ("function", Value::Object(inner)) => {

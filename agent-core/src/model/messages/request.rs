@@ -7,7 +7,10 @@ use serde_json::{Map, Value, json};
 use super::{DIALECT, fresh_start, is_thinking, schema};
 use crate::{
     Block, ModelRequest, Role,
-    model::{settings::Settings, wire::fields_of_dialect},
+    model::{
+        settings::Settings,
+        wire::{fields_of_dialect, name_of},
+    },
 };
 
 const DEFAULT_MAX_TOKENS: u64 = 32_000;
@@ -112,7 +115,9 @@ fn block(block: &Block, ids: &mut CallIds) -> Option<Value> {
         }
         Block::ToolCall(call) => {
             let input = serde_json::from_str(&call.arguments).unwrap_or_else(|_| json!({}));
-            Some(json!({"type": "tool_use", "id": ids.of_call(&call.id), "name": call.name, "input": input}))
+            Some(
+                json!({"type": "tool_use", "id": ids.of_call(&call.id), "name": name_of(call), "input": input}),
+            )
         }
         Block::ToolResult(result) => {
             let content: Vec<_> = result.blocks.iter().filter_map(|each| self::block(each, ids)).collect();

@@ -53,9 +53,12 @@ fn finish(response: &Value, mut done: Vec<Value>) -> Result<Reply, Failure> {
         done = items(&response["output"]).cloned().collect();
         check_room(done.len())?;
     }
+    let is_refusal =
+        done.iter().flat_map(|item| items(&item["content"])).any(|part| part["type"] == "refusal");
     let stop = match (string(&response["status"]), string(&response["incomplete_details"]["reason"])) {
         (_, "max_output_tokens") => StopReason::Length,
         (_, "content_filter") => StopReason::Filtered,
+        _ if is_refusal => StopReason::Filtered,
         ("completed", _) => StopReason::Complete,
         ("", _) if done.is_empty() => {
             return Err(Failure::transient("sent a reply with no status and no output"));

@@ -7,7 +7,7 @@ use crate::{
     Block, Context, Message, ModelRequest, Role, ToolResult,
     model::{
         settings::Settings,
-        wire::{cache_key, data_url, fields_of_dialect},
+        wire::{cache_key, data_url, fields_of_dialect, name_of},
     },
 };
 
@@ -92,7 +92,7 @@ fn push_reply(input: &mut Vec<Value>, message: &Message) {
                 ));
             }
             Block::ToolCall(call) => {
-                let item = json!({"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments});
+                let item = json!({"type": "function_call", "call_id": call.id, "name": name_of(call), "arguments": call.arguments});
                 input.push(with(fields_of_dialect(DIALECT, call.native.as_ref()), item));
             }
             _ => {}

@@ -122,7 +122,8 @@ impl Backend {
 
 /// A file that a person wrote, in whatever form their editor saved it.
 pub(crate) async fn read_text(files: &dyn Files, path: &str, context: &Context) -> Result<String> {
-    Ok(berth_files::decode_text(path, &files.download(path, context).await?)?)
+    let text = berth_files::text_of(&files.download(path, context).await?);
+    Ok(berth_files::decode_text(path, text.as_bytes())?)
 }
 
 /// A replacement for [`Files::edit`].

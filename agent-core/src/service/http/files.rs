@@ -13,7 +13,7 @@ use futures_util::stream;
 use serde::Deserialize;
 
 use super::exchange::{Call, HttpResult, Query};
-use crate::service::{Caller, Core, Record, ServiceError, ServiceResult};
+use crate::service::{Caller, Core, Record, ServiceError, ServiceResult, files::ThreadFile};
 
 /// No browser shows such a reply as a page, so a file cannot run a script at the service's origin.
 const PLAIN_BYTES: [(header::HeaderName, &str); 2] =
@@ -30,7 +30,8 @@ pub(super) async fn for_caller(
     wanted: HttpResult<Query<Wanted>>,
 ) -> HttpResult<impl IntoResponse> {
     let record = call.core.find(&call.caller, &thread_id).await?;
-    Ok((PLAIN_BYTES, content(&call.core, &record, &wanted?.0.path).await?))
+    let file = call.core.file_for(&call.caller, &record, &wanted?.0.path).await?;
+    Ok((PLAIN_BYTES, content(&call.core, &record, &file).await?))
 }
 
 pub(super) async fn for_tool(
@@ -40,14 +41,19 @@ pub(super) async fn for_tool(
 ) -> HttpResult<impl IntoResponse> {
     let token =
         headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
-    let record = core.thread_of_open_call(token.unwrap_or_default()).await?;
-    Ok((PLAIN_BYTES, content(&core, &record, &wanted?.0.path).await?))
+    let (record, review) = core.right_of_open_call(token.unwrap_or_default()).await?;
+    let mut file = core.find_file(&record, &wanted?.0.path).await?;
+    file.reviews.extend(review);
+    Ok((PLAIN_BYTES, content(&core, &record, &file).await?))
 }
 
-async fn content(core: &Core, record: &Record, path: &str) -> ServiceResult<Body> {
-    let Some(key) = &record.sandbox_key else { return Ok(core.state_file(record, path).await?.into()) };
+async fn content(core: &Core, record: &Record, file: &ThreadFile) -> ServiceResult<Body> {
     let share = core.streams.take(&Caller::owner_of(record), 1).map_err(ServiceError)?;
-    let download = core.sandboxes_of(record)?.get(key).await?.download(path).await?;
+    // No byte of a reviewed file may leave before all of it has been checked.
+    let Some(sandbox) = file.sandbox.as_ref().filter(|_| file.reviews.is_empty()) else {
+        return Ok(core.whole_content(record, file).await?.into());
+    };
+    let download = sandbox.download(&file.path).await?;
     let chunks = stream::try_unfold((download, share), async |(mut download, share): (Download, _)| {
         Ok::<_, berth_client::Error>(download.chunk().await?.map(|chunk| (chunk, (download, share))))
     });

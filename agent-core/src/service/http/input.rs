@@ -106,7 +106,16 @@ fn convert(given: &Value) -> HttpResult<Message> {
             }
         },
     };
-    let mut blocks: Vec<_> = parts(&given["content"])?.into_iter().map(block).collect();
+    // A conversation from elsewhere can have any provider's blocks, and its sender cannot change them any more.
+    let left_out =
+        |given: &Value| Some(Part::Text(format!("[A block is left out: {:.40}]", given["type"].to_string())));
+    let parts = match &given["content"] {
+        Value::Array(all) => {
+            all.iter().filter_map(|each| part(each).unwrap_or_else(|_| left_out(each))).collect()
+        }
+        other => parts(other)?,
+    };
+    let mut blocks: Vec<_> = parts.into_iter().map(block).collect();
     blocks.retain(|block| block.as_text() != Some(""));
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     for call in given["tool_calls"].as_array().filter(|_| role == Role::Assistant).into_iter().flatten() {
@@ -209,6 +218,14 @@ mod tests {
     fn request_of(messages: Value) -> HttpResult<v1::StartRunRequest> {
         let mut request = v1::StartRunRequest::default();
         read(&json!({"messages": messages}), &HashSet::from(["old".into()]), &mut request).map(|()| request)
+    }
+
+    #[test]
+    fn a_block_that_cannot_be_read_is_refused_only_in_the_new_message() {
+        let blocks = json!([{"type": "server_tool_use", "id": "s"}, {"type": "image_url", "image_url": "https://a/b"}]);
+        let request = request_of(json!([["user", "a"], ["ai", blocks], ["user", "b"]])).ok().unwrap();
+        assert_eq!(request.messages[1].matches("is left out").count(), 2);
+        assert!(request_of(json!([["user", blocks]])).is_err());
     }
 
     #[test]

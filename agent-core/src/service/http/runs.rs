@@ -219,7 +219,9 @@ impl Call {
             self.rewind(&thread.id, checkpoint.point).await?;
         } else if is_running && strategy == Strategy::Rollback {
             self.core.check_start(&self.caller, request.clone()).await?;
-            self.roll_back(&thread.id, &thread.run_id).await?;
+            // The queued prompts go too, as in LangGraph.
+            let cancelled = self.cancel(&thread.id, "").await?;
+            self.take_back(&cancelled, &thread.run_id).await?;
         }
         let started = self.change(|core, caller| async move { core.start(&caller, request).await }).await?;
         ThreadRun::of(started.thread, started.run)
@@ -249,7 +251,7 @@ impl Call {
         if thread.status() != ThreadStatus::Waiting {
             return Err(HttpError::conflict("the thread has no interrupt to dismiss"));
         }
-        let thread = self.cancel(&thread.id, "").await?;
+        let thread = self.cancel(&thread.id, &thread.run_id).await?;
         self.find_run(&thread.id, &thread.run_id).await
     }
 
@@ -258,14 +260,15 @@ impl Call {
         self.change(|core, caller| async move { core.cancel(&caller, request).await }).await
     }
 
-    /// Cancels a run, and takes its prompt back unless another run has followed it.
-    async fn roll_back(&self, thread_id: &str, run_id: &str) -> HttpResult<()> {
-        let thread = self.cancel(thread_id, run_id).await?;
-        let point = thread.points.last().filter(|point| point.run_id == run_id);
-        match point.filter(|_| thread.status() == ThreadStatus::Cancelled) {
-            Some(point) => self.rewind(thread_id, point.number).await,
-            None => Ok(()),
+    /// Takes back the prompt of a run that has just been cancelled.
+    async fn take_back(&self, thread: &v1::Thread, run_id: &str) -> HttpResult<()> {
+        let Some(point) = thread.points.iter().rfind(|point| point.run_id == run_id) else { return Ok(()) };
+        if thread.run_id != run_id {
+            return Err(HttpError::conflict(
+                "the run is cancelled, but its prompt stays, since a later run has begun; cancel queued runs first",
+            ));
         }
+        self.rewind(&thread.id, point.number).await
     }
 
     /// The files stay, since the user's other threads share them and a chat UI gives no warning.
@@ -388,9 +391,9 @@ pub(super) async fn cancel(
 ) -> HttpResult<StatusCode> {
     // A run that has ended in an interrupt is over, and cancelling it must not dismiss that.
     if call.run(&thread_id, &run_id).await?.ended_at.is_none() {
-        match action {
-            Some(Strategy::Rollback) => call.roll_back(&thread_id, &run_id).await?,
-            _ => drop(call.cancel(&thread_id, &run_id).await?),
+        let thread = call.cancel(&thread_id, &run_id).await?;
+        if action == Some(Strategy::Rollback) {
+            call.take_back(&thread, &run_id).await?;
         }
     }
     Ok(StatusCode::NO_CONTENT)

@@ -184,7 +184,7 @@ async fn final_values(call: &Call, run: &v1::AgentRun, mut events: Events) -> Re
     if matches!(run.status(), ThreadStatus::Failed | ThreadStatus::TimedOut) {
         return Ok(json!({"__error__": failure("RunError", &run.error)}));
     }
-    let state = call.core.state(&run.thread_id).await?;
+    let state = call.core.state_of_run(&call.caller, &run).await?;
     let mut values = objects::values(&run.thread_id, &state, run.messages as usize);
     if let Some(interrupt) = objects::interrupt_of_end(&end) {
         values["__interrupt__"] = json!([interrupt]);

@@ -269,7 +269,7 @@ impl Translator {
     async fn state_with(&mut self, count: usize) -> HttpResult<&State> {
         let state = match self.state.take().filter(|state| state.messages().len() >= count) {
             Some(state) => state,
-            None => self.call.core.state(&self.found.thread.id).await?,
+            None => self.call.core.state_of_run(&self.call.caller, &self.found.run).await?,
         };
         Ok(self.state.insert(state))
     }

@@ -90,7 +90,8 @@ async def read(sandbox: AsyncSandbox, path: str, offset: int, limit: int) -> Rea
             file_data={"content": "", "encoding": "utf-8"}, no_lines_requested=page.total_lines != 0
         )
     note = (
-        "\n\n[Output was truncated at its size limit. Read on from the next offset.]"
+        "\n\n[Output was truncated at its size limit. Read on from the next offset. "
+        "If a line is cut, get its rest with a command.]"
         if page.truncated
         else ""
     )
