@@ -5,9 +5,10 @@ use std::fs;
 use agent_core::{
     AgentConfig, ConfiguredService, Context, Database, ErrorKind, InMemory, State, Status, Store, User,
 };
+use serde_json::json;
 use tempfile::TempDir;
 
-use crate::server::*;
+use crate::{replies::*, server::*};
 
 /// Writes and loads a config that has these keys and the scripted model.
 fn load(folder: &TempDir, server: &Server, keys: &str) -> agent_core::Result<AgentConfig> {
@@ -85,4 +86,30 @@ async fn a_service_refuses_files_that_its_users_would_share() {
     let configured = configure("routes = { '/docs' = { dir = '.', read_only = true } }").await.unwrap();
     let (listener, url) = configured.listen(Some("127.0.0.1:0"), false).await.unwrap();
     assert_eq!(url, format!("http://{}", listener.local_addr().unwrap()));
+}
+
+#[tokio::test]
+async fn a_file_names_fallback_models_and_a_rubric() {
+    let first = Server::answering(|_| refusal(401, "no key")).await;
+    let fallback = Server::answering(|_| says("draft")).await;
+    let criteria = json!([{"criterion": "It has a total", "reason": "Add the total.", "is_met": false}]);
+    let grader = Server::answering(move |_| calls(&[("Grades", json!({"criteria": criteria}))])).await;
+    let keys = |server: &Server| format!("name = 'openai-chat:scripted', base_url = '{}'", server.url);
+    let config = format!(
+        "model = {{ {}, fallbacks = [{{ {} }}] }}\n\
+         rubric = {{ text = 'It has a total.', max_attempts = 2, model = {{ {} }} }}",
+        keys(&first),
+        keys(&fallback),
+        keys(&grader)
+    );
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("agent.toml");
+    fs::write(&path, config).unwrap();
+    let factory = AgentConfig::load(path).unwrap().assemble(InMemory::new()).await.unwrap();
+
+    let error = factory.build(None).unwrap().ask("report", &Context::new()).await.unwrap_err();
+
+    assert_eq!(error.kind(), ErrorKind::InvalidResponse);
+    assert_eq!([&first, &fallback, &grader].map(|server| server.requests().len()), [1, 2, 2]);
+    assert_has(&grader.requests()[0], "It has a total.");
 }

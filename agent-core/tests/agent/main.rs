@@ -9,6 +9,7 @@ mod dialects;
 mod execute;
 mod failures;
 mod file_tools;
+mod full_index;
 mod guards;
 mod link_races;
 mod long_stream;
