@@ -24,7 +24,7 @@ fn lines(text: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
 }
 
 /// Returns the first line end of `text`, if it has one.
-pub(crate) fn first(text: &[u8]) -> Option<&[u8]> {
+fn first(text: &[u8]) -> Option<&[u8]> {
     first_end(text).map(|end| &text[end])
 }
 

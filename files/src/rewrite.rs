@@ -13,7 +13,7 @@ pub struct Rewritten {
     pub bytes: Vec<u8>,
     /// How that differs from the text in plain UTF-8, such as "the encoding GBK".
     pub kept: Vec<String>,
-    /// The old encoding, if it lacks a character of the new text. The bytes are then UTF-8.
+    /// The old encoding, if it cannot hold the old text or the new one exactly. The bytes are then UTF-8.
     pub lost_encoding: Option<String>,
 }
 
@@ -25,25 +25,35 @@ pub fn rewrite(old: &[u8], text: &str) -> Rewritten {
         return new;
     }
     let old_text = text_of(old);
-    let end = line_ends::first(old_text.as_bytes()).unwrap_or(b"\n");
-    if end != b"\n" && text.contains('\n') && !text.contains('\r') {
+    let end = usual_line_end(&old_text);
+    if end != "\n" && text.contains('\n') && !text.contains('\r') {
         new.bytes.clear();
-        line_ends::append_with(text.as_bytes(), end, &mut new.bytes);
-        new.kept.push(format!("{} line ends", if end == b"\r" { "CR" } else { "CRLF" }));
+        line_ends::append_with(text.as_bytes(), end.as_bytes(), &mut new.bytes);
+        new.kept.push(format!("{} line ends", if end == "\r" { "CR" } else { "CRLF" }));
     }
     if let Some(found) = other_than_utf8(old) {
-        let encoding = exact_encoding(found, &old_text, old).unwrap_or(found);
-        match encode(encoding, &String::from_utf8_lossy(&new.bytes)) {
+        // An encoding in which the old text does not give the old bytes is a wrong guess.
+        let encoding = exact_encoding(found, &old_text, old);
+        match encoding.and_then(|encoding| encode(encoding, &String::from_utf8_lossy(&new.bytes))) {
             Some(bytes) if bytes == new.bytes => {}
             Some(bytes) => {
                 new.bytes = bytes;
-                new.kept.push(format!("the encoding {}", encoding.name()));
+                new.kept.push(format!("the encoding {}", encoding.unwrap_or(found).name()));
             }
-            None => new.lost_encoding = Some(encoding.name().into()),
+            None => new.lost_encoding = Some(found.name().into()),
         }
     } else if old.starts_with(UTF_8_MARK) && !new.bytes.starts_with(UTF_8_MARK) {
         new.bytes = [UTF_8_MARK, &new.bytes].concat();
         new.kept.push("a byte order mark".into());
     }
     new
+}
+
+/// In a file that has any LF, a lone CR is more likely from a progress bar than the end of a line.
+fn usual_line_end(text: &str) -> &'static str {
+    match text.matches('\n').count() {
+        0 if text.contains('\r') => "\r",
+        lines if 2 * text.matches("\r\n").count() > lines => "\r\n",
+        _ => "\n",
+    }
 }

@@ -52,7 +52,7 @@ impl Tool for WriteFile {
                 &format!("\n[It has {kept}, as before. To drop that, delete the file and write it again.]");
         }
         if let Some(encoding) = new.lost_encoding {
-            result += &format!("\n[It is now in UTF-8, since {encoding} lacks some of its characters.]");
+            result += &format!("\n[It is now in UTF-8, since {encoding} cannot hold all of its text.]");
         }
         text_output(result)
     }

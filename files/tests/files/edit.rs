@@ -102,6 +102,7 @@ fn new_text_takes_the_form_of_the_file_that_it_replaces() {
         (&b"a\nb\r\n"[..], "é\n", "é\n".as_bytes(), ""),
         (b"\0\0\0\r\n", "é\n", "é\n".as_bytes(), ""),
         (b"a\r\n", "x\ny\r\n", b"x\ny\r\n", ""),
+        (b"1%\r2%\r3%\r\nok\nok\n", "x\n", b"x\n", ""),
         (b"a\rb", "x\ny\n", b"x\ry\r", "CR line ends"),
         (b"\xef\xbb\xbfa", "x", b"\xef\xbb\xbfx", "a byte order mark"),
         (b"\xff\xfea\0\r\0\n\0", "x\n", b"\xff\xfex\0\r\0\n\0", "CRLF line ends, the encoding UTF-16LE"),
