@@ -106,6 +106,7 @@ pub struct NewBackup<'a> {
     whole: HashSet<String>,
     agent_databases: BTreeMap<String, Part>,
     added_bytes: u64,
+    has_begun: bool,
 }
 
 impl Repository {
@@ -137,6 +138,7 @@ impl Repository {
             whole: HashSet::new(),
             agent_databases: BTreeMap::new(),
             added_bytes: 0,
+            has_begun: false,
         };
         if let Some(index) = previous.as_ref().filter(|_| !full) {
             backup.learn_chunks(index).await.map_err(self.failed())?;
@@ -199,11 +201,6 @@ impl NewBackup<'_> {
             Keys::LeftOut => BTreeMap::new(),
             Keys::From(identity) => identity.secret_files(&keys_digest)?,
         };
-        repository
-            .storage
-            .put(&format!("{BACKUPS}/{id}.{BEGUN}"), Bytes::new())
-            .await
-            .map_err(repository.failed())?;
         let database = self.store_database(rows).await?;
         let mut index = Index {
             created_at: self.created_at,
@@ -347,6 +344,10 @@ impl NewBackup<'_> {
 
     async fn store(&mut self, part: Part, data: Data) -> Result<Part, Failure> {
         let (storage, progress) = (&self.repository.storage, self.progress);
+        // Only this file shows that there are chunks to free if the backup is cut.
+        if !std::mem::replace(&mut self.has_begun, true) {
+            storage.put(&format!("{BACKUPS}/{}.{BEGUN}", self.id), Bytes::new()).await?;
+        }
         let mut splitter = Splitter::new(data.inspect_ok(|data| progress.bytes(data.len() as u64)).boxed());
         let known = self.known.entry(part.tenant.clone()).or_default();
         let (chunks, added_bytes) = storage.put_stream(&mut splitter, known).await?;

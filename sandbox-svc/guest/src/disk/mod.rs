@@ -10,7 +10,7 @@ mod usage;
 use std::{
     io,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{
             AtomicBool, AtomicU64, AtomicUsize,
             Ordering::{Relaxed, SeqCst},
@@ -39,6 +39,8 @@ const SLACK_BYTES: u64 = 1 << 20;
 const SNAPSHOT_EXCESS_BYTES: u64 = 64 << 20;
 /// A command waits no longer than this to learn whether a sandbox has started over its limit.
 const FIRST_MEASURE_WAIT: Duration = Duration::from_millis(250);
+/// While its disk is short of room, the service checks the writes far more often than this.
+const CHECKS_APART: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub(crate) struct DiskWatch {
@@ -59,8 +61,8 @@ struct Shared {
     /// The bytes that were reserved for writes through the API since the last measurement.
     reserved: AtomicU64,
     writers: AtomicUsize,
-    /// How much had been written to a hard disk when its host last had room, or commands were last killed.
-    written_before: AtomicU64,
+    /// When the service last checked the writes to a hard disk, and the total from which further ones count.
+    last_check: Mutex<Option<(Instant, u64)>>,
     overrun: Notify,
     measurement: Notify,
 }
@@ -124,10 +126,12 @@ impl DiskWatch {
     /// overwrite a file, yet that takes room on the host if a fork or a snapshot shares the file's blocks.
     pub(crate) fn check_writes(&self, unwritten_bytes: u64, host_is_full: bool) {
         let written = usage::written_to_device() + unwritten_bytes;
-        let has_overrun = host_is_full && written > self.shared.written_before.load(Relaxed) + SLACK_BYTES;
-        if has_overrun || !host_is_full {
-            self.shared.written_before.store(written, Relaxed);
-        }
+        let mut last_check = crate::lock(&self.shared.last_check);
+        // What was written before this shortage began must not count.
+        let recent = last_check.filter(|(at, _)| host_is_full && at.elapsed() < CHECKS_APART);
+        let before = recent.map_or(written, |(_, total)| total);
+        let has_overrun = written > before + SLACK_BYTES;
+        *last_check = Some((Instant::now(), if has_overrun { written } else { before }));
         if has_overrun {
             self.shared.overrun.notify_one();
         }
