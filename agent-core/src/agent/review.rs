@@ -26,7 +26,10 @@ async fn named_files(call: &ToolCall, context: &Context) -> Result<ReviewedFiles
     // The user sees the hashes, so a file that the permissions hide gets none.
     let files = GuardedFiles::new(context.scope.backend.clone());
     let arguments: Value = serde_json::from_str(&call.arguments).unwrap_or_default();
-    let paths = texts(&arguments).filter_map(|text| path::absolute(files.working_directory(), text).ok());
+    let mut texts: Vec<_> = texts(&arguments).collect();
+    // A long list of recipients must not crowd out the attachment.
+    texts.sort_by_key(|text| (text.contains(['@', '\n']), !text.contains(['/', '.'])));
+    let paths = texts.into_iter().filter_map(|text| path::absolute(files.working_directory(), text).ok());
     let mut named = ReviewedFiles::default();
     for path in paths.take(MOST_PATHS).collect::<Vec<_>>() {
         match files.download(&path, context).await {

@@ -64,14 +64,26 @@ async fn dispatch_all(state: &mut State, next: NextTool<'_>, context: &Context) 
     Ok(())
 }
 
-/// A user must not edit a call into one that only a reviewer may allow.
+/// A user must not edit a call into one that only a reviewer may allow, and a reviewer must see a file that their
+/// own edit has brought in.
 async fn gate_edits(state: &mut State, tools: &Registry, context: &Context) -> Result<()> {
-    let is_unchecked = |progress: &Progress| progress.edited && !progress.approved && !progress.started;
+    let is_unchecked = |progress: &Progress| progress.edited && !progress.started && progress.gate.is_none();
     let unchecked = state.phase.unfinished().filter(|(_, call)| is_unchecked(&call.progress));
     let unchecked: Vec<_> = unchecked.map(|(index, call)| (index, call.invocation.call.clone())).collect();
     for (index, call) in unchecked {
         let gate = review::gate(&call, tools, context).await?;
-        state.phase.calls_mut()[index].progress.gate = gate.filter(|gate| gate.needs_reviewer);
+        let Some(gate) = gate.filter(|gate| gate.needs_reviewer) else { continue };
+        let pending = &mut state.phase.calls_mut()[index];
+        let has_new_files = match (&gate.files, &pending.progress.reviewed_files) {
+            (Some(named), Some(reviewed)) => named.paths().any(|path| !reviewed.has(path)),
+            _ => false,
+        };
+        if !pending.progress.approved || has_new_files {
+            // With the old id, the edit would pass for this approval too if it were applied again after a crash.
+            pending.invocation = Invocation::new(call);
+            pending.progress.approved = false;
+            pending.progress.gate = Some(gate);
+        }
     }
     Ok(())
 }

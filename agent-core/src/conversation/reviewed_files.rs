@@ -16,6 +16,10 @@ impl ReviewedFiles {
         self.0.insert(path, hash(content));
     }
 
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
+    }
+
     pub(crate) fn has(&self, path: &str) -> bool {
         self.0.contains_key(path)
     }

@@ -1,5 +1,5 @@
-//! Rewrites a tool's JSON Schema to what providers take. What is lost is told to the model in words, and is still
-//! checked when a call arrives.
+//! Rewrites a tool's JSON Schema to what providers take. What a portable schema loses is told to the model in words,
+//! and is checked when a call arrives. What a plain one loses is left to the tool, which checks its own arguments.
 
 use std::borrow::Cow;
 

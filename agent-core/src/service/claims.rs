@@ -40,7 +40,7 @@ impl Core {
             Claim::Run(_) if claim != Claim::ACCEPTED_RUN => {
                 // Users of one tenant do not wait for each other here, so runs that begin at once can pass it.
                 let most = self.limits.runs_per_tenant;
-                if self.table.runs_of_tenant(&record.tenant).await? >= most {
+                if self.table.other_runs_of_tenant(record).await? >= most {
                     let problem = format!("the tenant has {most} runs already");
                     return Err(too_many_runs(over_limit(&problem, "wait for one", "runs_per_tenant")));
                 }

@@ -102,8 +102,8 @@ def test_the_reviewer_and_the_tool_get_a_file_only_as_it_was_when_the_call_began
     def ask(path):
         return turn(user, id, ("caller", {"fetch": path})).approvals[0]
 
-    def fetched_after(approval, decision="approve"):
-        app.resume(id, {approval.id: decision})
+    def fetched_after(approval):
+        app.resume(id, {approval.id: "approve"})
         answer = app.wait(id).answer
         return json.loads(answer[answer.index('{"meta"') :])["fetched"]
 
@@ -125,7 +125,11 @@ def test_the_reviewer_and_the_tool_get_a_file_only_as_it_was_when_the_call_began
     approval = ask("late")
     sandbox.write("late", "unseen")
     assert "no part of this call's review" in fetched_after(approval)[1]
-    assert "no part of this call's review" in fetched_after(ask("report"), ("edit", {"fetch": "late"}))[1]
+
+    first = ask("report")
+    app.resume(id, {first.id: ("edit", {"fetch": "late"})})
+    [second] = app.wait(id).approvals
+    assert second.id != first.id and fetched_after(second) == [200, "unseen"]
 
 
 def test_a_review_cannot_be_got_round_and_is_audited(service, serve_agents, tenant, database, tmp_path):

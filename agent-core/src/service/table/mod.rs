@@ -253,11 +253,15 @@ impl Table {
         Ok(rows.into_iter().map(|(key, restores)| (self.0.unescape(key), restores)).collect())
     }
 
-    pub(super) async fn runs_of_tenant(&self, tenant: &str) -> Result<u64> {
-        let select = "SELECT count(*) FROM served WHERE tenant = $1 AND status = $2";
+    pub(super) async fn other_runs_of_tenant(&self, record: &Record) -> Result<u64> {
+        let select = "SELECT count(*) FROM served WHERE tenant = $1 AND status = $2 AND id <> $3";
         let running = i32::from(ThreadStatus::Running);
-        let runs: i64 =
-            on_pool!(self.0, |pool| query_scalar(select).bind(tenant).bind(running).fetch_one(pool).await)?;
+        let runs: i64 = on_pool!(self.0, |pool| query_scalar(select)
+            .bind(&record.tenant)
+            .bind(running)
+            .bind(&record.id)
+            .fetch_one(pool)
+            .await)?;
         Ok(runs as u64)
     }
 
