@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::accents::{FORMS, continues_letter};
 use crate::encoding::{encode, exact_encoding, is_binary, other_than_utf8, text_of};
 use crate::error::quote;
 use crate::limits::{EDIT_BYTES, MIB};
@@ -45,19 +46,25 @@ pub fn edit_bytes(
 
 /// `text` is UTF-8, perhaps with damaged bytes, which stay as they are.
 fn replace(path: &str, text: &[u8], old: &str, new: &str, replace_all: bool) -> Result<(Vec<u8>, u64)> {
-    let search = Search::new(text, old.as_bytes());
-    let count = search.places().count() as u64;
-    check_count(path, old, count, replace_all)?;
-    let edited = search.replace(new.as_bytes(), EDIT_BYTES).ok_or_else(|| too_large(Path::new(path)))?;
-    Ok((edited, count))
+    let as_given: fn(&str) -> String = str::to_owned;
+    for form in [as_given].into_iter().chain(FORMS) {
+        let spelled = form(old);
+        let is_as_given = spelled == old;
+        let search = Search::new(text, spelled.as_bytes());
+        let places =
+            || search.places().filter(|place| is_as_given || !continues_letter(&spelled, &text[place.end..]));
+        let count = places().count() as u64;
+        if count > 0 {
+            check_count(path, old, count, replace_all)?;
+            let edited = search.replace(places(), form(new).as_bytes(), EDIT_BYTES);
+            return Ok((edited.ok_or_else(|| too_large(Path::new(path)))?, count));
+        }
+    }
+    let detail = format!("String not found in file: {}; read the file and copy the text exactly", quote(old));
+    Err(Error::at(ErrorKind::NoMatch, path, detail))
 }
 
 fn check_count(path: &str, old: &str, count: u64, replace_all: bool) -> Result<()> {
-    if count == 0 {
-        let detail =
-            format!("String not found in file: {}; read the file and copy the text exactly", quote(old));
-        return Err(Error::at(ErrorKind::NoMatch, path, detail));
-    }
     if count > 1 && !replace_all {
         let detail = format!(
             "{} appears multiple times ({count}); include more of the text around it, or set replace_all",

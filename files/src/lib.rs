@@ -9,6 +9,7 @@
 //!
 //! This crate is internal. Only the types that `agent_core::backend` re-exports are stable.
 
+mod accents;
 mod deadline;
 pub mod disk;
 mod edit;

@@ -87,13 +87,18 @@ impl<'a> Search<'a> {
         starts.map(move |start| in_text(start)..in_text(start + self.needle.len()))
     }
 
-    /// Returns the text with `new` in each place, or `None` if that would be longer than `most_bytes`.
-    pub(crate) fn replace(&self, new: &[u8], most_bytes: usize) -> Option<Vec<u8>> {
+    /// Returns the text with `new` in each of `places`, or `None` if that would be longer than `most_bytes`.
+    pub(crate) fn replace(
+        &self,
+        places: impl Iterator<Item = Range<usize>>,
+        new: &[u8],
+        most_bytes: usize,
+    ) -> Option<Vec<u8>> {
         let mut edited = Vec::with_capacity((self.text.len() + new.len()).min(most_bytes));
         let mut copied = 0;
         // The current line is remembered, so that many places in one long line do not take quadratic time.
         let mut line = (0, &b"\n"[..]);
-        for place in self.places() {
+        for place in places {
             edited.extend_from_slice(&self.text[copied..place.start]);
             copied = place.end;
             let replaced = &self.text[place];

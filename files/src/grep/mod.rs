@@ -9,6 +9,7 @@ use grep_matcher::Matcher;
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
 use grep_searcher::{Searcher, SearcherBuilder, Sink, SinkError, SinkMatch};
 
+use crate::accents::FORMS;
 use crate::deadline::{Deadline, is_timeout};
 use crate::encoding::{Text, is_binary};
 use crate::limits::{
@@ -51,10 +52,12 @@ impl Grep {
         if pattern.contains('\n') {
             return Err(Error::pattern(pattern, "a match cannot span lines; search for one line of it"));
         }
+        let mut spellings = vec![pattern.to_owned()];
+        spellings.extend(FORMS.iter().map(|form| form(pattern)).filter(|spelled| spelled != pattern));
         let matcher = RegexMatcherBuilder::new()
             .fixed_strings(true)
             .line_terminator(Some(b'\n'))
-            .build(pattern)
+            .build_many(&spellings)
             .map_err(|error| Error::pattern(pattern, error))?;
         let searcher =
             SearcherBuilder::new().bom_sniffing(false).heap_limit(Some(SEARCHED_LINE_BYTES)).build();

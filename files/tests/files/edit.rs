@@ -25,6 +25,22 @@ fn replacements() {
 }
 
 #[test]
+fn an_accent_matches_in_either_form_and_the_file_keeps_its_own() {
+    for (content, old, new, expected) in [
+        ("Mu\u{308}ller\r\nx", "Müller\nx", "Möller\ny", "Mo\u{308}ller\r\ny"),
+        ("Müller", "Mu\u{308}ller", "Mo\u{308}ller", "Möller"),
+        // An exact match wins, so an edit can convert from one form to the other.
+        ("é e\u{301}", "e\u{301}", "é", "é é"),
+        // A letter with a further part is another letter.
+        ("e\u{302}\u{301} e\u{302}", "ê", "x", "e\u{302}\u{301} x"),
+        ("\u{1100}\u{1161}\u{11a8} \u{1100}\u{1161}", "가", "x", "\u{1100}\u{1161}\u{11a8} x"),
+    ] {
+        let edited = edit_bytes("/f", content.as_bytes(), old, new, false);
+        assert_eq!(edited, Ok((expected.into(), 1)), "{old:?} in {content:?}");
+    }
+}
+
+#[test]
 fn a_failed_edit_leaves_the_file_alone() {
     let scratch = Scratch::new();
     let long = "z".repeat(100_000);

@@ -22,6 +22,16 @@ fn search(
 }
 
 #[test]
+fn an_accent_is_found_in_either_form() {
+    let scratch = Scratch::new();
+    scratch.file("f", "(Müller)\n(Muller)\n(Mu\u{308}ller)\n");
+    for pattern in ["(Müller", "(Mu\u{308}ller"] {
+        let expected = "f:1:(Müller) f:3:(Mu\u{308}ller)";
+        assert_eq!(search(&scratch, "", pattern, None, None), (expected.into(), None));
+    }
+}
+
+#[test]
 fn what_is_searched() {
     let scratch = Scratch::new();
     scratch.file("a.py", "Plum\r\nplumplum\r\n(.*)");
