@@ -15,12 +15,14 @@ use std::{io, sync::Arc};
 
 use axum::{
     Router,
-    extract::DefaultBodyLimit,
-    middleware::map_response,
+    body::Body,
+    extract::{DefaultBodyLimit, Request},
+    middleware::{map_request, map_response},
     routing::{get, post},
     serve::ListenerExt,
 };
 use berth_client::Client;
+use berth_common::drain_on_drop;
 use tokio::net::TcpListener;
 
 /// This holds a prompt's largest attachments in Base64.
@@ -58,6 +60,7 @@ impl Console {
             .route("/file", get(files::download).put(files::upload))
             .fallback(get(assets::asset))
             .layer(map_response(assets::protect))
+            .layer(map_request(async |request: Request| drain_on_drop(request).map(Body::new)))
             .with_state(Arc::new(self));
         axum::serve(listener.tap_io(|socket| drop(socket.set_nodelay(true))), routes).await
     }

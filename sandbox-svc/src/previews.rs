@@ -13,7 +13,6 @@ use http::{
     HeaderMap, HeaderValue, Method, Request, Response, StatusCode,
     header::{HOST, LOCATION, ORIGIN, REFERRER_POLICY, SET_COOKIE},
 };
-use hyper::body::Incoming;
 use tokio::{net::TcpListener, sync::Semaphore};
 use tokio_util::sync::CancellationToken;
 
@@ -27,6 +26,7 @@ use crate::{
     new_id,
     store::{Preview, Store},
     tasks::Tasks,
+    transport::RequestBody,
 };
 
 const MOST_URLS: u32 = 100;
@@ -88,7 +88,7 @@ impl Previews {
         Ok(self.store.preview(&hash(label)).await?.filter(has_valid_token))
     }
 
-    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
+    async fn answer(self: Arc<Self>, request: Request<RequestBody>) -> Response<Body> {
         // The messages are vague on purpose: whoever has the URL must learn nothing of keys, quotas or the
         // runtime.
         self.forward(request).await.unwrap_or_else(|error| match error.reason() {
@@ -103,7 +103,7 @@ impl Previews {
         })
     }
 
-    async fn forward(self: &Arc<Self>, request: Request<Incoming>) -> Result<Response<Body>, CallError> {
+    async fn forward(self: &Arc<Self>, request: Request<RequestBody>) -> Result<Response<Body>, CallError> {
         let host = request.headers().get(HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
         let label = host.split('.').next().unwrap_or_default().to_ascii_lowercase();
         let preview = self.find(&label).await?.filter(|_| request.method() != Method::CONNECT);
@@ -117,7 +117,7 @@ impl Previews {
     /// Passes a request for the origin `public` to a port of a sandbox. The connection is cut when `ended` resolves.
     pub(crate) async fn pass_on(
         &self,
-        mut request: Request<Incoming>,
+        mut request: Request<RequestBody>,
         (target, port): (Target, u16),
         public: &str,
         ended: impl Future<Output = ()> + Send + 'static,

@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
+use berth_common::drain_on_drop;
 use berth_proto::v1::agent_service_server::{AgentServiceServer, SERVICE_NAME};
 use futures_util::{StreamExt, future};
 use tokio::net::TcpListener;
@@ -76,6 +77,6 @@ impl Service<http::Request<Body>> for Doors {
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
         let kind = request.headers().get(http::header::CONTENT_TYPE);
         let is_grpc = kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
-        if is_grpc { self.grpc.call(request) } else { self.http.call(request) }
+        if is_grpc { self.grpc.call(request) } else { self.http.call(drain_on_drop(request)) }
     }
 }

@@ -6,7 +6,6 @@ use bytes::{Buf, Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, stream};
 use http::StatusCode;
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
@@ -17,7 +16,7 @@ use super::{
     exchange::{Exchange, REQUEST_BYTES, Reply, cut_short, next_piece, parse, reply_of},
     routes::unsupported,
 };
-use crate::{FOREVER, budget::SMALL_BYTES, domain::validate};
+use crate::{FOREVER, budget::SMALL_BYTES, domain::validate, transport::RequestBody};
 
 const CONTENT_TYPE: &str = "application/connect+json";
 const HEADER_BYTES: usize = 5;
@@ -73,7 +72,7 @@ fn check_codec(exchange: &Exchange) -> Result<()> {
 }
 
 /// Reads the one message of a request whose reply is a stream.
-pub(super) async fn request<T: DeserializeOwned>(exchange: &Exchange, body: Incoming) -> Result<T> {
+pub(super) async fn request<T: DeserializeOwned>(exchange: &Exchange, body: RequestBody) -> Result<T> {
     let mut requests = Requests::new(exchange, body, REQUEST_BYTES)?;
     let message = requests.next(exchange).await?.ok_or_else(incomplete)?;
     // The connection can be used again only if the request is read to its end.
@@ -93,13 +92,13 @@ fn incomplete() -> crate::domain::CallError {
 
 /// The messages of a stream of requests.
 pub(super) struct Requests {
-    body: Incoming,
+    body: RequestBody,
     buffer: BytesMut,
     most: usize,
 }
 
 impl Requests {
-    pub(super) fn new(exchange: &Exchange, body: Incoming, most: usize) -> Result<Self> {
+    pub(super) fn new(exchange: &Exchange, body: RequestBody, most: usize) -> Result<Self> {
         check_codec(exchange).map(|()| Self { body, buffer: BytesMut::new(), most })
     }
 

@@ -9,7 +9,6 @@ use futures_util::{Stream, StreamExt, TryStreamExt};
 use http::{HeaderMap, HeaderValue, Response, StatusCode, Uri, header::CONTENT_TYPE, request::Parts};
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
-use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tower::BoxError;
@@ -19,6 +18,7 @@ use crate::{
     budget::{LimitReached, Meter, PEER_TIMEOUT, Pool, SMALL_BYTES, WORK_TIMEOUT},
     domain::{CallError, validate},
     service::{Call, Caller, Service},
+    transport::RequestBody,
 };
 
 pub(super) type Reply = Response<UnsyncBoxBody<Bytes, BoxError>>;
@@ -113,7 +113,7 @@ impl Exchange {
         Ok(())
     }
 
-    pub(super) async fn read(&self, mut body: Incoming, most: usize) -> Result<Vec<u8>> {
+    pub(super) async fn read(&self, mut body: RequestBody, most: usize) -> Result<Vec<u8>> {
         let announced = body.size_hint().exact().map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
         let check = |bytes| validate::size("the request", bytes, most, "put the data in a file");
         check(announced.unwrap_or(0))?;
@@ -131,7 +131,7 @@ impl Exchange {
         Ok(content)
     }
 
-    pub(super) async fn json<T: DeserializeOwned>(&self, body: Incoming) -> Result<T> {
+    pub(super) async fn json<T: DeserializeOwned>(&self, body: RequestBody) -> Result<T> {
         parse(&self.read(body, REQUEST_BYTES).await?)
     }
 
@@ -163,7 +163,7 @@ impl AsRef<[u8]> for Metered {
 }
 
 /// Returns the next data of a request, or `None` at its end.
-pub(super) async fn next_piece(body: &mut Incoming) -> Result<Option<Bytes>> {
+pub(super) async fn next_piece(body: &mut RequestBody) -> Result<Option<Bytes>> {
     let stalled = |_| validate::invalid("the request's body stopped arriving; send it again");
     let frame = tokio::time::timeout(READ_TIMEOUT, body.frame()).await.map_err(stalled)?;
     Ok(frame.transpose().map_err(cut_short)?.map(|frame| frame.into_data().unwrap_or_default()))

@@ -19,7 +19,6 @@ use http::{
     HeaderValue,
     header::{CONTENT_DISPOSITION, CONTENT_LENGTH, X_CONTENT_TYPE_OPTIONS},
 };
-use hyper::body::Incoming;
 use serde_json::{Value, json};
 use tokio_util::io::{ReaderStream, StreamReader};
 
@@ -32,6 +31,7 @@ use crate::{
     budget::{LimitReached, PEER_TIMEOUT, Pool, WINDOW_BYTES, WORK_TIMEOUT},
     domain::{CallError, validate},
     link::Chunks,
+    transport::RequestBody,
 };
 
 /// A transfer holds the window of one stream, and a chunk at each step on its way.
@@ -40,7 +40,7 @@ const TRANSFER_BYTES: usize = WINDOW_BYTES + 8 * CHUNK_BYTES;
 const UNPARSED_BYTES: usize = 1 << 20;
 const MOST_FILES: usize = 10_000;
 
-pub(super) async fn health(_: Exchange, _: Incoming) -> Result<Reply> {
+pub(super) async fn health(_: Exchange, _: RequestBody) -> Result<Reply> {
     no_content()
 }
 
@@ -50,7 +50,7 @@ async fn make_room(exchange: &Exchange) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn download(exchange: Exchange, _: Incoming) -> Result<Reply> {
+pub(super) async fn download(exchange: Exchange, _: RequestBody) -> Result<Reply> {
     let path = exchange.path(&exchange.query("path").unwrap_or_default());
     make_room(&exchange).await?;
     let request =
@@ -74,7 +74,7 @@ pub(super) async fn download(exchange: Exchange, _: Incoming) -> Result<Reply> {
     Ok(reply)
 }
 
-pub(super) async fn upload(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn upload(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     make_room(&exchange).await?;
     let (path, data) = (exchange.query("path"), decoded(&exchange, body)?);
     let kind = exchange.header("content-type").unwrap_or_default();
@@ -101,7 +101,7 @@ pub(super) async fn upload(exchange: Exchange, body: Incoming) -> Result<Reply> 
 }
 
 /// Returns the request's data, without any compression.
-fn decoded(exchange: &Exchange, body: Incoming) -> Result<Chunks> {
+fn decoded(exchange: &Exchange, body: RequestBody) -> Result<Chunks> {
     let pieces = stream::try_unfold((body, exchange.meter.clone()), async |(mut body, meter)| {
         meter.renew(PEER_TIMEOUT);
         let piece = next_piece(&mut body).await?;

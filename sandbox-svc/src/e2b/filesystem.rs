@@ -4,7 +4,6 @@ use std::{path::Path, time::Duration};
 
 use berth_proto::v1::*;
 use futures_util::{StreamExt, stream};
-use hyper::body::Incoming;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -16,6 +15,7 @@ use crate::{
     domain::{CallError, validate},
     new_id,
     service::Call,
+    transport::RequestBody,
 };
 
 const LISTING_BYTES: usize = 16 << 20;
@@ -84,11 +84,11 @@ async fn entry_reply(exchange: &Exchange, path: &str) -> Result<Reply> {
     ok(&json!({"entry": describe(&entry_at(exchange, path).await?)}))
 }
 
-pub(super) async fn stat(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn stat(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     entry_reply(&exchange, &exchange.json::<Fields>(body).await?.path).await
 }
 
-pub(super) async fn list(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn list(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let Fields { path, depth, .. } = exchange.json(body).await?;
     let too_large = |what| {
         CallError::new(Reason::TooLarge, format!("{what}; list less, or use a command such as `find`"))
@@ -136,7 +136,7 @@ pub(super) async fn list(exchange: Exchange, body: Incoming) -> Result<Reply> {
     exchange.large_reply(json).await
 }
 
-pub(super) async fn make_directory(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn make_directory(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let Fields { path, .. } = exchange.json(body).await?;
     let request = MakeDirectoryRequest {
         sandbox: exchange.reference(),
@@ -154,7 +154,7 @@ pub(super) async fn make_directory(exchange: Exchange, body: Incoming) -> Result
     }
 }
 
-pub(super) async fn move_entry(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn move_entry(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let Fields { source, destination, .. } = exchange.json(body).await?;
     let request = MoveRequest {
         sandbox: exchange.reference(),
@@ -167,7 +167,7 @@ pub(super) async fn move_entry(exchange: Exchange, body: Incoming) -> Result<Rep
     entry_reply(&exchange, &destination).await
 }
 
-pub(super) async fn remove(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn remove(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let Fields { path, .. } = exchange.json(body).await?;
     // A missing field must not stand for the home folder here.
     validate::path(&path)?;
@@ -232,7 +232,7 @@ impl Drop for Streamed {
     }
 }
 
-pub(super) async fn watch(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn watch(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let watch_id = start_watch(&exchange, connect::request(&exchange, body).await?).await?;
     let (service, caller, peer) = (exchange.service.clone(), exchange.caller.clone(), exchange.peer);
     let watch = Streamed {
@@ -258,11 +258,11 @@ pub(super) async fn watch(exchange: Exchange, body: Incoming) -> Result<Reply> {
     Ok(connect::reply(&exchange, messages, json!({"keepalive": {}}), connect::time_allowed(&exchange)))
 }
 
-pub(super) async fn create_watcher(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn create_watcher(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     ok(&json!({"watcherId": start_watch(&exchange, exchange.json(body).await?).await?}))
 }
 
-pub(super) async fn watcher_events(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn watcher_events(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let Fields { watcher_id, .. } = exchange.json(body).await?;
     let request =
         ReadWatchRequest { sandbox: exchange.reference(), watch_id: watcher_id, after: None, wait: None };
@@ -270,7 +270,7 @@ pub(super) async fn watcher_events(exchange: Exchange, body: Incoming) -> Result
     exchange.large_reply(json!({"events": events}).to_string().into()).await
 }
 
-pub(super) async fn remove_watcher(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn remove_watcher(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let Fields { watcher_id, .. } = exchange.json(body).await?;
     exchange
         .call()

@@ -10,7 +10,6 @@ use berth_proto::{
 use bytes::Bytes;
 use encoding_rs::{Decoder, UTF_8};
 use futures_util::TryStreamExt;
-use hyper::body::Incoming;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
@@ -24,6 +23,7 @@ use crate::{
     domain::{CallError, validate},
     new_id,
     service::Call,
+    transport::RequestBody,
 };
 
 const LANGUAGE: &str = "python";
@@ -45,7 +45,7 @@ fn check_language(language: Option<&str>) -> Result<()> {
     }
 }
 
-pub(super) async fn execute(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn execute(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let Execute { code, context_id, language, env_vars } =
         parse(&exchange.read(body, DATA_REQUEST_BYTES).await?)?;
     if context_id.is_some() && language.is_some() {
@@ -241,20 +241,20 @@ struct NewContext {
     cwd: Option<String>,
 }
 
-pub(super) async fn create_context(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn create_context(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let NewContext { language, cwd } = exchange.json(body).await?;
     check_language(language.as_deref())?;
     ok(&describe(&make_context(&exchange, new_id(), cwd.unwrap_or_default()).await?))
 }
 
-pub(super) async fn list_contexts(exchange: Exchange, _: Incoming) -> Result<Reply> {
+pub(super) async fn list_contexts(exchange: Exchange, _: RequestBody) -> Result<Reply> {
     // For E2B the default context exists before its first cell.
     make_context(&exchange, DEFAULT_CONTEXT.into(), String::new()).await?;
     let described: Vec<Value> = contexts(&exchange).await?.iter().map(describe).collect();
     exchange.large_reply(json!(described).to_string().into()).await
 }
 
-pub(super) async fn restart_context(exchange: Exchange, _: Incoming) -> Result<Reply> {
+pub(super) async fn restart_context(exchange: Exchange, _: RequestBody) -> Result<Reply> {
     let request = RestartContextRequest { sandbox: exchange.reference(), name: exchange.parameter.clone() };
     let existed = exchange.call().restart_context(request).await?.existed;
     if existed || exchange.parameter == DEFAULT_CONTEXT {
@@ -264,7 +264,7 @@ pub(super) async fn restart_context(exchange: Exchange, _: Incoming) -> Result<R
     }
 }
 
-pub(super) async fn delete_context(exchange: Exchange, _: Incoming) -> Result<Reply> {
+pub(super) async fn delete_context(exchange: Exchange, _: RequestBody) -> Result<Reply> {
     let request = DeleteContextRequest { sandbox: exchange.reference(), name: exchange.parameter.clone() };
     if exchange.call().delete_context(request).await?.existed {
         no_content()

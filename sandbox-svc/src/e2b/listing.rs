@@ -7,7 +7,6 @@ use std::{
 
 use berth_proto::v1::{GetSandboxUsageRequest, GetSandboxUsageResponse, ListRequest};
 use http::HeaderValue;
-use hyper::body::Incoming;
 use percent_encoding::percent_decode_str;
 use prost_types::Timestamp;
 use serde_json::{Value, json};
@@ -19,7 +18,7 @@ use super::{
     sandboxes::ENVD_VERSION,
     settings::{Found, find},
 };
-use crate::domain::validate;
+use crate::{domain::validate, transport::RequestBody};
 
 /// The use of the processor is measured over this long.
 const SAMPLE_TIME: Duration = Duration::from_millis(200);
@@ -73,7 +72,7 @@ fn detail(found: &Found) -> Value {
     })
 }
 
-pub(super) async fn get(exchange: Exchange, _: Incoming) -> Result<Reply> {
+pub(super) async fn get(exchange: Exchange, _: RequestBody) -> Result<Reply> {
     ok(&detail(&find(exchange.call(), &exchange.parameter).await?))
 }
 
@@ -83,7 +82,7 @@ fn position(found: &Found) -> String {
     format!("{seconds:012}{nanos:09}{}", found.sandbox.id)
 }
 
-pub(super) async fn list(exchange: Exchange, _: Incoming) -> Result<Reply> {
+pub(super) async fn list(exchange: Exchange, _: RequestBody) -> Result<Reply> {
     let (size, after) = (page_size(&exchange)?, exchange.query("nextToken"));
     let (states, template) = (exchange.query("state"), exchange.query("template"));
     let is_ascending = exchange.query("order").as_deref() == Some("asc");
@@ -135,7 +134,7 @@ fn metadata_filter(form: &str) -> BTreeMap<String, String> {
 }
 
 /// Berth keeps no history of a sandbox's usage, so this has one sample at most, which is taken now.
-pub(super) async fn metrics(exchange: Exchange, _: Incoming) -> Result<Reply> {
+pub(super) async fn metrics(exchange: Exchange, _: RequestBody) -> Result<Reply> {
     let found = find(exchange.call(), &exchange.parameter).await?;
     let now = Timestamp::from(SystemTime::now());
     let (start, end) = (exchange.number("start")?.unwrap_or(0), exchange.number("end")?.unwrap_or(u64::MAX));

@@ -26,7 +26,6 @@ use berth_proto::v1::Reason;
 use futures_util::{StreamExt, stream};
 use http::Request;
 use http_body_util::{BodyExt, BodyStream, StreamBody};
-use hyper::body::Incoming;
 use tokio::sync::Semaphore;
 
 use self::{
@@ -40,7 +39,7 @@ use crate::{
     budget::{Account, LimitReached, Meter},
     domain::{CallError, Label},
     service::Service,
-    transport::{self, Connection},
+    transport::{self, Connection, RequestBody},
 };
 
 type Result<T, E = CallError> = std::result::Result<T, E>;
@@ -58,7 +57,7 @@ impl Door {
         Arc::new(Self { service, is_secure, signature_search: Semaphore::new(1) })
     }
 
-    pub(crate) async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Reply {
+    pub(crate) async fn answer(self: Arc<Self>, request: Request<RequestBody>) -> Reply {
         let address = Address::of(&request);
         if let Some(port) = address.other_port() {
             return self
@@ -86,7 +85,7 @@ impl Door {
         route: &Route,
         parameter: String,
         address: Address,
-        request: Request<Incoming>,
+        request: Request<RequestBody>,
     ) -> Result<Reply> {
         let (head, body) = request.into_parts();
         let (caller, sandbox_id) = self.identify(route.credential, &head, &address).await?;

@@ -1,7 +1,6 @@
 //! Turns E2B's network rules into a list of allowed hosts, which can only narrow the template's.
 
 use berth_proto::v1::{AllowList, SetAllowRequest};
-use hyper::body::Incoming;
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
@@ -10,7 +9,7 @@ use super::{
     routes::unsupported,
     settings::find,
 };
-use crate::domain::Rule;
+use crate::{domain::Rule, transport::RequestBody};
 
 pub(super) const EVERYTHING: &str = "0.0.0.0/0";
 
@@ -87,7 +86,7 @@ fn rules_for(template: &[Rule], host: String) -> Vec<String> {
     if rules.is_empty() { vec![host] } else { rules }
 }
 
-pub(super) async fn update(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn update(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let network: Network = exchange.json(body).await?;
     let found = find(exchange.call(), &exchange.parameter).await?;
     let has_internet = network.allow_internet_access;

@@ -8,7 +8,6 @@ use http::{
     header::{COOKIE, HOST},
 };
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 
 use super::{
     Door, Result,
@@ -17,12 +16,15 @@ use super::{
     sandboxes::resume_for_traffic,
     settings::{self, TOKENS_LABEL, not_found},
 };
-use crate::{domain::CallError, transport::Connection};
+use crate::{
+    domain::CallError,
+    transport::{Connection, RequestBody},
+};
 
 impl Door {
     pub(super) async fn forward(
         &self,
-        mut request: Request<Incoming>,
+        mut request: Request<RequestBody>,
         address: &Address,
         port: u16,
     ) -> Result<Reply> {
@@ -84,7 +86,7 @@ fn is_local(peer: IpAddr, host: &str, headers: &HeaderMap) -> bool {
 }
 
 /// A server in a sandbox is spoken to in HTTP/1.1, which has one line for all cookies.
-fn as_http1(request: &mut Request<Incoming>) {
+fn as_http1(request: &mut Request<RequestBody>) {
     if request.version() != Version::HTTP_2 {
         return;
     }

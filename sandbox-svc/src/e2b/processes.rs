@@ -9,7 +9,6 @@ use berth_proto::{
 };
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use hyper::body::Incoming;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -22,6 +21,7 @@ use crate::{
     domain::{CallError, validate},
     link::Replies,
     new_id,
+    transport::RequestBody,
 };
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -112,7 +112,7 @@ struct Input {
     pty: Option<String>,
 }
 
-pub(super) async fn start(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn start(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let began = std::time::Instant::now();
     let Start { process: config, pty, tag, stdin } = connect::request(&exchange, body).await?;
     let has_terminal = pty.is_some();
@@ -249,7 +249,7 @@ async fn find(exchange: &Exchange, wanted: &Selector) -> Result<(Process, Note)>
     running(exchange).await?.find(is_wanted).ok_or_else(missing)
 }
 
-pub(super) async fn connect(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn connect(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let request: About = connect::request(&exchange, body).await?;
     let (process, note) = find(&exchange, &request.process).await?;
     let attach = AttachRequest {
@@ -263,7 +263,7 @@ pub(super) async fn connect(exchange: Exchange, body: Incoming) -> Result<Reply>
     Ok(connect::reply(&exchange, events, keepalive(), connect::time_allowed(&exchange)))
 }
 
-pub(super) async fn list(exchange: Exchange, _: Incoming) -> Result<Reply> {
+pub(super) async fn list(exchange: Exchange, _: RequestBody) -> Result<Reply> {
     let describe = |(process, note): (Process, Note)| json!({"pid": process.pid, "tag": note.tag, "config": note.config});
     let processes: Vec<Value> = running(&exchange).await?.map(describe).collect();
     exchange.large_reply(json!({"processes": processes}).to_string().into()).await
@@ -286,7 +286,7 @@ async fn write(exchange: &Exchange, process_id: &str, input: Input) -> Result<()
     Ok(())
 }
 
-pub(super) async fn send_input(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn send_input(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let request: About = parse(&exchange.read(body, DATA_REQUEST_BYTES).await?)?;
     let (process, _) = find(&exchange, &request.process).await?;
     write(&exchange, &process.id, request.input).await?;
@@ -299,7 +299,7 @@ struct InputEvent {
     data: Option<About>,
 }
 
-pub(super) async fn stream_input(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn stream_input(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let mut requests = Requests::new(&exchange, body, DATA_REQUEST_BYTES)?;
     let mut process_id = None;
     while let Some(InputEvent { start, data }) = requests.next(&exchange).await? {
@@ -315,7 +315,7 @@ pub(super) async fn stream_input(exchange: Exchange, body: Incoming) -> Result<R
     Ok(connect::single(&json!({})))
 }
 
-pub(super) async fn close_stdin(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn close_stdin(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let (process, _) = find(&exchange, &exchange.json::<About>(body).await?.process).await?;
     let request = WriteStdinRequest {
         sandbox: exchange.reference(),
@@ -328,7 +328,7 @@ pub(super) async fn close_stdin(exchange: Exchange, body: Incoming) -> Result<Re
     ok(&json!({}))
 }
 
-pub(super) async fn update(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn update(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let request: About = exchange.json(body).await?;
     let (process, _) = find(&exchange, &request.process).await?;
     if let Some(terminal) = request.pty {
@@ -342,7 +342,7 @@ pub(super) async fn update(exchange: Exchange, body: Incoming) -> Result<Reply> 
     ok(&json!({}))
 }
 
-pub(super) async fn send_signal(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn send_signal(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let request: About = exchange.json(body).await?;
     let (sandbox, process_id) = (exchange.reference(), find(&exchange, &request.process).await?.0.id);
     match request.signal.as_str() {

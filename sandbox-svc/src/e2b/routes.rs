@@ -3,7 +3,6 @@
 use berth_proto::v1::Reason;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::Method;
-use hyper::body::Incoming;
 
 use super::{
     Result,
@@ -12,7 +11,7 @@ use super::{
     exchange::{Exchange, Reply},
     files, filesystem, interpreter, listing, network, processes, sandboxes, snapshots,
 };
-use crate::domain::CallError;
+use crate::{domain::CallError, transport::RequestBody};
 
 pub(super) struct Route {
     /// The method, or `*` for any.
@@ -23,7 +22,7 @@ pub(super) struct Route {
     pub(super) name: &'static str,
     pub(super) credential: Credential,
     pub(super) surface: Surface,
-    pub(super) handler: fn(Exchange, Incoming) -> BoxFuture<'static, Result<Reply>>,
+    pub(super) handler: fn(Exchange, RequestBody) -> BoxFuture<'static, Result<Reply>>,
 }
 
 macro_rules! routes {
@@ -122,16 +121,16 @@ pub(super) fn unsupported(message: impl Into<String>) -> CallError {
     CallError::new(Reason::Unsupported, message)
 }
 
-async fn refuse_template_builds(_: Exchange, _: Incoming) -> Result<Reply> {
+async fn refuse_template_builds(_: Exchange, _: RequestBody) -> Result<Reply> {
     Err(unsupported(
         "Berth does not build templates; build an image with Docker, and name it in `[templates.NAME]` of the service's config",
     ))
 }
 
-async fn refuse_volumes(_: Exchange, _: Incoming) -> Result<Reply> {
+async fn refuse_volumes(_: Exchange, _: RequestBody) -> Result<Reply> {
     Err(unsupported(VOLUMES))
 }
 
-async fn refuse_secrets(_: Exchange, _: Incoming) -> Result<Reply> {
+async fn refuse_secrets(_: Exchange, _: RequestBody) -> Result<Reply> {
     Err(unsupported("Berth has secrets of its own; use `berth secret set`"))
 }

@@ -9,7 +9,6 @@ use std::{
 
 use berth_proto::v1::*;
 use http::StatusCode;
-use hyper::body::Incoming;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -28,6 +27,7 @@ use crate::{
     domain::{CallError, validate},
     new_id,
     service::Call,
+    transport::RequestBody,
 };
 
 /// This version has everything that Berth offers, and the SDKs themselves refuse what later ones added.
@@ -78,7 +78,7 @@ struct Change {
     retention: Option<u32>,
 }
 
-pub(super) async fn create(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn create(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let request: Create = exchange.json(body).await?;
     refuse_other_features(&request)?;
     let timeout = checked(request.timeout.unwrap_or(DEFAULT_TIMEOUT))?;
@@ -214,7 +214,7 @@ fn handle(exchange: &Exchange, found: &Found) -> Value {
     })
 }
 
-pub(super) async fn connect(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn connect(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let request: Change = exchange.json(body).await?;
     let timeout = checked(request.timeout.unwrap_or(DEFAULT_TIMEOUT))?;
     let found = find(exchange.call(), &exchange.parameter).await?;
@@ -243,7 +243,7 @@ async fn remember_token(exchange: &Exchange, found: &Found) -> Result<()> {
     exchange.call().set_labels(request).await.map(drop)
 }
 
-pub(super) async fn set_timeout(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn set_timeout(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let request: Change = exchange.json(body).await?;
     let timeout = checked(request.timeout.ok_or_else(|| validate::invalid("give a `timeout`, in seconds"))?)?;
     let found = find(exchange.call(), &exchange.parameter).await?;
@@ -254,7 +254,7 @@ pub(super) async fn set_timeout(exchange: Exchange, body: Incoming) -> Result<Re
     no_content()
 }
 
-pub(super) async fn set_retention(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn set_retention(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let request: Change = exchange.json(body).await?;
     let found = find(exchange.call(), &exchange.parameter).await?;
     let retention = request.retention.map(|seconds| u64::from(seconds.max(1)));
@@ -276,7 +276,7 @@ pub(super) async fn set_retention(exchange: Exchange, body: Incoming) -> Result<
     no_content()
 }
 
-pub(super) async fn pause(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn pause(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let request: Change = exchange.json(body).await?;
     let found = find(exchange.call(), &exchange.parameter).await?;
     if found.is_paused() {
@@ -290,13 +290,13 @@ pub(super) async fn pause(exchange: Exchange, body: Incoming) -> Result<Reply> {
     no_content()
 }
 
-pub(super) async fn kill(exchange: Exchange, _: Incoming) -> Result<Reply> {
+pub(super) async fn kill(exchange: Exchange, _: RequestBody) -> Result<Reply> {
     let found = find(exchange.call(), &exchange.parameter).await?;
     exchange.call().destroy_sandbox(DestroyRequest { sandbox: found.reference() }).await?;
     no_content()
 }
 
-pub(super) async fn fork(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn fork(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let request: Change = exchange.json(body).await?;
     let timeout = checked(request.timeout.unwrap_or(DEFAULT_TIMEOUT))?;
     let count = request.count.unwrap_or(1);

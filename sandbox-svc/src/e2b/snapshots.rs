@@ -2,7 +2,6 @@
 
 use berth_proto::v1::{CreateSnapshotRequest, DeleteSnapshotRequest, ListSnapshotsRequest, Reason, Snapshot};
 use http::StatusCode;
-use hyper::body::Incoming;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -13,7 +12,10 @@ use super::{
     sandboxes::request_id,
     settings,
 };
-use crate::domain::{CallError, validate};
+use crate::{
+    domain::{CallError, validate},
+    transport::RequestBody,
+};
 
 const NAME_BYTES: usize = 128;
 
@@ -71,7 +73,7 @@ struct Create {
     name: Option<String>,
 }
 
-pub(super) async fn create(exchange: Exchange, body: Incoming) -> Result<Reply> {
+pub(super) async fn create(exchange: Exchange, body: RequestBody) -> Result<Reply> {
     let name = exchange.json::<Create>(body).await?.name.unwrap_or_default();
     validate::size("the name", name.len(), NAME_BYTES, "use a shorter one")?;
     let found = settings::find(exchange.call(), &exchange.parameter).await?;
@@ -82,7 +84,7 @@ pub(super) async fn create(exchange: Exchange, body: Incoming) -> Result<Reply> 
     Ok(json_reply(StatusCode::CREATED, &saved.as_ref().map(Saved::describe).unwrap_or_default()))
 }
 
-pub(super) async fn list(exchange: Exchange, _: Incoming) -> Result<Reply> {
+pub(super) async fn list(exchange: Exchange, _: RequestBody) -> Result<Reply> {
     let (sandbox_id, name, size) =
         (exchange.query("sandboxID"), exchange.query("name"), page_size(&exchange)?);
     let is_wanted = |saved: &Saved| {
@@ -110,7 +112,7 @@ pub(super) async fn list(exchange: Exchange, _: Incoming) -> Result<Reply> {
     }
 }
 
-pub(super) async fn delete(exchange: Exchange, _: Incoming) -> Result<Reply> {
+pub(super) async fn delete(exchange: Exchange, _: RequestBody) -> Result<Reply> {
     let missing = || {
         CallError::new(
             Reason::SnapshotNotFound,

@@ -14,7 +14,6 @@ use http::{
     HeaderValue, Method, Request, Response, StatusCode,
     header::{CONNECTION, HOST},
 };
-use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use rustls::server::Acceptor;
 use tokio::{
@@ -31,7 +30,7 @@ use super::{
     relay::{self, Body, Peer, spawn_in},
     splice::{DENIED_ALERT, SpliceError, check_name, splice},
 };
-use crate::{domain::Destination, link::Tunnel, runtime::Stream};
+use crate::{domain::Destination, link::Tunnel, runtime::Stream, transport::RequestBody};
 
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(30);
 
@@ -122,7 +121,7 @@ impl ProxyConnection {
     /// Answers one request. `inside` is the route of the `CONNECT` that the request came in, if it did.
     fn answer(
         self: Arc<Self>,
-        request: Request<Incoming>,
+        request: Request<RequestBody>,
         inside: Option<Route>,
     ) -> BoxFuture<'static, Response<Body>> {
         async move {
@@ -155,7 +154,7 @@ impl ProxyConnection {
 
     async fn connect(
         self: Arc<Self>,
-        request: Request<Incoming>,
+        request: Request<RequestBody>,
         destination: Destination,
     ) -> Result<Response<Body>, ProxyError> {
         let reached = self.reach(destination).await?;
@@ -227,7 +226,7 @@ impl ProxyConnection {
 
     async fn forward(
         &self,
-        mut request: Request<Incoming>,
+        mut request: Request<RequestBody>,
         route: Route,
     ) -> Result<Response<Body>, ProxyError> {
         let mut last_peer = self.peer.lock().await;
@@ -284,7 +283,7 @@ impl ProxyConnection {
     }
 }
 
-fn route(request: &Request<Incoming>) -> Option<Route> {
+fn route(request: &Request<RequestBody>) -> Option<Route> {
     let uri = request.uri();
     let tls = match uri.scheme_str() {
         Some("https") => true,

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 
+use berth_common::drain_on_drop;
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderValue, Request, Response, StatusCode,
@@ -10,7 +11,6 @@ use http::{
 };
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::{
-    body::Incoming,
     client::conn::http1::{self as client, SendRequest},
     ext::ReasonPhrase,
     server::conn::http1 as server,
@@ -19,7 +19,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio_util::sync::CancellationToken;
 
 use super::splice::splice;
-use crate::runtime::Stream;
+use crate::{runtime::Stream, transport::RequestBody};
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
@@ -40,12 +40,12 @@ pub(crate) fn spawn_in(scope: &CancellationToken, work: impl Future<Output: Send
 }
 
 /// Serves one connection. A client that sends no request for 30 seconds is dropped.
-pub(crate) async fn serve<F>(stream: impl Stream + 'static, answer: impl Fn(Request<Incoming>) -> F + Send)
+pub(crate) async fn serve<F>(stream: impl Stream + 'static, answer: impl Fn(Request<RequestBody>) -> F + Send)
 where
     F: Future<Output = Response<Body>> + Send,
 {
     let service = hyper::service::service_fn(move |request| {
-        let answering = answer(request);
+        let answering = answer(drain_on_drop(request));
         async { Ok::<_, Infallible>(answering.await) }
     });
     let mut builder = server::Builder::new();
@@ -59,7 +59,7 @@ where
 
 /// A connection to a server, which lasts no longer than `scope`.
 pub(crate) struct Peer {
-    sender: SendRequest<Incoming>,
+    sender: SendRequest<RequestBody>,
     scope: CancellationToken,
 }
 
@@ -81,7 +81,7 @@ impl Peer {
 
     /// Passes a request on to the server. After an upgrade, such as to a WebSocket, the two connections
     /// are joined.
-    pub(crate) async fn send(&mut self, mut request: Request<Incoming>) -> hyper::Result<Response<Body>> {
+    pub(crate) async fn send(&mut self, mut request: Request<RequestBody>) -> hyper::Result<Response<Body>> {
         let client_side = hyper::upgrade::on(&mut request);
         strip_hop_headers(request.headers_mut());
         *request.uri_mut() =

@@ -2,10 +2,9 @@
 
 use berth_proto::v1::{Sandbox, SandboxRef};
 use http::{Request, Response};
-use hyper::body::Incoming;
 
 use super::{Call, CallResult, Caller, Service};
-use crate::{domain::Rule, egress::relay::Body};
+use crate::{domain::Rule, egress::relay::Body, transport::RequestBody};
 
 impl Service {
     /// Returns a signature that only this service and its replicas can make.
@@ -63,7 +62,7 @@ impl Call {
         self,
         sandbox: Option<SandboxRef>,
         port: u16,
-        request: Request<Incoming>,
+        request: Request<RequestBody>,
         origin: &str,
     ) -> CallResult<Response<Body>> {
         let (target, grant) = (self.target(sandbox)?, self.grant.clone());

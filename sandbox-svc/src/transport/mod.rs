@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use berth_common::{DrainOnDrop, drain_on_drop};
 use berth_proto::limits;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{Request, Response, header::CONTENT_TYPE};
@@ -54,9 +55,12 @@ const HTTP1_BUFFER_BYTES: usize = 128 << 10;
 /// An HTTP/1.1 connection is closed after this long with no request. Clients drop an idle one sooner.
 const HTTP1_IDLE: Duration = Duration::from_mins(6);
 
+/// The body of a request that is not a gRPC call.
+pub(crate) type RequestBody = DrainOnDrop<Incoming>;
+
 /// Answers the requests that are not gRPC calls.
 pub(crate) type HttpHandler =
-    Arc<dyn Fn(Request<Incoming>) -> BoxFuture<'static, Response<Body>> + Send + Sync>;
+    Arc<dyn Fn(Request<RequestBody>) -> BoxFuture<'static, Response<Body>> + Send + Sync>;
 
 /// A connection that is being served.
 type Serving = BoxFuture<'static, hyper::Result<()>>;
@@ -144,7 +148,7 @@ impl Transport {
             if is_grpc {
                 routes.clone().oneshot(request).left_future()
             } else {
-                http(request).map(Ok).right_future()
+                http(drain_on_drop(request)).map(Ok).right_future()
             }
         });
         let serving = self.settings(connection).serve_connection(TokioIo::new(stream), service);
@@ -158,7 +162,7 @@ impl Transport {
             let open = shared.begin_call();
             // A connection has one call at a time, so ending that call means closing the connection.
             CALL_CANCELLER
-                .scope(shared.closing.clone(), http(request))
+                .scope(shared.closing.clone(), http(drain_on_drop(request)))
                 .map(|response| {
                     let keep_open = move |cause: tonic::Status| {
                         let _held = &open;
