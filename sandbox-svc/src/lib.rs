@@ -70,6 +70,9 @@ pub const TRACE_TARGET: &str = "berth::trace";
 /// Any longer time is taken as this, so that adding one to a clock never overflows.
 const FOREVER: Duration = Duration::from_hours(100 * 365 * 24);
 
+/// The body of an HTTP request that is not a gRPC call.
+type RequestBody = berth_common::DrainOnDrop<hyper::body::Incoming>;
+
 /// Why the service cannot start or go on. The message names the remedy.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]

@@ -17,6 +17,7 @@ use tokio::{net::TcpListener, sync::Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    RequestBody,
     access::{Access, hash},
     budget::{Budget, LimitReached},
     config::PreviewUrl,
@@ -26,7 +27,6 @@ use crate::{
     new_id,
     store::{Preview, Store},
     tasks::Tasks,
-    transport::RequestBody,
 };
 
 const MOST_URLS: u32 = 100;

@@ -16,7 +16,7 @@ use super::{
     exchange::{Exchange, REQUEST_BYTES, Reply, cut_short, next_piece, parse, reply_of},
     routes::unsupported,
 };
-use crate::{FOREVER, budget::SMALL_BYTES, domain::validate, transport::RequestBody};
+use crate::{FOREVER, RequestBody, budget::SMALL_BYTES, domain::validate};
 
 const CONTENT_TYPE: &str = "application/connect+json";
 const HEADER_BYTES: usize = 5;

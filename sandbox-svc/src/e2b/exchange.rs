@@ -15,10 +15,10 @@ use tower::BoxError;
 
 use super::{Result, settings::Found};
 use crate::{
+    RequestBody,
     budget::{LimitReached, Meter, PEER_TIMEOUT, Pool, SMALL_BYTES, WORK_TIMEOUT},
     domain::{CallError, validate},
     service::{Call, Caller, Service},
-    transport::RequestBody,
 };
 
 pub(super) type Reply = Response<UnsyncBoxBody<Bytes, BoxError>>;

@@ -28,10 +28,10 @@ use super::{
     filesystem::{entry_at, name_of},
 };
 use crate::{
+    RequestBody,
     budget::{LimitReached, PEER_TIMEOUT, Pool, WINDOW_BYTES, WORK_TIMEOUT},
     domain::{CallError, validate},
     link::Chunks,
-    transport::RequestBody,
 };
 
 /// A transfer holds the window of one stream, and a chunk at each step on its way.

@@ -12,10 +12,10 @@ use super::{
     exchange::{Exchange, Reply, ok, rfc3339},
 };
 use crate::{
+    RequestBody,
     domain::{CallError, validate},
     new_id,
     service::Call,
-    transport::RequestBody,
 };
 
 const LISTING_BYTES: usize = 16 << 20;

@@ -20,10 +20,10 @@ use super::{
     routes::unsupported,
 };
 use crate::{
+    RequestBody,
     domain::{CallError, validate},
     new_id,
     service::Call,
-    transport::RequestBody,
 };
 
 const LANGUAGE: &str = "python";

@@ -18,7 +18,7 @@ use super::{
     sandboxes::ENVD_VERSION,
     settings::{Found, find},
 };
-use crate::{domain::validate, transport::RequestBody};
+use crate::{RequestBody, domain::validate};
 
 /// The use of the processor is measured over this long.
 const SAMPLE_TIME: Duration = Duration::from_millis(200);

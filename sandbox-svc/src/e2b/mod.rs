@@ -36,10 +36,11 @@ use self::{
 };
 pub use self::{access::e2b_variables, routes::e2b_routes};
 use crate::{
+    RequestBody,
     budget::{Account, LimitReached, Meter},
     domain::{CallError, Label},
     service::Service,
-    transport::{self, Connection, RequestBody},
+    transport::{self, Connection},
 };
 
 type Result<T, E = CallError> = std::result::Result<T, E>;

@@ -9,7 +9,7 @@ use super::{
     routes::unsupported,
     settings::find,
 };
-use crate::{domain::Rule, transport::RequestBody};
+use crate::{RequestBody, domain::Rule};
 
 pub(super) const EVERYTHING: &str = "0.0.0.0/0";
 

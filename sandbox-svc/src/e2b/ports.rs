@@ -16,10 +16,7 @@ use super::{
     sandboxes::resume_for_traffic,
     settings::{self, TOKENS_LABEL, not_found},
 };
-use crate::{
-    domain::CallError,
-    transport::{Connection, RequestBody},
-};
+use crate::{RequestBody, domain::CallError, transport::Connection};
 
 impl Door {
     pub(super) async fn forward(

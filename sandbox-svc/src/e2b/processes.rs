@@ -18,10 +18,10 @@ use super::{
     exchange::{DATA_REQUEST_BYTES, Exchange, Reply, ok, parse},
 };
 use crate::{
+    RequestBody,
     domain::{CallError, validate},
     link::Replies,
     new_id,
-    transport::RequestBody,
 };
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use super::{
     exchange::{Exchange, Reply},
     files, filesystem, interpreter, listing, network, processes, sandboxes, snapshots,
 };
-use crate::{domain::CallError, transport::RequestBody};
+use crate::{RequestBody, domain::CallError};
 
 pub(super) struct Route {
     /// The method, or `*` for any.

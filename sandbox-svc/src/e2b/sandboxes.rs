@@ -23,11 +23,11 @@ use super::{
     snapshots,
 };
 use crate::{
+    RequestBody,
     config::DEFAULT_TEMPLATE,
     domain::{CallError, validate},
     new_id,
     service::Call,
-    transport::RequestBody,
 };
 
 /// This version has everything that Berth offers, and the SDKs themselves refuse what later ones added.

@@ -13,8 +13,8 @@ use super::{
     settings,
 };
 use crate::{
+    RequestBody,
     domain::{CallError, validate},
-    transport::RequestBody,
 };
 
 const NAME_BYTES: usize = 128;

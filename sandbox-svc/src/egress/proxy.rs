@@ -30,7 +30,7 @@ use super::{
     relay::{self, Body, Peer, spawn_in},
     splice::{DENIED_ALERT, SpliceError, check_name, splice},
 };
-use crate::{domain::Destination, link::Tunnel, runtime::Stream, transport::RequestBody};
+use crate::{RequestBody, domain::Destination, link::Tunnel, runtime::Stream};
 
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(30);
 

@@ -19,7 +19,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio_util::sync::CancellationToken;
 
 use super::splice::splice;
-use crate::{runtime::Stream, transport::RequestBody};
+use crate::{RequestBody, runtime::Stream};
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 

@@ -4,7 +4,7 @@ use berth_proto::v1::{Sandbox, SandboxRef};
 use http::{Request, Response};
 
 use super::{Call, CallResult, Caller, Service};
-use crate::{domain::Rule, egress::relay::Body, transport::RequestBody};
+use crate::{RequestBody, domain::Rule, egress::relay::Body};
 
 impl Service {
     /// Returns a signature that only this service and its replicas can make.

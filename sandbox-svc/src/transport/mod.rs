@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use berth_common::{DrainOnDrop, drain_on_drop};
+use berth_common::drain_on_drop;
 use berth_proto::limits;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::{Request, Response, header::CONTENT_TYPE};
@@ -37,7 +37,7 @@ use tracing::debug;
 
 pub(crate) use self::connections::Connection;
 use self::connections::Connections;
-use crate::{budget::Budget, runtime::Stream};
+use crate::{RequestBody, budget::Budget, runtime::Stream};
 
 const PING_AFTER: Duration = Duration::from_secs(30);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -54,9 +54,6 @@ const FIRST_BYTES: usize = 32;
 const HTTP1_BUFFER_BYTES: usize = 128 << 10;
 /// An HTTP/1.1 connection is closed after this long with no request. Clients drop an idle one sooner.
 const HTTP1_IDLE: Duration = Duration::from_mins(6);
-
-/// The body of a request that is not a gRPC call.
-pub(crate) type RequestBody = DrainOnDrop<Incoming>;
 
 /// Answers the requests that are not gRPC calls.
 pub(crate) type HttpHandler =
