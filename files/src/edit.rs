@@ -46,9 +46,14 @@ pub fn edit_bytes(
 
 /// `text` is UTF-8, perhaps with damaged bytes, which stay as they are.
 fn replace(path: &str, text: &[u8], old: &str, new: &str, replace_all: bool) -> Result<(Vec<u8>, u64)> {
-    let as_given: fn(&str) -> String = str::to_owned;
-    for form in [as_given].into_iter().chain(FORMS) {
+    let mut spellings = vec![(old.to_owned(), new.to_owned())];
+    for form in FORMS {
         let spelled = form(old);
+        if spelled != old {
+            spellings.push((spelled, form(new)));
+        }
+    }
+    for (spelled, new) in spellings {
         let is_as_given = spelled == old;
         let search = Search::new(text, spelled.as_bytes());
         let places =
@@ -56,7 +61,7 @@ fn replace(path: &str, text: &[u8], old: &str, new: &str, replace_all: bool) -> 
         let count = places().count() as u64;
         if count > 0 {
             check_count(path, old, count, replace_all)?;
-            let edited = search.replace(places(), form(new).as_bytes(), EDIT_BYTES);
+            let edited = search.replace(places(), new.as_bytes(), EDIT_BYTES);
             return Ok((edited.ok_or_else(|| too_large(Path::new(path)))?, count));
         }
     }
