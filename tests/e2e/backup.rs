@@ -14,6 +14,7 @@ use crate::support::{
     cli::{Finished, finish},
     disks::bytes_below,
     model::ScriptedModel,
+    pty::Terminal,
     *,
 };
 
@@ -201,6 +202,23 @@ async fn pruning_keeps_an_older_backup_while_the_newest_is_damaged() {
         .unwrap();
     service.berth(&["backup", "prune", "backups", "--keep=1"]).await.ok();
     restore(&service, &["--data-dir=new", "--backup", whole.trim()]).await.ok();
+}
+
+#[tokio::test]
+async fn a_terminal_shows_the_progress() {
+    let service = Service::on_sqlite(TEMPLATES).started().await;
+    service.sandbox("default").await.write("f", Seeded(1).bytes(4 << 20)).await.unwrap();
+    for (args, verb) in [
+        (&["create", "backups"][..], "saving"),
+        (&["verify", "backups"], "checking"),
+        (&["restore", "backups", "--data-dir=new"], "restoring"),
+    ] {
+        let mut terminal = Terminal::spawn(service.command(&[&["backup"], args].concat()));
+        terminal.expect(&format!("{verb}, 0 of ")).await;
+        terminal.expect(" done, ").await;
+        terminal.expect("B/s").await;
+        assert_eq!(terminal.wait().await, 0);
+    }
 }
 
 #[tokio::test]

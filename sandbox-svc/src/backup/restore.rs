@@ -171,6 +171,7 @@ impl Restore<'_> {
     async fn fill(&mut self, store: &Store, index: &Index) -> Result<u64, Error> {
         let total = index.snapshots.len() + index.workspaces.len();
         let mut done = 0;
+        self.progress.parts(done, total);
         let snapshots = store.all_snapshots().await.map_err(CallError::from)?;
         store.forget_all_snapshots().await.map_err(CallError::from)?;
         for snapshot in snapshots {
