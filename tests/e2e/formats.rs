@@ -141,7 +141,8 @@ async fn assert_opens(release: Release, service: Service) -> Service {
 }
 
 /// Makes the volumes that the engine would have kept. The unit is new, so that tests can run side by side.
-fn plant(release: Release, service: &Service, archive: &str) {
+/// It returns the path that the volume of a disk has, or would have.
+fn plant(release: Release, service: &Service, archive: &str) -> PathBuf {
     let (unit, unpacked) = (uuid::Uuid::new_v4().simple(), tempfile::tempdir().unwrap());
     release.unpack(archive, unpacked.path());
     let volumes = Path::new(docker(&["info", "--format", "{{.DockerRootDir}}"]).trim()).join("volumes");
@@ -157,6 +158,7 @@ fn plant(release: Release, service: &Service, archive: &str) {
         assert_eq!(inspect(&name)["Mountpoint"], json!(volumes.join(&name).join("_data")));
         succeed(std::process::Command::new("cp").arg("-aT").arg(part.path()).arg(volumes.join(&name)));
     }
+    volumes.join(format!("berth-{unit}-disk"))
 }
 
 async fn assert_is_as_it_was(sandbox: &Sandbox, kind: DiskLimit) {
@@ -226,6 +228,53 @@ async fn both_kinds_of_workspace_open_with_their_owners_and_ledgers() {
         );
         assert_has_the_snapshot(&client).await;
     }
+}
+
+/// Kills a new service as soon as it begins to move an old disk. It returns the old image's path, unless the move
+/// was over first.
+async fn crash_during_a_move() -> Option<(Service, PathBuf)> {
+    let mut service = Service::on_sqlite(SERVICE);
+    let old = plant(FIRST, &service, "disk.tar.gz").join("disk.v1.ext4");
+    // An image without holes takes longer to copy, and one that is locked is left alone at the start.
+    fs::write(&old, fs::read(&old).unwrap()).unwrap();
+    let in_use = fs::File::open(&old).unwrap();
+    in_use.lock().unwrap();
+    service.launch().await;
+    drop(in_use);
+    let client = service.client();
+    let recovering = tokio::spawn(async move { client.recover(false).await });
+    while !service.log().contains("moving a disk out of its volume") {
+        assert!(!recovering.is_finished(), "no disk was moved");
+        std::thread::yield_now();
+    }
+    service.kill();
+    recovering.abort();
+    old.exists().then_some((service, old))
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_crash_while_an_old_disk_moves_loses_nothing() {
+    let mut crashed = None;
+    for _ in 0..10 {
+        crashed = crash_during_a_move().await;
+        if crashed.is_some() {
+            break;
+        }
+    }
+    let (mut service, old) = crashed.expect("no kill came during a move");
+    let old_content = fs::read(&old).unwrap();
+    service.launch().await;
+    service.client().recover(false).await.unwrap();
+    let bob = service.tenant("acme").await.get("bob").await.unwrap();
+    assert_is_as_it_was(&bob, DiskLimit::Hard).await;
+    assert_eq!((old.exists(), service.count_in_pool("units")), (false, 1));
+
+    // A crash at the last step leaves both images, and the one in the pool counts.
+    bob.write("fruit", "newer").await.unwrap();
+    bob.stop().await.unwrap();
+    fs::write(&old, old_content).unwrap();
+    assert_eq!(sh(&bob, "cat fruit").await, "newer");
+    assert!(!old.exists());
 }
 
 #[tokio::test]
