@@ -43,6 +43,8 @@ pub const DIRECT_SOCKET: &str = "link";
 pub const RUN_FOLDER: &str = "/.berth/run";
 /// Memory-backed storage that commands can only read, for the bundle of CAs and the machine's description.
 pub const TRUST_FOLDER: &str = "/.berth/trust";
+/// An empty folder on the host's disk that holds the sandbox's, by which the guest can tell the free room there.
+pub const HOST_DISK_FOLDER: &str = "/.berth/host-disk";
 /// The port of the HTTP proxy on the sandbox's loopback.
 pub const PROXY_PORT: u16 = 7421;
 /// The address at which the guest answers DNS queries.
@@ -94,8 +96,8 @@ pub mod capability {
     pub const USERS: &str = "users";
     /// The guest runs cells, moves, makes and watches folders, and heeds notes, `only_reader` and `no_follow`.
     pub const CELLS: &str = "cells";
-    /// The guest serves `CheckWrites`.
-    pub const WRITES: &str = "writes";
+    /// The guest serves `KillWriters`.
+    pub const WRITERS: &str = "writers";
 }
 
 /// Where the changes to a sandbox's root file system are kept.
@@ -153,10 +155,11 @@ impl GuestSettings {
 
     /// Lists the mounts that a root file system on the sandbox's disk takes over from the image's.
     pub fn mounts_to_carry(&self) -> Vec<&str> {
-        let fixed = ["/proc", "/dev", "/sys", GUEST_FOLDER, PRIVATE_FOLDER, RUN_FOLDER, TRUST_FOLDER, TMP];
+        let guests = [GUEST_FOLDER, PRIVATE_FOLDER, RUN_FOLDER, TRUST_FOLDER, HOST_DISK_FOLDER];
+        let fixed = ["/proc", "/dev", "/sys"].into_iter().chain(guests).chain([TMP]);
         let durable = DURABLE_FOLDERS.map(|(_, folder)| folder);
         let durable = durable.into_iter().chain(self.e2b_user.then_some(E2B_HOME));
-        fixed.into_iter().chain(durable).chain(self.mounts.iter().map(String::as_str)).collect()
+        fixed.chain(durable).chain(self.mounts.iter().map(String::as_str)).collect()
     }
 
     /// Lists the durable folders that begin with a copy of what the image has there.

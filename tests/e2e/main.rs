@@ -31,6 +31,7 @@ mod every_rpc;
 mod faults;
 mod formats;
 mod full_disk;
+mod full_host;
 mod hard_disk;
 mod idle;
 mod in_flight;

@@ -155,7 +155,10 @@ async fn serve(api: Api, exit_unlinked: Option<Duration>) -> io::Result<()> {
     let direct = link::listen_directly();
     let closing = watch::Sender::new(false);
     let mut links = JoinSet::new();
+    let is_linked = watch::Sender::new(false);
+    tokio::spawn(api.processes.clone().guard_host_disk(is_linked.subscribe()));
     loop {
+        is_linked.send_replace(!links.is_empty());
         tokio::select! {
             accepted = listener.accept() => if let Ok((relay, _)) = accepted {
                 links.spawn(link::serve_relay(relay, api.clone(), closing.subscribe()));

@@ -26,6 +26,15 @@ pub(crate) fn unwritten_bytes() -> u64 {
     sum_from_meminfo(&["Dirty", "Writeback"]).unwrap_or(0)
 }
 
+/// How much file data the kernel lets gather in memory before it makes writers wait.
+pub(crate) fn most_unwritten_bytes() -> u64 {
+    let setting = |name: &str| fs::read_to_string(format!("/proc/sys/vm/{name}")).ok()?.trim().parse().ok();
+    let memory = sum_from_meminfo(&["MemTotal"]).unwrap_or(ASSUMED_MEMORY);
+    let share = memory / 100 * setting("dirty_ratio").unwrap_or(100);
+    // The kernel uses one of the two settings, and shows the other as 0.
+    share.max(setting("dirty_bytes").unwrap_or(0))
+}
+
 fn sum_from_meminfo(names: &[&str]) -> Option<u64> {
     let text = fs::read_to_string("/proc/meminfo").ok()?;
     let bytes = |name: &&str| {

@@ -22,6 +22,7 @@ mod images;
 mod isolation;
 mod loss;
 mod metadata;
+mod overwrites;
 mod pause;
 mod pool;
 mod reconcile;

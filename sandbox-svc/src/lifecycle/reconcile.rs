@@ -39,7 +39,7 @@ impl Sandboxes {
         });
         self.tasks.spawn(self.clone().keep_reconciling());
         self.tasks.spawn(self.clone().keep_limiting_growth());
-        self.tasks.spawn(self.clone().keep_checking_writes());
+        self.tasks.spawn(self.clone().keep_checking_overwrites());
         self.keep_pools_filled();
     }
 

@@ -194,11 +194,9 @@ impl Slot {
         lock(&self.inner).published.as_ref().map(|published| published.link.clone())
     }
 
-    /// Returns the link of a running sandbox that has a disk of its own.
-    pub(super) fn link_to_hard_disk(&self) -> Option<Link> {
+    pub(super) fn unit_and_link(&self) -> Option<(String, Link)> {
         let inner = lock(&self.inner);
-        let published = inner.published.as_ref().filter(|published| published.record.details.hard_disk);
-        published.map(|published| published.link.clone())
+        inner.published.as_ref().map(|published| (published.record.unit.clone(), published.link.clone()))
     }
 
     /// Takes the link out of the slot, so that new calls go to the driver.

@@ -57,6 +57,7 @@ impl Sandboxes {
             env,
             certificates,
             loopback,
+            host_disk: self.host_disk_for_guest(),
             ran_out_of_memory: record.details.stop_detail == OUT_OF_MEMORY,
         }
     }

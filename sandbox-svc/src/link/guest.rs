@@ -46,15 +46,8 @@ impl Link {
         within(time_limit, self.unary(method!("Look", WATCH, SMALL), LookRequest { measure_disk })).await
     }
 
-    /// Returns how much the sandbox has written that has not reached the host's disk. With `host_is_full`, the guest
-    /// kills commands that write more.
-    pub(crate) async fn check_writes(
-        &self,
-        host_is_full: bool,
-        time_limit: Duration,
-    ) -> Result<u64, CallError> {
-        let call = self.unary(method!("CheckWrites", WRITES, SMALL), CheckWritesRequest { host_is_full });
-        within(time_limit, call).await.map(|CheckWritesResponse { unwritten_bytes }| unwritten_bytes)
+    pub(crate) async fn kill_writers(&self) -> Result<KillWritersResponse, CallError> {
+        within(GUEST_TIMEOUT, self.unary(method!("KillWriters", WRITERS, SMALL), KillWritersRequest {})).await
     }
 
     pub(crate) async fn await_end(&self, process_id: String) -> Result<Process, CallError> {

@@ -8,6 +8,7 @@ mod isolation;
 pub(crate) mod kubernetes;
 mod own_units;
 mod shared_disks;
+mod write_counters;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -27,6 +28,7 @@ use self::docker::DockerRuntime;
 pub(crate) use self::{
     own_units::OwnUnits,
     shared_disks::{DiskCopy, SharedDisks},
+    write_counters::{WriteCounters, Writes},
 };
 use crate::{
     Config, Finding,

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use rustix::fs::{AtFlags, CWD, linkat};
 
-use super::{Result, extents};
+use super::{Result, WriteCounters, extents};
 use crate::{
     config::Template,
     domain::{CallError, KeptImage},
@@ -53,8 +53,12 @@ pub(crate) trait SharedDisks: Send + Sync {
     /// cached files, which takes longer the more there are, and a stop would otherwise wait for that.
     async fn keep_mounted(&self, unit: &str) -> Option<File>;
 
-    /// Lets the running units' disks take only this much more of the host's room, until it is called again.
-    async fn limit_growth(&self, spare_bytes: u64) -> Result<()>;
+    /// Keeps the running units' disks from growing into this much of the host's room, until it is called again.
+    /// `None` lifts the limits.
+    async fn limit_growth(&self, reserve_bytes: Option<u64>) -> Result<()>;
+
+    /// Finds the counters of a running unit's writes. Returns `None` if the unit has no disk of its own.
+    async fn write_counters(&self, unit: &str) -> Result<Option<WriteCounters>>;
 
     /// The folder in which copies can be kept. It is `None` until a unit has had a disk that shares blocks.
     fn snapshot_folder(&self) -> Option<PathBuf>;

@@ -22,13 +22,14 @@ const CAPABILITIES: [&str; 9] = [
     capability::TERMINALS,
     capability::USERS,
     capability::CELLS,
-    capability::WRITES,
+    capability::WRITERS,
 ];
 
 #[tonic::async_trait]
 impl GuestService for Api {
     async fn hello(&self, request: Request<HelloRequest>) -> Reply<HelloResponse> {
-        let HelloRequest { owner, env, certificates, ran_out_of_memory, loopback } = request.into_inner();
+        let HelloRequest { owner, env, certificates, ran_out_of_memory, loopback, host_disk } =
+            request.into_inner();
         let failed = |cause| error(Reason::SandboxFailed, format!("cannot claim the sandbox: {cause}"));
         let release = rustix::system::uname().release().to_string_lossy().into_owned();
         let mut reply = HelloResponse {
@@ -44,6 +45,7 @@ impl GuestService for Api {
                 self.processes.clock.touch();
             }
             self.tunnels.network.set_loopback_rules(loopback);
+            self.processes.host_disk.describe(host_disk);
             let trusting = crate::trust::install(&certificates).map_err(failed)?;
             self.processes.set_sandbox_env(trusting.into_iter().chain(env).collect());
         } else {
@@ -71,10 +73,9 @@ impl GuestService for Api {
         }))
     }
 
-    async fn check_writes(&self, request: Request<CheckWritesRequest>) -> Reply<CheckWritesResponse> {
-        let unwritten_bytes = self.processes.counters.unwritten_bytes();
-        self.disk.check_writes(unwritten_bytes, request.into_inner().host_is_full);
-        Ok(Response::new(CheckWritesResponse { unwritten_bytes }))
+    async fn kill_writers(&self, _: Request<KillWritersRequest>) -> Reply<KillWritersResponse> {
+        self.disk.report_overrun();
+        Ok(Response::new(KillWritersResponse {}))
     }
 
     async fn await_end(&self, request: Request<AwaitEndRequest>) -> Reply<AwaitEndResponse> {

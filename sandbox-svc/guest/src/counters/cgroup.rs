@@ -57,12 +57,6 @@ impl Cgroup {
         counter(&self.memory_current, "").saturating_sub(counter(&self.memory_stat, "inactive_file "))
     }
 
-    pub(super) fn unwritten_bytes(&self) -> u64 {
-        // The first two are the names under v1.
-        let names = ["dirty ", "writeback ", "file_dirty ", "file_writeback "];
-        names.iter().map(|name| counter(&self.memory_stat, name)).sum()
-    }
-
     pub(super) fn cpu_millis(&self) -> u64 {
         let under_v1 = counter(&self.cpu_nanos, "") / 1_000_000;
         let under_v2 = counter(&self.cpu_stat, "usage_usec ") / 1000;
@@ -93,15 +87,12 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let files = [
             ("memory.current", "9000\n"),
-            (
-                "memory.stat",
-                "anon 5000\nactive_file 1000\ninactive_file 3000\nfile_dirty 70\nfile_writeback 7\n",
-            ),
+            ("memory.stat", "anon 5000\nactive_file 1000\ninactive_file 3000\n"),
             ("cpu.stat", "usage_usec 2500000\nuser_usec 2000000\n"),
         ];
         files.iter().for_each(|(name, content)| fs::write(root.path().join(name), content).unwrap());
         let cgroup = Cgroup::find_in(root.path(), "0::/\n");
-        assert_eq!((cgroup.memory_bytes(), cgroup.cpu_millis(), cgroup.unwritten_bytes()), (6000, 2500, 77));
+        assert_eq!((cgroup.memory_bytes(), cgroup.cpu_millis()), (6000, 2500));
     }
 
     #[test]

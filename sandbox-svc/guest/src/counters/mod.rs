@@ -40,11 +40,6 @@ impl Counters {
         self.watch().map_or_else(|| self.cgroup.memory_bytes(), |watch| watch.memory_bytes())
     }
 
-    /// Returns how much file data is in memory, and not yet on a disk.
-    pub(crate) fn unwritten_bytes(&self) -> u64 {
-        self.cgroup.unwritten_bytes()
-    }
-
     pub(crate) fn cpu_millis(&self) -> u64 {
         self.cgroup.cpu_millis()
     }

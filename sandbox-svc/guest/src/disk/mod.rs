@@ -10,7 +10,7 @@ mod usage;
 use std::{
     io,
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{
             AtomicBool, AtomicU64, AtomicUsize,
             Ordering::{Relaxed, SeqCst},
@@ -39,8 +39,6 @@ const SLACK_BYTES: u64 = 1 << 20;
 const SNAPSHOT_EXCESS_BYTES: u64 = 64 << 20;
 /// A command waits no longer than this to learn whether a sandbox has started over its limit.
 const FIRST_MEASURE_WAIT: Duration = Duration::from_millis(250);
-/// While its disk is short of room, the service checks the writes far more often than this.
-const CHECKS_APART: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub(crate) struct DiskWatch {
@@ -61,8 +59,6 @@ struct Shared {
     /// The bytes that were reserved for writes through the API since the last measurement.
     reserved: AtomicU64,
     writers: AtomicUsize,
-    /// When the service last checked the writes to a hard disk, and the total from which further ones count.
-    last_check: Mutex<Option<(Instant, u64)>>,
     overrun: Notify,
     measurement: Notify,
 }
@@ -122,19 +118,8 @@ impl DiskWatch {
         self.shared.hard && usage::room() < little && usage::has_unusable_room()
     }
 
-    /// Reports an overrun if commands go on writing although the host is full. A file system cannot refuse to
-    /// overwrite a file, yet that takes room on the host if a fork or a snapshot shares the file's blocks.
-    pub(crate) fn check_writes(&self, unwritten_bytes: u64, host_is_full: bool) {
-        let written = usage::written_to_device() + unwritten_bytes;
-        let mut last_check = crate::lock(&self.shared.last_check);
-        // What was written before this shortage began must not count.
-        let recent = last_check.filter(|(at, _)| host_is_full && at.elapsed() < CHECKS_APART);
-        let before = recent.map_or(written, |(_, total)| total);
-        let has_overrun = written > before + SLACK_BYTES;
-        *last_check = Some((Instant::now(), if has_overrun { written } else { before }));
-        if has_overrun {
-            self.shared.overrun.notify_one();
-        }
+    pub(crate) fn report_overrun(&self) {
+        self.shared.overrun.notify_one();
     }
 
     /// Resolves when usage is over the limit, or the host is full, and commands have gone on writing.

@@ -231,13 +231,3 @@ pub(super) fn has_unusable_room() -> bool {
     statvfs(WORKSPACE)
         .is_ok_and(|system| system.f_bfree.saturating_sub(system.f_bavail) > system.f_blocks / 10)
 }
-
-/// Returns how much has been written to the device of the sandbox's own file system, or 0 if that is not told.
-pub(super) fn written_to_device() -> u64 {
-    let sectors = || {
-        let device = rustix::fs::stat(WORKSPACE).ok()?.st_dev;
-        let path = format!("/sys/dev/block/{}:{}/stat", rustix::fs::major(device), rustix::fs::minor(device));
-        std::fs::read_to_string(path).ok()?.split_whitespace().nth(6)?.parse::<u64>().ok()
-    };
-    sectors().unwrap_or(0) * 512
-}

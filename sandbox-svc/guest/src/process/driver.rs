@@ -372,6 +372,9 @@ impl Counts {
         } else if after.times_at_process_limit > self.times_at_process_limit {
             end.notices.push(notices::at_process_limit(settings));
         }
+        if shared.host_disk.has_paused_since(self.at) {
+            end.notices.push(notices::paused_for_host());
+        }
         // A shell reports a child's signal as 128 plus its number.
         let file_too_large = end.signal == Some(libc::SIGXFSZ) || end.exit_code == Some(128 + libc::SIGXFSZ);
         // Under a hard limit, the guest kills for the disk only when the host is full.

@@ -1,4 +1,4 @@
-//! Holds the commands still while the files are read for a copy, so that the copy shows one instant.
+//! Holds the commands still, for example while the files are read for a copy, so that the copy shows one instant.
 
 use std::{
     sync::Mutex,
@@ -26,7 +26,7 @@ struct Held {
     stopped: Vec<Pid>,
 }
 
-struct Hold;
+pub(super) struct Hold;
 
 impl Hold {
     fn begin(supervisors: &[Pid]) -> Self {
@@ -71,15 +71,22 @@ impl Processes {
     /// Holds every command that has been started, until the result is dropped.
     pub(crate) async fn hold(&self) -> Result<oneshot::Sender<()>, Status> {
         let (release, released) = oneshot::channel();
-        let supervisors: Vec<Pid> =
-            self.list().iter().filter_map(|process| process.state().supervisor).collect();
-        if !supervisors.is_empty() {
-            let hold = self.threads.run_as(&user::root(), move || Ok(Hold::begin(&supervisors))).await?;
+        if let Some(hold) = self.begin_hold().await? {
             tokio::spawn(async move {
                 let _ = tokio::time::timeout(LONGEST_HOLD, released).await;
                 drop(hold);
             });
         }
         Ok(release)
+    }
+
+    /// Works like [`Self::hold`], with no time limit. It returns `None` if no command has a process left.
+    pub(super) async fn begin_hold(&self) -> Result<Option<Hold>, Status> {
+        let supervisors: Vec<Pid> =
+            self.list().iter().filter_map(|process| process.state().supervisor).collect();
+        if supervisors.is_empty() {
+            return Ok(None);
+        }
+        self.threads.run_as(&user::root(), move || Ok(Some(Hold::begin(&supervisors)))).await
     }
 }

@@ -7,6 +7,7 @@ mod driver;
 mod filters;
 mod handle;
 mod hold;
+mod host_disk;
 mod interpreter;
 mod launch;
 mod notices;
@@ -52,6 +53,7 @@ use self::{
     capture::Capture,
     driver::Job,
     handle::{Cause, Phase},
+    host_disk::HostDiskGuard,
     interpreter::{CellJob, Contexts},
     launch::Launcher,
     output::OutputLog,
@@ -88,6 +90,7 @@ pub(crate) struct Processes {
     pub(crate) counters: Counters,
     pub(crate) clock: IdleClock,
     pub(crate) blocked: Blocked,
+    pub(crate) host_disk: HostDiskGuard,
     background: Background,
     contexts: Contexts,
     launched: Notify,
@@ -121,6 +124,7 @@ impl Processes {
             counters,
             clock: IdleClock::new(),
             blocked: Blocked::default(),
+            host_disk: HostDiskGuard::default(),
             background: Background::new(),
             contexts: Contexts::load(),
             launched: Notify::new(),

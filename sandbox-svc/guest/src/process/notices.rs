@@ -61,3 +61,9 @@ pub(super) fn host_is_full() -> Notice {
                    delete files, or ask the operator for more room.";
     notice(NoticeKind::DiskLimit, message.into())
 }
+
+pub(super) fn paused_for_host() -> Notice {
+    let message =
+        "The command was paused for a time, since the service was down and the host's disk was nearly full.";
+    notice(NoticeKind::DiskLimit, message.into())
+}

@@ -15,7 +15,7 @@ use bollard::models::{
 };
 use sha2::{Digest, Sha256};
 
-use super::{DockerRuntime, engine::Image, shared, storage::Storage};
+use super::{DockerRuntime, engine::Image, host_disk, shared, storage::Storage};
 use crate::{
     config::Template,
     runtime::{INSTANCE_LABEL, UNIT_LABEL, capabilities, isolation::HostLimits},
@@ -120,6 +120,9 @@ impl DockerRuntime {
         });
         mounts.extend(system_files);
         mounts.extend(shared::mounts(template));
+        if let Storage::Disk(disk) = storage {
+            mounts.push(host_disk::mount(disk));
+        }
         if let (Storage::Disk(disk), RootFiles::OnDisk) = (storage, settings.root_files) {
             mounts.extend(self.root_mounts(disk, image));
         }

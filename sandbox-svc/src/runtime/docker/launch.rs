@@ -45,7 +45,9 @@ impl DockerRuntime {
         let storage = self.prepare_storage(unit, template, kind).await?;
         let settings = self.settings_for(template, &image, &storage);
         let mounted = match &storage {
-            Storage::Disk(disk) => self.mount_disk(disk, template, &image, kind).await?,
+            Storage::Disk(disk) => {
+                Some((self.mount_disk(disk, template, &image, kind).await?, self.show_host_disk(disk).await?))
+            }
             Storage::Volumes => None,
         };
         let system_files =

@@ -9,6 +9,7 @@ mod engine;
 mod growth;
 mod guest;
 mod host;
+mod host_disk;
 mod image_files;
 mod images;
 mod launch;

@@ -31,6 +31,8 @@ use super::{disk, image_files::Layers};
 pub(super) const STAGING: &str = "staging";
 /// Below a disk's volume, this is where the sandbox's root is mounted.
 pub(super) const ROOT: &str = "root";
+/// Below a disk's volume, this is an empty folder on the host's disk that holds the pool.
+pub(super) const HOST_DISK: &str = "host-disk";
 
 /// Runs `work` on a new thread that has its own working folder, and is in `namespace` if that is given.
 pub(super) fn in_namespace<T: Send>(
@@ -118,7 +120,7 @@ impl Drop for Mounted {
 /// Removes the mounts below a disk's volume, which a killed service may have left.
 pub(super) fn release(volume: &Path, namespace: Option<&File>) {
     let _ = in_namespace(namespace, || {
-        for name in [ROOT, STAGING] {
+        for name in [ROOT, STAGING, HOST_DISK] {
             while unmount(volume.join(name), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
         }
         Ok(())

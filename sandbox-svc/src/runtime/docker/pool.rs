@@ -243,7 +243,7 @@ fn unnamed_file(folder: &Path) -> io::Result<File> {
         .open(folder)
 }
 
-fn make_folder(path: &Path) -> io::Result<()> {
+pub(super) fn make_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 

@@ -1,10 +1,10 @@
 //! Forks, snapshots and restores that share blocks, for units whose disks are in the pool.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
 };
 
 use async_trait::async_trait;
@@ -33,9 +33,10 @@ use super::{
 use crate::{
     config::Template,
     domain::{CallError, KeptImage},
-    host::is_disk_full,
+    host::{Disk, is_disk_full},
     runtime::{
-        DiskCopy, Result, Runtime, RuntimeError, SharedDisks, shared_disks::give_name, stored_folders,
+        DiskCopy, Result, Runtime, RuntimeError, SharedDisks, WriteCounters, shared_disks::give_name,
+        stored_folders,
     },
 };
 
@@ -181,11 +182,28 @@ impl SharedDisks for DockerRuntime {
         self.on_disks("hold the sandbox's disk", mount).await.ok()?
     }
 
-    async fn limit_growth(&self, spare_bytes: u64) -> Result<()> {
+    async fn limit_growth(&self, reserve_bytes: Option<u64>) -> Result<()> {
+        let may_have_gvisor = self.may_have_gvisor.load(Ordering::Relaxed);
         let limit = move |disks: &HardDisks| {
-            disks.pool.existing()?.map_or(Ok(()), |pool| growth::limit(&pool, spare_bytes))
+            let spare_bytes = || match (reserve_bytes, Disk::of(&disks.pool.path)) {
+                (Some(reserve), Some(host)) => host.free.saturating_sub(reserve),
+                _ => u64::MAX,
+            };
+            disks.pool.existing()?.map_or(Ok(()), |pool| growth::limit(&pool, may_have_gvisor, spare_bytes))
         };
         self.on_disks("limit the growth of the disks", limit).await
+    }
+
+    async fn write_counters(&self, unit: &str) -> Result<Option<WriteCounters>> {
+        let container = self.engine.unless_unresponsive(self.inspect(unit)).await?.unwrap_or_default();
+        let unit = unit.to_owned();
+        self.on_disks("count the sandbox's writes", move |disks| {
+            let Some(image) = disks.image_of(&unit)? else { return Ok(None) };
+            let device = loop_device::find(&image).ok_or(io::ErrorKind::NotFound)?;
+            let pid = container.state.and_then(|state| state.pid).unwrap_or_default();
+            WriteCounters::find(&device, &fs::read_to_string(format!("/proc/{pid}/cgroup"))?).map(Some)
+        })
+        .await
     }
 
     fn snapshot_folder(&self) -> Option<PathBuf> {
