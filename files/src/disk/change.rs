@@ -25,6 +25,12 @@ pub fn edit(path: &Path, old: &str, new: &str, replace_all: bool) -> Result<u64>
 impl Access<'_> {
     /// Works like [`write`].
     pub fn write(self, path: &Path, bytes: &[u8]) -> Result<()> {
+        // With the content at hand, the path need be looked up only once, unless its parents must be made.
+        if let Ok(target) = Target::find(path, self.links)?.lock() {
+            let staged = target.stage()?;
+            staged.file().write_all(bytes).at(path)?;
+            return target.install(staged, None);
+        }
         let mut replacement = Replacement::begin_with(self.links, path, None)?;
         replacement.write(bytes)?;
         replacement.commit().map(drop)
