@@ -4,10 +4,11 @@
 //! the thread or lower its resource limits, and either would affect the whole of PID 1.
 
 use std::{
+    collections::VecDeque,
     io,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::atomic::{AtomicBool, Ordering},
-    sync::{Arc, Mutex, OnceLock, mpsc},
+    sync::{Arc, Condvar, Mutex, OnceLock, PoisonError},
     thread,
 };
 
@@ -79,24 +80,41 @@ type Job = Box<dyn FnOnce() + Send>;
 
 /// A fixed pool of threads. Work that waits on a client must not run here, since it could block them all.
 #[derive(Clone)]
-pub(crate) struct UserThreads(mpsc::Sender<Job>);
+pub(crate) struct UserThreads(Arc<Queue>);
+
+/// Each job wakes one thread. With a channel behind a lock, it would wake a second one to take over the lock.
+#[derive(Default)]
+struct Queue {
+    jobs: Mutex<VecDeque<Job>>,
+    has_jobs: Condvar,
+}
+
+impl Queue {
+    fn push(&self, job: Job) {
+        lock(&self.jobs).push_back(job);
+        self.has_jobs.notify_one();
+    }
+
+    fn wait_for_job(&self) -> Option<Job> {
+        let waited = self.has_jobs.wait_while(lock(&self.jobs), |jobs| jobs.is_empty());
+        waited.unwrap_or_else(PoisonError::into_inner).pop_front()
+    }
+}
 
 impl UserThreads {
     pub(crate) fn start() -> io::Result<Self> {
-        let (jobs, queue) = mpsc::channel::<Job>();
-        let queue = Arc::new(Mutex::new(queue));
+        let queue = Arc::new(Queue::default());
         for _ in 0..THREADS {
             let queue = queue.clone();
             thread::Builder::new().spawn(move || {
                 act_as(own());
-                let next = || lock(&queue).recv();
-                while let Ok(job) = next() {
+                while let Some(job) = queue.wait_for_job() {
                     // A panic must not end the thread. The caller learns of it when its reply is dropped.
                     let _ = catch_unwind(AssertUnwindSafe(job));
                 }
             })?;
         }
-        Ok(Self(jobs))
+        Ok(Self(queue))
     }
 
     /// Queues `work` at once. It runs even if the future is dropped.
@@ -106,7 +124,7 @@ impl UserThreads {
         F: FnOnce() -> Result<T, Status> + Send + 'static,
     {
         let (job, result) = job(work);
-        let _ = self.0.send(job);
+        self.0.push(job);
         result
     }
 

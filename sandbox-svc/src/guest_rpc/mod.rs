@@ -19,11 +19,17 @@ use std::{
 use berth_proto::limits;
 use futures_util::{Stream, StreamExt, TryStreamExt, future::BoxFuture, stream::BoxStream};
 use http::uri::PathAndQuery;
+use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use prost::Message;
 use tokio_util::sync::CancellationToken;
-use tonic::{Request, Status, body::Body, client::Grpc, codegen::Service};
+use tonic::{
+    Request, Status,
+    body::Body,
+    client::Grpc,
+    codegen::{Service, StdError},
+};
 
 use self::bounded::BoundedCodec;
 pub(crate) use self::{
@@ -59,6 +65,14 @@ impl Method {
             Self { capability: berth_proto::sandbox::capability::USERS, ..self }
         }
     }
+}
+
+/// How the requests of a call travel.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Sending {
+    /// The one request also ends the stream, which saves a write here and a wake-up in the guest.
+    Whole,
+    Streamed,
 }
 
 #[derive(Clone)]
@@ -102,7 +116,7 @@ impl Channel {
         Q: Message + 'static,
         R: Message + Default + 'static,
     {
-        let reply = self.try_call(method, tokio_stream::once(request), None).await;
+        let reply = self.try_call(method, tokio_stream::once(request), Sending::Whole, None).await;
         reply.map_err(|status| status.message().into())
     }
 
@@ -111,13 +125,14 @@ impl Channel {
         &self,
         method: Method,
         requests: impl Stream<Item = Q> + Send + 'static,
+        sending: Sending,
         meter: Option<Arc<Meter>>,
     ) -> Result<R, CallError>
     where
         Q: Message + 'static,
         R: Message + Default + 'static,
     {
-        self.try_call(method, requests, meter).await.map_err(|status| self.translate(&status))
+        self.try_call(method, requests, sending, meter).await.map_err(|status| self.translate(&status))
     }
 
     /// Makes a call that has a stream of replies. Whoever reads those has a share of the budget already.
@@ -131,7 +146,7 @@ impl Channel {
         R: Message + Default + 'static,
     {
         let path = PathAndQuery::from_static(method.path);
-        let mut client = self.client(method.bounds, None);
+        let mut client = self.client(method.bounds, Sending::Streamed, None);
         let response = client.streaming(Request::new(requests), path, BoundedCodec::new(method.bounds)).await;
         let replies = response.map_err(|status| self.translate(&status))?.into_inner();
         let channel = self.clone();
@@ -142,6 +157,7 @@ impl Channel {
         &self,
         method: Method,
         requests: impl Stream<Item = Q> + Send + 'static,
+        sending: Sending,
         meter: Option<Arc<Meter>>,
     ) -> Result<R, Status>
     where
@@ -149,14 +165,14 @@ impl Channel {
         R: Message + Default + 'static,
     {
         let path = PathAndQuery::from_static(method.path);
-        let mut client = self.client(method.bounds, meter);
+        let mut client = self.client(method.bounds, sending, meter);
         let response =
             client.client_streaming(Request::new(requests), path, BoundedCodec::new(method.bounds));
         Ok(response.await?.into_inner())
     }
 
-    fn client(&self, bounds: Bounds, meter: Option<Arc<Meter>>) -> Grpc<OneCall> {
-        let call = OneCall { sender: self.sender.clone(), meter, reply_limit: bounds.bytes };
+    fn client(&self, bounds: Bounds, sending: Sending, meter: Option<Arc<Meter>>) -> Grpc<OneCall> {
+        let call = OneCall { sender: self.sender.clone(), sending, meter, reply_limit: bounds.bytes };
         Grpc::with_origin(call, http::Uri::from_static("http://guest"))
             .max_decoding_message_size(bounds.bytes)
     }
@@ -169,25 +185,31 @@ impl Channel {
 /// The connection as tonic's client needs it for one call, with no queue or task in between.
 struct OneCall {
     sender: http2::SendRequest<Body>,
+    sending: Sending,
     meter: Option<Arc<Meter>>,
     reply_limit: usize,
 }
 
 impl Service<http::Request<Body>> for OneCall {
     type Response = http::Response<Body>;
-    type Error = hyper::Error;
-    type Future = BoxFuture<'static, hyper::Result<Self::Response>>;
+    type Error = StdError;
+    type Future = BoxFuture<'static, Result<Self::Response, StdError>>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
-        self.sender.poll_ready(context)
+        self.sender.poll_ready(context).map_err(Into::into)
     }
 
-    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        let responding = self.sender.send_request(request);
+    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
+        let mut sender = self.sender.clone();
+        let sending = self.sending;
         let meter = self.meter.take();
         let reply_limit = self.reply_limit;
         Box::pin(async move {
-            let response = responding.await?.map(Body::new);
+            if sending == Sending::Whole {
+                let whole = request.body_mut().collect().await?.to_bytes();
+                *request.body_mut() = Body::new(Full::new(whole));
+            }
+            let response = sender.send_request(request).await?.map(Body::new);
             Ok(match meter {
                 Some(meter) => response.map(|body| metered::charged(body, meter, reply_limit)),
                 None => response,

@@ -27,7 +27,7 @@ pub(crate) use crate::guest_rpc::{Bounds, Method, misbehaved};
 use crate::{
     budget::Meter,
     domain::CallError,
-    guest_rpc::{Channel, outdated},
+    guest_rpc::{Channel, Sending, outdated},
     runtime,
 };
 
@@ -111,7 +111,8 @@ impl Link {
     {
         let is_large = request.encoded_len() > LARGE_REQUEST_BYTES;
         let _permit = if is_large { self.0.large_requests.acquire().await.ok() } else { None };
-        self.upload(method, tokio_stream::once(request)).await
+        self.check_support(method)?;
+        self.0.channel.call(method, tokio_stream::once(request), Sending::Whole, Meter::current()).await
     }
 
     async fn upload<Q, R>(
@@ -124,7 +125,7 @@ impl Link {
         R: Message + Default + 'static,
     {
         self.check_support(method)?;
-        self.0.channel.call(method, requests, Meter::current()).await
+        self.0.channel.call(method, requests, Sending::Streamed, Meter::current()).await
     }
 
     /// Makes a call that has a stream of replies. The returned stream keeps the link open.
