@@ -15,7 +15,7 @@ async fn on_small_host(mebibytes: u64) -> (Service, SmallDisk) {
 /// Returns a script that overwrites the file `big`, and prints its count of mebibytes as it goes. So small a disk
 /// has a small reserve, so the script slows down near the end of the room, at the count that is also returned.
 fn overwrite_big(mebibytes: u64, disk: &SmallDisk) -> (String, u64) {
-    let quick = (disk.free_bytes() >> 20) - 50;
+    let quick = (disk.free_bytes() >> 20).saturating_sub(80);
     let script = format!(
         "n=0; while yes | head -c 1048576 | dd of=big bs=1M seek=$n conv=notrunc 2>/dev/null; do \
          n=$((n + 1)); echo $n; [ $n -lt {quick} ] || sleep 0.1; [ $n -lt {mebibytes} ] || exit 0; done"
@@ -89,7 +89,7 @@ async fn a_command_that_overwrites_shared_blocks_is_killed_before_the_host_is_fu
     assert!((quick..250).contains(&written), "{written}");
     assert_eq!(bystander.cancel().await.unwrap().end, End::Cancelled);
     bob.stop().await.unwrap();
-    assert!(disk.free_bytes() > 0);
+    assert!(disk.free_bytes() > 20 << 20, "quick overwrites must be stopped with a margin");
 
     ada.destroy().await.unwrap();
     let count = format!("head -c {} big | grep -c y", written << 20);

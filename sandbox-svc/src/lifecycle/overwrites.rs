@@ -27,6 +27,8 @@ use crate::{
 const CHECK_EVERY: Duration = Duration::from_millis(10);
 /// A sandbox may still write this much to a full host, which is enough for a shell to tidy up.
 const SLACK_BYTES: u64 = 1 << 20;
+/// The kernel's counters are not read at one instant, so a growing file can seem to have this many overwrites.
+const FEW_OVERWRITES_BYTES: u64 = 16 << 20;
 
 /// A running sandbox whose writes are counted.
 struct Writer {
@@ -39,12 +41,7 @@ struct Writer {
 }
 
 impl Writer {
-    fn read(&self) -> Option<Writes> {
-        self.counters.get().map(WriteCounters::read)
-    }
-
-    fn enforce_allowance(&mut self) {
-        let Some(now) = self.read() else { return };
+    fn enforce_allowance(&mut self, now: Writes) {
         if self.allowance.get_or_insert(Allowance::new(now)).is_exceeded_by(now) {
             self.allowance = Some(Allowance::new(now));
             let link = self.link.clone();
@@ -73,6 +70,20 @@ impl Allowance {
     }
 }
 
+/// The room on the host that sandboxes may take.
+struct Room {
+    bytes: u64,
+    most_margin: u64,
+}
+
+impl Room {
+    /// Overwrites gather in memory when they are quicker than the disk. A command that is so quick writes much
+    /// more before a kill reaches it, so those count twice.
+    fn needed_for(&self, unwritten: u64, overwrites: u64) -> u64 {
+        unwritten + overwrites.min(self.most_margin)
+    }
+}
+
 impl Sandboxes {
     /// Keeps the last eighth of the disk's reserve free. It never returns.
     pub(super) async fn keep_checking_overwrites(self: Arc<Self>) {
@@ -83,20 +94,17 @@ impl Sandboxes {
         loop {
             // Much of this may be for other disks, so it only says whether the sandboxes must be looked at.
             let unwritten_on_host = host::unwritten_bytes();
-            let left = self.room_for_overwrites().saturating_sub(unwritten_on_host);
+            let room = self.room();
+            let left = room.bytes.saturating_sub(room.needed_for(unwritten_on_host, unwritten_on_host));
             if left < PLENTY_BYTES {
                 self.update_writers(&mut writers);
             } else {
                 writers.clear();
             }
-            let unwritten = writers.values().filter_map(Writer::read).map(|writes| writes.unwritten);
-            let host_is_full = left == 0 && unwritten.sum::<u64>() >= self.room_for_overwrites();
-            for writer in writers.values_mut() {
-                if host_is_full {
-                    writer.enforce_allowance();
-                } else {
-                    writer.allowance = None;
-                }
+            if left == 0 {
+                self.check_writers(&mut writers);
+            } else {
+                writers.values_mut().for_each(|writer| writer.allowance = None);
             }
             let pause = match left {
                 PLENTY_BYTES.. => LOOK_EVERY,
@@ -107,9 +115,30 @@ impl Sandboxes {
         }
     }
 
-    fn room_for_overwrites(&self) -> u64 {
-        let disk = self.host_disk();
-        disk.map_or(u64::MAX, |disk| disk.free.saturating_sub(disk.threshold(Pressure::NoGrowth) / 8))
+    fn room(&self) -> Room {
+        let Some(disk) = self.host_disk() else { return Room { bytes: u64::MAX, most_margin: 0 } };
+        let reserve = disk.threshold(Pressure::NoGrowth);
+        Room { bytes: disk.free.saturating_sub(reserve / 8), most_margin: reserve / 2 }
+    }
+
+    fn check_writers(&self, writers: &mut HashMap<String, Writer>) {
+        let read = |writer: &Writer| writer.counters.get().map(WriteCounters::read);
+        let readings: Vec<_> =
+            writers.values_mut().filter_map(|writer| Some((read(writer)?, writer))).collect();
+        let is_overwriting = |writes: &Writes| writes.overwrites > FEW_OVERWRITES_BYTES;
+        let all = || readings.iter().map(|(writes, _)| *writes);
+        let unwritten = all().map(|writes| writes.unwritten).sum();
+        let overwrites = all().filter(is_overwriting).map(|writes| writes.overwrites).sum();
+        let room = self.room();
+        let is_full = unwritten >= room.bytes;
+        let is_nearly_full = room.needed_for(unwritten, overwrites) >= room.bytes;
+        for (writes, writer) in readings {
+            if is_full || (is_nearly_full && is_overwriting(&writes)) {
+                writer.enforce_allowance(writes);
+            } else {
+                writer.allowance = None;
+            }
+        }
     }
 
     /// Makes `writers` list the units that are running now.
@@ -148,7 +177,13 @@ mod tests {
         let mut readings = readings.iter().map(|reading| {
             let [dirty, being_written, stored] = reading.map(|mebibytes| mebibytes << 20);
             let unwritten = dirty + being_written;
-            Writes { dirty, unwritten, total_at_least: stored + dirty, total_at_most: stored + unwritten }
+            Writes {
+                dirty,
+                unwritten,
+                overwrites: dirty,
+                total_at_least: stored + dirty,
+                total_at_most: stored + unwritten,
+            }
         });
         let mut allowance = Allowance::new(readings.next().unwrap());
         readings.any(|now| allowance.is_exceeded_by(now))

@@ -13,7 +13,7 @@ use std::{
 use berth_proto::{guest::HostDisk, sandbox::HOST_DISK_FOLDER};
 use tokio::{sync::watch, time::sleep};
 
-use super::Processes;
+use super::{Processes, hold::Hold};
 use crate::{gvisor, lock};
 
 /// All of a host's sandboxes together are taken to write no faster than this.
@@ -21,6 +21,8 @@ const MOST_BYTES_A_SECOND: f64 = 16e9;
 const SHORTEST_WAIT: Duration = Duration::from_millis(10);
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 const WAIT_WHILE_PAUSED: Duration = Duration::from_millis(250);
+/// A service that has just linked needs a moment before it counts this sandbox's writes.
+const TAKEOVER_TIME: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub(crate) struct HostDiskGuard {
@@ -44,7 +46,9 @@ impl HostDiskGuard {
         // This is read first, so that data which is written meanwhile is counted twice rather than not at all.
         let unwritten = unwritten_on_host().unwrap_or(disk.most_unwritten_bytes);
         let host = rustix::fs::statvfs(HOST_DISK_FOLDER).ok().filter(|host| host.f_blocks > 0)?;
-        Some((host.f_bavail * host.f_frsize).saturating_sub(disk.reserve_bytes + unwritten))
+        // Data gathers in memory when commands write quickly, and those take more room before they stop.
+        let margin = unwritten.min(2 * disk.reserve_bytes);
+        Some((host.f_bavail * host.f_frsize).saturating_sub(disk.reserve_bytes + unwritten + margin))
     }
 }
 
@@ -61,21 +65,32 @@ fn unwritten_on_host() -> Option<u64> {
 impl Processes {
     /// Guards the host's disk whenever no service is linked.
     pub(crate) async fn guard_host_disk(self: Arc<Self>, mut is_linked: watch::Receiver<bool>) {
+        let mut hold = None;
         while is_linked.wait_for(|&linked| !linked).await.is_ok() {
             tokio::select! {
-                () = self.pause_when_short_of_room() => {}
+                () = self.pause_when_short_of_room(&mut hold) => {}
                 _ = is_linked.wait_for(|&linked| linked) => {}
+            }
+            if hold.is_some() {
+                sleep(TAKEOVER_TIME).await;
+            }
+            // If the link has gone again already, the pause goes on.
+            if *is_linked.borrow() {
+                hold = None;
             }
         }
     }
 
-    /// It never returns, and the commands go on when it is dropped.
-    async fn pause_when_short_of_room(&self) {
-        let mut hold = None;
+    /// It never returns.
+    async fn pause_when_short_of_room(&self, hold: &mut Option<Hold>) {
         loop {
             let room = self.host_disk.room().unwrap_or(u64::MAX);
-            // A hold is renewed, since a command may have been starting when the link went.
-            hold = if room == 0 { self.begin_hold().await.unwrap_or(hold) } else { None };
+            if room > 0 {
+                *hold = None;
+            } else if let Ok(renewed) = self.begin_hold().await {
+                // A hold is renewed, since a command may have been starting when the link went.
+                *hold = renewed;
+            }
             let wait = if hold.is_some() {
                 *lock(&self.host_disk.paused_at) = Some(Instant::now());
                 WAIT_WHILE_PAUSED
