@@ -1,6 +1,6 @@
 //! Sandboxes with disks of their own, on a host whose disk fills up. `scripts/test-gvisor` runs these too.
 
-use berth_client::{Command, End, ErrorKind, NoticeKind, OutputMode};
+use berth_client::{Command, End, ErrorKind, NoticeKind, OutputMode, Sandbox};
 
 use crate::support::{engine::*, small_disk::SmallDisk, *};
 
@@ -21,6 +21,12 @@ fn overwrite_big(mebibytes: u64, disk: &SmallDisk) -> (String, u64) {
          n=$((n + 1)); echo $n; [ $n -lt {quick} ] || sleep 0.1; [ $n -lt {mebibytes} ] || exit 0; done"
     );
     (script, quick)
+}
+
+async fn assert_overwritten(sandbox: &Sandbox, mebibytes: u64) {
+    let digest = format!("head -c {} | md5sum", mebibytes << 20);
+    let found = sh(sandbox, &format!("< big {digest}")).await;
+    assert_eq!(found, sh(sandbox, &format!("yes | {digest}")).await);
 }
 
 #[tokio::test]
@@ -92,9 +98,8 @@ async fn a_command_that_overwrites_shared_blocks_is_killed_before_the_host_is_fu
     assert!(disk.free_bytes() > 20 << 20, "quick overwrites must be stopped with a margin");
 
     ada.destroy().await.unwrap();
-    let count = format!("head -c {} big | grep -c y", written << 20);
     until("there is room again", async || bob.run(Command::shell("true")).await.is_ok()).await;
-    assert_eq!(sh(&bob, &count).await, format!("{}\n", written << 19));
+    assert_overwritten(&bob, written).await;
 }
 
 #[tokio::test]
@@ -122,5 +127,5 @@ async fn commands_wait_for_the_service_if_the_host_fills_while_it_is_down() {
     assert_eq!(outcome.end, End::Exited(0));
     assert_has(&outcome.notices[0].message, "paused for a time, since the service was down");
     bob.stop().await.unwrap();
-    assert_eq!(sh(&bob, "grep -c y big").await, format!("{}\n", 80 << 19));
+    assert_overwritten(&bob, 80).await;
 }
