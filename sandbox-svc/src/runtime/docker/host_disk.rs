@@ -1,12 +1,7 @@
 //! Shows a sandbox an empty folder on the host's disk that holds its own, so that its guest can tell the free
 //! room there while the service is down.
 
-use std::{
-    fs::File,
-    io,
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-};
+use std::{io, os::unix::fs::MetadataExt, path::Path};
 
 use berth_proto::sandbox::HOST_DISK_FOLDER;
 use bollard::models::Mount;
@@ -19,7 +14,7 @@ use super::{
     DockerRuntime,
     container::bind,
     disk::{Attached, HardDisks},
-    mounts::{self, HOST_DISK, STAGING, in_namespace},
+    mounts::{HOST_DISK, STAGING, VolumeMounts, in_namespace},
     pool::make_folder,
 };
 use crate::runtime::Result;
@@ -28,21 +23,10 @@ pub(super) fn mount(disk: &Attached) -> Mount {
     Mount { read_only: Some(true), ..bind(disk.volume.join(HOST_DISK), HOST_DISK_FOLDER) }
 }
 
-/// Keeps the folder mounted below a disk's volume, until the container has its own copy of the mount.
-pub(super) struct Shown {
-    volume: PathBuf,
-    namespace: Option<File>,
-}
-
-impl Drop for Shown {
-    fn drop(&mut self) {
-        mounts::release(&self.volume, self.namespace.as_ref());
-    }
-}
-
 impl DockerRuntime {
     /// Prepares the source of [`mount`]. If the disks are beside the engine's volumes, a plain folder does.
-    pub(super) async fn show_host_disk(&self, disk: &Attached) -> Result<Option<Shown>> {
+    /// Otherwise the result must be kept until the container has started.
+    pub(super) async fn show_host_disk(&self, disk: &Attached) -> Result<Option<VolumeMounts>> {
         let step = "show the sandbox how full its host's disk is";
         let volume = disk.volume.clone();
         let find_source = move |disks: &HardDisks| {
@@ -54,20 +38,21 @@ impl DockerRuntime {
             Ok(is_elsewhere.then(|| disks.pool.path.join("empty")))
         };
         let Some(source) = self.on_disks(step, find_source).await? else { return Ok(None) };
-        let shown = Shown { volume: disk.volume.clone(), namespace: self.engine.mount_namespace().await };
-        self.on_disks(step, move |_| mount_for_engine(&source, shown)).await.map(Some)
+        let mounts =
+            VolumeMounts { volume: disk.volume.clone(), namespace: self.engine.mount_namespace().await };
+        self.on_disks(step, move |_| mount_for_engine(&source, mounts)).await.map(Some)
     }
 }
 
 /// The engine may have a mount namespace of its own, in which `source` is not to be found.
-fn mount_for_engine(source: &Path, shown: Shown) -> io::Result<Shown> {
+fn mount_for_engine(source: &Path, mounts: VolumeMounts) -> io::Result<VolumeMounts> {
     make_folder(source)?;
     // This tells a later service that mounts may have been left here.
-    make_folder(&shown.volume.join(STAGING))?;
+    make_folder(&mounts.volume.join(STAGING))?;
     let copy = open_tree(CWD, source, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
-    let target = shown.volume.join(HOST_DISK);
-    in_namespace(shown.namespace.as_ref(), || {
+    let target = mounts.volume.join(HOST_DISK);
+    in_namespace(mounts.namespace.as_ref(), || {
         Ok(move_mount(&copy, "", CWD, &target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
     })?;
-    Ok(shown)
+    Ok(mounts)
 }

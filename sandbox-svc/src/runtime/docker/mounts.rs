@@ -104,14 +104,19 @@ impl Detached {
     }
 }
 
+/// The mounts below a disk's volume, in the engine's namespace. They are removed when this is dropped.
+pub(super) struct VolumeMounts {
+    pub(super) volume: PathBuf,
+    pub(super) namespace: Option<File>,
+}
+
 /// Keeps a disk's file system open, and its root mounted if it has one.
 pub(super) struct Mounted {
-    volume: PathBuf,
-    namespace: Option<File>,
+    _mounts: VolumeMounts,
     _disk: File,
 }
 
-impl Drop for Mounted {
+impl Drop for VolumeMounts {
     fn drop(&mut self) {
         release(&self.volume, self.namespace.as_ref());
     }
@@ -151,13 +156,9 @@ pub(super) fn mount_disk(
         unmount(&staging, UnmountFlags::DETACH)?;
         Ok(disk)
     });
-    match mounted {
-        Ok(disk) => Ok(Mounted { volume, namespace, _disk: disk }),
-        Err(cause) => {
-            release(&volume, namespace.as_ref());
-            Err(cause)
-        }
-    }
+    // This comes first, so that a failure also removes what was mounted before it.
+    let mounts = VolumeMounts { volume, namespace };
+    Ok(Mounted { _disk: mounted?, _mounts: mounts })
 }
 
 /// Makes sure that `path` is a folder. The engine and the kernel would follow a link there to the host's files.
